@@ -1,0 +1,202 @@
+"""The agent: the front door to everything that one AID does."""
+
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any, final
+
+import anyio
+from attrs import frozen
+
+from a2al._features.access import Access
+from a2al._features.calling import Caller, Tunnel
+from a2al._features.directory import Directory
+from a2al._features.http.lifespan import App
+from a2al._features.keyring import Keyring
+from a2al._features.publications import Publications
+from a2al._features.records import Records
+from a2al._features.resident import Resident
+from a2al._features.serving import Service
+from a2al._features.streams import PeerStream
+from a2al._identity import Identity, MasterKey
+from a2al._tasks import Tasks
+from a2al.core.access import encode_token
+from a2al.core.dht.payloads import Listing, Location
+from a2al.core.identity.aid import AID
+
+if TYPE_CHECKING:
+    import httpx2  # slow to import, so it is loaded at the first call that needs it
+
+
+@frozen
+class Parts:
+    """The owners of one agent's features."""
+
+    resident: Resident
+    publications: Publications
+    directory: Directory
+    records: Records
+    access: Access
+    service: Service
+    caller: Caller
+
+
+@final
+class Agent:
+    """One AID on a node, from `node.agent`. Wherever a peer is expected, an `AID` or its text will do."""
+
+    def __init__(self, parts: Parts, keyring: Keyring, tasks: Tasks) -> None:
+        self._parts = parts
+        self._keyring = keyring
+        self._tasks = tasks
+
+    def __repr__(self) -> str:
+        return f"<Agent {self.name!r} {self.aid}>"
+
+    @property
+    def aid(self) -> AID:
+        return self._parts.resident.aid
+
+    @property
+    def name(self) -> str:
+        """What this node calls the agent. It is not published."""
+        return self._parts.resident.name
+
+    @property
+    def identity(self) -> Identity:
+        """The current operational key and its proof. Save it to be this agent on another machine."""
+        return Identity(self._parts.resident.signer)
+
+    @property
+    def access(self) -> Access:
+        return self._parts.access
+
+    @property
+    def records(self) -> Records:
+        return self._parts.records
+
+    async def rotate(
+        self, source: MasterKey | Identity | None = None, *, lifetime: float | None = None
+    ) -> None:
+        """Change to a new operational key, keeping the AID. Nodes that learn of it refuse the old one.
+
+        `source` is the master key, or an identity issued from it. By default the master key is read from
+        the data folder.
+        """
+        async with self._keyring.lock:
+            self._parts.resident.check_present()
+            await self._keyring.rotate(self._parts.resident, source, lifetime)
+        await self._parts.publications.settled()
+
+    async def advertise(
+        self,
+        capability: str,
+        *,
+        name: str = "",
+        brief: str = "",
+        tags: Iterable[str] = (),
+        protocols: Iterable[str] = (),
+        meta: Mapping[str, Any] | None = None,
+    ) -> None:
+        """List this agent under a capability, such as `lang.translate`. It is remembered and renewed."""
+        await self._parts.directory.advertise(capability, name, brief, tags, protocols, meta or {})
+
+    async def withdraw(self, capability: str) -> None:
+        """Take a listing away. One that is not advertised is no error."""
+        await self._parts.directory.withdraw(capability)
+
+    async def discover(
+        self,
+        capability: str,
+        *,
+        tags: Iterable[str] = (),
+        protocols: Iterable[str] = (),
+        limit: int | None = None,
+    ) -> list[Listing]:
+        """Who lists the capability with all of `tags` and any of `protocols`, the latest renewed first."""
+        return await self._parts.directory.discover(capability, tags, protocols, limit)
+
+    async def resolve(self, peer: AID | str) -> Location:
+        """The peer's newest endpoint record, or `PeerNotFound`."""
+        return await self._parts.directory.resolve(AID(peer))
+
+    async def wait_for(self, peer: AID | str, *, timeout: float | None = None) -> None:
+        """Return once the peer answers as itself, whether or not it serves anything."""
+        with anyio.move_on_after(timeout):
+            return await self._parts.caller.wait_for(AID(peer))
+        raise TimeoutError(f"{AID(peer)} could not be reached in {timeout} s.")
+
+    async def fetch(
+        self,
+        peer: AID | str,
+        path: str,
+        *,
+        method: str | None = None,
+        headers: Mapping[str, str] | Iterable[tuple[str, str]] | None = None,
+        params: Mapping[str, Any] | Iterable[tuple[str, Any]] | str | None = None,
+        content: str | bytes | AsyncIterable[bytes] | None = None,
+        json: Any = None,
+        token: str | None = None,
+        timeout: float | None = 60,
+        max_bytes: int | None = 64 * 2**20,
+    ) -> "httpx2.Response":
+        """Make one HTTP request of the peer's service. The method is GET, or POST if there is a body.
+
+        None lifts either limit. A larger response raises `TooLarge` and is never cut. Only GET, HEAD and
+        OPTIONS are ever sent twice, and only if the peer seems to have restarted.
+        """
+        from a2al._features.http.fetch import build_request, fetch
+
+        request = build_request(aid := AID(peer), path, method, headers, params, content, json)
+        return await fetch(
+            request,
+            aid,
+            encode_token(token),
+            self._parts.caller,
+            self._tasks,
+            timeout=timeout,
+            max_bytes=max_bytes,
+        )
+
+    def http_client(
+        self, *, tokens: Mapping[Any, str] | None = None, timeout: "float | httpx2.Timeout | None" = 60
+    ) -> "httpx2.AsyncClient":
+        """A client for `a2al://<AID>/path` URLs that calls as this agent, and streams both ways.
+
+        `tokens` maps peers to their access tokens. The client raises httpx2's errors, caused by ours.
+        """
+        import httpx2
+
+        from a2al._features.http.transport import AgentTransport
+
+        by_peer = {AID(peer): encode_token(token) for peer, token in (tokens or {}).items()}
+        transport = AgentTransport(self._parts.caller, by_peer, self._tasks)
+        return httpx2.AsyncClient(transport=transport, timeout=timeout, trust_env=False)
+
+    async def connect(self, peer: AID | str, *, token: str | None = None) -> PeerStream:
+        """A byte stream to the peer's service. Close it, or use it in `async with`."""
+        return PeerStream(await self._parts.caller.open(AID(peer), encode_token(token)))
+
+    def tunnel(
+        self, peer: AID | str, *, port: int = 0, token: str | None = None
+    ) -> AbstractAsyncContextManager[Tunnel]:
+        """A port on 127.0.0.1 that leads to the peer's service. Any local program may use it."""
+        return self._parts.caller.tunnel(AID(peer), port, encode_token(token))
+
+    async def serve(self, app: App, *, lifespan: bool = True, state: Mapping[str, Any] | None = None) -> None:
+        """Serve an ASGI app at this AID, and return once it has started. `access` says who may call it.
+
+        Pass `lifespan=False` where another server runs the app. `state` seeds each request's `state`.
+        """
+        await self._parts.service.serve_app(app, state or {}, lifespan=lifespan)
+
+    async def serve_streams(self, handler: Callable[[PeerStream], Awaitable[object]]) -> None:
+        """Run `handler(stream)` in a task of its own for each stream, which is closed when it returns."""
+        self._parts.service.serve_streams(handler)
+
+    async def serve_tcp(self, host: str, port: int) -> None:
+        """Join each stream to a new TCP connection to this address."""
+        self._parts.service.serve_tcp(host, port)
+
+    async def stop_serving(self) -> None:
+        """Take no new streams, give open ones two seconds, and then shut the service down."""
+        await self._parts.service.stop()

@@ -1,0 +1,59 @@
+"""The errors of a running node, split by what the caller can do next. The pure ones are in `core.errors`."""
+
+import anyio
+
+from a2al.core.errors import A2ALError
+from a2al.core.identity.aid import AID
+
+
+class _AboutPeer(A2ALError):
+    def __init__(self, message: str, peer: AID) -> None:
+        super().__init__(message, peer)
+        self.peer = peer
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class PeerNotFound(_AboutPeer):
+    """The network has no record of `peer`. Check the AID and the seeds, or wait for it."""
+
+
+class PeerUnreachable(_AboutPeer):
+    """`peer` has a record but did not answer as itself. It is safe to try again later."""
+
+
+class AccessDenied(_AboutPeer):
+    """`peer` does not let us use its service. Trying again will not help, and a2ald punishes it."""
+
+
+class NotServing(_AboutPeer):
+    """`peer` is awake and has no service, or its TCP service is down."""
+
+
+class ConnectionLost(_AboutPeer, anyio.BrokenResourceError):
+    """A call or stream to `peer` was cut part way. The peer may have acted on it."""
+
+
+class BadResponse(_AboutPeer):
+    """What `peer` answered breaks the protocol; for instance, its service does not speak HTTP."""
+
+
+class AlreadyServing(A2ALError):
+    """The agent has a service, and may have only one."""
+
+
+class AppStartupFailed(A2ALError):
+    """An ASGI app's lifespan did not start."""
+
+
+class NodeClosed(A2ALError):
+    """The node is not open, or the agent has been removed from it."""
+
+
+class DataDirInUse(A2ALError):
+    """Another node has this data folder open."""
+
+
+class StorageFailed(A2ALError):
+    """The data folder cannot be read or written. What was being saved is not saved."""

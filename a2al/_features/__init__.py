@@ -1,0 +1,1 @@
+"""What agents do, with one owner for each feature."""

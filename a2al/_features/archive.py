@@ -1,0 +1,80 @@
+"""Saving what the node learns of the network, and holding back each reply until its record is saved."""
+
+import logging
+from sqlite3 import Connection
+
+import anyio
+
+from a2al._errors import StorageFailed
+from a2al._store import network
+from a2al._store.database import Store
+from a2al._tasks import Alarm
+from a2al.core.addresses import Address
+from a2al.core.dht.outputs import Commit, Holding, Send
+from a2al.core.identity.aid import AID
+from a2al.core.identity.authority import Authority
+from a2al.transports import Transport
+
+SAVE_INTERVAL_S = 60.0  # for proofs, which are learned without a word to us
+
+logger = logging.getLogger("a2al.store")
+
+
+class Archive:
+    """What a failed write would have saved joins the next, so a later "already had" is never a lie."""
+
+    def __init__(self, store: Store, authority: Authority, transport: Transport) -> None:
+        self._store = store
+        self._authority = authority
+        self._transport = transport
+        self._alarm = Alarm()
+        self._holdings: dict[tuple[bytes, bytes], Holding | None] = {}
+        self._peers: list[Address] = []
+        self._proofs: dict[AID, int] = {}
+        self._replies: list[Send] = []
+
+    def commit(self, commit: Commit) -> None:
+        for dropped in commit.dropped:
+            self._holdings[dropped.verified.key, dropped.verified.record.slot] = None
+        if held := commit.held:
+            self._holdings[held.verified.key, held.verified.record.slot] = held
+        if commit.reply:
+            self._replies.append(commit.reply)
+        self._alarm.ring()
+
+    def save_peers(self, peers: list[Address]) -> None:
+        self._peers = peers
+        self._alarm.ring()
+
+    async def keep_saving(self) -> None:
+        while True:
+            self._alarm.ring_by(anyio.current_time() + SAVE_INTERVAL_S)
+            await self._alarm.wait()
+            replies, self._replies = self._replies, []
+            if await self.save():
+                for reply in replies:
+                    self._transport.send([reply.datagram], reply.address)
+
+    async def save(self) -> bool:
+        holdings, self._holdings = self._holdings, {}
+        proofs, self._proofs = self._proofs | self._authority.drain(), {}
+        peers, self._peers = self._peers, []
+
+        def write(db: Connection) -> None:
+            network.save_holdings(db, holdings)
+            network.save_latest_proofs(db, proofs)
+            if peers:
+                network.save_peers(db, peers)
+
+        try:
+            if holdings or proofs or peers:
+                await self._store.run(write)
+        except StorageFailed as error:
+            logger.error("%s", error)
+            self._holdings, self._proofs, self._peers = (
+                holdings | self._holdings,
+                proofs,
+                self._peers or peers,
+            )
+            return False
+        return True

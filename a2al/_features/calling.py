@@ -1,0 +1,129 @@
+"""Opening service streams to peers, and tunnels made of them."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import final
+
+import anyio
+from attrs import frozen
+
+from a2al._errors import AccessDenied, BadResponse, ConnectionLost, NotServing, PeerNotFound, PeerUnreachable
+from a2al._features.resident import Resident
+from a2al._features.streams import bridge
+from a2al._net.channel import Channel
+from a2al._net.pool import ANSWER_TIMEOUT_S, Pool
+from a2al._tasks import open_tasks
+from a2al.core.errors import A2ALError, Malformed
+from a2al.core.identity.aid import AID
+from a2al.core.quic import control
+from a2al.core.quic.control import Code
+from a2al.transports._tcp import TcpListener, TcpSocket, listen_on_loopback
+
+ATTEMPTS = 3
+WAIT_PAUSES_S = (0.1, 2.0)  # the first and the longest
+
+logger = logging.getLogger("a2al.calling")
+
+
+@final
+@frozen
+class Tunnel:
+    """A port on 127.0.0.1. Each TCP connection to it becomes a stream to the peer's service."""
+
+    peer: AID
+    port: int
+
+
+class Caller:
+    def __init__(self, resident: Resident, pool: Pool) -> None:
+        self._resident = resident
+        self._pool = pool
+
+    async def open(self, peer: AID, token: bytes, early: bytes = b"") -> Channel:
+        """An admitted stream. `early` goes out with the admission, so it must be safe to deliver twice."""
+        for _ in range(ATTEMPTS):
+            self._resident.check_can_sign()
+            channel, admitted = await self._pool.open(self._resident.aid, peer), False
+            try:
+                if not channel.connection.takes_admission:
+                    channel.write(early)
+                    admitted = True
+                else:
+                    channel.write(control.Admission(token).encode() + early)
+                    admitted = await self._pool.answered(channel) and await self._read_result(channel)
+            finally:
+                if not admitted:
+                    channel.abort()
+            if admitted:
+                return channel
+        reason = channel.connection.engine.failure or "it did not answer"
+        raise PeerUnreachable(f"{peer} took {ATTEMPTS} calls and admitted none: {reason}. Try later.", peer)
+
+    async def wait_for(self, peer: AID) -> None:
+        pause_s = WAIT_PAUSES_S[0]
+        while True:
+            self._resident.check_can_sign()
+            try:
+                return await self._pool.reach(self._resident.aid, peer)
+            except (PeerNotFound, PeerUnreachable):
+                await anyio.sleep(pause_s)
+                pause_s = min(2 * pause_s, WAIT_PAUSES_S[1])
+
+    @asynccontextmanager
+    async def tunnel(self, peer: AID, port: int, token: bytes) -> AsyncIterator[Tunnel]:
+        async def carry(tcp: TcpSocket) -> None:
+            channel = None
+            try:
+                channel = await self.open(peer, token)
+            except A2ALError as error:
+                logger.warning("A connection to the tunnel's port %d was refused: %s", listener.port, error)
+            finally:
+                if channel is None:
+                    tcp.close(reset=True)
+            if channel is not None:
+                await bridge(channel, tcp)
+
+        async def keep_accepting(listener: TcpListener) -> None:
+            while True:
+                tasks.start(carry, await listener.accept())
+
+        with listen_on_loopback(port) as listener:
+            (await self.open(peer, token)).close()  # so that a refusal is raised here, where it can be seen
+            async with open_tasks() as tasks:
+                tasks.start(keep_accepting, listener)
+                yield Tunnel(peer, listener.port)
+
+    async def _read_result(self, channel: Channel) -> bool:
+        try:
+            allowed = await channel.parse(control.read_result, ANSWER_TIMEOUT_S)
+        except ConnectionLost as error:
+            raise refusal(channel) or error from None
+        except (Malformed, TimeoutError) as error:
+            raise BadResponse(
+                f"{channel.peer} did not answer our admission: {error!r}.", channel.peer
+            ) from error
+        if not allowed:
+            raise _denial(channel)
+        return True
+
+
+def refusal(channel: Channel) -> AccessDenied | NotServing | None:
+    """What the peer's reset means, if it came in place of its admission or of its service."""
+    peer, fault = channel.peer, channel.stream.read_fault
+    code = fault and fault.code
+    if code == Code.SERVICE_DOWN:
+        return NotServing(f"{peer} is awake, but the TCP service behind it is down. Tell its owner.", peer)
+    if channel.stream.received:
+        return None
+    if code == Code.NOT_SERVING:
+        return NotServing(f"{peer} is awake, but serves nothing. Its owner must call `serve`.", peer)
+    return _denial(channel) if code == Code.DENIED else None
+
+
+def _denial(channel: Channel) -> AccessDenied:
+    return AccessDenied(
+        f"{channel.peer} denied access to {channel.connection.local}. Ask its owner to allow that AID, "
+        "or for a token.",
+        channel.peer,
+    )

@@ -1,0 +1,91 @@
+"""`agent.fetch`: one request, with the whole of its response, within a time and a size."""
+
+from typing import Any
+
+import anyio
+import h11
+import httpx2
+
+from a2al._errors import BadResponse
+from a2al._features.calling import Caller
+from a2al._features.http.exchange import Exchange
+from a2al._tasks import Tasks
+from a2al.core.errors import TooLarge
+from a2al.core.identity.aid import AID
+
+
+def build_request(
+    peer: AID, path: str, method: str | None, headers: Any, params: Any, content: Any, json: Any
+) -> httpx2.Request:
+    if content is not None and json is not None:
+        raise ValueError("Give `content` or `json`, not both.")
+    if not isinstance(content, str | bytes | None) and not hasattr(content, "__aiter__"):
+        raise TypeError(
+            f"`content` is text, bytes or an async iterable of bytes, not {type(content).__name__}."
+        )
+    method = method or ("GET" if content is None and json is None else "POST")
+    try:
+        url = httpx2.URL(f"a2al://{peer}/{path.removeprefix('/')}")
+    except httpx2.InvalidURL as error:
+        raise ValueError(f"{path[:80]!r} is not a path: {error}") from error
+    if params is not None:
+        url = url.copy_merge_params(params)
+    return httpx2.Request(method, url, headers=headers, content=content, json=json)
+
+
+async def fetch(
+    request: httpx2.Request,
+    peer: AID,
+    token: bytes,
+    caller: Caller,
+    tasks: Tasks,
+    *,
+    timeout: float | None,
+    max_bytes: int | None,
+) -> httpx2.Response:
+    exchange = Exchange(request, peer)
+    with anyio.move_on_after(timeout):
+        await exchange.start(caller, token, tasks)
+        try:
+            head, pieces, size = await exchange.read_head(), [], 0
+            while piece := await exchange.read_body():
+                pieces.append(piece)
+                _check_size(size := size + len(piece), max_bytes, peer)
+        finally:
+            exchange.close()
+        return _response(request, head, b"".join(pieces), max_bytes, peer)
+    raise TimeoutError(
+        f"{peer} did not finish answering in {timeout} s. Raise `timeout`, or lift it with None."
+    )
+
+
+def response_to(request: httpx2.Request, head: h11.Response, **body: Any) -> httpx2.Response:
+    extensions = {"http_version": b"HTTP/" + head.http_version, "reason_phrase": head.reason}
+    headers = head.headers.raw_items()
+    return httpx2.Response(head.status_code, headers=headers, request=request, extensions=extensions, **body)
+
+
+def _response(
+    request: httpx2.Request, head: h11.Response, body: bytes, max_bytes: int | None, peer: AID
+) -> httpx2.Response:
+    try:
+        if max_bytes is not None and any(name == b"content-encoding" for name, _ in head.headers):
+            # A small body can unpack to any size, so it is measured before it is kept.
+            size = 0
+            for piece in response_to(request, head, stream=httpx2.ByteStream(body)).iter_bytes():
+                _check_size(size := size + len(piece), max_bytes, peer)
+        response = response_to(request, head, stream=httpx2.ByteStream(body))
+        response.read()
+    except httpx2.DecodingError as error:
+        raise BadResponse(f"The response from {peer} cannot be unpacked: {error}", peer) from error
+    return response
+
+
+def _check_size(size: int, max_bytes: int | None, peer: AID) -> None:
+    if max_bytes is not None and size > max_bytes:
+        raise TooLarge(
+            f"The response from {peer} is at least {size} bytes and the limit is {max_bytes}. "
+            "Raise `max_bytes`, or stream it with `http_client()`.",
+            size,
+            max_bytes,
+        )

@@ -1,0 +1,86 @@
+"""The httpx2 transport behind `agent.http_client()`. It raises httpx2's errors, caused by ours."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TypeVar
+
+import anyio
+import httpx2
+
+from a2al._errors import BadResponse, ConnectionLost
+from a2al._features.calling import Caller
+from a2al._features.http.exchange import Exchange
+from a2al._features.http.fetch import response_to
+from a2al._tasks import Tasks
+from a2al.core.errors import A2ALError, InvalidAID
+from a2al.core.identity.aid import AID
+
+T = TypeVar("T")
+
+
+class AgentTransport(httpx2.AsyncBaseTransport):
+    """The host must be an AID. The scheme may also be `http`, which is what apps write in redirects."""
+
+    def __init__(self, caller: Caller, tokens: Mapping[AID, bytes], tasks: Tasks) -> None:
+        self._caller = caller
+        self._tokens = tokens
+        self._tasks = tasks
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        try:
+            peer = AID(request.url.host)
+            exchange = Exchange(request, peer)
+        except InvalidAID as error:
+            raise httpx2.UnsupportedProtocol(f"This client takes a2al://<AID>/path URLs. {error}") from error
+        except ValueError as error:
+            raise httpx2.LocalProtocolError(str(error)) from error
+        timeouts = request.extensions.get("timeout", {})
+        with _httpx_errors(), anyio.move_on_after(timeouts.get("connect")) as patience:
+            await exchange.start(self._caller, self._tokens.get(peer, b""), self._tasks)
+        if patience.cancelled_caught:
+            raise httpx2.ConnectTimeout(f"{peer} was not reached in {timeouts['connect']} s.")
+        body, head = _Body(exchange, timeouts), None
+        try:
+            head = await body.patiently(exchange.read_head)
+        finally:
+            if head is None:
+                exchange.close()
+        return response_to(request, head, stream=body)
+
+
+class _Body(httpx2.AsyncByteStream):
+    def __init__(self, exchange: Exchange, timeouts: Mapping[str, float | None]) -> None:
+        self._exchange = exchange
+        self._timeouts = timeouts
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        while piece := await self.patiently(self._exchange.read_body):
+            yield piece
+
+    async def aclose(self) -> None:
+        self._exchange.close()
+
+    async def patiently(self, read: Callable[[], Awaitable[T]]) -> T:
+        """Read, giving up only when neither the request nor the response has moved for a whole timeout."""
+        channel = self._exchange.channel
+        channel.flush()  # so that a short request's leaving does not count as movement
+        while True:
+            before, writing = (channel.stream.sent, channel.stream.received), bool(channel.stream.unsent)
+            with _httpx_errors(), anyio.move_on_after(self._timeouts.get("write" if writing else "read")):
+                return await read()
+            if before == (channel.stream.sent, channel.stream.received) and not self._exchange.is_producing:
+                if channel.stream.unsent:
+                    raise httpx2.WriteTimeout(f"{channel.peer} has stopped reading the request.")
+                raise httpx2.ReadTimeout(f"{channel.peer} sent nothing for {self._timeouts.get('read')} s.")
+
+
+@contextmanager
+def _httpx_errors() -> Iterator[None]:
+    try:
+        yield
+    except ConnectionLost as error:
+        raise httpx2.ReadError(str(error)) from error
+    except BadResponse as error:
+        raise httpx2.RemoteProtocolError(str(error)) from error
+    except A2ALError as error:
+        raise httpx2.ConnectError(str(error)) from error

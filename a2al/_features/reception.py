@@ -1,0 +1,83 @@
+"""Connections that peers dial: welcoming them, and handing each stream to the handler for its magic."""
+
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+
+from a2al._errors import ConnectionLost
+from a2al._net.channel import Channel
+from a2al._net.dht import DhtDriver
+from a2al._net.quic import SAME_NODE, QuicDriver
+from a2al._system import System
+from a2al._tasks import Tasks
+from a2al.core.dht.messages import RECEIVED_BYTES_MAX
+from a2al.core.errors import InvalidIdentity, Malformed
+from a2al.core.identity.aid import AID
+from a2al.core.identity.authority import Authority
+from a2al.core.quic import control
+from a2al.core.quic.events import Greeted, StreamOpened
+
+OPENING_TIMEOUT_S = 5.0
+
+Handler = Callable[[Channel], Awaitable[None]]
+
+logger = logging.getLogger("a2al.serving")
+
+
+class Reception:
+    """`handlers` has a table, by magic, for each AID of ours. A stream with no handler gets a bare FIN."""
+
+    def __init__(
+        self, node: AID, quic: QuicDriver, dht: DhtDriver, authority: Authority, tasks: Tasks, system: System
+    ) -> None:
+        self.handlers: dict[AID, Mapping[bytes, Handler]] = {
+            node: {control.SERVICE: _serve_nothing, control.LEGACY: self._take_dht_message}
+        }
+        self._quic = quic
+        self._dht = dht
+        self._authority = authority
+        self._tasks = tasks
+        self._system = system
+        quic.on(Greeted, self._handle_greeting)
+        quic.on(StreamOpened, self._handle_stream)
+
+    def _handle_greeting(self, event: Greeted) -> None:
+        connection = event.connection
+        connection.welcome(self._dht.machine.listings(connection.local))
+        if connection.address != SAME_NODE:
+            with self._dht.act() as now:
+                self._dht.machine.check_rotation(connection.peer, now)
+
+    def _handle_stream(self, event: StreamOpened) -> None:
+        try:
+            self._authority.check_current(event.connection.peer, self._system.wall())
+        except InvalidIdentity as error:
+            event.connection.close(str(error))
+            return
+        if not self._tasks.closed:
+            self._tasks.start(self._run, Channel(self._quic, event.connection, event.stream))
+
+    async def _run(self, channel: Channel) -> None:
+        try:
+            magic = await channel.parse(control.read_magic, OPENING_TIMEOUT_S)
+            if handler := self.handlers.get(channel.connection.local, {}).get(magic):
+                await handler(channel)
+            channel.close()
+        except (ConnectionLost, Malformed, TimeoutError) as error:
+            logger.debug("A stream from %s ended early: %r", channel.peer, error)
+        finally:
+            channel.abort()  # unless it was closed
+
+    async def _take_dht_message(self, channel: Channel) -> None:
+        """a2ald may send its node's DHT messages this way. The reply goes by datagram."""
+        datagram = await channel.parse(_read_whole, OPENING_TIMEOUT_S)
+        self._dht.handle_datagrams([([datagram], channel.connection.address)])
+
+
+async def _serve_nothing(channel: Channel) -> None:
+    channel.abort(control.Code.NOT_SERVING)
+
+
+def _read_whole(data: bytes, ended: bool) -> tuple[bytes, int] | None:
+    if len(data) > RECEIVED_BYTES_MAX:
+        raise Malformed("the DHT message is too large")
+    return (data, len(data)) if ended else None

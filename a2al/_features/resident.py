@@ -1,0 +1,32 @@
+"""One agent's standing on its node: who it is, and whether it may act."""
+
+from a2al._errors import NodeClosed
+from a2al._system import System
+from a2al._tasks import Tasks
+from a2al.core.identity.authority import Authority
+from a2al.core.identity.keys import Signer
+from a2al.core.identity.proof import read_proof
+
+
+class Resident:
+    def __init__(self, name: str, signer: Signer, authority: Authority, tasks: Tasks, system: System) -> None:
+        self.name = name
+        self.aid = signer.aid
+        self.removed = False
+        self._authority = authority
+        self._tasks = tasks
+        self._system = system
+        self.use(signer)
+
+    def use(self, signer: Signer) -> None:
+        self.signer, self.grant = signer, read_proof(signer.proof)
+
+    def check_present(self) -> None:
+        self._tasks.check_open()
+        if self.removed:
+            raise NodeClosed(f"The agent {self.name!r} has been removed from its node.")
+
+    def check_can_sign(self) -> None:
+        """Raise `InvalidIdentity` if peers would refuse the agent's key, which says more than they would."""
+        self.check_present()
+        self._authority.check_current(self.grant, self._system.wall())

@@ -1,0 +1,168 @@
+"""One agent's service: putting it in place, and admitting each stream to it."""
+
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import anyio
+
+from a2al._errors import AlreadyServing, ConnectionLost, NodeClosed, StorageFailed
+from a2al._features.access import Rulebook
+from a2al._features.http.lifespan import App, Lifespan
+from a2al._features.http.server import serve_http
+from a2al._features.reception import OPENING_TIMEOUT_S, Handler
+from a2al._features.resident import Resident
+from a2al._features.streams import PeerStream, bridge
+from a2al._net.channel import Channel
+from a2al._tasks import Signal, Tasks
+from a2al.core.access import Guesses, Verdict, decide
+from a2al.core.addresses import origin
+from a2al.core.quic import control
+from a2al.core.quic.control import Code
+from a2al.transports._tcp import TcpSocket
+
+TCP_CONNECT_TIMEOUT_S = 5.0
+STOP_PATIENCE_S = 2.0
+
+logger = logging.getLogger("a2al.serving")
+
+
+class Service:
+    def __init__(self, resident: Resident, rulebook: Rulebook, tasks: Tasks) -> None:
+        self.handlers: Mapping[bytes, Handler] = {
+            control.SERVICE: self._admit,
+            control.LEGACY: self._admit_legacy,
+        }
+        self._resident = resident
+        self._rulebook = rulebook
+        self._tasks = tasks
+        self._guesses = Guesses()
+        self._handler: Handler | None = None
+        self._lifespan: Lifespan | None = None
+        self._admitted: dict[Channel, tuple[bytes, anyio.CancelScope]] = {}  # with the token that each showed
+        self._stream_ended = Signal()
+        rulebook.on_change = self._cut_those_now_denied
+
+    async def serve_app(self, app: App, state: Mapping[str, Any], *, lifespan: bool) -> None:
+        if lifespan:
+            Lifespan.check_outside(app)
+        self._check_vacant(app, "An ASGI app")
+        shared = dict(state)
+        if lifespan:
+            self._lifespan = started = Lifespan(app, shared)
+            try:
+                await started.start(self._tasks)
+            finally:
+                if not started.has_started and self._lifespan is started:
+                    self._lifespan = None
+            if self._lifespan is not started:
+                return  # it was stopped meanwhile
+        self._handler = partial(serve_http, app, shared)
+
+    def serve_streams(self, handler: Callable[[PeerStream], Awaitable[object]]) -> None:
+        async def handle(channel: Channel) -> None:
+            with suppress(
+                anyio.EndOfStream
+            ):  # a handler that reads until the caller is done, or is only probed
+                await handler(PeerStream(channel))
+
+        self._check_vacant(handler, "A stream handler")
+        self._handler = handle
+
+    def serve_tcp(self, host: str, port: int) -> None:
+        async def handle(channel: Channel) -> None:
+            try:
+                with anyio.fail_after(TCP_CONNECT_TIMEOUT_S):
+                    tcp = await TcpSocket.connect(host, port)
+            except OSError as error:
+                logger.warning("The TCP service at %s port %d cannot be reached: %r", host, port, error)
+                channel.abort(Code.SERVICE_DOWN)
+            else:
+                await bridge(channel, tcp)
+
+        if not isinstance(host, str) or not host or not isinstance(port, int) or not 0 < port < 65536:
+            raise ValueError(f"{host!r} and {port!r} are not a host and a port, like '127.0.0.1' and 8000.")
+        self._check_vacant(handle, "A TCP service")
+        self._handler = handle
+
+    async def stop(self, *, patience_s: float = STOP_PATIENCE_S) -> None:
+        """Admit no more, let open streams end for a moment, cut the rest, and end the app's lifespan."""
+        self._handler, lifespan, self._lifespan = None, self._lifespan, None
+        streams = dict(self._admitted)
+        try:
+            with anyio.move_on_after(patience_s):
+                while not streams.keys().isdisjoint(self._admitted):
+                    await self._stream_ended.wait()
+        finally:
+            for channel, (_, scope) in streams.items():
+                channel.abort(Code.NOT_SERVING)
+                scope.cancel()
+            if lifespan:
+                await lifespan.stop()
+
+    def _check_vacant(self, service: object, what: str) -> None:
+        self._resident.check_present()
+        if not callable(service):
+            raise TypeError(f"{what} must be callable, and {type(service).__name__} is not.")
+        if self._handler or self._lifespan:
+            raise AlreadyServing(f"{self._resident.name!r} has a service already. Call `stop_serving` first.")
+
+    async def _admit(self, channel: Channel) -> None:
+        token = (await channel.parse(control.read_admission, OPENING_TIMEOUT_S)).token
+        verdict, token = self._judge(channel, token)
+        if verdict is Verdict.ENROLLED:
+            with suppress(StorageFailed, NodeClosed):  # the token is right, whether or not that is remembered
+                await self._rulebook.enrol(channel.peer)
+            verdict, token = self._judge(channel, token)
+        if verdict is Verdict.NOT_SERVING:
+            channel.abort(Code.NOT_SERVING)
+        elif verdict is Verdict.DENIED:
+            channel.write(control.DENIED)
+        else:
+            channel.write(control.ALLOWED)
+            await self._run(channel, token)
+
+    async def _admit_legacy(self, channel: Channel) -> None:
+        verdict, _ = self._judge(channel, b"")
+        if verdict is Verdict.DENIED:
+            channel.abort(Code.DENIED)
+        elif verdict is not Verdict.NOT_SERVING:
+            await self._run(channel, b"")
+
+    def _judge(self, channel: Channel, token: bytes) -> tuple[Verdict, bytes]:
+        """The verdict, and the token if it was looked at."""
+        caller, serving = channel.peer, self._handler is not None
+        if not token:
+            verdict = decide(self._rulebook.policy, caller, b"", serving=serving)
+        else:
+            guesser = caller, origin(channel.connection.address), anyio.current_time()
+            token = token if self._guesses.allows(*guesser) else b""
+            verdict = decide(self._rulebook.policy, caller, token, serving=serving)
+            if token and verdict is Verdict.DENIED:
+                self._guesses.handle_wrong(*guesser)
+        if verdict is Verdict.DENIED:
+            logger.info("%r denied %s. `access.allow` would let it in.", self._resident.name, caller)
+        return verdict, token
+
+    async def _run(self, channel: Channel, token: bytes) -> None:
+        assert self._handler is not None
+        try:
+            with anyio.CancelScope() as scope:
+                self._admitted[channel] = token, scope
+                await self._handler(channel)
+        except Exception as error:  # a handler's failure ends its stream and nothing else
+            if not (channel.is_broken and isinstance(error, ConnectionLost)):
+                logger.exception(
+                    "The service of %r failed on a stream from %s", self._resident.name, channel.peer
+                )
+            channel.abort(Code.HANDLER_FAILED)
+        finally:
+            del self._admitted[channel]
+            self._stream_ended.notify()
+
+    def _cut_those_now_denied(self) -> None:
+        for channel, (token, _) in list(self._admitted.items()):
+            if decide(self._rulebook.policy, channel.peer, token, serving=True) is Verdict.DENIED:
+                channel.abort(Code.DENIED)

@@ -1,0 +1,123 @@
+"""Raw streams as users see them, and joining one to a TCP connection."""
+
+from contextlib import suppress
+from types import TracebackType
+from typing import final
+
+import anyio
+import anyio.lowlevel
+from anyio.abc import ByteStream
+
+from a2al._errors import ConnectionLost
+from a2al._net.channel import Channel
+from a2al._tasks import open_tasks
+from a2al.core.identity.aid import AID
+from a2al.transports._tcp import TcpSocket
+
+
+@final
+class PeerStream(ByteStream):
+    """An anyio byte stream to a verified peer.
+
+    `EndOfStream` means that the peer finished and every byte has come; a cut stream raises `ConnectionLost`.
+    Leaving `async with` by an exception cuts the stream, so the peer cannot take a part for the whole.
+    """
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._closed = False
+        self._receiving = anyio.ResourceGuard("reading from")
+        self._sending = anyio.ResourceGuard("writing to")
+
+    @property
+    def peer(self) -> AID:
+        return self._channel.peer
+
+    async def receive(self, max_bytes: int = 65536) -> bytes:
+        if max_bytes < 1:
+            raise ValueError(f"max_bytes is {max_bytes}, and must be at least 1.")
+        with self._receiving:
+            if self._channel.stream.readable:
+                await anyio.lowlevel.checkpoint()
+            await self._channel.wait_readable()
+            self._check_open()
+            if data := await self._channel.receive(max_bytes):
+                return data
+        raise anyio.EndOfStream
+
+    async def send(self, item: bytes) -> None:
+        """Wait while the peer is behind. If cancelled in that wait, the bytes are still sent."""
+        with self._sending:
+            await anyio.lowlevel.checkpoint()
+            self._check_open()
+            if self._channel.stream.finishing:
+                raise anyio.ClosedResourceError("Nothing can be sent after `send_eof`.")
+            self._channel.write(item if type(item) is bytes else bytes(memoryview(item)))
+            try:
+                await self._channel.drain()
+            except ConnectionLost:
+                self._check_open()
+                raise
+
+    async def send_eof(self) -> None:
+        with self._sending:
+            await anyio.lowlevel.checkpoint()
+            self._check_open()
+            self._channel.finish()
+
+    async def aclose(self) -> None:
+        """What was sent is still delivered, while the node stays open."""
+        self._closed = True
+        self._channel.close()
+        await anyio.lowlevel.checkpoint()
+
+    async def __aexit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None or isinstance(error, anyio.EndOfStream):
+            await self.aclose()
+        else:
+            self._closed = True
+            self._channel.abort()
+
+    def __repr__(self) -> str:
+        return f"<PeerStream with {self.peer}>"
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise anyio.ClosedResourceError("The stream is closed.")
+
+
+async def bridge(channel: Channel, tcp: TcpSocket) -> None:
+    """Carry bytes both ways until both have ended. A half-close passes, and so does a cut, as a reset."""
+
+    async def outward() -> None:
+        # If the peer reads no more, what it has sent still counts, so a cut is left for `inward` to meet.
+        with suppress(ConnectionLost):
+            try:
+                while data := await tcp.receive():
+                    channel.write(data)
+                    await channel.drain()
+            except OSError:
+                channel.abort()
+            channel.finish()
+            channel.notify()
+
+    async def inward() -> None:
+        while data := await channel.receive():
+            await tcp.send(data)
+        tcp.send_eof()
+
+    try:
+        with suppress(ConnectionLost, OSError), tcp:
+            async with open_tasks() as tasks:
+                tasks.start(outward)
+                await inward()
+                while not channel.stream.finishing and not channel.stream.write_fault:
+                    await channel.changed()
+            channel.close()
+    finally:
+        channel.abort()  # unless it was closed

@@ -1,0 +1,105 @@
+"""The agents of an open node: putting each together, and adding and removing them."""
+
+from sqlite3 import Connection
+
+import anyio
+
+from a2al._agent import Agent, Parts
+from a2al._features.access import Access, Rulebook
+from a2al._features.calling import Caller
+from a2al._features.directory import Directory
+from a2al._features.publications import Publications
+from a2al._features.records import Records
+from a2al._features.resident import Resident
+from a2al._features.serving import STOP_PATIENCE_S, Service
+from a2al._identity import Identity
+from a2al._store import access, agents, drafts
+from a2al._wiring import Wiring
+from a2al.core.access import Policy
+from a2al.core.dht.publisher import Draft
+from a2al.core.errors import InvalidIdentity
+from a2al.core.identity.keys import Signer
+
+NAME_MAX = 200
+
+
+class Household:
+    def __init__(self, wiring: Wiring) -> None:
+        self.agents: dict[str, Agent] = {}
+        self._wiring = wiring
+
+    async def load(self) -> None:
+        """Every stored agent is published from the node's start, asked for or not."""
+        wall = self._wiring.system.wall()
+
+        def read(db: Connection) -> list[tuple[str, Signer, Policy, list[Draft]]]:
+            stored = agents.load(db).items()
+            return [(name, s, access.load(db, s.aid), drafts.load(db, s.aid, wall)) for name, s in stored]
+
+        for row in await self._wiring.store.run(read):
+            self._move_in(*row)
+
+    async def get(self, name: str, identity: Identity | None) -> Agent:
+        if not isinstance(name, str) or not 0 < len(name) <= NAME_MAX or not name.isprintable():
+            raise ValueError(f"An agent's name is 1 to {NAME_MAX} printable characters, not {name!r:.80}.")
+        if not isinstance(identity, Identity | None):
+            raise TypeError(f"`identity` is an Identity, not {type(identity).__name__}. See `Identity.load`.")
+        async with self._wiring.keyring.lock:
+            if name not in self.agents:
+                await self._add(name, identity or Identity.generate())
+            elif identity:
+                await self._wiring.keyring.rotate(self.agents[name]._parts.resident, identity, None)
+            agent = self.agents[name]
+        await agent._parts.publications.settled()
+        return agent
+
+    async def remove(self, name: str) -> None:
+        if name not in self.agents:
+            raise LookupError(f"This node has no agent named {name!r}. It has {list(self.agents)!r:.200}.")
+        parts = self.agents[name]._parts
+        await parts.service.stop()
+        await parts.publications.retract(parts.publications.current())
+
+        def move_out() -> None:
+            del self.agents[name], self._wiring.reception.handlers[parts.resident.aid]
+
+        async with self._wiring.keyring.lock:
+            if not parts.resident.removed:
+                await self._wiring.keyring.remove(parts.resident, move_out)
+        await parts.service.stop()  # in case one was put in place meanwhile
+
+    async def stop_serving(self, *, gently: bool) -> None:
+        async def stop(service: Service) -> None:
+            await service.stop(patience_s=STOP_PATIENCE_S if gently else 0)
+
+        async with anyio.create_task_group() as group:
+            for agent in self.agents.values():
+                group.start_soon(stop, agent._parts.service)
+
+    async def _add(self, name: str, identity: Identity) -> None:
+        for other in self.agents.values():
+            if other.aid == identity.aid:
+                raise InvalidIdentity(
+                    f"{identity.aid} is on this node already, under the name {other.name!r}."
+                )
+        await self._wiring.keyring.add(
+            name, identity, lambda: self._move_in(name, identity._signer, Policy(), [])
+        )
+
+    def _move_in(self, name: str, signer: Signer, policy: Policy, saved: list[Draft]) -> None:
+        wiring = self._wiring
+        resident = Resident(name, signer, wiring.authority, wiring.tasks, wiring.system)
+        publications = Publications(resident, saved, wiring.dht, wiring.store, wiring.system)
+        rulebook = Rulebook(resident, policy, wiring.store)
+        parts = Parts(
+            resident,
+            publications,
+            Directory(resident, publications, wiring.dht),
+            Records(resident, publications, wiring.dht),
+            Access(rulebook),
+            Service(resident, rulebook, wiring.tasks),
+            Caller(resident, wiring.pool),
+        )
+        self.agents[name] = Agent(parts, wiring.keyring, wiring.tasks)
+        wiring.reception.handlers[signer.aid] = parts.service.handlers
+        wiring.keyring.host(resident, saved)

@@ -1,0 +1,181 @@
+"""Identities as users hold them: operational keys, master keys and wallets, and their files."""
+
+import base64
+import math
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, Self, TypeVar, final
+
+from attrs import field, frozen
+
+from a2al._system import current_system
+from a2al.core.errors import InvalidIdentity
+from a2al.core.identity import files
+from a2al.core.identity.aid import AID, Kind
+from a2al.core.identity.keys import Signer, SigningKey
+from a2al.core.identity.proof import Grant, Master, read_proof, verify_proof
+from a2al.core.identity.wallets import SIGNATURE_BYTES
+
+T = TypeVar("T")
+StrPath = str | os.PathLike[str]
+
+
+@final
+@frozen(repr=False)
+class Identity:
+    """An operational key and the proof that it acts for an AID: all that a node needs to be that agent."""
+
+    _signer: Signer
+    master_key: "MasterKey | None" = field(default=None, eq=False)
+    """Only on an identity fresh from `generate`. `save` leaves it out, so save it as well."""
+
+    @classmethod
+    def generate(cls, *, lifetime: float | None = None) -> Self:
+        """A new native AID. Its proof expires after `lifetime` seconds, if that is given."""
+        master_key = MasterKey.generate()
+        return cls(master_key.delegate(lifetime=lifetime)._signer, master_key)
+
+    @classmethod
+    def load(cls, path: StrPath, *, password: str | None = None) -> Self:
+        """Read what `save` or a2ald's export wrote. A file that cannot be used raises `InvalidIdentity`."""
+        return cls(_load(path, password, files.read_signer))
+
+    def save(self, path: StrPath, *, password: str | None = None) -> None:
+        """Write a2ald's export format, for the owner alone to read. It replaces an existing file whole."""
+        _save(path, password, files.signer_document(self._signer))
+
+    @property
+    def aid(self) -> AID:
+        return self._signer.aid
+
+    @property
+    def issued_at(self) -> int:
+        """In Unix seconds. Of two identities for one AID, the later supersedes the earlier."""
+        return read_proof(self._signer.proof).issued_at
+
+    @property
+    def expires_at(self) -> int | None:
+        return read_proof(self._signer.proof).expires_at or None
+
+    def __repr__(self) -> str:
+        return f"<Identity {self.aid}>"
+
+
+@final
+@frozen(repr=False)
+class MasterKey:
+    """The key that an AID is made from. It is needed only to issue identities, so it can live offline."""
+
+    _master: Master
+
+    @classmethod
+    def generate(cls, *, kind: Literal["native", "ethereum", "paralism"] = "native") -> Self:
+        if kind not in ("native", "ethereum", "paralism"):
+            raise ValueError(f"The kind {kind!r} is not 'native', 'ethereum' or 'paralism'.")
+        return cls(Master.from_secret(Kind[kind.upper()], current_system.get().random.randbytes(32)))
+
+    @classmethod
+    def load(cls, path: StrPath, *, password: str | None = None) -> Self:
+        """Read what `save` wrote, or a2ald's answer to generating an identity."""
+        return cls(_load(path, password, files.read_master))
+
+    def save(self, path: StrPath, *, password: str | None = None) -> None:
+        """Write a new file, for the owner alone to read. An existing one raises `FileExistsError`."""
+        if os.path.lexists(Path(path).expanduser()):
+            raise FileExistsError(f"{path} exists, and may hold the only copy of a key. Choose another name.")
+        _save(path, password, files.master_document(self._master))
+
+    @property
+    def aid(self) -> AID:
+        return self._master.aid
+
+    def delegate(self, *, lifetime: float | None = None, replacing: Identity | None = None) -> Identity:
+        """Issue a new operational key, dated after the one that it is `replacing`, if that is given."""
+        key, grant = _draft_grant(self.aid, lifetime, replacing)
+        return Identity(Signer(self.aid, key, self._master.prove(grant)))
+
+    def __repr__(self) -> str:
+        return f"<MasterKey {self.aid}>"
+
+
+@final
+class WalletRequest:
+    """An identity for an Ethereum or Paralism address, whose key never leaves its wallet.
+
+    Have the wallet sign `message`, exactly as it is, and give the signature to `complete`.
+    """
+
+    def __init__(
+        self, address: AID | str, *, lifetime: float | None = None, replacing: Identity | None = None
+    ) -> None:
+        self._key, self._grant = _draft_grant(AID(address), lifetime, replacing)
+        if self._grant.kind is Kind.NATIVE:
+            raise InvalidIdentity(f"{self._grant.aid} is not a wallet's address. Use its `MasterKey`.")
+
+    @property
+    def message(self) -> str:
+        return self._grant.wallet_message
+
+    def complete(self, signature: str | bytes) -> Identity:
+        """Take the signature as wallets give it: 65 bytes, or those in hexadecimal or Base64."""
+        if isinstance(signature, str):
+            text, signature = "".join(signature.split()).strip("\"'"), b""
+            with suppress(ValueError):
+                in_base64 = text.endswith("=")
+                signature = base64.b64decode(text) if in_base64 else bytes.fromhex(text.removeprefix("0x"))
+        if len(signature) != SIGNATURE_BYTES:
+            raise InvalidIdentity(
+                "A wallet's signature is 65 bytes: 130 hexadecimal digits, or 88 of Base64."
+            )
+        try:
+            verify_proof(proof := self._grant.with_wallet_signature(bytes(signature)))
+        except InvalidIdentity as error:
+            raise InvalidIdentity(
+                f"This is not {self._grant.aid}'s signature of this message. Check the wallet's account, "
+                "and that the message kept its line breaks, the last one too."
+            ) from error
+        return Identity(Signer(self._grant.aid, self._key, proof))
+
+
+def _draft_grant(aid: AID, lifetime: float | None, replacing: Identity | None) -> tuple[SigningKey, Grant]:
+    if lifetime is not None and not 0 < lifetime < 2**40:
+        raise ValueError(f"The lifetime {lifetime!r} is not a positive number of seconds. None is for ever.")
+    if replacing is not None and replacing.aid != aid:
+        raise InvalidIdentity(f"This key is for {aid}, so it cannot replace an identity of {replacing.aid}.")
+    system = current_system.get()
+    key = SigningKey.from_seed(system.random.randbytes(32))
+    issued_at = max(int(system.wall()), replacing.issued_at + 1 if replacing else 0)
+    return key, Grant(aid, key.public, issued_at, issued_at + math.ceil(lifetime) if lifetime else 0)
+
+
+def _load(path: StrPath, password: str | None, read: Callable[[files.Document], T]) -> T:
+    with Path(path).expanduser().open("rb") as file:
+        content = file.read(files.FILE_BYTES_MAX + 1)
+    try:
+        return read(files.read_document(content, password))
+    except InvalidIdentity as error:
+        raise InvalidIdentity(f"{path} cannot be loaded. {error}") from None
+
+
+def _save(path: StrPath, password: str | None, document: files.Document) -> None:
+    content = files.write_document(document, password, current_system.get().random.randbytes)
+    target = Path(path).expanduser()
+    target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    handle, draft = tempfile.mkstemp(dir=target.parent, prefix=".key-")  # mode 0600
+    try:
+        with os.fdopen(handle, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(handle)
+        os.replace(draft, target)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+    if os.name == "posix":  # a new name is durable only once its folder is
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

@@ -1,0 +1,1 @@
+"""Drivers that run the core's machines on a transport; dialling; and the pool of connections."""

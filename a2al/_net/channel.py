@@ -1,0 +1,122 @@
+"""A stream that tasks can wait on."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import anyio
+
+from a2al._errors import ConnectionLost
+from a2al._net.quic import QuicDriver
+from a2al._tasks import Signal
+from a2al.core.identity.aid import AID
+from a2al.core.quic.connection import Connection
+from a2al.core.quic.control import Code
+from a2al.core.quic.stream import BACKLOG_BYTES, UNLIMITED, Fault, Stream
+
+T = TypeVar("T")
+
+_REASONS: dict[int | None, str] = {
+    Code.SERVICE_DOWN: "its TCP service is down",
+    Code.UNREAD: "the peer left it unread while other streams waited",
+    Code.OVERLOADED: "the peer has too many streams of ours in hand",
+    Code.HANDLER_FAILED: "the peer's handler raised an exception",
+    Code.DENIED: "the peer has withdrawn our access",
+    Code.NOT_SERVING: "the peer has stopped serving",
+}
+_PARSED_BYTES = 4096  # taken at a time
+
+
+class Channel:
+    """A call that need not wait does not yield either, and a cancelled call has taken nothing."""
+
+    def __init__(self, driver: QuicDriver, connection: Connection, stream: Stream) -> None:
+        self.connection = connection
+        self.stream = stream
+        self._driver = driver
+
+    @property
+    def peer(self) -> AID:
+        return self.connection.peer.aid
+
+    @property
+    def is_broken(self) -> bool:
+        return bool(self.stream.write_fault or self.stream.read_fault)
+
+    async def changed(self) -> None:
+        await self._driver.waiters.setdefault(self.stream, Signal()).wait()
+
+    def notify(self) -> None:
+        if waiter := self._driver.waiters.pop(self.stream, None):
+            waiter.notify()
+
+    async def wait_readable(self, or_until: Callable[[], bool] = lambda: False) -> None:
+        stream = self.stream
+        stream.awaited = True
+        try:
+            while not (stream.readable or or_until()):
+                await self.changed()
+        finally:
+            stream.awaited = False
+
+    async def receive(self, max_bytes: int = UNLIMITED) -> bytes:
+        """Some bytes, or none at the stream's clean end. A cut stream raises `ConnectionLost`."""
+        if not self.stream.readable:
+            await self.wait_readable()
+        data = self.stream.read(max_bytes)
+        if not data and self.stream.read_fault:
+            raise self.lost(self.stream.read_fault)
+        self._driver.flush_soon()
+        return data
+
+    async def parse(self, read: Callable[[bytes, bool], tuple[T, int] | None], timeout_s: float) -> T:
+        """Read one value and leave what follows it. `read` bounds its size, by raising `Malformed`."""
+        data, deadline = b"", None
+        while True:
+            if not self.stream.readable:
+                deadline = deadline or anyio.current_time() + timeout_s
+                with anyio.fail_after(deadline - anyio.current_time()):
+                    await self.wait_readable()
+            piece = await self.receive(_PARSED_BYTES)
+            if parsed := read(data := data + piece, not piece):
+                self.stream.put_back(data[parsed[1] :])
+                return parsed[0]
+
+    def write(self, data: bytes) -> None:
+        self.stream.write(data)
+        self._driver.flush_soon()
+
+    def flush(self) -> None:
+        """Send now what can be sent, without waiting for the turn of the loop."""
+        if self.stream.unsent:
+            self._driver.flush()
+
+    async def drain(self) -> None:
+        """Wait until little is left unsent. Raise `ConnectionLost` if the peer will not get it."""
+        while self.stream.unsent > BACKLOG_BYTES:
+            await self.changed()
+        if self.stream.write_fault:
+            raise self.lost(self.stream.write_fault)
+
+    def finish(self) -> None:
+        self.stream.finish()
+        self._driver.flush_soon()
+
+    def close(self) -> None:
+        self.stream.close()
+        self._driver.flush_soon()
+        self.notify()
+
+    def abort(self, code: int = Code.CANCELLED) -> None:
+        """Cut the stream, unless it is closed already."""
+        if self.stream.closed:
+            return
+        # a2ald drops the whole connection if a reset overtakes the answer to its admission.
+        if not self.connection.dialled:
+            self.flush()
+        self.stream.abort(code)
+        self._driver.flush_soon()
+        self.notify()
+
+    def lost(self, fault: Fault) -> ConnectionLost:
+        reason = _REASONS.get(fault.code, fault.reason)
+        return ConnectionLost(f"The stream with {self.peer} was cut: {reason}.", self.peer)

@@ -1,0 +1,171 @@
+"""The driver of the DHT machine."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+import anyio
+
+from a2al._net.seeds import Seeds
+from a2al._net.wire import Runs
+from a2al._system import System
+from a2al._tasks import Alarm, Signal, Tasks
+from a2al.core.addresses import Address, Scope, scope
+from a2al.core.dht.machine import TICK_S, Dht
+from a2al.core.dht.outputs import (
+    Commit,
+    ContactsChanged,
+    Found,
+    Published,
+    SearchEnded,
+    SeedsWanted,
+    Send,
+    Sighting,
+)
+from a2al.core.identity.aid import AID
+from a2al.core.identity.keys import Signer
+from a2al.core.instant import Instant
+from a2al.transports import Transport
+
+JOIN_PATIENCE_S = 1.8
+PUBLISH_PATIENCE_S = 15.0
+
+Watcher = Callable[[Found | SearchEnded], None]
+
+
+class Keeper(Protocol):
+    """Whoever saves what the machine wants saved."""
+
+    def commit(self, commit: Commit) -> None: ...
+
+    def save_peers(self, peers: list[Address]) -> None: ...
+
+
+class DhtDriver:
+    def __init__(
+        self, machine: Dht, transport: Transport, seeds: Seeds, keeper: Keeper, tasks: Tasks, system: System
+    ) -> None:
+        self.machine = machine
+        self._transport = transport
+        self._seeds = seeds
+        self._keeper = keeper
+        self._tasks = tasks
+        self._system = system
+        self._alarm = Alarm()
+        self._changed = Signal()
+        self._watchers: dict[int, Watcher] = {}
+        self._looking_up: set[str] = set()
+        self._joining_until = 0.0
+
+    def start(self, node: Signer, bound: Address, saved_peers: list[Address]) -> None:
+        self._see_interfaces(bound)
+        with self.act() as now:
+            self.machine.host(node, now)
+            self.machine.greet(saved_peers, now)
+            if self._seeds.given:
+                self.machine.join(now)
+        if saved_peers or self._seeds.given:
+            self._joining_until = now.mono + JOIN_PATIENCE_S
+        self._tasks.start(self._keep_time)
+        self._tasks.start(self._watch_interfaces, bound)
+
+    def close(self) -> None:
+        self._changed.notify()
+
+    @contextmanager
+    def act(self) -> Iterator[Instant]:
+        """Call the machine inside the block. What comes of that is carried out at the block's end."""
+        yield (now := self._system.now())
+        if self._tasks.closed:
+            return
+        for output in self.machine.drain(now):
+            if self._system.trace:
+                self._system.trace(output)
+            match output:
+                case Send():
+                    self._transport.send([output.datagram], output.address)
+                case Commit():
+                    self._keeper.commit(output)
+                case Found() | SearchEnded():
+                    if watcher := self._watchers.get(output.search):
+                        watcher(output)
+                    self._changed.notify()
+                case ContactsChanged():
+                    self._keeper.save_peers([contact.address for contact in self.machine.contacts])
+                    self._changed.notify()
+                case Published():
+                    self._changed.notify()
+                case SeedsWanted():
+                    self._look_up_seeds()
+        self._alarm.ring_by(self.machine.deadline)
+
+    def handle_datagrams(self, runs: Runs) -> None:
+        with self.act() as now:
+            for datagrams, source in runs:
+                for datagram in datagrams:
+                    self.machine.handle_datagram(datagram, source, now)
+
+    @contextmanager
+    def searching(self, key: bytes, type: int, watcher: Watcher) -> Iterator[None]:
+        """Search for the length of the block. `watcher` may be called before the block begins."""
+        with self.act() as now:
+            self._watchers[number := self.machine.search(key, type, now)] = watcher
+        try:
+            yield
+        finally:
+            del self._watchers[number]
+            self.machine.stop_search(number)
+
+    async def search(self, key: bytes, type: int) -> tuple[Sighting, ...]:
+        """The newest valid record of each slot."""
+        outputs: list[Found | SearchEnded] = []
+        await self.joined()
+        with self.searching(key, type, outputs.append):
+            await self._until(lambda: bool(outputs) and isinstance(outputs[-1], SearchEnded))
+        assert isinstance(outputs[-1], SearchEnded)
+        return outputs[-1].sightings
+
+    async def joined(self) -> None:
+        """Wait for a first peer, but only in the node's first moments."""
+        with anyio.CancelScope(deadline=self._joining_until):
+            await self._until(lambda: bool(self.machine.contacts))
+
+    async def published(self, aid: AID) -> None:
+        """Wait until the AID's records are with the holders that answer. With no peers there are none."""
+        await self.joined()
+        with anyio.move_on_after(PUBLISH_PATIENCE_S):
+            await self._until(lambda: self.machine.is_published(aid) or not self.machine.contacts)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._tasks.check_open()
+            await self._changed.wait()
+
+    async def _keep_time(self) -> None:
+        while True:
+            await self._alarm.wait()
+            with self.act() as now:
+                self.machine.handle_timeout(now)
+
+    async def _watch_interfaces(self, bound: Address) -> None:
+        while scope(bound[0]) is Scope.NOWHERE:
+            await anyio.sleep(TICK_S)
+            self._see_interfaces(bound)
+
+    def _see_interfaces(self, bound: Address) -> None:
+        hosts = self._transport.local_hosts() if scope(bound[0]) is Scope.NOWHERE else [bound[0]]
+        with self.act() as now:
+            self.machine.handle_local_addresses([(host, bound[1]) for host in hosts], now)
+
+    def _look_up_seeds(self) -> None:
+        """Each name has its own task, so that a slow one holds up no other."""
+        for name in self._seeds.names:
+            if name not in self._looking_up:
+                self._looking_up.add(name)
+                self._tasks.start(self._look_up_seed, name)
+
+    async def _look_up_seed(self, name: str) -> None:
+        await self._seeds.look_up(name, self._transport)
+        self._looking_up.remove(name)
+        with self.act() as now:
+            self.machine.handle_seeds(self._seeds.seeds, self._seeds.backups, now)

@@ -1,0 +1,184 @@
+"""The connections that we dialled: sharing them, and replacing those that are full, stalled or dead."""
+
+import logging
+from copy import copy
+
+import anyio
+from attrs import Factory, define
+
+from a2al._errors import PeerUnreachable
+from a2al._net.channel import Channel
+from a2al._net.dht import DhtDriver
+from a2al._net.dialler import Dialler
+from a2al._net.quic import QuicDriver
+from a2al._system import System
+from a2al._tasks import Signal, Tasks
+from a2al.core.errors import A2ALError, InvalidIdentity
+from a2al.core.identity.aid import AID
+from a2al.core.identity.authority import Authority
+from a2al.core.quic.connection import Connection, Phase
+from a2al.core.quic.events import Closed, Freed, Welcomed
+
+PER_PAIR_MAX = 16
+IDLE_MAX = 256
+ANSWER_TIMEOUT_S = 10.0
+
+logger = logging.getLogger("a2al.connections")
+
+
+@define
+class _Dialling:
+    done: bool = False
+    error: A2ALError | None = None
+
+
+@define
+class _Pair:
+    """The connections from one of our agents to one peer, oldest first. All callers share one dial."""
+
+    connections: list[Connection] = Factory(list)
+    dialling: _Dialling | None = None
+    changed: Signal = Factory(Signal)
+
+
+class Pool:
+    def __init__(
+        self,
+        quic: QuicDriver,
+        dht: DhtDriver,
+        dialler: Dialler,
+        authority: Authority,
+        tasks: Tasks,
+        system: System,
+    ) -> None:
+        self._quic = quic
+        self._dht = dht
+        self._dialler = dialler
+        self._authority = authority
+        self._tasks = tasks
+        self._system = system
+        self._pairs: dict[tuple[AID, AID], _Pair] = {}
+        quic.on(Welcomed, dialler.handle_outcome)
+        quic.on(Freed, self._handle_freed)
+        quic.on(Closed, self._handle_closed)
+
+    async def open(self, local: AID, peer: AID) -> Channel:
+        """A new stream, on the newest connection that is free or else on a new one."""
+        dialling = None
+        while True:
+            pair = self._pairs.get((local, peer)) or _Pair()
+            for connection in pair.connections[::-1]:
+                if not self._is_current(connection):
+                    self._retire(connection)
+                elif connection.is_free:
+                    return Channel(self._quic, connection, connection.open_stream())
+            if dialling and dialling.error:
+                raise copy(dialling.error)
+            if len(pair.connections) < PER_PAIR_MAX:
+                dialling = self._dial(local, peer)
+            await self._pairs[local, peer].changed.wait()
+
+    async def answered(self, channel: Channel) -> bool:
+        """Wait for the peer's first word on a new stream. False means that it is worth asking on another.
+
+        Silence may only mean a busy peer, so the stream is given up just when a new connection succeeds
+        and this one is silent still: the peer is there, and no longer knows it.
+        """
+        connection, stream, dialling = channel.connection, channel.stream, None
+        stream.awaited = True
+        try:
+            with anyio.move_on_after(ANSWER_TIMEOUT_S) as patience:
+                while not stream.readable:
+                    if not connection.is_silent:
+                        dialling = None
+                    elif dialling is None:
+                        dialling = self._dial(connection.local, channel.peer)
+                    elif dialling.error:
+                        raise copy(dialling.error)
+                    elif dialling.done:
+                        return False
+                    await channel.changed()
+        finally:
+            stream.awaited = False
+        if patience.cancelled_caught:
+            self._retire(connection)
+            return False
+        return bool(stream.received or stream.ended or connection.phase is Phase.OPEN)
+
+    async def reach(self, local: AID, peer: AID) -> None:
+        """Show that the peer answers now, by a new connection, which then replaces any unused ones."""
+        dialling = self._dial(local, peer)
+        while not dialling.done:
+            await self._pairs[local, peer].changed.wait()
+        if dialling.error:
+            raise copy(dialling.error)
+
+    def retire_all(self, local: AID) -> None:
+        """Make an agent's next calls dial afresh. Calls in progress go on."""
+        for pair in [pair for (owner, _), pair in self._pairs.items() if owner == local]:
+            for connection in pair.connections[:]:
+                self._retire(connection)
+
+    def _is_current(self, connection: Connection) -> bool:
+        try:
+            self._authority.check_current(connection.peer, self._system.wall())
+        except InvalidIdentity:
+            return False
+        return True
+
+    def _dial(self, local: AID, peer: AID) -> _Dialling:
+        self._tasks.check_open()
+        pair = self._pairs.setdefault((local, peer), _Pair())
+        if pair.dialling is None:
+            pair.dialling = _Dialling()
+            self._tasks.start(self._run_dial, local, peer, pair, pair.dialling)
+        return pair.dialling
+
+    async def _run_dial(self, local: AID, peer: AID, pair: _Pair, dialling: _Dialling) -> None:
+        try:
+            self._add(pair, await self._dialler.dial(local, peer))
+        except A2ALError as error:
+            logger.info("%s", error)
+            dialling.error = error
+        finally:
+            dialling.done, pair.dialling = True, None
+            for connection in pair.connections:
+                connection.wake_streams()
+            self._quic.flush_soon()
+            self._settle((local, peer))
+
+    def _add(self, pair: _Pair, welcomed: Welcomed) -> None:
+        connection, peer = welcomed.connection, welcomed.connection.peer.aid
+        if not connection.is_free:
+            connection.close("the connection takes no streams")
+            raise PeerUnreachable(f"{peer} answered, but {connection.engine.failure}. Try again later.", peer)
+        pooled = [connection for other in self._pairs.values() for connection in other.connections]
+        idle = sorted((c for c in pooled if not c.in_use), key=lambda c: c.used_at, reverse=True)
+        for surplus in [*idle[IDLE_MAX:], *(c for c in idle if c in pair.connections)]:
+            surplus.close("the connection is unused")
+        pair.connections.append(connection)
+        with self._dht.act() as now:
+            self._dht.machine.handle_listings(peer, welcomed.welcome.listings, connection.address, now)
+
+    def _retire(self, connection: Connection) -> None:
+        """Take a connection out of the pool. It closes itself once it has been unused for long enough."""
+        key = connection.local, connection.peer.aid
+        if (pair := self._pairs.get(key)) and connection in pair.connections:
+            pair.connections.remove(connection)
+            self._settle(key)
+
+    def _settle(self, key: tuple[AID, AID]) -> None:
+        pair = self._pairs[key]
+        pair.changed.notify()
+        if not pair.connections and pair.dialling is None:
+            del self._pairs[key]
+
+    def _handle_freed(self, event: Freed) -> None:
+        if pair := self._pairs.get((event.connection.local, event.connection.peer.aid)):
+            pair.changed.notify()
+
+    def _handle_closed(self, event: Closed) -> None:
+        logger.debug("A connection with %s closed: %s", event.connection.address, event.reason)
+        self._dialler.handle_outcome(event)
+        if event.connection.dialled and event.connection.is_verified:
+            self._retire(event.connection)

@@ -1,0 +1,82 @@
+"""The driver of the QUIC endpoint machine."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import anyio
+
+from a2al._net.wire import Runs
+from a2al._system import System
+from a2al._tasks import Alarm, Signal
+from a2al.core.addresses import Address
+from a2al.core.quic.endpoint import QuicEndpoint
+from a2al.core.quic.events import StreamReady, Transmit
+from a2al.core.quic.stream import Stream
+from a2al.transports import Transport
+
+E = TypeVar("E")
+
+SAME_NODE: Address = ("0.0.0.0", 1)
+"""Where an agent of this node is dialled. Datagrams sent there never reach the transport."""
+
+
+class QuicDriver:
+    """Tasks act on connections and streams directly, and then call `flush_soon`.
+
+    The sending is left to one task, so that all that they write in one turn of the loop shares datagrams.
+    """
+
+    def __init__(self, machine: QuicEndpoint, transport: Transport, system: System) -> None:
+        self.machine = machine
+        self.waiters: dict[Stream, Signal] = {}
+        self._transport = transport
+        self._system = system
+        self._alarm = Alarm()
+        self._stepped = Signal()
+        self._listeners: dict[type, Callable[[Any], None]] = {}
+
+    def on(self, event: type[E], listener: Callable[[E], None]) -> None:
+        """Name the one listener for a kind of event. It must not wait, or call `flush`."""
+        self._listeners[event] = listener
+
+    def flush_soon(self) -> None:
+        if self.machine.has_work:
+            self._alarm.ring()
+
+    def flush(self, arrived: Runs | None = None) -> None:
+        """One step: feed the machine, carry out what comes of that, and set the alarm."""
+        machine, now, trace = self.machine, self._system.now(), self._system.trace
+        for datagrams, source in arrived or ():
+            machine.handle_datagrams(datagrams, source, now)
+        machine.handle_timeout(now)
+        for output in machine.drain(now):
+            if type(output) is Transmit:
+                if output.address == SAME_NODE:
+                    machine.handle_datagrams(output.datagrams, SAME_NODE, now)
+                else:
+                    self._transport.send(output.datagrams, output.address)
+                continue
+            if trace:
+                trace(output)
+            if type(output) is not StreamReady:
+                self._listeners[type(output)](output)
+            elif waiter := self.waiters.pop(output.stream, None):
+                waiter.notify()
+        self.flush_soon()
+        self._alarm.ring_by(machine.deadline)
+        self._stepped.notify()
+
+    async def keep_time(self) -> None:
+        while True:
+            await self._alarm.wait()
+            self.flush()
+
+    async def linger(self, seconds: float) -> None:
+        """Give what has been written to finished streams this long to arrive."""
+        with anyio.move_on_after(seconds):
+            while any(connection.is_flushing for connection in self.machine.connections):
+                await self._stepped.wait()
+
+    def close(self) -> None:
+        self.machine.close("the node has closed")
+        self.flush()

@@ -1,0 +1,105 @@
+"""Seeds: what `bootstrap` may say, and looking that up."""
+
+import logging
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Final
+
+import anyio
+
+from a2al.core.addresses import Address, Scope, as_ip, format_address, parse_address, scope
+from a2al.core.errors import Malformed
+from a2al.transports import Transport
+
+PUBLIC_NETWORK: Final = "public"
+"""As `bootstrap`, joins the public A2AL network, whose seeds and backup nodes are listed in DNS."""
+
+LISTED_MAX = 32  # in one name's TXT records
+_PUBLIC_SEEDS = "dns:_a2al-bootstrap.a2al.org"
+_PUBLIC_BACKUPS = "dns:_a2al-bootstrap.tngld.net"
+_DNS_SEED = re.compile(r"dns:(?![0-9]+$)[\w.-]{1,253}")
+
+logger = logging.getLogger("a2al.dht")
+
+
+class Seeds:
+    """Only the public network has backup nodes, so a private one contacts no public name."""
+
+    def __init__(self, bootstrap: str | Iterable[str]) -> None:
+        self.given = sorted({_check(seed) for seed in _as_list(bootstrap)})
+        self._seeds = [_PUBLIC_SEEDS if seed == PUBLIC_NETWORK else seed for seed in self.given]
+        self._backups = [_PUBLIC_BACKUPS] if PUBLIC_NETWORK in self.given else []
+        self._found: dict[str, list[Address]] = {}
+
+    @property
+    def seeds(self) -> list[Address]:
+        return list(dict.fromkeys(address for seed in self._seeds for address in self._found.get(seed, [])))
+
+    @property
+    def backups(self) -> list[Address]:
+        return [address for name in self._backups for address in self._found.get(name, [])]
+
+    @property
+    def names(self) -> list[str]:
+        return self._seeds + self._backups
+
+    async def look_up(self, seed: str, transport: Transport) -> None:
+        """Refresh one of `names`. If that fails, what it last gave still stands."""
+        try:
+            if _DNS_SEED.fullmatch(seed):
+                addresses = _read_txt(await transport.resolve_txt(seed.removeprefix("dns:")))
+            else:
+                addresses = [parse_address(seed)]
+        except OSError as error:
+            logger.info("The seed %s cannot be looked up: %s", seed, error)
+            return
+        self._found[seed] = await resolve(addresses, transport) or self._found.get(seed, [])
+
+
+async def resolve(addresses: list[Address], transport: Transport) -> list[Address]:
+    """Put IPs in the place of names, leaving out the names that have none."""
+    ips = {host: [host] if as_ip(host) else [] for host, _ in addresses}
+
+    async def resolve_one(name: str) -> None:
+        try:
+            ips[name] = await transport.resolve_host(name)
+        except OSError as error:
+            logger.info("The host %s cannot be looked up: %s", name, error)
+
+    if names := [host for host, found in ips.items() if not found]:
+        async with anyio.create_task_group() as group:
+            for name in names:
+                group.start_soon(resolve_one, name)
+    return [(ip, port) for host, port in addresses for ip in ips[host][:4]]
+
+
+def reachable_addresses(texts: str | Iterable[str]) -> list[Address]:
+    return [_reachable(text) for text in _as_list(texts)]
+
+
+def _as_list(texts: str | Iterable[str]) -> list[str]:
+    """One text may hold several, as a setting copied from a2ald's `--bootstrap` does."""
+    items = [texts] if isinstance(texts, str) else list(texts)
+    if not all(isinstance(item, str) for item in items):
+        raise TypeError(f"Addresses are text, like '192.0.2.7:4121'; {texts!r} is not.")
+    return [piece for item in items for piece in re.findall(r"[^,;\s]+", item)]
+
+
+def _reachable(text: str) -> Address:
+    host, port = address = parse_address(text.removeprefix("quic://"))
+    if not host or not port or (as_ip(host) and scope(host) is Scope.NOWHERE):
+        raise Malformed(f"{text!r} is not a place that can be reached. Give a real host and port.")
+    return address
+
+
+def _check(seed: str) -> str:
+    return seed if seed == PUBLIC_NETWORK or _DNS_SEED.fullmatch(seed) else format_address(_reachable(seed))
+
+
+def _read_txt(records: list[str]) -> list[Address]:
+    addresses = []
+    for piece in _as_list(records):
+        with suppress(Malformed):
+            addresses.append(_reachable(piece))
+    return addresses[:LISTED_MAX]

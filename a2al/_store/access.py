@@ -1,0 +1,28 @@
+"""Each agent's access rules."""
+
+from sqlite3 import Connection
+
+from a2al.core.access import Policy
+from a2al.core.identity.aid import AID
+
+
+def load(db: Connection, agent: AID) -> Policy:
+    row = db.execute(
+        "SELECT anyone, token_hash, enrol FROM access WHERE agent = ?", [bytes(agent)]
+    ).fetchone()
+    anyone, token_hash, enrol = row or (False, b"", False)
+    peers = db.execute("SELECT peer, allowed FROM access_peers WHERE agent = ?", [bytes(agent)]).fetchall()
+    allowed = frozenset(AID(peer) for peer, is_allowed in peers if is_allowed)
+    denied = frozenset(AID(peer) for peer, is_allowed in peers if not is_allowed)
+    return Policy(bool(anyone), allowed, denied, token_hash, bool(enrol))
+
+
+def save(db: Connection, agent: AID, old: Policy, new: Policy) -> None:
+    aid = bytes(agent)
+    db.execute(
+        "INSERT OR REPLACE INTO access VALUES (?, ?, ?, ?)", [aid, new.anyone, new.token_hash, new.enrol]
+    )
+    for peer in (old.allowed ^ new.allowed) | (old.denied ^ new.denied):
+        db.execute("DELETE FROM access_peers WHERE agent = ? AND peer = ?", [aid, bytes(peer)])
+        if peer in new.allowed or peer in new.denied:
+            db.execute("INSERT INTO access_peers VALUES (?, ?, ?)", [aid, bytes(peer), peer in new.allowed])

@@ -1,0 +1,158 @@
+"""The database: one connection, off the event loop, that commits waiting jobs together."""
+
+import os
+import sqlite3
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import anyio
+from attrs import Factory, define
+
+from a2al._errors import DataDirInUse, NodeClosed, StorageFailed
+from a2al._store.schema import APPLICATION_ID, MIGRATIONS
+from a2al._system import System, Worker
+from a2al._tasks import Signal, open_tasks
+
+T = TypeVar("T")
+FILE_NAME = "node.db"
+
+
+@define
+class _Job:
+    work: Callable[[sqlite3.Connection], Any]
+    then: Callable[[], object] | None
+    done: anyio.Event = Factory(anyio.Event)
+    result: Any = None
+    error: sqlite3.Error | None = None
+
+
+class Store:
+    def __init__(self, connection: sqlite3.Connection, worker: Worker, folder: Path | None) -> None:
+        self._connection = connection
+        self.worker = worker
+        self._folder = folder
+        self._jobs: list[_Job] = []
+        self._changed = Signal()
+        self._closing = False
+
+    async def run(
+        self, work: Callable[[sqlite3.Connection], T], then: Callable[[], object] | None = None
+    ) -> T:
+        """Do the work in a transaction, and return once that is durable. Jobs commit in the order given.
+
+        A caller that is cancelled does not stop its job. `then` runs on the event loop after the commit
+        even so, which keeps memory and disk in step.
+        """
+        if self._closing:
+            raise NodeClosed("The node has closed, so nothing more can be saved.")
+        self._jobs.append(job := _Job(work, then))
+        self._changed.notify()
+        await job.done.wait()
+        if job.error:
+            raise StorageFailed(f"The data folder {self._folder} cannot be used: {job.error}.") from job.error
+        result: T = job.result
+        return result
+
+    async def keep_writing(self) -> None:
+        """Run until `close`, and then until every job that was accepted is done."""
+        with anyio.CancelScope(shield=True):
+            while self._jobs or not self._closing:
+                if not self._jobs:
+                    await self._changed.wait()
+                    continue
+                jobs, self._jobs = self._jobs, []
+                await self.worker.run(partial(self._commit, jobs))
+                for job in jobs:
+                    if job.then and not job.error:
+                        job.then()
+                    job.done.set()
+
+    def close(self) -> None:
+        self._closing = True
+        self._changed.notify()
+
+    def _commit(self, jobs: list[_Job]) -> None:
+        try:
+            with self._connection:
+                self._connection.execute("BEGIN")
+                for job in jobs:
+                    job.result = job.work(self._connection)
+        except sqlite3.Error as error:
+            if len(jobs) == 1:
+                jobs[0].error = error
+            else:  # so that one job's failure is its own
+                for job in jobs:
+                    self._commit([job])
+
+
+@asynccontextmanager
+async def open_store(folder: Path | None, system: System) -> AsyncIterator[Store]:
+    """With no folder the store is in memory, and needs no thread."""
+    worker = system.worker() if folder else Worker()
+    opened: list[sqlite3.Connection] = []
+    try:
+        await worker.run(lambda: opened.append(_open(folder)))
+        store = Store(opened[0], worker, folder)
+        async with open_tasks() as tasks:
+            tasks.start(store.keep_writing)
+            try:
+                yield store
+            finally:
+                store.close()
+    finally:
+        try:
+            with anyio.CancelScope(shield=True):
+                for connection in opened:
+                    await worker.run(connection.close)
+        finally:
+            worker.close()
+
+
+def _open(folder: Path | None) -> sqlite3.Connection:
+    try:
+        if folder:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # Only a new file is opened here: closing any descriptor would drop this process's lock on it.
+            with suppress(FileExistsError):
+                os.close(os.open(folder / FILE_NAME, os.O_CREAT | os.O_EXCL, 0o600))
+        connection = sqlite3.connect(
+            folder / FILE_NAME if folder else ":memory:", timeout=0, isolation_level=None
+        )
+        try:
+            _prepare(connection, folder)
+        except (sqlite3.Error, StorageFailed):
+            connection.close()
+            raise
+    except (OSError, sqlite3.Error) as error:
+        if getattr(error, "sqlite_errorname", None) == "SQLITE_BUSY":
+            raise DataDirInUse(
+                f"Another node has the data folder {folder} open. Close it, or give this one its own folder."
+            ) from error
+        raise StorageFailed(f"The data folder {folder} cannot be opened: {error}.") from error
+    return connection
+
+
+def _prepare(connection: sqlite3.Connection, folder: Path | None) -> None:
+    # SQLite's own lock, held until we close and freed if we die, is what keeps a second node out.
+    connection.execute("PRAGMA locking_mode = EXCLUSIVE")
+    version, application, tables = (
+        connection.execute(query).fetchone()[0]
+        for query in ("PRAGMA user_version", "PRAGMA application_id", "SELECT count(*) FROM sqlite_master")
+    )
+    if tables and application != APPLICATION_ID:
+        raise StorageFailed(f"{FILE_NAME} in {folder} belongs to another program. Choose another folder.")
+    if version > len(MIGRATIONS):
+        raise StorageFailed(
+            f"The data folder {folder} is of format {version}, and this release reads up to "
+            f"{len(MIGRATIONS)}. Upgrade a2al-node."
+        )
+    for setting in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON", "secure_delete = ON"):
+        connection.execute(f"PRAGMA {setting}")
+    for number, script in enumerate(MIGRATIONS[version:], version + 1):
+        connection.executescript(
+            f"BEGIN; {script}; PRAGMA application_id = {APPLICATION_ID}; "
+            f"PRAGMA user_version = {number}; COMMIT"
+        )

@@ -1,0 +1,81 @@
+"""What the node remembers of the network: its own key and port, its peers, and what it holds for others."""
+
+import json
+from collections.abc import Iterable, Mapping
+from sqlite3 import Connection
+
+from attrs import frozen
+
+from a2al.core.addresses import Address, Scope
+from a2al.core.dht.outputs import Holding
+from a2al.core.dht.records import Record, Verified
+from a2al.core.identity.aid import AID
+from a2al.core.identity.authority import AIDS_REMEMBERED
+from a2al.core.identity.keys import Signer
+from a2al.core.identity.proof import Grant, read_proof
+
+PEERS_MAX = 64
+
+
+@frozen
+class Remembered:
+    node: Signer
+    port: int
+    peers: list[Address]
+    holdings: list[Holding]
+    latest_proofs: list[tuple[AID, int]]
+
+
+def load(db: Connection, fresh_seed: bytes, bootstrap: list[str]) -> Remembered:
+    """Peers that were met through wholly different seeds are forgotten, so that two networks never merge."""
+    db.execute("INSERT OR IGNORE INTO node VALUES (1, ?, 0, '[]')", [fresh_seed])
+    seed, port, before = db.execute("SELECT seed, port, bootstrap FROM node").fetchone()
+    if (earlier := json.loads(before)) != bootstrap:
+        db.execute("UPDATE node SET bootstrap = ?", [json.dumps(bootstrap)])
+        if set(earlier).isdisjoint(bootstrap):
+            db.execute("DELETE FROM peers")
+    holdings = db.execute("SELECT key, record, informant, origin, until FROM holdings ORDER BY rowid")
+    proofs = db.execute("SELECT aid, issued_at FROM latest_proofs ORDER BY rowid")
+    return Remembered(
+        Signer.from_seed(seed),
+        port,
+        db.execute("SELECT host, port FROM peers ORDER BY rowid DESC").fetchall(),
+        [_holding(*row) for row in holdings],
+        [(AID(aid), issued_at) for aid, issued_at in proofs],
+    )
+
+
+def save_port(db: Connection, port: int) -> None:
+    db.execute("UPDATE node SET port = ?", [port])
+
+
+def save_peers(db: Connection, peers: Iterable[Address]) -> None:
+    db.executemany("INSERT OR REPLACE INTO peers VALUES (?, ?)", peers)
+    _keep_latest(db, "peers", PEERS_MAX)
+
+
+def save_holdings(db: Connection, changes: Mapping[tuple[bytes, bytes], Holding | None]) -> None:
+    for (key, slot), held in changes.items():
+        if held is None:
+            db.execute("DELETE FROM holdings WHERE key = ? AND slot = ?", [key, slot])
+        else:
+            row = [key, slot, held.verified.record.encode(), held.informant, held.origin, held.until]
+            db.execute("INSERT OR REPLACE INTO holdings VALUES (?, ?, ?, ?, ?, ?)", row)
+
+
+def save_latest_proofs(db: Connection, issued: Mapping[AID, int]) -> None:
+    if issued:
+        rows = [(bytes(aid), issued_at) for aid, issued_at in issued.items()]
+        db.executemany("INSERT OR REPLACE INTO latest_proofs VALUES (?, ?)", rows)
+        _keep_latest(db, "latest_proofs", AIDS_REMEMBERED)
+
+
+def _keep_latest(db: Connection, table: str, count: int) -> None:
+    cut = f"SELECT rowid FROM {table} ORDER BY rowid DESC LIMIT 1 OFFSET ?"
+    db.execute(f"DELETE FROM {table} WHERE rowid <= ({cut})", [count])
+
+
+def _holding(key: bytes, encoded: bytes, informant: int, origin: str, until: int) -> Holding:
+    record = Record.decode(encoded)  # it was verified before it was saved
+    grant = read_proof(record.proof) if record.proof else Grant(record.aid, record.signing_key, 0)
+    return Holding(Verified(key, record, grant), Scope(informant), origin, until)

@@ -1,0 +1,93 @@
+"""Owning background tasks, and waking them."""
+
+import math
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any, TypeVarTuple
+
+import anyio
+import anyio.lowlevel
+from anyio.abc import TaskGroup
+
+from a2al._errors import NodeClosed
+
+Arguments = TypeVarTuple("Arguments")
+
+
+class Tasks:
+    """Tasks that last no longer than the block that opened them."""
+
+    def __init__(self, group: TaskGroup) -> None:
+        self._group = group
+        self.closed = False
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise NodeClosed("The node has closed. Use it and its agents inside its `async with` block.")
+
+    def start(self, run: Callable[[*Arguments], Coroutine[Any, Any, object]], *arguments: *Arguments) -> None:
+        self.check_open()
+        self._group.start_soon(run, *arguments)
+
+
+@asynccontextmanager
+async def open_tasks() -> AsyncIterator[Tasks]:
+    """Cancel the tasks when the block ends. The block's exception comes out as itself, not in a group."""
+    failure: BaseException | None = None
+    async with anyio.create_task_group() as group:
+        tasks = Tasks(group)
+        try:
+            yield tasks
+        except anyio.get_cancelled_exc_class():
+            raise
+        except BaseException as error:  # noqa: BLE001, because it is raised again below
+            failure = error
+        finally:
+            tasks.closed = True
+            group.cancel_scope.cancel()
+    if failure is not None:
+        raise failure
+
+
+class Signal:
+    """Wakes every task that is waiting. Each then looks again at whatever it was waiting for."""
+
+    def __init__(self) -> None:
+        self._event: anyio.Event | None = None
+
+    def notify(self) -> None:
+        if self._event is not None:
+            self._event.set()
+            self._event = None
+
+    async def wait(self) -> None:
+        self._event = self._event or anyio.Event()
+        await self._event.wait()
+
+
+class Alarm:
+    """Wakes one task when rung, or at a deadline that others may bring forward. A ring is never missed."""
+
+    def __init__(self) -> None:
+        self._signal = Signal()
+        self._rung = False
+        self._deadline = math.inf
+        self._waiting: anyio.CancelScope | None = None
+
+    def ring(self) -> None:
+        self._rung = True
+        self._signal.notify()
+
+    def ring_by(self, deadline: float | None) -> None:
+        if deadline is not None and deadline < self._deadline:
+            self._deadline = deadline
+            if self._waiting is not None:
+                self._waiting.deadline = deadline
+
+    async def wait(self) -> None:
+        if self._rung:
+            await anyio.lowlevel.checkpoint()
+        else:
+            with anyio.CancelScope(deadline=self._deadline) as self._waiting:
+                await self._signal.wait()
+        self._rung, self._deadline, self._waiting = False, math.inf, None

@@ -1,0 +1,90 @@
+"""Who may use an agent's service. Nobody may, until a rule says so."""
+
+import hmac
+from enum import Enum, auto
+from typing import Final, final
+
+from attrs import field, frozen
+
+from a2al.core.bounded import Ration
+from a2al.core.errors import TooLarge
+from a2al.core.identity.aid import AID
+from a2al.core.identity.hashes import sha256
+from a2al.core.quic.control import TOKEN_BYTES_MAX
+
+ENROLLED_MAX = 10_000  # the size of allow list at which a token stops adding to it
+
+
+@final
+class Anyone(Enum):
+    """The type of `ANYONE`."""
+
+    ANYONE = "anyone"
+
+    def __repr__(self) -> str:
+        return "a2al.ANYONE"
+
+
+ANYONE: Final = Anyone.ANYONE
+
+
+@frozen
+class Policy:
+    """One agent's rules. Only a hash of the token is kept."""
+
+    anyone: bool = False
+    allowed: frozenset[AID] = frozenset()
+    denied: frozenset[AID] = frozenset()
+    token_hash: bytes = field(default=b"", repr=False)
+    enrol: bool = False
+
+
+class Verdict(Enum):
+    ALLOWED = auto()
+    ENROLLED = auto()  # allowed, and to be added to the allow list
+    DENIED = auto()
+    NOT_SERVING = auto()
+
+
+def decide(policy: Policy, caller: AID, token: bytes, *, serving: bool) -> Verdict:
+    if caller in policy.denied:
+        return Verdict.DENIED
+    if not serving:
+        return Verdict.NOT_SERVING
+    if caller in policy.allowed:
+        return Verdict.ALLOWED
+    if token and hmac.compare_digest(sha256(token), policy.token_hash):
+        return Verdict.ENROLLED if policy.enrol and len(policy.allowed) < ENROLLED_MAX else Verdict.ALLOWED
+    return Verdict.ALLOWED if policy.anyone else Verdict.DENIED
+
+
+def encode_token(token: str | None) -> bytes:
+    if token is None:
+        return b""
+    if not isinstance(token, str):
+        raise TypeError(f"A token is text, not {type(token).__name__}.")
+    if not token:
+        raise ValueError("The token is empty. Pass None for no token.")
+    if (size := len(data := token.encode())) > TOKEN_BYTES_MAX:
+        raise TooLarge(
+            f"The token is {size} bytes and the limit is {TOKEN_BYTES_MAX}.", size, TOKEN_BYTES_MAX
+        )
+    return data
+
+
+class Guesses:
+    """Rations wrong tokens at one agent. Callers who need no token are never affected.
+
+    A caller runs out long before its origin does, so one AID cannot lock out those who share its IP.
+    """
+
+    def __init__(self) -> None:
+        self._callers = Ration(per_s=1 / 10, burst=8, spenders_max=1024)
+        self._origins = Ration(per_s=1, burst=64, spenders_max=1024)
+
+    def allows(self, caller: AID, origin: str, now: float) -> bool:
+        return self._callers.allows(caller, now) and self._origins.allows(origin, now)
+
+    def handle_wrong(self, caller: AID, origin: str, now: float) -> None:
+        self._callers.spend(caller, now)
+        self._origins.spend(origin, now)

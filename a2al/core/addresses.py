@@ -1,0 +1,105 @@
+"""Network addresses: their text and wire forms, and which of them a peer may send us to."""
+
+import re
+from enum import IntEnum
+from functools import lru_cache
+from ipaddress import IPv6Address, ip_address, ip_network
+
+from a2al.core.errors import Malformed
+
+Address = tuple[str, int]
+"""A host and a port. In a datagram's address the host is an IP in canonical text, IPv4 never mapped."""
+
+_HOST_PORT = re.compile(r"(?:\[([0-9A-Fa-f:.]{2,45})\]|([\w.-]{0,253})):([0-9]{1,5})")
+
+
+class Scope(IntEnum):
+    """How widely an IP address means the same machine."""
+
+    NOWHERE = 0
+    MACHINE = 1
+    LINK = 2
+    PRIVATE = 3
+    PUBLIC = 4
+
+
+_RANGES = [
+    (ip_network(network), scope)
+    for scope, networks in {
+        Scope.MACHINE: "127.0.0.0/8 ::1/128",
+        Scope.NOWHERE: "0.0.0.0/8 224.0.0.0/3 ::/64 ff00::/8",
+        Scope.LINK: "169.254.0.0/16 fe80::/10",
+        Scope.PRIVATE: "10.0.0.0/8 172.16.0.0/12 192.168.0.0/16 100.64.0.0/10 fc00::/7 2001::/32 2002::/16",
+    }.items()
+    for network in networks.split()
+]
+
+
+@lru_cache(4096)
+def scope(host: str) -> Scope:
+    ip = ip_address(host)
+    return next((found for network, found in _RANGES if ip in network), Scope.PUBLIC)
+
+
+def may_follow(address: Address, informant: Scope) -> bool:
+    """Whether to send to an address that a peer told us of. A public peer cannot point us inwards."""
+    found = scope(address[0])
+    if address[1] == 0 or found is Scope.NOWHERE:
+        return False
+    if found is Scope.LINK:
+        return informant is Scope.LINK
+    return found is Scope.PUBLIC or informant is not Scope.PUBLIC
+
+
+def origin(address: Address) -> str:
+    """Whom to charge for traffic from this address, wherever something is rationed.
+
+    That is the IP, or the /64 that one IPv6 customer holds. Nodes on this machine count separately.
+    """
+    host, port = address
+    if scope(host) is Scope.MACHINE:
+        return f"{host}:{port}"
+    return IPv6Address(host).packed[:8].hex() if ":" in host else host
+
+
+def as_ip(host: str | bytes) -> str | None:
+    """The canonical text of an IP address, or None for a name."""
+    try:
+        ip = ip_address(host)
+    except ValueError:
+        return None
+    return str(getattr(ip, "ipv4_mapped", None) or ip)
+
+
+def parse_address(text: str) -> Address:
+    """Read `host:port`. The host may be a name, an IPv4 address, a bracketed IPv6 address, or empty."""
+    found = _HOST_PORT.fullmatch(text.strip())
+    if not found or int(found[3]) > 65535 or (found[1] and not as_ip(found[1])):
+        raise Malformed(f"{text!r} is not host:port. Write it like 192.0.2.7:4121 or [2001:db8::7]:4121.")
+    host = found[1] or found[2]
+    return as_ip(host) or host, int(found[3])
+
+
+def format_address(address: Address) -> str:
+    host, port = address
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+@lru_cache(4096)
+def pack_host(host: str) -> bytes:
+    return ip_address(host).packed
+
+
+@lru_cache(4096)
+def unpack_host(data: bytes) -> str:
+    if (host := as_ip(data)) is None:
+        raise Malformed(f"an IP address of {len(data)} bytes")
+    return host
+
+
+def pack_address(address: Address) -> bytes:
+    return pack_host(address[0]) + address[1].to_bytes(2)
+
+
+def unpack_address(data: bytes) -> Address:
+    return unpack_host(data[:-2]), int.from_bytes(data[-2:])

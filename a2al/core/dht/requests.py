@@ -1,0 +1,119 @@
+"""Requests in flight: signing, resending, and matching each reply to its request."""
+
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
+from random import Random
+
+from attrs import define
+
+from a2al.core.addresses import Address
+from a2al.core.dht.messages import (
+    TRANSACTION_BYTES,
+    Body,
+    Contact,
+    Features,
+    Message,
+    answers,
+    encode_message,
+)
+from a2al.core.dht.outputs import Output, Send
+from a2al.core.identity.keys import Signer
+from a2al.core.instant import Instant
+
+PATIENCE_MIN_S = 0.4
+PATIENCE_MAX_S = 1.0
+TIMEOUT_S = 2.0
+LONG_TIMEOUT_S = 5.0  # a2ald is deaf for 3 s when a newcomer's bucket is full
+
+
+class Progress(Enum):
+    ASKED = auto()
+    SLOW = auto()  # sent again, and no longer waited for by those who have others to ask
+    ANSWERED = auto()
+    FAILED = auto()
+
+
+@define(eq=False)
+class Request:
+    """One question. `notify` is called, by the machine, whenever its `progress` changes."""
+
+    send: Send
+    expected: Contact | None
+    notify: Callable[["Request", Instant], None] | None
+    sent_at: float
+    gives_up_at: float
+    wake_at: float
+    progress: Progress = Progress.ASKED
+    reply: Message | None = None
+    replier: Contact | None = None  # also set on failure, if another node now has that address
+
+    @property
+    def pending(self) -> bool:
+        return self.progress in (Progress.ASKED, Progress.SLOW)
+
+
+class Requests:
+    def __init__(self, signer: Signer, random: Random, outputs: list[Output]) -> None:
+        self.aid = signer.aid
+        self._key = signer.key
+        self._random = random
+        self._outputs = outputs
+        self._pending: dict[bytes, Request] = {}
+        self._round_trip_s = 0.1
+
+    def __len__(self) -> int:
+        return len(self._pending)
+
+    @property
+    def deadline(self) -> float | None:
+        return min((request.wake_at for request in self._pending.values()), default=None)
+
+    def sign(self, address: Address, body: Body, transaction: bytes | None = None) -> Send:
+        transaction = transaction or self._random.randbytes(TRANSACTION_BYTES)
+        return Send(address, body, encode_message(self._key, transaction, body, Features.PAGING))
+
+    def ask(
+        self,
+        peer: Contact | Address,
+        body: Body,
+        now: Instant,
+        notify: Callable[[Request, Instant], None] | None = None,
+        *,
+        timeout_s: float = TIMEOUT_S,
+    ) -> Request:
+        expected, address = (peer, peer.address) if isinstance(peer, Contact) else (None, peer)
+        transaction = self._random.randbytes(TRANSACTION_BYTES)
+        patience_s = min(max(3 * self._round_trip_s, PATIENCE_MIN_S), PATIENCE_MAX_S)
+        send = self.sign(address, body, transaction)
+        request = Request(send, expected, notify, now.mono, now.mono + timeout_s, now.mono + patience_s)
+        self._pending[transaction] = request
+        self._outputs.append(send)
+        return request
+
+    def handle_reply(self, message: Message, source: Address, now: float) -> Request | None:
+        """The request that this settles, if it is the right kind of reply from the right address."""
+        request = self._pending.get(message.transaction)
+        if request is None or request.send.address != source or not answers(message.body, request.send.body):
+            return None
+        del self._pending[message.transaction]
+        self._round_trip_s += (now - request.sent_at - self._round_trip_s) / 8
+        request.replier = Contact(message.sender, source)
+        if message.sender != self.aid and request.expected in (None, request.replier):
+            request.progress, request.reply = Progress.ANSWERED, message
+        else:
+            request.progress = Progress.FAILED
+        return request
+
+    def handle_timeout(self, now: float) -> Iterator[Request]:
+        """Send again what is due, and yield each request whose progress has changed."""
+        for transaction, request in [item for item in self._pending.items() if item[1].wake_at <= now]:
+            if now >= request.gives_up_at:
+                del self._pending[transaction]
+                request.progress = Progress.FAILED
+                yield request
+                continue
+            self._outputs.append(request.send)
+            request.wake_at = min(now + 2 * (now - request.sent_at), request.gives_up_at)
+            if request.progress is Progress.ASKED:
+                request.progress = Progress.SLOW
+                yield request

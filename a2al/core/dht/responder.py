@@ -1,0 +1,150 @@
+"""Answering other nodes' requests."""
+
+from random import Random
+
+from attrs import evolve
+
+from a2al.core import cbor
+from a2al.core.addresses import Address, Scope, may_follow, origin, scope
+from a2al.core.bounded import Ration, Recent
+from a2al.core.dht import messages as m
+from a2al.core.dht.holder import Holder
+from a2al.core.dht.outputs import Commit, Output
+from a2al.core.dht.records import Category, Record, RecordType, Verifier
+from a2al.core.dht.requests import PATIENCE_MIN_S, Request, Requests
+from a2al.core.dht.routing import BUCKET_SIZE, RoutingTable
+from a2al.core.dht.search import matches
+from a2al.core.errors import Malformed
+from a2al.core.identity.hashes import sha256
+from a2al.core.instant import Instant
+
+SUBSCRIPTION_S = 60.0
+SUBSCRIBED_KEYS_MAX = 1024
+SUBSCRIBERS_MAX = 4  # for one key
+HINTED_IDS_MAX = 8
+_CURSOR_BYTES = 6
+_CONTACTS_RESERVED_BYTES = 220  # so that a first page of records still moves a lookup on
+
+
+class Responder:
+    def __init__(
+        self,
+        requests: Requests,
+        table: RoutingTable,
+        holder: Holder,
+        verifier: Verifier,
+        random: Random,
+        outputs: list[Output],
+    ) -> None:
+        self._requests = requests
+        self._table = table
+        self._holder = holder
+        self._verifier = verifier
+        self._random = random
+        self._outputs = outputs
+        self._subscribers: Recent[bytes, dict[Address, float]] = Recent(SUBSCRIBED_KEYS_MAX)
+        self._echoes = Ration(per_s=0.3, burst=3)
+
+    def handle_request(self, message: m.Message, source: Address, now: Instant) -> None:
+        match request := message.body:
+            case m.Ping():
+                self._reply(message, source, m.Pong(self._requests.aid, source))
+            case m.FindNode(key):
+                contacts = self._contacts(key, message, source, _room(m.Nodes((), source)))
+                self._reply(message, source, m.Nodes(contacts, source))
+            case m.FindValue():
+                self._reply(message, source, self._values(request, message, source, now))
+                if request.subscribe:
+                    self._subscribe(request.key, source, now)
+            case m.Store(key, record):
+                commit, result = self.keep(key, record, source, now)
+                if result.stored and record.category is Category.OWN:
+                    result = evolve(result, hints=self._hints(key, now))
+                self._reply_after(commit, message, source, result)
+            case m.Push(key, record):
+                commit, result = self.keep(key, record, source, now)
+                if result.stored:
+                    self._reply_after(commit, message, source, m.Pushed(key, sha256(record.payload)))
+            case m.Probe(token, address):
+                own_and_public = address[0] == source[0] and may_follow(address, Scope.PUBLIC)
+                if own_and_public and self._echoes.spend(origin(source), now.mono):
+                    self._outputs.append(self._requests.sign(address, m.Echo(token)))
+
+    def keep(self, key: bytes, record: Record, source: Address, now: Instant) -> tuple[Commit, m.Stored]:
+        """Hold a record that another node offered, if it is valid and new, and tell its subscribers."""
+        try:
+            verified = self._verifier.verify(key, record, now.wall)
+        except Malformed:
+            return Commit(), m.Stored(False, reason=m.INVALID_RECORD)
+        if self._holder.has_as_new(verified, now.wall):
+            return Commit(), m.Stored(True, already_had=True)
+        if self._verifier.is_superseded(verified):
+            return Commit(), m.Stored(False, reason=m.INVALID_RECORD)
+        commit = self._holder.put(verified, scope(source[0]), origin(source), now.wall)
+        if commit.held is None:
+            return commit, m.Stored(False, reason=m.REFUSED_BY_POLICY)
+        subscribers = self._subscribers.get(key) or {}
+        for address in [address for address in subscribers if address != source]:
+            if subscribers.pop(address) > now.mono:
+                push = m.Push(key, record)
+                self._requests.ask(address, push, now, self._handle_pushed, timeout_s=2 * PATIENCE_MIN_S)
+        return commit, m.Stored(True)
+
+    def _reply(self, request: m.Message, source: Address, body: m.Body) -> None:
+        self._outputs.append(self._requests.sign(source, body, request.transaction))
+
+    def _reply_after(self, commit: Commit, request: m.Message, source: Address, body: m.Body) -> None:
+        self._outputs.append(evolve(commit, reply=self._requests.sign(source, body, request.transaction)))
+
+    def _contacts(self, key: bytes, request: m.Message, source: Address, room: int) -> tuple[m.Contact, ...]:
+        contacts = []
+        for contact in self._table.closest(key, 2 * BUCKET_SIZE):
+            # A public asker could not use our private contacts, and has no business knowing them.
+            if contact.aid != request.sender and may_follow(contact.address, scope(source[0])):
+                if (room := room - len(cbor.encode(contact.fields()))) < 0:
+                    break
+                contacts.append(contact)
+        return tuple(contacts)
+
+    def _values(self, question: m.FindValue, request: m.Message, source: Address, now: Instant) -> m.Values:
+        """One datagram of the matching records: the next page, or for a2ald a fresh sample each time."""
+        pages = bool(request.features & m.Features.PAGING)
+        waiting = [
+            (slot[:_CURSOR_BYTES], held.verified.record)
+            for slot, held in sorted(self._holder.under(question.key, now.wall).items())
+            if slot[:_CURSOR_BYTES] > question.after
+            and matches(held.verified.record, question.type, pages=pages)
+        ]
+        if not pages:
+            self._random.shuffle(waiting)
+        reserved = 0 if question.after else _CONTACTS_RESERVED_BYTES
+        reply = m.Values((), source)
+        for count, (cursor, record) in enumerate(waiting, 1):
+            more = pages and count < len(waiting)
+            longer = m.Values((), source, (*reply.records, record), cursor if more else b"")
+            if reply.records and _room(longer) < reserved:
+                break
+            reply = longer
+        if question.after:
+            return reply
+        return evolve(reply, contacts=self._contacts(question.key, request, source, _room(reply)))
+
+    def _hints(self, key: bytes, now: Instant) -> tuple[m.Hint, ...]:
+        records = [held.verified.record for held in self._holder.under(key, now.wall).values()]
+        notes = [record for record in records if record.type == RecordType.NOTE]
+        ids = tuple(sha256(note.payload) for note in notes[:HINTED_IDS_MAX])
+        return (m.Hint(int(RecordType.NOTE), len(notes), ids),) if notes else ()
+
+    def _subscribe(self, key: bytes, address: Address, now: Instant) -> None:
+        others = [item for item in (self._subscribers.get(key) or {}).items() if item[0] != address]
+        self._subscribers.put(key, dict([*others, (address, now.mono + SUBSCRIPTION_S)][-SUBSCRIBERS_MAX:]))
+
+    def _handle_pushed(self, request: Request, now: Instant) -> None:
+        push = request.send.body
+        assert isinstance(push, m.Push)
+        if request.reply and isinstance(request.reply.body, m.Pushed) and request.reply.body.renew:
+            self._subscribe(push.key, request.send.address, now)
+
+
+def _room(body: m.Body) -> int:
+    return m.BODY_BYTES_MAX - len(cbor.encode(body.fields()))

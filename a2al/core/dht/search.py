@@ -1,0 +1,117 @@
+"""Searching for records: a lookup whose holders' answers are read to the end, verified and merged."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from a2al.core.addresses import Address, scope
+from a2al.core.dht.lookup import Lookup
+from a2al.core.dht.messages import Contact, Features, FindValue, Values
+from a2al.core.dht.outputs import Found, Output, SearchEnded, Sighting
+from a2al.core.dht.records import Category, Record, RecordType, Verifier
+from a2al.core.dht.requests import Request, Requests
+from a2al.core.dht.routing import BUCKET_SIZE, RoutingTable
+from a2al.core.errors import Malformed
+from a2al.core.instant import Instant
+
+NARROW = 8
+WIDEST = 48
+PAGES_MAX = 256  # from one holder
+RECORDS_MAX = 2048
+SEARCH_TIMEOUT_S = 20.0
+
+
+def matches(record: Record, wanted: int, *, pages: bool) -> bool:
+    """Whether a record answers a question. Those who page are told of withdrawals along with listings."""
+    withdraws = pages and (wanted, record.type) == (RecordType.LISTING, RecordType.WITHDRAWAL)
+    return withdraws or wanted in (0, record.type)
+
+
+class Search:
+    """Ends once the close holders have answered. With nothing found it first asks everyone that it can."""
+
+    def __init__(
+        self,
+        number: int,
+        question: FindValue,
+        requests: Requests,
+        table: RoutingTable,
+        verifier: Verifier,
+        outputs: list[Output],
+    ) -> None:
+        self._number = number
+        self._question = question
+        self._requests = requests
+        self._verifier = verifier
+        self._outputs = outputs
+        # Records that share a key are spread over the holders of different moments, so more are asked.
+        self._shared_key = Category.of(question.type) is not Category.OWN
+        width = BUCKET_SIZE if self._shared_key else NARROW
+        self._lookup = Lookup(requests, table, question, width, self._handle_progress)
+        self._last_resort: Sequence[Address] | None = ()
+        self._newest: dict[bytes, Sighting] = {}
+        self._pages: dict[Contact, Request] = {}
+        self._page_counts: Counter[Contact] = Counter()
+        self._ends_at = 0.0
+        self.ended = False
+
+    def start(self, held: Iterable[Sighting], last_resort: Sequence[Address], now: Instant) -> None:
+        self._last_resort = last_resort
+        self._ends_at = now.mono + SEARCH_TIMEOUT_S
+        for sighting in held:
+            self._merge(sighting)
+        self._lookup.advance(now)
+        self._conclude(now)
+
+    def stop(self) -> None:
+        self.ended = True
+        self._lookup.stop()
+
+    def _handle_progress(self, request: Request, now: Instant) -> None:
+        if self.ended:
+            return
+        if request.reply and (holder := request.replier):
+            body = request.reply.body
+            assert isinstance(body, Values)
+            news = [self._take(record, holder, now) for record in body.records]
+            # A holder that cannot page may show others next time, so it is asked while it shows news.
+            more = body.cursor if request.reply.features & Features.PAGING else self._shared_key and any(news)
+            self._page_counts[holder] += 1
+            if more and body.records and self._page_counts[holder] < PAGES_MAX:
+                question = FindValue(self._question.key, self._question.type, after=body.cursor)
+                self._pages[holder] = self._requests.ask(holder, question, now, self._handle_progress)
+        self._conclude(now)
+
+    def _take(self, record: Record, holder: Contact, now: Instant) -> bool:
+        if not matches(record, self._question.type, pages=True):
+            return False
+        try:
+            verified = self._verifier.verify(self._question.key, record, now.wall)
+        except Malformed:
+            return False
+        return self._merge(Sighting(verified, scope(holder.address[0])))
+
+    def _merge(self, sighting: Sighting) -> bool:
+        verified, slot = sighting.verified, sighting.verified.record.slot
+        if known := self._newest.get(slot):
+            # The same record from a nearer source may be followed further, so it is news too.
+            better = (verified.rank, -sighting.informant) > (known.verified.rank, -known.informant)
+        else:
+            better = len(self._newest) < RECORDS_MAX
+        if not better or self._verifier.is_superseded(verified):
+            return False
+        self._newest[slot] = sighting
+        self._outputs.append(Found(self._number, sighting))
+        return True
+
+    def _conclude(self, now: Instant) -> None:
+        if now.mono < self._ends_at:
+            if not self._lookup.settled or any(page.pending for page in self._pages.values()):
+                return
+            if not self._newest and self._last_resort is not None:
+                self._lookup.widen(WIDEST, self._last_resort, now)
+                self._last_resort = None
+            if not self._newest and not self._lookup.exhausted:
+                return
+        self.stop()
+        current = tuple(s for s in self._newest.values() if not self._verifier.is_superseded(s.verified))
+        self._outputs.append(SearchEnded(self._number, current))

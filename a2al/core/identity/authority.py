@@ -1,0 +1,62 @@
+"""Who may act for an AID: the one rule that records and connections are both held to."""
+
+from collections.abc import Iterable
+
+from a2al.core.bounded import Recent
+from a2al.core.errors import InvalidIdentity
+from a2al.core.identity.aid import AID, native_aid
+from a2al.core.identity.proof import Grant, verify_proof
+
+PROOFS_CACHED = 4096
+AIDS_REMEMBERED = 50_000
+
+
+class Authority:
+    """Verifies proofs, and remembers the latest issue time of each AID's, which supersedes the others.
+
+    `remembered` is what `drain` gave in earlier runs, oldest first.
+    """
+
+    def __init__(self, remembered: Iterable[tuple[AID, int]] = ()) -> None:
+        self._verified: Recent[bytes, Grant] = Recent(PROOFS_CACHED)
+        self._latest: Recent[AID, int] = Recent(AIDS_REMEMBERED)
+        self._unsaved: dict[AID, int] = {}
+        for aid, issued_at in remembered:
+            self._latest.put(aid, issued_at)
+
+    def verify(self, aid: AID, key: bytes, proof: bytes, wall: float) -> Grant:
+        """The grant by which `key` acts for `aid`, though it may be superseded; else `InvalidIdentity`.
+
+        A key that the AID is made from needs no proof. Its grant has the issue time 0.
+        """
+        if not proof:
+            if native_aid(key) != aid:
+                raise InvalidIdentity(f"The key has no proof that it acts for {aid}.")
+            return Grant(aid, key, 0)
+        if (grant := self._verified.get(proof)) is None:
+            self._verified.put(proof, grant := verify_proof(proof))
+        if grant.aid != aid:
+            raise InvalidIdentity(f"The proof is for {grant.aid}, not for {aid}.")
+        if grant.key != key:
+            raise InvalidIdentity(f"The proof for {aid} names another key.")
+        grant.check_time(wall)
+        if grant.issued_at > (self._latest.get(aid) or 0):
+            self._latest.put(aid, grant.issued_at)
+            self._unsaved[aid] = grant.issued_at
+        return grant
+
+    def superseded_at(self, grant: Grant) -> int | None:
+        """When a later proof replaced this one. The master key itself is never replaced."""
+        latest = self._latest.get(grant.aid) or 0
+        return latest if latest > grant.issued_at and native_aid(grant.key) != grant.aid else None
+
+    def check_current(self, grant: Grant, wall: float) -> None:
+        """Raise `InvalidIdentity` if a verified grant has expired or been superseded."""
+        grant.check_time(wall)
+        if self.superseded_at(grant):
+            raise InvalidIdentity(f"{grant.aid} has rotated to a newer key, so this one no longer counts.")
+
+    def drain(self) -> dict[AID, int]:
+        """The issue times learned since the last call, for storage."""
+        learned, self._unsaved = self._unsaved, {}
+        return learned

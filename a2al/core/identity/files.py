@@ -1,0 +1,145 @@
+"""Key files in a2ald's formats: JSON with hex fields, plain or sealed under a password."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Callable
+from typing import Any
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from a2al.core.errors import InvalidAID, InvalidIdentity
+from a2al.core.identity.aid import AID, Kind
+from a2al.core.identity.keys import Signer, SigningKey
+from a2al.core.identity.proof import Master, verify_proof
+
+FILE_BYTES_MAX = 2**20
+_KDF = "pbkdf2-sha256"
+_ROUNDS = 600_000  # a2ald always runs this many, whatever the file says
+_ROUNDS_MAX = 5_000_000
+_OPERATIONAL_FIELD = "operational_private_key_hex"
+_MASTER_FIELDS = {
+    Kind.NATIVE: "master_private_key_hex",
+    Kind.ETHEREUM: "ethereum_private_key_hex",
+    Kind.PARALISM: "paralism_private_key_hex",
+}
+
+Document = dict[str, Any]
+
+
+def write_document(document: Document, password: str | None, random: Callable[[int], bytes]) -> bytes:
+    if password is not None:
+        if not password:
+            raise ValueError("The password is empty. Pass None for a file with no password.")
+        salt, iv = random(16), random(12)
+        data = _cipher(password, salt, _ROUNDS).encrypt(iv, json.dumps(document).encode(), None)
+        parts = {"salt": salt, "iv": iv, "data": data}
+        document = {"v": 1, "kdf": _KDF, "iter": _ROUNDS}
+        document |= {name: base64.b64encode(part).decode() for name, part in parts.items()}
+    return json.dumps(document, indent=2).encode() + b"\n"
+
+
+def read_document(content: bytes, password: str | None) -> Document:
+    if len(content) > FILE_BYTES_MAX:
+        raise InvalidIdentity(f"It is over {FILE_BYTES_MAX} bytes, so it is not a key file.")
+    document = _parse(content)
+    if not (document.get("v") and document.get("data")):
+        return document
+    if password is None:
+        raise InvalidIdentity("It is encrypted. Pass its password.")
+    rounds = document.get("iter")
+    if (document["v"], document.get("kdf")) != (1, _KDF):
+        raise InvalidIdentity(f"It is encrypted in an unknown way. Only version 1 with {_KDF} is known.")
+    if type(rounds) is not int or not 0 < rounds <= _ROUNDS_MAX:
+        raise InvalidIdentity(f"Its `iter` is not a number from 1 to {_ROUNDS_MAX}.")
+    try:
+        salt, iv, data = (base64.b64decode(document[name]) for name in ("salt", "iv", "data"))
+        plain = _cipher(password, salt, rounds).decrypt(iv, data, None)
+    except (KeyError, TypeError, ValueError):
+        raise InvalidIdentity("Its `salt`, `iv` or `data` is missing or damaged.") from None
+    except InvalidTag:
+        raise InvalidIdentity("The password is wrong, or the file is damaged.") from None
+    return _parse(plain)
+
+
+def signer_document(signer: Signer) -> Document:
+    return {
+        "aid": str(signer.aid),
+        _OPERATIONAL_FIELD: signer.key.secret.hex(),
+        "delegation_proof_hex": signer.proof.hex(),
+        "service_tcp": "",
+    }
+
+
+def read_signer(document: Document) -> Signer:
+    if _OPERATIONAL_FIELD not in document and any(name in document for name in _MASTER_FIELDS.values()):
+        raise InvalidIdentity("It holds a master key. Use `MasterKey.load(path).delegate()`.")
+    key = _read_key(document, _OPERATIONAL_FIELD)
+    proof = _read_hex(document, "delegation_proof_hex")
+    grant = verify_proof(proof)
+    if grant.key != key.public:
+        raise InvalidIdentity("Its proof is for another operational key.")
+    _check_aid(document, grant.aid)
+    return Signer(grant.aid, key, proof)
+
+
+def master_document(master: Master) -> Document:
+    secret = SigningKey.from_seed(master.secret).secret if master.kind is Kind.NATIVE else master.secret
+    return {"aid": str(master.aid), _MASTER_FIELDS[master.kind]: secret.hex()}
+
+
+def read_master(document: Document) -> Master:
+    for kind, name in _MASTER_FIELDS.items():
+        if name in document:
+            secret = _read_key(document, name).seed if kind is Kind.NATIVE else _read_hex(document, name, 32)
+            master = Master.from_secret(kind, secret)
+            _check_aid(document, master.aid)
+            return master
+    raise InvalidIdentity("It holds no master key. An exported identity never does.")
+
+
+def _cipher(password: str, salt: bytes, rounds: int) -> AESGCM:
+    return AESGCM(hashlib.pbkdf2_hmac("sha256", password.encode(), salt, rounds))
+
+
+def _parse(content: bytes) -> Document:
+    # No error is chained here, because the parser's would carry the file's secrets.
+    try:
+        document = json.loads(content)
+    except json.JSONDecodeError as error:
+        raise InvalidIdentity(f"It is not JSON: {error}.") from None
+    except (ValueError, RecursionError):
+        raise InvalidIdentity("It is not JSON text.") from None
+    if not isinstance(document, dict):
+        raise InvalidIdentity("It is not a JSON object.")
+    return document
+
+
+def _read_hex(document: Document, name: str, size: int | None = None) -> bytes:
+    if not isinstance(text := document.get(name), str):
+        raise InvalidIdentity(f"It has no `{name}`.")
+    try:
+        data = bytes.fromhex(text.strip().removeprefix("0x"))
+    except ValueError:
+        raise InvalidIdentity(f"Its `{name}` is not whole bytes in hexadecimal.") from None
+    if size is not None and len(data) != size:
+        raise InvalidIdentity(f"Its `{name}` has {2 * len(data)} digits and should have {2 * size}.")
+    return data
+
+
+def _read_key(document: Document, name: str) -> SigningKey:
+    secret = _read_hex(document, name, 64)
+    key = SigningKey.from_seed(secret[:32])
+    if key.secret != secret:
+        raise InvalidIdentity(f"The two halves of its `{name}` do not belong together.")
+    return key
+
+
+def _check_aid(document: Document, aid: AID) -> None:
+    try:
+        named = AID(document.get("aid") or aid)
+    except InvalidAID as error:
+        raise InvalidIdentity(f"Its `aid` is damaged: {error}") from error
+    if named != aid:
+        raise InvalidIdentity(f"It names {named}, but its keys are those of {aid}.")

@@ -1,0 +1,1 @@
+"""Mutually verified QUIC: one machine, `QuicEndpoint`, and the connections and streams that it owns."""

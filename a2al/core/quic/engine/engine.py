@@ -1,0 +1,243 @@
+"""One QUIC connection on qh3's native core, behind the gate that makes that core safe under loss.
+
+The defect: a frame can wait for congestion window while its stream finishes, and taking the "finished"
+event deletes the stream from under it, which breaks the connection. If the core has sent all that it can
+and the window still has room, nothing is waiting. So events are taken only then, and the caller keeps its
+backlog to itself and hands over no more than `room`, so that the window does open.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from qh3 import tls
+from qh3._hazmat import QuicConnectionCore
+from qh3.quic.configuration import QuicConfiguration
+from qh3.quic.connection import QuicConnection, QuicConnectionError
+from qh3.quic.packet import QuicProtocolVersion
+from qh3.quic.tls_bridge import QuicTlsBridge, QuicTlsBridgeError
+
+from a2al.core.addresses import Address
+from a2al.core.quic.engine.events import Finished, Received, Reset, RouteChanged, Stopped, StreamEvent
+from a2al.core.quic.engine.handshake import MutualTls, Trust
+
+DATAGRAM_BYTES = 1280
+CONNECTION_ID_BYTES = 8
+IDLE_TIMEOUT_S = 90.0
+STREAM_WINDOW_BYTES = 4 * 2**20
+CONNECTION_WINDOW_BYTES = 6 * 2**20
+_TIMER_SLACK_S = 1e-6  # the core counts in whole nanoseconds, and must find its timer due when we do
+_FAULTS = (QuicConnectionError, RuntimeError, ValueError)
+
+
+class _Facade(QuicConnection):
+    """qh3's Python layer, which we need for the handshake alone."""
+
+    def __init__(
+        self, engine: "Engine", trust: Trust, server_name: str | None, first_id: bytes | None
+    ) -> None:
+        credentials = trust.present(None)
+        configuration = QuicConfiguration(
+            is_client=first_id is None,
+            certificate=credentials.certificate,
+            private_key=credentials.key,
+            connection_id_length=CONNECTION_ID_BYTES,
+            active_connection_id_limit=2,
+            idle_timeout=IDLE_TIMEOUT_S,
+            max_data=CONNECTION_WINDOW_BYTES,
+            max_stream_data=STREAM_WINDOW_BYTES,
+            max_datagram_size=DATAGRAM_BYTES,
+            probe_datagram_size=False,
+            supported_versions=[QuicProtocolVersion.VERSION_1],
+        )
+        super().__init__(configuration=configuration, original_destination_connection_id=first_id)
+        self._engine = engine
+        self._trust = trust
+        self._server_name = server_name
+
+    def _create_tls(self, remote_source_cid: bytes | None) -> QuicTlsBridge:
+        bridge = super()._create_tls(remote_source_cid)
+        bridge.tls = MutualTls(bridge.tls, self._trust, self._server_name, is_client=self._is_client)
+        return bridge
+
+    def _drain_core(self) -> None:
+        while not self._handshake_complete and (event := self._require_core().next_event()):
+            self._engine._translate(event)  # no stream can have events yet
+
+    def handle_crypto(self, epoch: int, offset: int, data: bytes) -> None:
+        assert self._tls is not None
+        self._tls.receive_crypto(tls.Epoch(epoch), data, offset)
+        self._drain_tls()
+        self._events.clear()
+
+
+class Engine:
+    """Any fault inside qh3 ends this connection, as `failure`, and nothing else."""
+
+    _core: QuicConnectionCore
+
+    def __init__(
+        self, trust: Trust, *, server_name: str | None = None, first_id: bytes | None = None
+    ) -> None:
+        """A client, given the `server_name`; or a server, given the id that the first datagram bore."""
+        self._facade = _Facade(self, trust, server_name, first_id)
+        self._outgoing: list[tuple[Any, ...]] = []
+        self._next_stream = 0
+        self.routes = [RouteChanged(self._facade.host_cid, True)]
+        self.failure: str | None = None
+        self.secured = False
+
+    @property
+    def room(self) -> int:
+        """How many more bytes the congestion window has room for."""
+        return self._core.congestion_window - self._core.bytes_in_flight
+
+    @property
+    def is_ending(self) -> bool:
+        return self._core.state != "connected"
+
+    @property
+    def awaits_ack(self) -> bool:
+        return self._core.bytes_in_flight > 0
+
+    @property
+    def round_trip_s(self) -> float:
+        return self._core.smoothed_rtt or 0.1
+
+    @property
+    def has_stream_credit(self) -> bool:
+        return self._next_stream // 4 < self._core.stream_limits[0]
+
+    @property
+    def peer_address(self) -> Address:
+        return self._core.active_path[2][:2]
+
+    @property
+    def deadline(self) -> float | None:
+        timer = self._core.get_timer()
+        return None if timer is None else timer[1] + _TIMER_SLACK_S
+
+    def connect(self, address: Address, now: float) -> None:
+        self._facade.connect(address, now)
+        self._core = self._facade._require_core()
+
+    def receive(self, datagrams: list[bytes], source: Address, now: float) -> bool:
+        """Take datagrams. Return whether any was really from the peer."""
+        try:
+            if self.secured:
+                return self._core.receive_many_datagrams(datagrams, source, now)[2] > 0
+            for datagram in datagrams:
+                self._facade.receive_datagram(datagram, source, now)
+        except _FAULTS as error:
+            self._fail(error)
+        if self._facade._core is None:
+            return False
+        self._core = self._facade._core  # a Retry replaces it
+        self.secured = self._facade._handshake_complete
+        return self._core.received_authenticated_packet
+
+    def handle_timeout(self, now: float) -> None:
+        try:
+            self._core.handle_timer(now)
+        except _FAULTS as error:
+            self._fail(error)
+
+    def events(self, now: float, *, wanted: bool = True) -> Iterator[StreamEvent]:
+        """What has happened, if the gate is open. Taking data is what grants the peer credit for more.
+
+        Events that are not `wanted` are still given when the connection is ending.
+        """
+        if not self._core.has_events:
+            return
+        self.packetize(now)
+        if not self.is_ending and not (wanted and self.room >= DATAGRAM_BYTES):
+            return
+        try:
+            for native in iter(self._core.next_event, None):
+                if event := self._translate(native):
+                    yield event
+        except _FAULTS as error:
+            self._fail(error)
+
+    def packetize(self, now: float) -> None:
+        """Turn all that may be sent now into datagrams, for `take_datagrams`."""
+        poll, keep = self._core.poll_transmit, self._outgoing.append
+        try:
+            while (transmit := poll(now)) is not None:
+                keep(transmit)
+        except _FAULTS as error:
+            self._fail(error)
+
+    def take_datagrams(self) -> list[tuple[list[bytes], Address]]:
+        outgoing, self._outgoing = self._outgoing, []
+        addresses = dict.fromkeys([transmit[1] for transmit in outgoing])  # two, while the peer is moving
+        return [([t[0] for t in outgoing if t[1] == address], address[:2]) for address in addresses]
+
+    def open_stream(self, *, one_way: bool = False) -> int:
+        stream = self._core.open_stream(one_way)
+        if not one_way:
+            self._next_stream = stream + 4
+        return stream
+
+    def unsent(self, stream: int) -> int:
+        return self._core.get_send_buffer_size(stream)
+
+    def send(self, stream: int, data: bytes | memoryview, fin: bool) -> bool:
+        """Return False if the stream takes no more, because the peer has stopped it."""
+        try:
+            self._core.send_stream(stream, data, fin)
+        except _FAULTS:
+            return False
+        return True
+
+    def reset(self, stream: int, code: int) -> None:
+        with suppress(*_FAULTS):  # that direction is already over
+            self._core.reset_stream(stream, code)
+
+    def stop(self, stream: int, code: int) -> None:
+        with suppress(*_FAULTS):
+            self._core.stop_sending(stream, code)
+
+    def ping(self) -> None:
+        with suppress(*_FAULTS):
+            self._core.send_ping(0)
+
+    def close(self, reason: str, code: int = 0, frame_type: int | None = None) -> None:
+        if self.failure is None:
+            self.failure = reason
+            with suppress(*_FAULTS):
+                self._facade._require_core().close(code, frame_type, reason.encode("ascii", "replace")[:200])
+
+    def _fail(self, error: Exception) -> None:
+        if self._facade._core is not None:
+            self.close(f"the QUIC engine failed: {error}", 1, 0)
+
+    def _translate(self, native: tuple[Any, ...]) -> StreamEvent | None:
+        match native:
+            case ("stream_data", stream, data, fin):
+                return Received(stream, data, fin)
+            case ("stream_finished", stream):
+                return Finished(stream)
+            case ("stream_reset", stream, code, _):
+                return Reset(stream, code)
+            case ("stop_sending", stream, code):
+                return Stopped(stream, code)
+            case ("crypto_data", epoch, offset, data) if self.failure is None:
+                try:
+                    self._facade.handle_crypto(epoch, offset, data)
+                except QuicTlsBridgeError as error:
+                    self.close(
+                        error.reason_phrase or "the handshake failed", error.error_code, error.frame_type
+                    )
+            case ("handshake_done", *_):
+                self._core.handshake_confirmed()
+            case ("connection_id_issued" | "connection_id_retired" as change, connection_id, *_):
+                self.routes.append(RouteChanged(connection_id, change == "connection_id_issued"))
+            case ("peer_closed", _, code, _, reason):
+                words = reason[:200].decode(errors="replace")
+                self.failure = self.failure or f"the peer closed the connection: {words or hex(code)!r}"
+            case ("protocol_error", _, _, reason):
+                self.failure = self.failure or f"the peer broke the QUIC protocol: {reason}"
+            case ("connection_terminated", *_):
+                self.failure = self.failure or "the connection timed out"
+        return None

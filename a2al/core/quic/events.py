@@ -1,0 +1,71 @@
+"""What the QUIC endpoint asks of its driver, and what it reports."""
+
+from typing import TYPE_CHECKING, final
+
+from attrs import field, frozen
+
+from a2al.core.addresses import Address
+from a2al.core.quic.control import Greeting, Welcome
+from a2al.core.quic.stream import Stream
+
+if TYPE_CHECKING:
+    from a2al.core.quic.connection import Connection
+
+
+@final
+@frozen
+class Transmit:
+    datagrams: list[bytes] = field(repr=False)
+    address: Address
+
+
+@final
+@frozen
+class Greeted:
+    """A verified peer has dialled us. Answer with `connection.welcome`."""
+
+    connection: "Connection"
+    greeting: Greeting
+
+
+@final
+@frozen
+class Welcomed:
+    """The peer that we dialled is verified and has accepted us. Streams may be opened."""
+
+    connection: "Connection"
+    welcome: Welcome
+
+
+@final
+@frozen
+class Freed:
+    """A dialled connection can take a new stream again."""
+
+    connection: "Connection"
+
+
+@final
+@frozen
+class StreamOpened:
+    connection: "Connection"
+    stream: Stream
+
+
+@final
+@frozen
+class StreamReady:
+    """Whoever waits on this stream should look again. `received` is its count of bytes so far."""
+
+    stream: Stream
+    received: int
+
+
+@final
+@frozen
+class Closed:
+    connection: "Connection"
+    reason: str
+
+
+Output = Transmit | Greeted | Welcomed | Freed | StreamOpened | StreamReady | Closed

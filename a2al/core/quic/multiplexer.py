@@ -1,0 +1,207 @@
+"""The streams of one connection: sharing the window between them, and pushing back on a fast sender.
+
+The engine can withhold credit only from the whole connection. So two of our nodes grant each other credit
+for each stream, on a one-way stream of their own, and a slow reader holds up nobody else. A peer that does
+not, or that sends past its credit, meets the fallback: the connection stalls until the reader catches up,
+and an unread stream is stopped only if it keeps another reader waiting.
+"""
+
+import struct
+from collections.abc import Callable
+
+from a2al.core.quic.control import Code
+from a2al.core.quic.engine.engine import DATAGRAM_BYTES, Engine
+from a2al.core.quic.engine.events import Finished, Received, Reset, Stopped, StreamEvent
+from a2al.core.quic.stream import (
+    BACKLOG_BYTES,
+    CREDIT_MAX_BYTES,
+    FIRST_CREDIT_BYTES,
+    UNLIMITED,
+    Fault,
+    Stream,
+)
+
+UNREAD_BYTES_MAX = 32 * 2**20  # for the connection; one stream may have CREDIT_MAX_BYTES
+BLOCKING_MAX_S = 5.0
+ACCEPTED_MAX = 256  # streams in the application's hands, which a peer's resets do not free
+BURST_BYTES = 256 * 1024  # sent in one step, so that other connections get their turn
+_GRANT = struct.Struct(">QQ")  # a stream's id, and how many bytes may be sent on it in all
+_BUSY_BYTES = 512 * 1024
+
+
+class Multiplexer:
+    """`wake` asks for `step` to be called. `opened` and `ready` collect news for the connection."""
+
+    def __init__(self, engine: Engine, wake: Callable[[], None], *, is_client: bool) -> None:
+        self.engine = engine
+        self.opened: list[Stream] = []
+        self.ready: dict[Stream, None] = {}
+        self.deadline: float | None = None
+        self._wake = wake
+        self._parity = 0 if is_client else 1
+        self._live: dict[int, Stream] = {}  # those that the engine knows
+        self._held: dict[Stream, None] = {}  # those that the application has not closed
+        self._sending: dict[Stream, None] = {}
+        self._unread = 0
+        self._stalled = False
+        self._first_credit = UNLIMITED
+        self._grants_out: Stream | None = None
+        self._grants_in = b""
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._held) or self.is_flushing
+
+    @property
+    def is_flushing(self) -> bool:
+        """Whether a stream that the application has finished with still has bytes on their way."""
+        return any(
+            stream.finishing and not stream.write_fault and (stream.unsent or self.engine.awaits_ack)
+            for stream in self._live.values()
+        )
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether a new stream would move freely, and would be in nobody's way."""
+        if self._first_credit < UNLIMITED:
+            return not self._stalled
+        return self._unread + sum(stream.unsent for stream in self._sending) < _BUSY_BYTES
+
+    def is_ours(self, stream_id: int) -> bool:
+        return stream_id & 1 == self._parity
+
+    def use_stream_credit(self) -> None:
+        self._first_credit = FIRST_CREDIT_BYTES
+        for stream in self._held:
+            stream.limit(FIRST_CREDIT_BYTES)
+
+    def open(self) -> Stream:
+        return self._add(self.engine.open_stream())
+
+    def schedule(self, stream: Stream) -> None:
+        self._sending[stream] = None
+        self._wake()
+
+    def grant(self, stream_id: int, limit: int) -> None:
+        if self.engine.failure:
+            return
+        if self._grants_out is None:
+            self._grants_out = Stream(self, self.engine.open_stream(one_way=True), UNLIMITED)
+        self._grants_out.write(_GRANT.pack(stream_id, limit))
+
+    def handle_read(self, size: int) -> None:
+        self._unread -= size
+        if self._stalled or (self._first_credit == UNLIMITED and self._unread + size >= _BUSY_BYTES):
+            self._wake()
+
+    def handle_closed(self, stream: Stream, unread: int) -> None:
+        self._unread -= unread
+        self._held.pop(stream, None)
+        self.ready[stream] = None
+        self._wake()
+
+    def wake_all(self) -> None:
+        self.ready |= self._held
+
+    def fail(self, reason: str) -> None:
+        self.wake_all()
+        self._sending.clear()
+        for stream in [*self._held, *self._live.values()]:
+            stream.fail_reading(Fault(reason))
+            stream.fail_writing(Fault(reason))
+
+    def step(self, now: float) -> None:
+        """Take the engine's events, and then give it what there is to send."""
+        if self._stalled:
+            self._relieve(now)
+        for event in self.engine.events(now, wanted=not self._stalled):
+            self._handle(event)
+            if self._stalled and not self.engine.is_ending:
+                self.deadline = now + BLOCKING_MAX_S
+                break
+        budget = BURST_BYTES
+        while self._sending and budget > 0 and (room := min(self.engine.room, BURST_BYTES)) >= DATAGRAM_BYTES:
+            fed = self._feed(room)
+            self.engine.packetize(now)
+            if not fed:
+                return
+            budget -= fed
+        self.engine.packetize(now)
+        if self._sending and budget <= 0:
+            self._wake()
+
+    def _feed(self, room: int) -> int:
+        share, total = max(DATAGRAM_BYTES - 64, room // len(self._sending)), 0
+        for stream in list(self._sending):
+            if total >= room:
+                break
+            del self._sending[stream]
+            backed_up = stream.unsent > BACKLOG_BYTES
+            fed, more = stream.feed(share)
+            total += fed
+            if more:
+                self._sending[stream] = None  # at the back
+            if backed_up and stream.unsent <= BACKLOG_BYTES:
+                self.ready[stream] = None
+        return total
+
+    def _add(self, stream_id: int) -> Stream:
+        self._live[stream_id] = stream = Stream(self, stream_id, self._first_credit)
+        self._held[stream] = None
+        return stream
+
+    def _handle(self, event: StreamEvent) -> None:
+        if event.stream & 2:
+            if isinstance(event, Received):
+                self._handle_grants(event)
+            return
+        if isinstance(event, Finished):
+            self._live.pop(event.stream, None)
+            return
+        if (stream := self._live.get(event.stream)) is None:
+            if self.is_ours(event.stream):
+                return
+            stream = self._accept(event.stream)
+        match event:
+            case Received(_, data, fin):
+                before = stream.unread
+                stream.handle_data(data, fin)
+                self._unread += stream.unread - before
+                self._stalled = stream.unread > CREDIT_MAX_BYTES or self._unread > UNREAD_BYTES_MAX
+            case Reset(_, code):
+                stream.fail_reading(Fault("the peer reset the stream", code))
+            case Stopped(_, code):
+                stream.fail_writing(Fault("the peer has stopped reading", code))
+        self.ready[stream] = None
+
+    def _accept(self, stream_id: int) -> Stream:
+        stream = self._add(stream_id)
+        if len(self._held) > ACCEPTED_MAX:
+            stream.abort(Code.OVERLOADED)
+        else:
+            self.opened.append(stream)
+        return stream
+
+    def _handle_grants(self, event: Received) -> None:
+        if self._first_credit == UNLIMITED or event.stream > 3:
+            self.engine.stop(event.stream, Code.DONE)
+            return
+        data = self._grants_in + event.data
+        whole = len(data) - len(data) % _GRANT.size
+        self._grants_in = data[whole:]
+        for stream_id, limit in _GRANT.iter_unpack(data[:whole]):
+            if (stream := self._live.get(stream_id)) and limit > stream.credit:
+                stream.credit = limit
+                if stream.unsent:
+                    self._sending[stream] = None
+
+    def _relieve(self, now: float) -> None:
+        """End the stall if the reader has caught up, or has kept another waiting too long."""
+        fullest = max(self._held, key=lambda stream: stream.unread, default=None)
+        if fullest and self.deadline is not None and now >= self.deadline:
+            self.deadline = now + BLOCKING_MAX_S
+            if any(stream.awaited for stream in self._held):
+                fullest.abort(Code.UNREAD, "it was left unread while other streams waited behind it")
+                fullest = max(self._held, key=lambda stream: stream.unread)
+        if not fullest or (fullest.unread <= CREDIT_MAX_BYTES and self._unread <= UNREAD_BYTES_MAX):
+            self._stalled, self.deadline = False, None

@@ -1,0 +1,58 @@
+"""Who is at each end of a connection: the certificate that we present, and the one that we accept."""
+
+from contextlib import suppress
+from functools import cached_property
+
+from a2al.core.errors import InvalidAID, InvalidIdentity
+from a2al.core.identity.aid import AID
+from a2al.core.identity.authority import Authority
+from a2al.core.identity.keys import Signer
+from a2al.core.identity.proof import Grant
+from a2al.core.quic.certificates import make_certificate, read_certificate
+from a2al.core.quic.engine.handshake import Credentials, Trust
+
+
+class Host:
+    """An AID that answers here. Its certificate is made when first needed."""
+
+    def __init__(self, signer: Signer) -> None:
+        self.signer = signer
+
+    @cached_property
+    def credentials(self) -> Credentials:
+        return Credentials.load(make_certificate(self.signer), self.signer.key)
+
+
+class Parties:
+    """A dialler names both ends. An acceptor starts as the node, and the server name picks from `hosts`."""
+
+    def __init__(self, authority: Authority, host: Host, hosts: dict[AID, Host], target: AID | None) -> None:
+        self.dialled = target is not None
+        self.peer: Grant | None = None
+        self.wall = 0.0  # when the datagram in hand arrived
+        self._authority = authority
+        self._host = host
+        self._hosts = hosts
+        self._target = target
+
+    @property
+    def local(self) -> AID:
+        return self._host.signer.aid
+
+    def trust(self) -> Trust:
+        return Trust(self._present, self._verify)
+
+    def _present(self, server_name: str | None) -> Credentials:
+        if server_name:
+            with suppress(InvalidAID):
+                self._host = self._hosts.get(AID(server_name), self._host)
+        return self._host.credentials
+
+    def _verify(self, certificate: bytes) -> bytes:
+        aid, key, proof = read_certificate(certificate)
+        if self._target not in (None, aid):
+            raise InvalidIdentity(f"{aid} answered in its place")
+        grant = self._authority.verify(aid, key, proof, self.wall)
+        self._authority.check_current(grant, self.wall)
+        self.peer = grant
+        return key

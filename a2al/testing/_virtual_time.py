@@ -1,0 +1,69 @@
+"""Running the shipped code on an event loop whose clock jumps ahead whenever every task is waiting."""
+
+import asyncio
+import selectors
+from collections.abc import Awaitable, Callable
+from random import Random
+from typing import Any, Literal, TypeVar
+
+import anyio
+
+from a2al._system import System, Worker, current_system
+from a2al.testing._network import Network
+
+T = TypeVar("T")
+
+# 1 January 2050. It is fixed so that runs repeat, and ahead so that real keys are not from the future.
+EPOCH = 2_524_608_000
+
+
+def run(
+    async_fn: Callable[[Network], Awaitable[T]],
+    *,
+    seed: int = 0,
+    backend: Literal["trio", "asyncio"] = "trio",
+) -> T:
+    """Call `async_fn(network)` in virtual time, and return its result.
+
+    Nodes use no socket and no thread, their wall clock is virtual too, and their keys come from `seed`,
+    so they are no secret. On trio the seed also decides the order of tasks, and a run repeats exactly.
+    Choose asyncio for code that needs it.
+    """
+
+    async def main() -> T:
+        current_system.set(System(lambda: EPOCH + anyio.current_time(), Random(f"keys {seed}"), Worker))
+        return await async_fn(Network(seed=seed))
+
+    if backend == "asyncio":
+        return anyio.run(main, backend_options={"loop_factory": _VirtualLoop})
+    if backend != "trio":
+        raise ValueError(f"The backend {backend!r} is not 'trio' or 'asyncio'.")
+    import trio.testing
+
+    # trio shuffles its tasks. This is its switch for a repeatable shuffle, which Hypothesis uses too.
+    scheduler: Any = trio._core._run
+    before = scheduler._ALLOW_DETERMINISTIC_SCHEDULING, scheduler._r
+    scheduler._ALLOW_DETERMINISTIC_SCHEDULING, scheduler._r = True, Random(seed)
+    try:
+        clock = trio.testing.MockClock(autojump_threshold=0)
+        return anyio.run(main, backend="trio", backend_options={"clock": clock})
+    finally:
+        scheduler._ALLOW_DETERMINISTIC_SCHEDULING, scheduler._r = before
+
+
+class _JumpingSelector(selectors.DefaultSelector):
+    now = 0.0
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if not (ready := super().select(None if timeout is None else 0)) and timeout:
+            self.now += timeout + 1e-9  # a little more, so that rounding never leaves the timer just ahead
+        return ready
+
+
+class _VirtualLoop(asyncio.SelectorEventLoop):
+    def __init__(self) -> None:
+        self._jumping = _JumpingSelector()
+        super().__init__(self._jumping)
+
+    def time(self) -> float:
+        return self._jumping.now

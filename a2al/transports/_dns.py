@@ -1,0 +1,44 @@
+"""Name lookups, by the system's resolver or by name servers that the user gives."""
+
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+import anyio
+
+from a2al.core.addresses import Address, as_ip
+
+TIMEOUT_S = 5.0
+
+
+async def resolve_host(name: str, nameservers: Sequence[Address] = ()) -> list[str]:
+    if ip := as_ip(name):
+        return [ip]
+    if nameservers:
+        found = [record.address for kind in ("A", "AAAA") for record in await _query(name, kind, nameservers)]
+    else:
+        try:
+            found = [info[4][0] for info in await anyio.getaddrinfo(name, None, type=socket.SOCK_DGRAM)]
+        except UnicodeError as error:
+            raise OSError(f"{name!r} is not a host name") from error
+    return list(dict.fromkeys(filter(None, map(as_ip, found))))
+
+
+async def resolve_txt(name: str, nameservers: Sequence[Address]) -> list[str]:
+    return [
+        b"".join(record.strings).decode(errors="replace") for record in await _query(name, "TXT", nameservers)
+    ]
+
+
+async def _query(name: str, kind: str, nameservers: Sequence[Address]) -> list[Any]:
+    import dns.asyncresolver
+    import dns.exception
+    import dns.nameserver
+
+    try:
+        resolver = dns.asyncresolver.Resolver(configure=not nameservers)
+        if nameservers:
+            resolver.nameservers = [dns.nameserver.Do53Nameserver(*server) for server in nameservers]
+        return list(await resolver.resolve(name, kind, lifetime=TIMEOUT_S, raise_on_no_answer=False))
+    except dns.exception.DNSException as error:
+        raise OSError(f"the lookup of {name} failed: {error}") from error

@@ -1,0 +1,102 @@
+"""TCP to programs beside the node, for tunnels and TCP services.
+
+These are bare sockets because a cut stream must reach the program as a reset, and anyio's streams always
+close with a FIN, which would make a cut transfer look whole.
+"""
+
+import errno
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Self
+
+import anyio
+
+from a2al.transports._dns import resolve_host
+
+_READ_BYTES = 256 * 1024
+
+
+class TcpSocket:
+    """A connection, whose calls raise `OSError`. Leaving its `with` by any exception resets it."""
+
+    def __init__(self, connected: socket.socket) -> None:
+        self._socket = connected
+        connected.setblocking(False)
+
+    def __enter__(self) -> Self:
+        with suppress(OSError):  # it may have been reset already
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self.close(reset=error_type is not None)
+
+    def close(self, *, reset: bool) -> None:
+        if reset:
+            with suppress(OSError):
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self._socket.close()
+
+    @classmethod
+    async def connect(cls, host: str, port: int) -> Self:
+        *others, last = await resolve_host(host) or [host]
+        for ip in others:
+            with suppress(OSError):
+                return await cls._connect_to(ip, port)
+        return await cls._connect_to(last, port)
+
+    @classmethod
+    async def _connect_to(cls, ip: str, port: int) -> Self:
+        with socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET) as attempt:
+            attempt.setblocking(False)
+            if (code := attempt.connect_ex((ip, port))) in (errno.EINPROGRESS, errno.EWOULDBLOCK):
+                await anyio.wait_writable(attempt)
+                code = attempt.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            if code:
+                raise OSError(code, os.strerror(code))
+            return cls(socket.socket(fileno=attempt.detach()))
+
+    async def receive(self) -> bytes:
+        """Some bytes, or none at the end."""
+        while True:
+            await anyio.wait_readable(self._socket)
+            with suppress(BlockingIOError):
+                return self._socket.recv(_READ_BYTES)
+
+    async def send(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            try:
+                rest = rest[self._socket.send(rest) :]
+            except BlockingIOError:
+                await anyio.wait_writable(self._socket)
+
+    def send_eof(self) -> None:
+        with suppress(OSError):  # a program that has gone has had all that it wanted
+            self._socket.shutdown(socket.SHUT_WR)
+
+
+class TcpListener:
+    def __init__(self, listening: socket.socket) -> None:
+        self._socket = listening
+        self.port: int = listening.getsockname()[1]
+
+    async def accept(self) -> TcpSocket:
+        while True:
+            await anyio.wait_readable(self._socket)
+            try:
+                return TcpSocket(self._socket.accept()[0])
+            except (BlockingIOError, ConnectionAbortedError):
+                pass
+            except OSError:  # out of descriptors, until some connection ends
+                await anyio.sleep(0.1)
+
+
+@contextmanager
+def listen_on_loopback(port: int) -> Iterator[TcpListener]:
+    with socket.create_server(("127.0.0.1", port)) as listening:
+        listening.setblocking(False)
+        yield TcpListener(listening)

@@ -1,0 +1,137 @@
+"""UDP, with many datagrams to a system call where Linux offers that (GSO and GRO)."""
+
+import errno
+import socket
+import struct
+import sys
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from itertools import groupby
+from typing import Any, final
+
+import anyio
+
+from a2al.core.addresses import Address, as_ip, parse_address
+from a2al.transports import _dns
+from a2al.transports._interface import Transport
+
+_BUFFER_BYTES = 4 * 2**20  # asked for; the system may allow less
+_READS_MAX = 64  # before other tasks get a turn
+_READ_BYTES_MAX = 512 * 1024
+_UDP_SEGMENT, _UDP_GRO = 103, 104
+_SEGMENTS_MAX, _SEGMENTED_BYTES_MAX = 64, 65_000
+_NO_OFFLOAD = (errno.EIO, errno.EINVAL, errno.EMSGSIZE, errno.ENOPROTOOPT, errno.EOPNOTSUPP)
+
+
+@final
+class UDPTransport(Transport):
+    """The default transport: one socket, for IPv4 and IPv6 together when it listens on every interface.
+
+    `nameservers`, each `ip:port`, replace the system's resolver. `offload=False` sends and receives one
+    datagram at a time, as on systems other than Linux.
+    """
+
+    _socket: socket.socket
+
+    def __init__(self, *, nameservers: Sequence[str] = (), offload: bool = True) -> None:
+        servers = [nameservers] if isinstance(nameservers, str) else nameservers
+        self._nameservers = [parse_address(server) for server in servers]
+        if not all(as_ip(host) for host, _ in self._nameservers):
+            raise ValueError(f"Each of the nameservers {nameservers!r} must be an IP address and a port.")
+        self._offload = offload and sys.platform == "linux"
+        self._gso = self._gro = self._ipv6 = False
+        self._ipv4 = True
+
+    @asynccontextmanager
+    async def open(self, address: Address) -> AsyncIterator[Address]:
+        host, port = address
+        if host:
+            host = min(await self.resolve_host(host), key=lambda ip: ":" in ip, default=host)
+        self._ipv6 = ":" in host or (not host and socket.has_dualstack_ipv6())
+        self._ipv4 = host == "::" or ":" not in host
+        with socket.socket(
+            socket.AF_INET6 if self._ipv6 else socket.AF_INET, socket.SOCK_DGRAM
+        ) as self._socket:
+            if self._ipv6:
+                self._socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, not self._ipv4)
+            self._socket.bind((host, port))
+            self._socket.setblocking(False)
+            self._tune()
+            yield self._socket.getsockname()[:2]
+
+    async def receive(self) -> list[tuple[list[bytes], Address]]:
+        await anyio.wait_readable(self._socket)
+        runs: list[tuple[list[bytes], Address]] = []
+        total, last_sender = 0, None
+        for _ in range(_READS_MAX):
+            try:
+                data, size, sender = self._read()
+            except BlockingIOError:
+                break
+            except OSError:  # some systems report an earlier send's failure here
+                continue
+            if sender != last_sender:
+                runs.append(([], (sender[0].removeprefix("::ffff:").partition("%")[0], sender[1])))
+                last_sender = sender
+            runs[-1][0].extend([data[start : start + size] for start in range(0, len(data), size or 1)])
+            if (total := total + len(data)) >= _READ_BYTES_MAX:
+                break
+        return runs
+
+    def send(self, datagrams: list[bytes], address: Address) -> None:
+        if self._ipv6 and ":" not in address[0]:
+            address = "::ffff:" + address[0], address[1]
+        if not self._gso or len(datagrams) == 1:
+            self._send_singly(datagrams, address)
+            return
+        for size, equals in groupby(datagrams, len):
+            run, step = list(equals), min(_SEGMENTS_MAX, _SEGMENTED_BYTES_MAX // size)
+            for start in range(0, len(run), step):
+                self._send_segments(run[start : start + step], size, address)
+
+    def local_hosts(self) -> list[str]:
+        import ifaddr
+
+        ips = (ip for adapter in ifaddr.get_adapters() for ip in adapter.ips)
+        hosts = (as_ip(ip.ip if isinstance(ip.ip, str) else ip.ip[0]) for ip in ips)
+        return [host for host in hosts if host and (self._ipv6 if ":" in host else self._ipv4)]
+
+    async def resolve_host(self, name: str) -> list[str]:
+        return await _dns.resolve_host(name, self._nameservers)
+
+    async def resolve_txt(self, name: str) -> list[str]:
+        return await _dns.resolve_txt(name, self._nameservers)
+
+    def _tune(self) -> None:
+        for option in (socket.SO_RCVBUF, socket.SO_SNDBUF):
+            with suppress(OSError):
+                self._socket.setsockopt(socket.SOL_SOCKET, option, _BUFFER_BYTES)
+        if self._offload:
+            with suppress(OSError):  # an older kernel has only the first, or neither
+                self._socket.setsockopt(socket.IPPROTO_UDP, _UDP_SEGMENT, 0)
+                self._gso = True
+                self._socket.setsockopt(socket.IPPROTO_UDP, _UDP_GRO, 1)
+                self._gro = True
+
+    def _read(self) -> tuple[bytes, int, Any]:
+        """Some datagrams from one sender, joined, and the size of each but the last."""
+        if not self._gro:
+            data, sender = self._socket.recvfrom(65_535)
+            return data, len(data), sender
+        data, ancillary, _, sender = self._socket.recvmsg(65_535, 32)
+        return data, int.from_bytes(ancillary[0][2], sys.byteorder) if ancillary else len(data), sender
+
+    def _send_singly(self, datagrams: list[bytes], address: Address) -> None:
+        for datagram in datagrams:
+            try:  # noqa: SIM105, because `suppress` is slow for every datagram
+                self._socket.sendto(datagram, address)
+            except OSError:
+                pass
+
+    def _send_segments(self, datagrams: list[bytes], size: int, address: Address) -> None:
+        segment_size = [(socket.IPPROTO_UDP, _UDP_SEGMENT, struct.pack("H", size))]
+        try:
+            self._socket.sendmsg([b"".join(datagrams)], segment_size, 0, address)
+        except OSError as error:
+            if error.errno in _NO_OFFLOAD:  # on this route, which says nothing about the others
+                self._send_singly(datagrams, address)

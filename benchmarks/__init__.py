@@ -1,0 +1,1 @@
+"""Speed, measured beside a2ald in one run. `make bench` runs it."""

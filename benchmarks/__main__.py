@@ -1,0 +1,81 @@
+"""Measure a2ald and us in alternating rounds, and print the medians as Markdown. Linux only."""
+
+import argparse
+import json
+import os
+import platform
+import signal
+import subprocess
+import sys
+from statistics import median
+
+from benchmarks import core, restart, theirs
+from tests.lab import reference, sealed
+
+ROWS = {
+    "fetch_ms": ("Warm fetch, p50, ms", 2),
+    "fetches_per_s": ("Fetches a second, 32 callers", 0),
+    "mb_per_s": ("One stream, MB/s", 0),
+    "idle_mb": ("Idle memory, MB", 0),
+}
+
+
+def our_round(backend):
+    command = [sys.executable, "-m", "benchmarks.ours", backend]
+    with subprocess.Popen(
+        [*command, "serve"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+    ) as server:
+        try:
+            return json.loads(subprocess.check_output([*command, "call", *server.stdout.readline().split()]))
+        finally:
+            server.send_signal(signal.SIGINT)
+
+
+def medians(rounds):
+    return {name: median(figures[name] for figures in rounds) for name in rounds[0]}
+
+
+def compare(count):
+    rounds = [(theirs.one_round(), our_round("asyncio"), our_round("trio")) for _ in range(count)]
+    base, *ours = (medians(column) for column in zip(*rounds, strict=True))
+    print("| | a2ald | asyncio | ratio | trio | ratio |\n|---|--:|--:|--:|--:|--:|")
+    for name, (title, digits) in ROWS.items():
+        cells = [f"{mine[name]:,.{digits}f} | {mine[name] / base[name]:.2f}" for mine in ours]
+        print(f"| {title} | {base[name]:,.{digits}f} | {' | '.join(cells)} |")
+
+
+def core_alone(count):
+    print("| The core alone | For each second of CPU |\n|---|--:|")
+    for title, figure in medians([core.one_round() for _ in range(count)]).items():
+        print(f"| {title} | {figure:,.0f} |")
+
+
+def restarts(count):
+    print("| Seconds to reach our restarted node | a2ald calling | We calling |\n|---|--:|--:|")
+    for title, same_port in {"On the same port": True, "On another port": False}.items():
+        callers = (restart.theirs, restart.ours)
+        times = [
+            median(restart.one_round(caller, same_port) for _ in range(min(count, 3))) for caller in callers
+        ]
+        print(f"| {title} | {times[0]:.1f} | {times[1]:.1f} |")
+
+
+def main():
+    sections = {"compare": compare, "core": core_alone, "restarts": restarts}
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", choices=sections)
+    options = parser.parse_args()
+    try:
+        reference.install()
+        sealed.seal()
+    except sealed.Unavailable as reason:
+        sys.exit(f"The benchmarks cannot run: {reason}.")
+    print(f"a2ald {reference.VERSION}, Python {platform.python_version()}, {os.cpu_count()} cores")
+    for name, section in sections.items():
+        if options.only in (None, name):
+            print(flush=True)
+            section(options.rounds)
+
+
+main()

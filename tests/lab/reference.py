@@ -1,0 +1,131 @@
+"""The reference daemon, a2ald, as a peer.
+
+Its binary comes from its makers' wheel, `a2al`. That wheel is unpacked and never installed, because it has
+this project's import name.
+"""
+
+import base64
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+import zipfile
+from pathlib import Path
+
+from tests.lab.sealed import Unavailable, is_sealed
+
+VERSION = "0.3.5"
+BINARY = Path.home() / ".cache" / "a2al-reference" / VERSION / "a2ald"
+
+
+def install():
+    """Put the binary in the user's cache. The first time, this needs the package index."""
+    if BINARY.exists():
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        download = ["download", "-q", "--no-deps", "--only-binary=:all:", "-d", folder, f"a2al=={VERSION}"]
+        if subprocess.run([sys.executable, "-m", "pip", *download], capture_output=True).returncode:
+            raise Unavailable(f"a2ald {VERSION} could not be downloaded")
+        BINARY.parent.mkdir(parents=True, exist_ok=True)
+        draft = BINARY.with_suffix(".part")
+        with zipfile.ZipFile(next(Path(folder).glob("*.whl"))) as wheel:
+            draft.write_bytes(wheel.read("a2al/bin/a2ald"))
+    draft.chmod(0o755)
+    draft.replace(BINARY)
+
+
+def free_port():
+    """A port that is free for both TCP and UDP, as a2ald listens on both."""
+    while True:
+        with socket.socket() as tcp, socket.socket(type=socket.SOCK_DGRAM) as udp:
+            tcp.bind(("127.0.0.1", 0))
+            port = tcp.getsockname()[1]
+            try:
+                udp.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+            return port
+
+
+class Refused(Exception):
+    """The daemon's REST API answered with an error."""
+
+    def __init__(self, status, text):
+        super().__init__(f"{status} {text}")
+        self.status = status
+
+
+class Reference:
+    """One a2ald process, as a context manager. Its calls block."""
+
+    def __init__(self, bootstrap=(), *, port=None):
+        if not is_sealed():
+            raise RuntimeError("a2ald must run in a network namespace of its own")
+        self._scratch = tempfile.TemporaryDirectory(prefix="a2ald-")
+        self.data_dir = Path(self._scratch.name)
+        self.port = port or free_port()
+        self.address = f"127.0.0.1:{self.port}"
+        self.api_port = free_port()
+        self.log = self.data_dir / "stderr.log"
+        # A daemon with no seed asks DNS for public ones, so the first daemon names itself.
+        seeds = json.dumps(list(bootstrap) or [self.address])
+        (self.data_dir / "config.toml").write_text(
+            f'listen_addr = ":{self.port}"\napi_addr = "127.0.0.1:{self.api_port}"\nbootstrap = {seeds}\n'
+            'fallback_host = "127.0.0.1"\ndisable_upnp = true\nopen_browser = false\n'
+            'ice_stun_urls = ["stun:127.0.0.1:3478"]\n[update]\nauto = false\n'
+        )
+
+    def __enter__(self):
+        with self.log.open("ab") as log:
+            command = [BINARY, "-data-dir", self.data_dir, "-no-open-browser"]
+            self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        deadline = time.monotonic() + 30
+        while time.monotonic() < deadline and self.process.poll() is None:
+            try:
+                self.rest("GET", "/health")
+                return self
+            except OSError:
+                time.sleep(0.01)
+        log = self.log.read_text()[-2000:]
+        self.__exit__()
+        raise RuntimeError(f"a2ald did not start:\n{log}")
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        self._scratch.cleanup()
+
+    def rest(self, method, path, **body):
+        data = None if method == "GET" else json.dumps(body).encode()
+        url, headers = f"http://127.0.0.1:{self.api_port}{path}", {"Content-Type": "application/json"}
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with opener.open(
+                urllib.request.Request(url, data, headers, method=method), timeout=90
+            ) as response:
+                return json.loads(response.read() or "null")
+        except urllib.error.HTTPError as error:
+            with error:
+                raise Refused(error.code, error.read().decode()) from None
+
+    def agent(self, service_port=None, *, keys=None):
+        """Register and publish an agent, by default a new one, and return its AID."""
+        keys = keys or self.rest("POST", "/identity/generate")
+        self.rest(
+            "POST",
+            "/agents",
+            operational_private_key_hex=keys["operational_private_key_hex"],
+            delegation_proof_hex=keys["delegation_proof_hex"],
+            service_tcp=f"127.0.0.1:{service_port}" if service_port else "",
+        )
+        self.rest("POST", f"/agents/{keys['aid']}/publish")
+        return keys["aid"]
+
+    def fetch(self, peer, path="/", **options):
+        """The status and the body."""
+        answer = self.rest("POST", f"/fetch/{peer}", path=path, **options)
+        return answer["status"], base64.b64decode(answer["body"] or "")
