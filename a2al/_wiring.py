@@ -90,6 +90,7 @@ async def wire_up(settings: Settings) -> AsyncIterator[Wiring]:
 
         tasks.start(archive.keep_saving)
         tasks.start(quic.keep_time)
+        tasks.start(quic.keep_flushing)
         tasks.start(keep_receiving, transport, quic.flush, dht.handle_datagrams)
         dht.start(past.node, bound, past.peers)
         aid = past.node.aid

@@ -51,6 +51,7 @@ class Caller:
                     admitted = True
                 else:
                     channel.write(control.Admission(token).encode() + early)
+                    channel.push()
                     admitted = await self._pool.answered(channel) and await self._read_result(channel)
             finally:
                 if not admitted:

@@ -85,6 +85,11 @@ class Channel:
         self.stream.write(data)
         self._driver.flush_soon()
 
+    def push(self) -> None:
+        """Say that what has been written is a whole message, which the peer is waiting for."""
+        if self.stream.unsent:
+            self._driver.push()
+
     def flush(self) -> None:
         """Send now what can be sent, without waiting for the turn of the loop."""
         if self.stream.unsent:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import anyio
+import anyio.lowlevel
 
 from a2al._net.wire import Runs
 from a2al._system import System
@@ -19,6 +20,9 @@ E = TypeVar("E")
 SAME_NODE: Address = ("0.0.0.0", 1)
 """Where an agent of this node is dialled. Datagrams sent there never reach the transport."""
 
+CROWD = 3  # more outputs than this from one batch of datagrams means that several streams are moving
+BATCH = 8  # messages held back at most, so that the peer works on these while we make more
+
 
 class QuicDriver:
     """Tasks act on connections and streams directly, and then call `flush_soon`.
@@ -32,7 +36,10 @@ class QuicDriver:
         self._transport = transport
         self._system = system
         self._alarm = Alarm()
+        self._asked = Signal()
         self._stepped = Signal()
+        self._crowded = False
+        self._pushes = 0
         self._listeners: dict[type, Callable[[Any], None]] = {}
 
     def on(self, event: type[E], listener: Callable[[E], None]) -> None:
@@ -41,7 +48,15 @@ class QuicDriver:
 
     def flush_soon(self) -> None:
         if self.machine.has_work:
-            self._alarm.ring()
+            self._asked.notify()
+
+    def push(self) -> None:
+        """For a message that is whole: send it now, unless other streams are likely to add to it."""
+        self._pushes += 1
+        if self._crowded and self._pushes < BATCH:
+            self.flush_soon()
+        elif self.machine.has_work:
+            self.flush()
 
     def flush(self, arrived: Runs | None = None) -> None:
         """One step: feed the machine, carry out what comes of that, and set the alarm."""
@@ -49,7 +64,10 @@ class QuicDriver:
         for datagrams, source in arrived or ():
             machine.handle_datagrams(datagrams, source, now)
         machine.handle_timeout(now)
-        for output in machine.drain(now):
+        outputs, self._pushes = machine.drain(now), 0
+        if arrived:
+            self._crowded = len(outputs) > CROWD
+        for output in outputs:
             if type(output) is Transmit:
                 if output.address == SAME_NODE:
                     machine.handle_datagrams(output.datagrams, SAME_NODE, now)
@@ -70,6 +88,13 @@ class QuicDriver:
         while True:
             await self._alarm.wait()
             self.flush()
+
+
+    async def keep_flushing(self) -> None:
+        while True:
+            await (anyio.lowlevel.checkpoint() if self.machine.has_work else self._asked.wait())
+            if self.machine.has_work:
+                self.flush()
 
     async def linger(self, seconds: float) -> None:
         """Give what has been written to finished streams this long to arrive."""

@@ -99,7 +99,7 @@ class Reference:
         self.process.wait()
         self._scratch.cleanup()
 
-    def rest(self, method, path, **body):
+    def rest(self, method, path, /, **body):
         data = None if method == "GET" else json.dumps(body).encode()
         url, headers = f"http://127.0.0.1:{self.api_port}{path}", {"Content-Type": "application/json"}
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -59,6 +59,7 @@ class Exchange:
         for piece in self._pieces:
             self.channel.write(piece)
         self._pieces = []
+        self.channel.push()
         if not self._sent:
             self._upload = anyio.CancelScope()
             tasks.start(self._send_body, self._upload)

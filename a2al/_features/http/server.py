@@ -157,3 +157,4 @@ class _Exchange:
         self._channel.notify()
         if self._parser.our_state is h11.MUST_CLOSE:
             self._channel.close()  # now, because the app may go on with background work
+        self._channel.push()

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable
 from enum import IntEnum
-from functools import total_ordering
+from functools import lru_cache, total_ordering
 from typing import final
 
 from a2al.core.errors import InvalidAID
@@ -33,10 +33,9 @@ class AID:
     characters, quotes or `a2al://` around it. Anything else raises `InvalidAID`, saying what is wrong.
     """
 
-    __slots__ = ("_bytes", "_text")
+    __slots__ = ("_bytes",)
 
     _bytes: bytes
-    _text: str | None
 
     def __init__(self, value: "str | bytes | AID", /) -> None:
         if isinstance(value, AID):
@@ -55,15 +54,13 @@ class AID:
             raise InvalidAID(f"An AID is {AID_BYTES} bytes, not {len(data)}. Pass its text form as a str.")
         if data[0] >> 4 != 0xA:
             raise InvalidAID(f"{data.hex()} is not an AID: it starts with {data[0]:02x}, not a0 to af.")
-        self._bytes, self._text = data, None
+        self._bytes = data
 
     def __bytes__(self) -> bytes:
         return self._bytes
 
     def __str__(self) -> str:
-        if self._text is None:
-            self._text = _spell(self._bytes)
-        return self._text
+        return _spell(self._bytes)
 
     def __repr__(self) -> str:
         return f"AID({str(self)!r})"
@@ -90,6 +87,7 @@ def node_id(aid: AID) -> bytes:
     return sha256(bytes(aid))
 
 
+@lru_cache(1024)
 def _spell(data: bytes) -> str:
     if data[0] == Kind.ETHEREUM:
         return "0x" + _with_checksum(data[1:].hex(), keccak256)
@@ -108,6 +106,7 @@ def _quoted(text: str) -> str:
     return repr(text if len(text) <= 56 else text[:8] + "...")
 
 
+@lru_cache(1024)
 def _parse(pasted: str) -> bytes:
     if len(pasted) > _TEXT_MAX:
         raise ValueError(f"it has {len(pasted)} characters and an AID has at most 43")

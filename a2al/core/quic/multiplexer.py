@@ -114,11 +114,16 @@ class Multiplexer:
         """Take the engine's events, and then give it what there is to send."""
         if self._stalled:
             self._relieve(now)
+        news = False
         for event in self.engine.events(now, wanted=not self._stalled):
             self._handle(event)
+            news = True
             if self._stalled and not self.engine.is_ending:
                 self.deadline = now + BLOCKING_MAX_S
                 break
+        if news and self.ready and not self._sending:
+            self._wake()  # the credit that we now owe can ride with the application's answer
+            return
         budget = BURST_BYTES
         while self._sending and budget > 0 and (room := min(self.engine.room, BURST_BYTES)) >= DATAGRAM_BYTES:
             fed = self._feed(room)

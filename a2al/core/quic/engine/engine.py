@@ -1,9 +1,9 @@
 """One QUIC connection on qh3's native core, behind the gate that makes that core safe under loss.
 
 The defect: a frame can wait for congestion window while its stream finishes, and taking the "finished"
-event deletes the stream from under it, which breaks the connection. If the core has sent all that it can
-and the window still has room, nothing is waiting. So events are taken only then, and the caller keeps its
-backlog to itself and hands over no more than `room`, so that the window does open.
+event deletes the stream from under it, which breaks the connection. If the window still had room when the
+core last sent all that it could, nothing is waiting. So events are taken only then, and the caller keeps
+its backlog to itself and hands over no more than `room`, so that the window does open.
 """
 
 from collections.abc import Iterator
@@ -27,6 +27,7 @@ IDLE_TIMEOUT_S = 90.0
 STREAM_WINDOW_BYTES = 4 * 2**20
 CONNECTION_WINDOW_BYTES = 6 * 2**20
 _TIMER_SLACK_S = 1e-6  # the core counts in whole nanoseconds, and must find its timer due when we do
+_ACK_SLACK_S = 0.01  # a lone acknowledgement waits for a ride; we tell peers that it may wait 25 ms
 _FAULTS = (QuicConnectionError, RuntimeError, ValueError)
 
 
@@ -83,6 +84,7 @@ class Engine:
         self._facade = _Facade(self, trust, server_name, first_id)
         self._outgoing: list[tuple[Any, ...]] = []
         self._next_stream = 0
+        self._gate_open = False
         self.routes = [RouteChanged(self._facade.host_cid, True)]
         self.failure: str | None = None
         self.secured = False
@@ -114,8 +116,9 @@ class Engine:
 
     @property
     def deadline(self) -> float | None:
-        timer = self._core.get_timer()
-        return None if timer is None else timer[1] + _TIMER_SLACK_S
+        if (timer := self._core.get_timer()) is None:
+            return None
+        return timer[1] + (_ACK_SLACK_S if timer[0] == "ack_application" else _TIMER_SLACK_S)
 
     def connect(self, address: Address, now: float) -> None:
         self._facade.connect(address, now)
@@ -149,8 +152,9 @@ class Engine:
         """
         if not self._core.has_events:
             return
-        self.packetize(now)
-        if not self.is_ending and not (wanted and self.room >= DATAGRAM_BYTES):
+        if not self._gate_open:
+            self.packetize(now)
+        if not self.is_ending and not (wanted and self._gate_open):
             return
         try:
             for native in iter(self._core.next_event, None):
@@ -165,6 +169,7 @@ class Engine:
         try:
             while (transmit := poll(now)) is not None:
                 keep(transmit)
+            self._gate_open = self.room >= DATAGRAM_BYTES
         except _FAULTS as error:
             self._fail(error)
 

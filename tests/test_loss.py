@@ -1,0 +1,55 @@
+"""Request streams under loss and cancellation, which break the QUIC engine unless it is gated."""
+
+import pytest
+
+from a2al.core.quic.events import Closed, StreamOpened, StreamReady
+from tests.lab.link import Link
+
+AT_ONCE = 32
+
+
+def answer_to(request):
+    return request * (8 if request[-1] % 2 else 625)  # 64 or 5,000 bytes
+
+
+def run_streams(link, total):
+    """Return how many streams were answered. When there is news, one in five times, one is cancelled."""
+    connection, asked, requests, answered, opened = link.connect(), {}, {}, 0, 0
+    while opened < total or asked:
+        while opened < total and len(asked) < AT_ONCE and connection.is_free:
+            stream, request = connection.open_stream(), link.random.randbytes(8)
+            stream.write(request)
+            stream.finish()
+            asked[stream], opened = request, opened + 1
+        events = link.step()
+        if events and asked and link.random.random() < 0.2:
+            cancelled = link.random.choice(list(asked))
+            cancelled.abort()
+            del asked[cancelled]
+        for event in events:
+            assert not isinstance(event, Closed), event.reason
+            if isinstance(event, StreamOpened):
+                requests[event.stream] = None
+            if not isinstance(event, StreamOpened | StreamReady):
+                continue
+            if (stream := event.stream) in requests and (stream.ended or stream.read_fault):
+                del requests[stream]
+                if stream.ended:
+                    stream.write(answer_to(stream.read()))
+                    stream.close()
+                stream.abort()
+            elif stream in asked and stream.ended:
+                assert stream.read() == answer_to(asked.pop(stream))
+                stream.close()
+                answered += 1
+        assert link.now.mono < 600, "the streams have stalled"
+    return answered
+
+
+@pytest.mark.scaled
+@pytest.mark.parametrize("disorder", [False, True])
+@pytest.mark.parametrize("loss", [0, 0.01, 0.02, 0.05, 0.1])
+def test_every_stream_that_is_not_cancelled_is_answered(loss, disorder, scale):
+    for seed in range(scale(2, 12)):
+        link = Link(seed, loss=loss, jitter_s=0.01 * disorder, duplicates=0.05 * disorder)
+        assert run_streams(link, 3000) > 1000
