@@ -89,7 +89,6 @@ class QuicDriver:
             await self._alarm.wait()
             self.flush()
 
-
     async def keep_flushing(self) -> None:
         while True:
             await (anyio.lowlevel.checkpoint() if self.machine.has_work else self._asked.wait())

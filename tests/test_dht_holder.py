@@ -1,0 +1,252 @@
+"""The DHT machine facing requests and replies that other nodes control."""
+
+import cbor2
+import pytest
+from attrs import evolve
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from a2al import Identity, Listing
+from a2al.core import Commit, Malformed, SearchEnded, Send, cbor, node_id
+from a2al.core.dht import holder, payloads
+from a2al.core.dht import messages as m
+from a2al.core.identity.hashes import sha256
+from tests.lab.dht import PUBLIC, Bench
+from tests.vectors import DHT
+
+ELSEWHERE = ("203.0.113.5", 4121)
+KEY = payloads.capability_key("demo.x")
+
+
+@pytest.fixture
+def bench():
+    return Bench()
+
+
+def listing(bench, **options):
+    signer = bench.signer()
+    return bench.record(signer, 0x10, payloads.encode_listing(Listing(signer.aid, "demo.x")), **options)
+
+
+def note(bench, sender, recipient, text):
+    return bench.record(sender, 0x80, cbor2.dumps({1: bytes(recipient.aid), 2: bytes(sender.aid), 4: text}))
+
+
+def test_a_contact_enters_or_moves_only_by_answering_at_its_address(bench):
+    friend = bench.signer()
+    bench.tell(m.Ping(friend.aid), ELSEWHERE, signer=friend)
+    assert bench.dht.contacts == []
+    bench.befriend(friend, PUBLIC)
+    bench.tell(m.Ping(friend.aid), ELSEWHERE, signer=friend)  # as a replay would
+    bench.wait(3)
+    assert [contact.address for contact in bench.dht._table.closest(KEY, 9, failing_too=True)] == [PUBLIC]
+    bench.befriend(friend, ELSEWHERE)
+    assert bench.dht.contacts == [m.Contact(friend.aid, ELSEWHERE)]
+
+
+@pytest.mark.parametrize("forgery", [None, "source", "signer", "record"])
+def test_a_reply_counts_only_from_the_node_that_was_asked(bench, forgery):
+    friend, record = bench.signer(), listing(bench)
+    bench.befriend(friend, PUBLIC)
+    bench.dht.search(KEY, 0x10, bench.now)
+    [question] = [message for message, _ in bench.sent() if isinstance(message.body, m.FindValue)]
+    offered = evolve(record, aid=friend.aid) if forgery == "record" else record
+    bench.tell(
+        m.Values((), PUBLIC, (offered,)),
+        ELSEWHERE if forgery == "source" else PUBLIC,
+        signer=bench.signer() if forgery == "signer" else friend,
+        transaction=question.transaction,
+        features=m.Features.PAGING,
+    )
+    bench.wait(3)
+    [ended] = [output for output in bench.others if isinstance(output, SearchEnded)]
+    assert [sighting.verified.record for sighting in ended.sightings] == ([] if forgery else [record])
+
+
+@pytest.mark.parametrize(("informant", "follows_private"), [(PUBLIC, False), (("10.0.0.9", 1), True)])
+def test_a_public_peer_cannot_send_us_inwards(informant, follows_private):
+    for host in [
+        "127.0.0.1",
+        "10.1.1.1",
+        "100.64.0.1",
+        "fd00::1",
+        "::1",
+        "169.254.1.1",
+        "224.0.0.1",
+        "0.0.0.0",
+    ]:
+        bench = Bench()
+        friend = bench.signer()
+        [question] = [message for message, _ in bench.befriend(friend, informant)]
+        contacts = tuple(m.Contact(bench.signer().aid, address) for address in [(host, 9), ELSEWHERE])
+        sends = bench.tell(
+            m.Nodes(contacts, PUBLIC), informant, signer=friend, transaction=question.transaction
+        )
+        followed = follows_private and not host.startswith(("169.", "224.", "0."))
+        assert {address for _, address in sends} == {ELSEWHERE} | ({(host, 9)} if followed else set())
+
+
+def test_a_store_is_acknowledged_only_through_its_commit(bench):
+    bench.dht.handle_datagram(
+        m.encode_message(bench.asker.key, bytes(20), m.Store(KEY, listing(bench))), PUBLIC, bench.now
+    )
+    outputs = bench.dht.drain(bench.now)
+    assert [o.reply.body for o in outputs if isinstance(o, Commit) and o.held] == [m.Stored(True)]
+    assert not any(isinstance(o, Send) and isinstance(o.body, m.Stored) for o in outputs)
+
+
+def test_one_address_cannot_push_out_the_listings_of_others(bench):
+    honest = [listing(bench, age_s=100) for _ in range(5)]
+    for number, record in enumerate(honest):
+        assert bench.ask(m.Store(KEY, record), (f"203.0.113.{number + 1}", 1)).stored
+    for _ in range(300):
+        bench.ask(m.Store(KEY, listing(bench)))
+    held = bench.held(KEY)
+    assert len(held) == 256
+    assert set(honest) < set(held)
+
+
+def test_one_address_cannot_fill_the_whole_store(bench, monkeypatch):
+    monkeypatch.setattr(holder, "RECORDS_MAX", 20)
+    assert bench.ask(m.Store(KEY, honest := listing(bench)), ELSEWHERE).stored
+    for signer in (bench.signer() for _ in range(40)):
+        bench.ask(m.Store(node_id(signer.aid), bench.record(signer, 3, b"x")))
+    assert bench.dht.records_held == 20
+    assert bench.held(KEY) == [honest]
+
+
+def test_the_largest_record_is_returned_over_ipv6_and_a_larger_one_is_refused(bench):
+    signer, ipv6 = bench.signer(), ("2001:db8::1", 4121)
+    key, spare = node_id(signer.aid), 1029 - len(bench.record(signer, 3, bytes(300)).encode())
+    assert not bench.ask(m.Store(key, bench.record(signer, 3, bytes(301 + spare)))).stored
+    for type in (3, 4):
+        assert bench.ask(m.Store(key, bench.record(signer, type, bytes(300 + spare)))).stored
+    page = bench.ask(m.FindValue(key), ipv6, features=m.Features.PAGING)
+    assert (len(page.records), bool(page.cursor), page.seen_as) == (1, True, ipv6)
+
+
+def test_records_go_when_they_expire_or_after_eight_days(bench):
+    brief, lasting = listing(bench, ttl_s=100), listing(bench, ttl_s=2**32 - 1)
+    for record in (brief, lasting):
+        bench.ask(m.Store(KEY, record))
+    bench.wait(1, wall=101)
+    assert bench.held(KEY) == [lasting]
+    for _ in range(30):
+        bench.wait(20, wall=24_000)
+    assert bench.dht.records_held == 0
+
+
+def test_a_subscriber_is_pushed_the_next_record_and_may_renew(bench):
+    sender, recipient = bench.signer(), bench.signer()
+    key = node_id(recipient.aid)
+
+    def pushes(text):
+        sends = bench.tell(m.Store(key, note(bench, sender, recipient, text)))
+        return [
+            message for message, address in sends if isinstance(message.body, m.Push) and address == ELSEWHERE
+        ]
+
+    bench.ask(m.FindValue(key, 0x80, subscribe=True), ELSEWHERE)
+    [push] = pushes(b"1")
+    assert push.body == m.Push(key, note(bench, sender, recipient, b"1"))
+    bench.tell(m.Pushed(key, bytes(32), renew=True), ELSEWHERE, transaction=push.transaction)
+    assert len(pushes(b"2")) == 1
+    assert pushes(b"3") == []
+    bench.ask(m.FindValue(key, 0x80, subscribe=True), ELSEWHERE)
+    bench.wait(61)
+    assert pushes(b"4") == []
+
+
+def test_an_owner_is_told_of_its_waiting_notes(bench):
+    sender, recipient = bench.signer(), bench.signer()
+    key, waiting = node_id(recipient.aid), note(bench, sender, recipient, b"hello")
+    assert bench.ask(m.Push(key, waiting)) == m.Pushed(key, sha256(waiting.payload))
+    reply = bench.ask(m.Store(key, bench.record(recipient, 1, payloads.encode_location([PUBLIC]))))
+    assert reply.hints == (m.Hint(0x80, 1, (sha256(waiting.payload),)),)
+
+
+def test_a_note_in_anothers_name_is_refused_however_it_comes(bench):
+    forger, victim, recipient = bench.signer(), bench.signer(), bench.signer()
+    key = node_id(recipient.aid)
+    inside = bench.record(forger, 0x80, note(bench, victim, recipient, b"x").payload)
+    outside = note(bench, evolve(forger, aid=victim.aid), recipient, b"x")
+    for record in (inside, outside):
+        assert bench.ask(m.Push(key, record)) is None
+        assert not bench.ask(m.Store(key, record)).stored
+    assert bench.held(key) == []
+
+
+def test_anothers_proof_does_not_raise_a_records_rank():
+    borrowed = Identity.generate()
+    bench = Bench(borrowed.issued_at)
+    signer = bench.signer()
+    key, old, new = node_id(signer.aid), *(bench.record(signer, 3, b"x", seq=seq) for seq in (1, 2))
+    bench.ask(m.Store(key, new))
+    bench.ask(m.Store(key, evolve(old, proof=borrowed._signer.proof)))
+    assert bench.held(key) == [new]
+
+
+def test_a_probe_is_echoed_only_to_its_own_public_ip_and_three_times(bench):
+    def echoes(address, source=PUBLIC):
+        sends = bench.tell(m.Probe(bytes(8), address), source)
+        return [to for message, to in sends if message.body == m.Echo(bytes(8))]
+
+    assert echoes(ELSEWHERE) == echoes(("10.0.0.1", 5), ("10.0.0.1", 5)) == []
+    assert [echoes((PUBLIC[0], 7)) for _ in range(4)] == [[(PUBLIC[0], 7)]] * 3 + [[]]
+
+
+def test_replies_to_an_unproven_address_are_rationed(bench):
+    def replies(source):
+        return sum(isinstance(message.body, m.Nodes) for message, _ in bench.tell(m.FindNode(KEY), source))
+
+    assert sum(replies((PUBLIC[0], port)) for port in range(1, 400)) == 200
+    assert replies(ELSEWHERE) == 1
+
+
+def test_our_published_address_follows_the_majority(bench):
+    def vote(number, seen_as):
+        address, friend = (f"203.0.113.{number}", 1), bench.signer()
+        bench.dht.greet([address], bench.now)
+        [ping] = [message for message, to in bench.sent() if to == address]
+        bench.tell(m.Pong(friend.aid, seen_as), address, signer=friend, transaction=ping.transaction)
+        return bench.dht.endpoints
+
+    bench.dht.handle_local_addresses([("192.168.1.2", 4121)], bench.now)
+    assert bench.dht.endpoints == [("192.168.1.2", 4121)]
+    assert vote(1, PUBLIC) == vote(2, ("127.0.0.1", 1)) == vote(3, ("192.0.2.1", 1)) == [PUBLIC]
+    assert vote(4, ("192.0.2.1", 1)) == [("192.0.2.1", 1)]
+
+
+@pytest.mark.parametrize(
+    "data", ["0102", "a201010102", "c24101", "81" * 50 + "01", "9f01ff", "a1f501", "5b" + "ff" * 8]
+)
+def test_odd_cbor_is_refused(data):
+    with pytest.raises(Malformed):
+        cbor.Fields.decode(bytes.fromhex(data))
+
+
+ANY_CBOR = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers(-1, 2**64 - 1)
+    | st.floats()
+    | st.binary(max_size=33)
+    | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.integers(0, 9), inner, max_size=3),
+    max_leaves=5,
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=400)
+@given(st.sampled_from(DHT["datagrams"]), st.integers(1, 4), st.integers(0, 9), ANY_CBOR)
+def test_a_signed_message_with_any_field_changed_does_no_harm(case, outer, inner, value):
+    bench, envelope = Bench(1798219556), cbor2.loads(bytes.fromhex(case["datagram"]))
+    body = envelope[2]
+    nested = body.get(outer)
+    nested = nested[0] if isinstance(nested, list) and nested else nested
+    (nested if isinstance(nested, dict) and inner else body)[inner if isinstance(nested, dict) else outer] = (
+        value
+    )
+    signature = bench.asker.key.sign(b"a2al-msg\0" + cbor.encode(envelope[1]) + cbor.encode(body))
+    bench.feed(cbor.encode({**envelope, 3: bench.asker.key.public, 4: signature}))
+    assert bench.ask(m.Ping(bench.asker.aid)) == m.Pong(bench.node.aid, PUBLIC)

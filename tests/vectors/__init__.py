@@ -1,0 +1,15 @@
+"""Bytes captured from a2ald 0.3.5, with throwaway keys."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+IDENTITY, DHT, CONNECTIONS = (
+    json.loads(Path(__file__).with_name(f"{name}.json").read_text(encoding="utf-8"))
+    for name in ("identity", "dht", "connections")
+)
+
+
+def each(cases):
+    return pytest.mark.parametrize("case", cases, ids=[case.get("name") or case["about"] for case in cases])
