@@ -6,7 +6,7 @@ from copy import copy
 import anyio
 from attrs import Factory, define
 
-from a2al._errors import PeerUnreachable
+from a2al._errors import NodeClosed, PeerUnreachable
 from a2al._net.channel import Channel
 from a2al._net.dht import DhtDriver
 from a2al._net.dialler import Dialler
@@ -140,6 +140,9 @@ class Pool:
         except A2ALError as error:
             logger.info("%s", error)
             dialling.error = error
+        except anyio.get_cancelled_exc_class():
+            dialling.error = NodeClosed(f"The node closed while it was dialling {peer}.")
+            raise
         finally:
             dialling.done, pair.dialling = True, None
             for connection in pair.connections:

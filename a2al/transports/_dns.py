@@ -31,6 +31,7 @@ async def resolve_txt(name: str, nameservers: Sequence[Address]) -> list[str]:
 
 
 async def _query(name: str, kind: str, nameservers: Sequence[Address]) -> list[Any]:
+    import dns.asyncbackend
     import dns.asyncresolver
     import dns.exception
     import dns.nameserver
@@ -39,6 +40,10 @@ async def _query(name: str, kind: str, nameservers: Sequence[Address]) -> list[A
         resolver = dns.asyncresolver.Resolver(configure=not nameservers)
         if nameservers:
             resolver.nameservers = [dns.nameserver.Do53Nameserver(*server) for server in nameservers]
-        return list(await resolver.resolve(name, kind, lifetime=TIMEOUT_S, raise_on_no_answer=False))
+        # The default backend is whichever event loop the process used first.
+        backend = dns.asyncbackend.get_backend(dns.asyncbackend.sniff())
+        return list(
+            await resolver.resolve(name, kind, lifetime=TIMEOUT_S, raise_on_no_answer=False, backend=backend)
+        )
     except dns.exception.DNSException as error:
         raise OSError(f"the lookup of {name} failed: {error}") from error

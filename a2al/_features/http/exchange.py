@@ -42,7 +42,7 @@ class Exchange:
             head = h11.Request(method=request.method, target=request.url.raw_path, headers=headers)
             self._pieces = [self._parser.send(head)]
             if isinstance(request.stream, httpx2.ByteStream):
-                self._pieces += [*self._frame(request.content), self._parser.send(h11.EndOfMessage())]
+                self._pieces += [*self._frame(request.read()), self._parser.send(h11.EndOfMessage())]
                 self._sent = True
         except h11.LocalProtocolError as error:
             raise ValueError(f"The request is not valid HTTP: {error}") from error

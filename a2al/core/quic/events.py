@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 @final
 @frozen
 class Transmit:
+    """Send these datagrams."""
+
     datagrams: list[bytes] = field(repr=False)
     address: Address
 
@@ -48,6 +50,8 @@ class Freed:
 @final
 @frozen
 class StreamOpened:
+    """The peer has opened a stream, whose first bytes may be there to read."""
+
     connection: "Connection"
     stream: Stream
 
@@ -64,6 +68,8 @@ class StreamReady:
 @final
 @frozen
 class Closed:
+    """The connection is over, and so is every stream on it."""
+
     connection: "Connection"
     reason: str
 
