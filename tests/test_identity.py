@@ -8,6 +8,7 @@ from a2al import AID, Identity, InvalidIdentity, MasterKey, WalletRequest
 from a2al.core import Signer, node_id
 from a2al.core.identity import files, wallets
 from a2al.core.identity.authority import Authority
+from a2al.core.identity.keys import is_signed
 from a2al.core.identity.proof import Grant, read_proof
 from tests.vectors import IDENTITY, each
 
@@ -69,8 +70,6 @@ def test_a2alds_node_key_and_agents_give_their_aids():
 
 
 def test_a_small_order_key_signs_nothing():
-    from a2al.core.identity.keys import is_signed
-
     identity_point = (1).to_bytes(32, "little")
     assert not is_signed(identity_point, b"anything", identity_point + bytes(32))
 

@@ -57,6 +57,7 @@ class Aioquic:
         self._options |= {"certificate": certificate, "private_key": key}
         self.quic = self.closed = None
         self.secured = False
+        self.other_datagrams = []
         self.received, self.ended, self.resets, self.stops = defaultdict(bytes), set(), {}, {}
 
     def __enter__(self):
@@ -105,6 +106,7 @@ class Aioquic:
             while True:
                 datagram, source = self._socket.recvfrom(65535)
                 if not datagram[0] & 0x40:
+                    self.other_datagrams.append(datagram)
                     continue
                 if self.quic is None:
                     first_id = pull_quic_header(Buffer(data=datagram), 8).destination_cid

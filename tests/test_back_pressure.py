@@ -1,0 +1,113 @@
+"""Memory, while readers stall and while calls pile up. Linux only, since it reads /proc."""
+
+import gc
+import hashlib
+
+import anyio
+import pytest
+
+from tests.lab.agents import local_node, pair, served_process
+from tests.lab.process import resident_mb
+from tests.lab.served import pieces
+
+GROWTH_MAX_MB = 32
+
+
+def digest_of(size):
+    digest = hashlib.sha256()
+    for piece in pieces(size):
+        digest.update(piece)
+    return digest.hexdigest()
+
+
+async def keep_calling(alice, peer, seconds, pids):
+    """Make other calls for this long, and at least 300. Return each process's largest size meanwhile."""
+    deadline, calls, peaks = anyio.current_time() + seconds, 0, [0] * len(pids)
+    while calls < 300 or anyio.current_time() < deadline:
+        assert (await alice.fetch(peer, "/", timeout=10)).content == b"ok"
+        calls, peaks = calls + 1, [max(peak, resident_mb(pid)) for peak, pid in zip(peaks, pids, strict=True)]
+    return peaks
+
+
+@pytest.mark.anyio
+@pytest.mark.scaled
+@pytest.mark.sealed
+@pytest.mark.parametrize("stalled", ["download", "upload"])
+async def test_a_stalled_reader_holds_memory_and_nothing_else(stalled, anyio_backend, scale, tmp_path):
+    async def download():
+        async with client.stream("GET", f"a2al://{bob}/bytes/{size}") as response:
+            await resume.wait()
+            digest = hashlib.sha256()
+            async for piece in response.aiter_raw():
+                digest.update(piece)
+        digests.append(digest.hexdigest())
+
+    async def upload():
+        async def body():
+            for piece in pieces(size):
+                yield piece
+
+        digests.append((await client.post(f"a2al://{bob}/hold", content=body())).text)
+
+    size, digests, resume = scale(100, 500) * 10**6, [], anyio.Event()
+    async with (
+        served_process(anyio_backend, tmp_path) as (process, address, bob),
+        local_node(bootstrap=address) as node,
+    ):
+        alice, pids = await node.agent("alice"), ["self", process.pid]
+        idle = await keep_calling(alice, bob, 0, pids)
+        async with alice.http_client(timeout=None) as client, anyio.create_task_group() as group:
+            group.start_soon({"download": download, "upload": upload}[stalled])
+            peaks = await keep_calling(alice, bob, scale(1, 60), pids)
+            assert digests == []
+            resume.set()
+            await alice.fetch(bob, "/release")
+        growth = [peaks[0] - idle[0], resident_mb(process.pid, "VmHWM") - idle[1]]
+    print(f"caller and server grew by {growth[0]:.1f} and {growth[1]:.1f} MB")
+    assert max(growth) < GROWTH_MAX_MB
+    assert digests == [digest_of(size)]
+
+
+@pytest.mark.anyio
+@pytest.mark.scaled
+@pytest.mark.sealed
+async def test_calls_on_one_connection_leave_memory_flat(anyio_backend, scale, tmp_path):
+    async def call(count):
+        for _ in range(count):
+            await alice.fetch(bob, "/")
+
+    async def weigh_after(count):
+        async with anyio.create_task_group() as group:
+            for _ in range(10):
+                group.start_soon(call, count // 10)
+        gc.collect()
+        return resident_mb(), resident_mb(process.pid), len(gc.get_objects())
+
+    async with (
+        served_process(anyio_backend, tmp_path) as (process, address, bob),
+        local_node(bootstrap=address) as node,
+    ):
+        alice = await node.agent("alice")
+        before, after = await weigh_after(2000), await weigh_after(scale(5000, 50_000))
+        assert len((await node.status()).connections) == 1
+    caller_mb, server_mb, objects = (new - old for old, new in zip(before, after, strict=True))
+    print(f"caller and server grew by {caller_mb:.1f} and {server_mb:.1f} MB")
+    assert max(caller_mb, server_mb) < 3
+    assert objects < 1000
+
+
+async def test_between_our_nodes_an_unread_stream_never_holds_up_another(network):
+    async def pour(stream):
+        for piece in pieces(8_000_000):
+            await stream.send(piece)
+
+    async def digest(stream):
+        return hashlib.sha256(b"".join([piece async for piece in stream])).hexdigest()
+
+    async with pair(network, None) as (alice, bob):
+        await bob.serve_streams(pour)
+        streams = [await alice.connect(bob.aid) for _ in range(3)]
+        for stream in reversed(streams):
+            await anyio.sleep(120)
+            async with stream:
+                assert await digest(stream) == digest_of(8_000_000)

@@ -1,0 +1,218 @@
+"""Opening and closing a node, and its data folder."""
+
+import asyncio
+import gc
+import os
+import sqlite3
+import stat
+import threading
+import weakref
+from contextlib import closing
+
+import anyio
+import pytest
+import trio
+
+import a2al
+from a2al._store import database
+from tests.lab.agents import local_node, open_agent, pair, served_process
+
+
+def resources(backend):
+    if backend == "asyncio":
+        tasks = len(asyncio.all_tasks())
+    else:
+        tasks = trio.lowlevel.current_statistics().tasks_living
+    return tasks, set(threading.enumerate()), len(os.listdir("/dev/fd"))
+
+
+async def open_and_close(backend, folder, times):
+    async with local_node() as seed:
+        bob, remains = await open_agent(seed), []
+        before = resources(backend)
+        for _ in range(times):
+            async with local_node(folder, bootstrap=seed.address) as node:
+                alice = await open_agent(node, "alice")
+                await alice.fetch(bob.aid, "/")
+                async with alice.tunnel(bob.aid):
+                    remains.append(weakref.ref(node._wiring.quic))
+        del node, alice
+        await bob.stop_serving()
+        tasks, threads, descriptors = resources(backend)
+    gc.collect()
+    assert (tasks, descriptors) == (before[0], before[2])
+    assert threads <= before[1]
+    return sum(remain() is not None for remain in remains)
+
+
+@pytest.mark.anyio
+async def test_twenty_openings_leak_nothing(anyio_backend, tmp_path):
+    assert await open_and_close(anyio_backend, tmp_path, 20) == 0
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_node_runs_in_a_worker_thread(backend, tmp_path):
+    results = []
+    thread = threading.Thread(
+        target=lambda: results.append(anyio.run(open_and_close, backend, tmp_path, 20, backend=backend))
+    )
+    thread.start()
+    thread.join()
+    assert results == [0]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("error", [KeyError("mine"), SystemExit(3)], ids=repr)
+async def test_the_bodys_exception_comes_out_as_itself(error, tmp_path):
+    with pytest.raises(type(error)) as caught:
+        async with local_node(tmp_path), pair():
+            raise error
+    assert caught.value is error
+
+
+def test_asyncios_own_cancellation_closes_the_node(tmp_path):
+    async def live():
+        async with local_node(tmp_path) as node:
+            await open_agent(node)
+            await asyncio.Event().wait()
+
+    async def main():
+        threads = threading.active_count()
+        for step in range(40):  # from before the node has opened until after
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(live(), step * 0.0007)
+            assert (len(asyncio.all_tasks()), threading.active_count()) == (1, threads)
+        async with local_node(tmp_path) as node:
+            return await node.agent("bob")
+
+    assert asyncio.run(main()).name == "bob"
+
+
+async def test_calls_that_outlast_their_node_end_with_an_error(network):
+    async def outlast(call, *arguments):
+        with pytest.raises(a2al.A2ALError) as caught:
+            await call(*arguments)
+        errors.append(type(caught.value))
+
+    errors, node = [], network.node()
+    with pytest.raises(a2al.NodeClosed):
+        await node.agent("early")
+    async with network.node() as far, anyio.create_task_group() as group, node:
+        alice, bob = await node.agent("alice"), await open_agent(far)
+        stream = await alice.connect(bob.aid)
+        network.loss = 1
+        group.start_soon(outlast, alice.fetch, a2al.Identity.generate().aid, "/")
+        group.start_soon(outlast, alice.discover, "x.y")
+        group.start_soon(outlast, alice.wait_for, bob.aid)
+        group.start_soon(outlast, stream.receive)
+        await anyio.sleep(0.1)
+    assert sorted(errors, key=str) == [a2al.ConnectionLost] + [a2al.NodeClosed] * 3
+    for call in (
+        alice.advertise("x.y"),
+        alice.access.allow(bob.aid),
+        alice.serve_streams(print),
+        node.status(),
+    ):
+        with pytest.raises(a2al.NodeClosed):
+            await call
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"bootstrap": "seed.example"}, "not host:port"),
+        ({"bootstrap": ["::1:4121"]}, r"\[2001:db8::7\]:4121"),
+        ({"bootstrap": "0.0.0.0:4121"}, "real host and port"),
+        ({"listen": "4121"}, "not host:port"),
+        ({"listen": ":70000"}, "not host:port"),
+        ({"announce": "192.0.2.1:0"}, "real host and port"),
+        ({"data_dir": ""}, "empty"),
+    ],
+)
+def test_bad_options_are_refused_at_once(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        a2al.Node(**options)
+
+
+@pytest.mark.anyio
+async def test_the_last_port_is_taken_again_if_it_is_free(tmp_path):
+    async with local_node(tmp_path) as node:
+        address = node.address
+    async with local_node(tmp_path) as node:
+        assert node.address == address
+    async with local_node(listen=address), local_node(tmp_path) as node:
+        assert node.address != address
+        with pytest.raises(OSError, match=f"Cannot listen on {address}"):
+            async with local_node(listen=address):
+                pass
+
+
+@pytest.mark.anyio
+async def test_a_folder_has_one_node_and_is_private(anyio_backend, tmp_path):
+    async def refused():
+        with pytest.raises(a2al.DataDirInUse):
+            async with local_node(folder):
+                pass
+
+    folder = tmp_path / "new" / "data"
+    async with served_process(anyio_backend, folder):
+        await refused()
+    async with local_node(folder) as node:
+        await refused()
+        await node.agent("still works")
+        modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in [folder, *folder.rglob("*")]}
+        assert len(await node.agents()) == 2
+    assert modes.pop("data") == modes.pop("master-keys") == 0o700
+    assert set(modes.values()) == {0o600}
+    assert "node.db-wal" in modes
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("kind", "cause"), [("newer", "Upgrade"), ("foreign", "another program"), ("junk", "not a database")]
+)
+async def test_a_file_that_we_cannot_use_is_refused_and_untouched(kind, cause, tmp_path):
+    path = tmp_path / "node.db"
+    if kind == "newer":
+        async with local_node(tmp_path):
+            pass
+    with closing(sqlite3.connect(path)) as db:
+        db.execute("PRAGMA user_version = 99" if kind == "newer" else "CREATE TABLE theirs (x)")
+    if kind == "junk":
+        path.write_bytes(b"junk" * 1000)
+    before = path.read_bytes()
+    with pytest.raises(a2al.StorageFailed, match=cause):
+        async with local_node(tmp_path):
+            pass
+    assert (path.read_bytes(), list(tmp_path.iterdir())) == (before, [path])
+
+
+@pytest.mark.anyio
+async def test_a_migration_keeps_the_data_and_a_failed_one_changes_nothing(tmp_path, monkeypatch):
+    async with local_node(tmp_path) as node:
+        aid = (await node.agent("bob")).aid
+    steps = database.MIGRATIONS
+    monkeypatch.setattr(database, "MIGRATIONS", [*steps, "DELETE FROM agents; NOT SQL"])
+    with pytest.raises(a2al.StorageFailed):
+        async with local_node(tmp_path):
+            pass
+    monkeypatch.setattr(database, "MIGRATIONS", [*steps, "CREATE TABLE more (x)"])
+    for _ in range(2):
+        async with local_node(tmp_path) as node:
+            assert [agent.aid for agent in await node.agents()] == [aid]
+
+
+async def test_a_full_disk_is_an_error_and_nothing_is_acknowledged(network, tmp_path):
+    async with network.node(tmp_path) as node, network.node() as other:
+        bob, store = await node.agent("bob"), node._wiring.store
+        alice = await other.agent("alice")
+        await store.run(lambda db: db.execute("PRAGMA query_only = ON"))
+        with pytest.raises(a2al.StorageFailed):
+            await bob.access.allow(a2al.ANYONE)
+        assert not (await bob.access.rules()).anyone
+        network.trace = []
+        await alice.advertise("demo.unsaved")
+        assert [line for line in network.trace if "Published" in line][-1].endswith("holders=0)")
+        await store.run(lambda db: db.execute("PRAGMA query_only = OFF"))
+    async with network.node(tmp_path) as node:
+        assert len(await (await node.agent("bob")).discover("demo.unsaved")) == 1
