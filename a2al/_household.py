@@ -72,6 +72,7 @@ class Household:
         async def stop(service: Service) -> None:
             await service.stop(patience_s=STOP_PATIENCE_S if gently else 0)
 
+        self._wiring.tasks.closing = True
         async with anyio.create_task_group() as group:
             for agent in self.agents.values():
                 group.start_soon(stop, agent._parts.service)

@@ -1,8 +1,8 @@
 """Owning background tasks, and waking them."""
 
 import math
-from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, TypeVarTuple
 
 import anyio
@@ -19,6 +19,7 @@ class Tasks:
 
     def __init__(self, group: TaskGroup) -> None:
         self._group = group
+        self.closing = False  # set by an owner that has begun to wind its tasks down
         self.closed = False
 
     def check_open(self) -> None:
@@ -47,6 +48,20 @@ async def open_tasks() -> AsyncIterator[Tasks]:
             group.cancel_scope.cancel()
     if failure is not None:
         raise failure
+
+
+@contextmanager
+def users_code() -> Iterator[None]:
+    """Make a cancellation that is not ours an ordinary error.
+
+    On asyncio, `task.cancel(); await task` raises one. Let out of a task, it would end the whole node.
+    """
+    try:
+        yield
+    except anyio.get_cancelled_exc_class() as error:
+        if anyio.current_effective_deadline() == -math.inf:
+            raise
+        raise RuntimeError("A cancellation escaped, probably from awaiting a cancelled task.") from error
 
 
 class Signal:

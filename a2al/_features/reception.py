@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable, Mapping
+from contextvars import copy_context
 
 from a2al._errors import ConnectionLost
 from a2al._net.channel import Channel
@@ -37,6 +38,8 @@ class Reception:
         self._authority = authority
         self._tasks = tasks
         self._system = system
+        # Any task may be the one to meet a new stream, and its context variables are not the handler's.
+        self._context = copy_context()
         quic.on(Greeted, self._handle_greeting)
         quic.on(StreamOpened, self._handle_stream)
 
@@ -54,7 +57,9 @@ class Reception:
             event.connection.close(str(error))
             return
         if not self._tasks.closed:
-            self._tasks.start(self._run, Channel(self._quic, event.connection, event.stream))
+            self._context.copy().run(
+                self._tasks.start, self._run, Channel(self._quic, event.connection, event.stream)
+            )
 
     async def _run(self, channel: Channel) -> None:
         try:
@@ -64,6 +69,8 @@ class Reception:
             channel.close()
         except (ConnectionLost, Malformed, TimeoutError) as error:
             logger.debug("A stream from %s ended early: %r", channel.peer, error)
+        except Exception:  # a fault of ours that a peer can reach must cost no more than that stream
+            logger.exception("A stream from %s failed", channel.peer)
         finally:
             channel.abort()  # unless it was closed
 

@@ -1,8 +1,8 @@
 """One agent's service: putting it in place, and admitting each stream to it."""
 
 import logging
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from a2al._features.reception import OPENING_TIMEOUT_S, Handler
 from a2al._features.resident import Resident
 from a2al._features.streams import PeerStream, bridge
 from a2al._net.channel import Channel
-from a2al._tasks import Signal, Tasks
+from a2al._tasks import Signal, Tasks, users_code
 from a2al.core.access import Guesses, Verdict, decide
 from a2al.core.addresses import origin
 from a2al.core.quic import control
@@ -91,19 +91,29 @@ class Service:
         """Admit no more, let open streams end for a moment, cut the rest, and end the app's lifespan."""
         self._handler, lifespan, self._lifespan = None, self._lifespan, None
         streams = dict(self._admitted)
-        try:
-            with anyio.move_on_after(patience_s):
-                while not streams.keys().isdisjoint(self._admitted):
-                    await self._stream_ended.wait()
-        finally:
-            for channel, (_, scope) in streams.items():
-                channel.abort(Code.NOT_SERVING)
-                scope.cancel()
+        async with AsyncExitStack() as steps:  # each runs, in the reverse order, even if we are cancelled
             if lifespan:
-                await lifespan.stop()
+                steps.push_async_callback(lifespan.stop)
+            steps.push_async_callback(self._cancel, streams)
+            with anyio.move_on_after(patience_s):
+                await self._ended(streams)
+
+    async def _cancel(self, streams: Mapping[Channel, tuple[bytes, anyio.CancelScope]]) -> None:
+        for channel, (_, scope) in streams.items():
+            if channel in self._admitted:
+                _cut(channel, Code.NOT_SERVING)
+                scope.cancel()
+        with anyio.move_on_after(STOP_PATIENCE_S):
+            await self._ended(streams)
+
+    async def _ended(self, streams: Collection[Channel]) -> None:
+        while not self._admitted.keys().isdisjoint(streams):
+            await self._stream_ended.wait()
 
     def _check_vacant(self, service: object, what: str) -> None:
         self._resident.check_present()
+        if self._tasks.closing:
+            raise NodeClosed("The node is closing, so it takes no new service.")
         if not callable(service):
             raise TypeError(f"{what} must be callable, and {type(service).__name__} is not.")
         if self._handler or self._lifespan:
@@ -149,7 +159,7 @@ class Service:
     async def _run(self, channel: Channel, token: bytes) -> None:
         assert self._handler is not None
         try:
-            with anyio.CancelScope() as scope:
+            with anyio.CancelScope() as scope, users_code():
                 self._admitted[channel] = token, scope
                 await self._handler(channel)
         except Exception as error:  # a handler's failure ends its stream and nothing else
@@ -165,4 +175,10 @@ class Service:
     def _cut_those_now_denied(self) -> None:
         for channel, (token, _) in list(self._admitted.items()):
             if decide(self._rulebook.policy, channel.peer, token, serving=True) is Verdict.DENIED:
-                channel.abort(Code.DENIED)
+                _cut(channel, Code.DENIED)
+
+
+def _cut(channel: Channel, code: Code) -> None:
+    """A response that has all left is spared, though its app may still be at work."""
+    if channel.stream.unsent or not channel.stream.closed:
+        channel.cut(code)

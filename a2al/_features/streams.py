@@ -1,6 +1,5 @@
 """Raw streams as users see them, and joining one to a TCP connection."""
 
-from contextlib import suppress
 from types import TracebackType
 from typing import final
 
@@ -93,31 +92,39 @@ class PeerStream(ByteStream):
 
 async def bridge(channel: Channel, tcp: TcpSocket) -> None:
     """Carry bytes both ways until both have ended. A half-close passes, and so does a cut, as a reset."""
+    stream, delivered = channel.stream, False
 
     async def outward() -> None:
-        # If the peer reads no more, what it has sent still counts, so a cut is left for `inward` to meet.
-        with suppress(ConnectionLost):
-            try:
-                while data := await tcp.receive():
-                    channel.write(data)
-                    await channel.drain()
-            except OSError:
-                channel.abort()
+        try:
+            while data := await tcp.receive():
+                channel.write(data)
+                await channel.drain()
             channel.finish()
-            channel.notify()
+        except ConnectionLost:
+            pass  # the peer reads no more, but what it has sent still counts
+        except OSError:
+            channel.abort()
+        channel.notify()
 
     async def inward() -> None:
-        while data := await channel.receive():
-            await tcp.send(data)
-        tcp.send_eof()
+        nonlocal delivered
+        try:
+            while data := await channel.receive():
+                await tcp.send(data)
+            tcp.send_eof()
+            delivered = True
+        except (ConnectionLost, OSError):
+            channel.abort()
+        channel.notify()
 
     try:
-        with suppress(ConnectionLost, OSError), tcp:
-            async with open_tasks() as tasks:
-                tasks.start(outward)
-                await inward()
-                while not channel.stream.finishing and not channel.stream.write_fault:
-                    await channel.changed()
+        async with open_tasks() as tasks:
+            tasks.start(outward)
+            tasks.start(inward)
+            while not (stream.read_fault or (delivered and (stream.finishing or stream.write_fault))):
+                await channel.changed()
+        if not stream.read_fault:
             channel.close()
     finally:
+        tcp.close(reset=not delivered)
         channel.abort()  # unless it was closed

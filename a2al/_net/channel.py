@@ -113,8 +113,11 @@ class Channel:
 
     def abort(self, code: int = Code.CANCELLED) -> None:
         """Cut the stream, unless it is closed already."""
-        if self.stream.closed:
-            return
+        if not self.stream.closed:
+            self.cut(code)
+
+    def cut(self, code: int) -> None:
+        """Cut the stream, even one that is closed and still sending."""
         # a2ald drops the whole connection if a reset overtakes the answer to its admission.
         if not self.connection.dialled:
             self.flush()

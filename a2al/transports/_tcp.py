@@ -20,19 +20,13 @@ _READ_BYTES = 256 * 1024
 
 
 class TcpSocket:
-    """A connection, whose calls raise `OSError`. Leaving its `with` by any exception resets it."""
+    """A connection, whose calls raise `OSError`."""
 
     def __init__(self, connected: socket.socket) -> None:
         self._socket = connected
         connected.setblocking(False)
-
-    def __enter__(self) -> Self:
         with suppress(OSError):  # it may have been reset already
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return self
-
-    def __exit__(self, error_type: object, *_: object) -> None:
-        self.close(reset=error_type is not None)
 
     def close(self, *, reset: bool) -> None:
         if reset:

@@ -10,7 +10,7 @@ import httpx2
 from a2al._errors import BadResponse, ConnectionLost
 from a2al._features.calling import Caller, refusal
 from a2al._net.channel import Channel
-from a2al._tasks import Tasks
+from a2al._tasks import Tasks, users_code
 from a2al.core.identity.aid import AID
 
 HEAD_BYTES_MAX = 65_536
@@ -93,7 +93,7 @@ class Exchange:
 
     async def _send_body(self, scope: anyio.CancelScope) -> None:
         try:
-            with scope:
+            with scope, users_code():
                 assert isinstance(self._request.stream, AsyncIterable)
                 async for data in self._request.stream:
                     for piece in self._frame(bytes(data)):

@@ -8,7 +8,7 @@ from typing import Any
 import anyio
 
 from a2al._errors import AppStartupFailed
-from a2al._tasks import Signal, Tasks
+from a2al._tasks import Signal, Tasks, users_code
 
 Message = MutableMapping[str, Any]
 # Each framework has types of its own for the three arguments, and all must be accepted.
@@ -31,7 +31,7 @@ class Lifespan:
         self._state = state
         self._changed = Signal()
         self._scope = anyio.CancelScope(shield=True)
-        self._asked = self._stopping = self._ended = False
+        self._asked = self._stopping = self._told_to_stop = self._ended = False
         self._failure: str | None = None
         self._error: Exception | None = None
 
@@ -69,7 +69,7 @@ class Lifespan:
         _enclosing.set((*_enclosing.get(), self))
         scope = {"type": "lifespan", "asgi": {"version": "3.0", "spec_version": "2.0"}, "state": self._state}
         try:
-            with self._scope:
+            with self._scope, users_code():
                 await self._app(scope, self._receive, self._send)
         except Exception as error:  # the app's own, which its owner is told of
             self._error = error
@@ -83,8 +83,9 @@ class Lifespan:
         if not self._asked:
             self._asked = True
             return {"type": "lifespan.startup"}
-        while not self._stopping:
+        while self._told_to_stop or not self._stopping:
             await self._changed.wait()
+        self._told_to_stop = True
         return {"type": "lifespan.shutdown"}
 
     async def _send(self, message: Message) -> None:

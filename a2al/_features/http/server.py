@@ -15,6 +15,7 @@ from a2al._features.http.lifespan import App, Message
 from a2al._features.http.scope import make_scope
 from a2al._features.http.websocket import Disconnected, is_disconnect, serve_websocket, wants_websocket
 from a2al._net.channel import Channel
+from a2al._tasks import users_code
 from a2al.core.quic.control import Code
 
 HEAD_BYTES_MAX = 65_536
@@ -80,7 +81,8 @@ class _Exchange:
 
     async def run(self, app: App, scope: dict[str, Any]) -> None:
         try:
-            await app(scope, self.receive, self.send)
+            with users_code():
+                await app(scope, self.receive, self.send)
             if not self._ended and not self._is_abandoned:
                 raise RuntimeError("The app returned without finishing its response.")
         except Exception as error:  # an app's failure ends its request and nothing else

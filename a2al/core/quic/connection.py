@@ -33,6 +33,7 @@ from a2al.core.quic.stream import Stream
 
 ESTABLISH_TIMEOUT_S = 10.0
 UNUSED_MAX_S = 300.0
+EARLY_BYTES_MAX = 128 * 1024
 
 
 class Phase(Enum):
@@ -161,7 +162,7 @@ class Connection:
 
     def step(self, now: float, outputs: list[Output]) -> None:
         """Do all that can be done now, and add what comes of it to `outputs`."""
-        if self.phase is Phase.HANDSHAKE and self.engine.secured:
+        if self.phase is Phase.HANDSHAKE and self.engine.secured and not self.engine.is_ending:
             self._begin_greeting()
         self._streams.step(now)
         if self.phase is Phase.GREETING:
@@ -205,6 +206,8 @@ class Connection:
             self._first_stream.finish()
 
     def _continue_greeting(self, outputs: list[Output]) -> None:
+        if self._streams.unread > EARLY_BYTES_MAX:
+            self.close("too much was sent before stream 0 was done")
         stream = self._first_stream or next((s for s in self._streams.opened if s.id == 0), None)
         if stream is None or self.engine.failure:
             return

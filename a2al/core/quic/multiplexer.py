@@ -1,9 +1,9 @@
 """The streams of one connection: sharing the window between them, and pushing back on a fast sender.
 
 The engine can withhold credit only from the whole connection. So two of our nodes grant each other credit
-for each stream, on a one-way stream of their own, and a slow reader holds up nobody else. A peer that does
-not, or that sends past its credit, meets the fallback: the connection stalls until the reader catches up,
-and an unread stream is stopped only if it keeps another reader waiting.
+for each stream, on a one-way stream of their own, and a slow reader holds up nobody else. Any other peer
+meets the fallback: the connection stalls until the reader catches up, and an unread stream is stopped only
+if it keeps another reader waiting.
 """
 
 import struct
@@ -21,7 +21,8 @@ from a2al.core.quic.stream import (
     Stream,
 )
 
-UNREAD_BYTES_MAX = 32 * 2**20  # for the connection; one stream may have CREDIT_MAX_BYTES
+# For the connection: how much may be unread, or under stream credit how much its windows may grow in all.
+UNREAD_BYTES_MAX = 32 * 2**20
 BLOCKING_MAX_S = 5.0
 ACCEPTED_MAX = 256  # streams in the application's hands, which a peer's resets do not free
 BURST_BYTES = 256 * 1024  # sent in one step, so that other connections get their turn
@@ -42,7 +43,8 @@ class Multiplexer:
         self._live: dict[int, Stream] = {}  # those that the engine knows
         self._held: dict[Stream, None] = {}  # those that the application has not closed
         self._sending: dict[Stream, None] = {}
-        self._unread = 0
+        self.unread = 0
+        self._lent = 0
         self._stalled = False
         self._first_credit = UNLIMITED
         self._grants_out: Stream | None = None
@@ -56,16 +58,17 @@ class Multiplexer:
     def is_flushing(self) -> bool:
         """Whether a stream that the application has finished with still has bytes on their way."""
         return any(
-            stream.finishing and not stream.write_fault and (stream.unsent or self.engine.awaits_ack)
+            stream.unsent or self.engine.unsent(stream.id) or self.engine.awaits_ack
             for stream in self._live.values()
+            if stream.finishing and not stream.write_fault
         )
 
     @property
     def is_clear(self) -> bool:
         """Whether a new stream would move freely, and would be in nobody's way."""
         if self._first_credit < UNLIMITED:
-            return not self._stalled
-        return self._unread + sum(stream.unsent for stream in self._sending) < _BUSY_BYTES
+            return True
+        return self.unread + sum(stream.unsent for stream in self._sending) < _BUSY_BYTES
 
     def is_ours(self, stream_id: int) -> bool:
         return stream_id & 1 == self._parity
@@ -82,6 +85,11 @@ class Multiplexer:
         self._sending[stream] = None
         self._wake()
 
+    def lend(self, wanted: int) -> int:
+        """How much a stream's window may grow. None takes more than half of what is left."""
+        self._lent += (share := min(wanted, (UNREAD_BYTES_MAX - self._lent) // 2))
+        return share
+
     def grant(self, stream_id: int, limit: int) -> None:
         if self.engine.failure:
             return
@@ -90,13 +98,15 @@ class Multiplexer:
         self._grants_out.write(_GRANT.pack(stream_id, limit))
 
     def handle_read(self, size: int) -> None:
-        self._unread -= size
-        if self._stalled or (self._first_credit == UNLIMITED and self._unread + size >= _BUSY_BYTES):
+        self.unread -= size
+        if self._stalled or (self._first_credit == UNLIMITED and self.unread + size >= _BUSY_BYTES):
             self._wake()
 
-    def handle_closed(self, stream: Stream, unread: int) -> None:
-        self._unread -= unread
-        self._held.pop(stream, None)
+    def handle_closed(self, stream: Stream) -> None:
+        if stream in self._held:
+            del self._held[stream]
+            self.unread -= stream.unread
+            self._lent -= stream.window - self._first_credit
         self.ready[stream] = None
         self._wake()
 
@@ -104,9 +114,9 @@ class Multiplexer:
         self.ready |= self._held
 
     def fail(self, reason: str) -> None:
-        self.wake_all()
         self._sending.clear()
         for stream in [*self._held, *self._live.values()]:
+            self.ready[stream] = None
             stream.fail_reading(Fault(reason))
             stream.fail_writing(Fault(reason))
 
@@ -171,8 +181,11 @@ class Multiplexer:
             case Received(_, data, fin):
                 before = stream.unread
                 stream.handle_data(data, fin)
-                self._unread += stream.unread - before
-                self._stalled = stream.unread > CREDIT_MAX_BYTES or self._unread > UNREAD_BYTES_MAX
+                self.unread += stream.unread - before
+                if stream.received > stream.granted:
+                    self.engine.close("a stream was sent more than its credit")
+                elif self._first_credit == UNLIMITED:
+                    self._stalled = stream.unread > CREDIT_MAX_BYTES or self.unread > UNREAD_BYTES_MAX
             case Reset(_, code):
                 stream.fail_reading(Fault("the peer reset the stream", code))
             case Stopped(_, code):
@@ -205,8 +218,8 @@ class Multiplexer:
         fullest = max(self._held, key=lambda stream: stream.unread, default=None)
         if fullest and self.deadline is not None and now >= self.deadline:
             self.deadline = now + BLOCKING_MAX_S
-            if any(stream.awaited for stream in self._held):
+            if any(stream.awaited for stream in self._held if stream is not fullest):
                 fullest.abort(Code.UNREAD, "it was left unread while other streams waited behind it")
                 fullest = max(self._held, key=lambda stream: stream.unread)
-        if not fullest or (fullest.unread <= CREDIT_MAX_BYTES and self._unread <= UNREAD_BYTES_MAX):
+        if not fullest or (fullest.unread <= CREDIT_MAX_BYTES and self.unread <= UNREAD_BYTES_MAX):
             self._stalled, self.deadline = False, None

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from a2al.core.quic.multiplexer import Multiplexer
 
 BACKLOG_BYTES = 256 * 1024  # a writer should wait while it has more than this unsent
-FIRST_CREDIT_BYTES = 256 * 1024
+FIRST_CREDIT_BYTES = 128 * 1024
 CREDIT_MAX_BYTES = 4 * 2**20
 UNLIMITED = 2**63
 
@@ -38,7 +38,7 @@ class Stream:
         self.read_fault: Fault | None = None
         self.awaited = False  # the application is waiting to read; it sets this
         self.closed = False
-        self._window = self._granted = credit
+        self.window = self.granted = credit
         self._outgoing: deque[bytes | memoryview] = deque()
         self.unsent = 0
         self.finishing = False
@@ -70,10 +70,10 @@ class Stream:
         self.unread -= len(data)
         self._owner.handle_read(len(data))
         consumed = self.received - self.unread
-        if self._granted - consumed < self._window // 2 and self._window < UNLIMITED and not self.ended:
-            self._window = min(2 * self._window, CREDIT_MAX_BYTES)
-            self._granted = consumed + self._window
-            self._owner.grant(self.id, self._granted)
+        if self.granted - consumed < self.window // 2 and self.window < UNLIMITED and not self.ended:
+            self.window += self._owner.lend(min(3 * self.window, CREDIT_MAX_BYTES - self.window))
+            self.granted = consumed + self.window
+            self._owner.grant(self.id, self.granted)
         return data
 
     def put_back(self, data: bytes) -> None:
@@ -109,8 +109,6 @@ class Stream:
 
     def abort(self, code: int = Code.CANCELLED, reason: str = "the stream was aborted") -> None:
         """End both directions now, so that the peer cannot take what it got for the whole."""
-        if self.closed:
-            return
         self.fail_writing(Fault(reason))
         self._owner.engine.reset(self.id, code)
         if not self.ended:
@@ -119,7 +117,7 @@ class Stream:
 
     def limit(self, credit: int) -> None:
         """Put a stream that arrived before the greeting under the credit that the greeting agreed."""
-        self._window = self._granted = self.credit = credit
+        self.window = self.granted = self.credit = credit
 
     def handle_data(self, data: bytes, fin: bool) -> None:
         if self.closed:
@@ -160,8 +158,7 @@ class Stream:
         return allowed - left, taken and bool(outgoing) and self.sent < self.credit
 
     def _let_go(self, reason: str) -> None:
-        self.closed = True
-        self.ended, self.read_fault = False, Fault(reason)
+        self._owner.handle_closed(self)
+        self.closed, self.ended, self.read_fault = True, False, Fault(reason)
         self._incoming.clear()
-        unread, self.unread = self.unread, 0
-        self._owner.handle_closed(self, unread)
+        self.unread = 0

@@ -179,7 +179,12 @@ class Engine:
         return [([t[0] for t in outgoing if t[1] == address], address[:2]) for address in addresses]
 
     def open_stream(self, *, one_way: bool = False) -> int:
-        stream = self._core.open_stream(one_way)
+        """The new stream's id. If the peer allows none the connection fails, and the stream with it."""
+        stream = self._next_stream
+        try:
+            stream = self._core.open_stream(one_way)
+        except _FAULTS as error:
+            self._fail(error)
         if not one_way:
             self._next_stream = stream + 4
         return stream

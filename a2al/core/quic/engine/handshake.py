@@ -10,7 +10,8 @@ from typing import Self
 
 from attrs import field, frozen
 from qh3 import tls
-from qh3._hazmat import Buffer, Certificate, CryptoError, Ed25519PrivateKey, X25519KeyExchange
+from qh3._hazmat import Buffer, Certificate, Ed25519PrivateKey, X25519KeyExchange
+from qh3.quic.tls_bridge import QuicTlsBridgeError
 
 from a2al.core.errors import InvalidIdentity
 from a2al.core.identity.keys import SigningKey, is_signed
@@ -110,8 +111,10 @@ class MutualTls(tls.Context):
                 self._handle_whole(message, output_buf, epoch)
             except InvalidIdentity as error:
                 raise tls.AlertBadCertificate(str(error)) from error
-            except (ValueError, TypeError, AttributeError, CryptoError) as error:
-                # qh3 meets a short message, or one that lacks an extension, with any of these.
+            except (tls.Alert, QuicTlsBridgeError):
+                raise
+            except Exception as error:
+                # The boundary of a peer's handshake: qh3 meets a short or odd message with any exception.
                 raise tls.AlertDecodeError("a handshake message cannot be read") from error
 
     def _handle_whole(self, message: bytes, output: dict[tls.Epoch, Buffer], epoch: int) -> None:
