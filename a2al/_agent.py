@@ -80,9 +80,10 @@ class Agent:
         """Change to a new operational key, keeping the AID. Nodes that learn of it refuse the old one.
 
         `source` is the master key, or an identity issued from it. By default the master key is read from
-        the data folder.
+        the data folder, and the new key gets the old one's `lifetime`.
         """
-        async with self._keyring.lock:
+        self._parts.resident.check_present()
+        async with self._keyring.turns.take():
             self._parts.resident.check_present()
             await self._keyring.rotate(self._parts.resident, source, lifetime)
         await self._parts.publications.settled()
@@ -158,7 +159,11 @@ class Agent:
         )
 
     def http_client(
-        self, *, tokens: Mapping[Any, str] | None = None, timeout: "float | httpx2.Timeout | None" = 60
+        self,
+        *,
+        base_url: str = "",
+        tokens: Mapping[Any, str] | None = None,
+        timeout: "float | httpx2.Timeout | None" = 60,
     ) -> "httpx2.AsyncClient":
         """A client for `a2al://<AID>/path` URLs that calls as this agent, and streams both ways.
 
@@ -168,9 +173,9 @@ class Agent:
 
         from a2al._features.http.transport import AgentTransport
 
-        by_peer = {AID(peer): encode_token(token) for peer, token in (tokens or {}).items()}
+        by_peer = {AID(peer): encode_token(token) for peer, token in dict(tokens or {}).items()}
         transport = AgentTransport(self._parts.caller, by_peer, self._tasks)
-        return httpx2.AsyncClient(transport=transport, timeout=timeout, trust_env=False)
+        return httpx2.AsyncClient(transport=transport, base_url=base_url, timeout=timeout, trust_env=False)
 
     async def connect(self, peer: AID | str, *, token: str | None = None) -> PeerStream:
         """A byte stream to the peer's service. Close it, or use it in `async with`."""

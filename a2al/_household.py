@@ -18,6 +18,7 @@ from a2al._wiring import Wiring
 from a2al.core.access import Policy
 from a2al.core.dht.publisher import Draft
 from a2al.core.errors import InvalidIdentity
+from a2al.core.identity.aid import AID
 from a2al.core.identity.keys import Signer
 
 NAME_MAX = 200
@@ -27,14 +28,14 @@ class Household:
     def __init__(self, wiring: Wiring) -> None:
         self.agents: dict[str, Agent] = {}
         self._wiring = wiring
+        self._checked: set[AID] = set()  # those whose key is known to be their latest
 
     async def load(self) -> None:
         """Every stored agent is published from the node's start, asked for or not."""
-        wall = self._wiring.system.wall()
 
         def read(db: Connection) -> list[tuple[str, Signer, Policy, list[Draft]]]:
             stored = agents.load(db).items()
-            return [(name, s, access.load(db, s.aid), drafts.load(db, s.aid, wall)) for name, s in stored]
+            return [(name, s, access.load(db, s.aid), drafts.load(db, s.aid)) for name, s in stored]
 
         for row in await self._wiring.store.run(read):
             self._move_in(*row)
@@ -44,26 +45,32 @@ class Household:
             raise ValueError(f"An agent's name is 1 to {NAME_MAX} printable characters, not {name!r:.80}.")
         if not isinstance(identity, Identity | None):
             raise TypeError(f"`identity` is an Identity, not {type(identity).__name__}. See `Identity.load`.")
-        async with self._wiring.keyring.lock:
+        async with self._wiring.keyring.turns.take():
             if name not in self.agents:
                 await self._add(name, identity or Identity.generate())
             elif identity:
                 await self._wiring.keyring.rotate(self.agents[name]._parts.resident, identity, None)
             agent = self.agents[name]
         await agent._parts.publications.settled()
+        if agent.aid not in self._checked:
+            self._checked.add(agent.aid)
+            await self._wiring.keyring.check_rotation(agent._parts.resident)
         return agent
 
     async def remove(self, name: str) -> None:
-        if name not in self.agents:
-            raise LookupError(f"This node has no agent named {name!r}. It has {list(self.agents)!r:.200}.")
-        parts = self.agents[name]._parts
+        async with self._wiring.keyring.turns.take():
+            if name not in self.agents:
+                raise LookupError(
+                    f"This node has no agent named {name!r}. It has {list(self.agents)!r:.200}."
+                )
+            parts = self.agents[name]._parts
         await parts.service.stop()
-        await parts.publications.retract(parts.publications.current())
+        await parts.publications.retract_all()
 
         def move_out() -> None:
             del self.agents[name], self._wiring.reception.handlers[parts.resident.aid]
 
-        async with self._wiring.keyring.lock:
+        async with self._wiring.keyring.turns.take():
             if not parts.resident.removed:
                 await self._wiring.keyring.remove(parts.resident, move_out)
         await parts.service.stop()  # in case one was put in place meanwhile
@@ -83,6 +90,8 @@ class Household:
                 raise InvalidIdentity(
                     f"{identity.aid} is on this node already, under the name {other.name!r}."
                 )
+        if identity.master_key:
+            self._checked.add(identity.aid)
         await self._wiring.keyring.add(
             name, identity, lambda: self._move_in(name, identity._signer, Policy(), [])
         )

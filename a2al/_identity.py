@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Literal, Self, TypeVar, final
 
@@ -44,7 +45,20 @@ class Identity:
         return cls(_load(path, password, files.read_signer))
 
     def save(self, path: StrPath, *, password: str | None = None) -> None:
-        """Write a2ald's export format, for the owner alone to read. It replaces an existing file whole."""
+        """Write a2ald's export format, for the owner alone to read.
+
+        It replaces only an identity of the same AID. Any other file may hold the only copy of a key, and
+        raises `FileExistsError`.
+        """
+        with suppress(FileNotFoundError):
+            try:
+                replaceable = _load(path, password, partial(files.is_only_signer_of, aid=self.aid))
+            except InvalidIdentity:
+                replaceable = not Path(path).expanduser().stat().st_size
+            if not replaceable:
+                raise FileExistsError(
+                    f"{path} exists, and is not an identity of {self.aid}. Choose another name."
+                )
         _save(path, password, files.signer_document(self._signer))
 
     @property
@@ -93,7 +107,11 @@ class MasterKey:
         return self._master.aid
 
     def delegate(self, *, lifetime: float | None = None, replacing: Identity | None = None) -> Identity:
-        """Issue a new operational key, dated after the one that it is `replacing`, if that is given."""
+        """Issue a new operational key, for `lifetime` seconds or for ever.
+
+        One that is `replacing` another is dated after it, and has its lifetime unless given one (or
+        `math.inf`).
+        """
         key, grant = _draft_grant(self.aid, lifetime, replacing)
         return Identity(Signer(self.aid, key, self._master.prove(grant)))
 
@@ -141,14 +159,18 @@ class WalletRequest:
 
 
 def _draft_grant(aid: AID, lifetime: float | None, replacing: Identity | None) -> tuple[SigningKey, Grant]:
-    if lifetime is not None and not 0 < lifetime < 2**40:
-        raise ValueError(f"The lifetime {lifetime!r} is not a positive number of seconds. None is for ever.")
+    if lifetime is None:
+        lifetime = (
+            replacing.expires_at - replacing.issued_at if replacing and replacing.expires_at else math.inf
+        )
+    if not isinstance(lifetime, int | float) or not lifetime > 0:
+        raise ValueError(f"The lifetime {lifetime!r} is not a positive number of seconds.")
     if replacing is not None and replacing.aid != aid:
         raise InvalidIdentity(f"This key is for {aid}, so it cannot replace an identity of {replacing.aid}.")
     system = current_system.get()
     key = SigningKey.from_seed(system.random.randbytes(32))
     issued_at = max(int(system.wall()), replacing.issued_at + 1 if replacing else 0)
-    return key, Grant(aid, key.public, issued_at, issued_at + math.ceil(lifetime) if lifetime else 0)
+    return key, Grant(aid, key.public, issued_at, issued_at + math.ceil(lifetime) if lifetime < 2**40 else 0)
 
 
 def _load(path: StrPath, password: str | None, read: Callable[[files.Document], T]) -> T:

@@ -1,6 +1,7 @@
 """The node: one port, one data folder, and any number of agents."""
 
 import os
+import re
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
@@ -15,7 +16,7 @@ from a2al._errors import NodeClosed
 from a2al._household import Household
 from a2al._identity import Identity
 from a2al._net.quic import SAME_NODE
-from a2al._net.seeds import Seeds, reachable_addresses
+from a2al._net.seeds import Seeds, announced_addresses
 from a2al._system import current_system
 from a2al._wiring import Settings, Wiring, wire_up
 from a2al.core.addresses import Scope, format_address, parse_address, scope
@@ -68,13 +69,13 @@ class Node:
         announce: str | Iterable[str] = (),
         transport: Transport | None = None,
     ) -> None:
-        if data_dir == "":
-            raise ValueError("`data_dir` is empty. Pass a folder, or None to keep nothing.")
+        if isinstance(data_dir, str) and re.fullmatch(r"|([\d.]*|localhost):\d+", data_dir):
+            raise ValueError(f"`data_dir` is a folder or None, and {data_dir!r} is empty or an address.")
         self._settings = Settings(
             None if data_dir is None else Path(data_dir).expanduser().absolute(),
             Seeds(bootstrap),
             parse_address(listen),
-            reachable_addresses(announce),
+            announced_addresses(announce),
             transport or UDPTransport(),
             current_system.get(),
         )
@@ -156,6 +157,7 @@ class Node:
     def _opened(self) -> tuple[Wiring, Household]:
         if self._open is None:
             raise NodeClosed("The node is not open. Use it inside `async with a2al.Node(...) as node`.")
+        self._open[0].tasks.check_open()
         return self._open
 
     @asynccontextmanager

@@ -1,6 +1,7 @@
 """Owning background tasks, and waking them."""
 
 import math
+import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any, TypeVarTuple
@@ -21,10 +22,16 @@ class Tasks:
         self._group = group
         self.closing = False  # set by an owner that has begun to wind its tasks down
         self.closed = False
+        self._thread = threading.get_ident()
 
     def check_open(self) -> None:
         if self.closed:
             raise NodeClosed("The node has closed. Use it and its agents inside its `async with` block.")
+        if threading.get_ident() != self._thread:
+            raise RuntimeError(
+                "A node can be used only on the event loop that opened it. From another thread, go through "
+                "`anyio.from_thread.run` or `asyncio.run_coroutine_threadsafe`."
+            )
 
     def start(self, run: Callable[[*Arguments], Coroutine[Any, Any, object]], *arguments: *Arguments) -> None:
         self.check_open()
@@ -35,17 +42,23 @@ class Tasks:
 async def open_tasks() -> AsyncIterator[Tasks]:
     """Cancel the tasks when the block ends. The block's exception comes out as itself, not in a group."""
     failure: BaseException | None = None
-    async with anyio.create_task_group() as group:
-        tasks = Tasks(group)
-        try:
-            yield tasks
-        except anyio.get_cancelled_exc_class():
+    try:
+        async with anyio.create_task_group() as group:
+            tasks = Tasks(group)
+            try:
+                yield tasks
+            except anyio.get_cancelled_exc_class():
+                raise
+            except BaseException as error:  # noqa: BLE001, because it is raised again below
+                failure = error
+            finally:
+                tasks.closed = True
+                group.cancel_scope.cancel()
+    except BaseExceptionGroup as errors:
+        # On trio, Ctrl-C is raised in whichever task is running, though it is meant for the block.
+        if errors.split(KeyboardInterrupt)[1] is not None:
             raise
-        except BaseException as error:  # noqa: BLE001, because it is raised again below
-            failure = error
-        finally:
-            tasks.closed = True
-            group.cancel_scope.cancel()
+        failure = KeyboardInterrupt()
     if failure is not None:
         raise failure
 

@@ -1,13 +1,15 @@
 """Agents on a node: keeping, moving, rotating and removing them."""
 
+import math
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 
 import anyio
 import pytest
 
 import a2al
-from tests.lab.agents import elsewhere, nodes, open_agent
+from a2al.core.identity.proof import read_proof
+from tests.lab.agents import elsewhere, local_node, nodes, open_agent
 
 
 async def test_an_agent_keeps_its_aid_rules_and_listings_across_a_restart(network, tmp_path):
@@ -170,3 +172,58 @@ async def test_a_removed_agent_is_gone_but_for_its_master_key(network, tmp_path)
         assert await home.agents() == []
     assert a2al.MasterKey.load(tmp_path / "master-keys" / f"{bob.aid}.json").aid == bob.aid
     assert bob.identity._signer.key.seed not in (tmp_path / "node.db").read_bytes()
+
+
+async def test_rotation_keeps_a_lifetime_unless_it_is_lifted(network):
+    async with network.node() as node:
+        bob = await node.agent("bob", identity=a2al.Identity.generate(lifetime=600))
+        await bob.rotate()
+        assert bob.identity.expires_at == bob.identity.issued_at + 600
+        await bob.rotate(lifetime=math.inf)
+        assert bob.identity.expires_at is None
+
+
+async def test_an_agent_restored_from_before_a_rotation_is_told_so(network, caplog):
+    identity = a2al.Identity.generate()
+    async with network.node() as seed:
+        alice = await open_agent(seed)
+        async with network.node() as node:
+            backup = (bob := await node.agent("bob", identity=identity)).identity
+            await bob.rotate()
+        await anyio.sleep(5)
+        async with network.node() as node:
+            bob = await node.agent("bob", identity=backup)
+            assert "rotated to a newer key" in caplog.text
+            with pytest.raises(a2al.InvalidIdentity, match="rotate again"):
+                await bob.fetch(alice.aid, "/")
+            await bob.rotate(identity.master_key)
+            assert (await bob.fetch(alice.aid, "/")).status_code == 200
+
+
+async def cancelled_after(turns, call, *arguments):
+    async with anyio.create_task_group() as group:
+        group.start_soon(call, *arguments)
+        for _ in range(turns):
+            await anyio.lowlevel.checkpoint()
+        group.cancel_scope.cancel()
+
+
+@pytest.mark.anyio
+async def test_a_change_cancelled_at_any_moment_can_be_made_again(tmp_path):
+    async with local_node(tmp_path) as node:
+        for turns in range(0, 120, 2):
+            await cancelled_after(turns, node.agent, "bob")
+            bob = await node.agent("bob")
+            await cancelled_after(turns, bob.rotate)
+            await bob.rotate()
+            issued = await node._wiring.store.run(
+                lambda db: db.execute("SELECT proof FROM retired_keys").fetchall()
+            )
+            assert all(read_proof(proof).issued_at < bob.identity.issued_at for (proof,) in issued)
+            await cancelled_after(turns, bob.advertise, "demo.x")
+            await bob.withdraw("demo.x")
+            assert await bob.discover("demo.x") == []
+            await cancelled_after(turns, node.remove_agent, "bob")
+            with suppress(LookupError):
+                await node.remove_agent("bob")
+            assert await node.agents() == []

@@ -1,10 +1,13 @@
 """Serving ASGI apps."""
 
+import asyncio
+import contextvars
 import logging
 from contextlib import asynccontextmanager
 
 import anyio
 import fastapi
+import httpx2
 import pydantic
 import pytest
 import wsproto
@@ -15,6 +18,7 @@ from starlette.routing import Route, WebSocketRoute
 from wsproto import events
 
 import a2al
+import a2al.testing
 from tests.lab.agents import local_node, mirror, pair, read_all, until
 
 
@@ -245,3 +249,112 @@ async def test_the_app_shuts_down_when_its_node_is_cancelled(network):
         async with pair(network, Starlette(lifespan=lifespan)):
             await anyio.sleep_forever()
     assert steps == ["down"]
+
+
+@pytest.mark.parametrize("place", ["route", "shutdown", "upload"])
+def test_a_stray_cancellation_on_asyncio_is_that_codes_failure_alone(place, caplog):
+    async def stray(here):
+        if here == place:
+            (task := asyncio.create_task(asyncio.sleep(9))).cancel()
+            await task
+
+    @asynccontextmanager
+    async def lifespan(app):
+        yield
+        await stray("shutdown")
+
+    async def route(request):
+        await request.body()
+        await stray("route")
+        return PlainTextResponse("ok")
+
+    async def body():
+        await stray("upload")
+        yield b"x"
+
+    async def story(network):
+        async with pair(
+            network, Starlette(routes=[Route("/", route, methods=["POST"])], lifespan=lifespan)
+        ) as (alice, bob):
+            try:
+                result = (await alice.fetch(bob.aid, "/", content=body())).status_code
+            except RuntimeError:
+                result = "raised"
+            await bob.stop_serving()
+            await anyio.sleep(1)
+            return result
+
+    assert (
+        a2al.testing.run(story, backend="asyncio")
+        == {"route": 500, "shutdown": 200, "upload": "raised"}[place]
+    )
+    assert ("A cancellation escaped" in caplog.text) == (place != "upload")
+
+
+@pytest.mark.parametrize("ending", ["the caller dies", "denied"])
+async def test_a_last_piece_that_nobody_reads_does_not_wait_for_ever(network, ending):
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200})
+        await send({"type": "http.response.body", "body": bytes(5_000_000)})
+        ended.append(True)
+
+    ended = []
+    async with pair(network, None) as (alice, bob), alice.http_client(base_url=f"a2al://{bob.aid}") as client:
+        await bob.serve(app, lifespan=False)
+        async with client.stream("GET", "/") as response:
+            if ending == "denied":
+                await bob.access.deny(alice.aid)
+            else:
+                network.loss = 1
+            await until(lambda: ended, timeout=60)
+            with pytest.raises(httpx2.ReadError):
+                await response.aread()
+
+
+async def test_shutdown_comes_once_and_after_the_last_request(network):
+    async def app(scope, receive, send):
+        while scope["type"] == "lifespan":  # with no return, as hand-written ones often are
+            steps.append(kind := (await receive())["type"])
+            await send({"type": f"{kind}.complete"})
+        try:
+            await anyio.sleep_forever()
+        finally:
+            steps.append("request ended")
+
+    steps = []
+    async with pair(network, app) as (alice, bob), await alice.connect(bob.aid) as stream:
+        await stream.send(b"GET / HTTP/1.0\r\n\r\n")
+        await bob.stop_serving()
+        assert steps == ["lifespan.startup", "request ended", "lifespan.shutdown"]
+
+
+async def test_a_closing_node_takes_no_service(network):
+    @asynccontextmanager
+    async def lifespan(app):
+        yield
+        with pytest.raises(a2al.NodeClosed, match="closing"):
+            await other.serve(Starlette())
+        refused.append(True)
+
+    refused = []
+    async with network.node() as node:
+        other = await node.agent("other")
+        await (await node.agent("bob")).serve(Starlette(lifespan=lifespan))
+    assert refused
+
+
+async def test_a_handler_sees_no_callers_context_variables(network):
+    async def app(scope, receive, send):
+        seen.append(user.get(None))
+        await mirror(scope, receive, send)
+
+    async def call(name):
+        user.set(name)
+        for _ in range(3):
+            await bob.fetch(bob.aid, "/")
+
+    seen, user = [], contextvars.ContextVar("user")
+    async with pair(network, app) as (_, bob), anyio.create_task_group() as group:
+        for name in "abcd":
+            group.start_soon(call, name)
+    assert seen == [None] * 13

@@ -96,18 +96,25 @@ async def test_calls_on_one_connection_leave_memory_flat(anyio_backend, scale, t
     assert objects < 1000
 
 
-async def test_between_our_nodes_an_unread_stream_never_holds_up_another(network):
+async def test_between_our_nodes_unread_streams_never_hold_up_another(network):
     async def pour(stream):
-        for piece in pieces(8_000_000):
+        for piece in pieces(size):
             await stream.send(piece)
 
-    async def digest(stream):
-        return hashlib.sha256(b"".join([piece async for piece in stream])).hexdigest()
+    async def read(stream, most):
+        while most > 0:
+            digests[stream].update(piece := await stream.receive(most))
+            most -= len(piece)
 
+    size, digests = 7_000_000, {}
     async with pair(network, None) as (alice, bob):
         await bob.serve_streams(pour)
-        streams = [await alice.connect(bob.aid) for _ in range(3)]
-        for stream in reversed(streams):
-            await anyio.sleep(120)
-            async with stream:
-                assert await digest(stream) == digest_of(8_000_000)
+        for _ in range(16):  # each is read until its window is wide, and then left with that much unread
+            digests[stream := await alice.connect(bob.aid)] = hashlib.sha256()
+            with anyio.fail_after(1):
+                await read(stream, 2_000_000)
+        for stream in reversed(digests):
+            await anyio.sleep(60)
+            await read(stream, size - 2_000_000)
+            await stream.aclose()
+    assert {digest.hexdigest() for digest in digests.values()} == {digest_of(size)}

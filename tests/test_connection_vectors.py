@@ -158,13 +158,7 @@ async def test_an_acceptor_that_knows_no_admission_gets_the_bare_payload():
 
     identity, answers = a2al.Identity.generate(), []
     with Aioquic(*credentials_of(identity)) as peer:
-        async with (
-            local_node() as near,
-            local_node(bootstrap=near.address, announce=peer.address) as publisher,
-            anyio.create_task_group() as group,
-        ):
-            await publisher.agent("stand-in", identity=identity)
-            alice = await near.agent("alice")
+        async with peer.published_as(identity) as alice, anyio.create_task_group() as group:
             group.start_soon(call)
             await peer.until(lambda: 0 in peer.ended)
             peer.send(b"", fin=True, stream=0)

@@ -1,12 +1,14 @@
 """The DHT machine facing requests and replies that other nodes control."""
 
+import time
+
 import cbor2
 import pytest
 from attrs import evolve
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from a2al import Identity, Listing
+from a2al import Identity, Listing, MasterKey
 from a2al.core import Commit, Malformed, SearchEnded, Send, cbor, node_id
 from a2al.core.dht import holder, payloads
 from a2al.core.dht import messages as m
@@ -250,3 +252,41 @@ def test_a_signed_message_with_any_field_changed_does_no_harm(case, outer, inner
     signature = bench.asker.key.sign(b"a2al-msg\0" + cbor.encode(envelope[1]) + cbor.encode(body))
     bench.feed(cbor.encode({**envelope, 3: bench.asker.key.public, 4: signature}))
     assert bench.ask(m.Ping(bench.asker.aid)) == m.Pong(bench.node.aid, PUBLIC)
+
+
+@pytest.mark.parametrize("seen_as", [lambda n: (PUBLIC[0], 1000 + n), lambda n: (f"192.0.2.{1 + n % 2}", 1)])
+def test_peers_that_disagree_on_our_address_do_not_keep_us_publishing(bench, seen_as):
+    friends = {(f"203.0.113.{number}", 1): bench.signer() for number in range(1, 21)}
+    bench.dht.host(bench.node, bench.now)
+    bench.dht.greet(friends, bench.now)
+    waiting, stored = bench.sent(), []
+    while waiting:
+        message, address = waiting.pop(bench.random.randrange(len(waiting)))
+        friend, view = friends[address], seen_as(list(friends).index(address))
+        replies = {m.Ping: m.Pong(friend.aid, view), m.FindNode: m.Nodes((), view), m.Store: m.Stored(True)}
+        stored += [message.body.record] if isinstance(message.body, m.Store) else []
+        waiting += bench.tell(
+            replies[type(message.body)], address, signer=friend, transaction=message.transaction
+        )
+        assert len(set(stored)) <= 2
+    assert stored.count(max(stored, key=lambda record: record.seq)) >= 8
+
+
+def test_an_address_that_nobody_confirms_is_dropped(bench):
+    bench.befriend(bench.signer(), ELSEWHERE)
+    assert bench.dht.endpoints == [("198.51.100.9", 9)]
+    for _ in range(5):
+        bench.wait(20)
+    assert bench.dht.endpoints == []
+
+
+def test_new_wallet_proofs_are_rationed():
+    signer = MasterKey.generate(kind="ethereum").delegate()._signer
+    bench = Bench(int(time.time()))
+    record = bench.record(signer, 3, b"x")
+    forged = m.Store(
+        node_id(signer.aid), evolve(record, proof=signer.proof.replace(b"Authorize", b"authorize"))
+    )
+    reasons = [reply.body.reason for _ in range(120) for reply, _ in bench.tell(forged)[:1]]
+    assert reasons == [m.INVALID_RECORD] * 100 + [m.REFUSED_BY_POLICY] * 20
+    assert bench.ask(m.Store(forged.key, record), ELSEWHERE).stored

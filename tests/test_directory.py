@@ -1,7 +1,7 @@
 """Publishing and finding, among whole nodes."""
 
 import re
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 import anyio
 import pytest
@@ -208,4 +208,54 @@ async def test_profiles_and_custom_records(network):
             b"\x05",
             None,
         ]
+        assert (await alice.records.profile(bob.aid)).name == "Bob"
+
+
+async def test_many_listings_are_all_read_over_a_slow_link(network):
+    async with nodes(network, 3) as (home, *_):
+        for number in range(120):
+            await (await home.agent(str(number))).advertise("demo.crowd")
+        async with network.node() as node:
+            seeker, network.delay_s = await node.agent("seeker"), 0.2
+            with anyio.fail_after(10):
+                assert len(await seeker.discover("demo.crowd")) == 120
+
+
+async def test_nodes_that_have_just_left_cost_a_newcomer_little(network):
+    async with network.node() as seed:
+        await (await seed.agent("bob")).advertise("demo.x")
+        for _ in range(25):
+            start = anyio.current_time()
+            async with network.node() as node:
+                assert len(await (await node.agent("brief")).discover("demo.x")) == 1
+            assert anyio.current_time() - start < 2
+
+
+async def test_what_was_published_from_an_earlier_machine_can_be_taken_back(network):
+    async with network.node() as seed:
+        seeker = await seed.agent("seeker")
+        async with network.node() as old:
+            bob = await old.agent("bob")
+            await bob.advertise("demo.moved")
+            await bob.records.put(5, b"old")
+        async with network.node() as new:
+            moved = await new.agent("bob", identity=bob.identity)
+            await moved.withdraw("demo.moved")
+            await moved.records.remove(5)
+        assert (await seeker.discover("demo.moved"), await seeker.records.get(bob.aid, 5)) == ([], None)
+
+
+async def test_custom_records_put_at_once_keep_to_their_limit(network):
+    async def put(type):
+        with suppress(a2al.TooLarge):
+            await bob.records.put(type, b"x")
+
+    async with pair(network) as (alice, bob):
+        await bob.records.set_profile(name="Bob")
+        with pytest.raises(ValueError, match="an int"):
+            await bob.records.put(5.0, b"x")
+        async with anyio.create_task_group() as group:
+            for type in range(3, 12):
+                group.start_soon(put, type)
+        assert [await alice.records.get(bob.aid, type) for type in range(3, 12)].count(b"x") == 6
         assert (await alice.records.profile(bob.aid)).name == "Bob"

@@ -172,3 +172,14 @@ def test_no_repr_shows_a_secret():
     for secret in (identity._signer.key.seed, identity.master_key._master.secret):
         assert secret.hex()[:12] not in shown
         assert repr(secret)[2:14] not in shown
+
+
+@pytest.mark.parametrize("password", [None, "pw"])
+def test_saving_an_identity_never_replaces_another_key(password, tmp_path):
+    master, path = MasterKey.generate(), tmp_path / "key.json"
+    for other in (master, Identity.generate()):
+        path.unlink(missing_ok=True)
+        other.save(path, password=password)
+        with pytest.raises(FileExistsError):
+            master.delegate().save(path)
+        assert type(other).load(path, password=password) == other

@@ -37,7 +37,8 @@ def run_streams(link, total):
                 if stream.ended:
                     stream.write(answer_to(stream.read()))
                     stream.close()
-                stream.abort()
+                else:
+                    stream.abort()
             elif stream in asked and stream.ended:
                 assert stream.read() == answer_to(asked.pop(stream))
                 stream.close()

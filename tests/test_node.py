@@ -7,13 +7,16 @@ import sqlite3
 import stat
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 
 import anyio
 import pytest
 import trio
 
 import a2al
+import a2al.testing
 from a2al._store import database
 from tests.lab.agents import local_node, open_agent, pair, served_process
 
@@ -45,20 +48,12 @@ async def open_and_close(backend, folder, times):
     return sum(remain() is not None for remain in remains)
 
 
-@pytest.mark.anyio
-async def test_twenty_openings_leak_nothing(anyio_backend, tmp_path):
-    assert await open_and_close(anyio_backend, tmp_path, 20) == 0
-
-
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
-def test_a_node_runs_in_a_worker_thread(backend, tmp_path):
-    results = []
-    thread = threading.Thread(
-        target=lambda: results.append(anyio.run(open_and_close, backend, tmp_path, 20, backend=backend))
-    )
-    thread.start()
-    thread.join()
-    assert results == [0]
+@pytest.mark.parametrize("thread", ["main", "worker"])
+def test_twenty_openings_leak_nothing(backend, thread, tmp_path):
+    run = partial(anyio.run, open_and_close, backend, tmp_path, 20, backend=backend)
+    with ThreadPoolExecutor(1) as worker:
+        assert (run() if thread == "main" else worker.submit(run).result()) == 0
 
 
 @pytest.mark.anyio
@@ -126,7 +121,9 @@ async def test_calls_that_outlast_their_node_end_with_an_error(network):
         ({"listen": "4121"}, "not host:port"),
         ({"listen": ":70000"}, "not host:port"),
         ({"announce": "192.0.2.1:0"}, "real host and port"),
+        ({"announce": [f"192.0.2.1:{port}" for port in range(1, 10)]}, "may have 8"),
         ({"data_dir": ""}, "empty"),
+        ({"data_dir": "127.0.0.1:4121"}, "an address"),
     ],
 )
 def test_bad_options_are_refused_at_once(options, cause):
@@ -216,3 +213,24 @@ async def test_a_full_disk_is_an_error_and_nothing_is_acknowledged(network, tmp_
         await store.run(lambda db: db.execute("PRAGMA query_only = OFF"))
     async with network.node(tmp_path) as node:
         assert len(await (await node.agent("bob")).discover("demo.unsaved")) == 1
+
+
+@pytest.mark.anyio
+async def test_a_call_from_another_event_loop_is_refused_at_once():
+    async with pair() as (alice, bob):
+        with pytest.raises(RuntimeError, match="event loop that opened it"):
+            await anyio.to_thread.run_sync(anyio.run, alice.fetch, bob.aid, "/")
+
+
+def test_ctrl_c_in_a_handler_on_trio_comes_out_as_itself():
+    async def interrupted(stream):
+        raise KeyboardInterrupt
+
+    async def story(network):
+        async with pair(network, None) as (alice, bob):
+            await bob.serve_streams(interrupted)
+            await alice.connect(bob.aid)
+            await anyio.sleep(1)
+
+    with pytest.raises(KeyboardInterrupt):
+        a2al.testing.run(story)

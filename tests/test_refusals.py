@@ -10,9 +10,11 @@ from aioquic import tls
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 import a2al
+from a2al.core import Closed, Transmit
 from a2al.core.identity.proof import Grant
 from tests.lab.agents import local_node, open_agent
 from tests.lab.aioquic_peer import Aioquic, certificate, credentials_of, key_of
+from tests.lab.link import CLIENT, SERVER, Link
 
 pytestmark = pytest.mark.anyio
 
@@ -95,13 +97,7 @@ async def test_as_dialler(fault, monkeypatch):
         presented, push = credentials_of(victim), tls.push_certificate
         monkeypatch.setattr(tls, "push_certificate", lambda out, _: push(out, tls.Certificate()))
     with Aioquic(*presented) as peer:
-        async with (
-            local_node() as near,
-            local_node(bootstrap=near.address, announce=peer.address) as publisher,
-            anyio.create_task_group() as group,
-        ):
-            await publisher.agent("stand-in", identity=victim)
-            alice = await near.agent("alice")
+        async with peer.published_as(victim) as alice, anyio.create_task_group() as group:
             group.start_soon(answer)
             if fault is None:
                 assert (await alice.fetch(victim.aid, "/")).status_code == 204
@@ -166,3 +162,54 @@ async def test_a_caller_that_resets_streams_cannot_start_handlers_without_end():
                     peer.quic.reset_stream(stream, 1)
                     peer.quic.stop_stream(stream, 1)
     assert len(started) == 256
+
+
+def test_a_peer_that_closes_as_the_handshake_ends_is_only_a_failed_dial():
+    def datagrams(endpoint):
+        outputs = endpoint.drain(link.now)
+        return [
+            datagram for output in outputs if isinstance(output, Transmit) for datagram in output.datagrams
+        ]
+
+    link = Link()
+    connection, client, server = link.dial(), link.endpoints[CLIENT], link.endpoints[SERVER]
+    server.handle_datagrams(datagrams(client), CLIENT, link.now)
+    flight = datagrams(server)
+    server.close("going")
+    client.handle_datagrams(flight + datagrams(server), SERVER, link.now)
+    assert [output.connection for output in client.drain(link.now) if isinstance(output, Closed)] == [
+        connection
+    ]
+
+
+async def test_an_odd_handshake_message_is_only_a_failed_dial(monkeypatch):
+    victim, push = a2al.Identity.generate(), tls.push_encrypted_extensions
+    no_protocols = tls.EncryptedExtensions(other_extensions=[(tls.ExtensionType.ALPN, b"\0\0")])
+    monkeypatch.setattr(tls, "push_encrypted_extensions", lambda out, _: push(out, no_protocols))
+    with Aioquic(*credentials_of(victim)) as peer:
+        async with peer.published_as(victim) as alice, anyio.create_task_group() as group:
+            group.start_soon(peer.until, lambda: peer.closed)
+            with pytest.raises(a2al.PeerUnreachable, match="cannot be read"):
+                await alice.fetch(victim.aid, "/")
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("no one-way streams", "limit"), ("past its credit", "credit"), ("early", "before stream 0")],
+)
+async def test_a_peer_that_breaks_flow_control_loses_only_its_connection(fault, cause):
+    async def hold(stream):
+        await anyio.sleep_forever()
+
+    async with local_node() as node:
+        bob = await open_agent(node, app=None)
+        await bob.serve_streams(hold)
+        with Aioquic(*credentials_of(a2al.Identity.generate())) as peer:
+            peer.dial(node.address, str(bob.aid), one_way_streams=0 if fault == "no one-way streams" else 1)
+            peer.send(b"a2r2" + bytes(bob.aid) + b"\x80\0\0", fin=fault != "early")
+            await peer.until(lambda: 0 in peer.ended or fault == "early")
+            skipped = (b"\x70\x10\x00" + bytes(4096)) * 25
+            peer.send(b"a2s1" + (skipped if fault == "no one-way streams" else b"\x07\0\0" + bytes(200_000)))
+            await peer.until(lambda: peer.closed)
+        assert cause in peer.closed.reason_phrase
+        assert (await node.status()).connections == []

@@ -105,7 +105,7 @@ async def test_backup_nodes_are_seeds_of_last_resort():
     assert set(asked) == {SEEDS, BACKUPS}
 
 
-async def test_peers_of_one_network_are_not_contacted_from_another(tmp_path):
+async def test_saved_peers_are_not_greeted_under_other_seeds(tmp_path):
     async with local_node() as old, local_node() as new:
         async with local_node(tmp_path, bootstrap=old.address) as node:
             await node.agent("alice")

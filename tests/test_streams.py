@@ -2,6 +2,8 @@
 
 import hashlib
 import random
+import socket
+from contextlib import AsyncExitStack
 
 import anyio
 import pytest
@@ -152,3 +154,16 @@ async def test_a_tcp_service_that_is_down_is_not_serving():
         for method in ("GET", "POST"):
             with pytest.raises(a2al.NotServing, match="TCP service"):
                 await alice.fetch(bob.aid, "/", method=method)
+
+
+@pytest.mark.anyio
+async def test_a_cut_frees_a_bridge_whose_tcp_service_is_not_reading():
+    async with pair(app=None) as (alice, bob), AsyncExitStack() as stack:
+        await bob.serve_tcp(*stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname())
+        admitted = bob._parts.service._admitted
+        with pytest.raises(TimeoutError):
+            async with await alice.connect(bob.aid) as stream:
+                while True:
+                    with anyio.fail_after(0.5):  # until every buffer on the way is full
+                        await stream.send(bytes(2**20))
+        await until(lambda: not admitted)

@@ -15,6 +15,7 @@ from a2al.core.identity.aid import AID
 from a2al.core.identity.authority import Authority
 from a2al.transports import Transport
 
+UNSAVED_MAX = 100_000
 SAVE_INTERVAL_S = 60.0  # for proofs, which are learned without a word to us
 
 logger = logging.getLogger("a2al.store")
@@ -76,5 +77,11 @@ class Archive:
                 proofs,
                 self._peers or peers,
             )
+            if len(self._holdings) + len(self._proofs) > UNSAVED_MAX:
+                # Only what is held has to be saved. The rest would grow for as long as the disk is full.
+                self._holdings, self._proofs = (
+                    {slot: held for slot, held in self._holdings.items() if held},
+                    {},
+                )
             return False
         return True

@@ -52,7 +52,7 @@ class Caller:
                 else:
                     channel.write(control.Admission(token).encode() + early)
                     channel.push()
-                    admitted = await self._pool.answered(channel) and await self._read_result(channel)
+                    admitted = await self._pool.answered(channel) and await self._read_result(channel, token)
             finally:
                 if not admitted:
                     channel.abort()
@@ -95,7 +95,7 @@ class Caller:
                 tasks.start(keep_accepting, listener)
                 yield Tunnel(peer, listener.port)
 
-    async def _read_result(self, channel: Channel) -> bool:
+    async def _read_result(self, channel: Channel, token: bytes) -> bool:
         try:
             allowed = await channel.parse(control.read_result, ANSWER_TIMEOUT_S)
         except ConnectionLost as error:
@@ -105,7 +105,7 @@ class Caller:
                 f"{channel.peer} did not answer our admission: {error!r}.", channel.peer
             ) from error
         if not allowed:
-            raise _denial(channel)
+            raise _denial(channel, token)
         return True
 
 
@@ -122,9 +122,6 @@ def refusal(channel: Channel) -> AccessDenied | NotServing | None:
     return _denial(channel) if code == Code.DENIED else None
 
 
-def _denial(channel: Channel) -> AccessDenied:
-    return AccessDenied(
-        f"{channel.peer} denied access to {channel.connection.local}. Ask its owner to allow that AID, "
-        "or for a token.",
-        channel.peer,
-    )
+def _denial(channel: Channel, token: bytes = b"") -> AccessDenied:
+    advice = "It did not take the token." if token else "Ask its owner to allow that AID, or for a token."
+    return AccessDenied(f"{channel.peer} denied access to {channel.connection.local}. {advice}", channel.peer)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from a2al._features.arguments import text, texts
 from a2al._features.publications import Publications
 from a2al._features.resident import Resident
 from a2al._net.dht import DhtDriver
@@ -13,17 +14,6 @@ from a2al.core.dht.payloads import Listing, Location
 from a2al.core.dht.publisher import Draft
 from a2al.core.dht.records import RecordType
 from a2al.core.identity.aid import AID, node_id
-
-
-def text(value: str, name: str) -> str:
-    if not isinstance(value, str):
-        raise TypeError(f"`{name}` is text, not {type(value).__name__}.")
-    return str.__str__(value)  # a subclass, such as an enum, is published as its plain text
-
-
-def texts(values: str | Iterable[str], name: str) -> list[str]:
-    """One text is a list of one, and never a list of its letters."""
-    return [text(value, name) for value in ([values] if isinstance(values, str) else values)]
 
 
 class Directory:
@@ -55,10 +45,7 @@ class Directory:
         )
 
     async def withdraw(self, capability: str) -> None:
-        key = _key(capability)
-        await self._publications.retract(
-            [draft for draft in self._publications.current() if draft.key == key]
-        )
+        await self._publications.retract(_key(capability), RecordType.LISTING)
 
     async def discover(
         self, capability: str, tags: Iterable[str], protocols: Iterable[str], limit: int | None

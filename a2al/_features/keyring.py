@@ -5,8 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import anyio
-
 from a2al._errors import StorageFailed
 from a2al._features.resident import Resident
 from a2al._identity import Identity, MasterKey
@@ -14,11 +12,12 @@ from a2al._net.dht import DhtDriver
 from a2al._net.pool import Pool
 from a2al._net.quic import QuicDriver
 from a2al._store import agents
-from a2al._store.database import Store
+from a2al._store.database import Store, Turns
 from a2al._system import System
 from a2al.core.dht.publisher import Draft
+from a2al.core.dht.records import RecordType
 from a2al.core.errors import InvalidIdentity
-from a2al.core.identity.aid import AID
+from a2al.core.identity.aid import AID, node_id
 from a2al.core.identity.authority import Authority
 from a2al.core.identity.keys import Signer
 from a2al.core.identity.proof import read_proof
@@ -29,7 +28,7 @@ logger = logging.getLogger("a2al.agents")
 
 
 class Keyring:
-    """Hold `lock` around any change to who the agents are."""
+    """Take one of `turns` for any change to who the agents are."""
 
     def __init__(
         self,
@@ -41,7 +40,7 @@ class Keyring:
         pool: Pool,
         system: System,
     ) -> None:
-        self.lock = anyio.Lock()
+        self.turns = Turns(store)
         self._folder = folder
         self._store = store
         self._authority = authority
@@ -52,13 +51,16 @@ class Keyring:
         self._unsaved_masters: dict[AID, MasterKey] = {}  # of a node with no data folder
 
     def host(self, resident: Resident, drafts: list[Draft]) -> None:
-        try:
-            self._check_usable(resident.signer)
-        except InvalidIdentity as error:
-            logger.warning("The agent %r cannot call or be found. %s", resident.name, error)
+        self._warn_if_unusable(resident)
         self._quic.machine.host(resident.signer)
         with self._dht.act() as now:
             self._dht.machine.host(resident.signer, now, drafts)
+
+    async def check_rotation(self, resident: Resident) -> None:
+        """Learn whether the agent has rotated elsewhere, as one restored from an old backup may have."""
+        if self._dht.machine.contacts:
+            await self._dht.search(node_id(resident.aid), RecordType.ENDPOINT)
+            self._warn_if_unusable(resident)
 
     async def add(self, name: str, identity: Identity, then: Callable[[], object]) -> None:
         """The master key, if the identity has it, is on disk before the agent is."""
@@ -80,6 +82,8 @@ class Keyring:
             if lifetime is not None:
                 raise ValueError("An identity has its lifetime already. Give `lifetime` where it is issued.")
             identity = source
+        elif not isinstance(source, MasterKey | None):
+            raise TypeError(f"`rotate` takes a MasterKey or an Identity, not {type(source).__name__}.")
         else:
             master = source or await self._find_master(resident.aid)
             identity = master.delegate(lifetime=lifetime, replacing=Identity(resident.signer))
@@ -93,7 +97,7 @@ class Keyring:
         if identity.issued_at <= resident.grant.issued_at:
             raise InvalidIdentity(
                 f"This identity was not issued after the one that {resident.name!r} has, so it cannot "
-                "replace it. Issue one with `replacing=agent.identity`."
+                "replace it. Leave it out, or issue one with `replacing=agent.identity`."
             )
         self._check_usable(signer)
 
@@ -116,6 +120,12 @@ class Keyring:
             then()
 
         await self._store.run(partial(agents.remove, aid=resident.aid), unhost)
+
+    def _warn_if_unusable(self, resident: Resident) -> None:
+        try:
+            self._check_usable(resident.signer)
+        except InvalidIdentity as error:
+            logger.warning("The agent %r cannot call or be found. %s", resident.name, error)
 
     def _check_usable(self, signer: Signer) -> None:
         # The proof is not shown to the authority: were the save to fail, our saved key would be superseded.

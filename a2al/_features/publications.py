@@ -8,11 +8,14 @@ from attrs import evolve
 from a2al._features.resident import Resident
 from a2al._net.dht import DhtDriver
 from a2al._store import drafts
-from a2al._store.database import Store
+from a2al._store.database import Store, Turns
 from a2al._system import System
 from a2al.core.dht import payloads
 from a2al.core.dht.publisher import TTL_S, Draft
-from a2al.core.dht.records import RecordType, check_fits
+from a2al.core.dht.records import CUSTOM_TYPES, RecordType, check_fits
+from a2al.core.errors import TooLarge
+
+CUSTOM_MAX = 6  # holders keep eight records for an AID, and two are its endpoint and its profile
 
 
 class Publications:
@@ -23,40 +26,71 @@ class Publications:
         self._drafts = {(draft.key, draft.slot): draft for draft in saved}
         self._dht = dht
         self._store = store
+        self._turns = Turns(store)
         self._system = system
-
-    def current(self) -> list[Draft]:
-        """Those that are published for good, and not only to displace an earlier record."""
-        return [draft for draft in self._drafts.values() if draft.until is None]
-
-    def occupied_types(self) -> set[int]:
-        wall = self._system.wall()
-        return {
-            draft.type for draft in self._drafts.values() if draft.until is None or draft.until + TTL_S > wall
-        }
 
     async def put(self, draft: Draft) -> None:
         """Return once the draft is saved, and its record is with the holders that answer."""
         self._resident.check_can_sign()
         check_fits(self._resident.signer, int(draft.type), draft.payload)
-        await self._save(draft)
+        async with self._turns.take():
+            if draft.type in CUSTOM_TYPES:
+                self._check_room(draft.type)
+            await self._save(draft)
         await self.settled()
 
-    async def retract(self, retracted: Iterable[Draft]) -> None:
-        """Nothing can be deleted from the DHT, so each record is displaced until it would have expired."""
+    async def retract(self, key: bytes, type: int) -> None:
+        """Take back a record, also one that the agent published from another node."""
         self._resident.check_present()
-        until = int(self._system.wall()) + TTL_S
-        for draft in retracted:
-            if draft.type == RecordType.LISTING:
-                listing = payloads.decode_listing(self._resident.aid, draft.payload)
-                bare = payloads.encode_listing(payloads.Listing(listing.aid, listing.capability))
-                await self._save(Draft(draft.key, RecordType.WITHDRAWAL, bare, until))
-            else:
-                await self._save(evolve(draft, payload=b"", until=until))
+        async with self._turns.take():
+            if (
+                draft := self._drafts.get((key, int(type))) or await self._find(key, type)
+            ) and not draft.until:
+                await self._displace(draft)
+        await self.settled()
+
+    async def retract_all(self) -> None:
+        async with self._turns.take():
+            for draft in [draft for draft in self._drafts.values() if not draft.until]:
+                await self._displace(draft)
         await self.settled()
 
     async def settled(self) -> None:
         await self._dht.published(self._resident.aid)
+
+    def _check_room(self, type: int) -> None:
+        self._forget_spent()
+        if (
+            count := len({type, *(d.type for d in self._drafts.values() if d.type in CUSTOM_TYPES)})
+        ) > CUSTOM_MAX:
+            raise TooLarge(
+                f"This would be custom record {count} and the limit is {CUSTOM_MAX}. Reuse a type; "
+                "one that was removed counts for two hours more.",
+                count,
+                CUSTOM_MAX,
+            )
+
+    def _forget_spent(self) -> float:
+        """Drop the drafts whose last record has expired. Return the `until` that such drafts are before."""
+        before = self._system.wall() - TTL_S
+        self._drafts = {slot: d for slot, d in self._drafts.items() if d.until is None or d.until >= before}
+        return before
+
+    async def _find(self, key: bytes, type: int) -> Draft | None:
+        for sighting in await self._dht.search(key, type):
+            if ((record := sighting.verified.record).aid, record.type) == (self._resident.aid, type):
+                return Draft(key, type, record.payload)
+        return None
+
+    async def _displace(self, draft: Draft) -> None:
+        """Nothing can be deleted from the DHT, so a record is displaced until it would have expired."""
+        until = int(self._system.wall()) + TTL_S
+        if draft.type == RecordType.LISTING:
+            listing = payloads.decode_listing(self._resident.aid, draft.payload)
+            bare = payloads.encode_listing(payloads.Listing(listing.aid, listing.capability))
+            await self._save(Draft(draft.key, RecordType.WITHDRAWAL, bare, until))
+        else:
+            await self._save(evolve(draft, payload=b"", until=until))
 
     async def _save(self, draft: Draft) -> None:
         def publish() -> None:
@@ -64,4 +98,6 @@ class Publications:
             with self._dht.act() as now:
                 self._dht.machine.publish(self._resident.aid, draft, now)
 
-        await self._store.run(partial(drafts.save, agent=self._resident.aid, draft=draft), publish)
+        self._resident.check_present()
+        save = partial(drafts.save, agent=self._resident.aid, draft=draft, spent_before=self._forget_spent())
+        await self._store.run(save, publish)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, final
 
-from a2al._features.directory import text, texts
+from a2al._features.arguments import as_bytes, text, texts
 from a2al._features.publications import Publications
 from a2al._features.resident import Resident
 from a2al._net.dht import DhtDriver
@@ -11,10 +11,8 @@ from a2al.core.dht import payloads
 from a2al.core.dht.payloads import Profile
 from a2al.core.dht.publisher import Draft
 from a2al.core.dht.records import CUSTOM_TYPES, RecordType
-from a2al.core.errors import Malformed, TooLarge
+from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID, node_id
-
-CUSTOM_MAX = 6  # holders keep eight records for an AID, and two are its endpoint and its profile
 
 
 @final
@@ -45,7 +43,7 @@ class Records:
             texts(protocols, "protocols"),
             texts(skills, "skills"),
             texts(modalities, "modalities"),
-            bytes(memoryview(card_hash)),
+            as_bytes(card_hash, "card_hash"),
             dict(meta or {}),
         )
         await self._put(RecordType.PROFILE, payloads.encode_profile(profile))
@@ -59,17 +57,9 @@ class Records:
 
     async def put(self, type: int, payload: bytes) -> None:
         """Publish a custom record. An agent may have six, each of its own type from 3 to 15."""
-        count = len({_custom(type)} | self._publications.occupied_types().intersection(CUSTOM_TYPES))
-        if count > CUSTOM_MAX:
-            raise TooLarge(
-                f"This would be custom record {count} and the limit is {CUSTOM_MAX}. Reuse a type; "
-                "one that was removed counts for two hours more.",
-                count,
-                CUSTOM_MAX,
-            )
-        if not (payload := bytes(memoryview(payload))):
+        if not (payload := as_bytes(payload, "payload")):
             raise ValueError("The payload is empty, which is how a removed record looks. Use `remove`.")
-        await self._put(type, payload)
+        await self._put(_custom(type), payload)
 
     async def get(self, peer: AID | str, type: int) -> bytes | None:
         """The payload of the peer's custom record of this type, if it has one."""
@@ -77,10 +67,7 @@ class Records:
 
     async def remove(self, type: int) -> None:
         """Stop publishing a custom record, and blank the copies that holders have."""
-        _custom(type)
-        await self._publications.retract(
-            [draft for draft in self._publications.current() if draft.type == type]
-        )
+        await self._publications.retract(node_id(self._resident.aid), _custom(type))
 
     async def _put(self, type: int, payload: bytes) -> None:
         await self._publications.put(Draft(node_id(self._resident.aid), type, payload))
@@ -92,6 +79,6 @@ class Records:
 
 
 def _custom(type: int) -> int:
-    if type not in CUSTOM_TYPES:
-        raise ValueError(f"A custom record's type is from 3 to 15, not {type!r}.")
+    if not isinstance(type, int) or type not in CUSTOM_TYPES:
+        raise ValueError(f"A custom record's type is an int from 3 to 15, not {type!r}.")
     return type

@@ -1,6 +1,7 @@
 """One agent's service: putting it in place, and admitting each stream to it."""
 
 import logging
+import re
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import AsyncExitStack, suppress
 from functools import partial
@@ -18,7 +19,7 @@ from a2al._features.streams import PeerStream, bridge
 from a2al._net.channel import Channel
 from a2al._tasks import Signal, Tasks, users_code
 from a2al.core.access import Guesses, Verdict, decide
-from a2al.core.addresses import origin
+from a2al.core.addresses import as_ip, origin
 from a2al.core.quic import control
 from a2al.core.quic.control import Code
 from a2al.transports._tcp import TcpSocket
@@ -82,7 +83,8 @@ class Service:
             else:
                 await bridge(channel, tcp)
 
-        if not isinstance(host, str) or not host or not isinstance(port, int) or not 0 < port < 65536:
+        named = isinstance(host, str) and (as_ip(host) or re.fullmatch(r"[\w.-]+", host))
+        if not named or not isinstance(port, int) or not 0 < port < 65536:
             raise ValueError(f"{host!r} and {port!r} are not a host and a port, like '127.0.0.1' and 8000.")
         self._check_vacant(handle, "A TCP service")
         self._handler = handle

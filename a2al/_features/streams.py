@@ -8,6 +8,7 @@ import anyio.lowlevel
 from anyio.abc import ByteStream
 
 from a2al._errors import ConnectionLost
+from a2al._features.arguments import as_bytes
 from a2al._net.channel import Channel
 from a2al._tasks import open_tasks
 from a2al.core.identity.aid import AID
@@ -51,7 +52,9 @@ class PeerStream(ByteStream):
             self._check_open()
             if self._channel.stream.finishing:
                 raise anyio.ClosedResourceError("Nothing can be sent after `send_eof`.")
-            self._channel.write(item if type(item) is bytes else bytes(memoryview(item)))
+            if fault := self._channel.stream.read_fault:
+                raise self._channel.lost(fault)
+            self._channel.write(as_bytes(item, "item"))
             try:
                 await self._channel.drain()
             except ConnectionLost:

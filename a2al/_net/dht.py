@@ -1,5 +1,6 @@
 """The driver of the DHT machine."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
@@ -32,6 +33,8 @@ PUBLISH_PATIENCE_S = 15.0
 
 Watcher = Callable[[Found | SearchEnded], None]
 
+logger = logging.getLogger("a2al.dht")
+
 
 class Keeper(Protocol):
     """Whoever saves what the machine wants saved."""
@@ -56,6 +59,7 @@ class DhtDriver:
         self._watchers: dict[int, Watcher] = {}
         self._looking_up: set[str] = set()
         self._joining_until = 0.0
+        self._warned = False
 
     def start(self, node: Signer, bound: Address, saved_peers: list[Address]) -> None:
         self._see_interfaces(bound)
@@ -120,6 +124,11 @@ class DhtDriver:
         """The newest valid record of each slot."""
         outputs: list[Found | SearchEnded] = []
         await self.joined()
+        if self._seeds.given and not self.machine.contacts and not self._warned:
+            self._warned = True
+            logger.warning(
+                "No seed of %s answers, so this node can find only its own agents.", self._seeds.given
+            )
         with self.searching(key, type, outputs.append):
             await self._until(lambda: bool(outputs) and isinstance(outputs[-1], SearchEnded))
         assert isinstance(outputs[-1], SearchEnded)

@@ -9,13 +9,14 @@ from typing import Final
 import anyio
 
 from a2al.core.addresses import Address, Scope, as_ip, format_address, parse_address, scope
-from a2al.core.errors import Malformed
+from a2al.core.dht.payloads import ENDPOINTS_MAX, encode_location
 from a2al.transports import Transport
 
 PUBLIC_NETWORK: Final = "public"
 """As `bootstrap`, joins the public A2AL network, whose seeds and backup nodes are listed in DNS."""
 
 LISTED_MAX = 32  # in one name's TXT records
+ANNOUNCED_BYTES_MAX = 370  # what a record has room for beside the longest proof
 _PUBLIC_SEEDS = "dns:_a2al-bootstrap.a2al.org"
 _PUBLIC_BACKUPS = "dns:_a2al-bootstrap.tngld.net"
 _DNS_SEED = re.compile(r"dns:(?![0-9]+$)[\w.-]{1,253}")
@@ -74,22 +75,27 @@ async def resolve(addresses: list[Address], transport: Transport) -> list[Addres
     return [(ip, port) for host, port in addresses for ip in ips[host][:4]]
 
 
-def reachable_addresses(texts: str | Iterable[str]) -> list[Address]:
-    return [_reachable(text) for text in _as_list(texts)]
+def announced_addresses(texts: str | Iterable[str]) -> list[Address]:
+    addresses = [_reachable(text) for text in _as_list(texts)]
+    if len(addresses) > ENDPOINTS_MAX or len(encode_location(addresses)) > ANNOUNCED_BYTES_MAX:
+        raise ValueError(
+            f"`announce` may have {ENDPOINTS_MAX} addresses, of {ANNOUNCED_BYTES_MAX} bytes in all."
+        )
+    return addresses
 
 
 def _as_list(texts: str | Iterable[str]) -> list[str]:
     """One text may hold several, as a setting copied from a2ald's `--bootstrap` does."""
-    items = [texts] if isinstance(texts, str) else list(texts)
+    items = [texts] if isinstance(texts, str) or not isinstance(texts, Iterable) else list(texts)
     if not all(isinstance(item, str) for item in items):
-        raise TypeError(f"Addresses are text, like '192.0.2.7:4121'; {texts!r} is not.")
+        raise TypeError(f"Addresses are text, like '192.0.2.7:4121' or a `node.address`; {texts!r} is not.")
     return [piece for item in items for piece in re.findall(r"[^,;\s]+", item)]
 
 
 def _reachable(text: str) -> Address:
     host, port = address = parse_address(text.removeprefix("quic://"))
     if not host or not port or (as_ip(host) and scope(host) is Scope.NOWHERE):
-        raise Malformed(f"{text!r} is not a place that can be reached. Give a real host and port.")
+        raise ValueError(f"{text!r} is not a place that can be reached. Give a real host and port.")
     return address
 
 
@@ -100,6 +106,6 @@ def _check(seed: str) -> str:
 def _read_txt(records: list[str]) -> list[Address]:
     addresses = []
     for piece in _as_list(records):
-        with suppress(Malformed):
+        with suppress(ValueError):
             addresses.append(_reachable(piece))
     return addresses[:LISTED_MAX]

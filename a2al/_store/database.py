@@ -26,7 +26,7 @@ class _Job:
     then: Callable[[], object] | None
     done: anyio.Event = Factory(anyio.Event)
     result: Any = None
-    error: sqlite3.Error | None = None
+    error: Exception | None = None
 
 
 class Store:
@@ -51,8 +51,10 @@ class Store:
         self._jobs.append(job := _Job(work, then))
         self._changed.notify()
         await job.done.wait()
-        if job.error:
+        if isinstance(job.error, sqlite3.Error):
             raise StorageFailed(f"The data folder {self._folder} cannot be used: {job.error}.") from job.error
+        if job.error:
+            raise job.error
         result: T = job.result
         return result
 
@@ -80,12 +82,26 @@ class Store:
                 self._connection.execute("BEGIN")
                 for job in jobs:
                     job.result = job.work(self._connection)
-        except sqlite3.Error as error:
+        except Exception as error:  # noqa: BLE001, because it is raised again to the job's caller
             if len(jobs) == 1:
                 jobs[0].error = error
             else:  # so that one job's failure is its own
                 for job in jobs:
                     self._commit([job])
+
+
+class Turns:
+    """For changes that check memory and then commit: one at a time, each seeing all those before it."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._lock = anyio.Lock()
+
+    @asynccontextmanager
+    async def take(self) -> AsyncIterator[None]:
+        async with self._lock:
+            await self._store.run(lambda db: None)  # a cancelled caller leaves its job still to commit
+            yield
 
 
 @asynccontextmanager

@@ -27,7 +27,7 @@ class Remembered:
 
 
 def load(db: Connection, fresh_seed: bytes, bootstrap: list[str]) -> Remembered:
-    """Peers that were met through wholly different seeds are forgotten, so that two networks never merge."""
+    """Peers that were met through wholly different seeds are forgotten: they may be of another network."""
     db.execute("INSERT OR IGNORE INTO node VALUES (1, ?, 0, '[]')", [fresh_seed])
     seed, port, before = db.execute("SELECT seed, port, bootstrap FROM node").fetchone()
     if (earlier := json.loads(before)) != bootstrap:

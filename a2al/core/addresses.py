@@ -73,9 +73,11 @@ def as_ip(host: str | bytes) -> str | None:
 
 def parse_address(text: str) -> Address:
     """Read `host:port`. The host may be a name, an IPv4 address, a bracketed IPv6 address, or empty."""
+    if not isinstance(text, str):
+        raise TypeError(f"An address is text, like '192.0.2.7:4121' or ':4121', not {text!r}.")
     found = _HOST_PORT.fullmatch(text.strip())
     if not found or int(found[3]) > 65535 or (found[1] and not as_ip(found[1])):
-        raise Malformed(f"{text!r} is not host:port. Write it like 192.0.2.7:4121 or [2001:db8::7]:4121.")
+        raise ValueError(f"{text!r} is not host:port. Write it like 192.0.2.7:4121 or [2001:db8::7]:4121.")
     host = found[1] or found[2]
     return as_ip(host) or host, int(found[3])
 

@@ -3,7 +3,7 @@
 import socket
 import ssl
 from collections import defaultdict
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 
 import anyio
@@ -17,6 +17,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from a2al.core.addresses import parse_address
+from tests.lab.agents import local_node
 
 
 def certificate(key, aid=None, proof=None, *, extension=None):
@@ -70,9 +71,20 @@ class Aioquic:
     def __exit__(self, *_):
         self._socket.close()
 
-    def dial(self, address, server_name):
+    def dial(self, address, server_name, *, one_way_streams=10):
         self.quic = QuicConnection(configuration=QuicConfiguration(server_name=server_name, **self._options))
+        self.quic._local_max_streams_uni.value = self.quic._local_max_streams_uni.sent = one_way_streams
         self.quic.connect(parse_address(address), anyio.current_time())
+
+    @asynccontextmanager
+    async def published_as(self, identity):
+        """Give the identity a record that leads here, and yield an agent of ours that can find it."""
+        async with (
+            local_node() as near,
+            local_node(bootstrap=near.address, announce=self.address) as publisher,
+        ):
+            await publisher.agent("stand-in", identity=identity)
+            yield await near.agent("alice")
 
     async def greet(self, address, target):
         """Dial, and do stream 0 as a2ald does, unless the connection is closed first."""

@@ -8,6 +8,7 @@ import h11
 import httpx2
 
 from a2al._errors import BadResponse, ConnectionLost
+from a2al._features.arguments import as_bytes
 from a2al._features.calling import Caller, refusal
 from a2al._net.channel import Channel
 from a2al._tasks import Tasks, users_code
@@ -96,7 +97,7 @@ class Exchange:
             with scope, users_code():
                 assert isinstance(self._request.stream, AsyncIterable)
                 async for data in self._request.stream:
-                    for piece in self._frame(bytes(data)):
+                    for piece in self._frame(as_bytes(data, "content")):
                         self.channel.write(piece)
                     try:
                         await self.channel.drain()

@@ -7,6 +7,7 @@ import h11
 import httpx2
 
 from a2al._errors import BadResponse
+from a2al._features.arguments import text
 from a2al._features.calling import Caller
 from a2al._features.http.exchange import Exchange
 from a2al._tasks import Tasks
@@ -23,6 +24,8 @@ def build_request(
         raise TypeError(
             f"`content` is text, bytes or an async iterable of bytes, not {type(content).__name__}."
         )
+    if text(path, "path").startswith(("a2al://", "http://", "https://")):
+        raise ValueError(f"{path[:80]!r} is a URL. Give only its path, or use `http_client()`.")
     method = method or ("GET" if content is None and json is None else "POST")
     try:
         url = httpx2.URL(f"a2al://{peer}/{path.removeprefix('/')}")

@@ -55,15 +55,16 @@ class Lookup:
         return [contact for contact in self._candidates if self._progress(contact) is Progress.ANSWERED]
 
     def advance(self, now: Instant) -> None:
-        shortlist = self._shortlist()
-        # Once the closest has answered there is no closer to go, so the rest are asked together.
-        arrived = bool(shortlist) and self._progress(shortlist[0]) is Progress.ANSWERED
-        room = (self._width if arrived else PARALLEL) - sum(r.progress is Progress.ASKED for r in self._asked)
-        for contact in [contact for contact in shortlist if self._candidates[contact] is None][
-            : max(room, 0)
-        ]:
-            if len(self._asked) < ASKED_MAX:
-                self._candidates[contact] = self._ask(contact, now)
+        while len(self._asked) < ASKED_MAX:
+            shortlist = self._shortlist()
+            progress = [request.progress for request in self._asked]
+            # Few are asked at once only while that saves asking: not at the key, and not among the dead.
+            arrived = bool(shortlist) and self._progress(shortlist[0]) is Progress.ANSWERED
+            parallel = self._width if arrived or Progress.SLOW in progress else PARALLEL
+            contact = next((contact for contact in shortlist if self._candidates[contact] is None), None)
+            if contact is None or progress.count(Progress.ASKED) >= parallel:
+                return
+            self._candidates[contact] = self._ask(contact, now)
 
     def widen(self, width: int, others: Iterable[Address], now: Instant) -> None:
         """Ask more of the closest nodes, and these others wherever they lie."""

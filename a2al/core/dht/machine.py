@@ -178,6 +178,7 @@ class Dht:
                 self._handle_progress(request, now)
             return
         sender = m.Contact(message.sender, source)
+        self._requests.handle_sign_of_life(sender)
         ration = self._contacts if self._table.is_live(sender) else self._strangers
         if ration.spend(origin(source), now.mono):
             self._responder.handle_request(message, source, now)
@@ -191,6 +192,8 @@ class Dht:
             self._membership.want_seeds(now)
         if now.mono >= self._tick_at:
             self._tick_at = now.mono + TICK_S
+            self._whereabouts.handle_tick(now.mono)
+            self._follow_endpoints(now)
             self._membership.handle_tick(now)
             self._publisher.handle_tick(now)
             if next(self._ticks) % TICKS_PER_SWEEP == 0 and (gone := self._holder.sweep(now.wall)):
@@ -200,6 +203,7 @@ class Dht:
         """Learn what any request teaches about its peer and about us, and then tell whoever asked."""
         if request.progress is Progress.FAILED and (lost := request.expected):
             self._publisher.handle_lost_contact(lost)
+            self._whereabouts.handle_lost_contact(lost)
             if self._table.handle_failure(lost, now.mono):
                 self._outputs.append(ContactsChanged())
                 self._membership.handle_lost_contact(lost, now)

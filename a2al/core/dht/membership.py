@@ -34,6 +34,7 @@ class Membership:
         self._random = random
         self._outputs = outputs
         self._pinging: set[Address] = set()
+        self._pinged_seeds: set[Address] = set()  # in this round
         self._retry_s = RETRY_FIRST_S
         self._seeded = False
         self._refresh_at = 0.0
@@ -41,6 +42,7 @@ class Membership:
     def want_seeds(self, now: Instant) -> None:
         self._outputs.append(SeedsWanted())
         self._seeded = False
+        self._pinged_seeds.clear()
         self.deadline = now.mono + self._retry_s
         self._retry_s = min(2 * self._retry_s, RETRY_MAX_S)
 
@@ -48,6 +50,9 @@ class Membership:
         self.seeds, self.backups = seeds, backups
         stranded = (not seeds or self._retry_s > 2 * RETRY_FIRST_S) and not self._table.live()
         for address in [*seeds, *(backups if stranded else ())]:
+            if address in self._pinged_seeds:  # each name's addresses arrive separately, with all the others
+                continue
+            self._pinged_seeds.add(address)
             self._requests.ask(
                 address, Ping(self._requests.aid), now, self._handle_seed, timeout_s=LONG_TIMEOUT_S
             )

@@ -78,7 +78,7 @@ def dialable(location: Location) -> list[Address]:
     addresses = []
     for endpoint in location.endpoints[:ENDPOINTS_MAX]:
         scheme, _, rest = endpoint.partition("://")
-        with suppress(Malformed):
+        with suppress(ValueError):
             if scheme in ("quic", "udp") and (address := parse_address(rest))[0]:
                 addresses.append(address)
     return addresses

@@ -13,7 +13,7 @@ from a2al.core.identity.aid import AID, AID_BYTES, node_id
 from a2al.core.identity.authority import Authority
 from a2al.core.identity.hashes import sha256
 from a2al.core.identity.keys import Signer, is_signed
-from a2al.core.identity.proof import Grant
+from a2al.core.identity.proof import EXPIRY_GRACE_S, Grant
 
 SENT_BYTES_MAX = 960  # the most that a2ald can return over IPv6
 HELD_BYTES_MAX = 1029  # the most that a2ald can send; our replies have room for it
@@ -132,7 +132,7 @@ class Verified:
     @property
     def expires_at(self) -> int:
         end = self.record.timestamp + self.record.ttl_s
-        return min(end, self.grant.expires_at or end)
+        return min(end, self.grant.expires_at + EXPIRY_GRACE_S) if self.grant.expires_at else end
 
 
 class Verifier:
@@ -160,6 +160,9 @@ class Verifier:
         except (InvalidAID, InvalidIdentity) as error:
             raise Malformed(str(error)) from error
         return Verified(key, record, grant)
+
+    def is_costly(self, record: Record) -> bool:
+        return self._authority.is_costly(record.aid, record.proof)
 
     def is_superseded(self, verified: Verified) -> bool:
         """Whether its key has been replaced. A note sent before the rotation still stands."""

@@ -1,5 +1,6 @@
 """Requests in flight: signing, resending, and matching each reply to its request."""
 
+import math
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from random import Random
@@ -7,6 +8,7 @@ from random import Random
 from attrs import define
 
 from a2al.core.addresses import Address
+from a2al.core.bounded import Recent
 from a2al.core.dht.messages import (
     TRANSACTION_BYTES,
     Body,
@@ -24,6 +26,8 @@ PATIENCE_MIN_S = 0.4
 PATIENCE_MAX_S = 1.0
 TIMEOUT_S = 2.0
 LONG_TIMEOUT_S = 5.0  # a2ald is deaf for 3 s when a newcomer's bucket is full
+SUSPECT_S = 60.0
+SUSPECTS_MAX = 1024
 
 
 class Progress(Enum):
@@ -60,9 +64,8 @@ class Requests:
         self._outputs = outputs
         self._pending: dict[bytes, Request] = {}
         self._round_trip_s = 0.1
-
-    def __len__(self) -> int:
-        return len(self._pending)
+        # Others go on naming a node that has left. It is still asked, but only the first asker waits.
+        self._suspects: Recent[Contact, float] = Recent(SUSPECTS_MAX)
 
     @property
     def deadline(self) -> float | None:
@@ -86,6 +89,8 @@ class Requests:
         patience_s = min(max(3 * self._round_trip_s, PATIENCE_MIN_S), PATIENCE_MAX_S)
         send = self.sign(address, body, transaction)
         request = Request(send, expected, notify, now.mono, now.mono + timeout_s, now.mono + patience_s)
+        if expected and now.mono < (self._suspects.get(expected) or -math.inf):
+            request.progress = Progress.SLOW
         self._pending[transaction] = request
         self._outputs.append(send)
         return request
@@ -98,11 +103,15 @@ class Requests:
         del self._pending[message.transaction]
         self._round_trip_s += (now - request.sent_at - self._round_trip_s) / 8
         request.replier = Contact(message.sender, source)
+        self.handle_sign_of_life(request.replier)
         if message.sender != self.aid and request.expected in (None, request.replier):
             request.progress, request.reply = Progress.ANSWERED, message
         else:
             request.progress = Progress.FAILED
         return request
+
+    def handle_sign_of_life(self, contact: Contact) -> None:
+        self._suspects.discard(contact)
 
     def handle_timeout(self, now: float) -> Iterator[Request]:
         """Send again what is due, and yield each request whose progress has changed."""
@@ -116,4 +125,6 @@ class Requests:
             request.wake_at = min(now + 2 * (now - request.sent_at), request.gives_up_at)
             if request.progress is Progress.ASKED:
                 request.progress = Progress.SLOW
+                if request.expected:
+                    self._suspects.put(request.expected, now + SUSPECT_S)
                 yield request

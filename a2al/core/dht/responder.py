@@ -44,6 +44,8 @@ class Responder:
         self._outputs = outputs
         self._subscribers: Recent[bytes, dict[Address, float]] = Recent(SUBSCRIBED_KEYS_MAX)
         self._echoes = Ration(per_s=0.3, burst=3)
+        self._wallet_checks = Ration(per_s=20, burst=100)
+        self._wallet_checks_in_all = Ration(per_s=80, burst=200)
 
     def handle_request(self, message: m.Message, source: Address, now: Instant) -> None:
         match request := message.body:
@@ -72,6 +74,11 @@ class Responder:
 
     def keep(self, key: bytes, record: Record, source: Address, now: Instant) -> tuple[Commit, m.Stored]:
         """Hold a record that another node offered, if it is valid and new, and tell its subscribers."""
+        if self._verifier.is_costly(record) and not (
+            self._wallet_checks.spend(origin(source), now.mono)
+            and self._wallet_checks_in_all.spend(None, now.mono)
+        ):
+            return Commit(), m.Stored(False, reason=m.REFUSED_BY_POLICY)
         try:
             verified = self._verifier.verify(key, record, now.wall)
         except Malformed:
@@ -85,8 +92,7 @@ class Responder:
             return commit, m.Stored(False, reason=m.REFUSED_BY_POLICY)
         subscribers = self._subscribers.get(key) or {}
         for address in [address for address in subscribers if address != source]:
-            if subscribers.pop(address) > now.mono:
-                push = m.Push(key, record)
+            if subscribers.pop(address) > now.mono and _room(push := m.Push(key, record)) >= 0:
                 self._requests.ask(address, push, now, self._handle_pushed, timeout_s=2 * PATIENCE_MIN_S)
         return commit, m.Stored(True)
 

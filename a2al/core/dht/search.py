@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 from a2al.core.addresses import Address, scope
 from a2al.core.dht.lookup import Lookup
@@ -15,9 +16,11 @@ from a2al.core.instant import Instant
 
 NARROW = 8
 WIDEST = 48
-PAGES_MAX = 256  # from one holder
+PAGES_MAX = 300  # from one holder
+STRETCHES_MAX = 8
 RECORDS_MAX = 2048
 SEARCH_TIMEOUT_S = 20.0
+_END = b"\xff" * 33  # after every cursor
 
 
 def matches(record: Record, wanted: int, *, pages: bool) -> bool:
@@ -49,7 +52,7 @@ class Search:
         self._lookup = Lookup(requests, table, question, width, self._handle_progress)
         self._last_resort: Sequence[Address] | None = ()
         self._newest: dict[bytes, Sighting] = {}
-        self._pages: dict[Contact, Request] = {}
+        self._pages: dict[Request, bytes] = {}  # pending, each with the cursor at which its stretch ends
         self._page_counts: Counter[Contact] = Counter()
         self._ends_at = 0.0
         self.ended = False
@@ -69,16 +72,23 @@ class Search:
     def _handle_progress(self, request: Request, now: Instant) -> None:
         if self.ended:
             return
+        end = self._pages.pop(request, None) if not request.pending else None
         if request.reply and (holder := request.replier):
-            body = request.reply.body
-            assert isinstance(body, Values)
+            question, body = request.send.body, request.reply.body
+            assert isinstance(question, FindValue) and isinstance(body, Values)
             news = [self._take(record, holder, now) for record in body.records]
-            # A holder that cannot page may show others next time, so it is asked while it shows news.
-            more = body.cursor if request.reply.features & Features.PAGING else self._shared_key and any(news)
-            self._page_counts[holder] += 1
-            if more and body.records and self._page_counts[holder] < PAGES_MAX:
-                question = FindValue(self._question.key, self._question.type, after=body.cursor)
-                self._pages[holder] = self._requests.ask(holder, question, now, self._handle_progress)
+            if not self._shared_key or not body.records:
+                stretches = []
+            elif not request.reply.features & Features.PAGING:
+                stretches = [(b"", _END)] if any(news) else []  # it may show others next time
+            elif end is None:
+                stretches = _split(body.cursor) if body.cursor else []
+            else:
+                stretches = [(body.cursor, end)] if question.after < body.cursor < end else []
+            for after, end in stretches[: PAGES_MAX - self._page_counts[holder]]:
+                self._page_counts[holder] += 1
+                page = FindValue(question.key, question.type, after=after)
+                self._pages[self._requests.ask(holder, page, now, self._handle_progress)] = end
         self._conclude(now)
 
     def _take(self, record: Record, holder: Contact, now: Instant) -> bool:
@@ -105,7 +115,7 @@ class Search:
 
     def _conclude(self, now: Instant) -> None:
         if now.mono < self._ends_at:
-            if not self._lookup.settled or any(page.pending for page in self._pages.values()):
+            if not self._lookup.settled or self._pages:
                 return
             if not self._newest and self._last_resort is not None:
                 self._lookup.widen(WIDEST, self._last_resort, now)
@@ -115,3 +125,11 @@ class Search:
         self.stop()
         current = tuple(s for s in self._newest.values() if not self._verifier.is_superseded(s.verified))
         self._outputs.append(SearchEnded(self._number, current))
+
+
+def _split(cursor: bytes) -> list[tuple[bytes, bytes]]:
+    """What follows a first page, as stretches to read side by side. An early cursor means many records."""
+    first = cursor[0]
+    count = max(1, min(STRETCHES_MAX, 64 // (first + 1)))
+    bounds = [bytes([first + (256 - first) * number // count]) for number in range(1, count)]
+    return list(pairwise([cursor, *bounds, _END]))

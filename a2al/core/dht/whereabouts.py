@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from attrs import frozen
+from attrs import Factory, define, frozen
 
-from a2al.core.addresses import Address, Scope, may_follow, scope
+from a2al.core.addresses import Address, Scope, may_follow, origin, scope
 from a2al.core.dht.messages import Contact
 
-VOTERS = 5  # for each address family: the nodes that answered most recently
-VOTE_LIFETIME_S = 300.0
+VOTERS = 5
+VOTE_LIFETIME_S = 600.0
+HOLD_S = 10.0
 PUBLISHED_MAX = 6
 
 
@@ -20,41 +21,61 @@ class _Vote:
     cast_at: float
 
 
+@define
+class _Poll:
+    """The latest votes from one side of the network, by origin, and the address that stands."""
+
+    standing: Address
+    held_until: float
+    votes: dict[str, _Vote] = Factory(dict)
+
+
 class Whereabouts:
-    """Each IP that answers us has one vote, its latest. `announced` addresses override everything."""
+    """Public and private peers see us differently, as do IPv4 and IPv6 ones, so each has its own poll.
+
+    An address stands until most voters agree on another, and for a while at least. Each change makes us
+    publish, which brings more votes, so behind a NAT that shows each peer its own port we would never stop.
+    `announced` addresses override everything.
+    """
 
     def __init__(self, announced: Sequence[Address]) -> None:
         self.local: Sequence[Address] = ()
         self._announced = list(announced)
-        self._votes: dict[bool, dict[str, _Vote]] = {False: {}, True: {}}  # by whether the family is IPv6
-        self._observed: dict[bool, Address] = {}
-        self._voter_scopes: set[Scope] = set()
+        self._polls: dict[tuple[bool, bool], _Poll] = {}  # by whether the voters are private, and on IPv6
 
     def handle_report(self, voter: Contact, seen_as: Address, now: float) -> list[Contact]:
         """Count a vote. If that voter has changed its mind, return the others, who should be asked again."""
         host = voter.address[0]
-        if not may_follow(seen_as, scope(host)):
+        if (":" in host) != (":" in seen_as[0]) or not may_follow(seen_as, scope(host)):
             return []
-        self._voter_scopes.add(scope(host))
-        votes = self._votes[ipv6 := ":" in host]
-        previous = votes.pop(host, None)
-        others = [vote for vote in votes.values() if now - vote.cast_at < VOTE_LIFETIME_S][1 - VOTERS :]
-        current = [*others, _Vote(voter, seen_as, now)]
-        self._votes[ipv6] = {vote.voter.address[0]: vote for vote in current}
-        tally = Counter(vote.seen_as for vote in current)
-        standing = self._observed.get(ipv6)
-        self._observed[ipv6] = max(tally, key=lambda address: (tally[address], address == standing))
-        before = previous.seen_as if previous else standing
-        if before == seen_as or before != standing:
-            return []
-        return [vote.voter for vote in others if vote.seen_as == before]
+        poll = self._polls.setdefault((scope(host) is not Scope.PUBLIC, ":" in host), _Poll(seen_as, now))
+        previous = poll.votes.pop(origin(voter.address), None)
+        others = list(poll.votes.values())[1 - VOTERS :]
+        poll.votes = {origin(vote.voter.address): vote for vote in [*others, _Vote(voter, seen_as, now)]}
+        dissents = seen_as != poll.standing and (previous is None or previous.seen_as == poll.standing)
+        to_ask = [vote.voter for vote in others if dissents and vote.seen_as == poll.standing]
+        [(leader, count)] = Counter(vote.seen_as for vote in poll.votes.values()).most_common(1)
+        if leader != poll.standing and 2 * count > len(poll.votes) and now >= poll.held_until:
+            poll.standing, poll.held_until = leader, now + HOLD_S
+        return to_ask
+
+    def handle_lost_contact(self, contact: Contact) -> None:
+        for poll in self._polls.values():
+            poll.votes = {source: vote for source, vote in poll.votes.items() if vote.voter != contact}
+
+    def handle_tick(self, now: float) -> None:
+        self._polls = {
+            side: poll
+            for side, poll in self._polls.items()
+            if any(now - vote.cast_at < VOTE_LIFETIME_S for vote in poll.votes.values())
+        }
 
     def addresses(self) -> list[Address]:
         if self._announced:
             return self._announced
-        # Private addresses are of no use to a network that we only meet in public, so it is not told them.
-        audience = min(self._voter_scopes, default=Scope.MACHINE)
-        local = [address for address in self.local if may_follow(address, audience)]
+        # Private addresses are of no use to a network that we meet only in public, so it is not told them.
+        only_public = self._polls and not any(private for private, _ in self._polls)
+        local = [a for a in self.local if may_follow(a, Scope.PUBLIC if only_public else Scope.PRIVATE)]
         local.sort(key=lambda address: (-scope(address[0]), ":" in address[0]))
-        observed = [address for _, address in sorted(self._observed.items())]
+        observed = [self._polls[side].standing for side in sorted(self._polls)]
         return list(dict.fromkeys([*observed, *local]))[:PUBLISHED_MAX]

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from a2al.core.bounded import Recent
 from a2al.core.errors import InvalidIdentity
-from a2al.core.identity.aid import AID, native_aid
-from a2al.core.identity.proof import Grant, verify_proof
+from a2al.core.identity.aid import AID, Kind, native_aid
+from a2al.core.identity.proof import Grant, read_proof, verify_proof
 
 PROOFS_CACHED = 4096
 AIDS_REMEMBERED = 50_000
@@ -33,17 +33,22 @@ class Authority:
             if native_aid(key) != aid:
                 raise InvalidIdentity(f"The key has no proof that it acts for {aid}.")
             return Grant(aid, key, 0)
-        if (grant := self._verified.get(proof)) is None:
-            self._verified.put(proof, grant := verify_proof(proof))
+        grant = self._verified.get(proof) or read_proof(proof)
         if grant.aid != aid:
             raise InvalidIdentity(f"The proof is for {grant.aid}, not for {aid}.")
         if grant.key != key:
             raise InvalidIdentity(f"The proof for {aid} names another key.")
         grant.check_time(wall)
+        if not self._verified.get(proof):
+            self._verified.put(proof, verify_proof(proof))
         if grant.issued_at > (self._latest.get(aid) or 0):
             self._latest.put(aid, grant.issued_at)
             self._unsaved[aid] = grant.issued_at
         return grant
+
+    def is_costly(self, aid: AID, proof: bytes) -> bool:
+        """Whether verifying this would mean recovering a wallet's key, which takes milliseconds."""
+        return bytes(aid)[0] != Kind.NATIVE and not self._verified.get(proof)
 
     def superseded_at(self, grant: Grant) -> int | None:
         """When a later proof replaced this one. The master key itself is never replaced."""
@@ -54,7 +59,10 @@ class Authority:
         """Raise `InvalidIdentity` if a verified grant has expired or been superseded."""
         grant.check_time(wall)
         if self.superseded_at(grant):
-            raise InvalidIdentity(f"{grant.aid} has rotated to a newer key, so this one no longer counts.")
+            raise InvalidIdentity(
+                f"{grant.aid} has rotated to a newer key, so this one no longer counts. "
+                "Its owner must use the newer identity, or rotate again."
+            )
 
     def drain(self) -> dict[AID, int]:
         """The issue times learned since the last call, for storage."""

@@ -30,8 +30,8 @@ Document = dict[str, Any]
 
 def write_document(document: Document, password: str | None, random: Callable[[int], bytes]) -> bytes:
     if password is not None:
-        if not password:
-            raise ValueError("The password is empty. Pass None for a file with no password.")
+        if not password or not isinstance(password, str):
+            raise ValueError("A password is text that is not empty. Pass None for a file with no password.")
         salt, iv = random(16), random(12)
         data = _cipher(password, salt, _ROUNDS).encrypt(iv, json.dumps(document).encode(), None)
         parts = {"salt": salt, "iv": iv, "data": data}
@@ -46,8 +46,8 @@ def read_document(content: bytes, password: str | None) -> Document:
     document = _parse(content)
     if not (document.get("v") and document.get("data")):
         return document
-    if password is None:
-        raise InvalidIdentity("It is encrypted. Pass its password.")
+    if not isinstance(password, str):
+        raise InvalidIdentity("It is encrypted. Pass its password, as text.")
     rounds = document.get("iter")
     if (document["v"], document.get("kdf")) != (1, _KDF):
         raise InvalidIdentity(f"It is encrypted in an unknown way. Only version 1 with {_KDF} is known.")
@@ -82,6 +82,11 @@ def read_signer(document: Document) -> Signer:
         raise InvalidIdentity("Its proof is for another operational key.")
     _check_aid(document, grant.aid)
     return Signer(grant.aid, key, proof)
+
+
+def is_only_signer_of(document: Document, aid: AID) -> bool:
+    """Whether this is an identity of the AID's, and holds no master key."""
+    return not any(name in document for name in _MASTER_FIELDS.values()) and read_signer(document).aid == aid
 
 
 def master_document(master: Master) -> Document:
