@@ -253,3 +253,16 @@ async def test_an_unread_stream_from_it_is_stopped_once_it_blocks_another():
             assert (await read_all(waiting)).endswith(b"ok")
             with pytest.raises(a2al.ConnectionLost, match="left unread"):
                 await unread.receive()
+
+
+@pytest.mark.parametrize("same_port", [True, False])
+async def test_we_reach_it_again_after_it_is_killed(same_port):
+    async with mixed() as (node, daemon), tcp_service(web) as port:
+        ours, theirs = await node.agent("ours"), await daemon.agent(port)
+        await ours.fetch(theirs, "/")
+        await daemon.restart(same_port=same_port)
+        await until(daemon.has_joined)
+        await daemon.rest("POST", f"/agents/{theirs}/publish")
+        start = anyio.current_time()
+        assert (await ours.fetch(theirs, "/", method="POST")).content == b"ok"
+        print(f"reached again in {anyio.current_time() - start:.2f} s")

@@ -290,3 +290,35 @@ def test_new_wallet_proofs_are_rationed():
     reasons = [reply.body.reason for _ in range(120) for reply, _ in bench.tell(forged)[:1]]
     assert reasons == [m.INVALID_RECORD] * 100 + [m.REFUSED_BY_POLICY] * 20
     assert bench.ask(m.Store(forged.key, record), ELSEWHERE).stored
+
+
+def test_a_change_of_address_is_published_at_once(bench):
+    def published(sends, seen_as):
+        replies = {
+            m.Ping: m.Pong(friend.aid, seen_as),
+            m.FindNode: m.Nodes((), seen_as),
+            m.Store: m.Stored(True),
+        }
+        for message, _ in sends:  # which grows as we answer
+            sends += bench.tell(
+                replies[type(message.body)], ELSEWHERE, signer=friend, transaction=message.transaction
+            )
+        [record] = [message.body.record for message, _ in sends if isinstance(message.body, m.Store)]
+        return payloads.decode_location(record.aid, record.payload, 0).endpoints
+
+    friend = bench.signer()
+    bench.dht.host(bench.node, bench.now)
+    assert published(bench.befriend(friend, ELSEWHERE), ("198.51.100.9", 9)) == ["quic://198.51.100.9:9"]
+    assert published(bench.wait(20), ("192.0.2.8", 8)) == ["quic://192.0.2.8:8"]
+
+
+@pytest.mark.parametrize("found", [True, False])
+def test_backup_nodes_are_asked_only_when_a_search_finds_nothing(bench, found):
+    friend = bench.signer()
+    bench.befriend(friend, PUBLIC)
+    bench.dht.handle_seeds([PUBLIC], [ELSEWHERE], bench.now)
+    bench.dht.search(KEY, 0x10, bench.now)
+    [(question, address)] = [send for send in bench.sent() if isinstance(send[0].body, m.FindValue)]
+    reply = m.Values((), PUBLIC, (listing(bench),) * found)
+    sends = bench.tell(reply, signer=friend, transaction=question.transaction, features=m.Features.PAGING)
+    assert (address, [to for _, to in sends]) == (PUBLIC, [ELSEWHERE] * (not found))

@@ -62,17 +62,19 @@ class Refused(Exception):
 class Reference:
     """One a2ald process, as a context manager. Its calls block."""
 
-    def __init__(self, bootstrap=(), *, port=None):
+    def __init__(self, bootstrap=()):
         if not is_sealed():
             raise RuntimeError("a2ald must run in a network namespace of its own")
         self._scratch = tempfile.TemporaryDirectory(prefix="a2ald-")
         self.data_dir = Path(self._scratch.name)
-        self.port = port or free_port()
-        self.address = f"127.0.0.1:{self.port}"
-        self.api_port = free_port()
         self.log = self.data_dir / "stderr.log"
+        self._bootstrap = list(bootstrap)
+        self._configure(free_port())
+
+    def _configure(self, port):
+        self.port, self.address, self.api_port = port, f"127.0.0.1:{port}", free_port()
         # A daemon with no seed asks DNS for public ones, so the first daemon names itself.
-        seeds = json.dumps(list(bootstrap) or [self.address])
+        seeds = json.dumps(self._bootstrap or [self.address])
         (self.data_dir / "config.toml").write_text(
             f'listen_addr = ":{self.port}"\napi_addr = "127.0.0.1:{self.api_port}"\nbootstrap = {seeds}\n'
             'fallback_host = "127.0.0.1"\ndisable_upnp = true\nopen_browser = false\n'
@@ -98,6 +100,13 @@ class Reference:
         self.process.kill()
         self.process.wait()
         self._scratch.cleanup()
+
+    def restart(self, *, same_port):
+        """Kill it, and start it again on the same data folder."""
+        self.process.kill()
+        self.process.wait()
+        self._configure(self.port if same_port else free_port())
+        self.__enter__()
 
     def rest(self, method, path, /, **body):
         data = None if method == "GET" else json.dumps(body).encode()

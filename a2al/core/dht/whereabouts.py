@@ -27,6 +27,7 @@ class _Poll:
 
     standing: Address
     held_until: float
+    ask_again_at: float
     votes: dict[str, _Vote] = Factory(dict)
 
 
@@ -44,16 +45,20 @@ class Whereabouts:
         self._polls: dict[tuple[bool, bool], _Poll] = {}  # by whether the voters are private, and on IPv6
 
     def handle_report(self, voter: Contact, seen_as: Address, now: float) -> list[Contact]:
-        """Count a vote. If that voter has changed its mind, return the others, who should be asked again."""
+        """Count a vote. If it dissents, return the other voters, who should be asked again."""
         host = voter.address[0]
         if (":" in host) != (":" in seen_as[0]) or not may_follow(seen_as, scope(host)):
             return []
-        poll = self._polls.setdefault((scope(host) is not Scope.PUBLIC, ":" in host), _Poll(seen_as, now))
-        previous = poll.votes.pop(origin(voter.address), None)
+        poll = self._polls.setdefault(
+            (scope(host) is not Scope.PUBLIC, ":" in host), _Poll(seen_as, now, now)
+        )
+        poll.votes.pop(origin(voter.address), None)
         others = list(poll.votes.values())[1 - VOTERS :]
         poll.votes = {origin(vote.voter.address): vote for vote in [*others, _Vote(voter, seen_as, now)]}
-        dissents = seen_as != poll.standing and (previous is None or previous.seen_as == poll.standing)
-        to_ask = [vote.voter for vote in others if dissents and vote.seen_as == poll.standing]
+        to_ask = []
+        if seen_as != poll.standing and now >= poll.ask_again_at:
+            poll.ask_again_at = now + HOLD_S
+            to_ask = [vote.voter for vote in others if vote.seen_as == poll.standing]
         [(leader, count)] = Counter(vote.seen_as for vote in poll.votes.values()).most_common(1)
         if leader != poll.standing and 2 * count > len(poll.votes) and now >= poll.held_until:
             poll.standing, poll.held_until = leader, now + HOLD_S
