@@ -11,7 +11,7 @@ import pytest
 
 import a2al
 from tests.lab.agents import echo, local_node, open_agent, read_all, tcp_service, until
-from tests.lab.process import resident_mb
+from tests.lab.process import release_free_memory, resident_mb
 from tests.lab.reference import Reference, Refused
 from tests.lab.served import pieces
 from tests.test_back_pressure import GROWTH_MAX_MB, digest_of, keep_calling
@@ -228,6 +228,7 @@ async def test_a_stalled_download_from_it_holds_memory_while_other_calls_move(sc
     size = scale(100, 500) * 10**6
     async with mixed() as (node, daemon), tcp_service(web) as port:
         ours, theirs = await node.agent("ours"), await daemon.agent(port)
+        release_free_memory()
         [idle] = await keep_calling(ours, theirs, 0, ["self"])
         async with (
             ours.http_client() as client,

@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from tests.lab.agents import local_node, pair, served_process
-from tests.lab.process import resident_mb
+from tests.lab.process import release_free_memory, resident_mb
 from tests.lab.served import pieces
 
 GROWTH_MAX_MB = 32
@@ -55,6 +55,7 @@ async def test_a_stalled_reader_holds_memory_and_nothing_else(stalled, anyio_bac
         local_node(bootstrap=address) as node,
     ):
         alice, pids = await node.agent("alice"), ["self", process.pid]
+        release_free_memory()
         idle = await keep_calling(alice, bob, 0, pids)
         async with alice.http_client(timeout=None) as client, anyio.create_task_group() as group:
             group.start_soon({"download": download, "upload": upload}[stalled])
@@ -80,7 +81,7 @@ async def test_calls_on_one_connection_leave_memory_flat(anyio_backend, scale, t
         async with anyio.create_task_group() as group:
             for _ in range(10):
                 group.start_soon(call, count // 10)
-        gc.collect()
+        release_free_memory()
         return resident_mb(), resident_mb(process.pid), len(gc.get_objects())
 
     async with (
