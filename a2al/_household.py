@@ -53,8 +53,8 @@ class Household:
             agent = self.agents[name]
         await agent._parts.publications.settled()
         if agent.aid not in self._checked:
-            self._checked.add(agent.aid)
             await self._wiring.keyring.check_rotation(agent._parts.resident)
+            self._checked.add(agent.aid)
         return agent
 
     async def remove(self, name: str) -> None:

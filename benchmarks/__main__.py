@@ -63,7 +63,7 @@ def restarts(count):
 def main():
     sections = {"compare": compare, "core": core_alone, "restarts": restarts}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--only", choices=sections)
     options = parser.parse_args()
     try:

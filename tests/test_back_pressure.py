@@ -119,3 +119,23 @@ async def test_between_our_nodes_unread_streams_never_hold_up_another(network):
             await read(stream, size - 2_000_000)
             await stream.aclose()
     assert {digest.hexdigest() for digest in digests.values()} == {digest_of(size)}
+
+
+async def test_idle_streams_with_wide_windows_do_not_slow_a_new_one(network):
+    async def pour(stream):
+        while await stream.receive():
+            await stream.send(bytes(8_000_000))
+
+    async def seconds_to_download():
+        idle.append(stream := await alice.connect(bob.aid))
+        start, left = anyio.current_time(), 8_000_000
+        await stream.send(b"go")
+        while left:
+            left -= len(await stream.receive(left))
+        return anyio.current_time() - start
+
+    idle, network.delay_s = [], 0.025
+    async with pair(network, None) as (alice, bob):
+        await bob.serve_streams(pour)
+        times = [await seconds_to_download() for _ in range(20)]
+    assert max(times) < 1.5 * times[0]

@@ -272,11 +272,13 @@ def test_peers_that_disagree_on_our_address_do_not_keep_us_publishing(bench, see
     assert stored.count(max(stored, key=lambda record: record.seq)) >= 8
 
 
-def test_an_address_that_nobody_confirms_is_dropped(bench):
+def test_an_address_that_nobody_confirms_is_dropped_after_ten_minutes(bench):
     bench.befriend(bench.signer(), ELSEWHERE)
-    assert bench.dht.endpoints == [("198.51.100.9", 9)]
-    for _ in range(5):
+    bench.dht.handle_local_addresses([("192.168.1.2", 4121)], bench.now)
+    for _ in range(29):
         bench.wait(20)
+    assert bench.dht.endpoints == [("198.51.100.9", 9)]
+    bench.wait(20)
     assert bench.dht.endpoints == []
 
 

@@ -259,3 +259,19 @@ async def test_custom_records_put_at_once_keep_to_their_limit(network):
                 group.start_soon(put, type)
         assert [await alice.records.get(bob.aid, type) for type in range(3, 12)].count(b"x") == 6
         assert (await alice.records.profile(bob.aid)).name == "Bob"
+
+
+async def test_a_search_is_complete_just_after_our_own_outage(network):
+    network.delay_s, network.jitter_s = 0.02, 0.05
+    async with nodes(network, 24) as everyone:
+        for node in everyone[:6]:
+            await (await node.agent("provider")).advertise("demo.x")
+        for node in everyone[-8:]:
+            seeker = await node.agent("seeker")
+            network.partition(node)
+            with anyio.move_on_after(1.9):
+                await seeker.discover("demo.x")
+            network.heal()
+            network.trace = []
+            assert len(await seeker.discover("demo.x")) == 6
+            assert sum("body=Values" in line for line in network.trace) >= 16

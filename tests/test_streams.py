@@ -167,3 +167,14 @@ async def test_a_cut_frees_a_bridge_whose_tcp_service_is_not_reading():
                     with anyio.fail_after(0.5):  # until every buffer on the way is full
                         await stream.send(bytes(2**20))
         await until(lambda: not admitted)
+
+
+@pytest.mark.anyio
+async def test_a_caller_that_never_listens_does_not_jam_a_tcp_service_that_answers_as_it_reads():
+    async with pair(app=None) as (alice, bob), tcp_service(echo) as port:
+        await bob.serve_tcp("127.0.0.1", port)
+        async with await alice.connect(bob.aid) as stream:
+            assert bob._parts.service._admitted
+            with anyio.move_on_after(0.5):  # what is not taken by then is still sent after the close
+                await stream.send(bytes(15_000_000))
+        await until(lambda: not bob._parts.service._admitted)

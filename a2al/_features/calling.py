@@ -9,8 +9,8 @@ import anyio
 from attrs import frozen
 
 from a2al._errors import AccessDenied, BadResponse, ConnectionLost, NotServing, PeerNotFound, PeerUnreachable
+from a2al._features.bridge import Bridge
 from a2al._features.resident import Resident
-from a2al._features.streams import bridge
 from a2al._net.channel import Channel
 from a2al._net.pool import ANSWER_TIMEOUT_S, Pool
 from a2al._tasks import open_tasks
@@ -83,7 +83,7 @@ class Caller:
                 if channel is None:
                     tcp.close(reset=True)
             if channel is not None:
-                await bridge(channel, tcp)
+                await Bridge(channel, tcp).run()
 
         async def keep_accepting(listener: TcpListener) -> None:
             while True:

@@ -42,10 +42,10 @@ class Publications:
     async def retract(self, key: bytes, type: int) -> None:
         """Take back a record, also one that the agent published from another node."""
         self._resident.check_present()
+        slot = key, int(type)
+        found = None if slot in self._drafts else await self._find(key, type)
         async with self._turns.take():
-            if (
-                draft := self._drafts.get((key, int(type))) or await self._find(key, type)
-            ) and not draft.until:
+            if (draft := self._drafts.get(slot, found)) and not draft.until:
                 await self._displace(draft)
         await self.settled()
 

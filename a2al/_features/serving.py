@@ -11,11 +11,12 @@ import anyio
 
 from a2al._errors import AlreadyServing, ConnectionLost, NodeClosed, StorageFailed
 from a2al._features.access import Rulebook
+from a2al._features.bridge import Bridge
 from a2al._features.http.lifespan import App, Lifespan
 from a2al._features.http.server import serve_http
 from a2al._features.reception import OPENING_TIMEOUT_S, Handler
 from a2al._features.resident import Resident
-from a2al._features.streams import PeerStream, bridge
+from a2al._features.streams import PeerStream
 from a2al._net.channel import Channel
 from a2al._tasks import Signal, Tasks, users_code
 from a2al.core.access import Guesses, Verdict, decide
@@ -81,7 +82,7 @@ class Service:
                 logger.warning("The TCP service at %s port %d cannot be reached: %r", host, port, error)
                 channel.abort(Code.SERVICE_DOWN)
             else:
-                await bridge(channel, tcp)
+                await Bridge(channel, tcp).run()
 
         named = isinstance(host, str) and (as_ip(host) or re.fullmatch(r"[\w.-]+", host))
         if not named or not isinstance(port, int) or not 0 < port < 65536:

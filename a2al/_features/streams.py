@@ -1,4 +1,4 @@
-"""Raw streams as users see them, and joining one to a TCP connection."""
+"""Raw streams as users see them."""
 
 from types import TracebackType
 from typing import final
@@ -10,9 +10,7 @@ from anyio.abc import ByteStream
 from a2al._errors import ConnectionLost
 from a2al._features.arguments import as_bytes
 from a2al._net.channel import Channel
-from a2al._tasks import open_tasks
 from a2al.core.identity.aid import AID
-from a2al.transports._tcp import TcpSocket
 
 
 @final
@@ -91,43 +89,3 @@ class PeerStream(ByteStream):
     def _check_open(self) -> None:
         if self._closed:
             raise anyio.ClosedResourceError("The stream is closed.")
-
-
-async def bridge(channel: Channel, tcp: TcpSocket) -> None:
-    """Carry bytes both ways until both have ended. A half-close passes, and so does a cut, as a reset."""
-    stream, delivered = channel.stream, False
-
-    async def outward() -> None:
-        try:
-            while data := await tcp.receive():
-                channel.write(data)
-                await channel.drain()
-            channel.finish()
-        except ConnectionLost:
-            pass  # the peer reads no more, but what it has sent still counts
-        except OSError:
-            channel.abort()
-        channel.notify()
-
-    async def inward() -> None:
-        nonlocal delivered
-        try:
-            while data := await channel.receive():
-                await tcp.send(data)
-            tcp.send_eof()
-            delivered = True
-        except (ConnectionLost, OSError):
-            channel.abort()
-        channel.notify()
-
-    try:
-        async with open_tasks() as tasks:
-            tasks.start(outward)
-            tasks.start(inward)
-            while not (stream.read_fault or (delivered and (stream.finishing or stream.write_fault))):
-                await channel.changed()
-        if not stream.read_fault:
-            channel.close()
-    finally:
-        tcp.close(reset=not delivered)
-        channel.abort()  # unless it was closed

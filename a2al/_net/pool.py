@@ -70,7 +70,9 @@ class Pool:
             for connection in pair.connections[::-1]:
                 if not self._is_current(connection):
                     self._retire(connection)
-                elif connection.is_free:
+                elif connection.is_free and (
+                    connection.is_roomy or dialling or len(pair.connections) >= PER_PAIR_MAX
+                ):
                     return Channel(self._quic, connection, connection.open_stream())
             if dialling and dialling.error:
                 raise copy(dialling.error)

@@ -8,7 +8,7 @@ import errno
 import os
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Self
 
@@ -16,6 +16,7 @@ import anyio
 
 from a2al.transports._dns import resolve_host
 
+ABANDONED_PATIENCE_S = 300.0
 _READ_BYTES = 256 * 1024
 
 
@@ -60,13 +61,17 @@ class TcpSocket:
             with suppress(BlockingIOError):
                 return self._socket.recv(_READ_BYTES)
 
-    async def send(self, data: bytes) -> None:
+    async def send(self, data: bytes, *, abandoned: Callable[[], bool]) -> None:
+        """Wait for the program however slow it is, unless it takes nothing for long and is `abandoned`."""
         rest = memoryview(data)
         while rest:
             try:
                 rest = rest[self._socket.send(rest) :]
             except BlockingIOError:
-                await anyio.wait_writable(self._socket)
+                with anyio.move_on_after(ABANDONED_PATIENCE_S) as patience:
+                    await anyio.wait_writable(self._socket)
+                if patience.cancelled_caught and abandoned():
+                    raise TimeoutError("the program has stopped reading") from None
 
     def send_eof(self) -> None:
         with suppress(OSError):  # a program that has gone has had all that it wanted

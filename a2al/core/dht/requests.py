@@ -27,6 +27,7 @@ PATIENCE_MAX_S = 1.0
 TIMEOUT_S = 2.0
 LONG_TIMEOUT_S = 5.0  # a2ald is deaf for 3 s when a newcomer's bucket is full
 SUSPECT_S = 60.0
+SUSPECT_PATIENCE_S = 0.05
 SUSPECTS_MAX = 1024
 
 
@@ -63,8 +64,8 @@ class Requests:
         self._random = random
         self._outputs = outputs
         self._pending: dict[bytes, Request] = {}
-        self._round_trip_s = 0.1
-        # Others go on naming a node that has left. It is still asked, but only the first asker waits.
+        self._round_trip_s: float | None = None
+        # Others go on naming a node that has left. It is asked again, but hardly waited for.
         self._suspects: Recent[Contact, float] = Recent(SUSPECTS_MAX)
 
     @property
@@ -86,11 +87,11 @@ class Requests:
     ) -> Request:
         expected, address = (peer, peer.address) if isinstance(peer, Contact) else (None, peer)
         transaction = self._random.randbytes(TRANSACTION_BYTES)
-        patience_s = min(max(3 * self._round_trip_s, PATIENCE_MIN_S), PATIENCE_MAX_S)
+        suspected = expected and now.mono < (self._suspects.get(expected) or -math.inf)
+        least_s = SUSPECT_PATIENCE_S if suspected else PATIENCE_MIN_S
+        patience_s = min(max(3 * (self._round_trip_s or 0), least_s), PATIENCE_MAX_S)
         send = self.sign(address, body, transaction)
         request = Request(send, expected, notify, now.mono, now.mono + timeout_s, now.mono + patience_s)
-        if expected and now.mono < (self._suspects.get(expected) or -math.inf):
-            request.progress = Progress.SLOW
         self._pending[transaction] = request
         self._outputs.append(send)
         return request
@@ -101,7 +102,8 @@ class Requests:
         if request is None or request.send.address != source or not answers(message.body, request.send.body):
             return None
         del self._pending[message.transaction]
-        self._round_trip_s += (now - request.sent_at - self._round_trip_s) / 8
+        took_s = now - request.sent_at
+        self._round_trip_s = (7 * (self._round_trip_s or took_s) + took_s) / 8
         request.replier = Contact(message.sender, source)
         self.handle_sign_of_life(request.replier)
         if message.sender != self.aid and request.expected in (None, request.replier):
@@ -122,7 +124,7 @@ class Requests:
                 yield request
                 continue
             self._outputs.append(request.send)
-            request.wake_at = min(now + 2 * (now - request.sent_at), request.gives_up_at)
+            request.wake_at = min(now + max(2 * (now - request.sent_at), PATIENCE_MIN_S), request.gives_up_at)
             if request.progress is Progress.ASKED:
                 request.progress = Progress.SLOW
                 if request.expected:

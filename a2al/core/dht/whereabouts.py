@@ -9,7 +9,7 @@ from a2al.core.addresses import Address, Scope, may_follow, origin, scope
 from a2al.core.dht.messages import Contact
 
 VOTERS = 5
-VOTE_LIFETIME_S = 600.0
+POLL_LIFETIME_S = 600.0
 HOLD_S = 10.0
 PUBLISHED_MAX = 6
 
@@ -18,7 +18,6 @@ PUBLISHED_MAX = 6
 class _Vote:
     voter: Contact
     seen_as: Address
-    cast_at: float
 
 
 @define
@@ -28,6 +27,7 @@ class _Poll:
     standing: Address
     held_until: float
     ask_again_at: float
+    voted_at: float = 0.0
     votes: dict[str, _Vote] = Factory(dict)
 
 
@@ -41,6 +41,7 @@ class Whereabouts:
 
     def __init__(self, announced: Sequence[Address]) -> None:
         self.local: Sequence[Address] = ()
+        self._met_public = False
         self._announced = list(announced)
         self._polls: dict[tuple[bool, bool], _Poll] = {}  # by whether the voters are private, and on IPv6
 
@@ -52,9 +53,11 @@ class Whereabouts:
         poll = self._polls.setdefault(
             (scope(host) is not Scope.PUBLIC, ":" in host), _Poll(seen_as, now, now)
         )
+        self._met_public |= scope(host) is Scope.PUBLIC
+        poll.voted_at = now
         poll.votes.pop(origin(voter.address), None)
         others = list(poll.votes.values())[1 - VOTERS :]
-        poll.votes = {origin(vote.voter.address): vote for vote in [*others, _Vote(voter, seen_as, now)]}
+        poll.votes = {origin(vote.voter.address): vote for vote in [*others, _Vote(voter, seen_as)]}
         to_ask = []
         if seen_as != poll.standing and now >= poll.ask_again_at:
             poll.ask_again_at = now + HOLD_S
@@ -69,17 +72,13 @@ class Whereabouts:
             poll.votes = {source: vote for source, vote in poll.votes.items() if vote.voter != contact}
 
     def handle_tick(self, now: float) -> None:
-        self._polls = {
-            side: poll
-            for side, poll in self._polls.items()
-            if any(now - vote.cast_at < VOTE_LIFETIME_S for vote in poll.votes.values())
-        }
+        self._polls = {side: p for side, p in self._polls.items() if now - p.voted_at < POLL_LIFETIME_S}
 
     def addresses(self) -> list[Address]:
         if self._announced:
             return self._announced
         # Private addresses are of no use to a network that we meet only in public, so it is not told them.
-        only_public = self._polls and not any(private for private, _ in self._polls)
+        only_public = self._met_public and not any(private for private, _ in self._polls)
         local = [a for a in self.local if may_follow(a, Scope.PUBLIC if only_public else Scope.PRIVATE)]
         local.sort(key=lambda address: (-scope(address[0]), ":" in address[0]))
         observed = [self._polls[side].standing for side in sorted(self._polls)]

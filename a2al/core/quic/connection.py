@@ -102,6 +102,10 @@ class Connection:
         return usable and self.engine.has_stream_credit and self._streams.is_clear
 
     @property
+    def is_roomy(self) -> bool:
+        return self._streams.is_roomy
+
+    @property
     def in_use(self) -> bool:
         return self._streams.in_use
 

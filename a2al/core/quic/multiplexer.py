@@ -70,6 +70,11 @@ class Multiplexer:
             return True
         return self.unread + sum(stream.unsent for stream in self._sending) < _BUSY_BYTES
 
+    @property
+    def is_roomy(self) -> bool:
+        """Whether a new stream's window could grow to its full size."""
+        return UNREAD_BYTES_MAX - self._lent >= 2 * CREDIT_MAX_BYTES
+
     def is_ours(self, stream_id: int) -> bool:
         return stream_id & 1 == self._parity
 
