@@ -91,7 +91,9 @@ class QuicDriver:
 
     async def keep_flushing(self) -> None:
         while True:
-            await (anyio.lowlevel.checkpoint() if self.machine.has_work else self._asked.wait())
+            if not self.machine.has_work:
+                await self._asked.wait()
+            await anyio.lowlevel.checkpoint()  # so that tasks woken along with this one have their say first
             if self.machine.has_work:
                 self.flush()
 

@@ -3,6 +3,8 @@
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
+import anyio.lowlevel
+
 from a2al.core.addresses import Address, format_address
 from a2al.core.quic.endpoint import is_quic
 from a2al.transports import Transport
@@ -39,5 +41,6 @@ async def keep_receiving(
                 for_dht.append(([datagram for datagram in datagrams if not is_quic(datagram)], source))
         if for_quic:
             quic(for_quic)
+            await anyio.lowlevel.checkpoint()  # those that it woke go first; listening again can wait
         if for_dht:
             dht(for_dht)

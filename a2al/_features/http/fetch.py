@@ -1,5 +1,6 @@
 """`agent.fetch`: one request, with the whole of its response, within a time and a size."""
 
+from functools import lru_cache
 from typing import Any
 
 import anyio
@@ -28,7 +29,7 @@ def build_request(
         raise ValueError(f"{path[:80]!r} is a URL. Give only its path, or use `http_client()`.")
     method = method or ("GET" if content is None and json is None else "POST")
     try:
-        url = httpx2.URL(f"a2al://{peer}/{path.removeprefix('/')}")
+        url = _url(peer, path)
     except httpx2.InvalidURL as error:
         raise ValueError(f"{path[:80]!r} is not a path: {error}") from error
     if params is not None:
@@ -66,6 +67,11 @@ def response_to(request: httpx2.Request, head: h11.Response, **body: Any) -> htt
     extensions = {"http_version": b"HTTP/" + head.http_version, "reason_phrase": head.reason}
     headers = head.headers.raw_items()
     return httpx2.Response(head.status_code, headers=headers, request=request, extensions=extensions, **body)
+
+
+@lru_cache(256)
+def _url(peer: AID, path: str) -> httpx2.URL:
+    return httpx2.URL(f"a2al://{peer}/{path.removeprefix('/')}")
 
 
 def _response(

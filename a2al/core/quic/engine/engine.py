@@ -175,6 +175,8 @@ class Engine:
 
     def take_datagrams(self) -> list[tuple[list[bytes], Address]]:
         outgoing, self._outgoing = self._outgoing, []
+        if len(outgoing) < 2:
+            return [([transmit[0]], transmit[1][:2]) for transmit in outgoing]
         addresses = dict.fromkeys([transmit[1] for transmit in outgoing])  # two, while the peer is moving
         return [([t[0] for t in outgoing if t[1] == address], address[:2]) for address in addresses]
 
