@@ -15,6 +15,7 @@ from a2al.core.quic import control
 from a2al.core.quic.certificates import make_certificate, read_certificate
 from tests.lab.agents import local_node, open_agent, read_all, until
 from tests.lab.aioquic_peer import Aioquic, certificate, credentials_of
+from tests.lab.dht import PUBLIC, Bench
 from tests.lab.reference import free_port
 from tests.vectors import CONNECTIONS, each
 
@@ -166,3 +167,27 @@ async def test_an_acceptor_that_knows_no_admission_gets_the_bare_payload():
             peer.send(b"answer", fin=True, stream=4)
             await peer.until(lambda: 4 in peer.ended)
             assert await until(lambda: answers) == [b"answer"]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(("held_seq", "expected"), [(0, 1), (2**64 - 1, 0)])
+async def test_our_welcome_has_the_listings_that_the_dialler_lacks(held_seq, expected):
+    async with local_node() as node:
+        web = await node.agent("web")
+        await web.advertise("lab.echo")
+        with Aioquic(*credentials_of(a2al.Identity.generate())) as peer:
+            peer.dial(node.address, str(web.aid))
+            peer.send(control.Greeting(web.aid, held_seq).encode(), fin=True)
+            await peer.until(lambda: 0 in peer.ended)
+    welcome = control.read_welcome(peer.received[0])
+    assert welcome.seen_as == ("127.0.0.1", int(peer.address.split(":")[1]))
+    assert [Record.decode(listing).aid for listing in welcome.listings] == [web.aid] * expected
+
+
+@pytest.mark.parametrize("case", ["its own", "another's", "damaged"])
+def test_a_listing_in_a_welcome_is_held_only_if_it_is_valid_and_the_peers_own(case):
+    bench = Bench(CONNECTIONS["captured_at"])
+    [listing] = control.read_welcome(STREAM_ZERO["acceptor_with_topic"]).listings
+    listing = listing.replace(b"lab.echo", b"lab.evil") if case == "damaged" else listing
+    bench.dht.handle_listings((PYTHON if case == "another's" else WEB).aid, [listing], PUBLIC, bench.now)
+    assert bench.dht.records_held == (case == "its own")
