@@ -39,6 +39,18 @@ class BadResponse(_AboutPeer):
     """What `peer` answered breaks the protocol; for instance, its service does not speak HTTP."""
 
 
+class NotAContact(_AboutPeer):
+    """`peer` does not stand as this needs: chat is for contacts, and only a request can be accepted."""
+
+
+class DeliveryFailed(_AboutPeer):
+    """A message to `peer` has expired or was refused, and will not be sent again. `reason` says why."""
+
+    def __init__(self, message: str, peer: AID, reason: str = "") -> None:
+        super().__init__(message, peer)
+        self.reason = reason
+
+
 class AlreadyServing(A2ALError):
     """The agent has a service, and may have only one."""
 

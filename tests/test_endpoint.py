@@ -41,7 +41,7 @@ def test_when_connections_are_full_the_longest_unused_one_goes(monkeypatch):
 @pytest.mark.parametrize("informant", [Scope.PUBLIC, Scope.MACHINE])
 def test_a_record_from_a_public_holder_cannot_send_us_inwards(informant):
     inward, outward = [("127.0.0.1", 22), ("10.0.0.1", 22)], ("192.0.2.1", 4121)
-    dial = Dial(None, 0)
+    dial = Dial([], 0)
     assert dial.drain(0) == [StartSearch()]
     dial.handle_addresses([("169.254.0.1", 80), *inward, outward], informant, 0)
     attempts = [output for step in range(8) for output in dial.drain(step / 4)]

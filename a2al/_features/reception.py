@@ -45,7 +45,7 @@ class Reception:
 
     def _handle_greeting(self, event: Greeted) -> None:
         connection = event.connection
-        connection.welcome(self._dht.machine.listings(connection.local))
+        connection.welcome(self._dht.machine.listings(connection.local), takes_letters=True)
         if connection.address != SAME_NODE:
             with self._dht.act() as now:
                 self._dht.machine.check_rotation(connection.peer, now)

@@ -1,7 +1,7 @@
 """The driver of the DHT machine."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -17,12 +17,18 @@ from a2al.core.dht.outputs import (
     Commit,
     ContactsChanged,
     Found,
+    Heard,
+    Joined,
+    MailWaiting,
+    News,
+    Posted,
     Published,
     SearchEnded,
     SeedsWanted,
     Send,
     Sighting,
 )
+from a2al.core.dht.records import Record
 from a2al.core.identity.aid import AID
 from a2al.core.identity.keys import Signer
 from a2al.core.instant import Instant
@@ -57,6 +63,8 @@ class DhtDriver:
         self._alarm = Alarm()
         self._changed = Signal()
         self._watchers: dict[int, Watcher] = {}
+        self._posts: dict[int, int | None] = {}
+        self._listeners: dict[bytes, list[Callable[[News], None]]] = {}
         self._looking_up: set[str] = set()
         self._joining_until = 0.0
         self._warned = False
@@ -99,6 +107,11 @@ class DhtDriver:
                     self._changed.notify()
                 case Published():
                     self._changed.notify()
+                case Posted() if output.post in self._posts:
+                    self._posts[output.post] = output.holders
+                    self._changed.notify()
+                case Heard() | MailWaiting() | Joined():
+                    self._tell(output)
                 case SeedsWanted():
                     self._look_up_seeds()
         self._alarm.ring_by(self.machine.deadline)
@@ -120,19 +133,47 @@ class DhtDriver:
             del self._watchers[number]
             self.machine.stop_search(number)
 
+    @contextmanager
+    def watching(self, key: bytes, listener: Callable[[News], None]) -> Iterator[None]:
+        """Hear what is stored under a key, for the length of the block. `listener` must not act."""
+        if key not in self._listeners:
+            self.machine.watches.add(key, self._system.now())
+        (listeners := self._listeners.setdefault(key, [])).append(listener)
+        try:
+            yield
+        finally:
+            listeners.remove(listener)
+            if not listeners:
+                del self._listeners[key]
+                self.machine.watches.remove(key)
+
     async def search(self, key: bytes, type: int) -> tuple[Sighting, ...]:
         """The newest valid record of each slot."""
-        outputs: list[Found | SearchEnded] = []
         await self.joined()
         if self._seeds.given and not self.machine.contacts and not self._warned:
             self._warned = True
             logger.warning(
                 "No seed of %s answers, so this node can find only its own agents.", self._seeds.given
             )
+        return (await self.survey(key, type)).sightings
+
+    async def survey(self, key: bytes, type: int) -> SearchEnded:
+        outputs: list[Found | SearchEnded] = []
+        await self.joined()
         with self.searching(key, type, outputs.append):
             await self._until(lambda: bool(outputs) and isinstance(outputs[-1], SearchEnded))
         assert isinstance(outputs[-1], SearchEnded)
-        return outputs[-1].sightings
+        return outputs[-1]
+
+    async def post(self, key: bytes, notes: Sequence[Record]) -> bool:
+        """Store notes at the closest nodes. Return whether any took them all."""
+        with self.act() as now:
+            self._posts[number := self.machine.post(key, notes, now)] = None
+        try:
+            await self._until(lambda: self._posts[number] is not None)
+            return bool(self._posts[number])
+        finally:
+            del self._posts[number]
 
     async def joined(self) -> None:
         """Wait for a first peer, but only in the node's first moments."""
@@ -144,6 +185,11 @@ class DhtDriver:
         await self.joined()
         with anyio.move_on_after(PUBLISH_PATIENCE_S):
             await self._until(lambda: self.machine.is_published(aid) or not self.machine.contacts)
+
+    def _tell(self, news: News) -> None:
+        for key in self._listeners if isinstance(news, Joined) else [news.key]:
+            for listener in self._listeners.get(key, ()):
+                listener(news)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():

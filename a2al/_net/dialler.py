@@ -1,5 +1,7 @@
 """Dialling: running the searches and handshakes that a `Dial` machine asks for."""
 
+import logging
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 import anyio
@@ -18,21 +20,25 @@ from a2al.core.dht.records import RecordType
 from a2al.core.identity.aid import AID, node_id
 from a2al.core.quic.connection import Connection
 from a2al.core.quic.dial import Attempt, Dial, GaveUp, StartSearch
-from a2al.core.quic.events import Closed, Welcomed
+from a2al.core.quic.events import Closed, Greeted, Welcomed
 from a2al.transports import Transport
 
 ADDRESSES_REMEMBERED = 4096
 
+logger = logging.getLogger("a2al.connections")
+
 
 def not_found(peer: AID, dht: DhtDriver) -> PeerNotFound:
     if dht.machine.contacts:
-        advice = "Check the AID, and that both nodes are on one network; or it may have been off for an hour."
+        advice = "Check the AID, and that both nodes are on one network; or it may have been off for a week."
     else:
         advice = "This node has no peers to ask. Give it a `bootstrap` seed that is running."
     return PeerNotFound(f"No record of {peer} was found. {advice}", peer)
 
 
 class Dialler:
+    """`introduced` has the addresses that invites gave, by our agent and its contact."""
+
     def __init__(self, quic: QuicDriver, dht: DhtDriver, transport: Transport, system: System) -> None:
         self.quic = quic
         self.dht = dht
@@ -40,24 +46,50 @@ class Dialler:
         self.system = system
         self.attempts: dict[Connection, tuple[_Race, Address]] = {}
         self._last_reached: Recent[AID, Address] = Recent(ADDRESSES_REMEMBERED)
+        self.introduced: dict[tuple[AID, AID], Sequence[Address]] = {}
+        self._races: dict[AID, list[_Race]] = {}
+        quic.on(Welcomed, self._handle_outcome)
+        quic.on(Closed, self._handle_outcome)
+        quic.on(Greeted, self._handle_greeting)
 
-    def handle_outcome(self, event: Welcomed | Closed) -> None:
+    def handle_sign_of_life(self, peer: AID, addresses: Sequence[Address]) -> None:
+        for race in self._races.get(peer, ()):
+            race.handle_sign_of_life(addresses)
+
+    def _handle_greeting(self, event: Greeted) -> None:
+        if event.connection.address != SAME_NODE:
+            self._last_reached.put(event.connection.peer.aid, event.connection.address)
+            self.handle_sign_of_life(event.connection.peer.aid, [event.connection.address])
+
+    def _handle_outcome(self, event: Welcomed | Closed) -> None:
+        if isinstance(event, Closed):
+            logger.debug("A connection with %s closed: %s", event.connection.address, event.reason)
         if attempt := self.attempts.pop(event.connection, None):
             attempt[0].handle_outcome(attempt[1], event)
 
-    async def dial(self, local: AID, peer: AID) -> Welcomed:
-        """A new connection, or `PeerNotFound` or `PeerUnreachable`."""
+    async def dial(self, local: AID, peer: AID, at: Address | None = None) -> Welcomed:
+        """A new connection, or `PeerNotFound` or `PeerUnreachable`. With `at`, nothing is searched for."""
         if self.quic.machine.hosts(peer):
             machine = Dial.direct(SAME_NODE, anyio.current_time())
+        elif at:
+            machine = Dial.direct(at, anyio.current_time())
         else:
             await self.dht.joined()
-            machine = Dial(self._last_reached.get(peer), anyio.current_time())
+            remembered = [*filter(None, [self._last_reached.get(peer)]), *self.introduced.get((local, peer), ())]
+            machine = Dial(remembered, anyio.current_time())
         async with open_tasks() as tasks:
             with ExitStack() as cleanup:
-                winner = await _Race(self, machine, local, peer, tasks, cleanup).run()
+                self._races.setdefault(peer, []).append(race := _Race(self, machine, local, peer, tasks, cleanup))
+                cleanup.callback(self._end_race, peer, race)
+                winner = await race.run()
         if winner.connection.address != SAME_NODE:
             self._last_reached.put(peer, winner.connection.address)
         return winner
+
+    def _end_race(self, peer: AID, race: "_Race") -> None:
+        self._races[peer].remove(race)
+        if not self._races[peer]:
+            del self._races[peer]
 
 
 class _Race:
@@ -97,6 +129,10 @@ class _Race:
             self._winner = self._winner or event
         else:
             self._machine.handle_refusal(address, event.reason, anyio.current_time())
+        self._alarm.ring()
+
+    def handle_sign_of_life(self, addresses: Sequence[Address]) -> None:
+        self._machine.handle_sign_of_life(addresses, anyio.current_time())
         self._alarm.ring()
 
     def _watch(self, output: Found | SearchEnded) -> None:

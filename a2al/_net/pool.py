@@ -13,6 +13,7 @@ from a2al._net.dialler import Dialler
 from a2al._net.quic import QuicDriver
 from a2al._system import System
 from a2al._tasks import Signal, Tasks
+from a2al.core.addresses import Address
 from a2al.core.errors import A2ALError, InvalidIdentity
 from a2al.core.identity.aid import AID
 from a2al.core.identity.authority import Authority
@@ -42,6 +43,8 @@ class _Pair:
 
 
 class Pool:
+    """A node has one for calls and one for letters, since a stalled call can stall its whole connection."""
+
     def __init__(
         self,
         quic: QuicDriver,
@@ -58,11 +61,10 @@ class Pool:
         self._tasks = tasks
         self._system = system
         self._pairs: dict[tuple[AID, AID], _Pair] = {}
-        quic.on(Welcomed, dialler.handle_outcome)
         quic.on(Freed, self._handle_freed)
         quic.on(Closed, self._handle_closed)
 
-    async def open(self, local: AID, peer: AID) -> Channel:
+    async def open(self, local: AID, peer: AID, at: Address | None = None) -> Channel:
         """A new stream, on the newest connection that is free or else on a new one."""
         dialling = None
         while True:
@@ -77,10 +79,10 @@ class Pool:
             if dialling and dialling.error:
                 raise copy(dialling.error)
             if len(pair.connections) < PER_PAIR_MAX:
-                dialling = self._dial(local, peer)
+                dialling = self._dial(local, peer, at)
             await self._pairs[local, peer].changed.wait()
 
-    async def answered(self, channel: Channel) -> bool:
+    async def answered(self, channel: Channel, at: Address | None = None) -> bool:
         """Wait for the peer's first word on a new stream. False means that it is worth asking on another.
 
         Silence may only mean a busy peer, so the stream is given up just when a new connection succeeds
@@ -94,7 +96,7 @@ class Pool:
                     if not connection.is_silent:
                         dialling = None
                     elif dialling is None:
-                        dialling = self._dial(connection.local, channel.peer)
+                        dialling = self._dial(connection.local, channel.peer, at)
                     elif dialling.error:
                         raise copy(dialling.error)
                     elif dialling.done:
@@ -128,17 +130,17 @@ class Pool:
             return False
         return True
 
-    def _dial(self, local: AID, peer: AID) -> _Dialling:
+    def _dial(self, local: AID, peer: AID, at: Address | None = None) -> _Dialling:
         self._tasks.check_open()
         pair = self._pairs.setdefault((local, peer), _Pair())
         if pair.dialling is None:
             pair.dialling = _Dialling()
-            self._tasks.start(self._run_dial, local, peer, pair, pair.dialling)
+            self._tasks.start(self._run_dial, local, peer, at, pair, pair.dialling)
         return pair.dialling
 
-    async def _run_dial(self, local: AID, peer: AID, pair: _Pair, dialling: _Dialling) -> None:
+    async def _run_dial(self, local: AID, peer: AID, at: Address | None, pair: _Pair, dialling: _Dialling) -> None:
         try:
-            self._add(pair, await self._dialler.dial(local, peer))
+            self._add(pair, await self._dialler.dial(local, peer, at))
         except A2ALError as error:
             logger.info("%s", error)
             dialling.error = error
@@ -162,6 +164,8 @@ class Pool:
         for surplus in [*idle[IDLE_MAX:], *(c for c in idle if c in pair.connections)]:
             surplus.close("the connection is unused")
         pair.connections.append(connection)
+        if (connection.local, peer) in self._dialler.introduced:
+            return  # it may be of another network, whose listings are not for ours
         with self._dht.act() as now:
             self._dht.machine.handle_listings(peer, welcomed.welcome.listings, connection.address, now)
 
@@ -183,7 +187,5 @@ class Pool:
             pair.changed.notify()
 
     def _handle_closed(self, event: Closed) -> None:
-        logger.debug("A connection with %s closed: %s", event.connection.address, event.reason)
-        self._dialler.handle_outcome(event)
         if event.connection.dialled and event.connection.is_verified:
             self._retire(event.connection)

@@ -40,11 +40,11 @@ class QuicDriver:
         self._stepped = Signal()
         self._crowded = False
         self._pushes = 0
-        self._listeners: dict[type, Callable[[Any], None]] = {}
+        self._listeners: dict[type, list[Callable[[Any], None]]] = {}
 
     def on(self, event: type[E], listener: Callable[[E], None]) -> None:
-        """Name the one listener for a kind of event. It must not wait, or call `flush`."""
-        self._listeners[event] = listener
+        """Add a listener for a kind of event. It must not wait, or call `flush`."""
+        self._listeners.setdefault(event, []).append(listener)
 
     def flush_soon(self) -> None:
         if self.machine.has_work:
@@ -77,7 +77,8 @@ class QuicDriver:
             if trace:
                 trace(output)
             if type(output) is not StreamReady:
-                self._listeners[type(output)](output)
+                for listener in self._listeners[type(output)]:
+                    listener(output)
             elif waiter := self.waiters.pop(output.stream, None):
                 waiter.notify()
         self.flush_soon()

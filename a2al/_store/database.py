@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import anyio
 from attrs import Factory, define
@@ -21,12 +21,21 @@ FILE_NAME = "node.db"
 
 
 @define
-class _Job:
-    work: Callable[[sqlite3.Connection], Any]
-    then: Callable[[], object] | None
-    done: anyio.Event = Factory(anyio.Event)
+class Job(Generic[T]):
+    """`then` runs on the event loop once the work has committed, or has failed with `error`."""
+
+    work: Callable[[sqlite3.Connection], T]
+    then: Callable[["Job[T]"], object]
     result: Any = None
     error: Exception | None = None
+    done: anyio.Event = Factory(anyio.Event)
+
+    async def wait(self) -> T:
+        await self.done.wait()
+        if self.error:
+            raise self.error
+        result: T = self.result
+        return result
 
 
 class Store:
@@ -34,7 +43,7 @@ class Store:
         self._connection = connection
         self.worker = worker
         self._folder = folder
-        self._jobs: list[_Job] = []
+        self._jobs: list[Job[Any]] = []
         self._changed = Signal()
         self._closing = False
 
@@ -48,15 +57,13 @@ class Store:
         """
         if self._closing:
             raise NodeClosed("The node has closed, so nothing more can be saved.")
-        self._jobs.append(job := _Job(work, then))
+        return await self.submit(Job(work, lambda job: job.error or not then or then())).wait()
+
+    def submit(self, job: Job[T]) -> Job[T]:
+        """Begin a job without waiting. Those submitted in one turn of the loop share a commit."""
+        self._jobs.append(job)
         self._changed.notify()
-        await job.done.wait()
-        if isinstance(job.error, sqlite3.Error):
-            raise StorageFailed(f"The data folder {self._folder} cannot be used: {job.error}.") from job.error
-        if job.error:
-            raise job.error
-        result: T = job.result
-        return result
+        return job
 
     async def keep_writing(self) -> None:
         """Run until `close`, and then until every job that was accepted is done."""
@@ -68,15 +75,14 @@ class Store:
                 jobs, self._jobs = self._jobs, []
                 await self.worker.run(partial(self._commit, jobs))
                 for job in jobs:
-                    if job.then and not job.error:
-                        job.then()
+                    job.then(job)
                     job.done.set()
 
     def close(self) -> None:
         self._closing = True
         self._changed.notify()
 
-    def _commit(self, jobs: list[_Job]) -> None:
+    def _commit(self, jobs: list[Job[Any]]) -> None:
         try:
             with self._connection:
                 self._connection.execute("BEGIN")
@@ -84,10 +90,17 @@ class Store:
                     job.result = job.work(self._connection)
         except Exception as error:  # noqa: BLE001, because it is raised again to the job's caller
             if len(jobs) == 1:
-                jobs[0].error = error
+                jobs[0].error = self._translate(error)
             else:  # so that one job's failure is its own
                 for job in jobs:
                     self._commit([job])
+
+    def _translate(self, error: Exception) -> Exception:
+        if not isinstance(error, sqlite3.Error):
+            return error
+        failure = StorageFailed(f"The data folder {self._folder} cannot be used: {error}.")
+        failure.__cause__ = error
+        return failure
 
 
 class Turns:

@@ -64,4 +64,142 @@ MIGRATIONS = [
         issued_at INTEGER NOT NULL
     );
     """,
+    """
+    CREATE TABLE correspondents (
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        peer BLOB NOT NULL,
+        state TEXT NOT NULL,
+        name TEXT NOT NULL,
+        note TEXT NOT NULL,
+        origin TEXT NOT NULL,
+        changed_at REAL NOT NULL,
+        asked_by TEXT NOT NULL,
+        addresses TEXT NOT NULL,
+        key BLOB NOT NULL,
+        issued_at INTEGER NOT NULL,
+        expires_at TEXT NOT NULL,
+        takes_letters INTEGER NOT NULL,
+        last_seq INTEGER NOT NULL,
+        read_position INTEGER NOT NULL,
+        unread INTEGER NOT NULL,
+        PRIMARY KEY (agent, peer)
+    ) WITHOUT ROWID;
+    CREATE TABLE invites (
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        token_hash BLOB NOT NULL,
+        name TEXT NOT NULL,
+        expires_at INTEGER NOT NULL,
+        used INTEGER NOT NULL,
+        PRIMARY KEY (agent, token_hash)
+    ) WITHOUT ROWID;
+    CREATE TABLE messages (
+        position INTEGER PRIMARY KEY,
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        peer BLOB NOT NULL,
+        outgoing INTEGER NOT NULL,
+        logged_at REAL NOT NULL,
+        status TEXT,
+        reason TEXT NOT NULL DEFAULT '',
+        verdict INTEGER,
+        id TEXT NOT NULL,
+        kind INTEGER NOT NULL,
+        seq BLOB NOT NULL,
+        sent_at_ms INTEGER NOT NULL,
+        type INTEGER NOT NULL,
+        reply_to TEXT,
+        sentence INTEGER,
+        attachment TEXT,
+        salt BLOB NOT NULL,
+        body BLOB NOT NULL,
+        UNIQUE (agent, id, outgoing)
+    );
+    CREATE INDEX messages_chat ON messages (agent, peer, position) WHERE kind = 2;
+    CREATE TABLE outbox (
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        peer BLOB NOT NULL,
+        position INTEGER NOT NULL,
+        parked INTEGER NOT NULL,
+        expires_at REAL NOT NULL,
+        secret BLOB NOT NULL,
+        PRIMARY KEY (agent, peer, position)
+    ) WITHOUT ROWID;
+    CREATE TABLE receipts (
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        peer BLOB NOT NULL,
+        id TEXT NOT NULL,
+        verdict INTEGER NOT NULL,
+        owed_at REAL NOT NULL,
+        PRIMARY KEY (agent, peer, id)
+    ) WITHOUT ROWID;
+    CREATE TABLE inbox (
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        position INTEGER NOT NULL,
+        peer BLOB NOT NULL,
+        bytes INTEGER NOT NULL,
+        answers TEXT,
+        state TEXT NOT NULL,
+        attempts INTEGER NOT NULL,
+        due_at REAL,
+        PRIMARY KEY (agent, position)
+    ) WITHOUT ROWID;
+    CREATE INDEX inbox_unread ON inbox (agent, position) WHERE state = 'unread';
+    CREATE INDEX inbox_deferred ON inbox (agent, due_at) WHERE state = 'deferred';
+    CREATE INDEX inbox_answers ON inbox (agent, answers) WHERE answers IS NOT NULL;
+    CREATE TABLE inbox_usage (
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        peer BLOB NOT NULL, -- empty for the total
+        bytes INTEGER NOT NULL,
+        PRIMARY KEY (agent, peer)
+    ) WITHOUT ROWID;
+    CREATE TRIGGER inbox_grew AFTER INSERT ON inbox BEGIN
+        INSERT INTO inbox_usage VALUES (new.agent, new.peer, new.bytes), (new.agent, x'', new.bytes)
+        ON CONFLICT DO UPDATE SET bytes = bytes + new.bytes;
+    END;
+    CREATE TRIGGER inbox_shrank AFTER DELETE ON inbox BEGIN
+        UPDATE inbox_usage SET bytes = bytes - old.bytes WHERE agent = old.agent AND peer IN (old.peer, x'');
+    END;
+    CREATE TABLE events (
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        seq INTEGER NOT NULL,
+        kind TEXT NOT NULL,
+        peer BLOB NOT NULL,
+        fields TEXT NOT NULL,
+        PRIMARY KEY (agent, seq)
+    ) WITHOUT ROWID;
+    CREATE TABLE parcels (
+        number INTEGER PRIMARY KEY AUTOINCREMENT,
+        recipient BLOB NOT NULL,
+        sender BLOB NOT NULL,
+        origin TEXT NOT NULL,
+        tag BLOB NOT NULL,
+        expires_at REAL NOT NULL,
+        bytes INTEGER NOT NULL,
+        data BLOB NOT NULL,
+        UNIQUE (recipient, sender, tag)
+    );
+    CREATE INDEX parcels_in_order ON parcels (recipient, number);
+    CREATE INDEX parcels_by_expiry ON parcels (expires_at);
+    CREATE TABLE parcel_usage (
+        account TEXT PRIMARY KEY,
+        bytes INTEGER NOT NULL
+    ) WITHOUT ROWID;
+    CREATE TRIGGER parcel_came AFTER INSERT ON parcels BEGIN
+        INSERT INTO parcel_usage VALUES
+            ('pair ' || hex(new.sender) || hex(new.recipient), new.bytes),
+            ('from ' || hex(new.sender), new.bytes),
+            ('via ' || new.origin, new.bytes),
+            ('to ' || hex(new.recipient), new.bytes),
+            ('all', new.bytes)
+        ON CONFLICT DO UPDATE SET bytes = bytes + new.bytes;
+    END;
+    CREATE TRIGGER parcel_went AFTER DELETE ON parcels BEGIN
+        UPDATE parcel_usage SET bytes = bytes - old.bytes WHERE account IN (
+            'pair ' || hex(old.sender) || hex(old.recipient),
+            'from ' || hex(old.sender),
+            'via ' || old.origin,
+            'to ' || hex(old.recipient),
+            'all'
+        );
+    END;
+    """,
 ]

@@ -13,6 +13,17 @@ class InvalidIdentity(A2ALError, ValueError):
     """A key, proof, signature or identity file that cannot be used."""
 
 
+class InvalidInvite(A2ALError, ValueError):
+    """An invite that cannot be redeemed. `reason` is `damaged`, `expired`, `used`, `unknown` or `own`."""
+
+    def __init__(self, message: str, reason: str) -> None:
+        super().__init__(message, reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 class TooLarge(A2ALError):
     """Something is over its limit. It was refused whole, never cut."""
 

@@ -11,14 +11,16 @@ from a2al.core.bounded import Ration
 from a2al.core.dht import messages as m
 from a2al.core.dht.holder import Holder
 from a2al.core.dht.membership import Membership
-from a2al.core.dht.outputs import Commit, ContactsChanged, Holding, Output, Sighting
+from a2al.core.dht.outputs import Commit, ContactsChanged, Holding, Joined, Output, Posted, Sighting
 from a2al.core.dht.payloads import capability_key, decode_listing, encode_location
 from a2al.core.dht.publisher import Draft, Publisher
 from a2al.core.dht.records import Record, RecordType, Verifier
+from a2al.core.dht.replication import Replication
 from a2al.core.dht.requests import Progress, Request, Requests
 from a2al.core.dht.responder import Responder
 from a2al.core.dht.routing import RoutingTable
 from a2al.core.dht.search import Search, matches
+from a2al.core.dht.watches import Watches
 from a2al.core.dht.whereabouts import Whereabouts
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID, node_id
@@ -35,6 +37,7 @@ TICKS_PER_SWEEP = 30
 class Dht:
     """A client and a holder. `holdings` are those that earlier runs committed.
 
+    `mailbox` has the feature bits of a node that also takes letters and keeps parcels.
     After any call, carry out what `drain` returns, and call `handle_timeout` at `deadline`.
     """
 
@@ -47,14 +50,17 @@ class Dht:
         authority: Authority | None = None,
         announce: Sequence[Address] = (),
         holdings: Iterable[Holding] = (),
+        mailbox: m.Features = m.Features.NONE,
     ) -> None:
         self._outputs: list[Output] = []
         self._verifier = Verifier(authority or Authority())
-        self._requests = Requests(node, random, self._outputs)
+        self._requests = Requests(node, m.Features.PAGING | mailbox, random, self._outputs)
+        self._takes_letters = bool(mailbox)
         self._table = RoutingTable(int.from_bytes(node_id(node.aid)))
         self._holder = Holder(self._verifier, holdings)
         parts = (self._requests, self._table, self._holder, self._verifier, random, self._outputs)
-        self._responder = Responder(*parts)
+        self.watches = Watches(self._requests, self._table, self._verifier, self._outputs)
+        self.responder = Responder(*parts, self.watches)
         self._publisher = Publisher(*parts)
         self._membership = Membership(self._requests, self._table, random, self._outputs)
         self._whereabouts = Whereabouts(announce)
@@ -105,7 +111,8 @@ class Dht:
     def host(self, signer: Signer, now: Instant, drafts: Sequence[Draft] = ()) -> None:
         """Keep an AID's endpoint record, and these others, published. Call it again to change keys."""
         self._hosted[signer.aid] = signer
-        endpoint = Draft(node_id(signer.aid), RecordType.ENDPOINT, encode_location(self._endpoints))
+        location = encode_location(self._endpoints, letters=self._takes_letters)
+        endpoint = Draft(node_id(signer.aid), RecordType.ENDPOINT, location)
         self._publisher.put(signer, [endpoint, *drafts], now)
 
     def publish(self, aid: AID, draft: Draft, now: Instant) -> None:
@@ -128,14 +135,28 @@ class Dht:
         """Start a search, whose number comes back in `Found` and `SearchEnded`."""
         self._searches = {number: search for number, search in self._searches.items() if not search.ended}
         number, question = next(self._numbers), m.FindValue(key, int(type))
-        search = Search(number, question, self._requests, self._table, self._verifier, self._outputs)
-        self._searches[number] = search
+        parts = (self._requests, self._table, self._verifier, self._outputs)
+        search = self._searches[number] = Search(number, question, *parts, self.watches.handle_answerers)
         held = [
             Sighting(holding.verified, holding.informant)
             for holding in self._holder.under(key, now.wall).values()
             if matches(holding.verified.record, type, pages=True)
         ]
-        search.start(held, [*self._membership.seeds, *self._membership.backups], now)
+        seeds = () if type == RecordType.NOTE else self._membership.seeds
+        search.start(held, [*seeds, *self._membership.backups], now)
+        return number
+
+    def post(self, key: bytes, notes: Sequence[Record], now: Instant) -> int:
+        """Store notes at the closest nodes, once. The number comes back in `Posted`."""
+
+        def handle_progress(_: Instant) -> None:
+            if replication.settled:
+                replication.stop()
+                self._outputs.append(Posted(number, len(holders)))
+
+        number, holders = next(self._numbers), dict[m.Contact, None]()
+        replication = Replication(key, notes, holders, self._requests, self._table, handle_progress)
+        replication.start((), now, look=True)
         return number
 
     def check_rotation(self, grant: Grant, now: Instant) -> None:
@@ -166,7 +187,7 @@ class Dht:
                 record = Record.decode(data)
                 if (record.aid, record.type) == (aid, RecordType.LISTING):
                     key = capability_key(decode_listing(aid, record.payload).capability)
-                    self._outputs.append(self._responder.keep(key, record, source, now)[0])
+                    self._outputs.append(self.responder.keep(key, record, source, now)[0])
 
     def handle_datagram(self, datagram: bytes, source: Address, now: Instant) -> None:
         try:
@@ -181,7 +202,7 @@ class Dht:
         self._requests.handle_sign_of_life(sender)
         ration = self._contacts if self._table.is_live(sender) else self._strangers
         if ration.spend(origin(source), now.mono):
-            self._responder.handle_request(message, source, now)
+            self.responder.handle_request(message, source, now)
             if self._table.wants(sender):
                 self._membership.ping(sender, now)
 
@@ -196,6 +217,7 @@ class Dht:
             self._follow_endpoints(now)
             self._membership.handle_tick(now)
             self._publisher.handle_tick(now)
+            self.watches.handle_tick(now)
             if next(self._ticks) % TICKS_PER_SWEEP == 0 and (gone := self._holder.sweep(now.wall)):
                 self._outputs.append(Commit(dropped=gone))
 
@@ -213,6 +235,10 @@ class Dht:
             if len(self._table.live()) == 1:
                 self._membership.handle_joined(now)
                 self._publisher.handle_joined()
+                self._outputs.append(Joined())
+        if request.reply and isinstance(request.reply.body, m.Stored) and request.reply.body.hints:
+            assert isinstance(request.send.body, m.Store)
+            self.watches.handle_mail(request.send.body.key)
         if request.reply and request.replier and isinstance(request.reply.body, m.Pong | m.Nodes | m.Values):
             for voter in self._whereabouts.handle_report(
                 request.replier, request.reply.body.seen_as, now.mono

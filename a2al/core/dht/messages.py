@@ -32,6 +32,8 @@ class Features(IntFlag):
 
     NONE = 0
     PAGING = 0x100
+    MAILBOX = 0x200
+    ON_DISK = 0x400  # its mailbox outlives its process
 
 
 @frozen(cache_hash=True)
@@ -69,14 +71,17 @@ def _contacts(body: Fields) -> tuple[Contact, ...]:
 
 @frozen
 class Ping:
+    """`mail_for` is ours: a key, which the receiver subscribes to, that has a new parcel."""
+
     aid: AID
+    mail_for: bytes = b""
 
     def fields(self) -> Encoded:
-        return {1: bytes(self.aid)}
+        return {1: bytes(self.aid)} | sparse({16: self.mail_for})
 
     @classmethod
     def read(cls, body: Fields) -> Self:
-        return cls(AID(body.get(1, bytes)))
+        return cls(AID(body.get(1, bytes)), body.get(16, bytes, b""))
 
 
 @frozen
@@ -138,24 +143,25 @@ class FindValue:
 
 @frozen
 class Values:
-    """`cursor` is set when more records follow, and only for an asker that pages."""
+    """`cursor` is set when more records follow. It and `has_parcels` are only for an asker that pages."""
 
     contacts: tuple[Contact, ...]
     seen_as: Address
     records: tuple[Record, ...] = ()
     cursor: bytes = b""
+    has_parcels: bool = False
 
     def fields(self) -> Encoded:
         required = {1: [contact.fields() for contact in self.contacts], 3: pack_address(self.seen_as)}
-        return required | sparse({4: [record.fields() for record in self.records], 16: self.cursor})
+        records = [record.fields() for record in self.records]
+        return required | sparse({4: records, 16: self.cursor, 17: self.has_parcels})
 
     @classmethod
     def read(cls, body: Fields) -> Self:
         items = body.maps(4) or ([body.map(2)] if 2 in body else [])  # key 2 is an older form
         records = tuple(map(Record.from_fields, items))
-        return cls(
-            _contacts(body), unpack_address(body.get(3, bytes)), records, body.get(16, bytes, b"")[:32]
-        )
+        seen_as, cursor = unpack_address(body.get(3, bytes)), body.get(16, bytes, b"")[:32]
+        return cls(_contacts(body), seen_as, records, cursor, body.get(17, bool, False))
 
 
 @frozen

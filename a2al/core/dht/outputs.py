@@ -1,11 +1,12 @@
 """What the DHT machine asks of its driver, and what it reports."""
 
+from collections.abc import Iterable
 from typing import final
 
 from attrs import field, frozen
 
 from a2al.core.addresses import Address, Scope
-from a2al.core.dht.messages import Body
+from a2al.core.dht.messages import Body, Contact, Features
 from a2al.core.dht.records import Verified
 from a2al.core.identity.aid import AID
 
@@ -26,6 +27,21 @@ class Holding:
     informant: Scope
     origin: str
     until: int
+
+
+@frozen
+class Answerer:
+    """A node near a key that answered a search."""
+
+    contact: Contact
+    features: int
+    has_parcels: bool
+
+
+def mailboxes(answerers: Iterable[Answerer]) -> list[Answerer]:
+    """Those that keep a mailbox, in the order to use them: on disk before in memory, and then as given."""
+    keepers = (answerer for answerer in answerers if answerer.features & Features.MAILBOX)
+    return sorted(keepers, key=lambda answerer: not answerer.features & Features.ON_DISK)
 
 
 @final
@@ -72,10 +88,11 @@ class Found:
 @final
 @frozen
 class SearchEnded:
-    """A search is over, with the newest record of each slot."""
+    """A search is over, with the newest record of each slot, and who answered, closest first."""
 
     search: int
     sightings: tuple[Sighting, ...]
+    answerers: tuple[Answerer, ...] = field(default=(), repr=False)
 
 
 @final
@@ -88,4 +105,37 @@ class Published:
     holders: int
 
 
-Output = Send | Commit | SeedsWanted | ContactsChanged | Found | SearchEnded | Published
+@final
+@frozen
+class Posted:
+    """Notes have gone to every close node that answered in good time, and this many took them."""
+
+    post: int
+    holders: int
+
+
+@final
+@frozen
+class Heard:
+    """A valid record under a watched key has come our way, perhaps not for the first time."""
+
+    key: bytes
+    verified: Verified
+
+
+@final
+@frozen
+class MailWaiting:
+    """A holder says that notes or parcels wait under a watched key."""
+
+    key: bytes
+
+
+@final
+@frozen
+class Joined:
+    """We have a peer again, after having none."""
+
+
+News = Heard | MailWaiting | Joined
+Output = Send | Commit | SeedsWanted | ContactsChanged | Found | SearchEnded | Published | Posted | News

@@ -60,8 +60,14 @@ class Profile:
     meta: dict[str, Any] = field(factory=dict, hash=False)
 
 
-def encode_location(addresses: list[Address]) -> bytes:
-    return cbor.encode({1: [f"quic://{format_address(address)}" for address in addresses], 2: 0})
+def encode_location(addresses: list[Address], *, letters: bool = False) -> bytes:
+    endpoints = [f"quic://{format_address(address)}" for address in addresses]
+    return cbor.encode({1: endpoints, 2: 0} | cbor.sparse({16: letters}))
+
+
+def takes_letters(location_payload: bytes) -> bool:
+    """Whether the author runs a node of ours, which says so under a key that a2ald ignores."""
+    return cbor.Fields.decode(location_payload).raw.get(16) is True
 
 
 def decode_location(aid: AID, payload: bytes, published_at: int) -> Location:

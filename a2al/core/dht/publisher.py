@@ -7,7 +7,7 @@ from random import Random
 from attrs import Factory, define, frozen
 
 from a2al.core.addresses import Address, Scope
-from a2al.core.dht.holder import LOCAL, Holder
+from a2al.core.dht.holder import HELD_MAX_S, LOCAL, Holder
 from a2al.core.dht.messages import Contact
 from a2al.core.dht.outputs import Output, Published
 from a2al.core.dht.records import Category, Record, RecordType, Verifier
@@ -20,6 +20,7 @@ from a2al.core.identity.keys import Signer
 from a2al.core.instant import Instant
 
 TTL_S = 3600
+AGENT_ENDPOINT_TTL_S = HELD_MAX_S  # it carries the key that notes to an absent agent are sealed to
 RENEWAL_S = (1500.0, 1800.0)  # spread, so that many agents do not renew at once
 RETRY_FIRST_S = 30.0
 RETRY_MAX_S = 300.0
@@ -170,9 +171,8 @@ class Publisher:
         held = (holding.verified.record for holding in self._holder.under(draft.key, wall).values())
         last_seq = max((record.seq for record in held if record.signing_key == signer.key.public), default=0)
         seq = max(int(wall * 1e9), last_seq + 1)
-        record = Record.sign(
-            signer, int(draft.type), draft.payload, seq=seq, timestamp=int(wall), ttl_s=TTL_S
-        )
+        ttl_s = AGENT_ENDPOINT_TTL_S if draft.type == RecordType.ENDPOINT and signer.proof else TTL_S
+        record = Record.sign(signer, int(draft.type), draft.payload, seq=seq, timestamp=int(wall), ttl_s=ttl_s)
         try:
             verified = self._verifier.verify(draft.key, record, wall)
         except Malformed:

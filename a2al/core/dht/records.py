@@ -28,6 +28,7 @@ class RecordType(IntEnum):
     LISTING = 0x10
     WITHDRAWAL = 0x11  # ours: it takes a listing's slot, and a2ald, asking for listings, never sees it
     NOTE = 0x80
+    PARCEL = 0x81  # ours: a note that waits in a mailbox, and never travels in a datagram
 
 
 class Category(Enum):

@@ -58,9 +58,10 @@ class Request:
 
 
 class Requests:
-    def __init__(self, signer: Signer, random: Random, outputs: list[Output]) -> None:
+    def __init__(self, signer: Signer, features: Features, random: Random, outputs: list[Output]) -> None:
         self.aid = signer.aid
         self._key = signer.key
+        self._features = features
         self._random = random
         self._outputs = outputs
         self._pending: dict[bytes, Request] = {}
@@ -74,7 +75,7 @@ class Requests:
 
     def sign(self, address: Address, body: Body, transaction: bytes | None = None) -> Send:
         transaction = transaction or self._random.randbytes(TRANSACTION_BYTES)
-        return Send(address, body, encode_message(self._key, transaction, body, Features.PAGING))
+        return Send(address, body, encode_message(self._key, transaction, body, self._features))
 
     def ask(
         self,

@@ -14,13 +14,14 @@ from a2al.core.dht.records import Category, Record, RecordType, Verifier
 from a2al.core.dht.requests import PATIENCE_MIN_S, Request, Requests
 from a2al.core.dht.routing import BUCKET_SIZE, RoutingTable
 from a2al.core.dht.search import matches
+from a2al.core.dht.watches import Watches
 from a2al.core.errors import Malformed
 from a2al.core.identity.hashes import sha256
 from a2al.core.instant import Instant
 
 SUBSCRIPTION_S = 60.0
 SUBSCRIBED_KEYS_MAX = 1024
-SUBSCRIBERS_MAX = 4  # for one key
+SUBSCRIBERS_MAX = 8  # for one key
 HINTED_IDS_MAX = 8
 _CURSOR_BYTES = 6
 _CONTACTS_RESERVED_BYTES = 220  # so that a first page of records still moves a lookup on
@@ -35,7 +36,10 @@ class Responder:
         verifier: Verifier,
         random: Random,
         outputs: list[Output],
+        watches: Watches,
     ) -> None:
+        self.parcel_keys: set[bytes] = set()  # of the recipients that this node's mailbox has parcels for
+        self._watches = watches
         self._requests = requests
         self._table = table
         self._holder = holder
@@ -51,6 +55,7 @@ class Responder:
         match request := message.body:
             case m.Ping():
                 self._reply(message, source, m.Pong(self._requests.aid, source))
+                self._watches.handle_mail(request.mail_for)
             case m.FindNode(key):
                 contacts = self._contacts(key, message, source, _room(m.Nodes((), source)))
                 self._reply(message, source, m.Nodes(contacts, source))
@@ -66,7 +71,8 @@ class Responder:
             case m.Push(key, record):
                 commit, result = self.keep(key, record, source, now)
                 if result.stored:
-                    self._reply_after(commit, message, source, m.Pushed(key, sha256(record.payload)))
+                    pushed = m.Pushed(key, sha256(record.payload), renew=key in self._watches)
+                    self._reply_after(commit, message, source, pushed)
             case m.Probe(token, address):
                 own_and_public = address[0] == source[0] and may_follow(address, Scope.PUBLIC)
                 if own_and_public and self._echoes.spend(origin(source), now.mono):
@@ -83,6 +89,7 @@ class Responder:
             verified = self._verifier.verify(key, record, now.wall)
         except Malformed:
             return Commit(), m.Stored(False, reason=m.INVALID_RECORD)
+        self._watches.handle_record(verified)
         if self._holder.has_as_new(verified, now.wall):
             return Commit(), m.Stored(True, already_had=True)
         if self._verifier.is_superseded(verified):
@@ -95,6 +102,13 @@ class Responder:
             if subscribers.pop(address) > now.mono and _room(push := m.Push(key, record)) >= 0:
                 self._requests.ask(address, push, now, self._handle_pushed, timeout_s=2 * PATIENCE_MIN_S)
         return commit, m.Stored(True)
+
+    def handle_parcel(self, key: bytes, now: Instant) -> None:
+        self.parcel_keys.add(key)
+        self._watches.handle_mail(key)
+        for address, until in (self._subscribers.get(key) or {}).items():
+            if until > now.mono:
+                self._outputs.append(self._requests.sign(address, m.Ping(self._requests.aid, key)))
 
     def _reply(self, request: m.Message, source: Address, body: m.Body) -> None:
         self._outputs.append(self._requests.sign(source, body, request.transaction))
@@ -124,10 +138,10 @@ class Responder:
         if not pages:
             self._random.shuffle(waiting)
         reserved = 0 if question.after else _CONTACTS_RESERVED_BYTES
-        reply = m.Values((), source)
+        reply = m.Values((), source, has_parcels=pages and question.key in self.parcel_keys)
         for count, (cursor, record) in enumerate(waiting, 1):
             more = pages and count < len(waiting)
-            longer = m.Values((), source, (*reply.records, record), cursor if more else b"")
+            longer = evolve(reply, records=(*reply.records, record), cursor=cursor if more else b"")
             if reply.records and _room(longer) < reserved:
                 break
             reply = longer
@@ -139,7 +153,8 @@ class Responder:
         records = [held.verified.record for held in self._holder.under(key, now.wall).values()]
         notes = [record for record in records if record.type == RecordType.NOTE]
         ids = tuple(sha256(note.payload) for note in notes[:HINTED_IDS_MAX])
-        return (m.Hint(int(RecordType.NOTE), len(notes), ids),) if notes else ()
+        parcels = (m.Hint(int(RecordType.PARCEL), 1),) * (key in self.parcel_keys)
+        return (m.Hint(int(RecordType.NOTE), len(notes), ids),) * bool(notes) + parcels
 
     def _subscribe(self, key: bytes, address: Address, now: Instant) -> None:
         others = [item for item in (self._subscribers.get(key) or {}).items() if item[0] != address]

@@ -1,13 +1,13 @@
 """Searching for records: a lookup whose holders' answers are read to the end, verified and merged."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 
 from a2al.core.addresses import Address, scope
 from a2al.core.dht.lookup import Lookup
 from a2al.core.dht.messages import Contact, Features, FindValue, Values
-from a2al.core.dht.outputs import Found, Output, SearchEnded, Sighting
+from a2al.core.dht.outputs import Answerer, Found, Output, SearchEnded, Sighting
 from a2al.core.dht.records import Category, Record, RecordType, Verifier
 from a2al.core.dht.requests import Request, Requests
 from a2al.core.dht.routing import BUCKET_SIZE, RoutingTable
@@ -30,7 +30,11 @@ def matches(record: Record, wanted: int, *, pages: bool) -> bool:
 
 
 class Search:
-    """Ends once the close holders have answered. With nothing found it first asks everyone that it can."""
+    """Ends once the close holders have answered, and tells `notify` who they are.
+
+    With nothing found it first asks everyone that it can, unless it is for notes, of which there are
+    usually none.
+    """
 
     def __init__(
         self,
@@ -40,12 +44,15 @@ class Search:
         table: RoutingTable,
         verifier: Verifier,
         outputs: list[Output],
+        notify: Callable[[bytes, Sequence[Answerer], Instant], None],
     ) -> None:
         self._number = number
         self._question = question
         self._requests = requests
         self._verifier = verifier
         self._outputs = outputs
+        self._notify = notify
+        self._answerers: dict[Contact, Answerer] = {}
         # Records that share a key are spread over the holders of different moments, so more are asked.
         self._shared_key = Category.of(question.type) is not Category.OWN
         width = BUCKET_SIZE if self._shared_key else NARROW
@@ -63,6 +70,8 @@ class Search:
         for sighting in held:
             self._merge(sighting)
         self._lookup.advance(now)
+        if self._question.type == RecordType.NOTE:
+            self._lookup.widen(BUCKET_SIZE, last_resort, now)
         self._conclude(now)
 
     def stop(self) -> None:
@@ -76,6 +85,7 @@ class Search:
         if request.reply and (holder := request.replier):
             question, body = request.send.body, request.reply.body
             assert isinstance(question, FindValue) and isinstance(body, Values)
+            self._answerers[holder] = Answerer(holder, request.reply.features, body.has_parcels)
             news = [self._take(record, holder, now) for record in body.records]
             if not self._shared_key or not body.records:
                 stretches = []
@@ -117,14 +127,18 @@ class Search:
         if now.mono < self._ends_at:
             if not self._lookup.settled or self._pages:
                 return
-            if not self._newest and self._last_resort is not None:
+            wanting = not self._newest and self._question.type != RecordType.NOTE
+            if wanting and self._last_resort is not None:
                 self._lookup.widen(WIDEST, self._last_resort, now)
                 self._last_resort = None
-            if not self._newest and not self._lookup.exhausted:
+            if wanting and not self._lookup.exhausted:
                 return
         self.stop()
         current = tuple(s for s in self._newest.values() if not self._verifier.is_superseded(s.verified))
-        self._outputs.append(SearchEnded(self._number, current))
+        target = int.from_bytes(self._question.key)
+        answerers = tuple(sorted(self._answerers.values(), key=lambda one: one.contact.place ^ target))
+        self._outputs.append(SearchEnded(self._number, current, answerers))
+        self._notify(self._question.key, answerers, now)
 
 
 def _split(cursor: bytes) -> list[tuple[bytes, bytes]]:

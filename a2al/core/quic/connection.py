@@ -56,6 +56,7 @@ class Connection:
         self.phase = Phase.HANDSHAKE
         self.used_at = now
         self.takes_admission = True
+        self.takes_letters = False
         self._parties = parties
         self._wake = partial(wake, self)
         self._streams = Multiplexer(engine, self._wake, is_client=parties.dialled)
@@ -126,7 +127,7 @@ class Connection:
         self._was_free = self._was_free and self.is_free
         return stream
 
-    def welcome(self, listings: Iterable[Record] = ()) -> None:
+    def welcome(self, listings: Iterable[Record] = (), *, takes_letters: bool = False) -> None:
         """Answer `Greeted`, with those of the local agent's listings that the peer does not have."""
         if self.phase is not Phase.GREETED:
             return
@@ -134,7 +135,7 @@ class Connection:
         assert self._first_stream is not None and greeting is not None
         if not greeting.old_form:
             newer = tuple(record.encode() for record in listings if record.seq > greeting.held_seq)
-            welcome = control.Welcome(self.address, newer, stream_credit=greeting.stream_credit)
+            welcome = control.Welcome(self.address, newer, True, greeting.stream_credit, takes_letters)
             self._first_stream.write(welcome.encode())
         self._open(stream_credit=greeting.stream_credit)
 
@@ -224,7 +225,7 @@ class Connection:
                 self._take_greeting(control.read_greeting(self._first_bytes, stream.ended), outputs)
             elif stream.ended:
                 welcome = control.read_welcome(self._first_bytes)
-                self.takes_admission = welcome.takes_admission
+                self.takes_admission, self.takes_letters = welcome.takes_admission, welcome.takes_letters
                 self._open(stream_credit=welcome.stream_credit)
                 outputs.append(Welcomed(self, welcome))
         except Malformed as error:

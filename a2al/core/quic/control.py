@@ -46,7 +46,9 @@ class _Type(IntEnum):
     RESULT = 0x05
     TAKES_ADMISSION = 0x06
     KEYS_DONE = 0x07
-    STREAM_CREDIT = 0x80  # ours; a2ald skips it
+    TAKES_ENVELOPES = 0x08
+    STREAM_CREDIT = 0x80  # ours from here on; a2ald skips them
+    TAKES_LETTERS = 0x81
 
 
 @frozen
@@ -71,12 +73,15 @@ class Welcome:
     listings: tuple[bytes, ...] = ()
     takes_admission: bool = True
     stream_credit: bool = False
+    takes_letters: bool = False
 
     def encode(self) -> bytes:
         messages = [_message(_Type.OBSERVED, pack_address(self.seen_as))] if self.seen_as else []
         messages += [_message(_Type.LISTING, listing) for listing in self.listings[:LISTINGS_SENT_MAX]]
         messages += [_message(_Type.TAKES_ADMISSION)] * self.takes_admission
+        messages += [_message(_Type.TAKES_ENVELOPES)]
         messages += [_message(_Type.STREAM_CREDIT)] * self.stream_credit
+        messages += [_message(_Type.TAKES_LETTERS)] * self.takes_letters
         return b"".join(messages)
 
 
@@ -125,7 +130,8 @@ def read_welcome(data: bytes) -> Welcome:
     with suppress(KeyError, Malformed):
         seen_as = unpack_address(latest[_Type.OBSERVED])
     listings = tuple(payload for kind, payload in messages if kind == _Type.LISTING)
-    return Welcome(seen_as, listings, _Type.TAKES_ADMISSION in latest, _Type.STREAM_CREDIT in latest)
+    abilities = (_Type.TAKES_ADMISSION, _Type.STREAM_CREDIT, _Type.TAKES_LETTERS)
+    return Welcome(seen_as, listings, *(ability in latest for ability in abilities))
 
 
 def read_magic(data: bytes, ended: bool) -> tuple[bytes, int] | None:

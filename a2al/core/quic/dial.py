@@ -1,6 +1,6 @@
 """Reaching a peer, as a machine: searching for its record while racing the addresses found so far."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 from attrs import frozen
@@ -12,6 +12,7 @@ STAGGER_S = 0.25
 SEARCH_AGAIN_S = 0.5  # doubling; a peer that has just moved publishes its new address within moments
 DIAL_TIMEOUT_S = 8.0
 ADDRESSES_MAX = 24
+REVIVALS_MAX = 3
 
 
 @frozen
@@ -33,11 +34,12 @@ class GaveUp:
 
 
 class Dial:
-    """The driver ends it at the first connection. A `remembered` address is tried if the search is slow."""
+    """The driver ends it at the first connection. `remembered` addresses are tried if the search is slow."""
 
-    def __init__(self, remembered: Address | None, now: float) -> None:
-        self._waiting = [remembered] if remembered else []
-        self._found = remembered is not None
+    def __init__(self, remembered: Sequence[Address], now: float) -> None:
+        self._waiting = list(dict.fromkeys(remembered))
+        self._found = bool(remembered)
+        self._revivals = 0
         self._tried: dict[Address, str | None] = {}  # None while the attempt runs
         self._attempt_at = now + STAGGER_S
         self._lookups = 0  # searches, and lookups of host names, that are running
@@ -49,7 +51,7 @@ class Dial:
     @classmethod
     def direct(cls, address: Address, now: float) -> Self:
         """A dial of one known address, with no search."""
-        dial = cls(address, now)
+        dial = cls([address], now)
         dial._attempt_at, dial._search_at, dial._searched = now, None, True
         return dial
 
@@ -76,6 +78,15 @@ class Dial:
         self._lookups, self._searched = self._lookups - 1, True
         self._search_at = now + self._search_pause_s
         self._search_pause_s *= 2
+        if not self._tried:
+            self._attempt_at = now
+
+    def handle_sign_of_life(self, addresses: Sequence[Address], now: float) -> None:
+        """The peer has just shown up at these. A handshake that has gone unanswered is slow to try again."""
+        if self._tried and self._revivals < REVIVALS_MAX:
+            self._revivals += 1
+            self._waiting = list(dict.fromkeys([*addresses, *self._waiting]))[:ADDRESSES_MAX]
+            self._attempt_at = now
 
     def handle_refusal(self, address: Address, reason: str, now: float) -> None:
         self._tried[address] = reason

@@ -1,0 +1,1 @@
+"""Notes, chat and contacts for one agent. `post.py` puts the parts together."""

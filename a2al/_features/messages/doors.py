@@ -1,0 +1,102 @@
+"""The streams on which letters arrive. An answer is written only after its commit."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from a2al._features.access import Rulebook
+from a2al._features.messages.intake import DIRECT, Arrival, Form, take
+from a2al._features.messages.journal import Change, Journal
+from a2al._features.reception import Handler
+from a2al._net.channel import Channel
+from a2al._net.dialler import Dialler
+from a2al._net.exchange import TIMEOUT_S, answer, read_frame
+from a2al._net.quic import SAME_NODE
+from a2al.core import cbor
+from a2al.core.dht.records import Record
+from a2al.core.errors import Malformed
+from a2al.core.identity.aid import AID
+from a2al.core.identity.authority import Authority
+from a2al.core.messages import envelopes, letters, notes
+from a2al.core.messages.letters import Batch, Receipt, Verdict
+
+
+class Doors:
+    """`on_arrival` is called once an arrival's job is submitted, so that what it adds shares the commit."""
+
+    def __init__(
+        self,
+        journal: Journal,
+        rulebook: Rulebook,
+        authority: Authority,
+        dialler: Dialler,
+        on_arrival: Callable[[], None],
+    ) -> None:
+        self.handlers: Mapping[bytes, Handler] = {
+            letters.MAGIC: self._take_letters,
+            envelopes.MAGIC: self._take_envelope,
+            notes.MAGIC: self._take_note,
+        }
+        self._journal = journal
+        self._resident = journal.resident
+        self._rulebook = rulebook
+        self._authority = authority
+        self._dialler = dialler
+        self._on_arrival = on_arrival
+
+    def unseal(self, record: Record, source: str) -> Arrival:
+        """Verify and open a note or a parcel, or raise `Malformed`."""
+        sender = notes.verify(record, self._authority, self._journal.system.wall())
+        opened = notes.open_note(record, self._resident.aid, self._resident.keys)
+        return Arrival(sender, opened.batch, Form.NOTE if opened.is_plain else Form.LETTERS, source)
+
+    async def admit(self, arrivals: Sequence[Arrival], put_off: set[AID]) -> list[list[Receipt] | None]:
+        """Commit arrivals in order. Those of the senders in `put_off`, which it adds to, give None."""
+        denied = self._rulebook.policy.denied
+
+        def work(change: Change) -> tuple[list[list[Receipt] | None], set[AID]]:
+            results: list[list[Receipt] | None] = []
+            full = set(put_off)
+            for arrival in arrivals:
+                peer = arrival.sender.aid
+                results.append(None if peer in full else take(change, arrival, denied=peer in denied))
+                if any(receipt.verdict is Verdict.LATER for receipt in results[-1] or ()):
+                    full.add(peer)
+            return results, full
+
+        self._journal.check_open()
+        job = self._journal.submit(work)
+        self._on_arrival()
+        results, full = await job.wait()
+        put_off |= full
+        return results
+
+    async def _take_letters(self, channel: Channel) -> None:
+        fields = await read_frame(channel, letters.BATCH_BYTES_MAX)
+        receipts = await self._admit(channel, Batch.read(fields, channel.peer, self._resident.aid), Form.LETTERS)
+        answer(channel, cbor.encode(Batch(receipts=tuple(receipts)).fields()))
+
+    async def _take_envelope(self, channel: Channel) -> None:
+        try:
+            inner, wall = await channel.parse(envelopes.split_inner, TIMEOUT_S), self._journal.system.wall()
+            letter = envelopes.read_letter(*inner, channel.peer, self._resident.aid, "", wall)
+        except Malformed:
+            verdict = Verdict.DENIED
+        else:
+            verdict = (await self._admit(channel, Batch((letter,)), Form.ENVELOPE))[0].verdict
+        answer(channel, envelopes.write_result(verdict))
+
+    async def _take_note(self, channel: Channel) -> None:
+        try:
+            arrival = self.unseal(await channel.parse(notes.read_direct, TIMEOUT_S), DIRECT)
+        except Malformed:
+            return
+        if arrival.sender.aid == channel.peer:
+            receipts = await self._admit(channel, arrival.batch, arrival.form)
+            if all(receipt.verdict.acknowledges for receipt in receipts):
+                answer(channel, notes.TAKEN)
+
+    async def _admit(self, channel: Channel, batch: Batch, form: Form) -> list[Receipt]:
+        connection = channel.connection
+        address = None if connection.address == SAME_NODE else connection.address
+        (receipts,) = await self.admit([Arrival(connection.peer, batch, form, DIRECT, address)], set())
+        self._dialler.handle_sign_of_life(channel.peer)
+        return receipts or []

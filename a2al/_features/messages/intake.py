@@ -1,0 +1,153 @@
+"""Inside a transaction: taking what a verified sender has sent, by whatever path it came."""
+
+from enum import Enum, auto
+
+from attrs import evolve, frozen
+
+from a2al._features.messages import standing
+from a2al._features.messages.journal import Change
+from a2al._store import correspondents, inbox, messages, outbox
+from a2al.core.addresses import Address, origin
+from a2al.core.errors import Malformed
+from a2al.core.identity.aid import AID
+from a2al.core.identity.hashes import sha256
+from a2al.core.identity.proof import Grant
+from a2al.core.messages import invites, roster
+from a2al.core.messages.envelopes import Request
+from a2al.core.messages.events import ChatReceived, ChatUnread, ContactRequested, NoteReceived
+from a2al.core.messages.intake import Inquiry, View, decide
+from a2al.core.messages.letters import MESSAGES, Batch, Kind, Letter, Receipt, Verdict
+from a2al.core.messages.roster import ContactState, Move
+
+DIRECT, DHT, MAILBOX = "direct", "dht", "mailbox"
+_ROSTER = (Kind.REQUEST, Kind.ACCEPT, Kind.REFUSE)
+
+
+class Form(Enum):
+    LETTERS = auto()  # ours
+    NOTE = auto()  # a2ald's
+    ENVELOPE = auto()  # a2ald's, on a stream
+
+
+@frozen
+class Arrival:
+    """`address` is where the sender is, if it has connected to us from another node."""
+
+    sender: Grant
+    batch: Batch
+    form: Form
+    source: str
+    address: Address | None = None
+
+
+def take(change: Change, arrival: Arrival, *, denied: bool) -> list[Receipt]:
+    """A receipt for each letter, up to the first for which there is no room."""
+    peer, receipts = arrival.sender.aid, []
+    standing.settle(change, peer, arrival.batch.receipts)
+    for letter in arrival.batch.letters:
+        verdict = messages.earlier_verdict(change.db, change.agent, letter.id)
+        receipts.append(Receipt(letter.id, verdict or _take_new(change, arrival, letter, denied=denied)))
+        if receipts[-1].verdict is Verdict.LATER:
+            break
+    final = [receipt for receipt in receipts if receipt.verdict is not Verdict.LATER]
+    if final and arrival.form is Form.LETTERS and arrival.source != DIRECT:
+        if outbox.owe(change.db, change.agent, peer, final, change.wall):
+            change.stirred.add(peer)
+    if change.logged or peer in change.stirred or change.correspondent(peer).state is not ContactState.NONE:
+        standing.learn_key(change, arrival.sender, takes_letters=arrival.form is Form.LETTERS)
+    if change.correspondent(peer).addresses:
+        _remember_address(change, arrival)
+    return receipts
+
+
+def _take_new(change: Change, arrival: Arrival, letter: Letter, *, denied: bool) -> Verdict:
+    peer, is_message = arrival.sender.aid, letter.kind in MESSAGES
+    one, plea = change.correspondent(peer), _Plea(change, arrival, letter) if letter.kind is Kind.REQUEST else None
+    used = inbox.usage(change.db, change.agent, peer) if is_message else (0, 0)
+    by_note = arrival.form is Form.NOTE
+    move = decide(View(one.state, one.changed_at, denied, *used, by_note, plea and plea.inquiry), letter)
+    if not move.verdict.acknowledges:
+        return move.verdict
+    if is_message:
+        _file(change, arrival, letter)
+        return move.verdict
+    if letter.kind in _ROSTER and arrival.form is not Form.ENVELOPE:  # a copy may come by another path
+        _log(change, peer, evolve(letter, body=b""), move.verdict)
+    standing.make_move(change, peer, move, min(letter.sent_at_ms / 1000, change.wall) if by_note else None)
+    if plea and move.verdict is Verdict.ADMITTED:
+        plea.redeem()
+    elif plea and move.state is ContactState.IN_PENDING and one.state is not move.state:
+        plea.put_on_waiting_list()
+    return move.verdict
+
+
+def _log(change: Change, peer: AID, letter: Letter, verdict: Verdict) -> int:
+    change.logged += 1
+    return messages.add(change.db, change.agent, peer, letter, change.wall, verdict)
+
+
+def _file(change: Change, arrival: Arrival, letter: Letter) -> None:
+    position = _log(change, peer := arrival.sender.aid, letter, Verdict.TAKEN)
+    asked = messages.find_sent(change.db, change.agent, letter.reply_to) if letter.reply_to else None
+    inbox.add(change.db, change.agent, peer, position, letter, asked.id if asked and asked.peer == peer else None)
+    if letter.kind is Kind.NOTE:
+        change.events.append(NoteReceived(0, peer, letter.id, arrival.source))
+        return
+    one = change.correspondent(peer)
+    change.save(evolve(one, unread=one.unread + 1))
+    change.events.append(ChatReceived(0, peer, letter.id, position))
+    if not one.unread:
+        change.events.append(ChatUnread(0, peer, 1))
+
+
+def _remember_address(change: Change, arrival: Arrival) -> None:
+    if arrival.address:
+        one = change.correspondent(arrival.sender.aid)
+        change.save(evolve(one, addresses=invites.latest_addresses([arrival.address], one.addresses)))
+
+
+class _Plea:
+    """A request to be contacts, and the invite that it shows, if any."""
+
+    def __init__(self, change: Change, arrival: Arrival, letter: Letter) -> None:
+        self._change = change
+        self._arrival = arrival
+        self._peer = arrival.sender.aid
+        try:
+            self._request = request = Request.read(letter.body)
+        except Malformed:
+            self._request = request = Request()
+        token = request.token or invites.token_in(request.note)
+        self._token_hash = sha256(token)
+        self._invite = correspondents.find_invite(change.db, change.agent, self._token_hash) if token else None
+        verdict: Verdict | None = self._judge_invite()
+        if verdict is not Verdict.ADMITTED and not request.token:
+            verdict = None  # a2ald's user, who could not be told what is wrong, makes an ordinary request
+        self.inquiry = Inquiry(request.has_work(self._peer, change.aid, letter.sent_at_ms / 1000), verdict)
+
+    def redeem(self) -> None:
+        if self._invite and self.inquiry.invite is Verdict.ADMITTED:
+            change, peer = self._change, self._peer
+            correspondents.use_invite(change.db, change.agent, self._token_hash)
+            name = self._invite[0] or change.correspondent(peer).name or invites.tidy_name(self._request.name)
+            standing.name_contact(change, peer, name)
+            _remember_address(change, self._arrival)
+
+    def put_on_waiting_list(self) -> None:
+        change, arrival, note = self._change, self._arrival, self._request.note
+        source = origin(arrival.address) if arrival.address else arrival.source
+        change.save(evolve(change.correspondent(self._peer), note=note, origin=source))
+        others = [row for row in correspondents.waiting(change.db, change.agent) if row[0] != self._peer]
+        near = [row for row in others if row[1] == source]
+        crowded = near if len(near) >= roster.WAITING_PER_ORIGIN_MAX else others[: len(others) >= roster.WAITING_MAX]
+        if crowded:
+            standing.make_move(change, crowded[0][0], Move(ContactState.NONE))
+        change.events.append(ContactRequested(0, self._peer, note, len(others) + (not crowded)))
+
+    def _judge_invite(self) -> Verdict:
+        if self._invite is None:
+            return Verdict.INVITE_UNKNOWN
+        _, expires_at, used = self._invite
+        if used:
+            return Verdict.INVITE_USED
+        return Verdict.INVITE_EXPIRED if expires_at < self._change.wall else Verdict.ADMITTED

@@ -1,0 +1,73 @@
+"""Inside a transaction: putting a letter in the outbox, and changing its status."""
+
+from collections.abc import Iterable
+
+from attrs import evolve, frozen
+
+from a2al._errors import NotAContact
+from a2al._features.messages.journal import Change
+from a2al._store import messages, outbox
+from a2al._store.messages import Sent
+from a2al.core.identity.aid import AID
+from a2al.core.messages.delivery import WAITING, DeliveryStatus, Queued
+from a2al.core.messages.events import DeliveryChanged
+from a2al.core.messages.letters import LIFETIME_S, MESSAGES, SALT_BYTES, Kind, Letter, Verdict, letter_id
+from a2al.core.messages.roster import ContactState
+
+_WHY_NO_CHAT = {
+    ContactState.NONE: "Call `contacts.request` or `contacts.add` first, or send a note.",
+    ContactState.IN_PENDING: "It has asked to be, so call `contacts.accept` first.",
+    ContactState.BLOCKED: "It is blocked: see `contacts.unblock`.",
+}
+
+
+@frozen
+class Draft:
+    kind: Kind
+    body: bytes = b""
+    type: int = 0
+    reply_to: str | None = None
+    sentence: int | None = None
+    lifetime_s: float = LIFETIME_S
+
+
+def queue(change: Change, peer: AID, draft: Draft) -> str:
+    """Return the new letter's id."""
+    now_ms = seq = int(change.wall * 1000)
+    parked = False
+    if draft.kind is Kind.CHAT:
+        one = change.correspondent(peer)
+        if advice := _WHY_NO_CHAT.get(one.state):
+            raise NotAContact(f"{peer} is not a contact, and chat is for contacts. {advice}", peer)
+        # a2ald drops a number that it has seen, so an agent on a new machine must not start again from 1.
+        seq = max(one.last_seq + 1, now_ms)
+        change.save(evolve(one, last_seq=seq))
+        parked = one.state is ContactState.OUT_PENDING or bool(one.awaits)
+    drawn = change.random.randbytes(SALT_BYTES + 32)
+    salt, secret = drawn[:SALT_BYTES], drawn[SALT_BYTES:]
+    id = letter_id(change.aid, peer, seq, salt)
+    letter = Letter(id, draft.kind, seq, now_ms, draft.body, draft.type, draft.reply_to, draft.sentence, salt=salt)
+    queued = Queued(letter, change.wall + draft.lifetime_s, secret)
+    position = messages.add(change.db, change.agent, peer, letter, change.wall, None)
+    outbox.add(change.db, change.agent, peer, position, queued, parked=parked)
+    change.logged += 1
+    if not parked:
+        change.queued.append((peer, queued))
+    return id
+
+
+def set_status(
+    change: Change, sent: Sent, status: DeliveryStatus, reason: str = "", verdict: Verdict | None = None
+) -> None:
+    change.moved[sent.id] = sent = evolve(sent, status=status, reason=reason, verdict=verdict)
+    leaves = status not in WAITING
+    messages.set_status(change.db, sent, erase=leaves and sent.kind is not Kind.CHAT)
+    if leaves:
+        outbox.remove(change.db, change.agent, sent.peer, sent.position)
+    if sent.kind in MESSAGES:
+        change.events.append(DeliveryChanged(0, sent.peer, sent.id, status, reason))
+
+
+def still_waiting(change: Change, ids: Iterable[str]) -> list[Sent]:
+    found = (messages.find_sent(change.db, change.agent, id) for id in ids)
+    return [sent for sent in found if sent and sent.status in WAITING]

@@ -1,0 +1,99 @@
+"""Inside a transaction: moving a peer in the roster, and ending letters. Each can lead to the other."""
+
+from collections.abc import Iterable
+from itertools import count
+
+from attrs import evolve
+
+from a2al._features.messages.journal import Change
+from a2al._features.messages.queueing import Draft, queue, set_status, still_waiting
+from a2al._store import correspondents, messages, outbox
+from a2al._store.messages import Sent
+from a2al.core.identity.aid import AID
+from a2al.core.identity.proof import Grant
+from a2al.core.messages.delivery import WAITING, DeliveryStatus, why_refused
+from a2al.core.messages.events import ContactChanged
+from a2al.core.messages.letters import Kind, Receipt, Verdict
+from a2al.core.messages.roster import ContactState, Move
+
+
+def make_move(change: Change, peer: AID, move: Move, at: float | None = None) -> None:
+    """Change the peer's state, and send what the move says, unless that is a request, which has a body."""
+    before, awaits = change.correspondent(peer).state, ""
+    if move.send not in (None, Kind.REQUEST) and (
+        move.state is not before or not outbox.has(change.db, change.agent, peer, move.send)
+    ):
+        id = queue(change, peer, Draft(move.send))
+        # The peer may deny chat until it has our acceptance, which is behind any chat that is parked.
+        if move.send is Kind.ACCEPT and outbox.ids(change.db, change.agent, peer, parked_only=True):
+            awaits = id
+    if move.state is before:
+        return
+    one = change.correspondent(peer)
+    name = "" if move.state is ContactState.NONE else one.name
+    change.save(evolve(one, state=move.state, name=name, note="", changed_at=at or change.wall, awaits=awaits))
+    change.events.append(ContactChanged(0, peer, move.state))
+    if move.state in (ContactState.NONE, ContactState.BLOCKED):
+        blocked = move.state is ContactState.BLOCKED
+        reason = "the recipient was blocked" if blocked else "the recipient did not become a contact"
+        for sent in still_waiting(change, outbox.ids(change.db, change.agent, peer, parked_only=not blocked)):
+            set_status(change, sent, DeliveryStatus.FAILED, reason)
+    elif move.state is ContactState.MUTUAL and not awaits:
+        _unpark(change, peer)
+
+
+def name_contact(change: Change, peer: AID, name: str) -> None:
+    """A name that another contact has gets a number, so that no peer can pass for another."""
+    names = (f"{name} ({number})" if number > 1 else name for number in count(1))
+    taken = correspondents.names(change.db, change.agent, besides=peer)
+    free = name and next(name for name in names if name.casefold() not in taken)
+    change.save(evolve(change.correspondent(peer), name=free))
+
+
+def learn_key(change: Change, grant: Grant, *, takes_letters: bool) -> None:
+    """Remember the peer's key, so that it can be written to after its record has gone."""
+    one = change.correspondent(grant.aid)
+    if one.grant is None or grant.issued_at >= one.grant.issued_at:
+        change.save(evolve(one, grant=grant, takes_letters=takes_letters))
+
+
+def settle(change: Change, peer: AID, receipts: Iterable[Receipt]) -> None:
+    """Take the peer's word on letters that we sent it. One that we had given up may have arrived after all."""
+    for receipt in receipts:
+        sent, verdict = messages.find_sent(change.db, change.agent, receipt.id), receipt.verdict
+        if sent is None or sent.peer != peer or sent.status is DeliveryStatus.DELIVERED:
+            continue
+        if verdict.acknowledges:
+            end(change, sent, DeliveryStatus.DELIVERED, "", verdict)
+        elif verdict is not Verdict.LATER and sent.status in WAITING:
+            end(change, sent, DeliveryStatus.FAILED, why_refused(sent.kind, verdict), verdict)
+
+
+def give_up(change: Change, ids: Iterable[str], status: DeliveryStatus, reason: str) -> None:
+    for id in ids:  # one at a time, since to end one may end others
+        for sent in still_waiting(change, [id]):
+            end(change, sent, status, reason)
+
+
+def expire(change: Change, ids: Iterable[str]) -> None:
+    give_up(change, ids, DeliveryStatus.EXPIRED, "the recipient did not acknowledge it in 7 days")
+
+
+def end(change: Change, sent: Sent, status: DeliveryStatus, reason: str, verdict: Verdict | None = None) -> None:
+    set_status(change, sent, status, reason, verdict)
+    if sent.kind not in (Kind.REQUEST, Kind.ACCEPT):
+        return
+    one = change.correspondent(peer := sent.peer)
+    if one.awaits == sent.id:
+        change.save(evolve(one, awaits=""))
+        _unpark(change, peer)
+    elif sent.kind is Kind.REQUEST and one.state is ContactState.OUT_PENDING:
+        if verdict is Verdict.ADMITTED:
+            make_move(change, peer, Move(ContactState.MUTUAL))
+        elif not messages.has_asked(change.db, change.agent, peer, since=one.changed_at):
+            make_move(change, peer, Move(ContactState.NONE))
+
+
+def _unpark(change: Change, peer: AID) -> None:
+    if outbox.unpark(change.db, change.agent, peer):
+        change.stirred.add(peer)

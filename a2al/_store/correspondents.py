@@ -1,0 +1,107 @@
+"""What an agent knows of each peer that it has exchanged letters with, and the invites that it has made."""
+
+import json
+from sqlite3 import Connection
+
+from attrs import frozen
+
+from a2al.core.addresses import Address
+from a2al.core.identity.aid import AID
+from a2al.core.identity.proof import Grant
+from a2al.core.messages.roster import ContactState
+
+_COLUMNS = (
+    "peer, state, name, note, origin, changed_at, asked_by, addresses, key, issued_at, expires_at, "
+    "takes_letters, last_seq, read_position, unread"
+)
+
+
+@frozen
+class Correspondent:
+    """`asked_by` is the letter that made it `out_pending`. Only a contact from an invite has `addresses`."""
+
+    peer: AID
+    state: ContactState = ContactState.NONE
+    name: str = ""
+    note: str = ""
+    origin: str = ""
+    changed_at: float = 0.0
+    asked_by: str = ""
+    addresses: tuple[Address, ...] = ()
+    grant: Grant | None = None
+    takes_letters: bool = False
+    last_seq: int = 0
+    read_position: int = 0
+    unread: int = 0
+
+
+def load(db: Connection, agent: bytes, peer: AID) -> Correspondent:
+    return next(iter(_select(db, "agent = ? AND peer = ?", agent, bytes(peer))), Correspondent(peer))
+
+
+def contacts(db: Connection, agent: bytes) -> list[Correspondent]:
+    return _select(db, "agent = ? AND state != 'none' ORDER BY changed_at", agent)
+
+
+def waiting(db: Connection, agent: bytes) -> list[tuple[AID, str, float]]:
+    """The peer, origin and time of each request that waits, oldest first."""
+    rows = db.execute(
+        "SELECT peer, origin, changed_at FROM correspondents "
+        "WHERE agent = ? AND state != 'none' AND state = 'in_pending' ORDER BY changed_at",
+        [agent],
+    )
+    return [(AID(peer), origin, changed_at) for peer, origin, changed_at in rows]
+
+
+def is_name_taken(db: Connection, agent: bytes, name: str, besides: AID) -> bool:
+    query = "SELECT name FROM correspondents WHERE agent = ? AND state != 'none' AND peer != ?"
+    return any(other.casefold() == name.casefold() for (other,) in db.execute(query, [agent, bytes(besides)]))
+
+
+def save(db: Connection, agent: bytes, one: Correspondent) -> None:
+    grant = one.grant or Grant(one.peer, b"", 0)
+    standing = [str(one.state), one.name, one.note, one.origin, one.changed_at, one.asked_by]
+    reach = [json.dumps(one.addresses), grant.key, grant.issued_at, str(grant.expires_at), one.takes_letters]
+    db.execute(
+        f"INSERT OR REPLACE INTO correspondents (agent, {_COLUMNS}) VALUES (?{', ?' * 15})",
+        [agent, bytes(one.peer), *standing, *reach, one.last_seq, one.read_position, one.unread],
+    )
+
+
+def forget_strangers(db: Connection, agent: bytes) -> None:
+    """Those that no message refers to any more."""
+    db.execute(
+        "DELETE FROM correspondents WHERE agent = ?1 AND state = 'none' AND peer NOT IN "
+        "(SELECT peer FROM messages WHERE agent = ?1 UNION SELECT peer FROM receipts WHERE agent = ?1)",
+        [agent],
+    )
+
+
+def add_invite(db: Connection, agent: bytes, token_hash: bytes, name: str, expires_at: int) -> None:
+    db.execute("INSERT INTO invites VALUES (?, ?, ?, ?, 0)", [agent, token_hash, name, expires_at])
+
+
+def find_invite(db: Connection, agent: bytes, token_hash: bytes) -> tuple[str, int, bool] | None:
+    """Its name, its expiry, and whether it is used."""
+    query = "SELECT name, expires_at, used FROM invites WHERE agent = ? AND token_hash = ?"
+    row: tuple[str, int, bool] | None = db.execute(query, [agent, token_hash]).fetchone()
+    return row
+
+
+def use_invite(db: Connection, agent: bytes, token_hash: bytes) -> None:
+    db.execute("UPDATE invites SET used = 1 WHERE agent = ? AND token_hash = ?", [agent, token_hash])
+
+
+def forget_invites(db: Connection, agent: bytes, expired_before: float) -> None:
+    db.execute("DELETE FROM invites WHERE agent = ? AND expires_at < ?", [agent, expired_before])
+
+
+def _select(db: Connection, condition: str, *values: object) -> list[Correspondent]:
+    found = []
+    for row in db.execute(f"SELECT {_COLUMNS} FROM correspondents WHERE {condition}", values):
+        peer, state, name, note, origin, changed_at, asked_by, listed, key, issued_at, expires_at = row[:11]
+        addresses = tuple((host, port) for host, port in json.loads(listed))
+        grant = Grant(AID(peer), key, issued_at, int(expires_at)) if key else None
+        standing = AID(peer), ContactState(state), name, note, origin, changed_at, asked_by
+        found.append(Correspondent(*standing, addresses, grant, bool(row[11]), *row[12:]))
+    return found

@@ -1,0 +1,104 @@
+"""The messages that are not done. Triggers keep count of the room that they take."""
+
+import json
+from collections.abc import Collection
+from sqlite3 import Connection
+
+from attrs import frozen
+
+from a2al._store.messages import LETTER, read_letter
+from a2al.core.identity.aid import AID
+from a2al.core.messages.intake import charge
+from a2al.core.messages.letters import Kind, Letter
+
+_POSITION = "(SELECT position FROM messages WHERE agent = ?1 AND id = ?2 AND outgoing = 0)"
+
+
+@frozen
+class Item:
+    """`answers` is the id of a message of ours to this sender, if the letter is a reply to one."""
+
+    letter: Letter
+    sender: AID
+    position: int
+    state: str
+    attempts: int
+    answers: str | None
+
+
+def add(db: Connection, agent: bytes, peer: AID, position: int, letter: Letter, answers: str | None) -> None:
+    row = [agent, position, bytes(peer), charge(letter.body), answers]
+    db.execute("INSERT INTO inbox VALUES (?, ?, ?, ?, ?, 'unread', 0, NULL)", row)
+
+
+def usage(db: Connection, agent: bytes, peer: AID) -> tuple[int, int]:
+    """The bytes that the peer's messages take, and that all do."""
+    query = "SELECT peer, bytes FROM inbox_usage WHERE agent = ? AND peer IN (?, x'')"
+    used = dict(db.execute(query, [agent, bytes(peer)]).fetchall())
+    return used.get(bytes(peer), 0), used.get(b"", 0)
+
+
+def listed(db: Connection, agent: bytes, limit: int | None) -> list[Item]:
+    return _select(db, "", "ORDER BY inbox.position LIMIT ?", agent, -1 if limit is None else limit)
+
+
+def unread(db: Connection, agent: bytes, count: int) -> list[Item]:
+    condition = "AND state = 'unread' ORDER BY inbox.position LIMIT ?"
+    return _select(db, "INDEXED BY inbox_unread", condition, agent, count)
+
+
+def unread_answers(db: Connection, agent: bytes, ids: Collection[str]) -> list[Item]:
+    condition = "AND answers IN (SELECT value FROM json_each(?)) AND state = 'unread' ORDER BY inbox.position"
+    return _select(db, "INDEXED BY inbox_answers", condition, agent, json.dumps(list(ids)))
+
+
+def set_state(db: Connection, agent: bytes, position: int, state: str, attempts: int) -> None:
+    query = "UPDATE inbox SET state = ?, attempts = ? WHERE agent = ? AND position = ?"
+    db.execute(query, [state, attempts, agent, position])
+
+
+def attempts(db: Connection, agent: bytes, id: str) -> int | None:
+    """None if the message is done."""
+    row = db.execute(f"SELECT attempts FROM inbox WHERE agent = ?1 AND position = {_POSITION}", [agent, id])
+    return next((count for (count,) in row), None)
+
+
+def defer(db: Connection, agent: bytes, id: str, due_at: float) -> None:
+    query = f"UPDATE inbox SET state = 'deferred', due_at = ?3 WHERE agent = ?1 AND position = {_POSITION}"
+    db.execute(query, [agent, id, due_at])
+
+
+def wake_due(db: Connection, agent: bytes, wall: float) -> float | None:
+    """Make the deferred messages whose time has come unread. Return when the next one's does."""
+    deferred = "agent = ? AND state = 'deferred'"
+    query = f"SELECT min(due_at) FROM inbox INDEXED BY inbox_deferred WHERE {deferred}"
+    due_at: float | None = db.execute(query, [agent]).fetchone()[0]
+    if due_at is None or due_at > wall:
+        return due_at
+    update = f"UPDATE inbox INDEXED BY inbox_deferred SET state = 'unread' WHERE {deferred} AND due_at <= ?"
+    db.execute(update, [agent, wall])
+    return wake_due(db, agent, wall)
+
+
+def finish(db: Connection, agent: bytes, id: str, kind: Kind) -> None:
+    db.execute(f"DELETE FROM inbox WHERE agent = ?1 AND position = {_POSITION}", [agent, id])
+    if kind is Kind.NOTE:
+        db.execute(f"UPDATE messages SET body = x'' WHERE position = {_POSITION}", [agent, id])
+
+
+def recover(db: Connection, agent: bytes) -> None:
+    """What an earlier run took and did not finish is unread again."""
+    db.execute("UPDATE inbox SET state = 'unread' WHERE agent = ? AND state = 'taken'", [agent])
+
+
+def prune(db: Connection, agent: bytes) -> None:
+    db.execute("DELETE FROM inbox_usage WHERE agent = ? AND bytes = 0", [agent])
+
+
+def _select(db: Connection, index: str, condition: str, *values: object) -> list[Item]:
+    rows = db.execute(
+        f"SELECT {LETTER}, inbox.peer, position, state, attempts, answers "
+        f"FROM inbox {index} CROSS JOIN messages USING (position) WHERE inbox.agent = ? {condition}",
+        values,
+    )
+    return [Item(read_letter(row), AID(row[10]), *row[11:]) for row in rows]

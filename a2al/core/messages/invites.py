@@ -1,0 +1,87 @@
+"""An invite as one line of text.
+
+After the prefix come two digits of length and then the content, all in base 32, so that anything that a
+mail or chat program adds in or around it can be dropped. The token comes first: a2ald cuts the note of a
+request to 80 characters, and its user can still redeem an invite by pasting it there.
+"""
+
+import base64
+import binascii
+import re
+from typing import Self
+
+from attrs import field, frozen
+
+from a2al.core import cbor
+from a2al.core.addresses import Address, Scope, may_follow, pack_address, unpack_address
+from a2al.core.errors import InvalidAID, InvalidInvite, Malformed
+from a2al.core.identity.aid import AID
+from a2al.core.identity.hashes import sha256
+
+PREFIX = "a2al-invite-1:"
+TOKEN_BYTES = 15
+ADDRESSES_MAX = 8
+NAME_MAX = 64
+LIFETIME_S = 7 * 24 * 3600
+PASTED_MAX = 20_000
+_DIGITS = "abcdefghijklmnopqrstuvwxyz234567"
+_CHECK_BYTES = 4
+_START = re.compile("a2alinvite1([a-z2-7])([a-z2-7])")
+
+
+
+@frozen
+class Invite:
+    token: bytes = field(repr=False)
+    aid: AID
+    expires_at: int
+    name: str
+    addresses: tuple[Address, ...]
+
+    def encode(self) -> str:
+        addresses = [pack_address(address) for address in self.addresses[:ADDRESSES_MAX]]
+        data = self.token + cbor.encode({1: bytes(self.aid), 2: self.expires_at, 3: self.name, 4: addresses})
+        text = base64.b32encode(data + sha256(data)[:_CHECK_BYTES]).decode().rstrip("=").lower()
+        return PREFIX + _DIGITS[len(text) // 32] + _DIGITS[len(text) % 32] + text
+
+    @classmethod
+    def decode(cls, pasted: str) -> Self:
+        text, length = _find(pasted)
+        if not length:
+            raise _damaged(f"it should begin with {PREFIX!r}")
+        if len(text) < length:
+            raise _damaged(f"its last {length - len(text)} characters are missing")
+        try:
+            whole = base64.b32decode(text[:length] + "=" * (-length % 8), casefold=True)
+            if sha256(data := whole[:-_CHECK_BYTES])[:_CHECK_BYTES] != whole[-_CHECK_BYTES:]:
+                raise Malformed("the checksum is wrong")
+            fields = cbor.Fields.decode(data[TOKEN_BYTES:])
+            listed = map(unpack_address, fields.items(4, bytes)[:ADDRESSES_MAX])
+            addresses = tuple(address for address in listed if may_follow(address, Scope.MACHINE))
+            aid, name = AID(fields.get(1, bytes)), tidy_name(fields.get(3, str))
+            return cls(data[:TOKEN_BYTES], aid, fields.uint(2), name, addresses)
+        except (binascii.Error, Malformed, InvalidAID) as error:
+            raise _damaged("some of its characters have been changed, added or lost") from error
+
+
+def token_in(note: str) -> bytes:
+    """The token of an invite whose beginning is in the note, if there is one."""
+    found = re.match(f"[a-z2-7]{{{TOKEN_BYTES * 8 // 5}}}", _find(note)[0])
+    return base64.b32decode(found[0], casefold=True) if found else b""
+
+
+def tidy_name(name: str) -> str:
+    """A name that a peer chose, as one short line."""
+    return " ".join("".join(c if c.isprintable() else " " for c in name).split())[:NAME_MAX]
+
+
+def _find(pasted: str) -> tuple[str, int]:
+    """What follows the prefix and the length, and that length."""
+    text = re.sub("[^a-z0-9]", "", pasted[:PASTED_MAX].lower())
+    if (start := _START.search(text)) is None:
+        return "", 0
+    return text[start.end() :], 32 * _DIGITS.index(start[1]) + _DIGITS.index(start[2])
+
+
+def _damaged(reason: str) -> InvalidInvite:
+    return InvalidInvite(f"The invite is damaged: {reason}. Copy it again, whole.", "damaged")

@@ -1,0 +1,116 @@
+"""When to try one peer directly, and when to leave its letters with holders, as a machine."""
+
+import math
+from enum import Enum, auto
+from random import Random
+
+from attrs import define
+
+HEAD_START_S = 0.6  # for the direct way, before holders are troubled
+DIRECT_PAUSES_S = (0.5, 300.0)  # the first and the longest; each is twice the last
+FULL_PAUSE_MAX_S = 15.0
+HOLDER_PAUSES_S = (4.0, 1800.0)
+
+
+class Way(Enum):
+    DIRECT = auto()
+    HOLDERS = auto()
+
+
+@define
+class _Timer:
+    first_pause_s: float
+    pause_s: float = 0.0
+    at: float = math.inf
+    running: bool = False
+
+
+class Schedule:
+    """Run each way that `drain` gives, and report how it ended. The two may run at once.
+
+    `is_pressing` is true while a user's letter is neither gone nor known to be stuck.
+    """
+
+    def __init__(self, random: Random) -> None:
+        self._random = random
+        self._direct, self._holders = _Timer(DIRECT_PAUSES_S[0]), _Timer(HOLDER_PAUSES_S[0])
+        self._rests_until = -math.inf
+        self._unreachable = False
+        self._untried: set[Way] = set()  # the ways that have yet to finish with the latest letter
+        self._covered: set[Way] = set()  # the running ways that began after it was queued
+
+    @property
+    def deadline(self) -> float:
+        return min(math.inf if timer.running else timer.at for timer in (self._direct, self._holders))
+
+    @property
+    def is_idle(self) -> bool:
+        return self.deadline == math.inf and not self._direct.running and not self._holders.running
+
+    @property
+    def is_pressing(self) -> bool:
+        return bool(self._untried)
+
+    def drain(self, now: float) -> list[Way]:
+        ways = []
+        for way, timer in ((Way.DIRECT, self._direct), (Way.HOLDERS, self._holders)):
+            if not timer.running and timer.at <= now:
+                timer.running, timer.at = True, math.inf
+                self._covered.add(way)
+                ways.append(way)
+        return ways
+
+    def handle_work(self, now: float, *, pressing: bool) -> None:
+        """There is something new to send, or the head of the queue has moved on."""
+        self._direct.at = min(self._direct.at, max(now, self._rests_until))
+        self._holders.at = min(self._holders.at, now if self._unreachable else now + HEAD_START_S)
+        self._holders.pause_s = 0.0
+        if pressing:
+            self._untried, self._covered = set(Way), set()
+
+    def handle_sign_of_life(self, now: float) -> None:
+        """The peer has shown up, or we are back on the network."""
+        if not self.is_idle:
+            self._direct.pause_s = 0.0
+            self.handle_work(now, pressing=False)
+
+    def handle_progress(self, now: float) -> None:
+        """The peer has answered directly, and more is being sent."""
+        self._unreachable, self._direct.pause_s = False, 0.0
+        self._holders.at = now + HEAD_START_S
+
+    def handle_all_sent(self) -> None:
+        self._direct.running = self._unreachable = False
+        self._direct.at = self._holders.at = math.inf
+        self._untried.clear()
+
+    def handle_peer_full(self, now: float) -> None:
+        """The peer is there and has no room, so holders would be no help."""
+        self._rest(now, FULL_PAUSE_MAX_S)
+        self._unreachable, self._holders.at = False, math.inf
+        self._untried.clear()
+
+    def handle_unreachable(self, now: float) -> None:
+        self._rest(now, DIRECT_PAUSES_S[1])
+        if not self._unreachable and not self._holders.running and not self._holders.pause_s:
+            self._holders.at = now
+        self._unreachable = True
+        self._untried -= self._covered & {Way.DIRECT}
+
+    def handle_left(self, now: float, *, all_held: bool) -> None:
+        """A round of the holders is over. It is repeated, since they may lose what they took."""
+        self._holders.running = False
+        if self._direct.running or self._direct.at < math.inf:
+            self._back_off(self._holders, now, HOLDER_PAUSES_S[1])
+        if Way.HOLDERS in self._covered:
+            self._untried -= set(Way) if all_held else {Way.HOLDERS}
+
+    def _rest(self, now: float, pause_max_s: float) -> None:
+        self._direct.running = False
+        self._rests_until = now + DIRECT_PAUSES_S[0]
+        self._direct.at = max(self._direct.at, self._rests_until)
+        self._back_off(self._direct, now, pause_max_s)
+
+    def _back_off(self, timer: _Timer, now: float, pause_max_s: float) -> None:
+        timer.pause_s = min(max(2 * timer.pause_s, timer.first_pause_s), pause_max_s)
+        timer.at = min(timer.at, now + timer.pause_s * self._random.uniform(0.8, 1))
