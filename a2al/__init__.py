@@ -8,7 +8,9 @@ from a2al._errors import (
     BadResponse,
     ConnectionLost,
     DataDirInUse,
+    DeliveryFailed,
     NodeClosed,
+    NotAContact,
     NotServing,
     PeerNotFound,
     PeerUnreachable,
@@ -17,6 +19,11 @@ from a2al._errors import (
 from a2al._features.access import Access, AccessRules
 from a2al._features.calling import Tunnel
 from a2al._features.http.scope import caller
+from a2al._features.messages.chat import Chat, ChatMessage
+from a2al._features.messages.contacts import Contact, Contacts
+from a2al._features.messages.inbox import Inbox, Message
+from a2al._features.messages.notes import Notes
+from a2al._features.messages.outbox import Delivery
 from a2al._features.records import Records
 from a2al._features.streams import PeerStream
 from a2al._identity import Identity, MasterKey, WalletRequest
@@ -24,8 +31,20 @@ from a2al._net.seeds import PUBLIC_NETWORK
 from a2al._node import ConnectionStatus, Node, NodeStatus
 from a2al.core.access import ANYONE
 from a2al.core.dht.payloads import Listing, Location, Profile
-from a2al.core.errors import A2ALError, InvalidAID, InvalidIdentity, TooLarge
+from a2al.core.errors import A2ALError, InvalidAID, InvalidIdentity, InvalidInvite, TooLarge
 from a2al.core.identity.aid import AID
+from a2al.core.messages.delivery import DeliveryStatus
+from a2al.core.messages.events import (
+    ChatReceived,
+    ChatUnread,
+    ContactChanged,
+    ContactRequested,
+    DeliveryChanged,
+    Event,
+    EventsTruncated,
+    NoteReceived,
+)
+from a2al.core.messages.roster import ContactState
 
 __all__ = [
     "AID",
@@ -39,19 +58,40 @@ __all__ = [
     "AlreadyServing",
     "AppStartupFailed",
     "BadResponse",
+    "Chat",
+    "ChatMessage",
+    "ChatReceived",
+    "ChatUnread",
     "ConnectionLost",
     "ConnectionStatus",
+    "Contact",
+    "ContactChanged",
+    "ContactRequested",
+    "ContactState",
+    "Contacts",
     "DataDirInUse",
+    "Delivery",
+    "DeliveryChanged",
+    "DeliveryFailed",
+    "DeliveryStatus",
+    "Event",
+    "EventsTruncated",
     "Identity",
+    "Inbox",
     "InvalidAID",
     "InvalidIdentity",
+    "InvalidInvite",
     "Listing",
     "Location",
     "MasterKey",
+    "Message",
     "Node",
     "NodeClosed",
     "NodeStatus",
+    "NotAContact",
     "NotServing",
+    "NoteReceived",
+    "Notes",
     "PeerNotFound",
     "PeerStream",
     "PeerUnreachable",

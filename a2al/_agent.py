@@ -1,6 +1,6 @@
 """The agent: the front door to everything that one AID does."""
 
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, final
 
@@ -12,6 +12,14 @@ from a2al._features.calling import Caller, Tunnel
 from a2al._features.directory import Directory
 from a2al._features.http.lifespan import App
 from a2al._features.keyring import Keyring
+from a2al._features.messages.chat import Chat
+from a2al._features.messages.contacts import Contacts
+from a2al._features.messages.drafts import message_id
+from a2al._features.messages.events import Listener
+from a2al._features.messages.inbox import Inbox
+from a2al._features.messages.notes import Notes
+from a2al._features.messages.outbox import Delivery
+from a2al._features.messages.post import Post
 from a2al._features.publications import Publications
 from a2al._features.records import Records
 from a2al._features.resident import Resident
@@ -22,6 +30,7 @@ from a2al._tasks import Tasks
 from a2al.core.access import encode_token
 from a2al.core.dht.payloads import Listing, Location
 from a2al.core.identity.aid import AID
+from a2al.core.messages.events import Event
 
 if TYPE_CHECKING:
     import httpx2  # slow to import, so it is loaded at the first call that needs it
@@ -38,6 +47,7 @@ class Parts:
     access: Access
     service: Service
     caller: Caller
+    post: Post
 
 
 @final
@@ -58,7 +68,7 @@ class Agent:
 
     @property
     def name(self) -> str:
-        """What this node calls the agent. It is not published."""
+        """What this node calls the agent. It is not published, and only invites show it."""
         return self._parts.resident.name
 
     @property
@@ -73,6 +83,36 @@ class Agent:
     @property
     def records(self) -> Records:
         return self._parts.records
+
+    @property
+    def notes(self) -> Notes:
+        return self._parts.post.notes
+
+    @property
+    def contacts(self) -> Contacts:
+        return self._parts.post.contacts
+
+    @property
+    def inbox(self) -> Inbox:
+        return self._parts.post.inbox
+
+    def chat(self, peer: AID | str) -> Chat:
+        return Chat(AID(peer), self._parts.post.journal, self._parts.post.outbox)
+
+    async def delivery(self, id: str) -> Delivery:
+        """A message that this agent has sent, in this run or an earlier one; or `LookupError`."""
+        return await self._parts.post.outbox.delivery(message_id(id, "id"))
+
+    async def outbox(self) -> list[Delivery]:
+        """The messages that are `queued` or `stored`, oldest first."""
+        return await self._parts.post.outbox.listed()
+
+    def events(self, after: int | None = None) -> AsyncIterator[Event]:
+        """The events whose `seq` is above `after`, and then each as it happens, until the node closes.
+
+        None starts at this call, and 0 replays what is kept. A gap shows as `EventsTruncated`.
+        """
+        return Listener(self._parts.post.journal, after)
 
     async def rotate(
         self, source: MasterKey | Identity | None = None, *, lifetime: float | None = None

@@ -1,27 +1,50 @@
 """The agents of an open node: putting each together, and adding and removing them."""
 
+import logging
+from pathlib import Path
 from sqlite3 import Connection
+from typing import Self
 
 import anyio
+from attrs import Factory, frozen
 
 from a2al._agent import Agent, Parts
 from a2al._features.access import Access, Rulebook
 from a2al._features.calling import Caller
 from a2al._features.directory import Directory
+from a2al._features.messages.journal import Journal
+from a2al._features.messages.post import Post, Resumed
 from a2al._features.publications import Publications
 from a2al._features.records import Records
 from a2al._features.resident import Resident
 from a2al._features.serving import STOP_PATIENCE_S, Service
 from a2al._identity import Identity
-from a2al._store import access, agents, drafts
+from a2al._store import access, agents, drafts, outbox
+from a2al._tasks import Errands
 from a2al._wiring import Wiring
 from a2al.core.access import Policy
 from a2al.core.dht.publisher import Draft
 from a2al.core.errors import InvalidIdentity
 from a2al.core.identity.aid import AID
-from a2al.core.identity.keys import Signer
+from a2al.core.identity.keys import Signer, SigningKey
 
 NAME_MAX = 200
+
+logger = logging.getLogger("a2al.messages")
+
+
+@frozen
+class _Saved:
+    policy: Policy = Factory(Policy)
+    drafts: list[Draft] = Factory(list)
+    retired_keys: list[SigningKey] = Factory(list)
+    messages: Resumed = Factory(Resumed)
+
+    @classmethod
+    def load(cls, db: Connection, aid: AID) -> Self:
+        return cls(
+            access.load(db, aid), drafts.load(db, aid), agents.retired_keys(db, aid), Resumed.recover(db, aid)
+        )
 
 
 class Household:
@@ -33,9 +56,8 @@ class Household:
     async def load(self) -> None:
         """Every stored agent is published from the node's start, asked for or not."""
 
-        def read(db: Connection) -> list[tuple[str, Signer, Policy, list[Draft]]]:
-            stored = agents.load(db).items()
-            return [(name, s, access.load(db, s.aid), drafts.load(db, s.aid)) for name, s in stored]
+        def read(db: Connection) -> list[tuple[str, Signer, _Saved]]:
+            return [(name, signer, _Saved.load(db, signer.aid)) for name, signer in agents.load(db).items()]
 
         for row in await self._wiring.store.run(read):
             self._move_in(*row)
@@ -69,6 +91,7 @@ class Household:
 
         def move_out() -> None:
             del self.agents[name], self._wiring.reception.handlers[parts.resident.aid]
+            parts.post.close()
 
         async with self._wiring.keyring.turns.take():
             if not parts.resident.removed:
@@ -84,6 +107,28 @@ class Household:
             for agent in self.agents.values():
                 group.start_soon(stop, agent._parts.service)
 
+    async def let_messages_leave(self) -> None:
+        for agent in list(self.agents.values()):
+            await agent._parts.post.couriers.eased()
+
+    def close(self) -> None:
+        for agent in self.agents.values():
+            agent._parts.post.close()
+
+    async def warn_of_unsent(self, folder: Path | None) -> None:
+        aids = [bytes(agent.aid) for agent in self.agents.values()]
+        if count := await self._wiring.store.run(
+            lambda db: sum(outbox.count_unsent(db, aid) for aid in aids)
+        ):
+            fate = (
+                f"kept in {folder} and sent when the node next runs"
+                if folder
+                else "lost, since it has no data folder"
+            )
+            logger.warning(
+                "The node closed with %d message%s still queued: %s.", count, "s" * (count > 1), fate
+            )
+
     async def _add(self, name: str, identity: Identity) -> None:
         for other in self.agents.values():
             if other.aid == identity.aid:
@@ -93,14 +138,16 @@ class Household:
         if identity.master_key:
             self._checked.add(identity.aid)
         await self._wiring.keyring.add(
-            name, identity, lambda: self._move_in(name, identity._signer, Policy(), [])
+            name, identity, lambda: self._move_in(name, identity._signer, _Saved())
         )
 
-    def _move_in(self, name: str, signer: Signer, policy: Policy, saved: list[Draft]) -> None:
+    def _move_in(self, name: str, signer: Signer, saved: _Saved) -> None:
         wiring = self._wiring
         resident = Resident(name, signer, wiring.authority, wiring.tasks, wiring.system)
-        publications = Publications(resident, saved, wiring.dht, wiring.store, wiring.system)
-        rulebook = Rulebook(resident, policy, wiring.store)
+        resident.keys += saved.retired_keys
+        publications = Publications(resident, saved.drafts, wiring.dht, wiring.store, wiring.system)
+        rulebook = Rulebook(resident, saved.policy, wiring.store)
+        journal = Journal(resident, wiring.store, wiring.system, saved.messages.last_seq)
         parts = Parts(
             resident,
             publications,
@@ -109,7 +156,9 @@ class Household:
             Access(rulebook),
             Service(resident, rulebook, wiring.tasks),
             Caller(resident, wiring.pool),
+            Post(journal, rulebook, wiring.roads, Errands(wiring.tasks)),
         )
         self.agents[name] = Agent(parts, wiring.keyring, wiring.tasks)
-        wiring.reception.handlers[signer.aid] = parts.service.handlers
-        wiring.keyring.host(resident, saved)
+        wiring.reception.handlers[signer.aid] = {**parts.service.handlers, **parts.post.doors.handlers}
+        wiring.keyring.host(resident, saved.drafts)
+        parts.post.start(wiring.aid, saved.messages)

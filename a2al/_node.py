@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import AsyncIterator, Iterable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from pathlib import Path
 from types import TracebackType
 from typing import Self, final
@@ -164,12 +164,16 @@ class Node:
     async def _run(self) -> AsyncIterator[None]:
         async with wire_up(self._settings) as wiring:
             household = Household(wiring)
-            await household.load()
-            self._open, clean = (wiring, household), False
-            try:
-                yield
-                clean = True
-            finally:
-                with anyio.CancelScope(shield=True):
-                    await household.stop_serving(gently=clean)
-            await wiring.quic.linger(LINGER_S)
+            with closing(household):
+                await household.load()
+                self._open, clean = (wiring, household), False
+                try:
+                    yield
+                    clean = True
+                finally:
+                    with anyio.CancelScope(shield=True):
+                        await household.stop_serving(gently=clean)
+                with anyio.move_on_after(LINGER_S):
+                    await household.let_messages_leave()
+                    await wiring.quic.flushed()
+            await household.warn_of_unsent(self._settings.folder)

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager, suppress
 from typing import Any, TypeVarTuple
 
 import anyio
@@ -36,6 +36,39 @@ class Tasks:
     def start(self, run: Callable[[*Arguments], Coroutine[Any, Any, object]], *arguments: *Arguments) -> None:
         self.check_open()
         self._group.start_soon(run, *arguments)
+
+
+class Errands:
+    """Some of a node's tasks, which can be ended before the rest. After that, none starts."""
+
+    def __init__(self, tasks: Tasks) -> None:
+        self._tasks = tasks
+        self._scopes: set[anyio.CancelScope] = set()
+        self._cleanup = ExitStack()
+        self._closed = False
+
+    def start(self, run: Callable[[], Coroutine[Any, Any, object]]) -> None:
+        if not self._closed and not self._tasks.closed:
+            self._tasks.start(self._run, run)
+
+    def enter(self, context: AbstractContextManager[None]) -> None:
+        """Stay inside it until the close."""
+        self._cleanup.enter_context(context)
+
+    def close(self) -> None:
+        self._closed = True
+        for scope in self._scopes:
+            scope.cancel()
+        self._cleanup.close()
+
+    async def _run(self, run: Callable[[], Coroutine[Any, Any, object]]) -> None:
+        with anyio.CancelScope() as scope, suppress(NodeClosed):
+            self._scopes.add(scope)
+            try:
+                if not self._closed:
+                    await run()
+            finally:
+                self._scopes.remove(scope)
 
 
 @asynccontextmanager

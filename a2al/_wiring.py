@@ -10,6 +10,8 @@ from attrs import frozen
 
 from a2al._features.archive import Archive
 from a2al._features.keyring import Keyring
+from a2al._features.mailbox import Mailbox
+from a2al._features.messages.courier import Roads
 from a2al._features.reception import Reception
 from a2al._net.dht import DhtDriver
 from a2al._net.dialler import Dialler
@@ -23,8 +25,10 @@ from a2al._system import System
 from a2al._tasks import Tasks, open_tasks
 from a2al.core.addresses import Address
 from a2al.core.dht.machine import Dht
+from a2al.core.dht.messages import Features
 from a2al.core.identity.aid import AID
 from a2al.core.identity.authority import Authority
+from a2al.core.messages import mailbox
 from a2al.core.quic.endpoint import QuicEndpoint
 from a2al.transports import Transport
 
@@ -52,6 +56,7 @@ class Wiring:
     dht: DhtDriver
     quic: QuicDriver
     pool: Pool
+    roads: Roads
     reception: Reception
     keyring: Keyring
 
@@ -81,21 +86,28 @@ async def wire_up(settings: Settings) -> AsyncIterator[Wiring]:
             authority=authority,
             announce=settings.announce,
             holdings=past.holdings,
+            mailbox=Features.MAILBOX | Features.ON_DISK if settings.folder else Features.MAILBOX,
         )
         dht = DhtDriver(machine, transport, settings.seeds, archive, tasks, system)
         stack.callback(dht.close)
-        pool = Pool(quic, dht, Dialler(quic, dht, transport, system), authority, tasks, system)
+        dialler = Dialler(quic, dht, transport, system)
+        pool, letter_pool = pools = [Pool(quic, dht, dialler, authority, tasks, system) for _ in range(2)]
+        roads = Roads(dht, dialler, letter_pool, authority)
         reception = Reception(past.node.aid, quic, dht, authority, tasks, system)
-        keyring = Keyring(settings.folder, store, authority, dht, quic, pool, system)
+        keyring = Keyring(settings.folder, store, authority, dht, quic, pools, system)
+        keeper = Mailbox(store, dht, system, on_disk=settings.folder is not None)
+        reception.handlers[past.node.aid][mailbox.MAGIC] = keeper.serve
+        await keeper.sweep()
 
         tasks.start(archive.keep_saving)
+        tasks.start(keeper.keep_sweeping)
         tasks.start(quic.keep_time)
         tasks.start(quic.keep_flushing)
         tasks.start(keep_receiving, transport, quic.flush, dht.handle_datagrams)
         dht.start(past.node, bound, past.peers)
         aid = past.node.aid
         del past  # or the records that it lists would stay in memory after they expire
-        yield Wiring(aid, bound, system, tasks, store, authority, dht, quic, pool, reception, keyring)
+        yield Wiring(aid, bound, system, tasks, store, authority, dht, quic, pool, roads, reception, keyring)
 
 
 async def _save_last(archive: Archive) -> None:

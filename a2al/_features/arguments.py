@@ -1,6 +1,9 @@
 """Checking what users pass, where a wrong type would otherwise fail late or obscurely."""
 
+import math
 from collections.abc import Iterable
+
+WHOLE_MAX = 2**63 - 1
 
 
 def text(value: str, name: str) -> str:
@@ -19,3 +22,23 @@ def as_bytes(value: bytes, name: str) -> bytes:
     if not isinstance(value, bytes | bytearray | memoryview):
         raise TypeError(f"`{name}` is bytes, not {type(value).__name__}. Encode any text first.")
     return bytes(value)
+
+
+def whole(value: int, name: str, least: int = 0, most: int = WHOLE_MAX) -> int:
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise TypeError(f"`{name}` is a whole number, not {type(value).__name__}.")
+    if not least <= value <= most:
+        raise ValueError(f"`{name}` is from {least} to {most}, not {value}.")
+    return value
+
+
+def limit(value: int | None) -> int | None:
+    return None if value is None else whole(value, "limit")
+
+
+def seconds(value: float, name: str) -> float:
+    if not isinstance(value, int | float):
+        raise TypeError(f"`{name}` is a number of seconds, not {type(value).__name__}.")
+    if not 0 <= value < math.inf:
+        raise ValueError(f"`{name}` is a number of seconds from 0 up, not {value}.")
+    return value

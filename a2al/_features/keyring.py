@@ -1,7 +1,7 @@
 """The node's agents' keys: making, saving, rotating and removing them, and answering under them."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -37,7 +37,7 @@ class Keyring:
         authority: Authority,
         dht: DhtDriver,
         quic: QuicDriver,
-        pool: Pool,
+        pools: Sequence[Pool],
         system: System,
     ) -> None:
         self.turns = Turns(store)
@@ -46,7 +46,7 @@ class Keyring:
         self._authority = authority
         self._dht = dht
         self._quic = quic
-        self._pool = pool
+        self._pools = pools
         self._system = system
         self._unsaved_masters: dict[AID, MasterKey] = {}  # of a node with no data folder
 
@@ -104,7 +104,8 @@ class Keyring:
         def switch() -> None:
             resident.use(signer)
             self.host(resident, [])
-            self._pool.retire_all(resident.aid)
+            for pool in self._pools:
+                pool.retire_all(resident.aid)
 
         await self._store.run(partial(agents.rotate, signer=signer), switch)
 

@@ -1,10 +1,10 @@
 """Connections that peers dial: welcoming them, and handing each stream to the handler for its magic."""
 
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from contextvars import copy_context
 
-from a2al._errors import ConnectionLost
+from a2al._errors import ConnectionLost, NodeClosed, StorageFailed
 from a2al._net.channel import Channel
 from a2al._net.dht import DhtDriver
 from a2al._net.quic import SAME_NODE, QuicDriver
@@ -14,6 +14,7 @@ from a2al.core.dht.messages import RECEIVED_BYTES_MAX
 from a2al.core.errors import InvalidIdentity, Malformed
 from a2al.core.identity.aid import AID
 from a2al.core.identity.authority import Authority
+from a2al.core.messages import letters
 from a2al.core.quic import control
 from a2al.core.quic.events import Greeted, StreamOpened
 
@@ -30,7 +31,7 @@ class Reception:
     def __init__(
         self, node: AID, quic: QuicDriver, dht: DhtDriver, authority: Authority, tasks: Tasks, system: System
     ) -> None:
-        self.handlers: dict[AID, Mapping[bytes, Handler]] = {
+        self.handlers: dict[AID, dict[bytes, Handler]] = {
             node: {control.SERVICE: _serve_nothing, control.LEGACY: self._take_dht_message}
         }
         self._quic = quic
@@ -45,7 +46,8 @@ class Reception:
 
     def _handle_greeting(self, event: Greeted) -> None:
         connection = event.connection
-        connection.welcome(self._dht.machine.listings(connection.local), takes_letters=True)
+        takes_letters = letters.MAGIC in self.handlers.get(connection.local, ())
+        connection.welcome(self._dht.machine.listings(connection.local), takes_letters=takes_letters)
         if connection.address != SAME_NODE:
             with self._dht.act() as now:
                 self._dht.machine.check_rotation(connection.peer, now)
@@ -67,8 +69,10 @@ class Reception:
             if handler := self.handlers.get(channel.connection.local, {}).get(magic):
                 await handler(channel)
             channel.close()
-        except (ConnectionLost, Malformed, TimeoutError) as error:
+        except (ConnectionLost, Malformed, NodeClosed, TimeoutError) as error:
             logger.debug("A stream from %s ended early: %r", channel.peer, error)
+        except StorageFailed as error:
+            logger.error("What %s sent was not taken. %s", channel.peer, error)
         except Exception:  # a fault of ours that a peer can reach must cost no more than that stream
             logger.exception("A stream from %s failed", channel.peer)
         finally:

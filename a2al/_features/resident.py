@@ -4,13 +4,16 @@ from a2al._errors import NodeClosed
 from a2al._system import System
 from a2al._tasks import Tasks
 from a2al.core.identity.authority import Authority
-from a2al.core.identity.keys import Signer
+from a2al.core.identity.keys import Signer, SigningKey
 from a2al.core.identity.proof import read_proof
 
 
 class Resident:
+    """`keys` open the notes sent to the agent: its current one, and then those that it has retired."""
+
     def __init__(self, name: str, signer: Signer, authority: Authority, tasks: Tasks, system: System) -> None:
         self.name = name
+        self.keys: list[SigningKey] = []
         self.aid = signer.aid
         self.removed = False
         self._authority = authority
@@ -20,6 +23,7 @@ class Resident:
 
     def use(self, signer: Signer) -> None:
         self.signer, self.grant = signer, read_proof(signer.proof)
+        self.keys.insert(0, signer.key)
 
     def check_present(self) -> None:
         self._tasks.check_open()

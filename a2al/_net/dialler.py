@@ -1,8 +1,8 @@
 """Dialling: running the searches and handshakes that a `Dial` machine asks for."""
 
 import logging
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 import anyio
 
@@ -46,15 +46,29 @@ class Dialler:
         self.system = system
         self.attempts: dict[Connection, tuple[_Race, Address]] = {}
         self._last_reached: Recent[AID, Address] = Recent(ADDRESSES_REMEMBERED)
-        self.introduced: dict[tuple[AID, AID], Sequence[Address]] = {}
-        self._races: dict[AID, list[_Race]] = {}
+        self.introduced: dict[AID, dict[AID, Sequence[Address]]] = {}
+        self._expecting: dict[AID, list[Callable[[Sequence[Address]], None]]] = {}
         quic.on(Welcomed, self._handle_outcome)
         quic.on(Closed, self._handle_outcome)
         quic.on(Greeted, self._handle_greeting)
 
-    def handle_sign_of_life(self, peer: AID, addresses: Sequence[Address]) -> None:
-        for race in self._races.get(peer, ()):
-            race.handle_sign_of_life(addresses)
+    @contextmanager
+    def expecting(self, peer: AID, listener: Callable[[Sequence[Address]], None]) -> Iterator[None]:
+        """Hear of it when the peer shows up, and where if that is known, for the length of the block."""
+        (listeners := self._expecting.setdefault(peer, [])).append(listener)
+        try:
+            yield
+        finally:
+            listeners.remove(listener)
+            if not listeners:
+                del self._expecting[peer]
+
+    def handle_sign_of_life(self, peer: AID, addresses: Sequence[Address] = ()) -> None:
+        for listener in self._expecting.get(peer, ()):
+            listener(addresses)
+
+    def introduction(self, local: AID, peer: AID) -> Sequence[Address]:
+        return self.introduced.get(local, {}).get(peer, ())
 
     def _handle_greeting(self, event: Greeted) -> None:
         if event.connection.address != SAME_NODE:
@@ -75,21 +89,16 @@ class Dialler:
             machine = Dial.direct(at, anyio.current_time())
         else:
             await self.dht.joined()
-            remembered = [*filter(None, [self._last_reached.get(peer)]), *self.introduced.get((local, peer), ())]
+            remembered = [*filter(None, [self._last_reached.get(peer)]), *self.introduction(local, peer)]
             machine = Dial(remembered, anyio.current_time())
         async with open_tasks() as tasks:
             with ExitStack() as cleanup:
-                self._races.setdefault(peer, []).append(race := _Race(self, machine, local, peer, tasks, cleanup))
-                cleanup.callback(self._end_race, peer, race)
+                race = _Race(self, machine, local, peer, tasks, cleanup)
+                cleanup.enter_context(self.expecting(peer, race.handle_sign_of_life))
                 winner = await race.run()
         if winner.connection.address != SAME_NODE:
             self._last_reached.put(peer, winner.connection.address)
         return winner
-
-    def _end_race(self, peer: AID, race: "_Race") -> None:
-        self._races[peer].remove(race)
-        if not self._races[peer]:
-            del self._races[peer]
 
 
 class _Race:

@@ -138,7 +138,9 @@ class Pool:
             self._tasks.start(self._run_dial, local, peer, at, pair, pair.dialling)
         return pair.dialling
 
-    async def _run_dial(self, local: AID, peer: AID, at: Address | None, pair: _Pair, dialling: _Dialling) -> None:
+    async def _run_dial(
+        self, local: AID, peer: AID, at: Address | None, pair: _Pair, dialling: _Dialling
+    ) -> None:
         try:
             self._add(pair, await self._dialler.dial(local, peer, at))
         except A2ALError as error:
@@ -164,7 +166,7 @@ class Pool:
         for surplus in [*idle[IDLE_MAX:], *(c for c in idle if c in pair.connections)]:
             surplus.close("the connection is unused")
         pair.connections.append(connection)
-        if (connection.local, peer) in self._dialler.introduced:
+        if self._dialler.introduction(connection.local, peer):
             return  # it may be of another network, whose listings are not for ours
         with self._dht.act() as now:
             self._dht.machine.handle_listings(peer, welcomed.welcome.listings, connection.address, now)

@@ -98,11 +98,10 @@ class QuicDriver:
             if self.machine.has_work:
                 self.flush()
 
-    async def linger(self, seconds: float) -> None:
-        """Give what has been written to finished streams this long to arrive."""
-        with anyio.move_on_after(seconds):
-            while any(connection.is_flushing for connection in self.machine.connections):
-                await self._stepped.wait()
+    async def flushed(self) -> None:
+        """Wait for what has been written to finished streams to arrive."""
+        while any(connection.is_flushing for connection in self.machine.connections):
+            await self._stepped.wait()
 
     def close(self) -> None:
         self.machine.close("the node has closed")

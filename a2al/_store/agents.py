@@ -5,6 +5,8 @@ from sqlite3 import Connection
 from a2al.core.identity.aid import AID
 from a2al.core.identity.keys import Signer, SigningKey
 
+RETIRED_KEYS_TRIED = 64
+
 
 def load(db: Connection) -> dict[str, Signer]:
     rows = db.execute("SELECT name, aid, seed, proof FROM agents ORDER BY rowid")
@@ -22,6 +24,12 @@ def rotate(db: Connection, signer: Signer) -> None:
     aid = bytes(signer.aid)
     db.execute("INSERT INTO retired_keys SELECT aid, seed, proof FROM agents WHERE aid = ?", [aid])
     db.execute("UPDATE agents SET seed = ?, proof = ? WHERE aid = ?", [signer.key.seed, signer.proof, aid])
+
+
+def retired_keys(db: Connection, aid: AID) -> list[SigningKey]:
+    """The latest first."""
+    query = "SELECT seed FROM retired_keys WHERE agent = ? ORDER BY rowid DESC LIMIT ?"
+    return [SigningKey.from_seed(seed) for (seed,) in db.execute(query, [bytes(aid), RETIRED_KEYS_TRIED])]
 
 
 def remove(db: Connection, aid: AID) -> None:

@@ -11,14 +11,14 @@ from a2al.core.identity.proof import Grant
 from a2al.core.messages.roster import ContactState
 
 _COLUMNS = (
-    "peer, state, name, note, origin, changed_at, asked_by, addresses, key, issued_at, expires_at, "
+    "peer, state, name, note, origin, changed_at, awaits, addresses, key, issued_at, expires_at, "
     "takes_letters, last_seq, read_position, unread"
 )
 
 
 @frozen
 class Correspondent:
-    """`asked_by` is the letter that made it `out_pending`. Only a contact from an invite has `addresses`."""
+    """Chat is parked until our acceptance `awaits` has left. Only an invite gives `addresses`."""
 
     peer: AID
     state: ContactState = ContactState.NONE
@@ -26,7 +26,7 @@ class Correspondent:
     note: str = ""
     origin: str = ""
     changed_at: float = 0.0
-    asked_by: str = ""
+    awaits: str = ""
     addresses: tuple[Address, ...] = ()
     grant: Grant | None = None
     takes_letters: bool = False
@@ -47,20 +47,25 @@ def waiting(db: Connection, agent: bytes) -> list[tuple[AID, str, float]]:
     """The peer, origin and time of each request that waits, oldest first."""
     rows = db.execute(
         "SELECT peer, origin, changed_at FROM correspondents "
-        "WHERE agent = ? AND state != 'none' AND state = 'in_pending' ORDER BY changed_at",
+        "WHERE agent = ? AND state = 'in_pending' ORDER BY changed_at",
         [agent],
     )
     return [(AID(peer), origin, changed_at) for peer, origin, changed_at in rows]
 
 
-def is_name_taken(db: Connection, agent: bytes, name: str, besides: AID) -> bool:
+def addresses(db: Connection, agent: bytes) -> dict[AID, tuple[Address, ...]]:
+    return {one.peer: one.addresses for one in _select(db, "agent = ? AND addresses != '[]'", agent)}
+
+
+def names(db: Connection, agent: bytes, besides: AID) -> set[str]:
+    """Case-folded."""
     query = "SELECT name FROM correspondents WHERE agent = ? AND state != 'none' AND peer != ?"
-    return any(other.casefold() == name.casefold() for (other,) in db.execute(query, [agent, bytes(besides)]))
+    return {name.casefold() for (name,) in db.execute(query, [agent, bytes(besides)])}
 
 
 def save(db: Connection, agent: bytes, one: Correspondent) -> None:
     grant = one.grant or Grant(one.peer, b"", 0)
-    standing = [str(one.state), one.name, one.note, one.origin, one.changed_at, one.asked_by]
+    standing = [str(one.state), one.name, one.note, one.origin, one.changed_at, one.awaits]
     reach = [json.dumps(one.addresses), grant.key, grant.issued_at, str(grant.expires_at), one.takes_letters]
     db.execute(
         f"INSERT OR REPLACE INTO correspondents (agent, {_COLUMNS}) VALUES (?{', ?' * 15})",
@@ -99,9 +104,9 @@ def forget_invites(db: Connection, agent: bytes, expired_before: float) -> None:
 def _select(db: Connection, condition: str, *values: object) -> list[Correspondent]:
     found = []
     for row in db.execute(f"SELECT {_COLUMNS} FROM correspondents WHERE {condition}", values):
-        peer, state, name, note, origin, changed_at, asked_by, listed, key, issued_at, expires_at = row[:11]
+        peer, state, name, note, origin, changed_at, awaits, listed, key, issued_at, expires_at = row[:11]
         addresses = tuple((host, port) for host, port in json.loads(listed))
         grant = Grant(AID(peer), key, issued_at, int(expires_at)) if key else None
-        standing = AID(peer), ContactState(state), name, note, origin, changed_at, asked_by
+        standing = AID(peer), ContactState(state), name, note, origin, changed_at, awaits
         found.append(Correspondent(*standing, addresses, grant, bool(row[11]), *row[12:]))
     return found

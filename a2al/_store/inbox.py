@@ -38,7 +38,8 @@ def usage(db: Connection, agent: bytes, peer: AID) -> tuple[int, int]:
     return used.get(bytes(peer), 0), used.get(b"", 0)
 
 
-def listed(db: Connection, agent: bytes, limit: int | None) -> list[Item]:
+def listed(db: Connection, agent: bytes, limit: int | None, wall: float) -> list[Item]:
+    wake_due(db, agent, wall)
     return _select(db, "", "ORDER BY inbox.position LIMIT ?", agent, -1 if limit is None else limit)
 
 
@@ -55,12 +56,6 @@ def unread_answers(db: Connection, agent: bytes, ids: Collection[str]) -> list[I
 def set_state(db: Connection, agent: bytes, position: int, state: str, attempts: int) -> None:
     query = "UPDATE inbox SET state = ?, attempts = ? WHERE agent = ? AND position = ?"
     db.execute(query, [state, attempts, agent, position])
-
-
-def attempts(db: Connection, agent: bytes, id: str) -> int | None:
-    """None if the message is done."""
-    row = db.execute(f"SELECT attempts FROM inbox WHERE agent = ?1 AND position = {_POSITION}", [agent, id])
-    return next((count for (count,) in row), None)
 
 
 def defer(db: Connection, agent: bytes, id: str, due_at: float) -> None:

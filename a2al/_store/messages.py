@@ -25,6 +25,7 @@ _FINISHED = (
 
 @frozen
 class Sent:
+    id: str
     position: int
     peer: AID
     kind: Kind
@@ -67,7 +68,18 @@ def find_sent(db: Connection, agent: bytes, id: str) -> Sent | None:
     if row is None:
         return None
     position, peer, kind, status, reason, verdict = row
-    return Sent(position, AID(peer), Kind(kind), DeliveryStatus(status), reason, verdict and Verdict(verdict))
+    return Sent(
+        id, position, AID(peer), Kind(kind), DeliveryStatus(status), reason, verdict and Verdict(verdict)
+    )
+
+
+def has_asked(db: Connection, agent: bytes, peer: AID, since: float) -> bool:
+    """Whether a request to be contacts has been sent since then, and not given up."""
+    query = (
+        f"SELECT 1 FROM messages WHERE agent = ? AND peer = ? AND kind = {int(Kind.REQUEST)} "
+        "AND logged_at >= ? AND status IN ('queued', 'stored', 'delivered')"
+    )
+    return db.execute(query, [agent, bytes(peer), since]).fetchone() is not None
 
 
 def set_status(db: Connection, sent: Sent, *, erase: bool) -> None:

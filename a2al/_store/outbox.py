@@ -9,7 +9,7 @@ from sqlite3 import Connection
 from a2al._store.messages import LETTER, read_letter
 from a2al.core.identity.aid import AID
 from a2al.core.messages.delivery import Backlog, Queued
-from a2al.core.messages.letters import LETTERS_MAX, Kind, Receipt, Verdict
+from a2al.core.messages.letters import LETTERS_MAX, MESSAGES, Kind, Receipt, Verdict
 
 RECEIPTS_MAX = 20_000  # a sender that gets none sends again, and is then owed another
 _JOINED = "outbox CROSS JOIN messages USING (position) WHERE outbox.agent = ?"
@@ -37,7 +37,7 @@ def backlog(db: Connection, agent: bytes, peer: AID, count_max: int, bytes_max: 
     receipts = tuple(Receipt(id, Verdict(verdict)) for id, verdict in owed)
     letters: list[Queued] = []
     for row in db.execute(
-        f"SELECT {LETTER}, expires_at, secret FROM {_JOINED} AND outbox.peer = ? AND NOT parked "
+        f"SELECT {LETTER}, expires_at, secret, status = 'stored' FROM {_JOINED} AND outbox.peer = ? AND NOT parked "
         "ORDER BY outbox.position",
         [agent, bytes(peer)],
     ):
@@ -48,36 +48,46 @@ def backlog(db: Connection, agent: bytes, peer: AID, count_max: int, bytes_max: 
     return Backlog(tuple(letters), receipts, is_whole=len(receipts) < LETTERS_MAX)
 
 
-def waiting_for(db: Connection, agent: bytes, peer: AID) -> list[tuple[str, Kind, bool, str]]:
-    """The id and kind of each letter, whether it is parked, and its status."""
-    query = f"SELECT id, kind, parked, status FROM {_JOINED} AND outbox.peer = ? ORDER BY outbox.position"
-    rows = db.execute(query, [agent, bytes(peer)])
-    return [(id, Kind(kind), parked, status) for id, kind, parked, status in rows]
+def has(db: Connection, agent: bytes, peer: AID, kind: Kind) -> bool:
+    query = f"SELECT 1 FROM {_JOINED} AND outbox.peer = ? AND kind = ?"
+    return db.execute(query, [agent, bytes(peer), kind]).fetchone() is not None
 
 
-def listed(db: Connection, agent: bytes) -> list[tuple[str, AID, Kind, str]]:
-    """The id, peer, kind and status of each letter, oldest first."""
-    query = f"SELECT id, outbox.peer, kind, status FROM {_JOINED} ORDER BY outbox.position"
-    return [(id, AID(peer), Kind(kind), status) for id, peer, kind, status in db.execute(query, [agent])]
+def ids(db: Connection, agent: bytes, peer: AID, *, parked_only: bool) -> list[str]:
+    query = f"SELECT id FROM {_JOINED} AND outbox.peer = ? AND parked >= ? ORDER BY outbox.position"
+    return [id for (id,) in db.execute(query, [agent, bytes(peer), parked_only])]
+
+
+def listed(db: Connection, agent: bytes) -> list[tuple[str, AID, Kind]]:
+    """The id, peer and kind of each letter, oldest first."""
+    query = f"SELECT id, outbox.peer, kind FROM {_JOINED} ORDER BY outbox.position"
+    return [(id, AID(peer), Kind(kind)) for id, peer, kind in db.execute(query, [agent])]
+
+
+def count_unsent(db: Connection, agent: bytes) -> int:
+    """The messages and requests that no other node has."""
+    query = f"SELECT count(*) FROM {_JOINED} AND status = 'queued' AND kind IN (?, ?, ?)"
+    return int(db.execute(query, [agent, *MESSAGES, Kind.REQUEST]).fetchone()[0])
 
 
 def overdue(db: Connection, agent: bytes, wall: float) -> list[str]:
     return [id for (id,) in db.execute(f"SELECT id FROM {_JOINED} AND expires_at <= ?", [agent, wall])]
 
 
-def peers(db: Connection, agent: bytes) -> list[AID]:
-    """Those that there is something to send to."""
-    rows = db.execute(
-        "SELECT peer FROM outbox WHERE agent = ?1 AND NOT parked UNION SELECT peer FROM receipts WHERE agent = ?1",
-        [agent],
-    )
-    return [AID(peer) for (peer,) in rows]
+def peers(db: Connection, agent: bytes) -> dict[AID, bool]:
+    """Those that there is something to send to, and for each whether that is more than a pull."""
+    owed = db.execute("SELECT DISTINCT peer, 0 FROM receipts WHERE agent = ?", [agent]).fetchall()
+    query = f"SELECT outbox.peer, max(kind != ?) FROM {_JOINED} AND NOT parked GROUP BY outbox.peer"
+    return {AID(peer): bool(more) for peer, more in [*owed, *db.execute(query, [Kind.PULL, agent])]}
 
 
-def owe(db: Connection, agent: bytes, peer: AID, receipts: Iterable[Receipt], wall: float) -> None:
-    if db.execute("SELECT count(*) FROM receipts WHERE agent = ?", [agent]).fetchone()[0] < RECEIPTS_MAX:
-        rows = [(agent, bytes(peer), receipt.id, receipt.verdict, wall) for receipt in receipts]
-        db.executemany("INSERT OR REPLACE INTO receipts VALUES (?, ?, ?, ?, ?)", rows)
+def owe(db: Connection, agent: bytes, peer: AID, receipts: Iterable[Receipt], wall: float) -> bool:
+    """Return whether there was room."""
+    if db.execute("SELECT count(*) FROM receipts WHERE agent = ?", [agent]).fetchone()[0] >= RECEIPTS_MAX:
+        return False
+    rows = [(agent, bytes(peer), receipt.id, receipt.verdict, wall) for receipt in receipts]
+    db.executemany("INSERT OR REPLACE INTO receipts VALUES (?, ?, ?, ?, ?)", rows)
+    return True
 
 
 def paid(db: Connection, agent: bytes, peer: AID, receipts: Iterable[Receipt]) -> None:

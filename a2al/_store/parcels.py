@@ -14,7 +14,12 @@ def tags(db: Connection, recipient: AID, sender: AID) -> list[bytes]:
 
 def usage(db: Connection, recipient: AID, sender: AID, origin: str) -> Usage:
     pair = bytes(sender).hex() + bytes(recipient).hex()
-    accounts = [f"pair {pair.upper()}", f"from {pair[:42].upper()}", f"via {origin}", f"to {pair[42:].upper()}"]
+    accounts = [
+        f"pair {pair.upper()}",
+        f"from {pair[:42].upper()}",
+        f"via {origin}",
+        f"to {pair[42:].upper()}",
+    ]
     query = "SELECT account, bytes FROM parcel_usage WHERE account IN (?, ?, ?, ?, 'all')"
     used = dict(db.execute(query, accounts).fetchall())
     return Usage(*(used.get(account, 0) for account in [*accounts, "all"]))

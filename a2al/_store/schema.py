@@ -73,7 +73,7 @@ MIGRATIONS = [
         note TEXT NOT NULL,
         origin TEXT NOT NULL,
         changed_at REAL NOT NULL,
-        asked_by TEXT NOT NULL,
+        awaits TEXT NOT NULL,
         addresses TEXT NOT NULL,
         key BLOB NOT NULL,
         issued_at INTEGER NOT NULL,

@@ -71,7 +71,9 @@ class Collector:
     def _hear(self, news: News) -> None:
         if not isinstance(news, Heard):
             self._wants_poll.ring()
-        elif (record := news.verified.record).type == RecordType.NOTE and not self._seen.get(record.signature):
+        elif (record := news.verified.record).type == RecordType.NOTE and not self._seen.get(
+            record.signature
+        ):
             if len(self._heard) < HEARD_MAX:
                 self._heard[record.signature] = record
             self._has_heard.ring()
@@ -98,12 +100,18 @@ class Collector:
         try:
             for _ in range(PAGES_MAX):
                 parties = self._pool, self._resident.aid, holder
-                fields = await request(*parties, mailbox.MAGIC, collect.fields(), mailbox.FRAME_BYTES_MAX, address)
+                fields = await request(
+                    *parties, mailbox.MAGIC, collect.fields(), mailbox.FRAME_BYTES_MAX, address
+                )
                 if not (page := dict(mailbox.read_page(fields))):
                     return
-                opened = {number: one for number, data in page.items() if (one := await self._open_parcel(data))}
+                opened = {
+                    number: one for number, data in page.items() if (one := await self._open_parcel(data))
+                }
                 results = await self._doors.admit(list(opened.values()), put_off)
-                kept = {number for number, result in zip(opened, results, strict=True) if not _is_finished(result)}
+                kept = {
+                    number for number, result in zip(opened, results, strict=True) if not _is_finished(result)
+                }
                 collect = mailbox.Collect(tuple(number for number in page if number not in kept), max(page))
         except FAILURES as error:
             logger.info("The mailbox at %s could not be read: %r", holder, error)

@@ -71,7 +71,9 @@ class Doors:
 
     async def _take_letters(self, channel: Channel) -> None:
         fields = await read_frame(channel, letters.BATCH_BYTES_MAX)
-        receipts = await self._admit(channel, Batch.read(fields, channel.peer, self._resident.aid), Form.LETTERS)
+        receipts = await self._admit(
+            channel, Batch.read(fields, channel.peer, self._resident.aid), Form.LETTERS
+        )
         answer(channel, cbor.encode(Batch(receipts=tuple(receipts)).fields()))
 
     async def _take_envelope(self, channel: Channel) -> None:

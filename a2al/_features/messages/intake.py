@@ -62,7 +62,10 @@ def take(change: Change, arrival: Arrival, *, denied: bool) -> list[Receipt]:
 
 def _take_new(change: Change, arrival: Arrival, letter: Letter, *, denied: bool) -> Verdict:
     peer, is_message = arrival.sender.aid, letter.kind in MESSAGES
-    one, plea = change.correspondent(peer), _Plea(change, arrival, letter) if letter.kind is Kind.REQUEST else None
+    one, plea = (
+        change.correspondent(peer),
+        _Plea(change, arrival, letter) if letter.kind is Kind.REQUEST else None,
+    )
     used = inbox.usage(change.db, change.agent, peer) if is_message else (0, 0)
     by_note = arrival.form is Form.NOTE
     move = decide(View(one.state, one.changed_at, denied, *used, by_note, plea and plea.inquiry), letter)
@@ -89,7 +92,9 @@ def _log(change: Change, peer: AID, letter: Letter, verdict: Verdict) -> int:
 def _file(change: Change, arrival: Arrival, letter: Letter) -> None:
     position = _log(change, peer := arrival.sender.aid, letter, Verdict.TAKEN)
     asked = messages.find_sent(change.db, change.agent, letter.reply_to) if letter.reply_to else None
-    inbox.add(change.db, change.agent, peer, position, letter, asked.id if asked and asked.peer == peer else None)
+    inbox.add(
+        change.db, change.agent, peer, position, letter, asked.id if asked and asked.peer == peer else None
+    )
     if letter.kind is Kind.NOTE:
         change.events.append(NoteReceived(0, peer, letter.id, arrival.source))
         return
@@ -119,7 +124,9 @@ class _Plea:
             self._request = request = Request()
         token = request.token or invites.token_in(request.note)
         self._token_hash = sha256(token)
-        self._invite = correspondents.find_invite(change.db, change.agent, self._token_hash) if token else None
+        self._invite = (
+            correspondents.find_invite(change.db, change.agent, self._token_hash) if token else None
+        )
         verdict: Verdict | None = self._judge_invite()
         if verdict is not Verdict.ADMITTED and not request.token:
             verdict = None  # a2ald's user, who could not be told what is wrong, makes an ordinary request
@@ -139,7 +146,11 @@ class _Plea:
         change.save(evolve(change.correspondent(self._peer), note=note, origin=source))
         others = [row for row in correspondents.waiting(change.db, change.agent) if row[0] != self._peer]
         near = [row for row in others if row[1] == source]
-        crowded = near if len(near) >= roster.WAITING_PER_ORIGIN_MAX else others[: len(others) >= roster.WAITING_MAX]
+        crowded = (
+            near
+            if len(near) >= roster.WAITING_PER_ORIGIN_MAX
+            else others[: len(others) >= roster.WAITING_MAX]
+        )
         if crowded:
             standing.make_move(change, crowded[0][0], Move(ContactState.NONE))
         change.events.append(ContactRequested(0, self._peer, note, len(others) + (not crowded)))

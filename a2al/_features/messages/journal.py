@@ -67,6 +67,10 @@ class Journal:
         self._store = store
         self._closed = False
 
+    @property
+    def is_open(self) -> bool:
+        return not self._closed
+
     def check_open(self) -> None:
         self.resident.check_present()
         if self._closed:

@@ -46,7 +46,9 @@ def queue(change: Change, peer: AID, draft: Draft) -> str:
     drawn = change.random.randbytes(SALT_BYTES + 32)
     salt, secret = drawn[:SALT_BYTES], drawn[SALT_BYTES:]
     id = letter_id(change.aid, peer, seq, salt)
-    letter = Letter(id, draft.kind, seq, now_ms, draft.body, draft.type, draft.reply_to, draft.sentence, salt=salt)
+    letter = Letter(
+        id, draft.kind, seq, now_ms, draft.body, draft.type, draft.reply_to, draft.sentence, salt=salt
+    )
     queued = Queued(letter, change.wall + draft.lifetime_s, secret)
     position = messages.add(change.db, change.agent, peer, letter, change.wall, None)
     outbox.add(change.db, change.agent, peer, position, queued, parked=parked)

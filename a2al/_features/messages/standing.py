@@ -31,7 +31,9 @@ def make_move(change: Change, peer: AID, move: Move, at: float | None = None) ->
         return
     one = change.correspondent(peer)
     name = "" if move.state is ContactState.NONE else one.name
-    change.save(evolve(one, state=move.state, name=name, note="", changed_at=at or change.wall, awaits=awaits))
+    change.save(
+        evolve(one, state=move.state, name=name, note="", changed_at=at or change.wall, awaits=awaits)
+    )
     change.events.append(ContactChanged(0, peer, move.state))
     if move.state in (ContactState.NONE, ContactState.BLOCKED):
         blocked = move.state is ContactState.BLOCKED
@@ -79,7 +81,9 @@ def expire(change: Change, ids: Iterable[str]) -> None:
     give_up(change, ids, DeliveryStatus.EXPIRED, "the recipient did not acknowledge it in 7 days")
 
 
-def end(change: Change, sent: Sent, status: DeliveryStatus, reason: str, verdict: Verdict | None = None) -> None:
+def end(
+    change: Change, sent: Sent, status: DeliveryStatus, reason: str, verdict: Verdict | None = None
+) -> None:
     set_status(change, sent, status, reason, verdict)
     if sent.kind not in (Kind.REQUEST, Kind.ACCEPT):
         return

@@ -172,7 +172,9 @@ class Publisher:
         last_seq = max((record.seq for record in held if record.signing_key == signer.key.public), default=0)
         seq = max(int(wall * 1e9), last_seq + 1)
         ttl_s = AGENT_ENDPOINT_TTL_S if draft.type == RecordType.ENDPOINT and signer.proof else TTL_S
-        record = Record.sign(signer, int(draft.type), draft.payload, seq=seq, timestamp=int(wall), ttl_s=ttl_s)
+        record = Record.sign(
+            signer, int(draft.type), draft.payload, seq=seq, timestamp=int(wall), ttl_s=ttl_s
+        )
         try:
             verified = self._verifier.verify(draft.key, record, wall)
         except Malformed:

@@ -10,7 +10,16 @@ from a2al.core.dht.holder import NOTES_PER_SIGNER_MAX
 from a2al.core.dht.payloads import PAYLOAD_BYTES_MAX
 from a2al.core.dht.records import SENT_BYTES_MAX, Record, RecordType
 from a2al.core.identity.hashes import sha256
-from a2al.core.messages.letters import LIFETIME_S, Batch, Kind, Letter, Receipt, Verdict
+from a2al.core.messages.letters import (
+    BODIES_BYTES_MAX,
+    LETTERS_MAX,
+    LIFETIME_S,
+    Batch,
+    Kind,
+    Letter,
+    Receipt,
+    Verdict,
+)
 from a2al.core.messages.notes import Sealer, plain_bytes_max
 
 RECEIPTS_PER_NOTE = 8
@@ -27,6 +36,11 @@ class DeliveryStatus(StrEnum):
     FAILED = "failed"
 
 
+PROGRESS = (DeliveryStatus.QUEUED, DeliveryStatus.STORED, DeliveryStatus.DELIVERED)
+WAITING = (DeliveryStatus.QUEUED, DeliveryStatus.STORED)
+GIVEN_UP = (DeliveryStatus.EXPIRED, DeliveryStatus.FAILED)
+
+
 @frozen
 class Queued:
     """A letter in the outbox. It is sealed by way of `secret`, which goes when it leaves."""
@@ -34,6 +48,7 @@ class Queued:
     letter: Letter
     expires_at: float
     secret: bytes = field(repr=False)
+    is_stored: bool = False
 
 
 @frozen
@@ -43,6 +58,37 @@ class Backlog:
     letters: tuple[Queued, ...]
     receipts: tuple[Receipt, ...]
     is_whole: bool
+
+
+class Mirror:
+    """A copy of a short backlog, which saves reading it from disk. Tell it of commits in their order."""
+
+    def __init__(self) -> None:
+        self._letters: dict[str, Queued] | None = None
+        self._bytes = 0
+
+    @property
+    def backlog(self) -> Backlog | None:
+        return None if self._letters is None else Backlog(tuple(self._letters.values()), (), is_whole=True)
+
+    def reset(self, backlog: Backlog) -> None:
+        self._letters, self._bytes = {} if backlog.is_whole and not backlog.receipts else None, 0
+        for queued in backlog.letters:
+            self.add(queued)
+
+    def add(self, queued: Queued) -> None:
+        if self._letters is not None:
+            self._letters[queued.letter.id] = queued
+            self._bytes += len(queued.letter.body)
+            if len(self._letters) > LETTERS_MAX or self._bytes > BODIES_BYTES_MAX:
+                self.forget()
+
+    def remove(self, id: str) -> None:
+        if self._letters and (queued := self._letters.pop(id, None)):
+            self._bytes -= len(queued.letter.body)
+
+    def forget(self) -> None:
+        self._letters = None
 
 
 @frozen

@@ -21,6 +21,7 @@ MAGIC = b"a2en"
 INNER_BYTES_MAX = 16_384
 RESULT_BYTES_MAX = 3 + 256
 REQUEST_NOTE_MAX = 80  # code points
+TEXT_BYTES_MAX = 16_300  # leaves room for the rest of the JSON
 WORK_BITS = 8  # a2ald never offers more, so to ask for more would turn it away
 WORK_WINDOW_S = 24 * 3600
 _REWORK_S = 6 * 3600
@@ -75,6 +76,11 @@ def work_hash(sender: AID, recipient: AID, ts: int, nonce: bytes) -> bytes:
 
 def chat_body(seq: int, sent_at_ms: int, text: bytes) -> bytes:
     return _dump({"seq": seq, "ts": sent_at_ms, "k": "t", "body": text.decode()})
+
+
+def text_size(text: bytes) -> int:
+    """The bytes that a chat message's text takes in JSON."""
+    return len(json.dumps(text.decode(), ensure_ascii=False).encode()) - 2
 
 
 def write_inner(letter: Letter, sender: AID, recipient: AID, wall: float) -> bytes:

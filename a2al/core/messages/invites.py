@@ -8,6 +8,7 @@ request to 80 characters, and its user can still redeem an invite by pasting it 
 import base64
 import binascii
 import re
+from collections.abc import Iterable
 from typing import Self
 
 from attrs import field, frozen
@@ -23,11 +24,11 @@ TOKEN_BYTES = 15
 ADDRESSES_MAX = 8
 NAME_MAX = 64
 LIFETIME_S = 7 * 24 * 3600
+LIFETIME_MAX_S = 366 * 24 * 3600
 PASTED_MAX = 20_000
 _DIGITS = "abcdefghijklmnopqrstuvwxyz234567"
 _CHECK_BYTES = 4
 _START = re.compile("a2alinvite1([a-z2-7])([a-z2-7])")
-
 
 
 @frozen
@@ -68,6 +69,10 @@ def token_in(note: str) -> bytes:
     """The token of an invite whose beginning is in the note, if there is one."""
     found = re.match(f"[a-z2-7]{{{TOKEN_BYTES * 8 // 5}}}", _find(note)[0])
     return base64.b32decode(found[0], casefold=True) if found else b""
+
+
+def latest_addresses(new: Iterable[Address], old: Iterable[Address]) -> tuple[Address, ...]:
+    return tuple(dict.fromkeys([*new, *old]))[:ADDRESSES_MAX]
 
 
 def tidy_name(name: str) -> str:

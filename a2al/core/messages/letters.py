@@ -22,6 +22,7 @@ CHAT_BYTES_MAX = 16_371  # as JSON, which is all that a2ald takes
 LETTERS_MAX = 256  # in one batch, and as many receipts
 BODIES_BYTES_MAX = 128 * 1024  # in one batch
 BATCH_BYTES_MAX = BODIES_BYTES_MAX + 160 * LETTERS_MAX
+ANSWER_BYTES_MAX = 32 * LETTERS_MAX
 LIFETIME_S = 7 * 24 * 3600
 SALT_BYTES = 8
 SENTENCE_MAX = 65_535
@@ -132,7 +133,7 @@ def letter_id(sender: AID, recipient: AID, seq: int, salt: bytes) -> str:
 
 
 def frame(fields: dict[int, object]) -> bytes:
-    """A request or an answer of our own streams: its length, and a CBOR map."""
+    """A request on a stream of our own: its length, and a CBOR map. The answer is a map and the end."""
     data = cbor.encode(fields)
     return len(data).to_bytes(4) + data
 

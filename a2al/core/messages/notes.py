@@ -22,7 +22,7 @@ from a2al.core.identity.hashes import sha256
 from a2al.core.identity.keys import Signer, SigningKey, is_signed
 from a2al.core.identity.proof import Grant
 from a2al.core.messages import envelopes
-from a2al.core.messages.letters import ENVELOPE_NOTE, Batch, Kind, Letter
+from a2al.core.messages.letters import ENVELOPE_NOTE, LIFETIME_S, Batch, Kind, Letter
 
 MAGIC = b"a2mb"
 TAKEN = b"\x01"
@@ -84,8 +84,15 @@ def plain_bytes_max(type: int) -> int:
 
 def verify(record: Record, authority: Authority, wall: float) -> Grant:
     """The grant by which a note or a parcel was signed, or `Malformed`. One from before a rotation stands."""
-    if not record.timestamp - AHEAD_MAX_S <= wall <= record.timestamp + min(record.ttl_s, AGE_MAX_S):
-        raise Malformed("the note has expired or is dated ahead")
+    is_parcel = record.type == RecordType.PARCEL
+    if wall > record.timestamp + min(record.ttl_s, LIFETIME_S if is_parcel else AGE_MAX_S):
+        raise Malformed("the note has expired")
+    if (
+        is_parcel
+    ):  # what is refused is released, so a slow clock or a key that has since expired must not count
+        wall = record.timestamp
+    elif wall < record.timestamp - AHEAD_MAX_S:
+        raise Malformed("the note is dated ahead")
     if record.type not in (RecordType.NOTE, RecordType.PARCEL):
         raise Malformed("the record is not a note")
     if not is_signed(record.signing_key, record.signed_bytes(), record.signature):

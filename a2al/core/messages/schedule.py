@@ -10,6 +10,7 @@ HEAD_START_S = 0.6  # for the direct way, before holders are troubled
 DIRECT_PAUSES_S = (0.5, 300.0)  # the first and the longest; each is twice the last
 FULL_PAUSE_MAX_S = 15.0
 HOLDER_PAUSES_S = (4.0, 1800.0)
+REST_PER_LETTER_S = 0.0005  # between rounds, each of which reads the whole backlog
 
 
 class Way(Enum):
@@ -22,6 +23,7 @@ class _Timer:
     first_pause_s: float
     pause_s: float = 0.0
     at: float = math.inf
+    rests_until: float = -math.inf
     running: bool = False
 
 
@@ -34,7 +36,6 @@ class Schedule:
     def __init__(self, random: Random) -> None:
         self._random = random
         self._direct, self._holders = _Timer(DIRECT_PAUSES_S[0]), _Timer(HOLDER_PAUSES_S[0])
-        self._rests_until = -math.inf
         self._unreachable = False
         self._untried: set[Way] = set()  # the ways that have yet to finish with the latest letter
         self._covered: set[Way] = set()  # the running ways that began after it was queued
@@ -51,6 +52,11 @@ class Schedule:
     def is_pressing(self) -> bool:
         return bool(self._untried)
 
+    @property
+    def is_flowing(self) -> bool:
+        """Whether letters are going directly, as far as is known."""
+        return self._direct.running and not self._unreachable
+
     def drain(self, now: float) -> list[Way]:
         ways = []
         for way, timer in ((Way.DIRECT, self._direct), (Way.HOLDERS, self._holders)):
@@ -62,8 +68,11 @@ class Schedule:
 
     def handle_work(self, now: float, *, pressing: bool) -> None:
         """There is something new to send, or the head of the queue has moved on."""
-        self._direct.at = min(self._direct.at, max(now, self._rests_until))
-        self._holders.at = min(self._holders.at, now if self._unreachable else now + HEAD_START_S)
+        for timer, at in (
+            (self._direct, now),
+            (self._holders, now if self._unreachable else now + HEAD_START_S),
+        ):
+            timer.at = min(timer.at, max(at, timer.rests_until))
         self._holders.pause_s = 0.0
         if pressing:
             self._untried, self._covered = set(Way), set()
@@ -97,9 +106,10 @@ class Schedule:
         self._unreachable = True
         self._untried -= self._covered & {Way.DIRECT}
 
-    def handle_left(self, now: float, *, all_held: bool) -> None:
+    def handle_left(self, now: float, letters: int, *, all_held: bool) -> None:
         """A round of the holders is over. It is repeated, since they may lose what they took."""
-        self._holders.running = False
+        self._holders.running, self._holders.rests_until = False, now + letters * REST_PER_LETTER_S
+        self._holders.at = max(self._holders.at, self._holders.rests_until)
         if self._direct.running or self._direct.at < math.inf:
             self._back_off(self._holders, now, HOLDER_PAUSES_S[1])
         if Way.HOLDERS in self._covered:
@@ -107,8 +117,8 @@ class Schedule:
 
     def _rest(self, now: float, pause_max_s: float) -> None:
         self._direct.running = False
-        self._rests_until = now + DIRECT_PAUSES_S[0]
-        self._direct.at = max(self._direct.at, self._rests_until)
+        self._direct.rests_until = now + DIRECT_PAUSES_S[0]
+        self._direct.at = max(self._direct.at, self._direct.rests_until)
         self._back_off(self._direct, now, pause_max_s)
 
     def _back_off(self, timer: _Timer, now: float, pause_max_s: float) -> None:

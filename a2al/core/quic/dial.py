@@ -82,11 +82,12 @@ class Dial:
             self._attempt_at = now
 
     def handle_sign_of_life(self, addresses: Sequence[Address], now: float) -> None:
-        """The peer has just shown up at these. A handshake that has gone unanswered is slow to try again."""
+        """The peer has just shown up, perhaps at these. An unanswered handshake is slow to try again."""
         if self._tried and self._revivals < REVIVALS_MAX:
             self._revivals += 1
-            self._waiting = list(dict.fromkeys([*addresses, *self._waiting]))[:ADDRESSES_MAX]
+            self._waiting = list(dict.fromkeys([*addresses, *self._waiting, *self._tried]))[:ADDRESSES_MAX]
             self._attempt_at = now
+            self._search_at = None if self._search_at is None else now
 
     def handle_refusal(self, address: Address, reason: str, now: float) -> None:
         self._tried[address] = reason

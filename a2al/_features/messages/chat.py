@@ -1,0 +1,85 @@
+"""One agent's chat with one peer: sending, and the history."""
+
+from typing import final
+
+from attrs import evolve, frozen
+
+from a2al._features import arguments
+from a2al._features.messages import drafts
+from a2al._features.messages.journal import Change, Journal
+from a2al._features.messages.outbox import Delivery, Outbox
+from a2al._store import messages
+from a2al.core.identity.aid import AID
+from a2al.core.messages.delivery import DeliveryStatus
+
+
+@final
+@frozen
+class ChatMessage:
+    """A line of a chat's history. `position` grows along it, with gaps. Only ours have a `status`."""
+
+    position: int
+    id: str
+    sender: AID
+    text: str
+    sent_at: float
+    reply_to: str | None
+    sentence: int | None
+    status: DeliveryStatus | None
+
+
+@final
+class Chat:
+    """`agent.chat(peer)`. What the peer says also comes to the inbox, which has a state of its own."""
+
+    def __init__(self, peer: AID, journal: Journal, outbox: Outbox) -> None:
+        self.peer = peer
+        self._journal = journal
+        self._outbox = outbox
+
+    async def send(self, text: str, *, reply_to: str | None = None, sentence: int | None = None) -> Delivery:
+        """Return once the message is on our disk. If the peer has yet to accept us, it waits until then.
+
+        `reply_to` is the id of the message that it answers, and `sentence` picks one of that, from 1.
+        """
+        return await self._outbox.send(self.peer, drafts.chat(text, reply_to, sentence))
+
+    async def read(self, *, after: int = 0, limit: int | None = None) -> list[ChatMessage]:
+        """Both sides' messages beyond a position, oldest first. It does not move the read cursor."""
+        span = arguments.whole(after, "after"), arguments.limit(limit)
+        rows = await self._journal.run(
+            lambda change: messages.history(change.db, change.agent, self.peer, *span)
+        )
+        me = self._journal.resident.aid
+        return [
+            ChatMessage(
+                position,
+                letter.id,
+                me if status else self.peer,
+                letter.body.decode(errors="replace"),
+                letter.sent_at_ms / 1000,
+                letter.reply_to,
+                letter.sentence,
+                status,
+            )
+            for position, status, letter in rows
+        ]
+
+    async def cursor(self) -> int:
+        """The position up to which the chat is marked read."""
+        return (await self._journal.run(lambda change: change.correspondent(self.peer))).read_position
+
+    async def unread(self) -> int:
+        """How many of the peer's messages are beyond the cursor."""
+        return (await self._journal.run(lambda change: change.correspondent(self.peer))).unread
+
+    async def mark_read(self, position: int | None = None) -> None:
+        """Move the cursor forward to a position, or to the end."""
+
+        def move(change: Change) -> None:
+            one, chat = change.correspondent(self.peer), (change.db, change.agent, self.peer)
+            if (cursor := min(wanted, messages.last_position(*chat))) > one.read_position:
+                change.save(evolve(one, read_position=cursor, unread=messages.count_received(*chat, cursor)))
+
+        wanted = arguments.WHOLE_MAX if position is None else arguments.whole(position, "position")
+        await self._journal.run(move)

@@ -1,0 +1,189 @@
+"""An agent's contacts, as its user manages them."""
+
+from typing import final
+
+from attrs import evolve, frozen
+
+from a2al._errors import NotAContact
+from a2al._features import arguments
+from a2al._features.messages import standing
+from a2al._features.messages.journal import Change, Journal
+from a2al._features.messages.outbox import Outbox, failure
+from a2al._features.messages.queueing import Draft, queue
+from a2al._net.dht import DhtDriver
+from a2al._store import correspondents
+from a2al._store.correspondents import Correspondent
+from a2al.core.errors import InvalidInvite, TooLarge
+from a2al.core.identity.aid import AID
+from a2al.core.identity.hashes import sha256
+from a2al.core.messages import invites
+from a2al.core.messages.delivery import GIVEN_UP, DeliveryStatus
+from a2al.core.messages.envelopes import REQUEST_NOTE_MAX, Request
+from a2al.core.messages.invites import Invite
+from a2al.core.messages.letters import Kind, Verdict
+from a2al.core.messages.roster import OURS, Action, ContactState
+
+ADD_PATIENCE_S = 10.0
+
+_REFUSALS = {
+    Verdict.INVITE_USED: ("used", "The invite has been used, and is good only once."),
+    Verdict.INVITE_EXPIRED: ("expired", "The invite has expired."),
+    Verdict.INVITE_UNKNOWN: ("unknown", "The invite's maker has no record of it."),
+}
+
+
+@final
+@frozen
+class Contact:
+    """`name` is ours for the peer, and may be empty. `note` came with a request that waits."""
+
+    aid: AID
+    name: str
+    state: ContactState
+    note: str
+    unread: int
+
+
+@final
+class Contacts:
+    """`agent.contacts`: who may chat with the agent. Changes are stored at once, and sent as messages are."""
+
+    def __init__(self, journal: Journal, outbox: Outbox, dht: DhtDriver) -> None:
+        self._journal = journal
+        self._outbox = outbox
+        self._dht = dht
+
+    async def request(self, peer: AID | str, *, note: str = "") -> Contact:
+        """Ask to be contacts, with a note of up to 80 characters. If the peer has asked, this accepts."""
+        if (size := len(arguments.text(note, "note"))) > REQUEST_NOTE_MAX:
+            limit = REQUEST_NOTE_MAX
+            raise TooLarge(
+                f"The note has {size} characters and the limit is {limit}. Shorten it.", size, limit
+            )
+        return await self._act(peer, Action.REQUEST, Request(note))
+
+    async def accept(self, peer: AID | str) -> Contact:
+        """Agree to the peer's request."""
+        return await self._act(peer, Action.ACCEPT)
+
+    async def refuse(self, peer: AID | str) -> None:
+        """Turn down the peer's request, or withdraw ours. It may ask again."""
+        await self._act(peer, Action.REMOVE)
+
+    async def remove(self, peer: AID | str) -> None:
+        """Stop being contacts, and tell the peer. Both keep the history."""
+        await self._act(peer, Action.REMOVE)
+
+    async def block(self, peer: AID | str) -> None:
+        """Refuse the peer's notes, chat and requests, and give up on what waits to be sent to it."""
+        await self._act(peer, Action.BLOCK)
+
+    async def unblock(self, peer: AID | str) -> None:
+        """Make a blocked peer a stranger."""
+        await self._act(peer, Action.UNBLOCK)
+
+    async def rename(self, peer: AID | str, name: str) -> Contact:
+        """Set our name for a listed peer. One that another contact has gets a number."""
+
+        def work(change: Change) -> Contact:
+            if change.correspondent(aid).state is ContactState.NONE:
+                raise NotAContact(f"{aid} is not among the contacts, so it cannot be named.", aid)
+            standing.name_contact(change, aid, chosen)
+            return _contact(change.correspondent(aid))
+
+        aid, chosen = AID(peer), _checked_name(name)
+        return await self._journal.run(work)
+
+    async def invite(self, *, name: str | None = None, lifetime: float = invites.LIFETIME_S) -> str:
+        """One line of text that makes whoever adds it first a contact, whom we then know as `name`.
+
+        It is good for `lifetime` seconds, and shows this agent's AID, name and addresses.
+        """
+
+        def work(change: Change) -> Invite:
+            token, expires_at = change.random.randbytes(invites.TOKEN_BYTES), int(change.wall + lifetime)
+            correspondents.add_invite(change.db, change.agent, sha256(token), chosen, expires_at)
+            return Invite(token, change.aid, expires_at, self._own_name, addresses)
+
+        if not 1 <= arguments.seconds(lifetime, "lifetime") <= invites.LIFETIME_MAX_S:
+            raise ValueError(f"An invite's `lifetime` is from a second to a year, not {lifetime} s.")
+        chosen, addresses = _checked_name(name), tuple(self._dht.machine.endpoints)
+        return (await self._journal.run(work)).encode()
+
+    async def add(self, invite: str, *, name: str | None = None) -> Contact:
+        """Redeem an invite, and know its maker as `name`, or else by the name in it.
+
+        It waits 10 s for the maker. If that is away the contact is `out_pending`, and we go on trying.
+        """
+
+        def work(change: Change) -> str:
+            _make_move(change, read.aid, Action.REQUEST)
+            one = change.correspondent(read.aid)
+            change.save(evolve(one, addresses=invites.latest_addresses(read.addresses, one.addresses)))
+            standing.name_contact(change, read.aid, chosen or one.name or read.name)
+            return _queue_request(change, read.aid, Request("", read.token, self._own_name))
+
+        read, chosen = Invite.decode(arguments.text(invite, "invite")), _checked_name(name)
+        if read.aid == self._journal.resident.aid:
+            raise InvalidInvite("This agent made the invite itself. Give it to the other agent.", "own")
+        if read.expires_at < self._journal.system.wall():
+            raise _refusal(Verdict.INVITE_EXPIRED)
+        self._journal.resident.check_can_sign()
+        id = await self._journal.run(work)
+        sent = await self._outbox.follow(
+            id, lambda status: status is DeliveryStatus.DELIVERED, ADD_PATIENCE_S
+        )
+        if sent.status in GIVEN_UP:
+            raise _refusal(sent.verdict) if sent.verdict in _REFUSALS else failure(sent)
+        return _contact(await self._journal.run(lambda change: change.correspondent(read.aid)))
+
+    async def list(self) -> list[Contact]:
+        """Every peer that is not a stranger, the blocked and the pending too, the latest changed last."""
+        found = await self._journal.run(lambda change: correspondents.contacts(change.db, change.agent))
+        return [_contact(one) for one in found]
+
+    @property
+    def _own_name(self) -> str:
+        return invites.tidy_name(self._journal.resident.name)
+
+    async def _act(self, peer: AID | str, action: Action, request: Request | None = None) -> Contact:
+        def work(change: Change) -> Contact:
+            if _make_move(change, aid, action) is Kind.REQUEST and request:
+                _queue_request(change, aid, request)
+            return _contact(change.correspondent(aid))
+
+        if (aid := AID(peer)) == self._journal.resident.aid:
+            raise ValueError(f"{aid} is this agent, which cannot be its own contact.")
+        return await self._journal.run(work)
+
+
+def _make_move(change: Change, peer: AID, action: Action) -> Kind | None:
+    state = change.correspondent(peer).state
+    if (move := OURS.get((state, action))) is None:
+        fact = "is blocked. Call `contacts.unblock` first"
+        if state is not ContactState.BLOCKED:
+            fact = "has no request waiting, so there is nothing to accept. `contacts.request` asks it"
+        raise NotAContact(f"{peer} {fact}.", peer)
+    standing.make_move(change, peer, move)
+    return move.send
+
+
+def _queue_request(change: Change, peer: AID, request: Request) -> str:
+    return queue(change, peer, Draft(Kind.REQUEST, request.worked(change.aid, peer, int(change.wall))))
+
+
+def _checked_name(name: str | None) -> str:
+    if name is not None and (len(arguments.text(name, "name")) > invites.NAME_MAX or not name.isprintable()):
+        raise ValueError(
+            f"A contact's name is up to {invites.NAME_MAX} printable characters, not {name!r:.80}."
+        )
+    return name or ""
+
+
+def _refusal(verdict: Verdict) -> InvalidInvite:
+    reason, fact = _REFUSALS[verdict]
+    return InvalidInvite(f"{fact} Ask for a new one.", reason)
+
+
+def _contact(one: Correspondent) -> Contact:
+    return Contact(one.peer, one.name, one.state, one.note, one.unread)

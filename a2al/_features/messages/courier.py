@@ -1,0 +1,195 @@
+"""Emptying an agent's outbox: one courier for each peer, which runs the ways that its `Schedule` gives."""
+
+import logging
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext
+
+import anyio
+from attrs import Factory, frozen
+
+from a2al._features.messages import standing
+from a2al._features.messages.direct import Direct
+from a2al._features.messages.holders import Holders, Round
+from a2al._features.messages.journal import Change, Journal
+from a2al._net.dht import DhtDriver
+from a2al._net.dialler import Dialler
+from a2al._net.exchange import FAILURES
+from a2al._net.pool import Pool
+from a2al._store import outbox
+from a2al._store.database import Job
+from a2al._tasks import Alarm, Errands, Signal
+from a2al.core.addresses import Address
+from a2al.core.dht.outputs import Heard, Joined, News
+from a2al.core.dht.records import RecordType
+from a2al.core.identity.aid import AID, node_id
+from a2al.core.identity.authority import Authority
+from a2al.core.messages.delivery import WAITING, Backlog, Mirror
+from a2al.core.messages.letters import BODIES_BYTES_MAX, LETTERS_MAX, Kind
+from a2al.core.messages.schedule import Schedule, Way
+
+IDLE_S = 30.0  # that a courier waits for more work, knowing that its peer's outbox is empty
+RETRIES_AT_ONCE_MAX = 64  # on a node; a letter's first try does not wait for these
+ROUNDS_AT_ONCE_MAX = 16
+
+logger = logging.getLogger("a2al.messages")
+
+
+@frozen
+class Roads:
+    """What all of a node's couriers share."""
+
+    dht: DhtDriver
+    dialler: Dialler
+    pool: Pool
+    authority: Authority
+    retries: anyio.Semaphore = Factory(lambda: anyio.Semaphore(RETRIES_AT_ONCE_MAX))
+    rounds: anyio.Semaphore = Factory(lambda: anyio.Semaphore(ROUNDS_AT_ONCE_MAX))
+
+
+class Couriers:
+    def __init__(self, journal: Journal, roads: Roads, errands: Errands) -> None:
+        self._journal = journal
+        self._roads = roads
+        self._errands = errands
+        self._couriers: dict[AID, _Courier] = {}
+        self._eased = Signal()
+        journal.listeners.append(self._handle_change)
+
+    def resume(self, peer: AID, *, pressing: bool) -> None:
+        """Look at what the outbox has for the peer."""
+        (courier := self._courier(peer)).mirror.forget()
+        courier.handle_work(pressing=pressing)
+
+    async def eased(self) -> None:
+        """Wait until each letter has left, or has been tried in every way."""
+        while any(courier.schedule.is_pressing for courier in self._couriers.values()):
+            await self._eased.wait()
+
+    def _handle_change(self, change: Change) -> None:
+        for peer, queued in change.queued:
+            (courier := self._courier(peer)).mirror.add(queued)
+            courier.handle_work(pressing=queued.letter.kind is not Kind.PULL)
+        for sent in change.moved.values():
+            if sent.status not in WAITING and (found := self._couriers.get(sent.peer)):
+                found.handle_departure(sent.id)
+        for peer in change.stirred:
+            self.resume(peer, pressing=True)
+
+    def _courier(self, peer: AID) -> "_Courier":
+        async def run() -> None:
+            await courier.run()
+            del self._couriers[peer]
+
+        if (courier := self._couriers.get(peer)) is None:
+            courier = self._couriers[peer] = _Courier(
+                peer, self._journal, self._roads, self._errands, self._eased
+            )
+            self._errands.start(run)
+        return courier
+
+
+class _Courier:
+    def __init__(self, peer: AID, journal: Journal, roads: Roads, errands: Errands, eased: Signal) -> None:
+        self.schedule = Schedule(journal.system.random)
+        self.mirror = Mirror()
+        self._peer = peer
+        self._journal = journal
+        self._roads = roads
+        self._errands = errands
+        self._eased = eased
+        self._direct = Direct(journal, roads.pool)
+        self._holders = Holders(peer, journal, roads.dht, roads.pool, roads.authority)
+        self._alarm = Alarm()
+        self._cleanup = ExitStack()
+        self._is_watching = False
+        self._ends_at = math.inf
+
+    async def run(self) -> None:
+        with self._cleanup, self._roads.dialler.expecting(self._peer, self._handle_sign_of_life):
+            while not self.schedule.is_idle or anyio.current_time() < self._ends_at:
+                self._step(is_news=False)
+                await self._alarm.wait()
+
+    def handle_work(self, *, pressing: bool) -> None:
+        self.schedule.handle_work(anyio.current_time(), pressing=pressing)
+        self._step()
+
+    def handle_departure(self, id: str) -> None:
+        """A letter has left the outbox. Unless that was our own doing, those behind it may now move."""
+        self.mirror.remove(id)
+        if not self.schedule.is_flowing:
+            self.handle_work(pressing=False)
+
+    def _step(self, *, is_news: bool = True) -> None:
+        now = anyio.current_time()
+        for way in self.schedule.drain(now):
+            self._errands.start(self._go_direct if way is Way.DIRECT else self._go_round)
+        if is_news:
+            self._ends_at = now + IDLE_S
+        self._alarm.ring_by(self._ends_at if self.schedule.is_idle else self.schedule.deadline)
+        if not self.schedule.is_pressing:
+            self._eased.notify()
+
+    async def _go_direct(self) -> None:
+        try:
+            async with nullcontext() if self.schedule.is_pressing else self._roads.retries:
+                emptied = await self._hand_over_all()
+                if emptied:  # with no wait since the outbox was seen to be empty
+                    self.schedule.handle_all_sent()
+                else:
+                    self.schedule.handle_peer_full(anyio.current_time())
+        except FAILURES as error:
+            logger.info("Letters to %s stay in the outbox: %r", self._peer, error)
+            self.schedule.handle_unreachable(anyio.current_time())
+        self._step()
+
+    async def _hand_over_all(self) -> bool:
+        while (backlog := await self._backlog()).letters or backlog.receipts:
+            wall = self._journal.system.wall()
+            if overdue := [queued.letter.id for queued in backlog.letters if queued.expires_at <= wall]:
+                await self._journal.run(lambda change: standing.expire(change, overdue))
+            elif await self._direct.hand_over(self._peer, backlog):
+                self.schedule.handle_progress(anyio.current_time())
+            else:
+                return False
+        return True
+
+    async def _backlog(self) -> Backlog:
+        def read(change: Change) -> Backlog:
+            return outbox.backlog(change.db, change.agent, self._peer, LETTERS_MAX, BODIES_BYTES_MAX)
+
+        def remember(job: Job[Backlog]) -> None:
+            if job.error is None:
+                self.mirror.reset(job.result)
+
+        while (backlog := self.mirror.backlog) is None:
+            if (backlog := await self._journal.run(read, remember)).letters or backlog.receipts:
+                break
+        return backlog
+
+    async def _go_round(self) -> None:
+        outcome = Round()
+        if not self._is_watching:
+            self._is_watching = True
+            self._cleanup.enter_context(self._roads.dht.watching(node_id(self._peer), self._hear))
+        try:
+            if not self._roads.dialler.quic.machine.hosts(self._peer):
+                async with self._roads.rounds:
+                    outcome = await self._holders.make_round()
+        except FAILURES as error:
+            logger.info("Letters to %s were not left with holders: %r", self._peer, error)
+        self.schedule.handle_left(anyio.current_time(), outcome.letters, all_held=outcome.all_held)
+        self._step()
+
+    def _hear(self, news: News) -> None:
+        if isinstance(news, Heard) and news.verified.record.type == RecordType.ENDPOINT:
+            if (known := self._holders.endpoint) is None or news.verified.rank > known.rank:
+                self._holders.endpoint = news.verified
+                self._roads.dialler.handle_sign_of_life(self._peer)
+        elif isinstance(news, Joined):
+            self._roads.dialler.handle_sign_of_life(self._peer)
+
+    def _handle_sign_of_life(self, addresses: Sequence[Address]) -> None:
+        self.schedule.handle_sign_of_life(anyio.current_time())
+        self._step(is_news=False)

@@ -1,0 +1,146 @@
+"""Handing each unread message to one of the tasks that wait for one, after committing that it is taken."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import anyio
+import anyio.lowlevel
+from attrs import Factory, define, evolve
+
+from a2al._features.messages.journal import Change, Journal
+from a2al._features.messages.outbox import failure, unknown
+from a2al._store import inbox, messages
+from a2al._store.database import Job
+from a2al._store.inbox import Item
+from a2al._tasks import Alarm, Signal
+from a2al.core.messages.delivery import GIVEN_UP
+
+CLOCK_CHECK_S = 60.0  # a deferred message is due by the wall clock, which may jump
+
+_Outcomes = dict["_Taker", Item | Exception]
+
+
+@define(eq=False)
+class _Taker:
+    reply_to: str | None
+    hold: bool
+    looked: bool = False  # whether a round has ended that began after it came
+    outcome: Item | Exception | None = None
+    changed: Signal = Factory(Signal)
+
+
+class Dispatcher:
+    """One round runs at a time, for all who wait, so that many consumers cost one commit."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._takers: dict[_Taker, None] = {}
+        self._running = self._stale = False
+        self._due = Alarm()
+        journal.listeners.append(self._handle_change)
+
+    async def take(self, reply_to: str | None, timeout: float | None, *, hold: bool) -> Item | None:
+        """None at the timeout. What is waiting is taken however short that is."""
+        self._journal.check_open()
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        deadline = math.inf if timeout is None else anyio.current_time() + timeout
+        self._takers[taker := _Taker(reply_to, hold)] = None
+        try:
+            self.stir()
+            while taker.outcome is None:
+                self._journal.check_open()
+                if not taker.looked or deadline == math.inf:
+                    await taker.changed.wait()
+                elif anyio.current_time() >= deadline:
+                    return None
+                else:
+                    with anyio.CancelScope(deadline=deadline):
+                        await taker.changed.wait()
+            outcome, taker.outcome = taker.outcome, None
+        finally:
+            self._takers.pop(taker, None)
+            self._give_back([taker.outcome])
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def stir(self) -> None:
+        """Begin a round, which sees every job submitted so far."""
+        self._stale = self._running
+        if self._takers and not self._running and self._journal.is_open:
+            self._running, takers = True, list(self._takers)
+            self._journal.submit(partial(_share_out, takers), partial(self._finish_round, takers))
+
+    async def keep_time(self) -> None:
+        while True:
+            await self._due.wait()
+            self.stir()
+
+    def close(self) -> None:
+        for taker in self._takers:
+            taker.changed.notify()
+
+    def _finish_round(self, takers: list[_Taker], job: Job[tuple[_Outcomes, float | None]]) -> None:
+        outcomes, due_at = (dict.fromkeys(takers, job.error), None) if job.error else job.result
+        self._give_back([outcome for taker, outcome in outcomes.items() if taker not in self._takers])
+        for taker in takers:
+            if taker in self._takers and (taker in outcomes or not taker.looked):
+                taker.looked = True
+                self._tell(taker, outcomes.get(taker))
+        if due_at is not None:
+            wait_s = min(max(due_at - self._journal.system.wall(), 0.001), CLOCK_CHECK_S)
+            self._due.ring_by(anyio.current_time() + wait_s)
+        self._running = False
+        if self._stale:
+            self.stir()
+
+    def _tell(self, taker: _Taker, outcome: Item | Exception | None) -> None:
+        if outcome is not None:
+            taker.outcome = outcome
+            del self._takers[taker]
+        taker.changed.notify()
+
+    def _give_back(self, outcomes: Sequence[Item | Exception | None]) -> None:
+        """Undo takes whose callers have gone."""
+
+        def undo(change: Change) -> None:
+            for item in items:
+                inbox.set_state(change.db, change.agent, item.position, "unread", item.attempts - 1)
+
+        if items := [outcome for outcome in outcomes if isinstance(outcome, Item)]:
+            self._journal.submit(undo)
+            self.stir()
+
+    def _handle_change(self, change: Change) -> None:
+        if failed := {id for id, sent in change.moved.items() if sent.status in GIVEN_UP}:
+            for taker in [taker for taker in self._takers if taker.reply_to in failed]:
+                taker.looked = False
+                self.stir()
+
+
+def _share_out(takers: list[_Taker], change: Change) -> tuple[_Outcomes, float | None]:
+    """Those who wait for an answer go first. Also return when the next deferred message is due."""
+
+    def give(taker: _Taker, item: Item) -> None:
+        outcomes[taker] = item = evolve(
+            item, state="held" if taker.hold else "taken", attempts=item.attempts + 1
+        )
+        inbox.set_state(db, agent, item.position, item.state, item.attempts)
+
+    db, agent = change.db, change.agent
+    due_at, outcomes = inbox.wake_due(db, agent, change.wall), _Outcomes()
+    askers: dict[str, list[_Taker]] = {}
+    for taker in takers:
+        if taker.reply_to:
+            askers.setdefault(taker.reply_to, []).append(taker)
+    for item in inbox.unread_answers(db, agent, askers) if askers else ():
+        if item.answers and askers[item.answers]:
+            give(askers[item.answers].pop(0), item)
+    for id, taker in [(id, taker) for id, left in askers.items() for taker in left if not taker.looked]:
+        if (sent := messages.find_sent(db, agent, id)) is None or sent.status in GIVEN_UP:
+            outcomes[taker] = failure(sent) if sent else unknown(id)
+    others = [taker for taker in takers if not taker.reply_to]
+    for taker, item in zip(others, inbox.unread(db, agent, len(others)), strict=False):
+        give(taker, item)
+    return outcomes, due_at

@@ -1,0 +1,137 @@
+"""The inbox and its messages, as users see them."""
+
+from typing import Literal, Self, final
+
+from attrs import field, frozen
+
+from a2al._errors import NodeClosed
+from a2al._features import arguments
+from a2al._features.messages import drafts
+from a2al._features.messages.dispatch import Dispatcher
+from a2al._features.messages.journal import Change, Journal
+from a2al._features.messages.outbox import Delivery, Outbox
+from a2al._store import inbox
+from a2al._store.inbox import Item
+from a2al.core.identity.aid import AID
+from a2al.core.messages.letters import TEXT_NOTE, Kind
+
+DEFER_PAUSES_S = (1.0, 3600.0)  # after the first attempt, and the longest; each is twice the last
+
+
+@final
+@frozen
+class Message:
+    """A note or a chat message from a verified sender. It stays in the inbox until it is done.
+
+    `state` and `attempts`, which counts its takes, are as they were when it was taken or listed.
+    `sent_at` is Unix time by the sender's clock.
+    """
+
+    id: str
+    sender: AID
+    channel: Literal["note", "chat"]
+    body: bytes = field(repr=lambda body: f"{body[:60]!r}{'...' * (len(body) > 60)}")
+    type: int = field(repr=False)
+    reply_to: str | None = field(repr=False)
+    sentence: int | None = field(repr=False)
+    sent_at: float = field(repr=False)
+    state: str
+    attempts: int
+    _inbox: "Inbox" = field(repr=False, eq=False)
+
+    @property
+    def text(self) -> str:
+        """The body as UTF-8, with U+FFFD for what is not."""
+        return self.body.decode(errors="replace")
+
+    async def done(self) -> None:
+        """Take the message out of the inbox for good. Once this returns, no crash brings it back."""
+        await self._inbox._journal.run(self._finish)
+
+    async def defer(self, *, delay: float | None = None) -> None:
+        """Make it unread again after `delay` seconds, letting later messages pass.
+
+        By default that is 1 s after the first attempt, and doubles with each up to an hour.
+        """
+        if delay is None:
+            delay = min(DEFER_PAUSES_S[0] * 2 ** min(max(self.attempts - 1, 0), 32), DEFER_PAUSES_S[1])
+        await self._inbox._defer(self.id, arguments.seconds(delay, "delay"))
+
+    async def reply(self, body: str | bytes, *, done: bool = False) -> Delivery:
+        """Answer on the same channel, naming this message. With `done`, both are one commit."""
+        if self.channel == "note":
+            draft = drafts.note(body, self.id, TEXT_NOTE)
+        else:
+            draft = drafts.chat(body.decode() if isinstance(body, bytes) else body, self.id, None)
+        return await self._inbox._outbox.send(
+            self.sender, draft, self._finish if done else lambda change: None
+        )
+
+    def _finish(self, change: Change) -> None:
+        inbox.finish(change.db, change.agent, self.id, Kind.NOTE if self.channel == "note" else Kind.CHAT)
+
+
+@final
+class Inbox:
+    """`agent.inbox`: notes and chat in one queue. `async for` takes each in turn, until the node closes.
+
+    Each message goes to one consumer. One that was taken and is not done is unread again after a restart.
+    """
+
+    def __init__(self, journal: Journal, dispatcher: Dispatcher, outbox: Outbox) -> None:
+        self._journal = journal
+        self._dispatcher = dispatcher
+        self._outbox = outbox
+
+    def __aiter__(self) -> Self:
+        self._journal.check_open()
+        return self
+
+    async def __anext__(self) -> Message:
+        try:
+            return await self.receive()
+        except NodeClosed:
+            raise StopAsyncIteration from None
+
+    async def receive(
+        self, *, reply_to: str | None = None, hold: bool = False, timeout: float | None = None
+    ) -> Message:
+        """Take the oldest unread message. `timeout=0` takes only what waits; a cancelled call takes nothing.
+
+        With `reply_to`, the id of a delivery, take only its recipient's answers, ahead of other consumers.
+        With `hold`, the message stays taken across restarts, until it is done or deferred.
+        """
+        id = None if reply_to is None else drafts.message_id(reply_to, "reply_to")
+        if item := await self._dispatcher.take(id, timeout, hold=hold):
+            return self._message(item)
+        raise TimeoutError(f"No {f'answer to {id}' if id else 'message'} came in {timeout} s.")
+
+    async def list(self, *, limit: int | None = None) -> list[Message]:
+        """The messages that are not done, oldest first. It changes nothing."""
+        count = arguments.limit(limit)
+        items = await self._journal.run(
+            lambda change: inbox.listed(change.db, change.agent, count, change.wall)
+        )
+        return [self._message(item) for item in items]
+
+    async def _defer(self, id: str, delay: float) -> None:
+        def put_off(change: Change) -> None:
+            inbox.defer(change.db, change.agent, id, change.wall + delay)
+
+        await self._journal.run(put_off, lambda job: self._dispatcher.stir())
+
+    def _message(self, item: Item) -> Message:
+        letter = item.letter
+        return Message(
+            letter.id,
+            item.sender,
+            "note" if letter.kind is Kind.NOTE else "chat",
+            letter.body,
+            letter.type,
+            letter.reply_to,
+            letter.sentence,
+            letter.sent_at_ms / 1000,
+            item.state,
+            item.attempts,
+            self,
+        )

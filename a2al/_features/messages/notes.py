@@ -1,0 +1,25 @@
+"""Sending notes."""
+
+from typing import final
+
+from a2al._features.messages import drafts
+from a2al._features.messages.outbox import Delivery, Outbox
+from a2al.core.identity.aid import AID
+from a2al.core.messages.letters import TEXT_NOTE
+
+
+@final
+class Notes:
+    """`agent.notes`: messages to any agent, awake or not, with no need to be its contact."""
+
+    def __init__(self, outbox: Outbox) -> None:
+        self._outbox = outbox
+
+    async def send(
+        self, peer: AID | str, body: str | bytes, *, reply_to: str | None = None, type: int = TEXT_NOTE
+    ) -> Delivery:
+        """Return once the note is on our disk, without waiting for the network. It may be up to 64 KiB.
+
+        `reply_to` is the id of the message that it answers. `type` is a number for the recipient's use.
+        """
+        return await self._outbox.send(AID(peer), drafts.note(body, reply_to, type))

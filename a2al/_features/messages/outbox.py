@@ -1,0 +1,122 @@
+"""Following what an agent has sent."""
+
+from collections.abc import Callable
+from typing import final
+from weakref import WeakValueDictionary
+
+import anyio
+from attrs import Factory, define, field, frozen
+
+from a2al._errors import DeliveryFailed
+from a2al._features.messages.journal import Change, Journal
+from a2al._features.messages.queueing import Draft, queue
+from a2al._store import messages, outbox
+from a2al._store.messages import Sent
+from a2al._tasks import Signal
+from a2al.core.identity.aid import AID
+from a2al.core.messages.delivery import GIVEN_UP, PROGRESS, DeliveryStatus
+from a2al.core.messages.letters import MESSAGES
+
+
+@final
+@frozen
+class Delivery:
+    """A message that is on our disk, and is sent until `peer` acknowledges it or 7 days have passed.
+
+    Between two nodes of this library, `id` is also the recipient's `message.id`.
+    """
+
+    id: str
+    peer: AID
+    _outbox: "Outbox" = field(repr=False, eq=False)
+
+    async def status(self) -> DeliveryStatus:
+        return (await self._outbox.find(self.id)).status
+
+    async def wait(
+        self, *, until: DeliveryStatus | str = "delivered", timeout: float | None = None
+    ) -> DeliveryStatus:
+        """Return the status once it is `until` or beyond. Raise `DeliveryFailed` if it never will be.
+
+        A `TimeoutError` withdraws nothing: the message is still on its way.
+        """
+        if until not in PROGRESS:
+            raise ValueError(f"`until` is 'queued', 'stored' or 'delivered', not {until!r}.")
+        reached = PROGRESS[PROGRESS.index(until) :]
+        sent = await self._outbox.follow(self.id, lambda status: status in reached, timeout)
+        if sent.status in GIVEN_UP:
+            raise failure(sent)
+        if sent.status not in reached:
+            raise TimeoutError(
+                f"The message to {self.peer} is {sent.status} after {timeout} s, and stays in the outbox."
+            )
+        return sent.status
+
+
+@define
+class _Watch:
+    latest: Sent | None = None
+    changed: Signal = Factory(Signal)
+
+
+class Outbox:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._watches: WeakValueDictionary[str, _Watch] = WeakValueDictionary()
+        journal.listeners.append(self._handle_change)
+
+    async def send(
+        self, peer: AID, draft: Draft, also: Callable[[Change], None] = lambda change: None
+    ) -> Delivery:
+        """`also` joins the transaction."""
+
+        def work(change: Change) -> str:
+            also(change)
+            return queue(change, peer, draft)
+
+        self._journal.resident.check_can_sign()
+        return Delivery(await self._journal.run(work), peer, self)
+
+    async def delivery(self, id: str) -> Delivery:
+        return Delivery(id, (await self.find(id)).peer, self)
+
+    async def listed(self) -> list[Delivery]:
+        rows = await self._journal.run(lambda change: outbox.listed(change.db, change.agent))
+        return [Delivery(id, peer, self) for id, peer, kind in rows if kind in MESSAGES]
+
+    async def find(self, id: str) -> Sent:
+        if sent := await self._journal.run(lambda change: messages.find_sent(change.db, change.agent, id)):
+            return sent
+        raise unknown(id)
+
+    async def follow(
+        self, id: str, is_enough: Callable[[DeliveryStatus], bool], timeout: float | None
+    ) -> Sent:
+        """The letter, once its status is enough or it is given up; or as it stands at the timeout."""
+        watch = self._watches.setdefault(id, _Watch())
+        found = await self.find(id)
+        with anyio.move_on_after(timeout):
+            while not is_enough(status := (watch.latest or found).status) and status not in GIVEN_UP:
+                self._journal.check_open()
+                await watch.changed.wait()
+        return watch.latest or found
+
+    def close(self) -> None:
+        for watch in self._watches.values():
+            watch.changed.notify()
+
+    def _handle_change(self, change: Change) -> None:
+        for id, sent in change.moved.items():
+            if watch := self._watches.get(id):
+                watch.latest = sent
+                watch.changed.notify()
+
+
+def failure(sent: Sent) -> DeliveryFailed:
+    return DeliveryFailed(
+        f"The message to {sent.peer} has {sent.status}: {sent.reason}.", sent.peer, sent.reason
+    )
+
+
+def unknown(id: str) -> LookupError:
+    return LookupError(f"This agent has no record of sending {id}. A note's is kept for 31 days.")
