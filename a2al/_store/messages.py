@@ -84,7 +84,8 @@ def has_asked(db: Connection, agent: bytes, peer: AID, since: float) -> bool:
 
 def set_status(db: Connection, sent: Sent, *, erase: bool) -> None:
     db.execute(
-        "UPDATE messages SET status = ?, reason = ?, verdict = ?, body = iif(?, x'', body) WHERE position = ?",
+        "UPDATE messages SET status = ?, reason = ?, verdict = ?, body = iif(?, x'', body) "
+        "WHERE position = ?",
         [str(sent.status), sent.reason, sent.verdict, erase, sent.position],
     )
 

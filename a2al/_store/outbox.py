@@ -37,8 +37,8 @@ def backlog(db: Connection, agent: bytes, peer: AID, count_max: int, bytes_max: 
     receipts = tuple(Receipt(id, Verdict(verdict)) for id, verdict in owed)
     letters: list[Queued] = []
     for row in db.execute(
-        f"SELECT {LETTER}, expires_at, secret, status = 'stored' FROM {_JOINED} AND outbox.peer = ? AND NOT parked "
-        "ORDER BY outbox.position",
+        f"SELECT {LETTER}, expires_at, secret, status = 'stored' FROM {_JOINED} "
+        "AND outbox.peer = ? AND NOT parked ORDER BY outbox.position",
         [agent, bytes(peer)],
     ):
         letter = read_letter(row)

@@ -78,15 +78,13 @@ class Couriers:
 
     def _courier(self, peer: AID) -> "_Courier":
         async def run() -> None:
-            await courier.run()
+            await self._couriers[peer].run()
             del self._couriers[peer]
 
-        if (courier := self._couriers.get(peer)) is None:
-            courier = self._couriers[peer] = _Courier(
-                peer, self._journal, self._roads, self._errands, self._eased
-            )
+        if peer not in self._couriers:
+            self._couriers[peer] = _Courier(peer, self._journal, self._roads, self._errands, self._eased)
             self._errands.start(run)
-        return courier
+        return self._couriers[peer]
 
 
 class _Courier:

@@ -50,9 +50,9 @@ def take(change: Change, arrival: Arrival, *, denied: bool) -> list[Receipt]:
         if receipts[-1].verdict is Verdict.LATER:
             break
     final = [receipt for receipt in receipts if receipt.verdict is not Verdict.LATER]
-    if final and arrival.form is Form.LETTERS and arrival.source != DIRECT:
-        if outbox.owe(change.db, change.agent, peer, final, change.wall):
-            change.stirred.add(peer)
+    unanswered = final and arrival.form is Form.LETTERS and arrival.source != DIRECT
+    if unanswered and outbox.owe(change.db, change.agent, peer, final, change.wall):
+        change.stirred.add(peer)
     if change.logged or peer in change.stirred or change.correspondent(peer).state is not ContactState.NONE:
         standing.learn_key(change, arrival.sender, takes_letters=arrival.form is Form.LETTERS)
     if change.correspondent(peer).addresses:
@@ -62,13 +62,11 @@ def take(change: Change, arrival: Arrival, *, denied: bool) -> list[Receipt]:
 
 def _take_new(change: Change, arrival: Arrival, letter: Letter, *, denied: bool) -> Verdict:
     peer, is_message = arrival.sender.aid, letter.kind in MESSAGES
-    one, plea = (
-        change.correspondent(peer),
-        _Plea(change, arrival, letter) if letter.kind is Kind.REQUEST else None,
-    )
+    one = change.correspondent(peer)
+    plea = _Plea(change, arrival, letter) if letter.kind is Kind.REQUEST else None
     used = inbox.usage(change.db, change.agent, peer) if is_message else (0, 0)
-    by_note = arrival.form is Form.NOTE
-    move = decide(View(one.state, one.changed_at, denied, *used, by_note, plea and plea.inquiry), letter)
+    by_note, inquiry = arrival.form is Form.NOTE, plea.inquiry if plea else None
+    move = decide(View(one.state, one.changed_at, denied, *used, by_note, inquiry), letter)
     if not move.verdict.acknowledges:
         return move.verdict
     if is_message:
@@ -146,11 +144,9 @@ class _Plea:
         change.save(evolve(change.correspondent(self._peer), note=note, origin=source))
         others = [row for row in correspondents.waiting(change.db, change.agent) if row[0] != self._peer]
         near = [row for row in others if row[1] == source]
-        crowded = (
-            near
-            if len(near) >= roster.WAITING_PER_ORIGIN_MAX
-            else others[: len(others) >= roster.WAITING_MAX]
-        )
+        crowded = others if len(others) >= roster.WAITING_MAX else []
+        if len(near) >= roster.WAITING_PER_ORIGIN_MAX:
+            crowded = near
         if crowded:
             standing.make_move(change, crowded[0][0], Move(ContactState.NONE))
         change.events.append(ContactRequested(0, self._peer, note, len(others) + (not crowded)))

@@ -60,7 +60,7 @@ def learn_key(change: Change, grant: Grant, *, takes_letters: bool) -> None:
 
 
 def settle(change: Change, peer: AID, receipts: Iterable[Receipt]) -> None:
-    """Take the peer's word on letters that we sent it. One that we had given up may have arrived after all."""
+    """Take the peer's word on letters that we sent it, even on one that we had given up."""
     for receipt in receipts:
         sent, verdict = messages.find_sent(change.db, change.agent, receipt.id), receipt.verdict
         if sent is None or sent.peer != peer or sent.status is DeliveryStatus.DELIVERED:

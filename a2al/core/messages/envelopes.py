@@ -1,4 +1,4 @@
-"""Chat as a2ald speaks it: six kinds of envelope with JSON bodies, read into letters and written from them."""
+"""Chat as a2ald speaks it: six kinds of envelope with JSON bodies, to and from letters."""
 
 import base64
 import binascii

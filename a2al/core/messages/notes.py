@@ -87,9 +87,8 @@ def verify(record: Record, authority: Authority, wall: float) -> Grant:
     is_parcel = record.type == RecordType.PARCEL
     if wall > record.timestamp + min(record.ttl_s, LIFETIME_S if is_parcel else AGE_MAX_S):
         raise Malformed("the note has expired")
-    if (
-        is_parcel
-    ):  # what is refused is released, so a slow clock or a key that has since expired must not count
+    if is_parcel:
+        # What is refused is released, so a slow clock or a key that has since expired must not count.
         wall = record.timestamp
     elif wall < record.timestamp - AHEAD_MAX_S:
         raise Malformed("the note is dated ahead")
