@@ -3,54 +3,20 @@
 import base64
 import hashlib
 import json
-from contextlib import asynccontextmanager, suppress
-from functools import partial
+from contextlib import suppress
 
 import anyio
 import pytest
 
 import a2al
 from tests.lab.agents import echo, local_node, open_agent, read_all, tcp_service, until
+from tests.lab.daemon import daemon_at, mixed
 from tests.lab.process import release_free_memory, resident_mb
-from tests.lab.reference import Reference, Refused
+from tests.lab.reference import Refused
 from tests.lab.served import pieces
 from tests.test_back_pressure import GROWTH_MAX_MB, digest_of, keep_calling
 
 pytestmark = [pytest.mark.anyio, pytest.mark.a2ald]
-
-
-class Daemon:
-    """A `Reference` whose calls wait in a thread, so that our node runs meanwhile."""
-
-    def __init__(self, reference):
-        self.address, self._reference = reference.address, reference
-
-    def __getattr__(self, name):
-        call = getattr(self._reference, name)
-        return lambda *args, **options: anyio.to_thread.run_sync(partial(call, *args, **options))
-
-    async def has_joined(self):
-        return (await self.rest("GET", "/status"))["dht_peers"]
-
-
-@asynccontextmanager
-async def daemon_at(*seeds):
-    with await anyio.to_thread.run_sync(Reference, seeds) as reference:
-        daemon = Daemon(reference)
-        if seeds:
-            await until(daemon.has_joined)
-        yield daemon
-
-
-@asynccontextmanager
-async def mixed(seed="ours"):
-    if seed == "ours":
-        async with local_node() as node, daemon_at(node.address) as daemon:
-            yield node, daemon
-    else:
-        async with daemon_at() as daemon, local_node(bootstrap=daemon.address) as node:
-            await until(daemon.has_joined)
-            yield node, daemon
 
 
 async def web(stream):

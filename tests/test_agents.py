@@ -129,7 +129,7 @@ async def test_a_superseded_key_is_refused_on_old_and_new_connections_and_after_
         with pytest.raises((a2al.PeerUnreachable, a2al.InvalidIdentity), match="rotated to a newer key"):
             await thief.fetch(service.aid, "/")
         await close_shop()
-    await anyio.sleep(2 * 3600)  # every record of the new key has expired
+    await anyio.sleep(9 * 24 * 3600)  # every record of the new key has expired
     async with network.node(tmp_path) as shop, network.node() as hideout:
         await open_agent(shop)
         thief = await hideout.agent("thief", identity=stolen)

@@ -20,7 +20,7 @@ from tests.lab.reference import free_port
 from tests.vectors import CONNECTIONS, each
 
 STREAM_ZERO = {case["name"]: bytes.fromhex(case["bytes"]) for case in CONNECTIONS["stream_zero"]}
-MESSAGES = ("note", "note_badid", "env_unknown", "env_zero")  # notes and envelopes are not served yet
+MESSAGES = ("note", "note_badid", "env_unknown", "env_zero")  # tested with the other messages
 PYTHON, WEB = (
     Signer(
         a2al.AID(keys["aid"]),
@@ -52,7 +52,7 @@ def test_stream_zero():
         welcome = control.read_welcome(STREAM_ZERO[name])
         assert (welcome.seen_as, welcome.takes_admission) == (("127.0.0.1", 54766), True)
         assert [Record.decode(listing).aid for listing in welcome.listings] == [WEB.aid] * count
-        assert welcome.encode() == STREAM_ZERO[name].removesuffix(b"\x08\0\0")  # which offers envelopes
+        assert welcome.encode() == STREAM_ZERO[name]
 
 
 def test_an_admission_is_read_however_it_is_split_and_only_an_exact_yes_admits():

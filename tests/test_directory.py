@@ -72,6 +72,16 @@ async def test_records_outlast_their_ttl_and_go_when_their_agent_does(network):
             assert (await seeker.resolve(bob.aid)).endpoints == [f"quic://{node.address}"]
         await anyio.sleep(3601)
         assert await seeker.discover("demo.lasting") == []
+
+
+async def test_an_endpoint_lasts_eight_days_after_its_agent_has_gone(network, tmp_path):
+    async with network.node(tmp_path), network.node() as node:
+        bob = await node.agent("bob")
+    await anyio.sleep(8 * 24 * 3600 - 60)
+    async with network.node(tmp_path) as holder:
+        seeker = await holder.agent("seeker")
+        assert (await seeker.resolve(bob.aid)).aid == bob.aid
+        await anyio.sleep(120)
         with pytest.raises(a2al.PeerNotFound):
             await seeker.resolve(bob.aid)
 

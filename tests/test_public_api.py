@@ -17,6 +17,9 @@ PUBLIC = {
     "a2al": """
         AID ANYONE PUBLIC_NETWORK Node Agent Identity MasterKey WalletRequest Access AccessRules Records
         Listing Location Profile PeerStream Tunnel NodeStatus ConnectionStatus caller
+        Notes Chat ChatMessage Contacts Contact ContactState Inbox Message Delivery DeliveryStatus
+        Event NoteReceived ChatReceived ChatUnread ContactRequested ContactChanged DeliveryChanged
+        EventsTruncated DeliveryFailed InvalidInvite NotAContact
         A2ALError AccessDenied AlreadyServing AppStartupFailed BadResponse ConnectionLost DataDirInUse
         InvalidAID InvalidIdentity NodeClosed NotServing PeerNotFound PeerUnreachable StorageFailed TooLarge
     """,
@@ -39,7 +42,8 @@ def test_the_public_names(name):
 
 def test_the_docs_name_every_public_name_of_the_package():
     docs = "".join(page.read_text(encoding="utf-8") for page in Path(__file__).parents[1].glob("docs/*.md"))
-    members = [name for kind in (a2al.Node, a2al.Agent, a2al.Access, a2al.Records) for name in vars(kind)]
+    kinds = "Node Agent Access Records Notes Chat ChatMessage Contacts Contact Inbox Message Delivery"
+    members = [name for kind in kinds.split() for name in vars(getattr(a2al, kind))]
     assert [name for name in [*a2al.__all__, *members] if name[0] != "_" and name not in docs] == []
 
 

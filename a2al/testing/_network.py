@@ -49,6 +49,7 @@ class Network:
         self._seeds: list[str] = []
         self._listening: dict[Address, _MemoryTransport] = {}
         self._sides: dict[str, int] = {}
+        self._cuts: set[tuple[str, str]] = set()
 
     def node(self, data_dir: str | os.PathLike[str] | None = None, *, port: int = PORT) -> Node:
         """A node that is seeded with the others. One with an earlier node's `data_dir` has its host too."""
@@ -79,13 +80,19 @@ class Network:
             for node in ([group] if isinstance(group, Node) else group)
         }
 
+    def cut(self, one: Node, other: Node) -> None:
+        """Stop two nodes from reaching each other, while both still reach the rest."""
+        hosts = self._node_hosts[one], self._node_hosts[other]
+        self._cuts |= {hosts, hosts[::-1]}
+
     def heal(self) -> None:
-        """End the partition."""
-        self._sides = {}
+        """End the partition and every cut."""
+        self._sides, self._cuts = {}, set()
 
     def _carry(self, datagrams: list[bytes], source: Address, destination: Address) -> None:
         receiver = self._listening.get(destination)
-        if receiver is None or self._sides.get(source[0]) != self._sides.get(destination[0]):
+        apart = self._sides.get(source[0]) != self._sides.get(destination[0])
+        if receiver is None or apart or (source[0], destination[0]) in self._cuts:
             return
         due = anyio.current_time() + self.delay_s
         for datagram in datagrams:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-IDENTITY, DHT, CONNECTIONS = (
+IDENTITY, DHT, CONNECTIONS, CHAT = (
     json.loads(Path(__file__).with_name(f"{name}.json").read_text(encoding="utf-8"))
-    for name in ("identity", "dht", "connections")
+    for name in ("identity", "dht", "connections", "chat")
 )
 
 
