@@ -9,7 +9,11 @@ import subprocess
 import sys
 from statistics import median
 
+import anyio
+
 from benchmarks import core, restart, theirs
+from benchmarks.chat import stored
+from benchmarks.chat import theirs as their_chat
 from tests.lab import reference, sealed
 
 ROWS = {
@@ -18,10 +22,15 @@ ROWS = {
     "mb_per_s": ("One stream, MB/s", 0),
     "idle_mb": ("Idle memory, MB", 0),
 }
+CHAT_ROWS = {
+    "p50_ms": ("Chat, send to received, p50, ms", 2),
+    "p99_ms": ("Chat, send to received, p99, ms", 2),
+    "per_s": ("Messages a second, 32 senders", 0),
+}
 
 
-def our_round(backend):
-    command = [sys.executable, "-m", "benchmarks.ours", backend]
+def our_round(module, backend):
+    command = [sys.executable, "-m", module, backend]
     with subprocess.Popen(
         [*command, "serve"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
     ) as server:
@@ -35,13 +44,27 @@ def medians(rounds):
     return {name: median(figures[name] for figures in rounds) for name in rounds[0]}
 
 
-def compare(count):
-    rounds = [(theirs.one_round(), our_round("asyncio"), our_round("trio")) for _ in range(count)]
+def compare(count, their_round=theirs.one_round, module="benchmarks.ours", rows=ROWS):
+    rounds = [(their_round(), our_round(module, "asyncio"), our_round(module, "trio")) for _ in range(count)]
     base, *ours = (medians(column) for column in zip(*rounds, strict=True))
     print("| | a2ald | asyncio | ratio | trio | ratio |\n|---|--:|--:|--:|--:|--:|")
-    for name, (title, digits) in ROWS.items():
+    for name, (title, digits) in rows.items():
         cells = [f"{mine[name]:,.{digits}f} | {mine[name] / base[name]:.2f}" for mine in ours]
         print(f"| {title} | {base[name]:,.{digits}f} | {' | '.join(cells)} |")
+
+
+def chat(count):
+    compare(count, their_chat.one_round, "benchmarks.chat.ours", CHAT_ROWS)
+    print(f"\nOne commit on this disk takes {anyio.run(stored.commit_ms):.2f} ms.")
+
+
+def full_store(count):
+    few, many = (
+        medians([anyio.run(stored.costs, size) for _ in range(min(count, 3))]) for size in stored.SIZES
+    )
+    print("| p50, ms | {:,} stored | {:,} stored | ratio |\n|---|--:|--:|--:|".format(*stored.SIZES))
+    for title in few:
+        print(f"| {title} | {few[title]:.2f} | {many[title]:.2f} | {many[title] / few[title]:.2f} |")
 
 
 def core_alone(count):
@@ -61,7 +84,13 @@ def restarts(count):
 
 
 def main():
-    sections = {"compare": compare, "core": core_alone, "restarts": restarts}
+    sections = {
+        "compare": compare,
+        "chat": chat,
+        "stored": full_store,
+        "core": core_alone,
+        "restarts": restarts,
+    }
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--only", choices=sections)

@@ -83,7 +83,7 @@ async def test_removing_a_contact_tells_it_and_both_keep_the_history(network):
         await reaches(bob, alice.aid, "none")
         for agent, peer in ((alice, bob), (bob, alice)):
             assert [line.text for line in await agent.chat(peer.aid).read()] == ["kept"]
-            with pytest.raises(a2al.NotAContact, match="contacts.request"):
+            with pytest.raises(a2al.NotAContact, match="chat is for contacts"):
                 await agent.chat(peer.aid).send("x")
 
 

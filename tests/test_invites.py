@@ -111,7 +111,8 @@ async def test_an_invite_of_a_maker_that_is_away_completes_when_it_wakes(network
         assert (contact.state, contact.name) == ("out_pending", "alice")
         await bob.chat(contact.aid).send("there yet?")
         async with network.node(tmp_path) as node:
-            assert await texts(alice := await node.agent("alice"), 1) == ["there yet?"]
+            alice = await node.agent("alice")
+            assert await texts(alice, 1) == ["there yet?"]
             assert [one.name for one in await alice.contacts.list()] == ["Bob"]
             await reaches(bob, alice.aid, "mutual")
 

@@ -97,20 +97,25 @@ async def test_a2alds_envelopes_make_a_whole_conversation():
 
 
 @pytest.mark.anyio
-async def test_envelopes_are_answered_as_a2ald_answered_them():
+@pytest.mark.parametrize(
+    ("cases", "history"),
+    [
+        (CHAT["to_a2ald"][:-3], ["m1", "m5", "m3", "m6", "m7", f"m{2**64 - 1}", "m9", "caps", "m30"]),
+        (CHAT["to_a2ald"][-3:], []),
+    ],
+    ids=["a stranger asks", "we ask"],
+)
+async def test_envelopes_are_answered_as_a2ald_answered_them(cases, history):
     peer = identity(CHAT, "python").aid
     async with replay(CHAT, "python", "alice") as (agent, answer):
-        for case in CHAT["to_a2ald"]:
+        for case in cases:
             if (state := case["state_before"]) != await standing(agent, peer):
-                if state == "out_pending":
-                    await agent.contacts.remove(peer)
                 await agent.contacts.request(peer)
             assert await standing(agent, peer) == state, case["name"]
             assert await answer(case["sent"]) == STRICTER.get(case["name"], case["received"]), case["name"]
             if case["name"] == "good/chat.invite":
                 assert (await agent.contacts.list())[0].note == "é" * 80
-        history = [line.text for line in await agent.chat(peer).read()]
-    assert history == ["m1", "m5", "m3", "m6", "m7", f"m{2**64 - 1}", "m9", "caps", "m30"]
+        assert [line.text for line in await agent.chat(peer).read()] == history
 
 
 @pytest.mark.anyio

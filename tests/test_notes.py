@@ -109,7 +109,7 @@ async def test_a_note_expires_after_a_week_and_says_so(network):
     async with network.node() as node:
         alice = await node.agent("alice")
         delivery, start = await alice.notes.send(a2al.Identity.generate().aid, "x"), anyio.current_time()
-        with pytest.raises(a2al.DeliveryFailed, match="has expired: .* 7 days") as failure:
+        with pytest.raises(a2al.DeliveryFailed, match=r"has expired: .* 7 days") as failure:
             await delivery.wait()
         assert 7 * DAY <= anyio.current_time() - start <= 7 * DAY + 600
         assert (failure.value.peer, await delivery.status(), await alice.outbox()) == (

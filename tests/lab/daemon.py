@@ -13,7 +13,11 @@ class Daemon:
     """A `Reference` whose calls wait in a thread, so that our node runs meanwhile."""
 
     def __init__(self, reference):
-        self.address, self._reference = reference.address, reference
+        self._reference = reference
+
+    @property
+    def address(self):
+        return self._reference.address
 
     def __getattr__(self, name):
         call = getattr(self._reference, name)

@@ -2,10 +2,25 @@
 
 from random import Random
 
+import anyio
+
 from a2al.core import Commit, Dht, Instant, Record, Send, Signer, decode_message
+from a2al.core.addresses import parse_address
 from a2al.core.dht import messages as m
 
 PUBLIC = ("198.51.100.1", 4121)
+
+
+async def records_at(address, key, type):
+    """What one running node holds."""
+    query = m.encode_message(Signer.from_seed(bytes(32)).key, bytes(20), m.FindValue(key, type), 0)
+    async with await anyio.create_connected_udp_socket(
+        *parse_address(address), local_host="127.0.0.1"
+    ) as udp:
+        await udp.send(query)
+        while (reply := decode_message(await udp.receive())).transaction != bytes(20):
+            pass
+    return reply.body.records
 
 
 class Bench:

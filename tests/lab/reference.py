@@ -97,14 +97,16 @@ class Reference:
         raise RuntimeError(f"a2ald did not start:\n{log}")
 
     def __exit__(self, *_):
+        self.stop()
+        self._scratch.cleanup()
+
+    def stop(self):
         self.process.kill()
         self.process.wait()
-        self._scratch.cleanup()
 
     def restart(self, *, same_port):
         """Kill it, and start it again on the same data folder."""
-        self.process.kill()
-        self.process.wait()
+        self.stop()
         self._configure(self.port if same_port else free_port())
         self.__enter__()
 

@@ -98,7 +98,7 @@ def split_inner(data: bytes, ended: bool) -> tuple[tuple[bytes, bytes], int] | N
     """Read an envelope's kind and body."""
     start = 5 + int.from_bytes(data[:1])
     end = start + int.from_bytes(data[start - 4 : start])
-    if len(data) >= start and (not data[0] or end > INNER_BYTES_MAX):
+    if data[:1] == b"\0" or (len(data) >= start and end > INNER_BYTES_MAX):
         raise Malformed("the envelope has no kind or is too large")
     if len(data) >= end:
         return (data[1 : start - 4], data[start:end]), end

@@ -1,0 +1,88 @@
+"""`kill -9` of real processes, in the middle of a stream of notes and chat."""
+
+import signal
+import sys
+from random import Random
+
+import anyio
+import pytest
+from anyio.streams.buffered import BufferedByteReceiveStream
+
+from tests.lab.agents import local_node, until
+from tests.lab.messages import all_reach, befriend
+
+
+class Talker:
+    """A process of `tests.lab.talker`, and what all its lives have reported."""
+
+    def __init__(self, group, *arguments):
+        self._group, self._arguments, self.log = group, [str(argument) for argument in arguments], []
+
+    def numbers(self, word):
+        return [number for said, number in self.log if said == word]
+
+    async def start(self, *more):
+        command, lives = [sys.executable, "-m", "tests.lab.talker"], len(self.numbers("ready"))
+        self._process = await anyio.open_process([*command, *self._arguments, *map(str, more)], stderr=None)
+        self._ended = anyio.Event()
+        self._group.start_soon(self._listen)
+        await until(lambda: len(self.numbers("ready")) > lives)
+
+    async def kill(self):
+        self._process.kill()
+        await self._ended.wait()
+        assert self._process.returncode == -signal.SIGKILL
+
+    async def _listen(self):
+        async with self._process:
+            lines = BufferedByteReceiveStream(self._process.stdout)
+            try:
+                while True:
+                    word, number = (await lines.receive_until(b"\n", 100)).split()
+                    self.log.append((word.decode(), int(number)))
+            except anyio.IncompleteRead:
+                await self._process.wait()
+        self._ended.set()
+
+
+@pytest.mark.anyio
+@pytest.mark.scaled
+async def test_nothing_sent_is_lost_and_nothing_done_comes_back(anyio_backend, tmp_path, scale):
+    random, folders = Random(anyio_backend), {role: tmp_path / role for role in ("sender", "receiver")}
+    async with local_node() as seed, anyio.create_task_group() as group:
+        async with (
+            local_node(folders["sender"], bootstrap=seed.address) as home,
+            local_node(folders["receiver"], bootstrap=seed.address) as away,
+        ):
+            await befriend(alice := await home.agent("sender"), bob := await away.agent("receiver"))
+        sender = Talker(group, "sender", anyio_backend, folders["sender"], seed.address, bob.aid)
+        receiver = Talker(group, "receiver", anyio_backend, folders["receiver"], seed.address, alice.aid)
+        await receiver.start()
+        await sender.start(0)
+        for life in range(1, 1 + scale(8, 100)):
+            victims = random.choice([[sender], [receiver], [sender, receiver]])
+            watched = random.choice(victims)
+            steps = len(watched.log) + random.randrange(60)  # with none, it dies as it starts
+            await until(lambda: len(watched.log) >= steps)  # noqa: B023, because it is awaited here
+            for victim in victims:
+                await victim.kill()
+            for victim in victims:
+                await victim.start(*[life * 1_000_000] * (victim is sender))
+        await sender.kill()
+        async with local_node(folders["sender"], bootstrap=seed.address) as home:
+            await all_reach(await (await home.agent("sender")).outbox(), timeout=60)
+        await until(lambda: set(sender.numbers("sent")) <= set(receiver.numbers("took")), timeout=60)
+        await receiver.kill()
+
+    done, in_this_life = set(), set()
+    for word, number in receiver.log:
+        if word == "ready":
+            in_this_life = set()
+        elif word == "done":
+            done.add(number)
+        else:
+            assert number not in done and number not in in_this_life
+            in_this_life.add(number)
+    firsts = list(dict.fromkeys(receiver.numbers("took")))
+    assert firsts == sorted(firsts)
+    print(f"{len(sender.numbers('sent'))} sent; {len(receiver.numbers('took')) - len(firsts)} taken again.")
