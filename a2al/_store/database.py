@@ -1,4 +1,4 @@
-"""The database: one connection, off the event loop, that commits waiting jobs together."""
+"""The database: one connection that commits waiting jobs together, and never syncs on the event loop."""
 
 import os
 import sqlite3
@@ -22,10 +22,15 @@ FILE_NAME = "node.db"
 
 @define
 class Job(Generic[T]):
-    """`then` runs on the event loop once the work has committed, or has failed with `error`."""
+    """`then` runs on the event loop once the work has committed, or has failed with `error`.
+
+    Work that touches a bounded number of rows may be `brief`, and then runs on the loop too, leaving only
+    its commit to the thread. There it would queue for the interpreter's lock after every statement.
+    """
 
     work: Callable[[sqlite3.Connection], T]
     then: Callable[["Job[T]"], object]
+    brief: bool = False
     result: Any = None
     error: Exception | None = None
     done: anyio.Event = Factory(anyio.Event)
@@ -73,27 +78,37 @@ class Store:
                     await self._changed.wait()
                     continue
                 jobs, self._jobs = self._jobs, []
-                await self.worker.run(partial(self._commit, jobs))
+                await self._commit(jobs)
                 for job in jobs:
                     job.then(job)
+                for job in jobs:  # second, so that a new message's consumer runs ahead of its receipt
                     job.done.set()
 
     def close(self) -> None:
         self._closing = True
         self._changed.notify()
 
-    def _commit(self, jobs: list[Job[Any]]) -> None:
+    async def _commit(self, jobs: list[Job[Any]]) -> None:
+        def work() -> None:
+            for job in jobs:
+                job.result = job.work(db)
+
+        changes = (db := self._connection).total_changes
         try:
-            with self._connection:
-                self._connection.execute("BEGIN")
-                for job in jobs:
-                    job.result = job.work(self._connection)
+            with db:
+                db.execute("BEGIN")
+                if all(job.brief for job in jobs):
+                    work()
+                else:
+                    await self.worker.run(work)
+                if db.total_changes != changes:
+                    await self.worker.run(db.commit)
         except Exception as error:  # noqa: BLE001, because it is raised again to the job's caller
             if len(jobs) == 1:
                 jobs[0].error = self._translate(error)
             else:  # so that one job's failure is its own
                 for job in jobs:
-                    self._commit([job])
+                    await self._commit([job])
 
     def _translate(self, error: Exception) -> Exception:
         if not isinstance(error, sqlite3.Error):
@@ -148,7 +163,10 @@ def _open(folder: Path | None) -> sqlite3.Connection:
             with suppress(FileExistsError):
                 os.close(os.open(folder / FILE_NAME, os.O_CREAT | os.O_EXCL, 0o600))
         connection = sqlite3.connect(
-            folder / FILE_NAME if folder else ":memory:", timeout=0, isolation_level=None
+            folder / FILE_NAME if folder else ":memory:",
+            timeout=0,
+            isolation_level=None,
+            check_same_thread=False,
         )
         try:
             _prepare(connection, folder)

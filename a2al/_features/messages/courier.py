@@ -162,7 +162,8 @@ class _Courier:
                 self.mirror.reset(job.result)
 
         while (backlog := self.mirror.backlog) is None:
-            if (backlog := await self._journal.run(read, remember)).letters or backlog.receipts:
+            backlog = await self._journal.run(read, remember, brief=True)
+            if backlog.letters or backlog.receipts:
                 break
         return backlog
 

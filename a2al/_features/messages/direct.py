@@ -45,7 +45,7 @@ class Direct:
                 lambda change: standing.give_up(change, ids, DeliveryStatus.FAILED, reason)
             )
             return True
-        await self._journal.run(record)
+        await self._journal.run(record, brief=True)
         return all(receipt.verdict is not Verdict.LATER for receipt in receipts)
 
     async def _send_batch(self, channel: Channel, backlog: Backlog) -> list[Receipt]:

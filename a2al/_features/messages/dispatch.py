@@ -70,7 +70,7 @@ class Dispatcher:
         self._stale = self._running
         if self._takers and not self._running and self._journal.is_open:
             self._running, takers = True, list(self._takers)
-            self._journal.submit(partial(_share_out, takers), partial(self._finish_round, takers))
+            self._journal.submit(partial(_share_out, takers), partial(self._finish_round, takers), brief=True)
 
     async def keep_time(self) -> None:
         while True:

@@ -63,7 +63,7 @@ class Doors:
             return results, full
 
         self._journal.check_open()
-        job = self._journal.submit(work)
+        job = self._journal.submit(work, brief=True)
         self._on_arrival()
         results, full = await job.wait()
         put_off |= full

@@ -41,7 +41,9 @@ class Listener:
         return self._ready.popleft()
 
     async def _read_page(self, after: int) -> None:
-        page = await self._journal.run(lambda change: events.page(change.db, change.agent, after, PAGE))
+        page = await self._journal.run(
+            lambda change: events.page(change.db, change.agent, after, PAGE), brief=True
+        )
         if after != self._after:
             return  # another task that shares the listener has read it
         if missed := page[0].seq - 1 - after:

@@ -46,7 +46,7 @@ class Message:
 
     async def done(self) -> None:
         """Take the message out of the inbox for good. Once this returns, no crash brings it back."""
-        await self._inbox._journal.run(self._finish)
+        await self._inbox._journal.run(self._finish, brief=True)
 
     async def defer(self, *, delay: float | None = None) -> None:
         """Make it unread again after `delay` seconds, letting later messages pass.

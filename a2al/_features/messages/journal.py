@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 @define
 class Change:
-    """A transaction, which runs on the store's thread, and what it has done."""
+    """A transaction, which may run on the store's thread, and what it has done."""
 
     db: Connection
     aid: AID
@@ -80,13 +80,25 @@ class Journal:
         self._closed = True
         self.changed.notify()
 
-    async def run(self, work: Callable[[Change], T], then: Callable[[Job[T]], object] | None = None) -> T:
+    async def run(
+        self,
+        work: Callable[[Change], T],
+        then: Callable[[Job[T]], object] | None = None,
+        *,
+        brief: bool = False,
+    ) -> T:
         """Return once the work is durable. A caller that is cancelled meanwhile does not stop it."""
         self.check_open()
         await anyio.lowlevel.checkpoint_if_cancelled()
-        return await self.submit(work, then).wait()
+        return await self.submit(work, then, brief=brief).wait()
 
-    def submit(self, work: Callable[[Change], T], then: Callable[[Job[T]], object] | None = None) -> Job[T]:
+    def submit(
+        self,
+        work: Callable[[Change], T],
+        then: Callable[[Job[T]], object] | None = None,
+        *,
+        brief: bool = False,
+    ) -> Job[T]:
         change: Change
 
         def transact(db: Connection) -> T:
@@ -109,4 +121,4 @@ class Journal:
             if then:
                 then(job)
 
-        return self._store.submit(Job(transact, announce))
+        return self._store.submit(Job(transact, announce, brief))

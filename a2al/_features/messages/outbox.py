@@ -75,7 +75,7 @@ class Outbox:
             return queue(change, peer, draft)
 
         self._journal.resident.check_can_sign()
-        return Delivery(await self._journal.run(work), peer, self)
+        return Delivery(await self._journal.run(work, brief=True), peer, self)
 
     async def delivery(self, id: str) -> Delivery:
         return Delivery(id, (await self.find(id)).peer, self)
@@ -85,7 +85,10 @@ class Outbox:
         return [Delivery(id, peer, self) for id, peer, kind in rows if kind in MESSAGES]
 
     async def find(self, id: str) -> Sent:
-        if sent := await self._journal.run(lambda change: messages.find_sent(change.db, change.agent, id)):
+        def look(change: Change) -> Sent | None:
+            return messages.find_sent(change.db, change.agent, id)
+
+        if sent := await self._journal.run(look, brief=True):
             return sent
         raise unknown(id)
 
