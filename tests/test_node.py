@@ -185,6 +185,22 @@ async def test_a_file_that_we_cannot_use_is_refused_and_untouched(kind, cause, t
 
 
 @pytest.mark.anyio
+async def test_a_folder_of_format_1_opens_and_its_agent_takes_messages(tmp_path):
+    signer = a2al.Identity.generate()._signer
+    with closing(sqlite3.connect(tmp_path / "node.db", isolation_level=None)) as db:
+        db.executescript(
+            f"{database.MIGRATIONS[0]}; PRAGMA application_id = {database.APPLICATION_ID}; PRAGMA user_version = 1"
+        )
+        db.execute(
+            "INSERT INTO agents VALUES (?, 'bob', ?, ?)", [bytes(signer.aid), signer.key.seed, signer.proof]
+        )
+    async with local_node(tmp_path) as node:
+        bob = await node.agent("bob")
+        await bob.notes.send(signer.aid, "to myself")
+        assert (await bob.inbox.receive(timeout=30)).sender == signer.aid
+
+
+@pytest.mark.anyio
 async def test_a_migration_keeps_the_data_and_a_failed_one_changes_nothing(tmp_path, monkeypatch):
     async with local_node(tmp_path) as node:
         aid = (await node.agent("bob")).aid
