@@ -188,9 +188,8 @@ async def test_a_file_that_we_cannot_use_is_refused_and_untouched(kind, cause, t
 async def test_a_folder_of_format_1_opens_and_its_agent_takes_messages(tmp_path):
     signer = a2al.Identity.generate()._signer
     with closing(sqlite3.connect(tmp_path / "node.db", isolation_level=None)) as db:
-        db.executescript(
-            f"{database.MIGRATIONS[0]}; PRAGMA application_id = {database.APPLICATION_ID}; PRAGMA user_version = 1"
-        )
+        db.executescript(database.MIGRATIONS[0])
+        db.executescript(f"PRAGMA application_id = {database.APPLICATION_ID}; PRAGMA user_version = 1")
         db.execute(
             "INSERT INTO agents VALUES (?, 'bob', ?, ?)", [bytes(signer.aid), signer.key.seed, signer.proof]
         )
