@@ -1,6 +1,8 @@
 """The agents of an open node: putting each together, and adding and removing them."""
 
 import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Self
@@ -9,6 +11,7 @@ import anyio
 from attrs import Factory, frozen
 
 from a2al._agent import Agent, Parts
+from a2al._errors import StorageFailed
 from a2al._features.access import Access, Rulebook
 from a2al._features.calling import Caller
 from a2al._features.directory import Directory
@@ -111,11 +114,17 @@ class Household:
         for agent in list(self.agents.values()):
             await agent._parts.post.couriers.eased()
 
-    def close(self) -> None:
-        for agent in self.agents.values():
-            agent._parts.post.close()
+    @asynccontextmanager
+    async def closing(self, folder: Path | None) -> AsyncIterator[None]:
+        try:
+            yield
+        finally:
+            for agent in self.agents.values():
+                agent._parts.post.close()
+            with anyio.CancelScope(shield=True), suppress(StorageFailed):
+                await self._warn_of_unsent(folder)
 
-    async def warn_of_unsent(self, folder: Path | None) -> None:
+    async def _warn_of_unsent(self, folder: Path | None) -> None:
         aids = [bytes(agent.aid) for agent in self.agents.values()]
         if count := await self._wiring.store.run(
             lambda db: sum(outbox.count_unsent(db, aid) for aid in aids)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import AsyncIterator, Iterable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 from types import TracebackType
 from typing import Self, final
@@ -164,7 +164,7 @@ class Node:
     async def _run(self) -> AsyncIterator[None]:
         async with wire_up(self._settings) as wiring:
             household = Household(wiring)
-            with closing(household):
+            async with household.closing(self._settings.folder):
                 await household.load()
                 self._open, clean = (wiring, household), False
                 try:
@@ -176,4 +176,3 @@ class Node:
                 with anyio.move_on_after(LINGER_S):
                     await household.let_messages_leave()
                     await wiring.quic.flushed()
-            await household.warn_of_unsent(self._settings.folder)

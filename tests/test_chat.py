@@ -6,7 +6,17 @@ import pytest
 import a2al
 from a2al.core.messages import roster
 from tests.lab.agents import nodes, pair
-from tests.lab.messages import DAY, all_reach, befriend, collect, past_events, reaches, standing, texts
+from tests.lab.messages import (
+    DAY,
+    all_reach,
+    befriend,
+    collect,
+    past_events,
+    reaches,
+    sleeper,
+    standing,
+    texts,
+)
 
 
 async def test_request_accept_and_chat_both_ways(network):
@@ -127,11 +137,24 @@ async def test_a_contact_that_has_lost_its_folder_is_mended_by_asking_again(netw
             assert await texts(alice, 2) == ["first life", "second life"]
 
 
-async def test_a_request_that_never_arrives_lapses(network):
-    async with network.node() as node:
-        alice, nobody = await node.agent("alice"), a2al.Identity.generate().aid
-        await alice.contacts.request(nobody)
-        await reaches(alice, nobody, "none", timeout=8 * DAY)
+async def test_an_answer_counts_after_its_request_has_expired_and_silence_lapses(network, tmp_path):
+    nobody = a2al.Identity.generate().aid
+    async with network.node(tmp_path / "holder"):
+        bob = await sleeper(network, tmp_path / "bob")
+        async with network.node(tmp_path / "alice") as node:
+            for peer in (bob, nobody):
+                await (alice := await node.agent("alice")).contacts.request(peer)
+    await anyio.sleep(3 * DAY)
+    async with network.node(tmp_path / "holder"), network.node(tmp_path / "bob") as node:
+        await reaches(agent := await node.agent("bob"), alice.aid, "in_pending")
+        await agent.contacts.accept(alice.aid)
+        await anyio.sleep(10)
+    await anyio.sleep(5 * DAY)
+    async with network.node(tmp_path / "holder"), network.node(tmp_path / "alice") as node:
+        await reaches(await node.agent("alice"), bob, "mutual")
+    await anyio.sleep(23 * DAY)
+    async with network.node(tmp_path / "alice") as node:
+        await reaches(await node.agent("alice"), nobody, "none", timeout=61)
 
 
 async def test_one_source_cannot_crowd_out_the_requests_of_others(network, monkeypatch):

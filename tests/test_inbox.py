@@ -64,11 +64,22 @@ async def test_deferring_backs_off_and_lets_later_messages_pass(network):
         assert seen == [("hard", 0), ("easy", 0), ("hard", 1), ("hard", 3), ("hard", 7)]
 
 
+async def test_an_earlier_take_cannot_release_a_later_one(network):
+    async with bob_with(network, None, "job") as bob:
+        await (stale := await bob.inbox.receive()).defer(delay=0)
+        await bob.inbox.receive()
+        await stale.defer(delay=0)
+        assert await shown(bob) == [("job", "taken", 2)]
+
+
 async def test_a_timeout_of_zero_takes_only_what_is_waiting(network):
     async with bob_with(network, None, "there") as bob:
         assert (await bob.inbox.receive(timeout=0)).text == "there"
-        with pytest.raises(TimeoutError, match="No message came in 0 s"):
-            await bob.inbox.receive(timeout=0)
+        with pytest.raises(TimeoutError, match="No message came"):
+            await bob.inbox.receive(timeout=-1)
+        for timeout, error in [("3", TypeError), (float("nan"), ValueError)]:
+            with pytest.raises(error, match="`timeout` is a"):
+                await bob.inbox.receive(timeout=timeout)
 
 
 @pytest.mark.anyio
@@ -149,11 +160,15 @@ async def test_only_the_recipient_of_a_message_can_answer_it(network):
         assert await texts(alice, 1) == ["not from Bob"]
 
 
-async def test_waiting_for_the_answer_to_a_message_that_fails_or_was_never_sent_raises(network):
-    async with pair(network) as (alice, bob):
+@pytest.mark.parametrize("direct", [True, False])
+async def test_waiting_for_the_answer_to_a_message_that_fails_or_was_never_sent_raises(network, direct):
+    async with nodes(network, 4) as (home, away, *_):
+        alice, bob = await home.agent("alice"), await away.agent("bob")
+        if not direct:
+            network.cut(home, away)
         await bob.contacts.block(alice.aid)
         with pytest.raises(a2al.DeliveryFailed):
-            await alice.inbox.receive(reply_to=(await alice.notes.send(bob.aid, "?")).id)
+            await alice.inbox.receive(reply_to=(await alice.notes.send(bob.aid, "?")).id, timeout=60)
         with pytest.raises(LookupError):
             await alice.inbox.receive(reply_to="0" * 32)
 

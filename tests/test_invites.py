@@ -1,6 +1,7 @@
 """Invites: one line of text that makes two agents contacts."""
 
 import textwrap
+import urllib.parse
 
 import anyio
 import pytest
@@ -39,7 +40,28 @@ async def test_two_private_networks_gain_a_contact_that_lasts_and_stay_apart(tmp
                 assert [(await node.status()).peers for node in (node_a, node_b)] == [1, 1]
                 assert await bob.discover("private.thing") == []
                 with pytest.raises(a2al.PeerNotFound):
+                    await (await node_b.agent("dave")).fetch(alice.aid, "/")
+                with pytest.raises(a2al.PeerNotFound):
                     await (await seed_b.agent("carol")).resolve(alice.aid)
+
+
+async def test_a_contact_of_another_network_that_moves_while_we_are_off_finds_us_again(network, tmp_path):
+    def apart(name, port):
+        node = network.node(tmp_path / name, port=port)
+        return a2al.Node(
+            tmp_path / name,
+            listen=":".join(map(str, node._settings.listen)),
+            transport=node._settings.transport,
+        )
+
+    async with apart("a", 1) as node_a, apart("b", 1) as node_b:
+        await (await node_b.agent("bob")).contacts.add(await (await node_a.agent("alice")).contacts.invite())
+    async with apart("a", 2) as node_a:
+        alice = await node_a.agent("alice")
+        await anyio.sleep(600)
+        async with apart("b", 1) as node_b:
+            await (await node_b.agent("bob")).chat(alice.aid).send("where are you?")
+            assert await texts(alice, 1, timeout=400) == ["where are you?"]
 
 
 PASTES = {
@@ -48,6 +70,8 @@ PASTES = {
     "in a sentence": lambda line: f"Hi! Here's my invite: `{line}`. See you at 5",
     "invisible characters": lambda line: "\ufeff" + "\u200b\u00ad".join(textwrap.wrap(line, 17)) + "\u00a0",
     "flowed by a mail program": lambda line: "=\n".join(textwrap.wrap(line, 75)),
+    "under a subject line": lambda line: f"Subject: {line[:30]}...\n\n{line}",
+    "from a URL": urllib.parse.quote,
     "in capitals": str.upper,
 }
 

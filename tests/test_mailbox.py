@@ -6,9 +6,10 @@ import anyio
 import pytest
 
 import a2al
+from a2al._features.mailbox import Mailbox
 from a2al._net import exchange
 from a2al.core.addresses import parse_address
-from a2al.core.messages import mailbox
+from a2al.core.messages import intake, mailbox
 from tests.lab.agents import elsewhere, nodes
 from tests.lab.messages import (
     DAY,
@@ -210,6 +211,42 @@ async def test_what_a_mailbox_refuses_stays_queued_and_follows_in_order(network,
         async with network.node(tmp_path) as away:
             network.cut(home, away)
             assert await texts(await away.agent("bob"), 10) == [str(number) for number in range(10)]
+
+
+async def test_a_slow_mailbox_holds_up_no_other(network, monkeypatch):
+    async def dawdle(self, request, recipient):
+        if self._dht is not slow._wiring.dht:
+            return await collect_honestly(self, request, recipient)
+        await anyio.sleep(9)
+        return mailbox.write_page([(request.after + 1, b"junk")])
+
+    collect_honestly = Mailbox._collect
+    monkeypatch.setattr(Mailbox, "_collect", dawdle)
+    async with nodes(network, 5) as (home, away, slow, *_):
+        alice, bob = await home.agent("alice"), await away.agent("bob")
+        network.cut(home, away)
+        for text in ("one", "two"):
+            await alice.notes.send(bob.aid, text.ljust(1000))
+            await collect(bob, 1, timeout=3)
+            await anyio.sleep(20)
+
+
+async def test_mail_that_does_not_fit_is_fetched_again_only_when_there_is_room(
+    network, tmp_path, monkeypatch
+):
+    async def count(self, request, recipient):
+        handed.extend((page := await collect_honestly(self, request, recipient))[1])
+        return page
+
+    handed, collect_honestly = [], Mailbox._collect
+    monkeypatch.setattr(Mailbox, "_collect", count)
+    monkeypatch.setattr(intake, "SENDER_BYTES_MAX", intake.charge(bytes(1000)))
+    async with network.node():
+        await leave(network, await sleeper(network, tmp_path), [bytes(1000)] * 3)
+        async with network.node(tmp_path) as node:
+            await anyio.sleep(600)
+            assert len(handed) == 3
+            await collect(await node.agent("bob"), 3, timeout=15)
 
 
 async def ask_mailbox(agent, holder, request):

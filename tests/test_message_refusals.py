@@ -8,13 +8,13 @@ import pytest
 from attrs import evolve
 
 import a2al
-from a2al.core import Record, RecordType
+from a2al.core import Malformed, Record, RecordType
 from a2al.core.identity.authority import Authority
 from a2al.core.messages import envelopes, intake, letters, mailbox, notes
 from a2al.core.messages.letters import Batch, Kind, Letter, Receipt, Verdict
 from tests.lab.agents import local_node
 from tests.lab.aioquic_peer import Aioquic, credentials_of
-from tests.lab.messages import collect, standing
+from tests.lab.messages import clock_at, collect, standing
 
 pytestmark = pytest.mark.anyio
 TAKEN, PENDING, DENIED, LATER = (bytes([code, 0, 0]) for code in (1, 2, 3, 5))
@@ -94,6 +94,13 @@ async def test_a_forged_parcel_in_a_mailbox_is_dropped_and_hides_nothing_behind_
     assert len(cbor2.loads(await eve.say(deposit, (await eve.node.status()).aid))[1]) == 3
     assert [(one.sender, one.text) for one in await collect(eve.bob, 1)] == [(eve.aid, "Eve's own")]
     assert await eve.bob.inbox.list() == []
+
+
+async def test_a_parcel_from_the_future_cannot_bring_in_a_proof_from_the_future(eve):
+    with clock_at(later := time.time() + 10**6):
+        sealer = eve.sealer(a2al.Identity.generate()._signer, later)
+    with pytest.raises(Malformed, match="ahead"):
+        notes.verify(sealer.sign(RecordType.PARCEL, b"", later + 60), Authority(), time.time())
 
 
 async def test_a_stranger_cannot_chat_or_accept_its_own_request(eve):

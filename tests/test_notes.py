@@ -77,8 +77,10 @@ async def test_a_node_with_no_folder_warns_of_what_it_loses_and_only_of_that(net
         async with network.node() as node:
             await (await node.agent("alice")).notes.send(bob.aid, "sent on the way out")
         assert (await texts(bob, 1, timeout=0), caplog.text) == (["sent on the way out"], "")
-        async with network.node() as node:
-            await (await node.agent("alice")).notes.send(a2al.Identity.generate().aid, "to nobody")
+        with pytest.raises(ZeroDivisionError):
+            async with network.node() as node:
+                await (await node.agent("alice")).notes.send(a2al.Identity.generate().aid, "to nobody")
+                raise ZeroDivisionError
         assert "1 message still queued: lost" in caplog.text
 
 

@@ -40,5 +40,12 @@ def seconds(value: float, name: str) -> float:
     if not isinstance(value, int | float):
         raise TypeError(f"`{name}` is a number of seconds, not {type(value).__name__}.")
     if not 0 <= value < math.inf:
-        raise ValueError(f"`{name}` is a number of seconds from 0 up, not {value}.")
+        raise ValueError(f"`{name}` is a finite number of seconds from 0 up, not {value}.")
     return value
+
+
+def timeout(value: float | None) -> float | None:
+    """None for no limit. One that has run out already, as the rest of a deadline may have, is 0."""
+    if value is None or value == math.inf:
+        return None
+    return 0 if isinstance(value, int | float) and value < 0 else seconds(value, "timeout")

@@ -45,7 +45,7 @@ class Dialler:
         self.transport = transport
         self.system = system
         self.attempts: dict[Connection, tuple[_Race, Address]] = {}
-        self._last_reached: Recent[AID, Address] = Recent(ADDRESSES_REMEMBERED)
+        self._last_reached: Recent[tuple[AID, AID], Address] = Recent(ADDRESSES_REMEMBERED)
         self.introduced: dict[AID, dict[AID, Sequence[Address]]] = {}
         self._expecting: dict[AID, list[Callable[[Sequence[Address]], None]]] = {}
         quic.on(Welcomed, self._handle_outcome)
@@ -67,13 +67,14 @@ class Dialler:
         for listener in self._expecting.get(peer, ()):
             listener(addresses)
 
-    def introduction(self, local: AID, peer: AID) -> Sequence[Address]:
-        return self.introduced.get(local, {}).get(peer, ())
+    def is_introduced(self, peer: AID) -> bool:
+        return any(peer in contacts for contacts in self.introduced.values())
 
     def _handle_greeting(self, event: Greeted) -> None:
         if event.connection.address != SAME_NODE:
-            self._last_reached.put(event.connection.peer.aid, event.connection.address)
-            self.handle_sign_of_life(event.connection.peer.aid, [event.connection.address])
+            peer, address = event.connection.peer.aid, event.connection.address
+            self._last_reached.put((event.connection.local, peer), address)
+            self.handle_sign_of_life(peer, [address])
 
     def _handle_outcome(self, event: Welcomed | Closed) -> None:
         if isinstance(event, Closed):
@@ -89,15 +90,15 @@ class Dialler:
             machine = Dial.direct(at, anyio.current_time())
         else:
             await self.dht.joined()
-            remembered = [*filter(None, [self._last_reached.get(peer)]), *self.introduction(local, peer)]
-            machine = Dial(remembered, anyio.current_time())
+            last, introduced = self._last_reached.get((local, peer)), self.introduced.get(local, {})
+            machine = Dial([*filter(None, [last]), *introduced.get(peer, ())], anyio.current_time())
         async with open_tasks() as tasks:
             with ExitStack() as cleanup:
                 race = _Race(self, machine, local, peer, tasks, cleanup)
                 cleanup.enter_context(self.expecting(peer, race.handle_sign_of_life))
                 winner = await race.run()
         if winner.connection.address != SAME_NODE:
-            self._last_reached.put(peer, winner.connection.address)
+            self._last_reached.put((local, peer), winner.connection.address)
         return winner
 
 

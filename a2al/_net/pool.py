@@ -166,7 +166,7 @@ class Pool:
         for surplus in [*idle[IDLE_MAX:], *(c for c in idle if c in pair.connections)]:
             surplus.close("the connection is unused")
         pair.connections.append(connection)
-        if self._dialler.introduction(connection.local, peer):
+        if self._dialler.is_introduced(peer):
             return  # it may be of another network, whose listings are not for ours
         with self._dht.act() as now:
             self._dht.machine.handle_listings(peer, welcomed.welcome.listings, connection.address, now)

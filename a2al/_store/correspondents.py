@@ -46,7 +46,7 @@ def contacts(db: Connection, agent: bytes) -> list[Correspondent]:
 def waiting(db: Connection, agent: bytes) -> list[tuple[AID, str, float]]:
     """The peer, origin and time of each request that waits, oldest first."""
     rows = db.execute(
-        "SELECT peer, origin, changed_at FROM correspondents "
+        "SELECT peer, origin, changed_at FROM correspondents INDEXED BY correspondents_waiting "
         "WHERE agent = ? AND state = 'in_pending' ORDER BY changed_at",
         [agent],
     )
@@ -58,9 +58,8 @@ def addresses(db: Connection, agent: bytes) -> dict[AID, tuple[Address, ...]]:
 
 
 def names(db: Connection, agent: bytes, besides: AID) -> set[str]:
-    """Case-folded."""
     query = "SELECT name FROM correspondents WHERE agent = ? AND state != 'none' AND peer != ?"
-    return {name.casefold() for (name,) in db.execute(query, [agent, bytes(besides)])}
+    return {name for (name,) in db.execute(query, [agent, bytes(besides)])}
 
 
 def save(db: Connection, agent: bytes, one: Correspondent) -> None:

@@ -58,9 +58,9 @@ def set_state(db: Connection, agent: bytes, position: int, state: str, attempts:
     db.execute(query, [state, attempts, agent, position])
 
 
-def defer(db: Connection, agent: bytes, id: str, due_at: float) -> None:
+def defer(db: Connection, agent: bytes, id: str, attempts: int, due_at: float) -> None:
     query = f"UPDATE inbox SET state = 'deferred', due_at = ?3 WHERE agent = ?1 AND position = {_POSITION}"
-    db.execute(query, [agent, id, due_at])
+    db.execute(f"{query} AND attempts = ?4", [agent, id, due_at, attempts])
 
 
 def wake_due(db: Connection, agent: bytes, wall: float) -> float | None:

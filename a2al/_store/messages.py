@@ -74,10 +74,10 @@ def find_sent(db: Connection, agent: bytes, id: str) -> Sent | None:
 
 
 def has_asked(db: Connection, agent: bytes, peer: AID, since: float) -> bool:
-    """Whether a request to be contacts has been sent since then, and not given up."""
+    """Whether a request to be contacts has been sent since then, and not refused."""
     query = (
-        f"SELECT 1 FROM messages WHERE agent = ? AND peer = ? AND kind = {int(Kind.REQUEST)} "
-        "AND logged_at >= ? AND status IN ('queued', 'stored', 'delivered')"
+        "SELECT 1 FROM messages INDEXED BY messages_requests WHERE agent = ? AND peer = ? "
+        f"AND kind = {int(Kind.REQUEST)} AND outgoing AND logged_at >= ? AND status != 'failed'"
     )
     return db.execute(query, [agent, bytes(peer), since]).fetchone() is not None
 

@@ -84,6 +84,7 @@ MIGRATIONS = [
         unread INTEGER NOT NULL,
         PRIMARY KEY (agent, peer)
     ) WITHOUT ROWID;
+    CREATE INDEX correspondents_waiting ON correspondents (agent, changed_at) WHERE state = 'in_pending';
     CREATE TABLE invites (
         agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
         token_hash BLOB NOT NULL,
@@ -114,6 +115,7 @@ MIGRATIONS = [
         UNIQUE (agent, id, outgoing)
     );
     CREATE INDEX messages_chat ON messages (agent, peer, position) WHERE kind = 2;
+    CREATE INDEX messages_requests ON messages (agent, peer) WHERE kind = 3 AND outgoing;
     CREATE TABLE outbox (
         agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
         peer BLOB NOT NULL,

@@ -55,7 +55,7 @@ class Contacts:
 
     async def request(self, peer: AID | str, *, note: str = "") -> Contact:
         """Ask to be contacts, with a note of up to 80 characters. If the peer has asked, this accepts."""
-        if (size := len(arguments.text(note, "note"))) > REQUEST_NOTE_MAX:
+        if (size := len(arguments.text(note, "note").encode().decode())) > REQUEST_NOTE_MAX:
             limit = REQUEST_NOTE_MAX
             raise TooLarge(
                 f"The note has {size} characters and the limit is {limit}. Shorten it.", size, limit

@@ -1,5 +1,6 @@
 """Handing each unread message to one of the tasks that wait for one, after committing that it is taken."""
 
+import logging
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -8,6 +9,7 @@ import anyio
 import anyio.lowlevel
 from attrs import Factory, define, evolve
 
+from a2al._errors import StorageFailed
 from a2al._features.messages.journal import Change, Journal
 from a2al._features.messages.outbox import failure, unknown
 from a2al._store import inbox, messages
@@ -17,6 +19,8 @@ from a2al._tasks import Alarm, Signal
 from a2al.core.messages.delivery import GIVEN_UP
 
 CLOCK_CHECK_S = 60.0  # a deferred message is due by the wall clock, which may jump
+
+logger = logging.getLogger("a2al.store")
 
 _Outcomes = dict["_Taker", Item | Exception]
 
@@ -108,15 +112,19 @@ class Dispatcher:
             for item in items:
                 inbox.set_state(change.db, change.agent, item.position, "unread", item.attempts - 1)
 
+        def check(job: Job[None]) -> None:
+            if isinstance(job.error, StorageFailed):
+                logger.error("%d messages stay taken, and `inbox.list` has them. %s", len(items), job.error)
+
         if items := [outcome for outcome in outcomes if isinstance(outcome, Item)]:
-            self._journal.submit(undo)
+            self._journal.submit(undo, check)
             self.stir()
 
     def _handle_change(self, change: Change) -> None:
-        if failed := {id for id, sent in change.moved.items() if sent.status in GIVEN_UP}:
-            for taker in [taker for taker in self._takers if taker.reply_to in failed]:
-                taker.looked = False
-                self.stir()
+        if failed := {id: sent for id, sent in change.moved.items() if sent.status in GIVEN_UP}:
+            for taker in list(self._takers):
+                if taker.reply_to and (sent := failed.get(taker.reply_to)):
+                    self._tell(taker, failure(sent))
 
 
 def _share_out(takers: list[_Taker], change: Change) -> tuple[_Outcomes, float | None]:

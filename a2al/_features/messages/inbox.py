@@ -51,11 +51,12 @@ class Message:
     async def defer(self, *, delay: float | None = None) -> None:
         """Make it unread again after `delay` seconds, letting later messages pass.
 
-        By default that is 1 s after the first attempt, and doubles with each up to an hour.
+        By default that is 1 s after the first attempt, and doubles with each up to an hour. It does nothing
+        if the message has since been done or taken again.
         """
         if delay is None:
             delay = min(DEFER_PAUSES_S[0] * 2 ** min(max(self.attempts - 1, 0), 32), DEFER_PAUSES_S[1])
-        await self._inbox._defer(self.id, arguments.seconds(delay, "delay"))
+        await self._inbox._defer(self, arguments.seconds(delay, "delay"))
 
     async def reply(self, body: str | bytes, *, done: bool = False) -> Delivery:
         """Answer on the same channel, naming this message. With `done`, both are one commit."""
@@ -68,6 +69,7 @@ class Message:
         )
 
     def _finish(self, change: Change) -> None:
+        change.made_room = True
         inbox.finish(change.db, change.agent, self.id, Kind.NOTE if self.channel == "note" else Kind.CHAT)
 
 
@@ -102,7 +104,7 @@ class Inbox:
         With `hold`, the message stays taken across restarts, until it is done or deferred.
         """
         id = None if reply_to is None else drafts.message_id(reply_to, "reply_to")
-        if item := await self._dispatcher.take(id, timeout, hold=hold):
+        if item := await self._dispatcher.take(id, arguments.timeout(timeout), hold=hold):
             return self._message(item)
         raise TimeoutError(f"No {f'answer to {id}' if id else 'message'} came in {timeout} s.")
 
@@ -114,9 +116,9 @@ class Inbox:
         )
         return [self._message(item) for item in items]
 
-    async def _defer(self, id: str, delay: float) -> None:
+    async def _defer(self, message: Message, delay: float) -> None:
         def put_off(change: Change) -> None:
-            inbox.defer(change.db, change.agent, id, change.wall + delay)
+            inbox.defer(change.db, change.agent, message.id, message.attempts, change.wall + delay)
 
         await self._journal.run(put_off, lambda job: self._dispatcher.stir())
 

@@ -145,7 +145,7 @@ class _Plea:
         others = [row for row in correspondents.waiting(change.db, change.agent) if row[0] != self._peer]
         near = [row for row in others if row[1] == source]
         crowded = others if len(others) >= roster.WAITING_MAX else []
-        if len(near) >= roster.WAITING_PER_ORIGIN_MAX:
+        if arrival.address and len(near) >= roster.WAITING_PER_ORIGIN_MAX:
             crowded = near
         if crowded:
             standing.make_move(change, crowded[0][0], Move(ContactState.NONE))

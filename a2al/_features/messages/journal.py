@@ -37,6 +37,7 @@ class Change:
     moved: dict[str, Sent] = Factory(dict)  # letters with a new status
     saved: dict[AID, Correspondent] = Factory(dict)
     logged: int = 0
+    made_room: bool = False  # in the inbox
     last_seq: int = 0
     _known: dict[AID, Correspondent] = Factory(dict)
 

@@ -8,6 +8,7 @@ import anyio
 from attrs import Factory, define, field, frozen
 
 from a2al._errors import DeliveryFailed
+from a2al._features import arguments
 from a2al._features.messages.journal import Change, Journal
 from a2al._features.messages.queueing import Draft, queue
 from a2al._store import messages, outbox
@@ -43,7 +44,9 @@ class Delivery:
         if until not in PROGRESS:
             raise ValueError(f"`until` is 'queued', 'stored' or 'delivered', not {until!r}.")
         reached = PROGRESS[PROGRESS.index(until) :]
-        sent = await self._outbox.follow(self.id, lambda status: status in reached, timeout)
+        sent = await self._outbox.follow(
+            self.id, lambda status: status in reached, arguments.timeout(timeout)
+        )
         if sent.status in GIVEN_UP:
             raise failure(sent)
         if sent.status not in reached:

@@ -1,5 +1,6 @@
 """Inside a transaction: moving a peer in the roster, and ending letters. Each can lead to the other."""
 
+import unicodedata
 from collections.abc import Iterable
 from itertools import count
 
@@ -45,10 +46,14 @@ def make_move(change: Change, peer: AID, move: Move, at: float | None = None) ->
 
 
 def name_contact(change: Change, peer: AID, name: str) -> None:
-    """A name that another contact has gets a number, so that no peer can pass for another."""
+    """A name that another contact has gets a number, so that a name picks out one contact."""
+
+    def folded(name: str) -> str:
+        return unicodedata.normalize("NFKC", name).casefold()
+
     names = (f"{name} ({number})" if number > 1 else name for number in count(1))
-    taken = correspondents.names(change.db, change.agent, besides=peer)
-    free = name and next(name for name in names if name.casefold() not in taken)
+    taken = set(map(folded, correspondents.names(change.db, change.agent, besides=peer)))
+    free = name and next(name for name in names if folded(name) not in taken)
     change.save(evolve(change.correspondent(peer), name=free))
 
 
@@ -95,7 +100,7 @@ def end(
         if verdict is Verdict.ADMITTED:
             make_move(change, peer, Move(ContactState.MUTUAL))
         elif not messages.has_asked(change.db, change.agent, peer, since=one.changed_at):
-            make_move(change, peer, Move(ContactState.NONE))
+            make_move(change, peer, Move(ContactState.NONE))  # one that has only expired may yet be answered
 
 
 def _unpark(change: Change, peer: AID) -> None:

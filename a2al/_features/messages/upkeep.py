@@ -18,7 +18,7 @@ from a2al.core.messages.roster import ContactState, Move
 SWEEP_PAUSES_S = (60.0, 3600.0)  # the first, and the others
 SWEEP_AFTER_LETTERS = 100_000
 IDS_KEPT_S = AGE_MAX_S + 24 * 3600
-PULL_LIFETIME_S = 30.0  # to a node of ours, which tries again by itself
+PULL_LIFETIME_S = 30.0  # to a node of ours, which tries again by itself if it can find us
 
 logger = logging.getLogger("a2al.store")
 
@@ -27,7 +27,7 @@ def pull(change: Change) -> None:
     """Tell each contact that we are back. a2ald sends what it holds for us only when asked."""
     for one in correspondents.contacts(change.db, change.agent):
         if one.state is ContactState.MUTUAL and not outbox.has(change.db, change.agent, one.peer, Kind.PULL):
-            lifetime_s = PULL_LIFETIME_S if one.takes_letters else LIFETIME_S
+            lifetime_s = PULL_LIFETIME_S if one.takes_letters and not one.addresses else LIFETIME_S
             queue(change, one.peer, Draft(Kind.PULL, lifetime_s=lifetime_s))
 
 
@@ -58,9 +58,11 @@ class Sweeper:
 def _sweep(change: Change) -> None:
     db, agent, wall = change.db, change.agent, change.wall
     standing.expire(change, outbox.overdue(db, agent, wall))
-    for peer, _, asked_at in correspondents.waiting(db, agent):
-        if asked_at < wall - roster.WAITING_MAX_S:
-            standing.make_move(change, peer, Move(ContactState.NONE))
+    long_ago = wall - roster.WAITING_MAX_S
+    for one in correspondents.contacts(db, agent):
+        is_pending = one.state in (ContactState.IN_PENDING, ContactState.OUT_PENDING)
+        if is_pending and one.changed_at < long_ago and not messages.has_asked(db, agent, one.peer, long_ago):
+            standing.make_move(change, one.peer, Move(ContactState.NONE))
     messages.prune(db, agent, wall - IDS_KEPT_S)
     outbox.forget_receipts(db, agent, wall - LIFETIME_S)
     correspondents.forget_invites(db, agent, wall - IDS_KEPT_S)

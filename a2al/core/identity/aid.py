@@ -48,7 +48,7 @@ class AID:
             except ValueError as reason:
                 raise InvalidAID(f"{_quoted(value)} is not an AID: {reason}.") from None
         else:
-            hint = " Pass its `.aid`." if hasattr(value, "aid") else ""
+            hint = "".join(f" Pass its `.{name}`." for name in ("aid", "sender") if hasattr(value, name))
             raise InvalidAID(f"An AID is text or 21 bytes, not {type(value).__name__}.{hint}")
         if len(data) != AID_BYTES:
             raise InvalidAID(f"An AID is {AID_BYTES} bytes, not {len(data)}. Pass its text form as a str.")

@@ -8,7 +8,7 @@ request to 80 characters, and its user can still redeem an invite by pasting it 
 import base64
 import binascii
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Self
 
 from attrs import field, frozen
@@ -47,9 +47,17 @@ class Invite:
 
     @classmethod
     def decode(cls, pasted: str) -> Self:
-        text, length = _find(pasted)
-        if not length:
-            raise _damaged(f"it should begin with {PREFIX!r}")
+        """The first whole one in the text. A subject line may have the beginning of it too."""
+        fault = _damaged(f"it should begin with {PREFIX!r}")
+        for text, length in _find(pasted):
+            try:
+                return cls._read(text, length)
+            except InvalidInvite as error:
+                fault = error
+        raise fault
+
+    @classmethod
+    def _read(cls, text: str, length: int) -> Self:
         if len(text) < length:
             raise _damaged(f"its last {length - len(text)} characters are missing")
         try:
@@ -67,7 +75,7 @@ class Invite:
 
 def token_in(note: str) -> bytes:
     """The token of an invite whose beginning is in the note, if there is one."""
-    found = re.match(f"[a-z2-7]{{{TOKEN_BYTES * 8 // 5}}}", _find(note)[0])
+    found = re.match(f"[a-z2-7]{{{TOKEN_BYTES * 8 // 5}}}", next(_find(note), ("", 0))[0])
     return base64.b32decode(found[0], casefold=True) if found else b""
 
 
@@ -80,12 +88,11 @@ def tidy_name(name: str) -> str:
     return " ".join("".join(c if c.isprintable() else " " for c in name).split())[:NAME_MAX]
 
 
-def _find(pasted: str) -> tuple[str, int]:
-    """What follows the prefix and the length, and that length."""
-    text = re.sub("[^a-z0-9]", "", pasted[:PASTED_MAX].lower())
-    if (start := _START.search(text)) is None:
-        return "", 0
-    return text[start.end() :], 32 * _DIGITS.index(start[1]) + _DIGITS.index(start[2])
+def _find(pasted: str) -> Iterator[tuple[str, int]]:
+    """What follows each prefix and length, and that length."""
+    text = re.sub("%3a|%20|%0[ad]|[^a-z0-9]", "", pasted[:PASTED_MAX].lower())
+    for start in _START.finditer(text):
+        yield text[start.end() :], 32 * _DIGITS.index(start[1]) + _DIGITS.index(start[2])
 
 
 def _damaged(reason: str) -> InvalidInvite:

@@ -88,8 +88,7 @@ def verify(record: Record, authority: Authority, wall: float) -> Grant:
     if wall > record.timestamp + min(record.ttl_s, LIFETIME_S if is_parcel else AGE_MAX_S):
         raise Malformed("the note has expired")
     if is_parcel:
-        # What is refused is released, so a slow clock or a key that has since expired must not count.
-        wall = record.timestamp
+        wall = min(wall, record.timestamp)  # its key may have expired while it waited
     elif wall < record.timestamp - AHEAD_MAX_S:
         raise Malformed("the note is dated ahead")
     if record.type not in (RecordType.NOTE, RecordType.PARCEL):

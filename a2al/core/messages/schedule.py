@@ -96,7 +96,7 @@ class Schedule:
     def handle_peer_full(self, now: float) -> None:
         """The peer is there and has no room, so holders would be no help."""
         self._rest(now, FULL_PAUSE_MAX_S)
-        self._unreachable, self._holders.at = False, math.inf
+        self._unreachable, self._holders.at, self._holders.pause_s = False, math.inf, 0.0
         self._untried.clear()
 
     def handle_unreachable(self, now: float) -> None:
