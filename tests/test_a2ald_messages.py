@@ -105,7 +105,8 @@ async def test_a_sleeping_a2ald_gets_a_note_whose_sender_has_gone(holder):
             ours = await node.agent("ours")
             async with daemon_at(seed.address) as daemon:
                 keys = await daemon.rest("POST", "/identity/generate")
-                await Theirs.on(daemon, found_by=ours, keys=keys)
+                key = node_id(a2al.AID(await daemon.agent(keys=keys)))
+                await until(lambda: records_at(seed.address, key, RecordType.ENDPOINT))
             small, large = [await ours.notes.send(keys["aid"], body) for body in (b"wake up", bytes(390))]
             assert await small.wait(until="stored", timeout=30) == "stored"
             with pytest.raises(a2al.DeliveryFailed, match="runs a2ald"):
