@@ -1,0 +1,157 @@
+"""Whom one replica dials, and when, as a machine.
+
+Members stand in a chain, ordered by a hash. In a small room each syncs with all the others. In a larger one
+each syncs with the first two that answer, which pass news on to all who have lately dialled them. So an
+entry is sent about twice for each member.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from random import Random
+
+from attrs import Factory, define
+
+from a2al.core.identity.hashes import sha256
+from a2al.core.rooms.membership import READERS, WRITERS, Role, Standing
+from a2al.core.rooms.sessions import Acquaintance
+
+SMALL_ROOM = 4
+CENTRES = 2
+POLL_PAUSES_S = (10.0, 120.0)  # the first and the longest; each is twice the last
+RETRY_PAUSES_S = (0.5, 120.0)
+AUDIENCE_S = 900.0
+SLOW_S = 1.0  # for an answer, before the next in the chain is tried as well
+FAREWELL_TRIES = 5
+
+
+@define
+class _Peer:
+    known: Acquaintance = Factory(Acquaintance)
+    confirmed: int = 0
+    open: int = 0  # streams that have been answered
+    dialled_at: float | None = None
+    failures: int = 0
+    retry_at: float = -math.inf
+    poll_at: float = -math.inf
+    poll_pause_s: float = POLL_PAUSES_S[0]
+    listens_until: float = -math.inf
+
+
+def chain(room: bytes, standing: Standing) -> list[bytes]:
+    writers = (aid for aid, role in standing.roles.items() if role in WRITERS)
+    return sorted(writers, key=lambda aid: sha256(room + aid))
+
+
+class Replication:
+    """Dial each peer that `drain` gives, and call it again at `deadline` and after any news.
+
+    `hints` are said to be members, and are dialled for as long as the entries do not show that we are one.
+    """
+
+    def __init__(self, room: bytes, me: bytes, hints: Sequence[bytes], random: Random) -> None:
+        self.deadline = math.inf
+        self.is_leaving = False
+        self._room = room
+        self._me = me
+        self._hints = hints
+        self._random = random
+        self._peers: dict[bytes, _Peer] = {}
+        self._standing: Standing | None = None
+        self._chain: list[bytes] = []
+
+    @property
+    def best_confirmed(self) -> int:
+        """The most of our placed entries that any member is known to have."""
+        return max((self._peer(aid).confirmed for aid in self._chain), default=2**62)
+
+    def known(self, aid: bytes) -> Acquaintance:
+        return self._peer(aid).known
+
+    def candidates(self, standing: Standing) -> list[bytes]:
+        """All that could be synced with, in the order to try them."""
+        others = chain(self._room, standing)
+        if standing.role(self._me) not in READERS:
+            others += [aid for aid in self._hints if standing.role(aid) is not Role.REVOKED]
+        return [aid for aid in dict.fromkeys(others) if aid != self._me]
+
+    def handle_answer(self, aid: bytes, now: float, *, dialled: bool) -> None:
+        """A stream is open, and the peer has sent its Have."""
+        peer = self._peer(aid)
+        peer.open, peer.failures, peer.retry_at = peer.open + 1, peer.failures * dialled, -math.inf
+        if not dialled:
+            peer.listens_until = now + AUDIENCE_S
+
+    def handle_confirmed(self, aid: bytes, size: int) -> None:
+        if size > (peer := self._peer(aid)).confirmed:
+            peer.confirmed, peer.failures, peer.poll_pause_s = size, 0, POLL_PAUSES_S[0]
+
+    def handle_closed(self, aid: bytes, now: float, *, is_level: bool, wants_more: bool) -> None:
+        """A stream that was answered has ended."""
+        peer = self._peer(aid)
+        peer.open -= 1
+        if wants_more:
+            peer.poll_at, peer.listens_until = now, max(peer.listens_until, now + SLOW_S)
+        elif is_level:
+            peer.failures, peer.poll_at = 0, now + peer.poll_pause_s * self._random.uniform(0.8, 1)
+            peer.poll_pause_s = min(2 * peer.poll_pause_s, POLL_PAUSES_S[1])
+
+    def handle_dial_ended(self, aid: bytes, now: float, *, failed: bool) -> None:
+        peer = self._peer(aid)
+        peer.dialled_at = None
+        if failed:
+            pause_s = min(RETRY_PAUSES_S[0] * 2 ** min(peer.failures, 16), RETRY_PAUSES_S[1])
+            peer.failures, peer.retry_at = peer.failures + 1, now + pause_s * self._random.uniform(0.8, 1)
+            if peer.failures >= FAREWELL_TRIES:
+                peer.listens_until = -math.inf
+
+    def drain(self, standing: Standing, size: int, now: float) -> list[bytes]:
+        """`size` is how many entries are placed."""
+        if standing is not self._standing:
+            self._follow(standing, now)
+        self.deadline, due = math.inf, []
+        if standing.role(self._me) is Role.REVOKED and not self.is_leaving:
+            return []
+        targets = set(self._targets(now))
+        for aid, peer in self._peers.items():
+            if peer.open or peer.dialled_at is not None or not (aid in targets or peer.listens_until > now):
+                continue
+            polls = aid in targets or peer.poll_at == now
+            at = max(peer.retry_at, now if peer.confirmed < size else peer.poll_at if polls else math.inf)
+            if at <= now:
+                peer.dialled_at, at = now, now + SLOW_S
+                due.append(aid)
+            self.deadline = min(self.deadline, at)
+        return due
+
+    def _peer(self, aid: bytes) -> _Peer:
+        return self._peers.get(aid) or self._peers.setdefault(aid, _Peer())
+
+    def _targets(self, now: float) -> Iterable[bytes]:
+        wanted = CENTRES if len(self._chain) >= SMALL_ROOM else SMALL_ROOM
+        for aid in self._chain:
+            if not wanted:
+                return
+            peer = self._peer(aid)
+            yield aid
+            if peer.dialled_at is not None and not peer.open:
+                if now >= peer.dialled_at + SLOW_S:
+                    continue
+                self.deadline = min(self.deadline, peer.dialled_at + SLOW_S)
+            wanted -= not peer.failures
+
+    def _follow(self, standing: Standing, now: float) -> None:
+        before, self._standing, self._chain = self._standing, standing, self.candidates(standing)
+        if before is None:  # a centre that has just started cannot know who dialled it before
+            told = self._chain if self._me in chain(self._room, standing)[:CENTRES] else []
+        else:
+            told = [
+                aid
+                for aid, removals in standing.removals.items()
+                if standing.role(aid) is Role.REVOKED and before.role(aid) in READERS
+                if removals[-1].entry.author == self._me != aid
+            ]
+        for aid, peer in self._peers.items():
+            if standing.role(aid) not in READERS:
+                peer.listens_until = -math.inf
+        for aid in told:
+            self._peer(aid).listens_until = now + AUDIENCE_S
