@@ -34,7 +34,7 @@ from a2al.core.dht.payloads import Listing, Location, Profile
 from a2al.core.errors import A2ALError, InvalidAID, InvalidIdentity, InvalidInvite, TooLarge
 from a2al.core.identity.aid import AID
 from a2al.core.messages.delivery import DeliveryStatus
-from a2al.core.messages.events import (
+from a2al.core.events import (
     ChatReceived,
     ChatUnread,
     ContactChanged,

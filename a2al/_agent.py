@@ -30,7 +30,7 @@ from a2al._tasks import Tasks
 from a2al.core.access import encode_token
 from a2al.core.dht.payloads import Listing, Location
 from a2al.core.identity.aid import AID
-from a2al.core.messages.events import Event
+from a2al.core.events import Event
 
 if TYPE_CHECKING:
     import httpx2  # slow to import, so it is loaded at the first call that needs it

@@ -204,4 +204,81 @@ MIGRATIONS = [
         );
     END;
     """,
+    """
+    CREATE TABLE rooms (
+        number INTEGER PRIMARY KEY AUTOINCREMENT,
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        id BLOB NOT NULL,
+        creator BLOB NOT NULL,
+        hints BLOB NOT NULL,
+        genesis BLOB NOT NULL DEFAULT x'',
+        version INTEGER NOT NULL DEFAULT 0,
+        last_seq INTEGER NOT NULL DEFAULT 0,
+        cursor INTEGER NOT NULL DEFAULT 0,
+        unread INTEGER NOT NULL DEFAULT 0,
+        left_at REAL,
+        UNIQUE (agent, id)
+    );
+    CREATE TABLE entries (
+        key INTEGER PRIMARY KEY,
+        room INTEGER NOT NULL REFERENCES rooms (number) ON DELETE CASCADE,
+        state INTEGER NOT NULL,
+        seq INTEGER,
+        was_shown INTEGER NOT NULL,
+        verified INTEGER NOT NULL,
+        id BLOB NOT NULL,
+        parents BLOB NOT NULL,
+        ts INTEGER NOT NULL,
+        author BLOB NOT NULL,
+        rule TEXT NOT NULL,
+        detail BLOB NOT NULL,
+        kind TEXT NOT NULL,
+        reply_to BLOB,
+        mentions TEXT NOT NULL,
+        ref BLOB,
+        wire BLOB NOT NULL
+    );
+    CREATE INDEX entries_in_order ON entries (room, seq);
+    CREATE INDEX entries_replies ON entries (room, reply_to, seq) WHERE reply_to IS NOT NULL;
+    CREATE INDEX entries_refs ON entries (ref) WHERE ref IS NOT NULL;
+    CREATE TABLE room_keys (
+        room INTEGER NOT NULL REFERENCES rooms (number) ON DELETE CASCADE,
+        author BLOB NOT NULL,
+        public BLOB NOT NULL,
+        proof BLOB NOT NULL,
+        logged INTEGER NOT NULL,
+        UNIQUE (room, author, public)
+    );
+    CREATE INDEX room_keys_by_author ON room_keys (author);
+    CREATE TABLE room_peers (
+        room INTEGER NOT NULL REFERENCES rooms (number) ON DELETE CASCADE,
+        peer BLOB NOT NULL,
+        entries INTEGER NOT NULL,
+        PRIMARY KEY (room, peer)
+    ) WITHOUT ROWID;
+    CREATE TABLE invitations (
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        link TEXT NOT NULL,
+        sender BLOB NOT NULL,
+        hints BLOB NOT NULL,
+        UNIQUE (agent, link, sender)
+    );
+    CREATE TABLE objects (
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        id TEXT NOT NULL,
+        name TEXT NOT NULL,
+        size INTEGER NOT NULL,
+        path BLOB,
+        stamp TEXT NOT NULL,
+        UNIQUE (agent, id)
+    );
+    CREATE TABLE shares (
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        id TEXT NOT NULL,
+        audience BLOB NOT NULL,
+        PRIMARY KEY (agent, id, audience)
+    ) WITHOUT ROWID;
+    CREATE INDEX messages_files ON messages (agent, json_extract(attachment, '$.ref'))
+    WHERE attachment IS NOT NULL;
+    """,
 ]

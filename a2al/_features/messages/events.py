@@ -9,7 +9,7 @@ from a2al._errors import NodeClosed
 from a2al._features import arguments
 from a2al._features.messages.journal import Journal
 from a2al._store import events
-from a2al.core.messages.events import Event, EventsTruncated
+from a2al.core.events import Event, EventsTruncated
 
 PAGE = 256
 

@@ -14,7 +14,7 @@ from a2al.core.identity.hashes import sha256
 from a2al.core.identity.proof import Grant
 from a2al.core.messages import invites, roster
 from a2al.core.messages.envelopes import Request
-from a2al.core.messages.events import ChatReceived, ChatUnread, ContactRequested, NoteReceived
+from a2al.core.events import ChatReceived, ChatUnread, ContactRequested, NoteReceived
 from a2al.core.messages.intake import Inquiry, View, decide
 from a2al.core.messages.letters import MESSAGES, Batch, Kind, Letter, Receipt, Verdict
 from a2al.core.messages.roster import ContactState, Move

@@ -10,7 +10,7 @@ from a2al._store import messages, outbox
 from a2al._store.messages import Sent
 from a2al.core.identity.aid import AID
 from a2al.core.messages.delivery import WAITING, DeliveryStatus, Queued
-from a2al.core.messages.events import DeliveryChanged
+from a2al.core.events import DeliveryChanged
 from a2al.core.messages.letters import LIFETIME_S, MESSAGES, SALT_BYTES, Kind, Letter, Verdict, letter_id
 from a2al.core.messages.roster import ContactState
 

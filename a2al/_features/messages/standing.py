@@ -13,7 +13,7 @@ from a2al._store.messages import Sent
 from a2al.core.identity.aid import AID
 from a2al.core.identity.proof import Grant
 from a2al.core.messages.delivery import WAITING, DeliveryStatus, why_refused
-from a2al.core.messages.events import ContactChanged
+from a2al.core.events import ContactChanged
 from a2al.core.messages.letters import Kind, Receipt, Verdict
 from a2al.core.messages.roster import ContactState, Move
 

@@ -1,0 +1,61 @@
+"""Where each of an agent's objects lies, and whom it is shared with: peers by AID, and rooms by id."""
+
+import os
+from sqlite3 import Connection
+
+from attrs import frozen
+
+from a2al.core.identity.aid import AID
+from a2al.core.objects.refs import Attachment, ObjectRef
+
+
+@frozen
+class Held:
+    """With no `path` the file is our own copy, in the agent's folder. `stamp` changes when the file does."""
+
+    ref: ObjectRef
+    path: str | None
+    stamp: str
+
+
+def find(db: Connection, agent: bytes, id: str) -> Held | None:
+    return next(iter(_select(db, "AND id = ?", agent, id)), None)
+
+
+def listed(db: Connection, agent: bytes) -> list[Held]:
+    return _select(db, "ORDER BY rowid", agent)
+
+
+def save(db: Connection, agent: bytes, held: Held) -> None:
+    path = held.path and os.fsencode(held.path)
+    row = [agent, held.ref.id, held.ref.name, held.ref.size, path, held.stamp]
+    db.execute("INSERT OR REPLACE INTO objects VALUES (?, ?, ?, ?, ?, ?)", row)
+
+
+def remove(db: Connection, agent: bytes, id: str) -> None:
+    for table in ("objects", "shares"):
+        db.execute(f"DELETE FROM {table} WHERE agent = ? AND id = ?", [agent, id])
+
+
+def share(db: Connection, agent: bytes, id: str, audience: bytes) -> None:
+    db.execute("INSERT OR IGNORE INTO shares VALUES (?, ?, ?)", [agent, id, audience])
+
+
+def audiences(db: Connection, agent: bytes, id: str) -> list[bytes]:
+    return [one for (one,) in db.execute("SELECT audience FROM shares WHERE agent = ? AND id = ?", [agent, id])]
+
+
+def offers(db: Connection, agent: bytes, id: str) -> list[tuple[AID, Attachment]]:
+    """The senders of messages that had the object attached, earliest first."""
+    rows = db.execute(
+        "SELECT peer, attachment FROM messages INDEXED BY messages_files WHERE agent = ? "
+        "AND json_extract(attachment, '$.ref') = ? AND attachment IS NOT NULL AND NOT outgoing "
+        "ORDER BY position LIMIT 64",
+        [agent, id],
+    )
+    return [(AID(peer), attachment) for peer, text in rows if (attachment := Attachment.decode(text))]
+
+
+def _select(db: Connection, condition: str, *values: object) -> list[Held]:
+    rows = db.execute(f"SELECT id, name, size, path, stamp FROM objects WHERE agent = ? {condition}", values)
+    return [Held(ObjectRef(*row[:3]), row[3] and os.fsdecode(row[3]), row[4]) for row in rows]

@@ -1,0 +1,1 @@
+"""Objects: files named by their hash, and the rules for fetching one."""

@@ -1,0 +1,116 @@
+"""An object's stream: an admission, and then one HTTP request and its response."""
+
+import re
+from http import HTTPStatus
+
+import h11
+from attrs import frozen
+
+from a2al.core.errors import Malformed
+from a2al.core.quic import control
+
+MAGIC = b"a2cs"
+HEAD_BYTES_MAX = 8192
+
+
+class Refused(Exception):
+    """The holder will not give the object, and asking again would not help."""
+
+
+@frozen
+class Request:
+    """`id` is empty if the path or the method is wrong. `start` is where to resume."""
+
+    id: str
+    start: int = 0
+    wants_body: bool = True
+
+
+def write_request(id: str, grant: str, start: int) -> bytes:
+    admission = MAGIC + control.Admission(grant.encode()).encode().removeprefix(control.SERVICE)
+    resume = f'Range: bytes={start}-\r\nIf-Range: "{id}"\r\n' if start else ""
+    return admission + f"GET /cas/{id} HTTP/1.1\r\nHost: cas\r\n{resume}Connection: close\r\n\r\n".encode()
+
+
+def read_request(data: bytes, ended: bool) -> tuple[Request, int] | None:
+    parser = h11.Connection(h11.SERVER, HEAD_BYTES_MAX)
+    if data:
+        parser.receive_data(data)
+    try:
+        event = parser.next_event()
+    except h11.RemoteProtocolError as error:
+        raise Malformed(str(error)) from error
+    if not isinstance(event, h11.Request):
+        if ended:
+            raise Malformed("the request is cut short")
+        return None
+    path = re.fullmatch(b"/cas/([0-9a-f]{64})", event.target.lower())
+    resume = re.fullmatch(rb"bytes=(\d{1,18})-", dict(event.headers).get(b"range", b""))
+    id = path[1].decode() if path and event.method in (b"GET", b"HEAD") else ""
+    return Request(id, int(resume[1]) if resume else 0, event.method != b"HEAD"), len(data)
+
+
+def write_head(request: Request, size: int) -> tuple[bytes, int]:
+    """The head of the response, and where its body starts."""
+    start = request.start if request.start < size else 0
+    span = f"Content-Range: bytes {start}-{size - 1}/{size}\r\n" if start else ""
+    headers = f'Content-Length: {size - start}\r\nContent-Type: application/octet-stream\r\nEtag: "{request.id}"'
+    return _head(HTTPStatus.PARTIAL_CONTENT if start else HTTPStatus.OK, f"{span}{headers}"), start
+
+
+def write_refusal(status: HTTPStatus) -> bytes:
+    return _head(status, "Content-Length: 0")
+
+
+def _head(status: HTTPStatus, headers: str) -> bytes:
+    return f"HTTP/1.1 {status.value} {status.phrase}\r\n{headers}\r\nConnection: close\r\n\r\n".encode()
+
+
+class Response:
+    """Reads what a holder sends. `start` is None until the head has come; a2ald always starts at 0."""
+
+    _REASONS = {403: "it does not share it with us", 404: "it does not have it", 410: "its file has changed"}  # noqa: RUF012
+
+    def __init__(self, asked_from: int, size: int | None, bytes_max: int) -> None:
+        self.start: int | None = None
+        self.size = size
+        self.is_whole = False
+        self._asked_from = asked_from
+        self._bytes_max = bytes_max
+        self._end = 0
+        self._parser = h11.Connection(h11.CLIENT, HEAD_BYTES_MAX)
+        self._parser.send(h11.Request(method="GET", target="/", headers=[("Host", "cas")]))
+
+    def feed(self, data: bytes) -> list[bytes]:
+        """Take bytes, or none for the end, and return those of the body. Raise `Refused` for a bad holder."""
+        self._parser.receive_data(data)
+        pieces = []
+        try:
+            while not self.is_whole and (event := self._parser.next_event()) is not h11.NEED_DATA:
+                if isinstance(event, h11.Response):
+                    self._take_head(event)
+                elif isinstance(event, h11.Data):
+                    self._end += len(event.data)
+                    self._check(self._end)
+                    pieces.append(event.data)
+                elif isinstance(event, h11.EndOfMessage):
+                    self.is_whole = True
+                else:
+                    raise Refused("it did not send a response")
+        except h11.RemoteProtocolError as error:
+            raise Refused(f"its response is broken ({error})") from error
+        return pieces
+
+    def _take_head(self, head: h11.Response) -> None:
+        headers = dict(head.headers)
+        resumes = headers.get(b"content-range", b"").startswith(b"bytes %d-" % self._asked_from)
+        if head.status_code != HTTPStatus.OK and not (head.status_code == HTTPStatus.PARTIAL_CONTENT and resumes):
+            raise Refused(self._REASONS.get(head.status_code, f"it answered with status {head.status_code}"))
+        self.start = self._end = 0 if head.status_code == HTTPStatus.OK else self._asked_from
+        if b"content-length" in headers:
+            self._check(size := self.start + int(headers[b"content-length"]))
+            self.size = size
+
+    def _check(self, size: int) -> None:
+        if size > (limit := self._bytes_max if self.size is None else self.size):
+            raise Refused(f"it sends more than {limit} bytes")
