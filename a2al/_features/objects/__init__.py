@@ -1,0 +1,1 @@
+"""Objects: the files that an agent holds, serving them, and fetching them."""

@@ -1,0 +1,104 @@
+"""The driver of one `Transfer`: asking sources in turn, and writing what they send."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import anyio
+
+from a2al._errors import ConnectionLost, ObjectUnavailable, PeerNotFound, PeerUnreachable
+from a2al._features.objects.disk import BLOCK_BYTES, Partial
+from a2al._features.resident import Resident
+from a2al._net.channel import Channel
+from a2al._net.exchange import TIMEOUT_S, on_new_stream, wait_for_answer
+from a2al._net.pool import Pool
+from a2al.core.errors import Malformed
+from a2al.core.objects import wire
+from a2al.core.objects.refs import ObjectRef
+from a2al.core.objects.transfer import Source, Transfer
+from a2al.core.quic import control
+
+HEAD_TIMEOUT_S = 120.0  # a holder may be busy, or may have to hash its file again
+SILENCE_MAX_S = 5.0
+
+
+class Fetch:
+    """`bytes_max` bounds an object whose size nobody has declared."""
+
+    def __init__(
+        self,
+        ref: ObjectRef,
+        file: Partial,
+        resident: Resident,
+        pool: Pool,
+        bytes_max: int,
+        progress: Callable[[int, int | None], object],
+    ) -> None:
+        self._ref = ref
+        self._file = file
+        self._resident = resident
+        self._pool = pool
+        self._bytes_max = bytes_max
+        self._progress = progress
+
+    async def run(self, sources: Sequence[Source]) -> Source:
+        """Fill the file with the right bytes, and return who gave the last of them."""
+        transfer = Transfer(sources)
+        while turn := transfer.next_turn():
+            await anyio.sleep(turn.pause_s)
+            self._resident.check_can_sign()
+            try:
+                with anyio.move_on_after(turn.answer_s) as hurry:
+                    use = partial(self._ask, transfer, turn.source, hurry)
+                    start = await on_new_stream(self._pool, self._resident.aid, turn.source.peer, use)
+            except (wire.Refused, Malformed) as error:
+                transfer.handle_refusal(turn.source, str(error))
+            except (PeerNotFound, PeerUnreachable, ConnectionLost, _Silent) as error:
+                reason = "it cannot be reached" if isinstance(error, PeerNotFound | PeerUnreachable) else "it was cut off"
+                transfer.handle_lost(turn.source, reason, anyio.current_time())
+            else:
+                if hurry.cancelled_caught:
+                    transfer.handle_slow(turn.source)
+                elif self._file.digest.id == self._ref.id:
+                    return turn.source
+                else:
+                    await self._file.discard()
+                    transfer.handle_wrong_hash(turn.source, resumed=start > 0)
+        reasons = "; ".join(f"{peer}: {reason}" for peer, reason in list(transfer.reasons.items())[:8])
+        raise ObjectUnavailable(
+            f"{self._ref.name!r} ({self._ref.id}) cannot be fetched. "
+            f"{reasons or 'No message or room of this agent says who has it'}. "
+            "Calling again goes on from where it stopped."
+        )
+
+    async def _ask(self, transfer: Transfer, source: Source, hurry: anyio.CancelScope, channel: Channel) -> int:
+        """Return where the source started from."""
+        file = self._file
+        response = wire.Response(file.digest.size, self._ref.size, self._bytes_max)
+        channel.write(wire.write_request(self._ref.id, source.grant, file.digest.size))
+        channel.finish()  # in the same frame, or a2ald never gives the stream's credit back
+        channel.push()
+        await wait_for_answer(self._pool, channel)
+        hurry.deadline = math.inf
+        with anyio.move_on_after(TIMEOUT_S):
+            if not await channel.parse(control.read_result, math.inf):
+                raise wire.Refused("it denies this agent")
+        while not response.is_whole:
+            had_head = response.start is not None
+            with anyio.move_on_after(SILENCE_MAX_S if had_head else HEAD_TIMEOUT_S):
+                await channel.wait_readable()
+            if not channel.stream.readable:
+                raise _Silent
+            pieces = response.feed(await channel.receive(4 * BLOCK_BYTES))
+            if not had_head and response.start == 0 and file.digest.size:
+                await file.discard()
+            if pieces:
+                await file.write(pieces)
+                transfer.handle_progress(file.digest.size, anyio.current_time())
+                self._progress(file.digest.size, response.size)
+        channel.close()
+        return response.start or 0
+
+
+class _Silent(Exception):
+    """The source has stopped sending."""

@@ -1,0 +1,39 @@
+"""Checking what a user wants to append, before anything is stored."""
+
+from collections.abc import Iterable
+
+from attrs import evolve
+
+from a2al._features import arguments
+from a2al._features.rooms.reading import entry_id
+from a2al.core.identity.aid import AID
+from a2al.core.objects.refs import JSON_BYTES_MAX, Attachment, ObjectRef
+from a2al.core.rooms import entries
+from a2al.core.rooms.entries import Content
+
+_RESERVED = (*entries.MEMBERSHIP, entries.GENESIS, entries.KEYS, entries.RETRACT)
+_BLANK = Attachment(ObjectRef("0" * 64), "")
+
+
+def entry(
+    body: str | bytes, kind: str, to: AID | str | Iterable[AID | str], reply_to: str | None, *, has_file: bool
+) -> Content:
+    data, kind = arguments.body(body, "An entry"), arguments.text(kind, "kind")
+    if kind in _RESERVED:
+        raise ValueError(f"The room writes entries of the kind {kind!r} itself. Use its method for that.")
+    arguments.check_size("kind", len(kind.encode()), entries.KIND_BYTES_MAX, "Shorten it.")
+    if has_file:
+        size = len(_BLANK.describe(data.decode())) - len(_BLANK.describe(""))
+        arguments.check_size("caption", size, entries.BODY_BYTES_MAX - JSON_BYTES_MAX, "Shorten it.")
+    arguments.check_size("entry", len(data), entries.BODY_BYTES_MAX, "Pass it as `file=`.")
+    mentions = tuple({bytes(AID(peer)): None for peer in ([to] if isinstance(to, AID | str) else to)})
+    if len(mentions) > entries.MENTIONS_MAX:
+        raise ValueError(f"An entry mentions up to {entries.MENTIONS_MAX} agents, not {len(mentions)}.")
+    parent = b"" if reply_to is None else entry_id(reply_to, "reply_to")
+    return Content(b"", None, 0, kind, parent if any(parent) else b"", mentions, data)
+
+
+def with_file(draft: Content, attachment: Attachment) -> Content:
+    kind = entries.FILE if draft.kind == entries.MESSAGE else draft.kind
+    body = attachment.describe(draft.body.decode())
+    return evolve(draft, kind=kind, body=body, ref=bytes.fromhex(attachment.ref.id))

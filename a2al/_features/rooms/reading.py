@@ -1,0 +1,134 @@
+"""A room's entries as users see them, and following a room."""
+
+import re
+from collections import deque
+from typing import Self, final
+
+import anyio.lowlevel
+from attrs import field, frozen
+
+from a2al._errors import NodeClosed, NotAMember
+from a2al._features import arguments
+from a2al._features.messages.journal import Change
+from a2al._features.rooms.replica import Replica
+from a2al._features.rooms.seats import Seats
+from a2al._store import entries
+from a2al._store.entries import Filter, Line
+from a2al.core.identity.aid import AID
+from a2al.core.objects.refs import Attachment, ObjectRef
+from a2al.core.rooms.membership import Role
+
+PAGE = 64
+
+
+@final
+@frozen
+class Entry:
+    """One entry of a room. `id` is the same at every member, and `seq` is this replica's own.
+
+    One that is `retracted` has no body or file. `target` is whom a membership entry is about. `sent_at` is
+    Unix time by the author's clock.
+    """
+
+    id: str
+    seq: int
+    author: AID
+    kind: str
+    body: bytes = field(repr=lambda body: f"{body[:60]!r}{'...' * (len(body) > 60)}")
+    to: tuple[AID, ...] = field(repr=False)
+    reply_to: str | None = field(repr=False)
+    file: ObjectRef | None = field(repr=False)
+    target: AID | None = field(repr=False)
+    sent_at: float = field(repr=False)
+    verified: bool = field(repr=False)
+    retracted: bool = field(repr=False)
+
+    @property
+    def text(self) -> str:
+        """The body as UTF-8, with U+FFFD for what is not."""
+        return self.body.decode(errors="replace")
+
+
+def present(line: Line) -> Entry:
+    one, file = line.entry.content, None
+    body = b"" if line.is_retracted or one.target else one.body
+    if one.ref and not line.is_retracted:
+        attachment, body = Attachment.described(one.ref, body)
+        file = attachment.ref
+    return Entry(
+        line.entry.id.hex(),
+        line.seq,
+        AID(one.author),
+        one.kind,
+        body,
+        tuple(AID(aid) for aid in one.to if aid[0] >> 4 == 0xA),
+        one.reply_to.hex() or None,
+        file,
+        AID(one.target) if one.target else None,
+        one.ts / 1000,
+        line.is_shown,
+        line.is_retracted,
+    )
+
+
+def entry_id(value: str, name: str) -> bytes:
+    if not isinstance(value, str):
+        raise TypeError(f"`{name}` is the `id` of an entry, not {type(value).__name__}.")
+    if not re.fullmatch("[0-9a-f]{64}", id := value.strip().lower()):
+        raise ValueError(f"`{name}` is an entry's id, which is 64 hex digits, not {value!r:.80}.")
+    return bytes.fromhex(id)
+
+
+def make_filter(
+    kind: str | None, author: AID | str | None, to: AID | str | None, reply_to: str | None, *, unverified: bool
+) -> Filter:
+    return Filter(
+        None if kind is None else arguments.text(kind, "kind"),
+        None if author is None else bytes(AID(author)),
+        None if to is None else bytes(AID(to)),
+        None if reply_to is None else entry_id(reply_to, "reply_to"),
+        unverified,
+    )
+
+
+class Follower:
+    """It ends when the node closes or the agent leaves, and raises `NotAMember` once it is removed."""
+
+    def __init__(self, seats: Seats, room: bytes, after: int | None, wanted: Filter) -> None:
+        self._seats = seats
+        self._room = room
+        self._after = after
+        self._wanted = wanted
+        self._ready: deque[Entry] = deque()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Entry:
+        await anyio.lowlevel.checkpoint()
+        try:
+            while not self._ready:
+                if (seat := await self._seats.find(self._room)) is None or seat.left_at is not None:
+                    raise StopAsyncIteration
+                replica = seat.replica
+                if self._after is None or self._after < replica.last_seq:
+                    await self._read(replica)
+                elif replica.role is Role.REVOKED and replica.is_settled and not seat.replicator.machine.is_leaving:
+                    raise NotAMember(f"{AID(replica.me)} has been removed from {replica.link}.")
+                else:
+                    await replica.committed.wait()
+        except NodeClosed:
+            raise StopAsyncIteration from None
+        return self._ready.popleft()
+
+    async def _read(self, replica: Replica) -> None:
+        def read(change: Change) -> tuple[list[Line], int]:
+            start = entries.counts(change.db, replica.number).cursor if after is None else after
+            until = max(start, min(start + PAGE, last_seq))
+            return entries.page(change.db, replica.number, start, until, None, self._wanted), until
+
+        after, last_seq = self._after, replica.last_seq
+        lines, until = await replica.journal.run(read, brief=True)
+        if after == self._after:  # or another task that shares the follower has read them
+            self._ready += map(present, lines)
+            self._after = until

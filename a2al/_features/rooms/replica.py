@@ -1,0 +1,234 @@
+"""One agent's replica of one room: verifying what enters it, and keeping memory and disk in step.
+
+Memory changes first, and the job that commits the change is submitted in the same turn. Whatever is sent or
+read comes from a later job, so it is on disk. If a commit fails, the replica is closed and loaded afresh.
+"""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from sqlite3 import Connection
+from typing import Any, Self
+
+import anyio.lowlevel
+from attrs import frozen
+
+from a2al._errors import NodeClosed, StorageFailed
+from a2al._features.messages.journal import Change, Journal
+from a2al._store import entries, rooms
+from a2al._store.database import Job
+from a2al._tasks import Signal
+from a2al.core.errors import Malformed, TooLarge
+from a2al.core.events import MemberChanged, RoomAppended, RoomMentioned, RoomUnread
+from a2al.core.identity.aid import AID
+from a2al.core.rooms import history as limits
+from a2al.core.rooms.authors import AuthorKey, Authors, Pair, read_pairs
+from a2al.core.rooms.entries import KEYS, Outline, SignedEntry
+from a2al.core.rooms.history import History, Moves, State
+from a2al.core.rooms.membership import Role
+
+SLICE = 32  # entries verified in one turn of the loop
+BRIEF_MAX = 64  # entries in a job that runs on the loop
+
+logger = logging.getLogger("a2al.rooms")
+
+
+@frozen
+class Loaded:
+    row: rooms.Row
+    history: History
+    authors: Authors
+    size_bytes: int
+    positions: dict[bytes, int]
+
+    @classmethod
+    def read(cls, db: Connection, row: rooms.Row) -> Self:
+        history = History(row.link.room, bytes(row.link.creator), row.genesis)
+        stored, keys = list(entries.outlines(db, row.number)), rooms.keys(db, row.number)
+        history.add([one[0] for one in stored], {one[0].id for one in stored if not one[2]})
+        if any(state is not State.WAITING and one.id in history.graph.waiting for one, state, *_ in stored):
+            history.forsake()
+        history.states = {one.id: state for one, state, *_ in stored if state is not State.WAITING}
+        authors = Authors(keys, [key for key in keys if keys[key]])
+        return cls(row, history, authors, sum(one[3] for one in stored), rooms.positions(db, row.number))
+
+
+class Replica:
+    """`on_growth` is called as memory changes, and `committed` is notified once the disk has."""
+
+    def __init__(self, loaded: Loaded, journal: Journal, on_failure: Callable[[], None]) -> None:
+        self.link, self.number = loaded.row.link, loaded.row.number
+        self.history, self.authors = loaded.history, loaded.authors
+        self.journal = journal
+        self.me = bytes(journal.resident.aid)
+        self.on_growth: list[Callable[[], None]] = []
+        self.committed = Signal()
+        self.is_closed = False
+        self._version, self._size_bytes = loaded.row.version, loaded.size_bytes
+        self._standing = self.history.standing
+        self._latest: Job[Any] | None = None
+        self._on_failure = on_failure
+        if moves := self.history.review():
+            self._commit(moves)
+
+    @property
+    def role(self) -> Role:
+        return self.history.standing.role(self.me)
+
+    def close(self) -> None:
+        self.is_closed = True
+        self.committed.notify()
+        for listener in list(self.on_growth):
+            listener()
+
+    def add_own(self, entry: SignedEntry, key: AuthorKey, also: Callable[[Change], object]) -> Job[int]:
+        """The job gives the last `seq`. `also` joins its transaction."""
+        self.authors.add(key)
+        carried = [self.authors.prove(pair) for pair in _carried(entry)]
+        self.authors.logged.update(carried)
+        return self._add([(entry, True)], keys=[key, *carried] if carried or entry.id == self.link.room else [], also=also)
+
+    async def take(self, wires: Sequence[bytes]) -> list[bytes]:
+        """Verify and commit what a peer has sent, and return the ids. One that is malformed is dropped."""
+        checked: list[tuple[SignedEntry, bool]] = []
+        ids, history = [], self.history
+        for index, wire in enumerate(wires):
+            if index % SLICE == SLICE - 1:
+                await anyio.lowlevel.checkpoint()
+            try:
+                entry = SignedEntry.decode(wire)
+            except Malformed as error:
+                logger.debug("An entry of %s is dropped: %s", self.link, error)
+                continue
+            ids.append(entry.id)
+            if entry.id not in history.graph:
+                await self.learn_pairs(_carried(entry), logged=True)
+            elif history.is_verified(history.graph[entry.id]):
+                continue
+            checked.append((entry, self.authors.verifies(entry)))
+        # A key may have come since an entry was checked, and would not be tried on it later.
+        checked = [(entry, good or self.authors.verifies_lately(entry)) for entry, good in checked]
+        await (self._add(checked).wait() if checked else self.settled())
+        return ids
+
+    async def learn_pairs(self, pairs: Iterable[Pair], *, logged: bool = False) -> None:
+        keys = []
+        for pair in pairs:
+            with suppress(Malformed):
+                keys.append(self.authors.prove(pair))
+            await anyio.lowlevel.checkpoint()  # a wallet's proof takes milliseconds
+        await self.learn(keys, logged=logged)
+
+    async def learn(self, keys: Sequence[AuthorKey], *, logged: bool = False) -> None:
+        """Keep keys, and try them on the entries that are unverified."""
+        new = [key for key in keys if self.authors.add(key)]
+        now_logged = [key for key in keys if logged and key not in self.authors.logged and self.authors.has(key)]
+        self.authors.logged.update(now_logged)
+        if new or now_logged:
+            self._commit([], keys=[*new, *now_logged])
+        await self.verify_again({key.author for key in new})
+
+    async def verify_again(self, authors: Iterable[bytes]) -> None:
+        ids = [id for author in authors for id in self.history.unverified.get(author, ())]
+        while ids:
+            wires = await self.wires(ids[:4096], 2**20)
+            await self.take(wires)
+            del ids[: len(wires)]
+
+    def forsake(self) -> None:
+        self._commit(self.history.forsake())
+
+    async def wires(self, ids: Sequence[bytes], bytes_max: int) -> list[bytes]:
+        numbers = [self.history.graph[id].number for id in ids]
+        found = await self.journal.run(
+            lambda change: entries.wires(change.db, self.number, numbers, bytes_max), brief=len(ids) <= BRIEF_MAX
+        )
+        self.check_open()
+        return found
+
+    async def settled(self) -> None:
+        """Wait until all that is in memory is on disk."""
+        if self._latest:
+            await self._latest.wait()
+
+    def check_open(self) -> None:
+        self.journal.check_open()
+        if self.is_closed:
+            raise NodeClosed(f"This replica of {self.link} has closed.")
+
+    def _add(
+        self,
+        checked: Sequence[tuple[SignedEntry, bool]],
+        keys: Sequence[AuthorKey] = (),
+        also: Callable[[Change], object] | None = None,
+    ) -> Job[int]:
+        history, graph = self.history, self.history.graph
+        added: dict[bytes, tuple[Outline, SignedEntry, bytes, bool]] = {}
+        verified: dict[bytes, tuple[Outline, bytes]] = {}
+        for entry, is_good in sorted(checked, key=lambda one: not one[1]):
+            if entry.id not in graph and entry.id not in added:
+                outline = Outline.of(entry, len(graph) + len(added), self.link.room)
+                added[entry.id] = outline, entry, entry.encode(), is_good
+            elif is_good and entry.id in graph and not history.is_verified(graph[entry.id]):
+                verified[entry.id] = graph[entry.id], entry.encode()
+        outlines, size_bytes = [one[0] for one in added.values()], sum(len(one[2]) for one in added.values())
+        self.check_open()
+        if self._size_bytes + size_bytes > limits.BYTES_MAX or len(graph) + len(added) > limits.ENTRIES_MAX:
+            fact = f"{self.link} is full: a room holds {limits.ENTRIES_MAX:,} entries or 1 GiB. Make another."
+            raise TooLarge(fact, self._size_bytes + size_bytes, limits.BYTES_MAX)
+        history.check_patience(outlines)
+        self._size_bytes += size_bytes
+        moves = history.verify(verified) + history.add(outlines, {id for id in added if not added[id][3]})
+        return self._commit(moves, added, list(verified.values()), keys, also)
+
+    def _commit(
+        self,
+        moves: Moves,
+        added: dict[bytes, tuple[Outline, SignedEntry, bytes, bool]] | None = None,
+        verified: Sequence[tuple[Outline, bytes]] = (),
+        keys: Sequence[AuthorKey] = (),
+        also: Callable[[Change], object] | None = None,
+    ) -> Job[int]:
+        def work(change: Change) -> int:
+            if not rooms.advance(change.db, self.number, version, genesis):
+                raise StorageFailed(f"An earlier change to {self.link} was not saved, so neither is this one.")
+            rooms.add_keys(change.db, self.number, key_rows)
+            entries.set_verified(change.db, self.number, verified)
+            news, before, after = entries.apply(change.db, self.number, self.me, added or {}, moves)
+            change.events += [MemberChanged(0, AID(aid), room, role) for aid, role in roles]
+            for outline, mentions_me in news:
+                if outline.author == self.me:
+                    change.events.append(RoomAppended(0, change.aid, room, outline.id.hex()))
+                elif mentions_me:
+                    change.events.append(RoomMentioned(0, AID(outline.author), room, outline.id.hex()))
+            if after.unread and not before.unread:
+                author = next((one.author for one, _ in news if one.author != self.me), self.history.creator)
+                change.events.append(RoomUnread(0, AID(author), room, after.unread))
+            if also:
+                also(change)
+            return after.last_seq
+
+        def announce(job: Job[int]) -> None:
+            if job.error and not self.is_closed:
+                logger.error("A change to %s was not saved. %s", self.link, job.error)
+                self._on_failure()
+            self.committed.notify()
+
+        self.check_open()
+        self._version = version = self._version + 1
+        room, genesis = self.link.room.hex(), self.history.genesis
+        moves = list({outline.id: (outline, state) for outline, state in moves}.values())
+        key_rows = [(key, key in self.authors.logged) for key in keys]
+        before, self._standing = self._standing, self.history.standing
+        roles = self._standing.differences(before)
+        self._latest = job = self.journal.submit(work, announce, brief=len(moves) + len(added or ()) <= BRIEF_MAX)
+        for listener in list(self.on_growth):
+            listener()
+        return job
+
+
+def _carried(entry: SignedEntry) -> list[Pair]:
+    """A pair proves itself, so it counts whoever wrote the entry."""
+    with suppress(Malformed):
+        return read_pairs(entry.content.body) if entry.content.kind == KEYS else []
+    return []

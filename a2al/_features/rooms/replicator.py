@@ -1,0 +1,134 @@
+"""The driver of one replica's `Replication`: the streams that it dials, and those that peers do."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import anyio
+
+from a2al._features.rooms.replica import Replica
+from a2al._features.rooms.stream import Refused, SyncStream
+from a2al._net.channel import Channel
+from a2al._net.exchange import FAILURES, on_new_stream, wait_for_answer
+from a2al._net.pool import Pool
+from a2al._store import rooms
+from a2al._tasks import Alarm, Errands, Signal
+from a2al.core.identity.aid import AID
+from a2al.core.rooms import frames, sessions
+from a2al.core.rooms.replication import Replication
+from a2al.core.rooms.sessions import Session
+
+logger = logging.getLogger("a2al.rooms")
+
+
+class Replicator:
+    """It dials nobody until `keep_time` runs. `progressed` is notified as peers confirm entries."""
+
+    def __init__(
+        self, replica: Replica, hints: Sequence[bytes], positions: dict[bytes, int], pool: Pool, errands: Errands
+    ) -> None:
+        self.machine = Replication(replica.link.room, replica.me, hints, replica.journal.system.random)
+        self.progressed = Signal()
+        self.levelled_at = -math.inf  # when a stream last ended with the peer having no more to give
+        self._replica = replica
+        self._saved = positions
+        self._pool = pool
+        self._errands = errands
+        self._streams: set[SyncStream] = set()
+        self._alarm = Alarm()
+        self._is_running = False
+        replica.on_growth.append(self.step)
+
+    def position(self, peer: bytes) -> int | None:
+        """How many entries the peer's replica had when it last said."""
+        return self._saved.get(peer) if (count := self.machine.known(peer).count) is None else count
+
+    async def keep_time(self, delay_s: float = 0.0) -> None:
+        await anyio.sleep(delay_s)
+        if not self._is_running:
+            self._is_running = True
+            while True:
+                self.step()
+                await self._alarm.wait()
+
+    def step(self) -> None:
+        if self._is_running:
+            history = self._replica.history
+            for peer in self.machine.drain(history.standing, len(history.graph.placed), anyio.current_time()):
+                self._errands.start(partial(self._dial_unasked, peer))
+            self._alarm.ring_by(self.machine.deadline)
+
+    async def accept(self, channel: Channel) -> None:
+        """A peer with no right to the room gets no bytes, as if there were no such room."""
+        history, peer = self._replica.history, bytes(channel.peer)
+        if history.tips_for(peer) or peer == history.creator:
+            stream = self._begin(channel, b"")
+            try:
+                await self._run(stream, await stream.greet())
+            except Refused:
+                return
+
+    async def dial(self, peer: bytes, *, brief: bool, on_answer: Callable[[], None] = lambda: None) -> Session:
+        """Run one stream. Raise `Refused`, or one of `FAILURES`."""
+
+        async def use(channel: Channel) -> Session:
+            stream = self._begin(channel, frames.MAGIC + self._replica.link.room)
+            stream.is_brief = brief
+            await wait_for_answer(self._pool, channel)
+            session = await stream.greet()
+            on_answer()
+            await self._run(stream, session)
+            return session
+
+        resident = self._replica.journal.resident
+        resident.check_can_sign()
+        return await on_new_stream(self._pool, resident.aid, AID(peer), use)
+
+    async def _dial_unasked(self, peer: bytes) -> None:
+        try:
+            session = await self.dial(peer, brief=False)
+            failed = not (session.is_level or session.wants_more)
+        except (Refused, *FAILURES) as error:
+            logger.debug("%s is not synced with %s: %r", self._replica.link, AID(peer), error)
+            failed = True
+        self.machine.handle_dial_ended(peer, anyio.current_time(), failed=failed)
+        self.step()
+
+    def _begin(self, channel: Channel, prefix: bytes) -> SyncStream:
+        known = self.machine.known(peer := bytes(channel.peer))
+        ours = sessions.opening(self._replica.history, peer, known, dialled=bool(prefix))
+        channel.write(prefix + ours.encode())
+        channel.push()
+        return SyncStream(self._replica, channel, known, ours)
+
+    async def _run(self, stream: SyncStream, session: Session) -> None:
+        def report() -> None:
+            if self.machine.handle_confirmed(peer, session.confirmed):
+                self.progressed.notify()
+
+        peer = stream.peer
+        self.machine.handle_answer(peer, anyio.current_time(), dialled=stream.dialled)
+        self._streams.add(stream)
+        both = [other for other in self._streams if other.peer == peer]
+        if peer < self._replica.me and not all(other.dialled for other in both):
+            for ours in filter(lambda other: other.dialled, both):
+                ours.end_soon()  # of two streams, the smaller AID's stays
+        try:
+            await stream.run(session, report)
+        finally:
+            report()
+            self._streams.remove(stream)
+            now = anyio.current_time()
+            self.machine.handle_closed(peer, now, is_level=session.is_level, wants_more=session.wants_more)
+            if session.is_level:
+                self.levelled_at = now
+            self._save_position(peer)
+            self.progressed.notify()
+            self.step()
+
+    def _save_position(self, peer: bytes) -> None:
+        replica, count = self._replica, self.machine.known(peer).count
+        if count is not None and count != self._saved.get(peer) and replica.journal.is_open:
+            self._saved[peer] = count
+            replica.journal.submit(lambda change: rooms.set_position(change.db, replica.number, peer, count))

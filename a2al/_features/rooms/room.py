@@ -1,0 +1,284 @@
+"""One room, as its members use it."""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import final
+
+import anyio
+from attrs import frozen
+
+from a2al._errors import AccessDenied, NotAMember, PeerUnreachable
+from a2al._features import arguments
+from a2al._features.messages.journal import Change
+from a2al._features.messages.queueing import Draft, queue
+from a2al._features.objects.shelf import File, Shelf
+from a2al._features.rooms import drafts, writing
+from a2al._features.rooms.rally import rally
+from a2al._features.rooms.reading import Entry, Follower, entry_id, make_filter, present
+from a2al._features.rooms.replica import BRIEF_MAX, Replica
+from a2al._features.rooms.seats import Seats
+from a2al._features.rooms.stream import Refused
+from a2al._store import entries, objects
+from a2al._store.entries import Line
+from a2al.core.identity.aid import AID
+from a2al.core.messages.letters import Kind
+from a2al.core.rooms import entries as kinds
+from a2al.core.rooms.entries import Content, target_body
+from a2al.core.rooms.graph import canonical_order
+from a2al.core.rooms.history import State
+from a2al.core.rooms.links import INVITATION_NOTE, Link, write_invitation
+from a2al.core.rooms.membership import READERS, RULES, WRITERS, Role
+from a2al.core.rooms.replication import CENTRES, SMALL_ROOM
+
+LEAVE_PATIENCE_S = 2.0
+
+
+@final
+@frozen
+class RoomStatus:
+    """A replica at one moment. `entries` counts all that it holds, and `positions` what each member last had.
+
+    `hidden` counts entries by why they are not shown, and `keys_wanted` are the authors of unverified ones.
+    """
+
+    role: Role
+    entries: int
+    last_seq: int
+    cursor: int
+    unread: int
+    hidden: dict[str, int]
+    keys_wanted: list[AID]
+    positions: dict[AID, int]
+
+
+@final
+class Room:
+    """A replicated log that its members append to, from `agent.rooms`. `link` names it and grants nothing."""
+
+    def __init__(self, replica: Replica, seats: Seats, shelf: Shelf) -> None:
+        self._link: Link = replica.link
+        self._history = replica.history
+        self._seats = seats
+        self._shelf = shelf
+
+    def __repr__(self) -> str:
+        return f"<Room {self.title!r} {self.id}>"
+
+    @property
+    def id(self) -> str:
+        return self._link.room.hex()
+
+    @property
+    def link(self) -> str:
+        return str(self._link)
+
+    @property
+    def title(self) -> str:
+        return self._history.title
+
+    async def append(
+        self,
+        body: str | bytes = "",
+        *,
+        kind: str = "msg",
+        to: AID | str | Iterable[AID | str] = (),
+        reply_to: str | None = None,
+        file: File | None = None,
+    ) -> Entry:
+        """Return once the entry is on our disk. `to` mentions members, and hides it from nobody."""
+
+        def share(change: Change) -> None:
+            if attachment:
+                objects.share(change.db, change.agent, attachment.ref.id, self._link.room)
+
+        draft = drafts.entry(body, kind, to, reply_to, has_file=file is not None)
+        writing.check_member(await self._replica())
+        attachment = await self._shelf.attach(file)
+        return await self._write(drafts.with_file(draft, attachment) if attachment else draft, share)
+
+    async def read(
+        self,
+        *,
+        after: int = 0,
+        limit: int | None = None,
+        kind: str | None = None,
+        author: AID | str | None = None,
+        to: AID | str | None = None,
+        reply_to: str | None = None,
+        unverified: bool = False,
+        canonical: bool = False,
+    ) -> list[Entry]:
+        """The entries whose `seq` is above `after`, in causal order. It does not move the read cursor.
+
+        `canonical` sorts what is found into the one order that all members agree on.
+        """
+        wanted, replica = make_filter(kind, author, to, reply_to, unverified=unverified), await self._replica()
+        span = arguments.whole(after, "after"), arguments.WHOLE_MAX, arguments.limit(limit)
+
+        def work(change: Change) -> list[Entry]:
+            found = [present(line) for line in entries.page(change.db, replica.number, *span, wanted)]
+            if canonical:
+                ranks = {id.hex(): rank for rank, id in enumerate(canonical_order(placed))}
+                found.sort(key=lambda entry: ranks[entry.id])
+            return found
+
+        placed = list(replica.history.graph.placed) if canonical else []
+        return await replica.journal.run(work, brief=replica.last_seq - after <= BRIEF_MAX and not canonical)
+
+    def follow(
+        self,
+        *,
+        after: int | None = None,
+        kind: str | None = None,
+        author: AID | str | None = None,
+        to: AID | str | None = None,
+        reply_to: str | None = None,
+        unverified: bool = False,
+    ) -> AsyncIterator[Entry]:
+        """As `read`, by default from the read cursor, and then each entry as it comes."""
+        start = None if after is None else arguments.whole(after, "after")
+        wanted = make_filter(kind, author, to, reply_to, unverified=unverified)
+        return Follower(self._seats, self._link.room, start, wanted)
+
+    async def mark_read(self, seq: int | None = None) -> None:
+        """Move the read cursor forward to a `seq`, or to the end."""
+        wanted, replica = arguments.WHOLE_MAX if seq is None else arguments.whole(seq, "seq"), await self._replica()
+        await replica.journal.run(lambda change: entries.mark_read(change.db, replica.number, replica.me, wanted))
+
+    async def cursor(self) -> int:
+        """The `seq` up to which the room is marked read."""
+        return (await self._counts()).cursor
+
+    async def unread(self) -> int:
+        """How many of others' entries are beyond the cursor."""
+        return (await self._counts()).unread
+
+    async def retract(self, id: str) -> None:
+        """Withdraw an entry of ours. Members still have its bytes, and may have read them."""
+        wanted, replica = entry_id(id, "id"), await self._replica()
+        if wanted not in replica.history.graph:
+            raise LookupError(f"{self.link} has no entry {id}.")
+        if (outline := replica.history.graph[wanted]).author != replica.me:
+            raise AccessDenied(f"Only its author, {AID(outline.author)}, may retract {id}.", AID(outline.author))
+        if outline.kind:
+            raise ValueError(f"An entry of the kind {outline.kind!r} cannot be retracted.")
+        await self._write(Content(b"", None, 0, kinds.RETRACT, wanted))
+
+    async def members(self) -> dict[AID, Role]:
+        """Those who may read the room. An invitee is among them from its invitation."""
+        roles = (await self._replica()).history.standing.roles
+        return {AID(aid): role for aid, role in roles.items() if role in READERS}
+
+    async def invite(self, peer: AID | str) -> None:
+        """Make the peer a member, and send it a note with the link. For a member, only the note is sent."""
+
+        def send(change: Change) -> None:
+            queue(change, aid, Draft(Kind.NOTE, body, INVITATION_NOTE))
+
+        aid, replica = AID(peer), await self._replica()
+        writing.check_member(replica)
+        standing = replica.history.standing
+        hints = [one for one, role in standing.roles.items() if role in WRITERS and one != bytes(aid)]
+        body = write_invitation(self._link, self.title, map(AID, hints))
+        if standing.role(bytes(aid)) in WRITERS:
+            await replica.journal.run(send)
+        else:
+            await self._change(kinds.INVITE, aid, send)
+
+    async def remove(self, peer: AID | str) -> None:
+        """Shut a member out. It keeps what it has, and gets nothing written after this."""
+        await self._change(kinds.REVOKE, AID(peer))
+
+    async def grant_admin(self, peer: AID | str) -> None:
+        """Let a member invite and remove others. Only the creator may."""
+        await self._change(kinds.GRANT_ADMIN, AID(peer))
+
+    async def revoke_admin(self, peer: AID | str) -> None:
+        """Make an admin an ordinary member. Only the creator may."""
+        await self._change(kinds.REVOKE_ADMIN, AID(peer))
+
+    async def sync(self) -> None:
+        """Exchange entries now, and return once a member has all of ours and we have all of its.
+
+        It is never needed for entries to travel. Raise `PeerUnreachable` if no other member answers.
+        """
+        seat = await self._seats.get(self._link.room)
+        peers = seat.replicator.machine.candidates(seat.replica.history.standing)
+        outcomes = await rally(seat.replicator, peers, len(peers) if len(peers) < SMALL_ROOM else CENTRES)
+        if outcomes and None not in outcomes.values():
+            raise no_answer(self._link, outcomes)
+        await seat.upkeep.hunt_keys()
+
+    async def status(self) -> RoomStatus:
+        counts, seat = await self._counts(), await self._seats.get(self._link.room)
+        history, authors = seat.replica.history, seat.replica.authors
+        states, hidden = Counter(history.states.values()), Counter[str]()
+        for author, ids in history.unverified.items():
+            count = sum(history.states.get(id) is State.UNVERIFIED for id in ids)
+            hidden["bad_signature" if authors.of(author) else "no_key"] += count
+        hidden["not_allowed"], hidden["gap"] = states[State.UNENTITLED], states[State.ADRIFT]
+        hidden["waiting"] = len(history.graph.waiting)
+        seen = {AID(aid): seat.replicator.position(aid) for aid in history.standing.roles}
+        seen[AID(seat.replica.me)] = len(history.graph)
+        return RoomStatus(
+            seat.replica.role,
+            len(history.graph),
+            counts.last_seq,
+            counts.cursor,
+            counts.unread,
+            dict(+hidden),
+            [AID(author) for author in history.unverified],
+            {aid: count for aid, count in seen.items() if count is not None and aid in await self.members()},
+        )
+
+    async def leave(self) -> None:
+        """Tell the others, and delete our replica once one of them has heard. The creator stays listed."""
+        seat = await self._seats.get(self._link.room)
+        if seat.replica.role in WRITERS - {Role.CREATOR}:
+            seat.replicator.machine.is_leaving = True
+            writing.write(seat.replica, Content(b"", None, 0, kinds.REVOKE, body=target_body(AID(seat.replica.me))))
+        elif seat.replica.role is not Role.CREATOR:
+            return await self._seats.drop(seat).wait()
+        await self._seats.leave(seat)
+        with anyio.move_on_after(LEAVE_PATIENCE_S):
+            while not seat.replica.is_closed:
+                await seat.replica.committed.wait()
+
+    async def _replica(self) -> Replica:
+        replica = (await self._seats.get(self._link.room)).replica
+        self._history = replica.history
+        return replica
+
+    async def _counts(self) -> entries.Counts:
+        replica = await self._replica()
+        return await replica.journal.run(lambda change: entries.counts(change.db, replica.number), brief=True)
+
+    async def _write(self, draft: Content, also: Callable[[Change], object] = lambda change: None) -> Entry:
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        entry, job = writing.write(await self._replica(), draft, also)
+        return present(Line(entry, await job.wait(), is_shown=True, is_retracted=False))
+
+    async def _change(self, kind: str, peer: AID, also: Callable[[Change], object] = lambda change: None) -> None:
+        replica = await self._replica()
+        writing.check_member(replica)
+        role, rule = replica.history.standing.role(bytes(peer)), RULES[kind]
+        if replica.role not in rule.authors:
+            who = "an admin or the creator" if Role.ADMIN in rule.authors else "the creator"
+            raise AccessDenied(f"Only {who} of {self.link} may do that.", self._link.creator)
+        if role is Role.CREATOR or bytes(peer) == replica.me:
+            raise ValueError(f"{peer} is the room's creator or this agent itself. See `leave`.")
+        if role not in (READERS if kind == kinds.REVOKE else WRITERS) and kind != kinds.INVITE:
+            raise NotAMember(f"{peer} is not a member of {self.link}.")
+        if role is not rule.outcome:
+            replica.history.check_can_change()
+            await self._write(Content(b"", None, 0, kind, body=target_body(peer)), also)
+
+
+def no_answer(link: Link, outcomes: dict[AID, Exception | None]) -> NotAMember | PeerUnreachable:
+    if refusers := [peer for peer, error in outcomes.items() if isinstance(error, Refused)]:
+        return NotAMember(
+            f"{refusers[0]} refused to share {link}: this agent is not invited or has been removed, or that "
+            "member does not have the room. A link grants nothing; an admin must call `invite`."
+        )
+    peer, error = next(iter(outcomes.items()))
+    return PeerUnreachable(f"No member of {link} could be reached, of {len(outcomes)} tried. {error}", peer)

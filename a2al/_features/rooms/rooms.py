@@ -1,0 +1,93 @@
+"""Making, joining and listing an agent's rooms."""
+
+import logging
+import re
+from typing import final
+
+from a2al._errors import NotAMember
+from a2al._features import arguments
+from a2al._features.objects.shelf import Shelf
+from a2al._features.rooms import writing
+from a2al._features.rooms.rally import rally
+from a2al._features.rooms.room import Room, no_answer
+from a2al._features.rooms.seats import Seat, Seats
+from a2al.core.rooms.entries import GENESIS, ID_BYTES, TITLE_BYTES_MAX, Content
+from a2al.core.rooms.links import Link
+from a2al.core.rooms.membership import READERS, Role
+
+logger = logging.getLogger("a2al.rooms")
+
+
+@final
+class Rooms:
+    """`agent.rooms`. Each room that the agent is in is kept in step from the moment its node opens."""
+
+    def __init__(self, seats: Seats, shelf: Shelf) -> None:
+        self._seats = seats
+        self._shelf = shelf
+
+    async def create(self, title: str = "") -> Room:
+        """A new room, with this agent as its creator and only member."""
+        journal, body = self._seats.journal, arguments.text(title, "title").encode()
+        arguments.check_size("title", len(body), TITLE_BYTES_MAX, "Shorten it.")
+        journal.resident.check_can_sign()
+        signer, nonce = journal.resident.signer, journal.system.random.randbytes(ID_BYTES)
+        content = Content(bytes(signer.aid), None, int(journal.system.wall() * 1000), GENESIS, nonce, (), body)
+        genesis, key = content.sign(signer.key), writing.own_key(signer)
+        seat = await self._seats.open(Link(signer.aid, genesis.id))
+        seat.replica.add_own(genesis, key, lambda change: None)
+        writing.log_keys(seat.replica, [key])
+        seat.errands.start(seat.replicator.keep_time)
+        await seat.replica.settled()
+        return self._room(seat)
+
+    async def join(self, link: str) -> Room:
+        """Fetch a room that this agent is invited to, from its creator or a member named in the invitation.
+
+        It returns once caught up. For a room that is joined already, it returns at once.
+        """
+        seat = await self._seats.open(parsed := Link.parse(arguments.text(link, "link")))
+        replica, was_known = seat.replica, bool(seat.replica.history.graph)
+        if replica.role in READERS and replica.history.genesis:
+            return self._room(seat)
+        seat.joiners += 1
+        try:
+            outcomes = await rally(seat.replicator, seat.replicator.machine.candidates(replica.history.standing), 1)
+            if not outcomes:
+                raise NotAMember(f"This agent made {parsed} and no longer has it. A member must invite it.")
+            if None not in outcomes.values():
+                raise no_answer(parsed, outcomes)
+            await seat.upkeep.hunt_keys()
+            if not _may_belong(seat):
+                was = "has been removed from" if replica.role is Role.REVOKED else "is not invited to"
+                raise NotAMember(f"This agent {was} {parsed}. An admin must call `invite`.")
+        finally:
+            seat.joiners -= 1
+            if was_known or _may_belong(seat):
+                seat.errands.start(seat.replicator.keep_time)
+            elif not seat.joiners and not replica.is_closed:
+                self._seats.drop(seat)
+        room = self._room(seat)
+        if replica.history.unverified and (hidden := (await room.status()).hidden):
+            logger.warning("Some entries of %s are hidden: %s. See `Room.status`.", parsed, hidden)
+        return room
+
+    async def get(self, id_or_link: str) -> Room:
+        """A room that this agent has made or joined, or `NotAMember`."""
+        text = arguments.text(id_or_link, "id_or_link").strip()
+        id = bytes.fromhex(text) if re.fullmatch("[0-9a-fA-F]{64}", text) else Link.parse(text).room
+        return self._room(await self._seats.get(id))
+
+    async def list(self) -> list[Room]:
+        """Oldest first. A room that the agent was removed from stays, to be read, until it leaves."""
+        return [self._room(seat) for seat in await self._seats.listed() if seat.replica.history.graph]
+
+    def _room(self, seat: Seat) -> Room:
+        return Room(seat.replica, self._seats, self._shelf)
+
+
+def _may_belong(seat: Seat) -> bool:
+    """Whether the agent is in the room, or entries that are still hidden might show that it is."""
+    history, role = seat.replica.history, seat.replica.role
+    in_doubt = role is Role.NONE and bool(history.unverified or history.graph.waiting)
+    return bool(history.graph) and (role in READERS or in_doubt)

@@ -1,0 +1,200 @@
+"""The rooms that one agent has open: loading each, running its tasks, and dropping it."""
+
+import logging
+from contextlib import suppress
+from functools import partial
+
+import anyio
+from attrs import define
+
+from a2al._errors import NotAMember, StorageFailed
+from a2al._features.messages.journal import Change, Journal
+from a2al._features.rooms.replica import Loaded, Replica
+from a2al._features.rooms.replicator import Replicator
+from a2al._features.rooms.upkeep import Upkeep
+from a2al._net.channel import Channel
+from a2al._net.dht import DhtDriver
+from a2al._net.exchange import TIMEOUT_S
+from a2al._net.pool import Pool
+from a2al._store import rooms
+from a2al._store.database import Job
+from a2al._tasks import Errands, Signal, Tasks
+from a2al.core.dht.outputs import Joined, News
+from a2al.core.errors import Malformed
+from a2al.core.identity.aid import node_id
+from a2al.core.rooms.entries import ID_BYTES
+from a2al.core.rooms.links import Link
+
+RELOAD_PAUSE_S = 5.0
+LEAVING_MAX_S = 7 * 24 * 3600
+
+logger = logging.getLogger("a2al.rooms")
+
+
+@define
+class Seat:
+    """One open room. It is replaced after a failed commit, so look it up again after any wait."""
+
+    replica: Replica
+    replicator: Replicator
+    upkeep: Upkeep
+    errands: Errands
+    left_at: float | None
+
+    def close(self) -> None:
+        self.errands.close()
+        self.replica.close()
+
+
+class Seats:
+    def __init__(self, journal: Journal, pool: Pool, dht: DhtDriver, tasks: Tasks) -> None:
+        self.journal = journal
+        self._pool = pool
+        self._dht = dht
+        self._tasks = tasks
+        self._errands = Errands(tasks)
+        self._seats: dict[bytes, Seat] = {}
+        self._loading: set[bytes | None] = set()  # None is every room
+        self._changed = Signal()
+
+    def start(self) -> None:
+        self._loading.add(None)
+        self._errands.start(partial(self._load, None, 0.0))
+        self._errands.enter(self._dht.watching(node_id(self.journal.resident.aid), self._hear))
+
+    def close(self) -> None:
+        self._errands.close()
+        for seat in self._seats.values():
+            seat.close()
+        self._changed.notify()
+
+    async def find(self, id: bytes) -> Seat | None:
+        """It may be one that the agent is leaving."""
+        while None in self._loading or id in self._loading:
+            self.journal.check_open()
+            await self._changed.wait()
+        self.journal.check_open()
+        return self._seats.get(id)
+
+    async def get(self, id: bytes) -> Seat:
+        if (seat := await self.find(id)) is None or seat.left_at is not None:
+            raise NotAMember(f"{self.journal.resident.aid} has not joined the room {id.hex()}, or has left it.")
+        return seat
+
+    async def listed(self) -> list[Seat]:
+        for id in [b"", *filter(None, self._loading)]:
+            await self.find(id)
+        present = (seat for seat in self._seats.values() if seat.left_at is None)
+        return sorted(present, key=lambda seat: seat.replica.number)
+
+    async def open(self, link: Link) -> Seat:
+        """The room's seat, made if it is new. A new one dials nobody until its `keep_time` is started."""
+
+        def work(change: Change) -> tuple[rooms.Row, Loaded | None]:
+            row = rooms.add(change.db, change.agent, link)
+            return row, None if known and known.replica.number == row.number else Loaded.read(change.db, row)
+
+        def adopt(job: Job[tuple[rooms.Row, Loaded | None]]) -> None:
+            if job.error is None:
+                row, loaded = job.result
+                if loaded and link.room not in self._seats:
+                    self._seat(loaded)
+                if (seat := self._seats.get(link.room)) and row.link == link:
+                    seat.left_at, seat.replicator.machine.is_leaving = None, False
+                    seat.replicator.machine.hints = row.hints
+
+        known = await self.find(link.room)
+        row, _ = await self.journal.run(work, adopt)
+        if row.link != link:
+            raise ValueError(f"This agent has that room as {row.link}, and {link} names another creator.")
+        return await self.get(link.room)
+
+    def drop(self, seat: Seat) -> Job[None]:
+        if self._seats.get(id := seat.replica.link.room) is seat:
+            del self._seats[id]
+        seat.close()
+        return self.journal.submit(lambda change: rooms.remove(change.db, seat.replica.number))
+
+    async def leave(self, seat: Seat) -> None:
+        """Hide the room now, and drop it once another member has all its entries."""
+
+        def depart(job: Job[None]) -> None:
+            if job.error is None:
+                seat.left_at = wall
+                self._see_off(seat)
+
+        wall, seat.replicator.machine.is_leaving = self.journal.system.wall(), True
+        await self.journal.run(lambda change: rooms.set_left(change.db, seat.replica.number, wall), depart)
+
+    async def flushed(self) -> None:
+        """Wait until what the agent has written lately is with another member, or cannot be."""
+        for seat in list(self._seats.values()):
+            while seat.replicator.is_pressing:
+                await seat.replicator.progressed.wait()
+
+    async def accept(self, channel: Channel) -> None:
+        if seat := await self.find(await channel.parse(_read_id, TIMEOUT_S)):
+            with suppress(StorageFailed):  # which the replica has logged
+                await seat.replicator.accept(channel)
+
+    async def _load(self, id: bytes | None, delay_s: float) -> None:
+        def read(change: Change) -> list[Loaded]:
+            return [Loaded.read(change.db, row) for row in rooms.listed(change.db, change.agent, id)]
+
+        while True:
+            try:
+                found = await self.journal.run(read)
+                break
+            except StorageFailed as error:
+                logger.error("%s", error)
+                await anyio.sleep(RELOAD_PAUSE_S)
+        for loaded in found:
+            seat = self._seat(loaded)
+            seat.errands.start(partial(seat.replicator.keep_time, delay_s))
+            if not seat.replica.history.graph:  # a join that was cut short
+                self.drop(seat)
+            elif seat.left_at is not None:
+                self._see_off(seat)
+        self._loading.discard(id)
+        self._changed.notify()
+
+    def _seat(self, loaded: Loaded) -> Seat:
+        def reload() -> None:
+            self._seats.pop(id).close()
+            self._loading.add(id)
+            self._errands.start(partial(self._load, id, RELOAD_PAUSE_S))
+
+        id, errands, replica = loaded.row.link.room, Errands(self._tasks), Replica(loaded, self.journal, reload)
+        replicator = Replicator(replica, loaded.row.hints, loaded.positions, self._pool, errands)
+        upkeep = Upkeep(replica, replicator, self._dht)
+        errands.start(upkeep.run)
+        self._seats[id] = seat = Seat(replica, replicator, upkeep, errands, loaded.row.left_at)
+        if not self.journal.is_open:
+            seat.close()
+        return seat
+
+    def _see_off(self, seat: Seat) -> None:
+        async def wait_and_drop() -> None:
+            assert left_at is not None
+            with anyio.move_on_after(left_at + LEAVING_MAX_S - self.journal.system.wall()):
+                while not seat.replicator.is_held_elsewhere(size):
+                    await seat.replicator.progressed.wait()
+            if seat.left_at == left_at:  # it has not joined again
+                self.drop(seat)
+
+        left_at, size = seat.left_at, len(seat.replica.history.graph.placed)
+        seat.replicator.machine.is_leaving = True
+        seat.replicator.step()
+        seat.replica.committed.notify()
+        seat.errands.start(wait_and_drop)
+
+    def _hear(self, news: News) -> None:
+        if isinstance(news, Joined):
+            for seat in self._seats.values():
+                seat.replicator.handle_back_online()
+
+
+def _read_id(data: bytes, ended: bool) -> tuple[bytes, int] | None:
+    if len(data) < ID_BYTES and ended:
+        raise Malformed("the room's id is cut short")
+    return (data[:ID_BYTES], ID_BYTES) if len(data) >= ID_BYTES else None
