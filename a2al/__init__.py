@@ -11,7 +11,9 @@ from a2al._errors import (
     DeliveryFailed,
     NodeClosed,
     NotAContact,
+    NotAMember,
     NotServing,
+    ObjectUnavailable,
     PeerNotFound,
     PeerUnreachable,
     StorageFailed,
@@ -24,7 +26,11 @@ from a2al._features.messages.contacts import Contact, Contacts
 from a2al._features.messages.inbox import Inbox, Message
 from a2al._features.messages.notes import Notes
 from a2al._features.messages.outbox import Delivery
+from a2al._features.objects.objects import Objects
 from a2al._features.records import Records
+from a2al._features.rooms.reading import Entry
+from a2al._features.rooms.room import Room, RoomStatus
+from a2al._features.rooms.rooms import Rooms
 from a2al._features.streams import PeerStream
 from a2al._identity import Identity, MasterKey, WalletRequest
 from a2al._net.seeds import PUBLIC_NETWORK
@@ -32,8 +38,6 @@ from a2al._node import ConnectionStatus, Node, NodeStatus
 from a2al.core.access import ANYONE
 from a2al.core.dht.payloads import Listing, Location, Profile
 from a2al.core.errors import A2ALError, InvalidAID, InvalidIdentity, InvalidInvite, TooLarge
-from a2al.core.identity.aid import AID
-from a2al.core.messages.delivery import DeliveryStatus
 from a2al.core.events import (
     ChatReceived,
     ChatUnread,
@@ -42,9 +46,17 @@ from a2al.core.events import (
     DeliveryChanged,
     Event,
     EventsTruncated,
+    MemberChanged,
     NoteReceived,
+    RoomAppended,
+    RoomMentioned,
+    RoomUnread,
 )
+from a2al.core.identity.aid import AID
+from a2al.core.messages.delivery import DeliveryStatus
 from a2al.core.messages.roster import ContactState
+from a2al.core.objects.refs import ObjectRef
+from a2al.core.rooms.membership import Role
 
 __all__ = [
     "AID",
@@ -74,6 +86,7 @@ __all__ = [
     "DeliveryChanged",
     "DeliveryFailed",
     "DeliveryStatus",
+    "Entry",
     "Event",
     "EventsTruncated",
     "Identity",
@@ -84,19 +97,31 @@ __all__ = [
     "Listing",
     "Location",
     "MasterKey",
+    "MemberChanged",
     "Message",
     "Node",
     "NodeClosed",
     "NodeStatus",
     "NotAContact",
+    "NotAMember",
     "NotServing",
     "NoteReceived",
     "Notes",
+    "ObjectRef",
+    "ObjectUnavailable",
+    "Objects",
     "PeerNotFound",
     "PeerStream",
     "PeerUnreachable",
     "Profile",
     "Records",
+    "Role",
+    "Room",
+    "RoomAppended",
+    "RoomMentioned",
+    "RoomStatus",
+    "RoomUnread",
+    "Rooms",
     "StorageFailed",
     "TooLarge",
     "Tunnel",

@@ -20,17 +20,21 @@ from a2al._features.messages.inbox import Inbox
 from a2al._features.messages.notes import Notes
 from a2al._features.messages.outbox import Delivery
 from a2al._features.messages.post import Post
+from a2al._features.objects.objects import Objects
+from a2al._features.objects.shelf import Shelf
 from a2al._features.publications import Publications
 from a2al._features.records import Records
 from a2al._features.resident import Resident
+from a2al._features.rooms.rooms import Rooms
+from a2al._features.rooms.seats import Seats
 from a2al._features.serving import Service
 from a2al._features.streams import PeerStream
 from a2al._identity import Identity, MasterKey
 from a2al._tasks import Tasks
 from a2al.core.access import encode_token
 from a2al.core.dht.payloads import Listing, Location
-from a2al.core.identity.aid import AID
 from a2al.core.events import Event
+from a2al.core.identity.aid import AID
 
 if TYPE_CHECKING:
     import httpx2  # slow to import, so it is loaded at the first call that needs it
@@ -48,6 +52,14 @@ class Parts:
     service: Service
     caller: Caller
     post: Post
+    shelf: Shelf
+    seats: Seats
+    rooms: Rooms
+    objects: Objects
+
+    def close(self) -> None:
+        for part in (self.post, self.seats, self.shelf):
+            part.close()
 
 
 @final
@@ -95,6 +107,14 @@ class Agent:
     @property
     def inbox(self) -> Inbox:
         return self._parts.post.inbox
+
+    @property
+    def rooms(self) -> Rooms:
+        return self._parts.rooms
+
+    @property
+    def objects(self) -> Objects:
+        return self._parts.objects
 
     def chat(self, peer: AID | str) -> Chat:
         return Chat(AID(peer), self._parts.post.journal, self._parts.post.outbox)

@@ -51,6 +51,14 @@ class DeliveryFailed(_AboutPeer):
         self.reason = reason
 
 
+class NotAMember(A2ALError):
+    """An agent is not in the room: it was never invited, has been removed, or has left."""
+
+
+class ObjectUnavailable(A2ALError):
+    """Nobody gave the object's true bytes. What did come is kept, so calling again goes on from there."""
+
+
 class AlreadyServing(A2ALError):
     """The agent has a service, and may have only one."""
 

@@ -17,9 +17,14 @@ from a2al._features.calling import Caller
 from a2al._features.directory import Directory
 from a2al._features.messages.journal import Journal
 from a2al._features.messages.post import Post, Resumed
+from a2al._features.objects.objects import Objects
+from a2al._features.objects.serving import Counter
+from a2al._features.objects.shelf import Shelf
 from a2al._features.publications import Publications
 from a2al._features.records import Records
 from a2al._features.resident import Resident
+from a2al._features.rooms.rooms import Rooms
+from a2al._features.rooms.seats import Seats
 from a2al._features.serving import STOP_PATIENCE_S, Service
 from a2al._identity import Identity
 from a2al._store import access, agents, drafts, outbox
@@ -30,6 +35,8 @@ from a2al.core.dht.publisher import Draft
 from a2al.core.errors import InvalidIdentity
 from a2al.core.identity.aid import AID
 from a2al.core.identity.keys import Signer, SigningKey
+from a2al.core.objects import wire
+from a2al.core.rooms import frames
 
 NAME_MAX = 200
 
@@ -94,7 +101,7 @@ class Household:
 
         def move_out() -> None:
             del self.agents[name], self._wiring.reception.handlers[parts.resident.aid]
-            parts.post.close()
+            parts.close()
 
         async with self._wiring.keyring.turns.take():
             if not parts.resident.removed:
@@ -113,16 +120,17 @@ class Household:
     async def let_messages_leave(self) -> None:
         for agent in list(self.agents.values()):
             await agent._parts.post.couriers.eased()
+            await agent._parts.seats.flushed()
 
     @asynccontextmanager
-    async def closing(self, folder: Path | None) -> AsyncIterator[None]:
+    async def closing(self) -> AsyncIterator[None]:
         try:
             yield
         finally:
             for agent in self.agents.values():
-                agent._parts.post.close()
+                agent._parts.close()
             with anyio.CancelScope(shield=True), suppress(StorageFailed):
-                await self._warn_of_unsent(folder)
+                await self._warn_of_unsent(self._wiring.folder)
 
     async def _warn_of_unsent(self, folder: Path | None) -> None:
         aids = [bytes(agent.aid) for agent in self.agents.values()]
@@ -157,6 +165,8 @@ class Household:
         publications = Publications(resident, saved.drafts, wiring.dht, wiring.store, wiring.system)
         rulebook = Rulebook(resident, saved.policy, wiring.store)
         journal = Journal(resident, wiring.store, wiring.system, saved.messages.last_seq)
+        shelf = Shelf(journal, wiring.folder and wiring.folder / "objects" / bytes(signer.aid).hex())
+        seats = Seats(journal, wiring.pools.rooms, wiring.dht, wiring.tasks)
         parts = Parts(
             resident,
             publications,
@@ -164,10 +174,20 @@ class Household:
             Records(resident, publications, wiring.dht),
             Access(rulebook),
             Service(resident, rulebook, wiring.tasks),
-            Caller(resident, wiring.pool),
-            Post(journal, rulebook, wiring.roads, Errands(wiring.tasks)),
+            Caller(resident, wiring.pools.calls),
+            Post(journal, rulebook, shelf, wiring.roads, Errands(wiring.tasks)),
+            shelf,
+            seats,
+            Rooms(seats, shelf),
+            Objects(shelf, seats, wiring.pools.objects),
         )
         self.agents[name] = Agent(parts, wiring.keyring, wiring.tasks)
-        wiring.reception.handlers[signer.aid] = {**parts.service.handlers, **parts.post.doors.handlers}
+        wiring.reception.handlers[signer.aid] = {
+            **parts.service.handlers,
+            **parts.post.doors.handlers,
+            frames.MAGIC: seats.accept,
+            wire.MAGIC: Counter(shelf, seats, rulebook).serve,
+        }
         wiring.keyring.host(resident, saved.drafts)
         parts.post.start(wiring.aid, saved.messages)
+        seats.start()

@@ -164,7 +164,7 @@ class Node:
     async def _run(self) -> AsyncIterator[None]:
         async with wire_up(self._settings) as wiring:
             household = Household(wiring)
-            async with household.closing(self._settings.folder):
+            async with household.closing():
                 await household.load()
                 self._open, clean = (wiring, household), False
                 try:

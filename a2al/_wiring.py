@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import anyio
 from attrs import frozen
@@ -43,11 +44,19 @@ class Settings:
     system: System
 
 
+class Pools(NamedTuple):
+    calls: Pool
+    letters: Pool
+    rooms: Pool
+    objects: Pool
+
+
 @frozen
 class Wiring:
     """The parts that all of a node's agents share. Features are given the ones they need, never this."""
 
     aid: AID
+    folder: Path | None
     bound: Address
     system: System
     tasks: Tasks
@@ -55,7 +64,7 @@ class Wiring:
     authority: Authority
     dht: DhtDriver
     quic: QuicDriver
-    pool: Pool
+    pools: Pools
     roads: Roads
     reception: Reception
     keyring: Keyring
@@ -91,8 +100,8 @@ async def wire_up(settings: Settings) -> AsyncIterator[Wiring]:
         dht = DhtDriver(machine, transport, settings.seeds, archive, tasks, system)
         stack.callback(dht.close)
         dialler = Dialler(quic, dht, transport, system)
-        pool, letter_pool = pools = [Pool(quic, dht, dialler, authority, tasks, system) for _ in range(2)]
-        roads = Roads(dht, dialler, letter_pool, authority)
+        pools = Pools(*(Pool(quic, dht, dialler, authority, tasks, system) for _ in Pools._fields))
+        roads = Roads(dht, dialler, pools.letters, authority)
         reception = Reception(past.node.aid, quic, dht, authority, tasks, system)
         keyring = Keyring(settings.folder, store, authority, dht, quic, pools, system)
         keeper = Mailbox(store, dht, system, on_disk=settings.folder is not None)
@@ -107,7 +116,8 @@ async def wire_up(settings: Settings) -> AsyncIterator[Wiring]:
         dht.start(past.node, bound, past.peers)
         aid = past.node.aid
         del past  # or the records that it lists would stay in memory after they expire
-        yield Wiring(aid, bound, system, tasks, store, authority, dht, quic, pool, roads, reception, keyring)
+        parts = store, authority, dht, quic, pools, roads, reception, keyring
+        yield Wiring(aid, settings.folder, bound, system, tasks, *parts)
 
 
 async def _save_last(archive: Archive) -> None:

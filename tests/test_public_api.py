@@ -20,6 +20,8 @@ PUBLIC = {
         Notes Chat ChatMessage Contacts Contact ContactState Inbox Message Delivery DeliveryStatus
         Event NoteReceived ChatReceived ChatUnread ContactRequested ContactChanged DeliveryChanged
         EventsTruncated DeliveryFailed InvalidInvite NotAContact
+        Rooms Room RoomStatus Entry Role Objects ObjectRef NotAMember ObjectUnavailable
+        RoomAppended RoomMentioned RoomUnread MemberChanged
         A2ALError AccessDenied AlreadyServing AppStartupFailed BadResponse ConnectionLost DataDirInUse
         InvalidAID InvalidIdentity NodeClosed NotServing PeerNotFound PeerUnreachable StorageFailed TooLarge
     """,
@@ -43,6 +45,7 @@ def test_the_public_names(name):
 def test_the_docs_name_every_public_name_of_the_package():
     docs = "".join(page.read_text(encoding="utf-8") for page in Path(__file__).parents[1].glob("docs/*.md"))
     kinds = "Node Agent Access Records Notes Chat ChatMessage Contacts Contact Inbox Message Delivery"
+    kinds += " Rooms Room RoomStatus Entry Objects ObjectRef"
     members = [name for kind in kinds.split() for name in vars(getattr(a2al, kind))]
     assert [name for name in [*a2al.__all__, *members] if name[0] != "_" and name not in docs] == []
 

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterable
 
+from a2al.core.errors import TooLarge
+
 WHOLE_MAX = 2**63 - 1
 
 
@@ -22,6 +24,17 @@ def as_bytes(value: bytes, name: str) -> bytes:
     if not isinstance(value, bytes | bytearray | memoryview):
         raise TypeError(f"`{name}` is bytes, not {type(value).__name__}. Encode any text first.")
     return bytes(value)
+
+
+def body(value: str | bytes, what: str) -> bytes:
+    if not isinstance(value, str | bytes | bytearray | memoryview):
+        raise TypeError(f"{what} is text or bytes, not {type(value).__name__}. Try `json.dumps`.")
+    return value.encode() if isinstance(value, str) else bytes(value)
+
+
+def check_size(what: str, size: int, limit: int, advice: str) -> None:
+    if size > limit:
+        raise TooLarge(f"This {what} is {size} bytes and the limit is {limit}. {advice}", size, limit)
 
 
 def whole(value: int, name: str, least: int = 0, most: int = WHOLE_MAX) -> int:

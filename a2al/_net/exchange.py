@@ -60,13 +60,18 @@ async def ask(
     channel.write(request)
     channel.finish()  # in the same frame, or a2ald never gives the stream's credit back
     channel.push()
-    if not await pool.answered(channel, at):
-        raise _Unanswered
+    await wait_for_answer(pool, channel, at)
     answer = await _receive(channel, bytes_max + 1)
     if len(answer) > bytes_max:
         raise Malformed("the answer is too large")
     channel.close()
     return answer
+
+
+async def wait_for_answer(pool: Pool, channel: Channel, at: Address | None = None) -> None:
+    """Inside `on_new_stream`: wait for the peer's first word, or have it try another stream."""
+    if not await pool.answered(channel, at):
+        raise _Unanswered
 
 
 class _Unanswered(Exception):

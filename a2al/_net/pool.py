@@ -43,7 +43,7 @@ class _Pair:
 
 
 class Pool:
-    """A node has one for calls and one for letters, since a stalled call can stall its whole connection."""
+    """A node has one each for calls, letters, rooms and objects, so that none can stall another."""
 
     def __init__(
         self,

@@ -89,7 +89,9 @@ def apply(
             old_seq, was_shown, mentions_me = None, False, me in new[1].content.to
         else:
             query = "SELECT seq, was_shown, instr(mentions, ?) FROM entries WHERE key = ?"
-            old_seq, was_shown, mentions_me = db.execute(query, [me.hex(), _key(room, outline.number)]).fetchone()
+            old_seq, was_shown, mentions_me = db.execute(
+                query, [me.hex(), _key(room, outline.number)]
+            ).fetchone()
         if is_news := state is State.SHOWN and not was_shown:
             news.append((outline, bool(mentions_me)))
         needs_recount |= bool(was_shown)
@@ -103,7 +105,9 @@ def apply(
     rows = [_row(room, *new, placed.get(id, waiting)) for id, new in added.items()]
     db.executemany(f"INSERT INTO entries VALUES (?{', ?' * 16})", rows)
     unread = before.unread + sum(outline.author != me for outline, _ in news)
-    after = Counts(seq, before.cursor, _count_unread(db, room, me, before.cursor) if needs_recount else unread)
+    after = Counts(
+        seq, before.cursor, _count_unread(db, room, me, before.cursor) if needs_recount else unread
+    )
     _save_counts(db, room, after)
     return news, before, after
 

@@ -7,8 +7,8 @@ from typing import get_args
 
 from attrs import astuple
 
-from a2al.core.identity.aid import AID
 from a2al.core.events import PeerEvent
+from a2al.core.identity.aid import AID
 
 KEPT = 10_000  # at least; the surplus goes a thousand at a time
 _CLASSES = {kind.__name__: kind for kind in get_args(PeerEvent)}

@@ -42,7 +42,9 @@ def share(db: Connection, agent: bytes, id: str, audience: bytes) -> None:
 
 
 def audiences(db: Connection, agent: bytes, id: str) -> list[bytes]:
-    return [one for (one,) in db.execute("SELECT audience FROM shares WHERE agent = ? AND id = ?", [agent, id])]
+    return [
+        one for (one,) in db.execute("SELECT audience FROM shares WHERE agent = ? AND id = ?", [agent, id])
+    ]
 
 
 def offers(db: Connection, agent: bytes, id: str) -> list[tuple[AID, Attachment]]:

@@ -42,7 +42,7 @@ def backlog(db: Connection, agent: bytes, peer: AID, count_max: int, bytes_max: 
         [agent, bytes(peer)],
     ):
         letter = read_letter(row)
-        if len(letters) == count_max or (bytes_max := bytes_max - len(letter.body)) < 0:
+        if len(letters) == count_max or (bytes_max := bytes_max - letter.size) < 0:
             return Backlog(tuple(letters), receipts, is_whole=False)
         letters.append(Queued(letter, *row[10:]))
     return Backlog(tuple(letters), receipts, is_whole=len(receipts) < LETTERS_MAX)

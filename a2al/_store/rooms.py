@@ -42,11 +42,17 @@ def listed(db: Connection, agent: bytes, id: bytes | None = None) -> list[Row]:
         "WHERE agent = ?1 AND id = coalesce(?2, id) ORDER BY number",
         [agent, id],
     )
-    return [Row(number, Link(AID(creator), id), _split(hints), *rest) for number, creator, id, hints, *rest in rows]
+    return [
+        Row(number, Link(AID(creator), id), _split(hints), *rest)
+        for number, creator, id, hints, *rest in rows
+    ]
 
 
 def remove(db: Connection, number: int) -> None:
-    db.execute("DELETE FROM shares WHERE (agent, audience) = (SELECT agent, id FROM rooms WHERE number = ?)", [number])
+    db.execute(
+        "DELETE FROM shares WHERE (agent, audience) = (SELECT agent, id FROM rooms WHERE number = ?)",
+        [number],
+    )
     db.execute("DELETE FROM rooms WHERE number = ?", [number])
 
 

@@ -7,6 +7,7 @@ from attrs import field, frozen
 from a2al.core.identity.aid import AID
 from a2al.core.messages.delivery import DeliveryStatus
 from a2al.core.messages.roster import ContactState
+from a2al.core.rooms.membership import Role
 
 
 @final
@@ -76,6 +77,50 @@ class DeliveryChanged:
 
 @final
 @frozen
+class RoomAppended:
+    """An entry of our own is in the room whose id is `room`."""
+
+    seq: int
+    peer: AID
+    room: str
+    entry: str
+
+
+@final
+@frozen
+class RoomMentioned:
+    """An entry by `peer` names this agent in `to`. `room` and `entry` are ids."""
+
+    seq: int
+    peer: AID
+    room: str
+    entry: str
+
+
+@final
+@frozen
+class RoomUnread:
+    """A room had nothing unread, and now has. `peer` wrote the first of it."""
+
+    seq: int
+    peer: AID
+    room: str
+    unread: int
+
+
+@final
+@frozen
+class MemberChanged:
+    """`peer`, which may be this agent, has a new role in a room."""
+
+    seq: int
+    peer: AID
+    room: str
+    role: Role = field(converter=Role)
+
+
+@final
+@frozen
 class EventsTruncated:
     """`missed` events, up to and including `seq`, are no longer kept. Read the present state instead."""
 
@@ -83,5 +128,16 @@ class EventsTruncated:
     missed: int
 
 
-PeerEvent = NoteReceived | ChatReceived | ChatUnread | ContactRequested | ContactChanged | DeliveryChanged
+PeerEvent = (
+    NoteReceived
+    | ChatReceived
+    | ChatUnread
+    | ContactRequested
+    | ContactChanged
+    | DeliveryChanged
+    | RoomAppended
+    | RoomMentioned
+    | RoomUnread
+    | MemberChanged
+)
 Event = PeerEvent | EventsTruncated

@@ -8,9 +8,11 @@ from a2al._features import arguments
 from a2al._features.messages import drafts
 from a2al._features.messages.journal import Change, Journal
 from a2al._features.messages.outbox import Delivery, Outbox
+from a2al._features.objects.shelf import File
 from a2al._store import messages
 from a2al.core.identity.aid import AID
 from a2al.core.messages.delivery import DeliveryStatus
+from a2al.core.objects.refs import ObjectRef, attached
 
 
 @final
@@ -26,6 +28,7 @@ class ChatMessage:
     reply_to: str | None
     sentence: int | None
     status: DeliveryStatus | None
+    file: ObjectRef | None
 
 
 @final
@@ -37,12 +40,20 @@ class Chat:
         self._journal = journal
         self._outbox = outbox
 
-    async def send(self, text: str, *, reply_to: str | None = None, sentence: int | None = None) -> Delivery:
+    async def send(
+        self,
+        text: str = "",
+        *,
+        reply_to: str | None = None,
+        sentence: int | None = None,
+        file: File | None = None,
+    ) -> Delivery:
         """Return once the message is on our disk. If the peer has yet to accept us, it waits until then.
 
         `reply_to` is the id of the message that it answers, and `sentence` picks one of that, from 1.
         """
-        return await self._outbox.send(self.peer, drafts.chat(text, reply_to, sentence))
+        draft = drafts.chat(text, reply_to, sentence, has_file=file is not None)
+        return await self._outbox.send(self.peer, draft, file)
 
     async def read(self, *, after: int = 0, limit: int | None = None) -> list[ChatMessage]:
         """Both sides' messages beyond a position, oldest first. It does not move the read cursor."""
@@ -61,6 +72,7 @@ class Chat:
                 letter.reply_to,
                 letter.sentence,
                 status,
+                attached(letter.attachment),
             )
             for position, status, letter in rows
         ]

@@ -10,10 +10,13 @@ from a2al._features.messages import drafts
 from a2al._features.messages.dispatch import Dispatcher
 from a2al._features.messages.journal import Change, Journal
 from a2al._features.messages.outbox import Delivery, Outbox
+from a2al._features.objects.shelf import File
 from a2al._store import inbox
 from a2al._store.inbox import Item
 from a2al.core.identity.aid import AID
 from a2al.core.messages.letters import TEXT_NOTE, Kind
+from a2al.core.objects.refs import ObjectRef, attached
+from a2al.core.rooms.links import Invitation
 
 DEFER_PAUSES_S = (1.0, 3600.0)  # after the first attempt, and the longest; each is twice the last
 
@@ -35,6 +38,7 @@ class Message:
     reply_to: str | None = field(repr=False)
     sentence: int | None = field(repr=False)
     sent_at: float = field(repr=False)
+    file: ObjectRef | None = field(repr=False)
     state: str
     attempts: int
     _inbox: "Inbox" = field(repr=False, eq=False)
@@ -43,6 +47,11 @@ class Message:
     def text(self) -> str:
         """The body as UTF-8, with U+FFFD for what is not."""
         return self.body.decode(errors="replace")
+
+    @property
+    def room_link(self) -> str | None:
+        """What to pass to `rooms.join`, if this is an invitation to a room."""
+        return str(invitation.link) if (invitation := Invitation.read(self.type, self.body)) else None
 
     async def done(self) -> None:
         """Take the message out of the inbox for good. Once this returns, no crash brings it back."""
@@ -58,14 +67,17 @@ class Message:
             delay = min(DEFER_PAUSES_S[0] * 2 ** min(max(self.attempts - 1, 0), 32), DEFER_PAUSES_S[1])
         await self._inbox._defer(self, arguments.seconds(delay, "delay"))
 
-    async def reply(self, body: str | bytes, *, done: bool = False) -> Delivery:
+    async def reply(
+        self, body: str | bytes = "", *, file: File | None = None, done: bool = False
+    ) -> Delivery:
         """Answer on the same channel, naming this message. With `done`, both are one commit."""
         if self.channel == "note":
             draft = drafts.note(body, self.id, TEXT_NOTE)
         else:
-            draft = drafts.chat(body.decode() if isinstance(body, bytes) else body, self.id, None)
+            text = body.decode() if isinstance(body, bytes) else body
+            draft = drafts.chat(text, self.id, None, has_file=file is not None)
         return await self._inbox._outbox.send(
-            self.sender, draft, self._finish if done else lambda change: None
+            self.sender, draft, file, self._finish if done else lambda change: None
         )
 
     def _finish(self, change: Change) -> None:
@@ -133,6 +145,7 @@ class Inbox:
             letter.reply_to,
             letter.sentence,
             letter.sent_at_ms / 1000,
+            attached(letter.attachment),
             item.state,
             item.attempts,
             self,

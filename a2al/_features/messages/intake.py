@@ -6,18 +6,19 @@ from attrs import evolve, frozen
 
 from a2al._features.messages import standing
 from a2al._features.messages.journal import Change
-from a2al._store import correspondents, inbox, messages, outbox
+from a2al._store import correspondents, inbox, messages, outbox, rooms
 from a2al.core.addresses import Address, origin
 from a2al.core.errors import Malformed
+from a2al.core.events import ChatReceived, ChatUnread, ContactRequested, NoteReceived
 from a2al.core.identity.aid import AID
 from a2al.core.identity.hashes import sha256
 from a2al.core.identity.proof import Grant
 from a2al.core.messages import invites, roster
 from a2al.core.messages.envelopes import Request
-from a2al.core.events import ChatReceived, ChatUnread, ContactRequested, NoteReceived
 from a2al.core.messages.intake import Inquiry, View, decide
 from a2al.core.messages.letters import MESSAGES, Batch, Kind, Letter, Receipt, Verdict
 from a2al.core.messages.roster import ContactState, Move
+from a2al.core.rooms.links import Invitation
 
 DIRECT, DHT, MAILBOX = "direct", "dht", "mailbox"
 _ROSTER = (Kind.REQUEST, Kind.ACCEPT, Kind.REFUSE)
@@ -95,6 +96,8 @@ def _file(change: Change, arrival: Arrival, letter: Letter) -> None:
     )
     if letter.kind is Kind.NOTE:
         change.events.append(NoteReceived(0, peer, letter.id, arrival.source))
+        if invitation := Invitation.read(letter.type, letter.body):
+            rooms.add_invitation(change.db, change.agent, peer, invitation)
         return
     one = change.correspondent(peer)
     change.save(evolve(one, unread=one.unread + 1))

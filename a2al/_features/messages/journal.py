@@ -16,9 +16,9 @@ from a2al._store.database import Job, Store
 from a2al._store.messages import Sent
 from a2al._system import System
 from a2al._tasks import Signal
+from a2al.core.events import PeerEvent
 from a2al.core.identity.aid import AID
 from a2al.core.messages.delivery import Queued
-from a2al.core.events import PeerEvent
 
 T = TypeVar("T")
 

@@ -4,6 +4,7 @@ from typing import final
 
 from a2al._features.messages import drafts
 from a2al._features.messages.outbox import Delivery, Outbox
+from a2al._features.objects.shelf import File
 from a2al.core.identity.aid import AID
 from a2al.core.messages.letters import TEXT_NOTE
 
@@ -16,10 +17,17 @@ class Notes:
         self._outbox = outbox
 
     async def send(
-        self, peer: AID | str, body: str | bytes, *, reply_to: str | None = None, type: int = TEXT_NOTE
+        self,
+        peer: AID | str,
+        body: str | bytes = "",
+        *,
+        reply_to: str | None = None,
+        file: File | None = None,
+        type: int = TEXT_NOTE,
     ) -> Delivery:
         """Return once the note is on our disk, without waiting for the network. It may be up to 64 KiB.
 
         `reply_to` is the id of the message that it answers. `type` is a number for the recipient's use.
+        `file` is an object, or a path or bytes to copy, which the recipient may then fetch.
         """
-        return await self._outbox.send(AID(peer), drafts.note(body, reply_to, type))
+        return await self._outbox.send(AID(peer), drafts.note(body, reply_to, type), file)

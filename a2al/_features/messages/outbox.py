@@ -5,12 +5,13 @@ from typing import final
 from weakref import WeakValueDictionary
 
 import anyio
-from attrs import Factory, define, field, frozen
+from attrs import Factory, define, evolve, field, frozen
 
 from a2al._errors import DeliveryFailed
 from a2al._features import arguments
 from a2al._features.messages.journal import Change, Journal
 from a2al._features.messages.queueing import Draft, queue
+from a2al._features.objects.shelf import File, Shelf
 from a2al._store import messages, outbox
 from a2al._store.messages import Sent
 from a2al._tasks import Signal
@@ -63,13 +64,14 @@ class _Watch:
 
 
 class Outbox:
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal, shelf: Shelf) -> None:
         self._journal = journal
+        self._shelf = shelf
         self._watches: WeakValueDictionary[str, _Watch] = WeakValueDictionary()
         journal.listeners.append(self._handle_change)
 
     async def send(
-        self, peer: AID, draft: Draft, also: Callable[[Change], None] = lambda change: None
+        self, peer: AID, draft: Draft, file: File | None, also: Callable[[Change], None] = lambda change: None
     ) -> Delivery:
         """`also` joins the transaction."""
 
@@ -78,6 +80,8 @@ class Outbox:
             return queue(change, peer, draft)
 
         self._journal.resident.check_can_sign()
+        if file is not None:
+            draft = evolve(draft, attachment=await self._shelf.attach(file))
         return Delivery(await self._journal.run(work, brief=True), peer, self)
 
     async def delivery(self, id: str) -> Delivery:

@@ -17,6 +17,7 @@ from a2al._features.messages.inbox import Inbox
 from a2al._features.messages.journal import Change, Journal
 from a2al._features.messages.notes import Notes
 from a2al._features.messages.outbox import Outbox
+from a2al._features.objects.shelf import Shelf
 from a2al._store import correspondents, events, inbox, outbox
 from a2al._tasks import Errands
 from a2al.core.addresses import Address
@@ -39,9 +40,11 @@ class Resumed:
 
 
 class Post:
-    def __init__(self, journal: Journal, rulebook: Rulebook, roads: Roads, errands: Errands) -> None:
+    def __init__(
+        self, journal: Journal, rulebook: Rulebook, shelf: Shelf, roads: Roads, errands: Errands
+    ) -> None:
         self.journal = journal
-        self.outbox = Outbox(journal)
+        self.outbox = Outbox(journal, shelf)
         self.notes = Notes(self.outbox)
         self.contacts = Contacts(journal, self.outbox, roads.dht)
         self._dispatcher = Dispatcher(journal)

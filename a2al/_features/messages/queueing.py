@@ -6,13 +6,14 @@ from attrs import evolve, frozen
 
 from a2al._errors import NotAContact
 from a2al._features.messages.journal import Change
-from a2al._store import messages, outbox
+from a2al._store import messages, objects, outbox
 from a2al._store.messages import Sent
+from a2al.core.events import DeliveryChanged
 from a2al.core.identity.aid import AID
 from a2al.core.messages.delivery import WAITING, DeliveryStatus, Queued
-from a2al.core.events import DeliveryChanged
 from a2al.core.messages.letters import LIFETIME_S, MESSAGES, SALT_BYTES, Kind, Letter, Verdict, letter_id
 from a2al.core.messages.roster import ContactState
+from a2al.core.objects.refs import Attachment
 
 _WHY_NO_CHAT = {
     ContactState.NONE: "Call `contacts.request` or `contacts.add` first, or send a note.",
@@ -29,6 +30,7 @@ class Draft:
     reply_to: str | None = None
     sentence: int | None = None
     lifetime_s: float = LIFETIME_S
+    attachment: Attachment | None = None
 
 
 def queue(change: Change, peer: AID, draft: Draft) -> str:
@@ -46,9 +48,10 @@ def queue(change: Change, peer: AID, draft: Draft) -> str:
     drawn = change.random.randbytes(SALT_BYTES + 32)
     salt, secret = drawn[:SALT_BYTES], drawn[SALT_BYTES:]
     id = letter_id(change.aid, peer, seq, salt)
-    letter = Letter(
-        id, draft.kind, seq, now_ms, draft.body, draft.type, draft.reply_to, draft.sentence, salt=salt
-    )
+    if file := draft.attachment:
+        objects.share(change.db, change.agent, file.ref.id, bytes(peer))
+    content = draft.body, draft.type, draft.reply_to, draft.sentence
+    letter = Letter(id, draft.kind, seq, now_ms, *content, file.encode() if file else None, salt)
     queued = Queued(letter, change.wall + draft.lifetime_s, secret)
     position = messages.add(change.db, change.agent, peer, letter, change.wall, None)
     outbox.add(change.db, change.agent, peer, position, queued, parked=parked)

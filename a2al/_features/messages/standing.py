@@ -10,10 +10,10 @@ from a2al._features.messages.journal import Change
 from a2al._features.messages.queueing import Draft, queue, set_status, still_waiting
 from a2al._store import correspondents, messages, outbox
 from a2al._store.messages import Sent
+from a2al.core.events import ContactChanged
 from a2al.core.identity.aid import AID
 from a2al.core.identity.proof import Grant
 from a2al.core.messages.delivery import WAITING, DeliveryStatus, why_refused
-from a2al.core.events import ContactChanged
 from a2al.core.messages.letters import Kind, Receipt, Verdict
 from a2al.core.messages.roster import ContactState, Move
 

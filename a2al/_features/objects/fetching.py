@@ -54,7 +54,11 @@ class Fetch:
             except (wire.Refused, Malformed) as error:
                 transfer.handle_refusal(turn.source, str(error))
             except (PeerNotFound, PeerUnreachable, ConnectionLost, _Silent) as error:
-                reason = "it cannot be reached" if isinstance(error, PeerNotFound | PeerUnreachable) else "it was cut off"
+                reason = (
+                    "it cannot be reached"
+                    if isinstance(error, PeerNotFound | PeerUnreachable)
+                    else "it was cut off"
+                )
                 transfer.handle_lost(turn.source, reason, anyio.current_time())
             else:
                 if hurry.cancelled_caught:
@@ -71,7 +75,9 @@ class Fetch:
             "Calling again goes on from where it stopped."
         )
 
-    async def _ask(self, transfer: Transfer, source: Source, hurry: anyio.CancelScope, channel: Channel) -> int:
+    async def _ask(
+        self, transfer: Transfer, source: Source, hurry: anyio.CancelScope, channel: Channel
+    ) -> int:
         """Return where the source started from."""
         file = self._file
         response = wire.Response(file.digest.size, self._ref.size, self._bytes_max)

@@ -70,7 +70,11 @@ class Objects:
         async with self._locks.setdefault(wanted.id, anyio.Lock()):
             held, (sources, declared) = await self._shelf.find(wanted.id), await self._sources(wanted.id)
             known = held.ref if held else declared or wanted
-            wanted = known if isinstance(ref, str) else evolve(wanted, size=_first(held and known.size, wanted.size))
+            wanted = (
+                known
+                if isinstance(ref, str)
+                else evolve(wanted, size=_first(held and known.size, wanted.size))
+            )
             if max_bytes is not None and (wanted.size or 0) > arguments.whole(max_bytes, "max_bytes"):
                 fact = f"{wanted.name!r} is {wanted.size} bytes, and `max_bytes` is {max_bytes}."
                 raise TooLarge(fact, wanted.size or 0, max_bytes)
@@ -132,7 +136,11 @@ class Objects:
 
         def read(change: Change) -> list[tuple[AID, Attachment, bytes]]:
             in_rooms = [
-                (AID(entry.content.author), Attachment.described(entry.content.ref, entry.content.body)[0], room)
+                (
+                    AID(entry.content.author),
+                    Attachment.described(entry.content.ref, entry.content.body)[0],
+                    room,
+                )
                 for room, entry in entries.referring(change.db, change.agent, bytes.fromhex(id))
             ]
             return [*((*offer, b"") for offer in objects.offers(change.db, change.agent, id)), *in_rooms]
@@ -149,12 +157,17 @@ class Objects:
 
     async def list(self) -> list[ObjectRef]:
         """What the agent has put, attached or fetched, oldest first."""
-        return [held.ref for held in await self._journal.run(lambda change: objects.listed(change.db, change.agent))]
+        return [
+            held.ref
+            for held in await self._journal.run(lambda change: objects.listed(change.db, change.agent))
+        ]
 
 
 def _ref(ref: ObjectRef | str) -> ObjectRef:
     if not isinstance(ref, ObjectRef | str):
-        raise TypeError(f"Pass an ObjectRef, such as a message's `file`, or its id, not {type(ref).__name__}.")
+        raise TypeError(
+            f"Pass an ObjectRef, such as a message's `file`, or its id, not {type(ref).__name__}."
+        )
     return ref if isinstance(ref, ObjectRef) else ObjectRef(object_id(ref))
 
 

@@ -81,4 +81,8 @@ class Counter:
             if head:
                 channel.abort()
             else:
-                channel.write(wire.write_refusal(HTTPStatus.GONE if isinstance(error, Changed) else HTTPStatus.NOT_FOUND))
+                channel.write(
+                    wire.write_refusal(
+                        HTTPStatus.GONE if isinstance(error, Changed) else HTTPStatus.NOT_FOUND
+                    )
+                )

@@ -19,7 +19,9 @@ from a2al.core.objects.refs import Attachment, ObjectRef
 File = ObjectRef | os.PathLike[str] | bytes
 """What a `file=` option takes."""
 
-ALWAYS_HASHED_BYTES = 8 * 2**20  # so small a file can be written, hashed and changed within one tick of its times
+ALWAYS_HASHED_BYTES = (
+    8 * 2**20
+)  # so small a file can be written, hashed and changed within one tick of its times
 
 
 class Shelf:

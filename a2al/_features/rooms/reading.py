@@ -80,7 +80,12 @@ def entry_id(value: str, name: str) -> bytes:
 
 
 def make_filter(
-    kind: str | None, author: AID | str | None, to: AID | str | None, reply_to: str | None, *, unverified: bool
+    kind: str | None,
+    author: AID | str | None,
+    to: AID | str | None,
+    reply_to: str | None,
+    *,
+    unverified: bool,
 ) -> Filter:
     return Filter(
         None if kind is None else arguments.text(kind, "kind"),
@@ -113,7 +118,11 @@ class Follower:
                 replica = seat.replica
                 if self._after is None or self._after < replica.last_seq:
                     await self._read(replica)
-                elif replica.role is Role.REVOKED and replica.is_settled and not seat.replicator.machine.is_leaving:
+                elif (
+                    replica.role is Role.REVOKED
+                    and replica.is_settled
+                    and not seat.replicator.machine.is_leaving
+                ):
                     raise NotAMember(f"{AID(replica.me)} has been removed from {replica.link}.")
                 else:
                     await replica.committed.wait()

@@ -39,6 +39,7 @@ class Loaded:
     history: History
     authors: Authors
     size_bytes: int
+    last_seq: int
     positions: dict[bytes, int]
 
     @classmethod
@@ -50,7 +51,8 @@ class Loaded:
             history.forsake()
         history.states = {one.id: state for one, state, *_ in stored if state is not State.WAITING}
         authors = Authors(keys, [key for key in keys if keys[key]])
-        return cls(row, history, authors, sum(one[3] for one in stored), rooms.positions(db, row.number))
+        size_bytes, last_seq = sum(one[3] for one in stored), entries.counts(db, row.number).last_seq
+        return cls(row, history, authors, size_bytes, last_seq, rooms.positions(db, row.number))
 
 
 class Replica:
@@ -64,16 +66,22 @@ class Replica:
         self.on_growth: list[Callable[[], None]] = []
         self.committed = Signal()
         self.is_closed = False
+        self.last_seq = loaded.last_seq  # on disk
+        self.written = 0  # how many entries were placed when we last wrote one
         self._version, self._size_bytes = loaded.row.version, loaded.size_bytes
         self._standing = self.history.standing
         self._latest: Job[Any] | None = None
         self._on_failure = on_failure
-        if moves := self.history.review():
+        if journal.is_open and (moves := self.history.review()):
             self._commit(moves)
 
     @property
     def role(self) -> Role:
         return self.history.standing.role(self.me)
+
+    @property
+    def is_settled(self) -> bool:
+        return self._latest is None or self._latest.done.is_set()
 
     def close(self) -> None:
         self.is_closed = True
@@ -83,15 +91,17 @@ class Replica:
 
     def add_own(self, entry: SignedEntry, key: AuthorKey, also: Callable[[Change], object]) -> Job[int]:
         """The job gives the last `seq`. `also` joins its transaction."""
-        self.authors.add(key)
+        is_new = self.authors.add(key)
         carried = [self.authors.prove(pair) for pair in _carried(entry)]
         self.authors.logged.update(carried)
-        return self._add([(entry, True)], keys=[key, *carried] if carried or entry.id == self.link.room else [], also=also)
+        job = self._add([(entry, True)], [*[key] * is_new, *carried], also)
+        self.written = len(self.history.graph.placed)
+        return job
 
     async def take(self, wires: Sequence[bytes]) -> list[bytes]:
         """Verify and commit what a peer has sent, and return the ids. One that is malformed is dropped."""
-        checked: list[tuple[SignedEntry, bool]] = []
-        ids, history = [], self.history
+        tried: list[tuple[SignedEntry, bool, int]] = []  # each with how many keys its author had
+        ids, history, authors = [], self.history, self.authors
         for index, wire in enumerate(wires):
             if index % SLICE == SLICE - 1:
                 await anyio.lowlevel.checkpoint()
@@ -101,13 +111,16 @@ class Replica:
                 logger.debug("An entry of %s is dropped: %s", self.link, error)
                 continue
             ids.append(entry.id)
-            if entry.id not in history.graph:
-                await self.learn_pairs(_carried(entry), logged=True)
-            elif history.is_verified(history.graph[entry.id]):
+            if entry.id in history.graph and history.is_verified(history.graph[entry.id]):
                 continue
-            checked.append((entry, self.authors.verifies(entry)))
+            if entry.id not in history.graph and entry.content.kind == KEYS:
+                await self.learn_pairs(_carried(entry), logged=True)
+            tried.append((entry, authors.verifies(entry), len(authors.of(entry.content.author))))
         # A key may have come since an entry was checked, and would not be tried on it later.
-        checked = [(entry, good or self.authors.verifies_lately(entry)) for entry, good in checked]
+        checked = [
+            (entry, is_good or (len(authors.of(entry.content.author)) > keys and authors.verifies(entry)))
+            for entry, is_good, keys in tried
+        ]
         await (self._add(checked).wait() if checked else self.settled())
         return ids
 
@@ -122,7 +135,9 @@ class Replica:
     async def learn(self, keys: Sequence[AuthorKey], *, logged: bool = False) -> None:
         """Keep keys, and try them on the entries that are unverified."""
         new = [key for key in keys if self.authors.add(key)]
-        now_logged = [key for key in keys if logged and key not in self.authors.logged and self.authors.has(key)]
+        now_logged = [
+            key for key in keys if logged and key not in self.authors.logged and self.authors.has(key)
+        ]
         self.authors.logged.update(now_logged)
         if new or now_logged:
             self._commit([], keys=[*new, *now_logged])
@@ -141,7 +156,8 @@ class Replica:
     async def wires(self, ids: Sequence[bytes], bytes_max: int) -> list[bytes]:
         numbers = [self.history.graph[id].number for id in ids]
         found = await self.journal.run(
-            lambda change: entries.wires(change.db, self.number, numbers, bytes_max), brief=len(ids) <= BRIEF_MAX
+            lambda change: entries.wires(change.db, self.number, numbers, bytes_max),
+            brief=len(ids) <= BRIEF_MAX,
         )
         self.check_open()
         return found
@@ -191,7 +207,9 @@ class Replica:
     ) -> Job[int]:
         def work(change: Change) -> int:
             if not rooms.advance(change.db, self.number, version, genesis):
-                raise StorageFailed(f"An earlier change to {self.link} was not saved, so neither is this one.")
+                raise StorageFailed(
+                    f"An earlier change to {self.link} was not saved, so neither is this one."
+                )
             rooms.add_keys(change.db, self.number, key_rows)
             entries.set_verified(change.db, self.number, verified)
             news, before, after = entries.apply(change.db, self.number, self.me, added or {}, moves)
@@ -209,9 +227,10 @@ class Replica:
             return after.last_seq
 
         def announce(job: Job[int]) -> None:
-            if job.error and not self.is_closed:
+            if job.error and not self.is_closed and self.journal.is_open:
                 logger.error("A change to %s was not saved. %s", self.link, job.error)
                 self._on_failure()
+            self.last_seq = self.last_seq if job.error else job.result
             self.committed.notify()
 
         self.check_open()
@@ -221,7 +240,9 @@ class Replica:
         key_rows = [(key, key in self.authors.logged) for key in keys]
         before, self._standing = self._standing, self.history.standing
         roles = self._standing.differences(before)
-        self._latest = job = self.journal.submit(work, announce, brief=len(moves) + len(added or ()) <= BRIEF_MAX)
+        self._latest = job = self.journal.submit(
+            work, announce, brief=len(moves) + len(added or ()) <= BRIEF_MAX
+        )
         for listener in list(self.on_growth):
             listener()
         return job

@@ -26,7 +26,12 @@ class Replicator:
     """It dials nobody until `keep_time` runs. `progressed` is notified as peers confirm entries."""
 
     def __init__(
-        self, replica: Replica, hints: Sequence[bytes], positions: dict[bytes, int], pool: Pool, errands: Errands
+        self,
+        replica: Replica,
+        hints: Sequence[bytes],
+        positions: dict[bytes, int],
+        pool: Pool,
+        errands: Errands,
     ) -> None:
         self.machine = Replication(replica.link.room, replica.me, hints, replica.journal.system.random)
         self.progressed = Signal()
@@ -45,7 +50,8 @@ class Replicator:
         return self._saved.get(peer) if (count := self.machine.known(peer).count) is None else count
 
     async def keep_time(self, delay_s: float = 0.0) -> None:
-        await anyio.sleep(delay_s)
+        if delay_s:
+            await anyio.sleep(delay_s)
         if not self._is_running:
             self._is_running = True
             while True:
@@ -69,7 +75,9 @@ class Replicator:
             except Refused:
                 return
 
-    async def dial(self, peer: bytes, *, brief: bool, on_answer: Callable[[], None] = lambda: None) -> Session:
+    async def dial(
+        self, peer: bytes, *, brief: bool, on_answer: Callable[[], None] = lambda: None
+    ) -> Session:
         """Run one stream. Raise `Refused`, or one of `FAILURES`."""
 
         async def use(channel: Channel) -> Session:
@@ -93,6 +101,7 @@ class Replicator:
             logger.debug("%s is not synced with %s: %r", self._replica.link, AID(peer), error)
             failed = True
         self.machine.handle_dial_ended(peer, anyio.current_time(), failed=failed)
+        self.progressed.notify()
         self.step()
 
     def _begin(self, channel: Channel, prefix: bytes) -> SyncStream:

@@ -112,7 +112,10 @@ class Room:
 
         `canonical` sorts what is found into the one order that all members agree on.
         """
-        wanted, replica = make_filter(kind, author, to, reply_to, unverified=unverified), await self._replica()
+        wanted, replica = (
+            make_filter(kind, author, to, reply_to, unverified=unverified),
+            await self._replica(),
+        )
         span = arguments.whole(after, "after"), arguments.WHOLE_MAX, arguments.limit(limit)
 
         def work(change: Change) -> list[Entry]:
@@ -142,8 +145,13 @@ class Room:
 
     async def mark_read(self, seq: int | None = None) -> None:
         """Move the read cursor forward to a `seq`, or to the end."""
-        wanted, replica = arguments.WHOLE_MAX if seq is None else arguments.whole(seq, "seq"), await self._replica()
-        await replica.journal.run(lambda change: entries.mark_read(change.db, replica.number, replica.me, wanted))
+        wanted, replica = (
+            arguments.WHOLE_MAX if seq is None else arguments.whole(seq, "seq"),
+            await self._replica(),
+        )
+        await replica.journal.run(
+            lambda change: entries.mark_read(change.db, replica.number, replica.me, wanted)
+        )
 
     async def cursor(self) -> int:
         """The `seq` up to which the room is marked read."""
@@ -159,7 +167,9 @@ class Room:
         if wanted not in replica.history.graph:
             raise LookupError(f"{self.link} has no entry {id}.")
         if (outline := replica.history.graph[wanted]).author != replica.me:
-            raise AccessDenied(f"Only its author, {AID(outline.author)}, may retract {id}.", AID(outline.author))
+            raise AccessDenied(
+                f"Only its author, {AID(outline.author)}, may retract {id}.", AID(outline.author)
+            )
         if outline.kind:
             raise ValueError(f"An entry of the kind {outline.kind!r} cannot be retracted.")
         await self._write(Content(b"", None, 0, kinds.RETRACT, wanted))
@@ -218,7 +228,8 @@ class Room:
             hidden["bad_signature" if authors.of(author) else "no_key"] += count
         hidden["not_allowed"], hidden["gap"] = states[State.UNENTITLED], states[State.ADRIFT]
         hidden["waiting"] = len(history.graph.waiting)
-        seen = {AID(aid): seat.replicator.position(aid) for aid in history.standing.roles}
+        members = [aid for aid, role in history.standing.roles.items() if role in READERS]
+        seen = {AID(aid): seat.replicator.position(aid) for aid in members}
         seen[AID(seat.replica.me)] = len(history.graph)
         return RoomStatus(
             seat.replica.role,
@@ -228,7 +239,7 @@ class Room:
             counts.unread,
             dict(+hidden),
             [AID(author) for author in history.unverified],
-            {aid: count for aid, count in seen.items() if count is not None and aid in await self.members()},
+            {aid: count for aid, count in seen.items() if count is not None},
         )
 
     async def leave(self) -> None:
@@ -236,7 +247,9 @@ class Room:
         seat = await self._seats.get(self._link.room)
         if seat.replica.role in WRITERS - {Role.CREATOR}:
             seat.replicator.machine.is_leaving = True
-            writing.write(seat.replica, Content(b"", None, 0, kinds.REVOKE, body=target_body(AID(seat.replica.me))))
+            writing.write(
+                seat.replica, Content(b"", None, 0, kinds.REVOKE, body=target_body(AID(seat.replica.me)))
+            )
         elif seat.replica.role is not Role.CREATOR:
             return await self._seats.drop(seat).wait()
         await self._seats.leave(seat)
@@ -258,7 +271,9 @@ class Room:
         entry, job = writing.write(await self._replica(), draft, also)
         return present(Line(entry, await job.wait(), is_shown=True, is_retracted=False))
 
-    async def _change(self, kind: str, peer: AID, also: Callable[[Change], object] = lambda change: None) -> None:
+    async def _change(
+        self, kind: str, peer: AID, also: Callable[[Change], object] = lambda change: None
+    ) -> None:
         replica = await self._replica()
         writing.check_member(replica)
         role, rule = replica.history.standing.role(bytes(peer)), RULES[kind]

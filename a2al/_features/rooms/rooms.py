@@ -32,7 +32,9 @@ class Rooms:
         arguments.check_size("title", len(body), TITLE_BYTES_MAX, "Shorten it.")
         journal.resident.check_can_sign()
         signer, nonce = journal.resident.signer, journal.system.random.randbytes(ID_BYTES)
-        content = Content(bytes(signer.aid), None, int(journal.system.wall() * 1000), GENESIS, nonce, (), body)
+        content = Content(
+            bytes(signer.aid), None, int(journal.system.wall() * 1000), GENESIS, nonce, (), body
+        )
         genesis, key = content.sign(signer.key), writing.own_key(signer)
         seat = await self._seats.open(Link(signer.aid, genesis.id))
         seat.replica.add_own(genesis, key, lambda change: None)
@@ -52,7 +54,9 @@ class Rooms:
             return self._room(seat)
         seat.joiners += 1
         try:
-            outcomes = await rally(seat.replicator, seat.replicator.machine.candidates(replica.history.standing), 1)
+            outcomes = await rally(
+                seat.replicator, seat.replicator.machine.candidates(replica.history.standing), 1
+            )
             if not outcomes:
                 raise NotAMember(f"This agent made {parsed} and no longer has it. A member must invite it.")
             if None not in outcomes.values():

@@ -40,6 +40,7 @@ class Seat:
     upkeep: Upkeep
     errands: Errands
     left_at: float | None
+    joiners: int = 0
 
     def close(self) -> None:
         self.errands.close()
@@ -78,7 +79,9 @@ class Seats:
 
     async def get(self, id: bytes) -> Seat:
         if (seat := await self.find(id)) is None or seat.left_at is not None:
-            raise NotAMember(f"{self.journal.resident.aid} has not joined the room {id.hex()}, or has left it.")
+            raise NotAMember(
+                f"{self.journal.resident.aid} has not joined the room {id.hex()}, or has left it."
+            )
         return seat
 
     async def listed(self) -> list[Seat]:
@@ -129,7 +132,7 @@ class Seats:
     async def flushed(self) -> None:
         """Wait until what the agent has written lately is with another member, or cannot be."""
         for seat in list(self._seats.values()):
-            while seat.replicator.is_pressing:
+            while seat.replicator.machine.is_pressing(seat.replica.written):
                 await seat.replicator.progressed.wait()
 
     async def accept(self, channel: Channel) -> None:
@@ -164,7 +167,11 @@ class Seats:
             self._loading.add(id)
             self._errands.start(partial(self._load, id, RELOAD_PAUSE_S))
 
-        id, errands, replica = loaded.row.link.room, Errands(self._tasks), Replica(loaded, self.journal, reload)
+        id, errands, replica = (
+            loaded.row.link.room,
+            Errands(self._tasks),
+            Replica(loaded, self.journal, reload),
+        )
         replicator = Replicator(replica, loaded.row.hints, loaded.positions, self._pool, errands)
         upkeep = Upkeep(replica, replicator, self._dht)
         errands.start(upkeep.run)
@@ -177,7 +184,7 @@ class Seats:
         async def wait_and_drop() -> None:
             assert left_at is not None
             with anyio.move_on_after(left_at + LEAVING_MAX_S - self.journal.system.wall()):
-                while not seat.replicator.is_held_elsewhere(size):
+                while seat.replicator.machine.best_confirmed < size:
                     await seat.replicator.progressed.wait()
             if seat.left_at == left_at:  # it has not joined again
                 self.drop(seat)
@@ -191,7 +198,8 @@ class Seats:
     def _hear(self, news: News) -> None:
         if isinstance(news, Joined):
             for seat in self._seats.values():
-                seat.replicator.handle_back_online()
+                seat.replicator.machine.handle_back_online()
+                seat.replicator.step()
 
 
 def _read_id(data: bytes, ended: bool) -> tuple[bytes, int] | None:

@@ -97,7 +97,9 @@ class SyncStream:
     async def _read(self) -> tuple[int, bytes] | None:
         """A frame, if a whole one has come. It never waits."""
         while True:
-            type, size = frames.read_header(self._buffer) if len(self._buffer) >= frames.HEADER_BYTES else (0, 0)
+            type, size = (
+                frames.read_header(self._buffer) if len(self._buffer) >= frames.HEADER_BYTES else (0, 0)
+            )
             if not (lacking := frames.HEADER_BYTES + size - len(self._buffer)):
                 payload, self._buffer = bytes(self._buffer[frames.HEADER_BYTES :]), bytearray()
                 self._touch()

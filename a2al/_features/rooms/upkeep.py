@@ -2,9 +2,12 @@
 
 import logging
 import math
+from contextlib import suppress
 
 import anyio
 
+from a2al._errors import NodeClosed
+from a2al._features.messages.journal import Change
 from a2al._features.rooms import writing
 from a2al._features.rooms.replica import Replica
 from a2al._features.rooms.replicator import Replicator
@@ -38,7 +41,8 @@ class Upkeep:
         replica.on_growth.append(self._handle_growth)
 
     async def run(self) -> None:
-        await self._replica.verify_again(list(self._replica.history.unverified))  # a crash may have cut that short
+        with suppress(*FAILURES):  # a crash may have come between keeping a key and trying it
+            await self._replica.verify_again(list(self._replica.history.unverified))
         while True:
             try:
                 await self.hunt_keys()
@@ -53,18 +57,21 @@ class Upkeep:
         """Look for the keys of members whose entries are unverified. Each found may show more members."""
         async with self._hunting:
             while due := self._due_authors()[:HUNTS_AT_ONCE_MAX]:
-                found: list[AuthorKey] = []
-                async with anyio.create_task_group() as group:
-                    for author in due:
-                        pause_s = min(2 * self._hunts.get(author, (0, HUNT_PAUSES_S[0] / 2))[1], HUNT_PAUSES_S[1])
-                        self._hunts[author] = anyio.current_time() + pause_s, pause_s
-                        found += await self._replica.journal.run(
-                            lambda change, author=author: rooms.keys_elsewhere(change.db, author)  # type: ignore[misc]
-                        )
-                    await self._replica.learn(found)
-                    for author in set(due) & self._replica.history.unverified.keys():
-                        group.start_soon(self._search, author, found)
-                await self._replica.learn(found)
+                await self._hunt(due)
+
+    async def _hunt(self, authors: list[bytes]) -> None:
+        def recall(change: Change) -> list[AuthorKey]:
+            return [key for author in authors for key in rooms.keys_elsewhere(change.db, author)]
+
+        replica, found = self._replica, list[AuthorKey]()
+        await replica.learn(await replica.journal.run(recall))
+        async with anyio.create_task_group() as group:
+            for author in filter(replica.history.unverified.__contains__, authors):
+                group.start_soon(self._search, author, found)
+        for author in authors:
+            pause_s = min(max(2 * self._hunts.get(author, (0, 0))[1], HUNT_PAUSES_S[0]), HUNT_PAUSES_S[1])
+            self._hunts[author] = anyio.current_time() + pause_s, pause_s
+        await replica.learn(found)
 
     def _handle_growth(self) -> None:
         history = self._replica.history
@@ -80,10 +87,11 @@ class Upkeep:
 
     async def _search(self, author: bytes, found: list[AuthorKey]) -> None:
         for type in (RecordType.ENDPOINT, RecordType.PROFILE):  # a2ald's holders often have only one of them
-            if sightings := (await self._dht.survey(node_id(AID(author)), type)).sightings:
-                records = (sighting.verified.record for sighting in sightings)
-                found += [AuthorKey(bytes(one.aid), one.signing_key, one.proof) for one in records]
-                return
+            with suppress(NodeClosed):
+                for sighting in (await self._dht.survey(node_id(AID(author)), type)).sightings:
+                    record = sighting.verified.record
+                    found.append(AuthorKey(bytes(record.aid), record.signing_key, record.proof))
+                    return
 
     def _mind_gap(self) -> None:
         missing, now = self._replica.history.graph.missing, anyio.current_time()

@@ -19,12 +19,13 @@ _TIME_MAX = 2**63 - 1
 
 @frozen
 class Grant:
-    """What a proof says. An `expires_at` of 0 is never."""
+    """What a proof says. An `expires_at` of 0 is never. `proof` is there if the grant was read from one."""
 
     aid: AID
     key: bytes
     issued_at: int
     expires_at: int = 0
+    proof: bytes = field(default=b"", eq=False, repr=False)
 
     @property
     def kind(self) -> Kind:
@@ -129,6 +130,6 @@ def _decode(proof: bytes) -> tuple[Grant, cbor.Fields]:
         if fields.uint(6) != _SCOPE:
             raise Malformed("its scope is unknown")
         aid = AID(fields.get(3, bytes))
-        return Grant(aid, fields.sized(2, 32), fields.uint(4, _TIME_MAX), fields.uint(5)), fields
+        return Grant(aid, fields.sized(2, 32), fields.uint(4, _TIME_MAX), fields.uint(5), proof), fields
     except (Malformed, InvalidAID) as error:
         raise InvalidIdentity(f"The delegation proof cannot be read: {error}") from error

@@ -79,13 +79,13 @@ class Mirror:
     def add(self, queued: Queued) -> None:
         if self._letters is not None:
             self._letters[queued.letter.id] = queued
-            self._bytes += len(queued.letter.body)
+            self._bytes += queued.letter.size
             if len(self._letters) > LETTERS_MAX or self._bytes > BODIES_BYTES_MAX:
                 self.forget()
 
     def remove(self, id: str) -> None:
         if self._letters and (queued := self._letters.pop(id, None)):
-            self._bytes -= len(queued.letter.body)
+            self._bytes -= queued.letter.size
 
     def forget(self) -> None:
         self._letters = None
@@ -111,6 +111,8 @@ def why_refused(kind: Kind, verdict: Verdict) -> str:
 def why_unfit_for_a2ald(letter: Letter) -> str | None:
     if letter.kind is Kind.NOTE and len(letter.body) > (limit := plain_bytes_max(letter.type)):
         return f"the note is {len(letter.body)} bytes, and the recipient runs a2ald, which takes {limit}"
+    if letter.kind is Kind.NOTE and letter.attachment:
+        return "the note has a file, and the recipient runs a2ald, which takes files only in chat and rooms"
     return None
 
 

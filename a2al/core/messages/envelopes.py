@@ -14,6 +14,7 @@ from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID
 from a2al.core.identity.hashes import sha256
 from a2al.core.messages.letters import INT64_MAX, Kind, Letter, Verdict, letter_id
+from a2al.core.objects.refs import Attachment
 
 T = TypeVar("T")
 
@@ -74,10 +75,6 @@ def work_hash(sender: AID, recipient: AID, ts: int, nonce: bytes) -> bytes:
     return sha256(b"a2al-pow-v1\0chat.invite\0" + bytes(sender) + bytes(recipient) + ts.to_bytes(8) + nonce)
 
 
-def chat_body(seq: int, sent_at_ms: int, text: bytes) -> bytes:
-    return _dump({"seq": seq, "ts": sent_at_ms, "k": "t", "body": text.decode()})
-
-
 def text_size(text: bytes) -> int:
     """The bytes that a chat message's text takes in JSON."""
     return len(json.dumps(text.decode(), ensure_ascii=False).encode()) - 2
@@ -87,7 +84,8 @@ def write_inner(letter: Letter, sender: AID, recipient: AID, wall: float) -> byt
     """A letter of any kind but a note, as an envelope without its magic."""
     body = b"{}"
     if letter.kind is Kind.CHAT:
-        body = chat_body(letter.seq, letter.sent_at_ms, letter.body)
+        file = {"k": "f", **json.loads(letter.attachment)} if letter.attachment else {"k": "t"}
+        body = _dump({"seq": letter.seq, "ts": letter.sent_at_ms, **file, "body": letter.body.decode()})
     elif letter.kind is Kind.REQUEST:  # its work goes stale while it waits
         body = Request.read(letter.body).worked(sender, recipient, int(wall // _REWORK_S * _REWORK_S))
     name = _NAMES[letter.kind]
@@ -119,12 +117,12 @@ def read_letter(name: bytes, body: bytes, sender: AID, recipient: AID, id: str, 
     if author.lower() not in ("", str(sender).lower()):
         raise Malformed("the message names another author")
     file: dict[str, object] = {key: _get(fields, key, "") for key in ("ref", "name", "grant")}
-    file["size"] = _integer(fields, "size", -INT64_MAX, INT64_MAX)
+    file["size"] = _integer(fields, "size", -INT64_MAX, INT64_MAX) or None  # a2ald leaves out a 0
     if not re.fullmatch("|[0-9a-fA-F]{64}", str(file["ref"])):
         raise Malformed("the attachment's id is not a hash")
     # A retry keeps its time, so a known number at another time is from a sender that has counted afresh.
     id = letter_id(sender, recipient, seq, ts.to_bytes(8, signed=True) + b"plain")
-    attachment = json.dumps(file) if file["ref"] else None
+    attachment = attached.encode() if (attached := Attachment.decode(json.dumps(file))) else None
     return Letter(id, kind, seq, ts or int(wall * 1000), _sound(text).encode(), attachment=attachment)
 
 

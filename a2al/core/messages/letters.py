@@ -13,6 +13,7 @@ from a2al.core import cbor
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID
 from a2al.core.identity.hashes import sha256
+from a2al.core.objects.refs import Attachment
 
 E = TypeVar("E", bound=IntEnum)
 
@@ -64,7 +65,7 @@ class Verdict(IntEnum):
 
 @frozen
 class Letter:
-    """`attachment` is the JSON by which a chat message refers to a file."""
+    """`attachment` is the JSON by which a message refers to a file."""
 
     id: str
     kind: Kind
@@ -77,14 +78,19 @@ class Letter:
     attachment: str | None = None
     salt: bytes = field(default=b"", repr=False)
 
+    @property
+    def size(self) -> int:
+        return len(self.body) + (len(self.attachment.encode()) if self.attachment else 0)
+
     def fields(self) -> dict[int, object]:
-        optional = {5: self.body, 6: self.type, 7: bytes.fromhex(self.reply_to or ""), 8: self.sentence}
+        reply_to = bytes.fromhex(self.reply_to or "")
+        optional = {5: self.body, 6: self.type, 7: reply_to, 8: self.sentence, 9: self.attachment}
         return {1: int(self.kind), 2: self.seq, 3: self.salt, 4: self.sent_at_ms} | cbor.sparse(optional)
 
     @classmethod
     def read(cls, fields: cbor.Fields, sender: AID, recipient: AID) -> Self:
         kind, seq, salt = _member(Kind, fields.uint(1)), fields.uint(2), fields.sized(3, SALT_BYTES)
-        body = fields.get(5, bytes, b"")
+        body, file = fields.get(5, bytes, b""), Attachment.decode(fields.get(9, str)) if 9 in fields else None
         if len(body) > (NOTE_BYTES_MAX if kind is Kind.NOTE else CHAT_BYTES_MAX):
             raise Malformed("the letter is too large")
         return cls(
@@ -96,6 +102,7 @@ class Letter:
             type=fields.uint(6, 255, 0),
             reply_to=fields.sized(7, 16, 32).hex() if 7 in fields else None,
             sentence=fields.uint(8, SENTENCE_MAX, 0) or None,
+            attachment=file.encode() if file else None,
             salt=salt,
         )
 

@@ -85,6 +85,10 @@ class Attachment:
         return cls(ref, grant if isinstance(grant, str) and re.fullmatch("[!-~]{,128}", grant) else "")
 
 
+def attached(text: str | None) -> ObjectRef | None:
+    return attachment.ref if text and (attachment := Attachment.decode(text)) else None
+
+
 def _dump(fields: dict[str, object]) -> str:
     return json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
 

@@ -54,7 +54,9 @@ def write_head(request: Request, size: int) -> tuple[bytes, int]:
     """The head of the response, and where its body starts."""
     start = request.start if request.start < size else 0
     span = f"Content-Range: bytes {start}-{size - 1}/{size}\r\n" if start else ""
-    headers = f'Content-Length: {size - start}\r\nContent-Type: application/octet-stream\r\nEtag: "{request.id}"'
+    headers = (
+        f'Content-Length: {size - start}\r\nContent-Type: application/octet-stream\r\nEtag: "{request.id}"'
+    )
     return _head(HTTPStatus.PARTIAL_CONTENT if start else HTTPStatus.OK, f"{span}{headers}"), start
 
 
@@ -104,7 +106,9 @@ class Response:
     def _take_head(self, head: h11.Response) -> None:
         headers = dict(head.headers)
         resumes = headers.get(b"content-range", b"").startswith(b"bytes %d-" % self._asked_from)
-        if head.status_code != HTTPStatus.OK and not (head.status_code == HTTPStatus.PARTIAL_CONTENT and resumes):
+        if head.status_code != HTTPStatus.OK and not (
+            head.status_code == HTTPStatus.PARTIAL_CONTENT and resumes
+        ):
             raise Refused(self._REASONS.get(head.status_code, f"it answered with status {head.status_code}"))
         self.start = self._end = 0 if head.status_code == HTTPStatus.OK else self._asked_from
         if b"content-length" in headers:

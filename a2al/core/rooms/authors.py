@@ -58,6 +58,9 @@ class Authors:
     def of(self, author: bytes) -> list[AuthorKey]:
         return self._keys.get(author, [])
 
+    def has(self, key: AuthorKey) -> bool:
+        return key in self.of(key.author)
+
     def prove(self, pair: Pair) -> AuthorKey:
         return self._by_pair.get(pair) or AuthorKey.proven(*pair)
 

@@ -58,7 +58,9 @@ class Graph:
         self.forsaken, self.missing = self.forsaken | self.missing, {}
         self._place(ready)
 
-    def since(self, held: Iterable[bytes], tips: Iterable[bytes], lacked: Collection[bytes] = ()) -> list[bytes]:
+    def since(
+        self, held: Iterable[bytes], tips: Iterable[bytes], lacked: Collection[bytes] = ()
+    ) -> list[bytes]:
         """The tips and their ancestors, parents first, less what is held and its ancestors.
 
         Being held does not pass through an id that is `lacked`. Ids that are not placed are ignored.

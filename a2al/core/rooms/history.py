@@ -6,9 +6,10 @@ Both depend only on which entries are held and which of them are verified, never
 from collections.abc import Collection, Iterable, Mapping
 from enum import IntEnum
 
+from a2al.core.errors import Malformed, TooLarge
 from a2al.core.rooms.entries import GENESIS, KEYS, MEMBERSHIP, PARENTS_MAX, REVOKE, Outline
 from a2al.core.rooms.graph import Graph
-from a2al.core.rooms.membership import READERS, WRITERS, Change, Membership, Role, Standing
+from a2al.core.rooms.membership import CHANGES_MAX, READERS, WRITERS, Change, Membership, Role, Standing
 
 ENTRIES_MAX = 1_000_000
 BYTES_MAX = 2**30
@@ -85,6 +86,24 @@ class History:
         self.graph.forsake()
         return self._judge_afresh()
 
+    def review(self) -> Moves:
+        """For when `states` have been read from disk."""
+        return self._move(range(len(self.graph.placed)))
+
+    def check_patience(self, outlines: Collection[Outline]) -> None:
+        """Raise `Malformed` if these would add to a wait for parents that is too long already."""
+        graph, coming = self.graph, {outline.id for outline in outlines}
+        if len(graph.waiting) >= WAITING_MAX or len(graph.missing) + len(graph.forsaken) >= MISSING_MAX:
+            parents = (parent for outline in outlines for parent in outline.parents)
+            if not all(parent in graph.places or parent in coming for parent in parents):
+                raise Malformed("too many entries wait for their parents")
+
+    def check_can_change(self) -> None:
+        if (count := self._verdicts.membership.everything.bit_length()) >= CHANGES_MAX:
+            raise TooLarge(
+                f"A room takes {CHANGES_MAX:,} changes of membership. Make another.", count, CHANGES_MAX
+            )
+
     def tips_for(self, peer: bytes) -> list[bytes]:
         """The entries that a peer may have, with their ancestors. A removed one may learn of its removal."""
         if (role := self.standing.role(peer)) in READERS:
@@ -138,7 +157,8 @@ class _Verdicts:
         moved = [
             author
             for author in (self._written if now is not before else ())
-            if (now.role(author), now.removals.get(author)) != (before.role(author), before.removals.get(author))
+            if (now.role(author), now.removals.get(author))
+            != (before.role(author), before.removals.get(author))
         ]
         earlier = sorted(place for author in moved for place in self._written[author] if place < start)
         return [*earlier, *range(start, len(self._seen))]
@@ -178,9 +198,10 @@ class _Verdicts:
                 seen = seen | more if seen else more  # equal sets stay one object
         if outline.kind in ("", KEYS):
             entitled = bool(seen) and self.membership.standing(seen).role(outline.author) in WRITERS
-        elif entitled := bool(change := self._make_change(outline, seen)):
-            assert change is not None
-            seen |= change.bit
+        elif (change := self._make_change(outline, seen)) is None:
+            entitled = False
+        else:
+            entitled, seen = True, seen | change.bit
             if outline.kind == REVOKE:
                 self._unseen[change] = set(self._history.graph.since(outline.parents, self._tips))
         self._written.setdefault(outline.author, []).append(len(self._seen))

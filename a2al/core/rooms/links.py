@@ -67,7 +67,11 @@ def write_invitation(link: Link, title: str, members: Iterable[AID]) -> bytes:
 
     plain = "".join(c for c in title if c.isprintable() and c not in '"\\')
     hints: list[str] = []
-    fields = {"link": str(link), "title": plain.encode()[:_TITLE_BYTES].decode(errors="ignore"), "member_hints": hints}
+    fields = {
+        "link": str(link),
+        "title": plain.encode()[:_TITLE_BYTES].decode(errors="ignore"),
+        "member_hints": hints,
+    }
     for member in members:
         hints.append(str(member))
         if len(encode()) > INVITATION_BYTES_MAX:

@@ -73,6 +73,10 @@ class Standing:
     def role(self, aid: bytes) -> Role:
         return self.roles.get(aid, Role.NONE)
 
+    def differences(self, before: "Standing") -> list[tuple[bytes, Role]]:
+        aids = () if before is self else {**before.roles, **self.roles}
+        return [(aid, self.role(aid)) for aid in aids if self.role(aid) is not before.role(aid)]
+
     def permits(self, kind: str, author: bytes, target: bytes) -> bool:
         rule = RULES[kind]
         authors = WRITERS if kind == REVOKE and author == target else rule.authors
@@ -120,7 +124,9 @@ class Membership:
             c for c in changes if c.entry.author == self._creator and c.entry.kind in (REVOKE, REVOKE_ADMIN)
         )
         changes = [
-            c for c in changes if c.entry.author == c.entry.detail or not c.races(demotions.get(c.entry.author, ()))
+            c
+            for c in changes
+            if c.entry.author == c.entry.detail or not c.races(demotions.get(c.entry.author, ()))
         ]
         roles = {self._creator: Role.CREATOR}
         standing = Standing(roles, removals := _by_target(c for c in changes if c.entry.kind == REVOKE))

@@ -30,6 +30,7 @@ class _Peer:
     confirmed: int = 0
     open: int = 0  # streams that have been answered
     dialled_at: float | None = None
+    owes_round: bool = False
     failures: int = 0
     retry_at: float = -math.inf
     poll_at: float = -math.inf
@@ -53,7 +54,7 @@ class Replication:
         self.is_leaving = False
         self._room = room
         self._me = me
-        self._hints = hints
+        self.hints = hints
         self._random = random
         self._peers: dict[bytes, _Peer] = {}
         self._standing: Standing | None = None
@@ -62,7 +63,14 @@ class Replication:
     @property
     def best_confirmed(self) -> int:
         """The most of our placed entries that any member is known to have."""
+        if self._standing is None:
+            return 0
         return max((self._peer(aid).confirmed for aid in self._chain), default=2**62)
+
+    def is_pressing(self, size: int) -> bool:
+        """Whether so many entries have yet to reach another member, and one might still take them."""
+        is_dialling = any(peer.open or peer.dialled_at is not None for peer in self._peers.values())
+        return self.best_confirmed < size and is_dialling
 
     def known(self, aid: bytes) -> Acquaintance:
         return self._peer(aid).known
@@ -71,7 +79,7 @@ class Replication:
         """All that could be synced with, in the order to try them."""
         others = chain(self._room, standing)
         if standing.role(self._me) not in READERS:
-            others += [aid for aid in self._hints if standing.role(aid) is not Role.REVOKED]
+            others += [aid for aid in self.hints if standing.role(aid) is not Role.REVOKED]
         return [aid for aid in dict.fromkeys(others) if aid != self._me]
 
     def handle_answer(self, aid: bytes, now: float, *, dialled: bool) -> None:
@@ -81,16 +89,22 @@ class Replication:
         if not dialled:
             peer.listens_until = now + AUDIENCE_S
 
-    def handle_confirmed(self, aid: bytes, size: int) -> None:
-        if size > (peer := self._peer(aid)).confirmed:
+    def handle_confirmed(self, aid: bytes, size: int) -> bool:
+        """Return whether it is news."""
+        if is_news := size > (peer := self._peer(aid)).confirmed:
             peer.confirmed, peer.failures, peer.poll_pause_s = size, 0, POLL_PAUSES_S[0]
+        return is_news
+
+    def handle_back_online(self) -> None:
+        for peer in self._peers.values():
+            peer.retry_at = peer.poll_at = -math.inf
 
     def handle_closed(self, aid: bytes, now: float, *, is_level: bool, wants_more: bool) -> None:
         """A stream that was answered has ended."""
         peer = self._peer(aid)
         peer.open -= 1
         if wants_more:
-            peer.poll_at, peer.listens_until = now, max(peer.listens_until, now + SLOW_S)
+            peer.owes_round, peer.listens_until = True, max(peer.listens_until, now + SLOW_S)
         elif is_level:
             peer.failures, peer.poll_at = 0, now + peer.poll_pause_s * self._random.uniform(0.8, 1)
             peer.poll_pause_s = min(2 * peer.poll_pause_s, POLL_PAUSES_S[1])
@@ -115,10 +129,11 @@ class Replication:
         for aid, peer in self._peers.items():
             if peer.open or peer.dialled_at is not None or not (aid in targets or peer.listens_until > now):
                 continue
-            polls = aid in targets or peer.poll_at == now
-            at = max(peer.retry_at, now if peer.confirmed < size else peer.poll_at if polls else math.inf)
-            if at <= now:
-                peer.dialled_at, at = now, now + SLOW_S
+            poll_at = peer.poll_at if aid in targets else math.inf
+            if (
+                at := max(peer.retry_at, now if peer.confirmed < size or peer.owes_round else poll_at)
+            ) <= now:
+                peer.dialled_at, peer.owes_round, at = now, False, now + SLOW_S
                 due.append(aid)
             self.deadline = min(self.deadline, at)
         return due

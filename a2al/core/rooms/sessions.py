@@ -190,7 +190,9 @@ class Exchange(Session):
     The other answers each Caught up with Stored, once it has committed all that came before.
     """
 
-    def __init__(self, history: History, authors: Authors, peer: bytes, known: Acquaintance, theirs: Have) -> None:
+    def __init__(
+        self, history: History, authors: Authors, peer: bytes, known: Acquaintance, theirs: Have
+    ) -> None:
         super().__init__(history, peer, known)
         known.count, known.is_asked_for_gaps = theirs.count, False
         self._authors = authors
@@ -204,7 +206,11 @@ class Exchange(Session):
         self._is_caught_up = self._is_mid_burst = False
         # Another replica may have the key that we lack, or a copy with the true signature.
         doubtful = (id for ids in history.unverified.values() for id in islice(reversed(ids), 16))
-        if wanted := [*islice(doubtful, SECOND_OPINIONS_MAX), *history.graph.missing, *history.graph.forsaken]:
+        if wanted := [
+            *islice(doubtful, SECOND_OPINIONS_MAX),
+            *history.graph.missing,
+            *history.graph.forsaken,
+        ]:
             self._writes.append(Write(frames.write_want(wanted)))
 
     def handle_frame(self, type: int, payload: bytes) -> Take | None:
@@ -234,7 +240,9 @@ class Exchange(Session):
         for id in ids:
             del self._queue[id]
         known = (key for author in {graph[id].author: None for id in ids} for key in self._authors.of(author))
-        self._keys_sent.update(keys := [key for key in known if key not in self._keys_sent and key.proves_itself])
+        self._keys_sent.update(
+            keys := [key for key in known if key not in self._keys_sent and key.proves_itself]
+        )
         chunks = (keys[start : start + PAIRS_MAX] for start in range(0, len(keys), PAIRS_MAX))
         data = b"".join(frames.frame(Type.KEYS, write_pairs(chunk)) for chunk in chunks)
         self._writes.append(Write(data + frames.write_entries(Type.ENTRIES, wires) + self._end_burst()))
