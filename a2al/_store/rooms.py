@@ -81,7 +81,8 @@ def keys_elsewhere(db: Connection, author: bytes) -> list[AuthorKey]:
     """Those that any room of this node has, or that any of its agents has had a message under."""
     rows = db.execute(
         "SELECT public, proof FROM room_keys WHERE author = ?1 UNION "
-        "SELECT key, x'' FROM correspondents WHERE agent IN (SELECT aid FROM agents) AND peer = ?1 AND key != x''",
+        "SELECT key, x'' FROM correspondents "
+        "WHERE agent IN (SELECT aid FROM agents) AND peer = ?1 AND key != x''",
         [author],
     )
     return [AuthorKey(author, public, proof) for public, proof in rows]

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-IDENTITY, DHT, CONNECTIONS, CHAT = (
+IDENTITY, DHT, CONNECTIONS, CHAT, ROOMS = (
     json.loads(Path(__file__).with_name(f"{name}.json").read_text(encoding="utf-8"))
-    for name in ("identity", "dht", "connections", "chat")
+    for name in ("identity", "dht", "connections", "chat", "rooms")
 )
 
 

@@ -137,9 +137,13 @@ async def writing(path: Path, system: System, *, resumable: bool) -> AsyncIterat
         with file, closing(system.worker()) as worker:
             yield Partial(path, file, worker)
     finally:
-        with suppress(OSError):
-            if not resumable or not path.stat().st_size:
-                path.unlink()
+        _tidy(path, keep=resumable)
+
+
+def _tidy(path: Path, *, keep: bool) -> None:
+    with suppress(OSError):
+        if not (keep and path.stat().st_size):
+            path.unlink()
 
 
 @contextmanager
@@ -148,5 +152,5 @@ def _as_storage_failure(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise StorageFailed(
-            f"A file cannot be written in {path.parent}: {error.strerror or error}. Mend that, and call again."
+            f"A file cannot be written in {path.parent}: {error.strerror or error}. Mend that first."
         ) from error

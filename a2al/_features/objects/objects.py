@@ -6,11 +6,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import final
+from typing import Self, final
 from weakref import WeakValueDictionary
 
 import anyio
-from attrs import evolve
+from attrs import evolve, frozen
 
 from a2al._errors import StorageFailed
 from a2al._features import arguments
@@ -18,12 +18,11 @@ from a2al._features.messages.journal import Change
 from a2al._features.objects import disk
 from a2al._features.objects.disk import Partial
 from a2al._features.objects.fetching import Fetch
-from a2al._features.objects.shelf import Shelf
+from a2al._features.objects.shelf import Shelf, user_path
 from a2al._features.rooms.seats import Seats
 from a2al._net.pool import Pool
 from a2al._store import entries, objects
 from a2al._store.objects import Held
-from a2al.core.errors import TooLarge
 from a2al.core.identity.aid import AID
 from a2al.core.objects.refs import Attachment, ObjectRef, file_name, object_id
 from a2al.core.objects.transfer import Source
@@ -51,7 +50,7 @@ class Objects:
         self._journal.check_open()
         if isinstance(source, bytes | bytearray | memoryview):
             return await self._shelf.put_copy(bytes(source), file_name("" if name is None else name))
-        path = _path(source, "source")
+        path = user_path(source, "source")
         return await self._shelf.put_in_place(path, file_name(path.name if name is None else name))
 
     async def get(
@@ -66,39 +65,30 @@ class Objects:
 
         `dest` is a file to replace, or a folder to add it to. `progress(done, total)` is called as it comes.
         """
-        wanted, target = _ref(ref), None if dest is None else _path(dest, "dest")
+        wanted, target, report = _ref(ref), _Target.of(dest), progress or (lambda done, total: None)
         async with self._locks.setdefault(wanted.id, anyio.Lock()):
             held, (sources, declared) = await self._shelf.find(wanted.id), await self._sources(wanted.id)
-            known = held.ref if held else declared or wanted
-            wanted = (
-                known
-                if isinstance(ref, str)
-                else evolve(wanted, size=_first(held and known.size, wanted.size))
-            )
-            if max_bytes is not None and (wanted.size or 0) > arguments.whole(max_bytes, "max_bytes"):
-                fact = f"{wanted.name!r} is {wanted.size} bytes, and `max_bytes` is {max_bytes}."
-                raise TooLarge(fact, wanted.size or 0, max_bytes)
-            is_folder = target is not None and (target.is_dir() or str(dest).endswith(("/", os.sep)))
-            report = progress or (lambda done, total: None)
-            if held and (path := await self._at_hand(held, target, is_folder=is_folder)):
-                report(held.ref.size or 0, held.ref.size)
+            if isinstance(ref, str):
+                wanted = held.ref if held else declared or wanted
+            elif held:
+                wanted = evolve(wanted, size=held.ref.size)
+            limit = _size_limit(wanted, max_bytes)
+            if held and target.includes(path := self._shelf.path(held)) and await self._shelf.is_sound(held):
+                report(limit, limit)
                 return path
-            limit = UNDECLARED_BYTES_MAX if max_bytes is None else max_bytes
-            folder = self._shelf.folder if target is None else target if is_folder else target.parent
+            folder = target.folder or self._shelf.folder
             draft = folder / f".{wanted.id}.{bytes(self._journal.resident.aid).hex()[-8:]}.part"
             async with disk.writing(draft, self._journal.system, resumable=True) as file:
-                await file.resume(_first(wanted.size, limit) or 0)
+                await file.resume(limit)
                 _check_room(wanted, folder, file.digest.size)
-                is_copy, audience = bool(held and await self._copy(held, file, report)), b""
-                if not is_copy and file.digest.id != wanted.id:
+                is_copy, room = bool(held and await self._copy(held, file, report)), b""
+                if file.digest.id != wanted.id:
                     fetch = Fetch(wanted, file, self._journal.resident, self._pool, limit, report)
-                    audience = (await fetch.run(sources)).room
-                path, stamp = await file.finish(
-                    lambda: _free_name(folder, wanted.name) if is_folder else target or folder / wanted.id
-                )
+                    room = (await fetch.run(sources)).room
+                path, stamp = await file.finish(lambda: target.final_path(folder, wanted))
             if not is_copy:
-                place = None if target is None else str(path)
-                await self._shelf.keep(Held(evolve(wanted, size=file.digest.size), place, stamp), audience)
+                place = None if dest is None else str(path)
+                await self._shelf.keep(Held(evolve(wanted, size=file.digest.size), place, stamp), room)
             return path
 
     async def remove(self, ref: ObjectRef | str) -> None:
@@ -109,14 +99,6 @@ class Objects:
             await self._journal.run(lambda change: objects.remove(change.db, change.agent, id))
             for path in [*self._shelf.folder.glob(f".{id}.*.part"), *[self._shelf.folder / id] * bool(held)]:
                 path.unlink(missing_ok=True)
-
-    async def _at_hand(self, held: Held, target: Path | None, *, is_folder: bool) -> Path | None:
-        path = self._shelf.path(held)
-        if target is None or target == (path.parent if is_folder else path):
-            with suppress(OSError):
-                async with self._shelf.reading(held):
-                    return path
-        return None
 
     async def _copy(self, held: Held, file: Partial, report: Progress) -> bool:
         """Fill the file from our own, if that is sound."""
@@ -171,25 +153,43 @@ def _ref(ref: ObjectRef | str) -> ObjectRef:
     return ref if isinstance(ref, ObjectRef) else ObjectRef(object_id(ref))
 
 
-def _path(path: StrPath, name: str) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"`{name}` is a path, not {type(path).__name__}.")
-    return Path(path).expanduser().absolute()
-
-
-def _first(*sizes: int | None) -> int | None:
-    return next((size for size in sizes if size is not None), None)
+def _size_limit(ref: ObjectRef, max_bytes: int | None) -> int:
+    limit = UNDECLARED_BYTES_MAX if max_bytes is None else arguments.whole(max_bytes, "max_bytes")
+    if ref.size is not None and max_bytes is not None:
+        arguments.check_size("object", ref.size, limit, "Raise `max_bytes` to fetch it.")
+    return limit if ref.size is None else ref.size
 
 
 def _check_room(ref: ObjectRef, folder: Path, done: int) -> None:
     if (needed := (ref.size or 0) - done) > (free := shutil.disk_usage(folder).free):
         raise StorageFailed(
-            f"The disk is too full for {ref.name!r}: it needs {needed:,} more bytes, and {folder} has {free:,}."
+            f"The disk is too full: {ref.name!r} needs {needed:,} more bytes, and {folder} has {free:,}."
         )
 
 
-def _free_name(folder: Path, name: str) -> Path:
-    """A peer chose the name, so it must replace nothing."""
-    plain = Path(name)
-    names = (f"{plain.stem} ({number}){plain.suffix}" if number > 1 else name for number in count(1))
-    return next(folder / name for name in names if not os.path.lexists(folder / name))
+@frozen
+class _Target:
+    """Where an object is wanted: anywhere if there is no `folder`, and anywhere in that if there is no `name`."""
+
+    folder: Path | None = None
+    name: str = ""
+
+    @classmethod
+    def of(cls, dest: StrPath | None) -> Self:
+        if dest is None:
+            return cls()
+        path = user_path(dest, "dest")
+        return (
+            cls(path) if path.is_dir() or str(dest).endswith(("/", os.sep)) else cls(path.parent, path.name)
+        )
+
+    def includes(self, path: Path) -> bool:
+        return self.folder in (None, path.parent) and self.name in ("", path.name)
+
+    def final_path(self, folder: Path, ref: ObjectRef) -> Path:
+        """A name that a peer chose replaces nothing."""
+        if self.name or not self.folder:
+            return folder / (self.name or ref.id)
+        plain = Path(ref.name)
+        names = (f"{plain.stem} ({number}){plain.suffix}" if number > 1 else ref.name for number in count(1))
+        return next(folder / name for name in names if not os.path.lexists(folder / name))

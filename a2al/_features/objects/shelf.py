@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from attrs import evolve
@@ -22,6 +22,12 @@ File = ObjectRef | os.PathLike[str] | bytes
 ALWAYS_HASHED_BYTES = (
     8 * 2**20
 )  # so small a file can be written, hashed and changed within one tick of its times
+
+
+def user_path(path: str | os.PathLike[str], name: str) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"`{name}` is a path, not {type(path).__name__}.")
+    return Path(path).expanduser().absolute()
 
 
 class Shelf:
@@ -89,12 +95,18 @@ class Shelf:
                 raise LookupError(f"This agent does not hold {file.id}. Call `objects.get` or `objects.put`.")
             ref = evolve(file, size=held.ref.size)
         elif isinstance(file, os.PathLike):
-            ref = await self.put_copy(Path(file).expanduser(), Path(file).name)
+            ref = await self.put_copy(path := user_path(file, "file"), path.name)
         elif isinstance(file, bytes | bytearray | memoryview):
             ref = await self.put_copy(bytes(file), "")
         else:
             raise TypeError(f"`file` is an ObjectRef, a Path or bytes, not {type(file).__name__}.")
         return Attachment(ref, self.journal.system.random.randbytes(32).hex())
+
+    async def is_sound(self, held: Held) -> bool:
+        with suppress(OSError):
+            async with self.reading(held):
+                return True
+        return False
 
     @asynccontextmanager
     async def reading(self, held: Held) -> AsyncIterator[Reader]:

@@ -251,7 +251,8 @@ class Room:
                 seat.replica, Content(b"", None, 0, kinds.REVOKE, body=target_body(AID(seat.replica.me)))
             )
         elif seat.replica.role is not Role.CREATOR:
-            return await self._seats.drop(seat).wait()
+            await self._seats.drop(seat).wait()
+            return
         await self._seats.leave(seat)
         with anyio.move_on_after(LEAVE_PATIENCE_S):
             while not seat.replica.is_closed:

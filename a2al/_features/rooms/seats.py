@@ -163,9 +163,9 @@ class Seats:
 
     def _seat(self, loaded: Loaded) -> Seat:
         def reload() -> None:
-            self._seats.pop(id).close()
-            self._loading.add(id)
-            self._errands.start(partial(self._load, id, RELOAD_PAUSE_S))
+            self._seats.pop(room := loaded.row.link.room).close()
+            self._loading.add(room)
+            self._errands.start(partial(self._load, room, RELOAD_PAUSE_S))
 
         id, errands, replica = (
             loaded.row.link.room,

@@ -54,7 +54,10 @@ class Transfer:
 
     def __init__(self, sources: Iterable[Source]) -> None:
         self.reasons: dict[AID, str] = {}
-        listed = list({source.peer: source for source in sources}.values())[:SOURCES_MAX]
+        by_peer: dict[AID, Source] = {}
+        for source in sources:
+            by_peer.setdefault(source.peer, source)
+        listed = list(by_peer.values())[:SOURCES_MAX]
         self._turns = deque(Turn(source, answer_s=HURRY_S if listed[1:] else math.inf) for source in listed)
         self._furthest = 0
         self._hopeful_until = -math.inf

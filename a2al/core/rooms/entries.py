@@ -118,7 +118,8 @@ def target_body(target: AID) -> bytes:
 
 
 def _optional_id(fields: cbor.Fields, key: int) -> bytes:
-    return id if fields.raw.get(key) and any(id := fields.sized(key, ID_BYTES)) else b""
+    id = fields.sized(key, ID_BYTES) if fields.raw.get(key) else b""
+    return id if any(id) else b""
 
 
 def _sized_items(fields: cbor.Fields, key: int, size: int, count_max: int) -> tuple[bytes, ...]:

@@ -51,7 +51,7 @@ def frame(type: Type, payload: bytes = b"") -> bytes:
     return bytes([type]) + len(payload).to_bytes(4) + payload
 
 
-def read_header(data: bytes) -> tuple[int, int]:
+def read_header(data: bytes | bytearray) -> tuple[int, int]:
     """The type, and the length of the payload."""
     if (size := int.from_bytes(data[1:HEADER_BYTES])) > PAYLOAD_BYTES_MAX:
         raise Malformed("the frame is too large")

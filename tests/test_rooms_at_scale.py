@@ -1,0 +1,131 @@
+"""Rooms under loss, partitions, many members and many rooms."""
+
+from random import Random
+
+import anyio
+import pytest
+
+import a2al
+from a2al._features.rooms.replica import Replica
+from a2al._store import entries
+from a2al.core.rooms.replication import chain
+from tests.lab.agents import nodes, pair
+from tests.lab.messages import befriend, texts
+from tests.lab.rooms import admit, agents_on, agreed, hears, said, team
+
+
+@pytest.mark.scaled
+async def test_replicas_agree_after_loss_partitions_and_racing_changes(network, scale):
+    async def act(room):
+        peer = random.choice(agents).aid
+        changes = [room.invite, room.invite, room.remove, room.grant_admin, room.revoke_admin]
+        try:
+            await (random.choice(changes)(peer) if random.random() < 0.3 else room.append("x"))
+        except (a2al.NotAMember, a2al.AccessDenied, ValueError):
+            refused.append(room)
+
+    for seed in range(scale(1, 20)):
+        random, refused = Random(seed), []
+        async with nodes(network, 6) as homes:
+            rooms = await team(agents := await agents_on(homes))
+            for agent in agents[1:3]:
+                await rooms[0].grant_admin(agent.aid)
+            network.loss, network.jitter_s = 0.1, 0.05
+            for step in range(120):
+                if step % 20 == 0:
+                    network.partition(random.sample(homes, random.randrange(4)))
+                await act(random.choice(rooms))
+                await anyio.sleep(random.random())
+            network.heal()
+            network.loss = network.jitter_s = 0
+            await anyio.sleep(300)
+            for agent in agents[1:]:
+                await rooms[0].invite(agent.aid)
+                await agent.rooms.join(rooms[0].link)
+            await anyio.sleep(300)
+            members = await rooms[0].members()
+            await agreed([room for room, agent in zip(rooms, agents, strict=True) if agent.aid in members], 1)
+            assert refused
+
+
+async def test_a_room_goes_on_without_its_centres_which_then_catch_up(network):
+    async with nodes(network, 7) as homes:
+        rooms = await team(agents := await agents_on(homes))
+        ranked = chain(bytes.fromhex(rooms[0].id), rooms[0]._history.standing)
+        order = sorted(range(7), key=lambda number: ranked.index(bytes(agents[number].aid)))
+        network.partition(*(homes[number] for number in order[:2]))
+        await anyio.sleep(200)
+        await rooms[order[-1]].append("still here")
+        await hears(rooms[order[-2]], "still here", timeout=2)
+        network.heal()
+        await agreed(rooms, timeout=200)
+
+
+@pytest.mark.scaled
+async def test_traffic_for_each_entry_grows_with_the_members_and_no_faster(network, monkeypatch, scale):
+    async def count(self, wires):
+        sent.extend(wires)
+        return await take(self, wires)
+
+    take, sent = Replica.take, []
+    monkeypatch.setattr(Replica, "take", count)
+    for members in scale([6, 12], [12, 25, 50]):
+        async with nodes(network, members) as homes:
+            rooms = await team(await agents_on(homes))
+            for turn in range(4):
+                if turn == 1:  # after each has logged its key
+                    sent.clear()
+                for room in rooms:
+                    await room.append("x" * 100)
+                await anyio.sleep(1)
+            await agreed(rooms, timeout=0.1)
+        copies, size = len(sent) / (3 * members), sum(map(len, sent)) / len(sent)
+        print(f"{members} members: {copies:.0f} copies of each entry, of {size:.0f} bytes.")
+        assert members - 1 <= copies <= 2 * members
+        assert size < 900
+
+
+@pytest.mark.scaled
+async def test_two_agents_share_many_rooms_and_their_chat_keeps_moving(network, scale):
+    async with pair(network) as (alice, bob):
+        await befriend(alice, bob)
+        ours = [await alice.rooms.create(str(number)) for number in range(scale(120, 300))]
+        theirs = [await admit(room, bob) for room in ours]
+        for turn in ("one", "two"):
+            for room in [*ours, *theirs]:
+                await room.append(turn)
+            await alice.chat(bob.aid).send(turn)
+            assert await texts(bob, 1, timeout=0.05) == [turn]
+            await anyio.sleep(1)
+        for room in [*ours, *theirs]:
+            assert await said(room) == ["one", "one", "two", "two"]
+
+
+async def test_a_long_room_comes_whole_and_in_order_to_members_that_have_both_written(network):
+    async with nodes(network, 2) as homes:
+        rooms = await team(await agents_on(homes))
+        network.partition(homes[0])
+        for number in range(700):
+            for room in rooms:
+                await room.append(f"{number}".ljust(2000))
+        network.heal()
+        await rooms[0].sync()
+        for room in rooms:
+            for author in await room.members():
+                assert [int(text) for text in await said(room, author=author)] == list(range(700))
+
+
+async def test_a_failed_commit_adds_nothing_and_the_room_goes_on(network, monkeypatch):
+    def fail(db, *arguments):
+        db.execute("NOT SQL")
+
+    async with pair(network) as (alice, bob):
+        ours, theirs = await team([alice, bob])
+        await ours.append("before")
+        await hears(theirs, "before")
+        with monkeypatch.context() as patch, pytest.raises(a2al.StorageFailed):
+            patch.setattr(entries, "apply", fail)
+            await ours.append("lost")
+        await ours.append("after")
+        await hears(theirs, "after")
+        assert await said(ours) == await said(theirs) == ["before", "after"]
