@@ -169,7 +169,7 @@ def _check_room(ref: ObjectRef, folder: Path, done: int) -> None:
 
 @frozen
 class _Target:
-    """Where an object is wanted: anywhere if there is no `folder`, and anywhere in that if there is no `name`."""
+    """Where an object is wanted. With no `folder` any will do, and so with no `name`."""
 
     folder: Path | None = None
     name: str = ""

@@ -63,6 +63,9 @@ class Replicator:
             history = self._replica.history
             for peer in self.machine.drain(history.standing, len(history.graph.placed), anyio.current_time()):
                 self._errands.start(partial(self._dial_unasked, peer))
+            for stream in self._streams:
+                if not self.machine.keeps(stream.peer, said=stream.listens):
+                    stream.end_soon()
             self._alarm.ring_by(self.machine.deadline)
 
     async def accept(self, channel: Channel) -> None:
@@ -106,7 +109,9 @@ class Replicator:
 
     def _begin(self, channel: Channel, prefix: bytes) -> SyncStream:
         known = self.machine.known(peer := bytes(channel.peer))
-        ours = sessions.opening(self._replica.history, peer, known, dialled=bool(prefix))
+        ours = sessions.opening(
+            self._replica.history, peer, known, dialled=bool(prefix), listens=peer in self.machine.targets
+        )
         channel.write(prefix + ours.encode())
         channel.push()
         return SyncStream(self._replica, channel, known, ours)
@@ -117,12 +122,15 @@ class Replicator:
                 self.progressed.notify()
 
         peer = stream.peer
-        self.machine.handle_answer(peer, anyio.current_time(), dialled=stream.dialled)
+        self.machine.handle_answer(
+            peer, anyio.current_time(), dialled=stream.dialled, listens=session.listens
+        )
         self._streams.add(stream)
         both = [other for other in self._streams if other.peer == peer]
         if peer < self._replica.me and not all(other.dialled for other in both):
             for ours in filter(lambda other: other.dialled, both):
                 ours.end_soon()  # of two streams, the smaller AID's stays
+        self.step()
         try:
             await stream.run(session, report)
         finally:

@@ -26,6 +26,7 @@ class SyncStream:
     def __init__(self, replica: Replica, channel: Channel, known: Acquaintance, ours: Have) -> None:
         self.peer = bytes(channel.peer)
         self.dialled = channel.connection.dialled
+        self.listens = ours.listens
         self.is_brief = False
         self._replica = replica
         self._channel = channel
@@ -35,8 +36,9 @@ class SyncStream:
         self._touch()
 
     def end_soon(self) -> None:
-        self.is_brief = True
-        self._channel.notify()
+        if not self.is_brief:
+            self.is_brief = True
+            self._channel.notify()
 
     async def greet(self) -> Session:
         """Read the peer's Have, after ours has been written."""

@@ -30,21 +30,24 @@ class Type(IntEnum):
 
 @frozen
 class Have:
-    """Only a node of ours gives `landmarks`."""
+    """Only a node of ours gives `landmarks`, and says whether it `listens` to the peer for news."""
 
     heads: tuple[bytes, ...]
     count: int
     landmarks: tuple[bytes, ...] | None = None
+    listens: bool = False
 
     def encode(self) -> bytes:
-        ours = {} if self.landmarks is None else {_OURS: {1: 1, 2: self.landmarks}}
+        ours = {} if self.landmarks is None else {_OURS: {1: 1, 2: self.landmarks, 3: self.listens}}
         return frame(Type.HAVE, cbor.encode({1: self.heads[-IDS_MAX:], 2: self.count} | ours))
 
     @classmethod
     def read(cls, payload: bytes) -> Self:
         fields = cbor.Fields.decode(payload)
-        is_ours = type(ours := fields.raw.get(_OURS)) is dict and ours.get(1) == 1
-        return cls(_ids(fields, 1), fields.uint(2, 2**62, 0), _ids(fields.map(_OURS), 2) if is_ours else None)
+        plain = _ids(fields, 1), fields.uint(2, 2**62, 0)
+        if type(ours := fields.raw.get(_OURS)) is not dict or ours.get(1) != 1:
+            return cls(*plain)
+        return cls(*plain, _ids(fields.map(_OURS), 2), ours.get(3) is not False)
 
 
 def frame(type: Type, payload: bytes = b"") -> bytes:
@@ -74,11 +77,12 @@ def read_entries(payload: bytes) -> list[bytes]:
     return cbor.Fields.decode(payload).items(2, bytes)
 
 
-def write_stored(count: int) -> bytes:
-    return frame(Type.STORED, cbor.encode({1: count}))
+def write_count(type: Type, count: int) -> bytes:
+    """Caught up and Stored say how many entries their sender has."""
+    return frame(type, cbor.encode({1: count}))
 
 
-def read_stored(payload: bytes) -> int:
+def read_count(payload: bytes) -> int:
     return cbor.Fields.decode(payload).uint(1, 2**62)
 
 

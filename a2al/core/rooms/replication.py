@@ -1,7 +1,7 @@
 """Whom one replica dials, and when, as a machine.
 
 Members stand in a chain, ordered by a hash. In a small room each syncs with all the others. In a larger one
-each syncs with the first two that answer, which pass news on to all who have lately dialled them. So an
+each syncs with the first two that answer, which pass news on to all who have lately said that they listen. So an
 entry is sent about twice for each member.
 """
 
@@ -52,6 +52,7 @@ class Replication:
     def __init__(self, room: bytes, me: bytes, hints: Sequence[bytes], random: Random) -> None:
         self.deadline = math.inf
         self.is_leaving = False
+        self.targets: set[bytes] = set()  # those that we listen to
         self._room = room
         self._me = me
         self.hints = hints
@@ -82,12 +83,16 @@ class Replication:
             others += [aid for aid in self.hints if standing.role(aid) is not Role.REVOKED]
         return [aid for aid in dict.fromkeys(others) if aid != self._me]
 
-    def handle_answer(self, aid: bytes, now: float, *, dialled: bool) -> None:
+    def keeps(self, aid: bytes, *, said: bool) -> bool:
+        """Whether a stream should last, on which we `said` whether we listen. Any other only adds copies."""
+        return said == (aid in self.targets) and (said or self._peer(aid).listens_until > -math.inf)
+
+    def handle_answer(self, aid: bytes, now: float, *, dialled: bool, listens: bool | None) -> None:
         """A stream is open, and the peer has sent its Have."""
         peer = self._peer(aid)
         peer.open, peer.failures, peer.retry_at = peer.open + 1, peer.failures * dialled, -math.inf
-        if not dialled:
-            peer.listens_until = now + AUDIENCE_S
+        if listens is not None:
+            peer.listens_until = now + AUDIENCE_S if listens else -math.inf
 
     def handle_confirmed(self, aid: bytes, size: int) -> bool:
         """Return whether it is news."""
@@ -125,7 +130,7 @@ class Replication:
         self.deadline, due = math.inf, []
         if standing.role(self._me) is Role.REVOKED and not self.is_leaving:
             return []
-        targets = set(self._targets(now))
+        targets = self.targets = set(self._targets(now))
         for aid, peer in self._peers.items():
             if peer.open or peer.dialled_at is not None or not (aid in targets or peer.listens_until > now):
                 continue

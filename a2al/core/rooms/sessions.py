@@ -56,22 +56,24 @@ class Acquaintance:
     is_asked_for_gaps: bool = False
 
 
-def opening(history: History, peer: bytes, known: Acquaintance, *, dialled: bool) -> Have:
+def opening(history: History, peer: bytes, known: Acquaintance, *, dialled: bool, listens: bool) -> Have:
     """Our Have. Only a peer that we dialled sees it without being a member: it may be all that we know."""
     if dialled and known.is_asked_for_gaps:  # a2ald gives nothing that lies behind a head of ours
-        return Have((), len(history.graph), ())
+        return Have((), len(history.graph), (), listens)
     if history.standing.role(peer) is Role.REVOKED:
         return Have(tuple(history.tips_for(peer)), 0, ())
-    return Have(tuple(history.graph.heads), len(history.graph), tuple(history.graph.landmarks()))
+    return Have(tuple(history.graph.heads), len(history.graph), tuple(history.graph.landmarks()), listens)
 
 
 class Session(ABC):
     """`confirmed` is how many of our placed entries the peer is known to have, or to have no right to.
 
     `is_level` once each side has what the other had at the start. `wants_more` asks for another stream.
+    `listens` is whether the peer counts on us for news, if the stream shows that.
     """
 
-    def __init__(self, history: History, peer: bytes, known: Acquaintance) -> None:
+    def __init__(self, history: History, peer: bytes, known: Acquaintance, *, listens: bool | None) -> None:
+        self.listens = listens
         self.confirmed = 0
         self.is_level = self.is_over = self.wants_more = False
         self._history = history
@@ -105,7 +107,7 @@ class Round(Session):
     def __init__(
         self, history: History, peer: bytes, known: Acquaintance, ours: Have, theirs: Have, *, dialled: bool
     ) -> None:
-        super().__init__(history, peer, known)
+        super().__init__(history, peer, known, listens=None if dialled else True)
         graph = history.graph
         if theirs.count < (known.count or 0):
             known.given.clear()  # it has begun again
@@ -193,7 +195,7 @@ class Exchange(Session):
     def __init__(
         self, history: History, authors: Authors, peer: bytes, known: Acquaintance, theirs: Have
     ) -> None:
-        super().__init__(history, peer, known)
+        super().__init__(history, peer, known, listens=theirs.listens)
         known.count, known.is_asked_for_gaps = theirs.count, False
         self._authors = authors
         self._held = {*theirs.heads, *(theirs.landmarks or ())}
@@ -226,9 +228,10 @@ class Exchange(Session):
                 if self._queue:
                     self._mark = self._mark or 0
             case Type.CAUGHT_UP:
+                self._known.count = frames.read_count(payload) if payload else self._known.count
                 self._owed, self._is_caught_up, self._is_mid_burst = self._owed + 1, True, False
             case Type.STORED if self._marks:
-                self._known.count = frames.read_stored(payload)
+                self._known.count = frames.read_count(payload)
                 self.confirmed = max(self.confirmed, self._marks.popleft())
         return None
 
@@ -254,7 +257,7 @@ class Exchange(Session):
             self._look_for_news()
         if self._owed:
             self._owed -= 1
-            return Write(frames.write_stored(len(self._history.graph)))
+            return Write(frames.write_count(Type.STORED, len(self._history.graph)))
         if self._queue:
             return Load(list(islice(self._queue, BATCH_ENTRIES)), BATCH_BYTES)
         if data := self._end_burst():
@@ -288,4 +291,4 @@ class Exchange(Session):
             return b""
         self._marks.append(self._mark)
         self._mark = None
-        return frames.frame(Type.CAUGHT_UP)
+        return frames.write_count(Type.CAUGHT_UP, len(self._history.graph))
