@@ -1,6 +1,5 @@
 """Notes and chat with a live a2ald, in both directions."""
 
-import base64
 import time
 from contextlib import AsyncExitStack
 
@@ -12,62 +11,11 @@ from a2al.core import RecordType, node_id
 from a2al.core.addresses import parse_address
 from a2al.transports import Transport, UDPTransport
 from tests.lab.agents import local_node, until
-from tests.lab.daemon import daemon_at, mixed
+from tests.lab.daemon import Theirs, daemon_at, mixed
 from tests.lab.dht import records_at
 from tests.lab.messages import all_reach, collect, reaches, texts
 
 pytestmark = [pytest.mark.anyio, pytest.mark.a2ald]
-
-
-class Theirs:
-    """An agent that lives on a2ald."""
-
-    def __init__(self, daemon, aid):
-        self.daemon, self.aid, self.polled = daemon, aid, []
-
-    @classmethod
-    async def on(cls, daemon, *, found_by=None, keys=None):
-        theirs = cls(daemon, await daemon.agent(keys=keys))
-        if found_by:
-            await found_by.wait_for(theirs.aid, timeout=30)
-        return theirs
-
-    async def post(self, path, peer=None, **body):
-        body |= {"peer": str(peer.aid)} if peer else {}
-        return await self.daemon.rest("POST", f"/agents/{self.aid}/{path}", **body)
-
-    async def send_note(self, recipient, body, type=3):
-        encoded = base64.b64encode(body).decode()
-        return await self.post("mailbox/send", recipient=str(recipient), msg_type=type, body_base64=encoded)
-
-    async def notes(self, count):
-        async def poll():
-            self.polled += (await self.post("mailbox/poll"))["messages"] or []
-            return len(self.polled) >= count
-
-        await until(poll)
-        return [base64.b64decode(note["body_base64"] or "") for note in self.polled]
-
-    async def lists(self, peer, state):
-        async def is_so():
-            contacts = await self.daemon.rest("GET", f"/agents/{self.aid}/chat/contacts")
-            return state == next((name for name in contacts if str(peer.aid) in str(contacts[name])), "none")
-
-        await until(is_so)
-
-    async def history(self, peer):
-        entries = []
-        while True:
-            path = f"/agents/{self.aid}/chat/peers/{peer.aid}?after_seq={len(entries)}&limit=100"
-            if not (page := (await self.daemon.rest("GET", path))["entries"]):
-                return entries
-            entries += page
-
-    async def befriend(self, ours):
-        await ours.contacts.request(self.aid)
-        await self.lists(ours, "in_pending")
-        await self.post("chat/accept", ours)
-        await reaches(ours, self.aid, "mutual")
 
 
 async def test_notes_both_ways_between_waking_agents():

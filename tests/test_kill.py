@@ -1,5 +1,6 @@
-"""`kill -9` of real processes, in the middle of a stream of notes and chat."""
+"""`kill -9` of real processes, in the middle of a stream of messages or of a file."""
 
+import hashlib
 import signal
 import sys
 from random import Random
@@ -10,23 +11,30 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 
 from tests.lab.agents import local_node, until
 from tests.lab.messages import all_reach, befriend
+from tests.lab.process import resident_mb
+from tests.lab.served import pieces
 
 
-class Talker:
-    """A process of `tests.lab.talker`, and what all its lives have reported."""
+class Process:
+    """A module of `tests.lab` as a process, and what all its lives have reported."""
 
-    def __init__(self, group, *arguments):
+    def __init__(self, group, module, *arguments):
+        self._module = f"tests.lab.{module}"
         self._group, self._arguments, self.log = group, [str(argument) for argument in arguments], []
 
     def numbers(self, word):
         return [number for said, number in self.log if said == word]
 
     async def start(self, *more):
-        command, lives = [sys.executable, "-m", "tests.lab.talker"], len(self.numbers("ready"))
+        command, lives = [sys.executable, "-m", self._module], len(self.numbers("ready"))
         self._process = await anyio.open_process([*command, *self._arguments, *map(str, more)], stderr=None)
         self._ended = anyio.Event()
         self._group.start_soon(self._listen)
         await until(lambda: len(self.numbers("ready")) > lives)
+
+    def growth_mb(self):
+        """The peak of its memory, over what it had when it was ready."""
+        return resident_mb(self._process.pid, "VmHWM") - self._idle_mb
 
     async def kill(self):
         self._process.kill()
@@ -39,6 +47,8 @@ class Talker:
             try:
                 while True:
                     word, number = (await lines.receive_until(b"\n", 100)).split()
+                    if word == b"ready":
+                        self._idle_mb = resident_mb(self._process.pid)
                     self.log.append((word.decode(), int(number)))
             except anyio.IncompleteRead:
                 await self._process.wait()
@@ -55,8 +65,10 @@ async def test_nothing_sent_is_lost_and_nothing_done_comes_back(anyio_backend, t
             local_node(folders["receiver"], bootstrap=seed.address) as away,
         ):
             await befriend(alice := await home.agent("sender"), bob := await away.agent("receiver"))
-        sender = Talker(group, "sender", anyio_backend, folders["sender"], seed.address, bob.aid)
-        receiver = Talker(group, "receiver", anyio_backend, folders["receiver"], seed.address, alice.aid)
+        sender = Process(group, "talker", "sender", anyio_backend, folders["sender"], seed.address, bob.aid)
+        receiver = Process(
+            group, "talker", "receiver", anyio_backend, folders["receiver"], seed.address, alice.aid
+        )
         await receiver.start()
         await sender.start(0)
         for life in range(1, 1 + scale(8, 100)):
@@ -86,3 +98,42 @@ async def test_nothing_sent_is_lost_and_nothing_done_comes_back(anyio_backend, t
     firsts = list(dict.fromkeys(receiver.numbers("took")))
     assert firsts == sorted(firsts)
     print(f"{len(sender.numbers('sent'))} sent; {len(receiver.numbers('took')) - len(firsts)} taken again.")
+
+
+@pytest.mark.anyio
+@pytest.mark.scaled
+async def test_a_transfer_goes_on_after_its_holder_and_then_its_fetcher_are_killed(
+    anyio_backend, tmp_path, scale
+):
+    size, source, dest = scale(400 * 10**6, 10**9), tmp_path / "source", tmp_path / "dest"
+    with source.open("wb") as file:
+        file.writelines(pieces(size))
+    async with local_node() as seed, anyio.create_task_group() as group:
+        async with (
+            local_node(tmp_path / "holder", bootstrap=seed.address) as home,
+            local_node(tmp_path / "fetcher", bootstrap=seed.address) as away,
+        ):
+            ref = await (alice := await home.agent("alice")).objects.put(source)
+            await (await alice.notes.send((await away.agent("bob")).aid, file=ref)).wait()
+        holder = Process(group, "porter", anyio_backend, tmp_path / "holder", seed.address)
+        fetcher = Process(group, "porter", anyio_backend, tmp_path / "fetcher", seed.address, ref.id, dest)
+        growths = []
+        await holder.start()
+        await fetcher.start()
+        for victim, share in [(holder, 0.5), (fetcher, 0.75)]:
+            await until(lambda: max(fetcher.numbers("has"), default=0) > share * size, 60)  # noqa: B023
+            growths.append(victim.growth_mb())
+            await victim.kill()
+            assert not dest.exists()
+            await victim.start()
+        await until(lambda: fetcher.numbers("whole"), 60)
+        for process in (holder, fetcher):
+            growths.append(process.growth_mb())
+            await process.kill()
+    assert fetcher.numbers("has") == sorted(fetcher.numbers("has"))  # so nothing began again
+    with dest.open("rb") as file:
+        assert hashlib.file_digest(file, "sha256").hexdigest() == ref.id
+    for path in (source, dest):
+        path.unlink()
+    print(f"Memory grew by at most {max(growths):.0f} MB.")
+    assert max(growths) < 64

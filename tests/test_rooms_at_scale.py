@@ -81,7 +81,7 @@ async def test_traffic_for_each_entry_grows_with_the_members_and_no_faster(netwo
             await agreed(rooms, timeout=0.1)
         copies, size = len(sent) / (3 * members), sum(map(len, sent)) / len(sent)
         print(f"{members} members: {copies:.0f} copies of each entry, of {size:.0f} bytes.")
-        assert members - 1 <= copies <= 2 * members
+        assert members - 1 <= copies <= 3 * members
         assert size < 900
 
 

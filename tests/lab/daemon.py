@@ -1,11 +1,13 @@
 """A live a2ald, for async tests."""
 
+import base64
 from contextlib import asynccontextmanager
 from functools import partial
 
 import anyio
 
 from tests.lab.agents import local_node, until
+from tests.lab.messages import reaches
 from tests.lab.reference import Reference
 
 
@@ -45,3 +47,57 @@ async def mixed(seed="ours"):
         async with daemon_at() as daemon, local_node(bootstrap=daemon.address) as node:
             await until(daemon.has_joined)
             yield node, daemon
+
+
+class Theirs:
+    """An agent that lives on a2ald."""
+
+    def __init__(self, daemon, aid):
+        self.daemon, self.aid, self.polled = daemon, aid, []
+
+    @classmethod
+    async def on(cls, daemon, *, found_by=None, keys=None):
+        theirs = cls(daemon, await daemon.agent(keys=keys))
+        if found_by:
+            await found_by.wait_for(theirs.aid, timeout=30)
+        return theirs
+
+    async def post(self, path, peer=None, **body):
+        body |= {"peer": str(peer.aid)} if peer else {}
+        return await self.daemon.rest("POST", f"/agents/{self.aid}/{path}", **body)
+
+    async def tool(self, name, **arguments):
+        return await self.daemon.tool(name, aid=self.aid, **arguments)
+
+    async def send_note(self, recipient, body, type=3):
+        encoded = base64.b64encode(body).decode()
+        return await self.post("mailbox/send", recipient=str(recipient), msg_type=type, body_base64=encoded)
+
+    async def notes(self, count):
+        async def poll():
+            self.polled += (await self.post("mailbox/poll"))["messages"] or []
+            return len(self.polled) >= count
+
+        await until(poll)
+        return [base64.b64decode(note["body_base64"] or "") for note in self.polled]
+
+    async def lists(self, peer, state):
+        async def is_so():
+            contacts = await self.daemon.rest("GET", f"/agents/{self.aid}/chat/contacts")
+            return state == next((name for name in contacts if str(peer.aid) in str(contacts[name])), "none")
+
+        await until(is_so)
+
+    async def history(self, peer):
+        entries = []
+        while True:
+            path = f"/agents/{self.aid}/chat/peers/{peer.aid}?after_seq={len(entries)}&limit=100"
+            if not (page := (await self.daemon.rest("GET", path))["entries"]):
+                return entries
+            entries += page
+
+    async def befriend(self, ours):
+        await ours.contacts.request(self.aid)
+        await self.lists(ours, "in_pending")
+        await self.post("chat/accept", ours)
+        await reaches(ours, self.aid, "mutual")

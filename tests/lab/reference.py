@@ -13,6 +13,7 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
+import uuid
 import zipfile
 from pathlib import Path
 
@@ -82,6 +83,7 @@ class Reference:
         )
 
     def __enter__(self):
+        self._session = {}
         with self.log.open("ab") as log:
             command = [BINARY, "-data-dir", self.data_dir, "-no-open-browser"]
             self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
@@ -111,14 +113,37 @@ class Reference:
         self.__enter__()
 
     def rest(self, method, path, /, **body):
+        return json.loads(self._request(method, path, body, {})[1] or "null")
+
+    def tool(self, name, /, **arguments):
+        """Call one of its MCP tools, which do more with rooms than its REST API does."""
+
+        def call(method, **params):
+            message = {"jsonrpc": "2.0", "id": uuid.uuid4().hex, "method": method, "params": params}
+            headers = {"Accept": "application/json, text/event-stream", **self._session}
+            return self._request("POST", "/mcp/", message, headers)
+
+        if not self._session:
+            client = {"name": "lab", "version": "1"}
+            headers, _ = call("initialize", protocolVersion="2025-03-26", capabilities={}, clientInfo=client)
+            self._session = {"Mcp-Session-Id": headers["Mcp-Session-Id"]}
+        answer = json.loads(call("tools/call", name=name, arguments=arguments)[1].split(b"data:", 1)[1])
+        if "error" in answer or answer["result"].get("isError"):
+            raise Refused(200, answer)
+        return answer["result"]["structuredContent"]
+
+    def _request(self, method, path, body, headers):
         data = None if method == "GET" else json.dumps(body).encode()
-        url, headers = f"http://127.0.0.1:{self.api_port}{path}", {"Content-Type": "application/json"}
+        url, headers = (
+            f"http://127.0.0.1:{self.api_port}{path}",
+            {"Content-Type": "application/json", **headers},
+        )
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
             with opener.open(
                 urllib.request.Request(url, data, headers, method=method), timeout=90
             ) as response:
-                return json.loads(response.read() or "null")
+                return response.headers, response.read()
         except urllib.error.HTTPError as error:
             with error:
                 raise Refused(error.code, error.read().decode()) from None

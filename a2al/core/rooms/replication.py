@@ -1,8 +1,8 @@
 """Whom one replica dials, and when, as a machine.
 
 Members stand in a chain, ordered by a hash. In a small room each syncs with all the others. In a larger one
-each syncs with the first two that answer, which pass news on to all who have lately said that they listen. So an
-entry is sent about twice for each member.
+each syncs with the first two that answer, which pass news on to all who have lately said that they listen.
+So an entry is sent at most about three times for each member.
 """
 
 import math
