@@ -11,7 +11,7 @@ from statistics import median
 
 import anyio
 
-from benchmarks import core, restart, theirs
+from benchmarks import core, files, restart, theirs
 from benchmarks.chat import stored
 from benchmarks.chat import theirs as their_chat
 from tests.lab import reference, sealed
@@ -21,6 +21,10 @@ ROWS = {
     "fetches_per_s": ("Fetches a second, 32 callers", 0),
     "mb_per_s": ("One stream, MB/s", 0),
     "idle_mb": ("Idle memory, MB", 0),
+}
+OBJECT_ROWS = {
+    "mb_per_s": ("One object, MB/s", 0),
+    "with_put_mb_per_s": ("The same, with the holder's hashing too", 0),
 }
 CHAT_ROWS = {
     "p50_ms": ("Chat, send to received, p50, ms", 2),
@@ -67,6 +71,20 @@ def full_store(count):
         print(f"| {title} | {few[title]:.2f} | {many[title]:.2f} | {many[title] / few[title]:.2f} |")
 
 
+def rooms(count):
+    backends = ("asyncio", "trio")
+    columns = [
+        medians([our_round("benchmarks.rooms", name) for _ in range(min(count, 3))]) for name in backends
+    ]
+    print("| | asyncio | trio |\n|---|--:|--:|")
+    for title in columns[0]:
+        print(f"| {title} | {columns[0][title]:.2f} | {columns[1][title]:.2f} |")
+
+
+def objects(count):
+    compare(count, files.their_round, "benchmarks.files", OBJECT_ROWS)
+
+
 def core_alone(count):
     print("| The core alone | For each second of CPU |\n|---|--:|")
     for title, figure in medians([core.one_round() for _ in range(count)]).items():
@@ -88,6 +106,8 @@ def main():
         "compare": compare,
         "chat": chat,
         "stored": full_store,
+        "rooms": rooms,
+        "objects": objects,
         "core": core_alone,
         "restarts": restarts,
     }

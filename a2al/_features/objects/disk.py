@@ -80,7 +80,7 @@ class Partial:
         """Take in what an earlier run left."""
 
         def read() -> bool:
-            self.digest.absorb(data := self._file.read(8 * BLOCK_BYTES))
+            self.digest.absorb(data := self._file.read(BLOCK_BYTES))
             return bool(data)
 
         while await self._run(read):

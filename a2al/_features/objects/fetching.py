@@ -47,11 +47,14 @@ class Fetch:
         while turn := transfer.next_turn():
             await anyio.sleep(turn.pause_s)
             self._resident.check_can_sign()
+            had = self._file.digest.size
             try:
                 with anyio.move_on_after(turn.answer_s) as hurry:
                     use = partial(self._ask, transfer, turn.source, hurry)
                     start = await on_new_stream(self._pool, self._resident.aid, turn.source.peer, use)
             except (wire.Refused, Malformed) as error:
+                if self._file.digest.size != had:
+                    await self._file.discard()
                 transfer.handle_refusal(turn.source, str(error))
             except (PeerNotFound, PeerUnreachable, ConnectionLost, _Silent) as error:
                 reason = (
@@ -95,7 +98,7 @@ class Fetch:
                 await channel.wait_readable()
             if not channel.stream.readable:
                 raise _Silent
-            pieces = response.feed(await channel.receive(4 * BLOCK_BYTES))
+            pieces = response.feed(await channel.receive(2 * BLOCK_BYTES))
             if not had_head and response.start == 0 and file.digest.size:
                 await file.discard()
             if pieces:

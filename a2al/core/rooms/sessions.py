@@ -120,7 +120,7 @@ class Round(Session):
         self._asking = frames.write_want(wanted) if wanted else frames.frame(Type.DONE)
         self._giving: list[bytes] | None = None
         self._is_whole = True
-        self._has_given = False
+        self._has_given = self._has_finished = False
         if not dialled:
             self._writes.append(Write(self._asking))
 
@@ -152,8 +152,10 @@ class Round(Session):
         self._conclude()
 
     def drain(self) -> Write | Load | None:
-        if not (self._dialled or self._writes or self._awaits_give or self.is_over) and self._has_given:
-            self._conclude()
+        # The round is over only at the dialler's FIN, which says that it has stored what we gave.
+        if self._has_given and not (self._dialled or self._writes or self._awaits_give or self._has_finished):
+            self._has_finished = True
+            return Write(b"", fin=True)
         return super().drain()
 
     def _choose(self, wanted: tuple[bytes, ...]) -> list[bytes]:
