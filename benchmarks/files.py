@@ -1,4 +1,4 @@
-"""One object, from asking for it until the fetcher has it verified. Run as a module, it is one of our ends."""
+"""One object, from asking for it until the fetcher has it verified. As a module, it is an end of ours."""
 
 import json
 import sys

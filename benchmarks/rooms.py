@@ -25,6 +25,7 @@ async def make(folder):
     async with a2al.Node(folder, listen="127.0.0.1:0") as node:
         me = await node.agent("maker")
         print(node.address, me.aid, flush=True)
+        room = None
         async for asked in me.inbox:
             if asked.text == "write":
                 for _ in range(MESSAGES):
