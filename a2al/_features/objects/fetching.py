@@ -7,7 +7,7 @@ from functools import partial
 import anyio
 
 from a2al._errors import ConnectionLost, ObjectUnavailable, PeerNotFound, PeerUnreachable
-from a2al._features.objects.disk import BLOCK_BYTES, Partial
+from a2al._features.objects.disk import Partial
 from a2al._features.resident import Resident
 from a2al._net.channel import Channel
 from a2al._net.exchange import TIMEOUT_S, on_new_stream, wait_for_answer
@@ -20,6 +20,7 @@ from a2al.core.quic import control
 
 HEAD_TIMEOUT_S = 120.0  # a holder may be busy, or may have to hash its file again
 SILENCE_MAX_S = 5.0
+WRITE_BYTES, WRITE_PAUSE_S = 2**20, 0.1  # what has come is written at whichever is reached first
 
 
 class Fetch:
@@ -92,17 +93,21 @@ class Fetch:
         with anyio.move_on_after(TIMEOUT_S):
             if not await channel.parse(control.read_result, math.inf):
                 raise wire.Refused("it denies this agent")
+        pieces, write_at = list[bytes](), -math.inf
         while not response.is_whole:
             had_head = response.start is not None
-            with anyio.move_on_after(SILENCE_MAX_S if had_head else HEAD_TIMEOUT_S):
-                await channel.wait_readable()
+            if not channel.stream.readable:
+                with anyio.move_on_after(SILENCE_MAX_S if had_head else HEAD_TIMEOUT_S):
+                    await channel.wait_readable()
             if not channel.stream.readable:
                 raise _Silent
-            pieces = response.feed(await channel.receive(2 * BLOCK_BYTES))
+            pieces += response.feed(await channel.receive())
             if not had_head and response.start == 0 and file.digest.size:
                 await file.discard()
-            if pieces:
+            is_due = response.is_whole or anyio.current_time() >= write_at
+            if pieces and (is_due or sum(map(len, pieces)) >= WRITE_BYTES):
                 await file.write(pieces)
+                pieces, write_at = [], anyio.current_time() + WRITE_PAUSE_S
                 transfer.handle_progress(file.digest.size, anyio.current_time())
                 self._progress(file.digest.size, response.size)
         channel.close()

@@ -70,10 +70,10 @@ class Counter:
                 head, start = wire.write_head(request, reader.size)
                 channel.write(head)
                 while request.wants_body and start < reader.size:
-                    channel.write(data := await reader.read(start))
-                    start += len(data)
+                    start += len(data := await reader.read(start))  # while the last block is leaving
                     with anyio.fail_after(STALLED_MAX_S):
                         await channel.drain()
+                    channel.write(data)
         except TimeoutError:
             raise
         except OSError as error:

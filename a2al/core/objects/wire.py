@@ -80,17 +80,22 @@ class Response:
         self._asked_from = asked_from
         self._bytes_max = bytes_max
         self._end = 0
+        self._is_counted = False
         self._parser = h11.Connection(h11.CLIENT, HEAD_BYTES_MAX)
         self._parser.send(h11.Request(method="GET", target="/", headers=[("Host", "cas")]))
 
     def feed(self, data: bytes) -> list[bytes]:
         """Take bytes, or none for the end, and return those of the body. Raise `Refused` for a bad holder."""
+        if self._is_counted:
+            return self._count(data, ended=not data)
         self._parser.receive_data(data)
         pieces = []
         try:
             while not self.is_whole and (event := self._parser.next_event()) is not h11.NEED_DATA:
                 if isinstance(event, h11.Response):
                     self._take_head(event)
+                    if self._is_counted:
+                        return self._count(self._parser.trailing_data[0], ended=False)
                 elif isinstance(event, h11.Data):
                     self._end += len(event.data)
                     self._check(self._end)
@@ -103,6 +108,15 @@ class Response:
             raise Refused(f"its response is broken ({error})") from error
         return pieces
 
+    def _count(self, data: bytes, *, ended: bool) -> list[bytes]:
+        """A body of known length goes around the parser, which would copy it twice."""
+        assert self.size is not None
+        if ended:
+            raise Refused("its response is cut short")
+        self._end += len(piece := data[: self.size - self._end])
+        self.is_whole = self._end == self.size
+        return [piece] if piece else []
+
     def _take_head(self, head: h11.Response) -> None:
         headers = dict(head.headers)
         resumes = headers.get(b"content-range", b"").startswith(b"bytes %d-" % self._asked_from)
@@ -111,9 +125,9 @@ class Response:
         ):
             raise Refused(self._REASONS.get(head.status_code, f"it answered with status {head.status_code}"))
         self.start = self._end = 0 if head.status_code == HTTPStatus.OK else self._asked_from
-        if b"content-length" in headers:
+        if b"content-length" in headers and b"transfer-encoding" not in headers:
             self._check(size := self.start + int(headers[b"content-length"]))
-            self.size = size
+            self.size, self._is_counted = size, True
 
     def _check(self, size: int) -> None:
         if size > (limit := self._bytes_max if self.size is None else self.size):
