@@ -19,6 +19,7 @@ PRINTED = {
     "quickstart.py": r"\w{42} says: Hello, \w{42}\n",
     "fastapi_service.py": r"\['HELLO', 'WORLD'\]\n\['1', '2', '3'\]\n",
     "planner.py": r"(.* is stored\n){3}1\+2: 3\ntwo\+2: gave up after 3 attempts\n20\+22: 42\n",
+    "team.py": r"chapter1.txt by ada: IT WAS A BRIGHT DAY\nchapter2.txt by ben: THE CLOCKS WERE STRIKING\n",
     "tunnel.py": r"tunnel\n",
     "virtual_time.py": r"PeerUnreachable\nback again\n",
     "by_hand.py": r"found a record of type 1\nb'hello' from A: True\n",
