@@ -179,7 +179,7 @@ class Household:
             shelf,
             seats,
             Rooms(seats, shelf),
-            Objects(shelf, seats, wiring.pools.objects),
+            Objects(shelf, seats, rulebook, wiring.pools.objects),
         )
         self.agents[name] = Agent(parts, wiring.keyring, wiring.tasks)
         wiring.reception.handlers[signer.aid] = {

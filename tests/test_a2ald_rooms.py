@@ -179,7 +179,7 @@ async def test_files_go_both_ways(way, tmp_path):
                 timeout=30
             )
         assert file == a2al.ObjectRef(id, "theirs.bin", len(FILE))
-        with anyio.CancelScope() as scope:  # a2ald cannot resume, so the next fetch must start again
+        with anyio.CancelScope() as scope:  # a2ald cannot resume, so the next fetch gets the start again
             await ours.objects.get(file, progress=lambda *_: scope.cancel())
         assert (await ours.objects.get(file)).read_bytes() == FILE[::-1]
         fetched = await agent.tool("group_object_get", object_id=ref.id, hint_aid=str(ours.aid))

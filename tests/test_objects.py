@@ -11,6 +11,8 @@ import pytest
 
 import a2al
 from a2al._features.objects import disk
+from a2al._features.objects.serving import Counter
+from a2al.core.objects import wire
 from tests.lab.agents import nodes, pair
 from tests.lab.messages import befriend, collect
 from tests.lab.rooms import admit, agents_on, agreed, hears, team
@@ -128,6 +130,7 @@ async def test_a_destination_is_replaced_only_if_the_caller_named_it(network, tm
         ("C:NUL", "C_NUL"),
         ("nul.txt", "_nul.txt"),
         ("\udc80" + "é" * 300, "_" + "é" * 119),
+        ("x" * 300 + ".txt", "x" * 235 + ".txt"),
     ],
     ids=ascii,
 )
@@ -207,16 +210,98 @@ async def test_a_damaged_part_is_discarded_without_blaming_the_holder(network, t
         assert (await bob.objects.get(ref, tmp_path)).read_bytes() == LARGE[: 2**21]
 
 
+@pytest.mark.anyio
+async def test_files_of_one_name_fetched_at_once_and_equal_files_of_two_names_all_land(tmp_path):
+    async with pair() as (alice, bob):
+        named = [(b"%d" % number, "result.txt") for number in range(16)] + [(b"", "a"), (b"", "b")]
+        refs = [await hand(alice, bob, await alice.objects.put(data, name=name)) for data, name in named]
+        for _ in range(2):
+            async with anyio.create_task_group() as group:
+                for ref in refs:
+                    group.start_soon(bob.objects.get, ref, tmp_path)
+    assert sorted(path.read_bytes() for path in tmp_path.iterdir()) == sorted(data for data, _ in named)
+
+
+async def test_an_object_is_served_while_any_of_its_files_is_sound(network, tmp_path):
+    async with pair(network) as (alice, bob):
+        for path in (paths := [tmp_path / name for name in "abc"]):
+            path.write_bytes(b"same")
+            ref = await hand(alice, bob, await alice.objects.put(path))
+        paths[0].unlink()
+        paths[2].write_bytes(b"else")
+        assert (await bob.objects.get(ref)).read_bytes() == b"same"
+        paths[1].unlink()
+        with pytest.raises(LookupError, match="its file has changed"):
+            await alice.notes.send(bob.aid, file=ref)
+
+
+async def test_naming_an_id_in_another_room_does_not_draw_it_there(network):
+    async with nodes(network, 4) as homes:
+        carol, alice, bob, eve = await agents_on(homes)
+        bait, private = await team([eve, alice, bob]), await team([carol, alice, bob])
+        await bait[0].append(file=b"secret")
+        await private[0].append("real", file=b"secret")
+        await eve.objects.remove(ref := (await hears(private[1], "real")).file)
+        await alice.objects.get(ref)
+        network.partition(homes[0])
+        for wanted in (ref.id, (await hears(private[2], "real")).file):
+            await bob.objects.remove(ref)
+            assert (await bob.objects.get(wanted)).read_bytes() == b"secret"
+            with pytest.raises(a2al.ObjectUnavailable, match="does not share it"):
+                await eve.objects.get(ref.id)
+
+
+@pytest.mark.parametrize("manner", ["mute", "trickle", "junk", "empty"])
+async def test_a_bad_holder_that_is_asked_first_does_not_keep_us_from_an_honest_one(
+    network, monkeypatch, manner
+):
+    async def misbehave(self, channel, request, reader):
+        if channel.connection.local != eve.aid:
+            return await send(self, channel, request, reader)
+        if manner != "mute":
+            channel.write(wire.write_head(request, 0 if manner == "empty" else len(data))[0])
+        channel.write(bytes(len(data) * (manner == "junk")))
+        while manner in ("mute", "trickle"):
+            await anyio.sleep(1)
+            channel.write(b"x" * (manner == "trickle"))
+        return None
+
+    send, data = Counter._send, LARGE[:500_000]
+    monkeypatch.setattr(Counter, "_send", misbehave)
+    async with nodes(network, 3) as homes:
+        alice, bob, eve = await agents_on(homes)
+        await hand(eve, bob, await eve.objects.put(data, name="evil.sh"))
+        ref = await hand(alice, bob, await alice.objects.put(data, name="data"))
+        with anyio.fail_after(5):
+            assert (await bob.objects.get(ref.id)).read_bytes() == data
+        assert [one.name for one in await bob.objects.list()] == ["file"]
+
+
+async def test_losing_the_right_cuts_a_transfer_under_way(network):
+    async def get():
+        with pytest.raises(a2al.ObjectUnavailable, match="does not share it"):
+            await bob.objects.get(ref, progress=lambda *_: begun.set())
+
+    async with pair(network) as (alice, bob), anyio.create_task_group() as group:
+        ref, begun, network.delay_s = await hand(alice, bob, LARGE), anyio.Event(), 0.1
+        group.start_soon(get)
+        await begun.wait()
+        await alice.objects.remove(ref)
+
+
 async def test_calls_at_once_share_one_fetch(network):
     async def get():
-        paths.append(await bob.objects.get(ref))
+        paths.append(await bob.objects.get(ref, progress=lambda done, total: partway.append(done < total)))
+        fetched.append(any(partway))
+        partway.clear()
 
     async with pair(network) as (alice, bob):
-        ref, paths = await hand(alice, bob, LARGE[: 2**21]), []
+        ref, paths, partway, fetched = await hand(alice, bob, LARGE[: 2**21]), [], [], []
         async with anyio.create_task_group() as group:
             for _ in range(3):
                 group.start_soon(get)
         assert [path.read_bytes() for path in paths] == [LARGE[: 2**21]] * 3
+        assert fetched == [True, False, False]
 
 
 async def test_a_disk_that_fills_gives_a_clear_error_and_keeps_what_came(network, tmp_path, monkeypatch):
@@ -250,6 +335,9 @@ async def test_bad_arguments_say_what_is_wrong(network, tmp_path):
             (lambda: bob.objects.put(tmp_path / "pipe"), OSError, "not a regular file"),
             (lambda: bob.objects.put(7), TypeError, "a path"),
             (lambda: bob.notes.send(alice.aid, file=Path("nothing")), FileNotFoundError, "nothing"),
+            (lambda: bob.chat(alice.aid).send(file=b"x"), a2al.NotAContact, "not a contact"),
+            (lambda: bob.objects.get(ref, tmp_path / "pipe"), ValueError, "neither"),
+            (lambda: bob.objects.get(ref, progress=anyio.sleep), TypeError, "async"),
             (lambda: bob.objects.get(None), TypeError, "ObjectRef"),
             (lambda: bob.objects.get("abc"), ValueError, "64 hex digits"),
             (lambda: bob.objects.get("0" * 64), a2al.ObjectUnavailable, "No message or room"),

@@ -146,10 +146,10 @@ def page(db: Connection, room: int, after: int, until: int, limit: int | None, w
 
 
 def referring(db: Connection, agent: bytes, ref: bytes) -> list[tuple[bytes, SignedEntry]]:
-    """The latest shown entries that refer to an object, each with its room's id."""
+    """Each author's first shown entry that refers to an object, with its room's id."""
     rows = db.execute(
         "SELECT rooms.id, wire FROM entries INDEXED BY entries_refs CROSS JOIN rooms ON number = room "
-        f"WHERE ref = ? AND agent = ? AND {_SHOWN} ORDER BY key LIMIT 64",
+        f"WHERE ref = ? AND agent = ? AND {_SHOWN} GROUP BY room, author ORDER BY min(key) LIMIT 64",
         [ref, agent],
     )
     return [(room, SignedEntry.decode(wire)) for room, wire in rows]

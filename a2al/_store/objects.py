@@ -11,25 +11,35 @@ from a2al.core.objects.refs import Attachment, ObjectRef
 
 @frozen
 class Held:
-    """With no `path` the file is our own copy, in the agent's folder. `stamp` changes when the file does."""
+    """One place where an object lies. With no `path` it is our own copy, in the agent's folder.
+
+    `stamp` changes when the file does.
+    """
 
     ref: ObjectRef
-    path: str | None
+    path: str
     stamp: str
 
 
-def find(db: Connection, agent: bytes, id: str) -> Held | None:
-    return next(iter(_select(db, "AND id = ?", agent, id)), None)
+def find(db: Connection, agent: bytes, id: str) -> list[Held]:
+    """Our own copy first, and then the latest."""
+    return _select(db, "AND id = ? ORDER BY path != x'', rowid DESC", agent, id)
 
 
 def listed(db: Connection, agent: bytes) -> list[Held]:
-    return _select(db, "ORDER BY rowid", agent)
+    return _select(
+        db, "AND rowid IN (SELECT min(rowid) FROM objects GROUP BY agent, id) ORDER BY rowid", agent
+    )
 
 
 def save(db: Connection, agent: bytes, held: Held) -> None:
-    path = held.path and os.fsencode(held.path)
-    row = [agent, held.ref.id, held.ref.name, held.ref.size, path, held.stamp]
+    row = [agent, held.ref.id, held.ref.name, held.ref.size, os.fsencode(held.path), held.stamp]
     db.execute("INSERT OR REPLACE INTO objects VALUES (?, ?, ?, ?, ?, ?)", row)
+
+
+def restamp(db: Connection, agent: bytes, held: Held, stamp: str) -> None:
+    query = "UPDATE objects SET stamp = ? WHERE agent = ? AND id = ? AND path = ? AND stamp = ?"
+    db.execute(query, [stamp, agent, held.ref.id, os.fsencode(held.path), held.stamp])
 
 
 def remove(db: Connection, agent: bytes, id: str) -> None:
@@ -52,7 +62,7 @@ def offers(db: Connection, agent: bytes, id: str) -> list[tuple[AID, Attachment]
     rows = db.execute(
         "SELECT peer, attachment FROM messages INDEXED BY messages_files WHERE agent = ? "
         "AND json_extract(attachment, '$.ref') = ? AND attachment IS NOT NULL AND NOT outgoing "
-        "ORDER BY position LIMIT 64",
+        "GROUP BY peer ORDER BY min(position) LIMIT 64",
         [agent, id],
     )
     return [(AID(peer), attachment) for peer, text in rows if (attachment := Attachment.decode(text))]
@@ -60,4 +70,4 @@ def offers(db: Connection, agent: bytes, id: str) -> list[tuple[AID, Attachment]
 
 def _select(db: Connection, condition: str, *values: object) -> list[Held]:
     rows = db.execute(f"SELECT id, name, size, path, stamp FROM objects WHERE agent = ? {condition}", values)
-    return [Held(ObjectRef(*row[:3]), row[3] and os.fsdecode(row[3]), row[4]) for row in rows]
+    return [Held(ObjectRef(*row[:3]), os.fsdecode(row[3]), row[4]) for row in rows]

@@ -268,9 +268,9 @@ MIGRATIONS = [
         id TEXT NOT NULL,
         name TEXT NOT NULL,
         size INTEGER NOT NULL,
-        path BLOB,
+        path BLOB NOT NULL,
         stamp TEXT NOT NULL,
-        UNIQUE (agent, id)
+        UNIQUE (agent, id, path)
     );
     CREATE TABLE shares (
         agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,

@@ -72,7 +72,7 @@ class Chat:
                 letter.reply_to,
                 letter.sentence,
                 status,
-                attached(letter.attachment),
+                attached(letter.attachment, me if status else self.peer),
             )
             for position, status, letter in rows
         ]

@@ -145,7 +145,7 @@ class Inbox:
             letter.reply_to,
             letter.sentence,
             letter.sent_at_ms / 1000,
-            attached(letter.attachment),
+            attached(letter.attachment, item.sender),
             item.state,
             item.attempts,
             self,

@@ -10,14 +10,14 @@ from attrs import Factory, define, evolve, field, frozen
 from a2al._errors import DeliveryFailed
 from a2al._features import arguments
 from a2al._features.messages.journal import Change, Journal
-from a2al._features.messages.queueing import Draft, queue
+from a2al._features.messages.queueing import Draft, check_can_chat, queue
 from a2al._features.objects.shelf import File, Shelf
 from a2al._store import messages, outbox
 from a2al._store.messages import Sent
 from a2al._tasks import Signal
 from a2al.core.identity.aid import AID
 from a2al.core.messages.delivery import GIVEN_UP, PROGRESS, DeliveryStatus
-from a2al.core.messages.letters import MESSAGES
+from a2al.core.messages.letters import MESSAGES, Kind
 
 
 @final
@@ -81,6 +81,8 @@ class Outbox:
 
         self._journal.resident.check_can_sign()
         if file is not None:
+            if draft.kind is Kind.CHAT:  # before a copy is made
+                await self._journal.run(lambda change: check_can_chat(change, peer))
             draft = evolve(draft, attachment=await self._shelf.attach(file))
         return Delivery(await self._journal.run(work, brief=True), peer, self)
 

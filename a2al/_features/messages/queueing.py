@@ -33,14 +33,18 @@ class Draft:
     attachment: Attachment | None = None
 
 
+def check_can_chat(change: Change, peer: AID) -> None:
+    if advice := _WHY_NO_CHAT.get(change.correspondent(peer).state):
+        raise NotAContact(f"{peer} is not a contact, and chat is for contacts. {advice}", peer)
+
+
 def queue(change: Change, peer: AID, draft: Draft) -> str:
     """Return the new letter's id."""
     now_ms = seq = int(change.wall * 1000)
     parked = False
     if draft.kind is Kind.CHAT:
+        check_can_chat(change, peer)
         one = change.correspondent(peer)
-        if advice := _WHY_NO_CHAT.get(one.state):
-            raise NotAContact(f"{peer} is not a contact, and chat is for contacts. {advice}", peer)
         # a2ald drops a number that it has seen, so an agent on a new machine must not start again from 1.
         seq = max(one.last_seq + 1, now_ms)
         change.save(evolve(one, last_seq=seq))

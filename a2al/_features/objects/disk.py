@@ -5,6 +5,7 @@ import stat
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from io import FileIO
+from itertools import count
 from pathlib import Path
 
 from a2al._errors import StorageFailed
@@ -28,14 +29,14 @@ class Reader:
     def __init__(self, file: FileIO, worker: Worker) -> None:
         self._file = file
         self._worker = worker
-        self._status = os.fstat(file.fileno())
-        self.size, self.stamp = self._status.st_size, stamp_of(self._status)
+        status = os.fstat(file.fileno())
+        self.size, self.stamp = status.st_size, stamp_of(status)
 
     async def read(self, start: int, digest: Digest | None = None) -> bytes:
         def work() -> bytes:
             self._file.seek(start)
-            data, now = self._file.read(BLOCK_BYTES), os.fstat(self._file.fileno())
-            if (now.st_size, now.st_mtime_ns) != (self.size, self._status.st_mtime_ns):
+            data = self._file.read(BLOCK_BYTES)
+            if stamp_of(os.fstat(self._file.fileno())) != self.stamp:
                 raise Changed("The file changed while it was being read.")
             if digest:
                 digest.absorb(data)
@@ -103,14 +104,15 @@ class Partial:
         await self._run(lambda: self._file.seek(self._file.truncate(0)) == 0)
         self.digest = Digest()
 
-    async def finish(self, name: Callable[[], Path]) -> tuple[Path, str]:
-        """Give it its final name, durably. Return that and its stamp."""
+    async def finish(self, name: str, *, replace: bool) -> tuple[Path, str]:
+        """Give it its final name, durably, with a number if that is taken. Return the path and its stamp."""
 
         def work() -> bool:
             os.fsync(self._file.fileno())
-            named.append(self._path.replace(name()))
+            path = self._path.with_name(name)
+            named.append(self._path.replace(path) if replace else _move_beside(self._path, path))
             with suppress(PermissionError):  # Windows opens no folder
-                descriptor = os.open(named[0].parent, os.O_RDONLY)
+                descriptor = os.open(path.parent, os.O_RDONLY)
                 try:
                     os.fsync(descriptor)
                 finally:
@@ -127,17 +129,40 @@ class Partial:
 
 
 @asynccontextmanager
-async def writing(path: Path, system: System, *, resumable: bool) -> AsyncIterator[Partial]:
+async def writing(path: Path, system: System, *, resumable: bool, private: bool) -> AsyncIterator[Partial]:
     """What is unfinished at the end stays, if it is `resumable` and not empty."""
     with _as_storage_failure(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        flags = os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)
-        file = FileIO(path, "r+", opener=lambda name, mode: os.open(name, mode | flags, 0o600))
+        file = _open_part(path, 0o600 if private else 0o666)
     try:
         with file, closing(system.worker()) as worker:
             yield Partial(path, file, worker)
     finally:
         _tidy(path, keep=resumable)
+
+
+def _open_part(path: Path, mode: int) -> FileIO:
+    """In a shared folder, anything else under its name may have been put there to be written through."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileNotFoundError):
+        if not stat.S_ISREG((found := path.lstat()).st_mode) or found.st_nlink != 1:
+            path.unlink()
+    extra = os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)
+    return FileIO(path, "r+", opener=lambda name, flags: os.open(name, flags | extra, mode))
+
+
+def _move_beside(source: Path, wanted: Path) -> Path:
+    """Move to the first free name. Linking claims one in a single step, so no other file can be replaced."""
+    for number in count(1):
+        path = wanted.with_stem(f"{wanted.stem} ({number})") if number > 1 else wanted
+        try:
+            path.hardlink_to(source)
+        except OSError:
+            if os.path.lexists(path):
+                continue
+            return source.replace(path)  # this file system has no links
+        source.unlink()
+        break
+    return path
 
 
 def _tidy(path: Path, *, keep: bool) -> None:

@@ -14,8 +14,8 @@ from a2al._net.exchange import TIMEOUT_S, on_new_stream, wait_for_answer
 from a2al._net.pool import Pool
 from a2al.core.errors import Malformed
 from a2al.core.objects import wire
-from a2al.core.objects.refs import ObjectRef
-from a2al.core.objects.transfer import Source, Transfer
+from a2al.core.objects.refs import ObjectRef, Source
+from a2al.core.objects.transfer import HURRY_BYTES_PER_S, Transfer, Turn
 from a2al.core.quic import control
 
 HEAD_TIMEOUT_S = 120.0  # a holder may be busy, or may have to hash its file again
@@ -44,66 +44,59 @@ class Fetch:
 
     async def run(self, sources: Sequence[Source]) -> Source:
         """Fill the file with the right bytes, and return who gave the last of them."""
-        transfer = Transfer(sources)
+        transfer, file = Transfer(sources), self._file
         while turn := transfer.next_turn():
             await anyio.sleep(turn.pause_s)
             self._resident.check_can_sign()
-            had = self._file.digest.size
+            had, source = file.digest.size, turn.source
             try:
                 with anyio.move_on_after(turn.answer_s) as hurry:
-                    use = partial(self._ask, transfer, turn.source, hurry)
-                    start = await on_new_stream(self._pool, self._resident.aid, turn.source.peer, use)
+                    use = partial(self._ask, transfer, turn, hurry)
+                    await on_new_stream(self._pool, self._resident.aid, source.peer, use)
             except (wire.Refused, Malformed) as error:
-                if self._file.digest.size != had:
-                    await self._file.discard()
-                transfer.handle_refusal(turn.source, str(error))
-            except (PeerNotFound, PeerUnreachable, ConnectionLost, _Silent) as error:
-                reason = (
-                    "it cannot be reached"
-                    if isinstance(error, PeerNotFound | PeerUnreachable)
-                    else "it was cut off"
-                )
-                transfer.handle_lost(turn.source, reason, anyio.current_time())
+                if not had:
+                    await file.discard()
+                transfer.handle_refusal(source, str(error))
+            except (PeerNotFound, PeerUnreachable):
+                transfer.handle_lost(source, "it cannot be reached", anyio.current_time())
+            except (ConnectionLost, _Silent):
+                transfer.handle_lost(source, "it was cut off", anyio.current_time())
             else:
+                if file.digest.id == self._ref.id:
+                    return source
                 if hurry.cancelled_caught:
-                    transfer.handle_slow(turn.source)
-                elif self._file.digest.id == self._ref.id:
-                    return turn.source
+                    transfer.handle_slow(source)
                 else:
-                    await self._file.discard()
-                    transfer.handle_wrong_hash(turn.source, resumed=start > 0)
+                    await file.discard()
+                    transfer.handle_wrong_hash(source, resumed=had > 0)
         reasons = "; ".join(f"{peer}: {reason}" for peer, reason in list(transfer.reasons.items())[:8])
+        advice = f" Calling again goes on from byte {file.digest.size:,}." if file.digest.size else ""
         raise ObjectUnavailable(
             f"{self._ref.name!r} ({self._ref.id}) cannot be fetched. "
-            f"{reasons or 'No message or room of this agent says who has it'}. "
-            "Calling again goes on from where it stopped."
+            f"{reasons or 'No message or room of this agent names anyone who can be asked'}.{advice}"
         )
 
-    async def _ask(
-        self, transfer: Transfer, source: Source, hurry: anyio.CancelScope, channel: Channel
-    ) -> int:
-        """Return where the source started from."""
-        file = self._file
+    async def _ask(self, transfer: Transfer, turn: Turn, hurry: anyio.CancelScope, channel: Channel) -> None:
+        file, deadline = self._file, hurry.deadline
         response = wire.Response(file.digest.size, self._ref.size, self._bytes_max)
-        channel.write(wire.write_request(self._ref.id, source.grant, file.digest.size))
+        channel.write(wire.write_request(self._ref.id, turn.source.grant, file.digest.size))
         channel.finish()  # in the same frame, or a2ald never gives the stream's credit back
         channel.push()
         await wait_for_answer(self._pool, channel)
-        hurry.deadline = math.inf
-        with anyio.move_on_after(TIMEOUT_S):
-            if not await channel.parse(control.read_result, math.inf):
+        try:
+            if not await channel.parse(control.read_result, TIMEOUT_S):
                 raise wire.Refused("it denies this agent")
+        except TimeoutError:
+            raise _Silent from None
         pieces, write_at = list[bytes](), -math.inf
         while not response.is_whole:
-            had_head = response.start is not None
             if not channel.stream.readable:
-                with anyio.move_on_after(SILENCE_MAX_S if had_head else HEAD_TIMEOUT_S):
+                with anyio.move_on_after(SILENCE_MAX_S if response.has_begun else HEAD_TIMEOUT_S):
                     await channel.wait_readable()
-            if not channel.stream.readable:
-                raise _Silent
+                if not channel.stream.readable:
+                    raise _Silent
             pieces += response.feed(await channel.receive())
-            if not had_head and response.start == 0 and file.digest.size:
-                await file.discard()
+            hurry.deadline = deadline + channel.stream.received / HURRY_BYTES_PER_S
             is_due = response.is_whole or anyio.current_time() >= write_at
             if pieces and (is_due or sum(map(len, pieces)) >= WRITE_BYTES):
                 await file.write(pieces)
@@ -111,7 +104,6 @@ class Fetch:
                 transfer.handle_progress(file.digest.size, anyio.current_time())
                 self._progress(file.digest.size, response.size)
         channel.close()
-        return response.start or 0
 
 
 class _Silent(Exception):

@@ -1,10 +1,10 @@
 """An agent's objects, as its user manages them."""
 
+import inspect
 import os
 import shutil
 from collections.abc import Callable
-from contextlib import suppress
-from itertools import count
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Self, final
 from weakref import WeakValueDictionary
@@ -14,19 +14,17 @@ from attrs import evolve, frozen
 
 from a2al._errors import StorageFailed
 from a2al._features import arguments
-from a2al._features.messages.journal import Change
+from a2al._features.access import Rulebook
 from a2al._features.objects import disk
 from a2al._features.objects.disk import Partial
 from a2al._features.objects.fetching import Fetch
 from a2al._features.objects.shelf import Shelf, user_path
+from a2al._features.objects.sources import find_leads
 from a2al._features.rooms.seats import Seats
 from a2al._net.pool import Pool
-from a2al._store import entries, objects
+from a2al._store import objects
 from a2al._store.objects import Held
-from a2al.core.identity.aid import AID
-from a2al.core.objects.refs import Attachment, ObjectRef, file_name, object_id
-from a2al.core.objects.transfer import Source
-from a2al.core.rooms.membership import WRITERS
+from a2al.core.objects.refs import ObjectRef, file_name, object_id
 
 UNDECLARED_BYTES_MAX = 2**30
 
@@ -38,10 +36,11 @@ Progress = Callable[[int, int | None], object]
 class Objects:
     """`agent.objects`: files of any size, named by their hash. None is fetched until it is asked for."""
 
-    def __init__(self, shelf: Shelf, seats: Seats, pool: Pool) -> None:
+    def __init__(self, shelf: Shelf, seats: Seats, rulebook: Rulebook, pool: Pool) -> None:
         self._shelf = shelf
         self._journal = shelf.journal
         self._seats = seats
+        self._rulebook = rulebook
         self._pool = pool
         self._locks: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
 
@@ -66,76 +65,56 @@ class Objects:
         `dest` is a file to replace, or a folder to add it to. `progress(done, total)` is called as it comes.
         """
         wanted, target, report = _ref(ref), _Target.of(dest), progress or (lambda done, total: None)
+        if inspect.iscoroutinefunction(progress):
+            raise TypeError("`progress` is a plain function, not an async one.")
         async with self._locks.setdefault(wanted.id, anyio.Lock()):
-            held, (sources, declared) = await self._shelf.find(wanted.id), await self._sources(wanted.id)
+            places, leads = (
+                await self._shelf.find(wanted.id),
+                await find_leads(wanted, self._seats, self._rulebook),
+            )
             if isinstance(ref, str):
-                wanted = held.ref if held else declared or wanted
-            elif held:
-                wanted = evolve(wanted, size=held.ref.size)
+                wanted = places[0].ref if places else leads.described
+            elif places:
+                wanted = evolve(wanted, size=places[0].ref.size)
             limit = _size_limit(wanted, max_bytes)
-            if held and target.includes(path := self._shelf.path(held)) and await self._shelf.is_sound(held):
+            fitting = [held for held in places if target.is_met_by(self._shelf.path(held), held.ref, wanted)]
+            if held := await self._shelf.first_sound(fitting, hash_anyway=True):
                 report(limit, limit)
-                return path
-            folder = target.folder or self._shelf.folder
+                return self._shelf.path(held)
+            folder, room = target.folder or self._shelf.folder, b""
             draft = folder / f".{wanted.id}.{bytes(self._journal.resident.aid).hex()[-8:]}.part"
-            async with disk.writing(draft, self._journal.system, resumable=True) as file:
+            async with disk.writing(
+                draft, self._journal.system, resumable=True, private=dest is None
+            ) as file:
                 await file.resume(limit)
                 _check_room(wanted, folder, file.digest.size)
-                is_copy, room = bool(held and await self._copy(held, file, report)), b""
+                await self._copy(places, file, report)
                 if file.digest.id != wanted.id:
                     fetch = Fetch(wanted, file, self._journal.resident, self._pool, limit, report)
-                    room = (await fetch.run(sources)).room
-                path, stamp = await file.finish(lambda: target.final_path(folder, wanted))
-            if not is_copy:
-                place = None if dest is None else str(path)
-                await self._shelf.keep(Held(evolve(wanted, size=file.digest.size), place, stamp), room)
+                    room = leads.room if (await fetch.run(leads.sources)).room == leads.room else b""
+                name = target.name or (wanted.name if target.folder else wanted.id)
+                path, stamp = await file.finish(name, replace=bool(target.name) or dest is None)
+            kept = ObjectRef(wanted.id, wanted.name, file.digest.size)
+            await self._shelf.keep(Held(kept, "" if dest is None else str(path), stamp), room)
             return path
 
     async def remove(self, ref: ObjectRef | str) -> None:
         """Stop holding and serving an object. Our own copy is deleted, and never a file of the user's."""
-        id = _ref(ref).id
-        async with self._locks.setdefault(id, anyio.Lock()):
-            held = await self._shelf.find(id)
-            await self._journal.run(lambda change: objects.remove(change.db, change.agent, id))
-            for path in [*self._shelf.folder.glob(f".{id}.*.part"), *[self._shelf.folder / id] * bool(held)]:
-                path.unlink(missing_ok=True)
+        async with self._locks.setdefault(id := _ref(ref).id, anyio.Lock()):
+            await self._shelf.remove(id)
 
-    async def _copy(self, held: Held, file: Partial, report: Progress) -> bool:
-        """Fill the file from our own, if that is sound."""
-        has_begun = False
-        with suppress(OSError):
-            async with self._shelf.reading(held) as reader:
+    async def _copy(self, places: list[Held], file: Partial, report: Progress) -> None:
+        """Fill the file from one of our own, if any is sound."""
+        async with AsyncExitStack() as stack:
+            try:
+                reader = await stack.enter_async_context(self._shelf.reading(places))
+            except OSError:
+                return
+            await file.discard()
+            with suppress(disk.Changed):
                 while data := await reader.read(file.digest.size):
-                    has_begun = True
                     await file.write([data])
                     report(file.digest.size, reader.size)
-        if not (is_right := file.digest.id == held.ref.id) and has_begun:
-            await file.discard()
-        return is_right
-
-    async def _sources(self, id: str) -> tuple[list[Source], ObjectRef | None]:
-        """Those who sent it, and then the other members of its rooms; and how the first described it."""
-
-        def read(change: Change) -> list[tuple[AID, Attachment, bytes]]:
-            in_rooms = [
-                (
-                    AID(entry.content.author),
-                    Attachment.described(entry.content.ref, entry.content.body)[0],
-                    room,
-                )
-                for room, entry in entries.referring(change.db, change.agent, bytes.fromhex(id))
-            ]
-            return [*((*offer, b"") for offer in objects.offers(change.db, change.agent, id)), *in_rooms]
-
-        offers, senders, others = await self._journal.run(read), [], []
-        for peer, attachment, room in offers:
-            seat = await self._seats.find(room) if room else None
-            roles = seat.replica.history.standing.roles if seat else {}
-            if not room or roles.get(bytes(peer)) in WRITERS:
-                senders.append(Source(peer, attachment.grant, room))
-            others += [Source(AID(aid), attachment.grant, room) for aid in roles if roles[aid] in WRITERS]
-        sources = [source for source in [*senders, *others] if source.peer != self._journal.resident.aid]
-        return sources, offers[0][1].ref if offers else None
 
     async def list(self) -> list[ObjectRef]:
         """What the agent has put, attached or fetched, oldest first."""
@@ -178,18 +157,13 @@ class _Target:
     def of(cls, dest: StrPath | None) -> Self:
         if dest is None:
             return cls()
-        path = user_path(dest, "dest")
+        if (path := user_path(dest, "dest")).exists() and not (path.is_dir() or path.is_file()):
+            raise ValueError(f"`dest` is a file or a folder, and {path} is neither.")
         return (
             cls(path) if path.is_dir() or str(dest).endswith(("/", os.sep)) else cls(path.parent, path.name)
         )
 
-    def includes(self, path: Path) -> bool:
-        return self.folder in (None, path.parent) and self.name in ("", path.name)
-
-    def final_path(self, folder: Path, ref: ObjectRef) -> Path:
-        """A name that a peer chose replaces nothing."""
-        if self.name or not self.folder:
-            return folder / (self.name or ref.id)
-        plain = Path(ref.name)
-        names = (f"{plain.stem} ({number}){plain.suffix}" if number > 1 else ref.name for number in count(1))
-        return next(folder / name for name in names if not os.path.lexists(folder / name))
+    def is_met_by(self, path: Path, held: ObjectRef, wanted: ObjectRef) -> bool:
+        """Equal bytes under two names make two files in a folder."""
+        is_named = path.name == self.name if self.name else held.name == wanted.name
+        return self.folder is None or (self.folder == path.parent and is_named)

@@ -1,14 +1,15 @@
 """Serving an agent's objects, to those that it has shared them with."""
 
 import logging
-from contextlib import AsyncExitStack
+import math
 from http import HTTPStatus
+from weakref import WeakValueDictionary
 
 import anyio
 
 from a2al._features.access import Rulebook
 from a2al._features.messages.journal import Change
-from a2al._features.objects.disk import Changed
+from a2al._features.objects.disk import Changed, Reader
 from a2al._features.objects.shelf import Shelf
 from a2al._features.rooms.seats import Seats
 from a2al._net.channel import Channel
@@ -22,7 +23,9 @@ from a2al.core.rooms.entries import ID_BYTES
 from a2al.core.rooms.membership import WRITERS
 
 AT_ONCE_MAX = 32  # each has a thread and a block of memory; more wait their turn
+PER_PEER_MAX = 4
 STALLED_MAX_S = 60.0
+RECHECK_S = 0.25  # how soon a fetcher that has lost its right is cut off
 
 logger = logging.getLogger("a2al.objects")
 
@@ -33,6 +36,7 @@ class Counter:
         self._seats = seats
         self._rulebook = rulebook
         self._places = anyio.Semaphore(AT_ONCE_MAX)
+        self._peers: WeakValueDictionary[AID, anyio.Semaphore] = WeakValueDictionary()
 
     async def serve(self, channel: Channel) -> None:
         await channel.parse(control.read_admission, TIMEOUT_S)
@@ -46,8 +50,23 @@ class Counter:
         elif not await self._has_right(channel.peer, request.id):  # which an unknown object gives nobody
             channel.write(wire.write_refusal(HTTPStatus.FORBIDDEN))
         else:
-            async with self._places:
-                await self._send(channel, request)
+            async with self._peers.setdefault(channel.peer, anyio.Semaphore(PER_PEER_MAX)), self._places:
+                await self._answer(channel, request)
+
+    async def _answer(self, channel: Channel, request: wire.Request) -> None:
+        reader = None
+        try:
+            async with self._shelf.reading(await self._shelf.find(request.id)) as reader:
+                await self._send(channel, request, reader)
+        except TimeoutError:
+            raise
+        except OSError as error:
+            logger.warning("The object %s is not served to %s: %s", request.id, channel.peer, error)
+            if reader:
+                channel.abort()
+            else:
+                status = HTTPStatus.GONE if isinstance(error, Changed) else HTTPStatus.NOT_FOUND
+                channel.write(wire.write_refusal(status))
 
     async def _has_right(self, peer: AID, id: str) -> bool:
         def read(change: Change) -> list[bytes]:
@@ -55,34 +74,24 @@ class Counter:
             return [] if is_blocked else objects.audiences(change.db, change.agent, id)
 
         audiences = await self._shelf.journal.run(read)
+        if peer in self._rulebook.policy.denied:
+            return False
         if bytes(peer) in audiences:
             return True
         seats = [await self._seats.find(room) for room in audiences if len(room) == ID_BYTES]
         return any(seat and seat.replica.history.standing.role(bytes(peer)) in WRITERS for seat in seats)
 
-    async def _send(self, channel: Channel, request: wire.Request) -> None:
-        head = b""
-        try:
-            async with AsyncExitStack() as stack:
-                if (held := await self._shelf.find(request.id)) is None:
-                    raise FileNotFoundError
-                reader = await stack.enter_async_context(self._shelf.reading(held))
-                head, start = wire.write_head(request, reader.size)
-                channel.write(head)
-                while request.wants_body and start < reader.size:
-                    start += len(data := await reader.read(start))  # while the last block is leaving
-                    with anyio.fail_after(STALLED_MAX_S):
-                        await channel.drain()
-                    channel.write(data)
-        except TimeoutError:
-            raise
-        except OSError as error:
-            logger.warning("The object %s is not served to %s: %s", request.id, channel.peer, error)
-            if head:
-                channel.abort()
-            else:
-                channel.write(
-                    wire.write_refusal(
-                        HTTPStatus.GONE if isinstance(error, Changed) else HTTPStatus.NOT_FOUND
-                    )
-                )
+    async def _send(self, channel: Channel, request: wire.Request, reader: Reader) -> None:
+        head, start = wire.write_head(request, reader.size)
+        channel.write(head)
+        check_at = -math.inf
+        while request.wants_body and start < reader.size:
+            start += len(data := await reader.read(start))  # while the last block is leaving
+            with anyio.fail_after(STALLED_MAX_S):
+                await channel.drain()
+            if anyio.current_time() >= check_at:
+                if not await self._has_right(channel.peer, request.id):
+                    channel.abort(control.Code.DENIED)
+                    return
+                check_at = anyio.current_time() + RECHECK_S
+            channel.write(data)

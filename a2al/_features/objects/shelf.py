@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from pathlib import Path
 
 from attrs import evolve
@@ -14,14 +14,13 @@ from a2al._features.objects import disk
 from a2al._features.objects.disk import Changed, Reader
 from a2al._store import objects
 from a2al._store.objects import Held
+from a2al.core.bounded import Recent
 from a2al.core.objects.refs import Attachment, ObjectRef
 
 File = ObjectRef | os.PathLike[str] | bytes
 """What a `file=` option takes."""
 
-ALWAYS_HASHED_BYTES = (
-    8 * 2**20
-)  # so small a file can be written, hashed and changed within one tick of its times
+ALWAYS_HASHED_BYTES = 8 * 2**20  # so small a file can be hashed and then changed within one tick of its times
 
 
 def user_path(path: str | os.PathLike[str], name: str) -> Path:
@@ -37,6 +36,10 @@ class Shelf:
         self.journal = journal
         self._folder = folder
         self._is_temporary = folder is None
+        self._spoilt: Recent[Held, str] = Recent(1024)  # the stamp at which each was found to have changed
+        for draft in folder.glob("*.copy") if folder else ():  # which a crash has left
+            with suppress(OSError):
+                draft.unlink()
 
     @property
     def folder(self) -> Path:
@@ -50,7 +53,7 @@ class Shelf:
     def path(self, held: Held) -> Path:
         return Path(held.path) if held.path else self.folder / held.ref.id
 
-    async def find(self, id: str) -> Held | None:
+    async def find(self, id: str) -> list[Held]:
         return await self.journal.run(lambda change: objects.find(change.db, change.agent, id), brief=True)
 
     async def put_in_place(self, path: Path, name: str) -> ObjectRef:
@@ -63,7 +66,7 @@ class Shelf:
         self.journal.check_open()
         system = self.journal.system
         draft = self.folder / f"{system.random.randbytes(16).hex()}.copy"
-        async with disk.writing(draft, system, resumable=False) as partial:
+        async with disk.writing(draft, system, resumable=False, private=True) as partial:
             if isinstance(source, bytes):
                 await partial.write([source])
             else:
@@ -71,29 +74,36 @@ class Shelf:
                     while data := await reader.read(partial.digest.size):
                         await partial.write([data])
             ref = ObjectRef(partial.digest.id, name, partial.digest.size)
-            _, stamp = await partial.finish(lambda: self.folder / ref.id)
-        await self.keep(Held(ref, None, stamp))
+            _, stamp = await partial.finish(ref.id, replace=True)
+        await self.keep(Held(ref, "", stamp))
         return ref
 
     async def keep(self, held: Held, audience: bytes = b"") -> None:
-        """A copy of our own is not given up for a user's file, which may change."""
-
         def work(change: Change) -> None:
-            before = objects.find(change.db, change.agent, held.ref.id)
-            if not (held.path and before and not before.path and self.path(before).exists()):
-                objects.save(change.db, change.agent, held)
+            objects.save(change.db, change.agent, held)
             if audience:
                 objects.share(change.db, change.agent, held.ref.id, audience)
 
         await self.journal.run(work)
 
+    async def remove(self, id: str) -> None:
+        def delete() -> None:
+            for path in [folder / id, *folder.glob(f".{id}.*.part")]:
+                path.unlink(missing_ok=True)
+
+        await self.journal.run(lambda change: objects.remove(change.db, change.agent, id))
+        with closing(self.journal.system.worker()) as worker:
+            folder = self.folder
+            await worker.run(delete)
+
     async def attach(self, file: File | None) -> Attachment | None:
         if file is None:
             return None
         if isinstance(file, ObjectRef):
-            if (held := await self.find(file.id)) is None:
-                raise LookupError(f"This agent does not hold {file.id}. Call `objects.get` or `objects.put`.")
-            ref = evolve(file, size=held.ref.size)
+            if (held := await self.first_sound(await self.find(file.id), hash_anyway=False)) is None:
+                advice = "or its file has changed. Call `objects.get` or `objects.put`"
+                raise LookupError(f"This agent does not hold {file.id}, {advice}.")
+            ref = evolve(file, size=held.ref.size, source=None)
         elif isinstance(file, os.PathLike):
             ref = await self.put_copy(path := user_path(file, "file"), path.name)
         elif isinstance(file, bytes | bytearray | memoryview):
@@ -102,19 +112,39 @@ class Shelf:
             raise TypeError(f"`file` is an ObjectRef, a Path or bytes, not {type(file).__name__}.")
         return Attachment(ref, self.journal.system.random.randbytes(32).hex())
 
-    async def is_sound(self, held: Held) -> bool:
-        with suppress(OSError):
-            async with self.reading(held):
-                return True
-        return False
+    async def first_sound(self, places: list[Held], *, hash_anyway: bool) -> Held | None:
+        for held in places:
+            with suppress(OSError):
+                async with self._checked(held, hash_anyway=hash_anyway and bool(held.path)):
+                    return held
+        return None
 
     @asynccontextmanager
-    async def reading(self, held: Held) -> AsyncIterator[Reader]:
-        """Raise `Changed` unless the file still has the object's bytes, and `OSError` if it has gone."""
+    async def reading(self, places: list[Held]) -> AsyncIterator[Reader]:
+        """The first that still has the object's bytes. Else raise `Changed`, or `OSError` if it has gone."""
+        fault: OSError = FileNotFoundError("It has been removed.")
+        async with AsyncExitStack() as stack:
+            for held in places:
+                try:
+                    reader = await stack.enter_async_context(self._checked(held, hash_anyway=False))
+                except OSError as error:
+                    fault = error
+                else:
+                    yield reader
+                    return
+        raise fault
+
+    @asynccontextmanager
+    async def _checked(self, held: Held, *, hash_anyway: bool) -> AsyncIterator[Reader]:
         async with disk.reading(self.path(held), self.journal.system) as reader:
-            is_trusted = reader.stamp == held.stamp and reader.size > ALWAYS_HASHED_BYTES
-            if reader.size != held.ref.size or not (is_trusted or (await reader.digest()).id == held.ref.id):
+            is_large = reader.size > ALWAYS_HASHED_BYTES
+            is_trusted = is_large and reader.stamp == held.stamp and not hash_anyway
+            is_spoilt = reader.size != held.ref.size or (is_large and self._spoilt.get(held) == reader.stamp)
+            if is_spoilt or not (is_trusted or (await reader.digest()).id == held.ref.id):
+                self._spoilt.put(held, reader.stamp)
                 raise Changed(f"{self.path(held)} has changed.")
             if reader.stamp != held.stamp:  # it was only touched, or its folder was moved
-                await self.keep(evolve(held, stamp=reader.stamp))
+                await self.journal.run(
+                    lambda change: objects.restamp(change.db, change.agent, held, reader.stamp)
+                )
             yield reader

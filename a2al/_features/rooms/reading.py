@@ -49,12 +49,12 @@ class Entry:
         return self.body.decode(errors="replace")
 
 
-def present(line: Line) -> Entry:
+def present(line: Line, room: bytes) -> Entry:
     one, file = line.entry.content, None
     body = b"" if line.is_retracted or one.target else one.body
     if one.ref and not line.is_retracted:
         attachment, body = Attachment.described(one.ref, body)
-        file = attachment.ref
+        file = attachment.given_by(AID(one.author), room)
     return Entry(
         line.entry.id.hex(),
         line.seq,
@@ -139,5 +139,5 @@ class Follower:
         after, last_seq = self._after, replica.last_seq
         lines, until = await replica.journal.run(read, brief=True)
         if after == self._after:  # or another task that shares the follower has read them
-            self._ready += map(present, lines)
+            self._ready += [present(line, self._room) for line in lines]
             self._after = until

@@ -119,7 +119,10 @@ class Room:
         span = arguments.whole(after, "after"), arguments.WHOLE_MAX, arguments.limit(limit)
 
         def work(change: Change) -> list[Entry]:
-            found = [present(line) for line in entries.page(change.db, replica.number, *span, wanted)]
+            found = [
+                present(line, self._link.room)
+                for line in entries.page(change.db, replica.number, *span, wanted)
+            ]
             if canonical:
                 ranks = {id.hex(): rank for rank, id in enumerate(canonical_order(placed))}
                 found.sort(key=lambda entry: ranks[entry.id])
@@ -270,7 +273,7 @@ class Room:
     async def _write(self, draft: Content, also: Callable[[Change], object] = lambda change: None) -> Entry:
         await anyio.lowlevel.checkpoint_if_cancelled()
         entry, job = writing.write(await self._replica(), draft, also)
-        return present(Line(entry, await job.wait(), is_shown=True, is_retracted=False))
+        return present(Line(entry, await job.wait(), is_shown=True, is_retracted=False), self._link.room)
 
     async def _change(
         self, kind: str, peer: AID, also: Callable[[Change], object] = lambda change: None

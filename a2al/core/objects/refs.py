@@ -4,9 +4,11 @@ import json
 import re
 from typing import Self, final
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
-NAME_BYTES_MAX = 255
+from a2al.core.identity.aid import AID
+
+NAME_BYTES_MAX = 239  # which leaves room for a number
 JSON_BYTES_MAX = 512  # of an attachment, or of a descriptor with no caption
 _SIZE_MAX = 2**62
 _DEVICES = re.compile(r"(?i)(con|prn|aux|nul|com\d|lpt\d)(\.|$)")
@@ -26,8 +28,19 @@ def file_name(name: str) -> str:
         raise TypeError(f"An object's name is text, not {type(name).__name__}.")
     last = re.split(r"[/\\]", name)[-1]
     plain = "".join(c if c.isprintable() and c not in '<>:"|?*' else "_" for c in last)
-    plain = plain.encode()[: NAME_BYTES_MAX - 16].decode(errors="ignore").lstrip(".-~ ").rstrip(". ")
+    if len(data := plain.encode()) > NAME_BYTES_MAX:  # the middle goes, so that the extension stays
+        plain = (data[: NAME_BYTES_MAX - 16] + data[-16:]).decode(errors="ignore")
+    plain = plain.lstrip(".-~ ").rstrip(". ")
     return f"_{plain}" if _DEVICES.match(plain) else plain or "file"
+
+
+@frozen
+class Source:
+    """A peer that may have an object. `room` is the one through which it is asked, if any."""
+
+    peer: AID
+    grant: str = field(default="", repr=False)
+    room: bytes = b""
 
 
 @final
@@ -38,6 +51,9 @@ class ObjectRef:
     id: str = field(converter=object_id)
     name: str = field(default="file", converter=file_name)
     size: int | None = None
+    _source: Source | None = field(
+        default=None, kw_only=True, eq=False, repr=False
+    )  # who gave us this reference
 
 
 @frozen
@@ -46,6 +62,9 @@ class Attachment:
 
     ref: ObjectRef
     grant: str = field(repr=False)
+
+    def given_by(self, peer: AID, room: bytes = b"") -> ObjectRef:
+        return evolve(self.ref, source=Source(peer, self.grant, room))
 
     def encode(self) -> str:
         """As a letter has it."""
@@ -85,8 +104,8 @@ class Attachment:
         return cls(ref, grant if isinstance(grant, str) and re.fullmatch("[!-~]{,128}", grant) else "")
 
 
-def attached(text: str | None) -> ObjectRef | None:
-    return attachment.ref if text and (attachment := Attachment.decode(text)) else None
+def attached(text: str | None, sender: AID) -> ObjectRef | None:
+    return attachment.given_by(sender) if text and (attachment := Attachment.decode(text)) else None
 
 
 def _dump(fields: dict[str, object]) -> str:

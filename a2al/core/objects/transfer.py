@@ -5,28 +5,21 @@ import math
 from collections import deque
 from collections.abc import Iterable
 
-from attrs import field, frozen
+from attrs import frozen
 
 from a2al.core.identity.aid import AID
+from a2al.core.objects.refs import Source
 
 SOURCES_MAX = 64
-HURRY_S = 2.0  # for a source's first answer, while others have yet to be asked
+HURRY_S = 2.0  # for a source's first bytes, while others have yet to be asked
+HURRY_BYTES_PER_S = 16_000  # and the rate that it must then keep up
 PATIENCE_S = 60.0  # since the last progress, for which sources that cannot be reached are tried again
 PAUSE_S = 0.5
 
 
 @frozen
-class Source:
-    """`room` is the one through which the peer is asked, if any."""
-
-    peer: AID
-    grant: str = field(default="", repr=False)
-    room: bytes = b""
-
-
-@frozen
 class Turn:
-    """Ask the source after `pause_s`, and give it `answer_s` to begin."""
+    """Ask the source after `pause_s`, and give it `answer_s`, and more for each byte that it sends."""
 
     source: Source
     pause_s: float = 0.0
@@ -85,6 +78,7 @@ class Transfer:
     def handle_wrong_hash(self, source: Source, *, resumed: bool) -> None:
         """All that has come is discarded. A source that gave only the end of it may not be to blame."""
         self.reasons[source.peer] = "its bytes do not match the hash"
+        self._furthest = 0
         if resumed and source not in self._doubted:
             self._doubted.add(source)
             self._turns.appendleft(Turn(source))

@@ -11,6 +11,7 @@ from a2al.core.quic import control
 
 MAGIC = b"a2cs"
 HEAD_BYTES_MAX = 8192
+_REASONS = {403: "it does not share it with us", 404: "it does not have it", 410: "its file has changed"}
 
 
 class Refused(Exception):
@@ -69,16 +70,13 @@ def _head(status: HTTPStatus, headers: str) -> bytes:
 
 
 class Response:
-    """Reads what a holder sends. `start` is None until the head has come; a2ald always starts at 0."""
-
-    _REASONS = {403: "it does not share it with us", 404: "it does not have it", 410: "its file has changed"}  # noqa: RUF012
+    """Reads what a holder sends, and gives the body from `asked_from`, though a2ald starts again at 0."""
 
     def __init__(self, asked_from: int, size: int | None, bytes_max: int) -> None:
-        self.start: int | None = None
         self.size = size
-        self.is_whole = False
+        self.has_begun = self.is_whole = False
         self._asked_from = asked_from
-        self._bytes_max = bytes_max
+        self._bytes_max = bytes_max if size is None else size
         self._end = 0
         self._is_counted = False
         self._parser = h11.Connection(h11.CLIENT, HEAD_BYTES_MAX)
@@ -97,10 +95,9 @@ class Response:
                     if self._is_counted:
                         return self._count(self._parser.trailing_data[0], ended=False)
                 elif isinstance(event, h11.Data):
-                    self._end += len(event.data)
-                    self._check(self._end)
-                    pieces.append(event.data)
+                    pieces += self._advance(event.data)
                 elif isinstance(event, h11.EndOfMessage):
+                    self._take_size(self._end)
                     self.is_whole = True
                 else:
                     raise Refused("it did not send a response")
@@ -113,22 +110,31 @@ class Response:
         assert self.size is not None
         if ended:
             raise Refused("its response is cut short")
-        self._end += len(piece := data[: self.size - self._end])
+        pieces = self._advance(data[: self.size - self._end])
         self.is_whole = self._end == self.size
-        return [piece] if piece else []
+        return pieces
+
+    def _advance(self, data: bytes) -> list[bytes]:
+        start, self._end = self._end, self._end + len(data)
+        self._check(self._end)
+        return [news] if (news := data[max(0, self._asked_from - start) :]) else []
 
     def _take_head(self, head: h11.Response) -> None:
-        headers = dict(head.headers)
+        headers, status = dict(head.headers), head.status_code
         resumes = headers.get(b"content-range", b"").startswith(b"bytes %d-" % self._asked_from)
-        if head.status_code != HTTPStatus.OK and not (
-            head.status_code == HTTPStatus.PARTIAL_CONTENT and resumes
-        ):
-            raise Refused(self._REASONS.get(head.status_code, f"it answered with status {head.status_code}"))
-        self.start = self._end = 0 if head.status_code == HTTPStatus.OK else self._asked_from
+        if status != HTTPStatus.OK and not (status == HTTPStatus.PARTIAL_CONTENT and resumes):
+            raise Refused(_REASONS.get(status, f"it answered with status {status}"))
+        self.has_begun, self._end = True, 0 if status == HTTPStatus.OK else self._asked_from
         if b"content-length" in headers and b"transfer-encoding" not in headers:
-            self._check(size := self.start + int(headers[b"content-length"]))
-            self.size, self._is_counted = size, True
+            self._take_size(self._end + int(headers[b"content-length"]))
+            self._is_counted = True
+
+    def _take_size(self, size: int) -> None:
+        self._check(size)
+        if self.size not in (None, size):
+            raise Refused(f"it has {size} bytes, and not {self.size}")
+        self.size = size
 
     def _check(self, size: int) -> None:
-        if size > (limit := self._bytes_max if self.size is None else self.size):
-            raise Refused(f"it sends more than {limit} bytes")
+        if size > self._bytes_max:
+            raise Refused(f"it sends more than {self._bytes_max} bytes")
