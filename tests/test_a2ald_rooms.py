@@ -10,6 +10,7 @@ import anyio
 import pytest
 
 import a2al
+from a2al._features.rooms import upkeep
 from tests.lab.agents import local_node, until
 from tests.lab.daemon import Theirs, daemon_at, mixed
 from tests.lab.rooms import admit, said
@@ -86,6 +87,40 @@ async def test_they_join_our_long_room(count, size):
         assert (invitation["title"], invitation["member_hints"]) == ("Long", [str(ours.aid)])
         await (theirs := await TheirRoom.join(agent, invitation["link"])).has_all_of(room)
         assert await theirs.said() == texts
+
+
+async def test_a_gap_from_an_a2ald_that_is_stuck_is_filled_later_and_mended_for_it_too(monkeypatch):
+    async def has_gap():
+        return "gap" in (await room.status()).hidden
+
+    async def is_stuck():
+        return (await stuck.tool("head"))["entry_count"] >= 200
+
+    monkeypatch.setattr(upkeep, "GAP_PATIENCE_S", 0.5)
+    async with mixed() as (node, first), daemon_at(node.address) as second:
+        ours = await node.agent("ours")
+        creator, member = [await Theirs.on(daemon, found_by=ours) for daemon in (first, second)]
+        whole = await TheirRoom.create(creator)
+        for number in range(500):
+            await whole.append(str(number))
+        for aid in (member.aid, str(ours.aid)):
+            await whole.tool("invite", target_aid=aid)
+        link = (await ours.inbox.receive(timeout=30)).room_link
+        stuck = await TheirRoom.join(member, link)
+        await until(is_stuck)
+        await first.stop()
+        room = await ours.rooms.join(link)
+        await until(has_gap)
+        await first.restart(same_port=True)
+        await creator.post("publish")
+        await ours.wait_for(creator.aid, timeout=30)
+        await room.sync()
+        await room.sync()
+        assert (await said(room), (await room.status()).hidden) == (
+            [str(number) for number in range(500)],
+            {},
+        )
+        await stuck.has_all_of(room)
 
 
 async def test_mentions_wake_each_side_and_rounds_use_up_no_streams():

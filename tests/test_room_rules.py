@@ -112,6 +112,32 @@ def test_backdating_does_not_save_a_demoted_admins_changes(demotion):
 def test_two_admins_that_remove_each_other_are_both_out():
     replica = in_every_order(write(ANN, "revoke", TIP, about=BEN), write(BEN, "revoke", TIP, about=ANN))
     assert replica.role(ANN) == replica.role(BEN) == "revoked"
+    assert set(replica.history.states.values()) == {State.SHOWN}
+
+
+@pytest.mark.parametrize("ruling", [("invite", ANN), ("invite", DAN)], ids=["asks her back", "any change"])
+def test_a_removal_that_the_creator_has_seen_cannot_be_answered_by_backdating(ruling):
+    removal = write(BEN, "revoke", TIP, about=ANN)
+    revenge = write(ANN, "revoke", TIP, about=BEN, ts=-99)
+    replica = in_every_order(removal, write(BOSS, ruling[0], [removal], about=ruling[1]), revenge)
+    assert (replica.role(BEN), replica.shows(removal), replica.shows(revenge)) == ("admin", True, False)
+
+
+def test_a_backdated_departure_undoes_none_of_its_authors_invitations():
+    invite = write(ANN, "invite", TIP, about=DAN)
+    replica = in_every_order(
+        invite, hello := write(DAN, "msg", [invite]), write(ANN, "revoke", TIP, about=ANN, ts=-9)
+    )
+    assert (replica.role(ANN), replica.role(DAN), replica.shows(hello)) == ("revoked", "member", True)
+
+
+def test_a_flood_of_changes_uses_up_only_its_authors_allowance():
+    flood = [write(CAT, "propose_invite", TIP, about=signer(str(number)), ts=-9) for number in range(40)]
+    replica = copy(
+        [*BASE, *flood, write(CAT, "revoke", TIP, about=CAT), write(BOSS, "invite", TIP, about=DAN)]
+    )
+    assert (sum(map(replica.shows, flood)), replica.role(CAT), replica.role(DAN)) == (0, "revoked", "member")
+    assert list(copy([*BASE, *flood]).history.standing.roles.values()).count("pending") == 32
 
 
 def test_a_removed_members_entries_stand_only_if_the_removal_follows_them():

@@ -224,6 +224,8 @@ async def test_leaving_is_heard_even_if_it_must_wait_for_a_restart(network, tmp_
             assert (await first.members(), await said(first)) == ({alice.aid: "creator"}, ["bye"])
             network.partition(node)
             await third.leave()
+            with pytest.raises(a2al.PeerUnreachable):
+                await carol.rooms.join(third.link)
             for agent, room in [(bob, second), (carol, third)]:
                 assert await agent.rooms.list() == []
                 with pytest.raises(a2al.NotAMember, match="has left"):
@@ -235,6 +237,17 @@ async def test_leaving_is_heard_even_if_it_must_wait_for_a_restart(network, tmp_
             assert await said(await admit(first, await node.agent("bob"))) == ["bye"]
         await other.leave()
         assert [room.id for room in await alice.rooms.list()] == [first.id]
+
+
+async def test_a_creator_that_has_left_comes_back_by_a_members_invitation(network):
+    async with pair(network) as (alice, bob):
+        ours, theirs = await team([alice, bob])
+        await ours.append("before")
+        await ours.leave()
+        with pytest.raises(a2al.PeerUnreachable, match="has not joined"):
+            await theirs.sync()
+        back = await admit(theirs, alice)
+        assert (await said(back), (await back.status()).role) == (["before"], "creator")
 
 
 async def test_what_is_written_on_the_way_out_arrives_and_positions_are_remembered(network, tmp_path):

@@ -4,12 +4,16 @@ from random import Random
 
 import anyio
 import pytest
+from attrs import evolve
 
 import a2al
 from a2al._features.rooms.replica import Replica
 from a2al._store import entries
+from a2al.core.rooms.authors import AuthorKey, write_pairs
+from a2al.core.rooms.entries import SignedEntry
 from a2al.core.rooms.replication import chain
 from tests.lab.agents import nodes, pair
+from tests.lab.history import signer, write
 from tests.lab.messages import befriend, texts
 from tests.lab.rooms import admit, agents_on, agreed, hears, said, team
 
@@ -129,3 +133,53 @@ async def test_a_failed_commit_adds_nothing_and_the_room_goes_on(network, monkey
         await ours.append("after")
         await hears(theirs, "after")
         assert await said(ours) == await said(theirs) == ["before", "after"]
+
+
+async def slip_in(agent, room, entries):
+    """As if a member with no scruples had just sent them."""
+    seat = await agent._parts.seats.get(bytes.fromhex(room.id))
+    await seat.replica.take([entry.encode() for entry in entries])
+
+
+@pytest.mark.parametrize("junk", ["one missing parent", "thousands of missing parents", "keys"])
+async def test_junk_from_one_member_stops_nothing_in_a_busy_room(network, junk):
+    eve, random = signer("eve"), Random(0)
+    async with pair(network) as (alice, bob):
+        ours, theirs = await team([alice, bob])
+        heads = list(ours._history.graph.heads)
+        if junk == "keys":
+            made_up = [[AuthorKey(b"", random.randbytes(32), b"") for _ in range(50)] for _ in range(90)]
+            entries = [write(eve, "x.key", heads, body=write_pairs(keys)) for keys in made_up]
+        else:
+            count = 1 if junk == "one missing parent" else 30
+            entries = [
+                write(eve, "msg", [*heads, *(random.randbytes(32) for _ in range(count**2))])
+                for _ in range(count)
+            ]
+        await slip_in(alice, ours, entries)
+        await alice.rotate()
+        for number in range(15):
+            await ours.append(str(number))
+            await anyio.sleep(10)
+        assert len(await said(theirs)) == 15
+        assert "waiting" not in (await ours.status()).hidden
+
+
+async def test_a_spoilt_copy_of_a_removal_does_not_hide_it(network):
+    async with nodes(network, 3) as homes:
+        alice, bob, eve = agents = await agents_on(homes)
+        rooms = await team(agents)
+        network.partition(homes[1])
+        await rooms[0].remove(eve.aid)
+        [wire] = await (await alice._parts.seats.get(bytes.fromhex(rooms[0].id))).replica.wires(
+            list(rooms[0]._history.graph.heads), 0
+        )
+        removal = evolve(SignedEntry.decode(wire), signature=bytes(64))
+        forged = [
+            write(alice.identity._signer, "revoke", [removal], ts=n, signed_by=signer("eve"))
+            for n in range(200)
+        ]
+        await slip_in(bob, rooms[1], [*forged, removal])
+        network.heal()
+        await anyio.sleep(200)
+        assert eve.aid not in await rooms[1].members()

@@ -1,7 +1,8 @@
 """The entries of rooms, and the order in which each replica shows them.
 
 A row's key is its room's number and then its own, so entries are appended and need no index by id.
-An entry gets a `seq` when it can first be read, and a new one when it is first shown, so no reader misses it.
+An entry gets a `seq` when it can first be read, and a new one whenever it comes to be shown, so no reader
+misses it.
 """
 
 import json
@@ -95,7 +96,7 @@ def apply(
         if is_news := state is State.SHOWN and not was_shown:
             news.append((outline, bool(mentions_me)))
         needs_recount |= bool(was_shown)
-        takes_seq = is_news or (old_seq is None and state in READABLE)
+        takes_seq = state is State.SHOWN or (old_seq is None and state in READABLE)
         seq += takes_seq
         placed[outline.id] = row = int(state), seq if takes_seq else old_seq, was_shown or is_news
         if not new:

@@ -30,7 +30,7 @@ def add(db: Connection, agent: bytes, link: Link) -> Row:
     hints = b"".join(hints for (hints,) in db.execute(query, [agent, str(link)]))
     db.execute(
         "INSERT INTO rooms (agent, id, creator, hints) VALUES (?1, ?2, ?3, ?4) "
-        "ON CONFLICT DO UPDATE SET hints = ?4, left_at = NULL WHERE creator = ?3",
+        "ON CONFLICT DO UPDATE SET hints = ?4 WHERE creator = ?3",
         [agent, link.room, bytes(link.creator), hints],
     )
     return listed(db, agent, link.room)[0]
@@ -62,7 +62,7 @@ def advance(db: Connection, number: int, version: int, genesis: bytes) -> bool:
     return db.execute(query, [number, version, genesis]).rowcount == 1
 
 
-def set_left(db: Connection, number: int, wall: float) -> None:
+def set_left(db: Connection, number: int, wall: float | None) -> None:
     db.execute("UPDATE rooms SET left_at = ? WHERE number = ?", [wall, number])
 
 

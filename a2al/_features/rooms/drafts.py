@@ -23,10 +23,18 @@ def entry(
         raise ValueError(f"The room writes entries of the kind {kind!r} itself. Use its method for that.")
     arguments.check_size("kind", len(kind.encode()), entries.KIND_BYTES_MAX, "Shorten it.")
     if has_file:
-        size = len(_BLANK.describe(data.decode())) - len(_BLANK.describe(""))
-        arguments.check_size("caption", size, entries.BODY_BYTES_MAX - JSON_BYTES_MAX, "Shorten it.")
+        if (caption := data.decode(errors="replace")).encode() != data:
+            raise ValueError("With `file`, the body is a caption, and must be text.")
+        size = len(_BLANK.describe(caption)) - len(_BLANK.describe(""))
+        advice = "A quote, backslash or line break counts as two."
+        arguments.check_size("caption", size, entries.BODY_BYTES_MAX - JSON_BYTES_MAX, advice)
     arguments.check_size("entry", len(data), entries.BODY_BYTES_MAX, "Pass it as `file=`.")
-    mentions = tuple({bytes(AID(peer)): None for peer in ([to] if isinstance(to, AID | str) else to)})
+    mentions = tuple(
+        {
+            bytes(AID(peer)): None
+            for peer in (to if isinstance(to, Iterable) and not isinstance(to, str | bytes) else [to])
+        }
+    )
     if len(mentions) > entries.MENTIONS_MAX:
         raise ValueError(f"An entry mentions up to {entries.MENTIONS_MAX} agents, not {len(mentions)}.")
     parent = b"" if reply_to is None else entry_id(reply_to, "reply_to")

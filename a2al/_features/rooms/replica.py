@@ -91,7 +91,7 @@ class Replica:
 
     def add_own(self, entry: SignedEntry, key: AuthorKey, also: Callable[[Change], object]) -> Job[int]:
         """The job gives the last `seq`. `also` joins its transaction."""
-        is_new = self.authors.add(key)
+        is_new = self.authors.add(key, is_listed=True)
         carried = [self.authors.prove(pair) for pair in _carried(entry)]
         self.authors.logged.update(carried)
         job = self._add([(entry, True)], [*[key] * is_new, *carried], also)
@@ -134,7 +134,8 @@ class Replica:
 
     async def learn(self, keys: Sequence[AuthorKey], *, logged: bool = False) -> None:
         """Keep keys, and try them on the entries that are unverified."""
-        new = [key for key in keys if self.authors.add(key)]
+        roles = self.history.standing.roles
+        new = [key for key in keys if self.authors.add(key, is_listed=key.author in roles)]
         now_logged = [
             key for key in keys if logged and key not in self.authors.logged and self.authors.has(key)
         ]
@@ -192,7 +193,6 @@ class Replica:
         if self._size_bytes + size_bytes > limits.BYTES_MAX or len(graph) + len(added) > limits.ENTRIES_MAX:
             fact = f"{self.link} is full: a room holds {limits.ENTRIES_MAX:,} entries or 1 GiB. Make another."
             raise TooLarge(fact, self._size_bytes + size_bytes, limits.BYTES_MAX)
-        history.check_patience(outlines)
         self._size_bytes += size_bytes
         moves = history.verify(verified) + history.add(outlines, {id for id in added if not added[id][3]})
         return self._commit(moves, added, list(verified.values()), keys, also)

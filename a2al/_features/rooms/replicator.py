@@ -68,6 +68,12 @@ class Replicator:
                     stream.end_soon()
             self._alarm.ring_by(self.machine.deadline)
 
+    def ask_again(self) -> None:
+        self.machine.handle_doubt()
+        for stream in self._streams:
+            stream.end_soon()
+        self.step()
+
     async def accept(self, channel: Channel) -> None:
         """A peer with no right to the room gets no bytes, as if there were no such room."""
         history, peer = self._replica.history, bytes(channel.peer)
@@ -122,9 +128,7 @@ class Replicator:
                 self.progressed.notify()
 
         peer = stream.peer
-        self.machine.handle_answer(
-            peer, anyio.current_time(), dialled=stream.dialled, listens=session.listens
-        )
+        self.machine.handle_answer(peer, anyio.current_time(), listens=session.listens)
         self._streams.add(stream)
         both = [other for other in self._streams if other.peer == peer]
         if peer < self._replica.me and not all(other.dialled for other in both):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import suppress
 from typing import final
 
 import anyio
@@ -20,6 +21,7 @@ from a2al._features.rooms.seats import Seats
 from a2al._features.rooms.stream import Refused
 from a2al._store import entries, objects
 from a2al._store.entries import Line
+from a2al.core.errors import TooLarge
 from a2al.core.identity.aid import AID
 from a2al.core.messages.letters import Kind
 from a2al.core.rooms import entries as kinds
@@ -218,8 +220,10 @@ class Room:
         seat = await self._seats.get(self._link.room)
         peers = seat.replicator.machine.candidates(seat.replica.history.standing)
         outcomes = await rally(seat.replicator, peers, len(peers) if len(peers) < SMALL_ROOM else CENTRES)
+        if seat.replica.role is Role.REVOKED:
+            writing.check_member(seat.replica)
         if outcomes and None not in outcomes.values():
-            raise no_answer(self._link, outcomes)
+            raise unreachable(self._link, outcomes)
         await seat.upkeep.hunt_keys()
 
     async def status(self) -> RoomStatus:
@@ -248,15 +252,15 @@ class Room:
     async def leave(self) -> None:
         """Tell the others, and delete our replica once one of them has heard. The creator stays listed."""
         seat = await self._seats.get(self._link.room)
-        if seat.replica.role in WRITERS - {Role.CREATOR}:
-            seat.replicator.machine.is_leaving = True
-            writing.write(
-                seat.replica, Content(b"", None, 0, kinds.REVOKE, body=target_body(AID(seat.replica.me)))
-            )
-        elif seat.replica.role is not Role.CREATOR:
+        if seat.replica.role not in WRITERS:
             await self._seats.drop(seat).wait()
             return
-        await self._seats.leave(seat)
+        if seat.replica.role is not Role.CREATOR:
+            with suppress(TooLarge):  # a full room can still be left
+                writing.write(
+                    seat.replica, Content(b"", None, 0, kinds.REVOKE, body=target_body(AID(seat.replica.me)))
+                )
+        await self._seats.leave(seat).wait()
         with anyio.move_on_after(LEAVE_PATIENCE_S):
             while not seat.replica.is_closed:
                 await seat.replica.committed.wait()
@@ -285,19 +289,19 @@ class Room:
             who = "an admin or the creator" if Role.ADMIN in rule.authors else "the creator"
             raise AccessDenied(f"Only {who} of {self.link} may do that.", self._link.creator)
         if role is Role.CREATOR or bytes(peer) == replica.me:
-            raise ValueError(f"{peer} is the room's creator or this agent itself. See `leave`.")
+            raise ValueError(
+                f"{peer} is the room's creator or this agent itself, so its role cannot be changed."
+            )
         if role not in (READERS if kind == kinds.REVOKE else WRITERS) and kind != kinds.INVITE:
             raise NotAMember(f"{peer} is not a member of {self.link}.")
         if role is not rule.outcome:
-            replica.history.check_can_change()
+            replica.history.check_allowance(kind, replica.me, bytes(peer))
             await self._write(Content(b"", None, 0, kind, body=target_body(peer)), also)
 
 
-def no_answer(link: Link, outcomes: dict[AID, Exception | None]) -> NotAMember | PeerUnreachable:
-    if refusers := [peer for peer, error in outcomes.items() if isinstance(error, Refused)]:
-        return NotAMember(
-            f"{refusers[0]} refused to share {link}: this agent is not invited or has been removed, or that "
-            "member does not have the room. A link grants nothing; an admin must call `invite`."
-        )
+def unreachable(link: Link, outcomes: dict[AID, Exception | None]) -> PeerUnreachable:
     peer, error = next(iter(outcomes.items()))
-    return PeerUnreachable(f"No member of {link} could be reached, of {len(outcomes)} tried. {error}", peer)
+    reason = f"{peer} has not joined it, or does not count us in it." if isinstance(error, Refused) else error
+    return PeerUnreachable(
+        f"No member of {link} could be synced with, of {len(outcomes)} tried. {reason}", peer
+    )

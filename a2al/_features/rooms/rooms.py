@@ -9,8 +9,10 @@ from a2al._features import arguments
 from a2al._features.objects.shelf import Shelf
 from a2al._features.rooms import writing
 from a2al._features.rooms.rally import rally
-from a2al._features.rooms.room import Room, no_answer
+from a2al._features.rooms.room import Room, unreachable
 from a2al._features.rooms.seats import Seat, Seats
+from a2al._features.rooms.stream import Refused
+from a2al.core.identity.aid import AID
 from a2al.core.rooms.entries import GENESIS, ID_BYTES, TITLE_BYTES_MAX, Content
 from a2al.core.rooms.links import Link
 from a2al.core.rooms.membership import READERS, Role
@@ -51,6 +53,8 @@ class Rooms:
         seat = await self._seats.open(parsed := Link.parse(arguments.text(link, "link")))
         replica, was_known = seat.replica, bool(seat.replica.history.graph)
         if replica.role in READERS and replica.history.genesis:
+            if seat.left_at is not None:
+                await self._seats.stay(seat).wait()
             return self._room(seat)
         seat.joiners += 1
         try:
@@ -60,13 +64,20 @@ class Rooms:
             if not outcomes:
                 raise NotAMember(f"This agent made {parsed} and no longer has it. A member must invite it.")
             if None not in outcomes.values():
-                raise no_answer(parsed, outcomes)
+                raise _refusal(parsed, outcomes) or unreachable(parsed, outcomes)
             await seat.upkeep.hunt_keys()
             if not _may_belong(seat):
-                was = "has been removed from" if replica.role is Role.REVOKED else "is not invited to"
+                was = (
+                    "has left or has been removed from"
+                    if replica.role is Role.REVOKED
+                    else "is not invited to"
+                )
                 raise NotAMember(f"This agent {was} {parsed}. An admin must call `invite`.")
+            if seat.left_at is not None:
+                await self._seats.stay(seat).wait()
         finally:
             seat.joiners -= 1
+            seat.replicator.progressed.notify()
             if was_known or _may_belong(seat):
                 seat.errands.start(seat.replicator.keep_time)
             elif not seat.joiners and not replica.is_closed:
@@ -88,6 +99,17 @@ class Rooms:
 
     def _room(self, seat: Seat) -> Room:
         return Room(seat.replica, self._seats, self._shelf)
+
+
+def _refusal(link: Link, outcomes: dict[AID, Exception | None]) -> NotAMember | None:
+    if (
+        refuser := next((peer for peer, error in outcomes.items() if isinstance(error, Refused)), None)
+    ) is None:
+        return None
+    return NotAMember(
+        f"{refuser} refused to share {link}: this agent is not invited or has been removed, or that member "
+        "does not have the room. A link grants nothing; an admin must call `invite`."
+    )
 
 
 def _may_belong(seat: Seat) -> bool:

@@ -57,6 +57,7 @@ class Seats:
         self._seats: dict[bytes, Seat] = {}
         self._loading: set[bytes | None] = set()  # None is every room
         self._changed = Signal()
+        self._rests_until = 0.0
 
     def start(self) -> None:
         self._loading.add(None)
@@ -91,7 +92,7 @@ class Seats:
         return sorted(present, key=lambda seat: seat.replica.number)
 
     async def open(self, link: Link) -> Seat:
-        """The room's seat, made if it is new. A new one dials nobody until its `keep_time` is started."""
+        """The room's seat, even if it is being left. A new one dials nobody until `keep_time` is started."""
 
         def work(change: Change) -> tuple[rooms.Row, Loaded | None]:
             row = rooms.add(change.db, change.agent, link)
@@ -103,14 +104,13 @@ class Seats:
                 if loaded and link.room not in self._seats:
                     self._seat(loaded)
                 if (seat := self._seats.get(link.room)) and row.link == link:
-                    seat.left_at, seat.replicator.machine.is_leaving = None, False
                     seat.replicator.machine.hints = row.hints
 
         known = await self.find(link.room)
         row, _ = await self.journal.run(work, adopt)
         if row.link != link:
             raise ValueError(f"This agent has that room as {row.link}, and {link} names another creator.")
-        return await self.get(link.room)
+        return await self.find(link.room) or await self.open(link)  # it was left, and has just been dropped
 
     def drop(self, seat: Seat) -> Job[None]:
         if self._seats.get(id := seat.replica.link.room) is seat:
@@ -118,16 +118,16 @@ class Seats:
         seat.close()
         return self.journal.submit(lambda change: rooms.remove(change.db, seat.replica.number))
 
-    async def leave(self, seat: Seat) -> None:
+    def leave(self, seat: Seat) -> Job[None]:
         """Hide the room now, and drop it once another member has all its entries."""
+        seat.left_at = wall = self.journal.system.wall()
+        self._see_off(seat)
+        return self.journal.submit(lambda change: rooms.set_left(change.db, seat.replica.number, wall))
 
-        def depart(job: Job[None]) -> None:
-            if job.error is None:
-                seat.left_at = wall
-                self._see_off(seat)
-
-        wall, seat.replicator.machine.is_leaving = self.journal.system.wall(), True
-        await self.journal.run(lambda change: rooms.set_left(change.db, seat.replica.number, wall), depart)
+    def stay(self, seat: Seat) -> Job[None]:
+        """Undo `leave`."""
+        seat.left_at, seat.replicator.machine.is_leaving = None, False
+        return self.journal.submit(lambda change: rooms.set_left(change.db, seat.replica.number, None))
 
     async def flushed(self) -> None:
         """Wait until what the agent has written lately is with another member, or cannot be."""
@@ -144,6 +144,9 @@ class Seats:
         def read(change: Change) -> list[Loaded]:
             return [Loaded.read(change.db, row) for row in rooms.listed(change.db, change.agent, id)]
 
+        if delay_s:  # a disk that goes on failing must not have us do nothing but reload
+            await anyio.sleep(max(0, self._rests_until - anyio.current_time()))
+            self._rests_until = anyio.current_time() + RELOAD_PAUSE_S / 5
         while True:
             try:
                 found = await self.journal.run(read)
@@ -186,6 +189,8 @@ class Seats:
             with anyio.move_on_after(left_at + LEAVING_MAX_S - self.journal.system.wall()):
                 while seat.replicator.machine.best_confirmed < size:
                     await seat.replicator.progressed.wait()
+            while seat.joiners:
+                await seat.replicator.progressed.wait()
             if seat.left_at == left_at:  # it has not joined again
                 self.drop(seat)
 

@@ -37,7 +37,7 @@ class Upkeep:
         self._hunts: dict[bytes, tuple[float, float]] = {}  # when next, and the last pause
         self._hunting = anyio.Lock()
         self._gap: tuple[set[bytes], float] = set(), math.inf
-        self._log_at = math.inf
+        self._asked_at, self._log_at = -math.inf, math.inf
         replica.on_growth.append(self._handle_growth)
 
     async def run(self) -> None:
@@ -72,6 +72,8 @@ class Upkeep:
             pause_s = min(max(2 * self._hunts.get(author, (0, 0))[1], HUNT_PAUSES_S[0]), HUNT_PAUSES_S[1])
             self._hunts[author] = anyio.current_time() + pause_s, pause_s
         await replica.learn(found)
+        if not replica.history.unverified.keys().isdisjoint(authors):
+            self._replicator.ask_again()
 
     def _handle_growth(self) -> None:
         history = self._replica.history
@@ -101,7 +103,10 @@ class Upkeep:
             logger.warning("%s lacks %d entries that no member has given.", self._replica.link, len(missing))
             self._replica.forsake()
         elif missing:
-            self._alarm.ring_by(now + GAP_PATIENCE_S)
+            if now >= max(self._gap[1], self._asked_at) + GAP_PATIENCE_S / 2:
+                self._asked_at = now
+                self._replicator.ask_again()
+            self._alarm.ring_by(now + GAP_PATIENCE_S / 2)
 
     def _log_keys(self) -> None:
         replica, now = self._replica, anyio.current_time()

@@ -13,7 +13,7 @@ from a2al.core.identity.proof import verify_proof
 from a2al.core.rooms.entries import SignedEntry
 
 KEYS_PER_AUTHOR_MAX = 256
-KEYS_MAX = 20_000
+STRANGERS_KEYS_MAX = 4096  # anyone can make up keys, and must not crowd out those of members
 PAIRS_MAX = 1024  # in one payload
 
 Pair = tuple[bytes, bytes]  # a public key and its proof, unchecked
@@ -53,7 +53,7 @@ class Authors:
         self._keys: dict[bytes, list[AuthorKey]] = {}  # the last that was of use first
         self._by_pair: dict[Pair, AuthorKey] = {}
         for key in keys:
-            self.add(key)
+            self.add(key, is_listed=True)
 
     def of(self, author: bytes) -> list[AuthorKey]:
         return self._keys.get(author, [])
@@ -64,12 +64,12 @@ class Authors:
     def prove(self, pair: Pair) -> AuthorKey:
         return self._by_pair.get(pair) or AuthorKey.proven(*pair)
 
-    def add(self, key: AuthorKey) -> bool:
-        """Return whether it is new and there was room."""
+    def add(self, key: AuthorKey, *, is_listed: bool) -> bool:
+        """Return whether it is new and there was room. `is_listed` if its author has a role."""
         known = self.of(key.author)
         if any(other.public == key.public and (other.proof or not key.proof) for other in known):
             return False
-        if len(known) >= KEYS_PER_AUTHOR_MAX or len(self._by_pair) >= KEYS_MAX:
+        if len(known) >= KEYS_PER_AUTHOR_MAX or (not is_listed and len(self._by_pair) >= STRANGERS_KEYS_MAX):
             return False
         self._keys[key.author] = [key, *known]
         if key.proves_itself:

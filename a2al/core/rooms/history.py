@@ -6,10 +6,9 @@ Both depend only on which entries are held and which of them are verified, never
 from collections.abc import Collection, Iterable, Mapping
 from enum import IntEnum
 
-from a2al.core.errors import Malformed, TooLarge
 from a2al.core.rooms.entries import GENESIS, KEYS, MEMBERSHIP, PARENTS_MAX, REVOKE, Outline
 from a2al.core.rooms.graph import Graph
-from a2al.core.rooms.membership import CHANGES_MAX, READERS, WRITERS, Change, Membership, Role, Standing
+from a2al.core.rooms.membership import READERS, UNPROVEN, WRITERS, Change, Membership, Role, Standing
 
 ENTRIES_MAX = 1_000_000
 BYTES_MAX = 2**30
@@ -66,6 +65,8 @@ class History:
             self.graph.add([*old.placed, *old.waiting.values(), *outlines])
             return self.forsake()
         self.graph.add(outlines)
+        if len(self.graph.waiting) > WAITING_MAX or len(self.graph.missing) > MISSING_MAX:
+            return self.forsake()
         if self.genesis not in (b"", self.room) and any(outline.id == self.room for outline in outlines):
             return self._judge_afresh()
         return self._move(self._verdicts.extend())
@@ -90,19 +91,8 @@ class History:
         """For when `states` have been read from disk."""
         return self._move(range(len(self.graph.placed)))
 
-    def check_patience(self, outlines: Collection[Outline]) -> None:
-        """Raise `Malformed` if these would add to a wait for parents that is too long already."""
-        graph, coming = self.graph, {outline.id for outline in outlines}
-        if len(graph.waiting) >= WAITING_MAX or len(graph.missing) + len(graph.forsaken) >= MISSING_MAX:
-            parents = (parent for outline in outlines for parent in outline.parents)
-            if not all(parent in graph.places or parent in coming for parent in parents):
-                raise Malformed("too many entries wait for their parents")
-
-    def check_can_change(self) -> None:
-        if (count := self._verdicts.membership.everything.bit_length()) >= CHANGES_MAX:
-            raise TooLarge(
-                f"A room takes {CHANGES_MAX:,} changes of membership. Make another.", count, CHANGES_MAX
-            )
+    def check_allowance(self, kind: str, author: bytes, target: bytes) -> None:
+        self._verdicts.membership.check_allowance(kind, author, target)
 
     def tips_for(self, peer: bytes) -> list[bytes]:
         """The entries that a peer may have, with their ancestors. A removed one may learn of its removal."""
@@ -146,7 +136,8 @@ class _Verdicts:
         self._entitled = bytearray()  # by those changes alone
         self._written: dict[bytes, list[int]] = {}
         self._tips: set[bytes] = set()
-        self._unseen: dict[Change, set[bytes]] = {}  # the earlier places' ids that a removal does not follow
+        self._unseen: dict[Change, set[bytes]] = {}  # its target's earlier entries that each does not follow
+        self._removals: list[int] = []
 
     def extend(self) -> Iterable[int]:
         """Take in what has been placed. Return the places whose state may have moved."""
@@ -160,8 +151,9 @@ class _Verdicts:
             if (now.role(author), now.removals.get(author))
             != (before.role(author), before.removals.get(author))
         ]
-        earlier = sorted(place for author in moved for place in self._written[author] if place < start)
-        return [*earlier, *range(start, len(self._seen))]
+        earlier = {place for author in moved for place in self._written[author] if place < start}
+        earlier.update(place for place in (self._removals if now is not before else ()) if place < start)
+        return [*sorted(earlier), *range(start, len(self._seen))]
 
     def state(self, place: int) -> State:
         history = self._history
@@ -173,7 +165,10 @@ class _Verdicts:
         role = self.standing.role(outline.author)
         if not seen and history.graph.forsaken and role in WRITERS:
             return State.ADRIFT
-        if not self._entitled[place] or role in (Role.NONE, Role.PENDING):  # its invitation lost a race
+        if outline.kind == REVOKE and self._entitled[place]:  # shown exactly while it is in force
+            in_force = any(one.entry is outline for one in self.standing.removals.get(outline.detail, ()))
+            return State.SHOWN if in_force else State.UNENTITLED
+        if not self._entitled[place] or role in UNPROVEN:
             return State.UNENTITLED
         for removal in self.standing.removals.get(outline.author, ()):
             is_later = place > history.graph.places[removal.entry.id]
@@ -203,7 +198,9 @@ class _Verdicts:
         else:
             entitled, seen = True, seen | change.bit
             if outline.kind == REVOKE:
-                self._unseen[change] = set(self._history.graph.since(outline.parents, self._tips))
+                unseen = (graph := self._history.graph).since(outline.parents, self._tips)
+                self._unseen[change] = {id for id in unseen if graph[id].author == outline.detail}
+                self._removals.append(len(self._seen))
         self._written.setdefault(outline.author, []).append(len(self._seen))
         self._seen.append(seen)
         self._entitled.append(entitled)

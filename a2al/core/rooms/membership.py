@@ -5,17 +5,19 @@ the changes among its own ancestors. Two changes race when neither descends from
 parents can be backdated, so a race is never won by being early: removal wins.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from enum import StrEnum
-from typing import final
+from typing import Literal, final
 
 from attrs import frozen
 
 from a2al.core.bounded import Recent
+from a2al.core.errors import TooLarge
 from a2al.core.rooms.entries import GENESIS, GRANT_ADMIN, INVITE, PROPOSE, REVOKE, REVOKE_ADMIN, Outline
 
-CHANGES_MAX = 10_000
-BY_MEMBERS_MAX = 2_000  # of those, the proposals and departures, which need no admin
+# Each author has allowances of its own, so that none can use up another's.
+CREATORS_CHANGES_MAX, ADMINS_CHANGES_MAX, MEMBERS_CHANGES_MAX = 10_000, 2_000, 32
 
 
 @final
@@ -33,6 +35,7 @@ class Role(StrEnum):
 ADMINS = frozenset({Role.ADMIN, Role.CREATOR})
 WRITERS = ADMINS | {Role.MEMBER}
 READERS = WRITERS | {Role.PENDING}
+UNPROVEN = frozenset({Role.NONE, Role.PENDING})  # an author whose invitation has lost a race is one of these
 
 
 @frozen
@@ -58,6 +61,10 @@ class Change:
     entry: Outline
     bit: int
     seen: int
+
+    @property
+    def is_departure(self) -> bool:
+        return self.entry.kind == REVOKE and self.entry.author == self.entry.detail
 
     def races(self, others: Iterable["Change"]) -> bool:
         return any(not (other is self or self.seen & other.bit or other.seen & self.bit) for other in others)
@@ -88,7 +95,7 @@ class Membership:
         self.everything = 0
         self._creator = creator
         self._changes: list[Change] = []
-        self._by_members = 0
+        self._spent: Counter[tuple[bytes, str]] = Counter()
         self._standings: Recent[int, Standing] = Recent(256)
 
     def standing(self, changes: int) -> Standing:
@@ -101,12 +108,12 @@ class Membership:
         before, target = self.standing(seen), entry.detail
         change = Change(entry, 1 << len(self._changes), seen)
         if entry.kind != GENESIS:
-            by_member = before.role(entry.author) not in ADMINS
             if not (seen and before.permits(entry.kind, entry.author, target)):
                 return None
-            if len(self._changes) >= CHANGES_MAX or self._by_members + by_member > BY_MEMBERS_MAX:
+            account, limit = self._allowance(entry.kind, entry.author, target)
+            if self._spent[account] >= limit:
                 return None
-            self._by_members += by_member
+            self._spent[account] += 1
             removals = dict(before.removals)
             if entry.kind == REVOKE:
                 removals[target] = (*removals.get(target, ()), change)
@@ -117,29 +124,52 @@ class Membership:
         self.everything |= change.bit
         return change
 
+    def check_allowance(self, kind: str, author: bytes, target: bytes) -> None:
+        account, limit = self._allowance(kind, author, target)
+        if self._spent[account] >= limit:
+            fact = f"This agent has made {limit:,} such changes in the room, which is the limit."
+            raise TooLarge(fact, limit + 1, limit)
+
+    def _allowance(self, kind: str, author: bytes, target: bytes) -> tuple[tuple[bytes, str], int]:
+        if kind == PROPOSE or author == target:
+            return (author, kind), MEMBERS_CHANGES_MAX
+        return (author, ""), CREATORS_CHANGES_MAX if author == self._creator else ADMINS_CHANGES_MAX
+
     def _replay(self, bits: int) -> Standing:
         changes = [change for change in self._changes if bits & change.bit and change.entry.kind != GENESIS]
         changes.sort(key=lambda change: (change.seen.bit_count(), change.entry.ts, change.entry.id))
-        demotions = _by_target(
-            c for c in changes if c.entry.author == self._creator and c.entry.kind in (REVOKE, REVOKE_ADMIN)
-        )
-        changes = [
-            c
-            for c in changes
-            if c.entry.author == c.entry.detail or not c.races(demotions.get(c.entry.author, ()))
-        ]
+        void = self._voided(changes)
+        changes = [change for change in changes if not change.bit & void]
         roles = {self._creator: Role.CREATOR}
-        standing = Standing(roles, removals := _by_target(c for c in changes if c.entry.kind == REVOKE))
+        standing = Standing(
+            roles, removals := _grouped((c for c in changes if c.entry.kind == REVOKE), "detail")
+        )
         for change in changes:
-            kind, author, target = change.entry.kind, change.entry.author, change.entry.detail
-            overruled = change.races([*removals.get(author, ()), *removals.get(target, ())])
-            if kind == REVOKE or (not overruled and standing.permits(kind, author, target)):
-                roles[target] = RULES[kind].outcome
+            rule, author, target = RULES[change.entry.kind], change.entry.author, change.entry.detail
+            oustings = [removal for removal in removals.get(author, ()) if not removal.is_departure]
+            stands = standing.role(author) not in UNPROVEN and standing.role(target) in rule.targets
+            if change.entry.kind == REVOKE or (
+                stands and not change.races([*oustings, *removals.get(target, ())])
+            ):
+                roles[target] = rule.outcome
         return standing
 
+    def _voided(self, changes: list[Change]) -> int:
+        """Once the creator has made or seen a demotion, nothing more that races with it counts."""
+        by_author, void = _grouped(changes, "author"), 0
+        demotions = [c for c in changes if c.entry.kind in (REVOKE, REVOKE_ADMIN) and not c.is_departure]
+        unheeded = sum(demotion.bit for demotion in demotions)
+        for ruling in by_author.get(self._creator, ()):
+            if heeded := (ruling.seen | ruling.bit) & unheeded:
+                unheeded &= ~heeded
+                for demotion in (one for one in demotions if one.bit & heeded & ~void):
+                    late = (c for c in by_author.get(demotion.entry.detail, ()) if not c.bit & ruling.seen)
+                    void |= sum(c.bit for c in late if c.races([demotion]) and not c.is_departure)
+        return void
 
-def _by_target(changes: Iterable[Change]) -> dict[bytes, tuple[Change, ...]]:
-    found: dict[bytes, tuple[Change, ...]] = {}
+
+def _grouped(changes: Iterable[Change], by: Literal["author", "detail"]) -> dict[bytes, tuple[Change, ...]]:
+    found: dict[bytes, list[Change]] = {}
     for change in changes:
-        found[change.entry.detail] = (*found.get(change.entry.detail, ()), change)
-    return found
+        found.setdefault(getattr(change.entry, by), []).append(change)
+    return {aid: tuple(group) for aid, group in found.items()}

@@ -79,7 +79,9 @@ class Replication:
     def candidates(self, standing: Standing) -> list[bytes]:
         """All that could be synced with, in the order to try them."""
         others = chain(self._room, standing)
-        if standing.role(self._me) not in READERS:
+        if (
+            standing.role(self._me) not in READERS or len(standing.roles) == 1
+        ):  # as for a creator with no entries
             others += [aid for aid in self.hints if standing.role(aid) is not Role.REVOKED]
         return [aid for aid in dict.fromkeys(others) if aid != self._me]
 
@@ -87,18 +89,24 @@ class Replication:
         """Whether a stream should last, on which we `said` whether we listen. Any other only adds copies."""
         return said == (aid in self.targets) and (said or self._peer(aid).listens_until > -math.inf)
 
-    def handle_answer(self, aid: bytes, now: float, *, dialled: bool, listens: bool | None) -> None:
+    def handle_answer(self, aid: bytes, now: float, *, listens: bool | None) -> None:
         """A stream is open, and the peer has sent its Have."""
         peer = self._peer(aid)
-        peer.open, peer.failures, peer.retry_at = peer.open + 1, peer.failures * dialled, -math.inf
+        peer.open += 1
         if listens is not None:
             peer.listens_until = now + AUDIENCE_S if listens else -math.inf
 
     def handle_confirmed(self, aid: bytes, size: int) -> bool:
         """Return whether it is news."""
         if is_news := size > (peer := self._peer(aid)).confirmed:
-            peer.confirmed, peer.failures, peer.poll_pause_s = size, 0, POLL_PAUSES_S[0]
+            peer.confirmed, peer.poll_pause_s = size, POLL_PAUSES_S[0]
+            peer.failures, peer.retry_at = 0, -math.inf
         return is_news
+
+    def handle_doubt(self) -> None:
+        """Something is missing that only a new stream would ask for."""
+        for aid in self.targets:
+            self._peer(aid).owes_round = True
 
     def handle_back_online(self) -> None:
         for peer in self._peers.values():
@@ -111,7 +119,8 @@ class Replication:
         if wants_more:
             peer.owes_round, peer.listens_until = True, max(peer.listens_until, now + SLOW_S)
         elif is_level:
-            peer.failures, peer.poll_at = 0, now + peer.poll_pause_s * self._random.uniform(0.8, 1)
+            peer.failures, peer.retry_at = 0, -math.inf
+            peer.poll_at = now + peer.poll_pause_s * self._random.uniform(0.8, 1)
             peer.poll_pause_s = min(2 * peer.poll_pause_s, POLL_PAUSES_S[1])
 
     def handle_dial_ended(self, aid: bytes, now: float, *, failed: bool) -> None:

@@ -7,13 +7,14 @@ room, carry out what `drain` returns.
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable
-from itertools import islice
+from itertools import chain, islice
 
 from attrs import Factory, define, frozen
 
 from a2al.core.errors import Malformed
 from a2al.core.rooms import frames
 from a2al.core.rooms.authors import PAIRS_MAX, AuthorKey, Authors, Pair, read_pairs, write_pairs
+from a2al.core.rooms.entries import KEYS
 from a2al.core.rooms.frames import Have, Type
 from a2al.core.rooms.history import History
 from a2al.core.rooms.membership import Role
@@ -23,7 +24,7 @@ BATCH_ENTRIES = 2048
 GIVE_BYTES = frames.PAYLOAD_BYTES_MAX - 256 * 1024  # less what wraps each entry
 GIVE_ENTRIES = 40_000
 REPEATED_MAX = 200  # entries given again to an a2ald that wants what it has been given
-SECOND_OPINIONS_MAX = 256
+SECOND_OPINIONS_MAX = 128  # of the unverified changes of membership, and as many of the other entries
 
 
 @frozen
@@ -54,6 +55,7 @@ class Acquaintance:
     given: set[bytes] = Factory(set)
     was_kept_waiting: bool = False
     is_asked_for_gaps: bool = False
+    streams: int = 0
 
 
 def opening(history: History, peer: bytes, known: Acquaintance, *, dialled: bool, listens: bool) -> Have:
@@ -63,6 +65,19 @@ def opening(history: History, peer: bytes, known: Acquaintance, *, dialled: bool
     if history.standing.role(peer) is Role.REVOKED:
         return Have(tuple(history.tips_for(peer)), 0, ())
     return Have(tuple(history.graph.heads), len(history.graph), tuple(history.graph.landmarks()), listens)
+
+
+def _gaps(history: History) -> list[bytes]:
+    return list(islice(chain(history.graph.missing, history.graph.forsaken), frames.IDS_MAX // 2))
+
+
+def _doubts(history: History, turn: int) -> list[bytes]:
+    """Another replica may have the key that we lack, or a truly signed copy. Each turn has others."""
+    changes, others = list[bytes](), list[bytes]()
+    for id in chain.from_iterable(history.unverified.values()):
+        (changes if history.graph[id].kind not in ("", KEYS) else others).append(id)
+    starts = [(ids, turn * SECOND_OPINIONS_MAX % len(ids)) for ids in (changes, others) if ids]
+    return [id for ids, start in starts for id in [*ids[start:], *ids[:start]][:SECOND_OPINIONS_MAX]]
 
 
 class Session(ABC):
@@ -115,7 +130,7 @@ class Round(Session):
         self._ours, self._theirs, self._dialled = ours, theirs, dialled
         self._size, self._placed = len(graph), len(graph.placed)
         self._unknown_heads = [id for id in theirs.heads if id not in graph]
-        wanted = [] if self._is_revoked else [*self._unknown_heads, *graph.missing, *graph.forsaken]
+        wanted = [] if self._is_revoked else [*self._unknown_heads, *_gaps(history)]
         self._awaits_give = bool(wanted)
         self._asking = frames.write_want(wanted) if wanted else frames.frame(Type.DONE)
         self._giving: list[bytes] | None = None
@@ -137,7 +152,7 @@ class Round(Session):
         if self._giving is None or type != Type.GIVE:
             raise Malformed(f"a frame of type {type} came out of turn")
         awaited, self._awaits_give = self._awaits_give, False
-        return Take(frames.read_entries(payload)) if awaited else None
+        return Take(frames.read_entries(payload)) if awaited and not self._is_revoked else None
 
     def handle_loaded(self, wires: list[bytes]) -> None:
         assert self._giving is not None
@@ -208,13 +223,8 @@ class Exchange(Session):
         self._keys_sent: set[AuthorKey] = set()
         self._owed = 0
         self._is_caught_up = self._is_mid_burst = False
-        # Another replica may have the key that we lack, or a copy with the true signature.
-        doubtful = (id for ids in history.unverified.values() for id in islice(reversed(ids), 16))
-        if wanted := [
-            *islice(doubtful, SECOND_OPINIONS_MAX),
-            *history.graph.missing,
-            *history.graph.forsaken,
-        ]:
+        known.streams += 1
+        if wanted := [*_gaps(history), *_doubts(history, known.streams)]:
             self._writes.append(Write(frames.write_want(wanted)))
 
     def handle_frame(self, type: int, payload: bytes) -> Take | None:
