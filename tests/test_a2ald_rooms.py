@@ -93,6 +93,10 @@ async def test_a_gap_from_an_a2ald_that_is_stuck_is_filled_later_and_mended_for_
     async def has_gap():
         return "gap" in (await room.status()).hidden
 
+    async def is_mended():
+        await room.sync()
+        return not (await room.status()).hidden
+
     async def is_stuck():
         return (await stuck.tool("head"))["entry_count"] >= 200
 
@@ -113,9 +117,7 @@ async def test_a_gap_from_an_a2ald_that_is_stuck_is_filled_later_and_mended_for_
         await until(has_gap)
         await first.restart(same_port=True)
         await creator.post("publish")
-        await ours.wait_for(creator.aid, timeout=30)
-        await room.sync()
-        await room.sync()
+        await until(is_mended, timeout=60)
         assert (await said(room), (await room.status()).hidden) == (
             [str(number) for number in range(500)],
             {},

@@ -1,5 +1,6 @@
 """Rooms under loss, partitions, many members and many rooms."""
 
+from contextlib import suppress
 from random import Random
 
 import anyio
@@ -42,14 +43,17 @@ async def test_replicas_agree_after_loss_partitions_and_racing_changes(network, 
                 await anyio.sleep(random.random())
             network.heal()
             network.loss = network.jitter_s = 0
-            await anyio.sleep(300)
-            for agent in agents[1:]:
-                await rooms[0].invite(agent.aid)
-                await agent.rooms.join(rooms[0].link)
-            await anyio.sleep(300)
-            members = await rooms[0].members()
-            await agreed([room for room, agent in zip(rooms, agents, strict=True) if agent.aid in members], 1)
-            assert refused
+            for _ in range(2):  # as the storm has left it, and with those who are out asked back
+                await anyio.sleep(300)
+                members = await rooms[0].members()
+                await agreed(
+                    [room for room, agent in zip(rooms, agents, strict=True) if agent.aid in members], 1
+                )
+                for agent in agents[1:]:
+                    await rooms[0].invite(agent.aid)
+                    with suppress(a2al.NotAMember):  # it may bring in a removal that had not got through
+                        await agent.rooms.join(rooms[0].link)
+        assert refused
 
 
 async def test_a_room_goes_on_without_its_centres_which_then_catch_up(network):

@@ -137,7 +137,9 @@ class Replication:
         if standing is not self._standing:
             self._follow(standing, now)
         self.deadline, due = math.inf, []
-        if standing.role(self._me) is Role.REVOKED and not self.is_leaving:
+        is_out = standing.role(self._me) is Role.REVOKED and not self.is_leaving
+        # Only the creator's word is final. An admin's may prove void, and nobody would dial to say so.
+        if is_out and standing.role(standing.removals[self._me][-1].entry.author) is Role.CREATOR:
             return []
         targets = self.targets = set(self._targets(now))
         for aid, peer in self._peers.items():

@@ -55,6 +55,7 @@ class Acquaintance:
     given: set[bytes] = Factory(set)
     was_kept_waiting: bool = False
     is_asked_for_gaps: bool = False
+    was_no_help_at: int | None = None  # its count when it last had nothing for our gaps
     streams: int = 0
 
 
@@ -129,6 +130,7 @@ class Round(Session):
         known.count = theirs.count
         self._ours, self._theirs, self._dialled = ours, theirs, dialled
         self._size, self._placed = len(graph), len(graph.placed)
+        self._had_gaps = bool(graph.forsaken)
         self._unknown_heads = [id for id in theirs.heads if id not in graph]
         wanted = [] if self._is_revoked else [*self._unknown_heads, *_gaps(history)]
         self._awaits_give = bool(wanted)
@@ -188,7 +190,7 @@ class Round(Session):
 
     def _conclude(self) -> None:
         graph, known, tips = self._history.graph, self._known, self._history.tips_for(self._peer)
-        asked_for_gaps = self._dialled and known.is_asked_for_gaps
+        asked_for_gaps = self._had_gaps and not self._ours.heads
         if not self._is_whole:
             known.given = graph.frontier([*known.given, *(self._giving or ())])
         elif not asked_for_gaps:
@@ -196,9 +198,10 @@ class Round(Session):
             lacks = graph.since([*known.given, *self._theirs.heads], tips)
             self.confirmed = self._placed if lacks else len(graph.placed)
         has_grown = len(graph) > self._size
-        if self._dialled:
-            known.is_asked_for_gaps = bool(graph.forsaken) and (has_grown or not asked_for_gaps)
-        more_to_take = has_grown and bool(graph.missing or graph.forsaken)
+        if asked_for_gaps and not has_grown:
+            known.was_no_help_at = self._theirs.count
+        known.is_asked_for_gaps = bool(graph.forsaken) and known.was_no_help_at != self._theirs.count
+        more_to_take = known.is_asked_for_gaps or (has_grown and bool(graph.missing))
         self.wants_more = more_to_take or asked_for_gaps or not self._is_whole
         self.is_level, self.is_over = not self.wants_more, True
 
