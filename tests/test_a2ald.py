@@ -103,7 +103,8 @@ async def test_tunnels():
 
         async with await anyio.connect_tcp("127.0.0.1", port) as tcp, anyio.create_task_group() as group:
             group.start_soon(send)
-            return await read_all(tcp) == data
+            with anyio.fail_after(60):
+                return await read_all(tcp) == data
 
     data = b"".join(pieces(10_000_000))
     async with mixed() as (node, daemon), tcp_service(echo) as port:

@@ -1,8 +1,10 @@
 """Request streams under loss and cancellation, which break the QUIC engine unless it is gated."""
 
+import anyio
 import pytest
 
 from a2al.core.quic.events import Closed, StreamOpened, StreamReady
+from tests.lab.agents import pair, read_all
 from tests.lab.link import Link
 
 AT_ONCE = 32
@@ -54,3 +56,20 @@ def test_every_stream_that_is_not_cancelled_is_answered(loss, disorder, scale):
     for seed in range(scale(2, 12)):
         link = Link(seed, loss=loss, jitter_s=0.01 * disorder, duplicates=0.05 * disorder)
         assert run_streams(link, 3000) > 1000
+
+
+async def test_a_streams_end_is_not_lost_when_it_follows_the_last_bytes_in_a_packet_of_its_own(network):
+    async def answer(stream):
+        await stream.receive()
+        await stream.send(bytes(8000))
+        await anyio.sleep(0.002)
+
+    async with pair(network, app=None) as (alice, bob):
+        await bob.serve_streams(answer)
+        for _ in range(150):
+            network.loss, network.delay_s = 0, 0.01
+            async with await alice.connect(bob.aid) as stream:
+                network.loss = 0.25
+                await stream.send(b"go")
+                with anyio.fail_after(25):
+                    assert len(await read_all(stream)) == 8000

@@ -24,6 +24,7 @@ from a2al.core.quic.stream import (
 # For the connection: how much may be unread, or under stream credit how much its windows may grow in all.
 UNREAD_BYTES_MAX = 32 * 2**20
 BLOCKING_MAX_S = 5.0
+FIN_PATIENCE_S = 0.25
 ACCEPTED_MAX = 256  # streams in the application's hands, which a peer's resets do not free
 BURST_BYTES = 256 * 1024  # sent in one step, so that other connections get their turn
 _GRANT = struct.Struct(">QQ")  # a stream's id, and how many bytes may be sent on it in all
@@ -43,6 +44,7 @@ class Multiplexer:
         self._live: dict[int, Stream] = {}  # those that the engine knows
         self._held: dict[Stream, None] = {}  # those that the application has not closed
         self._sending: dict[Stream, None] = {}
+        self._fins: dict[int, float | None] = {}  # held back, each since when
         self.unread = 0
         self._lent = 0
         self._stalled = False
@@ -89,6 +91,12 @@ class Multiplexer:
     def schedule(self, stream: Stream) -> None:
         self._sending[stream] = None
         self._wake()
+
+    def send_fin(self, stream: Stream) -> None:
+        if stream.sent and self.engine.could_lose_fin(stream.id):
+            self._fins.setdefault(stream.id, None)
+        else:
+            self.engine.send(stream.id, b"", True)
 
     def lend(self, wanted: int) -> int:
         """How much a stream's window may grow. None takes more than half of what is left."""
@@ -139,6 +147,8 @@ class Multiplexer:
         if news and self.ready and not self._sending:
             self._wake()  # the credit that we now owe can ride with the application's answer
             return
+        if self._fins:
+            self._release_fins(now)
         budget = BURST_BYTES
         while self._sending and budget > 0 and (room := min(self.engine.room, BURST_BYTES)) >= DATAGRAM_BYTES:
             fed = self._feed(room)
@@ -149,6 +159,16 @@ class Multiplexer:
         self.engine.packetize(now)
         if self._sending and budget <= 0:
             self._wake()
+
+    def _release_fins(self, now: float) -> None:
+        """Once all before them is acknowledged, or has had time to be on a connection that is never still."""
+        self.engine.packetize(now)
+        patience_s = max(FIN_PATIENCE_S, 8 * self.engine.round_trip_s)
+        for stream_id, since in list(self._fins.items()):
+            self._fins[stream_id] = since = now if since is None else since
+            if not self.engine.awaits_ack or now >= since + patience_s:
+                del self._fins[stream_id]
+                self.engine.send(stream_id, b"", True)
 
     def _feed(self, room: int) -> int:
         share, total = max(DATAGRAM_BYTES - 64, room // len(self._sending)), 0

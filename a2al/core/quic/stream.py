@@ -154,7 +154,7 @@ class Stream:
         self.sent += allowed - left
         self.unsent -= allowed - left
         if taken and self.finishing and not outgoing:
-            engine.send(self.id, b"", True)
+            self._owner.send_fin(self)
         return allowed - left, taken and bool(outgoing) and self.sent < self.credit
 
     def _let_go(self, reason: str) -> None:

@@ -191,6 +191,12 @@ class Engine:
             self._next_stream = stream + 4
         return stream
 
+    def could_lose_fin(self, stream: int) -> bool:
+        """Another defect: a FIN in a frame of its own is not sent again if it is found to be lost while
+        earlier bytes of its stream are unacknowledged. That takes a path on which packets get lost.
+        """
+        return self._core.loss_total > 0 and self.awaits_ack and not self.unsent(stream)
+
     def unsent(self, stream: int) -> int:
         return self._core.get_send_buffer_size(stream)
 
