@@ -32,9 +32,9 @@ from a2al._features.rooms.reading import Entry
 from a2al._features.rooms.room import Room, RoomStatus
 from a2al._features.rooms.rooms import Rooms
 from a2al._features.streams import PeerStream
-from a2al._identity import Identity, MasterKey, WalletRequest
+from a2al._identity import Identity, MasterKey, WalletRequest, verify_signature
 from a2al._net.seeds import PUBLIC_NETWORK
-from a2al._node import ConnectionStatus, Node, NodeStatus
+from a2al._node import ConnectionStatus, Node, NodeStatus, Unreached
 from a2al.core.access import ANYONE
 from a2al.core.dht.payloads import Listing, Location, Profile
 from a2al.core.errors import A2ALError, InvalidAID, InvalidIdentity, InvalidInvite, TooLarge
@@ -55,8 +55,10 @@ from a2al.core.events import (
 from a2al.core.identity.aid import AID
 from a2al.core.messages.delivery import DeliveryStatus
 from a2al.core.messages.roster import ContactState
+from a2al.core.nat.kinds import NatKind
 from a2al.core.objects.refs import ObjectRef
 from a2al.core.rooms.membership import Role
+from a2al.transports._turn_server import TurnServer
 
 __all__ = [
     "AID",
@@ -99,6 +101,7 @@ __all__ = [
     "MasterKey",
     "MemberChanged",
     "Message",
+    "NatKind",
     "Node",
     "NodeClosed",
     "NodeStatus",
@@ -125,6 +128,9 @@ __all__ = [
     "StorageFailed",
     "TooLarge",
     "Tunnel",
+    "TurnServer",
+    "Unreached",
     "WalletRequest",
     "caller",
+    "verify_signature",
 ]

@@ -4,9 +4,9 @@ from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, I
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, final
 
-import anyio
 from attrs import frozen
 
+from a2al._background import Tasks
 from a2al._features.access import Access
 from a2al._features.calling import Caller, Tunnel
 from a2al._features.directory import Directory
@@ -30,7 +30,6 @@ from a2al._features.rooms.seats import Seats
 from a2al._features.serving import Service
 from a2al._features.streams import PeerStream
 from a2al._identity import Identity, MasterKey
-from a2al._tasks import Tasks
 from a2al.core.access import encode_token
 from a2al.core.dht.payloads import Listing, Location
 from a2al.core.events import Event
@@ -76,6 +75,7 @@ class Agent:
 
     @property
     def aid(self) -> AID:
+        """Its permanent address."""
         return self._parts.resident.aid
 
     @property
@@ -90,33 +90,41 @@ class Agent:
 
     @property
     def access(self) -> Access:
+        """Who may use its service."""
         return self._parts.access
 
     @property
     def records(self) -> Records:
+        """Its profile and custom records, and those of its peers."""
         return self._parts.records
 
     @property
     def notes(self) -> Notes:
+        """Sends messages to any agent."""
         return self._parts.post.notes
 
     @property
     def contacts(self) -> Contacts:
+        """Who may chat with it."""
         return self._parts.post.contacts
 
     @property
     def inbox(self) -> Inbox:
+        """The notes and chat that it has received."""
         return self._parts.post.inbox
 
     @property
     def rooms(self) -> Rooms:
+        """The rooms that it is in."""
         return self._parts.rooms
 
     @property
     def objects(self) -> Objects:
+        """The files that it holds, and fetches."""
         return self._parts.objects
 
     def chat(self, peer: AID | str) -> Chat:
+        """Its conversation with one contact."""
         return Chat(AID(peer), self._parts.post.journal, self._parts.post.outbox)
 
     async def delivery(self, id: str) -> Delivery:
@@ -182,9 +190,7 @@ class Agent:
 
     async def wait_for(self, peer: AID | str, *, timeout: float | None = None) -> None:
         """Return once the peer answers as itself, whether or not it serves anything."""
-        with anyio.move_on_after(timeout):
-            return await self._parts.caller.wait_for(AID(peer))
-        raise TimeoutError(f"{AID(peer)} could not be reached in {timeout} s.")
+        await self._parts.caller.wait_for(AID(peer), timeout)
 
     async def fetch(
         self,
@@ -229,13 +235,11 @@ class Agent:
 
         `tokens` maps peers to their access tokens. The client raises httpx2's errors, caused by ours.
         """
-        import httpx2
-
         from a2al._features.http.transport import AgentTransport
 
         by_peer = {AID(peer): encode_token(token) for peer, token in dict(tokens or {}).items()}
         transport = AgentTransport(self._parts.caller, by_peer, self._tasks)
-        return httpx2.AsyncClient(transport=transport, base_url=base_url, timeout=timeout, trust_env=False)
+        return transport.client(base_url=base_url, timeout=timeout)
 
     async def connect(self, peer: AID | str, *, token: str | None = None) -> PeerStream:
         """A byte stream to the peer's service. Close it, or use it in `async with`."""

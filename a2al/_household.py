@@ -11,6 +11,7 @@ import anyio
 from attrs import Factory, frozen
 
 from a2al._agent import Agent, Parts
+from a2al._background import Errands, see_through
 from a2al._errors import StorageFailed
 from a2al._features.access import Access, Rulebook
 from a2al._features.calling import Caller
@@ -28,7 +29,7 @@ from a2al._features.rooms.seats import Seats
 from a2al._features.serving import STOP_PATIENCE_S, Service
 from a2al._identity import Identity
 from a2al._store import access, agents, drafts, outbox
-from a2al._tasks import Errands
+from a2al._store.opening import decoding
 from a2al._wiring import Wiring
 from a2al.core.access import Policy
 from a2al.core.dht.publisher import Draft
@@ -69,8 +70,9 @@ class Household:
         def read(db: Connection) -> list[tuple[str, Signer, _Saved]]:
             return [(name, signer, _Saved.load(db, signer.aid)) for name, signer in agents.load(db).items()]
 
-        for row in await self._wiring.store.run(read):
-            self._move_in(*row)
+        with decoding(self._wiring.folder):
+            for row in await self._wiring.store.run(read):
+                self._move_in(*row)
 
     async def get(self, name: str, identity: Identity | None) -> Agent:
         if not isinstance(name, str) or not 0 < len(name) <= NAME_MAX or not name.isprintable():
@@ -83,6 +85,7 @@ class Household:
             elif identity:
                 await self._wiring.keyring.rotate(self.agents[name]._parts.resident, identity, None)
             agent = self.agents[name]
+        await self._wiring.traversal.watch.settled()
         await agent._parts.publications.settled()
         if agent.aid not in self._checked:
             await self._wiring.keyring.check_rotation(agent._parts.resident)
@@ -101,12 +104,17 @@ class Household:
 
         def move_out() -> None:
             del self.agents[name], self._wiring.reception.handlers[parts.resident.aid]
+            del self._wiring.traversal.meetings.policies[parts.resident.aid]
+            self._wiring.traversal.lodger.remove(parts.resident.aid)
             parts.close()
 
-        async with self._wiring.keyring.turns.take():
-            if not parts.resident.removed:
-                await self._wiring.keyring.remove(parts.resident, move_out)
-        await parts.service.stop()  # in case one was put in place meanwhile
+        async def finish() -> None:
+            async with self._wiring.keyring.turns.take():
+                if not parts.resident.removed:
+                    await self._wiring.keyring.remove(parts.resident, move_out)
+            await parts.service.stop()  # in case one was put in place meanwhile
+
+        await see_through(finish)
 
     async def stop_serving(self, *, gently: bool) -> None:
         async def stop(service: Service) -> None:
@@ -173,8 +181,8 @@ class Household:
             Directory(resident, publications, wiring.dht),
             Records(resident, publications, wiring.dht),
             Access(rulebook),
-            Service(resident, rulebook, wiring.tasks),
-            Caller(resident, wiring.pools.calls),
+            Service(resident, rulebook, wiring.tasks, wiring.reception.strangers),
+            Caller(resident.aid, resident.check_can_sign, wiring.pools.calls),
             Post(journal, rulebook, shelf, wiring.roads, Errands(wiring.tasks)),
             shelf,
             seats,
@@ -188,6 +196,8 @@ class Household:
             frames.MAGIC: seats.accept,
             wire.MAGIC: Counter(shelf, seats, rulebook).serve,
         }
+        wiring.traversal.meetings.policies[signer.aid] = lambda: rulebook.policy
+        wiring.traversal.lodger.add(signer.aid)
         wiring.keyring.host(resident, saved.drafts)
         parts.post.start(wiring.aid, saved.messages)
         seats.start()

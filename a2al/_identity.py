@@ -14,7 +14,7 @@ from attrs import field, frozen
 
 from a2al._system import current_system
 from a2al.core.errors import InvalidIdentity
-from a2al.core.identity import files
+from a2al.core.identity import files, signatures
 from a2al.core.identity.aid import AID, Kind
 from a2al.core.identity.keys import Signer, SigningKey
 from a2al.core.identity.proof import Grant, Master, read_proof, verify_proof
@@ -42,7 +42,7 @@ class Identity:
     @classmethod
     def load(cls, path: StrPath, *, password: str | None = None) -> Self:
         """Read what `save` or a2ald's export wrote. A file that cannot be used raises `InvalidIdentity`."""
-        return cls(_load(path, password, files.read_signer))
+        return cls(load_document(path, password, files.read_signer))
 
     def save(self, path: StrPath, *, password: str | None = None) -> None:
         """Write a2ald's export format, for the owner alone to read.
@@ -52,17 +52,18 @@ class Identity:
         """
         with suppress(FileNotFoundError):
             try:
-                replaceable = _load(path, password, partial(files.is_only_signer_of, aid=self.aid))
+                replaceable = load_document(path, password, partial(files.is_only_signer_of, aid=self.aid))
             except InvalidIdentity:
                 replaceable = not Path(path).expanduser().stat().st_size
             if not replaceable:
                 raise FileExistsError(
                     f"{path} exists, and is not an identity of {self.aid}. Choose another name."
                 )
-        _save(path, password, files.signer_document(self._signer))
+        save_document(path, password, files.signer_document(self._signer))
 
     @property
     def aid(self) -> AID:
+        """The AID that the key acts for."""
         return self._signer.aid
 
     @property
@@ -72,10 +73,23 @@ class Identity:
 
     @property
     def expires_at(self) -> int | None:
+        """In Unix seconds, or None if the proof never expires."""
         return read_proof(self._signer.proof).expires_at or None
+
+    def sign(self, content: bytes, *, purpose: str) -> str:
+        """Text by which anyone can `verify_signature` offline. It counts only for that `purpose`."""
+        return signatures.sign(self._signer, content, purpose, current_system.get().wall())
 
     def __repr__(self) -> str:
         return f"<Identity {self.aid}>"
+
+
+def verify_signature(signer: AID | str, content: bytes, signature: str, *, purpose: str) -> int:
+    """Check what `Identity.sign` gave, or raise `InvalidIdentity`. Returns the Unix time that it claims.
+
+    It needs no network, and so cannot know whether the key has since been rotated away.
+    """
+    return signatures.verify(AID(signer), content, signature.strip(), purpose)
 
 
 @final
@@ -87,6 +101,7 @@ class MasterKey:
 
     @classmethod
     def generate(cls, *, kind: Literal["native", "ethereum", "paralism"] = "native") -> Self:
+        """A new key, and so a new AID of that kind."""
         if kind not in ("native", "ethereum", "paralism"):
             raise ValueError(f"The kind {kind!r} is not 'native', 'ethereum' or 'paralism'.")
         return cls(Master.from_secret(Kind[kind.upper()], current_system.get().random.randbytes(32)))
@@ -94,16 +109,17 @@ class MasterKey:
     @classmethod
     def load(cls, path: StrPath, *, password: str | None = None) -> Self:
         """Read what `save` wrote, or a2ald's answer to generating an identity."""
-        return cls(_load(path, password, files.read_master))
+        return cls(load_document(path, password, files.read_master))
 
     def save(self, path: StrPath, *, password: str | None = None) -> None:
         """Write a new file, for the owner alone to read. An existing one raises `FileExistsError`."""
         if os.path.lexists(Path(path).expanduser()):
             raise FileExistsError(f"{path} exists, and may hold the only copy of a key. Choose another name.")
-        _save(path, password, files.master_document(self._master))
+        save_document(path, password, files.master_document(self._master))
 
     @property
     def aid(self) -> AID:
+        """The AID that is made from this key."""
         return self._master.aid
 
     def delegate(self, *, lifetime: float | None = None, replacing: Identity | None = None) -> Identity:
@@ -127,14 +143,15 @@ class WalletRequest:
     """
 
     def __init__(
-        self, address: AID | str, *, lifetime: float | None = None, replacing: Identity | None = None
+        self, wallet: AID | str, *, lifetime: float | None = None, replacing: Identity | None = None
     ) -> None:
-        self._key, self._grant = _draft_grant(AID(address), lifetime, replacing)
+        self._key, self._grant = _draft_grant(AID(wallet), lifetime, replacing)
         if self._grant.kind is Kind.NATIVE:
             raise InvalidIdentity(f"{self._grant.aid} is not a wallet's address. Use its `MasterKey`.")
 
     @property
     def message(self) -> str:
+        """The text for the wallet to sign."""
         return self._grant.wallet_message
 
     def complete(self, signature: str | bytes) -> Identity:
@@ -173,7 +190,7 @@ def _draft_grant(aid: AID, lifetime: float | None, replacing: Identity | None) -
     return key, Grant(aid, key.public, issued_at, issued_at + math.ceil(lifetime) if lifetime < 2**40 else 0)
 
 
-def _load(path: StrPath, password: str | None, read: Callable[[files.Document], T]) -> T:
+def load_document(path: StrPath, password: str | None, read: Callable[[files.Document], T]) -> T:
     with Path(path).expanduser().open("rb") as file:
         content = file.read(files.FILE_BYTES_MAX + 1)
     try:
@@ -182,7 +199,7 @@ def _load(path: StrPath, password: str | None, read: Callable[[files.Document], 
         raise InvalidIdentity(f"{path} cannot be loaded. {error}") from None
 
 
-def _save(path: StrPath, password: str | None, document: files.Document) -> None:
+def save_document(path: StrPath, password: str | None, document: files.Document) -> None:
     content = files.write_document(document, password, current_system.get().random.randbytes)
     target = Path(path).expanduser()
     target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -2,26 +2,31 @@
 
 import os
 import re
+import ssl
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from pathlib import Path
 from types import TracebackType
-from typing import Self, final
+from typing import Literal, Self, final
 
 import anyio
 from attrs import frozen
 
 from a2al._agent import Agent
+from a2al._background import see_through
 from a2al._errors import NodeClosed
 from a2al._household import Household
 from a2al._identity import Identity
 from a2al._net.quic import SAME_NODE
-from a2al._net.seeds import Seeds, announced_addresses
+from a2al._net.seeds import Seeds, announced_addresses, chosen_hubs
+from a2al._store.database import folder_of
 from a2al._system import current_system
 from a2al._wiring import Settings, Wiring, wire_up
 from a2al.core.addresses import Scope, format_address, parse_address, scope
 from a2al.core.identity.aid import AID
+from a2al.core.nat.kinds import NatKind
+from a2al.core.quic.connection import Connection
 from a2al.transports import Transport, UDPTransport
+from a2al.transports._turn_server import TurnServer, turn_servers
 
 LINGER_S = 2.0
 
@@ -29,25 +34,44 @@ LINGER_S = 2.0
 @final
 @frozen
 class ConnectionStatus:
-    """One verified connection. `address` is None between two agents of this node."""
+    """One verified connection. Between two agents of this node, `path` is local and `address` is None."""
 
     agent: AID
     peer: AID
     address: str | None
     dialled: bool
     round_trip_s: float
+    path: Literal["local", "direct", "relay"]
+
+
+@final
+@frozen
+class Unreached:
+    """A peer that the last dial did not reach. `reason` is the error's message, and `at` is Unix time."""
+
+    peer: AID
+    reason: str
+    at: float
 
 
 @final
 @frozen
 class NodeStatus:
-    """A node at one moment. `peers` counts the DHT nodes that answer it; with none it is alone."""
+    """A node at one moment. `peers` counts the DHT nodes that answer it; with none it is alone.
+
+    `hubs` are those that it is registered at, and `relay` is the address that its TURN server gave it.
+    `unreached` has the latest failure first.
+    """
 
     aid: AID
     endpoints: list[str]
     peers: int
     records_held: int
     connections: list[ConnectionStatus]
+    nat: NatKind
+    hubs: list[str]
+    relay: str | None
+    unreached: list[Unreached]
 
 
 @final
@@ -58,6 +82,11 @@ class Node:
     `dns:NAME`, or `PUBLIC_NETWORK`; with none, this is the first node of a private network. Port 0 in
     `listen` is the data folder's last port if that is free, and else any. `announce` replaces the
     addresses that would be detected and published.
+
+    `turn` gives relays, for where there is no direct path. `port_mapping` asks the router to forward the
+    port. `hubs` are the URLs of hubs to be called through, in place of those that would be found. The node
+    is itself a hub, on TCP at its port's number, unless `serve_hub` is false; an `SSLContext` makes that
+    `wss`.
     """
 
     def __init__(
@@ -68,16 +97,39 @@ class Node:
         listen: str = ":0",
         announce: str | Iterable[str] = (),
         transport: Transport | None = None,
+        turn: TurnServer | str | Iterable[TurnServer | str] | None = (),
+        port_mapping: bool = False,
+        hubs: str | Iterable[str] = (),
+        serve_hub: bool | ssl.SSLContext = True,
     ) -> None:
+        if not isinstance(serve_hub, bool | ssl.SSLContext):
+            raise TypeError(
+                f"`serve_hub` is True, False or an SSLContext, not {serve_hub!r:.80}. "
+                "A hub to use goes in `hubs`."
+            )
+        if isinstance(serve_hub, ssl.SSLContext) and serve_hub.protocol is ssl.PROTOCOL_TLS_CLIENT:
+            raise ValueError(
+                "`serve_hub` has a client's SSLContext. Use PROTOCOL_TLS_SERVER, and load a certificate."
+            )
+        if not isinstance(port_mapping, bool):
+            raise TypeError(f"`port_mapping` is True or False, not {port_mapping!r:.80}.")
+        if not isinstance(transport, Transport | None):
+            raise TypeError(
+                f"`transport` is an instance of a2al.transports.Transport, not {transport!r:.80}."
+            )
         if isinstance(data_dir, str) and re.fullmatch(r"|([\d.]*|localhost):\d+", data_dir):
             raise ValueError(f"`data_dir` is a folder or None, and {data_dir!r} is empty or an address.")
         self._settings = Settings(
-            None if data_dir is None else Path(data_dir).expanduser().absolute(),
+            folder_of(data_dir),
             Seeds(bootstrap),
             parse_address(listen),
             announced_addresses(announce),
             transport or UDPTransport(),
             current_system.get(),
+            turn_servers(turn),
+            serve_hub,
+            chosen_hubs(hubs),
+            port_mapping,
         )
         self._block: AbstractAsyncContextManager[None] | None = None
         self._open: tuple[Wiring, Household] | None = None
@@ -131,20 +183,21 @@ class Node:
         await self._household.remove(name)
 
     async def status(self) -> NodeStatus:
+        """Its addresses, peers and connections, and why any peer was not reached."""
         wiring = self._wiring
         dht = wiring.dht.machine
-        connections = [
-            ConnectionStatus(
-                connection.local,
-                connection.peer.aid,
-                None if connection.address == SAME_NODE else format_address(connection.address),
-                connection.dialled,
-                connection.engine.round_trip_s,
-            )
-            for connection in wiring.quic.machine.connections
-        ]
-        endpoints = [f"quic://{format_address(address)}" for address in dht.endpoints]
-        return NodeStatus(wiring.aid, endpoints, len(dht.contacts), dht.records_held, connections)
+        relay = wiring.traversal.relay.address
+        return NodeStatus(
+            wiring.aid,
+            [f"quic://{format_address(address)}" for address in dht.endpoints],
+            wiring.dht.peers,
+            dht.records_held,
+            [_status_of(connection) for connection in wiring.quic.machine.connections],
+            dht.whereabouts.apparent_kind,
+            [hub.url for hub in dht.whereabouts.hubs],
+            format_address(relay) if relay else None,
+            [Unreached(peer, *failure) for peer, failure in reversed(wiring.roads.dialler.failures.items())],
+        )
 
     @property
     def _wiring(self) -> Wiring:
@@ -171,8 +224,19 @@ class Node:
                     yield
                     clean = True
                 finally:
-                    with anyio.CancelScope(shield=True):
-                        await household.stop_serving(gently=clean)
+                    await see_through(lambda: household.stop_serving(gently=clean))
                 with anyio.move_on_after(LINGER_S):
                     await household.let_messages_leave()
                     await wiring.quic.flushed()
+
+
+def _status_of(connection: Connection) -> ConnectionStatus:
+    is_local = connection.address == SAME_NODE
+    return ConnectionStatus(
+        connection.local,
+        connection.peer.aid,
+        None if is_local else format_address(connection.address),
+        connection.dialled,
+        connection.engine.round_trip_s,
+        "local" if is_local else "direct" if connection.is_direct else "relay",
+    )

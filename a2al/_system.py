@@ -27,6 +27,10 @@ class Worker:
     async def run(self, work: Callable[[], T]) -> T:
         return work()
 
+    async def write(self, work: Callable[[], T]) -> T:
+        """Run work that changes the disk. It is here that a simulated disk is slow, fails or stops."""
+        return await self.run(work)
+
     def close(self) -> None:
         pass
 
@@ -42,16 +46,27 @@ class ThreadWorker(Worker):
         done, token = anyio.Event(), anyio.lowlevel.current_token()
         result = self._executor.submit(work)
         self._executor.submit(lambda: anyio.from_thread.run_sync(done.set, token=token))
-        try:
-            await done.wait()
-        finally:
-            if not done.is_set():
-                with anyio.CancelScope(shield=True):
-                    await done.wait()
+        await outlast(done)
         return result.result()
 
     def close(self) -> None:
         self._executor.shutdown()
+
+
+async def outlast(done: anyio.Event) -> None:
+    """Raise a cancellation only once the event is set. asyncio's own pass any shield, and may be many."""
+    cancelled: BaseException | None = None
+    try:
+        await done.wait()
+    finally:
+        while not done.is_set():
+            try:
+                with anyio.CancelScope(shield=True):
+                    await done.wait()
+            except anyio.get_cancelled_exc_class() as error:
+                cancelled = error
+        if cancelled:
+            raise cancelled
 
 
 @frozen

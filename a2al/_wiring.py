@@ -1,5 +1,6 @@
 """Starting a node's parts in order, and stopping them in the reverse."""
 
+import ssl
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -7,8 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import anyio
+from anyio.abc import ByteStream, Listener
 from attrs import frozen
 
+from a2al._background import Alarm, Tasks, open_tasks
 from a2al._features.archive import Archive
 from a2al._features.keyring import Keyring
 from a2al._features.mailbox import Mailbox
@@ -16,22 +19,30 @@ from a2al._features.messages.courier import Roads
 from a2al._features.reception import Reception
 from a2al._net.dht import DhtDriver
 from a2al._net.dialler import Dialler
+from a2al._net.hub import HubServer
+from a2al._net.lodger import Lodger
+from a2al._net.meetings import Meetings
 from a2al._net.pool import Pool
-from a2al._net.quic import QuicDriver
+from a2al._net.port import Port, Sorting, listen
+from a2al._net.quic import SAME_NODE, QuicDriver
+from a2al._net.relay import Relay
 from a2al._net.seeds import Seeds
-from a2al._net.wire import keep_receiving, listen
-from a2al._store import network
+from a2al._net.stun import StunDesk
+from a2al._net.visit import Venue
+from a2al._net.watch import Watch
+from a2al._store import network, opening
 from a2al._store.database import Store, open_store
 from a2al._system import System
-from a2al._tasks import Tasks, open_tasks
 from a2al.core.addresses import Address
 from a2al.core.dht.machine import Dht
 from a2al.core.dht.messages import Features
 from a2al.core.identity.aid import AID
 from a2al.core.identity.authority import Authority
 from a2al.core.messages import mailbox
+from a2al.core.nat.signals import Hub
 from a2al.core.quic.endpoint import QuicEndpoint
 from a2al.transports import Transport
+from a2al.transports._turn_server import TurnServer
 
 
 @frozen
@@ -42,6 +53,19 @@ class Settings:
     announce: list[Address]
     transport: Transport
     system: System
+    turn: list[TurnServer]
+    serve_hub: bool | ssl.SSLContext
+    hubs: list[Hub]
+    port_mapping: bool
+
+
+class Traversal(NamedTuple):
+    """The parts that get a node through NAT."""
+
+    relay: Relay
+    meetings: Meetings
+    lodger: Lodger
+    watch: Watch
 
 
 class Pools(NamedTuple):
@@ -68,24 +92,37 @@ class Wiring:
     roads: Roads
     reception: Reception
     keyring: Keyring
+    traversal: Traversal
 
 
 @asynccontextmanager
 async def wire_up(settings: Settings) -> AsyncIterator[Wiring]:
     system, transport = settings.system, settings.transport
     async with AsyncExitStack() as stack:
-        store = await stack.enter_async_context(open_store(settings.folder, system))
-        past = await store.run(
-            partial(network.load, fresh_seed=system.random.randbytes(32), bootstrap=settings.seeds.given)
-        )
-        bound = await stack.enter_async_context(listen(transport, settings.listen, past.port))
+        store = await stack.enter_async_context(open_store(settings.folder, system, opening.NODE))
+        with opening.decoding(settings.folder):
+            past = await store.run(
+                partial(network.load, fresh_seed=system.random.randbytes(32), bootstrap=settings.seeds.given)
+            )
+        listening = listen(transport, settings.listen, past.port, hub=bool(settings.serve_hub))
+        bound, listener = await stack.enter_async_context(listening)
         if bound[1] != past.port:
             await store.run(partial(network.save_port, port=bound[1]))
 
-        authority = Authority(past.latest_proofs)
-        archive = Archive(store, authority, transport)
+        authority, news = Authority(past.latest_proofs), Alarm()
+        port = Port(transport, bound, Relay(settings.turn, transport, system, news), news)
+        # The relay outlasts the other tasks, to carry the connections' last words.
+        (await stack.enter_async_context(open_tasks())).start(port.relay.keep_allocated)
+        stack.push_async_callback(port.relay.flush)
+        archive = Archive(store, authority, port)
         stack.push_async_callback(_save_last, archive)
-        quic = QuicDriver(QuicEndpoint(past.node, authority=authority), transport, system)
+        endpoint = QuicEndpoint(
+            past.node,
+            authority=authority,
+            carries_large=lambda address: address == SAME_NODE or transport.carries_large(address),
+            port=bound[1],
+        )
+        quic = QuicDriver(endpoint, port, system)
         stack.callback(quic.close)
         tasks = await stack.enter_async_context(open_tasks())
         machine = Dht(
@@ -97,9 +134,11 @@ async def wire_up(settings: Settings) -> AsyncIterator[Wiring]:
             holdings=past.holdings,
             mailbox=Features.MAILBOX | Features.ON_DISK if settings.folder else Features.MAILBOX,
         )
-        dht = DhtDriver(machine, transport, settings.seeds, archive, tasks, system)
+        dht = DhtDriver(machine, port, settings.seeds, archive, tasks, system, news)
         stack.callback(dht.close)
-        dialler = Dialler(quic, dht, transport, system)
+        venue = Venue(port, StunDesk(port, system.random, is_hub=listener is not None), dht, quic, system)
+        traversal = _start_traversal(settings, venue, listener, tasks, news)
+        dialler = Dialler(venue, traversal.meetings, tasks)
         pools = Pools(*(Pool(quic, dht, dialler, authority, tasks, system) for _ in Pools._fields))
         roads = Roads(dht, dialler, pools.letters, authority)
         reception = Reception(past.node.aid, quic, dht, authority, tasks, system)
@@ -112,12 +151,31 @@ async def wire_up(settings: Settings) -> AsyncIterator[Wiring]:
         tasks.start(keeper.keep_sweeping)
         tasks.start(quic.keep_time)
         tasks.start(quic.keep_flushing)
-        tasks.start(keep_receiving, transport, quic.flush, dht.handle_datagrams)
-        dht.start(past.node, bound, past.peers)
+        tasks.start(
+            port.keep_receiving, Sorting(quic.flush, dht.handle_datagrams, venue.stun.handle_datagram)
+        )
+        dht.start(past.node, past.peers)
         aid = past.node.aid
         del past  # or the records that it lists would stay in memory after they expire
-        parts = store, authority, dht, quic, pools, roads, reception, keyring
+        parts = store, authority, dht, quic, pools, roads, reception, keyring, traversal
         yield Wiring(aid, settings.folder, bound, system, tasks, *parts)
+
+
+def _start_traversal(
+    settings: Settings, venue: Venue, listener: Listener[ByteStream] | None, tasks: Tasks, news: Alarm
+) -> Traversal:
+    meetings = Meetings(venue, tasks)
+    lodger = Lodger(settings.transport, meetings.handle_incoming, tasks, news)
+    watch = Watch(venue, meetings, lodger, settings.seeds, settings.hubs, news)
+    tasks.start(watch.keep_stepping)
+    tasks.start(watch.keep_following_network)
+    if settings.port_mapping:
+        tasks.start(watch.keep_port_mapped)
+    if listener:
+        tasks.start(
+            HubServer(None if isinstance(settings.serve_hub, bool) else settings.serve_hub).serve, listener
+        )
+    return Traversal(venue.port.relay, meetings, lodger, watch)
 
 
 async def _save_last(archive: Archive) -> None:

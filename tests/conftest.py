@@ -1,12 +1,19 @@
 """The whole run is sealed in a namespace with only loopback, where the system allows that."""
 
+import gc
 import inspect
 import os
+import shutil
+import zlib
+from functools import partial
 
+import hypothesis  # noqa: F401, because importing it after `gc.freeze` warns
 import pytest
 
 import a2al.testing
-from tests.lab import reference, sealed
+from tests.lab import chain, natlab, reference, sealed
+
+pytest.register_assert_rewrite("tests.lab.calls", "tests.lab.cancelling")
 
 BACKENDS = ["asyncio", "trio"]
 LACKS = pytest.StashKey[dict]()
@@ -16,9 +23,22 @@ def pytest_addoption(parser):
     parser.addoption("--soak", action="store_true", help="run the scaled checks at their full size")
 
 
+def find(program):
+    if not shutil.which(program):
+        raise sealed.Unavailable(f"{program} is not on PATH")
+
+
 def pytest_configure(config):
     lacks = config.stash[LACKS] = {}
-    for need, prepare in {"a2ald": reference.install, "sealed": sealed.seal}.items():
+    needs = {
+        "a2ald": reference.install,
+        "chain": chain.install,
+        "sealed": sealed.seal,
+        "natlab": natlab.check_programs,
+        "chromium": partial(find, "chromium"),
+        "curl": partial(find, "curl"),
+    }
+    for need, prepare in needs.items():
         try:
             prepare()
         except sealed.Unavailable as reason:
@@ -28,13 +48,32 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     needs = {marker.name for marker in item.iter_markers()}
     for need, reason in item.config.stash[LACKS].items():
-        if need in needs or (need == "sealed" and "a2ald" in needs):
+        if need in needs or (need == "sealed" and needs & {"a2ald", "chain", "natlab", "chromium"}):
             (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 def pytest_generate_tests(metafunc):
     if "network" in metafunc.fixturenames:
         metafunc.parametrize("network", BACKENDS)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Short of a soak, a `slow` test runs on one event loop, which its name and other parameters choose."""
+
+    def is_spared(item):
+        others = dict(item.callspec.params) if item.get_closest_marker("slow") else {}
+        backend = others.pop("network", None) or others.pop("anyio_backend", None)
+        return backend == BACKENDS[zlib.crc32(f"{item.originalname} {others}".encode()) % 2]
+
+    if not config.getoption("--soak"):
+        config.hook.pytest_deselected(items=list(filter(is_spared, items)))
+        items[:] = [item for item in items if not is_spared(item)]
+
+
+def pytest_collection_finish():
+    """Or every full collection would walk all that the test modules import."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -56,6 +95,12 @@ def pytest_pyfunc_call(pyfuncitem):
 @pytest.fixture(params=BACKENDS)
 def anyio_backend(request):
     return request.param
+
+
+@pytest.fixture
+def lab():
+    with natlab.NatLab() as lab:
+        yield lab
 
 
 @pytest.fixture

@@ -192,6 +192,7 @@ class Fenced(Transport):
 
 
 @pytest.mark.scaled
+@pytest.mark.slow
 async def test_fifty_notes_with_only_a2ald_holders_and_no_direct_path(scale):
     async with AsyncExitStack() as stack:
         seeds = [(await stack.enter_async_context(daemon_at())).address]

@@ -32,6 +32,7 @@ async def test_nobody_is_allowed_until_a_rule_says_so(network):
             await bob.access.allow("anyone")
 
 
+@pytest.mark.limit("Access token")
 async def test_a_token_admits_and_enrols_only_if_asked(network, tmp_path):
     async with network.node() as near:
         alice, mallory = await near.agent("alice"), await near.agent("mallory")
@@ -63,6 +64,7 @@ async def test_a_token_admits_and_enrols_only_if_asked(network, tmp_path):
             assert not await admitted(await near.agent("late"), bob, "another secret")
 
 
+@pytest.mark.limit("Wrong tokens at one agent")
 async def test_guessing_slows_the_guesser_and_nobody_beside_it(network):
     async with nodes(network, 2) as (far, near):
         bob, guesser, neighbour = (

@@ -124,6 +124,7 @@ async def test_the_caller_does_not_wait_for_background_work_or_to_finish_a_refus
         assert (response.status_code, response.json()) == (413, "no")
 
 
+@pytest.mark.limit("Head of a request or response", "Wait for a request's head, and between requests")
 async def test_what_a_client_of_a_tunnel_may_send(network):
     async def say(data):
         async with await alice.connect(bob.aid) as stream:
@@ -139,6 +140,8 @@ async def test_what_a_client_of_a_tunnel_may_send(network):
         assert anyio.current_time() - start == pytest.approx(30, abs=1)
         assert (await say(b"nonsense\r\n\r\n")).startswith(b"HTTP/1.1 400")
         assert (await say(b"GET / HTTP/1.1\r\n" + b"a: b\r\n" * 20_000)).startswith(b"HTTP/1.1 431")
+        assert (await say(b"CONNECT a:1 HTTP/1.1\r\nHost: a\r\n\r\n")).startswith(b"HTTP/1.1 501")
+        assert (await say(b"GET / HTTP/1.0\r\nUpgrade: websocket\r\n\r\n")).startswith(b"HTTP/1.1 400")
         async with await alice.connect(bob.aid) as stream:
             await stream.send(
                 b"PUT / HTTP/1.1\r\nHost: a\r\nExpect: 100-continue\r\nContent-Length: 2\r\n\r\n"

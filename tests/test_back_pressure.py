@@ -33,6 +33,8 @@ async def keep_calling(alice, peer, seconds, pids):
 @pytest.mark.scaled
 @pytest.mark.sealed
 @pytest.mark.parametrize("stalled", ["download", "upload"])
+@pytest.mark.limit("Unread bytes")
+@pytest.mark.slow
 async def test_a_stalled_reader_holds_memory_and_nothing_else(stalled, anyio_backend, scale, tmp_path):
     async def download():
         async with client.stream("GET", f"a2al://{bob}/bytes/{size}") as response:
@@ -72,6 +74,7 @@ async def test_a_stalled_reader_holds_memory_and_nothing_else(stalled, anyio_bac
 @pytest.mark.anyio
 @pytest.mark.scaled
 @pytest.mark.sealed
+@pytest.mark.slow
 async def test_calls_on_one_connection_leave_memory_flat(anyio_backend, scale, tmp_path):
     async def call(count):
         for _ in range(count):
@@ -94,7 +97,7 @@ async def test_calls_on_one_connection_leave_memory_flat(anyio_backend, scale, t
     caller_mb, server_mb, objects = (new - old for old, new in zip(before, after, strict=True))
     print(f"caller and server grew by {caller_mb:.1f} and {server_mb:.1f} MB")
     assert max(caller_mb, server_mb) < 3
-    assert objects < 1000
+    assert objects < 3500  # under one a call; trio keeps up to 1,000 old deadlines, of two objects each
 
 
 async def test_between_our_nodes_unread_streams_never_hold_up_another(network):
@@ -121,6 +124,7 @@ async def test_between_our_nodes_unread_streams_never_hold_up_another(network):
     assert {digest.hexdigest() for digest in digests.values()} == {digest_of(size)}
 
 
+@pytest.mark.limit("A connection whose streams have used up that growth")
 async def test_idle_streams_with_wide_windows_do_not_slow_a_new_one(network):
     async def pour(stream):
         while await stream.receive():

@@ -157,6 +157,7 @@ async def test_an_answer_counts_after_its_request_has_expired_and_silence_lapses
         await reaches(await node.agent("alice"), nobody, "none", timeout=61)
 
 
+@pytest.mark.limit("Requests waiting")
 async def test_one_source_cannot_crowd_out_the_requests_of_others(network, monkeypatch):
     monkeypatch.setattr(roster, "WAITING_PER_ORIGIN_MAX", 2)
     monkeypatch.setattr(roster, "WAITING_MAX", 4)
@@ -183,6 +184,7 @@ async def test_no_two_contacts_have_one_name(network):
         assert (await alice.contacts.rename(carol.aid, "boss")).name == "boss (2)"
 
 
+@pytest.mark.limit("Request's note; contact's name")
 async def test_moves_that_make_no_sense_say_why(network):
     async with pair(network) as (alice, bob):
         for call, error, words in [

@@ -12,6 +12,8 @@ from a2al import Identity, Listing, MasterKey
 from a2al.core import Commit, Malformed, SearchEnded, Send, cbor, node_id
 from a2al.core.dht import holder, payloads
 from a2al.core.dht import messages as m
+from a2al.core.dht.records import Verifier
+from a2al.core.identity.authority import Authority
 from a2al.core.identity.hashes import sha256
 from tests.lab.dht import PUBLIC, Bench
 from tests.vectors import DHT
@@ -97,6 +99,7 @@ def test_a_store_is_acknowledged_only_through_its_commit(bench):
     assert not any(isinstance(o, Send) and isinstance(o.body, m.Stored) for o in outputs)
 
 
+@pytest.mark.limit("Under one key")
 def test_one_address_cannot_push_out_the_listings_of_others(bench):
     honest = [listing(bench, age_s=100) for _ in range(5)]
     for number, record in enumerate(honest):
@@ -108,6 +111,7 @@ def test_one_address_cannot_push_out_the_listings_of_others(bench):
     assert set(honest) < set(held)
 
 
+@pytest.mark.limit("Records held")
 def test_one_address_cannot_fill_the_whole_store(bench, monkeypatch):
     monkeypatch.setattr(holder, "RECORDS_MAX", 20)
     assert bench.ask(m.Store(KEY, honest := listing(bench)), ELSEWHERE).stored
@@ -117,6 +121,7 @@ def test_one_address_cannot_fill_the_whole_store(bench, monkeypatch):
     assert bench.held(KEY) == [honest]
 
 
+@pytest.mark.limit("Record held", "Datagram")
 def test_the_largest_record_is_returned_over_ipv6_and_a_larger_one_is_refused(bench):
     signer, ipv6 = bench.signer(), ("2001:db8::1", 4121)
     key, spare = node_id(signer.aid), 1029 - len(bench.record(signer, 3, bytes(300)).encode())
@@ -127,6 +132,7 @@ def test_the_largest_record_is_returned_over_ipv6_and_a_larger_one_is_refused(be
     assert (len(page.records), bool(page.cursor), page.seen_as) == (1, True, ipv6)
 
 
+@pytest.mark.limit("Record held")
 def test_records_go_when_they_expire_or_after_eight_days(bench):
     brief, lasting = listing(bench, ttl_s=100), listing(bench, ttl_s=2**32 - 1)
     for record in (brief, lasting):
@@ -138,6 +144,7 @@ def test_records_go_when_they_expire_or_after_eight_days(bench):
     assert bench.dht.records_held == 0
 
 
+@pytest.mark.limit("Subscriptions")
 def test_a_subscriber_is_pushed_the_next_record_and_may_renew(bench):
     sender, recipient = bench.signer(), bench.signer()
     key = node_id(recipient.aid)
@@ -188,6 +195,7 @@ def test_anothers_proof_does_not_raise_a_records_rank():
     assert bench.held(key) == [new]
 
 
+@pytest.mark.limit("NAT probes echoed")
 def test_a_probe_is_echoed_only_to_its_own_public_ip_and_three_times(bench):
     def echoes(address, source=PUBLIC):
         sends = bench.tell(m.Probe(bytes(8), address), source)
@@ -197,6 +205,7 @@ def test_a_probe_is_echoed_only_to_its_own_public_ip_and_three_times(bench):
     assert [echoes((PUBLIC[0], 7)) for _ in range(4)] == [[(PUBLIC[0], 7)]] * 3 + [[]]
 
 
+@pytest.mark.limit("Requests", "Replies to an unproven address")
 def test_replies_to_an_unproven_address_are_rationed(bench):
     def replies(source):
         return sum(isinstance(message.body, m.Nodes) for message, _ in bench.tell(m.FindNode(KEY), source))
@@ -282,6 +291,7 @@ def test_an_address_that_nobody_confirms_is_dropped_after_ten_minutes(bench):
     assert bench.dht.endpoints == []
 
 
+@pytest.mark.limit("Wallet proofs not seen before")
 def test_new_wallet_proofs_are_rationed():
     signer = MasterKey.generate(kind="ethereum").delegate()._signer
     bench = Bench(int(time.time()))
@@ -292,6 +302,20 @@ def test_new_wallet_proofs_are_rationed():
     reasons = [reply.body.reason for _ in range(120) for reply, _ in bench.tell(forged)[:1]]
     assert reasons == [m.INVALID_RECORD] * 100 + [m.REFUSED_BY_POLICY] * 20
     assert bench.ask(m.Store(forged.key, record), ELSEWHERE).stored
+
+
+@pytest.mark.limit("Wallet proofs not seen before")
+def test_so_are_those_in_one_holders_answers():
+    def outcome(holder):
+        with pytest.raises(Malformed) as refusal:
+            verifier.verify_answer(node_id(signer.aid), forged, holder, bench.now)
+        return "no time" in str(refusal.value)
+
+    signer, verifier = MasterKey.generate(kind="ethereum").delegate()._signer, Verifier(Authority())
+    record = (bench := Bench(int(time.time()))).record(signer, 3, b"x")
+    forged = evolve(record, proof=signer.proof.replace(b"Authorize", b"authorize"))
+    assert [outcome(PUBLIC) for _ in range(257)] == [False] * 256 + [True]
+    assert not outcome(ELSEWHERE)
 
 
 def test_a_change_of_address_is_published_at_once(bench):
@@ -324,3 +348,17 @@ def test_backup_nodes_are_asked_only_when_a_search_finds_nothing(bench, found):
     reply = m.Values((), PUBLIC, (listing(bench),) * found)
     sends = bench.tell(reply, signer=friend, transaction=question.transaction, features=m.Features.PAGING)
     assert (address, [to for _, to in sends]) == (PUBLIC, [ELSEWHERE] * (not found))
+
+
+@pytest.mark.parametrize("answers_another", [True, False])
+def test_a_contact_that_drops_a_request_is_kept_if_it_answers_a_later_one(answers_another):
+    bench, address = Bench(), ("198.51.100.20", 4121)
+    bench.befriend(peer := bench.signer(), address)
+    bench.dht.search(bytes(32), 1, bench.now)
+    bench.wait(0.1)
+    bench.dht.search(key := bytes([1]) * 32, 1, bench.now)
+    [later] = [message for message, _ in bench.sent() if message.body.key == key]
+    if answers_another:
+        bench.tell(m.Values((), ("198.51.100.9", 9)), address, signer=peer, transaction=later.transaction)
+    bench.wait(6)
+    assert len(bench.dht.contacts) == answers_another

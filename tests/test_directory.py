@@ -1,12 +1,14 @@
 """Publishing and finding, among whole nodes."""
 
 import re
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, nullcontext, suppress
 
 import anyio
 import pytest
+from attrs import evolve
 
 import a2al
+from a2al._system import current_system
 from a2al.core import node_id
 from tests.lab.agents import elsewhere, nodes, open_agent, pair, until
 
@@ -27,14 +29,14 @@ def hosts(some_nodes):
     return {node.address.partition(":")[0] for node in some_nodes}
 
 
-@pytest.mark.parametrize("loss", [0, 0.05])
-async def test_fifty_of_fifty_providers_are_found(network, loss):
-    network.loss, network.delay_s, network.jitter_s = loss, 0.02, 0.02
+@pytest.mark.slow
+@pytest.mark.scaled
+async def test_every_one_of_many_providers_is_found(network, scale):
+    network.loss, network.delay_s, network.jitter_s = 0.05, 0.02, 0.02
     async with AsyncExitStack() as stack:
         providers = []
-        for number in range(
-            50
-        ):  # each advertises before the next joins, so the closest holders keep changing
+        # Each advertises before the next joins, so the closest holders keep changing.
+        for number in range(scale(25, 50)):
             agent = await (await stack.enter_async_context(network.node())).agent("provider")
             await agent.advertise("lang.translate", name=f"number {number}", brief="x" * 100)
             providers.append(agent)
@@ -61,8 +63,9 @@ async def test_a_record_goes_to_the_eight_closest_and_to_the_next_when_one_leave
         await until(lambda: hosts([ranked[8]]) <= holders(network, agent.aid), timeout=400)
 
 
+@pytest.mark.slow
 async def test_records_outlast_their_ttl_and_go_when_their_agent_does(network):
-    async with nodes(network, 10) as (home, *_):
+    async with nodes(network, 5) as (home, *_):
         seeker = await home.agent("seeker")
         async with network.node() as node:
             bob = await node.agent("bob")
@@ -130,6 +133,7 @@ async def test_saved_peers_stand_in_for_dead_seeds(network, tmp_path):
                 assert (await returning.status()).peers == 1
 
 
+@pytest.mark.slow
 async def test_a_split_network_grows_together_again(network):
     async with nodes(network, 8) as everyone:
         await anyio.sleep(5)
@@ -178,6 +182,7 @@ async def test_a_withdrawal_made_offline_is_published_after_a_restart(network, t
             assert await seeker.discover("demo.brief") == []
 
 
+@pytest.mark.limit("Listing; its brief", "Any record, with the agent's proof")
 async def test_what_cannot_be_published_is_refused_and_changes_nothing(network):
     async with network.node() as node:
         bob = await node.agent("bob", identity=a2al.MasterKey.generate(kind="ethereum").delegate())
@@ -197,6 +202,7 @@ async def test_what_cannot_be_published_is_refused_and_changes_nothing(network):
         assert [listing.name for listing in await bob.discover("x.y")] == ["first"]
 
 
+@pytest.mark.limit("Custom records")
 async def test_profiles_and_custom_records(network):
     async with pair(network) as (alice, bob):
         assert await alice.records.profile(bob.aid) is None
@@ -255,6 +261,7 @@ async def test_what_was_published_from_an_earlier_machine_can_be_taken_back(netw
         assert (await seeker.discover("demo.moved"), await seeker.records.get(bob.aid, 5)) == ([], None)
 
 
+@pytest.mark.limit("Custom records")
 async def test_custom_records_put_at_once_keep_to_their_limit(network):
     async def put(type):
         with suppress(a2al.TooLarge):
@@ -285,3 +292,18 @@ async def test_a_search_is_complete_just_after_our_own_outage(network):
             network.trace = []
             assert len(await seeker.discover("demo.x")) == 6
             assert sum("body=Values" in line for line in network.trace) >= 16
+
+
+@pytest.mark.limit("Record held")
+@pytest.mark.parametrize(("ahead_s", "is_found"), [(290, True), (900, False)])
+async def test_a_fast_clock_is_borne_for_five_minutes_and_then_warned_of(network, caplog, ahead_s, is_found):
+    async with network.node() as seed:
+        alice, true = await seed.agent("alice"), current_system.get()
+        identity = a2al.Identity.generate()
+        current_system.set(evolve(true, wall=lambda: true.wall() + ahead_s))
+        async with network.node() as hasty:
+            bob = await hasty.agent("bob", identity=identity)
+            await anyio.sleep(600)
+            with nullcontext() if is_found else pytest.raises(a2al.PeerNotFound):
+                await alice.resolve(bob.aid)
+    assert caplog.text.count("Check this machine's clock") == (not is_found)

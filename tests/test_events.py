@@ -53,6 +53,8 @@ async def test_a_listener_starts_at_the_call_and_can_resume_after_a_restart(netw
 
 
 @pytest.mark.anyio
+@pytest.mark.limit("Events")
+@pytest.mark.slow
 async def test_a_slow_listener_holds_nothing_up_and_is_told_what_it_missed():
     async with pair() as (alice, bob):
         events = bob.events()

@@ -10,6 +10,8 @@ import pytest
 import a2al
 from tests.lab.agents import mirror, nodes, open_agent, pair
 
+LAYERS = gzip.compress(gzip.compress(gzip.compress(b"") * 100) * 100)  # much work, and nothing comes of it
+
 
 def replying(data):
     """A service that gives these bytes to any request."""
@@ -129,16 +131,36 @@ async def test_a_response_over_the_limit_is_refused_and_never_cut(network):
         (b"HTTP/1.1 200 OK\r\n" + b"a: b\r\n" * 20_000, a2al.BadResponse),
         (b"HTTP/1.1 100 Continue\r\n\r\n" * 100, a2al.BadResponse),
         (b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\n\r\nplain", a2al.BadResponse),
+        (b"HTTP/1.1 200 OK\r\n" + b"Content-Encoding: GZIP\r\n" * 3 + b"\r\n" + LAYERS, a2al.BadResponse),
         (b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nshort", a2al.ConnectionLost),
         (b"", a2al.ConnectionLost),
     ],
-    ids=["not HTTP", "endless head", "endless interim", "bad gzip", "short body", "nothing"],
+    ids=["not HTTP", "endless head", "endless interim", "bad gzip", "layers", "short body", "nothing"],
 )
+@pytest.mark.limit("Head of a request or response", "Interim responses")
 async def test_a_broken_response_is_our_own_error(network, answer, error):
     async with pair(network, None) as (alice, bob):
         await bob.serve_streams(replying(answer))
         with pytest.raises(error):
             await alice.fetch(bob.aid, "/")
+
+
+async def test_the_client_resolves_a_relative_redirect(network):
+    async def moving(scope, receive, send):
+        if scope["type"] == "http" and scope["path"] == "/a/old":
+            await send({"type": "http.response.start", "status": 307, "headers": [(b"location", place)]})
+            await send({"type": "http.response.body"})
+        else:
+            await mirror(scope, receive, send)
+
+    async with pair(network, moving) as (alice, bob), alice.http_client() as client:
+        url = f"a2al://{bob.aid}/a/old"
+        for place, path in [(b"/new", "/new"), (b"new", "/a/new"), (b"../new?b", "/new")]:
+            assert (await client.get(url)).headers["location"] == place.decode()
+            assert (await client.get(url, follow_redirects=True)).json()["path"] == path
+        place = b"//xn--a..example/"
+        with pytest.raises(httpx2.RemoteProtocolError, match="not a URL"):
+            await client.get(url)
 
 
 async def test_the_client_streams_both_ways_at_once(network):

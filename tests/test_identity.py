@@ -127,6 +127,7 @@ KEY = "operational_private_key_hex"
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.limit("Key file; its rounds of PBKDF2")
 def test_a_bad_file_names_itself_and_the_cause_and_no_secret(content, password, cause, write):
     with pytest.raises(InvalidIdentity, match=cause) as caught:
         Identity.load(write(content), password=password)

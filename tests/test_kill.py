@@ -1,62 +1,20 @@
 """`kill -9` of real processes, in the middle of a stream of messages or of a file."""
 
 import hashlib
-import signal
-import sys
 from random import Random
 
 import anyio
 import pytest
-from anyio.streams.buffered import BufferedByteReceiveStream
 
 from tests.lab.agents import local_node, until
 from tests.lab.messages import all_reach, befriend
-from tests.lab.process import resident_mb
+from tests.lab.process import Process
 from tests.lab.served import pieces
-
-
-class Process:
-    """A module of `tests.lab` as a process, and what all its lives have reported."""
-
-    def __init__(self, group, module, *arguments):
-        self._module = f"tests.lab.{module}"
-        self._group, self._arguments, self.log = group, [str(argument) for argument in arguments], []
-
-    def numbers(self, word):
-        return [number for said, number in self.log if said == word]
-
-    async def start(self, *more):
-        command, lives = [sys.executable, "-m", self._module], len(self.numbers("ready"))
-        self._process = await anyio.open_process([*command, *self._arguments, *map(str, more)], stderr=None)
-        self._ended = anyio.Event()
-        self._group.start_soon(self._listen)
-        await until(lambda: len(self.numbers("ready")) > lives)
-
-    def growth_mb(self):
-        """The peak of its memory, over what it had when it was ready."""
-        return resident_mb(self._process.pid, "VmHWM") - self._idle_mb
-
-    async def kill(self):
-        self._process.kill()
-        await self._ended.wait()
-        assert self._process.returncode == -signal.SIGKILL
-
-    async def _listen(self):
-        async with self._process:
-            lines = BufferedByteReceiveStream(self._process.stdout)
-            try:
-                while True:
-                    word, number = (await lines.receive_until(b"\n", 100)).split()
-                    if word == b"ready":
-                        self._idle_mb = resident_mb(self._process.pid)
-                    self.log.append((word.decode(), int(number)))
-            except anyio.IncompleteRead:
-                await self._process.wait()
-        self._ended.set()
 
 
 @pytest.mark.anyio
 @pytest.mark.scaled
+@pytest.mark.slow
 async def test_nothing_sent_is_lost_and_nothing_done_comes_back(anyio_backend, tmp_path, scale):
     random, folders = Random(anyio_backend), {role: tmp_path / role for role in ("sender", "receiver")}
     async with local_node() as seed, anyio.create_task_group() as group:
@@ -102,6 +60,7 @@ async def test_nothing_sent_is_lost_and_nothing_done_comes_back(anyio_backend, t
 
 @pytest.mark.anyio
 @pytest.mark.scaled
+@pytest.mark.slow
 async def test_a_transfer_goes_on_after_its_holder_and_then_its_fetcher_are_killed(
     anyio_backend, tmp_path, scale
 ):

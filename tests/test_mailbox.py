@@ -179,6 +179,7 @@ async def test_one_recipient_cannot_collect_or_release_anothers_mail(network, tm
         ("MEMORY_BYTES_MAX", set()),
     ],
 )
+@pytest.mark.limit("Mail held for others, each message counted as at least 2 KiB")
 async def test_each_quota_refuses_what_is_beyond_it_and_drops_nothing(network, monkeypatch, quota, same):
     """Two deposits of three parcels, alike in the ways given, meet a quota of four."""
     monkeypatch.setattr(mailbox, quota, 4 * mailbox.CHARGE_MIN_BYTES)
@@ -201,6 +202,7 @@ async def test_each_quota_refuses_what_is_beyond_it_and_drops_nothing(network, m
         assert await held(await three.agent("dave"), third, parcels[6:]) == (3 if same else 0)
 
 
+@pytest.mark.limit("Mail held for others, each message counted as at least 2 KiB")
 async def test_what_a_mailbox_refuses_stays_queued_and_follows_in_order(network, tmp_path, monkeypatch):
     monkeypatch.setattr(mailbox, "RECIPIENT_BYTES_MAX", 4 * mailbox.CHARGE_MIN_BYTES)
     async with nodes(network, 3) as (home, *_):

@@ -96,6 +96,29 @@ async def test_a_forged_parcel_in_a_mailbox_is_dropped_and_hides_nothing_behind_
     assert await eve.bob.inbox.list() == []
 
 
+async def test_no_parcel_passes_one_that_was_refused_for_its_replaced_key(eve):
+    def parcel(number, identity, wall):
+        sealer, body = eve.sealer(identity._signer, wall), b"%d" % number
+        payload = sealer.batch(Batch((letter(Kind.NOTE, body, seq=number),)), body)
+        return sealer.sign(RecordType.PARCEL, payload, now + 600).encode()
+
+    master, now = a2al.MasterKey.generate(), time.time()
+    with clock_at(now - 100):
+        old = master.delegate()
+    new = master.delegate(replacing=old)
+    datas = [
+        parcel(1, new, now),
+        parcel(2, old, now + 60),  # by a fast clock, which is then put right
+        parcel(3, old, now - 10),
+        parcel(2, new, now),
+        parcel(3, new, now),
+    ]
+    parcels = tuple(mailbox.Parcel(bytes([number]) * 16, 60, data) for number, data in enumerate(datas))
+    deposit = mailbox.MAGIC + letters.frame(mailbox.Deposit(eve.bob.aid, parcels).fields())
+    await eve.say(deposit, (await eve.node.status()).aid)
+    assert [one.text for one in await collect(eve.bob, 3)] == ["1", "2", "3"]
+
+
 async def test_a_parcel_from_the_future_cannot_bring_in_a_proof_from_the_future(eve):
     with clock_at(later := time.time() + 10**6):
         sealer = eve.sealer(a2al.Identity.generate()._signer, later)
@@ -130,6 +153,7 @@ async def test_nobody_acknowledges_a_message_but_its_recipient(eve):
     assert await delivery.status() == "queued"
 
 
+@pytest.mark.limit("Inbox, of messages not done, each counted with 256 bytes more")
 async def test_a_full_inbox_gives_a2ald_no_acknowledgement(eve, monkeypatch):
     monkeypatch.setattr(intake, "SENDER_BYTES_MAX", intake.charge(b"one"))
     await eve.ask()
@@ -141,6 +165,7 @@ async def test_a_full_inbox_gives_a2ald_no_acknowledgement(eve, monkeypatch):
     assert await eve.say(second) == notes.TAKEN
 
 
+@pytest.mark.limit("Note; chat message", "Batch on a stream")
 async def test_malformed_and_oversized_frames_cost_only_their_stream(eve):
     note = letter(Kind.NOTE).fields()
     for data in [

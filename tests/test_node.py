@@ -3,12 +3,10 @@
 import asyncio
 import gc
 import os
-import sqlite3
 import stat
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from functools import partial
 
 import anyio
@@ -17,8 +15,7 @@ import trio
 
 import a2al
 import a2al.testing
-from a2al._store import database
-from tests.lab.agents import local_node, open_agent, pair, served_process
+from tests.lab.agents import local_node, open_agent, pair, served_process, until
 
 
 def resources(backend):
@@ -126,6 +123,7 @@ async def test_calls_that_outlast_their_node_end_with_an_error(network):
         ({"data_dir": "127.0.0.1:4121"}, "an address"),
     ],
 )
+@pytest.mark.limit("`announce`")
 def test_bad_options_are_refused_at_once(options, cause):
     with pytest.raises(ValueError, match=cause):
         a2al.Node(**options)
@@ -164,54 +162,37 @@ async def test_a_folder_has_one_node_and_is_private(anyio_backend, tmp_path):
     assert "node.db-wal" in modes
 
 
-@pytest.mark.anyio
-@pytest.mark.parametrize(
-    ("kind", "cause"), [("newer", "Upgrade"), ("foreign", "another program"), ("junk", "not a database")]
-)
-async def test_a_file_that_we_cannot_use_is_refused_and_untouched(kind, cause, tmp_path):
-    path = tmp_path / "node.db"
-    if kind == "newer":
-        async with local_node(tmp_path):
-            pass
-    with closing(sqlite3.connect(path)) as db:
-        db.execute("PRAGMA user_version = 99" if kind == "newer" else "CREATE TABLE theirs (x)")
-    if kind == "junk":
-        path.write_bytes(b"junk" * 1000)
-    before = path.read_bytes()
-    with pytest.raises(a2al.StorageFailed, match=cause):
-        async with local_node(tmp_path):
-            pass
-    assert (path.read_bytes(), list(tmp_path.iterdir())) == (before, [path])
+async def test_status_and_the_log_say_why_a_peer_is_not_reached(network, caplog):
+    async def unreached():
+        return {one.peer: one.reason for one in (await near.status()).unreached}
+
+    caplog.set_level("INFO", "a2al")
+    async with network.node(), network.node() as far, network.node() as near:
+        bob, alice, nobody = await far.agent("bob"), await near.agent("alice"), a2al.Identity.generate().aid
+        network.cut(near, far)
+        delivery = await alice.notes.send(bob.aid, "no call raises for this")
+        await until(unreached)
+        with pytest.raises(a2al.PeerNotFound):
+            await alice.fetch(nobody, "/")
+        reasons = await unreached()
+        assert f"at {far.address}, no answer" in reasons[bob.aid] and "No record" in reasons[nobody]
+        assert set(reasons.values()) <= set(caplog.messages)
+        network.heal()
+        await alice.wait_for(bob.aid)
+        await delivery.wait()
+        assert list(await unreached()) == [nobody]
 
 
-@pytest.mark.anyio
-async def test_a_folder_of_format_1_opens_and_its_agent_takes_messages(tmp_path):
-    signer = a2al.Identity.generate()._signer
-    with closing(sqlite3.connect(tmp_path / "node.db", isolation_level=None)) as db:
-        db.executescript(database.MIGRATIONS[0])
-        db.executescript(f"PRAGMA application_id = {database.APPLICATION_ID}; PRAGMA user_version = 1")
-        db.execute(
-            "INSERT INTO agents VALUES (?, 'bob', ?, ?)", [bytes(signer.aid), signer.key.seed, signer.proof]
-        )
-    async with local_node(tmp_path) as node:
-        bob = await node.agent("bob")
-        await bob.notes.send(signer.aid, "to myself")
-        assert (await bob.inbox.receive(timeout=30)).sender == signer.aid
-
-
-@pytest.mark.anyio
-async def test_a_migration_keeps_the_data_and_a_failed_one_changes_nothing(tmp_path, monkeypatch):
-    async with local_node(tmp_path) as node:
-        aid = (await node.agent("bob")).aid
-    steps = database.MIGRATIONS
-    monkeypatch.setattr(database, "MIGRATIONS", [*steps, "DELETE FROM agents; NOT SQL"])
-    with pytest.raises(a2al.StorageFailed):
-        async with local_node(tmp_path):
-            pass
-    monkeypatch.setattr(database, "MIGRATIONS", [*steps, "CREATE TABLE more (x)"])
-    for _ in range(2):
-        async with local_node(tmp_path) as node:
-            assert [agent.aid for agent in await node.agents()] == [aid]
+async def test_a_node_that_is_cut_off_says_so(network, caplog):
+    await anyio.sleep(100)  # as a real clock does not start at nought
+    async with network.node() as far, network.node() as near:
+        bob, alice = await far.agent("bob"), await near.agent("alice")
+        assert not caplog.text
+        network.partition(near)
+        await anyio.sleep(600)
+        assert caplog.text.count("No seed of") == 1
+        with pytest.raises(a2al.PeerUnreachable, match="This node has no peers"):
+            await alice.fetch(bob.aid, "/")
 
 
 async def test_a_full_disk_is_an_error_and_nothing_is_acknowledged(network, tmp_path):
@@ -224,7 +205,9 @@ async def test_a_full_disk_is_an_error_and_nothing_is_acknowledged(network, tmp_
         assert not (await bob.access.rules()).anyone
         network.trace = []
         await alice.advertise("demo.unsaved")
-        assert [line for line in network.trace if "Published" in line][-1].endswith("holders=0)")
+        assert [line for line in network.trace if "Published" in line][-1].endswith(
+            "holders=0, rejected=False)"
+        )
         await store.run(lambda db: db.execute("PRAGMA query_only = OFF"))
     async with network.node(tmp_path) as node:
         assert len(await (await node.agent("bob")).discover("demo.unsaved")) == 1

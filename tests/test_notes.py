@@ -107,6 +107,8 @@ async def test_a_peer_that_is_cut_off_holds_up_no_other(network):
         await (await alice.notes.send(carol.aid, "free")).wait(timeout=0.1)
 
 
+@pytest.mark.limit("Time in the outbox")
+@pytest.mark.slow
 async def test_a_note_expires_after_a_week_and_says_so(network):
     async with network.node() as node:
         alice = await node.agent("alice")
@@ -158,6 +160,7 @@ async def test_a_peer_that_was_killed_gets_the_next_note_soon_after_it_is_back(n
             assert await texts(bob, 2) == ["before", "after"]
 
 
+@pytest.mark.limit("Note; chat message")
 async def test_an_oversized_message_raises_and_stores_nothing(network):
     async with pair(network) as (alice, bob):
         await alice.contacts.request(bob.aid)
@@ -204,3 +207,18 @@ async def test_waits_end_when_the_node_closes_or_the_agent_is_removed(network):
         await anyio.sleep(1)
         assert len(ended) == 1
     assert len(ended) == 2
+
+
+async def test_a_wait_that_runs_out_says_why(network):
+    async with pair(network) as (alice, bob):
+        astray = await alice.notes.send(a2al.Identity.generate().aid, "anyone?")
+        with pytest.raises(TimeoutError, match=r"is queued .* At the last try: No record"):
+            await astray.wait(until="stored", timeout=30)
+        with pytest.raises(TimeoutError, match=r"and it is queued\. At the last try: No record"):
+            await alice.inbox.receive(reply_to=astray.id, timeout=1)
+
+        asked = await alice.notes.send(bob.aid, "well?")
+        await (await bob.inbox.receive()).reply("yes")
+        await alice.inbox.receive(reply_to=asked.id)
+        with pytest.raises(TimeoutError, match=r"it is delivered\. An answer that was already taken"):
+            await alice.inbox.receive(reply_to=asked.id, timeout=1)

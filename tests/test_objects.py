@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import os
+from functools import partial, partialmethod
 from pathlib import Path
 from random import Random
 
@@ -116,9 +117,38 @@ async def test_a_destination_is_replaced_only_if_the_caller_named_it(network, tm
     assert (names_in(tmp_path), names_in(folder)) == (["in"], ["x", "x (2)"])
 
 
+async def test_no_file_is_renamed_or_removed_while_it_is_open(network, tmp_path, monkeypatch):
+    """Windows refuses that."""
+
+    def only_if_closed(act, path, *arguments, **options):
+        assert path not in [one.resolve() for one in descriptors.iterdir()]
+        return act(path, *arguments, **options)
+
+    if not (descriptors := Path("/proc/self/fd")).exists():
+        pytest.skip("open files are listed in /proc")
+    async with pair(network) as (alice, bob):
+        with monkeypatch.context() as patch:
+            for name in ("replace", "unlink"):
+                patch.setattr(Path, name, partialmethod(partial(only_if_closed, getattr(Path, name))))
+            ref = await hand(alice, bob, await alice.objects.put(b"theirs", name="x"))
+            for dest in (tmp_path, tmp_path / "y"):
+                assert (await bob.objects.get(ref, dest)).read_text() == "theirs"
+
+
+async def test_the_error_says_why_a_holder_was_not_reached(network):
+    async with network.node() as near:
+        bob = await near.agent("bob")
+        async with network.node() as far:
+            ref = await hand(alice := await far.agent("alice"), bob, await alice.objects.put(b"theirs"))
+        with pytest.raises(a2al.ObjectUnavailable, match=r"cannot be reached: at .* no answer"):
+            await bob.objects.get(ref)
+
+
 @pytest.mark.parametrize(
     ("given", "kept"),
     [
+        ("CONIN$", "_CONIN$"),
+        ("con .txt", "_con .txt"),
         ("../x", "x"),
         ("/etc/passwd", "passwd"),
         ("..\\..\\x.txt", "x.txt"),
@@ -134,6 +164,7 @@ async def test_a_destination_is_replaced_only_if_the_caller_named_it(network, tm
     ],
     ids=ascii,
 )
+@pytest.mark.limit("Object's name")
 def test_a_name_is_only_ever_one_plain_file(given, kept):
     assert a2al.ObjectRef("0" * 64, given).name == a2al.ObjectRef("0" * 64, kept).name == kept
 
@@ -252,6 +283,7 @@ async def test_naming_an_id_in_another_room_does_not_draw_it_there(network):
 
 
 @pytest.mark.parametrize("manner", ["mute", "trickle", "junk", "empty"])
+@pytest.mark.limit("Holders asked for one object")
 async def test_a_bad_holder_that_is_asked_first_does_not_keep_us_from_an_honest_one(
     network, monkeypatch, manner
 ):

@@ -11,12 +11,14 @@ from pathlib import Path
 import pytest
 
 import a2al
+from tests.lab import api_page
 
 PACKAGE = Path(a2al.__file__).parent
 PUBLIC = {
     "a2al": """
         AID ANYONE PUBLIC_NETWORK Node Agent Identity MasterKey WalletRequest Access AccessRules Records
-        Listing Location Profile PeerStream Tunnel NodeStatus ConnectionStatus caller
+        Listing Location Profile PeerStream Tunnel NodeStatus ConnectionStatus caller NatKind TurnServer
+        Unreached verify_signature
         Notes Chat ChatMessage Contacts Contact ContactState Inbox Message Delivery DeliveryStatus
         Event NoteReceived ChatReceived ChatUnread ContactRequested ContactChanged DeliveryChanged
         EventsTruncated DeliveryFailed InvalidInvite NotAContact
@@ -30,9 +32,21 @@ PUBLIC = {
         Dht Send Commit SeedsWanted Found SearchEnded
         QuicEndpoint Transmit Greeted Welcomed StreamOpened StreamReady Closed
     """,
-    "a2al.testing": "Network run",
-    "a2al.transports": "Transport UDPTransport",
+    "a2al.coalition": """
+        open_host Host Charter Offer least_cost join Member OwnerKey Question Consent
+        State Seat Need Result Ask Task replay read_mirror Refused NotApproved HostFaulty ServiceUnavailable
+    """,
+    "a2al.httpx": "AgentTransport",
+    "a2al.mcp": "open_server",
+    "a2al.tasks": """
+        Seller Shop Job Order Price Token Payments Facilitator USDC_ON_BASE guarded_client
+        Buyer Wallet Quote Ticket Deliverable verify_deliverable verify_ledger
+        Refused TaskFailed TooExpensive NotVerified URLRefused ServiceUnavailable
+    """,
+    "a2al.testing": "Network run check_transport",
+    "a2al.transports": "Address Transport UDPTransport StreamTransport take_stdio",
 }
+PUBLIC["a2al.blocking"] = PUBLIC["a2al"]
 
 
 @pytest.mark.parametrize("name", PUBLIC)
@@ -42,16 +56,23 @@ def test_the_public_names(name):
     assert [item for item in module.__all__ if not inspect.getdoc(getattr(module, item))] == []
 
 
+def test_the_reference_is_current_and_every_name_in_it_has_a_docstring():
+    assert api_page.PAGE.read_text(encoding="utf-8") == api_page.render(), "run `make reference`"
+
+
 def test_the_docs_name_every_public_name_of_the_package():
-    docs = "".join(page.read_text(encoding="utf-8") for page in Path(__file__).parents[1].glob("docs/*.md"))
+    pages = set(api_page.PAGE.parent.glob("*.md")) - {api_page.PAGE}
+    docs = "".join(page.read_text(encoding="utf-8") for page in pages)
     kinds = "Node Agent Access Records Notes Chat ChatMessage Contacts Contact Inbox Message Delivery"
     kinds += " Rooms Room RoomStatus Entry Objects ObjectRef"
     members = [name for kind in kinds.split() for name in vars(getattr(a2al, kind))]
     assert [name for name in [*a2al.__all__, *members] if name[0] != "_" and name not in docs] == []
 
 
-def test_classes_are_final_and_errors_are_one_tree():
-    for kind in filter(inspect.isclass, (getattr(a2al, name) for name in a2al.__all__)):
+@pytest.mark.parametrize("package", ["a2al", "a2al.blocking"])
+def test_classes_are_final_and_errors_are_one_tree(package):
+    module = importlib.import_module(package)
+    for kind in filter(inspect.isclass, (getattr(module, name) for name in module.__all__)):
         assert issubclass(kind, a2al.A2ALError) if issubclass(kind, Exception) else kind.__final__, kind
 
 
@@ -70,7 +91,8 @@ def test_the_core_has_nothing_async():
 def test_importing_loads_nothing_rarely_used_and_sets_up_no_logging():
     program = (
         "import sys, logging, a2al;"
-        "print([m for m in ('trio', 'httpx2', 'dns', 'Crypto', 'ifaddr') if m in sys.modules],"
+        "print([m for m in ('trio', 'httpx', 'httpx2', 'dns', 'Crypto', 'ifaddr', 'a2al.blocking',"
+        " 'a2al._host', 'mcp', 'click') if m in sys.modules],"
         "logging.root.handlers + logging.getLogger('a2al').handlers)"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[] []\n"

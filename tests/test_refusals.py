@@ -144,6 +144,7 @@ async def test_junk_on_the_port_does_no_harm():
         assert len((await node.status()).connections) == 1
 
 
+@pytest.mark.limit("Streams")
 async def test_a_caller_that_resets_streams_cannot_start_handlers_without_end():
     async def hold(stream):
         started.append(stream)
@@ -197,6 +198,7 @@ async def test_an_odd_handshake_message_is_only_a_failed_dial(monkeypatch):
     ("fault", "cause"),
     [("no one-way streams", "limit"), ("past its credit", "credit"), ("early", "before stream 0")],
 )
+@pytest.mark.limit("Unread bytes")
 async def test_a_peer_that_breaks_flow_control_loses_only_its_connection(fault, cause):
     async def hold(stream):
         await anyio.sleep_forever()

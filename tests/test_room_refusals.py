@@ -8,13 +8,12 @@ import pytest
 from attrs import evolve
 
 import a2al
-from a2al._features.rooms import upkeep
 from a2al.core.messages import letters
 from a2al.core.messages.letters import Batch, Kind, Letter
 from a2al.core.objects import wire
 from a2al.core.objects.refs import Attachment
 from a2al.core.quic import control
-from a2al.core.rooms import frames
+from a2al.core.rooms import chores, frames
 from a2al.core.rooms.authors import AuthorKey, write_pairs
 from a2al.core.rooms.frames import Have, Type
 from tests.lab.agents import local_node, until
@@ -110,7 +109,7 @@ async def test_an_entry_that_is_verified_later_is_not_missed(scene, way):
 
 
 async def test_a_key_that_the_log_lacks_is_put_there(scene, monkeypatch):
-    monkeypatch.setattr(upkeep, "LOG_DELAY_S", (0, 0.01))
+    monkeypatch.setattr(chores, "LOG_DELAY_S", (0, 0.01))
     await scene.push(scene.eve, write(scene.eve._signer, "msg", await scene.head()))
     before = (await scene.room.read())[-1]
 
@@ -169,7 +168,7 @@ async def test_malformed_frames_cost_only_their_stream(scene):
 
 
 async def test_a_gap_that_nobody_fills_is_reported_and_holds_nothing_back(scene, monkeypatch):
-    monkeypatch.setattr(upkeep, "GAP_PATIENCE_S", 0.2)
+    monkeypatch.setattr(chores, "GAP_PATIENCE_S", 0.2)
     eve = scene.eve._signer
     adrift = write(eve, "msg", [b"x" * 32], body=b"adrift")
     entries = adrift, write(eve, "msg", [adrift, *await scene.head()], body=b"behind it")

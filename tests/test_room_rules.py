@@ -131,6 +131,7 @@ def test_a_backdated_departure_undoes_none_of_its_authors_invitations():
     assert (replica.role(ANN), replica.role(DAN), replica.shows(hello)) == ("revoked", "member", True)
 
 
+@pytest.mark.limit("Changes of membership")
 def test_a_flood_of_changes_uses_up_only_its_authors_allowance():
     flood = [write(CAT, "propose_invite", TIP, about=signer(str(number)), ts=-9) for number in range(40)]
     replica = copy(

@@ -42,6 +42,7 @@ async def test_create_invite_join_and_talk():
         assert (await bob.rooms.get(ours.id)).link == (await bob.rooms.get(ours.link)).link == ours.link
 
 
+@pytest.mark.slow
 async def test_an_entry_is_pushed_at_once_whether_the_room_is_busy_or_has_been_quiet(network):
     async with nodes(network, 7) as homes:
         rooms = await team(await agents_on(homes))
@@ -262,13 +263,14 @@ async def test_what_is_written_on_the_way_out_arrives_and_positions_are_remember
         with pytest.raises(a2al.PeerUnreachable):
             await ours.sync()
         size = (await ours.status()).entries
-        assert (await ours.status()).positions == {alice.aid: size, bob.aid: size - 1}
+        assert (await ours.status()).entries_at == {alice.aid: size, bob.aid: size - 1}
         async with network.node(tmp_path) as node:
             await hears(await (await node.agent("bob")).rooms.get(ours.id), "missed", timeout=1)
             await ours.sync()
-            assert (await ours.status()).positions == {alice.aid: size, bob.aid: size}
+            assert (await ours.status()).entries_at == {alice.aid: size, bob.aid: size}
 
 
+@pytest.mark.limit("Entry: body; kind; parents; mentions", "Title")
 async def test_bad_arguments_say_what_is_wrong_and_store_nothing(network):
     async with network.node() as node:
         room = await (alice := await node.agent("alice")).rooms.create()

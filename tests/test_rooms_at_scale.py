@@ -12,7 +12,7 @@ from a2al._features.rooms.replica import Replica
 from a2al._store import entries
 from a2al.core.rooms.authors import AuthorKey, write_pairs
 from a2al.core.rooms.entries import SignedEntry
-from a2al.core.rooms.replication import chain
+from a2al.core.rooms.replication import AUDIENCE_S, chain
 from tests.lab.agents import nodes, pair
 from tests.lab.history import signer, write
 from tests.lab.messages import befriend, texts
@@ -20,6 +20,7 @@ from tests.lab.rooms import admit, agents_on, agreed, hears, said, team
 
 
 @pytest.mark.scaled
+@pytest.mark.slow
 async def test_replicas_agree_after_loss_partitions_and_racing_changes(network, scale):
     async def act(room):
         peer = random.choice(agents).aid
@@ -70,16 +71,20 @@ async def test_a_room_goes_on_without_its_centres_which_then_catch_up(network):
 
 
 @pytest.mark.scaled
+@pytest.mark.slow
 async def test_traffic_for_each_entry_grows_with_the_members_and_no_faster(network, monkeypatch, scale):
-    async def count(self, wires):
+    async def count(self, wires, *rest, **options):
         sent.extend(wires)
-        return await take(self, wires)
+        return await take(self, wires, *rest, **options)
 
     take, sent = Replica.take, []
     monkeypatch.setattr(Replica, "take", count)
     for members in scale([6, 12], [12, 25, 50]):
         async with nodes(network, members) as homes:
             rooms = await team(await agents_on(homes))
+            await anyio.sleep(
+                AUDIENCE_S + 60
+            )  # for so long, those who were centres as it grew pass news on too
             for turn in range(4):
                 if turn == 1:  # after each has logged its key
                     sent.clear()
@@ -89,7 +94,7 @@ async def test_traffic_for_each_entry_grows_with_the_members_and_no_faster(netwo
             await agreed(rooms, timeout=0.1)
         copies, size = len(sent) / (3 * members), sum(map(len, sent)) / len(sent)
         print(f"{members} members: {copies:.0f} copies of each entry, of {size:.0f} bytes.")
-        assert members - 1 <= copies <= 3 * members
+        assert members - 1 <= copies <= 3 * members - 5
         assert size < 900
 
 
@@ -137,6 +142,25 @@ async def test_a_failed_commit_adds_nothing_and_the_room_goes_on(network, monkey
         await ours.append("after")
         await hears(theirs, "after")
         assert await said(ours) == await said(theirs) == ["before", "after"]
+
+
+async def test_a_member_does_not_confirm_entries_that_it_failed_to_commit(network, monkeypatch):
+    def fail_for_bob(db, room, me, *arguments):
+        if me == bytes(bob.aid):
+            failures.append(room)
+            db.execute("NOT SQL")
+        return apply(db, room, me, *arguments)
+
+    failures, apply = [], entries.apply
+    async with pair(network) as (alice, bob):
+        ours, theirs = await team([alice, bob])
+        size = (await ours.status()).entries
+        with monkeypatch.context() as patch:
+            patch.setattr(entries, "apply", fail_for_bob)
+            await ours.append("once")
+            await anyio.sleep(30)
+            assert failures and (await ours.status()).entries_at[bob.aid] == size
+        await hears(theirs, "once", timeout=600)
 
 
 async def slip_in(agent, room, entries):

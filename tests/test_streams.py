@@ -40,6 +40,7 @@ async def test_a_stream_is_a_byte_stream_with_a_verified_peer(network):
             await stream.receive()
 
 
+@pytest.mark.limit("A peer that stops answering")
 async def test_a_cut_stream_never_looks_whole(network, caplog):
     async def handler(stream):
         if await stream.receive(4) == b"fail":
@@ -69,7 +70,7 @@ async def test_a_cut_stream_never_looks_whole(network, caplog):
             network.loss = 1
             with anyio.fail_after(50), pytest.raises(a2al.ConnectionLost, match="stopped answering"):
                 await stream.receive()
-    assert [record.exc_info[0] for record in caplog.records] == [KeyError]
+    assert [record.exc_info[0] for record in caplog.records if record.name == "a2al.serving"] == [KeyError]
 
 
 async def test_what_was_sent_just_before_the_node_closed_arrives(network):

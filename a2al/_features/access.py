@@ -87,6 +87,7 @@ class Access:
         )
 
     async def rules(self) -> AccessRules:
+        """The rules as they now stand."""
         policy = self._rulebook.policy
         allowed, denied = sorted(policy.allowed), sorted(policy.denied)
         return AccessRules(policy.anyone, allowed, denied, bool(policy.token_hash), policy.enrol)

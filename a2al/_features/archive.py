@@ -5,17 +5,18 @@ from sqlite3 import Connection
 
 import anyio
 
+from a2al._background import Alarm
 from a2al._errors import StorageFailed
+from a2al._net.port import Port
 from a2al._store import network
-from a2al._store.database import Store
-from a2al._tasks import Alarm
+from a2al._store.database import Job, Store
 from a2al.core.addresses import Address
 from a2al.core.dht.outputs import Commit, Holding, Send
 from a2al.core.identity.aid import AID
 from a2al.core.identity.authority import Authority
-from a2al.transports import Transport
 
 UNSAVED_MAX = 100_000
+REPLIES_MAX = 4096  # that wait for the disk; a requester that gets none asks again
 SAVE_INTERVAL_S = 60.0  # for proofs, which are learned without a word to us
 
 logger = logging.getLogger("a2al.store")
@@ -24,23 +25,27 @@ logger = logging.getLogger("a2al.store")
 class Archive:
     """What a failed write would have saved joins the next, so a later "already had" is never a lie."""
 
-    def __init__(self, store: Store, authority: Authority, transport: Transport) -> None:
+    def __init__(self, store: Store, authority: Authority, port: Port) -> None:
         self._store = store
         self._authority = authority
-        self._transport = transport
+        self._port = port
         self._alarm = Alarm()
         self._holdings: dict[tuple[bytes, bytes], Holding | None] = {}
         self._peers: list[Address] = []
         self._proofs: dict[AID, int] = {}
         self._replies: list[Send] = []
+        self._is_behind = False
 
     def commit(self, commit: Commit) -> None:
         for dropped in commit.dropped:
             self._holdings[dropped.verified.key, dropped.verified.record.slot] = None
         if held := commit.held:
             self._holdings[held.verified.key, held.verified.record.slot] = held
-        if commit.reply:
+        if commit.reply and len(self._replies) < REPLIES_MAX:
             self._replies.append(commit.reply)
+        if len(self._holdings) + len(self._proofs) > UNSAVED_MAX:
+            # Only what is held has to be saved. The rest would grow for as long as the disk is full.
+            self._holdings, self._proofs = {slot: held for slot, held in self._holdings.items() if held}, {}
         self._alarm.ring()
 
     def save_peers(self, peers: list[Address]) -> None:
@@ -54,7 +59,7 @@ class Archive:
             replies, self._replies = self._replies, []
             if await self.save():
                 for reply in replies:
-                    self._transport.send([reply.datagram], reply.address)
+                    self._port.send_for_dht(reply.datagram, reply.address, is_request=False)
 
     async def save(self) -> bool:
         holdings, self._holdings = self._holdings, {}
@@ -69,7 +74,8 @@ class Archive:
 
         try:
             if holdings or proofs or peers:
-                await self._store.run(write)
+                # A row costs far less than verifying it did, and on the thread a flood would outrun it.
+                await self._store.submit(Job(write, lambda job: None, brief=not self._is_behind)).wait()
         except StorageFailed as error:
             logger.error("%s", error)
             self._holdings, self._proofs, self._peers = (
@@ -77,11 +83,7 @@ class Archive:
                 proofs,
                 self._peers or peers,
             )
-            if len(self._holdings) + len(self._proofs) > UNSAVED_MAX:
-                # Only what is held has to be saved. The rest would grow for as long as the disk is full.
-                self._holdings, self._proofs = (
-                    {slot: held for slot, held in self._holdings.items() if held},
-                    {},
-                )
-            return False
-        return True
+            self._is_behind = True
+        else:
+            self._is_behind = False
+        return not self._is_behind

@@ -2,14 +2,30 @@
 
 from contextlib import suppress
 
+import anyio
+from attrs import Factory, define
+
+from a2al._background import open_tasks
 from a2al._errors import ConnectionLost
 from a2al._net.channel import Channel
-from a2al._tasks import open_tasks
 from a2al.transports._tcp import TcpSocket
 
 
+@define
+class Meter:
+    """What has passed over some bridges. Times are the event loop's."""
+
+    began_at: float = Factory(anyio.current_time)
+    moved_at: float | None = None
+    sent: int = 0  # to the peer
+    received: int = 0
+    begun: int = 0
+    ended: int = 0
+
+
 class Bridge:
-    def __init__(self, channel: Channel, tcp: TcpSocket) -> None:
+    def __init__(self, channel: Channel, tcp: TcpSocket, meter: Meter) -> None:
+        self._meter = meter
         self._channel = channel
         self._stream = channel.stream
         self._tcp = tcp
@@ -19,6 +35,7 @@ class Bridge:
 
     async def run(self) -> None:
         """Carry bytes both ways until both have ended, and then close both."""
+        self._meter.begun += 1
         try:
             async with open_tasks() as tasks:
                 tasks.start(self._outward)
@@ -28,6 +45,7 @@ class Bridge:
             if self._delivered and not self._stream.read_fault:
                 self._channel.close()
         finally:
+            self._meter.ended += 1
             self._tcp.close(reset=not self._delivered)
             self._channel.abort()  # unless it was closed
 
@@ -39,6 +57,7 @@ class Bridge:
     async def _outward(self) -> None:
         with suppress(OSError):
             while data := await self._tcp.receive():
+                self._meter.sent, self._meter.moved_at = self._meter.sent + len(data), anyio.current_time()
                 self._channel.write(data)
                 with suppress(ConnectionLost):
                     await self._channel.drain()
@@ -55,9 +74,11 @@ class Bridge:
     async def _inward(self) -> None:
         try:
             while data := await self._channel.receive():
-                self._writing = True
+                self._meter.received += len(data)
+                self._writing, self._meter.moved_at = True, anyio.current_time()
                 self._channel.notify()
                 await self._tcp.send(data, abandoned=lambda: bool(self._stream.write_fault))
+                self._stream.settle()
                 self._writing = False
             self._tcp.send_eof()
             self._delivered = True

@@ -1,26 +1,24 @@
 """Opening service streams to peers, and tunnels made of them."""
 
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import final
 
 import anyio
 from attrs import frozen
 
+from a2al._background import open_tasks
 from a2al._errors import AccessDenied, BadResponse, ConnectionLost, NotServing, PeerNotFound, PeerUnreachable
-from a2al._features.bridge import Bridge
-from a2al._features.resident import Resident
+from a2al._features.bridge import Bridge, Meter
 from a2al._net.channel import Channel
 from a2al._net.pool import ANSWER_TIMEOUT_S, Pool
-from a2al._tasks import open_tasks
 from a2al.core.errors import A2ALError, Malformed
 from a2al.core.identity.aid import AID
 from a2al.core.quic import control
 from a2al.core.quic.control import Code
 from a2al.transports._tcp import TcpListener, TcpSocket, listen_on_loopback
 
-ATTEMPTS = 3
 WAIT_PAUSES_S = (0.1, 2.0)  # the first and the longest
 
 logger = logging.getLogger("a2al.calling")
@@ -36,43 +34,46 @@ class Tunnel:
 
 
 class Caller:
-    def __init__(self, resident: Resident, pool: Pool) -> None:
-        self._resident = resident
+    """It calls as `local`. `check` raises if that may not call now."""
+
+    def __init__(self, local: AID, check: Callable[[], None], pool: Pool) -> None:
+        self._local = local
+        self._check = check
         self._pool = pool
 
     async def open(self, peer: AID, token: bytes, early: bytes = b"") -> Channel:
         """An admitted stream. `early` goes out with the admission, so it must be safe to deliver twice."""
-        for _ in range(ATTEMPTS):
-            self._resident.check_can_sign()
-            channel, admitted = await self._pool.open(self._resident.aid, peer), False
-            try:
-                if not channel.connection.takes_admission:
-                    channel.write(early)
-                    admitted = True
-                else:
-                    channel.write(control.Admission(token).encode() + early)
-                    channel.push()
-                    admitted = await self._pool.answered(channel) and await self._read_result(channel, token)
-            finally:
-                if not admitted:
-                    channel.abort()
-            if admitted:
-                return channel
-        reason = channel.connection.engine.failure or "it did not answer"
-        raise PeerUnreachable(f"{peer} took {ATTEMPTS} calls and admitted none: {reason}. Try later.", peer)
 
-    async def wait_for(self, peer: AID) -> None:
-        pause_s = WAIT_PAUSES_S[0]
-        while True:
-            self._resident.check_can_sign()
-            try:
-                return await self._pool.reach(self._resident.aid, peer)
-            except (PeerNotFound, PeerUnreachable):
+        def opening(channel: Channel) -> None:
+            self._check()
+            if channel.connection.takes_admission:
+                channel.write(control.Admission(token).encode() + early)
+
+        self._check()
+        channel = await self._pool.ask(self._local, peer, opening)
+        if channel.connection.takes_admission:
+            await self._read_result(channel, token)
+        else:
+            channel.write(early)
+        return channel
+
+    async def wait_for(self, peer: AID, timeout: float | None) -> None:
+        pause_s, last = WAIT_PAUSES_S[0], ""
+        with anyio.move_on_after(timeout):
+            while True:
+                self._check()
+                try:
+                    return await self._pool.reach(self._local, peer)
+                except (PeerNotFound, PeerUnreachable) as error:
+                    last = f" At the last try: {error}"
                 await anyio.sleep(pause_s)
                 pause_s = min(2 * pause_s, WAIT_PAUSES_S[1])
+        raise TimeoutError(f"{peer} could not be reached in {timeout} s.{last}")
 
     @asynccontextmanager
-    async def tunnel(self, peer: AID, port: int, token: bytes) -> AsyncIterator[Tunnel]:
+    async def tunnel(
+        self, peer: AID, port: int, token: bytes, meter: Meter | None = None
+    ) -> AsyncIterator[Tunnel]:
         async def carry(tcp: TcpSocket) -> None:
             channel = None
             try:
@@ -83,7 +84,7 @@ class Caller:
                 if channel is None:
                     tcp.close(reset=True)
             if channel is not None:
-                await Bridge(channel, tcp).run()
+                await Bridge(channel, tcp, meter or Meter()).run()
 
         async def keep_accepting(listener: TcpListener) -> None:
             while True:
@@ -95,7 +96,8 @@ class Caller:
                 tasks.start(keep_accepting, listener)
                 yield Tunnel(peer, listener.port)
 
-    async def _read_result(self, channel: Channel, token: bytes) -> bool:
+    async def _read_result(self, channel: Channel, token: bytes) -> None:
+        allowed = False
         try:
             allowed = await channel.parse(control.read_result, ANSWER_TIMEOUT_S)
         except ConnectionLost as error:
@@ -104,9 +106,11 @@ class Caller:
             raise BadResponse(
                 f"{channel.peer} did not answer our admission: {error!r}.", channel.peer
             ) from error
+        finally:
+            if not allowed:
+                channel.abort()
         if not allowed:
             raise _denial(channel, token)
-        return True
 
 
 def refusal(channel: Channel) -> AccessDenied | NotServing | None:

@@ -7,7 +7,7 @@ from a2al._features.arguments import text, texts
 from a2al._features.publications import Publications
 from a2al._features.resident import Resident
 from a2al._net.dht import DhtDriver
-from a2al._net.dialler import not_found
+from a2al._net.failures import not_found
 from a2al.core.dht import payloads
 from a2al.core.dht.outputs import Sighting
 from a2al.core.dht.payloads import Listing, Location

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+from a2al._background import see_through
 from a2al._errors import StorageFailed
 from a2al._features.resident import Resident
 from a2al._identity import Identity, MasterKey
@@ -13,6 +14,7 @@ from a2al._net.pool import Pool
 from a2al._net.quic import QuicDriver
 from a2al._store import agents
 from a2al._store.database import Store, Turns
+from a2al._store.opening import MASTER_KEYS_FOLDER
 from a2al._system import System
 from a2al.core.dht.publisher import Draft
 from a2al.core.dht.records import RecordType
@@ -21,8 +23,6 @@ from a2al.core.identity.aid import AID, node_id
 from a2al.core.identity.authority import Authority
 from a2al.core.identity.keys import Signer
 from a2al.core.identity.proof import read_proof
-
-MASTER_KEYS_FOLDER = "master-keys"
 
 logger = logging.getLogger("a2al.agents")
 
@@ -65,6 +65,9 @@ class Keyring:
     async def add(self, name: str, identity: Identity, then: Callable[[], object]) -> None:
         """The master key, if the identity has it, is on disk before the agent is."""
         self._check_usable(identity._signer)
+        await see_through(partial(self._save, name, identity, then))
+
+    async def _save(self, name: str, identity: Identity, then: Callable[[], object]) -> None:
         if master := identity.master_key:
             if (path := self._master_path(master.aid)) is None:
                 self._unsaved_masters[master.aid] = master

@@ -4,12 +4,13 @@ import logging
 from collections.abc import Awaitable, Callable
 from contextvars import copy_context
 
+from a2al._background import Tasks
 from a2al._errors import ConnectionLost, NodeClosed, StorageFailed
 from a2al._net.channel import Channel
 from a2al._net.dht import DhtDriver
 from a2al._net.quic import SAME_NODE, QuicDriver
 from a2al._system import System
-from a2al._tasks import Tasks
+from a2al.core.bounded import Places
 from a2al.core.dht.messages import RECEIVED_BYTES_MAX
 from a2al.core.errors import InvalidIdentity, Malformed
 from a2al.core.identity.aid import AID
@@ -19,6 +20,7 @@ from a2al.core.quic import control
 from a2al.core.quic.events import Greeted, StreamOpened
 
 OPENING_TIMEOUT_S = 5.0
+STRANGERS_HANDLERS_MAX = 5000  # a user's handler may outlive its connection, and then weighs on nobody
 
 Handler = Callable[[Channel], Awaitable[None]]
 
@@ -34,6 +36,7 @@ class Reception:
         self.handlers: dict[AID, dict[bytes, Handler]] = {
             node: {control.SERVICE: _serve_nothing, control.LEGACY: self._take_dht_message}
         }
+        self.strangers = Places(STRANGERS_HANDLERS_MAX)
         self._quic = quic
         self._dht = dht
         self._authority = authority
@@ -48,6 +51,7 @@ class Reception:
         connection = event.connection
         takes_letters = letters.MAGIC in self.handlers.get(connection.local, ())
         connection.welcome(self._dht.machine.listings(connection.local), takes_letters=takes_letters)
+        connection.is_vouched = connection.address == SAME_NODE
         if connection.address != SAME_NODE:
             with self._dht.act() as now:
                 self._dht.machine.check_rotation(connection.peer, now)
@@ -65,18 +69,17 @@ class Reception:
 
     async def _run(self, channel: Channel) -> None:
         try:
-            magic = await channel.parse(control.read_magic, OPENING_TIMEOUT_S)
-            if handler := self.handlers.get(channel.connection.local, {}).get(magic):
-                await handler(channel)
-            channel.close()
+            with channel:
+                magic = await channel.parse(control.read_magic, OPENING_TIMEOUT_S)
+                if handler := self.handlers.get(channel.connection.local, {}).get(magic):
+                    await handler(channel)
+                channel.close()
         except (ConnectionLost, Malformed, NodeClosed, TimeoutError) as error:
             logger.debug("A stream from %s ended early: %r", channel.peer, error)
         except StorageFailed as error:
             logger.error("What %s sent was not taken. %s", channel.peer, error)
         except Exception:  # a fault of ours that a peer can reach must cost no more than that stream
             logger.exception("A stream from %s failed", channel.peer)
-        finally:
-            channel.abort()  # unless it was closed
 
     async def _take_dht_message(self, channel: Channel) -> None:
         """a2ald may send its node's DHT messages this way. The reply goes by datagram."""

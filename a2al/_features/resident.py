@@ -1,8 +1,9 @@
 """One agent's standing on its node: who it is, and whether it may act."""
 
+from a2al._background import Tasks
 from a2al._errors import NodeClosed
+from a2al._store import agents
 from a2al._system import System
-from a2al._tasks import Tasks
 from a2al.core.identity.authority import Authority
 from a2al.core.identity.keys import Signer, SigningKey
 from a2al.core.identity.proof import read_proof
@@ -23,7 +24,7 @@ class Resident:
 
     def use(self, signer: Signer) -> None:
         self.signer, self.grant = signer, read_proof(signer.proof)
-        self.keys.insert(0, signer.key)
+        self.keys = [signer.key, *self.keys[: agents.RETIRED_KEYS_TRIED]]
 
     def check_present(self) -> None:
         self._tasks.check_open()

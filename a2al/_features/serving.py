@@ -3,24 +3,25 @@
 import logging
 import re
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 import anyio
 
+from a2al._background import Signal, Tasks, users_code
 from a2al._errors import AlreadyServing, ConnectionLost, NodeClosed, StorageFailed
 from a2al._features.access import Rulebook
-from a2al._features.bridge import Bridge
+from a2al._features.bridge import Bridge, Meter
 from a2al._features.http.lifespan import App, Lifespan
 from a2al._features.http.server import serve_http
 from a2al._features.reception import OPENING_TIMEOUT_S, Handler
 from a2al._features.resident import Resident
 from a2al._features.streams import PeerStream
 from a2al._net.channel import Channel
-from a2al._tasks import Signal, Tasks, users_code
-from a2al.core.access import Guesses, Verdict, decide
+from a2al.core.access import Guesses, Verdict, decide, is_known
 from a2al.core.addresses import as_ip, origin
+from a2al.core.bounded import Places
 from a2al.core.quic import control
 from a2al.core.quic.control import Code
 from a2al.transports._tcp import TcpSocket
@@ -32,14 +33,16 @@ logger = logging.getLogger("a2al.serving")
 
 
 class Service:
-    def __init__(self, resident: Resident, rulebook: Rulebook, tasks: Tasks) -> None:
+    def __init__(self, resident: Resident, rulebook: Rulebook, tasks: Tasks, strangers: Places) -> None:
         self.handlers: Mapping[bytes, Handler] = {
             control.SERVICE: self._admit,
             control.LEGACY: self._admit_legacy,
         }
+        self.sessions: dict[int, tuple[Channel, Meter]] = {}  # by the port that a TCP service sees
         self._resident = resident
         self._rulebook = rulebook
         self._tasks = tasks
+        self._strangers = strangers
         self._guesses = Guesses()
         self._handler: Handler | None = None
         self._lifespan: Lifespan | None = None
@@ -51,17 +54,16 @@ class Service:
         if lifespan:
             Lifespan.check_outside(app)
         self._check_vacant(app, "An ASGI app")
-        shared = dict(state)
-        if lifespan:
-            self._lifespan = started = Lifespan(app, shared)
-            try:
-                await started.start(self._tasks)
-            finally:
-                if not started.has_started and self._lifespan is started:
-                    self._lifespan = None
-            if self._lifespan is not started:
-                return  # it was stopped meanwhile
-        self._handler = partial(serve_http, app, shared)
+        handler = partial(serve_http, app, shared := dict(state))
+        if not lifespan:
+            self._handler = handler
+            return
+        self._lifespan = started = Lifespan(app, shared)
+        try:
+            await started.start(self._tasks)
+        finally:  # an app that has started is served, even if we were cancelled in the same turn
+            if self._lifespan is started:  # or it was stopped meanwhile
+                self._handler, self._lifespan = (handler, started) if started.has_started else (None, None)
 
     def serve_streams(self, handler: Callable[[PeerStream], Awaitable[object]]) -> None:
         async def handle(channel: Channel) -> None:
@@ -82,7 +84,11 @@ class Service:
                 logger.warning("The TCP service at %s port %d cannot be reached: %r", host, port, error)
                 channel.abort(Code.SERVICE_DOWN)
             else:
-                await Bridge(channel, tcp).run()
+                self.sessions[source := tcp.port] = _, meter = channel, Meter()
+                try:
+                    await Bridge(channel, tcp, meter).run()
+                finally:
+                    self.sessions.pop(source, None)
 
         named = isinstance(host, str) and (as_ip(host) or re.fullmatch(r"[\w.-]+", host))
         if not named or not isinstance(port, int) or not 0 < port < 65536:
@@ -134,15 +140,14 @@ class Service:
         elif verdict is Verdict.DENIED:
             channel.write(control.DENIED)
         else:
-            channel.write(control.ALLOWED)
-            await self._run(channel, token)
+            await self._run(channel, token, control.ALLOWED)
 
     async def _admit_legacy(self, channel: Channel) -> None:
         verdict, _ = self._judge(channel, b"")
         if verdict is Verdict.DENIED:
             channel.abort(Code.DENIED)
         elif verdict is not Verdict.NOT_SERVING:
-            await self._run(channel, b"")
+            await self._run(channel, b"", b"")
 
     def _judge(self, channel: Channel, token: bytes) -> tuple[Verdict, bytes]:
         """The verdict, and the token if it was looked at."""
@@ -156,13 +161,22 @@ class Service:
             if token and verdict is Verdict.DENIED:
                 self._guesses.handle_wrong(*guesser)
         if verdict is Verdict.DENIED:
-            logger.info("%r denied %s. `access.allow` would let it in.", self._resident.name, caller)
+            channel.connection.is_vouched = False
+            why = "its token is wrong" if token else "it is not allowed; see `access.allow`"
+            why = "it is on the deny list" if caller in self._rulebook.policy.denied else why
+            logger.info("%r denied %s: %s.", self._resident.name, caller, why)
         return verdict, token
 
-    async def _run(self, channel: Channel, token: bytes) -> None:
+    async def _run(self, channel: Channel, token: bytes, admission: bytes) -> None:
         assert self._handler is not None
+        connection, sender = channel.connection, origin(channel.connection.address)
+        connection.is_vouched |= is_known(self._rulebook.policy, channel.peer, token)
+        if not connection.is_vouched and not self._strangers.has_one_for(sender):
+            return channel.abort(Code.OVERLOADED)
+        channel.write(admission)
+        place = nullcontext() if connection.is_vouched else self._strangers.taking(sender)
         try:
-            with anyio.CancelScope() as scope, users_code():
+            with place, anyio.CancelScope() as scope, users_code():
                 self._admitted[channel] = token, scope
                 await self._handler(channel)
         except Exception as error:  # a handler's failure ends its stream and nothing else

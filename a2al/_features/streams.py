@@ -29,9 +29,11 @@ class PeerStream(ByteStream):
 
     @property
     def peer(self) -> AID:
+        """Who is at the other end, as its certificate proved."""
         return self._channel.peer
 
     async def receive(self, max_bytes: int = 65536) -> bytes:
+        """Some bytes, as soon as there are any. Raise `anyio.EndOfStream` once the peer has sent its last."""
         if max_bytes < 1:
             raise ValueError(f"max_bytes is {max_bytes}, and must be at least 1.")
         with self._receiving:
@@ -40,6 +42,7 @@ class PeerStream(ByteStream):
             await self._channel.wait_readable()
             self._check_open()
             if data := await self._channel.receive(max_bytes):
+                self._channel.stream.settle()
                 return data
         raise anyio.EndOfStream
 
@@ -60,6 +63,7 @@ class PeerStream(ByteStream):
                 raise
 
     async def send_eof(self) -> None:
+        """Say that no more will be sent. The other direction stays open."""
         with self._sending:
             await anyio.lowlevel.checkpoint()
             self._check_open()

@@ -1,13 +1,13 @@
 """A stream that tasks can wait on."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import anyio
 
+from a2al._background import Signal
 from a2al._errors import ConnectionLost
 from a2al._net.quic import QuicDriver
-from a2al._tasks import Signal
 from a2al.core.identity.aid import AID
 from a2al.core.quic.connection import Connection
 from a2al.core.quic.control import Code
@@ -27,12 +27,21 @@ _PARSED_BYTES = 4096  # taken at a time
 
 
 class Channel:
-    """A call that need not wait does not yield either, and a cancelled call has taken nothing."""
+    """A call that need not wait does not yield either, and a cancelled call has taken nothing.
+
+    Leaving its `with` block cuts it, unless it was closed.
+    """
 
     def __init__(self, driver: QuicDriver, connection: Connection, stream: Stream) -> None:
         self.connection = connection
         self.stream = stream
         self._driver = driver
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.abort()
 
     @property
     def peer(self) -> AID:
@@ -68,14 +77,24 @@ class Channel:
         self._driver.flush_soon()
         return data
 
+    async def receive_all(self, size: int, timeout_s: float) -> bytes:
+        """That many bytes, or fewer if the stream ends."""
+        pieces, deadline = [], None
+        while size:
+            if not self.stream.readable:
+                await self._wait_until(deadline := deadline or anyio.current_time() + timeout_s)
+            if not (piece := await self.receive(size)):
+                break
+            pieces.append(piece)
+            size -= len(piece)
+        return b"".join(pieces)
+
     async def parse(self, read: Callable[[bytes, bool], tuple[T, int] | None], timeout_s: float) -> T:
         """Read one value and leave what follows it. `read` bounds its size, by raising `Malformed`."""
         data, deadline = b"", None
         while True:
             if not self.stream.readable:
-                deadline = deadline or anyio.current_time() + timeout_s
-                with anyio.fail_after(deadline - anyio.current_time()):
-                    await self.wait_readable()
+                await self._wait_until(deadline := deadline or anyio.current_time() + timeout_s)
             piece = await self.receive(_PARSED_BYTES)
             if parsed := read(data := data + piece, not piece):
                 self.stream.put_back(data[parsed[1] :])
@@ -128,3 +147,7 @@ class Channel:
     def lost(self, fault: Fault) -> ConnectionLost:
         reason = _REASONS.get(fault.code, fault.reason)
         return ConnectionLost(f"The stream with {self.peer} was cut: {reason}.", self.peer)
+
+    async def _wait_until(self, deadline: float) -> None:
+        with anyio.fail_after(deadline - anyio.current_time()):
+            await self.wait_readable()

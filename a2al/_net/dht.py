@@ -3,22 +3,27 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain, repeat
 from typing import Protocol
 
 import anyio
+import anyio.lowlevel
 
+from a2al._background import Alarm, Signal, Tasks
+from a2al._net.port import Port, Runs
 from a2al._net.seeds import Seeds
-from a2al._net.wire import Runs
 from a2al._system import System
-from a2al._tasks import Alarm, Signal, Tasks
-from a2al.core.addresses import Address, Scope, scope
-from a2al.core.dht.machine import TICK_S, Dht
+from a2al.core.addresses import Address, Scope, origin, scope
+from a2al.core.bounded import FairQueue
+from a2al.core.dht.machine import Dht
+from a2al.core.dht.messages import RECEIVED_BYTES_MAX, is_request
 from a2al.core.dht.outputs import (
     Commit,
     ContactsChanged,
     Found,
     Heard,
     Joined,
+    Located,
     MailWaiting,
     News,
     Posted,
@@ -32,10 +37,13 @@ from a2al.core.dht.records import Record
 from a2al.core.identity.aid import AID
 from a2al.core.identity.keys import Signer
 from a2al.core.instant import Instant
-from a2al.transports import Transport
 
 JOIN_PATIENCE_S = 1.8
 PUBLISH_PATIENCE_S = 15.0
+ALONE_S = 10.0  # at the start, before that is worth a warning
+UNREAD_MAX = 2048  # datagrams
+READS_AT_ONCE = 8
+POLLS_AT_ONCE = 16  # or a node of many agents, as it joins, would bury its first peer in searches
 
 Watcher = Callable[[Found | SearchEnded], None]
 
@@ -51,35 +59,61 @@ class Keeper(Protocol):
 
 
 class DhtDriver:
+    """`news` is rung when our position or our contacts change. A search for mail takes one of `polls`."""
+
     def __init__(
-        self, machine: Dht, transport: Transport, seeds: Seeds, keeper: Keeper, tasks: Tasks, system: System
+        self,
+        machine: Dht,
+        port: Port,
+        seeds: Seeds,
+        keeper: Keeper,
+        tasks: Tasks,
+        system: System,
+        news: Alarm,
     ) -> None:
         self.machine = machine
-        self._transport = transport
+        self.port = port
+        self.polls = anyio.Semaphore(POLLS_AT_ONCE, fast_acquire=True)
+        self._transport = port.transport
+        self._news = news
         self._seeds = seeds
         self._keeper = keeper
         self._tasks = tasks
         self._system = system
         self._alarm = Alarm()
         self._changed = Signal()
+        self._unread: FairQueue[tuple[bytes, Address]] = FairQueue(UNREAD_MAX)
+        self._arrived = Signal()
         self._watchers: dict[int, Watcher] = {}
         self._posts: dict[int, int | None] = {}
         self._listeners: dict[bytes, list[Callable[[News], None]]] = {}
         self._looking_up: set[str] = set()
         self._joining_until = 0.0
-        self._warned = False
+        self._expects_peers = True
+        self._warned = self._was_rejected = False
+        self._node: AID | None = None
 
-    def start(self, node: Signer, bound: Address, saved_peers: list[Address]) -> None:
-        self._see_interfaces(bound)
+    @property
+    def peers(self) -> int:
+        return self.machine.count_peers(anyio.current_time())
+
+    def start(self, node: Signer, saved_peers: list[Address]) -> None:
+        self._node = node.aid
+        self._see_interfaces()
         with self.act() as now:
+            self._joining_until = now.mono + JOIN_PATIENCE_S
             self.machine.host(node, now)
             self.machine.greet(saved_peers, now)
             if self._seeds.given:
                 self.machine.join(now)
-        if saved_peers or self._seeds.given:
-            self._joining_until = now.mono + JOIN_PATIENCE_S
         self._tasks.start(self._keep_time)
-        self._tasks.start(self._watch_interfaces, bound)
+        self._tasks.start(self._keep_reading)
+        self._tasks.start(self._keep_greeting, bool(saved_peers or self._seeds.given))
+
+    def handle_network_change(self) -> None:
+        with self.act() as now:
+            self.machine.handle_network_change(now)
+        self._see_interfaces()
 
     def close(self) -> None:
         self._changed.notify()
@@ -95,7 +129,9 @@ class DhtDriver:
                 self._system.trace(output)
             match output:
                 case Send():
-                    self._transport.send([output.datagram], output.address)
+                    self.port.send_for_dht(
+                        output.datagram, output.address, is_request=is_request(output.body)
+                    )
                 case Commit():
                     self._keeper.commit(output)
                 case Found() | SearchEnded():
@@ -103,9 +139,14 @@ class DhtDriver:
                         watcher(output)
                     self._changed.notify()
                 case ContactsChanged():
+                    self._warned &= not self.machine.contacts
                     self._keeper.save_peers([contact.address for contact in self.machine.contacts])
                     self._changed.notify()
+                    self._news.ring()
+                case Located():
+                    self._news.ring()
                 case Published():
+                    self._warn_if_rejected(output)
                     self._changed.notify()
                 case Posted() if output.post in self._posts:
                     self._posts[output.post] = output.holders
@@ -113,14 +154,17 @@ class DhtDriver:
                 case Heard() | MailWaiting() | Joined():
                     self._tell(output)
                 case SeedsWanted():
+                    if now.mono > self._joining_until + ALONE_S:
+                        self._warn_if_alone()
                     self._look_up_seeds()
         self._alarm.ring_by(self.machine.deadline)
 
     def handle_datagrams(self, runs: Runs) -> None:
-        with self.act() as now:
-            for datagrams, source in runs:
-                for datagram in datagrams:
-                    self.machine.handle_datagram(datagram, source, now)
+        for datagrams, source in runs:
+            for datagram in datagrams:
+                if len(datagram) <= RECEIVED_BYTES_MAX:
+                    self._unread.offer(origin(source), (datagram, source))
+        self._arrived.notify()
 
     @contextmanager
     def searching(self, key: bytes, type: int, watcher: Watcher) -> Iterator[None]:
@@ -150,11 +194,7 @@ class DhtDriver:
     async def search(self, key: bytes, type: int) -> tuple[Sighting, ...]:
         """The newest valid record of each slot."""
         await self.joined()
-        if self._seeds.given and not self.machine.contacts and not self._warned:
-            self._warned = True
-            logger.warning(
-                "No seed of %s answers, so this node can find only its own agents.", self._seeds.given
-            )
+        self._warn_if_alone()
         return (await self.survey(key, type)).sightings
 
     async def survey(self, key: bytes, type: int) -> SearchEnded:
@@ -178,13 +218,31 @@ class DhtDriver:
     async def joined(self) -> None:
         """Wait for a first peer, but only in the node's first moments."""
         with anyio.CancelScope(deadline=self._joining_until):
-            await self._until(lambda: bool(self.machine.contacts))
+            await self._until(lambda: bool(self.machine.contacts) or not self._expects_peers)
 
     async def published(self, aid: AID) -> None:
         """Wait until the AID's records are with the holders that answer. With no peers there are none."""
         await self.joined()
         with anyio.move_on_after(PUBLISH_PATIENCE_S):
             await self._until(lambda: self.machine.is_published(aid) or not self.machine.contacts)
+
+    def _warn_if_alone(self) -> None:
+        """Once, until the node has had a peer again."""
+        if self._seeds.given and not self.machine.contacts and not self._warned:
+            self._warned = True
+            logger.warning(
+                "No seed of %s answers, so this node can find only its own agents.", self._seeds.given
+            )
+
+    def _warn_if_rejected(self, published: Published) -> None:
+        """Once for each spell. The node's own record can be invalid only by its date."""
+        if published.aid == self._node:
+            if published.rejected and not self._was_rejected:
+                logger.warning(
+                    "Peers reject this node's records, so its agents cannot be found. Check this machine's "
+                    "clock: it may be 1 minute ahead of a2ald's, or 5 of other nodes'."
+                )
+            self._was_rejected = published.rejected or (self._was_rejected and not published.holders)
 
     def _tell(self, news: News) -> None:
         for key in self._listeners if isinstance(news, Joined) else [news.key]:
@@ -202,12 +260,25 @@ class DhtDriver:
             with self.act() as now:
                 self.machine.handle_timeout(now)
 
-    async def _watch_interfaces(self, bound: Address) -> None:
-        while scope(bound[0]) is Scope.NOWHERE:
-            await anyio.sleep(TICK_S)
-            self._see_interfaces(bound)
+    async def _keep_reading(self) -> None:
+        """A few at a turn, so that under a flood the port is still emptied and connections still move."""
+        while True:
+            await (anyio.lowlevel.checkpoint() if self._unread else self._arrived.wait())
+            with self.act() as now:
+                for datagram, source in self._unread.take(READS_AT_ONCE):
+                    self.machine.handle_datagram(datagram, source, now)
 
-    def _see_interfaces(self, bound: Address) -> None:
+    async def _keep_greeting(self, has_others: bool) -> None:
+        for is_later in chain([False], repeat(True)):
+            neighbours = await self._transport.neighbours(wait=is_later)
+            self._expects_peers = has_others = has_others or bool(neighbours)
+            self._changed.notify()
+            with self.act() as now:
+                self.machine.greet(neighbours, now)
+            await anyio.lowlevel.checkpoint()
+
+    def _see_interfaces(self) -> None:
+        bound = self.port.bound
         hosts = self._transport.local_hosts() if scope(bound[0]) is Scope.NOWHERE else [bound[0]]
         with self.act() as now:
             self.machine.handle_local_addresses([(host, bound[1]) for host in hosts], now)
@@ -224,3 +295,4 @@ class DhtDriver:
         self._looking_up.remove(name)
         with self.act() as now:
             self.machine.handle_seeds(self._seeds.seeds, self._seeds.backups, now)
+        self._news.ring()

@@ -1,56 +1,59 @@
-"""Dialling: running the searches and handshakes that a `Dial` machine asks for."""
+"""Dialling: running the searches, calls and handshakes that a `Dial` machine asks for."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 import anyio
 
+from a2al._background import Alarm, Tasks, open_tasks
 from a2al._errors import NodeClosed, PeerNotFound, PeerUnreachable
-from a2al._net.dht import DhtDriver
-from a2al._net.quic import SAME_NODE, QuicDriver
+from a2al._net import failures
+from a2al._net.meetings import Meetings
+from a2al._net.quic import SAME_NODE
 from a2al._net.seeds import resolve
-from a2al._system import System
-from a2al._tasks import Alarm, Tasks, open_tasks
-from a2al.core.addresses import Address, Scope, as_ip, format_address
+from a2al._net.visit import Venue
+from a2al.core.addresses import Address, Path, Scope, as_ip, format_address
 from a2al.core.bounded import Recent
 from a2al.core.dht.outputs import Found, SearchEnded
 from a2al.core.dht.payloads import decode_location, dialable
 from a2al.core.dht.records import RecordType
+from a2al.core.errors import A2ALError
 from a2al.core.identity.aid import AID, node_id
+from a2al.core.messages.invites import Introduction
+from a2al.core.nat.calls import Call
+from a2al.core.nat.meeting import Answered, Left
+from a2al.core.nat.signals import Hub
 from a2al.core.quic.connection import Connection
 from a2al.core.quic.dial import Attempt, Dial, GaveUp, StartSearch
 from a2al.core.quic.events import Closed, Greeted, Welcomed
-from a2al.transports import Transport
 
 ADDRESSES_REMEMBERED = 4096
+FAILURES_REMEMBERED = 256
 
 logger = logging.getLogger("a2al.connections")
 
 
-def not_found(peer: AID, dht: DhtDriver) -> PeerNotFound:
-    if dht.machine.contacts:
-        advice = "Check the AID, and that both nodes are on one network; or it may have been off for a week."
-    else:
-        advice = "This node has no peers to ask. Give it a `bootstrap` seed that is running."
-    return PeerNotFound(f"No record of {peer} was found. {advice}", peer)
-
-
 class Dialler:
-    """`introduced` has the addresses that invites gave, by our agent and its contact."""
+    """`introduced` has what invites said of where to find each contact, by our agent and its contact.
 
-    def __init__(self, quic: QuicDriver, dht: DhtDriver, transport: Transport, system: System) -> None:
-        self.quic = quic
-        self.dht = dht
-        self.transport = transport
-        self.system = system
+    `failures` has, for each peer that the last dial did not reach, the reason and the Unix time.
+    """
+
+    def __init__(self, venue: Venue, meetings: Meetings, tasks: Tasks) -> None:
+        self._tasks = tasks
+        self.venue = venue
+        self.quic = venue.quic
+        self.meetings = meetings
         self.attempts: dict[Connection, tuple[_Race, Address]] = {}
         self._last_reached: Recent[tuple[AID, AID], Address] = Recent(ADDRESSES_REMEMBERED)
-        self.introduced: dict[AID, dict[AID, Sequence[Address]]] = {}
+        self.introduced: dict[AID, dict[AID, Introduction]] = {}
+        self.failures: Recent[AID, tuple[str, float]] = Recent(FAILURES_REMEMBERED)
         self._expecting: dict[AID, list[Callable[[Sequence[Address]], None]]] = {}
-        quic.on(Welcomed, self._handle_outcome)
-        quic.on(Closed, self._handle_outcome)
-        quic.on(Greeted, self._handle_greeting)
+        self.quic.on(Welcomed, self._handle_outcome)
+        self.quic.on(Closed, self._handle_outcome)
+        self.quic.on(Greeted, self._handle_greeting)
 
     @contextmanager
     def expecting(self, peer: AID, listener: Callable[[Sequence[Address]], None]) -> Iterator[None]:
@@ -70,18 +73,6 @@ class Dialler:
     def is_introduced(self, peer: AID) -> bool:
         return any(peer in contacts for contacts in self.introduced.values())
 
-    def _handle_greeting(self, event: Greeted) -> None:
-        if event.connection.address != SAME_NODE:
-            peer, address = event.connection.peer.aid, event.connection.address
-            self._last_reached.put((event.connection.local, peer), address)
-            self.handle_sign_of_life(peer, [address])
-
-    def _handle_outcome(self, event: Welcomed | Closed) -> None:
-        if isinstance(event, Closed):
-            logger.debug("A connection with %s closed: %s", event.connection.address, event.reason)
-        if attempt := self.attempts.pop(event.connection, None):
-            attempt[0].handle_outcome(attempt[1], event)
-
     async def dial(self, local: AID, peer: AID, at: Address | None = None) -> Welcomed:
         """A new connection, or `PeerNotFound` or `PeerUnreachable`. With `at`, nothing is searched for."""
         if self.quic.machine.hosts(peer):
@@ -89,17 +80,59 @@ class Dialler:
         elif at:
             machine = Dial.direct(at, anyio.current_time())
         else:
-            await self.dht.joined()
-            last, introduced = self._last_reached.get((local, peer)), self.introduced.get(local, {})
-            machine = Dial([*filter(None, [last]), *introduced.get(peer, ())], anyio.current_time())
+            await self.venue.dht.joined()
+            last, now = self._last_reached.get((local, peer)), anyio.current_time()
+            introduction = self.introduced.get(local, {}).get(peer, Introduction())
+            machine = Dial([*filter(None, [last]), *introduction.addresses], now)
+            machine.handle_hubs(introduction.hubs, introduction.informant, now, is_open=False)
         async with open_tasks() as tasks:
             with ExitStack() as cleanup:
                 race = _Race(self, machine, local, peer, tasks, cleanup)
                 cleanup.enter_context(self.expecting(peer, race.handle_sign_of_life))
-                winner = await race.run()
-        if winner.connection.address != SAME_NODE:
-            self._last_reached.put((local, peer), winner.connection.address)
+                cleanup.enter_context(self.meetings.listening((local, peer), race.handle_path))
+                try:
+                    winner = await race.run()
+                except (PeerNotFound, PeerUnreachable) as error:
+                    self.failures.put(peer, (str(error), self.venue.system.wall()))
+                    raise
+        self.failures.discard(peer)
+        self._remember(winner.connection)
         return winner
+
+    def _handle_greeting(self, event: Greeted) -> None:
+        if (connection := event.connection).address != SAME_NODE:
+            self._remember(connection)
+            self.handle_sign_of_life(connection.peer.aid, [connection.address] * connection.is_direct)
+
+    def _handle_outcome(self, event: Welcomed | Closed) -> None:
+        if isinstance(event, Closed):
+            logger.debug("A connection with %s closed: %s", _name(event.connection), event.reason)
+            if event.connection.was_left_behind and not self._tasks.closed:
+                self._tasks.start(self._show_up, event.connection.local, event.connection.peer.aid)
+        if attempt := self.attempts.pop(event.connection, None):
+            attempt[0].handle_outcome(attempt[1], event)
+
+    async def _show_up(self, local: AID, peer: AID) -> None:
+        """Seeing us at a new address makes the peer give up what it has at the old one."""
+        with suppress(A2ALError):
+            (await self.dial(local, peer)).connection.close("the node has moved")
+            self.quic.flush_soon()
+
+    def _remember(self, connection: Connection) -> None:
+        """A relay is not remembered, so that the next dial looks for a direct path first."""
+        pair = connection.local, connection.peer.aid
+        if self._last_reached.get(pair) not in (None, connection.address):  # the peer may have moved
+            for other in self.quic.machine.connections:
+                if other.peer.aid == pair[1] and other.address != connection.address:
+                    other.doubt(anyio.current_time())
+            self.quic.flush_soon()
+        if connection.is_direct and connection.address != SAME_NODE:
+            self._last_reached.put(pair, connection.address)
+
+
+def _name(connection: Connection) -> str:
+    place = "this node" if connection.address == SAME_NODE else format_address(connection.address)
+    return f"{connection.peer.aid} at {place}" if connection.is_verified else place
 
 
 class _Race:
@@ -109,12 +142,14 @@ class _Race:
         self, dialler: Dialler, machine: Dial, local: AID, peer: AID, tasks: Tasks, cleanup: ExitStack
     ) -> None:
         self._dialler = dialler
+        self._venue = dialler.venue
         self._machine = machine
         self._local = local
         self._peer = peer
         self._tasks = tasks
         self._cleanup = cleanup
         self._alarm = Alarm()
+        self._latest: dict[Path, Connection] = {}
         self._winner: Welcomed | None = None
 
     async def run(self) -> Welcomed:
@@ -122,12 +157,17 @@ class _Race:
             for output in self._machine.drain(anyio.current_time()):
                 match output:
                     case StartSearch():
-                        search = self._dialler.dht.searching(
+                        search = self._venue.dht.searching(
                             node_id(self._peer), RecordType.ENDPOINT, self._watch
                         )
                         self._cleanup.enter_context(search)
-                    case Attempt(address):
-                        self._attempt(address)
+                    case Attempt(address, None):
+                        self._attempt(Path(address, self._venue.port.needs_relay(address)))
+                    case Attempt(address, relayed):
+                        self._attempt(Path(address, bool(relayed)))
+                    case Call(hub):
+                        pair, report = (self._local, self._peer), partial(self._hear, hub)
+                        self._tasks.start(self._dialler.meetings.call, pair, output, report)
                     case GaveUp():
                         raise self._failure(output)
             self._alarm.ring_by(self._machine.deadline)
@@ -145,30 +185,42 @@ class _Race:
         self._machine.handle_sign_of_life(addresses, anyio.current_time())
         self._alarm.ring()
 
+    def handle_path(self, path: Path) -> None:
+        if not ((earlier := self._latest.get(path)) and earlier.has_heard):
+            self._machine.handle_path(path)
+            self._alarm.ring()
+
+    def _hear(self, hub: Hub, news: Answered | Left) -> None:
+        if isinstance(news, Answered):
+            self._machine.calls.handle_answered(anyio.current_time())
+        else:
+            self._machine.calls.handle_ended(hub, news, anyio.current_time())
+        self._alarm.ring()
+
     def _watch(self, output: Found | SearchEnded) -> None:
         if isinstance(output, SearchEnded):
             self._machine.handle_search_ended(anyio.current_time())
         else:
             record, informant = output.sighting.verified.record, output.sighting.informant
-            addresses = dialable(decode_location(record.aid, record.payload, record.timestamp))
-            if named := [address for address in addresses if not as_ip(address[0])]:
+            location = decode_location(record.aid, record.payload, record.timestamp)
+            if named := [address for address in dialable(location) if not as_ip(address[0])]:
                 self._machine.handle_resolving()
                 self._tasks.start(self._resolve, named, informant)
-            literal = [address for address in addresses if address not in named]
-            self._machine.handle_addresses(literal, informant, anyio.current_time())
+            vantage = self._venue.dht.machine.whereabouts.vantage(informant)
+            self._machine.handle_record(location, record.seq, informant, vantage, anyio.current_time())
         self._alarm.ring()
 
     async def _resolve(self, named: list[Address], informant: Scope) -> None:
-        addresses = await resolve(named, self._dialler.transport)
+        addresses = await resolve(named, self._venue.port.transport)
         self._machine.handle_resolved(addresses, informant, anyio.current_time())
         self._alarm.ring()
 
-    def _attempt(self, address: Address) -> None:
-        quic = self._dialler.quic
+    def _attempt(self, path: Path) -> None:
+        quic, now = self._venue.quic, self._venue.system.now()
         if not quic.machine.hosts(self._local):
             raise NodeClosed(f"The agent {self._local} has been removed from its node.")
-        connection = quic.machine.dial(self._local, self._peer, address, self._dialler.system.now())
-        self._dialler.attempts[connection] = self, address
+        connection = quic.machine.dial(self._local, self._peer, path.address, now, relayed=path.relayed)
+        self._dialler.attempts[connection], self._latest[path] = (self, path.address), connection
         self._cleanup.callback(self._drop_unless_winner, connection)
         quic.flush_soon()
 
@@ -176,14 +228,12 @@ class _Race:
         if self._winner is None or connection is not self._winner.connection:
             self._dialler.attempts.pop(connection, None)
             connection.close("the dialler no longer needs it")
-            self._dialler.quic.flush_soon()
+            self._venue.quic.flush_soon()
 
     def _failure(self, outcome: GaveUp) -> PeerNotFound | PeerUnreachable:
         if not outcome.found:
-            return not_found(self._peer, self._dialler.dht)
-        reasons = "; ".join(f"at {format_address(address)}, {reason}" for address, reason in outcome.reasons)
-        return PeerUnreachable(
-            f"{self._peer} cannot be reached: {reasons or 'its record gives no address that we may use'}. "
-            "`wait_for` returns when it can be.",
-            self._peer,
-        )
+            return failures.not_found(self._peer, self._venue.dht)
+        if outcome.met and not outcome.was_refused:
+            said = self._dialler.meetings.nat_types.get((self._local, self._peer))
+            return failures.no_path(self._peer, said or self._machine.peer_nat_type, self._venue.dht)
+        return failures.unreachable(self._peer, outcome, self._machine.peer_nat_type, self._venue.dht)

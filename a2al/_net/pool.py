@@ -1,27 +1,29 @@
 """The connections that we dialled: sharing them, and replacing those that are full, stalled or dead."""
 
 import logging
+from collections.abc import Callable
 from copy import copy
+from itertools import filterfalse
 
 import anyio
-from attrs import Factory, define
+from attrs import define
 
+from a2al._background import Signal, Tasks
 from a2al._errors import NodeClosed, PeerUnreachable
 from a2al._net.channel import Channel
 from a2al._net.dht import DhtDriver
 from a2al._net.dialler import Dialler
 from a2al._net.quic import QuicDriver
 from a2al._system import System
-from a2al._tasks import Signal, Tasks
 from a2al.core.addresses import Address
 from a2al.core.errors import A2ALError, InvalidIdentity
 from a2al.core.identity.aid import AID
 from a2al.core.identity.authority import Authority
 from a2al.core.quic.connection import Connection, Phase
 from a2al.core.quic.events import Closed, Freed, Welcomed
+from a2al.core.quic.pooling import Bundle
 
-PER_PAIR_MAX = 16
-IDLE_MAX = 256
+ATTEMPTS = 3
 ANSWER_TIMEOUT_S = 10.0
 
 logger = logging.getLogger("a2al.connections")
@@ -33,13 +35,13 @@ class _Dialling:
     error: A2ALError | None = None
 
 
-@define
-class _Pair:
-    """The connections from one of our agents to one peer, oldest first. All callers share one dial."""
+class _Pair(Bundle):
+    """All callers share one dial."""
 
-    connections: list[Connection] = Factory(list)
-    dialling: _Dialling | None = None
-    changed: Signal = Factory(Signal)
+    def __init__(self) -> None:
+        super().__init__()
+        self.dialling: _Dialling | None = None
+        self.changed = Signal()
 
 
 class Pool:
@@ -64,25 +66,63 @@ class Pool:
         quic.on(Freed, self._handle_freed)
         quic.on(Closed, self._handle_closed)
 
+    async def ask(
+        self, local: AID, peer: AID, opening: Callable[[Channel], object], at: Address | None = None
+    ) -> Channel:
+        """A new stream, once the peer has answered what `opening` writes on it. It may write nothing.
+
+        If the connection proves to be dead, as after the peer's restart, another stream is opened. So what
+        is written must be safe to deliver twice.
+        """
+        for _ in range(ATTEMPTS):
+            channel, is_answered = await self.open(local, peer, at), False
+            try:
+                opening(channel)
+                is_due = channel.stream.unsent > 0
+                channel.push()
+                if is_answered := not is_due or await self._answered(channel, at):
+                    return channel
+            finally:
+                if not is_answered:
+                    channel.abort()
+        reason = channel.connection.engine.failure or "it was silent"
+        raise PeerUnreachable(f"{peer} took {ATTEMPTS} streams and answered none: {reason}. Try later.", peer)
+
     async def open(self, local: AID, peer: AID, at: Address | None = None) -> Channel:
-        """A new stream, on the newest connection that is free or else on a new one."""
+        """A new stream, on a connection that is free or else on a new one."""
         dialling = None
         while True:
             pair = self._pairs.get((local, peer)) or _Pair()
-            for connection in pair.connections[::-1]:
-                if not self._is_current(connection):
-                    self._retire(connection)
-                elif connection.is_free and (
-                    connection.is_roomy or dialling or len(pair.connections) >= PER_PAIR_MAX
-                ):
-                    return Channel(self._quic, connection, connection.open_stream())
-            if dialling and dialling.error:
-                raise copy(dialling.error)
-            if len(pair.connections) < PER_PAIR_MAX:
-                dialling = self._dial(local, peer, at)
-            await self._pairs[local, peer].changed.wait()
+            connection = pair.choose(has_dialled=dialling is not None)
+            in_question = [connection] if connection else pair.connections
+            if superseded := next(filterfalse(self._is_current, in_question), None):
+                self._retire(superseded)
+            elif connection is None:
+                if dialling and dialling.error:
+                    raise copy(dialling.error)
+                if not pair.is_full:
+                    dialling = self._dial(local, peer, at)
+                await self._pairs[local, peer].changed.wait()
+            else:
+                if pair.wants_better(connection, anyio.current_time()):
+                    self._dial(local, peer, at)
+                return Channel(self._quic, connection, connection.open_stream())
 
-    async def answered(self, channel: Channel, at: Address | None = None) -> bool:
+    async def reach(self, local: AID, peer: AID) -> None:
+        """Show that the peer answers now, by a new connection, which then replaces any unused ones."""
+        dialling = self._dial(local, peer)
+        while not dialling.done:
+            await self._pairs[local, peer].changed.wait()
+        if dialling.error:
+            raise copy(dialling.error)
+
+    def retire_all(self, local: AID) -> None:
+        """Make an agent's next calls dial afresh. Calls in progress go on."""
+        for pair in [pair for (owner, _), pair in self._pairs.items() if owner == local]:
+            for connection in pair.connections[:]:
+                self._retire(connection)
+
+    async def _answered(self, channel: Channel, at: Address | None) -> bool:
         """Wait for the peer's first word on a new stream. False means that it is worth asking on another.
 
         Silence may only mean a busy peer, so the stream is given up just when a new connection succeeds
@@ -109,20 +149,6 @@ class Pool:
             return False
         return bool(stream.received or stream.ended or connection.phase is Phase.OPEN)
 
-    async def reach(self, local: AID, peer: AID) -> None:
-        """Show that the peer answers now, by a new connection, which then replaces any unused ones."""
-        dialling = self._dial(local, peer)
-        while not dialling.done:
-            await self._pairs[local, peer].changed.wait()
-        if dialling.error:
-            raise copy(dialling.error)
-
-    def retire_all(self, local: AID) -> None:
-        """Make an agent's next calls dial afresh. Calls in progress go on."""
-        for pair in [pair for (owner, _), pair in self._pairs.items() if owner == local]:
-            for connection in pair.connections[:]:
-                self._retire(connection)
-
     def _is_current(self, connection: Connection) -> bool:
         try:
             self._authority.check_current(connection.peer, self._system.wall())
@@ -134,7 +160,7 @@ class Pool:
         self._tasks.check_open()
         pair = self._pairs.setdefault((local, peer), _Pair())
         if pair.dialling is None:
-            pair.dialling = _Dialling()
+            pair.dialling, pair.dialled_at = _Dialling(), anyio.current_time()
             self._tasks.start(self._run_dial, local, peer, at, pair, pair.dialling)
         return pair.dialling
 
@@ -161,11 +187,8 @@ class Pool:
         if not connection.is_free:
             connection.close("the connection takes no streams")
             raise PeerUnreachable(f"{peer} answered, but {connection.engine.failure}. Try again later.", peer)
-        pooled = [connection for other in self._pairs.values() for connection in other.connections]
-        idle = sorted((c for c in pooled if not c.in_use), key=lambda c: c.used_at, reverse=True)
-        for surplus in [*idle[IDLE_MAX:], *(c for c in idle if c in pair.connections)]:
+        for surplus in pair.add(connection, self._pairs.values()):
             surplus.close("the connection is unused")
-        pair.connections.append(connection)
         if self._dialler.is_introduced(peer):
             return  # it may be of another network, whose listings are not for ours
         with self._dht.act() as now:

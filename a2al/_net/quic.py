@@ -6,14 +6,15 @@ from typing import Any, TypeVar
 import anyio
 import anyio.lowlevel
 
-from a2al._net.wire import Runs
+from a2al._background import Alarm, Signal
+from a2al._net.port import Port, Runs
 from a2al._system import System
-from a2al._tasks import Alarm, Signal
-from a2al.core.addresses import Address
+from a2al.core.addresses import Address, Path
+from a2al.core.identity.aid import AID
+from a2al.core.quic.connection import Connection
 from a2al.core.quic.endpoint import QuicEndpoint
 from a2al.core.quic.events import StreamReady, Transmit
 from a2al.core.quic.stream import Stream
-from a2al.transports import Transport
 
 E = TypeVar("E")
 
@@ -30,10 +31,10 @@ class QuicDriver:
     The sending is left to one task, so that all that they write in one turn of the loop shares datagrams.
     """
 
-    def __init__(self, machine: QuicEndpoint, transport: Transport, system: System) -> None:
+    def __init__(self, machine: QuicEndpoint, port: Port, system: System) -> None:
         self.machine = machine
         self.waiters: dict[Stream, Signal] = {}
-        self._transport = transport
+        self._port = port
         self._system = system
         self._alarm = Alarm()
         self._asked = Signal()
@@ -45,6 +46,12 @@ class QuicDriver:
     def on(self, event: type[E], listener: Callable[[E], None]) -> None:
         """Add a listener for a kind of event. It must not wait, or call `flush`."""
         self._listeners.setdefault(event, []).append(listener)
+
+    def offer(self, local: AID, peer: AID, path: Path) -> list[Connection]:
+        """Dial a peer that is calling us, unless there is no room or the agent has gone."""
+        connection = self.machine.hosts(local) and self.machine.offer(local, peer, path, self._system.now())
+        self.flush_soon()
+        return [connection] if connection else []
 
     def flush_soon(self) -> None:
         if self.machine.has_work:
@@ -58,11 +65,11 @@ class QuicDriver:
         elif self.machine.has_work:
             self.flush()
 
-    def flush(self, arrived: Runs | None = None) -> None:
+    def flush(self, arrived: Runs | None = None, relayed: bool = False) -> None:
         """One step: feed the machine, carry out what comes of that, and set the alarm."""
         machine, now, trace = self.machine, self._system.now(), self._system.trace
         for datagrams, source in arrived or ():
-            machine.handle_datagrams(datagrams, source, now)
+            machine.handle_datagrams(datagrams, source, now, relayed=relayed)
         machine.handle_timeout(now)
         outputs, self._pushes = machine.drain(now), 0
         if arrived:
@@ -72,7 +79,7 @@ class QuicDriver:
                 if output.address == SAME_NODE:
                     machine.handle_datagrams(output.datagrams, SAME_NODE, now)
                 else:
-                    self._transport.send(output.datagrams, output.address)
+                    self._port.send(output.datagrams, output.address, output.relayed)
                 continue
             if trace:
                 trace(output)

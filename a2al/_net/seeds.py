@@ -9,14 +9,14 @@ from typing import Final
 import anyio
 
 from a2al.core.addresses import Address, Scope, as_ip, format_address, parse_address, scope
-from a2al.core.dht.payloads import ENDPOINTS_MAX, encode_location
+from a2al.core.dht.payloads import ENDPOINTS_MAX, LOCATION_BYTES_MAX, encode_location
+from a2al.core.nat.signals import Hub, read_hubs
 from a2al.transports import Transport
 
 PUBLIC_NETWORK: Final = "public"
 """As `bootstrap`, joins the public A2AL network, whose seeds and backup nodes are listed in DNS."""
 
 LISTED_MAX = 32  # in one name's TXT records
-ANNOUNCED_BYTES_MAX = 370  # what a record has room for beside the longest proof
 _PUBLIC_SEEDS = "dns:_a2al-bootstrap.a2al.org"
 _PUBLIC_BACKUPS = "dns:_a2al-bootstrap.tngld.net"
 _DNS_SEED = re.compile(r"dns:(?![0-9]+$)[\w.-]{1,253}")
@@ -44,6 +44,14 @@ class Seeds:
     @property
     def names(self) -> list[str]:
         return self._seeds + self._backups
+
+    def hub_at(self, address: Address) -> Hub:
+        """A seed's hub goes by the seed's name where that is what its certificate would bear."""
+        if (hub := Hub.at(address)).tls:
+            for seed, addresses in self._found.items():
+                if address in addresses and not _DNS_SEED.fullmatch(seed):
+                    return next(iter(read_hubs([f"wss://{seed}"])), hub)
+        return hub
 
     async def look_up(self, seed: str, transport: Transport) -> None:
         """Refresh one of `names`. If that fails, what it last gave still stands."""
@@ -77,11 +85,15 @@ async def resolve(addresses: list[Address], transport: Transport) -> list[Addres
 
 def announced_addresses(texts: str | Iterable[str]) -> list[Address]:
     addresses = [_reachable(text) for text in _as_list(texts)]
-    if len(addresses) > ENDPOINTS_MAX or len(encode_location(addresses)) > ANNOUNCED_BYTES_MAX:
+    if len(addresses) > ENDPOINTS_MAX or len(encode_location(addresses)) > LOCATION_BYTES_MAX:
         raise ValueError(
-            f"`announce` may have {ENDPOINTS_MAX} addresses, of {ANNOUNCED_BYTES_MAX} bytes in all."
+            f"`announce` may have {ENDPOINTS_MAX} addresses, of {LOCATION_BYTES_MAX} bytes in all."
         )
     return addresses
+
+
+def chosen_hubs(urls: str | Iterable[str]) -> list[Hub]:
+    return list(dict.fromkeys(map(Hub.parse, _as_list(urls))))
 
 
 def _as_list(texts: str | Iterable[str]) -> list[str]:

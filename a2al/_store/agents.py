@@ -4,6 +4,7 @@ from sqlite3 import Connection
 
 from a2al.core.identity.aid import AID
 from a2al.core.identity.keys import Signer, SigningKey
+from a2al.core.identity.proof import verify_proof
 
 RETIRED_KEYS_TRIED = 64
 
@@ -11,6 +12,15 @@ RETIRED_KEYS_TRIED = 64
 def load(db: Connection) -> dict[str, Signer]:
     rows = db.execute("SELECT name, aid, seed, proof FROM agents ORDER BY rowid")
     return {name: Signer(AID(aid), SigningKey.from_seed(seed), proof) for name, aid, seed, proof in rows}
+
+
+def find_unsound(db: Connection) -> str | None:
+    """The name of an agent whose AID, key and proof do not agree."""
+    for name, signer in load(db).items():
+        grant = verify_proof(signer.proof)
+        if (grant.aid, grant.key) != (signer.aid, signer.key.public):
+            return name
+    return None
 
 
 def add(db: Connection, name: str, signer: Signer) -> None:

@@ -3,22 +3,23 @@
 import json
 from sqlite3 import Connection
 
-from attrs import frozen
+from attrs import Factory, frozen
 
-from a2al.core.addresses import Address
 from a2al.core.identity.aid import AID
 from a2al.core.identity.proof import Grant
+from a2al.core.messages.invites import Introduction
 from a2al.core.messages.roster import ContactState
+from a2al.core.nat.signals import read_hubs
 
 _COLUMNS = (
     "peer, state, name, note, origin, changed_at, awaits, addresses, key, issued_at, expires_at, "
-    "takes_letters, last_seq, read_position, unread"
+    "takes_letters, last_seq, read_position, unread, hubs"
 )
 
 
 @frozen
 class Correspondent:
-    """Chat is parked until our acceptance `awaits` has left. Only an invite gives `addresses`."""
+    """Chat is parked until our acceptance `awaits` has left. Only an invite gives an `introduction`."""
 
     peer: AID
     state: ContactState = ContactState.NONE
@@ -27,7 +28,7 @@ class Correspondent:
     origin: str = ""
     changed_at: float = 0.0
     awaits: str = ""
-    addresses: tuple[Address, ...] = ()
+    introduction: Introduction = Factory(Introduction)
     grant: Grant | None = None
     takes_letters: bool = False
     last_seq: int = 0
@@ -53,8 +54,9 @@ def waiting(db: Connection, agent: bytes) -> list[tuple[AID, str, float]]:
     return [(AID(peer), origin, changed_at) for peer, origin, changed_at in rows]
 
 
-def addresses(db: Connection, agent: bytes) -> dict[AID, tuple[Address, ...]]:
-    return {one.peer: one.addresses for one in _select(db, "agent = ? AND addresses != '[]'", agent)}
+def introductions(db: Connection, agent: bytes) -> dict[AID, Introduction]:
+    found = _select(db, "agent = ? AND (addresses != '[]' OR hubs != '')", agent)
+    return {one.peer: one.introduction for one in found}
 
 
 def names(db: Connection, agent: bytes, besides: AID) -> set[str]:
@@ -65,10 +67,11 @@ def names(db: Connection, agent: bytes, besides: AID) -> set[str]:
 def save(db: Connection, agent: bytes, one: Correspondent) -> None:
     grant = one.grant or Grant(one.peer, b"", 0)
     standing = [str(one.state), one.name, one.note, one.origin, one.changed_at, one.awaits]
-    reach = [json.dumps(one.addresses), grant.key, grant.issued_at, str(grant.expires_at), one.takes_letters]
+    addresses, hubs = json.dumps(one.introduction.addresses), " ".join(h.url for h in one.introduction.hubs)
+    reach = [addresses, grant.key, grant.issued_at, str(grant.expires_at), one.takes_letters]
     db.execute(
-        f"INSERT OR REPLACE INTO correspondents (agent, {_COLUMNS}) VALUES (?{', ?' * 15})",
-        [agent, bytes(one.peer), *standing, *reach, one.last_seq, one.read_position, one.unread],
+        f"INSERT OR REPLACE INTO correspondents (agent, {_COLUMNS}) VALUES (?{', ?' * 16})",
+        [agent, bytes(one.peer), *standing, *reach, one.last_seq, one.read_position, one.unread, hubs],
     )
 
 
@@ -105,7 +108,8 @@ def _select(db: Connection, condition: str, *values: object) -> list[Corresponde
     for row in db.execute(f"SELECT {_COLUMNS} FROM correspondents WHERE {condition}", values):
         peer, state, name, note, origin, changed_at, awaits, listed, key, issued_at, expires_at = row[:11]
         addresses = tuple((host, port) for host, port in json.loads(listed))
+        introduction = Introduction(addresses, read_hubs(row[15].split()))
         grant = Grant(AID(peer), key, issued_at, int(expires_at)) if key else None
         standing = AID(peer), ContactState(state), name, note, origin, changed_at, awaits
-        found.append(Correspondent(*standing, addresses, grant, bool(row[11]), *row[12:]))
+        found.append(Correspondent(*standing, introduction, grant, bool(row[11]), *row[12:15]))
     return found

@@ -2,21 +2,26 @@
 
 import os
 import sqlite3
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+from functools import partial
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import anyio
 from attrs import Factory, define
 
-from a2al._errors import DataDirInUse, NodeClosed, StorageFailed
-from a2al._store.schema import APPLICATION_ID, MIGRATIONS
+from a2al._background import Signal, open_tasks
+from a2al._errors import NodeClosed, StorageFailed
+from a2al._store import opening
 from a2al._system import System, Worker
-from a2al._tasks import Signal, open_tasks
+from a2al.core.errors import A2ALError
 
 T = TypeVar("T")
-FILE_NAME = "node.db"
+
+RETRY_S = 5
 
 
 @define
@@ -43,16 +48,25 @@ class Job(Generic[T]):
 
 
 class Store:
-    def __init__(self, connection: sqlite3.Connection, worker: Worker, folder: Path | None) -> None:
+    def __init__(
+        self, connection: sqlite3.Connection, worker: Worker, folder: Path | None, layout: opening.Layout
+    ) -> None:
         self._connection = connection
         self.worker = worker
         self._folder = folder
+        self._layout = layout
         self._jobs: list[Job[Any]] = []
+        self.writes = 0
+        self.written = Signal()
         self._changed = Signal()
         self._closing = False
 
     async def run(
-        self, work: Callable[[sqlite3.Connection], T], then: Callable[[], object] | None = None
+        self,
+        work: Callable[[sqlite3.Connection], T],
+        then: Callable[[], object] | None = None,
+        *,
+        brief: bool = False,
     ) -> T:
         """Do the work in a transaction, and return once that is durable. Jobs commit in the order given.
 
@@ -60,8 +74,17 @@ class Store:
         even so, which keeps memory and disk in step.
         """
         if self._closing:
-            raise NodeClosed("The node has closed, so nothing more can be saved.")
-        return await self.submit(Job(work, lambda job: job.error or not then or then())).wait()
+            raise NodeClosed(f"The {self._layout.owner} has closed, so nothing more can be saved.")
+        return await self.submit(Job(work, lambda job: job.error or not then or then(), brief)).wait()
+
+    async def insist(self, work: Callable[[sqlite3.Connection], T], *, brief: bool = False) -> T:
+        """`run`, for a task that has nobody to tell of a full disk, and so waits for it to be mended."""
+        while True:
+            try:
+                return await self.run(work, brief=brief)
+            except StorageFailed as error:
+                opening.logger.error("%s Trying again in %d s.", error, RETRY_S)
+                await anyio.sleep(RETRY_S)
 
     def submit(self, job: Job[T]) -> Job[T]:
         """Begin a job without waiting. Those submitted in one turn of the loop share a commit."""
@@ -88,20 +111,29 @@ class Store:
         self._changed.notify()
 
     async def _commit(self, jobs: list[Job[Any]]) -> None:
-        def work() -> None:
-            for job in jobs:
-                job.result = job.work(db)
+        def work(some: Iterable[Job[Any]]) -> None:
+            for job in some:
+                before, job.error = db.total_changes, None
+                try:
+                    job.result = job.work(db)
+                except A2ALError as refusal:
+                    if db.total_changes != before:
+                        raise
+                    job.error = refusal  # there is nothing to undo, so the others still share one commit
 
         changes = (db := self._connection).total_changes
         try:
             with db:
                 db.execute("BEGIN")
-                if all(job.brief for job in jobs):
-                    work()
-                else:
-                    await self.worker.run(work)
+                for are_brief, some in groupby(jobs, attrgetter("brief")):
+                    if are_brief:
+                        work(some)
+                    else:
+                        await self.worker.run(partial(work, some))
                 if db.total_changes != changes:
-                    await self.worker.run(db.commit)
+                    await self.worker.write(db.commit)
+                    self.writes += 1
+                    self.written.notify()
         except Exception as error:  # noqa: BLE001, because it is raised again to the job's caller
             if len(jobs) == 1:
                 jobs[0].error = self._translate(error)
@@ -112,7 +144,7 @@ class Store:
     def _translate(self, error: Exception) -> Exception:
         if not isinstance(error, sqlite3.Error):
             return error
-        failure = StorageFailed(f"The data folder {self._folder} cannot be used: {error}.")
+        failure = opening.failure(self._folder, self._layout, error)
         failure.__cause__ = error
         return failure
 
@@ -131,14 +163,18 @@ class Turns:
             yield
 
 
+def folder_of(data_dir: str | os.PathLike[str] | None) -> Path | None:
+    return None if data_dir is None else Path(data_dir).expanduser().absolute()
+
+
 @asynccontextmanager
-async def open_store(folder: Path | None, system: System) -> AsyncIterator[Store]:
+async def open_store(folder: Path | None, system: System, layout: opening.Layout) -> AsyncIterator[Store]:
     """With no folder the store is in memory, and needs no thread."""
     worker = system.worker() if folder else Worker()
     opened: list[sqlite3.Connection] = []
     try:
-        await worker.run(lambda: opened.append(_open(folder)))
-        store = Store(opened[0], worker, folder)
+        await worker.run(lambda: opened.append(opening.connect(folder, layout)))
+        store = Store(opened[0], worker, folder, layout)
         async with open_tasks() as tasks:
             tasks.start(store.keep_writing)
             try:
@@ -152,53 +188,3 @@ async def open_store(folder: Path | None, system: System) -> AsyncIterator[Store
                     await worker.run(connection.close)
         finally:
             worker.close()
-
-
-def _open(folder: Path | None) -> sqlite3.Connection:
-    try:
-        if folder:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            # Only a new file is opened here: closing any descriptor would drop this process's lock on it.
-            with suppress(FileExistsError):
-                os.close(os.open(folder / FILE_NAME, os.O_CREAT | os.O_EXCL, 0o600))
-        connection = sqlite3.connect(
-            folder / FILE_NAME if folder else ":memory:",
-            timeout=0,
-            isolation_level=None,
-            check_same_thread=False,
-        )
-        try:
-            _prepare(connection, folder)
-        except (sqlite3.Error, StorageFailed):
-            connection.close()
-            raise
-    except (OSError, sqlite3.Error) as error:
-        if getattr(error, "sqlite_errorname", None) == "SQLITE_BUSY":
-            raise DataDirInUse(
-                f"Another node has the data folder {folder} open. Close it, or give this one its own folder."
-            ) from error
-        raise StorageFailed(f"The data folder {folder} cannot be opened: {error}.") from error
-    return connection
-
-
-def _prepare(connection: sqlite3.Connection, folder: Path | None) -> None:
-    # SQLite's own lock, held until we close and freed if we die, is what keeps a second node out.
-    connection.execute("PRAGMA locking_mode = EXCLUSIVE")
-    version, application, tables = (
-        connection.execute(query).fetchone()[0]
-        for query in ("PRAGMA user_version", "PRAGMA application_id", "SELECT count(*) FROM sqlite_master")
-    )
-    if tables and application != APPLICATION_ID:
-        raise StorageFailed(f"{FILE_NAME} in {folder} belongs to another program. Choose another folder.")
-    if version > len(MIGRATIONS):
-        raise StorageFailed(
-            f"The data folder {folder} is of format {version}, and this release reads up to "
-            f"{len(MIGRATIONS)}. Upgrade a2al-node."
-        )
-    for setting in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON", "secure_delete = ON"):
-        connection.execute(f"PRAGMA {setting}")
-    for number, script in enumerate(MIGRATIONS[version:], version + 1):
-        connection.executescript(
-            f"BEGIN; {script}; PRAGMA application_id = {APPLICATION_ID}; "
-            f"PRAGMA user_version = {number}; COMMIT"
-        )

@@ -18,14 +18,14 @@ def last_seq(db: Connection, agent: bytes) -> int:
     return db.execute("SELECT max(seq) FROM events WHERE agent = ?", [agent]).fetchone()[0] or 0
 
 
-def add(db: Connection, agent: bytes, events: Sequence[PeerEvent]) -> int:
+def add(db: Connection, agent: bytes, events: Sequence[PeerEvent], wall: float) -> int:
     """Number the events, whatever their `seq`, and return the last number."""
     before = last_seq(db, agent)
     rows = [
         (agent, seq, type(event).__name__, bytes(event.peer), json.dumps(astuple(event, recurse=False)[2:]))
         for seq, event in enumerate(events, before + 1)
     ]
-    db.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?)", rows)
+    db.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)", [(*row, wall) for row in rows])
     if (last := before + len(events)) // 1000 > before // 1000:
         db.execute("DELETE FROM events WHERE agent = ? AND seq <= ?", [agent, last - KEPT])
     return last

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection
 from sqlite3 import Connection
+from typing import Literal
 
 from attrs import frozen
 
@@ -10,6 +11,8 @@ from a2al._store.messages import LETTER, read_letter
 from a2al.core.identity.aid import AID
 from a2al.core.messages.intake import charge
 from a2al.core.messages.letters import Kind, Letter
+
+InboxState = Literal["unread", "taken", "held", "deferred"]
 
 _POSITION = "(SELECT position FROM messages WHERE agent = ?1 AND id = ?2 AND outgoing = 0)"
 
@@ -21,13 +24,13 @@ class Item:
     letter: Letter
     sender: AID
     position: int
-    state: str
+    state: InboxState
     attempts: int
     answers: str | None
 
 
 def add(db: Connection, agent: bytes, peer: AID, position: int, letter: Letter, answers: str | None) -> None:
-    row = [agent, position, bytes(peer), charge(letter.body), answers]
+    row = [agent, position, bytes(peer), charge(letter.body, letter.attachment), answers]
     db.execute("INSERT INTO inbox VALUES (?, ?, ?, ?, ?, 'unread', 0, NULL)", row)
 
 
@@ -40,20 +43,20 @@ def usage(db: Connection, agent: bytes, peer: AID) -> tuple[int, int]:
 
 def listed(db: Connection, agent: bytes, limit: int | None, wall: float) -> list[Item]:
     wake_due(db, agent, wall)
-    return _select(db, "", "ORDER BY inbox.position LIMIT ?", agent, -1 if limit is None else limit)
+    return select(db, "", "ORDER BY inbox.position LIMIT ?", agent, -1 if limit is None else limit)
 
 
 def unread(db: Connection, agent: bytes, count: int) -> list[Item]:
     condition = "AND state = 'unread' ORDER BY inbox.position LIMIT ?"
-    return _select(db, "INDEXED BY inbox_unread", condition, agent, count)
+    return select(db, "INDEXED BY inbox_unread", condition, agent, count)
 
 
 def unread_answers(db: Connection, agent: bytes, ids: Collection[str]) -> list[Item]:
     condition = "AND answers IN (SELECT value FROM json_each(?)) AND state = 'unread' ORDER BY inbox.position"
-    return _select(db, "INDEXED BY inbox_answers", condition, agent, json.dumps(list(ids)))
+    return select(db, "INDEXED BY inbox_answers", condition, agent, json.dumps(list(ids)))
 
 
-def set_state(db: Connection, agent: bytes, position: int, state: str, attempts: int) -> None:
+def set_state(db: Connection, agent: bytes, position: int, state: InboxState, attempts: int) -> None:
     query = "UPDATE inbox SET state = ?, attempts = ? WHERE agent = ? AND position = ?"
     db.execute(query, [state, attempts, agent, position])
 
@@ -90,10 +93,10 @@ def prune(db: Connection, agent: bytes) -> None:
     db.execute("DELETE FROM inbox_usage WHERE agent = ? AND bytes = 0", [agent])
 
 
-def _select(db: Connection, index: str, condition: str, *values: object) -> list[Item]:
+def select(db: Connection, index: str, condition: str, *values: object) -> list[Item]:
     rows = db.execute(
         f"SELECT {LETTER}, inbox.peer, position, state, attempts, answers "
-        f"FROM inbox {index} CROSS JOIN messages USING (position) WHERE inbox.agent = ? {condition}",
+        f"FROM inbox {index} CROSS JOIN messages USING (position) WHERE inbox.agent = ?1 {condition}",
         values,
     )
     return [Item(read_letter(row), AID(row[10]), *row[11:]) for row in rows]

@@ -40,7 +40,7 @@ def load(db: Connection, fresh_seed: bytes, bootstrap: list[str]) -> Remembered:
         Signer.from_seed(seed),
         port,
         db.execute("SELECT host, port FROM peers ORDER BY rowid DESC").fetchall(),
-        [_holding(*row) for row in holdings],
+        [held for row in holdings if (held := _holding(*row))],
         [(AID(aid), issued_at) for aid, issued_at in proofs],
     )
 
@@ -75,7 +75,11 @@ def _keep_latest(db: Connection, table: str, count: int) -> None:
     db.execute(f"DELETE FROM {table} WHERE rowid <= ({cut})", [count])
 
 
-def _holding(key: bytes, encoded: bytes, informant: int, origin: str, until: int) -> Holding:
-    record = Record.decode(encoded)  # it was verified before it was saved
-    grant = read_proof(record.proof) if record.proof else Grant(record.aid, record.signing_key, 0)
-    return Holding(Verified(key, record, grant), Scope(informant), origin, until)
+def _holding(key: bytes, encoded: bytes, informant: int, origin: str, until: int) -> Holding | None:
+    """None if it is damaged. It is only a copy, which its author renews."""
+    try:
+        record = Record.decode(encoded)  # it was verified before it was saved
+        grant = read_proof(record.proof) if record.proof else Grant(record.aid, record.signing_key, 0)
+        return Holding(Verified(key, record, grant), Scope(informant), origin, until)
+    except (ValueError, TypeError):
+        return None

@@ -82,11 +82,12 @@ def peers(db: Connection, agent: bytes) -> dict[AID, bool]:
 
 
 def owe(db: Connection, agent: bytes, peer: AID, receipts: Iterable[Receipt], wall: float) -> bool:
-    """Return whether there was room."""
-    if db.execute("SELECT count(*) FROM receipts WHERE agent = ?", [agent]).fetchone()[0] >= RECEIPTS_MAX:
+    """Keep as many as there is room for, and return whether there was any."""
+    owed = db.execute("SELECT count(*) FROM receipts WHERE agent = ?", [agent]).fetchone()[0]
+    if (room := RECEIPTS_MAX - owed) <= 0:
         return False
     rows = [(agent, bytes(peer), receipt.id, receipt.verdict, wall) for receipt in receipts]
-    db.executemany("INSERT OR REPLACE INTO receipts VALUES (?, ?, ?, ?, ?)", rows)
+    db.executemany("INSERT OR REPLACE INTO receipts VALUES (?, ?, ?, ?, ?)", rows[:room])
     return True
 
 

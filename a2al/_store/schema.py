@@ -281,4 +281,10 @@ MIGRATIONS = [
     CREATE INDEX messages_files ON messages (agent, json_extract(attachment, '$.ref'))
     WHERE attachment IS NOT NULL;
     """,
+    """
+    ALTER TABLE correspondents ADD COLUMN hubs TEXT NOT NULL DEFAULT '';
+    """,
+    """
+    ALTER TABLE events ADD COLUMN at REAL NOT NULL DEFAULT 0;
+    """,
 ]

@@ -53,9 +53,14 @@ def decide(policy: Policy, caller: AID, token: bytes, *, serving: bool) -> Verdi
         return Verdict.NOT_SERVING
     if caller in policy.allowed:
         return Verdict.ALLOWED
-    if token and hmac.compare_digest(sha256(token), policy.token_hash):
+    if is_known(policy, caller, token):
         return Verdict.ENROLLED if policy.enrol and len(policy.allowed) < ENROLLED_MAX else Verdict.ALLOWED
     return Verdict.ALLOWED if policy.anyone else Verdict.DENIED
+
+
+def is_known(policy: Policy, caller: AID, token: bytes) -> bool:
+    """Whether the caller is more to us than anyone."""
+    return caller in policy.allowed or (bool(token) and hmac.compare_digest(sha256(token), policy.token_hash))
 
 
 def encode_token(token: str | None) -> bytes:

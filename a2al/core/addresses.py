@@ -4,6 +4,7 @@ import re
 from enum import IntEnum
 from functools import lru_cache
 from ipaddress import IPv6Address, ip_address, ip_network
+from typing import NamedTuple
 
 from a2al.core.errors import Malformed
 
@@ -11,6 +12,13 @@ Address = tuple[str, int]
 """A host and a port. In a datagram's address the host is an IP in canonical text, IPv4 never mapped."""
 
 _HOST_PORT = re.compile(r"(?:\[([0-9A-Fa-f:.]{2,45})\]|([\w.-]{0,253})):([0-9]{1,5})")
+
+
+class Path(NamedTuple):
+    """A way to a peer's port: straight from ours, or through our relay."""
+
+    address: Address
+    relayed: bool = False
 
 
 class Scope(IntEnum):
@@ -49,6 +57,11 @@ def may_follow(address: Address, informant: Scope) -> bool:
     if found is Scope.LINK:
         return informant is Scope.LINK
     return found is Scope.PUBLIC or informant is not Scope.PUBLIC
+
+
+def may_relay(address: Address, relay: Address | None) -> bool:
+    """Whether to send there through a relay. A server may end the allocation that sends where it cannot."""
+    return relay is not None and ":" not in address[0] and may_follow(address, scope(relay[0]))
 
 
 def origin(address: Address) -> str:

@@ -1,7 +1,8 @@
 """Bookkeeping that a peer cannot make grow without bound."""
 
-from collections import OrderedDict
-from collections.abc import Hashable
+from collections import Counter, OrderedDict, deque
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 K = TypeVar("K", bound=Hashable)
@@ -19,6 +20,10 @@ class Recent(Generic[K, V]):
         if key in self._entries:
             self._entries.move_to_end(key)
         return self._entries.get(key)
+
+    def items(self) -> list[tuple[K, V]]:
+        """The most recently used come last."""
+        return list(self._entries.items())
 
     def discard(self, key: K) -> None:
         self._entries.pop(key, None)
@@ -51,3 +56,52 @@ class Ration:
     def _balance(self, spender: Hashable, now: float) -> float:
         balance, then = self._balances.get(spender) or (self._burst, now)
         return min(self._burst, balance + (now - then) * self._per_s)
+
+
+class FairQueue(Generic[V]):
+    """Work that waits, taken from each origin in turn. Half the room is kept for origins that have none."""
+
+    def __init__(self, size_max: int) -> None:
+        self._size_max = size_max
+        self._size = 0
+        self._lines: OrderedDict[str, deque[V]] = OrderedDict()
+
+    def __len__(self) -> int:
+        return self._size
+
+    def offer(self, origin: str, work: V) -> None:
+        """It is dropped if there is no room."""
+        if self._size < (self._size_max // 2 if origin in self._lines else self._size_max):
+            self._lines.setdefault(origin, deque()).append(work)
+            self._size += 1
+
+    def take(self, count: int) -> Iterator[V]:
+        for _ in range(min(count, self._size)):
+            origin, line = self._lines.popitem(last=False)
+            self._size -= 1
+            if len(line) > 1:
+                self._lines[origin] = line
+            yield line.popleft()
+
+
+class Places:
+    """Places for work in progress. An origin gets no more once it has as many as are left."""
+
+    def __init__(self, count: int) -> None:
+        self._left = count
+        self._taken = Counter[str]()
+
+    def has_one_for(self, origin: str) -> bool:
+        return self._taken[origin] < self._left
+
+    @contextmanager
+    def taking(self, origin: str) -> Iterator[None]:
+        self._left -= 1
+        self._taken[origin] += 1
+        try:
+            yield
+        finally:
+            self._left += 1
+            self._taken[origin] -= 1
+            if not self._taken[origin]:
+                del self._taken[origin]

@@ -10,7 +10,11 @@ from a2al.core.errors import Malformed
 T = TypeVar("T")
 
 DEPTH_MAX = 12
+ITEMS_MAX = 8192  # a full batch of letters has about 6,000
+LONG_BYTES = 32  # a string this long is not counted: it takes little more memory than it took on the wire
+UNMEASURED_BYTES_MAX = 2048  # a datagram, which can do little harm and must be quick
 UINT64_MAX = 2**64 - 1
+_BYTES, _TEXT, _ARRAY, _MAP, _TAG = range(2, 7)
 
 
 class _NoTags(dict[int, Any]):
@@ -22,8 +26,15 @@ def encode(value: object) -> bytes:
     return cbor2.dumps(value, canonical=True)
 
 
+def encode_in_order(fields: dict[int, Any]) -> bytes:
+    """The same bytes in a third of the time, given keys that ascend from 0, and no map or float inside."""
+    return cbor2.dumps(fields)
+
+
 def decode(data: bytes) -> object:
     """One value, with no tags, repeated keys, indefinite lengths, deep nesting or trailing bytes."""
+    if len(data) > UNMEASURED_BYTES_MAX:
+        _measure(data)
     source = BytesIO(data)
     decoder = cbor2.CBORDecoder(
         source,
@@ -39,6 +50,39 @@ def decode(data: bytes) -> object:
     if source.tell() != len(data):
         raise Malformed("bytes follow the CBOR value")
     return value
+
+
+def _measure(data: bytes) -> None:
+    """Refuse, before anything is built, what would cost far more than its size.
+
+    One byte can make an object of 80, and arrays as a map's keys can all be given the same hash.
+    """
+    at, spare, left, in_map = 0, ITEMS_MAX, 1, False
+    outer: list[tuple[int, bool]] = []
+    while left or outer:
+        if not left:
+            left, in_map = outer.pop()
+            continue
+        if at >= len(data):
+            raise Malformed("bad CBOR: it is cut short")
+        major, size = data[at] >> 5, data[at] & 31
+        at, left = at + 1, left - 1
+        if size > 27 or major == _TAG:
+            raise Malformed("bad CBOR: a tag, or a length that is not definite")
+        if size > 23:
+            start, at = at, at + (1 << size - 24)
+            size = int.from_bytes(data[start:at])
+        if major in (_BYTES, _TEXT):
+            at += size
+            if size >= LONG_BYTES:
+                continue
+        elif major in (_ARRAY, _MAP):
+            if in_map and left % 2:
+                raise Malformed("bad CBOR: a key is an array or a map")
+            outer.append((left, in_map))
+            left, in_map = (2 * size, True) if major == _MAP else (size, False)
+        if (spare := spare - 1) < 0:
+            raise Malformed("the CBOR has too many items")
 
 
 def sparse(fields: dict[int, Any]) -> dict[int, Any]:

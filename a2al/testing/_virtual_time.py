@@ -3,8 +3,11 @@
 import asyncio
 import selectors
 from collections.abc import Awaitable, Callable
+from functools import partial
+from itertools import count
 from random import Random
 from typing import Any, Literal, TypeVar
+from weakref import WeakKeyDictionary
 
 import anyio
 
@@ -26,8 +29,8 @@ def run(
     """Call `async_fn(network)` in virtual time, and return its result.
 
     Nodes use no socket and no thread, their wall clock is virtual too, and their keys come from `seed`,
-    so they are no secret. On trio the seed also decides the order of tasks, and a run repeats exactly.
-    Choose asyncio for code that needs it.
+    so they are no secret. A run repeats exactly. On trio the seed also decides the order of tasks, so
+    choose asyncio only for code that needs it.
     """
 
     async def main() -> T:
@@ -46,7 +49,7 @@ def run(
     scheduler._ALLOW_DETERMINISTIC_SCHEDULING, scheduler._r = True, Random(seed)
     try:
         clock = trio.testing.MockClock(autojump_threshold=0)
-        return anyio.run(main, backend="trio", backend_options={"clock": clock})
+        return trio.run(main, clock=clock)
     finally:
         scheduler._ALLOW_DETERMINISTIC_SCHEDULING, scheduler._r = before
 
@@ -61,9 +64,32 @@ class _JumpingSelector(selectors.DefaultSelector):
 
 
 class _VirtualLoop(asyncio.SelectorEventLoop):
+    """anyio cancels a scope's tasks in the order of their addresses. Here they wake oldest first."""
+
     def __init__(self) -> None:
         self._jumping = _JumpingSelector()
+        self._ages: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+        self._births = count()
+        self._cancelled: dict[int, Callable[[], object]] = {}
         super().__init__(self._jumping)
+
+    def create_task(self, *arguments: Any, **options: Any) -> asyncio.Task[Any]:
+        self._ages[task := super().create_task(*arguments, **options)] = next(self._births)
+        return task
+
+    def call_soon(self, callback: Any, *arguments: Any, context: Any = None) -> Any:  # type: ignore[override]
+        task, awaited = getattr(callback, "__self__", None), next(iter(arguments), None)
+        if not (isinstance(awaited, asyncio.Future) and awaited.cancelled() and task in self._ages):
+            return super().call_soon(callback, *arguments, context=context)
+        if not self._cancelled:
+            super().call_soon(self._wake_cancelled)
+        self._cancelled[self._ages[task]] = partial(context.run, callback, awaited)
+        return None
+
+    def _wake_cancelled(self) -> None:
+        cancelled, self._cancelled = self._cancelled, {}
+        for age in sorted(cancelled):
+            cancelled[age]()
 
     def time(self) -> float:
         return self._jumping.now

@@ -29,6 +29,10 @@ class TcpSocket:
         with suppress(OSError):  # it may have been reset already
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
+    @property
+    def port(self) -> int:
+        return int(self._socket.getsockname()[1])
+
     def close(self, *, reset: bool) -> None:
         if reset:
             with suppress(OSError):

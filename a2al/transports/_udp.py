@@ -4,17 +4,21 @@ import errno
 import socket
 import struct
 import sys
-from collections.abc import AsyncIterator, Sequence
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from itertools import groupby
 from typing import Any, final
 
 import anyio
+from anyio.abc import ByteStream, Listener, SocketListener
 
-from a2al.core.addresses import Address, as_ip, parse_address
+from a2al.core.addresses import Address, Scope, as_ip, parse_address, scope
 from a2al.transports import _dns
 from a2al.transports._interface import Transport
 
+_LOOK_S = 1.0  # between looks at the interfaces
+_SLEPT_S = 5.0  # a pause this much longer than was asked for means that the machine slept
 _BUFFER_BYTES = 4 * 2**20  # asked for; the system may allow less
 _READS_MAX = 64  # before other tasks get a turn
 _READ_BYTES_MAX = 512 * 1024
@@ -28,19 +32,25 @@ class UDPTransport(Transport):
     """The default transport: one socket, for IPv4 and IPv6 together when it listens on every interface.
 
     `nameservers`, each `ip:port`, replace the system's resolver. `offload=False` sends and receives one
-    datagram at a time, as on systems other than Linux.
+    datagram at a time, as on systems other than Linux. `large_datagrams=False` keeps to the internet's size
+    even with a node on this machine.
     """
 
     _socket: socket.socket
 
-    def __init__(self, *, nameservers: Sequence[str] = (), offload: bool = True) -> None:
+    def __init__(
+        self, *, nameservers: Sequence[str] = (), offload: bool = True, large_datagrams: bool = True
+    ) -> None:
         servers = [nameservers] if isinstance(nameservers, str) else nameservers
         self._nameservers = [parse_address(server) for server in servers]
         if not all(as_ip(host) for host, _ in self._nameservers):
             raise ValueError(f"Each of the nameservers {nameservers!r} must be an IP address and a port.")
         self._offload = offload and sys.platform == "linux"
+        self._large = large_datagrams and sys.platform == "linux"  # macOS refuses any over 9,216 bytes
         self._gso = self._gro = self._ipv6 = False
         self._ipv4 = True
+        self._adapters: list[Any] = []
+        self._hosts: set[str] = set()  # as they were at the last look
 
     @asynccontextmanager
     async def open(self, address: Address) -> AsyncIterator[Address]:
@@ -57,6 +67,7 @@ class UDPTransport(Transport):
             self._socket.bind((host, port))
             self._socket.setblocking(False)
             self._tune()
+            self._hosts = set(self._served_hosts())
             yield self._socket.getsockname()[:2]
 
     async def receive(self) -> list[tuple[list[bytes], Address]]:
@@ -86,21 +97,60 @@ class UDPTransport(Transport):
             return
         for size, equals in groupby(datagrams, len):
             run, step = list(equals), min(_SEGMENTS_MAX, _SEGMENTED_BYTES_MAX // size)
+            if step < 3:  # joining them would cost more than it saves
+                self._send_singly(run, address)
+                continue
             for start in range(0, len(run), step):
                 self._send_segments(run[start : start + step], size, address)
 
     def local_hosts(self) -> list[str]:
         import ifaddr
 
-        ips = (ip for adapter in ifaddr.get_adapters() for ip in adapter.ips)
+        with suppress(OSError):  # the process is out of descriptors for now
+            self._adapters = list(ifaddr.get_adapters())
+        ips = (ip for adapter in self._adapters for ip in adapter.ips)
         hosts = (as_ip(ip.ip if isinstance(ip.ip, str) else ip.ip[0]) for ip in ips)
         return [host for host in hosts if host and (self._ipv6 if ":" in host else self._ipv4)]
+
+    def carries_large(self, address: Address) -> bool:
+        return self._large and (scope(address[0]) is Scope.MACHINE or address[0] in self._hosts)
+
+    async def changed(self) -> None:
+        while True:
+            before, wall = self._hosts, time.time()
+            await anyio.sleep(_LOOK_S)
+            self._hosts = set(self._served_hosts())
+            if self._hosts != before or time.time() - wall > _LOOK_S + _SLEPT_S:
+                return
+
+    async def connect_tcp(self, address: Address) -> ByteStream:
+        return await anyio.connect_tcp(*address)
+
+    async def listen_tcp(self, address: Address) -> Listener[ByteStream]:
+        family, both = self._socket.family, self._ipv4 and self._ipv6
+        return await SocketListener.from_socket(
+            socket.create_server(address, family=family, dualstack_ipv6=both)
+        )
+
+    def another(self) -> Transport:
+        return UDPTransport(offload=self._offload)
+
+    async def keep_port_mapped(self, report: Callable[[Address | None], None]) -> None:
+        from a2al.transports._mapping.keeper import keep_mapped
+
+        await keep_mapped(self._served_hosts(), self._socket.getsockname()[1], report)
 
     async def resolve_host(self, name: str) -> list[str]:
         return await _dns.resolve_host(name, self._nameservers)
 
     async def resolve_txt(self, name: str) -> list[str]:
         return await _dns.resolve_txt(name, self._nameservers)
+
+    def _served_hosts(self) -> list[str]:
+        """Link-local addresses come and go with containers, and say nothing of where we are."""
+        host = self._socket.getsockname()[0].partition("%")[0]
+        hosts = self.local_hosts() if scope(host) is Scope.NOWHERE else [host]
+        return [host for host in hosts if scope(host) is not Scope.LINK]
 
     def _tune(self) -> None:
         for option in (socket.SO_RCVBUF, socket.SO_SNDBUF):

@@ -24,7 +24,7 @@ with tempfile.TemporaryDirectory() as folder:
     for number, (name, source) in enumerate(sources.items()):
         python = Path(folder, f"venv{number}", "bin", "python")
         run(sys.executable, "-m", "venv", python.parents[1], cwd=folder)
-        run(python, "-m", "pip", "install", "--quiet", source, cwd=folder)
+        run(python, "-m", "pip", "install", "--quiet", "--no-compile", source, cwd=folder)
         run(python, "-c", IS_TYPED, cwd=folder)
         if "says: Hello" not in (output := run(python, "quickstart.py", cwd=folder)):
             sys.exit(f"Installed from {name}, the quickstart printed {output!r}")

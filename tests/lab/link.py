@@ -1,7 +1,8 @@
-"""Two QUIC endpoints joined by a simulated link, with no event loop at all."""
+"""QUIC endpoints joined by a simulated link, with no event loop at all."""
 
 import heapq
 from itertools import count
+from math import inf
 from random import Random
 
 from a2al.core.identity.keys import Signer
@@ -22,20 +23,23 @@ class Link:
         self._on_the_way = []
         self._order = count()
 
-    def dial(self):
-        aids = self.signers[CLIENT].aid, self.signers[SERVER].aid
-        return self.endpoints[CLIENT].dial(*aids, SERVER, self.now)
+    def dial(self, source=CLIENT, signer=None):
+        if source not in self.endpoints:
+            self.signers[source] = signer or Signer.from_seed(self.random.randbytes(32))
+            self.endpoints[source] = QuicEndpoint(self.signers[source])
+        aids = self.signers[source].aid, self.signers[SERVER].aid
+        return self.endpoints[source].dial(*aids, SERVER, self.now)
 
-    def connect(self):
-        connection = self.dial()
+    def connect(self, source=CLIENT):
+        connection = self.dial(source)
         while not any(isinstance(event, Welcomed) for event in self.step()):
             assert not connection.engine.failure
         return connection
 
-    def step(self):
+    def step(self, latest=inf):
         """Send what is due, or else go on to the next arrival or timer. Return both sides' events."""
         if not any(endpoint.has_work for endpoint in self.endpoints.values()):
-            self._advance()
+            self._advance(latest)
         events = []
         for address, endpoint in self.endpoints.items():
             for output in endpoint.drain(self.now):
@@ -47,13 +51,20 @@ class Link:
                 events.append(output)
         return events
 
-    def _advance(self):
+    def run_for(self, seconds):
+        events, end = [], self.now.mono + seconds
+        while self.now.mono < end:
+            events += self.step(end)
+        return events
+
+    def _advance(self, latest):
         times = [endpoint.deadline for endpoint in self.endpoints.values() if endpoint.deadline is not None]
         times += [arrival[0] for arrival in self._on_the_way[:1]]
-        self.now = Instant(max(self.now.mono, min(times)), self.now.wall)
+        self.now = Instant(max(self.now.mono, min([*times, latest])), self.now.wall)
         while self._on_the_way and self._on_the_way[0][0] <= self.now.mono:
             _, _, datagrams, source, destination = heapq.heappop(self._on_the_way)
-            self.endpoints[destination].handle_datagrams(datagrams, source, self.now)
+            if endpoint := self.endpoints.get(destination):
+                endpoint.handle_datagrams(datagrams, source, self.now)
         for endpoint in self.endpoints.values():
             endpoint.handle_timeout(self.now)
 

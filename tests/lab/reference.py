@@ -21,11 +21,12 @@ from tests.lab.sealed import Unavailable, is_sealed
 
 VERSION = "0.3.5"
 BINARY = Path.home() / ".cache" / "a2al-reference" / VERSION / "a2ald"
+SIDECAR = BINARY.with_name("a2al")  # its Python package, for a process of its own
 
 
 def install():
     """Put the binary in the user's cache. The first time, this needs the package index."""
-    if BINARY.exists():
+    if BINARY.exists() and SIDECAR.exists():
         return
     with tempfile.TemporaryDirectory() as folder:
         download = ["download", "-q", "--no-deps", "--only-binary=:all:", "-d", folder, f"a2al=={VERSION}"]
@@ -35,6 +36,7 @@ def install():
         draft = BINARY.with_suffix(".part")
         with zipfile.ZipFile(next(Path(folder).glob("*.whl"))) as wheel:
             draft.write_bytes(wheel.read("a2al/bin/a2ald"))
+            wheel.extractall(BINARY.parent, [name for name in wheel.namelist() if name.endswith(".py")])
     draft.chmod(0o755)
     draft.replace(BINARY)
 
@@ -61,16 +63,21 @@ class Refused(Exception):
 
 
 class Reference:
-    """One a2ald process, as a context manager. Its calls block."""
+    """One a2ald process, as a context manager. Its calls block.
 
-    def __init__(self, bootstrap=()):
+    With a `port` it is for the NAT lab, and finds its own address. `settings` are more of its TOML.
+    """
+
+    def __init__(self, bootstrap=(), *, port=None, settings=""):
         if not is_sealed():
             raise RuntimeError("a2ald must run in a network namespace of its own")
         self._scratch = tempfile.TemporaryDirectory(prefix="a2ald-")
         self.data_dir = Path(self._scratch.name)
         self.log = self.data_dir / "stderr.log"
         self._bootstrap = list(bootstrap)
-        self._configure(free_port())
+        on_loopback = 'fallback_host = "127.0.0.1"\nice_stun_urls = ["stun:127.0.0.1:3478"]\n'
+        self._settings = settings if port else on_loopback
+        self._configure(port or free_port())
 
     def _configure(self, port):
         self.port, self.address, self.api_port = port, f"127.0.0.1:{port}", free_port()
@@ -78,8 +85,7 @@ class Reference:
         seeds = json.dumps(self._bootstrap or [self.address])
         (self.data_dir / "config.toml").write_text(
             f'listen_addr = ":{self.port}"\napi_addr = "127.0.0.1:{self.api_port}"\nbootstrap = {seeds}\n'
-            'fallback_host = "127.0.0.1"\ndisable_upnp = true\nopen_browser = false\n'
-            'ice_stun_urls = ["stun:127.0.0.1:3478"]\n[update]\nauto = false\n'
+            f"disable_upnp = true\nopen_browser = false\n{self._settings}\n[update]\nauto = false\n"
         )
 
     def __enter__(self):

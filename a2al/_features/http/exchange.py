@@ -1,5 +1,6 @@
 """One HTTP request as its caller makes it, on a stream of its own."""
 
+import re
 from collections.abc import AsyncIterable
 
 import anyio
@@ -7,16 +8,17 @@ import anyio.lowlevel
 import h11
 import httpx2
 
+from a2al._background import Tasks, users_code
 from a2al._errors import BadResponse, ConnectionLost
 from a2al._features.arguments import as_bytes
 from a2al._features.calling import Caller, refusal
 from a2al._net.channel import Channel
-from a2al._tasks import Tasks, users_code
 from a2al.core.identity.aid import AID
 
 HEAD_BYTES_MAX = 65_536
 INTERIM_RESPONSES_MAX = 32
 _BODY_PIECE_BYTES = 2**20
+_PACKINGS = re.compile(rb"\b(?:gzip|deflate|br|zstd)\b", re.IGNORECASE)
 _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 
 
@@ -68,6 +70,7 @@ class Exchange:
     async def read_head(self) -> h11.Response:
         for _ in range(INTERIM_RESPONSES_MAX + 1):
             if isinstance(event := await self._next_event(HEAD_BYTES_MAX // 4), h11.Response):
+                self._check_packing(event)
                 return event
         raise BadResponse(f"{self._peer} gave no final HTTP response.", self._peer)
 
@@ -88,6 +91,12 @@ class Exchange:
             self.channel.close()
         else:
             self.channel.abort()
+
+    def _check_packing(self, head: h11.Response) -> None:
+        """A few bytes, packed in layers, can take hours to unpack to nothing, which no size limit sees."""
+        codings = b",".join(value for name, value in head.headers if name == b"content-encoding")
+        if len(_PACKINGS.findall(codings)) > 1:
+            raise BadResponse(f"The response from {self._peer} is compressed more than once.", self._peer)
 
     def _frame(self, data: bytes) -> list[bytes]:
         return (self._parser.send_with_data_passthrough(h11.Data(data=data)) or []) if data else []

@@ -7,11 +7,11 @@ import anyio
 import h11
 import httpx2
 
+from a2al._background import Tasks
 from a2al._errors import BadResponse
 from a2al._features.arguments import text
 from a2al._features.calling import Caller
 from a2al._features.http.exchange import Exchange
-from a2al._tasks import Tasks
 from a2al.core.errors import TooLarge
 from a2al.core.identity.aid import AID
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import anyio
 
+from a2al._background import Signal, Tasks, users_code
 from a2al._errors import AppStartupFailed
-from a2al._tasks import Signal, Tasks, users_code
 
 Message = MutableMapping[str, Any]
 # Each framework has types of its own for the three arguments, and all must be accepted.

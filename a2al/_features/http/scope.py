@@ -11,15 +11,16 @@ from a2al.core.identity.aid import AID
 
 
 def caller(request_or_scope: object, /) -> AID:
-    """The AID that made an ASGI request, as its certificate proved. No header can change it.
+    """The AID that made a request, as its certificate proved. No header can change it.
 
-    Takes a scope, or anything with a `.scope`, such as Starlette's requests. Raises `LookupError` if the
-    request did not come over A2AL.
+    Takes a scope, or anything with a `.scope`, such as Starlette's requests; or a WSGI environ, or anything
+    with an `.environ`, such as Flask's. Raises `LookupError` if the request did not come over A2AL.
     """
-    scope = getattr(request_or_scope, "scope", request_or_scope)
+    scope = getattr(request_or_scope, "scope", getattr(request_or_scope, "environ", request_or_scope))
     if not isinstance(scope, Mapping):
         raise TypeError(f"`caller` takes an ASGI scope or a request, not {type(request_or_scope).__name__}.")
-    if not isinstance(aid := (scope.get("extensions") or {}).get("a2al", {}).get("caller"), AID):
+    extensions = scope.get("asgi.scope", scope).get("extensions") or {}
+    if not isinstance(aid := extensions.get("a2al", {}).get("caller"), AID):
         raise LookupError("This request did not come over A2AL, so it has no verified caller.")
     return aid
 

@@ -10,12 +10,12 @@ import anyio
 import anyio.lowlevel
 import h11
 
+from a2al._background import users_code
 from a2al._errors import ConnectionLost
 from a2al._features.http.lifespan import App, Message
 from a2al._features.http.scope import make_scope
 from a2al._features.http.websocket import Disconnected, is_disconnect, serve_websocket, wants_websocket
 from a2al._net.channel import Channel
-from a2al._tasks import users_code
 from a2al.core.quic.control import Code
 
 HEAD_BYTES_MAX = 65_536
@@ -29,6 +29,9 @@ logger = logging.getLogger("a2al.serving")
 async def serve_http(app: App, state: Mapping[str, Any], channel: Channel) -> None:
     parser = h11.Connection(h11.SERVER, HEAD_BYTES_MAX)
     while request := await _next_request(parser, channel):
+        if request.method == b"CONNECT":  # ASGI has no tunnels, and any 2xx from the app would open one
+            _send_error(parser, channel, 501)
+            return
         scope = make_scope(request, channel, state)
         if wants_websocket(request):
             await serve_websocket(app, scope, request, channel, parser.trailing_data[0])
@@ -37,6 +40,7 @@ async def serve_http(app: App, state: Mapping[str, Any], channel: Channel) -> No
         if parser.our_state is not h11.DONE or not _has_whole_request(parser):
             return
         parser.start_next_cycle()
+        channel.stream.settle()
 
 
 async def _next_request(parser: h11.Connection, channel: Channel) -> h11.Request | None:
@@ -111,6 +115,7 @@ class _Exchange:
                     pieces.append(event.data)
                 elif type(event) is h11.EndOfMessage or pieces:
                     self._request_ended = type(event) is h11.EndOfMessage
+                    self._channel.stream.settle()
                     return {
                         "type": "http.request",
                         "body": b"".join(pieces),

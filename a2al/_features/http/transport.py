@@ -1,21 +1,27 @@
 """The httpx2 transport behind `agent.http_client()`. It raises httpx2's errors, caused by ours."""
 
+import urllib.parse
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import TypeVar
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn, TypeVar
 
 import anyio
 import httpx2
 
+from a2al._background import Tasks
 from a2al._errors import BadResponse, ConnectionLost
 from a2al._features.calling import Caller
+from a2al._features.http import cookies
 from a2al._features.http.exchange import Exchange
 from a2al._features.http.fetch import response_to
-from a2al._tasks import Tasks
 from a2al.core.errors import A2ALError, InvalidAID
 from a2al.core.identity.aid import AID
 
 T = TypeVar("T")
+
+# httpx2 resolves every redirect, followed or not, with `urljoin`, which knows only the schemes listed here.
+urllib.parse.uses_relative.append("a2al")
+urllib.parse.uses_netloc.append("a2al")
 
 
 class AgentTransport(httpx2.AsyncBaseTransport):
@@ -25,6 +31,9 @@ class AgentTransport(httpx2.AsyncBaseTransport):
         self._caller = caller
         self._tokens = tokens
         self._tasks = tasks
+
+    def client(self, **options: Any) -> httpx2.AsyncClient:
+        return httpx2.AsyncClient(transport=self, cookies=cookies.Jar(), trust_env=False, **options)
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         try:
@@ -39,13 +48,19 @@ class AgentTransport(httpx2.AsyncBaseTransport):
             await exchange.start(self._caller, self._tokens.get(peer, b""), self._tasks)
         if patience.cancelled_caught:
             raise httpx2.ConnectTimeout(f"{peer} was not reached in {timeouts['connect']} s.")
-        body, head = _Body(exchange, timeouts), None
+        body = _Body(exchange, timeouts)
         try:
-            head = await body.patiently(exchange.read_head)
-        finally:
-            if head is None:
-                exchange.close()
-        return response_to(request, head, stream=body)
+            response = response_to(request, await body.patiently(exchange.read_head), stream=body)
+            headers = [one for one in response.headers.raw if cookies.is_harmless(*one, request.url.host)]
+            if len(headers) < len(response.headers.raw):
+                response.headers = httpx2.Headers(headers)
+            if response.has_redirect_location:
+                _check_location(response, peer)
+                _keep_origin(response)
+        except BaseException:
+            exchange.close()
+            raise
+        return response
 
 
 class _Body(httpx2.AsyncByteStream):
@@ -72,6 +87,32 @@ class _Body(httpx2.AsyncByteStream):
                 if channel.stream.unsent:
                     raise httpx2.WriteTimeout(f"{channel.peer} has stopped reading the request.")
                 raise httpx2.ReadTimeout(f"{channel.peer} sent nothing for {self._timeouts.get('read')} s.")
+
+
+def _check_location(response: httpx2.Response, peer: AID) -> None:
+    """httpx2 deals with its own `InvalidURL`, but lets out the errors of `idna` and `urllib`."""
+    try:
+        with suppress(httpx2.InvalidURL):
+            if (url := httpx2.URL(response.headers["location"])).host or not url.scheme:
+                httpx2.Origin(response.url.join(url))
+    except ValueError as error:
+        refuse_location(peer, error)
+
+
+def refuse_location(peer: AID, error: Exception) -> NoReturn:
+    with _httpx_errors():
+        raise BadResponse(f"{peer} redirected to something that is not a URL.", peer) from error
+
+
+def _keep_origin(response: httpx2.Response) -> None:
+    """An app knows its own address as `http://<AID>/`, which to a client is another origin.
+
+    httpx would drop `Authorization` on the way there, and the MCP SDK would not go at all.
+    """
+    with suppress(httpx2.InvalidURL):
+        asked, url = response.url, httpx2.URL(response.headers["location"])
+        if (asked.scheme, url.scheme) == ("a2al", "http") and url.netloc == asked.netloc.lower():
+            response.headers["location"] = str(url.copy_with(scheme="a2al"))
 
 
 @contextmanager

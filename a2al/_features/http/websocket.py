@@ -16,6 +16,7 @@ from a2al._features.http.lifespan import App, Message
 from a2al._net.channel import Channel
 
 MESSAGE_SIZE_MAX = 16 * 2**20
+HOST_BYTES_MAX = 300  # wsproto reads it as IDNA, in quadratic time
 
 logger = logging.getLogger("a2al.serving")
 
@@ -40,10 +41,12 @@ async def serve_websocket(
 ) -> None:
     socket = WSConnection(ConnectionType.SERVER)
     try:
+        if len(dict(request.headers).get(b"host", b"")) > HOST_BYTES_MAX:
+            raise RemoteProtocolError("not a host")
         socket.initiate_upgrade_connection(list(request.headers), request.target)
         if scope.pop("method") != "GET" or trailing:
             raise RemoteProtocolError("not a WebSocket handshake")
-    except (RemoteProtocolError, UnicodeError):
+    except (RemoteProtocolError, h11.ProtocolError, UnicodeError):  # wsproto writes it anew, as HTTP/1.1
         channel.write(b"HTTP/1.1 400 Bad Request\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
         return
     offer = next(socket.events())
@@ -123,6 +126,7 @@ class _Session:
             await self._channel.changed()
 
     async def _read(self) -> None:
+        self._channel.stream.settle(keeping=len(self._bytes))
         data = b""
         with suppress(ConnectionLost):
             await self._channel.drain()  # or a flood of pings would pile up pongs

@@ -9,13 +9,13 @@ import anyio
 import anyio.lowlevel
 from attrs import Factory, define
 
+from a2al._background import Alarm
 from a2al._features.messages.doors import Doors
 from a2al._features.messages.intake import DHT, MAILBOX, Arrival
 from a2al._features.messages.journal import Change, Journal
 from a2al._net.dht import DhtDriver
 from a2al._net.exchange import FAILURES, request
 from a2al._net.pool import Pool
-from a2al._tasks import Alarm
 from a2al.core.addresses import Address
 from a2al.core.bounded import Recent
 from a2al.core.dht.outputs import Heard, News
@@ -88,7 +88,8 @@ class Collector:
         """Take the notes in the DHT, and return the mailboxes that have parcels."""
         if anyio.current_time() >= self._reread_at:
             self._bookmarks, self._reread_at = {}, math.inf
-        found = await self._dht.survey(self._key, RecordType.NOTE)
+        async with self._dht.polls:
+            found = await self._dht.survey(self._key, RecordType.NOTE)
         await self._take_notes(sighting.verified.record for sighting in found.sightings)
         ours = {self._node: None} if self._key in self._dht.machine.responder.parcel_keys else {}
         holders = {one.contact.aid: one.contact.address for one in found.answerers if one.has_parcels} | ours

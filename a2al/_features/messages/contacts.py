@@ -19,7 +19,7 @@ from a2al.core.identity.hashes import sha256
 from a2al.core.messages import invites
 from a2al.core.messages.delivery import GIVEN_UP, DeliveryStatus
 from a2al.core.messages.envelopes import REQUEST_NOTE_MAX, Request
-from a2al.core.messages.invites import Invite
+from a2al.core.messages.invites import Introduction, Invite
 from a2al.core.messages.letters import Kind, Verdict
 from a2al.core.messages.roster import OURS, Action, ContactState
 
@@ -97,17 +97,17 @@ class Contacts:
     async def invite(self, *, name: str | None = None, lifetime: float = invites.LIFETIME_S) -> str:
         """One line of text that makes whoever adds it first a contact, whom we then know as `name`.
 
-        It is good for `lifetime` seconds, and shows this agent's AID, name and addresses.
+        It is good for `lifetime` seconds, and shows this agent's AID, name, addresses and hubs.
         """
 
         def work(change: Change) -> Invite:
             token, expires_at = change.random.randbytes(invites.TOKEN_BYTES), int(change.wall + lifetime)
             correspondents.add_invite(change.db, change.agent, sha256(token), chosen, expires_at)
-            return Invite(token, change.aid, expires_at, self._own_name, addresses)
+            return Invite(token, change.aid, expires_at, self._own_name, introduction)
 
         if not 1 <= arguments.seconds(lifetime, "lifetime") <= invites.LIFETIME_MAX_S:
             raise ValueError(f"An invite's `lifetime` is from a second to a year, not {lifetime} s.")
-        chosen, addresses = _checked_name(name), tuple(self._dht.machine.endpoints)
+        chosen, introduction = _checked_name(name), self._introduction
         return (await self._journal.run(work)).encode()
 
     async def add(self, invite: str, *, name: str | None = None) -> Contact:
@@ -119,11 +119,12 @@ class Contacts:
         def work(change: Change) -> str:
             _make_move(change, read.aid, Action.REQUEST)
             one = change.correspondent(read.aid)
-            change.save(evolve(one, addresses=invites.latest_addresses(read.addresses, one.addresses)))
+            change.save(evolve(one, introduction=read.introduction.after(one.introduction)))
             standing.name_contact(change, read.aid, chosen or one.name or read.name)
-            return _queue_request(change, read.aid, Request("", read.token, self._own_name))
+            return _queue_request(change, read.aid, Request("", read.token, self._own_name, hubs=hubs))
 
         read, chosen = Invite.decode(arguments.text(invite, "invite")), _checked_name(name)
+        hubs = self._introduction.hubs
         if read.aid == self._journal.resident.aid:
             raise InvalidInvite("This agent made the invite itself. Give it to the other agent.", "own")
         if read.expires_at < self._journal.system.wall():
@@ -145,6 +146,10 @@ class Contacts:
     @property
     def _own_name(self) -> str:
         return invites.tidy_name(self._journal.resident.name)
+
+    @property
+    def _introduction(self) -> Introduction:
+        return Introduction(tuple(self._dht.machine.endpoints), tuple(self._dht.machine.whereabouts.hubs))
 
     async def _act(self, peer: AID | str, action: Action, request: Request | None = None) -> Contact:
         def work(change: Change) -> Contact:

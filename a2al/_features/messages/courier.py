@@ -8,6 +8,7 @@ from contextlib import ExitStack, nullcontext
 import anyio
 from attrs import Factory, frozen
 
+from a2al._background import Alarm, Errands, Signal
 from a2al._features.messages import standing
 from a2al._features.messages.direct import Direct
 from a2al._features.messages.holders import Holders, Round
@@ -18,7 +19,6 @@ from a2al._net.exchange import FAILURES
 from a2al._net.pool import Pool
 from a2al._store import outbox
 from a2al._store.database import Job
-from a2al._tasks import Alarm, Errands, Signal
 from a2al.core.addresses import Address
 from a2al.core.dht.outputs import Heard, Joined, News
 from a2al.core.dht.records import RecordType
@@ -138,7 +138,7 @@ class _Courier:
                 else:
                     self.schedule.handle_peer_full(anyio.current_time())
         except FAILURES as error:
-            logger.info("Letters to %s stay in the outbox: %r", self._peer, error)
+            logger.info("Messages to %s stay in the outbox: %s", self._peer, str(error) or "it is silent")
             self.schedule.handle_unreachable(anyio.current_time())
         self._step()
 
@@ -177,7 +177,7 @@ class _Courier:
                 async with self._roads.rounds:
                     outcome = await self._holders.make_round()
         except FAILURES as error:
-            logger.info("Letters to %s were not left with holders: %r", self._peer, error)
+            logger.info("Messages to %s were not left with holders: %r", self._peer, error)
         self.schedule.handle_left(anyio.current_time(), outcome.letters, all_held=outcome.all_held)
         self._step()
 

@@ -1,15 +1,19 @@
 """Handing letters to a peer on a connection: in batches to our own nodes, and one by one to a2ald."""
 
+from collections.abc import Sequence
+from functools import partial
+
 from a2al._features.messages import standing
 from a2al._features.messages.journal import Change, Journal
 from a2al._net.channel import Channel
-from a2al._net.exchange import ask, on_new_stream
+from a2al._net.exchange import ask, read_answer
 from a2al._net.pool import Pool
 from a2al._store import outbox
 from a2al.core import cbor
 from a2al.core.dht.records import RecordType
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID
+from a2al.core.identity.proof import Grant
 from a2al.core.messages import envelopes, letters, notes
 from a2al.core.messages.delivery import Backlog, DeliveryStatus, Queued, why_unfit_for_a2ald
 from a2al.core.messages.letters import Batch, Kind, Receipt, Verdict
@@ -24,11 +28,6 @@ class Direct:
     async def hand_over(self, peer: AID, backlog: Backlog) -> bool:
         """Send the start of the backlog, and commit what the peer says. False if it has no room."""
 
-        async def send(channel: Channel) -> tuple[Channel, list[Receipt]]:
-            if channel.connection.takes_letters:
-                return channel, await self._send_batch(channel, backlog)
-            return channel, [await self._send_one(channel, backlog.letters[0])] if backlog.letters else []
-
         def record(change: Change) -> None:
             connection = channel.connection
             standing.learn_key(change, connection.peer, takes_letters=connection.takes_letters)
@@ -38,7 +37,8 @@ class Direct:
 
         self._resident.check_can_sign()
         try:
-            channel, receipts = await on_new_stream(self._pool, self._resident.aid, peer, send)
+            with await self._pool.ask(self._resident.aid, peer, partial(self._write, backlog)) as channel:
+                receipts = await self._read(backlog, channel)
         except _Unfit as unfit:
             ids, reason = [backlog.letters[0].letter.id], str(unfit)
             await self._journal.run(
@@ -48,30 +48,38 @@ class Direct:
         await self._journal.run(record, brief=True)
         return all(receipt.verdict is not Verdict.LATER for receipt in receipts)
 
-    async def _send_batch(self, channel: Channel, backlog: Backlog) -> list[Receipt]:
-        batch = Batch(tuple(queued.letter for queued in backlog.letters), backlog.receipts)
-        answer = await ask(
-            self._pool, channel, letters.MAGIC + letters.frame(batch.fields()), letters.ANSWER_BYTES_MAX
-        )
-        receipts = Batch.read(cbor.Fields.decode(answer), channel.peer, self._resident.aid).receipts
-        if [receipt.id for receipt in receipts] != [
-            letter.id for letter in batch.letters[: len(receipts) or 1]
-        ]:
-            raise Malformed("the receipts are not for the letters that were sent")
-        return list(receipts)
+    def _write(self, backlog: Backlog, channel: Channel) -> None:
+        if channel.connection.takes_letters:
+            batch = Batch(tuple(queued.letter for queued in backlog.letters), backlog.receipts)
+            ask(channel, letters.MAGIC + letters.frame(batch.fields()))
+        elif backlog.letters:
+            ask(channel, self._for_a2ald(backlog.letters[0], channel.connection.peer))
 
-    async def _send_one(self, channel: Channel, queued: Queued) -> Receipt:
+    def _for_a2ald(self, queued: Queued, peer: Grant) -> bytes:
         letter, wall = queued.letter, self._journal.system.wall()
         if reason := why_unfit_for_a2ald(letter):
             raise _Unfit(reason)
         if letter.kind is not Kind.NOTE:
-            inner = envelopes.write_inner(letter, self._resident.aid, channel.peer, wall)
-            answer = await ask(self._pool, channel, envelopes.MAGIC + inner, envelopes.RESULT_BYTES_MAX)
-            return Receipt(letter.id, envelopes.read_result(answer))
-        sealer = notes.Sealer(self._resident.signer, channel.connection.peer, wall)
+            return envelopes.MAGIC + envelopes.write_inner(letter, self._resident.aid, peer.aid, wall)
+        sealer = notes.Sealer(self._resident.signer, peer, wall)
         record = sealer.sign(RecordType.NOTE, sealer.plain(letter, queued.secret), queued.expires_at)
-        answer = await ask(self._pool, channel, notes.write_direct(record), len(notes.TAKEN))
-        return Receipt(letter.id, Verdict.TAKEN if answer == notes.TAKEN else Verdict.LATER)
+        return notes.write_direct(record)
+
+    async def _read(self, backlog: Backlog, channel: Channel) -> Sequence[Receipt]:
+        ids = [queued.letter.id for queued in backlog.letters]
+        if channel.connection.takes_letters:
+            fields = cbor.Fields.decode(await read_answer(channel, letters.ANSWER_BYTES_MAX))
+            receipts = Batch.read(fields, channel.peer, self._resident.aid).receipts
+            if [receipt.id for receipt in receipts] != ids[: len(receipts) or 1]:
+                raise Malformed("the receipts are not for the letters that were sent")
+            return receipts
+        if not ids:
+            return []
+        if backlog.letters[0].letter.kind is not Kind.NOTE:
+            answer = await read_answer(channel, envelopes.RESULT_BYTES_MAX)
+            return [Receipt(ids[0], envelopes.read_result(answer))]
+        answer = await read_answer(channel, len(notes.TAKEN))
+        return [Receipt(ids[0], Verdict.TAKEN if answer == notes.TAKEN else Verdict.LATER)]
 
 
 class _Unfit(Exception):

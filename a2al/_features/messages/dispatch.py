@@ -9,13 +9,13 @@ import anyio
 import anyio.lowlevel
 from attrs import Factory, define, evolve
 
+from a2al._background import Alarm, Signal
 from a2al._errors import StorageFailed
 from a2al._features.messages.journal import Change, Journal
 from a2al._features.messages.outbox import failure, unknown
 from a2al._store import inbox, messages
 from a2al._store.database import Job
 from a2al._store.inbox import Item
-from a2al._tasks import Alarm, Signal
 from a2al.core.messages.delivery import GIVEN_UP
 
 CLOCK_CHECK_S = 60.0  # a deferred message is due by the wall clock, which may jump

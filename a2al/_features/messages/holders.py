@@ -85,7 +85,7 @@ class Holders:
             self.endpoint = sighting.verified
             return sighting.verified.grant, takes_letters(sighting.verified.record.payload)
         known = await self._journal.run(lambda change: change.correspondent(self._peer))
-        if known.grant and not known.addresses:  # a contact from an invite may be of another network
+        if known.grant and not known.introduction:  # a contact from an invite may be of another network
             with suppress(InvalidIdentity):
                 self._authority.check_current(known.grant, self._journal.system.wall())
                 return known.grant, known.takes_letters

@@ -12,8 +12,9 @@ from a2al._features.messages.journal import Change, Journal
 from a2al._features.messages.outbox import Delivery, Outbox
 from a2al._features.objects.shelf import File
 from a2al._store import inbox
-from a2al._store.inbox import Item
+from a2al._store.inbox import InboxState, Item
 from a2al.core.identity.aid import AID
+from a2al.core.messages.delivery import DeliveryStatus
 from a2al.core.messages.letters import TEXT_NOTE, Kind
 from a2al.core.objects.refs import ObjectRef, attached
 from a2al.core.rooms.links import Invitation
@@ -35,11 +36,11 @@ class Message:
     channel: Literal["note", "chat"]
     body: bytes = field(repr=lambda body: f"{body[:60]!r}{'...' * (len(body) > 60)}")
     type: int = field(repr=False)
-    reply_to: str | None = field(repr=False)
+    reply_to: str | None
     sentence: int | None = field(repr=False)
     sent_at: float = field(repr=False)
-    file: ObjectRef | None = field(repr=False)
-    state: str
+    file: ObjectRef | None
+    state: InboxState
     attempts: int
     _inbox: "Inbox" = field(repr=False, eq=False)
 
@@ -118,7 +119,14 @@ class Inbox:
         id = None if reply_to is None else drafts.message_id(reply_to, "reply_to")
         if item := await self._dispatcher.take(id, arguments.timeout(timeout), hold=hold):
             return self._message(item)
-        raise TimeoutError(f"No {f'answer to {id}' if id else 'message'} came in {timeout} s.")
+        if id is None:
+            raise TimeoutError(f"No message came in {timeout} s.")
+        sent = await self._outbox.find(id)
+        if sent.status is DeliveryStatus.DELIVERED:
+            why = ". An answer that was already taken comes again only after `defer` or a restart."
+        else:
+            why = f".{self._outbox.last_try(sent.peer)}"
+        raise TimeoutError(f"No answer to {id} came in {timeout} s, and it is {sent.status}{why}")
 
     async def list(self, *, limit: int | None = None) -> list[Message]:
         """The messages that are not done, oldest first. It changes nothing."""

@@ -18,6 +18,7 @@ from a2al.core.messages.envelopes import Request
 from a2al.core.messages.intake import Inquiry, View, decide
 from a2al.core.messages.letters import MESSAGES, Batch, Kind, Letter, Receipt, Verdict
 from a2al.core.messages.roster import ContactState, Move
+from a2al.core.nat.signals import Hub
 from a2al.core.rooms.links import Invitation
 
 DIRECT, DHT, MAILBOX = "direct", "dht", "mailbox"
@@ -56,7 +57,7 @@ def take(change: Change, arrival: Arrival, *, denied: bool) -> list[Receipt]:
         change.stirred.add(peer)
     if change.logged or peer in change.stirred or change.correspondent(peer).state is not ContactState.NONE:
         standing.learn_key(change, arrival.sender, takes_letters=arrival.form is Form.LETTERS)
-    if change.correspondent(peer).addresses:
+    if change.correspondent(peer).introduction:
         _remember_address(change, arrival)
     return receipts
 
@@ -106,10 +107,12 @@ def _file(change: Change, arrival: Arrival, letter: Letter) -> None:
         change.events.append(ChatUnread(0, peer, 1))
 
 
-def _remember_address(change: Change, arrival: Arrival) -> None:
+def _remember_address(change: Change, arrival: Arrival, hubs: tuple[Hub, ...] = ()) -> None:
     if arrival.address:
         one = change.correspondent(arrival.sender.aid)
-        change.save(evolve(one, addresses=invites.latest_addresses([arrival.address], one.addresses)))
+        change.save(
+            evolve(one, introduction=invites.Introduction((arrival.address,), hubs).after(one.introduction))
+        )
 
 
 class _Plea:
@@ -139,7 +142,7 @@ class _Plea:
             correspondents.use_invite(change.db, change.agent, self._token_hash)
             name = self._invite[0] or change.correspondent(peer).name or invites.tidy_name(self._request.name)
             standing.name_contact(change, peer, name)
-            _remember_address(change, self._arrival)
+            _remember_address(change, self._arrival, self._request.hubs)
 
     def put_on_waiting_list(self) -> None:
         change, arrival, note = self._change, self._arrival, self._request.note

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import anyio.lowlevel
 from attrs import Factory, define
 
+from a2al._background import Signal
 from a2al._errors import NodeClosed
 from a2al._features.resident import Resident
 from a2al._store import correspondents, events
@@ -15,7 +16,6 @@ from a2al._store.correspondents import Correspondent
 from a2al._store.database import Job, Store
 from a2al._store.messages import Sent
 from a2al._system import System
-from a2al._tasks import Signal
 from a2al.core.events import PeerEvent
 from a2al.core.identity.aid import AID
 from a2al.core.messages.delivery import Queued
@@ -107,7 +107,7 @@ class Journal:
             change = Change(db, self.resident.aid, self.system.wall(), self.system.random)
             result = work(change)
             if change.events:
-                change.last_seq = events.add(db, change.agent, change.events)
+                change.last_seq = events.add(db, change.agent, change.events, change.wall)
             return result
 
         def announce(job: Job[Any]) -> None:

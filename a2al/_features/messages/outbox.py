@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 import anyio
 from attrs import Factory, define, evolve, field, frozen
 
+from a2al._background import Signal
 from a2al._errors import DeliveryFailed
 from a2al._features import arguments
 from a2al._features.messages.journal import Change, Journal
@@ -14,7 +15,7 @@ from a2al._features.messages.queueing import Draft, check_can_chat, queue
 from a2al._features.objects.shelf import File, Shelf
 from a2al._store import messages, outbox
 from a2al._store.messages import Sent
-from a2al._tasks import Signal
+from a2al.core.bounded import Recent
 from a2al.core.identity.aid import AID
 from a2al.core.messages.delivery import GIVEN_UP, PROGRESS, DeliveryStatus
 from a2al.core.messages.letters import MESSAGES, Kind
@@ -33,6 +34,7 @@ class Delivery:
     _outbox: "Outbox" = field(repr=False, eq=False)
 
     async def status(self) -> DeliveryStatus:
+        """How far the message has got."""
         return (await self._outbox.find(self.id)).status
 
     async def wait(
@@ -53,6 +55,7 @@ class Delivery:
         if sent.status not in reached:
             raise TimeoutError(
                 f"The message to {self.peer} is {sent.status} after {timeout} s, and stays in the outbox."
+                + self._outbox.last_try(self.peer)
             )
         return sent.status
 
@@ -64,7 +67,8 @@ class _Watch:
 
 
 class Outbox:
-    def __init__(self, journal: Journal, shelf: Shelf) -> None:
+    def __init__(self, journal: Journal, shelf: Shelf, failures: Recent[AID, tuple[str, float]]) -> None:
+        self._failures = failures
         self._journal = journal
         self._shelf = shelf
         self._watches: WeakValueDictionary[str, _Watch] = WeakValueDictionary()
@@ -112,6 +116,11 @@ class Outbox:
                 self._journal.check_open()
                 await watch.changed.wait()
         return watch.latest or found
+
+    def last_try(self, peer: AID) -> str:
+        """A sentence to append, if the last dial did not reach the peer."""
+        failure = dict(self._failures.items()).get(peer)  # `get` would disturb their order
+        return f" At the last try: {failure[0]}" if failure else ""
 
     def close(self) -> None:
         for watch in self._watches.values():

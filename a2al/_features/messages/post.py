@@ -1,11 +1,12 @@
 """One agent's messages: putting the parts together, starting them and stopping them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from sqlite3 import Connection
 from typing import Self
 
 from attrs import Factory, frozen
 
+from a2al._background import Errands
 from a2al._features.access import Rulebook
 from a2al._features.messages import upkeep
 from a2al._features.messages.collector import Collector
@@ -19,10 +20,9 @@ from a2al._features.messages.notes import Notes
 from a2al._features.messages.outbox import Outbox
 from a2al._features.objects.shelf import Shelf
 from a2al._store import correspondents, events, inbox, outbox
-from a2al._tasks import Errands
-from a2al.core.addresses import Address
 from a2al.core.dht.outputs import Joined, News
 from a2al.core.identity.aid import AID, node_id
+from a2al.core.messages.invites import Introduction
 
 
 @frozen
@@ -30,13 +30,15 @@ class Resumed:
     """What an earlier run left. `waiting` says of each peer in the outbox whether a user waits on it."""
 
     last_seq: int = 0
-    addresses: Mapping[AID, Sequence[Address]] = Factory(dict)
+    introductions: Mapping[AID, Introduction] = Factory(dict)
     waiting: Mapping[AID, bool] = Factory(dict)
 
     @classmethod
     def recover(cls, db: Connection, aid: AID) -> Self:
         inbox.recover(db, agent := bytes(aid))
-        return cls(events.last_seq(db, agent), correspondents.addresses(db, agent), outbox.peers(db, agent))
+        return cls(
+            events.last_seq(db, agent), correspondents.introductions(db, agent), outbox.peers(db, agent)
+        )
 
 
 class Post:
@@ -44,7 +46,7 @@ class Post:
         self, journal: Journal, rulebook: Rulebook, shelf: Shelf, roads: Roads, errands: Errands
     ) -> None:
         self.journal = journal
-        self.outbox = Outbox(journal, shelf)
+        self.outbox = Outbox(journal, shelf, roads.dialler.failures)
         self.notes = Notes(self.outbox)
         self.contacts = Contacts(journal, self.outbox, roads.dht)
         self._dispatcher = Dispatcher(journal)
@@ -57,7 +59,7 @@ class Post:
 
     def start(self, node: AID, resumed: Resumed) -> None:
         resident = self.journal.resident
-        self._roads.dialler.introduced[resident.aid] = dict(resumed.addresses)
+        self._roads.dialler.introduced[resident.aid] = dict(resumed.introductions)
         collector = Collector(self.journal, self.doors, self._roads.dht, self._roads.pool, node)
         for run in (collector.keep_listening, collector.keep_polling, self._dispatcher.keep_time):
             self._errands.start(run)
@@ -79,5 +81,5 @@ class Post:
 
     def _introduce(self, change: Change) -> None:
         for peer, one in change.saved.items():
-            if one.addresses:
-                self._roads.dialler.introduced.get(change.aid, {})[peer] = one.addresses
+            if one.introduction:
+                self._roads.dialler.introduced.get(change.aid, {})[peer] = one.introduction

@@ -14,6 +14,7 @@ from a2al.core.events import ContactChanged
 from a2al.core.identity.aid import AID
 from a2al.core.identity.proof import Grant
 from a2al.core.messages.delivery import WAITING, DeliveryStatus, why_refused
+from a2al.core.messages.invites import NAME_MAX
 from a2al.core.messages.letters import Kind, Receipt, Verdict
 from a2al.core.messages.roster import ContactState, Move
 
@@ -51,7 +52,8 @@ def name_contact(change: Change, peer: AID, name: str) -> None:
     def folded(name: str) -> str:
         return unicodedata.normalize("NFKC", name).casefold()
 
-    names = (f"{name} ({number})" if number > 1 else name for number in count(1))
+    suffixes = (f" ({number})" if number > 1 else "" for number in count(1))
+    names = (name[: NAME_MAX - len(suffix)] + suffix for suffix in suffixes)
     taken = set(map(folded, correspondents.names(change.db, change.agent, besides=peer)))
     free = name and next(name for name in names if folded(name) not in taken)
     change.save(evolve(change.correspondent(peer), name=free))

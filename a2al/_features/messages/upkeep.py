@@ -4,12 +4,12 @@ import logging
 
 import anyio
 
+from a2al._background import Alarm
 from a2al._errors import StorageFailed
 from a2al._features.messages import standing
 from a2al._features.messages.journal import Change, Journal
 from a2al._features.messages.queueing import Draft, queue
 from a2al._store import correspondents, inbox, messages, outbox
-from a2al._tasks import Alarm
 from a2al.core.messages import roster
 from a2al.core.messages.letters import LIFETIME_S, Kind
 from a2al.core.messages.notes import AGE_MAX_S
@@ -27,7 +27,7 @@ def pull(change: Change) -> None:
     """Tell each contact that we are back. a2ald sends what it holds for us only when asked."""
     for one in correspondents.contacts(change.db, change.agent):
         if one.state is ContactState.MUTUAL and not outbox.has(change.db, change.agent, one.peer, Kind.PULL):
-            lifetime_s = PULL_LIFETIME_S if one.takes_letters and not one.addresses else LIFETIME_S
+            lifetime_s = PULL_LIFETIME_S if one.takes_letters and not one.introduction else LIFETIME_S
             queue(change, one.peer, Draft(Kind.PULL, lifetime_s=lifetime_s))
 
 

@@ -2,6 +2,7 @@
 
 import os
 import stat
+import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from io import FileIO
@@ -91,11 +92,14 @@ class Partial:
 
     async def write(self, pieces: list[bytes]) -> None:
         def work() -> bool:
+            start = self.digest.size
             for piece in pieces:
                 rest = memoryview(piece)
                 while rest:
                     rest = rest[self._file.write(rest) :]
                 self.digest.absorb(piece)
+            if sys.platform == "linux":  # the disk starts on it now, which leaves little for the final sync
+                os.posix_fadvise(self._file.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
             return True
 
         await self._run(work)
@@ -108,9 +112,14 @@ class Partial:
         """Give it its final name, durably, with a number if that is taken. Return the path and its stamp."""
 
         def work() -> bool:
-            os.fsync(self._file.fileno())
+            with self._file as file:  # Windows renames no open file
+                os.fsync(file.fileno())
+                written = os.fstat(file.fileno())
             path = self._path.with_name(name)
-            named.append(self._path.replace(path) if replace else _move_beside(self._path, path))
+            path = self._path.replace(path) if replace else _move_beside(self._path, path)
+            if not os.path.samestat(written, status := path.stat()):
+                raise Changed(f"another file has taken the place of {path.name}")
+            named.append((path, stamp_of(status)))
             with suppress(PermissionError):  # Windows opens no folder
                 descriptor = os.open(path.parent, os.O_RDONLY)
                 try:
@@ -119,19 +128,19 @@ class Partial:
                     os.close(descriptor)
             return True
 
-        named: list[Path] = []
+        named: list[tuple[Path, str]] = []
         await self._run(work)
-        return named[0], stamp_of(os.fstat(self._file.fileno()))
+        return named[0]
 
     async def _run(self, work: Callable[[], bool]) -> bool:
-        with _as_storage_failure(self._path):
-            return await self._worker.run(work)
+        with as_storage_failure(self._path):
+            return await self._worker.write(work)
 
 
 @asynccontextmanager
 async def writing(path: Path, system: System, *, resumable: bool, private: bool) -> AsyncIterator[Partial]:
     """What is unfinished at the end stays, if it is `resumable` and not empty."""
-    with _as_storage_failure(path):
+    with as_storage_failure(path):
         file = _open_part(path, 0o600 if private else 0o666)
     try:
         with file, closing(system.worker()) as worker:
@@ -172,7 +181,7 @@ def _tidy(path: Path, *, keep: bool) -> None:
 
 
 @contextmanager
-def _as_storage_failure(path: Path) -> Iterator[None]:
+def as_storage_failure(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -10,12 +10,12 @@ from a2al._errors import ConnectionLost, ObjectUnavailable, PeerNotFound, PeerUn
 from a2al._features.objects.disk import Partial
 from a2al._features.resident import Resident
 from a2al._net.channel import Channel
-from a2al._net.exchange import TIMEOUT_S, on_new_stream, wait_for_answer
+from a2al._net.exchange import TIMEOUT_S, ask
 from a2al._net.pool import Pool
 from a2al.core.errors import Malformed
 from a2al.core.objects import wire
 from a2al.core.objects.refs import ObjectRef, Source
-from a2al.core.objects.transfer import HURRY_BYTES_PER_S, Transfer, Turn
+from a2al.core.objects.transfer import HURRY_BYTES_PER_S, Transfer
 from a2al.core.quic import control
 
 HEAD_TIMEOUT_S = 120.0  # a holder may be busy, or may have to hash its file again
@@ -51,14 +51,16 @@ class Fetch:
             had, source = file.digest.size, turn.source
             try:
                 with anyio.move_on_after(turn.answer_s) as hurry:
-                    use = partial(self._ask, transfer, turn, hurry)
-                    await on_new_stream(self._pool, self._resident.aid, source.peer, use)
+                    opening = partial(ask, request=wire.write_request(self._ref.id, source.grant, had))
+                    with await self._pool.ask(self._resident.aid, source.peer, opening) as channel:
+                        await self._read(channel, transfer, hurry)
             except (wire.Refused, Malformed) as error:
                 if not had:
                     await file.discard()
                 transfer.handle_refusal(source, str(error))
-            except (PeerNotFound, PeerUnreachable):
-                transfer.handle_lost(source, "it cannot be reached", anyio.current_time())
+            except (PeerNotFound, PeerUnreachable) as error:
+                reason = str(error).removeprefix(f"{source.peer} ").removesuffix(".")
+                transfer.handle_lost(source, reason, anyio.current_time())
             except (ConnectionLost, _Silent):
                 transfer.handle_lost(source, "it was cut off", anyio.current_time())
             else:
@@ -76,22 +78,20 @@ class Fetch:
             f"{reasons or 'No message or room of this agent names anyone who can be asked'}.{advice}"
         )
 
-    async def _ask(self, transfer: Transfer, turn: Turn, hurry: anyio.CancelScope, channel: Channel) -> None:
+    async def _read(self, channel: Channel, transfer: Transfer, hurry: anyio.CancelScope) -> None:
         file, deadline = self._file, hurry.deadline
         response = wire.Response(file.digest.size, self._ref.size, self._bytes_max)
-        channel.write(wire.write_request(self._ref.id, turn.source.grant, file.digest.size))
-        channel.finish()  # in the same frame, or a2ald never gives the stream's credit back
-        channel.push()
-        await wait_for_answer(self._pool, channel)
         try:
             if not await channel.parse(control.read_result, TIMEOUT_S):
                 raise wire.Refused("it denies this agent")
         except TimeoutError:
             raise _Silent from None
         pieces, write_at = list[bytes](), -math.inf
+        begins_by = anyio.current_time() + HEAD_TIMEOUT_S
         while not response.is_whole:
             if not channel.stream.readable:
-                with anyio.move_on_after(SILENCE_MAX_S if response.has_begun else HEAD_TIMEOUT_S):
+                patience_s = SILENCE_MAX_S if response.has_begun else begins_by - anyio.current_time()
+                with anyio.move_on_after(patience_s):
                     await channel.wait_readable()
                 if not channel.stream.readable:
                     raise _Silent

@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 import anyio
 from attrs import evolve, frozen
 
+from a2al._background import see_through
 from a2al._errors import StorageFailed
 from a2al._features import arguments
 from a2al._features.access import Rulebook
@@ -64,6 +65,14 @@ class Objects:
 
         `dest` is a file to replace, or a folder to add it to. `progress(done, total)` is called as it comes.
         """
+
+        async def settle() -> Path:
+            name = target.name or (wanted.name if target.folder else wanted.id)
+            path, stamp = await file.finish(name, replace=bool(target.name) or dest is None)
+            kept = ObjectRef(wanted.id, wanted.name, file.digest.size)
+            await self._shelf.keep(Held(kept, "" if dest is None else str(path), stamp), room)
+            return path
+
         wanted, target, report = _ref(ref), _Target.of(dest), progress or (lambda done, total: None)
         if inspect.iscoroutinefunction(progress):
             raise TypeError("`progress` is a plain function, not an async one.")
@@ -92,11 +101,9 @@ class Objects:
                 if file.digest.id != wanted.id:
                     fetch = Fetch(wanted, file, self._journal.resident, self._pool, limit, report)
                     room = leads.room if (await fetch.run(leads.sources)).room == leads.room else b""
-                name = target.name or (wanted.name if target.folder else wanted.id)
-                path, stamp = await file.finish(name, replace=bool(target.name) or dest is None)
-            kept = ObjectRef(wanted.id, wanted.name, file.digest.size)
-            await self._shelf.keep(Held(kept, "" if dest is None else str(path), stamp), room)
-            return path
+                else:  # an earlier call may have been cut short after the last byte
+                    report(file.digest.size, file.digest.size)
+                return await see_through(settle)
 
     async def remove(self, ref: ObjectRef | str) -> None:
         """Stop holding and serving an object. Our own copy is deleted, and never a file of the user's."""

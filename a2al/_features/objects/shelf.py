@@ -5,10 +5,14 @@ import shutil
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from functools import partial
 from pathlib import Path
+from weakref import WeakValueDictionary
 
+import anyio
 from attrs import evolve
 
+from a2al._background import see_through
 from a2al._features.messages.journal import Change, Journal
 from a2al._features.objects import disk
 from a2al._features.objects.disk import Changed, Reader
@@ -37,6 +41,7 @@ class Shelf:
         self._folder = folder
         self._is_temporary = folder is None
         self._spoilt: Recent[Held, str] = Recent(1024)  # the stamp at which each was found to have changed
+        self._copying: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
         for draft in folder.glob("*.copy") if folder else ():  # which a crash has left
             with suppress(OSError):
                 draft.unlink()
@@ -63,20 +68,32 @@ class Shelf:
         return ref
 
     async def put_copy(self, source: Path | bytes, name: str) -> ObjectRef:
+        async def settle() -> None:
+            # To replace a sound copy would cut off those who are fetching it.
+            await self.keep(Held(ref, "", stamp or (await file.finish(ref.id, replace=True))[1]))
+
         self.journal.check_open()
         system = self.journal.system
         draft = self.folder / f"{system.random.randbytes(16).hex()}.copy"
-        async with disk.writing(draft, system, resumable=False, private=True) as partial:
+        async with disk.writing(draft, system, resumable=False, private=True) as file:
             if isinstance(source, bytes):
-                await partial.write([source])
+                await file.write([source])
             else:
                 async with disk.reading(source, system) as reader:
-                    while data := await reader.read(partial.digest.size):
-                        await partial.write([data])
-            ref = ObjectRef(partial.digest.id, name, partial.digest.size)
-            _, stamp = await partial.finish(ref.id, replace=True)
-        await self.keep(Held(ref, "", stamp))
+                    while data := await reader.read(file.digest.size):
+                        await file.write([data])
+            ref = ObjectRef(file.digest.id, name, file.digest.size)
+            async with self._copying.setdefault(ref.id, anyio.Lock()):
+                stamp = await self._own_stamp(ref.id)
+                await see_through(settle)
         return ref
+
+    async def _own_stamp(self, id: str) -> str | None:
+        """That of our own copy, if it is sound."""
+        with suppress(OSError):
+            async with self.reading([held for held in await self.find(id) if not held.path]) as reader:
+                return reader.stamp
+        return None
 
     async def keep(self, held: Held, audience: bytes = b"") -> None:
         def work(change: Change) -> None:
@@ -87,14 +104,17 @@ class Shelf:
         await self.journal.run(work)
 
     async def remove(self, id: str) -> None:
-        def delete() -> None:
+        def delete(folder: Path) -> None:
             for path in [folder / id, *folder.glob(f".{id}.*.part")]:
-                path.unlink(missing_ok=True)
+                with disk.as_storage_failure(path):
+                    path.unlink(missing_ok=True)
 
-        await self.journal.run(lambda change: objects.remove(change.db, change.agent, id))
-        with closing(self.journal.system.worker()) as worker:
-            folder = self.folder
-            await worker.run(delete)
+        async def forget_and_delete() -> None:
+            await self.journal.run(lambda change: objects.remove(change.db, change.agent, id))
+            with closing(self.journal.system.worker()) as worker:
+                await worker.run(partial(delete, self.folder))
+
+        await see_through(forget_and_delete)
 
     async def attach(self, file: File | None) -> Attachment | None:
         if file is None:

@@ -5,6 +5,7 @@ read comes from a later job, so it is on disk. If a commit fails, the replica is
 """
 
 import logging
+import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from sqlite3 import Connection
@@ -13,21 +14,22 @@ from typing import Any, Self
 import anyio.lowlevel
 from attrs import frozen
 
+from a2al._background import Signal
 from a2al._errors import NodeClosed, StorageFailed
 from a2al._features.messages.journal import Change, Journal
 from a2al._store import entries, rooms
 from a2al._store.database import Job
-from a2al._tasks import Signal
 from a2al.core.errors import Malformed, TooLarge
 from a2al.core.events import MemberChanged, RoomAppended, RoomMentioned, RoomUnread
 from a2al.core.identity.aid import AID
 from a2al.core.rooms import history as limits
 from a2al.core.rooms.authors import AuthorKey, Authors, Pair, read_pairs
-from a2al.core.rooms.entries import KEYS, Outline, SignedEntry
+from a2al.core.rooms.entries import KEYS, REVOKE, Outline, SignedEntry
 from a2al.core.rooms.history import History, Moves, State
 from a2al.core.rooms.membership import Role
 
 SLICE = 32  # entries verified in one turn of the loop
+REJUDGED_PER_S = 20_000  # entries, which is about a fifth of what a core can do
 BRIEF_MAX = 64  # entries in a job that runs on the loop
 
 logger = logging.getLogger("a2al.rooms")
@@ -71,6 +73,7 @@ class Replica:
         self._version, self._size_bytes = loaded.row.version, loaded.size_bytes
         self._standing = self.history.standing
         self._latest: Job[Any] | None = None
+        self._rests_until = -math.inf
         self._on_failure = on_failure
         if journal.is_open and (moves := self.history.review()):
             self._commit(moves)
@@ -83,6 +86,11 @@ class Replica:
     def is_settled(self) -> bool:
         return self._latest is None or self._latest.done.is_set()
 
+    @property
+    def is_half_full(self) -> bool:
+        extent = self.history.graph.extent_with(())
+        return 2 * self._size_bytes > limits.BYTES_MAX or 2 * extent > limits.ENTRIES_MAX
+
     def close(self) -> None:
         self.is_closed = True
         self.committed.notify()
@@ -94,14 +102,22 @@ class Replica:
         is_new = self.authors.add(key, is_listed=True)
         carried = [self.authors.prove(pair) for pair in _carried(entry)]
         self.authors.logged.update(carried)
-        job = self._add([(entry, True)], [*[key] * is_new, *carried], also)
+        job = self._add(
+            [(entry, True)], [*[key] * is_new, *carried], also, is_exempt=entry.content.kind == REVOKE
+        )
         self.written = len(self.history.graph.placed)
         return job
 
-    async def take(self, wires: Sequence[bytes]) -> list[bytes]:
-        """Verify and commit what a peer has sent, and return the ids. One that is malformed is dropped."""
+    async def take(
+        self, wires: Sequence[bytes], overflow: TooLarge | None = None, *, more_follow: bool = False
+    ) -> list[bytes]:
+        """Verify and commit what a peer has sent, and return the ids. One that is malformed is dropped.
+
+        If they do not fit, or follow an `overflow`, only removals are kept, and `TooLarge` is raised.
+        If `more_follow`, it waits only for earlier commits, so that the next are verified during this one.
+        """
         tried: list[tuple[SignedEntry, bool, int]] = []  # each with how many keys its author had
-        ids, history, authors = [], self.history, self.authors
+        ids, history, authors, earlier = [], self.history, self.authors, self._latest
         for index, wire in enumerate(wires):
             if index % SLICE == SLICE - 1:
                 await anyio.lowlevel.checkpoint()
@@ -116,12 +132,23 @@ class Replica:
             if entry.id not in history.graph and entry.content.kind == KEYS:
                 await self.learn_pairs(_carried(entry), logged=True)
             tried.append((entry, authors.verifies(entry), len(authors.of(entry.content.author))))
+        await self._pace(tried)
         # A key may have come since an entry was checked, and would not be tried on it later.
         checked = [
             (entry, is_good or (len(authors.of(entry.content.author)) > keys and authors.verifies(entry)))
             for entry, is_good, keys in tried
         ]
-        await (self._add(checked).wait() if checked else self.settled())
+        if not overflow:
+            try:
+                latest = self._add(checked) if checked else self._latest
+                if job := earlier if more_follow else latest:
+                    await job.wait()
+                return ids
+            except TooLarge as error:
+                overflow = error
+        await self._take_removals([entry for entry, is_good in checked if is_good])
+        if any(id not in history.graph for id in ids):
+            raise overflow.with_traceback(None)
         return ids
 
     async def learn_pairs(self, pairs: Iterable[Pair], *, logged: bool = False) -> None:
@@ -173,11 +200,31 @@ class Replica:
         if self.is_closed:
             raise NodeClosed(f"This replica of {self.link} has closed.")
 
+    async def _take_removals(self, verified: Sequence[SignedEntry]) -> None:
+        history = self.history
+        new = (Outline.of(entry, 0, self.link.room) for entry in verified if entry.id not in history.graph)
+        ids = history.removals_among(new)
+        if kept := [(entry, True) for entry in verified if entry.id in ids or entry.id in history.graph]:
+            self._add(kept, is_exempt=True)
+        if any(id in history.graph.waiting for id in ids):
+            self.forsake()  # there is no room for their parents
+        await self.settled()
+
+    async def _pace(self, tried: Sequence[tuple[SignedEntry, bool, int]]) -> None:
+        """One small entry can have the whole room judged again, so such entries take turns."""
+        while any(self.history.is_upset_by(entry.id, is_verified=is_good) for entry, is_good, _ in tried):
+            if (now := anyio.current_time()) >= self._rests_until:
+                self._rests_until = now + len(self.history.graph) / REJUDGED_PER_S
+                return
+            await anyio.sleep(max(self._rests_until - now, 0.001))
+
     def _add(
         self,
         checked: Sequence[tuple[SignedEntry, bool]],
         keys: Sequence[AuthorKey] = (),
         also: Callable[[Change], object] | None = None,
+        *,
+        is_exempt: bool = False,
     ) -> Job[int]:
         history, graph = self.history, self.history.graph
         added: dict[bytes, tuple[Outline, SignedEntry, bytes, bool]] = {}
@@ -190,9 +237,13 @@ class Replica:
                 verified[entry.id] = graph[entry.id], entry.encode()
         outlines, size_bytes = [one[0] for one in added.values()], sum(len(one[2]) for one in added.values())
         self.check_open()
-        if self._size_bytes + size_bytes > limits.BYTES_MAX or len(graph) + len(added) > limits.ENTRIES_MAX:
-            fact = f"{self.link} is full: a room holds {limits.ENTRIES_MAX:,} entries or 1 GiB. Make another."
-            raise TooLarge(fact, self._size_bytes + size_bytes, limits.BYTES_MAX)
+        for size, limit in (
+            (self._size_bytes + size_bytes, limits.BYTES_MAX),
+            (graph.extent_with(outlines), limits.ENTRIES_MAX),
+        ):
+            if size > limit and added and not is_exempt:
+                fact = f"{self.link} is full: a room holds {limits.ENTRIES_MAX:,} entries or 1 GiB."
+                raise TooLarge(f"{fact} Make another.", size, limit)
         self._size_bytes += size_bytes
         moves = history.verify(verified) + history.add(outlines, {id for id in added if not added[id][3]})
         return self._commit(moves, added, list(verified.values()), keys, also)

@@ -7,17 +7,20 @@ from functools import partial
 
 import anyio
 
+from a2al._background import Alarm, Errands, Signal
 from a2al._features.rooms.replica import Replica
-from a2al._features.rooms.stream import Refused, SyncStream
+from a2al._features.rooms.stream import IDLE_S, Refused, SyncStream
 from a2al._net.channel import Channel
-from a2al._net.exchange import FAILURES, on_new_stream, wait_for_answer
+from a2al._net.exchange import FAILURES
 from a2al._net.pool import Pool
 from a2al._store import rooms
-from a2al._tasks import Alarm, Errands, Signal
+from a2al.core.errors import TooLarge
 from a2al.core.identity.aid import AID
 from a2al.core.rooms import frames, sessions
 from a2al.core.rooms.replication import Replication
 from a2al.core.rooms.sessions import Session
+
+STREAMS_MAX = 4  # that one peer has dialled; each may hold a whole frame, and a list of the whole room
 
 logger = logging.getLogger("a2al.rooms")
 
@@ -40,7 +43,8 @@ class Replicator:
         self._saved = positions
         self._pool = pool
         self._errands = errands
-        self._streams: set[SyncStream] = set()
+        self._streams: list[SyncStream] = []
+        self._lines: dict[bytes, list[Channel]] = {}  # each peer's streams; the first few are served
         self._alarm = Alarm()
         self._is_running = False
         replica.on_growth.append(self.step)
@@ -63,8 +67,10 @@ class Replicator:
             history = self._replica.history
             for peer in self.machine.drain(history.standing, len(history.graph.placed), anyio.current_time()):
                 self._errands.start(partial(self._dial_unasked, peer))
+            accepted = {stream.peer for stream in self._streams if not stream.dialled}
             for stream in self._streams:
-                if not self.machine.keeps(stream.peer, said=stream.listens):
+                is_crossed = stream.dialled and stream.peer in accepted
+                if not self.machine.keeps(stream.peer, said=stream.listens, is_crossed=is_crossed):
                     stream.end_soon()
             self._alarm.ring_by(self.machine.deadline)
 
@@ -78,29 +84,43 @@ class Replicator:
         """A peer with no right to the room gets no bytes, as if there were no such room."""
         history, peer = self._replica.history, bytes(channel.peer)
         if history.tips_for(peer) or peer == history.creator:
-            stream = self._begin(channel, b"")
+            channel.connection.is_vouched |= peer in history.standing.roles
+            (line := self._lines.setdefault(peer, [])).append(channel)
             try:
+                await self._wait_for_turn(channel, line)
+                stream = self._begin(channel, b"")
+                channel.push()
                 await self._run(stream, await stream.greet())
             except Refused:
                 return
+            except TooLarge as error:
+                logger.debug("What %s sent was not taken. %s", channel.peer, error)
+                channel.abort()  # unless it was closed
+            finally:
+                line.remove(channel)
+                if len(line) >= STREAMS_MAX:
+                    line[STREAMS_MAX - 1].notify()
+                elif not line:
+                    del self._lines[peer]
 
     async def dial(
         self, peer: bytes, *, brief: bool, on_answer: Callable[[], None] = lambda: None
     ) -> Session:
         """Run one stream. Raise `Refused`, or one of `FAILURES`."""
 
-        async def use(channel: Channel) -> Session:
+        stream: SyncStream
+
+        def opening(channel: Channel) -> None:
+            nonlocal stream
             stream = self._begin(channel, frames.MAGIC + self._replica.link.room)
+
+        (resident := self._replica.journal.resident).check_can_sign()
+        with await self._pool.ask(resident.aid, AID(peer), opening):
             stream.is_brief = brief
-            await wait_for_answer(self._pool, channel)
             session = await stream.greet()
             on_answer()
             await self._run(stream, session)
-            return session
-
-        resident = self._replica.journal.resident
-        resident.check_can_sign()
-        return await on_new_stream(self._pool, resident.aid, AID(peer), use)
+        return session
 
     async def _dial_unasked(self, peer: bytes) -> None:
         try:
@@ -113,13 +133,24 @@ class Replicator:
         self.progressed.notify()
         self.step()
 
+    async def _wait_for_turn(self, channel: Channel, line: list[Channel]) -> None:
+        if len(line) <= STREAMS_MAX:
+            return
+        for stream in self._streams:
+            if stream.peer == bytes(channel.peer) and not stream.dialled:
+                stream.end_soon()  # it may be left over from before the peer restarted
+        with anyio.fail_after(IDLE_S):
+            while channel not in line[:STREAMS_MAX]:
+                if fault := channel.stream.read_fault or channel.stream.write_fault:
+                    raise channel.lost(fault)
+                await channel.changed()
+
     def _begin(self, channel: Channel, prefix: bytes) -> SyncStream:
         known = self.machine.known(peer := bytes(channel.peer))
         ours = sessions.opening(
             self._replica.history, peer, known, dialled=bool(prefix), listens=peer in self.machine.targets
         )
         channel.write(prefix + ours.encode())
-        channel.push()
         return SyncStream(self._replica, channel, known, ours)
 
     async def _run(self, stream: SyncStream, session: Session) -> None:
@@ -129,11 +160,7 @@ class Replicator:
 
         peer = stream.peer
         self.machine.handle_answer(peer, anyio.current_time(), listens=session.listens)
-        self._streams.add(stream)
-        both = [other for other in self._streams if other.peer == peer]
-        if peer < self._replica.me and not all(other.dialled for other in both):
-            for ours in filter(lambda other: other.dialled, both):
-                ours.end_soon()  # of two streams, the smaller AID's stays
+        self._streams.append(stream)
         self.step()
         try:
             await stream.run(session, report)

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import suppress
 from typing import final
 
 import anyio
@@ -21,7 +20,6 @@ from a2al._features.rooms.seats import Seats
 from a2al._features.rooms.stream import Refused
 from a2al._store import entries, objects
 from a2al._store.entries import Line
-from a2al.core.errors import TooLarge
 from a2al.core.identity.aid import AID
 from a2al.core.messages.letters import Kind
 from a2al.core.rooms import entries as kinds
@@ -38,7 +36,7 @@ LEAVE_PATIENCE_S = 2.0
 @final
 @frozen
 class RoomStatus:
-    """A replica at one moment. `entries` counts all that it holds, and `positions` what each member last had.
+    """A replica at one moment. `entries` counts all that it holds, and `entries_at` what each member had.
 
     `hidden` counts entries by why they are not shown, and `keys_wanted` are the authors of unverified ones.
     """
@@ -50,7 +48,7 @@ class RoomStatus:
     unread: int
     hidden: dict[str, int]
     keys_wanted: list[AID]
-    positions: dict[AID, int]
+    entries_at: dict[AID, int]
 
 
 @final
@@ -68,14 +66,17 @@ class Room:
 
     @property
     def id(self) -> str:
+        """In hexadecimal, and the same at every member."""
         return self._link.room.hex()
 
     @property
     def link(self) -> str:
+        """What an invited agent passes to `rooms.join`."""
         return str(self._link)
 
     @property
     def title(self) -> str:
+        """As its creator gave it."""
         return self._history.title
 
     async def append(
@@ -227,6 +228,7 @@ class Room:
         await seat.upkeep.hunt_keys()
 
     async def status(self) -> RoomStatus:
+        """This replica's counts, and what it is hiding or waiting for."""
         counts, seat = await self._counts(), await self._seats.get(self._link.room)
         history, authors = seat.replica.history, seat.replica.authors
         states, hidden = Counter(history.states.values()), Counter[str]()
@@ -256,10 +258,8 @@ class Room:
             await self._seats.drop(seat).wait()
             return
         if seat.replica.role is not Role.CREATOR:
-            with suppress(TooLarge):  # a full room can still be left
-                writing.write(
-                    seat.replica, Content(b"", None, 0, kinds.REVOKE, body=target_body(AID(seat.replica.me)))
-                )
+            departure = Content(b"", None, 0, kinds.REVOKE, body=target_body(AID(seat.replica.me)))
+            writing.write(seat.replica, departure)
         await self._seats.leave(seat).wait()
         with anyio.move_on_after(LEAVE_PATIENCE_S):
             while not seat.replica.is_closed:

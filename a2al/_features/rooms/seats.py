@@ -7,6 +7,7 @@ from functools import partial
 import anyio
 from attrs import define
 
+from a2al._background import Errands, Signal, Tasks
 from a2al._errors import NotAMember, StorageFailed
 from a2al._features.messages.journal import Change, Journal
 from a2al._features.rooms.replica import Loaded, Replica
@@ -18,7 +19,6 @@ from a2al._net.exchange import TIMEOUT_S
 from a2al._net.pool import Pool
 from a2al._store import rooms
 from a2al._store.database import Job
-from a2al._tasks import Errands, Signal, Tasks
 from a2al.core.dht.outputs import Joined, News
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import node_id
@@ -56,6 +56,7 @@ class Seats:
         self._errands = Errands(tasks)
         self._seats: dict[bytes, Seat] = {}
         self._loading: set[bytes | None] = set()  # None is every room
+        self._opening: list[bytes] = []  # once for each caller of `open`
         self._changed = Signal()
         self._rests_until = 0.0
 
@@ -94,6 +95,21 @@ class Seats:
     async def open(self, link: Link) -> Seat:
         """The room's seat, even if it is being left. A new one dials nobody until `keep_time` is started."""
 
+        def drop_if_unwanted(job: Job[None]) -> None:
+            seat = self._seats.get(link.room) if self.journal.is_open else None
+            if seat and not (seat.replica.history.graph or seat.joiners or link.room in self._opening):
+                self.drop(seat)
+
+        self._opening.append(link.room)
+        try:
+            return await self._open(link)
+        except anyio.get_cancelled_exc_class():
+            self.journal.submit(lambda change: None, drop_if_unwanted)  # behind the job that makes the seat
+            raise
+        finally:
+            self._opening.remove(link.room)
+
+    async def _open(self, link: Link) -> Seat:
         def work(change: Change) -> tuple[rooms.Row, Loaded | None]:
             row = rooms.add(change.db, change.agent, link)
             return row, None if known and known.replica.number == row.number else Loaded.read(change.db, row)
@@ -110,7 +126,7 @@ class Seats:
         row, _ = await self.journal.run(work, adopt)
         if row.link != link:
             raise ValueError(f"This agent has that room as {row.link}, and {link} names another creator.")
-        return await self.find(link.room) or await self.open(link)  # it was left, and has just been dropped
+        return await self.find(link.room) or await self._open(link)  # it was left, and has just been dropped
 
     def drop(self, seat: Seat) -> Job[None]:
         if self._seats.get(id := seat.replica.link.room) is seat:

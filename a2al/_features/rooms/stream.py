@@ -6,7 +6,7 @@ import anyio
 
 from a2al._features.rooms.replica import Replica
 from a2al._net.channel import Channel
-from a2al.core.errors import Malformed
+from a2al.core.errors import Malformed, TooLarge
 from a2al.core.quic.stream import BACKLOG_BYTES
 from a2al.core.rooms import frames
 from a2al.core.rooms.authors import AuthorKey
@@ -73,6 +73,8 @@ class SyncStream:
         finally:
             self._replica.on_growth.remove(self._channel.notify)
         self._channel.close()
+        if session.overflow:
+            raise session.overflow
 
     @property
     def _has_ended(self) -> bool:
@@ -81,8 +83,13 @@ class SyncStream:
     async def _take(self, session: Session, type: int, payload: bytes) -> None:
         if take := session.handle_frame(type, payload):
             await self._replica.learn_pairs(take.pairs)
-            session.handle_taken(await self._replica.take(take.wires) if take.wires else ())
+            try:
+                ids = await self._replica.take(take.wires, session.overflow, more_follow=take.more_follow)
+                session.handle_taken(ids)
+            except TooLarge as error:
+                session.handle_overflow(error)
             self._touch()
+        self._channel.stream.settle()
 
     async def _write(self, session: Session) -> None:
         channel = self._channel

@@ -8,9 +8,10 @@ from a2al._errors import NotAMember
 from a2al._features.messages.journal import Change
 from a2al._features.rooms.replica import Replica
 from a2al._store.database import Job
+from a2al.core.errors import TooLarge
 from a2al.core.identity.keys import Signer
 from a2al.core.rooms.authors import AuthorKey, write_pairs
-from a2al.core.rooms.entries import BODY_BYTES_MAX, KEYS, Content, SignedEntry
+from a2al.core.rooms.entries import BODY_BYTES_MAX, KEYS, REVOKE, Content, SignedEntry
 from a2al.core.rooms.membership import WRITERS, Role
 
 _WHY_NOT = {
@@ -37,7 +38,11 @@ def write(
     check_member(replica)
     replica.journal.resident.check_can_sign()
     if (key := own_key(replica.journal.resident.signer)) not in replica.authors.logged:
-        log_keys(replica, [key])
+        try:
+            log_keys(replica, [key])
+        except TooLarge:
+            if draft.kind != REVOKE:  # which a full room takes
+                raise
     return _sign(replica, draft, also)
 
 
@@ -49,6 +54,8 @@ def log_keys(replica: Replica, keys: Sequence[AuthorKey]) -> None:
 
 def _sign(replica: Replica, draft: Content, also: Callable[[Change], object]) -> tuple[SignedEntry, Job[int]]:
     journal, parents = replica.journal, replica.history.parents_for(replica.me, draft.kind, draft.reply_to)
+    if draft.kind == REVOKE and replica.is_half_full:  # so another replica may be full
+        parents = replica.history.anchored(parents)
     content = evolve(draft, author=replica.me, parents=parents, ts=int(journal.system.wall() * 1000))
     entry = content.sign((signer := journal.resident.signer).key)
     return entry, replica.add_own(entry, own_key(signer), also)

@@ -19,6 +19,7 @@ class Holder:
         self._verifier = verifier
         self._keys: dict[bytes, dict[bytes, Holding]] = {}  # by key, then by slot, in the order stored
         self._origins: dict[str, dict[int, Holding]] = {}
+        self._by_share: dict[int, dict[str, None]] = {}  # the origins of others, by how many each has
         self._count = 0
         for holding in holdings:
             self._add(holding)
@@ -84,13 +85,13 @@ class Holder:
     def _excess_in_all(self) -> Holding | None:
         if self._count - len(self._origins.get(LOCAL, ())) <= RECORDS_MAX:
             return None
-        largest = max((share for origin, share in self._origins.items() if origin != LOCAL), key=len)
+        largest = self._origins[next(iter(self._by_share[max(self._by_share)]))]
         return next(iter(largest.values()))
 
     def _add(self, held: Holding) -> None:
         self._keys.setdefault(held.verified.key, {})[held.verified.record.slot] = held
         self._origins.setdefault(held.origin, {})[id(held)] = held
-        self._count += 1
+        self._recount(held.origin, +1)
 
     def _remove(self, held: Holding) -> None:
         slots, share = self._keys[held.verified.key], self._origins[held.origin]
@@ -99,7 +100,17 @@ class Holder:
             del self._keys[held.verified.key]
         if not share:
             del self._origins[held.origin]
-        self._count -= 1
+        self._recount(held.origin, -1)
+
+    def _recount(self, origin: str, change: int) -> None:
+        self._count += change
+        if origin != LOCAL:
+            if before := (size := len(self._origins.get(origin, ()))) - change:
+                del self._by_share[before][origin]
+                if not self._by_share[before]:
+                    del self._by_share[before]
+            if size:
+                self._by_share.setdefault(size, {})[origin] = None
 
 
 def _age(held: Holding) -> tuple[int, int]:

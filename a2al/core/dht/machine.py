@@ -6,13 +6,16 @@ from itertools import count
 from random import Random
 from typing import final
 
-from a2al.core.addresses import Address, origin
-from a2al.core.bounded import Ration
+from attrs import Factory, field, frozen
+
+from a2al.core.addresses import Address, Scope, origin, scope
+from a2al.core.bounded import Ration, Recent
 from a2al.core.dht import messages as m
 from a2al.core.dht.holder import Holder
 from a2al.core.dht.membership import Membership
-from a2al.core.dht.outputs import Commit, ContactsChanged, Holding, Joined, Output, Posted, Sighting
-from a2al.core.dht.payloads import capability_key, decode_listing, encode_location
+from a2al.core.dht.outputs import Commit, ContactsChanged, Holding, Joined, Located, Output, Posted, Sighting
+from a2al.core.dht.payloads import capability_key, decode_listing, fit_location
+from a2al.core.dht.poll import VOTERS
 from a2al.core.dht.publisher import Draft, Publisher
 from a2al.core.dht.records import Record, RecordType, Verifier
 from a2al.core.dht.replication import Replication
@@ -28,16 +31,31 @@ from a2al.core.identity.authority import Authority
 from a2al.core.identity.keys import Signer
 from a2al.core.identity.proof import Grant
 from a2al.core.instant import Instant, earliest
+from a2al.core.nat.kinds import WIRE_TYPES, NatKind
 
 TICK_S = 20.0
 TICKS_PER_SWEEP = 30
+GUESTS_MAX = 4096
+GUEST_PRESENT_S = 60.0
+GUESTS_ASKED = 2  # at each tick
+TRANSACTIONS_REMEMBERED = 4096
+
+
+@frozen
+class _Place:
+    """What our endpoint records say."""
+
+    endpoints: list[Address] = field(eq=frozenset)
+    kind: NatKind = field(default=NatKind.UNKNOWN, eq=WIRE_TYPES.get)
+    hubs: list[str] = Factory(list)
 
 
 @final
 class Dht:
     """A client and a holder. `holdings` are those that earlier runs committed.
 
-    `mailbox` has the feature bits of a node that also takes letters and keeps parcels.
+    `mailbox` has the feature bits of a node that also takes letters and keeps parcels. A node that says
+    that it is sheltered behind a NAT is served as a guest, and is never asked or named to others.
     After any call, carry out what `drain` returns, and call `handle_timeout` at `deadline`.
     """
 
@@ -55,6 +73,7 @@ class Dht:
         self._outputs: list[Output] = []
         self._verifier = Verifier(authority or Authority())
         self._requests = Requests(node, m.Features.PAGING | mailbox, random, self._outputs)
+        self._random = random
         self._takes_letters = bool(mailbox)
         self._table = RoutingTable(int.from_bytes(node_id(node.aid)))
         self._holder = Holder(self._verifier, holdings)
@@ -63,14 +82,17 @@ class Dht:
         self.responder = Responder(*parts, self.watches)
         self._publisher = Publisher(*parts)
         self._membership = Membership(self._requests, self._table, random, self._outputs)
-        self._whereabouts = Whereabouts(announce)
-        self._endpoints = self._whereabouts.addresses()
+        self.whereabouts = Whereabouts(announce)
+        self._place = _Place(self.whereabouts.addresses())
+        self._guests: Recent[m.Contact, float] = Recent(GUESTS_MAX)  # each with when it last spoke
+        self._is_finding_itself = False
         self._hosted: dict[AID, Signer] = {}
         self._searches: dict[int, Search] = {}
         self._numbers = count(1)
         # A reply is up to seven times its request, so an address that has never answered us gets few.
         self._strangers = Ration(per_s=50, burst=200)
         self._contacts = Ration(per_s=2000, burst=4000)
+        self._served: Recent[bytes, bool] = Recent(TRANSACTIONS_REMEMBERED)  # at a contact's ration
         self._rotation_checks = Ration(per_s=1 / 60, burst=1)
         self._rotation_checks_in_all = Ration(per_s=2, burst=32)
         self._ticks = count(1)
@@ -78,12 +100,13 @@ class Dht:
 
     @property
     def deadline(self) -> float | None:
+        """When to call `handle_timeout`, on the monotonic clock."""
         return earliest(self._tick_at, self._requests.deadline, self._membership.deadline)
 
     @property
     def endpoints(self) -> list[Address]:
         """The addresses that our endpoint records give."""
-        return self._endpoints
+        return self._place.endpoints
 
     @property
     def contacts(self) -> list[m.Contact]:
@@ -93,7 +116,12 @@ class Dht:
     def records_held(self) -> int:
         return len(self._holder)
 
+    def count_peers(self, now: float) -> int:
+        """Contacts, and the guests that have been here lately."""
+        return len(self.contacts) + len(self._guests_present(now))
+
     def drain(self, now: Instant) -> list[Output]:
+        """What is to be done, and what has happened, since the last call."""
         self._publisher.advance(now)
         outputs = self._outputs[:]
         self._outputs.clear()
@@ -111,7 +139,10 @@ class Dht:
     def host(self, signer: Signer, now: Instant, drafts: Sequence[Draft] = ()) -> None:
         """Keep an AID's endpoint record, and these others, published. Call it again to change keys."""
         self._hosted[signer.aid] = signer
-        location = encode_location(self._endpoints, letters=self._takes_letters)
+        place = self._place
+        # a2ald would call a node's hubs for the DHT's sake, which we do not answer.
+        hubs = [] if signer.aid == self._requests.aid else place.hubs
+        location = fit_location(place.endpoints, WIRE_TYPES[place.kind], hubs, letters=self._takes_letters)
         endpoint = Draft(node_id(signer.aid), RecordType.ENDPOINT, location)
         self._publisher.put(signer, [endpoint, *drafts], now)
 
@@ -129,7 +160,11 @@ class Dht:
 
     def listings(self, aid: AID) -> list[Record]:
         """The capability records that a hosted AID has published."""
-        return self._publisher.listings(aid)
+        return [record for record in self.published(aid) if record.type == RecordType.LISTING]
+
+    def published(self, aid: AID) -> dict[Record, int]:
+        """A hosted AID's records, each with how many other nodes hold it."""
+        return self._publisher.records(aid)
 
     def search(self, key: bytes, type: int, now: Instant) -> int:
         """Start a search, whose number comes back in `Found` and `SearchEnded`."""
@@ -171,14 +206,37 @@ class Dht:
             search.stop()
 
     def handle_seeds(self, seeds: Sequence[Address], backups: Sequence[Address], now: Instant) -> None:
+        """Answer `SeedsWanted`. `backups` are nodes that also hold copies of our records."""
         if set(backups) - set(self._publisher.backups):
             self._publisher.handle_joined()
         self._publisher.backups = backups
         self._membership.handle_seeds(seeds, backups, now)
 
     def handle_local_addresses(self, addresses: Sequence[Address], now: Instant) -> None:
-        self._whereabouts.local = addresses
-        self._follow_endpoints(now)
+        """Say where this node is listening."""
+        self.whereabouts.local = addresses
+        self.follow_whereabouts(now)
+
+    def handle_network_change(self, now: Instant) -> None:
+        """We may be elsewhere, or have slept. Find out, and renew whatever is overdue."""
+        self._membership.handle_network_change(self.whereabouts.handle_network_change(now.mono), now)
+        self._tick_at, self._is_finding_itself = now.mono, True
+
+    def check_address(self, now: Instant) -> None:
+        """Ask whether our NAT still shows us as it did."""
+        for voter in self.whereabouts.voters():
+            self._membership.ping(voter, now)
+
+    def follow_whereabouts(self, now: Instant) -> None:
+        """Call it after changing `whereabouts`, to publish what has changed."""
+        here = self.whereabouts
+        self._requests.features &= ~m.Features.SHELTERED
+        self._requests.features |= m.Features.SHELTERED if here.is_sheltered else m.Features.NONE
+        if (place := _Place(here.addresses(), here.kind, [hub.url for hub in here.hubs])) != self._place:
+            self._place = place
+            self._outputs.append(Located())
+            for signer in self._hosted.values():
+                self.host(signer, now)
 
     def handle_listings(self, aid: AID, encoded: Iterable[bytes], source: Address, now: Instant) -> None:
         """Hold the listings that an agent sent over a connection, where they are valid and its own."""
@@ -190,6 +248,7 @@ class Dht:
                     self._outputs.append(self.responder.keep(key, record, source, now)[0])
 
     def handle_datagram(self, datagram: bytes, source: Address, now: Instant) -> None:
+        """Take one that is not QUIC's. Any that is malformed or forged is dropped."""
         try:
             message = m.decode_message(datagram)
         except Malformed:
@@ -200,22 +259,35 @@ class Dht:
             return
         sender = m.Contact(message.sender, source)
         self._requests.handle_sign_of_life(sender)
-        ration = self._contacts if self._table.is_live(sender) else self._strangers
+        is_guest = self._is_guest(sender, message.features)
+        is_proven = self._guests.get(sender) is not None if is_guest else self._table.is_live(sender)
+        if is_proven and is_guest:
+            self._guests.put(sender, now.mono)
+        # A request does not name its receiver, so whoever got one can repeat it from a forged address.
+        is_trusted = is_proven and not self._served.get(message.transaction)
+        ration = self._contacts if is_trusted else self._strangers
         if ration.spend(origin(source), now.mono):
-            self.responder.handle_request(message, source, now)
-            if self._table.wants(sender):
+            if is_trusted:
+                self._served.put(message.transaction, True)
+            self.responder.handle_request(message, source, now, is_proven=is_trusted)
+            if not is_proven and (is_guest or self._table.wants(sender)):
                 self._membership.ping(sender, now)
 
     def handle_timeout(self, now: Instant) -> None:
+        """Do whatever is due."""
         for request in self._requests.handle_timeout(now.mono):
             self._handle_progress(request, now)
         if self._membership.deadline is not None and now.mono >= self._membership.deadline:
             self._membership.want_seeds(now)
         if now.mono >= self._tick_at:
             self._tick_at = now.mono + TICK_S
-            self._whereabouts.handle_tick(now.mono)
-            self._follow_endpoints(now)
+            self.whereabouts.handle_tick(now.mono)
+            self.follow_whereabouts(now)
             self._membership.handle_tick(now)
+            if len(self.contacts) < VOTERS:  # a seed may have nobody else to tell it where it is
+                guests = self._guests_present(now.mono)
+                for guest in self._random.sample(guests, min(len(guests), GUESTS_ASKED)):
+                    self._membership.ping(guest, now)
             self._publisher.handle_tick(now)
             self.watches.handle_tick(now)
             if next(self._ticks) % TICKS_PER_SWEEP == 0 and (gone := self._holder.sweep(now.wall)):
@@ -223,33 +295,54 @@ class Dht:
 
     def _handle_progress(self, request: Request, now: Instant) -> None:
         """Learn what any request teaches about its peer and about us, and then tell whoever asked."""
-        if request.progress is Progress.FAILED and (lost := request.expected):
+        lost = request.expected if request.progress is Progress.FAILED else None
+        # A busy peer drops some requests. Giving it up would publish everything again, and make it busier.
+        if lost and (request.replier or not self._table.has_answered_since(lost, request.sent_at)):
             self._publisher.handle_lost_contact(lost)
-            self._whereabouts.handle_lost_contact(lost)
+            self.whereabouts.handle_lost_contact(lost, now.mono)
             if self._table.handle_failure(lost, now.mono):
                 self._outputs.append(ContactsChanged())
                 self._membership.handle_lost_contact(lost, now)
-        if request.replier and self._table.handle_answer(request.replier, now.mono):
-            self._outputs.append(ContactsChanged())
-            self._publisher.handle_new_contact(request.replier)
-            if len(self._table.live()) == 1:
-                self._membership.handle_joined(now)
-                self._publisher.handle_joined()
-                self._outputs.append(Joined())
+        if request.replier:
+            self._seat(request.replier, request.features, now)
         if request.reply and isinstance(request.reply.body, m.Stored) and request.reply.body.hints:
             assert isinstance(request.send.body, m.Store)
             self.watches.handle_mail(request.send.body.key)
         if request.reply and request.replier and isinstance(request.reply.body, m.Pong | m.Nodes | m.Values):
-            for voter in self._whereabouts.handle_report(
-                request.replier, request.reply.body.seen_as, now.mono
-            ):
-                self._membership.ping(voter, now)
-            self._follow_endpoints(now)
+            self._count_vote(request.replier, request.reply.body.seen_as, now)
         if request.notify:
             request.notify(request, now)
 
-    def _follow_endpoints(self, now: Instant) -> None:
-        if set(endpoints := self._whereabouts.addresses()) != set(self._endpoints):
-            self._endpoints = endpoints
-            for signer in self._hosted.values():
-                self.host(signer, now)
+    def _guests_present(self, now: float) -> list[m.Contact]:
+        return [guest for guest, heard_at in self._guests.items() if now < heard_at + GUEST_PRESENT_S]
+
+    def _is_guest(self, node: m.Contact, features: int) -> bool:
+        """A neighbour is inside the shelter with us, and a seed may be wrong about its own."""
+        is_far = scope(node.address[0]) is Scope.PUBLIC and node.address not in self._membership.seeds
+        return bool(features & m.Features.SHELTERED) and is_far
+
+    def _seat(self, node: m.Contact, features: int, now: Instant) -> None:
+        """A node has answered, which proves its address."""
+        if self._is_guest(node, features):
+            self._guests.put(node, now.mono)
+            if self._table.discard(node):
+                self._publisher.handle_lost_contact(node)
+                self._outputs.append(ContactsChanged())
+        elif self._table.handle_answer(node, now.mono):
+            self._guests.discard(node)
+            self._outputs.append(ContactsChanged())
+            self._publisher.handle_new_contact(node)
+            if len(self._table.live()) == 1:
+                self._membership.handle_joined(now)
+                self._publisher.handle_joined()
+                self._outputs.append(Joined())
+
+    def _count_vote(self, voter: m.Contact, seen_as: Address, now: Instant) -> None:
+        here = self.whereabouts
+        moves, is_back = here.moves, self._is_finding_itself
+        for other in here.handle_report(voter, seen_as, now.mono):
+            self._membership.ping(other, now)
+        self.follow_whereabouts(now)
+        if here.moves != moves or is_back:
+            self._is_finding_itself = False
+            self._outputs += [Located(), Joined()]

@@ -1,5 +1,6 @@
 """Joining the network and staying in it: seeds, keep-alives and refreshing the routing table."""
 
+import math
 from collections.abc import Sequence
 from random import Random
 
@@ -65,6 +66,14 @@ class Membership:
 
     def handle_joined(self, now: Instant) -> None:
         self._refresh(now)
+
+    def handle_network_change(self, voters: Sequence[Contact], now: Instant) -> None:
+        self._pinging.clear()
+        for contact in [*voters, *self._table.stalest(KEEP_ALIVES, math.inf)]:
+            self.ping(contact, now)
+        if self.deadline is not None:  # there are seeds
+            self._retry_s = RETRY_FIRST_S
+            self.want_seeds(now)
 
     def handle_lost_contact(self, contact: Contact, now: Instant) -> None:
         if self._seeded and (contact.address in self.seeds or not self._table.live()):

@@ -34,6 +34,7 @@ class Features(IntFlag):
     PAGING = 0x100
     MAILBOX = 0x200
     ON_DISK = 0x400  # its mailbox outlives its process
+    SHELTERED = 0x800  # strangers cannot reach it, so it is nobody's contact
 
 
 @frozen(cache_hash=True)
@@ -143,25 +144,31 @@ class FindValue:
 
 @frozen
 class Values:
-    """`cursor` is set when more records follow. It and `has_parcels` are only for an asker that pages."""
+    """`cursor` is set when more records follow, and `from_public` when a record came from a public address.
+
+    Those and `has_parcels` are only for an asker that pages.
+    """
 
     contacts: tuple[Contact, ...]
     seen_as: Address
     records: tuple[Record, ...] = ()
     cursor: bytes = b""
     has_parcels: bool = False
+    from_public: bool = False
 
     def fields(self) -> Encoded:
         required = {1: [contact.fields() for contact in self.contacts], 3: pack_address(self.seen_as)}
         records = [record.fields() for record in self.records]
-        return required | sparse({4: records, 16: self.cursor, 17: self.has_parcels})
+        return required | sparse({4: records, 16: self.cursor, 17: self.has_parcels, 18: self.from_public})
 
     @classmethod
     def read(cls, body: Fields) -> Self:
         items = body.maps(4) or ([body.map(2)] if 2 in body else [])  # key 2 is an older form
         records = tuple(map(Record.from_fields, items))
         seen_as, cursor = unpack_address(body.get(3, bytes)), body.get(16, bytes, b"")[:32]
-        return cls(_contacts(body), seen_as, records, cursor, body.get(17, bool, False))
+        return cls(
+            _contacts(body), seen_as, records, cursor, *(body.get(key, bool, False) for key in (17, 18))
+        )
 
 
 @frozen

@@ -98,11 +98,15 @@ class SearchEnded:
 @final
 @frozen
 class Published:
-    """An author's records under this key have gone to every close node that answered in good time."""
+    """An author's records under this key have gone to every close node that answered in good time.
+
+    They are `rejected` if none holds them, and some called them invalid.
+    """
 
     key: bytes
     aid: AID
     holders: int
+    rejected: bool
 
 
 @final
@@ -134,8 +138,15 @@ class MailWaiting:
 @final
 @frozen
 class Joined:
-    """We have a peer again, after having none."""
+    """We have a peer again, after having none or after a change of network."""
+
+
+@final
+@frozen
+class Located:
+    """What we know of our own position has changed."""
 
 
 News = Heard | MailWaiting | Joined
-Output = Send | Commit | SeedsWanted | ContactsChanged | Found | SearchEnded | Published | Posted | News
+Standing = SeedsWanted | ContactsChanged | Located
+Output = Send | Commit | Found | SearchEnded | Published | Posted | News | Standing

@@ -1,6 +1,6 @@
 """What records hold: endpoints, profiles, capability listings, and the outside of a note."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, final
 
@@ -15,6 +15,7 @@ from a2al.core.identity.hashes import sha256
 ENDPOINTS_MAX = 8
 PAYLOAD_BYTES_MAX = 512  # of a listing or a note
 PROFILE_BYTES_MAX = 700
+LOCATION_BYTES_MAX = 370  # what a record has room for beside the longest proof
 BRIEF_MAX = 140
 _VERSION = 1
 
@@ -60,9 +61,20 @@ class Profile:
     meta: dict[str, Any] = field(factory=dict, hash=False)
 
 
-def encode_location(addresses: list[Address], *, letters: bool = False) -> bytes:
+def encode_location(
+    addresses: Sequence[Address], nat_type: int = 0, hubs: Sequence[str] = (), *, letters: bool = False
+) -> bytes:
     endpoints = [f"quic://{format_address(address)}" for address in addresses]
-    return cbor.encode({1: endpoints, 2: 0} | cbor.sparse({16: letters}))
+    first = next(iter(hubs), "")  # a2ald uses no hub unless the first is also given alone
+    return cbor.encode({1: endpoints, 2: nat_type} | cbor.sparse({3: first, 5: list(hubs), 16: letters}))
+
+
+def fit_location(addresses: Sequence[Address], nat_type: int, hubs: Sequence[str], *, letters: bool) -> bytes:
+    """Encoded, less the last addresses if they leave no room for the hubs."""
+    payload = encode_location(addresses, nat_type, hubs, letters=letters)
+    if hubs and addresses and len(payload) > LOCATION_BYTES_MAX:
+        return fit_location(addresses[:-1], nat_type, hubs, letters=letters)
+    return payload
 
 
 def takes_letters(location_payload: bytes) -> bool:

@@ -97,9 +97,9 @@ class Publisher:
     def is_settled(self, aid: AID) -> bool:
         return not any(p in self._waiting or p in self._running for p in self._authors.get(aid, {}).values())
 
-    def listings(self, aid: AID) -> list[Record]:
-        publications = self._authors.get(aid, {}).values()
-        return [record for p in publications for record in p.records if record.type == RecordType.LISTING]
+    def records(self, aid: AID) -> dict[Record, int]:
+        """Each with how many other nodes are known to hold it."""
+        return {record: len(p.holders) for p in self._authors.get(aid, {}).values() for record in p.records}
 
     def handle_tick(self, now: Instant) -> None:
         for publication in self._all():
@@ -189,4 +189,6 @@ class Publisher:
             publication.renew_after_s = self._random.uniform(*RENEWAL_S)
         if publication in self._running and publication.round and publication.round.settled:
             self._running.remove(publication)
-            self._outputs.append(Published(publication.key, publication.signer.aid, len(publication.holders)))
+            holders = len(publication.holders)
+            rejected = not holders and publication.round.is_called_invalid
+            self._outputs.append(Published(publication.key, publication.signer.aid, holders, rejected))

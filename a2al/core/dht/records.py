@@ -6,23 +6,27 @@ from typing import Self
 from attrs import evolve, frozen
 
 from a2al.core import cbor
+from a2al.core.addresses import Address, origin
 from a2al.core.bounded import Recent
 from a2al.core.dht import payloads
 from a2al.core.errors import InvalidAID, InvalidIdentity, Malformed, TooLarge
 from a2al.core.identity.aid import AID, AID_BYTES, node_id
-from a2al.core.identity.authority import Authority
+from a2al.core.identity.authority import Authority, WalletChecks
 from a2al.core.identity.hashes import sha256
 from a2al.core.identity.keys import Signer, is_signed
 from a2al.core.identity.proof import EXPIRY_GRACE_S, Grant
+from a2al.core.instant import Instant
 
 SENT_BYTES_MAX = 960  # the most that a2ald can return over IPv6
 HELD_BYTES_MAX = 1029  # the most that a2ald can send; our replies have room for it
-AHEAD_MAX_S = 60
+AHEAD_MAX_S = 300  # as for proofs. a2ald allows 60
 CUSTOM_TYPES = range(0x03, 0x10)
 _SIGNATURES_CACHED = 2048
 
 
 class RecordType(IntEnum):
+    """What a record holds. The numbers from 3 to 15 are for users."""
+
     ENDPOINT = 0x01
     PROFILE = 0x02
     LISTING = 0x10
@@ -140,6 +144,8 @@ class Verifier:
     """Holds every record, however it arrived, to the same checks."""
 
     def __init__(self, authority: Authority) -> None:
+        self.offered = WalletChecks(authority)
+        self._answered = WalletChecks(authority, burst=256)  # a capability's listings at one holder
         self._authority = authority
         self._sound: Recent[Record, bytes] = Recent(_SIGNATURES_CACHED)
 
@@ -162,8 +168,11 @@ class Verifier:
             raise Malformed(str(error)) from error
         return Verified(key, record, grant)
 
-    def is_costly(self, record: Record) -> bool:
-        return self._authority.is_costly(record.aid, record.proof)
+    def verify_answer(self, key: bytes, record: Record, holder: Address, now: Instant) -> Verified:
+        """As `verify`, for a record that we asked for. A holder may bring only so many new wallets."""
+        if not self._answered.allows(origin(holder), record.aid, record.proof, now.mono):
+            raise Malformed("there is no time to check its proof")
+        return self.verify(key, record, now.wall)
 
     def is_superseded(self, verified: Verified) -> bool:
         """Whether its key has been replaced. A note sent before the rotation still stands."""

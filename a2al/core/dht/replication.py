@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from a2al.core.addresses import Address
 from a2al.core.dht.lookup import Lookup
-from a2al.core.dht.messages import Contact, FindNode, Store, Stored
+from a2al.core.dht.messages import INVALID_RECORD, Contact, FindNode, Store, Stored
 from a2al.core.dht.records import Record
 from a2al.core.dht.requests import LONG_TIMEOUT_S, Progress, Request, Requests
 from a2al.core.dht.routing import RoutingTable
@@ -29,6 +29,7 @@ class Replication:
         table: RoutingTable,
         notify: Callable[[Instant], None],
     ) -> None:
+        self.is_called_invalid = False
         self._key = key
         self._records = records
         self._holders = holders
@@ -78,13 +79,15 @@ class Replication:
         def handle_progress(request: Request, now: Instant) -> None:
             if self._stopped:
                 return
-            if request.reply and isinstance(request.reply.body, Stored) and request.reply.body.stored:
+            answer = request.reply and request.reply.body
+            if isinstance(answer, Stored) and answer.stored:
                 if index + 1 < len(self._records):
                     self._store(peer, index + 1, now)
                 elif isinstance(peer, Contact):
                     self._holders[peer] = None
             elif not request.pending:
                 self._refused.add(peer)
+                self.is_called_invalid |= isinstance(answer, Stored) and answer.reason == INVALID_RECORD
             self._step(request, now)
 
         store = Store(self._key, self._records[index])

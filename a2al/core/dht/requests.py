@@ -51,6 +51,7 @@ class Request:
     progress: Progress = Progress.ASKED
     reply: Message | None = None
     replier: Contact | None = None  # also set on failure, if another node now has that address
+    features: int = 0  # the replier's
 
     @property
     def pending(self) -> bool:
@@ -61,7 +62,7 @@ class Requests:
     def __init__(self, signer: Signer, features: Features, random: Random, outputs: list[Output]) -> None:
         self.aid = signer.aid
         self._key = signer.key
-        self._features = features
+        self.features = features
         self._random = random
         self._outputs = outputs
         self._pending: dict[bytes, Request] = {}
@@ -75,7 +76,7 @@ class Requests:
 
     def sign(self, address: Address, body: Body, transaction: bytes | None = None) -> Send:
         transaction = transaction or self._random.randbytes(TRANSACTION_BYTES)
-        return Send(address, body, encode_message(self._key, transaction, body, self._features))
+        return Send(address, body, encode_message(self._key, transaction, body, self.features))
 
     def ask(
         self,
@@ -105,7 +106,7 @@ class Requests:
         del self._pending[message.transaction]
         took_s = now - request.sent_at
         self._round_trip_s = (7 * (self._round_trip_s or took_s) + took_s) / 8
-        request.replier = Contact(message.sender, source)
+        request.replier, request.features = Contact(message.sender, source), message.features
         self.handle_sign_of_life(request.replier)
         if message.sender != self.aid and request.expected in (None, request.replier):
             request.progress, request.reply = Progress.ANSWERED, message

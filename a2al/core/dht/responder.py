@@ -2,7 +2,7 @@
 
 from random import Random
 
-from attrs import evolve
+from attrs import evolve, frozen
 
 from a2al.core import cbor
 from a2al.core.addresses import Address, Scope, may_follow, origin, scope
@@ -27,6 +27,12 @@ _CURSOR_BYTES = 6
 _CONTACTS_RESERVED_BYTES = 220  # so that a first page of records still moves a lookup on
 
 
+@frozen
+class _Subscription:
+    until: float
+    is_proven: bool
+
+
 class Responder:
     def __init__(
         self,
@@ -46,12 +52,11 @@ class Responder:
         self._verifier = verifier
         self._random = random
         self._outputs = outputs
-        self._subscribers: Recent[bytes, dict[Address, float]] = Recent(SUBSCRIBED_KEYS_MAX)
+        self._subscribers: Recent[bytes, dict[Address, _Subscription]] = Recent(SUBSCRIBED_KEYS_MAX)
         self._echoes = Ration(per_s=0.3, burst=3)
-        self._wallet_checks = Ration(per_s=20, burst=100)
-        self._wallet_checks_in_all = Ration(per_s=80, burst=200)
+        self._news = Ration(per_s=50, burst=200)  # for subscribers whose address may be forged
 
-    def handle_request(self, message: m.Message, source: Address, now: Instant) -> None:
+    def handle_request(self, message: m.Message, source: Address, now: Instant, *, is_proven: bool) -> None:
         match request := message.body:
             case m.Ping():
                 self._reply(message, source, m.Pong(self._requests.aid, source))
@@ -62,7 +67,7 @@ class Responder:
             case m.FindValue():
                 self._reply(message, source, self._values(request, message, source, now))
                 if request.subscribe:
-                    self._subscribe(request.key, source, now)
+                    self._subscribe(request.key, source, now, is_proven=is_proven)
             case m.Store(key, record):
                 commit, result = self.keep(key, record, source, now)
                 if result.stored and record.category is Category.OWN:
@@ -80,10 +85,7 @@ class Responder:
 
     def keep(self, key: bytes, record: Record, source: Address, now: Instant) -> tuple[Commit, m.Stored]:
         """Hold a record that another node offered, if it is valid and new, and tell its subscribers."""
-        if self._verifier.is_costly(record) and not (
-            self._wallet_checks.spend(origin(source), now.mono)
-            and self._wallet_checks_in_all.spend(None, now.mono)
-        ):
+        if not self._verifier.offered.allows(origin(source), record.aid, record.proof, now.mono):
             return Commit(), m.Stored(False, reason=m.REFUSED_BY_POLICY)
         try:
             verified = self._verifier.verify(key, record, now.wall)
@@ -99,16 +101,23 @@ class Responder:
             return commit, m.Stored(False, reason=m.REFUSED_BY_POLICY)
         subscribers = self._subscribers.get(key) or {}
         for address in [address for address in subscribers if address != source]:
-            if subscribers.pop(address) > now.mono and _room(push := m.Push(key, record)) >= 0:
+            subscription, push = subscribers.pop(address), m.Push(key, record)
+            if _room(push) >= 0 and self._may_tell(address, subscription, now):
                 self._requests.ask(address, push, now, self._handle_pushed, timeout_s=2 * PATIENCE_MIN_S)
         return commit, m.Stored(True)
 
     def handle_parcel(self, key: bytes, now: Instant) -> None:
         self.parcel_keys.add(key)
         self._watches.handle_mail(key)
-        for address, until in (self._subscribers.get(key) or {}).items():
-            if until > now.mono:
+        for address, subscription in (self._subscribers.get(key) or {}).items():
+            if self._may_tell(address, subscription, now):
                 self._outputs.append(self._requests.sign(address, m.Ping(self._requests.aid, key)))
+
+    def _may_tell(self, address: Address, subscription: _Subscription, now: Instant) -> bool:
+        """One who is not told finds out when it next renews."""
+        if subscription.until <= now.mono:
+            return False
+        return subscription.is_proven or self._news.spend(origin(address), now.mono)
 
     def _reply(self, request: m.Message, source: Address, body: m.Body) -> None:
         self._outputs.append(self._requests.sign(source, body, request.transaction))
@@ -121,7 +130,7 @@ class Responder:
         for contact in self._table.closest(key, 2 * BUCKET_SIZE):
             # A public asker could not use our private contacts, and has no business knowing them.
             if contact.aid != request.sender and may_follow(contact.address, scope(source[0])):
-                if (room := room - len(cbor.encode(contact.fields()))) < 0:
+                if (room := room - len(cbor.encode_in_order(contact.fields()))) < 0:
                     break
                 contacts.append(contact)
         return tuple(contacts)
@@ -130,7 +139,7 @@ class Responder:
         """One datagram of the matching records: the next page, or for a2ald a fresh sample each time."""
         pages = bool(request.features & m.Features.PAGING)
         waiting = [
-            (slot[:_CURSOR_BYTES], held.verified.record)
+            (slot[:_CURSOR_BYTES], held.verified.record, held.informant)
             for slot, held in sorted(self._holder.under(question.key, now.wall).items())
             if slot[:_CURSOR_BYTES] > question.after
             and matches(held.verified.record, question.type, pages=pages)
@@ -139,9 +148,11 @@ class Responder:
             self._random.shuffle(waiting)
         reserved = 0 if question.after else _CONTACTS_RESERVED_BYTES
         reply = m.Values((), source, has_parcels=pages and question.key in self.parcel_keys)
-        for count, (cursor, record) in enumerate(waiting, 1):
+        for count, (cursor, record, informant) in enumerate(waiting, 1):
             more = pages and count < len(waiting)
             longer = evolve(reply, records=(*reply.records, record), cursor=cursor if more else b"")
+            if pages and informant is Scope.PUBLIC and scope(source[0]) is not Scope.PUBLIC:
+                longer = evolve(longer, from_public=True)
             if reply.records and _room(longer) < reserved:
                 break
             reply = longer
@@ -156,15 +167,16 @@ class Responder:
         parcels = (m.Hint(int(RecordType.PARCEL), 1),) * (key in self.parcel_keys)
         return (m.Hint(int(RecordType.NOTE), len(notes), ids),) * bool(notes) + parcels
 
-    def _subscribe(self, key: bytes, address: Address, now: Instant) -> None:
+    def _subscribe(self, key: bytes, address: Address, now: Instant, *, is_proven: bool) -> None:
         others = [item for item in (self._subscribers.get(key) or {}).items() if item[0] != address]
-        self._subscribers.put(key, dict([*others, (address, now.mono + SUBSCRIPTION_S)][-SUBSCRIBERS_MAX:]))
+        newest = address, _Subscription(now.mono + SUBSCRIPTION_S, is_proven)
+        self._subscribers.put(key, dict([*others, newest][-SUBSCRIBERS_MAX:]))
 
     def _handle_pushed(self, request: Request, now: Instant) -> None:
         push = request.send.body
         assert isinstance(push, m.Push)
         if request.reply and isinstance(request.reply.body, m.Pushed) and request.reply.body.renew:
-            self._subscribe(push.key, request.send.address, now)
+            self._subscribe(push.key, request.send.address, now, is_proven=True)
 
 
 def _room(body: m.Body) -> int:

@@ -40,6 +40,9 @@ class RoutingTable:
         entry = self._by_address.get(contact.address)
         return entry is not None and entry.contact == contact and not entry.failures
 
+    def has_answered_since(self, contact: Contact, moment: float) -> bool:
+        return self.is_live(contact) and self._by_address[contact.address].tried_at > moment
+
     def wants(self, contact: Contact) -> bool:
         """Whether this contact would be news, and would find room, if it answered."""
         if contact.place == self.place or self.is_live(contact):
@@ -80,6 +83,15 @@ class RoutingTable:
         if entry.failures >= FAILURES_MAX and self.live():
             self._remove(entry)
         return entry.failures == 1
+
+    def discard(self, contact: Contact) -> bool:
+        """Return whether it was there."""
+        if (
+            is_there := (entry := self._by_address.get(contact.address)) is not None
+            and entry.contact == contact
+        ):
+            self._remove(entry)
+        return is_there
 
     def stalest(self, count: int, before: float) -> list[Contact]:
         entries = (entry for entry in self._by_address.values() if entry.tried_at < before)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 
-from a2al.core.addresses import Address, scope
+from a2al.core.addresses import Address, Scope, scope
 from a2al.core.dht.lookup import Lookup
 from a2al.core.dht.messages import Contact, Features, FindValue, Values
 from a2al.core.dht.outputs import Answerer, Found, Output, SearchEnded, Sighting
@@ -49,6 +49,7 @@ class Search:
         self._number = number
         self._question = question
         self._requests = requests
+        self._table = table
         self._verifier = verifier
         self._outputs = outputs
         self._notify = notify
@@ -86,7 +87,8 @@ class Search:
             question, body = request.send.body, request.reply.body
             assert isinstance(question, FindValue) and isinstance(body, Values)
             self._answerers[holder] = Answerer(holder, request.reply.features, body.has_parcels)
-            news = [self._take(record, holder, now) for record in body.records]
+            informant = self._informant(holder, request.reply.features, body)
+            news = [self._take(record, holder, informant, now) for record in body.records]
             if not self._shared_key or not body.records:
                 stretches = []
             elif not request.reply.features & Features.PAGING:
@@ -101,14 +103,22 @@ class Search:
                 self._pages[self._requests.ask(holder, page, now, self._handle_progress)] = end
         self._conclude(now)
 
-    def _take(self, record: Record, holder: Contact, now: Instant) -> bool:
+    def _informant(self, holder: Contact, features: int, body: Values) -> Scope:
+        """A neighbour that passes on a public peer's record must not lend it the right to point inwards."""
+        if (near := scope(holder.address[0])) is Scope.PUBLIC or not body.records:
+            return near
+        if features & Features.PAGING:
+            return Scope.PUBLIC if body.from_public else near
+        return max([near, *(scope(contact.address[0]) for contact in self._table.live())])  # it does not say
+
+    def _take(self, record: Record, holder: Contact, informant: Scope, now: Instant) -> bool:
         if not matches(record, self._question.type, pages=True):
             return False
         try:
-            verified = self._verifier.verify(self._question.key, record, now.wall)
+            verified = self._verifier.verify_answer(self._question.key, record, holder.address, now)
         except Malformed:
             return False
-        return self._merge(Sighting(verified, scope(holder.address[0])))
+        return self._merge(Sighting(verified, informant))
 
     def _merge(self, sighting: Sighting) -> bool:
         verified, slot = sighting.verified, sighting.verified.record.slot

@@ -69,7 +69,7 @@ class Watches:
         if request.reply and isinstance(values := request.reply.body, Values):
             for record in values.records:
                 with suppress(Malformed):
-                    self.handle_record(self._verifier.verify(key, record, now.wall))
+                    self.handle_record(self._verifier.verify_answer(key, record, request.send.address, now))
             if values.has_parcels:
                 self.handle_mail(key)
         elif not request.pending and key in self:

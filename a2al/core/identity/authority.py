@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from a2al.core.bounded import Recent
+from a2al.core.bounded import Ration, Recent
 from a2al.core.errors import InvalidIdentity
 from a2al.core.identity.aid import AID, Kind, native_aid
 from a2al.core.identity.proof import Grant, read_proof, verify_proof
@@ -20,6 +20,7 @@ class Authority:
     def __init__(self, remembered: Iterable[tuple[AID, int]] = ()) -> None:
         self._verified: Recent[bytes, Grant] = Recent(PROOFS_CACHED)
         self._latest: Recent[AID, int] = Recent(AIDS_REMEMBERED)
+        self._signed_late: Recent[bytes, bool] = Recent(PROOFS_CACHED)
         self._unsaved: dict[AID, int] = {}
         for aid, issued_at in remembered:
             self._latest.put(aid, issued_at)
@@ -55,6 +56,13 @@ class Authority:
         latest = self._latest.get(grant.aid) or 0
         return latest if latest > grant.issued_at and native_aid(grant.key) != grant.aid else None
 
+    def handle_late_signature(self, grant: Grant) -> None:
+        """The key has signed something dated after its replacement."""
+        self._signed_late.put(bytes(grant.aid) + grant.key, True)
+
+    def has_signed_late(self, grant: Grant) -> bool:
+        return bool(self._signed_late.get(bytes(grant.aid) + grant.key))
+
     def check_current(self, grant: Grant, wall: float) -> None:
         """Raise `InvalidIdentity` if a verified grant has expired or been superseded."""
         grant.check_time(wall)
@@ -68,3 +76,17 @@ class Authority:
         """The issue times learned since the last call, for storage."""
         learned, self._unsaved = self._unsaved, {}
         return learned
+
+
+class WalletChecks:
+    """Rations the proofs that are costly to check. Each use has its own, so that none starves another."""
+
+    def __init__(self, authority: Authority, *, burst: int = 100) -> None:
+        self._authority = authority
+        self._each = Ration(per_s=20, burst=burst)
+        self._in_all = Ration(per_s=80, burst=2 * burst)
+
+    def allows(self, origin: str, aid: AID, proof: bytes, now: float) -> bool:
+        if not self._authority.is_costly(aid, proof):
+            return True
+        return self._each.spend(origin, now) and self._in_all.spend(None, now)

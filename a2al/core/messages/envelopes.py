@@ -14,6 +14,7 @@ from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID
 from a2al.core.identity.hashes import sha256
 from a2al.core.messages.letters import INT64_MAX, Kind, Letter, Verdict, letter_id
+from a2al.core.nat.signals import HUBS_HELD, Hub, read_hubs
 from a2al.core.objects.refs import Attachment
 
 T = TypeVar("T")
@@ -39,19 +40,21 @@ _NAMES = {kind: name for name, kind in _KINDS.items()}
 
 @frozen
 class Request:
-    """The body of a request to be contacts. `token` and `name` are ours, and come of an invite."""
+    """The body of a request to be contacts. `token`, `name` and `hubs` are ours, and come of an invite."""
 
     note: str = ""
     token: bytes = field(default=b"", repr=False)
     name: str = ""
     ts: int = 0
     nonce: bytes = b""
+    hubs: tuple[Hub, ...] = ()
 
     def worked(self, sender: AID, recipient: AID, ts: int) -> bytes:
         """Encoded, with a proof of work for that moment."""
         nonces = (number.to_bytes(8) for number in count())
         nonce = next(nonce for nonce in nonces if work_hash(sender, recipient, ts, nonce)[0] == 0)
         optional = {"note": self.note, "token": self.token.hex(), "name": self.name}
+        optional["hubs"] = " ".join(hub.url for hub in self.hubs)
         required = {"ts": ts, "nonce": base64.b64encode(nonce).decode(), "bits": WORK_BITS}
         return _dump(required | {name: value for name, value in optional.items() if value})
 
@@ -64,7 +67,8 @@ class Request:
         except (ValueError, binascii.Error) as error:
             raise Malformed(str(error)) from error
         note, name = (_sound(_get(fields, key, ""))[:REQUEST_NOTE_MAX] for key in ("note", "name"))
-        return cls(note, token, name, _integer(fields, "ts", 0, INT64_MAX), nonce)
+        hubs = read_hubs(_get(fields, "hubs", "").split(maxsplit=HUBS_HELD), HUBS_HELD)
+        return cls(note, token, name, _integer(fields, "ts", 0, INT64_MAX), nonce, hubs)
 
     def has_work(self, sender: AID, recipient: AID, wall: float) -> bool:
         recent = abs(wall - self.ts) <= WORK_WINDOW_S

@@ -5,7 +5,7 @@ from attrs import frozen
 from a2al.core.messages.letters import MESSAGES, Kind, Letter, Verdict
 from a2al.core.messages.roster import THEIRS, ContactState, Move
 
-# Of messages that are not done. Each counts as its body and the overhead.
+# Of messages that are not done. Each counts as its body, its reference to a file and the overhead.
 OVERHEAD_BYTES = 256
 SENDER_BYTES_MAX = 64 * 2**20
 STRANGERS_BYTES_MAX = 256 * 2**20  # with this much in the inbox, only contacts may add to it
@@ -42,7 +42,11 @@ def decide(view: View, letter: Letter) -> Move:
     if view.denied:
         return Move(state, verdict=move.verdict)
     if kind in MESSAGES:
-        return move if _has_room(view, charge(letter.body)) else Move(state, verdict=Verdict.LATER)
+        return (
+            move
+            if _has_room(view, charge(letter.body, letter.attachment))
+            else Move(state, verdict=Verdict.LATER)
+        )
     if view.may_be_stale and letter.sent_at_ms / 1000 < view.changed_at - SKEW_S:
         return Move(state)
     if kind is Kind.REQUEST:
@@ -51,8 +55,8 @@ def decide(view: View, letter: Letter) -> Move:
     return move
 
 
-def charge(body: bytes) -> int:
-    return len(body) + OVERHEAD_BYTES
+def charge(body: bytes, attachment: str | None = None) -> int:
+    return len(body) + len((attachment or "").encode()) + OVERHEAD_BYTES
 
 
 def _has_room(view: View, size: int) -> bool:

@@ -8,16 +8,17 @@ request to 80 characters, and its user can still redeem an invite by pasting it 
 import base64
 import binascii
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Self
 
 from attrs import field, frozen
 
 from a2al.core import cbor
-from a2al.core.addresses import Address, Scope, may_follow, pack_address, unpack_address
+from a2al.core.addresses import Address, Scope, as_ip, may_follow, pack_address, scope, unpack_address
 from a2al.core.errors import InvalidAID, InvalidInvite, Malformed
 from a2al.core.identity.aid import AID
 from a2al.core.identity.hashes import sha256
+from a2al.core.nat.signals import HUBS_HELD, Hub, read_hubs
 
 PREFIX = "a2al-invite-1:"
 TOKEN_BYTES = 15
@@ -32,16 +33,38 @@ _START = re.compile("a2alinvite1([a-z2-7])([a-z2-7])")
 
 
 @frozen
+class Introduction:
+    """Where to look for a contact that may have no record on our network."""
+
+    addresses: tuple[Address, ...] = ()
+    hubs: tuple[Hub, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.addresses or self.hubs)
+
+    @property
+    def informant(self) -> Scope:
+        """A contact's hubs may be private only if it is itself."""
+        return min((scope(host) for host, _ in self.addresses), default=Scope.PUBLIC)
+
+    def after(self, old: "Introduction") -> "Introduction":
+        addresses = tuple(dict.fromkeys([*self.addresses, *old.addresses]))[:ADDRESSES_MAX]
+        return Introduction(addresses, self.hubs or old.hubs)
+
+
+@frozen
 class Invite:
     token: bytes = field(repr=False)
     aid: AID
     expires_at: int
     name: str
-    addresses: tuple[Address, ...]
+    introduction: Introduction
 
     def encode(self) -> str:
-        addresses = [pack_address(address) for address in self.addresses[:ADDRESSES_MAX]]
-        data = self.token + cbor.encode({1: bytes(self.aid), 2: self.expires_at, 3: self.name, 4: addresses})
+        places = self.introduction
+        addresses = [pack_address(address) for address in places.addresses if as_ip(address[0])]
+        fields = {1: bytes(self.aid), 2: self.expires_at, 3: self.name, 4: addresses[:ADDRESSES_MAX]}
+        data = self.token + cbor.encode(fields | cbor.sparse({5: [hub.url for hub in places.hubs]}))
         text = base64.b32encode(data + sha256(data)[:_CHECK_BYTES]).decode().rstrip("=").lower()
         return PREFIX + _DIGITS[len(text) // 32] + _DIGITS[len(text) % 32] + text
 
@@ -68,7 +91,8 @@ class Invite:
             listed = map(unpack_address, fields.items(4, bytes)[:ADDRESSES_MAX])
             addresses = tuple(address for address in listed if may_follow(address, Scope.MACHINE))
             aid, name = AID(fields.get(1, bytes)), tidy_name(fields.get(3, str))
-            return cls(data[:TOKEN_BYTES], aid, fields.uint(2), name, addresses)
+            introduction = Introduction(addresses, read_hubs(fields.items(5, str), HUBS_HELD))
+            return cls(data[:TOKEN_BYTES], aid, fields.uint(2), name, introduction)
         except (binascii.Error, Malformed, InvalidAID) as error:
             raise _damaged("some of its characters have been changed, added or lost") from error
 
@@ -77,10 +101,6 @@ def token_in(note: str) -> bytes:
     """The token of an invite whose beginning is in the note, if there is one."""
     found = re.match(f"[a-z2-7]{{{TOKEN_BYTES * 8 // 5}}}", next(_find(note), ("", 0))[0])
     return base64.b32decode(found[0], casefold=True) if found else b""
-
-
-def latest_addresses(new: Iterable[Address], old: Iterable[Address]) -> tuple[Address, ...]:
-    return tuple(dict.fromkeys([*new, *old]))[:ADDRESSES_MAX]
 
 
 def tidy_name(name: str) -> str:

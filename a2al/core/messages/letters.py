@@ -129,10 +129,13 @@ class Batch:
         letters, receipts = fields.maps(1), fields.maps(2)
         if max(len(letters), len(receipts)) > LETTERS_MAX:
             raise Malformed("the batch is too long")
-        return cls(
+        batch = cls(
             tuple(Letter.read(letter, sender, recipient) for letter in letters),
             tuple(Receipt(item.sized(1, 16).hex(), _member(Verdict, item.uint(2))) for item in receipts),
         )
+        if sum(len(letter.body) for letter in batch.letters) > BODIES_BYTES_MAX:
+            raise Malformed("the batch is too large")
+        return batch
 
 
 def letter_id(sender: AID, recipient: AID, seq: int, salt: bytes) -> str:

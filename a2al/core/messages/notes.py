@@ -100,7 +100,11 @@ def verify(record: Record, authority: Authority, wall: float) -> Grant:
     except InvalidIdentity as error:
         raise Malformed(str(error)) from error
     if record.timestamp > (authority.superseded_at(grant) or record.timestamp):
+        authority.handle_late_signature(grant)
         raise Malformed("the note was signed by a key that had been replaced")
+    # If its sender's clock went back, this one would pass the one refused. The new key sends both again.
+    if is_parcel and authority.has_signed_late(grant):
+        raise Malformed("the parcel follows one that was signed by a replaced key")
     return grant
 
 

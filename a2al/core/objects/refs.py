@@ -10,8 +10,9 @@ from a2al.core.identity.aid import AID
 
 NAME_BYTES_MAX = 239  # which leaves room for a number
 JSON_BYTES_MAX = 512  # of an attachment, or of a descriptor with no caption
+DESCRIPTOR_MAX = 4096  # characters of JSON
 _SIZE_MAX = 2**62
-_DEVICES = re.compile(r"(?i)(con|prn|aux|nul|com\d|lpt\d)(\.|$)")
+_DEVICES = re.compile(r"(?i)(con|conin\$|conout\$|prn|aux|nul|com[\d¹²³]|lpt[\d¹²³]) *(\.|$)")
 
 
 def object_id(value: str) -> str:
@@ -114,7 +115,7 @@ def _dump(fields: dict[str, object]) -> str:
 
 def _load(text: str | bytes) -> dict[str, object]:
     try:
-        value = json.loads(text)
+        value = json.loads(text) if len(text) <= DESCRIPTOR_MAX else None
     except (ValueError, RecursionError):
         return {}
     return value if type(value) is dict else {}

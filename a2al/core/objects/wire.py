@@ -45,6 +45,8 @@ def read_request(data: bytes, ended: bool) -> tuple[Request, int] | None:
         if ended:
             raise Malformed("the request is cut short")
         return None
+    if len(data) - len(parser.trailing_data[0]) > HEAD_BYTES_MAX:  # h11 limits only a head that is unfinished
+        raise Malformed("the request's head is too long")
     path = re.fullmatch(b"/cas/([0-9a-f]{64})", event.target.lower())
     resume = re.fullmatch(rb"bytes=(\d{1,18})-", dict(event.headers).get(b"range", b""))
     id = path[1].decode() if path and event.method in (b"GET", b"HEAD") else ""
@@ -77,7 +79,7 @@ class Response:
         self.has_begun = self.is_whole = False
         self._asked_from = asked_from
         self._bytes_max = bytes_max if size is None else size
-        self._end = 0
+        self._end = self._parsed = 0
         self._is_counted = False
         self._parser = h11.Connection(h11.CLIENT, HEAD_BYTES_MAX)
         self._parser.send(h11.Request(method="GET", target="/", headers=[("Host", "cas")]))
@@ -87,6 +89,7 @@ class Response:
         if self._is_counted:
             return self._count(data, ended=not data)
         self._parser.receive_data(data)
+        self._parsed += len(data)
         pieces = []
         try:
             while not self.is_whole and (event := self._parser.next_event()) is not h11.NEED_DATA:
@@ -120,6 +123,8 @@ class Response:
         return [news] if (news := data[max(0, self._asked_from - start) :]) else []
 
     def _take_head(self, head: h11.Response) -> None:
+        if self._parsed - len(self._parser.trailing_data[0]) > HEAD_BYTES_MAX:
+            raise Refused("its response's head is too long")
         headers, status = dict(head.headers), head.status_code
         resumes = headers.get(b"content-range", b"").startswith(b"bytes %d-" % self._asked_from)
         if status != HTTPStatus.OK and not (status == HTTPStatus.PARTIAL_CONTENT and resumes):

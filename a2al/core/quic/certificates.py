@@ -44,7 +44,7 @@ def read_certificate(der: bytes) -> tuple[AID, bytes, bytes]:
             if extension.oid == _DELEGATION:
                 claim = cbor.Fields.decode(_octet_string_content(extension.value.value))
                 return AID(claim.get(1, bytes)), key, claim.get(2, bytes)
-    except _UNREADABLE as error:
+    except (*_UNREADABLE, Warning) as error:  # a negative serial number warns, and warnings may be errors
         raise InvalidIdentity(f"The certificate cannot be read: {error}") from error
     return native_aid(key), key, b""
 

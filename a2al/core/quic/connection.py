@@ -8,18 +8,19 @@ from enum import Enum, auto
 from functools import partial
 from typing import final
 
-from a2al.core.addresses import Address
+from a2al.core.addresses import Address, Path
 from a2al.core.dht.records import Record
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID
 from a2al.core.identity.proof import Grant
 from a2al.core.instant import Instant
 from a2al.core.quic import control
-from a2al.core.quic.engine.engine import Engine
+from a2al.core.quic.engine.engine import DATAGRAM_BYTES, Engine
 from a2al.core.quic.events import (
     Closed,
     Freed,
     Greeted,
+    Knocked,
     Output,
     StreamOpened,
     StreamReady,
@@ -28,6 +29,7 @@ from a2al.core.quic.events import (
 )
 from a2al.core.quic.liveness import Liveness
 from a2al.core.quic.multiplexer import Multiplexer
+from a2al.core.quic.pace import Pace
 from a2al.core.quic.parties import Parties
 from a2al.core.quic.stream import Stream
 
@@ -46,32 +48,46 @@ class Phase(Enum):
 
 @final
 class Connection:
-    """Only the dialler opens streams, as with a2ald."""
+    """Only the end that `dialled` opens streams, as with a2ald. That is the caller: in a punch, the one who
+    is called may be QUIC's client.
+    """
 
     def __init__(
-        self, number: int, engine: Engine, parties: Parties, wake: Callable[["Connection"], None], now: float
+        self,
+        number: int,
+        engine: Engine,
+        parties: Parties,
+        wake: Callable[["Connection"], None],
+        lend: Callable[["Connection", int], int],
+        now: float,
+        *,
+        dialled: bool,
+        relayed: bool,
     ) -> None:
         self.number = number
+        self.dialled = dialled
+        self.relayed = relayed
+        self.peer_relayed = False
+        self.has_heard = False
+        self.is_vouched = False  # the application sets this for a caller that it knows
         self.engine = engine
         self.phase = Phase.HANDSHAKE
         self.used_at = now
         self.takes_admission = True
         self.takes_letters = False
         self._parties = parties
-        self._wake = partial(wake, self)
-        self._streams = Multiplexer(engine, self._wake, is_client=parties.dialled)
-        self._liveness = Liveness(now, dialled=parties.dialled)
+        self._wake: Callable[[], None] = partial(wake, self)
+        self._streams = Multiplexer(engine, self._wake, partial(lend, self), is_client=parties.is_client)
+        self._liveness = Liveness(now, dialled=dialled)
+        self._pace = Pace(now)
         self._first_stream: Stream | None = None
         self._first_bytes = b""
         self._greeting: control.Greeting | None = None
         self._was_free = False
+        self._large_at: Address | None = None  # the one address that is known to carry large datagrams
 
     def __repr__(self) -> str:
         return f"<connection {self.number}>"
-
-    @property
-    def dialled(self) -> bool:
-        return self._parties.dialled
 
     @property
     def local(self) -> AID:
@@ -90,6 +106,23 @@ class Connection:
     @property
     def address(self) -> Address:
         return self.engine.peer_address
+
+    @property
+    def path(self) -> Path:
+        return Path(self.address, self.relayed)
+
+    @property
+    def was_left_behind(self) -> bool:
+        """Whether it died of a move while the peer was using it, which the peer cannot know."""
+        return self._liveness.is_dead and self._liveness.is_doubted and not self.dialled and self.in_use
+
+    @property
+    def is_greeted(self) -> bool:
+        return self._greeting is not None
+
+    @property
+    def is_direct(self) -> bool:
+        return not (self.relayed or self.peer_relayed)
 
     @property
     def is_silent(self) -> bool:
@@ -115,6 +148,12 @@ class Connection:
         return self.phase is Phase.OPEN and not self.is_silent and self._streams.is_flushing
 
     @property
+    def weight(self) -> int:
+        """About how many bytes of memory the peer has made us hold, beyond an idle connection's."""
+        backlog = self._streams.unsent if self._pace.is_lagging else 0
+        return self._streams.weight + backlog + self.engine.undelivered + len(self._first_bytes)
+
+    @property
     def deadline(self) -> float:
         deadline = self._liveness.deadline if self.phase is Phase.OPEN else self.used_at + ESTABLISH_TIMEOUT_S
         for other in (self.engine.deadline, self._streams.deadline):
@@ -135,7 +174,8 @@ class Connection:
         assert self._first_stream is not None and greeting is not None
         if not greeting.old_form:
             newer = tuple(record.encode() for record in listings if record.seq > greeting.held_seq)
-            welcome = control.Welcome(self.address, newer, True, greeting.stream_credit, takes_letters)
+            marks = greeting.stream_credit, takes_letters, self.relayed
+            welcome = control.Welcome(self.address, newer, True, *marks)
             self._first_stream.write(welcome.encode())
         self._open(stream_credit=greeting.stream_credit)
 
@@ -144,14 +184,22 @@ class Connection:
         self._streams.wake_all()
         self._wake()
 
+    def doubt(self, now: float) -> None:
+        """One end has moved. Test the path, and give it up soon if it is silent."""
+        if self.phase is Phase.OPEN:
+            self._liveness.handle_doubt(now)
+            self.engine.ping()
+            self._wake()
+
     def close(self, reason: str) -> None:
         """End the connection. The peer is told the reason."""
         self.engine.close(reason)
         self._wake()
 
     def handle_datagrams(self, datagrams: list[bytes], source: Address, now: Instant) -> bool:
-        self._parties.wall = now.wall
+        self._parties.now = now
         if heard := self.engine.receive(datagrams, source, now.mono):
+            self.has_heard = True
             if self._liveness.is_silent:
                 self._streams.wake_all()
             self._liveness.handle_heard(now.mono)
@@ -167,21 +215,32 @@ class Connection:
 
     def step(self, now: float, outputs: list[Output]) -> None:
         """Do all that can be done now, and add what comes of it to `outputs`."""
-        if self.phase is Phase.HANDSHAKE and self.engine.secured and not self.engine.is_ending:
+        if is_new := self.phase is Phase.HANDSHAKE and self.engine.secured and not self.engine.is_ending:
             self._begin_greeting()
+        if self._large_at and self.address != self._large_at:
+            self.close("the peer has moved, and large datagrams may not follow it")
         self._streams.step(now)
+        if self._pace.is_due(now):
+            self._pace.look(self._streams.sent, self._streams.unsent, now)
         if self.phase is Phase.GREETING:
             self._continue_greeting(outputs)
+            if is_new and self._first_stream is None and not self._parties.is_client:
+                outputs.append(Knocked(self))
         if self.engine.failure:
             self.engine.packetize(now)
             self._streams.fail(self.engine.failure)
-        outputs += [Transmit(*batch) for batch in self.engine.take_datagrams()]
+        outputs += [Transmit(*batch, self.relayed) for batch in self.engine.take_datagrams()]
         if self.phase is Phase.OPEN:
             self._liveness.handle_sent(now, self.engine.awaits_ack, self.engine.round_trip_s)
             self._report_streams(now, outputs)
         if self.engine.failure:
-            self.phase = Phase.CLOSED
+            self.release()
             outputs.append(Closed(self, self.engine.failure))
+
+    def release(self) -> None:
+        """Leave no cycle, so that the engine's buffers go at once and not when the collector next runs."""
+        self._streams.release(was_open=self.phase is Phase.OPEN)
+        self.phase, self._wake = Phase.CLOSED, lambda: None
 
     def _check_health(self, now: float) -> None:
         was_silent = self._liveness.is_silent
@@ -202,18 +261,19 @@ class Connection:
 
     def _begin_greeting(self) -> None:
         self.phase = Phase.GREETING
+        self._large_at = self.address if self.engine.datagram_bytes > DATAGRAM_BYTES else None
         if self.dialled:
             if not self.engine.has_stream_credit:
                 self.close("the peer allows no streams")
                 return
             self._first_stream = self._streams.open()
-            self._first_stream.write(control.Greeting(self.peer.aid, stream_credit=True).encode())
+            self._first_stream.write(control.Greeting(self.peer.aid, 0, True, relayed=self.relayed).encode())
             self._first_stream.finish()
 
     def _continue_greeting(self, outputs: list[Output]) -> None:
         if self._streams.unread > EARLY_BYTES_MAX:
             self.close("too much was sent before stream 0 was done")
-        stream = self._first_stream or next((s for s in self._streams.opened if s.id == 0), None)
+        stream = self._first_stream or next((s for s in self._streams.opened if s.id < 2), None)
         if stream is None or self.engine.failure:
             return
         self._first_stream = stream
@@ -226,6 +286,7 @@ class Connection:
             elif stream.ended:
                 welcome = control.read_welcome(self._first_bytes)
                 self.takes_admission, self.takes_letters = welcome.takes_admission, welcome.takes_letters
+                self.peer_relayed |= welcome.relayed
                 self._open(stream_credit=welcome.stream_credit)
                 outputs.append(Welcomed(self, welcome))
         except Malformed as error:
@@ -237,6 +298,7 @@ class Connection:
         if greeting.target != self.local:
             raise Malformed("the route names another AID than the certificate that was served")
         self.phase, self._greeting = Phase.GREETED, greeting
+        self.peer_relayed |= greeting.relayed
         outputs.append(Greeted(self, greeting))
 
     def _open(self, *, stream_credit: bool) -> None:

@@ -49,6 +49,7 @@ class _Type(IntEnum):
     TAKES_ENVELOPES = 0x08
     STREAM_CREDIT = 0x80  # ours from here on; a2ald skips them
     TAKES_LETTERS = 0x81
+    RELAYED = 0x82
 
 
 @frozen
@@ -59,10 +60,12 @@ class Greeting:
     held_seq: int = 0
     stream_credit: bool = False
     old_form: bool = False
+    relayed: bool = False
 
     def encode(self) -> bytes:
         hint = _message(_Type.HINT, bytes(self.target) + self.held_seq.to_bytes(8))
-        return _ROUTE + bytes(self.target) + hint + _message(_Type.STREAM_CREDIT) * self.stream_credit
+        marks = _message(_Type.STREAM_CREDIT) * self.stream_credit + _message(_Type.RELAYED) * self.relayed
+        return _ROUTE + bytes(self.target) + hint + marks
 
 
 @frozen
@@ -74,6 +77,7 @@ class Welcome:
     takes_admission: bool = True
     stream_credit: bool = False
     takes_letters: bool = False
+    relayed: bool = False
 
     def encode(self) -> bytes:
         messages = [_message(_Type.OBSERVED, pack_address(self.seen_as))] if self.seen_as else []
@@ -82,6 +86,7 @@ class Welcome:
         messages += [_message(_Type.TAKES_ENVELOPES)]
         messages += [_message(_Type.STREAM_CREDIT)] * self.stream_credit
         messages += [_message(_Type.TAKES_LETTERS)] * self.takes_letters
+        messages += [_message(_Type.RELAYED)] * self.relayed
         return b"".join(messages)
 
 
@@ -120,7 +125,7 @@ def read_greeting(data: bytes, ended: bool) -> Greeting | None:
         raise Malformed("stream 0 does not begin with a route")
     messages = {kind: payload for kind, payload, _ in _messages(data, _ROUTE_BYTES)}
     held_seq = int.from_bytes(messages.get(_Type.HINT, b"")[AID_BYTES : AID_BYTES + 8])
-    return Greeting(target, held_seq, _Type.STREAM_CREDIT in messages)
+    return Greeting(target, held_seq, _Type.STREAM_CREDIT in messages, relayed=_Type.RELAYED in messages)
 
 
 def read_welcome(data: bytes) -> Welcome:
@@ -130,7 +135,7 @@ def read_welcome(data: bytes) -> Welcome:
     with suppress(KeyError, Malformed):
         seen_as = unpack_address(latest[_Type.OBSERVED])
     listings = tuple(payload for kind, payload in messages if kind == _Type.LISTING)
-    abilities = (_Type.TAKES_ADMISSION, _Type.STREAM_CREDIT, _Type.TAKES_LETTERS)
+    abilities = (_Type.TAKES_ADMISSION, _Type.STREAM_CREDIT, _Type.TAKES_LETTERS, _Type.RELAYED)
     return Welcome(seen_as, listings, *(ability in latest for ability in abilities))
 
 

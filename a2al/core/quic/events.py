@@ -15,10 +15,19 @@ if TYPE_CHECKING:
 @final
 @frozen
 class Transmit:
-    """Send these datagrams."""
+    """Send these datagrams: through the relay, on a connection that began as `relayed`."""
 
     datagrams: list[bytes] = field(repr=False)
     address: Address
+    relayed: bool = False
+
+
+@final
+@frozen
+class Knocked:
+    """A verified peer has dialled us and asked for nothing yet, as one does that is opening a path to us."""
+
+    connection: "Connection"
 
 
 @final
@@ -74,4 +83,4 @@ class Closed:
     reason: str
 
 
-Output = Transmit | Greeted | Welcomed | Freed | StreamOpened | StreamReady | Closed
+Output = Transmit | Knocked | Greeted | Welcomed | Freed | StreamOpened | StreamReady | Closed

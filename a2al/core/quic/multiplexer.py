@@ -26,31 +26,42 @@ UNREAD_BYTES_MAX = 32 * 2**20
 BLOCKING_MAX_S = 5.0
 FIN_PATIENCE_S = 0.25
 ACCEPTED_MAX = 256  # streams in the application's hands, which a peer's resets do not free
+STREAM_WEIGHT_BYTES = 16 * 1024  # a handler's task and its parser
 BURST_BYTES = 256 * 1024  # sent in one step, so that other connections get their turn
 _GRANT = struct.Struct(">QQ")  # a stream's id, and how many bytes may be sent on it in all
 _BUSY_BYTES = 512 * 1024
 
 
 class Multiplexer:
-    """`wake` asks for `step` to be called. `opened` and `ready` collect news for the connection."""
+    """`wake` asks for `step` to be called, and `borrow` for the node's leave to widen a window.
 
-    def __init__(self, engine: Engine, wake: Callable[[], None], *, is_client: bool) -> None:
+    `opened` and `ready` collect news for the connection.
+    """
+
+    def __init__(
+        self, engine: Engine, wake: Callable[[], None], borrow: Callable[[int], int], *, is_client: bool
+    ) -> None:
         self.engine = engine
         self.opened: list[Stream] = []
         self.ready: dict[Stream, None] = {}
         self.deadline: float | None = None
         self._wake = wake
+        self._borrow = borrow
         self._parity = 0 if is_client else 1
         self._live: dict[int, Stream] = {}  # those that the engine knows
+        self._next_theirs = 1 - self._parity
+        self._overtaken: set[int] = set()  # by later ones; each uses up credit, so they are few
         self._held: dict[Stream, None] = {}  # those that the application has not closed
         self._sending: dict[Stream, None] = {}
         self._fins: dict[int, float | None] = {}  # held back, each since when
         self.unread = 0
+        self.sent = 0
         self._lent = 0
         self._stalled = False
         self._first_credit = UNLIMITED
         self._grants_out: Stream | None = None
         self._grants_in = b""
+        self._is_released = False
 
     @property
     def in_use(self) -> bool:
@@ -77,6 +88,18 @@ class Multiplexer:
         """Whether a new stream's window could grow to its full size."""
         return UNREAD_BYTES_MAX - self._lent >= 2 * CREDIT_MAX_BYTES
 
+    @property
+    def weight(self) -> int:
+        """A stream counts what has come and is not settled, or its window's growth."""
+        weight, first_credit = STREAM_WEIGHT_BYTES * len(self._held), self._first_credit
+        for stream in self._held:
+            weight += max(stream.received - stream.settled, stream.window - first_credit)
+        return weight + (self._grants_out.unsent if self._grants_out else 0)
+
+    @property
+    def unsent(self) -> int:
+        return sum(stream.unsent for stream in self._live.values())
+
     def is_ours(self, stream_id: int) -> bool:
         return stream_id & 1 == self._parity
 
@@ -100,7 +123,7 @@ class Multiplexer:
 
     def lend(self, wanted: int) -> int:
         """How much a stream's window may grow. None takes more than half of what is left."""
-        self._lent += (share := min(wanted, (UNREAD_BYTES_MAX - self._lent) // 2))
+        self._lent += (share := self._borrow(min(wanted, (UNREAD_BYTES_MAX - self._lent) // 2)))
         return share
 
     def grant(self, stream_id: int, limit: int) -> None:
@@ -120,8 +143,9 @@ class Multiplexer:
             del self._held[stream]
             self.unread -= stream.unread
             self._lent -= stream.window - self._first_credit
-        self.ready[stream] = None
         self._wake()
+        if not self._is_released:
+            self.ready[stream] = None
 
     def wake_all(self) -> None:
         self.ready |= self._held
@@ -132,6 +156,14 @@ class Multiplexer:
             self.ready[stream] = None
             stream.fail_reading(Fault(reason))
             stream.fail_writing(Fault(reason))
+
+    def release(self, *, was_open: bool) -> None:
+        """After the end, keep only the streams that the application has yet to close."""
+        self._is_released, self._wake, self._borrow = True, lambda: None, lambda wanted: 0
+        self.opened, self.ready, self._live, self._grants_out = [], {}, {}, None
+        if not was_open:
+            self._held = {}
+        self.engine.release()
 
     def step(self, now: float) -> None:
         """Take the engine's events, and then give it what there is to send."""
@@ -149,8 +181,8 @@ class Multiplexer:
             return
         if self._fins:
             self._release_fins(now)
-        budget = BURST_BYTES
-        while self._sending and budget > 0 and (room := min(self.engine.room, BURST_BYTES)) >= DATAGRAM_BYTES:
+        budget, datagram_bytes = BURST_BYTES, self.engine.datagram_bytes
+        while self._sending and budget > 0 and (room := min(self.engine.room, BURST_BYTES)) >= datagram_bytes:
             fed = self._feed(room)
             self.engine.packetize(now)
             if not fed:
@@ -179,6 +211,7 @@ class Multiplexer:
             backed_up = stream.unsent > BACKLOG_BYTES
             fed, more = stream.feed(share)
             total += fed
+            self.sent += fed
             if more:
                 self._sending[stream] = None  # at the back
             if backed_up and stream.unsent <= BACKLOG_BYTES:
@@ -199,7 +232,7 @@ class Multiplexer:
             self._live.pop(event.stream, None)
             return
         if (stream := self._live.get(event.stream)) is None:
-            if self.is_ours(event.stream):
+            if self.is_ours(event.stream) or not self._is_new(event.stream):
                 return
             stream = self._accept(event.stream)
         match event:
@@ -216,6 +249,15 @@ class Multiplexer:
             case Stopped(_, code):
                 stream.fail_writing(Fault("the peer has stopped reading", code))
         self.ready[stream] = None
+
+    def _is_new(self, stream_id: int) -> bool:
+        """The engine reports a repeated STOP_SENDING even for a stream that it has finished with."""
+        if stream_id >= self._next_theirs:
+            self._overtaken.update(range(self._next_theirs, stream_id + 4, 4))
+            self._next_theirs = stream_id + 4
+        is_new = stream_id in self._overtaken
+        self._overtaken.discard(stream_id)
+        return is_new
 
     def _accept(self, stream_id: int) -> Stream:
         stream = self._add(stream_id)

@@ -1,5 +1,6 @@
 """Who is at each end of a connection: the certificate that we present, and the one that we accept."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 
@@ -8,8 +9,12 @@ from a2al.core.identity.aid import AID
 from a2al.core.identity.authority import Authority
 from a2al.core.identity.keys import Signer
 from a2al.core.identity.proof import Grant
+from a2al.core.instant import Instant
 from a2al.core.quic.certificates import make_certificate, read_certificate
 from a2al.core.quic.engine.handshake import Credentials, Trust
+
+MayCheck = Callable[[AID, bytes, float], bool]
+"""Whether there is time to check this proof now."""
 
 
 class Host:
@@ -24,16 +29,24 @@ class Host:
 
 
 class Parties:
-    """A dialler names both ends. An acceptor starts as the node, and the server name picks from `hosts`."""
+    """A client names both ends. A server starts as the node, and the server name picks from `hosts`."""
 
-    def __init__(self, authority: Authority, host: Host, hosts: dict[AID, Host], target: AID | None) -> None:
-        self.dialled = target is not None
+    def __init__(
+        self,
+        authority: Authority,
+        host: Host,
+        hosts: dict[AID, Host],
+        target: AID | None,
+        may_check: MayCheck | None,
+    ) -> None:
+        self.is_client = target is not None
         self.peer: Grant | None = None
-        self.wall = 0.0  # when the datagram in hand arrived
+        self.now = Instant(0.0, 0.0)  # when the datagram in hand arrived
         self._authority = authority
         self._host = host
         self._hosts = hosts
         self._target = target
+        self._may_check = may_check
 
     @property
     def local(self) -> AID:
@@ -52,7 +65,9 @@ class Parties:
         aid, key, proof = read_certificate(certificate)
         if self._target not in (None, aid):
             raise InvalidIdentity(f"{aid} answered in its place")
-        grant = self._authority.verify(aid, key, proof, self.wall)
-        self._authority.check_current(grant, self.wall)
+        if self._may_check and not self._may_check(aid, proof, self.now.mono):
+            raise InvalidIdentity("the node is busy checking wallets' proofs; try again")
+        grant = self._authority.verify(aid, key, proof, self.now.wall)
+        self._authority.check_current(grant, self.now.wall)
         self.peer = grant
         return key

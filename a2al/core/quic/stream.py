@@ -34,6 +34,7 @@ class Stream:
         self._incoming: deque[bytes] = deque()
         self.unread = 0
         self.received = 0
+        self.settled = 0
         self.ended = False  # the peer's FIN has come, though bytes before it may be unread
         self.read_fault: Fault | None = None
         self.awaited = False  # the application is waiting to read; it sets this
@@ -82,6 +83,10 @@ class Stream:
             self._incoming.appendleft(data)
             self.unread += len(data)
             self._owner.handle_read(-len(data))
+
+    def settle(self, keeping: int = 0) -> None:
+        """Say that what was read is dealt with, but for some. Until then it counts against a stranger."""
+        self.settled = self.received - self.unread - keeping
 
     def write(self, data: bytes) -> None:
         """Queue bytes, without copying them. After a `write_fault` they are dropped."""

@@ -19,7 +19,7 @@ PAIRS_MAX = 1024  # in one payload
 Pair = tuple[bytes, bytes]  # a public key and its proof, unchecked
 
 
-@frozen
+@frozen(cache_hash=True)
 class AuthorKey:
     """A key that is known to act for an author. Its `proof` is empty if it needs none, or none was kept."""
 

@@ -50,7 +50,7 @@ class Content:
 
     def core(self) -> bytes:
         optional = cbor.sparse({5: self.reply_to, 6: self.to, 7: self.body, 8: self.ref})
-        return cbor.encode({1: self.author, 2: self.parents, 3: self.ts, 4: self.kind} | optional)
+        return cbor.encode_in_order({1: self.author, 2: self.parents, 3: self.ts, 4: self.kind} | optional)
 
 
 @frozen
@@ -65,7 +65,8 @@ class SignedEntry:
     def encode(self) -> bytes:
         one = self.content
         required = {1: self.id, 2: one.author, 3: self.signature, 4: one.parents, 5: one.ts, 6: one.kind}
-        return cbor.encode(required | cbor.sparse({7: one.reply_to, 8: one.to, 9: one.body, 10: one.ref}))
+        optional = cbor.sparse({7: one.reply_to, 8: one.to, 9: one.body, 10: one.ref})
+        return cbor.encode_in_order(required | optional)
 
     @classmethod
     def decode(cls, data: bytes) -> Self:

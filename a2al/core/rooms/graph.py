@@ -33,6 +33,12 @@ class Graph:
     def __getitem__(self, id: bytes) -> Outline:
         return self.waiting.get(id) or self.placed[self.places[id]]
 
+    def extent_with(self, outlines: Iterable[Outline]) -> int:
+        """How many entries would be known of: those held, and those that are only named as parents."""
+        named = {id for outline in outlines for id in (outline.id, *outline.parents)}
+        new = sum(not (id in self or id in self.missing or id in self.forsaken) for id in named)
+        return len(self) + len(self.missing) + len(self.forsaken) + new
+
     def add(self, outlines: Iterable[Outline]) -> None:
         """None may be held already, or forsaken: its children would come before it."""
         ready: _Ready = []
@@ -55,7 +61,8 @@ class Graph:
         ready: _Ready = []
         for id in self.missing:
             self._release(id, ready)
-        self.forsaken, self.missing = self.forsaken | self.missing, {}
+        self.forsaken |= self.missing
+        self.missing = {}
         self._place(ready)
 
     def since(

@@ -3,6 +3,7 @@
 Both depend only on which entries are held and which of them are verified, never on their order of arrival.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from enum import IntEnum
 
@@ -10,11 +11,12 @@ from a2al.core.rooms.entries import GENESIS, KEYS, MEMBERSHIP, PARENTS_MAX, REVO
 from a2al.core.rooms.graph import Graph
 from a2al.core.rooms.membership import READERS, UNPROVEN, WRITERS, Change, Membership, Role, Standing
 
-ENTRIES_MAX = 1_000_000
+ENTRIES_MAX = 1_000_000  # with the missing ones
 BYTES_MAX = 2**30
 WAITING_MAX = 200_000  # entries; a catch-up from a2ald comes newest first
 MISSING_MAX = 10_000  # ids
 MERGED_MAX = 16  # heads that an ordinary entry names, or each would grow with the number of writers
+ANCHORS_MAX = 64
 
 
 class State(IntEnum):
@@ -43,6 +45,7 @@ class History:
         self.graph = Graph()
         self.unverified: dict[bytes, dict[bytes, None]] = {}  # ids, by author
         self.states: dict[bytes, State] = {}
+        self._revokes: Counter[tuple[bytes, str]] = Counter()  # verified ones, in force or not, by account
         self._verdicts = _Verdicts(self)
 
     @property
@@ -60,16 +63,25 @@ class History:
         for outline in outlines:
             if outline.id in unverified:
                 self.unverified.setdefault(outline.author, {})[outline.id] = None
+            elif outline.kind == REVOKE:
+                self._revokes[self._allowance(outline)[0]] += 1
         if any(outline.id in self.graph.forsaken for outline in outlines):
             old, self.graph = self.graph, Graph()
             self.graph.add([*old.placed, *old.waiting.values(), *outlines])
-            return self.forsake()
-        self.graph.add(outlines)
-        if len(self.graph.waiting) > WAITING_MAX or len(self.graph.missing) > MISSING_MAX:
-            return self.forsake()
-        if self.genesis not in (b"", self.room) and any(outline.id == self.room for outline in outlines):
+            self.graph.forsake()
             return self._judge_afresh()
-        return self._move(self._verdicts.extend())
+        self.graph.add(outlines)
+        is_too_much = len(self.graph.waiting) > WAITING_MAX or len(self.graph.missing) > MISSING_MAX
+        moves = self.forsake() if is_too_much else []
+        if self.genesis not in (b"", self.room) and any(outline.id == self.room for outline in outlines):
+            return moves + self._judge_afresh()
+        return moves + self._move(self._verdicts.extend())
+
+    def is_upset_by(self, id: bytes, *, is_verified: bool) -> bool:
+        """Whether this copy of an entry would have the whole room judged again."""
+        if id not in self.graph:
+            return id in self.graph.forsaken
+        return is_verified and not self.is_verified(self.graph[id]) and self.graph[id].kind not in ("", KEYS)
 
     def verify(self, ids: Collection[bytes]) -> Moves:
         """These entries' signatures have been found good after all."""
@@ -78,14 +90,17 @@ class History:
             del self.unverified[outline.author][outline.id]
             if not self.unverified[outline.author]:
                 del self.unverified[outline.author]
+            if outline.kind == REVOKE:
+                self._revokes[self._allowance(outline)[0]] += 1
         if any(outline.kind not in ("", KEYS) for outline in outlines):
             return self._judge_afresh()
         return self._move(sorted(self.graph.places[id] for id in ids if id in self.graph.places))
 
     def forsake(self) -> Moves:
         """Stop waiting for missing parents. If one comes later, everything is placed again."""
+        had_gaps = bool(self.graph.forsaken)  # only the first can set earlier entries adrift
         self.graph.forsake()
-        return self._judge_afresh()
+        return self._move(self._verdicts.extend()) if had_gaps else self._judge_afresh()
 
     def review(self) -> Moves:
         """For when `states` have been read from disk."""
@@ -93,6 +108,21 @@ class History:
 
     def check_allowance(self, kind: str, author: bytes, target: bytes) -> None:
         self._verdicts.membership.check_allowance(kind, author, target)
+
+    def removals_among(self, verified: Iterable[Outline]) -> set[bytes]:
+        """Those that even a full room takes: their authors have the right, and some allowance left."""
+        found, spent = set[bytes](), Counter[tuple[bytes, str]]()
+        for outline in verified:
+            if outline.kind == REVOKE and self.standing.permits(REVOKE, outline.author, outline.detail):
+                account, limit = self._allowance(outline)
+                if self._revokes[account] + spent[account] < limit:
+                    spent[account] += 1
+                    found.add(outline.id)
+        return found
+
+    def anchored(self, parents: Iterable[bytes]) -> tuple[bytes, ...]:
+        """With the latest changes, by which a replica that has no room for the rest can judge a removal."""
+        return tuple(dict.fromkeys([*self._verdicts.membership.latest(ANCHORS_MAX), *parents]))[:PARENTS_MAX]
 
     def tips_for(self, peer: bytes) -> list[bytes]:
         """The entries that a peer may have, with their ancestors. A removed one may learn of its removal."""
@@ -110,6 +140,9 @@ class History:
         needed = [*self._verdicts.essential(author), *[reply_to] * (reply_to in self.graph.places)]
         count = PARENTS_MAX if kind in MEMBERSHIP else MERGED_MAX
         return tuple(dict.fromkeys([*needed, *heads[:count]]))[:PARENTS_MAX]
+
+    def _allowance(self, revoke: Outline) -> tuple[tuple[bytes, str], int]:
+        return self._verdicts.membership.allowance(REVOKE, revoke.author, revoke.detail)
 
     def _judge_afresh(self) -> Moves:
         self._verdicts = _Verdicts(self)

@@ -110,7 +110,7 @@ class Membership:
         if entry.kind != GENESIS:
             if not (seen and before.permits(entry.kind, entry.author, target)):
                 return None
-            account, limit = self._allowance(entry.kind, entry.author, target)
+            account, limit = self.allowance(entry.kind, entry.author, target)
             if self._spent[account] >= limit:
                 return None
             self._spent[account] += 1
@@ -124,13 +124,16 @@ class Membership:
         self.everything |= change.bit
         return change
 
+    def latest(self, count: int) -> list[bytes]:
+        return [change.entry.id for change in self._changes[-count:]]
+
     def check_allowance(self, kind: str, author: bytes, target: bytes) -> None:
-        account, limit = self._allowance(kind, author, target)
+        account, limit = self.allowance(kind, author, target)
         if self._spent[account] >= limit:
             fact = f"This agent has made {limit:,} such changes in the room, which is the limit."
             raise TooLarge(fact, limit + 1, limit)
 
-    def _allowance(self, kind: str, author: bytes, target: bytes) -> tuple[tuple[bytes, str], int]:
+    def allowance(self, kind: str, author: bytes, target: bytes) -> tuple[tuple[bytes, str], int]:
         if kind == PROPOSE or author == target:
             return (author, kind), MEMBERS_CHANGES_MAX
         return (author, ""), CREATORS_CHANGES_MAX if author == self._creator else ADMINS_CHANGES_MAX

@@ -85,8 +85,13 @@ class Replication:
             others += [aid for aid in self.hints if standing.role(aid) is not Role.REVOKED]
         return [aid for aid in dict.fromkeys(others) if aid != self._me]
 
-    def keeps(self, aid: bytes, *, said: bool) -> bool:
-        """Whether a stream should last, on which we `said` whether we listen. Any other only adds copies."""
+    def keeps(self, aid: bytes, *, said: bool, is_crossed: bool) -> bool:
+        """Whether a stream should last, on which we `said` whether we listen. Any other only adds copies.
+
+        One that we dialled `is_crossed` if the peer has dialled too. Then the smaller AID's stays.
+        """
+        if is_crossed and aid < self._me:
+            return False
         return said == (aid in self.targets) and (said or self._peer(aid).listens_until > -math.inf)
 
     def handle_answer(self, aid: bytes, now: float, *, listens: bool | None) -> None:

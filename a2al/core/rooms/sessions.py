@@ -1,7 +1,7 @@
 """One sync stream, as a machine: a single round with a2ald, or a lasting exchange between our nodes.
 
-Feed it frames, and commit what `handle_frame` returns before feeding the next. Whenever the stream has
-room, carry out what `drain` returns.
+Feed it frames, and carry out what `handle_frame` returns before feeding the next. Whenever the stream
+has room, carry out what `drain` returns.
 """
 
 from abc import ABC, abstractmethod
@@ -11,7 +11,7 @@ from itertools import chain, islice
 
 from attrs import Factory, define, frozen
 
-from a2al.core.errors import Malformed
+from a2al.core.errors import Malformed, TooLarge
 from a2al.core.rooms import frames
 from a2al.core.rooms.authors import PAIRS_MAX, AuthorKey, Authors, Pair, read_pairs, write_pairs
 from a2al.core.rooms.entries import KEYS
@@ -24,6 +24,7 @@ BATCH_ENTRIES = 2048
 GIVE_BYTES = frames.PAYLOAD_BYTES_MAX - 256 * 1024  # less what wraps each entry
 GIVE_ENTRIES = 40_000
 REPEATED_MAX = 200  # entries given again to an a2ald that wants what it has been given
+UNANSWERED_MAX = 1024  # Caught ups; the next is held back until a Stored comes
 SECOND_OPINIONS_MAX = 128  # of the unverified changes of membership, and as many of the other entries
 
 
@@ -43,8 +44,11 @@ class Load:
 
 @frozen
 class Take:
+    """Commit these and all that came before. If `more_follow`, these need only be on their way to disk."""
+
     wires: list[bytes] = Factory(list)
     pairs: list[Pair] = Factory(list)
+    more_follow: bool = False
 
 
 @define
@@ -91,6 +95,7 @@ class Session(ABC):
     def __init__(self, history: History, peer: bytes, known: Acquaintance, *, listens: bool | None) -> None:
         self.listens = listens
         self.confirmed = 0
+        self.overflow: TooLarge | None = None
         self.is_level = self.is_over = self.wants_more = False
         self._history = history
         self._peer = peer
@@ -105,6 +110,10 @@ class Session(ABC):
 
     def handle_taken(self, ids: Iterable[bytes]) -> None:  # noqa: B027, because a round has no use for it
         """The peer has sent these."""
+
+    def handle_overflow(self, error: TooLarge) -> None:
+        """The room is too full for what the peer has sent."""
+        raise error
 
     def handle_end(self) -> None:
         self.is_over = True
@@ -237,7 +246,7 @@ class Exchange(Session):
                 return Take(pairs=read_pairs(payload))
             case Type.ENTRIES if not self._is_revoked:
                 self._is_mid_burst = True
-                return Take(frames.read_entries(payload))
+                return Take(frames.read_entries(payload), more_follow=True)
             case Type.WANT if self._history.tips_for(self._peer) and not self._is_revoked:
                 self._queue |= {id: None for id in frames.read_want(payload) if id in graph}
                 if self._queue:
@@ -245,6 +254,7 @@ class Exchange(Session):
             case Type.CAUGHT_UP:
                 self._known.count = frames.read_count(payload) if payload else self._known.count
                 self._owed, self._is_caught_up, self._is_mid_burst = self._owed + 1, True, False
+                return Take()
             case Type.STORED if self._marks:
                 self._known.count = frames.read_count(payload)
                 self.confirmed = max(self.confirmed, self._marks.popleft())
@@ -252,6 +262,10 @@ class Exchange(Session):
 
     def handle_taken(self, ids: Iterable[bytes]) -> None:
         self._held.update(ids)
+
+    def handle_overflow(self, error: TooLarge) -> None:
+        """Both bursts go on to their ends, since either may have a removal. The peer's is not confirmed."""
+        self.overflow, self.is_level = error, False
 
     def handle_loaded(self, wires: list[bytes]) -> None:
         ids, graph = list(islice(self._queue, len(wires))), self._history.graph
@@ -270,22 +284,20 @@ class Exchange(Session):
             return self._writes.popleft()
         if not self._queue:
             self._look_for_news()
-        if self._owed:
+        if self._owed and not self.overflow:
             self._owed -= 1
             return Write(frames.write_count(Type.STORED, len(self._history.graph)))
         if self._queue:
             return Load(list(islice(self._queue, BATCH_ENTRIES)), BATCH_BYTES)
         if data := self._end_burst():
             return Write(data)
+        if self.overflow:
+            self.is_over |= not self._is_mid_burst
+            return None
         is_still = self._is_caught_up and not self._marks and not self._is_mid_burst
         self.is_level |= is_still
         self.is_over |= is_still and self._is_revoked
         return None
-
-    @property
-    def is_answered(self) -> bool:
-        """Whether the peer has confirmed all that has been sent."""
-        return not self._marks
 
     def _look_for_news(self) -> None:
         graph, is_first = self._history.graph, self._looked_at < 0
@@ -302,7 +314,7 @@ class Exchange(Session):
             self.confirmed = size
 
     def _end_burst(self) -> bytes:
-        if self._queue or self._mark is None:
+        if self._queue or self._mark is None or len(self._marks) >= UNANSWERED_MAX:
             return b""
         self._marks.append(self._mark)
         self._mark = None

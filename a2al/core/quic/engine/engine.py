@@ -11,10 +11,14 @@ from contextlib import suppress
 from typing import Any
 
 from qh3 import tls
-from qh3._hazmat import QuicConnectionCore
+from qh3._hazmat import Buffer, QuicConnectionCore
 from qh3.quic.configuration import QuicConfiguration
 from qh3.quic.connection import QuicConnection, QuicConnectionError
-from qh3.quic.packet import QuicProtocolVersion
+from qh3.quic.packet import (
+    QuicProtocolVersion,
+    pull_quic_transport_parameters,
+    push_quic_transport_parameters,
+)
 from qh3.quic.tls_bridge import QuicTlsBridge, QuicTlsBridgeError
 
 from a2al.core.addresses import Address
@@ -22,12 +26,14 @@ from a2al.core.quic.engine.events import Finished, Received, Reset, RouteChanged
 from a2al.core.quic.engine.handshake import MutualTls, Trust
 
 DATAGRAM_BYTES = 1280
+LARGE_DATAGRAM_BYTES = 32_000  # at most; a dozen fit in Linux's default socket buffer
 CONNECTION_ID_BYTES = 8
 IDLE_TIMEOUT_S = 90.0
 STREAM_WINDOW_BYTES = 4 * 2**20
 CONNECTION_WINDOW_BYTES = 6 * 2**20
 _TIMER_SLACK_S = 1e-6  # the core counts in whole nanoseconds, and must find its timer due when we do
 _ACK_SLACK_S = 0.01  # a lone acknowledgement waits for a ride; we tell peers that it may wait 25 ms
+_FRAMING_BYTES = 80  # of a datagram: its header, its tag, an acknowledgement and a frame's head
 _FAULTS = (QuicConnectionError, RuntimeError, ValueError)
 
 
@@ -35,7 +41,13 @@ class _Facade(QuicConnection):
     """qh3's Python layer, which we need for the handshake alone."""
 
     def __init__(
-        self, engine: "Engine", trust: Trust, server_name: str | None, first_id: bytes | None
+        self,
+        engine: "Engine",
+        trust: Trust,
+        server_name: str | None,
+        first_id: bytes | None,
+        before_retry: bytes | None,
+        offered_bytes: int,
     ) -> None:
         credentials = trust.present(None)
         configuration = QuicConfiguration(
@@ -47,19 +59,36 @@ class _Facade(QuicConnection):
             idle_timeout=IDLE_TIMEOUT_S,
             max_data=CONNECTION_WINDOW_BYTES,
             max_stream_data=STREAM_WINDOW_BYTES,
-            max_datagram_size=DATAGRAM_BYTES,
+            max_datagram_size=offered_bytes,
             probe_datagram_size=False,
             supported_versions=[QuicProtocolVersion.VERSION_1],
         )
-        super().__init__(configuration=configuration, original_destination_connection_id=first_id)
+        super().__init__(
+            configuration=configuration,
+            original_destination_connection_id=before_retry or first_id,
+            retry_source_connection_id=before_retry and first_id,
+        )
         self._engine = engine
         self._trust = trust
         self._server_name = server_name
+        self._offered_bytes = offered_bytes
 
     def _create_tls(self, remote_source_cid: bytes | None) -> QuicTlsBridge:
         bridge = super()._create_tls(remote_source_cid)
         bridge.tls = MutualTls(bridge.tls, self._trust, self._server_name, is_client=self._is_client)
+        if self._offered_bytes > DATAGRAM_BYTES:
+            [(kind, encoded)] = bridge.tls.handshake_extensions
+            ours, out = pull_quic_transport_parameters(Buffer(data=encoded)), Buffer(capacity=DATAGRAM_BYTES)
+            ours.max_udp_payload_size = self._offered_bytes
+            push_quic_transport_parameters(out, ours)
+            bridge.tls.handshake_extensions = [(kind, out.data)]
         return bridge
+
+    def _drain_tls(self) -> None:
+        theirs = self._tls and self._tls.remote_transport_parameters
+        if theirs and theirs.max_udp_payload_size != self._offered_bytes:
+            theirs.max_udp_payload_size = min(theirs.max_udp_payload_size or DATAGRAM_BYTES, DATAGRAM_BYTES)
+        super()._drain_tls()
 
     def _drain_core(self) -> None:
         while not self._handshake_complete and (event := self._require_core().next_event()):
@@ -78,16 +107,27 @@ class Engine:
     _core: QuicConnectionCore
 
     def __init__(
-        self, trust: Trust, *, server_name: str | None = None, first_id: bytes | None = None
+        self,
+        trust: Trust,
+        *,
+        server_name: str | None = None,
+        first_id: bytes | None = None,
+        before_retry: bytes | None = None,
+        offered_bytes: int = DATAGRAM_BYTES,
     ) -> None:
-        """A client, given the `server_name`; or a server, given the id that the first datagram bore."""
-        self._facade = _Facade(self, trust, server_name, first_id)
-        self._outgoing: list[tuple[Any, ...]] = []
+        """A client, given the `server_name`; or a server, given the id that the first datagram bore.
+
+        Datagrams are larger than usual only if the peer offers exactly the same size.
+        """
+        self._facade = _Facade(self, trust, server_name, first_id, before_retry, offered_bytes)
+        self.datagram_bytes = DATAGRAM_BYTES
+        self._outgoing: list[tuple[list[bytes], Address]] = []
         self._next_stream = 0
         self._gate_open = False
         self.routes = [RouteChanged(self._facade.host_cid, True)]
         self.failure: str | None = None
         self.secured = False
+        self._undelivered = 0
 
     @property
     def room(self) -> int:
@@ -101,6 +141,11 @@ class Engine:
     @property
     def awaits_ack(self) -> bool:
         return self._core.bytes_in_flight > 0
+
+    @property
+    def undelivered(self) -> int:
+        """A guess at what waits inside the core, out of order or untaken. The core does not say."""
+        return max(self._undelivered, 0)
 
     @property
     def round_trip_s(self) -> float:
@@ -128,8 +173,13 @@ class Engine:
         """Take datagrams. Return whether any was really from the peer."""
         try:
             if self.secured:
-                return self._core.receive_many_datagrams(datagrams, source, now)[2] > 0
+                count, size, packets, *_ = self._core.receive_many_datagrams(datagrams, source, now)
+                if (content := size - count * _FRAMING_BYTES) > 0:
+                    fresh = content * min(count, packets) // count
+                    self._undelivered = min(self.undelivered + fresh, CONNECTION_WINDOW_BYTES)
+                return packets > 0
             for datagram in datagrams:
+                self._undelivered += len(datagram)
                 self._facade.receive_datagram(datagram, source, now)
         except _FAULTS as error:
             self._fail(error)
@@ -137,6 +187,8 @@ class Engine:
             return False
         self._core = self._facade._core  # a Retry replaces it
         self.secured = self._facade._handshake_complete
+        if self.secured:
+            self.datagram_bytes = self._core.active_path[5]
         return self._core.received_authenticated_packet
 
     def handle_timeout(self, now: float) -> None:
@@ -165,20 +217,20 @@ class Engine:
 
     def packetize(self, now: float) -> None:
         """Turn all that may be sent now into datagrams, for `take_datagrams`."""
-        poll, keep = self._core.poll_transmit, self._outgoing.append
+        poll, outgoing = self._core.poll_transmit, self._outgoing
+        run, address = outgoing[-1] if outgoing else ([], None)
         try:
             while (transmit := poll(now)) is not None:
-                keep(transmit)
-            self._gate_open = self.room >= DATAGRAM_BYTES
+                if transmit[1] != address:  # there are two while the peer is moving
+                    outgoing.append((run := [], address := transmit[1]))
+                run.append(transmit[0])  # keeping the tuples would set off the garbage collector
+            self._gate_open = self.room >= self.datagram_bytes
         except _FAULTS as error:
             self._fail(error)
 
     def take_datagrams(self) -> list[tuple[list[bytes], Address]]:
         outgoing, self._outgoing = self._outgoing, []
-        if len(outgoing) < 2:
-            return [([transmit[0]], transmit[1][:2]) for transmit in outgoing]
-        addresses = dict.fromkeys([transmit[1] for transmit in outgoing])  # two, while the peer is moving
-        return [([t[0] for t in outgoing if t[1] == address], address[:2]) for address in addresses]
+        return [(run, address[:2]) for run, address in outgoing]
 
     def open_stream(self, *, one_way: bool = False) -> int:
         """The new stream's id. If the peer allows none the connection fails, and the stream with it."""
@@ -226,6 +278,12 @@ class Engine:
             with suppress(*_FAULTS):
                 self._facade._require_core().close(code, frame_type, reason.encode("ascii", "replace")[:200])
 
+    def release(self) -> None:
+        """Once it has ended, undo qh3's cycles of references."""
+        if bridge := self._facade._tls:
+            vars(bridge).clear()
+        vars(self._facade).update(_tls=None, _engine=None)
+
     def _fail(self, error: Exception) -> None:
         if self._facade._core is not None:
             self.close(f"the QUIC engine failed: {error}", 1, 0)
@@ -233,6 +291,7 @@ class Engine:
     def _translate(self, native: tuple[Any, ...]) -> StreamEvent | None:
         match native:
             case ("stream_data", stream, data, fin):
+                self._undelivered -= len(data)
                 return Received(stream, data, fin)
             case ("stream_finished", stream):
                 return Finished(stream)

@@ -2,9 +2,9 @@
 
 import math
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager, suppress
-from typing import Any, TypeVarTuple
+from typing import Any, TypeVar, TypeVarTuple
 
 import anyio
 import anyio.lowlevel
@@ -12,6 +12,7 @@ from anyio.abc import TaskGroup
 
 from a2al._errors import NodeClosed
 
+T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 
@@ -43,7 +44,7 @@ class Errands:
 
     def __init__(self, tasks: Tasks) -> None:
         self._tasks = tasks
-        self._scopes: set[anyio.CancelScope] = set()
+        self._scopes: dict[anyio.CancelScope, None] = {}
         self._cleanup = ExitStack()
         self._closed = False
 
@@ -62,13 +63,17 @@ class Errands:
         self._cleanup.close()
 
     async def _run(self, run: Callable[[], Coroutine[Any, Any, object]]) -> None:
+        # On asyncio, a task that starts under a scope cancelled earlier hears of that only once some scope
+        # is left. Until then `checkpoint_if_cancelled` would spin.
+        with anyio.CancelScope():  # noqa: ASYNC100
+            pass
         with anyio.CancelScope() as scope, suppress(NodeClosed):
-            self._scopes.add(scope)
+            self._scopes[scope] = None
             try:
                 if not self._closed:
                     await run()
             finally:
-                self._scopes.remove(scope)
+                del self._scopes[scope]
 
 
 @asynccontextmanager
@@ -94,6 +99,31 @@ async def open_tasks() -> AsyncIterator[Tasks]:
         failure = KeyboardInterrupt()
     if failure is not None:
         raise failure
+
+
+async def see_through(steps: Callable[[], Awaitable[T]]) -> T:
+    """Take all the steps, and only then raise a cancellation. They must end without the node's other tasks.
+
+    They have a task of their own, because asyncio's `Task.cancel` passes any shield. The store's writer
+    may be waited for, since it outlasts a cancellation too.
+    """
+
+    async def run() -> None:
+        try:
+            with anyio.CancelScope(shield=True):
+                results.append(await steps())
+        except Exception as error:  # noqa: BLE001, because it is raised again below
+            errors.append(error)
+        finally:
+            done.set()
+
+    results, errors, done = list[T](), list[Exception](), anyio.Event()
+    async with open_tasks() as tasks:
+        tasks.start(run)
+        await done.wait()
+    if errors:
+        raise errors.pop()
+    return results[0]
 
 
 @contextmanager

@@ -1,0 +1,15 @@
+"""Saying what to install."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def needing_extra(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        advice = f"Install it with: pip install 'a2al-node[{name}]'"
+        raise ModuleNotFoundError(
+            f"This needs the {name} extra, and {error.name} is missing. {advice}"
+        ) from error

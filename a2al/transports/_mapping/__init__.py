@@ -1,0 +1,1 @@
+"""Asking the router to forward a port, by NAT-PMP or by UPnP."""
