@@ -1,0 +1,1 @@
+"""Whole nodes through a storm of faults, in virtual time. The seed picks everything."""

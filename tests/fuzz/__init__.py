@@ -1,0 +1,1 @@
+"""Every parser that we wrote, as a target for mutated input."""

@@ -1,0 +1,341 @@
+"""The parsers of the core.
+
+Where a format is signed or sealed, the target signs or seals what it is given, as a hostile peer would.
+"""
+
+import base64
+import json
+from random import Random
+
+import a2al
+from a2al.core import Dht, Instant, QuicEndpoint, Record, Signer, cbor, is_quic, node_id
+from a2al.core.addresses import Path, Scope, parse_address
+from a2al.core.dht import messages as m
+from a2al.core.dht import payloads
+from a2al.core.errors import A2ALError, Malformed
+from a2al.core.identity import files, proof
+from a2al.core.identity.hashes import sha256
+from a2al.core.messages import envelopes, invites, letters, mailbox, notes
+from a2al.core.nat import checks, hub, signals, stun, turn
+from a2al.core.nat.kinds import NatKind, Vantage
+from a2al.core.nat.meeting import Meeting
+from a2al.core.objects import wire
+from a2al.core.objects.refs import Attachment
+from a2al.core.quic import certificates, control
+from a2al.core.rooms import authors, entries, frames, links
+from tests.fuzz.registry import each, target
+from tests.lab.link import CLIENT, SERVER, Link
+
+NOW = Instant(0.0, 1.8e9)
+PLACE = ("198.51.100.1", 4121)
+ALICE, BOB = (Signer.from_seed(bytes([number]) * 32) for number in (1, 2))
+DELEGATES = [
+    a2al.MasterKey.generate(kind=kind).delegate()._signer for kind in ("native", "ethereum", "paralism")
+]
+
+
+def signed(type, payload):
+    return Record.sign(ALICE, type, payload, seq=1, timestamp=int(NOW.wall), ttl_s=3600)
+
+
+def fed(*datagrams):
+    """A whole DHT machine, which has had these and has answered."""
+    dht = Dht(BOB, Random(0), NOW)
+    for datagram in datagrams:
+        dht.handle_datagram(datagram, PLACE, NOW)
+    dht.drain(NOW)
+    return dht
+
+
+_KEY, _CONTACTS = node_id(ALICE.aid), (m.Contact(ALICE.aid, PLACE),)
+_LOCATION = payloads.encode_location([PLACE], 2, ["ws://hub.example:80"], letters=True)
+_RECORD = signed(1, _LOCATION)
+_BODIES = [
+    *(m.Ping(ALICE.aid, _KEY), m.Pong(ALICE.aid, PLACE), m.FindNode(_KEY), m.Nodes(_CONTACTS, PLACE)),
+    *(m.FindValue(_KEY, 1, True, b"a"), m.Values(_CONTACTS, PLACE, (_RECORD,), b"a", True, True)),
+    *(m.Store(_KEY, _RECORD), m.Stored(True, True, 1, (m.Hint(128, 1, (_KEY,)),))),
+    *(m.Probe(bytes(8), PLACE), m.Echo(bytes(8)), m.Push(_KEY, _RECORD), m.Pushed(_KEY, _KEY, True)),
+]
+
+
+@target(*(m.encode_message(ALICE.key, bytes(20), body, m.Features.PAGING) for body in _BODIES))
+def dht_message(data):
+    fed(data)
+    envelope = cbor.Fields.decode(data)
+    header, body = (cbor.encode(envelope.map(key).raw) for key in (1, 2))
+    signature = ALICE.key.sign(b"a2al-msg\0" + header + body)
+    fed(resigned := cbor.encode(envelope.raw | {3: ALICE.key.public, 4: signature}))
+    m.decode_message(resigned)
+
+
+@target(
+    _LOCATION,
+    payloads.encode_listing(a2al.Listing(ALICE.aid, "a.b", "n", "b", ["t"], ["p"], {"k": [1]})),
+    payloads.encode_profile(a2al.Profile(ALICE.aid, "n", "b", ["p"], ["s"], ["m"], b"h", {"k": "v"})),
+    cbor.encode({1: bytes(BOB.aid), 2: bytes(ALICE.aid), 3: bytes(32), 4: b"sealed", 5: bytes(12)}),
+    _RECORD.encode(),
+)
+def record(data):
+    def location(payload):
+        found = payloads.decode_location(ALICE.aid, payload, 0)
+        return payloads.dialable(found), signals.read_hubs(found.hubs), payloads.takes_letters(payload)
+
+    keys = {1: _KEY, 2: _KEY, 0x10: payloads.capability_key("a.b"), 0x80: node_id(BOB.aid)}
+    stores = [m.Store(key, signed(type, data)) for type, key in keys.items()]
+    fed(*(m.encode_message(ALICE.key, bytes(20), body) for s in stores for body in (s, m.FindValue(s.key))))
+    listing, profile = payloads.decode_listing, payloads.decode_profile
+    each(data, Record.decode, location, lambda p: listing(ALICE.aid, p), lambda p: profile(ALICE.aid, p))
+
+
+@target(*(signer.proof for signer in DELEGATES), errors=(a2al.InvalidIdentity,))
+def delegation(data):
+    proof.verify_proof(data).check_time(proof.read_proof(data).issued_at)
+
+
+_CERTIFICATES = [certificates.make_certificate(signer) for signer in (ALICE, *DELEGATES)]
+_NEGATIVE_SERIAL = _CERTIFICATES[0].replace(
+    b"\xa0\x03\x02\x01\x02\x02\x01\x01", b"\xa0\x03\x02\x01\x02\x02\x01\x8e"
+)
+
+
+@target(*_CERTIFICATES, _NEGATIVE_SERIAL, errors=(a2al.InvalidIdentity,))
+def certificate(data):
+    certificates.read_certificate(data)
+
+
+@target(
+    *(json.dumps(files.signer_document(signer)).encode() for signer in DELEGATES),
+    json.dumps({"aid": str(ALICE.aid), "master_private_key_hex": ALICE.key.secret.hex()}).encode(),
+    json.dumps({"ethereum_private_key_hex": "11" * 32}).encode(),
+    b'{"v": 1, "kdf": "pbkdf2-sha256", "iter": 1, "salt": "AAAA", "iv": "AAAAAAAAAAAAAAAA", "data": "AAAA"}',
+    errors=(a2al.InvalidIdentity,),
+)
+def key_file(data):
+    # The rounds of a password's hash are slow by design, and have their own limit.
+    is_slow = data.count(b"iter") != data.count(b'"iter": 1,')
+    document = files.read_document(data, None if is_slow else "password")
+    each(document, files.read_signer, files.read_master, errors=(a2al.InvalidIdentity,))
+
+
+_INVITE = invites.Invite(
+    bytes(15), ALICE.aid, 1, "name", invites.Introduction((PLACE,), (signals.Hub.at(PLACE),))
+)
+_TEXTS = [_INVITE.encode(), str(links.Link(ALICE.aid, _KEY)), "wss://[2001:db8::1]:443/x", "example.org:4121"]
+
+
+@target(*(text.encode() for text in [*_TEXTS, *(str(one.aid) for one in DELEGATES)]), errors=(ValueError,))
+def pasted_text(data):
+    def parsed_by(parse):
+        def strictly(text):
+            try:
+                return parse(text)
+            except ValueError as error:  # ours are sentences, and a library's are not
+                assert isinstance(error, A2ALError) or (type(error) is ValueError and str(error)[-1] == ".")
+                raise
+
+        return strictly
+
+    invites.token_in(text := data.decode(errors="surrogateescape"))
+    parsers = a2al.AID, invites.Invite.decode, links.Link.parse, signals.Hub.parse, parse_address
+    each(text, *map(parsed_by, parsers), errors=(ValueError,))
+
+
+@target(
+    cbor.encode({1: bytes(ALICE.aid), 2: 1, 3: "n", 4: [bytes(6)], 5: ["ws://a:1"]}),
+    errors=(a2al.InvalidInvite,),
+)
+def invite_content(data):
+    whole = bytes(15) + data[:600]
+    text = base64.b32encode(whole + sha256(whole)[:4]).decode().rstrip("=").lower()
+    invites.Invite._read(text, len(text)).introduction.informant  # noqa: B018
+
+
+@target(
+    control.Greeting(ALICE.aid, 1, True, relayed=True).encode(),
+    control.Welcome(PLACE, (_RECORD.encode(),), True, True, True, True).encode(),
+    control.Admission(b"token").encode()[4:],
+    control.ALLOWED,
+)
+def stream_opening(data):
+    readers = control.read_greeting, control.read_admission, control.read_result, notes.read_direct
+    control.read_magic(data, False)
+    each(data, control.read_welcome, *(lambda d, r=r, e=e: r(d, e) for r in readers for e in (False, True)))
+
+
+_FILE = Attachment(a2al.ObjectRef(_KEY.hex(), "name", 1), "grant")
+_CHAT = letters.Letter(
+    "00" * 16, letters.Kind.CHAT, 1, 1, b"hi", 0, "11" * 16, 1, _FILE.encode(), bytes(letters.SALT_BYTES)
+)
+_REQUEST = envelopes.Request("note", bytes(15), "name", hubs=_INVITE.introduction.hubs).worked(
+    ALICE.aid, BOB.aid, 1
+)
+_BATCH = letters.Batch((_CHAT,), (letters.Receipt("22" * 16, letters.Verdict.TAKEN),))
+_INNER = envelopes.write_inner(_CHAT, ALICE.aid, BOB.aid, NOW.wall)
+
+
+@target(*map(cbor.encode, [{16: _BATCH.fields()}, {1: 3, 2: b"text"}, {1: 4, 2: _INNER}]))
+def sealed_note(data):
+    sealer = notes.Sealer(ALICE, proof.Grant(BOB.aid, BOB.key.public, 0), NOW.wall)
+    each(
+        data,
+        lambda payload: notes.open_note(signed(0x80, payload), BOB.aid, [BOB.key]),
+        lambda plain: notes.open_note(
+            signed(0x80, sealer._seal(cbor.Fields.decode(plain).raw, b"")), BOB.aid, [BOB.key]
+        ),
+    )
+
+
+@target(
+    _INNER[13:],
+    _REQUEST,
+    _INNER,
+    _FILE.encode().encode(),
+    links.write_invitation(links.Link(ALICE.aid, _KEY), "t", [BOB.aid]),
+)
+def json_body(data):
+    def request(body):
+        read = envelopes.Request.read(body)
+        return read.has_work(ALICE.aid, BOB.aid, 1), read.note.encode(), read.name.encode()
+
+    links.Invitation.read(links.INVITATION_NOTE, data)
+    Attachment.described(_KEY, data)[0].encode().encode()
+    chat = lambda body: envelopes.read_letter(b"chat.msg", body, ALICE.aid, BOB.aid, "", 0).size  # noqa: E731
+    each(data, chat, request, lambda inner: envelopes.split_inner(inner, True))
+
+
+@target(
+    *map(
+        cbor.encode,
+        [
+            mailbox.Deposit(BOB.aid, (mailbox.Parcel(bytes(mailbox.TAG_BYTES), 1, b"data"),)).fields(),
+            mailbox.Collect((1,), 1).fields(),
+            mailbox.write_page([(1, b"data")]),
+            mailbox.write_tags([b"tag"]),
+            _BATCH.fields(),
+        ],
+    )
+)
+def mail_frame(data):
+    batch = lambda fields: letters.Batch.read(fields, ALICE.aid, BOB.aid)  # noqa: E731
+    each(cbor.Fields.decode(data), mailbox.read_request, mailbox.read_page, mailbox.read_tags, batch)
+
+
+_ENTRY = entries.Content(
+    bytes(ALICE.aid), (_KEY,), 1, "invite", _KEY, (bytes(BOB.aid),), entries.target_body(BOB.aid), _KEY
+)
+
+
+@target(
+    _ENTRY.sign(ALICE.key).encode(),
+    frames.Have((_KEY,), 1, (_KEY,), True).encode()[5:],
+    frames.write_entries(frames.Type.GIVE, [b"entry"])[5:],
+    authors.write_pairs(authors.AuthorKey(b"", one.key.public, one.proof) for one in (ALICE, DELEGATES[0])),
+)
+def room_frame(data):
+    def entry(wire):
+        fields = cbor.Fields.decode(wire).raw
+        core = {1: fields.get(2), 2: fields.get(4), 3: fields.get(5), 4: fields.get(6)}
+        core |= cbor.sparse({key - 2: fields.get(key) for key in range(7, 11)})
+        return entries.Outline.of(
+            entries.SignedEntry.decode(cbor.encode(fields | {1: sha256(cbor.encode(core))})), 1, _KEY
+        )
+
+    keys = lambda payload: [authors.AuthorKey.proven(*pair) for pair in authors.read_pairs(payload)[:3]]  # noqa: E731
+    each(
+        data,
+        entry,
+        entries.SignedEntry.decode,
+        frames.Have.read,
+        frames.read_entries,
+        frames.read_count,
+        frames.read_want,
+        keys,
+    )
+
+
+@target(
+    b"GET /cas/%b HTTP/1.1\r\nHost: cas\r\nRange: bytes=5-\r\n\r\n" % _KEY.hex().encode(),
+    b"HTTP/1.1 206 Partial\r\nContent-Range: bytes 2-5/6\r\nContent-Length: 4\r\n\r\nbody",
+    b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n4\r\nbody\r\n0\r\n\r\n",
+    errors=(wire.Refused, Malformed),
+)
+def object_http(data):
+    def response(answer):
+        reader = wire.Response(2, None, 1000)
+        for piece in (answer[:20], answer[20:], b""):
+            if not reader.is_whole:
+                reader.feed(piece)
+        return reader
+
+    each(data, response, lambda request: wire.read_request(request, True), errors=(wire.Refused, Malformed))
+
+
+def _stun(method, kind, attributes, key=None):
+    return stun.encode(method, kind, bytes(12), attributes, key)
+
+
+@target(
+    _stun(1, stun.Kind.REQUEST, {6: b"a:b", 0x24: bytes(4), 0x25: b"", 0x802A: bytes(8)}, b"key"),
+    _stun(3, stun.Kind.ERROR, {**stun.error(401, "no"), 0x14: b"realm", 0x15: b"nonce"}),
+    _stun(3, stun.Kind.SUCCESS, {0x16: PLACE, 0x20: ("2001:db8::1", 1)}),
+    _stun(7, stun.Kind.INDICATION, {0x12: PLACE, 0x13: b"data"}),
+)
+def stun_message(data):
+    allocation = turn.Allocation("user", "password", Random(0), 0, reliable=True, patience_s=1)
+    for _ in range(2):
+        for request in allocation.drain(0):
+            allocation.handle_frame(data[:8] + request[8:20] + data[20:], 0)
+    stun.split(data)
+    checks.CheckKeys(Random(0)).verify(message := stun.decode(data))
+    meeting = _meeting()
+    meeting.handle_stun(message, Path(PLACE), 0)
+    meeting.drain(0)
+
+
+def _meeting():
+    vantage, ours = (
+        Vantage(NatKind.RESTRICTED, (PLACE,), (), (("10.0.0.1", 1),)),
+        signals.Credentials("u", "p"),
+    )
+    meeting = Meeting(ours, vantage, Scope.PUBLIC, Random(0), 0, known=False, opening_s=0, patience_s=1)
+    meeting.handle_relay(("198.51.100.2", 1), 0)
+    meeting.handle_word(ours, NOW)
+    return meeting
+
+
+_WORDS = [
+    *(signals.Register("name"), signals.Incoming("room", "a", "b"), signals.Credentials("u", "p")),
+    signals.Candidate(("192.0.2.1", 1), "srflx", 1),
+    *(signals.PunchOffer((("192.0.2.1", 1),), 4, 1, is_answer) for is_answer in (False, True)),
+]
+
+
+@target(*map(signals.encode, _WORDS), b"/ice?room=r&target=a&caller=b")
+def hub_message(data):
+    board, meeting = hub.Switchboard(), _meeting()
+    board.handle_request(link := board.admit("one", 0), "/signal", 0)
+    board.handle_message(link, data, 0)
+    board.handle_request(caller := board.admit("other", 0), data.decode("latin-1"), 0)
+    for guest in (link, caller):
+        board.handle_closed(guest)
+    meeting.handle_word(word := signals.decode(data), NOW)
+    for output in [*meeting.drain(0), *meeting.drain(1)]:
+        if hasattr(output, "word"):
+            signals.encode(output.word)
+    if word is None:
+        raise Malformed("it is ignored")
+
+
+def _first_flight():
+    (link := Link()).dial()
+    return link.endpoints[CLIENT].drain(NOW)[0].datagrams[0]
+
+
+@target(_first_flight())
+def quic_datagram(data):
+    if not is_quic(data):
+        raise Malformed("it is not for QUIC")
+    endpoint = QuicEndpoint(BOB)
+    endpoint.handle_datagrams([data.ljust(1200, b"\0")], SERVER, NOW)
+    if not endpoint.drain(NOW):
+        raise Malformed("it is ignored")
