@@ -1,0 +1,19 @@
+"""The `a2al` command."""
+
+import sys
+
+from a2al._extras import needing_extra
+
+
+def main() -> None:
+    try:
+        with needing_extra("host"):  # the whole run, since commands import what they need late
+            from a2al._host.cli import command
+
+            command(prog_name="a2al")
+    except ModuleNotFoundError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The optional surfaces over a node: MCP, REST, the web page and the command line."""

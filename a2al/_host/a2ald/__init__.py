@@ -1,0 +1,6 @@
+"""a2ald's routes and tools, under its names and with its shapes."""
+
+from a2al._host.a2ald import access, agents, calling, chat, events, finding, keys, node, notes, objects, rooms
+
+_MODULES = node, keys, agents, access, finding, calling, notes, events, chat, rooms, objects
+OPERATIONS = [operation for module in _MODULES for operation in module.operation]

@@ -1,0 +1,178 @@
+"""The node's agents: registering, showing and removing them."""
+
+import time
+from typing import Annotated
+
+import anyio
+from pydantic import Field
+
+from a2al import ANYONE, Agent, Identity, InvalidIdentity, PeerNotFound
+from a2al._host.a2ald import access, finding, node
+from a2al._host.host import Host
+from a2al._host.operations import Json, Operations, rfc3339
+from a2al._host.refusals import Refusal
+from a2al._host.underside import keys, network
+
+PROBE_S = 2.0
+
+Service = Annotated[
+    str,
+    Field(description="host:port of a TCP service for the agent's callers. Empty for none."),
+]
+
+operation = Operations()
+
+
+async def move_in(host: Host, identity: Identity, service: str, name: str) -> Json:
+    """A new agent is open to anyone, as a2ald's are. One that is here already keeps its name and
+    its rules.
+    """
+    host.bindings.check(service)
+    keys.check_name(name, identity.aid)
+    known = next((agent for agent in await host.node.agents() if agent.aid == identity.aid), None)
+    with anyio.CancelScope(shield=True):
+        try:
+            me = await host.node.agent(known.name if known else name or str(identity.aid), identity=identity)
+        except InvalidIdentity as error:
+            raise Refusal(409, str(error), code="invalid_identity") from error
+        if not known:
+            await me.access.allow(ANYONE)
+        if service:
+            await host.bindings.bind(me, service)
+    return {"aid": str(me.aid), "status": "registered"}
+
+
+@operation("POST /agents", tool="a2al_agent_register", wording={InvalidIdentity: (400, "delegation verify")})
+async def register(
+    host: Host,
+    operational_private_key_hex: str,
+    delegation_proof_hex: str,
+    service_tcp: Service = "",
+    name: Annotated[str, Field(description="What this node calls the agent. Invites show it.")] = "",
+) -> Json:
+    """Put an agent on this node, with the keys from a2al_identity_generate. It is published at once, and kept
+    across restarts. Anyone on the network may then use its `service_tcp`, if it has one.
+    """
+    fields = {
+        "operational_private_key_hex": operational_private_key_hex,
+        "delegation_proof_hex": delegation_proof_hex,
+    }
+    return await move_in(host, keys.read_identity(fields), service_tcp, name)
+
+
+async def _view(host: Host, me: Agent) -> Json:
+    out = network.published(host.node, me.aid)
+    record, services = out.endpoint, [finding.service_view(listing) for listing in out.listings]
+    return {
+        "aid": str(me.aid),
+        "name": me.name,
+        "service_tcp": host.bindings.of(me),
+        "seq": record.seq if record else 0,
+        "published_to_dht": record is not None,
+        "last_publish_at": record and rfc3339(record.timestamp),
+        "next_republish_estimate": record and rfc3339(record.timestamp + node.RENEWAL_S),
+        "dht_record_expires_at": record and rfc3339(record.timestamp + record.ttl_s),
+        "dht_active_replicas": out.holders,
+        "dht_local_replicas": out.holders,
+        "heartbeat_seconds_ago": record and max(0.0, time.time() - record.timestamp),
+        "demo_active": False,
+        "acl": await access.acl(host, me),
+        "services": services,
+    } | (
+        {"profile": finding.profile_view(out.profile)} if out.profile and not finding.is_made_up(out) else {}
+    )
+
+
+@operation("GET /agents", tool="a2al_agents_list")
+async def listed(host: Host) -> Json:
+    """List this node's agents, with their services and access rules. Other tools take one's AID as `aid`."""
+    return {"agents": [await _view(host, me) for me in await host.node.agents()], **await node.pending(host)}
+
+
+@operation("GET ~", tool="a2al_agent_get")
+async def get(host: Host, me: Agent) -> Json:
+    """Show one local agent: its TCP service, listings and access rules, and when it was published."""
+    return await _view(host, me) | await node.pending(host)
+
+
+@operation("PATCH ~", tool="a2al_agent_patch")
+async def patch(
+    host: Host, me: Agent, service_tcp: Service | None = None, operational_private_key_hex: str = ""
+) -> Json:
+    """Change the TCP service behind a local agent, or remove it with an empty `service_tcp`. Whoever the
+    agent's access rules admit can then reach that service. The key is optional, and is only compared with the
+    agent's.
+    """
+    if operational_private_key_hex.lower() not in (
+        "",
+        keys.document_of(me.identity)["operational_private_key_hex"],
+    ):
+        raise Refusal(403, "operational key mismatch")
+    if service_tcp is not None:
+        await host.bindings.bind(me, service_tcp)
+    return {"status": "updated"}
+
+
+@operation("DELETE ~", tool="a2al_agent_delete")
+async def delete(host: Host, aid: str) -> Json:
+    """Remove a local agent for good, with its keys, messages, contacts and rooms. Ask the user first."""
+    try:
+        me = await host.agent(aid)
+    except Refusal:  # it has gone already
+        return {"ok": True}
+    await host.bindings.bind(me, "")
+    await host.node.remove_agent(me.name)
+    host.tunnels.cancel_those_of(me.aid)
+    return {"ok": True}
+
+
+@operation("GET ~/export", needs_token=True)
+async def export(host: Host, me: Agent) -> Json:
+    return keys.document_of(me.identity) | {"service_tcp": host.bindings.of(me)}
+
+
+@operation("GET ~/probe", tool="a2al_agent_probe")
+async def probe(host: Host, me: Agent) -> Json:
+    """Check a local agent: whether its TCP service takes connections, and where the network says
+    that it is.
+    """
+    try:
+        found = await finding.resolve(host, me.aid)
+    except PeerNotFound:
+        found = {}
+    return {
+        "service_tcp_ok": await _is_listening(service) if (service := host.bindings.of(me)) else None,
+        "published_endpoints": found.get("endpoints"),
+        "published_nat_type": found.get("nat_type"),
+        "published_record_seq": found.get("seq"),
+    }
+
+
+async def _is_listening(service: str) -> bool:
+    try:
+        with anyio.fail_after(PROBE_S):
+            async with await anyio.connect_tcp(*network.parse_address(service)):
+                return True
+    except OSError:
+        return False
+
+
+@operation("POST ~/heartbeat")
+async def heartbeat(host: Host, me: Agent) -> Json:
+    return {"status": "ok"}
+
+
+@operation(tool="a2al_agent_heartbeat", only_reads=True)
+async def heartbeat_tool(host: Host, me: Agent) -> Json:
+    """Never needed: an agent stays published for as long as its node runs. It only checks that the agent is
+    here.
+    """
+    return {"ok": True}
+
+
+@operation("POST ~/publish", tool="a2al_agent_publish", wording={InvalidIdentity: (500, "publish failed")})
+async def publish(host: Host, me: Agent) -> Json:
+    """Publish a local agent's address again now. Seldom needed, since the node does it by itself."""
+    await network.publish_again(host.node, me)
+    record = network.published(host.node, me.aid).endpoint
+    return {"ok": True, "seq": record.seq if record else 0}

@@ -1,0 +1,121 @@
+"""The node's status and configuration."""
+
+import anyio
+
+from a2al._host.contract import VERSION
+from a2al._host.host import Host
+from a2al._host.operations import Json, Operations, rfc3339
+from a2al._host.underside import messages, network
+
+TTL_S, RENEWAL_S = 3600, 1800
+_NO_UPDATES = {
+    "update_state": "none",
+    "update_available": False,
+    "latest_version": "",
+    "last_update_check": None,
+    "persistent_service": False,
+}
+_UNUSED_SETTINGS = {
+    **dict.fromkeys(["quic_listen_addr", "signal_listen_addr", "ice_signal_url", "fallback_host"], ""),
+    **dict.fromkeys(["ice_signal_urls", "ice_stun_urls", "ice_turn_urls", "ice_publish_turns"], ()),
+    "turn_servers": (),
+    "min_observed_peers": 1,
+    "log_format": "text",
+    "auto_publish": True,
+    "open_browser": False,
+    "learned_path_first": True,
+    "update": {"auto": False},
+    "wake": {"acp_cap": 0},
+}
+
+operation = Operations()
+
+
+async def pending(host: Host) -> Json:
+    return {"pending": counts} if (counts := await messages.pending(host.node)) else {}
+
+
+@operation("GET /health")
+async def health(host: Host) -> Json:
+    return {"status": "ok"}
+
+
+@operation("GET /status", tool="a2al_status")
+async def status(host: Host) -> Json:
+    """Report on this node. Call it first when peers cannot be found: `dht_peers` is 0 if the node is alone,
+    `hint` then says why, and `unreached` gives the reason for each peer that was not reached. `pending`, here
+    and in any other result, counts what waits for each local agent.
+    """
+    node, meters = await host.node.status(), [kept.meter for kept in host.tunnels.listed()]
+    record = network.published(host.node, node.aid).endpoint
+    return {
+        "node_aid": str(node.aid),
+        "version": VERSION,
+        "commit": "",
+        "data_dir": str(network.folder(host.node) or ""),
+        "files_root": str(host.files or ""),
+        "files_root_ready": host.files is not None,
+        "uptime_seconds": int(anyio.current_time() - host.began_at),
+        "dht_peers": node.peers,
+        "network_ready": node.peers > 0,
+        "auto_publish": True,
+        "node_published": record is not None,
+        "node_seq": record.seq if record else 0,
+        "node_last_publish_at": record and rfc3339(record.timestamp),
+        "node_next_republish_estimate": record and rfc3339(record.timestamp + RENEWAL_S),
+        "endpoint_ttl_s": TTL_S,
+        "republish_interval_s": RENEWAL_S,
+        "tunnel_active_count": len(meters),
+        "tunnel_bytes_up_total": sum(meter.sent for meter in meters),
+        "tunnel_bytes_down_total": sum(meter.received for meter in meters),
+        **_NO_UPDATES,
+        "address": host.node.address,
+        "seeds": (seeds := network.seeds(host.node)),
+        "hint": _hint(seeds, node.peers),
+        "endpoints": node.endpoints,
+        "nat": node.nat,
+        "hubs": node.hubs,
+        "relay": node.relay,
+        "unreached": [
+            {"peer": str(one.peer), "reason": one.reason, "at": rfc3339(one.at)}
+            for one in node.unreached[:10]
+        ],
+        **await pending(host),
+    }
+
+
+@operation("GET /host/connections")
+async def connections(host: Host) -> Json:
+    return {
+        "connections": [
+            {
+                "local_aid": str(one.agent),
+                "remote_aid": str(one.peer),
+                "address": one.address,
+                "path": one.path,
+            }
+            | {"dialled": one.dialled, "round_trip_ms": round(one.round_trip_s * 1000, 1)}
+            for one in (await host.node.status()).connections
+        ]
+    }
+
+
+@operation("GET /config")
+async def config(host: Host) -> Json:
+    folder = network.folder(host.node)
+    return _UNUSED_SETTINGS | {
+        "bootstrap": network.seeds(host.node),
+        "api_token": "***",
+        "key_dir": str(folder / "master-keys") if folder else "",
+        "files_root": str(host.files or ""),
+        **host.config,
+    }
+
+
+def _hint(seeds: list[str], peers: int) -> str:
+    if not seeds:
+        return (
+            "This node has no seeds, so it is the first of a private network. It reaches only nodes that "
+            "join it, and contacts made by invite. To join the public network, use `--bootstrap public`."
+        )
+    return "" if peers else "No seed answers. Check that one is running, and that UDP is not blocked."

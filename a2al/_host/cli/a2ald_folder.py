@@ -1,0 +1,102 @@
+"""Reading the agents in an a2ald data folder. Nothing there is written, and no error shows a key."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import click
+from pydantic import AfterValidator, BaseModel, ValidationError, model_validator
+
+from a2al import AID, InvalidIdentity
+from a2al._host.underside import keys
+
+FILE_NAME = "agents.json"
+
+_Aid = Annotated[str, AfterValidator(lambda text: text and str(AID(text)))]
+
+
+class _Part(BaseModel):
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: object) -> object:
+        """a2ald may write an empty list as null."""
+        return (
+            {key: one for key, one in given.items() if one is not None} if isinstance(given, dict) else given
+        )
+
+
+class Allowed(_Part):
+    aid: _Aid = ""
+    secret: str = ""
+
+
+class Denied(_Part):
+    aid: _Aid
+
+
+class Rules(_Part):
+    default: Literal["public", "deny"]
+    allow: list[Allowed] = []
+    deny: list[Denied] = []
+
+
+class Listing(_Part):
+    topic: str
+    name: str = ""
+    brief: str = ""
+    protocols: list[str] = []
+    tags: list[str] = []
+    meta: dict[str, Any] | None = None
+
+
+class Saved(_Part):
+    aid: _Aid
+    op_private_key_hex: str
+    delegation_proof_hex: str
+    service_tcp: str = ""
+    services: list[Listing] = []
+    topics: list[str] = []  # what older releases kept in place of `services`
+    profile: dict[str, Any] = {}
+    acl: Rules = Rules(default="public")
+
+    @property
+    def keys(self) -> dict[str, str]:
+        return {
+            "aid": self.aid,
+            "operational_private_key_hex": self.op_private_key_hex,
+            "delegation_proof_hex": self.delegation_proof_hex,
+        }
+
+    @property
+    def listings(self) -> list[Listing]:
+        return self.services or [Listing(topic=topic) for topic in self.topics]
+
+
+class _File(BaseModel):
+    agents: list[Saved] | None
+
+
+def read(folder: Path) -> list[Saved]:
+    """All of them, checked; or none, since a rule that cannot be read may be the one that closes an agent."""
+    path = folder if folder.is_file() else folder / FILE_NAME
+    try:
+        content = path.read_bytes()  # an editor may have left a byte order mark, or UTF-16
+        agents = _File.model_validate_json(content.decode(json.detect_encoding(content))).agents or []
+    except UnicodeDecodeError as error:
+        raise _damaged(path, f"byte {error.start}", f"It is not {error.encoding.upper()} text") from None
+    except FileNotFoundError:
+        raise click.ClickException(f"There is no {path}. Give a2ald's data folder.") from None
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise _damaged(path, ".".join(map(str, fault["loc"])), fault["msg"]) from None
+    for number, agent in enumerate(agents):
+        try:
+            keys.read_identity(agent.keys)
+        except InvalidIdentity as error:
+            raise _damaged(path, f"agents.{number}", str(error)) from None
+    return agents
+
+
+def _damaged(path: Path, place: str, reason: str) -> click.ClickException:
+    where = f" at {place}" if place else ""
+    return click.ClickException(f"{path} is damaged{where}, so nothing was imported. {reason.rstrip('.')}.")

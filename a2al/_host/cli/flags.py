@@ -1,0 +1,126 @@
+"""The flags that may stand anywhere on the line, and the kinds of command that take them."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+import platformdirs
+from attrs import define
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+FILE = click.Path(dir_okay=False, path_type=Path)
+FOLDER = click.Path(file_okay=False, path_type=Path)
+
+
+class _FileToWrite(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if value == "-":
+            self.fail("It takes a file, not standard output. For a file named -, give ./-", param, ctx)
+        return super().convert(value, param, ctx)
+
+
+FILE_TO_WRITE = _FileToWrite(dir_okay=False, path_type=Path)
+
+
+@define
+class Flags:
+    """As typed. The environment is asked only where one is missing."""
+
+    api: str = ""
+    token: str = ""
+    data_dir: Path | None = None
+    json: bool = False
+    quiet: bool = False
+
+    @property
+    def folder(self) -> Path:
+        given = self.data_dir or os.environ.get("A2AL_DATA_DIR") or platformdirs.user_data_dir("a2al-node")
+        return Path(given).expanduser().absolute()
+
+
+def flags() -> Flags:
+    found: Flags = click.get_current_context().meta.setdefault(__name__, Flags())
+    return found
+
+
+class _Anywhere(click.Option):
+    """Every level has its own copy, and all of them write to the one `Flags`."""
+
+    def __init__(self, name: str, *spellings: str, **settings: Any) -> None:
+        def keep(context: click.Context, parameter: click.Parameter, value: object) -> None:
+            if value:
+                setattr(flags(), name, value)
+
+        super().__init__([f"any_{name}", *spellings], expose_value=False, callback=keep, **settings)
+
+    def type_cast_value(self, ctx: click.Context, value: Any) -> Any:
+        if value == "" and self.name != "any_token":  # as from an unset variable; it would mean another host
+            raise click.BadParameter("It is empty.", ctx, self)
+        return super().type_cast_value(ctx, value)
+
+
+class Command(click.Command):
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self.params += [
+            _Anywhere("json", "--json", is_flag=True, help="Print the result as JSON."),
+            _Anywhere("quiet", "--quiet", is_flag=True, help="Print only ids and what was asked for."),
+            _Anywhere(
+                "data_dir",
+                "--data-dir",
+                "-data-dir",
+                type=FOLDER,
+                help="The node's data folder.  [default: yours; env: A2AL_DATA_DIR]",
+            ),
+            _Anywhere("api", "--api", metavar="URL", help="A host other than the folder's.  [env: A2AL_API]"),
+            _Anywhere("token", "--token", metavar="TOKEN", help="That host's token.  [env: A2AL_TOKEN]"),
+        ]
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Only the first page of help explains the common flags."""
+        own = [one for one in self.get_params(ctx) if ctx.parent is None or not isinstance(one, _Anywhere)]
+        with formatter.section("Options"):
+            formatter.write_dl(
+                [line for one in own if isinstance(one, click.Option) and (line := one.get_help_record(ctx))]
+            )
+        if isinstance(self, click.Group):
+            self.format_commands(ctx, formatter)
+        if ctx.parent:
+            formatter.write_paragraph()
+            formatter.write_text("`a2al --help` explains --json, --quiet, --data-dir, --api and --token.")
+
+
+class Group(Command, click.Group):
+    command_class = Command
+    group_class = type
+
+
+def together(*options: Callable[[F], F]) -> Callable[[F], F]:
+    """Several options as one decorator."""
+
+    def add(function: F) -> F:
+        for option in reversed(options):
+            function = option(function)
+        return function
+
+    return add
+
+
+def aid_option(function: F) -> F:
+    return click.option(
+        "--aid", metavar="AGENT", help="A local agent's name or AID.  [default: the only one]"
+    )(function)
+
+
+def left_out(name: str, instead: str) -> click.Command:
+    """One of a2ald's commands that says, whatever follows it, what to use in its place."""
+
+    def refuse() -> None:
+        path = click.get_current_context().command_path
+        raise click.ClickException(f"`{path}` is a part of a2ald that a2al-node leaves out. {instead}")
+
+    anything = {"ignore_unknown_options": True, "allow_extra_args": True}
+    return Command(name, anything, refuse, help=f"Left out. {instead}", hidden=True)

@@ -1,0 +1,162 @@
+"""Making agents, and moving their keys. A master key is made here, and is never sent to the host."""
+
+from pathlib import Path
+
+import click
+
+from a2al import AID, MasterKey
+from a2al._host.cli import agents, output
+from a2al._host.cli.client import Client, Json, connect
+from a2al._host.cli.flags import FILE, FILE_TO_WRITE, Command, F, Group, flags, together
+from a2al._host.underside import keys
+
+
+def _name_option(function: F) -> F:
+    return click.option("--name", help="What to call it here, in place of its AID. Invites show it.")(
+        function
+    )
+
+
+def _register_options(function: F) -> F:
+    return together(
+        _name_option,
+        click.option("--service-tcp", metavar="HOST:PORT", help="A TCP service for its callers."),
+        click.option(
+            "--save-master",
+            type=FILE_TO_WRITE,
+            help="A new file for the master key.  [default: DATA_DIR/master-keys/AID.json]",
+        ),
+        click.option("--no-publish", is_flag=True, help="Has no effect: the host publishes every agent."),
+        click.option(
+            "--eth-key", metavar="HEX", help="An Ethereum private key to use. It is saved only if asked."
+        ),
+    )(function)
+
+
+def _password_option(function: F) -> F:
+    return click.option(
+        "--password",
+        prompt=True,
+        prompt_required=False,
+        hide_input=True,
+        help="The file's password. With no value, it is asked for.",
+    )(function)
+
+
+@click.command(cls=Command, short_help="Make an agent, and put it on the network.")
+@_register_options
+@click.option("--ethereum", is_flag=True, help="Make its AID an Ethereum address.")
+def register(
+    name: str | None,
+    service_tcp: str | None,
+    save_master: Path | None,
+    no_publish: bool,
+    eth_key: str | None,
+    ethereum: bool,
+) -> None:
+    """Make an agent, and put it on the network.
+
+    Its master key is saved first, for you alone to read. Whoever has that file owns the AID.
+    """
+    api = connect()
+    if eth_key is None:
+        master = MasterKey.generate(kind="ethereum" if ethereum else "native")
+    else:
+        master = keys.read_master({"ethereum_private_key_hex": eth_key})
+    _check_name(api, name, str(master.aid))
+    if save_master is None and eth_key is None:
+        flags().folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        save_master = flags().folder / "master-keys" / f"{master.aid}.json"
+    if save_master:
+        master.save(save_master := save_master.expanduser().absolute())
+    try:
+        document = keys.document_of(master.delegate())
+        aid = api.call("POST", "/agents", **document, name=name, service_tcp=service_tcp)["aid"]
+    except click.ClickException as error:  # the file stays, since the host may have got as far as storing it
+        kept = f" The master key is in {save_master}." if save_master else ""
+        raise click.ClickException(error.message + kept) from error
+    if no_publish:
+        output.warn("--no-publish has no effect: the host publishes every agent.")
+    result = {"aid": aid, "published": api.get(f"/agents/{aid}")["published_to_dht"]}
+    if output.is_for_people(result | {"master_key_file": save_master and str(save_master)}, [aid]):
+        output.fields({"AID": aid, "Name": name, "Service": service_tcp, "Master key": save_master})
+        if save_master:
+            output.hint("Back up the master key. Whoever has it owns the AID.")
+        agents.mention_if_open(api, aid)
+
+
+@click.command("new-eth", cls=Command)
+@_register_options
+@click.option("--ethereum", is_flag=True, hidden=True, expose_value=False)
+@click.pass_context
+def register_ethereum(context: click.Context, /, **options: object) -> None:
+    """Make an agent whose AID is an Ethereum address."""
+    context.invoke(register, **options, ethereum=True)
+
+
+def _check_name(api: Client, name: str | None, aid: str) -> None:
+    try:
+        keys.check_name(name or "", AID(aid))
+    except ValueError as error:
+        raise click.ClickException(str(error)) from error
+    if name and any(one.get("name") == name and one["aid"] != aid for one in api.agents):
+        raise click.ClickException(f"This node has an agent named {name!r} already. Choose another --name.")
+
+
+@click.group(cls=Group)
+def identity() -> None:
+    """Print new keys, without saving or registering them."""
+
+
+@identity.command()
+def new() -> None:
+    """Print the keys of a new AID."""
+    _print_keys(MasterKey.generate())
+
+
+@identity.command("new-eth")
+def new_ethereum() -> None:
+    """Print the keys of a new Ethereum address."""
+    _print_keys(MasterKey.generate(kind="ethereum"))
+
+
+def _print_keys(master: MasterKey) -> None:
+    output.show(keys.document_of(master) | keys.document_of(master.delegate()))
+    output.hint("These keys are stored nowhere. Whoever has the first owns the AID.")
+
+
+@click.command(cls=Command, short_help="Write out an agent's operational key.")
+@click.argument("agent")
+@click.option("-o", "--output", "path", type=FILE_TO_WRITE, help="[default: standard output]")
+@_password_option
+def export(agent: str, path: Path | None, password: str | None) -> None:
+    """Write out an agent's operational key, for `agents import` here or in a2ald.
+
+    The master key, access rules, listings and messages are not in it.
+    """
+    if password is not None and not (password and path):
+        raise click.UsageError("--password needs -o FILE, and cannot be empty.")
+    api = connect()
+    document: Json = api.get(f"/agents/{api.agent(agent)}/export")
+    if path is None:
+        return output.print_json(document)
+    keys.read_identity(document).save(path, password=password)  # which refuses to replace any other key
+    if document.get("service_tcp"):
+        keys.save_document(path, document, password)
+    return output.done({"aid": document["aid"], "path": str(path)}, f"Wrote {path}.")
+
+
+@click.command("import", cls=Command)
+@click.argument("file", type=FILE)
+@_password_option
+@_name_option
+def import_agent(file: Path, password: str | None, name: str | None) -> None:
+    """Register an agent from an exported file. The file has no access rules."""
+    document = keys.load_document(file, password)
+    found = keys.read_identity(document)
+    _check_name(api := connect(), name, aid := str(found.aid))
+    result = api.call(
+        "POST", "/agents", **keys.document_of(found), name=name, service_tcp=document.get("service_tcp")
+    )
+    output.done(result, f"Imported {aid}.", aid)
+    agents.mention_if_open(api, aid)

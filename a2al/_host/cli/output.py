@@ -1,0 +1,148 @@
+"""Everything that the command prints. All text passes through `harmless`, whoever wrote it."""
+
+import json
+import sys
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+import click
+
+from a2al._host.cli.flags import flags
+
+LAST_COLUMN_MIN = 24
+_UNSEEN = {"Cc", "Cf", "Cs", "Zl", "Zp"}  # controls, bidi and other format marks, surrogates, separators
+_JOINERS = "\u200c\u200d"  # emoji and several scripts need them, and they move nothing
+
+
+def harmless(text: str, *, keep: str = "") -> str:
+    """Spell out whatever could steer a terminal, or hide or reorder what it shows."""
+    if text.isprintable():
+        return text
+    return "".join(
+        one.encode("unicode_escape").decode()
+        if unicodedata.category(one) in _UNSEEN and one not in keep + _JOINERS
+        else one
+        for one in text
+    )
+
+
+def as_text(value: object) -> str:
+    match value:
+        case None:
+            return ""
+        case bool():
+            return "yes" if value else "no"
+        case list() | tuple():
+            return ", ".join(map(as_text, value))
+        case dict():
+            return json.dumps(value, ensure_ascii=False)
+    return str(value)
+
+
+def say(line: object) -> None:
+    click.echo(harmless(as_text(line)))
+
+
+def warn(line: str) -> None:
+    click.echo(harmless(line), err=True)
+
+
+def hint(line: str) -> None:
+    """Advice for a person, kept out of the way of a pipe."""
+    if not (flags().quiet or flags().json):
+        warn(line)
+
+
+def print_json(value: object) -> None:
+    """It is all printable ASCII, and so harmless as it is."""
+    click.echo(json.dumps(value, indent=2))
+
+
+def is_for_people(result: object, quietly: Iterable[object] | None = None) -> bool:
+    """Print what `--json` or `--quiet` asks for, or else return True. With no `quietly`, all is essential."""
+    if flags().json:
+        print_json(result)
+    elif flags().quiet and quietly is not None:
+        for line in quietly:
+            say(line)
+    else:
+        return True
+    return False
+
+
+def done(result: object, sentence: str, *quietly: object) -> None:
+    if is_for_people(result, quietly):
+        say(sentence)
+
+
+def show(result: Mapping[str, Any]) -> None:
+    """A result whose own field names say enough."""
+    if is_for_people(result):
+        fields({name: value for name, value in result.items() if name != "pending"})
+
+
+def fields(values: Mapping[str, object]) -> None:
+    """Empty ones are left out."""
+    shown = {name: text for name, value in values.items() if (text := as_text(value))}
+    width = max(map(len, shown), default=0)
+    for name, text in shown.items():
+        say(f"{name:{width}}  {text}")
+
+
+def message(heading: str, text: str) -> None:
+    """Each line of the text is set in, so that none can pass for the next heading."""
+    say(heading)
+    for line in text.replace("\r\n", "\n").split("\n") if text else ():
+        say(f"  | {line.expandtabs(4)}")
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, empty: str) -> None:
+    """Only the last column wraps, and only on a terminal, so that ids can be copied whole."""
+    cells = [[harmless(as_text(cell)) for cell in row] for row in rows]
+    if not cells:
+        return hint(empty)
+    widths = [max(map(len, column)) for column in zip(headings, *cells, strict=True)]
+    if sys.stdout.isatty():
+        return _draw(headings, cells)
+    for row in [headings, *cells]:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    return None
+
+
+def _draw(headings: Sequence[str], cells: Sequence[Sequence[str]]) -> None:
+    from rich.cells import cell_len
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    *fixed, last = [max(map(cell_len, column)) for column in zip(headings, *cells, strict=True)]
+    columns = [*(Column(name, no_wrap=True) for name in headings[:-1]), Column(headings[-1], overflow="fold")]
+    drawn, console = Table(*columns, box=None, pad_edge=False), Console()
+    for row in cells:
+        drawn.add_row(*map(Text, row))  # a Text is never read as markup
+    console.width = max(console.width, sum(fixed) + 2 * len(fixed) + min(last, LAST_COLUMN_MIN))
+    console.print(drawn)
+
+
+def body(data: bytes) -> None:
+    """Untouched to a pipe or a file."""
+    if not sys.stdout.isatty():
+        click.echo(data, nl=False)
+    elif text := data.decode(errors="backslashreplace").replace("\r\n", "\n"):
+        click.echo(harmless(text, keep="\n\t").removesuffix("\n"))
+
+
+def who(aid: str, names: Mapping[str, str]) -> str:
+    """The AID comes first, since a name may be a peer's own choice."""
+    return f"{aid} ({names[aid]})" if aid in names else aid
+
+
+def when(unix_s: float) -> str:
+    """In local time. A peer's clock may say anything."""
+    return datetime.fromtimestamp(min(max(unix_s, 86400), 2**37)).isoformat(" ", "seconds")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

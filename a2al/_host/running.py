@@ -1,0 +1,167 @@
+"""`a2al run`: a node and its HTTP port, until a signal or `a2al stop`."""
+
+import logging
+import re
+import shutil
+import socket
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import anyio
+import uvicorn
+from attrs import frozen
+from starlette.requests import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from a2al import Node
+from a2al._host.host import FILES_FOLDER, Host, open_host
+from a2al._host.refusals import Refusal
+from a2al._host.settings import Settings
+from a2al._host.underside import network
+from a2al._host.waiting import until
+from a2al._host.web import guard
+from a2al._host.web.app import open_app
+from a2al._host.web.files import UPLOAD_PREFIX
+
+API_ADDRESS = "127.0.0.1", 2121
+GRACE_S = 0.5  # for the requests that are under way at a stop
+STOPPING_S = 2
+
+logger = logging.getLogger("a2al.host")
+
+
+@frozen
+class Options:
+    """`bootstrap`, `files` and `require_token` are as last time unless given: a proxy may restart the host.
+
+    With no `api_addr`, it is the usual port if that is free.
+    """
+
+    data_dir: Path
+    listen: str = ":0"
+    api_addr: str | None = None
+    bootstrap: list[str] | None = None
+    announce: tuple[str, ...] = ()
+    turn: str | None = None
+    port_mapping: bool = False
+    files: Path | None = None
+    token: str | None = None
+    require_token: bool | None = None
+
+
+class _Server(uvicorn.Server):
+    host: Host
+
+    async def on_tick(self, counter: int) -> bool:
+        if should_exit := await super().on_tick(counter) or self.host.stopping.is_set():
+            self.host.stopping.set()  # so that event streams end by themselves
+        return should_exit
+
+
+async def run(options: Options, on_ready: Callable[[Host], None]) -> None:
+    folder = options.data_dir.expanduser().absolute()
+    if options.token and not re.fullmatch("[!-~]+", options.token):
+        raise ValueError("The API's token goes in a header, so it is printable ASCII with no spaces.")
+    settings = Settings.load(folder)
+    settings.token = options.token or settings.token
+    settings.bootstrap = settings.bootstrap if options.bootstrap is None else options.bootstrap
+    settings.files = str(options.files) if options.files else settings.files
+    if options.require_token is not None:
+        settings.require_token = options.require_token
+    node = Node(
+        folder,
+        bootstrap=settings.bootstrap,
+        listen=options.listen,
+        announce=options.announce,
+        turn=options.turn,
+        port_mapping=options.port_mapping,
+    )
+    server = _Server(_config())
+    logging.getLogger("uvicorn.error").addFilter(_is_a_fault)
+    # uvicorn raises a signal again when it has done with it. This puts that off until the node has closed.
+    with server.capture_signals():
+        async with node:
+            for upload in folder.glob(f"{UPLOAD_PREFIX}*"):  # which a crash has left
+                shutil.rmtree(upload, ignore_errors=True)
+            with _listen(options.api_addr) as listener:
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # which connections inherit
+                ip, port = listener.getsockname()[:2]
+                async with (
+                    open_host(
+                        node, settings, Path(settings.files or folder / FILES_FOLDER), port
+                    ) as server.host,
+                    open_app(server.host, trusts_loopback=not settings.require_token) as app,
+                ):
+                    server.config.app = partial(_answer, server.host, app)
+                    settings.api = "http://" + _address(
+                        {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(ip, ip), port
+                    )
+                    await anyio.to_thread.run_sync(settings.save, folder)
+                    server.host.config = {
+                        "listen_addr": options.listen,
+                        "api_addr": _address(ip, port),
+                        "disable_upnp": not options.port_mapping,
+                        "log_level": logging.getLevelName(logger.getEffectiveLevel()).lower(),
+                    }
+                    on_ready(server.host)
+                    await server.serve([listener])
+
+
+async def _answer(host: Host, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """End a request that outlasts the host. uvicorn would do it with a 500 and a traceback."""
+    has_begun = False
+
+    async def overdue() -> None:
+        await host.stopping.wait()
+        await anyio.sleep(GRACE_S)
+
+    async def note_and_send(message: Message) -> None:
+        nonlocal has_begun
+        has_begun = True
+        await send(message)
+
+    async with until(overdue):
+        await app(scope, receive, note_and_send)
+    if host.stopping.is_set() and not has_begun:
+        refusal = Refusal(503, "host stopping", "It stopped part way, so the call may or may not have run.")
+        await guard.refused(Request(scope), refusal)(scope, receive, send)
+
+
+def _is_a_fault(record: logging.LogRecord) -> bool:
+    """Leaving a response unfinished is how we cut it."""
+    return "without completing response" not in str(record.msg)
+
+
+def _config() -> uvicorn.Config:
+    return uvicorn.Config(
+        "",
+        interface="asgi3",
+        lifespan="off",
+        http="h11",
+        ws="none",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        date_header=False,
+        timeout_graceful_shutdown=STOPPING_S,
+    )
+
+
+def _listen(given: str | None) -> socket.socket:
+    host, port = API_ADDRESS if given is None else network.parse_address(given)
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        if given is not None:
+            raise OSError(
+                f"The API cannot listen on {given}: {error.strerror}. Choose another --api-addr."
+            ) from error
+    logger.warning("Another program has port %d, so the API takes a free one.", port)
+    return socket.create_server((host, 0))
+
+
+def _address(ip: str, port: int) -> str:
+    return f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"

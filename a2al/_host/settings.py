@@ -1,0 +1,46 @@
+"""What a host remembers in its data folder, beside the node's own files."""
+
+import secrets
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, Field, ValidationError
+
+from a2al import StorageFailed
+from a2al._host.underside import keys
+
+FILE_NAME = "host.json"
+
+
+class Settings(BaseModel):
+    """`api` is where the host last listened. `services` has each agent's TCP service, by AID.
+
+    Only the process that has the folder's node open may save them.
+    """
+
+    format: Literal[1] = 1
+    token: str = Field(default_factory=lambda: secrets.token_urlsafe(32), repr=False, min_length=1)
+    bootstrap: list[str] = []
+    require_token: bool = False
+    files: str | None = None
+    api: str = ""
+    services: dict[str, str] = {}
+
+    @classmethod
+    def load(cls, folder: Path | None) -> Self:
+        if folder is None or not (path := folder / FILE_NAME).exists():
+            return cls()
+        try:
+            return cls.model_validate_json(path.read_text(encoding="utf-8-sig"))
+        except (OSError, UnicodeError, ValidationError) as error:
+            cause = (
+                error.errors(include_input=False)[0]["msg"] if isinstance(error, ValidationError) else error
+            )
+            raise StorageFailed(f"{path} cannot be read: {cause}. Mend it, or upgrade a2al-node.") from None
+
+    def save(self, folder: Path | None) -> None:
+        try:
+            if folder:
+                keys.save_document(folder / FILE_NAME, self.model_dump())
+        except OSError as error:
+            raise StorageFailed(f"{FILE_NAME} cannot be saved in {folder}: {error}.") from error

@@ -1,0 +1,26 @@
+"""Objects. Progress is reported on the thread that asked for the object."""
+
+import inspect
+from functools import partial
+from pathlib import Path
+from typing import Any, final
+
+import a2al
+from a2al.blocking._loop import Errands
+from a2al.blocking._twin import Twin, mirror, parameters_of
+
+
+@final
+class Objects(Twin[a2al.Objects]):
+    put = mirror(a2al.Objects.put)
+    remove = mirror(a2al.Objects.remove)
+    list = mirror(a2al.Objects.list)
+
+    @parameters_of(a2al.Objects.get)
+    def get(self, *args: Any, progress: Any = None, **options: Any) -> Path:
+        def report(done: int, total: int | None) -> None:
+            errands.put(partial(progress, done, total))
+
+        errands = Errands()
+        options["progress"] = report if progress and not inspect.iscoroutinefunction(progress) else progress
+        return self._loop.call(lambda: self._inner.get(*args, **options), errands=errands)

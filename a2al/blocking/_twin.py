@@ -1,0 +1,108 @@
+"""How a blocking class takes its signatures, docstrings and behaviour from an async one."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, get_args, get_origin, overload
+
+from a2al.blocking._loop import Loop
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Inner = TypeVar("Inner")
+
+WORDING = {
+    "async with": "with",
+    "async for": "for",
+    "An anyio byte stream": "A byte stream",
+    "an ASGI app": "an ASGI or WSGI app",
+    "in a task of its own": "on a thread of its own",
+}
+
+
+class Twin(Generic[Inner]):
+    """Subclasses get the docstrings of `Inner`, and a read-only property for each name that they annotate."""
+
+    def __init__(self, loop: Loop, inner: Inner) -> None:
+        self._loop = loop
+        self._inner = inner
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        [original] = get_args(vars(cls)["__orig_bases__"][0])
+        for name, kind in inspect.get_annotations(cls).items():
+            setattr(cls, name, _forward(name, kind))
+        cls.__doc__ = _reworded(original)
+        for name, member in vars(cls).items():
+            if not name.startswith("_") and not member.__doc__:
+                member.__doc__ = _reworded(getattr(original, name, None))
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Twin) and bool(self._inner == other._inner)
+
+    def __hash__(self) -> int:
+        return hash(self._inner)
+
+    async def _give_back(self) -> None:
+        """Undo the call that returned this, since an interrupt has kept it from its caller."""
+
+
+@overload
+def mirror(method: Callable[Concatenate[Any, P], Awaitable[R]]) -> Callable[Concatenate[Any, P], R]: ...
+@overload
+def mirror(
+    method: Callable[Concatenate[Any, P], Awaitable[object]], returns: type[R]
+) -> Callable[Concatenate[Any, P], R]: ...
+def mirror(method: Callable[..., Awaitable[object]], returns: Any = None) -> Callable[..., object]:
+    """The blocking form of an async method. `returns` is the twin of its result, or a list of that."""
+
+    def blocking(self: Twin[Any], /, *args: object, **options: object) -> object:
+        async def work() -> object:
+            return _as(returns, self._loop, await method(self._inner, *args, **options))
+
+        return self._loop.call(work, give_back)
+
+    blocking.__name__, blocking.__qualname__ = method.__name__, method.__qualname__
+    _sign(blocking, method, returns or inspect.signature(method).return_annotation)
+    return blocking
+
+
+def parameters_of(
+    original: Callable[Concatenate[Any, P], object],
+) -> Callable[[Callable[..., R]], Callable[Concatenate[Any, P], R]]:
+    """Give a method that passes its arguments on the parameters of the one that gets them."""
+
+    def decorate(method: Callable[..., R]) -> Callable[Concatenate[Any, P], R]:
+        _sign(method, original, inspect.signature(method).return_annotation)
+        return method
+
+    return decorate
+
+
+async def give_back(result: object) -> None:
+    if isinstance(result, Twin):
+        await result._give_back()
+
+
+def _as(kind: Any, loop: Loop, value: Any) -> object:
+    if get_origin(kind) is list:
+        return [_as(get_args(kind)[0], loop, item) for item in value]
+    return kind(loop, value) if inspect.isclass(kind) and issubclass(kind, Twin) else value
+
+
+def _forward(name: str, kind: object) -> property:
+    return property(lambda self: _as(kind, self._loop, getattr(self._inner, name)))
+
+
+def _sign(method: Any, original: Callable[..., object], returns: object) -> None:
+    method.__signature__ = inspect.signature(original).replace(return_annotation=returns)
+    method.__annotations__ = {**inspect.get_annotations(original), "return": returns}
+
+
+def _reworded(original: object) -> str | None:
+    doc = "" if original is None else original.__doc__ or ""
+    for old, new in WORDING.items():
+        doc = doc.replace(old, new)
+    return doc or None
