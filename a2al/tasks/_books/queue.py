@@ -1,0 +1,175 @@
+"""Tasks: queued, running, settling if they are paid, and then done or failed. Each step is a ledger line."""
+
+import json
+from collections.abc import Callable, Collection
+from sqlite3 import Connection
+from typing import Any, Literal
+
+from attrs import astuple, evolve, frozen
+
+from a2al import _documents as documents
+from a2al.tasks._books import ledger, quotas, shop
+from a2al.tasks._books.quotes import Deal
+from a2al.tasks._errors import Refused, TaskFailed
+
+CRASHES_MAX = 3
+NOTE_GRACE_S = 10
+_UNFINISHED = "state NOT IN ('done', 'failed')"  # as in the index, or SQLite would not use that
+
+Charge = Literal["free", "on_account", "authorized", "settled", "unconfirmed", "uncharged"]
+
+
+@frozen
+class Task(Deal):
+    """`payment` is what the facilitator is sent. `in_doubt` says that it may already have been settled."""
+
+    id: str
+    aid: str | None
+    origin: str
+    reference: str | None
+    accepted_at: float
+    charge: Charge
+    payment: str | None
+    state: Literal["queued", "running", "settling", "done", "failed"] = "queued"
+    attempts: int = 0
+    crashes: int = 0
+    in_doubt: bool = False
+    settlement: str | None = None
+    error_code: str | None = None
+    error: str | None = None
+    note_at: float | None = None
+
+    @property
+    def is_finished(self) -> bool:
+        return self.state in ("done", "failed")
+
+    @property
+    def valid_before(self) -> float:
+        if not self.payment:
+            return float("inf")
+        return int(json.loads(self.payment)["paymentPayload"]["payload"]["authorization"]["validBefore"])
+
+
+_NAMES = [field.name for field in Task.__attrs_attrs__]
+_SELECT = f"SELECT {', '.join(_NAMES)} FROM tasks WHERE"
+
+
+def find(db: Connection, id: str) -> Task:
+    if not (found := _select(db, "id = ?", id)):
+        raise Refused("The seller has lost this task, as by restoring a backup.", "unknown_task", 404)
+    return found[0]
+
+
+def of_quote(db: Connection, quote_id: str) -> Task | None:
+    return next(iter(_select(db, "quote_id = ?", quote_id)), None)
+
+
+def in_state(db: Connection, state: str) -> list[Task]:
+    return _select(db, f"{_UNFINISHED} AND state = ? ORDER BY number", state)
+
+
+def count_by_state(db: Connection) -> dict[str, int]:
+    counts = dict.fromkeys(["queued", "running", "settling", "done", "failed"], 0)
+    counts |= db.execute(f"SELECT state, count(*) FROM tasks WHERE {_UNFINISHED} GROUP BY state").fetchall()
+    return counts | quotas.largest(db, quotas.EVER, "state")
+
+
+def deliverable(db: Connection, id: str) -> dict[str, Any]:
+    return dict(
+        json.loads(db.execute("SELECT deliverable FROM contents WHERE task = ?", (id,)).fetchone()[0])
+    )
+
+
+def check_unspent(db: Connection, nonce: str) -> None:
+    if db.execute("SELECT 1 FROM nonces WHERE nonce = ?", (nonce,)).fetchone():
+        raise Refused("This payment has been used for another quote. Sign a new one.", "payment_reused", 402)
+
+
+def add(db: Connection, task: Task, input: str, nonce: str | None) -> None:
+    db.execute(
+        f"INSERT INTO tasks ({', '.join(_NAMES)}) VALUES ({', '.join('?' * len(_NAMES))})", astuple(task)
+    )
+    db.execute("INSERT INTO contents VALUES (?, ?, NULL)", (task.id, input))
+    record(db, task.accepted_at, task, "accepted", detail=task.input_hash)
+    if nonce:
+        db.execute("INSERT INTO nonces VALUES (?, ?)", (nonce, task.id))
+        record(db, task.accepted_at, task, "authorized", amount=task.price, detail=nonce)
+
+
+def claim(db: Connection, now: float, service: str) -> tuple[Task, str] | None:
+    """The oldest that waits, with its input."""
+    waiting = _select(
+        db, f"{_UNFINISHED} AND state = 'queued' AND service = ? ORDER BY number LIMIT 1", service
+    )
+    if not waiting or shop.paused(db):
+        return None
+    task = update(db, waiting[0], state="running", attempts=waiting[0].attempts + 1)
+    record(db, now, task, "started", detail=f"attempt {task.attempts}")
+    return task, db.execute("SELECT input FROM contents WHERE task = ?", (task.id,)).fetchone()[0]
+
+
+def put_back_all(db: Connection) -> None:
+    db.execute(f"UPDATE tasks SET state = 'queued' WHERE {_UNFINISHED} AND state = 'running'")
+
+
+def recover(db: Connection, now: float, services: Collection[str]) -> None:
+    """At the start. Whatever is still running was cut short by a crash, which it may have caused."""
+    for task in in_state(db, "running"):
+        if update(db, task, state="queued", crashes=task.crashes + 1).crashes >= CRASHES_MAX:
+            fail(db, now, task, TaskFailed(f"The seller crashed {CRASHES_MAX} times during it.", "crashed"))
+    for task in in_state(db, "queued"):
+        if task.service not in services:
+            fail(db, now, task, TaskFailed("The seller no longer offers this service.", "withdrawn"))
+
+
+def hold_result(
+    db: Connection, now: float, task: Task, output: Any, seal: Callable[[dict[str, Any]], dict[str, Any]]
+) -> Task:
+    """Keep the signed result. A buyer who is to pay does not get it yet."""
+    anchor = record(db, now, task, "checked", detail=documents.digest(output))
+    facts = {"task_id": task.id, "service": task.service, "input_hash": task.input_hash, "output": output}
+    document = seal({**facts, "finished_at": documents.timestamp(now), "ledger_hash": anchor})
+    db.execute(
+        "UPDATE contents SET input = NULL, deliverable = ? WHERE task = ?", (json.dumps(document), task.id)
+    )
+    return update(db, task, state="settling") if task.payment else deliver(db, now, task, task.charge)
+
+
+def deliver(db: Connection, now: float, task: Task, charge: Charge, detail: str | None = None) -> Task:
+    if charge != "free":
+        record(db, now, task, charge, amount=task.price, detail=detail)
+    record(db, now, task, "done")
+    return _finish(db, now, task, "done", charge=charge, settlement=detail if charge == "settled" else None)
+
+
+def fail(db: Connection, now: float, task: Task, failure: TaskFailed) -> Task:
+    code, message = (str(text)[:1000].encode(errors="replace").decode() for text in (failure.code, failure))
+    db.execute("DELETE FROM contents WHERE task = ?", (task.id,))
+    record(db, now, task, "failed", detail=code)
+    charge = "free" if task.charge == "free" else "uncharged"
+    return _finish(db, now, task, "failed", charge=charge, error_code=code, error=message)
+
+
+def next_to_announce(db: Connection) -> Task | None:
+    return next(iter(_select(db, "note_at IS NOT NULL ORDER BY note_at LIMIT 1")), None)
+
+
+def update(db: Connection, task: Task, **changes: Any) -> Task:
+    columns = ", ".join(f"{name} = :{name}" for name in changes)
+    db.execute(f"UPDATE tasks SET {columns} WHERE id = :id", {**changes, "id": task.id})
+    return evolve(task, **changes)
+
+
+def record(db: Connection, now: float, task: Task, event: str, **facts: str | float | None) -> str:
+    about = {"service": task.service, "origin": task.origin, "reference": task.reference}
+    identity = task.caller or f"wallet:{task.payer}"
+    return ledger.append(db, now, event, task_id=task.id, identity=identity, **about, **facts)
+
+
+def _finish(db: Connection, now: float, task: Task, state: str, **changes: Any) -> Task:
+    quotas.add(db, quotas.EVER, "state", state)
+    return update(db, task, state=state, note_at=now + NOTE_GRACE_S if task.aid else None, **changes)
+
+
+def _select(db: Connection, condition: str, *values: str) -> list[Task]:
+    return [Task(*row) for row in db.execute(f"{_SELECT} {condition}", values)]

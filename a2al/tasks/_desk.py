@@ -1,0 +1,244 @@
+"""Quoting and accepting. No work begins until its slot, and its payment's nonce, are on disk."""
+
+import inspect
+import json
+import logging
+from contextlib import closing
+from sqlite3 import Connection
+from typing import Any
+
+import anyio
+from attrs import asdict, evolve, frozen
+
+from a2al import AID, NodeClosed
+from a2al import _documents as documents
+from a2al.core.bounded import Ration
+from a2al.tasks import _money as money
+from a2al.tasks._books import queue, quotas, quotes
+from a2al.tasks._books.queue import Charge, Task
+from a2al.tasks._books.quotes import Deal
+from a2al.tasks._books.shop import Key
+from a2al.tasks._errors import Refused
+from a2al.tasks._office import Office
+from a2al.tasks._services import Service
+from a2al.tasks._terms import Order
+from a2al.tasks._x402 import BadPayment, Payment, Requirement
+
+QUEUEING_S = 86400  # how much longer than the work a payment is asked to last
+SETTLING_S = 60  # how much longer it must
+VERIFYING_S = 30
+CHECKS_AT_ONCE = 256
+
+logger = logging.getLogger("a2al.tasks")
+
+
+@frozen
+class Caller:
+    aid: AID | None
+    key: Key | None
+    host: str
+    origin: str
+
+    @property
+    def identity(self) -> str | None:
+        return f"key:{self.key.name}" if self.key else self.aid and f"aid:{self.aid}"
+
+    @property
+    def source(self) -> str:
+        return self.identity or self.host
+
+
+class PaymentNeeded(Refused):
+    def __init__(self, message: str, code: str, deal: Deal) -> None:
+        super().__init__(message, code, 402)
+        self.quote_id = deal.quote_id
+        self.asked = Requirement.model_validate_json(deal.requirement or "")
+
+
+@frozen
+class _Paid:
+    payer: str
+    nonce: str
+    request: dict[str, Any]
+
+
+class Desk:
+    def __init__(self, office: Office) -> None:
+        self._office = office
+        self._terms = office.terms
+        self._worker = office.system.worker()
+        self._checks = Ration(per_s=20, burst=200)
+        self._checking = 0
+        self._is_closed = False
+
+    async def aclose(self) -> None:
+        """Requests outlive the seller. Their checks must end first, or the thread and the loop deadlock."""
+        self._is_closed = True
+        with closing(self._worker), anyio.CancelScope(shield=True):
+            await self._worker.run(lambda: None)
+
+    async def quote(self, caller: Caller, name: str, input: Any, payer: str | None) -> tuple[Deal, float]:
+        """The deal, and when it expires."""
+        service, payments = self._terms.service(name), self._terms.payments
+        filled = service.admit(input)
+        units = money.least_units(service.price, filled, payments.token) if payments else 0
+        price = money.whole_tokens(units, payments.token) if payments else money.amount(0)
+        if price >= money.AMOUNT_LIMIT:
+            raise Refused("This input would cost more than can be paid.", "invalid_input", 422)
+        asked = None
+        if payments and units and not (caller.key and caller.key.on_account):
+            valid_s = int(service.limits.timeout_s) + QUEUEING_S
+            asked = Requirement.of(payments.token, units, payments.pay_to, valid_s).model_dump_json()
+        if not asked and not caller.identity:
+            message = "Free work needs an identity. Call this seller's AID, or send an X-API-Key."
+            raise Refused(message, "identity_required", 401)
+        await self._apply_policy(
+            Order(name, filled, price, caller.aid, caller.key.name if caller.key else None)
+        )
+        id, input_hash = self._office.new_id(), documents.digest(input)
+        deal = Deal(id, name, input_hash, caller.identity, asked and payer, money.spell(price), asked)
+
+        def add(db: Connection, now: float) -> float:
+            quotas.check(db, now, service, _identities(deal), self._terms.daily_tasks)
+            quotes.add(db, now, deal, caller.source)
+            return now + quotes.BINDING_S
+
+        return deal, await self._office.run(add)
+
+    async def execute(
+        self, caller: Caller, quote_id: str, input: Any, payment: object, reference: str | None
+    ) -> Task:
+        """The quote's one task, made now or by an earlier call. If cancelled, it may have been made."""
+        deal = await self._office.run(
+            lambda db, now: queue.of_quote(db, quote_id) or quotes.find(db, now, quote_id)
+        )
+        if deal.caller and deal.caller != caller.identity:
+            raise Refused("This quote was given to another caller.", "wrong_caller", 403)
+        if documents.digest(input) != deal.input_hash:
+            raise Refused(
+                "`input` is not what was quoted. Send that again, or ask for a new quote.",
+                "input_changed",
+                409,
+            )
+        if isinstance(deal, Task) and deal.caller:
+            return deal
+        try:
+            paid = await self._check_payment(caller, deal, payment) if deal.requirement else None
+            return (
+                deal if isinstance(deal, Task) else await self._accept(caller, deal, input, paid, reference)
+            )
+        except BadPayment as error:
+            raise PaymentNeeded(str(error), "payment_invalid", deal) from None
+        except Refused as refusal:
+            if refusal.status == 402:
+                raise PaymentNeeded(str(refusal), refusal.code, deal) from None
+            raise
+
+    async def _apply_policy(self, order: Order) -> None:
+        reason = self._terms.policy(order) if self._terms.policy else None
+        if inspect.isawaitable(reason):
+            reason = await reason
+        if reason is not None:
+            if not isinstance(reason, str):  # True and False could each be meant either way
+                raise TypeError(f"A policy returns None to allow, or text to refuse, and not {reason!r:.40}.")
+            raise Refused(reason, "policy", 403)
+
+    async def _check_payment(self, caller: Caller, deal: Deal, given: object) -> _Paid:
+        """All that can be known offline. For a retry, the signature only shows who is asking."""
+        if given is None:
+            raise Refused(
+                f"This costs {deal.price}. Send the request again with a payment.", "payment_required", 402
+            )
+        asked, payment = Requirement.model_validate_json(deal.requirement or ""), Payment.read(given)
+        payment.check_terms(asked)
+        if not isinstance(deal, Task):
+            timeout_s = self._terms.service(deal.service).limits.timeout_s
+            payment.check_times(self._office.system.wall(), timeout_s + SETTLING_S)
+        if self._is_closed:
+            raise NodeClosed("The seller has closed.")
+        if self._checking >= CHECKS_AT_ONCE or not self._checks.spend(caller.source, anyio.current_time()):
+            raise Refused("Too many payments are being checked. Try again in a second.", "rate_limited", 429)
+        self._checking += 1
+        try:
+            payer = await self._worker.run(lambda: payment.check_signature(asked))
+        finally:
+            self._checking -= 1
+        _check_payer(deal, payer)
+        nonce = f"{asked.network} {asked.asset} {payer} {payment.payload.authorization.nonce}"
+        return _Paid(payer, nonce, payment.for_facilitator(asked))
+
+    async def _accept(
+        self, caller: Caller, deal: Deal, input: Any, paid: _Paid | None, reference: str | None
+    ) -> Task:
+        service = self._terms.service(deal.service)
+        charge: Charge = "authorized" if paid else "free" if deal.price == "0" else "on_account"
+        task = Task(
+            **asdict(evolve(deal, caller=deal.caller or caller.identity, payer=paid.payer if paid else None)),
+            id=self._office.new_id(),
+            aid=caller.aid and str(caller.aid),
+            origin=caller.origin,
+            reference=reference,
+            accepted_at=self._office.system.wall(),
+            charge=charge,
+            payment=json.dumps(paid.request) if paid else None,
+        )
+
+        def look(db: Connection, now: float) -> Task | None:
+            return self._find_or_admit(db, now, service, task, paid)
+
+        def add(db: Connection, now: float) -> Task:
+            if earlier := look(db, now):
+                return earlier
+            quotes.remove(db, deal.quote_id)
+            quotas.take(db, now, service.name, _identities(task), task.origin)
+            queue.add(db, task, documents.canonical(input).decode(), paid.nonce if paid else None)
+            return task
+
+        if paid:
+            if earlier := await self._office.run(look):
+                return earlier
+            if objection := await self._ask_facilitator(paid):
+                # A twin of this request may have been accepted and settled meanwhile.
+                if earlier := await self._office.run(look):
+                    return earlier
+                raise BadPayment(f"The facilitator refused the payment: {objection}.")
+        return await self._office.run(add, self._office.work_waits[service.name].ring)
+
+    def _find_or_admit(
+        self, db: Connection, now: float, service: Service, task: Task, paid: _Paid | None
+    ) -> Task | None:
+        """The task that a twin of this request has made; or None if there is room for this one."""
+        if earlier := queue.of_quote(db, task.quote_id):
+            if paid:
+                _check_payer(earlier, paid.payer)
+            return earlier
+        quotes.find(db, now, task.quote_id)
+        if paid:
+            queue.check_unspent(db, paid.nonce)
+        quotas.check(db, now, service, _identities(task), self._terms.daily_tasks)
+        return None
+
+    async def _ask_facilitator(self, paid: _Paid) -> str | None:
+        """Only the chain knows of funds. Returns the objection."""
+        if not self._terms.payments:
+            raise Refused("The seller no longer takes payments. Ask for a new quote.", "quote_expired", 410)
+        try:
+            with anyio.fail_after(VERIFYING_S):
+                verdict = await self._terms.payments.facilitator.verify(paid.request)
+            return (
+                None if verdict["isValid"] is True else f"{verdict.get('invalidReason') or 'invalid'!s:.200}"
+            )
+        except Exception as error:
+            logger.warning("The facilitator did not verify a payment: %r", error)
+            message = "The payment cannot be checked just now. Send the same request again."
+            raise Refused(message, "facilitator_unavailable", 502) from error
+
+
+def _check_payer(deal: Deal, payer: str) -> None:
+    if deal.payer not in (None, payer):
+        raise Refused("This quote is for another wallet.", "wrong_caller", 403)
+
+
+def _identities(deal: Deal) -> list[str]:
+    """A new AID costs nothing, so a wallet has one quota under all that it uses."""
+    return [*filter(None, [deal.caller, deal.payer and f"wallet:{deal.payer}"])]

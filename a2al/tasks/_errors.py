@@ -1,0 +1,39 @@
+"""What can go wrong in a sale, split by what the buyer can do next."""
+
+from decimal import Decimal
+
+from a2al import A2ALError
+
+
+class _Detailed(A2ALError):
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class Refused(_Detailed):
+    """The seller did not take the request, and charged nothing for it. `code` says why."""
+
+    def __init__(self, message: str, code: str, status: int) -> None:
+        super().__init__(message, code, status)
+        self.code = code
+        self.status = status
+
+
+class TaskFailed(_Detailed):
+    """A task ended with no result, and was not charged. A handler raises it to tell the buyer why."""
+
+    def __init__(self, message: str, code: str = "failed") -> None:
+        super().__init__(message, code)
+        self.code = code
+
+
+class TooExpensive(_Detailed):
+    """The quoted `price` is over the buyer's cap, or in a token that it does not hold. Nothing was signed."""
+
+    def __init__(self, message: str, price: Decimal) -> None:
+        super().__init__(message, price)
+        self.price = price
+
+
+class NotVerified(A2ALError):
+    """A deliverable, a ledger or a seller's answer is not what it claims to be."""

@@ -1,0 +1,114 @@
+"""What a buyer or an auditor can check offline: a signed deliverable, and the ledger's chain."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, final
+
+from attrs import field, frozen
+from pydantic_core import to_jsonable_python
+
+from a2al import AID, Identity, InvalidIdentity, verify_signature
+from a2al import _documents as documents
+from a2al.tasks._errors import NotVerified
+
+PURPOSE = "a2al.tasks deliverable"
+FIRST_PREV_HASH = "0" * 64
+_KINDS = {"task_id": str, "service": str, "input_hash": str, "ledger_hash": str, "sandbox": bool}
+
+
+@final
+@frozen
+class Deliverable:
+    """A result whose signature has been verified. `document` is the JSON to keep, or to show to others."""
+
+    task_id: str
+    service: str
+    seller: AID
+    output: Any
+    sandbox: bool
+    document: dict[str, Any] = field(repr=False)
+
+
+def seal(identity: Identity, facts: dict[str, Any]) -> dict[str, Any]:
+    facts = {**facts, "seller": str(identity.aid)}
+    return {**facts, "signature": identity.sign(documents.canonical(facts), purpose=PURPOSE)}
+
+
+def verify_deliverable(
+    document: Deliverable | Mapping[str, Any] | str | bytes,
+    seller: AID | str,
+    *,
+    input: Mapping[str, Any] | None = None,
+) -> Deliverable:
+    """Check that this AID signed the document, and for this input if one is given; or raise `NotVerified`."""
+    seller = AID(seller)
+    try:
+        whole = _as_object(document.document if isinstance(document, Deliverable) else document)
+        facts = {name: value for name, value in whole.items() if name != "signature"}
+        signature = whole.get("signature")
+        if not isinstance(signature, str) or "output" not in facts:
+            raise NotVerified("This is not a deliverable, which has an output and a signature.")
+        verify_signature(seller, documents.canonical(facts), signature, purpose=PURPOSE)
+    except (documents.BadDocument, InvalidIdentity) as error:
+        raise NotVerified(f"The deliverable is changed, or is not from {seller}: {error}") from None
+    if facts.get("seller") != str(seller) or any(type(facts.get(k)) is not t for k, t in _KINDS.items()):
+        raise NotVerified(f"{seller} has signed this, but it is not a whole deliverable of that seller's.")
+    if input is not None and documents.digest(as_json(input)) != facts["input_hash"]:
+        raise NotVerified("The deliverable is for another input.")
+    return Deliverable(facts["task_id"], facts["service"], seller, facts["output"], facts["sandbox"], whole)
+
+
+def verify_ledger(
+    lines: Iterable[Mapping[str, Any] | str | bytes],
+    *,
+    deliverables: Iterable[Deliverable | Mapping[str, Any]] = (),
+) -> str:
+    """Check a ledger from its first line, and return the last hash; or raise `NotVerified`.
+
+    A chain alone cannot show that it was cut short, or rewritten from some line on. Each of the
+    `deliverables` can: its signature covers the hash of a line.
+    """
+    if isinstance(lines, str | bytes):
+        raise TypeError("`lines` is a list of lines or an open file, not one text.")
+    kept = [one.document if isinstance(one, Deliverable) else one for one in deliverables]
+    anchors = {one["ledger_hash"]: one["task_id"] for one in kept}
+    head = FIRST_PREV_HASH
+    filled = (one for one in lines if not isinstance(one, str | bytes) or one.strip())
+    for number, given in enumerate(filled, 1):
+        try:
+            line = _as_object(given)
+            is_whole = line.get("hash") == line_hash(line)
+        except documents.BadDocument as error:
+            raise NotVerified(f"Line {number} of the ledger is not a JSON object: {error}.") from None
+        if not is_whole:
+            raise NotVerified(f"Line {number} of the ledger has been changed.")
+        if (line.get("seq"), line.get("prev_hash")) != (number, head):
+            raise NotVerified(f"Line {number} of the ledger does not follow the one before it.")
+        anchors.pop(head := line["hash"], None)
+    if anchors:
+        raise NotVerified(f"The ledger lacks the line that was signed for the task {min(anchors.values())}.")
+    return head
+
+
+def as_json(input: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy, with models, dates and the like as pydantic writes them."""
+    if not isinstance(input, Mapping):
+        raise TypeError(
+            f"The input maps each parameter's name to its value, and is not {type(input).__name__}."
+        )
+    try:
+        documents.canonical(plain := dict(to_jsonable_python(dict(input))))
+    except ValueError as error:
+        raise ValueError(f"The input cannot be sent as JSON: {error}.") from None
+    return plain
+
+
+def line_hash(line: Mapping[str, Any]) -> str:
+    return documents.digest({name: value for name, value in line.items() if name != "hash"})
+
+
+def _as_object(given: Mapping[str, Any] | str | bytes) -> dict[str, Any]:
+    if isinstance(given, str | bytes):
+        given = documents.read(given.removeprefix("\ufeff") if isinstance(given, str) else given)
+    if not isinstance(given, Mapping):
+        raise documents.BadDocument(f"it is a {type(given).__name__}")
+    return dict(given)

@@ -1,0 +1,42 @@
+"""What a handler is told of its task, and can do for it."""
+
+import math
+from collections.abc import Awaitable, Callable
+from typing import final
+
+from attrs import field, frozen
+
+from a2al import AID, Agent
+
+
+@final
+@frozen
+class Job:
+    """Given to a handler's parameter of this type.
+
+    `buyer` is None unless the task came over A2AL. `attempt` is above 1 when the task is run again after a
+    restart. `accepted_at` is in Unix seconds, and is the same in every attempt.
+    """
+
+    id: str
+    buyer: AID | None
+    attempt: int
+    accepted_at: float
+    _agent: Agent = field(repr=False)
+    _spend: Callable[[float], Awaitable[None]] = field(repr=False)
+
+    async def report(self, units: float) -> None:
+        """Count what the work has cost you towards the day's budget. It counts even if the task fails."""
+        if (
+            isinstance(units, bool)
+            or not isinstance(units, int | float)
+            or not 0 <= units < math.ldexp(1, 53)
+        ):
+            raise ValueError(f"Units are a number from 0 up, not {units!r:.40}.")
+        await self._spend(units)
+
+    async def notify(self, text: str) -> None:
+        """Send the buyer a note. A paid task has not been paid for yet, so keep its result out of this."""
+        if self.buyer is None:
+            raise LookupError("This buyer has no AID, so it cannot get notes. Check `job.buyer` first.")
+        await self._agent.notes.send(self.buyer, text)

@@ -1,0 +1,53 @@
+"""What the parts of an open seller share: its terms, its books, and word of what has changed in them."""
+
+import hmac
+from collections.abc import Callable
+from sqlite3 import Connection
+from typing import TypeVar
+
+import anyio
+
+from a2al import Agent
+from a2al._background import Alarm
+from a2al._store.database import Store
+from a2al._system import System
+from a2al.tasks._books.queue import Task
+from a2al.tasks._terms import Terms
+
+T = TypeVar("T")
+Work = Callable[[Connection, float], T]  # given the wall time at which it runs
+
+
+class Office:
+    def __init__(self, terms: Terms, agent: Agent, store: Store, system: System, secret: bytes) -> None:
+        self.terms = terms
+        self.agent = agent
+        self.system = system
+        self.work_waits = {name: Alarm() for name in terms.services}
+        self.note_waits = Alarm()
+        self._store = store
+        self._secret = secret
+        self._endings: dict[str, anyio.Event] = {}
+
+    async def run(self, work: Work[T], then: Callable[[], object] | None = None, *, brief: bool = True) -> T:
+        return await self._store.run(lambda db: work(db, self.system.wall()), then, brief=brief)
+
+    async def insist(self, work: Work[T]) -> T:
+        return await self._store.insist(lambda db: work(db, self.system.wall()), brief=True)
+
+    def new_id(self) -> str:
+        return self.system.random.randbytes(16).hex()
+
+    def read_token(self, task_id: str) -> str:
+        """Made from a secret, so that a retry can be given it again and no task's row holds it."""
+        return hmac.digest(self._secret, task_id.encode(errors="replace"), "sha256").hex()
+
+    def ending(self, task_id: str) -> anyio.Event:
+        """Take it before reading the task, and then call `observe`."""
+        return self._endings.setdefault(task_id, anyio.Event())
+
+    def observe(self, task: Task) -> None:
+        if task.is_finished and (ending := self._endings.pop(task.id, None)):
+            ending.set()
+        if task.note_at:
+            self.note_waits.ring_by(anyio.current_time() + task.note_at - self.system.wall())

@@ -1,0 +1,1 @@
+"""A seller's HTTP and MCP surfaces."""

@@ -1,0 +1,145 @@
+"""Running the queue. A task runs at least once, and its handler holds one of its service's places."""
+
+import logging
+import math
+from functools import partial
+from sqlite3 import Connection
+from typing import Any
+
+import anyio
+from attrs import frozen
+
+from a2al import AID
+from a2al._background import Errands, Tasks, open_tasks, users_code
+from a2al.tasks import _evidence as evidence
+from a2al.tasks._books import queue, quotas, shop
+from a2al.tasks._books.queue import Task
+from a2al.tasks._cashier import Cashier
+from a2al.tasks._errors import TaskFailed
+from a2al.tasks._job import Job
+from a2al.tasks._office import Office
+from a2al.tasks._services import Service
+
+SETTLING_S_MIN = 10
+
+logger = logging.getLogger("a2al.tasks")
+
+
+@frozen
+class _Result:
+    output: Any
+
+
+class Workshop:
+    def __init__(self, office: Office, cashier: Cashier, tasks: Tasks) -> None:
+        self._office = office
+        self._cashier = cashier
+        self._errands = Errands(tasks)  # since a commit may wake us in the turn in which the seller closes
+        self._running: dict[str, anyio.CancelScope] = {}
+        self._is_killed = False
+
+    async def keep_running(self, service: Service) -> None:
+        places = anyio.Semaphore(service.limits.concurrency)
+        while True:
+            await places.acquire()
+            while not (claimed := await self._office.insist(partial(queue.claim, service=service.name))):
+                await self._office.work_waits[service.name].wait()
+            self._errands.start(partial(self._run, service, *claimed, places))
+
+    async def kill(self) -> None:
+        def stop() -> None:
+            self._is_killed = True
+            for scope in self._running.values():
+                scope.cancel()
+
+        await self._office.run(partial(shop.set_paused, reason="killed"), stop)
+
+    async def resume(self) -> None:
+        def wake() -> None:
+            self._is_killed = False
+            for alarm in self._office.work_waits.values():
+                alarm.ring()
+
+        await self._office.run(partial(quotas.resume, budget=self._office.terms.daily_budget), wake)
+
+    async def _run(self, service: Service, task: Task, input: str, places: anyio.Semaphore) -> None:
+        """The handler has a task of its own, so that a thread which overruns fails on time."""
+        outcomes: list[_Result | TaskFailed] = []
+        handling, waiting = anyio.CancelScope(), anyio.CancelScope()
+        waiting.deadline = deadline = anyio.current_time() + service.limits.timeout_s
+
+        async def handle() -> None:
+            with handling:
+                outcomes.append(await self._perform(service, task, input))
+                waiting.cancel()
+
+        async with open_tasks() as tasks:
+            if not self._is_killed:
+                self._running[task.id] = waiting
+                tasks.start(handle)
+                with waiting:
+                    await anyio.sleep_forever()
+                del self._running[task.id]
+                handling.cancel()
+            if not outcomes and anyio.current_time() >= deadline:
+                outcomes.append(TaskFailed(f"It took over {service.limits.timeout_s:g} s.", "timeout"))
+            await self._conclude(task, outcomes[0] if outcomes else None)
+        places.release()
+
+    async def _perform(self, service: Service, task: Task, input: str) -> _Result | TaskFailed:
+        if task.valid_before < self._office.system.wall() + SETTLING_S_MIN:
+            return TaskFailed("The payment expired before the work could begin.", "payment_expired")
+        buyer = AID(task.aid) if task.aid else None
+        job = Job(
+            task.id, buyer, task.attempts, task.accepted_at, self._office.agent, partial(self._spend, task)
+        )
+        try:
+            with users_code():
+                return await _call(service, input, job)
+        except (anyio.get_cancelled_exc_class(), KeyboardInterrupt):
+            raise
+        except BaseException as error:  # such as SystemExit, or a group that also holds our cancellation
+            if isinstance(error, BaseExceptionGroup) and error.subgroup(KeyboardInterrupt):
+                raise KeyboardInterrupt from error
+            logger.exception("The handler of %s failed on the task %s.", service.name, task.id)
+            return TaskFailed("The seller's program failed. Its log has the cause.", "error")
+
+    async def _spend(self, task: Task, units: float) -> None:
+        def spend(db: Connection, now: float) -> bool:
+            was_paused = shop.paused(db)
+            queue.record(db, now, task, "reported", units=units)
+            quotas.spend(db, now, units, self._office.terms.daily_budget)
+            return shop.paused(db) != was_paused
+
+        if await self._office.run(spend):
+            logger.warning("The day's budget is spent. The seller is paused until it is resumed.")
+
+    async def _conclude(self, task: Task, outcome: _Result | TaskFailed | None) -> None:
+        def conclude(db: Connection, now: float) -> Task:
+            match outcome:
+                case _Result() if (self._office.agent.identity.expires_at or math.inf) <= now + 1:
+                    logger.error("The agent's identity has expired, so no result that it signs would verify.")
+                    return queue.fail(db, now, task, TaskFailed("The seller's key has expired.", "error"))
+                case _Result(output):
+                    return queue.hold_result(db, now, task, output, self._seal)
+                case TaskFailed():
+                    return queue.fail(db, now, task, outcome)
+            return queue.update(db, task, state="queued")
+
+        self._office.observe(concluded := await self._office.insist(conclude))
+        if concluded.state == "settling":
+            self._errands.start(partial(self._cashier.settle, concluded))
+        elif concluded.state == "queued":
+            self._office.work_waits[task.service].ring()
+
+    def _seal(self, facts: dict[str, Any]) -> dict[str, Any]:
+        return evidence.seal(self._office.agent.identity, {**facts, "sandbox": self._office.terms.sandbox})
+
+
+async def _call(service: Service, input: str, job: Job) -> _Result | TaskFailed:
+    try:
+        return _Result(await service.perform(input, job))
+    except TaskFailed as failure:
+        if failure.code == "invalid_output":
+            logger.error("The result of %s was refused.", service.name, exc_info=failure.__cause__)
+        return TaskFailed(str(failure), str(failure.code))  # here, where a subclass's fault is the handler's
