@@ -1,0 +1,22 @@
+"""What can go wrong in a coalition, split by who can mend it."""
+
+from a2al.core.errors import A2ALError
+
+
+class Refused(A2ALError):
+    """The rules or the door do not allow this. `code` is the draft's, or the door's."""
+
+    def __init__(self, message: str, code: str) -> None:
+        super().__init__(message, code)
+        self.code = code
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class NotApproved(A2ALError):
+    """The owner gave no answer, or would not join. Nothing was logged."""
+
+
+class HostFaulty(A2ALError):
+    """The host's log breaks the rules, or contradicts a receipt that the host has signed."""

@@ -1,0 +1,250 @@
+"""An open host, as the program that runs it sees it."""
+
+import copy
+import inspect
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from contextlib import closing
+from datetime import datetime
+from typing import Any, Literal, TypeVar, final
+
+from a2al import _documents as documents
+from a2al._features import arguments
+from a2al._features.http.lifespan import App
+from a2al.coalition import _charter as charters
+from a2al.coalition import _storage as storage
+from a2al.coalition._charter import Charter
+from a2al.coalition._clerk import Clerk
+from a2al.coalition._door import Door, new_code
+from a2al.coalition._errors import Refused
+from a2al.coalition._planner import EFFORT, Offer, Planner, checked
+from a2al.coalition._rules import results
+from a2al.coalition._rules.board import UNPLANNED
+from a2al.coalition._rules.messages import summary
+from a2al.coalition._rules.signing import Json
+from a2al.coalition._rules.state import KIND_PREFIX, State
+from a2al.coalition._watching import Watch
+
+T = TypeVar("T")
+
+
+@final
+class Host:
+    """An ASGI app, from `open_host`. A call that the rules do not allow raises `Refused`."""
+
+    def __init__(
+        self, clerk: Clerk, door: Door, planner: Planner, mirror: str, app: App, invitations_only: bool
+    ) -> None:
+        self._invitations_only = invitations_only
+        self._clerk, self._door, self._planner, self._app = clerk, door, planner, app
+        self._board = clerk.chain.board
+        self.mirror = mirror
+        """The link of the room that has a copy of the log."""
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        await self._app(scope, receive, send)
+
+    @property
+    def id(self) -> str:
+        """The coalition's id."""
+        return self._board.coalition_id
+
+    @property
+    def code(self) -> str | None:
+        """What anyone may join with, as often as there are seats. None if only invitations count."""
+        return self._door.code
+
+    @property
+    def state(self) -> State:
+        """A snapshot of the coalition, whose `mine` is empty."""
+        return self._clerk.chain.state(None, self._clerk.system.wall(), self._door.labels())
+
+    @property
+    def log(self) -> list[dict[str, Any]]:
+        """A copy of every record, for `replay`."""
+        return copy.deepcopy(self._clerk.chain.records)
+
+    def history(self, *, after: int = 0) -> list[dict[str, Any]]:
+        """Those whose `seq` is above `after`, each with `id`, `type`, `seq`, `on_behalf_of` and `payload`."""
+        envelopes = (record["envelope"] for record in self._clerk.chain.records[max(after, 0) :])
+        return copy.deepcopy([{"id": one["event_id"], **summary(one)} for one in envelopes])
+
+    def follow(self) -> AsyncIterator[State]:
+        """The state now, and then whenever it differs or there are new events, until the end."""
+        return self._watch()
+
+    async def wait_for(self, condition: Callable[[State], T | None], *, timeout: float | None = None) -> T:
+        """What `condition(state)` gives, once that is true. If the coalition ends first, `Refused`."""
+        return await self._watch().until(condition, timeout)
+
+    async def invite(self, *, role: str | None = None) -> str:
+        """A secret that is good for one seat."""
+        return await self._door.invite(role)
+
+    async def change_code(self, *, stop: bool = False) -> None:
+        """End the present code, and make a new one unless told to `stop`. Members keep their seats."""
+        if self._invitations_only and not stop:
+            raise ValueError("This host was opened with `invitations_only`, so it has no code. Use `invite`.")
+        await self._door.set_code(None if stop else new_code(self._clerk.system.random))
+
+    async def revise(self, charter: Charter) -> None:
+        """Offers and commitments are suspended until their makers accept it.
+
+        With no deadline of its own, it keeps the last.
+        """
+
+        def payload() -> Json:
+            created_at = self._clerk.chain.records[0]["envelope"]["payload"]["created_at"]
+            revision, now = self._board.charter.revision + 1, self._clerk.system.wall()
+            return charters.payload(charter, revision, created_at, self._board.closes, now)
+
+        await self._clerk.post(
+            "charter",
+            payload,
+            lambda db: storage.save(db, sizes=charter.roles),
+            lambda: self._door.resize(charter.roles),
+        )
+
+    async def need(
+        self,
+        title: str,
+        *,
+        kind: results.Kind | None = None,
+        detail: str = "",
+        requirements: Iterable[str] = (),
+        window: tuple[datetime, datetime] | None = None,
+    ) -> str:
+        """Post a need, and return its id. `kind` is the result that is wanted."""
+        if not arguments.text(title, "title").strip() or "\n" in title:
+            raise ValueError("A title is one line of text. More goes in `detail`.")
+        if kind is not None and kind not in results.SHAPES:
+            raise ValueError(f"`kind` is one of {', '.join(results.SHAPES)}, and not {kind!r:.40}.")
+        if window is not None and not (isinstance(window, tuple | list) and len(window) == 2):
+            raise TypeError(f"`window` is two datetimes, (start, end), and not {window!r:.40}.")
+        usual = documents.timestamp(self._clerk.system.wall()), self._board.closes
+        start, end = [charters.moment(one, "window") for one in window] if window else usual
+        payload = {
+            "need_id": (id := self._clerk.new_id()),
+            "description": f"{title}\n{arguments.text(detail, 'detail')}".removesuffix("\n"),
+            "requirements": [f"{KIND_PREFIX}{kind}"] * bool(kind)
+            + arguments.texts(requirements, "requirements"),
+            "window": {"start": start, "end": end},
+        }
+        await self._clerk.post("need", lambda: payload)
+        return id
+
+    async def propose(self, *, lifetime: float = 3600) -> dict[str, dict[str, str]]:
+        """Have the planner assign the needs that have offers, and put its plans to the deciders.
+
+        They have `lifetime` seconds to agree. This shuts the door for good. Returns the plans
+        by their ids, or raises `Refused` with `no_plan` and the reason. An assignment that an owner has
+        refused is not planned again until its member makes a new offer.
+        """
+        deadline = self._deadline(lifetime)
+        offers, held = self._offers(), self._held()
+        with closing(self._clerk.system.worker()) as worker:
+            made = await worker.run(lambda: self._planner(offers, held) if offers else [])
+        if inspect.isawaitable(made):
+            made = await made
+        plans = {self._clerk.new_id(): plan for plan in checked(made, offers)}
+        if not plans:
+            raise Refused(f"No plan can be made: {self._hindrance(offers, held)}.", "no_plan")
+        payload = {"proposal_set_id": self._clerk.new_id(), "decision_deadline": deadline}
+        await self._clerk.post(
+            "propose", lambda: {**payload, "plans": [_plan(id, plan, offers) for id, plan in plans.items()]}
+        )
+        return plans
+
+    async def tension(
+        self,
+        needs: Iterable[str],
+        options: Mapping[str, str],
+        *,
+        tradeoffs: Iterable[str] = (),
+        lifetime: float = 3600,
+    ) -> None:
+        """Have the deciders choose among options, given by id, that hold up these needs.
+
+        Choosing one whose id is an open plan's decides that plan. Any other reopens the needs.
+        """
+        payload = {
+            "tension_id": self._clerk.new_id(),
+            "revision": 1,
+            "task_ids": arguments.texts(needs, "needs"),
+            "options": [{"option_id": id, "summary": summary} for id, summary in options.items()],
+            "tradeoffs": arguments.texts(tradeoffs, "tradeoffs"),
+            "deciders": self._board.charter.deciders,
+            "decision_deadline": self._deadline(lifetime),
+        }
+        await self._clerk.post("tension", lambda: payload)
+
+    async def dissolve(self, reason: Literal["completed", "cancelled", "budget"] = "completed") -> None:
+        """End the coalition, and withdraw what is not done. It is safe to repeat.
+
+        At the deadline this happens unasked.
+        """
+        try:
+            await self._clerk.post("dissolve", lambda: {"reason": reason, "skills_written": []})
+        except Refused as refusal:
+            if refusal.code != "stage_mismatch":  # which means that it has ended already
+                raise
+
+    def _watch(self) -> Watch:
+        """A revised offer or a `say` leaves the state as it was, and a host may have to act on either."""
+        return Watch(lambda: self.state, self._clerk.changed, self._clerk.chain.records)
+
+    def _deadline(self, lifetime: float) -> str:
+        wanted = self._clerk.system.wall() + arguments.seconds(lifetime, "lifetime")
+        return documents.timestamp(min(wanted, self._board.charter.deadline))
+
+    def _held(self) -> Counter[str]:
+        """A task counts for whoever an open plan would give it to, since that plan may yet be chosen."""
+        held = Counter[str]()
+        for need in self.state.needs:
+            if need.status == "proposed":
+                plans = [self._board.decisions[id].assignments for id in self._board.tasks[need.id].decisions]
+                held.update({plan[need.id] for plan in plans if plan})
+            elif need.assignee and need.status != "done":
+                held[need.assignee] += 1
+        return held
+
+    def _hindrance(self, offers: Sequence[Offer], held: Mapping[str, int]) -> str:
+        full = {one.by for one in offers if one.capacity <= held.get(one.by, 0)}
+        if any(one.by not in full for one in offers):
+            return "the planner gave none"
+        waiting = *UNPLANNED, "no offers"
+        tasks = [self._board.tasks[need.id] for need in self.state.needs if need.status in waiting]
+        reasons = {f"{by} has no capacity left" for by in full}
+        for task in tasks:
+            for by, offer in task.offers.items():
+                if not self._board.has_accepted(by):
+                    reasons.add(f"{by} has not accepted the charter")
+                elif by in task.refused:
+                    reasons.add(f"an assignment to {by} was refused, and it has not offered again")
+                elif offer.valid_until < self._clerk.system.wall():
+                    reasons.add(f"an offer of {by}'s has expired")
+        return "; ".join(sorted(reasons)) or ("there are no offers" if tasks else "no need awaits one")
+
+    def _offers(self) -> list[Offer]:
+        now, unplanned = (
+            self._clerk.system.wall(),
+            [need.id for need in self.state.needs if need.status in UNPLANNED],
+        )
+        return [
+            Offer(id, by, one.capacity, one.cost.money, one.cost.minutes, one.cost.effort)
+            for id in unplanned
+            for by, one in self._board.live_offers(self._board.tasks[id], now).items()
+            if by not in self._board.tasks[id].refused
+        ]
+
+
+def _plan(id: str, plan: Mapping[str, str], offers: Sequence[Offer]) -> Json:
+    taken = [offer for offer in offers if plan.get(offer.need_id) == offer.by]
+    costs = {"money": sum(one.money for one in taken), "minutes": sum(one.minutes for one in taken)}
+    costs["effort"] = sum(EFFORT[one.effort] for one in taken)
+    return {
+        "plan_id": id,
+        "revision": 1,
+        "assignments": [{"task_id": task, "assignee": assignee} for task, assignee in plan.items()],
+        "objective_scores": {name: min(cost, 2**53 - 1) for name, cost in costs.items()},
+    }

@@ -1,0 +1,123 @@
+"""Founding a coalition or taking it up again, and putting a host's parts together."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+from sqlite3 import Connection
+
+import anyio
+
+from a2al import A2ALError, Agent, NotAMember, Room
+from a2al import _documents as documents
+from a2al._background import open_tasks
+from a2al._extras import needing_extra
+from a2al._store import database, opening
+from a2al._system import System, current_system
+from a2al.coalition import _charter as charters
+from a2al.coalition import _seats as seats
+from a2al.coalition import _storage as storage
+from a2al.coalition._charter import Charter
+from a2al.coalition._clerk import Clerk
+from a2al.coalition._door import Door, new_code
+from a2al.coalition._host import Host
+from a2al.coalition._mirror import Scribe
+from a2al.coalition._planner import Planner, least_cost
+from a2al.coalition._rules import cards, shapes
+from a2al.coalition._rules.chain import Chain
+from a2al.coalition._rules.messages import HOST, Voice
+from a2al.coalition._rules.signing import Json, Key
+
+NAME = "Coalition host"
+PARTING_S = 2
+
+
+@asynccontextmanager
+async def open_host(
+    agent: Agent,
+    charter: Charter,
+    data_dir: str | os.PathLike[str] | None,
+    *,
+    planner: Planner = least_cost,
+    invitations_only: bool = False,
+    url: str | None = None,
+) -> AsyncIterator[Host]:
+    """Host one coalition as this agent, and give the ASGI app to serve.
+
+    If `data_dir` has the coalition already it goes on as it stood, with its own charter and door. With None
+    it is lost when the block ends. `planner(offers, held)` returns plans, each from need to member. `url` is
+    where a proxy makes the app reachable.
+    """
+    with needing_extra("coalition"):
+        from a2al.coalition._routes import Routes
+
+    if not isinstance(agent, Agent) or not isinstance(charter, Charter):
+        raise TypeError("`open_host` takes an Agent, a Charter and a data folder, in that order.")
+    if url is not None and not url.startswith(("http://", "https://")):
+        raise ValueError(f"`url` begins with https:// or http://, and {url!r:.80} does not.")
+    folder, system = database.folder_of(data_dir), current_system.get()
+    async with database.open_store(folder, system, storage.HOST) as store:
+        if not await store.run(storage.facts):
+            await store.run(partial(_save, *_found(agent, charter, system, invitations_only)))
+        facts, chain, taken = await store.run(partial(_load, folder))
+        goals = {
+            one["envelope"]["payload"].get("goal")
+            for one in chain.records
+            if one["envelope"]["on_behalf_of"] == HOST
+        }
+        if chain.host.aid != agent.aid or charter.goal not in goals:
+            found = f"{chain.host.aid}'s coalition for {chain.board.charter.goal!r:.80}"
+            raise ValueError(
+                f"{folder} has {found}. Use a folder for each, and `revise` to change a charter."
+            )
+        room = await _open_mirror(agent, facts.get("mirror"), chain.board.charter.goal)
+        await store.run(partial(storage.save, mirror=room.link))
+        key = Key.from_seed(HOST, bytes.fromhex(facts["seed"]))
+        clerk = Clerk(chain, Voice(key, chain.board.coalition_id, chain.host.url, HOST), store, system)
+        door, scribe = (
+            Door(clerk, store, taken, facts["code"], facts["sizes"]),
+            Scribe(room, chain, clerk.changed),
+        )
+        if invitations_only:
+            await door.set_code(None)
+        card = partial(cards.write, NAME, "host", key, tie=facts["tie"])
+        app = Routes(clerk, door, card, room.link, url and url.rstrip("/")).app()
+        async with open_tasks() as tasks:
+            tasks.start(clerk.keep_deadline)
+            tasks.start(scribe.keep_copying)
+            yield Host(clerk, door, planner, room.link, app, invitations_only)
+            with anyio.move_on_after(PARTING_S), suppress(A2ALError):
+                await scribe.catch_up()
+
+
+def _found(agent: Agent, charter: Charter, system: System, invitations_only: bool) -> tuple[Json, Json]:
+    """The facts to keep, and the first record."""
+    seed, now, url = system.random.randbytes(32), system.wall(), cards.url_of(agent.aid)
+    key, ts = Key.from_seed(HOST, seed), documents.timestamp(now)
+    tie = agent.identity.sign(cards.tied_content(url, key.public), purpose=cards.TIE)
+    card = cards.write(NAME, "host", key, f"a2al://{agent.aid}", tie)
+    coalition_id, event_id = (shapes.ulid(now, system.random.randbytes(10)) for _ in range(2))
+    payload = charters.payload(charter, 1, ts, documents.timestamp(now + charters.LASTS_S), now)
+    envelope = Voice(key, coalition_id, url, HOST).write("charter", payload, event_id)
+    facts: Json = {"seed": seed.hex(), "tie": tie, "sizes": charter.roles}
+    facts["code"] = None if invitations_only else new_code(system.random)
+    return facts, Chain(card, envelope, now).check(envelope, ts, card).record
+
+
+def _save(facts: Json, record: Json, db: Connection) -> None:
+    storage.save(db, **facts)
+    storage.add_records(db, [record])
+
+
+def _load(folder: Path | None, db: Connection) -> tuple[Json, Chain, list[seats.Seat]]:
+    with opening.decoding(folder, storage.HOST):
+        return storage.facts(db), Chain.of(storage.records(db)), seats.load(db)
+
+
+async def _open_mirror(agent: Agent, link: str | None, goal: str) -> Room:
+    """A node that has lost the room makes another."""
+    if link:
+        with suppress(NotAMember):
+            return await agent.rooms.get(link)
+    return await agent.rooms.create(goal.encode()[:200].decode(errors="ignore"))

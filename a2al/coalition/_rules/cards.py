@@ -1,0 +1,130 @@
+"""Agent Cards. Anyone can sign a card, so one whose URL has an AID must also be signed by that AID."""
+
+from typing import Any, Literal
+
+from attrs import frozen
+from pydantic import BaseModel, Field, ValidationError
+
+from a2al import _documents as documents
+from a2al.coalition._errors import Refused
+from a2al.coalition._rules import signing
+from a2al.coalition._rules.messages import EXTENSION, without
+from a2al.coalition._rules.shapes import Jwk
+from a2al.coalition._rules.signing import Json, Key, PublicKey
+from a2al.core.identity import signatures
+from a2al.core.identity.aid import AID
+
+PATH = "/.well-known/agent-card.json"
+TIE = "urn:a2al:aid-tie:1"  # the URI of our extension, and the purpose of its signature
+CARD_BYTES_MAX = 16 * 1024
+SIGNATURES_MAX = 4
+
+Part = Literal["member", "host"]
+
+
+@frozen
+class Card:
+    """What a verified card pins."""
+
+    url: str
+    key: PublicKey
+    aid: AID | None
+
+
+class _Extension(BaseModel):
+    uri: str
+    params: dict[str, Any] = Field(default_factory=dict)
+
+
+class _Capabilities(BaseModel):
+    extensions: list[_Extension]
+
+
+class _Signature(BaseModel):
+    protected: str
+    signature: str
+
+
+class _Card(BaseModel):
+    capabilities: _Capabilities
+    signatures: list[_Signature] = Field(max_length=SIGNATURES_MAX)
+
+
+class _Params(BaseModel):
+    roles: list[str]
+    keys: list[Jwk]
+
+
+def url_of(aid: AID) -> str:
+    return f"a2al://{aid}{PATH}"
+
+
+def tied_content(url: str, key: PublicKey) -> bytes:
+    return documents.canonical({"card_url": url, "key": key.jwk})
+
+
+def write(name: str, part: Part, key: Key, base_url: str, tie: str) -> Json:
+    """In the form that protobuf's JSON keeps, so that A2A's SDK signs the same bytes."""
+    params: Json = {"roles": [part], "keys": [key.public.jwk]}
+    if part == "member":
+        params |= {"vault": "local", "surfaces": []}
+    skill = {"id": part, "name": part, "description": f"Is a coalition's {part}.", "tags": ["coalition"]}
+    card = {
+        "name": name,
+        "description": skill["description"],
+        "version": "0.1",
+        "supportedInterfaces": [
+            {"url": f"{base_url}/a2a", "protocolBinding": "JSONRPC", "protocolVersion": "1.0"}
+        ],
+        "capabilities": {
+            "streaming": False,
+            "extensions": [{"uri": EXTENSION, "params": params}, {"uri": TIE, "params": {"signature": tie}}],
+        },
+        "defaultInputModes": ["application/json"],
+        "defaultOutputModes": ["application/json"],
+        "skills": [skill],
+    }
+    protected, _, signature = key.sign(_pruned(card)).partition("..")
+    return {**card, "signatures": [{"protected": protected, "signature": signature}]}
+
+
+def read(given: Any, url: str, part: Part, now: float) -> Card:
+    try:
+        # Nested, as it will be in a page of the log, which every member must be able to read.
+        if len(documents.canonical([[[given]]])) > CARD_BYTES_MAX:
+            raise ValueError(f"it is over {CARD_BYTES_MAX} bytes")
+        card = _Card.model_validate(given)
+        extensions = {one.uri: one.params for one in card.capabilities.extensions}
+        if (
+            EXTENSION not in extensions
+            or part not in (params := _Params.model_validate(extensions[EXTENSION])).roles
+        ):
+            raise ValueError(f"it does not declare the coalition extension, as a {part}")
+        live = {one.kid: one.key for one in params.keys if one.not_after is None or now <= one.not_after}
+        key, aid = _signer(card, _pruned(without(given, "signatures")), live), None
+        if "a2al:" in url.lower():
+            if url != url_of(aid := AID(url.removesuffix(PATH))):
+                raise ValueError(f"its URL is not {url_of(aid)}")
+            signatures.verify(aid, tied_content(url, key), str(extensions.get(TIE, {}).get("signature")), TIE)
+        return Card(url, key, aid)
+    except ValueError as error:
+        cause = documents.complaint(error) if isinstance(error, ValidationError) else str(error).rstrip(".")
+        raise Refused(f"The card is refused: {cause}.", "bad_card") from None
+
+
+def _signer(card: _Card, signed: Any, keys: dict[str, PublicKey]) -> PublicKey:
+    """Only the card's own keys are tried. A `jku` is never followed."""
+    for one in card.signatures:
+        match documents.read(signing.decode(one.protected)):
+            case {"alg": "EdDSA", "kid": str(kid)} if kid in keys:
+                if keys[kid].has_signed_under(one.protected, signed, one.signature):
+                    return keys[kid]
+    raise ValueError("it is not signed by a key of its own that is still valid")
+
+
+def _pruned(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: kept for name, one in value.items() if (kept := _pruned(one)) is not None} or None
+    if isinstance(value, list):
+        return [kept for one in value if (kept := _pruned(one)) is not None] or None
+    return None if value == "" else value
