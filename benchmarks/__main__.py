@@ -1,30 +1,31 @@
 """Measure a2ald and us in alternating rounds, and print the medians as Markdown. Linux only."""
 
 import argparse
-import json
 import os
 import platform
 import signal
-import subprocess
 import sys
+from functools import partial
 from statistics import median
 
 import anyio
 
-from benchmarks import core, files, restart, theirs
+from benchmarks import afar, bare, coalition, core, files, idle, nat, peers, restart, rooms, tasks, theirs
 from benchmarks.chat import stored
 from benchmarks.chat import theirs as their_chat
-from tests.lab import reference, sealed
+from benchmarks.rounds import compare, medians, our_round
+from tests.lab import natlab, reference, sealed
 
-ROWS = {
+CALL_ROWS = {
     "fetch_ms": ("Warm fetch, p50, ms", 2),
     "fetches_per_s": ("Fetches a second, 32 callers", 0),
     "mb_per_s": ("One stream, MB/s", 0),
-    "idle_mb": ("Idle memory, MB", 0),
+    "large_mb_per_s": ("One stream with large datagrams, MB/s", 0),
 }
 OBJECT_ROWS = {
     "mb_per_s": ("One object, MB/s", 0),
     "with_put_mb_per_s": ("The same, with the holder's hashing too", 0),
+    "large_mb_per_s": ("One object with large datagrams, MB/s", 0),
 }
 CHAT_ROWS = {
     "p50_ms": ("Chat, send to received, p50, ms", 2),
@@ -33,32 +34,17 @@ CHAT_ROWS = {
 }
 
 
-def our_round(module, backend):
-    command = [sys.executable, "-m", module, backend]
-    with subprocess.Popen(
-        [*command, "serve"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
-    ) as server:
-        try:
-            return json.loads(subprocess.check_output([*command, "call", *server.stdout.readline().split()]))
-        finally:
-            server.send_signal(signal.SIGINT)
+def calls(count):
+    compare(count, theirs.one_round, partial(our_round, "benchmarks.ours"), CALL_ROWS)
 
 
-def medians(rounds):
-    return {name: median(figures[name] for figures in rounds) for name in rounds[0]}
-
-
-def compare(count, their_round=theirs.one_round, module="benchmarks.ours", rows=ROWS):
-    rounds = [(their_round(), our_round(module, "asyncio"), our_round(module, "trio")) for _ in range(count)]
-    base, *ours = (medians(column) for column in zip(*rounds, strict=True))
-    print("| | a2ald | asyncio | ratio | trio | ratio |\n|---|--:|--:|--:|--:|--:|")
-    for name, (title, digits) in rows.items():
-        cells = [f"{mine[name]:,.{digits}f} | {mine[name] / base[name]:.2f}" for mine in ours]
-        print(f"| {title} | {base[name]:,.{digits}f} | {' | '.join(cells)} |")
+def engine(count):
+    rows = {"mb_per_s": CALL_ROWS["mb_per_s"]}
+    compare(count, bare.one_round, partial(our_round, "benchmarks.ours"), rows, name="Bare engine")
 
 
 def chat(count):
-    compare(count, their_chat.one_round, "benchmarks.chat.ours", CHAT_ROWS)
+    compare(count, their_chat.one_round, partial(our_round, "benchmarks.chat.ours"), CHAT_ROWS)
     print(f"\nOne commit on this disk takes {anyio.run(stored.commit_ms):.2f} ms.")
 
 
@@ -71,18 +57,8 @@ def full_store(count):
         print(f"| {title} | {few[title]:.2f} | {many[title]:.2f} | {many[title] / few[title]:.2f} |")
 
 
-def rooms(count):
-    backends = ("asyncio", "trio")
-    columns = [
-        medians([our_round("benchmarks.rooms", name) for _ in range(min(count, 3))]) for name in backends
-    ]
-    print("| | asyncio | trio |\n|---|--:|--:|")
-    for title in columns[0]:
-        print(f"| {title} | {columns[0][title]:.2f} | {columns[1][title]:.2f} |")
-
-
 def objects(count):
-    compare(count, files.their_round, "benchmarks.files", OBJECT_ROWS)
+    compare(count, files.their_round, partial(our_round, "benchmarks.files"), OBJECT_ROWS)
 
 
 def core_alone(count):
@@ -101,23 +77,48 @@ def restarts(count):
         print(f"| {title} | {times[0]:.1f} | {times[1]:.1f} |")
 
 
+def through_nat(count):
+    nat.print_matrix("Ours", nat.ours, False, min(count, 3))
+    nat.print_matrix("Ours, with TURN", nat.ours, True, min(count, 3))
+    nat.print_moves(count)
+
+
+def a2ald_through_nat(count):
+    nat.print_matrix("a2ald", nat.theirs, False, 1)
+    nat.print_matrix("a2ald, with TURN", nat.theirs, True, 1)
+
+
 def main():
     sections = {
-        "compare": compare,
+        "calls": calls,
+        "engine": engine,
+        "idle": idle.report,
+        "afar": afar.report,
+        "peers": peers.report,
         "chat": chat,
         "stored": full_store,
-        "rooms": rooms,
+        "rooms": rooms.report,
         "objects": objects,
+        "tasks": tasks.report,
+        "coalition": coalition.report,
         "core": core_alone,
         "restarts": restarts,
+        "nat": through_nat,
+        "a2ald-nat": a2ald_through_nat,
     }
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--only", choices=sections)
     options = parser.parse_args()
+    # Servers are stopped by SIGINT, which a shell's background job ignores and would pass on as ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         reference.install()
+        if options.only in (None, "peers"):
+            peers.install()
         sealed.seal()
+        if options.only in (None, "nat", "a2ald-nat"):
+            natlab.check_programs()
     except sealed.Unavailable as reason:
         sys.exit(f"The benchmarks cannot run: {reason}.")
     print(f"a2ald {reference.VERSION}, Python {platform.python_version()}, {os.cpu_count()} cores")

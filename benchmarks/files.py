@@ -10,6 +10,7 @@ from random import Random
 import anyio
 
 import a2al
+from a2al.transports import UDPTransport
 from benchmarks.theirs import joined
 from benchmarks.workload import BULK_BYTES
 from tests.lab.reference import Reference
@@ -24,7 +25,7 @@ def rate(path, start, put_s):
     if Path(path).stat().st_size != BULK_BYTES:
         raise RuntimeError("the fetcher has no whole copy")
     seconds = time.monotonic() - start
-    return {"mb_per_s": BULK_BYTES / 1e6 / seconds, "with_put_mb_per_s": BULK_BYTES / 1e6 / (seconds + put_s)}
+    return BULK_BYTES / 1e6 / seconds, BULK_BYTES / 1e6 / (seconds + put_s)
 
 
 def their_round():
@@ -37,7 +38,9 @@ def their_round():
         put_s = time.monotonic() - start
         near.tool("chat_send", aid=alice, peer=bob, object_id=id)
         start = time.monotonic()
-        return rate(far.tool("group_object_get", aid=bob, object_id=id, hint_aid=alice)["path"], start, put_s)
+        path = far.tool("group_object_get", aid=bob, object_id=id, hint_aid=alice)["path"]
+        alone, with_put = rate(path, start, put_s)
+        return {"mb_per_s": alone, "with_put_mb_per_s": with_put, "large_mb_per_s": alone}
 
 
 async def hold(folder):
@@ -50,10 +53,15 @@ async def hold(folder):
 
 
 async def fetch(folder, seed, holder, put_s):
-    async with a2al.Node(folder, listen="127.0.0.1:0", bootstrap=seed) as node:
-        await (me := await node.agent("fetcher")).notes.send(holder, "the file, please")
-        ref, start = (await me.inbox.receive()).file, time.monotonic()
-        print(json.dumps(rate(await me.objects.get(ref), start, float(put_s))))
+    async def once(*, large):
+        options = {"listen": "127.0.0.1:0", "transport": UDPTransport(large_datagrams=large)}
+        async with a2al.Node(Path(folder, str(large)), bootstrap=seed, **options) as node:
+            await (me := await node.agent("fetcher")).notes.send(holder, "the file, please")
+            ref, start = (await me.inbox.receive()).file, time.monotonic()
+            return rate(await me.objects.get(ref), start, float(put_s))
+
+    (alone, with_put), (large, _) = await once(large=False), await once(large=True)
+    print(json.dumps({"mb_per_s": alone, "with_put_mb_per_s": with_put, "large_mb_per_s": large}))
 
 
 if __name__ == "__main__":

@@ -7,14 +7,12 @@ import asyncio
 import base64
 import json
 import socket
-import subprocess
-import sys
 import threading
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import AsyncExitStack, contextmanager
 
-from benchmarks.workload import BLOCK, BODY, BULK_BYTES, measure
-from tests.lab.process import resident_mb
+from benchmarks.rounds import serving
+from benchmarks.workload import BODY, blocks, measure
 from tests.lab.reference import Reference
 
 
@@ -23,7 +21,7 @@ def serve():
 
     def sink(peer, first):
         with peer:
-            left, room = BULK_BYTES - len(first), bytearray(2**20)
+            left, room = int(first[1:16]) - len(first), bytearray(2**20)
             while left > 0 and (count := peer.recv_into(room)):
                 left -= count
             peer.sendall(b"!" if left == 0 else b"?")
@@ -40,22 +38,31 @@ def serve():
                 peer.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 64\r\nConnection: close\r\n\r\n" + BODY)
 
 
+def wait_until_joined(daemon):
+    while not daemon.rest("GET", "/status")["dht_peers"]:
+        time.sleep(0.02)
+
+
 @contextmanager
 def joined(seed):
     with Reference([seed]) as daemon:
-        while not daemon.rest("GET", "/status")["dht_peers"]:
-            time.sleep(0.02)
+        wait_until_joined(daemon)
         yield daemon
 
 
-async def call(near, alice, bob, cleanup):
-    body = json.dumps({"path": "/", "local_aid": alice}).encode()
-    head = f"POST /fetch/{bob} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: application/json\r\n"
-    request = f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
+class Caller(AsyncExitStack):
+    """A program beside the daemon `near`, that calls as `alice`."""
 
-    async def new_fetcher():
-        reader, writer = await asyncio.open_connection("127.0.0.1", near.api_port)
-        cleanup.callback(writer.close)
+    def __init__(self, near, alice, bob):
+        super().__init__()
+        self._near, self.alice, self.bob = near, alice, bob
+
+    async def new_fetcher(self):
+        body = json.dumps({"path": "/", "local_aid": self.alice}).encode()
+        head = f"POST /fetch/{self.bob} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: application/json\r\n"
+        request = f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
+        reader, writer = await asyncio.open_connection("127.0.0.1", self._near.api_port)
+        self.callback(writer.close)
 
         async def fetch():
             writer.write(request)
@@ -65,30 +72,31 @@ async def call(near, alice, bob, cleanup):
 
         return fetch
 
-    async def push():
+    async def push(self, size):
+        tunnel = self._near.rest("POST", f"/tunnel/{self.bob}", local_aid=self.alice)
+        host, port = tunnel["listen"].split(":")
         with socket.create_connection((host, int(port))) as peer:
-            for _ in range(BULK_BYTES // len(BLOCK)):
-                peer.sendall(BLOCK)
+            for block in blocks(size):
+                peer.sendall(block)
             if peer.recv(1) != b"!":
                 raise RuntimeError("the sink did not get every byte")
 
-    host, port = near.rest("POST", f"/tunnel/{bob}", local_aid=alice)["listen"].split(":")
-    with cleanup:
-        return await measure(new_fetcher, push)
+
+@contextmanager
+def pair():
+    """Two daemons, and a caller of the one behind which the service is."""
+    with serving(__name__) as (_, [port]), Reference() as near, joined(near.address) as far:
+        yield near, far, Caller(near, near.agent(), far.agent(int(port)))
 
 
 def one_round():
-    with ExitStack() as stack:
-        service = stack.enter_context(
-            subprocess.Popen([sys.executable, "-m", __name__], stdout=subprocess.PIPE)
-        )
-        stack.callback(service.kill)
-        near = stack.enter_context(Reference())
-        far = stack.enter_context(joined(near.address))
-        alice, bob = near.agent(), far.agent(int(service.stdout.readline()))
-        near.fetch(bob, local_aid=alice)
-        idle_mb = max(resident_mb(near.process.pid), resident_mb(far.process.pid))
-        return {**asyncio.run(call(near, alice, bob, ExitStack())), "idle_mb": idle_mb}
+    async def call():
+        async with caller:
+            return await measure(caller.new_fetcher, caller.push)
+
+    with pair() as (_, _, caller):
+        figures = asyncio.run(call())
+    return {**figures, "large_mb_per_s": figures["mb_per_s"]}
 
 
 if __name__ == "__main__":

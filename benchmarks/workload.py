@@ -12,12 +12,17 @@ CALLERS = 32
 LOOP_S = 2.0
 
 
-async def repeat(steps):
+def blocks(size):
+    """The bulk, whose first 16 bytes give its size."""
+    return [b"S%15d" % size + BLOCK[16:], *[BLOCK] * (size // len(BLOCK) - 1)]
+
+
+async def repeat(steps, seconds=LOOP_S):
     """Run each step in a loop of its own, all at once. Return the median in ms, and the steps a second."""
     samples, start = [], time.perf_counter()
 
     async def loop(step):
-        while (began := time.perf_counter()) - start < LOOP_S:
+        while (began := time.perf_counter()) - start < seconds:
             await step()
             samples.append(time.perf_counter() - began)
 
@@ -27,15 +32,25 @@ async def repeat(steps):
     return median(samples) * 1e3, len(samples) / (time.perf_counter() - start)
 
 
+async def mb_per_s(push, size=BULK_BYTES):
+    start = time.perf_counter()
+    await push(size)
+    return size / 1e6 / (time.perf_counter() - start)
+
+
 async def measure(new_fetcher, push):
-    """One round. `new_fetcher` gives a step that fetches once, and `push` sends the bulk to a sink."""
+    """One round. `new_fetcher` gives a step that fetches once, and `push` sends so many bytes to a sink."""
     await (fetch := await new_fetcher())()
     latency_ms, _ = await repeat([fetch])
     _, rate = await repeat([await new_fetcher() for _ in range(CALLERS)])
+    return {"fetch_ms": latency_ms, "fetches_per_s": rate, "mb_per_s": await mb_per_s(push)}
+
+
+async def measure_afar(fetch, push, size):
+    """One round on a slow link, from a node that has joined and has made no call."""
+    await anyio.sleep(1)
     start = time.perf_counter()
-    await push()
-    return {
-        "fetch_ms": latency_ms,
-        "fetches_per_s": rate,
-        "mb_per_s": BULK_BYTES / 1e6 / (time.perf_counter() - start),
-    }
+    await fetch()
+    first_ms = (time.perf_counter() - start) * 1e3
+    warm_ms, _ = await repeat([fetch])
+    return {"first_ms": first_ms, "warm_ms": warm_ms, "mb_per_s": await mb_per_s(push, size)}
