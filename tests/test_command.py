@@ -478,6 +478,16 @@ def test_a_folder_is_imported_as_an_editor_saved_it(far, tmp_path):
     assert "not UTF-8" in far.fails("import", tmp_path)
 
 
+def test_secrets_that_are_left_behind_are_counted_and_not_shown(near, far, service, tmp_path):
+    rules = {"default": "deny", "allow": [{"secret": "0lder"}, {"secret": "n3wer"}]}
+    agent = saved_agent(far, service_tcp=service.address, acl=rules)
+    (tmp_path / "agents.json").write_text(json.dumps({"agents": [agent]}))
+    result = far.run("import", tmp_path)
+    assert result.exit_code == 1 and "2 secrets" in result.stderr and "0lder" not in result.output
+    assert near.fails("get", agent["aid"], "/", "--access-token", "0lder")
+    assert near("get", agent["aid"], "/", "--access-token", "n3wer") == "hello"
+
+
 def test_what_cannot_be_imported_is_said_and_left_unbound(far, service, tmp_path):
     rules = {"default": "deny", "allow": [{"secret": "s" * 5000}], "deny": None}
     agents = [

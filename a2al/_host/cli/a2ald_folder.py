@@ -39,6 +39,10 @@ class Rules(_Part):
     allow: list[Allowed] = []
     deny: list[Denied] = []
 
+    @property
+    def secrets(self) -> list[str]:
+        return [one.secret for one in self.allow if one.secret and not one.aid]
+
 
 class Listing(_Part):
     topic: str

@@ -73,6 +73,10 @@ def _bring(api: Client, saved: "Saved", *, is_known: bool) -> Json:
         if not any(one["topic"] == listing.topic for one in before["services"]):
             with noting(f"Its listing under {listing.topic} was left behind."):
                 api.call("POST", f"{route}/services", services=[listing.topic], **listing.model_dump())
+    if (count := len(set(saved.acl.secrets))) > 1:
+        problems.append(
+            f"It has {count} secrets, and an agent here has one. All but the last were left behind."
+        )
     after = api.get(route)
     return outcome | {
         "status": "already here" if is_known else "imported",
@@ -96,6 +100,5 @@ def _copy_rules(api: Client, route: str, theirs: "Rules", ours: Json) -> None:
         denied.add(aid)
     for aid in {one.aid for one in theirs.allow if one.aid} - denied - set(allowed):
         api.call("POST", f"{route}/allow", aid=aid)
-    secrets = [one.secret for one in theirs.allow if one.secret and not one.aid]
-    if secrets and not any(one.get("secret_set") for one in ours["allow"]):
-        api.call("POST", f"{route}/allow", secret=secrets[-1])
+    if theirs.secrets and not any(one.get("secret_set") for one in ours["allow"]):
+        api.call("POST", f"{route}/allow", secret=theirs.secrets[-1])
