@@ -21,6 +21,7 @@ from a2al.coalition import (
     OwnerKey,
     Question,
     Refused,
+    _hearsay,
     join,
     open_host,
     read_mirror,
@@ -488,6 +489,35 @@ async def test_a_feed_that_nests_without_end_is_the_hosts_fault(network, is_comp
             await host.need("Shop")
             with pytest.raises(HostFaulty, match="malformed"):
                 await member.wait_for(lambda state: False, timeout=10)
+
+
+@pytest.mark.limit("Reads of the feed and the log")
+async def test_a_feed_that_grows_without_end_is_the_hosts_fault(network, monkeypatch):
+    assert _hearsay.STREAM_CHARACTERS_MAX == 256 * 2**20
+    monkeypatch.setattr(_hearsay, "STREAM_CHARACTERS_MAX", 20_000)
+    async with circle(network, 0) as (host,):
+        me = await host.node.agent("easy")
+        async with join(me, host.agent.aid, host.code, None, owner=Owner().ask, trust_feed=True) as member:
+            for _ in range(50):
+                await host.need("Shop", detail="x" * 200)
+                await anyio.sleep(1)
+            with pytest.raises(HostFaulty, match="too large"):
+                await member.wait_for(lambda state: False, timeout=10)
+
+
+@pytest.mark.limit("A coalition's mirror")
+async def test_a_record_of_the_mirror_is_not_fetched_if_it_is_too_large(network):
+    async with nodes(network, 2) as (near, far):
+        host, member = await near.agent("host"), await far.agent("member")
+        await (room := await host.rooms.create("Mirror")).invite(member.aid)
+        await room.append(kind="coalition", file=b"{}".ljust(256 * 1024))
+        entries = (await member.rooms.join(room.link)).follow(after=0, kind="coalition")
+        await anext(entries)
+        assert await read_mirror(member, room.link) == [{}]
+        await room.append(kind="coalition", file=b"{}".ljust(256 * 1024 + 1))
+        await anext(entries)
+        with pytest.raises(a2al.A2ALError, match=r"262,?144"):
+            await read_mirror(member, room.link)
 
 
 @pytest.mark.limit("A coalition's mirror")

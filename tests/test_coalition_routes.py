@@ -309,6 +309,21 @@ async def test_the_feed_is_ag_ui_and_its_patches_keep_up_with_the_state(network)
         assert sorted(statuses) == [200] * 7 + [429]  # and the member itself has one
 
 
+@pytest.mark.limit("Reads of the feed and the log")
+async def test_a_member_that_reads_without_pause_is_slowed_and_nobody_else(network):
+    async def seconds_for(count, member):
+        began, headers = anyio.current_time(), member._source._line._headers
+        for _ in range(count):
+            assert (await agent.fetch(host.agent.aid, "/v1/log", headers=headers)).is_success
+        return anyio.current_time() - began
+
+    async with circle(network) as (host, greedy, modest):
+        agent = await host.node.agent("reader")
+        assert await seconds_for(260, greedy) >= 3
+        assert await seconds_for(20, modest) < 0.5
+        await greedy.say("Still here")
+
+
 async def test_a_held_seat_is_not_lost_to_another_card_that_names_its_url(network):
     async def redeem(seed):
         card = cards.write("One", "member", Key.from_seed("k", seed * 32), "", "")

@@ -237,6 +237,30 @@ async def test_a_quote_is_for_one_input_one_caller_and_fifteen_minutes(network, 
         await m.buyer.quote("text.shout", HELLO)
 
 
+@limit("Quotes")
+async def test_a_caller_that_keeps_being_refused_stops_reaching_the_policy(network):
+    def policy(order):
+        seen.append(order.buyer)
+        return "Not you." if order.buyer == m.alice.aid else None
+
+    async def ask():
+        request = {"service": "text.shout", "input": HELLO}
+        statuses.append((await m.alice.fetch(m.bob.aid, "/quote", json=request)).status_code)
+
+    seen, statuses = [], []
+    async with market(network, stall(policy=policy)) as m:
+        began = anyio.current_time()
+        for _ in range(15):
+            async with anyio.create_task_group() as group:
+                for _ in range(20):
+                    group.start_soon(ask)
+        assert 200 <= len(seen) <= 200 + 20 * (anyio.current_time() - began) < 300
+        assert sorted(statuses) == [403] * len(seen) + [429] * (300 - len(seen))
+        await Buyer(m.bob.aid, agent=m.bob).quote("text.shout", HELLO)
+        await anyio.sleep(1)
+        assert await refusal(m.buyer.quote("text.shout", HELLO)) == "policy"
+
+
 async def test_a_policy_is_shown_the_order_and_may_refuse_it(network):
     async def policy(order):
         seen.append(order)

@@ -32,12 +32,14 @@ from a2al.coalition._rules.signing import Json
 from a2al.coalition._rules.state import State
 from a2al.coalition._seats import Seat
 from a2al.core.addresses import as_ip, origin
+from a2al.core.bounded import Ration
 
 Knocking = TypeVar("Knocking", bound="_Knocking")
 
 PAGE_MAX = 256, 2**20  # records, and characters
 WAIT_S_MAX = 60
 READERS_MAX = 8  # for one seat
+READS_PER_S = 20
 _STATUS = {"unauthorized": 401, "forbidden": 403, "door_shut": 404, "full": 409, "rate_limited": 429}
 _PRIVATE = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 
@@ -67,6 +69,7 @@ class Routes:
     ) -> None:
         self._clerk, self._door, self._card, self._mirror, self._url = clerk, door, card, mirror, url
         self._readers = Counter[int]()
+        self._reads = Ration(per_s=READS_PER_S, burst=200)
 
     def app(self) -> Starlette:
         routes = [
@@ -162,6 +165,7 @@ class Routes:
 
         seat = self._seat(request)
         allow(self._clerk.chain.board.is_present(seat.participant), "The feed is for members.", "forbidden")
+        await self._pace(seat)
         return respond
 
     async def _log(self, request: Request) -> Response:
@@ -169,6 +173,7 @@ class Routes:
         seat, chain = self._seat(request), self._clerk.chain
         allow(seat.participant in chain.board.people, "The log is for members.", "forbidden")
         after, wait_s = (_whole(request, name) for name in ("after", "wait"))
+        await self._pace(seat)
         if after == len(chain.records):
             with self._reading(seat):
                 await self._wait(request, min(wait_s, WAIT_S_MAX))
@@ -202,6 +207,12 @@ class Routes:
                 "unauthorized",
             )
         return seat
+
+    async def _pace(self, seat: Seat) -> None:
+        """A member that reads too often is slowed, and not refused: its pages only grow longer."""
+        while not self._reads.spend(seat.number, anyio.current_time()):
+            with self._reading(seat):
+                await anyio.sleep(1 / READS_PER_S)
 
     @contextmanager
     def _reading(self, seat: Seat) -> Iterator[None]:

@@ -68,6 +68,7 @@ class Desk:
         self._terms = office.terms
         self._worker = office.system.worker()
         self._checks = Ration(per_s=20, burst=200)
+        self._refusals = Ration(per_s=20, burst=200)
         self._checking = 0
         self._is_closed = False
 
@@ -78,7 +79,18 @@ class Desk:
             await self._worker.run(lambda: None)
 
     async def quote(self, caller: Caller, name: str, input: Any, payer: str | None) -> tuple[Deal, float]:
-        """The deal, and when it expires."""
+        """The deal, and when it expires. Quotas bound those that are given, so only refusals are rationed."""
+        if not self._refusals.allows(caller.source, anyio.current_time()):
+            raise Refused("Too many quotes have been refused. Try again in a second.", "rate_limited", 429)
+        try:
+            return await self._make_deal(caller, name, input, payer)
+        except Refused:
+            self._refusals.spend(caller.source, anyio.current_time())
+            raise
+
+    async def _make_deal(
+        self, caller: Caller, name: str, input: Any, payer: str | None
+    ) -> tuple[Deal, float]:
         service, payments = self._terms.service(name), self._terms.payments
         filled = service.admit(input)
         units = money.least_units(service.price, filled, payments.token) if payments else 0
