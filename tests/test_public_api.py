@@ -88,6 +88,21 @@ def test_the_core_has_nothing_async():
     assert not any(isinstance(node, ast.AsyncFunctionDef) for tree in trees for node in ast.walk(tree))
 
 
+def test_no_annotation_names_a_member_of_its_own_class():
+    """From Python 3.14, `def list(self) -> list[Room]` subscripts the method, and so raises when read."""
+    trees = [ast.parse(path.read_text(encoding="utf-8")) for path in PACKAGE.rglob("*.py")]
+    kinds = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+    assert kinds
+    for kind in kinds:
+        methods = [one for one in kind.body if isinstance(one, ast.FunctionDef | ast.AsyncFunctionDef)]
+        fields = [one for one in kind.body if isinstance(one, ast.AnnAssign)]
+        parameters = [one for method in methods for one in ast.walk(method.args) if isinstance(one, ast.arg)]
+        hints = [one.returns for one in methods] + [one.annotation for one in fields + parameters]
+        named = {one.id for hint in hints if hint for one in ast.walk(hint) if isinstance(one, ast.Name)}
+        members = {one.name for one in methods} | {one.target.id for one in fields}
+        assert named & members == set(), kind.name
+
+
 def test_importing_loads_nothing_rarely_used_and_sets_up_no_logging():
     program = (
         "import sys, logging, a2al;"

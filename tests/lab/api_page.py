@@ -49,8 +49,9 @@ def prose(node):
 
 
 def code(node):
-    """With no quotes around the names of types."""
-    return re.sub(r"(^|: )'([A-Zh][^']*|str \|[^']*|float \|[^']*)'", r"\1\2", ast.unparse(node))
+    """With no quotes around the names of types, and no module before the built-in ones."""
+    text = ast.unparse(node).replace("builtins.", "")
+    return re.sub(r"(^|: )'([A-Zh][^']*|str \|[^']*|float \|[^']*)'", r"\1\2", text)
 
 
 def signature(node, name):

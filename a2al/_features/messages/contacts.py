@@ -1,5 +1,6 @@
 """An agent's contacts, as its user manages them."""
 
+import builtins
 from typing import final
 
 from attrs import evolve, frozen
@@ -138,7 +139,7 @@ class Contacts:
             raise _refusal(sent.verdict) if sent.verdict in _REFUSALS else failure(sent)
         return _contact(await self._journal.run(lambda change: change.correspondent(read.aid)))
 
-    async def list(self) -> list[Contact]:
+    async def list(self) -> builtins.list[Contact]:
         """Every peer that is not a stranger, the blocked and the pending too, the latest changed last."""
         found = await self._journal.run(lambda change: correspondents.contacts(change.db, change.agent))
         return [_contact(one) for one in found]

@@ -1,5 +1,6 @@
 """The inbox and its messages, as users see them."""
 
+import builtins
 from typing import Literal, Self, final
 
 from attrs import field, frozen
@@ -128,7 +129,7 @@ class Inbox:
             why = f".{self._outbox.last_try(sent.peer)}"
         raise TimeoutError(f"No answer to {id} came in {timeout} s, and it is {sent.status}{why}")
 
-    async def list(self, *, limit: int | None = None) -> list[Message]:
+    async def list(self, *, limit: int | None = None) -> builtins.list[Message]:
         """The messages that are not done, oldest first. It changes nothing."""
         count = arguments.limit(limit)
         items = await self._journal.run(

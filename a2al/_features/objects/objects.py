@@ -1,5 +1,6 @@
 """An agent's objects, as its user manages them."""
 
+import builtins
 import inspect
 import os
 import shutil
@@ -110,7 +111,7 @@ class Objects:
         async with self._locks.setdefault(id := _ref(ref).id, anyio.Lock()):
             await self._shelf.remove(id)
 
-    async def _copy(self, places: list[Held], file: Partial, report: Progress) -> None:
+    async def _copy(self, places: builtins.list[Held], file: Partial, report: Progress) -> None:
         """Fill the file from one of our own, if any is sound."""
         async with AsyncExitStack() as stack:
             try:
@@ -123,7 +124,7 @@ class Objects:
                     await file.write([data])
                     report(file.digest.size, reader.size)
 
-    async def list(self) -> list[ObjectRef]:
+    async def list(self) -> builtins.list[ObjectRef]:
         """What the agent has put, attached or fetched, oldest first."""
         return [
             held.ref

@@ -1,5 +1,6 @@
 """Making, joining and listing an agent's rooms."""
 
+import builtins
 import logging
 import re
 from typing import final
@@ -93,7 +94,7 @@ class Rooms:
         id = bytes.fromhex(text) if re.fullmatch("[0-9a-fA-F]{64}", text) else Link.parse(text).room
         return self._room(await self._seats.get(id))
 
-    async def list(self) -> list[Room]:
+    async def list(self) -> builtins.list[Room]:
         """Oldest first. A room that the agent was removed from stays, to be read, until it leaves."""
         return [self._room(seat) for seat in await self._seats.listed() if seat.replica.history.graph]
 
