@@ -25,6 +25,9 @@ from a2al import blocking
 from a2al.blocking import _crew, _loop, _twin
 from tests.lab.agents import mirror
 
+if typing.TYPE_CHECKING:
+    from wsgiref.types import StartResponse, WSGIEnvironment
+
 PATIENCE_S = 30
 TWINS = [name for name in a2al.__all__ if getattr(blocking, name) is not getattr(a2al, name)]
 RENAMED = {
@@ -310,6 +313,16 @@ def test_a_wsgi_app_follows_the_standard_and_knows_its_caller(alice, bob, caplog
     assert alice.fetch(bob.aid, "/fail").status_code == 500 and "ZeroDivisionError" in caplog.text
     with pytest.raises(LookupError):
         blocking.caller(Request({"REMOTE_ADDR": str(alice.aid)}))
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once before Python 3.14")
+def test_a_wsgi_app_may_name_types_that_only_a_type_checker_imports(alice, bob):
+    def app(environ: WSGIEnvironment, start_response: StartResponse):
+        start_response("200 OK", [])
+        return [b"typed"]
+
+    bob.serve(app)
+    assert alice.fetch(bob.aid, "/").text == "typed"
 
 
 def test_a_call_on_the_loops_thread_is_refused(node, alice, bob):

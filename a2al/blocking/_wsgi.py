@@ -14,11 +14,19 @@ AsgiApp = Callable[[Any, Any, Any], Awaitable[None]]
 WsgiApp = Callable[[Any, Any], Iterable[bytes]]
 Event = dict[str, Any]
 
+_signature = inspect.signature
+if sys.version_info >= (3, 14):
+    import annotationlib
+    from functools import partial
+
+    # An app's annotations may name what is imported only for a type checker.
+    _signature = partial(inspect.signature, annotation_format=annotationlib.Format.FORWARDREF)
+
 
 def is_wsgi(app: AsgiApp | WsgiApp) -> TypeGuard[WsgiApp]:
     """Whether it is a plain callable that takes two arguments. An ASGI app needs three."""
     try:
-        inspect.signature(app).bind("environ", "start_response")
+        _signature(app).bind("environ", "start_response")
     except (TypeError, ValueError):
         return False
     return not any(map(inspect.iscoroutinefunction, (app, type(app).__call__)))
