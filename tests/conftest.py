@@ -7,7 +7,6 @@ import shutil
 import zlib
 from functools import partial
 
-import hypothesis  # noqa: F401, because importing it after `gc.freeze` warns
 import pytest
 
 import a2al.testing

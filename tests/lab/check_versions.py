@@ -53,11 +53,15 @@ def check_installed(folder, python):
         print(f"With {python}, from {source.partition(':')[0]}, the examples run.", flush=True)
 
 
+def check_tests(folder, python, *options):
+    python = environment(folder, python, *options, "--editable", ".[dev]")
+    run(python, "-m", "pytest", "-q", "-n", "4", "--dist", "worksteal")
+
+
 def check_lowest(folder):
     """The test peers have needs of their own, which are overridden so that they raise no version."""
     pins = resolve(folder, "--resolution=lowest-direct")
-    python = environment(Path(folder, "lowest"), sys.executable, "--override", pins, "--editable", ".[dev]")
-    run(python, "-m", "pytest", "-q", "-n", "4")
+    check_tests(Path(folder, "lowest"), sys.executable, "--override", pins)
 
 
 def main(newest=sys.executable):
@@ -66,6 +70,8 @@ def main(newest=sys.executable):
         for python in dict.fromkeys([sys.executable, newest]):
             check_installed(tempfile.mkdtemp(dir=folder), python)
         check_lowest(folder)
+        if newest != sys.executable:
+            check_tests(Path(folder, "newest"), newest)
 
 
 if __name__ == "__main__":
