@@ -4,6 +4,7 @@ import inspect
 import io
 import sys
 from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from typing import Any, TypeGuard
 from urllib.parse import unquote_to_bytes
 
@@ -17,7 +18,6 @@ Event = dict[str, Any]
 _signature = inspect.signature
 if sys.version_info >= (3, 14):
     import annotationlib
-    from functools import partial
 
     # An app's annotations may name what is imported only for a type checker.
     _signature = partial(inspect.signature, annotation_format=annotationlib.Format.FORWARDREF)
