@@ -162,6 +162,20 @@ async def test_a_result_must_be_of_the_needs_kind(network):
         assert host.state.results == []
 
 
+async def test_a_schedule_has_only_times_that_every_python_reads(network):
+    def schedule(end):
+        return {"items": [{"title": "Party", "start": "2030-01-01", "end": end, "where": ""}], "steps": []}
+
+    async with circle(network, 1) as (host, member):
+        await member.commit(task := await assign(host, member, member, kind="schedule"))
+        for end in "T24:00", "T12:30.5", "T12:00:00.Z", "T12:00+05:99":
+            with pytest.raises(ValueError, match="a time is such as"):
+                await member.publish(task, "schedule", schedule(f"2030-01-01{end}"))
+        for end in "2030-01-01 23:59", "20300101T120000Z", "2030-01-01T12:00:00.5+05:30":
+            await member.publish(task, "schedule", schedule(end))
+            assert member.state.results[-1].data == schedule(end)
+
+
 async def test_a_wait_for_the_log_ends_when_its_client_goes(network):
     def spy(app):
         async def wrapped(scope, receive, send):

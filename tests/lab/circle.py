@@ -66,8 +66,8 @@ async def circle(network, count=2, **options):
         yield host, *[await stack.enter_async_context(seated(one, agent.aid, host.code)) for one in agents]
 
 
-async def assign(host, lead, member):
-    await member.offer(task := await host.need("Shop", kind="list", detail="Before noon"), capacity=9)
+async def assign(host, lead, member, kind="list"):
+    await member.offer(task := await host.need("Shop", kind=kind, detail="Before noon"), capacity=9)
     await host.propose()
     await lead.decide((await lead.wait_for(lambda state: state.mine.asks))[0])
     await member.wait_for(lambda state: task in [one.task_id for one in state.mine.tasks])

@@ -1,6 +1,7 @@
 """The five kinds of result, which travel as JSON inside an `observe`."""
 
 import json
+import re
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
@@ -13,8 +14,15 @@ from a2al.coalition._rules.shapes import Count, Id, Ulid
 Kind = Literal["place", "schedule", "budget", "list", "draft"]
 Number = int | float
 
+# What `fromisoformat` takes beyond this differs between Pythons, and all members must agree.
+_HOUR, _SIXTY = "([01][0-9]|2[0-3])", "(:?[0-5][0-9])"
+_CLOCK = f"{_HOUR}({_SIXTY}({_SIXTY}([.,][0-9]+)?)?)?(Z|[+-]{_HOUR}{_SIXTY}?)?"
+_TIME = re.compile(f"[0-9]{{4}}-?[0-9]{{2}}-?[0-9]{{2}}([Tt ]{_CLOCK})?")
+
 
 def _iso(text: str) -> str:
+    if not _TIME.fullmatch(text):
+        raise ValueError("a time is such as 2030-01-02 or 2030-01-02T03:04Z, with an hour below 24")
     datetime.fromisoformat(text)
     return text
 
