@@ -18,7 +18,7 @@ import a2al
 from a2al._host.cli import client, command, doctor
 from tests.lab.hosted import ENV, eventually, hosted
 from tests.lab.reference import Reference, free_port
-from tests.lab.shell import HOSTILE, Shell, tcp_service
+from tests.lab.shell import CARD, HOSTILE, Shell, tcp_service
 
 pytestmark = pytest.mark.sealed
 
@@ -216,6 +216,18 @@ def test_listing_and_finding(near, far, service):
     assert not any(map(str.isdigit, near("resolve", far.aid).split("NAT")[1].splitlines()[0]))
     far("unpublish", "t.a/b", "--aid", "bob")
     assert "not listed" in far.fails("agents", "topic", "del", "bob", "t.a/b")
+
+
+@pytest.mark.limit("An agent card that the command reads")
+def test_a_card_that_is_too_deep_or_too_large_counts_as_none(near, far, monkeypatch):
+    def shown(extra):
+        monkeypatch.setitem(CARD, "extra", extra)
+        return near.json("info", far.aid)["card"]
+
+    deepest = json.loads("[" * 31 + "]" * 31)
+    assert shown(deepest)["extra"] == deepest
+    assert shown([deepest]) is None
+    assert shown("x" * 2**20) is None
 
 
 def test_calling(near, far, service):

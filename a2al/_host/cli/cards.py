@@ -14,6 +14,7 @@ PATHS = {
     "/.well-known/mcp.json": "mcp",
 }
 BYTES_MAX = 2**20
+DEPTH_MAX = 32
 BRIEF_MAX = 140
 TAGS_MAX = 6
 FETCH_S = 10.0
@@ -21,7 +22,8 @@ FETCH_S = 10.0
 
 def parse(content: bytes) -> Json | None:
     with suppress(ValueError, RecursionError):
-        if isinstance(card := json.loads(content, parse_constant=str), dict):
+        card = json.loads(content, parse_constant=str) if len(content) <= BYTES_MAX else None
+        if isinstance(card, dict) and _is_shallow(card, DEPTH_MAX):
             return card
     return None
 
@@ -60,6 +62,14 @@ def _download(url: str) -> Json | None:
     except (httpx2.HTTPError, httpx2.InvalidURL) as error:
         raise click.ClickException(f"{url} cannot be read: {error}") from error
     return parse(content)
+
+
+def _is_shallow(value: object, depth: int) -> bool:
+    """Printed with indents, a card grows with the square of its depth."""
+    if not isinstance(value, dict | list):
+        return True
+    inner = value.values() if isinstance(value, dict) else value
+    return depth > 0 and all(_is_shallow(one, depth - 1) for one in inner)
 
 
 def _text(value: object) -> str:
