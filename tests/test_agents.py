@@ -116,6 +116,15 @@ async def test_rotation_says_where_it_looked_for_an_offline_master_key(network, 
         assert not list((tmp_path / "node" / "master-keys").iterdir())
 
 
+async def test_a_master_key_that_cannot_be_read_is_not_called_missing(network, tmp_path):
+    async with network.node(tmp_path) as node:
+        bob = await node.agent("bob")
+        (path := tmp_path / "master-keys" / f"{bob.aid}.json").unlink()
+        path.symlink_to(path)  # a mode would not keep root out
+        with pytest.raises(OSError, match="symbolic links"):
+            await bob.rotate()
+
+
 async def test_a_superseded_key_is_refused_on_old_and_new_connections_and_after_a_restart(network, tmp_path):
     master = a2al.MasterKey.generate()
     stolen = master.delegate()

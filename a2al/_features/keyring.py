@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -139,8 +140,9 @@ class Keyring:
         return self._folder and self._folder / MASTER_KEYS_FOLDER / f"{aid}.json"
 
     async def _find_master(self, aid: AID) -> MasterKey:
-        if (path := self._master_path(aid)) and path.exists():
-            return await self._store.worker.run(partial(MasterKey.load, path))
+        if path := self._master_path(aid):
+            with suppress(FileNotFoundError):
+                return await self._store.worker.run(partial(MasterKey.load, path))
         if master := self._unsaved_masters.get(aid):
             return master
         raise InvalidIdentity(
