@@ -5,7 +5,10 @@ this project's import name.
 """
 
 import base64
+import errno
+import itertools
 import json
+import random
 import socket
 import subprocess
 import sys
@@ -41,17 +44,23 @@ def install():
     draft.replace(BINARY)
 
 
+# Below the range that port 0 draws from, or another socket could take one before its use. Shuffled, for
+# processes that share a network.
+_PORTS = itertools.cycle(random.Random().sample(range(20_000, 32_000), 12_000))
+
+
 def free_port():
     """A port that is free for both TCP and UDP, as a2ald listens on both."""
     while True:
         with socket.socket() as tcp, socket.socket(type=socket.SOCK_DGRAM) as udp:
-            tcp.bind(("127.0.0.1", 0))
-            port = tcp.getsockname()[1]
             try:
-                udp.bind(("127.0.0.1", port))
-            except OSError:
-                continue
-            return port
+                tcp.bind(address := ("127.0.0.1", next(_PORTS)))
+                udp.bind(address)
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+            else:
+                return address[1]
 
 
 class Refused(Exception):
