@@ -9,8 +9,7 @@ from typing import Any
 import pydantic
 import rfc8785
 
-DEPTH_MAX = 32
-_NESTS = dict, list, tuple
+from a2al._nesting import DEPTH_MAX, is_shallow
 
 
 class BadDocument(ValueError):
@@ -61,12 +60,8 @@ def complaint(error: pydantic.ValidationError) -> str:
 
 
 def _check_depth(value: Any) -> None:
-    level = [value]
-    for _ in range(DEPTH_MAX + 1):
-        if not (nests := {id(one): one for one in level if isinstance(one, _NESTS)}.values()):
-            return
-        level = [inner for one in nests for inner in (one.values() if isinstance(one, dict) else one)]
-    raise BadDocument(f"it is nested more than {DEPTH_MAX} deep")
+    if not is_shallow(value):
+        raise BadDocument(f"it is nested more than {DEPTH_MAX} deep")
 
 
 def _whole(text: str) -> int:

@@ -7,6 +7,7 @@ import click
 import httpx2
 
 from a2al._host.cli.client import Json
+from a2al._nesting import is_shallow
 
 PATHS = {
     "/.well-known/agent.json": "a2a",
@@ -14,7 +15,6 @@ PATHS = {
     "/.well-known/mcp.json": "mcp",
 }
 BYTES_MAX = 2**20
-DEPTH_MAX = 32
 BRIEF_MAX = 140
 TAGS_MAX = 6
 FETCH_S = 10.0
@@ -23,7 +23,7 @@ FETCH_S = 10.0
 def parse(content: bytes) -> Json | None:
     with suppress(ValueError, RecursionError):
         card = json.loads(content, parse_constant=str) if len(content) <= BYTES_MAX else None
-        if isinstance(card, dict) and _is_shallow(card, DEPTH_MAX):
+        if isinstance(card, dict) and is_shallow(card):  # indented, it grows with its depth squared
             return card
     return None
 
@@ -62,14 +62,6 @@ def _download(url: str) -> Json | None:
     except (httpx2.HTTPError, httpx2.InvalidURL) as error:
         raise click.ClickException(f"{url} cannot be read: {error}") from error
     return parse(content)
-
-
-def _is_shallow(value: object, depth: int) -> bool:
-    """Printed with indents, a card grows with the square of its depth."""
-    if not isinstance(value, dict | list):
-        return True
-    inner = value.values() if isinstance(value, dict) else value
-    return depth > 0 and all(_is_shallow(one, depth - 1) for one in inner)
 
 
 def _text(value: object) -> str:
