@@ -89,6 +89,7 @@ class Fabric:
 
     def carry(self, datagrams: list[bytes], sender: Machine, port: int, destination: Address) -> None:
         now, source, receiver = anyio.current_time(), (sender.host, port), self.find(sender, destination[0])
+        leaving = _cross_uplink(datagrams, sender, now)
         if sender.router and not (receiver and receiver.router):
             if (outside := sender.router.let_out(source, destination, now)) is None:
                 return
@@ -103,10 +104,19 @@ class Fabric:
         ):
             weather = self.weather
             if weather.duplicates:
-                datagrams = [
-                    *datagrams,
-                    *(d for d in datagrams if self._random.random() < weather.duplicates),
-                ]
-            for datagram in datagrams:
-                if self._random.random() >= weather.loss:
-                    put((datagram, source), now + weather.delay_s + self._random.random() * weather.jitter_s)
+                leaving += [one for one in leaving if self._random.random() < weather.duplicates]
+            for datagram, left_at in leaving:
+                if self._random.random() >= weather.loss and receiver.fits(datagram):
+                    delay_s = weather.delay_s + self._random.random() * weather.jitter_s
+                    put((datagram, source), left_at + delay_s)
+
+
+def _cross_uplink(datagrams: list[bytes], sender: Machine, now: float) -> list[tuple[bytes, float]]:
+    """The datagrams that the sender's link does not drop, each with the time at which it has left."""
+    leaving = []
+    for datagram in filter(sender.fits, datagrams):
+        if sender.uplink is None:
+            leaving.append((datagram, now))
+        elif not sender.uplink.is_full(now):
+            leaving.append((datagram, sender.uplink.enqueue(len(datagram), now)))
+    return leaving

@@ -1,12 +1,13 @@
-"""A network in memory, with loss, delay, partitions and NAT."""
+"""A network in memory, with loss, delay, partitions, NAT, narrow links and wrong clocks."""
 
+import math
 import os
 from collections.abc import Iterable
 from contextvars import copy_context
 from functools import cached_property
 from pathlib import Path
 from random import Random
-from typing import final, get_args
+from typing import Any, final, get_args
 from weakref import WeakKeyDictionary
 
 import anyio
@@ -15,6 +16,7 @@ from attrs import evolve
 from a2al import Node
 from a2al._system import current_system
 from a2al.core.addresses import format_address
+from a2al.testing._bottleneck import Bottleneck
 from a2al.testing._fabric import Fabric
 from a2al.testing._routers import Machine, Nat, Router
 from a2al.testing._transport import MemoryTransport
@@ -23,6 +25,7 @@ from a2al.transports import Transport
 
 PORT = 4121
 SEEDS = 3
+MTU_MIN = 68  # the least that IPv4 allows
 
 
 @final
@@ -62,39 +65,88 @@ class Network:
         port: int = PORT,
         nat: Nat | Node = "none",
         turn: bool = False,
+        clock_offset_s: float = 0,
+        **options: Any,
     ) -> Node:
         """A node that is seeded with the public ones. An earlier node's `data_dir` gives it that machine.
 
         `nat` is the kind of router that it is behind, or a node whose router it shares. With `turn` it
-        has the network's TURN server.
+        has the network's TURN server. Its wall clock is `clock_offset_s` ahead, or behind if that is
+        negative. Other options go to `Node`.
         """
+        self._check_offset("clock_offset_s", clock_offset_s)
+        if "transport" in options or "listen" in options:
+            raise TypeError(
+                "The network gives a node its `transport` and `listen`. Choose a port with `port=`."
+            )
         home = None if data_dir is None else Path(data_dir).expanduser().absolute()
         machine = (home and self._homes.get(home)) or self._fabric.place(Machine(""), self._router(nat))
         if home:
             self._homes[home] = machine
         address = format_address((machine.host, port))
-        public = [(other.host, port) for other, port in self._fabric.doors if not other.router]
+        public = [
+            (other.host, port) for other, port in self._fabric.doors if not (other.router or other.is_off)
+        ]
         running = [format_address(other) for other in public if other[1] != MemoryTurn.PORT][-SEEDS:]
         seeds = [seed for seed in [*self._seeds, *running] if seed != address]
-        if len(self._seeds) < SEEDS and address not in self._seeds and not machine.router:
-            self._seeds.append(address)
 
         def trace(output: object) -> None:
             if self.trace is not None:
                 self.trace.append(f"{anyio.current_time():.6f} {machine.public_host} {output!r}")
 
         context, transport = copy_context(), MemoryTransport(self._fabric, machine)
-        context.run(current_system.set, evolve(current_system.get(), trace=trace))
+        system = current_system.get()
+        machines_own = evolve(system, wall=lambda: system.wall() + machine.clock_offset_s, trace=trace)
+        context.run(current_system.set, machines_own)
         relays = [self._turn.url] if turn else []
-        node = context.run(
-            Node, data_dir, bootstrap=seeds, listen=f":{port}", transport=transport, turn=relays
-        )
+        options.setdefault("bootstrap", seeds)
+        node = context.run(Node, data_dir, listen=f":{port}", transport=transport, turn=relays, **options)
+        machine.clock_offset_s = clock_offset_s
+        if len(self._seeds) < SEEDS and address not in self._seeds and not machine.router:
+            self._seeds.append(address)
         self._transports[node] = transport
         return node
 
     def transport(self, *, nat: Nat | Node = "none") -> Transport:
-        """A new machine's transport, for a `Node` that needs other options than `node` gives."""
+        """A new machine's transport, for a `Node` that you make yourself, or a transport that wraps it."""
         return MemoryTransport(self._fabric, self._fabric.place(Machine(""), self._router(nat)))
+
+    def set_clock(self, node: Node, offset_s: float) -> None:
+        """Step a node's wall clock to `offset_s` ahead of the true time. 0 sets it right."""
+        self._check_offset("offset_s", offset_s)
+        self._machine(node).clock_offset_s = offset_s
+
+    def shape(
+        self,
+        node: Node,
+        *,
+        up_kbit_s: float | None = None,
+        down_kbit_s: float | None = None,
+        mtu: int | None = None,
+    ) -> None:
+        """Narrow the link of a node's machine. Each call replaces the last, and None is no limit.
+
+        Each direction queues 16 KiB, or 0.1 s of traffic if that is more, and drops the datagrams that
+        find the queue full. So it does those over `mtu` bytes, counting 28 of headers. TCP only waits.
+        """
+        machine = self._machine(node)
+        uplink = _bottleneck("up_kbit_s", up_kbit_s)
+        downlink = _bottleneck("down_kbit_s", down_kbit_s)
+        if isinstance(mtu, bool) or not isinstance(mtu, int | None):
+            raise TypeError(f"`mtu` is a whole number of bytes or None, not {mtu!r:.80}.")
+        if mtu is not None and mtu < MTU_MIN:
+            raise ValueError(f"`mtu` is at least {MTU_MIN} bytes, not {mtu}.")
+        machine.uplink, machine.downlink, machine.mtu = uplink, downlink, mtu
+
+    def kill(self, node: Node) -> None:
+        """Make an open node vanish without a word to its peers. Then leave its block as usual.
+
+        It is gone for good, unless a node is opened on its `data_dir` again.
+        """
+        machine = self._machine(node)
+        if not self._transports[node].is_open:
+            raise ValueError("That node is not open. Kill it inside its `async with` block.")
+        machine.is_off = True
 
     def move(self, node: Node, *, nat: Nat | Node = "none") -> None:
         """Carry a node's machine to another network. Its address changes, and it can tell."""
@@ -126,8 +178,13 @@ class Network:
     def _turn(self) -> MemoryTurn:
         return MemoryTurn(self._fabric)
 
+    def _check_offset(self, name: str, offset_s: float) -> None:
+        _check_number(name, offset_s)
+        if current_system.get().wall() + offset_s < 0:
+            raise ValueError(f"`{name}` is {offset_s}, which would set the clock before 1970.")
+
     def _machine(self, node: Node) -> Machine:
-        if node not in self._transports:
+        if not isinstance(node, Node) or node not in self._transports:
             raise ValueError("That is not a node which this network's `node` made.")
         return self._transports[node].machine
 
@@ -142,3 +199,19 @@ class Network:
         if nat not in get_args(Nat):
             raise ValueError(f"`nat` is a node or one of {', '.join(get_args(Nat))}, not {nat!r:.80}.")
         return None if nat == "none" else Router(nat, next(self._fabric.hosts), self._random)
+
+
+def _check_number(name: str, value: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"`{name}` is a number, not {value!r:.80}.")
+    if not math.isfinite(value):
+        raise ValueError(f"`{name}` is a finite number, not {value}.")
+
+
+def _bottleneck(name: str, kbit_s: float | None) -> Bottleneck | None:
+    if kbit_s is None:
+        return None
+    _check_number(name, kbit_s)
+    if kbit_s <= 0:
+        raise ValueError(f"`{name}` is more than 0, or None for no limit, not {kbit_s}.")
+    return Bottleneck(kbit_s)

@@ -8,6 +8,7 @@ from typing import Literal
 from attrs import define
 
 from a2al.core.addresses import Address
+from a2al.testing._bottleneck import HEADER_BYTES, Bottleneck
 
 Nat = Literal["none", "full-cone", "restricted", "port-restricted", "symmetric", "udp-blocked"]
 
@@ -53,10 +54,19 @@ class Router:
 
 @define(eq=False)
 class Machine:
+    """A computer on the in-memory network: its address, its link and its wall clock."""
+
     host: str
     router: Router | None = None
     is_off: bool = False
+    clock_offset_s: float = 0.0
+    uplink: Bottleneck | None = None
+    downlink: Bottleneck | None = None
+    mtu: int | None = None
 
     @property
     def public_host(self) -> str:
         return self.router.host if self.router else self.host
+
+    def fits(self, datagram: bytes) -> bool:
+        return self.mtu is None or len(datagram) + HEADER_BYTES <= self.mtu

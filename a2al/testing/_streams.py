@@ -1,4 +1,4 @@
-"""TCP in memory. It has delay and no loss, and goes silent for good when its way is cut."""
+"""TCP in memory. It has delay and bottlenecks but no loss, and goes silent for good when its way is cut."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
@@ -8,6 +8,7 @@ import anyio
 import anyio.lowlevel
 from anyio.abc import ByteStream, Listener, SocketAttribute, TaskGroup
 
+from a2al.testing._bottleneck import Bottleneck
 from a2al.testing._fabric import Chute, Fabric
 from a2al.testing._routers import Machine
 
@@ -33,11 +34,15 @@ class StreamEnd(ByteStream):
     def write(self, data: bytes) -> None:
         self._is_cut |= not self._fabric.are_linked(*self._ends) or self._present_hosts() != self._hosts
         if not self._is_cut:
-            self._due = max(self._due, anyio.current_time() + self._fabric.weather.delay_s)
+            now = anyio.current_time()
+            crossed_at = max((link.enqueue(len(data), now) for link in self._bottlenecks()), default=now)
+            self._due = max(self._due, crossed_at + self._fabric.weather.delay_s)
             self.deliver(data, self._due)
 
     async def send(self, item: bytes) -> None:
         await anyio.lowlevel.checkpoint()
+        for link in self._bottlenecks():
+            await anyio.sleep_until(link.half_empty_at)
         if self._is_closed:
             raise anyio.ClosedResourceError
         if item:
@@ -60,6 +65,10 @@ class StreamEnd(ByteStream):
 
     async def aclose(self) -> None:
         await self.send_eof()
+
+    def _bottlenecks(self) -> list[Bottleneck]:
+        here, there = self._ends
+        return [link for link in (here.uplink, there.downlink) if link]
 
     def _present_hosts(self) -> list[str]:
         return [host for machine in self._ends for host in (machine.host, machine.public_host)]

@@ -5,6 +5,7 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from itertools import count
+from typing import NamedTuple
 
 import anyio
 from anyio.abc import ByteStream, Listener
@@ -19,15 +20,22 @@ from a2al.transports import Transport
 CONNECT_TIMEOUT_S = 60.0
 
 
+class _Arrival(NamedTuple):
+    datagram: bytes
+    source: Address
+    is_past_downlink: bool = False
+
+
 class MemoryTransport(Transport):
     """It listens on every address that its machine may come to have."""
 
     def __init__(self, fabric: Fabric, machine: Machine) -> None:
         self.machine = machine
         self.moved = Alarm()
+        self.is_open = False
         self._fabric = fabric
         self._port = 0
-        self._arriving: Chute[tuple[bytes, Address]] = Chute()
+        self._arriving: Chute[_Arrival] = Chute()
 
     @asynccontextmanager
     async def open(self, address: Address) -> AsyncIterator[Address]:
@@ -36,10 +44,12 @@ class MemoryTransport(Transport):
         if (self.machine, port) in ports:
             raise _error(errno.EADDRINUSE)
         self._port, self._arriving, self.moved = port, Chute(), Alarm()
-        ports[self.machine, port] = self._arriving.put
+        ports[self.machine, port] = lambda item, due: self._arriving.put(_Arrival(*item), due)
+        self.machine.is_off, self.is_open = False, True
         try:
             yield "0.0.0.0", port
         finally:
+            self.is_open = False
             del ports[self.machine, port]
 
     def send(self, datagrams: list[bytes], address: Address) -> None:
@@ -47,10 +57,19 @@ class MemoryTransport(Transport):
 
     async def receive(self) -> list[tuple[list[bytes], Address]]:
         runs: list[tuple[list[bytes], Address]] = []
-        for datagram, source in await self._arriving.take():
-            if not runs or runs[-1][1] != source:
-                runs.append(([], source))
-            runs[-1][0].append(datagram)
+        while not runs:
+            for datagram, source, is_past_downlink in await self._arriving.take():
+                if self.machine.is_off:
+                    continue
+                if self.machine.downlink and not is_past_downlink:
+                    downlink, now = self.machine.downlink, anyio.current_time()
+                    if not downlink.is_full(now):
+                        crossed_at = downlink.enqueue(len(datagram), now)
+                        self._arriving.put(_Arrival(datagram, source, is_past_downlink=True), crossed_at)
+                    continue
+                if not runs or runs[-1][1] != source:
+                    runs.append(([], source))
+                runs[-1][0].append(datagram)
         return runs
 
     def local_hosts(self) -> list[str]:

@@ -44,6 +44,18 @@ async def mirror(scope, receive, send):
     await send({"type": "http.response.body", "body": json.dumps(answer).encode()})
 
 
+async def sink(scope, receive, send):
+    """An ASGI app that answers with the size of the request's body."""
+    if scope["type"] != "http":
+        return
+    size, more = 0, True
+    while more:
+        message = await receive()
+        size, more = size + len(message.get("body", b"")), message.get("more_body")
+    await send({"type": "http.response.start", "status": 200})
+    await send({"type": "http.response.body", "body": str(size).encode()})
+
+
 async def echo(stream):
     async for data in stream:
         await stream.send(data)

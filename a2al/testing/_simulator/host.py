@@ -41,8 +41,7 @@ class Host:
         current_system.set(evolve(true, wall=lambda: true.wall() + self.skew_s, worker=lambda: self.disk))
         while True:
             self.node = self._network.node(self.folder, nat=self.nat, turn=self._turn)
-            machine, self._down_s = self._network._machine(self.node), 1.0
-            machine.is_off = self.disk.is_off = False
+            self._down_s, self.disk.is_off = 1.0, False
             with anyio.CancelScope() as self._running, suppress(StorageFailed):
                 async with self.node:
                     await self._live(life)
@@ -59,7 +58,8 @@ class Host:
 
     def crash(self, down_s: float) -> None:
         """Nothing that the node does from here on reaches its disk or the network."""
-        self._network._machine(self.node).is_off = self.disk.is_off = True
+        self._network.kill(self.node)
+        self.disk.is_off = True
         self._down_s, self.agent = down_s, None
         self._running.cancel()
 
