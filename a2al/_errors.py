@@ -51,6 +51,20 @@ class DeliveryFailed(_AboutPeer):
         self.reason = reason
 
 
+class _AboutQuestion(A2ALError):
+    def __init__(self, message: str, id: str = "") -> None:
+        super().__init__(message)
+        self.id = id
+
+
+class NoAnswer(_AboutQuestion, TimeoutError):
+    """The wait for an answer to the message `id` ran out. One that comes later enters the inbox."""
+
+
+class AnswerTaken(_AboutQuestion):
+    """Another consumer of the inbox has taken the answer to the message `id`. `notes.ask` prevents that."""
+
+
 class NotAMember(A2ALError):
     """An agent is not in the room: it was never invited, has been removed, or has left."""
 

@@ -27,7 +27,6 @@ with (
 
     alice = second.agent("alice")
     print(alice.fetch(bob.aid, "/").text)
-    question = alice.notes.send(bob.aid, "good morning")
-    answer = alice.inbox.receive(reply_to=question.id, timeout=30)
+    answer = alice.notes.ask(bob.aid, "good morning", timeout=30)
     print(answer.text)
     answer.done()

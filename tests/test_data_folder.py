@@ -191,6 +191,7 @@ async def test_a_folder_of_format_3_opens_and_finds_its_contact_by_the_invites_a
             await (await node.agent("alice")).contacts.add(await bob.contacts.invite())
         with closing(sqlite3.connect(tmp_path / "node.db", isolation_level=None)) as db:
             db.executescript("ALTER TABLE correspondents DROP COLUMN hubs; ALTER TABLE events DROP COLUMN at")
+            db.executescript("DROP TRIGGER answer_finished_unread; ALTER TABLE messages DROP answer_taken")
             db.execute("PRAGMA user_version = 3")
         async with local_node(tmp_path) as node:
             await (await node.agent("alice")).chat(bob.aid).send("hello")

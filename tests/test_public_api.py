@@ -21,7 +21,7 @@ PUBLIC = {
         Unreached verify_signature
         Notes Chat ChatMessage Contacts Contact ContactState Inbox Message Delivery DeliveryStatus
         Event NoteReceived ChatReceived ChatUnread ContactRequested ContactChanged DeliveryChanged
-        EventsTruncated DeliveryFailed InvalidInvite NotAContact
+        EventsTruncated DeliveryFailed InvalidInvite NotAContact NoAnswer AnswerTaken
         Rooms Room RoomStatus Entry Role Objects ObjectRef NotAMember ObjectUnavailable
         RoomAppended RoomMentioned RoomUnread MemberChanged
         A2ALError AccessDenied AlreadyServing AppStartupFailed BadResponse ConnectionLost DataDirInUse
@@ -80,6 +80,8 @@ def test_errors_survive_pickling():
     peer = a2al.Identity.generate().aid
     denied, large = pickle.loads(pickle.dumps([a2al.AccessDenied("no", peer), a2al.TooLarge("big", 2, 1)]))
     assert (str(denied), denied.peer, str(large), large.size, large.limit) == ("no", peer, "big", 2, 1)
+    late = pickle.loads(pickle.dumps(a2al.NoAnswer("late", "an id")))
+    assert (str(late), late.id) == ("late", "an id")
 
 
 def test_the_core_has_nothing_async():

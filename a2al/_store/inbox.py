@@ -56,6 +56,22 @@ def unread_answers(db: Connection, agent: bytes, ids: Collection[str]) -> list[I
     return select(db, "INDEXED BY inbox_answers", condition, agent, json.dumps(list(ids)))
 
 
+def set_answer_taken(db: Connection, agent: bytes, question: str, *, by_other: bool) -> None:
+    """Record whether an answer went to a consumer that was not waiting for it in particular."""
+    query = "UPDATE messages SET answer_taken = ?3 WHERE agent = ?1 AND id = ?2 AND outgoing = 1"
+    db.execute(f"{query} AND answer_taken != ?3", [agent, question, by_other])
+
+
+def is_answer_taken(db: Connection, agent: bytes, question: str) -> bool:
+    """Whether such a consumer has taken an answer, and none is deferred, which would come back."""
+    query = (
+        "SELECT 1 FROM messages WHERE agent = ?1 AND id = ?2 AND outgoing = 1 AND answer_taken "
+        "AND NOT EXISTS (SELECT 1 FROM inbox INDEXED BY inbox_answers "
+        "WHERE agent = ?1 AND answers = ?2 AND state = 'deferred')"
+    )
+    return db.execute(query, [agent, question]).fetchone() is not None
+
+
 def set_state(db: Connection, agent: bytes, position: int, state: InboxState, attempts: int) -> None:
     query = "UPDATE inbox SET state = ?, attempts = ? WHERE agent = ? AND position = ?"
     db.execute(query, [state, attempts, agent, position])

@@ -287,4 +287,12 @@ MIGRATIONS = [
     """
     ALTER TABLE events ADD COLUMN at REAL NOT NULL DEFAULT 0;
     """,
+    """
+    -- Of a letter that we sent: whether the last to take an answer to it had not asked for that answer.
+    ALTER TABLE messages ADD COLUMN answer_taken INTEGER NOT NULL DEFAULT 0;
+    CREATE TRIGGER answer_finished_unread AFTER DELETE ON inbox
+    WHEN old.answers IS NOT NULL AND old.state = 'unread' BEGIN
+        UPDATE messages SET answer_taken = 1 WHERE agent = old.agent AND id = old.answers AND outgoing = 1;
+    END;
+    """,
 ]

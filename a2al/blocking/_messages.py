@@ -63,6 +63,7 @@ class Inbox(Twin[a2al.Inbox]):
 @final
 class Notes(Twin[a2al.Notes]):
     send = mirror(a2al.Notes.send, Delivery)
+    ask = mirror(a2al.Notes.ask, Message)
 
 
 @final

@@ -48,8 +48,7 @@ async def receive(folder):
 
 async def send(folder, seed, peer):
     async def report(count):
-        asked = await senders[0].notes.send(peer, str(count))
-        return json.loads((await senders[0].inbox.receive(reply_to=asked.id, timeout=60)).text)
+        return json.loads((await senders[0].notes.ask(peer, str(count), timeout=60)).text)
 
     async def keep_sending(chat):
         while time.monotonic() - start < LOOP_S:

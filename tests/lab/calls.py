@@ -8,6 +8,7 @@ from functools import partial
 import anyio
 
 import a2al
+from a2al._background import open_tasks
 from a2al.core.quic.stream import BACKLOG_BYTES
 from tests.lab.agents import echo, mirror, read_all
 from tests.lab.cancelling import check_database
@@ -380,6 +381,18 @@ async def receive_an_answer(stage):
     await (question := await sent(stage)).wait()
     answer = await stage.bob.notes.send(stage.me.aid, "yes", reply_to=question.id)
     await take_first(stage, lambda: stage.me.inbox.receive(reply_to=question.id, timeout=30), answer)
+
+
+@covers("Notes.ask")
+async def ask(stage):
+    async def answer():
+        async for question in stage.bob.inbox:
+            await question.reply(question.text, done=True)
+
+    async with open_tasks() as tasks:
+        tasks.start(answer)
+        text = stage.fresh()
+        assert (await stage.cancel(lambda: stage.me.notes.ask(stage.bob.aid, text))).text == text
 
 
 @covers("Inbox.__anext__")

@@ -10,7 +10,7 @@ import anyio.lowlevel
 from attrs import Factory, define, evolve
 
 from a2al._background import Alarm, Signal
-from a2al._errors import StorageFailed
+from a2al._errors import AnswerTaken, StorageFailed
 from a2al._features.messages.journal import Change, Journal
 from a2al._features.messages.outbox import failure, unknown
 from a2al._store import inbox, messages
@@ -44,8 +44,16 @@ class Dispatcher:
         self._due = Alarm()
         journal.listeners.append(self._handle_change)
 
+    @property
+    def awaited(self) -> list[str]:
+        """The ids of the messages whose answers are reserved, because a task waits for them."""
+        return [taker.reply_to for taker in self._takers if taker.reply_to]
+
     async def take(self, reply_to: str | None, timeout: float | None, *, hold: bool) -> Item | None:
-        """None at the timeout. What is waiting is taken however short that is."""
+        """None at the timeout. What is waiting is taken however short that is.
+
+        No other task runs before the caller counts as waiting.
+        """
         self._journal.check_open()
         await anyio.lowlevel.checkpoint_if_cancelled()
         deadline = math.inf if timeout is None else anyio.current_time() + timeout
@@ -71,10 +79,15 @@ class Dispatcher:
 
     def stir(self) -> None:
         """Begin a round, which sees every job submitted so far."""
+
+        def work(change: Change) -> tuple[_Outcomes, float | None]:
+            takers[:] = self._takers  # a task may have begun to wait for an answer since the round began
+            return _share_out(takers, change)
+
         self._stale = self._running
         if self._takers and not self._running and self._journal.is_open:
             self._running, takers = True, list(self._takers)
-            self._journal.submit(partial(_share_out, takers), partial(self._finish_round, takers), brief=True)
+            self._journal.submit(work, partial(self._finish_round, takers), brief=True)
 
     async def keep_time(self) -> None:
         while True:
@@ -135,6 +148,8 @@ def _share_out(takers: list[_Taker], change: Change) -> tuple[_Outcomes, float |
             item, state="held" if taker.hold else "taken", attempts=item.attempts + 1
         )
         inbox.set_state(db, agent, item.position, item.state, item.attempts)
+        if item.answers:
+            inbox.set_answer_taken(db, agent, item.answers, by_other=not taker.reply_to)
 
     db, agent = change.db, change.agent
     due_at, outcomes = inbox.wake_due(db, agent, change.wall), _Outcomes()
@@ -146,9 +161,23 @@ def _share_out(takers: list[_Taker], change: Change) -> tuple[_Outcomes, float |
         if item.answers and askers[item.answers]:
             give(askers[item.answers].pop(0), item)
     for id, taker in [(id, taker) for id, left in askers.items() for taker in left if not taker.looked]:
-        if (sent := messages.find_sent(db, agent, id)) is None or sent.status in GIVEN_UP:
-            outcomes[taker] = failure(sent) if sent else unknown(id)
+        if refusal := _why_not_wait(change, id):
+            outcomes[taker] = refusal
     others = [taker for taker in takers if not taker.reply_to]
     for taker, item in zip(others, inbox.unread(db, agent, len(others)), strict=False):
         give(taker, item)
     return outcomes, due_at
+
+
+def _why_not_wait(change: Change, id: str) -> Exception | None:
+    """The error for a task that would wait in vain for an answer to this message."""
+    sent = messages.find_sent(change.db, change.agent, id)
+    if sent is None:
+        return unknown(id)
+    if inbox.is_answer_taken(change.db, change.agent, id):
+        return AnswerTaken(
+            f"Another consumer of the inbox has taken the answer to {id}. "
+            "Send a question with `notes.ask`, which reserves its answer.",
+            id,
+        )
+    return failure(sent) if sent.status in GIVEN_UP else None

@@ -5,7 +5,7 @@ from typing import Literal, Self, final
 
 from attrs import field, frozen
 
-from a2al._errors import NodeClosed
+from a2al._errors import NoAnswer, NodeClosed
 from a2al._features import arguments
 from a2al._features.messages import drafts
 from a2al._features.messages.dispatch import Dispatcher
@@ -115,6 +115,7 @@ class Inbox:
         """Take the oldest unread message. `timeout=0` takes only what waits; a cancelled call takes nothing.
 
         With `reply_to`, the id of a delivery, take only its recipient's answers, ahead of other consumers.
+        That raises `AnswerTaken` at once if one of those has taken the answer, and `NoAnswer` at the timeout.
         With `hold`, the message stays taken across restarts, until it is done or deferred.
         """
         id = None if reply_to is None else drafts.message_id(reply_to, "reply_to")
@@ -127,7 +128,7 @@ class Inbox:
             why = ". An answer that was already taken comes again only after `defer` or a restart."
         else:
             why = f".{self._outbox.last_try(sent.peer)}"
-        raise TimeoutError(f"No answer to {id} came in {timeout} s, and it is {sent.status}{why}")
+        raise NoAnswer(f"No answer to {id} came in {timeout} s, and it is {sent.status}{why}", id)
 
     async def list(self, *, limit: int | None = None) -> builtins.list[Message]:
         """The messages that are not done, oldest first. It changes nothing."""

@@ -47,10 +47,10 @@ class Post:
     ) -> None:
         self.journal = journal
         self.outbox = Outbox(journal, shelf, roads.dialler.failures)
-        self.notes = Notes(self.outbox)
         self.contacts = Contacts(journal, self.outbox, roads.dht)
         self._dispatcher = Dispatcher(journal)
         self.inbox = Inbox(journal, self._dispatcher, self.outbox)
+        self.notes = Notes(self.outbox, self.inbox)
         self.doors = Doors(journal, rulebook, roads.authority, roads.dialler, self._dispatcher.stir)
         self._roads = roads
         self._errands = errands

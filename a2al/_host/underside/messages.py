@@ -14,6 +14,7 @@ NOTES_AT_ONCE = 256
 
 _IN_CHAT = f"FROM messages WHERE agent = ?1 AND peer = ?2 AND kind = {int(Kind.CHAT)}"
 _UNREAD_NOTE = f"state = 'unread' AND kind = {int(Kind.NOTE)}"
+_UNRESERVED = "(answers IS NULL OR answers NOT IN (SELECT value FROM json_each(?2)))"
 _PENDING = f"""
     SELECT inbox.agent, 'mailbox', count(*)
     FROM inbox INDEXED BY inbox_unread CROSS JOIN messages USING (position) WHERE {_UNREAD_NOTE} GROUP BY 1
@@ -59,13 +60,14 @@ async def pending(node: Node) -> dict[str, dict[str, int]]:
 
 async def unread_notes(agent: Agent, *, finish: bool) -> list[Message]:
     def work(change: Change) -> list[inbox.Item]:
-        condition = f"AND {_UNREAD_NOTE} ORDER BY inbox.position LIMIT {NOTES_AT_ONCE}"
-        items = inbox.select(change.db, "INDEXED BY inbox_unread", condition, change.agent)
+        condition = f"AND {_UNREAD_NOTE} AND {_UNRESERVED} ORDER BY inbox.position LIMIT {NOTES_AT_ONCE}"
+        items = inbox.select(change.db, "INDEXED BY inbox_unread", condition, change.agent, awaited)
         for item in items if finish else ():
             change.made_room = True
             inbox.finish(change.db, change.agent, item.letter.id, Kind.NOTE)
         return items
 
+    awaited = _awaited(agent)
     return [agent.inbox._message(item) for item in await agent._parts.post.journal.run(work)]
 
 
@@ -82,16 +84,18 @@ async def in_inbox(agent: Agent, ids: Sequence[str]) -> list[Message]:
 
 
 async def finish_chat(agent: Agent, peer: AID, position: int) -> None:
-    """Take the chat out of the inbox up to there, but for what a consumer has in hand."""
+    """Take the chat out of the inbox up to there, but for what a consumer has or waits for."""
 
     def work(change: Change) -> None:
         change.made_room = True
         change.db.execute(
-            "DELETE FROM inbox WHERE agent = ?1 AND peer = ?2 AND position <= ?3 AND state = 'unread' "
+            f"DELETE FROM inbox WHERE agent = ?1 AND {_UNRESERVED} "
+            "AND peer = ?3 AND position <= ?4 AND state = 'unread' "
             f"AND (SELECT kind FROM messages WHERE position = inbox.position) = {int(Kind.CHAT)}",
-            [change.agent, bytes(peer), position],
+            [change.agent, awaited, bytes(peer), position],
         )
 
+    awaited = _awaited(agent)
     await agent._parts.post.journal.run(work)
 
 
@@ -145,6 +149,11 @@ async def event_page(agent: Agent, after: int, count: int) -> EventPage:
         return EventPage(page, oldest or 0, events.last_seq(db, change.agent))
 
     return await agent._parts.post.journal.run(work, brief=True)
+
+
+def _awaited(agent: Agent) -> str:
+    """The value for `_UNRESERVED`."""
+    return json.dumps(agent.inbox._dispatcher.awaited)
 
 
 def _number(db: Connection, condition: str, *values: object) -> int:
