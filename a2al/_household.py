@@ -168,7 +168,7 @@ class Household:
 
     def _move_in(self, name: str, signer: Signer, saved: _Saved) -> None:
         wiring = self._wiring
-        resident = Resident(name, signer, wiring.authority, wiring.tasks, wiring.system)
+        resident = Resident(name, signer, wiring.authority, wiring.tasks, wiring.system, wiring.clock)
         resident.keys += saved.retired_keys
         publications = Publications(resident, saved.drafts, wiring.dht, wiring.store, wiring.system)
         rulebook = Rulebook(resident, saved.policy, wiring.store)

@@ -60,7 +60,8 @@ class NodeStatus:
     """A node at one moment. `peers` counts the DHT nodes that answer it; with none it is alone.
 
     `hubs` are those that it is registered at, and `relay` is the address that its TURN server gave it.
-    `unreached` has the latest failure first.
+    `unreached` has the latest failure first. `clock_offset_s` is None unless peers say that this machine's
+    clock is wrong by over five minutes, and is then what they would add to it.
     """
 
     aid: AID
@@ -72,6 +73,7 @@ class NodeStatus:
     hubs: list[str]
     relay: str | None
     unreached: list[Unreached]
+    clock_offset_s: float | None
 
 
 @final
@@ -197,6 +199,7 @@ class Node:
             [hub.url for hub in dht.whereabouts.hubs],
             format_address(relay) if relay else None,
             [Unreached(peer, *failure) for peer, failure in reversed(wiring.roads.dialler.failures.items())],
+            wiring.clock.offset_s if wiring.clock.is_wrong else None,
         )
 
     @property

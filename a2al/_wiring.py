@@ -12,6 +12,7 @@ from anyio.abc import ByteStream, Listener
 from attrs import frozen
 
 from a2al._background import Alarm, Tasks, open_tasks
+from a2al._clock import Clock
 from a2al._features.archive import Archive
 from a2al._features.keyring import Keyring
 from a2al._features.mailbox import Mailbox
@@ -93,6 +94,7 @@ class Wiring:
     reception: Reception
     keyring: Keyring
     traversal: Traversal
+    clock: Clock
 
 
 @asynccontextmanager
@@ -136,6 +138,8 @@ async def wire_up(settings: Settings) -> AsyncIterator[Wiring]:
         )
         dht = DhtDriver(machine, port, settings.seeds, archive, tasks, system, news)
         stack.callback(dht.close)
+        clock = Clock(dht, store, system, past.unchecked_since)
+        stack.callback(clock.warn_if_wrong)
         venue = Venue(port, StunDesk(port, system.random, is_hub=listener is not None), dht, quic, system)
         traversal = _start_traversal(settings, venue, listener, tasks, news)
         dialler = Dialler(venue, traversal.meetings, tasks)
@@ -148,6 +152,8 @@ async def wire_up(settings: Settings) -> AsyncIterator[Wiring]:
         await keeper.sweep()
 
         tasks.start(archive.keep_saving)
+        tasks.start(clock.keep_checking)
+        tasks.start(clock.keep_warning)
         tasks.start(keeper.keep_sweeping)
         tasks.start(quic.keep_time)
         tasks.start(quic.keep_flushing)
@@ -157,7 +163,7 @@ async def wire_up(settings: Settings) -> AsyncIterator[Wiring]:
         dht.start(past.node, past.peers)
         aid = past.node.aid
         del past  # or the records that it lists would stay in memory after they expire
-        parts = store, authority, dht, quic, pools, roads, reception, keyring, traversal
+        parts = store, authority, dht, quic, pools, roads, reception, keyring, traversal, clock
         yield Wiring(aid, settings.folder, bound, system, tasks, *parts)
 
 

@@ -205,9 +205,7 @@ async def test_a_full_disk_is_an_error_and_nothing_is_acknowledged(network, tmp_
         assert not (await bob.access.rules()).anyone
         network.trace = []
         await alice.advertise("demo.unsaved")
-        assert [line for line in network.trace if "Published" in line][-1].endswith(
-            "holders=0, rejected=False)"
-        )
+        assert [line for line in network.trace if "Published" in line][-1].endswith("holders=0)")
         await store.run(lambda db: db.execute("PRAGMA query_only = OFF"))
     async with network.node(tmp_path) as node:
         assert len(await (await node.agent("bob")).discover("demo.unsaved")) == 1

@@ -1,6 +1,7 @@
 """One agent's standing on its node: who it is, and whether it may act."""
 
 from a2al._background import Tasks
+from a2al._clock import Clock
 from a2al._errors import NodeClosed
 from a2al._store import agents
 from a2al._system import System
@@ -12,11 +13,14 @@ from a2al.core.identity.proof import read_proof
 class Resident:
     """`keys` open the notes sent to the agent: its current one, and then those that it has retired."""
 
-    def __init__(self, name: str, signer: Signer, authority: Authority, tasks: Tasks, system: System) -> None:
+    def __init__(
+        self, name: str, signer: Signer, authority: Authority, tasks: Tasks, system: System, clock: Clock
+    ) -> None:
         self.name = name
         self.keys: list[SigningKey] = []
         self.aid = signer.aid
         self.removed = False
+        self.clock = clock
         self._authority = authority
         self._tasks = tasks
         self._system = system

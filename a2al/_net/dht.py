@@ -18,6 +18,8 @@ from a2al.core.bounded import FairQueue
 from a2al.core.dht.machine import Dht
 from a2al.core.dht.messages import RECEIVED_BYTES_MAX, is_request
 from a2al.core.dht.outputs import (
+    ClockJudged,
+    ClockStepped,
     Commit,
     ContactsChanged,
     Found,
@@ -73,6 +75,7 @@ class DhtDriver:
     ) -> None:
         self.machine = machine
         self.port = port
+        self.clock_listeners: list[Callable[[ClockStepped | ClockJudged], None]] = []
         self.polls = anyio.Semaphore(POLLS_AT_ONCE, fast_acquire=True)
         self._transport = port.transport
         self._news = news
@@ -90,15 +93,13 @@ class DhtDriver:
         self._looking_up: set[str] = set()
         self._joining_until = 0.0
         self._expects_peers = True
-        self._warned = self._was_rejected = False
-        self._node: AID | None = None
+        self._warned = False
 
     @property
     def peers(self) -> int:
         return self.machine.count_peers(anyio.current_time())
 
     def start(self, node: Signer, saved_peers: list[Address]) -> None:
-        self._node = node.aid
         self._see_interfaces()
         with self.act() as now:
             self._joining_until = now.mono + JOIN_PATIENCE_S
@@ -146,13 +147,15 @@ class DhtDriver:
                 case Located():
                     self._news.ring()
                 case Published():
-                    self._warn_if_rejected(output)
                     self._changed.notify()
                 case Posted() if output.post in self._posts:
                     self._posts[output.post] = output.holders
                     self._changed.notify()
                 case Heard() | MailWaiting() | Joined():
                     self._tell(output)
+                case ClockStepped() | ClockJudged():
+                    for listener in self.clock_listeners:
+                        listener(output)
                 case SeedsWanted():
                     if now.mono > self._joining_until + ALONE_S:
                         self._warn_if_alone()
@@ -233,16 +236,6 @@ class DhtDriver:
             logger.warning(
                 "No seed of %s answers, so this node can find only its own agents.", self._seeds.given
             )
-
-    def _warn_if_rejected(self, published: Published) -> None:
-        """Once for each spell. The node's own record can be invalid only by its date."""
-        if published.aid == self._node:
-            if published.rejected and not self._was_rejected:
-                logger.warning(
-                    "Peers reject this node's records, so its agents cannot be found. Check this machine's "
-                    "clock: it may be 1 minute ahead of a2ald's, or 5 of other nodes'."
-                )
-            self._was_rejected = published.rejected or (self._was_rejected and not published.holders)
 
     def _tell(self, news: News) -> None:
         for key in self._listeners if isinstance(news, Joined) else [news.key]:

@@ -31,7 +31,7 @@ class Item:
 
 def add(db: Connection, agent: bytes, peer: AID, position: int, letter: Letter, answers: str | None) -> None:
     row = [agent, position, bytes(peer), charge(letter.body, letter.attachment), answers]
-    db.execute("INSERT INTO inbox VALUES (?, ?, ?, ?, ?, 'unread', 0, NULL)", row)
+    db.execute("INSERT INTO inbox VALUES (?, ?, ?, ?, ?, 'unread', 0, NULL, 0)", row)
 
 
 def usage(db: Connection, agent: bytes, peer: AID) -> tuple[int, int]:
@@ -77,9 +77,12 @@ def set_state(db: Connection, agent: bytes, position: int, state: InboxState, at
     db.execute(query, [state, attempts, agent, position])
 
 
-def defer(db: Connection, agent: bytes, id: str, attempts: int, due_at: float) -> None:
-    query = f"UPDATE inbox SET state = 'deferred', due_at = ?3 WHERE agent = ?1 AND position = {_POSITION}"
-    db.execute(f"{query} AND attempts = ?4", [agent, id, due_at, attempts])
+def defer(db: Connection, agent: bytes, id: str, attempts: int, wall: float, delay_s: float) -> None:
+    db.execute(
+        "UPDATE inbox SET state = 'deferred', deferred_at = ?3, due_at = ?3 + ?4 "
+        f"WHERE agent = ?1 AND position = {_POSITION} AND attempts = ?5",
+        [agent, id, wall, delay_s, attempts],
+    )
 
 
 def wake_due(db: Connection, agent: bytes, wall: float) -> float | None:

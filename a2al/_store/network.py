@@ -6,6 +6,7 @@ from sqlite3 import Connection
 
 from attrs import frozen
 
+from a2al._store import timestamps
 from a2al.core.addresses import Address, Scope
 from a2al.core.dht.outputs import Holding
 from a2al.core.dht.records import Record, Verified
@@ -24,11 +25,12 @@ class Remembered:
     peers: list[Address]
     holdings: list[Holding]
     latest_proofs: list[tuple[AID, int]]
+    unchecked_since: float | None
 
 
 def load(db: Connection, fresh_seed: bytes, bootstrap: list[str]) -> Remembered:
     """Peers that were met through wholly different seeds are forgotten: they may be of another network."""
-    db.execute("INSERT OR IGNORE INTO node VALUES (1, ?, 0, '[]')", [fresh_seed])
+    db.execute("INSERT OR IGNORE INTO node (id, seed, port, bootstrap) VALUES (1, ?, 0, '[]')", [fresh_seed])
     seed, port, before = db.execute("SELECT seed, port, bootstrap FROM node").fetchone()
     if (earlier := json.loads(before)) != bootstrap:
         db.execute("UPDATE node SET bootstrap = ?", [json.dumps(bootstrap)])
@@ -42,6 +44,7 @@ def load(db: Connection, fresh_seed: bytes, bootstrap: list[str]) -> Remembered:
         db.execute("SELECT host, port FROM peers ORDER BY rowid DESC").fetchall(),
         [held for row in holdings if (held := _holding(*row))],
         [(AID(aid), issued_at) for aid, issued_at in proofs],
+        timestamps.unchecked_since(db),
     )
 
 

@@ -27,8 +27,8 @@ def usage(db: Connection, recipient: AID, sender: AID, origin: str) -> Usage:
 
 def add(db: Connection, recipient: AID, sender: AID, origin: str, parcel: Parcel, wall: float) -> None:
     parties = [bytes(recipient), bytes(sender), origin]
-    row = [*parties, parcel.tag, wall + parcel.ttl_s, charge(parcel.data), parcel.data]
-    db.execute("INSERT INTO parcels VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row)
+    row = [*parties, parcel.tag, wall + parcel.ttl_s, charge(parcel.data), parcel.data, wall]
+    db.execute("INSERT INTO parcels VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, NULL)", row)
 
 
 def page(db: Connection, recipient: AID, after: int) -> list[tuple[int, bytes]]:

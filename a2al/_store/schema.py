@@ -294,5 +294,18 @@ MIGRATIONS = [
     WHEN old.answers IS NOT NULL AND old.state = 'unread' BEGIN
         UPDATE messages SET answer_taken = 1 WHERE agent = old.agent AND id = old.answers AND outgoing = 1;
     END;
+    ALTER TABLE node ADD COLUMN unchecked_since REAL;
+    ALTER TABLE inbox ADD COLUMN deferred_at REAL NOT NULL DEFAULT 0;
+    ALTER TABLE parcels ADD COLUMN received_at REAL NOT NULL DEFAULT 0;
+    ALTER TABLE parcels ADD COLUMN digest BLOB;
+    CREATE INDEX parcels_by_digest ON parcels (digest, recipient);
+    CREATE TABLE releases (
+        number INTEGER PRIMARY KEY AUTOINCREMENT,
+        recipient BLOB NOT NULL,
+        expires_at REAL NOT NULL,
+        digests BLOB NOT NULL,
+        record BLOB NOT NULL
+    );
+    CREATE INDEX releases_by_recipient ON releases (recipient, number);
     """,
 ]

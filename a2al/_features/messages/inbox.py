@@ -140,7 +140,7 @@ class Inbox:
 
     async def _defer(self, message: Message, delay: float) -> None:
         def put_off(change: Change) -> None:
-            inbox.defer(change.db, change.agent, message.id, message.attempts, change.wall + delay)
+            inbox.defer(change.db, change.agent, message.id, message.attempts, change.wall, delay)
 
         await self._journal.run(put_off, lambda job: self._dispatcher.stir())
 

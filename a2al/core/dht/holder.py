@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from a2al.core.addresses import Scope
+from a2al.core.dht.clock_check import ClockCheck
 from a2al.core.dht.outputs import Commit, Holding
 from a2al.core.dht.records import Category, RecordType, Verified, Verifier
 
@@ -15,8 +16,11 @@ LOCAL = ""  # the origin of our own agents' records, which no peer can push out
 
 
 class Holder:
-    def __init__(self, verifier: Verifier, holdings: Iterable[Holding] = ()) -> None:
+    """A record that seems to have expired is hidden at once, and deleted only by a clock that is trusted."""
+
+    def __init__(self, verifier: Verifier, clock: ClockCheck, holdings: Iterable[Holding] = ()) -> None:
         self._verifier = verifier
+        self._clock = clock
         self._keys: dict[bytes, dict[bytes, Holding]] = {}  # by key, then by slot, in the order stored
         self._origins: dict[str, dict[int, Holding]] = {}
         self._by_share: dict[int, dict[str, None]] = {}  # the origins of others, by how many each has
@@ -38,7 +42,7 @@ class Holder:
     def put(self, verified: Verified, informant: Scope, origin: str, wall: float) -> Commit:
         """Hold a record in place of the one in its slot. If it is itself the one to go, `held` is None."""
         slot, slots = verified.record.slot, self._keys.get(verified.key, {})
-        dropped = [held for other, held in slots.items() if other == slot or not self._stands(held, wall)]
+        dropped = [held for other, held in slots.items() if other == slot or self._is_over(held, wall)]
         for held in dropped:
             self._remove(held)
         self._add(
@@ -52,15 +56,16 @@ class Holder:
         return Commit(new, tuple(dropped))
 
     def sweep(self, wall: float) -> tuple[Holding, ...]:
-        gone = [
-            held for slots in self._keys.values() for held in slots.values() if not self._stands(held, wall)
-        ]
+        gone = [held for slots in self._keys.values() for held in slots.values() if self._is_over(held, wall)]
         for held in gone:
             self._remove(held)
         return tuple(gone)
 
     def _stands(self, held: Holding, wall: float) -> bool:
         return wall <= held.until and not self._verifier.is_superseded(held.verified)
+
+    def _is_over(self, held: Holding, wall: float) -> bool:
+        return self._clock.has_passed(held.until, wall) or self._verifier.is_superseded(held.verified)
 
     def _excess_under_key(self, new: Holding) -> Holding | None:
         record = new.verified.record

@@ -11,9 +11,20 @@ from attrs import Factory, field, frozen
 from a2al.core.addresses import Address, Scope, origin, scope
 from a2al.core.bounded import Ration, Recent
 from a2al.core.dht import messages as m
+from a2al.core.dht.clock_check import REPORTS_WANTED, ClockCheck
 from a2al.core.dht.holder import Holder
 from a2al.core.dht.membership import Membership
-from a2al.core.dht.outputs import Commit, ContactsChanged, Holding, Joined, Located, Output, Posted, Sighting
+from a2al.core.dht.outputs import (
+    ClockJudged,
+    Commit,
+    ContactsChanged,
+    Holding,
+    Joined,
+    Located,
+    Output,
+    Posted,
+    Sighting,
+)
 from a2al.core.dht.payloads import capability_key, decode_listing, fit_location
 from a2al.core.dht.poll import VOTERS
 from a2al.core.dht.publisher import Draft, Publisher
@@ -72,11 +83,12 @@ class Dht:
     ) -> None:
         self._outputs: list[Output] = []
         self._verifier = Verifier(authority or Authority())
-        self._requests = Requests(node, m.Features.PAGING | mailbox, random, self._outputs)
+        self._requests = Requests(node, m.Features.PAGING | m.Features.TIME | mailbox, random, self._outputs)
         self._random = random
         self._takes_letters = bool(mailbox)
         self._table = RoutingTable(int.from_bytes(node_id(node.aid)))
-        self._holder = Holder(self._verifier, holdings)
+        self.clock = ClockCheck(now)
+        self._holder = Holder(self._verifier, self.clock, holdings)
         parts = (self._requests, self._table, self._holder, self._verifier, random, self._outputs)
         self.watches = Watches(self._requests, self._table, self._verifier, self._outputs)
         self.responder = Responder(*parts, self.watches)
@@ -122,6 +134,7 @@ class Dht:
 
     def drain(self, now: Instant) -> list[Output]:
         """What is to be done, and what has happened, since the last call."""
+        self._follow_clock(now)
         self._publisher.advance(now)
         outputs = self._outputs[:]
         self._outputs.clear()
@@ -249,6 +262,7 @@ class Dht:
 
     def handle_datagram(self, datagram: bytes, source: Address, now: Instant) -> None:
         """Take one that is not QUIC's. Any that is malformed or forged is dropped."""
+        self._follow_clock(now)
         try:
             message = m.decode_message(datagram)
         except Malformed:
@@ -275,6 +289,7 @@ class Dht:
 
     def handle_timeout(self, now: Instant) -> None:
         """Do whatever is due."""
+        self._follow_clock(now)
         for request in self._requests.handle_timeout(now.mono):
             self._handle_progress(request, now)
         if self._membership.deadline is not None and now.mono >= self._membership.deadline:
@@ -310,8 +325,36 @@ class Dht:
             self.watches.handle_mail(request.send.body.key)
         if request.reply and request.replier and isinstance(request.reply.body, m.Pong | m.Nodes | m.Values):
             self._count_vote(request.replier, request.reply.body.seen_as, now)
+        self._check_clock(request, now)
         if request.notify:
             request.notify(request, now)
+
+    def _follow_clock(self, now: Instant) -> None:
+        """After a step, ask the time again, and try again whatever the old time made peers refuse."""
+        if stepped := self.clock.handle_time(now):
+            self._outputs.append(stepped)
+            for peer in [*self._table.freshest(REPORTS_WANTED), *self._guests_present(now.mono)[-1:]]:
+                self._membership.ping(peer, now)
+            self._publisher.handle_clock_step(now)
+            self._is_finding_itself = True
+
+    def _check_clock(self, request: Request, now: Instant) -> None:
+        """Count what a reply says about our clock."""
+        if not request.reply or request.sent_at < self.clock.steady_since.mono:
+            return
+        verdict, question, answer = self.clock.verdict, request.send.body, request.reply.body
+        source = origin(request.send.address)
+        if isinstance(answer, m.Pong) and answer.wall:
+            self.clock.handle_peer_time(source, answer.wall, now)
+        elif request.features & m.Features.TIME:
+            if request.replier and not isinstance(answer, m.Pong) and self.clock.wants_report_from(source):
+                self._membership.ping(request.replier, now)
+        elif isinstance(question, m.Store) and question.record.aid == self._requests.aid:
+            assert isinstance(answer, m.Stored)
+            if answer.stored or answer.reason == m.INVALID_RECORD:
+                self.clock.handle_record_judged(source, accepted=answer.stored)
+        if self.clock.verdict is not verdict:
+            self._outputs.append(ClockJudged())
 
     def _guests_present(self, now: float) -> list[m.Contact]:
         return [guest for guest, heard_at in self._guests.items() if now < heard_at + GUEST_PRESENT_S]

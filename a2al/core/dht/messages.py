@@ -21,6 +21,7 @@ SENT_BYTES_MAX = 1200
 RECEIVED_BYTES_MAX = 2048
 BODY_BYTES_MAX = SENT_BYTES_MAX - 136  # less the envelope, whose features take two bytes more than a2ald's
 TRANSACTION_BYTES = 20
+WALL_MAX = 2**40
 INVALID_RECORD = 2
 REFUSED_BY_POLICY = 1
 
@@ -35,6 +36,9 @@ class Features(IntFlag):
     MAILBOX = 0x200
     ON_DISK = 0x400  # its mailbox outlives its process
     SHELTERED = 0x800  # strangers cannot reach it, so it is nobody's contact
+    TIME = 0x1000  # it says the time in a pong, to a node that has this bit too
+    HANDOVER = 0x2000  # its mailbox exchanges copies with other mailboxes
+    LASTING = 0x4000  # it has been running for an hour
 
 
 @frozen(cache_hash=True)
@@ -87,15 +91,18 @@ class Ping:
 
 @frozen
 class Pong:
+    """`wall` is ours: the Unix time by the sender's clock, or 0 if it does not say."""
+
     aid: AID
     seen_as: Address
+    wall: int = 0
 
     def fields(self) -> Encoded:
-        return {1: bytes(self.aid), 2: pack_address(self.seen_as)}
+        return {1: bytes(self.aid), 2: pack_address(self.seen_as)} | sparse({16: self.wall})
 
     @classmethod
     def read(cls, body: Fields) -> Self:
-        return cls(AID(body.get(1, bytes)), unpack_address(body.get(2, bytes)))
+        return cls(AID(body.get(1, bytes)), unpack_address(body.get(2, bytes)), body.uint(16, WALL_MAX, 0))
 
 
 @frozen

@@ -98,15 +98,11 @@ class SearchEnded:
 @final
 @frozen
 class Published:
-    """An author's records under this key have gone to every close node that answered in good time.
-
-    They are `rejected` if none holds them, and some called them invalid.
-    """
+    """An author's records under this key have gone to every close node that answered in good time."""
 
     key: bytes
     aid: AID
     holders: int
-    rejected: bool
 
 
 @final
@@ -138,7 +134,7 @@ class MailWaiting:
 @final
 @frozen
 class Joined:
-    """We have a peer again, after having none or after a change of network."""
+    """We have a peer again: after having none, a change of network, or a step of the clock."""
 
 
 @final
@@ -147,6 +143,20 @@ class Located:
     """What we know of our own position has changed."""
 
 
+@final
+@frozen
+class ClockStepped:
+    """The wall clock has jumped. Times from `unchecked_since` on may have been read from a wrong clock."""
+
+    unchecked_since: float
+
+
+@final
+@frozen
+class ClockJudged:
+    """The peers' verdict on our wall clock has changed."""
+
+
 News = Heard | MailWaiting | Joined
-Standing = SeedsWanted | ContactsChanged | Located
+Standing = SeedsWanted | ContactsChanged | Located | ClockStepped | ClockJudged
 Output = Send | Commit | Found | SearchEnded | Published | Posted | News | Standing

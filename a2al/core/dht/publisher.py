@@ -106,6 +106,11 @@ class Publisher:
             if not 0 <= now.wall - publication.signed_at < publication.renew_after_s:
                 self._renew(publication, now)
 
+    def handle_clock_step(self, now: Instant) -> None:
+        for publication in self._all():
+            publication.retry_after_s = RETRY_FIRST_S
+            self._renew(publication, now)
+
     def handle_joined(self) -> None:
         for publication in self._all():
             self._waiting[publication] = True
@@ -189,6 +194,4 @@ class Publisher:
             publication.renew_after_s = self._random.uniform(*RENEWAL_S)
         if publication in self._running and publication.round and publication.round.settled:
             self._running.remove(publication)
-            holders = len(publication.holders)
-            rejected = not holders and publication.round.is_called_invalid
-            self._outputs.append(Published(publication.key, publication.signer.aid, holders, rejected))
+            self._outputs.append(Published(publication.key, publication.signer.aid, len(publication.holders)))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from a2al.core.addresses import Address
 from a2al.core.dht.lookup import Lookup
-from a2al.core.dht.messages import INVALID_RECORD, Contact, FindNode, Store, Stored
+from a2al.core.dht.messages import Contact, FindNode, Store, Stored
 from a2al.core.dht.records import Record
 from a2al.core.dht.requests import LONG_TIMEOUT_S, Progress, Request, Requests
 from a2al.core.dht.routing import RoutingTable
@@ -29,7 +29,6 @@ class Replication:
         table: RoutingTable,
         notify: Callable[[Instant], None],
     ) -> None:
-        self.is_called_invalid = False
         self._key = key
         self._records = records
         self._holders = holders
@@ -87,7 +86,6 @@ class Replication:
                     self._holders[peer] = None
             elif not request.pending:
                 self._refused.add(peer)
-                self.is_called_invalid |= isinstance(answer, Stored) and answer.reason == INVALID_RECORD
             self._step(request, now)
 
         store = Store(self._key, self._records[index])

@@ -59,7 +59,8 @@ class Responder:
     def handle_request(self, message: m.Message, source: Address, now: Instant, *, is_proven: bool) -> None:
         match request := message.body:
             case m.Ping():
-                self._reply(message, source, m.Pong(self._requests.aid, source))
+                wall = max(int(now.wall), 0) if message.features & m.Features.TIME else 0
+                self._reply(message, source, m.Pong(self._requests.aid, source, wall))
                 self._watches.handle_mail(request.mail_for)
             case m.FindNode(key):
                 contacts = self._contacts(key, message, source, _room(m.Nodes((), source)))

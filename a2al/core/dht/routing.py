@@ -97,6 +97,10 @@ class RoutingTable:
         entries = (entry for entry in self._by_address.values() if entry.tried_at < before)
         return [entry.contact for entry in heapq.nsmallest(count, entries, key=lambda entry: entry.tried_at)]
 
+    def freshest(self, count: int) -> list[Contact]:
+        entries = (entry for entry in self._by_address.values() if not entry.failures)
+        return [entry.contact for entry in heapq.nlargest(count, entries, key=lambda entry: entry.tried_at)]
+
     def thin_buckets(self) -> list[int]:
         """The buckets, by bit length of distance, that are short of contacts though the network is not."""
         nearest = self.closest(self.place.to_bytes(32), BUCKET_SIZE)
