@@ -12,6 +12,7 @@ from typing import Literal, Self, TypeVar, final
 
 from attrs import field, frozen
 
+from a2al._files import sync_folder
 from a2al._system import current_system
 from a2al.core.errors import InvalidIdentity
 from a2al.core.identity import files, signatures
@@ -212,9 +213,4 @@ def save_document(path: StrPath, password: str | None, document: files.Document)
         os.replace(draft, target)
     finally:
         Path(draft).unlink(missing_ok=True)
-    if os.name == "posix":  # a new name is durable only once its folder is
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+    sync_folder(target.parent)

@@ -10,6 +10,7 @@ from itertools import count
 from pathlib import Path
 
 from a2al._errors import StorageFailed
+from a2al._files import sync_folder
 from a2al._system import System, Worker
 from a2al.core.objects.transfer import Digest
 
@@ -120,12 +121,7 @@ class Partial:
             if not os.path.samestat(written, status := path.stat()):
                 raise Changed(f"another file has taken the place of {path.name}")
             named.append((path, stamp_of(status)))
-            with suppress(PermissionError):  # Windows opens no folder
-                descriptor = os.open(path.parent, os.O_RDONLY)
-                try:
-                    os.fsync(descriptor)
-                finally:
-                    os.close(descriptor)
+            sync_folder(path.parent)
             return True
 
         named: list[tuple[Path, str]] = []
