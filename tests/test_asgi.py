@@ -137,7 +137,7 @@ async def test_what_a_client_of_a_tunnel_may_send(network):
             b"GET /1 HTTP/1.1\r\nHost: a\r\n\r\nGET http://a/2?b HTTP/1.1\r\nHost: a\r\n\r\n"
         )
         assert b'"/1"' in kept_alive and b'"/2"' in kept_alive
-        assert anyio.current_time() - start == pytest.approx(30, abs=1)
+        assert anyio.current_time() - start == pytest.approx(30, abs=1.5)
         assert (await say(b"nonsense\r\n\r\n")).startswith(b"HTTP/1.1 400")
         assert (await say(b"GET / HTTP/1.1\r\n" + b"a: b\r\n" * 20_000)).startswith(b"HTTP/1.1 431")
         assert (await say(b"CONNECT a:1 HTTP/1.1\r\nHost: a\r\n\r\n")).startswith(b"HTTP/1.1 501")
@@ -309,7 +309,7 @@ async def test_a_last_piece_that_nobody_reads_does_not_wait_for_ever(network, en
                 await bob.access.deny(alice.aid)
             else:
                 network.loss = 1
-            await until(lambda: ended, timeout=60)
+            await until(lambda: ended, timeout=166)
             with pytest.raises(httpx2.ReadError):
                 await response.aread()
 

@@ -254,7 +254,7 @@ async def test_a_head_that_trickles_in_has_half_a_minute_in_all(network):
             await anyio.sleep(9)
         with anyio.fail_after(60):
             assert await read_all(stream) == b""
-        assert anyio.current_time() - start == pytest.approx(30, abs=0.1)
+        assert anyio.current_time() - start == pytest.approx(30, abs=0.3)
 
 
 @limit("Interim responses")

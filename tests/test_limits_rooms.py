@@ -425,7 +425,7 @@ async def test_only_so_many_objects_are_served_at_once_and_the_rest_wait(network
 
 
 @pytest.mark.limit(SERVED)
-@pytest.mark.parametrize("pause_s", [59, 61])
+@pytest.mark.parametrize("pause_s", [59, 62])
 async def test_a_fetcher_that_stops_reading_for_a_minute_is_cut(network, pause_s):
     async def stall(channel):
         channel.write(wire.write_request(ref.id, "", 0))

@@ -68,7 +68,7 @@ async def test_a_cut_stream_never_looks_whole(network, caplog):
             await stream.send(b"wait")
             await anyio.sleep(1)
             network.loss = 1
-            with anyio.fail_after(50), pytest.raises(a2al.ConnectionLost, match="stopped answering"):
+            with anyio.fail_after(166), pytest.raises(a2al.ConnectionLost, match="stopped answering"):
                 await stream.receive()
     assert [record.exc_info[0] for record in caplog.records if record.name == "a2al.serving"] == [KeyError]
 

@@ -55,6 +55,7 @@ class Caller:
             await self._read_result(channel, token)
         else:
             channel.write(early)
+        channel.connection.carries_calls = True
         return channel
 
     async def wait_for(self, peer: AID, timeout: float | None) -> None:

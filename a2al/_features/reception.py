@@ -71,6 +71,7 @@ class Reception:
         try:
             with channel:
                 magic = await channel.parse(control.read_magic, OPENING_TIMEOUT_S)
+                channel.connection.carries_calls |= magic in (control.SERVICE, control.LEGACY)
                 if handler := self.handlers.get(channel.connection.local, {}).get(magic):
                     await handler(channel)
                 channel.close()

@@ -23,6 +23,7 @@ class PeerStream(ByteStream):
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
+        channel.flush()  # the admission, which tells a caller to wait even if the handler blocks
         self._closed = False
         self._receiving = anyio.ResourceGuard("reading from")
         self._sending = anyio.ResourceGuard("writing to")

@@ -11,6 +11,7 @@ from a2al._net.quic import QuicDriver
 from a2al.core.identity.aid import AID
 from a2al.core.quic.connection import Connection
 from a2al.core.quic.control import Code
+from a2al.core.quic.patience import SHARING_S, Patience
 from a2al.core.quic.stream import BACKLOG_BYTES, UNLIMITED, Fault, Stream
 
 T = TypeVar("T")
@@ -29,7 +30,8 @@ _PARSED_BYTES = 4096  # taken at a time
 class Channel:
     """A call that need not wait does not yield either, and a cancelled call has taken nothing.
 
-    Leaving its `with` block cuts it, unless it was closed.
+    Leaving its `with` block cuts it, unless it was closed. A `silence_s` is how long the stream may go
+    without progress, as `Patience` counts it, before `TimeoutError`.
     """
 
     def __init__(self, driver: QuicDriver, connection: Connection, stream: Stream) -> None:
@@ -54,6 +56,19 @@ class Channel:
     async def changed(self) -> None:
         await self._driver.waiters.setdefault(self.stream, Signal()).wait()
 
+    def patience(self, silence_s: float) -> Patience:
+        return Patience(silence_s, self.connection.progress(self.stream), anyio.current_time())
+
+    async def changed_within(self, patience: Patience, *, sharing_s: float = SHARING_S) -> bool:
+        """Wait until it is worth looking at the stream again. False if the patience has run out."""
+        if not patience.look(
+            self.connection.progress(self.stream), anyio.current_time(), sharing_s=sharing_s
+        ):
+            return False
+        with anyio.CancelScope(deadline=patience.deadline):
+            await self.changed()
+        return True
+
     def notify(self) -> None:
         if waiter := self._driver.waiters.pop(self.stream, None):
             waiter.notify()
@@ -67,6 +82,16 @@ class Channel:
         finally:
             stream.awaited = False
 
+    async def wait_readable_within(self, patience: Patience) -> None:
+        stream = self.stream
+        stream.awaited = True
+        try:
+            while not stream.readable:
+                if not await self.changed_within(patience):
+                    raise TimeoutError
+        finally:
+            stream.awaited = False
+
     async def receive(self, max_bytes: int = UNLIMITED) -> bytes:
         """Some bytes, or none at the stream's clean end. A cut stream raises `ConnectionLost`."""
         if not self.stream.readable:
@@ -77,24 +102,26 @@ class Channel:
         self._driver.flush_soon()
         return data
 
-    async def receive_all(self, size: int, timeout_s: float) -> bytes:
+    async def receive_all(self, size: int, silence_s: float) -> bytes:
         """That many bytes, or fewer if the stream ends."""
-        pieces, deadline = [], None
+        pieces, patience = [], None
         while size:
             if not self.stream.readable:
-                await self._wait_until(deadline := deadline or anyio.current_time() + timeout_s)
+                patience = patience or self.patience(silence_s)
+                await self.wait_readable_within(patience)
             if not (piece := await self.receive(size)):
                 break
             pieces.append(piece)
             size -= len(piece)
         return b"".join(pieces)
 
-    async def parse(self, read: Callable[[bytes, bool], tuple[T, int] | None], timeout_s: float) -> T:
+    async def parse(self, read: Callable[[bytes, bool], tuple[T, int] | None], silence_s: float) -> T:
         """Read one value and leave what follows it. `read` bounds its size, by raising `Malformed`."""
-        data, deadline = b"", None
+        data, patience = b"", None
         while True:
             if not self.stream.readable:
-                await self._wait_until(deadline := deadline or anyio.current_time() + timeout_s)
+                patience = patience or self.patience(silence_s)
+                await self.wait_readable_within(patience)
             piece = await self.receive(_PARSED_BYTES)
             if parsed := read(data := data + piece, not piece):
                 self.stream.put_back(data[parsed[1] :])
@@ -109,15 +136,24 @@ class Channel:
         if self.stream.unsent:
             self._driver.push()
 
+    async def pushed(self) -> None:
+        """Send what has been written before running code that may block the event loop."""
+        if self.stream.unsent:
+            await self._driver.pushed()
+
     def flush(self) -> None:
         """Send now what can be sent, without waiting for the turn of the loop."""
         if self.stream.unsent:
             self._driver.flush()
 
-    async def drain(self) -> None:
+    async def drain(self, silence_s: float | None = None) -> None:
         """Wait until little is left unsent. Raise `ConnectionLost` if the peer will not get it."""
+        patience = None if silence_s is None else self.patience(silence_s)
         while self.stream.unsent > BACKLOG_BYTES:
-            await self.changed()
+            if patience is None:
+                await self.changed()
+            elif not await self.changed_within(patience):
+                raise TimeoutError
         if self.stream.write_fault:
             raise self.lost(self.stream.write_fault)
 
@@ -147,7 +183,3 @@ class Channel:
     def lost(self, fault: Fault) -> ConnectionLost:
         reason = _REASONS.get(fault.code, fault.reason)
         return ConnectionLost(f"The stream with {self.peer} was cut: {reason}.", self.peer)
-
-    async def _wait_until(self, deadline: float) -> None:
-        with anyio.fail_after(deadline - anyio.current_time()):
-            await self.wait_readable()

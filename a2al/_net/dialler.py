@@ -25,9 +25,9 @@ from a2al.core.messages.invites import Introduction
 from a2al.core.nat.calls import Call
 from a2al.core.nat.meeting import Answered, Left
 from a2al.core.nat.signals import Hub
-from a2al.core.quic.connection import Connection
+from a2al.core.quic.connection import Connection, Phase
 from a2al.core.quic.dial import Attempt, Dial, GaveUp, StartSearch
-from a2al.core.quic.events import Closed, Greeted, Welcomed
+from a2al.core.quic.events import Closed, Greeted, Overdue, Welcomed
 
 ADDRESSES_REMEMBERED = 4096
 FAILURES_REMEMBERED = 256
@@ -51,6 +51,8 @@ class Dialler:
         self.introduced: dict[AID, dict[AID, Introduction]] = {}
         self.failures: Recent[AID, tuple[str, float]] = Recent(FAILURES_REMEMBERED)
         self._expecting: dict[AID, list[Callable[[Sequence[Address]], None]]] = {}
+        self._probed: set[Connection] = set()
+        self.quic.on(Overdue, self._handle_overdue)
         self.quic.on(Welcomed, self._handle_outcome)
         self.quic.on(Closed, self._handle_outcome)
         self.quic.on(Greeted, self._handle_greeting)
@@ -108,24 +110,37 @@ class Dialler:
         if isinstance(event, Closed):
             logger.debug("A connection with %s closed: %s", _name(event.connection), event.reason)
             if event.connection.was_left_behind and not self._tasks.closed:
-                self._tasks.start(self._show_up, event.connection.local, event.connection.peer.aid)
+                self._tasks.start(self._probe, event.connection, "the node has moved")
         if attempt := self.attempts.pop(event.connection, None):
             attempt[0].handle_outcome(attempt[1], event)
 
-    async def _show_up(self, local: AID, peer: AID) -> None:
-        """Seeing us at a new address makes the peer give up what it has at the old one."""
+    def _handle_overdue(self, event: Overdue) -> None:
+        if event.connection not in self._probed and not self._tasks.closed:
+            self._probed.add(event.connection)
+            self._tasks.start(self._probe, event.connection, "the dialler only wanted a sign of life")
+
+    async def _probe(self, old: Connection, reason: str) -> None:
+        """Dial the peer of a silent connection, and hang up.
+
+        A peer that is busy does not answer. If one of us has restarted or moved, the new connection makes
+        both ends give up the old one.
+        """
         with suppress(A2ALError):
-            (await self.dial(local, peer)).connection.close("the node has moved")
+            (await self.dial(old.local, old.peer.aid)).connection.close(reason)
             self.quic.flush_soon()
+        self._probed.discard(old)
 
     def _remember(self, connection: Connection) -> None:
         """A relay is not remembered, so that the next dial looks for a direct path first."""
         pair = connection.local, connection.peer.aid
-        if self._last_reached.get(pair) not in (None, connection.address):  # the peer may have moved
-            for other in self.quic.machine.connections:
-                if other.peer.aid == pair[1] and other.address != connection.address:
+        may_have_moved = self._last_reached.get(pair) not in (None, connection.address)
+        for other in self.quic.machine.connections:
+            if (may_have_moved or other.is_silent) and other.peer.aid == pair[1]:
+                if may_have_moved and other.address != connection.address:
                     other.doubt(anyio.current_time())
-            self.quic.flush_soon()
+                else:
+                    other.handle_peer_reached(anyio.current_time())
+        self.quic.flush_soon()
         if connection.is_direct and connection.address != SAME_NODE:
             self._last_reached.put(pair, connection.address)
 
@@ -154,6 +169,9 @@ class _Race:
 
     async def run(self) -> Welcomed:
         while self._winner is None:
+            for connection in self._latest.values():
+                if connection.heard_at is not None and connection.phase is not Phase.CLOSED:
+                    self._machine.handle_heard(connection.heard_at)
             for output in self._machine.drain(anyio.current_time()):
                 match output:
                     case StartSearch():

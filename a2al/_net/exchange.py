@@ -8,7 +8,7 @@ from a2al.core.errors import A2ALError, Malformed
 from a2al.core.identity.aid import AID
 from a2al.core.messages.letters import frame
 
-TIMEOUT_S = 30.0  # for a frame to arrive
+TIMEOUT_S = 30.0  # without progress, while a frame is awaited
 FAILURES = (A2ALError, TimeoutError)
 
 

@@ -24,7 +24,7 @@ from a2al.core.quic.events import Closed, Freed, Welcomed
 from a2al.core.quic.pooling import Bundle
 
 ATTEMPTS = 3
-ANSWER_TIMEOUT_S = 10.0
+ANSWER_TIMEOUT_S = 10.0  # without progress, of the request or of the answer
 
 logger = logging.getLogger("a2al.connections")
 
@@ -129,24 +129,23 @@ class Pool:
         and this one is silent still: the peer is there, and no longer knows it.
         """
         connection, stream, dialling = channel.connection, channel.stream, None
+        patience = channel.patience(ANSWER_TIMEOUT_S)
         stream.awaited = True
         try:
-            with anyio.move_on_after(ANSWER_TIMEOUT_S) as patience:
-                while not stream.readable:
-                    if not connection.is_silent:
-                        dialling = None
-                    elif dialling is None:
-                        dialling = self._dial(connection.local, channel.peer, at)
-                    elif dialling.error:
-                        raise copy(dialling.error)
-                    elif dialling.done:
-                        return False
-                    await channel.changed()
+            while not stream.readable:
+                if not connection.is_silent:
+                    dialling = None
+                elif dialling is None:
+                    dialling = self._dial(connection.local, channel.peer, at)
+                elif dialling.error:
+                    raise copy(dialling.error)
+                elif dialling.done:
+                    return False
+                if not await channel.changed_within(patience):
+                    self._retire(connection)
+                    return False
         finally:
             stream.awaited = False
-        if patience.cancelled_caught:
-            self._retire(connection)
-            return False
         return bool(stream.received or stream.ended or connection.phase is Phase.OPEN)
 
     def _is_current(self, connection: Connection) -> bool:

@@ -65,6 +65,12 @@ class QuicDriver:
         elif self.machine.has_work:
             self.flush()
 
+    async def pushed(self) -> None:
+        """Like `push`, but return only when that step has been taken."""
+        self.push()
+        if self._pushes and self.machine.has_work:
+            await self._stepped.wait()
+
     def flush(self, arrived: Runs | None = None, relayed: bool = False) -> None:
         """One step: feed the machine, carry out what comes of that, and set the alarm."""
         machine, now, trace = self.machine, self._system.now(), self._system.trace

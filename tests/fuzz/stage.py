@@ -11,6 +11,7 @@ from anyio.abc import ByteStream, SocketAttribute
 from a2al._net.channel import Channel
 from a2al.core import Signer
 from a2al.core.quic.multiplexer import Multiplexer
+from a2al.core.quic.patience import Progress
 
 PEER = Signer.from_seed(bytes(32)).aid
 PLACE = ("198.51.100.1", 4121)
@@ -111,7 +112,9 @@ class ScriptedChannel(Channel):
 
     def __init__(self, data):
         driver = SimpleNamespace(waiters={}, flush=_nothing, flush_soon=_nothing, push=_nothing)
+        driver.pushed = anyio.lowlevel.checkpoint
         connection = SimpleNamespace(peer=SimpleNamespace(aid=PEER), local=PEER, dialled=True)
+        connection.progress = lambda stream: Progress(stream.received, stream.received, 0, False)
         super().__init__(driver, connection, multiplexer().open())
         self.sent, self._lines = b"", [*pieces(data), b""]
 

@@ -19,7 +19,7 @@ from a2al._net.channel import Channel
 from a2al.core.quic.control import Code
 
 HEAD_BYTES_MAX = 65_536
-HEAD_TIMEOUT_S = 30.0  # also how long an idle stream is kept, since a connection has few
+HEAD_TIMEOUT_S = 30.0  # without progress; also how long an idle stream is kept, since a connection has few
 _BODY_PIECE_BYTES = 2**20
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 
@@ -32,6 +32,7 @@ async def serve_http(app: App, state: Mapping[str, Any], channel: Channel) -> No
         if request.method == b"CONNECT":  # ASGI has no tunnels, and any 2xx from the app would open one
             _send_error(parser, channel, 501)
             return
+        await channel.pushed()  # the admission, which tells the caller to wait even if the app blocks
         scope = make_scope(request, channel, state)
         if wants_websocket(request):
             await serve_websocket(app, scope, request, channel, parser.trailing_data[0])
@@ -44,16 +45,15 @@ async def serve_http(app: App, state: Mapping[str, Any], channel: Channel) -> No
 
 
 async def _next_request(parser: h11.Connection, channel: Channel) -> h11.Request | None:
-    deadline = None
+    patience = None
     try:
         while (event := parser.next_event()) is h11.NEED_DATA:
             if not channel.stream.readable:
-                deadline = deadline or anyio.current_time() + HEAD_TIMEOUT_S
-                with anyio.CancelScope(deadline=deadline) as patience:
-                    await channel.wait_readable()
-                if patience.cancelled_caught:
-                    return None
+                patience = patience or channel.patience(HEAD_TIMEOUT_S)
+                await channel.wait_readable_within(patience)
             parser.receive_data(await channel.receive(HEAD_BYTES_MAX // 4))
+    except TimeoutError:
+        return None
     except h11.RemoteProtocolError as error:
         _send_error(parser, channel, error.error_status_hint)
         return None

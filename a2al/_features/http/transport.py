@@ -16,6 +16,7 @@ from a2al._features.http.exchange import Exchange
 from a2al._features.http.fetch import response_to
 from a2al.core.errors import A2ALError, InvalidAID
 from a2al.core.identity.aid import AID
+from a2al.core.quic.patience import LATE_S
 
 T = TypeVar("T")
 
@@ -81,8 +82,11 @@ class _Body(httpx2.AsyncByteStream):
         channel.flush()  # so that a short request's leaving does not count as movement
         while True:
             before, writing = (channel.stream.sent, channel.stream.received), bool(channel.stream.unsent)
-            with _httpx_errors(), anyio.move_on_after(self._timeouts.get("write" if writing else "read")):
+            timeout_s = self._timeouts.get("write" if writing else "read")
+            with _httpx_errors(), anyio.move_on_after(timeout_s) as waiting:
                 return await read()
+            if anyio.current_time() > waiting.deadline + LATE_S:
+                continue  # our own event loop was blocked, and the answer may lie unread
             if before == (channel.stream.sent, channel.stream.received) and not self._exchange.is_producing:
                 if channel.stream.unsent:
                     raise httpx2.WriteTimeout(f"{channel.peer} has stopped reading the request.")

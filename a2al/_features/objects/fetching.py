@@ -61,7 +61,7 @@ class Fetch:
             except (PeerNotFound, PeerUnreachable) as error:
                 reason = str(error).removeprefix(f"{source.peer} ").removesuffix(".")
                 transfer.handle_lost(source, reason, anyio.current_time())
-            except (ConnectionLost, _Silent):
+            except (ConnectionLost, TimeoutError):
                 transfer.handle_lost(source, "it was cut off", anyio.current_time())
             else:
                 if file.digest.id == self._ref.id:
@@ -81,20 +81,16 @@ class Fetch:
     async def _read(self, channel: Channel, transfer: Transfer, hurry: anyio.CancelScope) -> None:
         file, deadline = self._file, hurry.deadline
         response = wire.Response(file.digest.size, self._ref.size, self._bytes_max)
-        try:
-            if not await channel.parse(control.read_result, TIMEOUT_S):
-                raise wire.Refused("it denies this agent")
-        except TimeoutError:
-            raise _Silent from None
+        if not await channel.parse(control.read_result, TIMEOUT_S):
+            raise wire.Refused("it denies this agent")
         pieces, write_at = list[bytes](), -math.inf
-        begins_by = anyio.current_time() + HEAD_TIMEOUT_S
+        for_head = channel.patience(HEAD_TIMEOUT_S)
+        for_body = None
         while not response.is_whole:
             if not channel.stream.readable:
-                patience_s = SILENCE_MAX_S if response.has_begun else begins_by - anyio.current_time()
-                with anyio.move_on_after(patience_s):
-                    await channel.wait_readable()
-                if not channel.stream.readable:
-                    raise _Silent
+                if response.has_begun:
+                    for_body = for_body or channel.patience(SILENCE_MAX_S)
+                await channel.wait_readable_within(for_body or for_head)
             pieces += response.feed(await channel.receive())
             hurry.deadline = deadline + channel.stream.received / HURRY_BYTES_PER_S
             is_due = response.is_whole or anyio.current_time() >= write_at
@@ -104,7 +100,3 @@ class Fetch:
                 transfer.handle_progress(file.digest.size, anyio.current_time())
                 self._progress(file.digest.size, response.size)
         channel.close()
-
-
-class _Silent(Exception):
-    """The source has stopped sending."""

@@ -87,8 +87,7 @@ class Counter:
         check_at = -math.inf
         while request.wants_body and start < reader.size:
             start += len(data := await reader.read(start))  # while the last block is leaving
-            with anyio.fail_after(STALLED_MAX_S):
-                await channel.drain()
+            await channel.drain(STALLED_MAX_S)
             if anyio.current_time() >= check_at:
                 if not await self._has_right(channel.peer, request.id):
                     channel.abort(control.Code.DENIED)

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 
-import anyio
-
 from a2al._features.rooms.replica import Replica
 from a2al._net.channel import Channel
 from a2al.core.errors import Malformed, TooLarge
+from a2al.core.quic.patience import SHARING_S
 from a2al.core.quic.stream import BACKLOG_BYTES
 from a2al.core.rooms import frames
 from a2al.core.rooms.authors import AuthorKey
@@ -45,7 +44,7 @@ class SyncStream:
         while (frame := await self._read()) is None:
             if self._has_ended:
                 raise Refused
-            if not await self._wait():
+            if not await self._wait(is_level=False):
                 raise TimeoutError
         if frame[0] != Type.HAVE:
             raise Malformed("the stream does not begin with a Have")
@@ -68,7 +67,7 @@ class SyncStream:
                 elif self._has_ended:
                     session.handle_end()
                     break
-                elif not await self._wait():
+                elif not await self._wait(is_level=session.is_level):
                     break
         finally:
             self._replica.on_growth.remove(self._channel.notify)
@@ -117,18 +116,15 @@ class SyncStream:
                 return None
             self._buffer += data
 
-    async def _wait(self) -> bool:
-        """False if the stream has been idle for too long."""
+    async def _wait(self, *, is_level: bool) -> bool:
+        """False if the stream has been idle for too long. Other rooms' traffic excuses only a late frame."""
         stream = self._channel.stream
-        was_backed_up, sent, received = stream.unsent > BACKLOG_BYTES, stream.sent, stream.received
+        sharing_s = 0.0 if is_level and not self._buffer else SHARING_S
         stream.awaited = True
-        with anyio.CancelScope(deadline=self._idle_at) as idle:
-            await self._channel.changed()
-        stream.awaited = False
-        if (was_backed_up and stream.sent > sent) or stream.received > received:
-            self._touch()
-            return True
-        return not idle.cancelled_caught
+        try:
+            return await self._channel.changed_within(self._patience, sharing_s=sharing_s)
+        finally:
+            stream.awaited = False
 
     def _touch(self) -> None:
-        self._idle_at = anyio.current_time() + (IDLE_S if self.dialled else 1.5 * IDLE_S)
+        self._patience = self._channel.patience(IDLE_S if self.dialled else 1.5 * IDLE_S)

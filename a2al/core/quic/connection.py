@@ -22,6 +22,7 @@ from a2al.core.quic.events import (
     Greeted,
     Knocked,
     Output,
+    Overdue,
     StreamOpened,
     StreamReady,
     Transmit,
@@ -31,9 +32,11 @@ from a2al.core.quic.liveness import Liveness
 from a2al.core.quic.multiplexer import Multiplexer
 from a2al.core.quic.pace import Pace
 from a2al.core.quic.parties import Parties
+from a2al.core.quic.patience import LATE_S, Progress
 from a2al.core.quic.stream import Stream
 
-ESTABLISH_TIMEOUT_S = 10.0
+ESTABLISH_TIMEOUT_S = 10.0  # of silence
+ESTABLISH_MAX_S = 40.0
 UNUSED_MAX_S = 300.0
 EARLY_BYTES_MAX = 128 * 1024
 
@@ -68,7 +71,8 @@ class Connection:
         self.dialled = dialled
         self.relayed = relayed
         self.peer_relayed = False
-        self.has_heard = False
+        self.heard_at: float | None = None
+        self.carries_calls = False  # the application sets this where a peer's own code may keep us waiting
         self.is_vouched = False  # the application sets this for a caller that it knows
         self.engine = engine
         self.phase = Phase.HANDSHAKE
@@ -80,6 +84,8 @@ class Connection:
         self._streams = Multiplexer(engine, self._wake, partial(lend, self), is_client=parties.is_client)
         self._liveness = Liveness(now, dialled=dialled)
         self._pace = Pace(now)
+        self._establish_by = now + ESTABLISH_TIMEOUT_S
+        self._is_overdue_unreported = False
         self._first_stream: Stream | None = None
         self._first_bytes = b""
         self._greeting: control.Greeting | None = None
@@ -115,6 +121,10 @@ class Connection:
     def was_left_behind(self) -> bool:
         """Whether it died of a move while the peer was using it, which the peer cannot know."""
         return self._liveness.is_dead and self._liveness.is_doubted and not self.dialled and self.in_use
+
+    @property
+    def has_heard(self) -> bool:
+        return self.heard_at is not None
 
     @property
     def is_greeted(self) -> bool:
@@ -155,11 +165,16 @@ class Connection:
 
     @property
     def deadline(self) -> float:
-        deadline = self._liveness.deadline if self.phase is Phase.OPEN else self.used_at + ESTABLISH_TIMEOUT_S
+        deadline = self._liveness.deadline if self.phase is Phase.OPEN else self._establish_by
         for other in (self.engine.deadline, self._streams.deadline):
             if other is not None and other < deadline:
                 deadline = other
         return deadline
+
+    def progress(self, stream: Stream) -> Progress:
+        engine = self.engine
+        is_sending = bool(stream.unsent) or engine.awaits_ack
+        return Progress(stream.sent + stream.received, engine.moved_bytes, engine.round_trip_s, is_sending)
 
     def open_stream(self) -> Stream:
         stream = self._streams.open()
@@ -191,6 +206,13 @@ class Connection:
             self.engine.ping()
             self._wake()
 
+    def handle_peer_reached(self, now: float) -> None:
+        """The peer has answered on another connection. If it is overdue on this one, it is not just busy."""
+        if self._liveness.is_overdue:
+            self.carries_calls = False
+            if self.engine.room >= self.engine.datagram_bytes:  # or no ping could leave
+                self.doubt(now)
+
     def close(self, reason: str) -> None:
         """End the connection. The peer is told the reason."""
         self.engine.close(reason)
@@ -199,16 +221,21 @@ class Connection:
     def handle_datagrams(self, datagrams: list[bytes], source: Address, now: Instant) -> bool:
         self._parties.now = now
         if heard := self.engine.receive(datagrams, source, now.mono):
-            self.has_heard = True
+            self.heard_at = now.mono
+            if self.phase is not Phase.OPEN:
+                self._extend_handshake(now.mono)
             if self._liveness.is_silent:
                 self._streams.wake_all()
             self._liveness.handle_heard(now.mono)
         return heard
 
-    def handle_timeout(self, now: float) -> None:
+    def handle_timeout(self, now: float, late_s: float) -> None:
         self.engine.handle_timeout(now)
         if self.phase is not Phase.OPEN:
-            if now >= self.used_at + ESTABLISH_TIMEOUT_S:
+            if late_s > LATE_S:
+                self.used_at += late_s
+                self._extend_handshake(now)
+            if now >= self._establish_by:
                 self.close(f"there was no answer in {ESTABLISH_TIMEOUT_S:.0f} s")
         elif now >= self._liveness.deadline:
             self._check_health(now)
@@ -242,10 +269,17 @@ class Connection:
         self._streams.release(was_open=self.phase is Phase.OPEN)
         self.phase, self._wake = Phase.CLOSED, lambda: None
 
+    def _extend_handshake(self, now: float) -> None:
+        self._establish_by = min(now + ESTABLISH_TIMEOUT_S, self.used_at + ESTABLISH_MAX_S)
+
     def _check_health(self, now: float) -> None:
         was_silent = self._liveness.is_silent
-        if self._liveness.handle_timeout(now):
+        has_calls = self.carries_calls and self.in_use
+        if self._liveness.handle_timeout(now, may_be_busy=has_calls):
             self.engine.ping()
+        self._is_overdue_unreported = (
+            has_calls and self._liveness.is_overdue and not self._liveness.is_doubted
+        )
         if self._liveness.is_dead:
             self.close("the peer has stopped answering")
         elif self._liveness.is_silent and not was_silent:
@@ -324,3 +358,6 @@ class Connection:
             was_free, self._was_free = self._was_free, self.is_free
             if self._was_free and not was_free:
                 outputs.append(Freed(self))
+            if self._is_overdue_unreported:
+                self._is_overdue_unreported = False
+                outputs.append(Overdue(self))

@@ -11,10 +11,11 @@ from a2al.core.instant import earliest
 from a2al.core.nat.calls import Call, Calls
 from a2al.core.nat.kinds import Vantage
 from a2al.core.nat.signals import Hub, read_hubs
+from a2al.core.quic.patience import LATE_S
 
 STAGGER_S = 0.25
 SEARCH_AGAIN_S = 0.5  # doubling; a peer that has just moved publishes its new address within moments
-DIAL_TIMEOUT_S = 8.0
+DIAL_TIMEOUT_S = 8.0  # of silence
 AFTER_MEETING_S = 6.0  # at least, from when the peer answers at a hub
 LAN_PATIENCE_S = 1.5
 ADDRESSES_MAX = 24
@@ -70,6 +71,7 @@ class Dial:
         self._search_pause_s = SEARCH_AGAIN_S
         self._searched = False
         self._began_at = now
+        self._silent_since = now
 
     @classmethod
     def direct(cls, address: Address, now: float) -> Self:
@@ -87,7 +89,7 @@ class Dial:
     @property
     def _give_up_at(self) -> float:
         answered_at = self._began_at if self.calls.answered_at is None else self.calls.answered_at
-        return max(self._began_at + DIAL_TIMEOUT_S, answered_at + AFTER_MEETING_S)
+        return max(self._silent_since + DIAL_TIMEOUT_S, answered_at + AFTER_MEETING_S)
 
     def handle_record(
         self, location: Location, seq: int, informant: Scope, ours: Vantage, now: float
@@ -147,12 +149,18 @@ class Dial:
             self._attempt_at = now
             self._search_at = None if self._search_at is None else now
 
+    def handle_heard(self, heard_at: float) -> None:
+        """A handshake that is still running has heard from the other end. It has a limit of its own."""
+        self._silent_since = max(self._silent_since, heard_at)
+
     def handle_refusal(self, address: Address, reason: str, now: float) -> None:
         self._tried[address] = reason
         self._attempt_at = now
 
     def drain(self, now: float) -> list[StartSearch | Attempt | Call | GaveUp]:
         """Call it after each input, and at `deadline`."""
+        if now > self._give_up_at + LATE_S:  # our event loop was blocked, and the answer may lie unread
+            self._silent_since = now
         outputs: list[StartSearch | Attempt | Call | GaveUp] = [Attempt(*path) for path in self._opened]
         self._tried |= dict.fromkeys(path.address for path in self._opened)
         self._opened = []

@@ -146,7 +146,7 @@ class QuicEndpoint:
             armed_at, number = heapq.heappop(self._timers)
             if (connection := self._numbered.get(number)) and self._entries[connection].armed_at == armed_at:
                 self._entries[connection].armed_at = _NEVER
-                connection.handle_timeout(now.mono)
+                connection.handle_timeout(now.mono, late_s=now.mono - armed_at)
                 self._due[connection] = None
 
     def drain(self, now: Instant) -> list[Output]:

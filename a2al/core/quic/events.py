@@ -58,6 +58,14 @@ class Freed:
 
 @final
 @frozen
+class Overdue:
+    """A peer that we are calling has been silent for some seconds. This comes again while that lasts."""
+
+    connection: "Connection"
+
+
+@final
+@frozen
 class StreamOpened:
     """The peer has opened a stream, whose first bytes may be there to read."""
 
@@ -83,4 +91,4 @@ class Closed:
     reason: str
 
 
-Output = Transmit | Knocked | Greeted | Welcomed | Freed | StreamOpened | StreamReady | Closed
+Output = Transmit | Knocked | Greeted | Welcomed | Freed | Overdue | StreamOpened | StreamReady | Closed

@@ -28,7 +28,7 @@ from a2al.core.quic.engine.handshake import MutualTls, Trust
 DATAGRAM_BYTES = 1280
 LARGE_DATAGRAM_BYTES = 32_000  # at most; a dozen fit in Linux's default socket buffer
 CONNECTION_ID_BYTES = 8
-IDLE_TIMEOUT_S = 90.0
+IDLE_TIMEOUT_S = 300.0  # beyond all that `Liveness` allows. The lesser of the two ends' offers holds
 STREAM_WINDOW_BYTES = 4 * 2**20
 CONNECTION_WINDOW_BYTES = 6 * 2**20
 _TIMER_SLACK_S = 1e-6  # the core counts in whole nanoseconds, and must find its timer due when we do
@@ -127,6 +127,7 @@ class Engine:
         self.routes = [RouteChanged(self._facade.host_cid, True)]
         self.failure: str | None = None
         self.secured = False
+        self.moved_bytes = 0  # about how much content has arrived, or has been acknowledged
         self._undelivered = 0
 
     @property
@@ -173,9 +174,12 @@ class Engine:
         """Take datagrams. Return whether any was really from the peer."""
         try:
             if self.secured:
+                in_flight = self._core.bytes_in_flight
                 count, size, packets, *_ = self._core.receive_many_datagrams(datagrams, source, now)
+                self.moved_bytes += max(0, in_flight - self._core.bytes_in_flight - _FRAMING_BYTES)
                 if (content := size - count * _FRAMING_BYTES) > 0:
                     fresh = content * min(count, packets) // count
+                    self.moved_bytes += fresh
                     self._undelivered = min(self.undelivered + fresh, CONNECTION_WINDOW_BYTES)
                 return packets > 0
             for datagram in datagrams:
