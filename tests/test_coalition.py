@@ -244,7 +244,7 @@ async def test_a_host_that_goes_back_on_its_log_is_exposed(network, tmp_path, fa
         ):
             await member.say("I was here")
         with closing(sqlite3.connect(folder / "coalition-host.db")) as db, db:
-            db.execute("DELETE FROM log WHERE seq = 4")
+            db.executescript("DELETE FROM log WHERE seq = 4; DELETE FROM _shadow_log WHERE seq = 4")
         async with hosting(other, folder) as host:
             for _ in range(2 * (fault == "forked")):
                 await host.need("Something else")

@@ -17,6 +17,7 @@ from tests.lab import keepsake
 from tests.lab.agents import local_node, open_agent
 
 KEPT = Path(__file__).parent / "folders"
+UNCHECKED = KEPT / "format-5"  # the last whose rows have no checksums
 LATEST = KEPT / f"format-{len(opening.MIGRATIONS)}"
 
 
@@ -53,7 +54,9 @@ async def test_a_kept_folder_opens_whole_and_its_work_goes_on(network, kept, tmp
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {
+        path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock"
+    }
 
 
 def overwrite(path, start, data):
@@ -83,7 +86,7 @@ DAMAGE = {
 async def test_a_file_that_we_cannot_use_is_refused_and_untouched(
     damage, has_crashed, anyio_backend, tmp_path
 ):
-    first, folder = shutil.copytree(LATEST / "ada", tmp_path / "first"), tmp_path / "a ?#% folder"
+    first, folder = shutil.copytree(UNCHECKED / "ada", tmp_path / "first"), tmp_path / "a ?#% folder"
     with closing(sqlite3.connect(first / "node.db", isolation_level=None)) as db:
         db.execute("PRAGMA locking_mode = EXCLUSIVE")
         db.execute(damage if damage[0].isupper() else "UPDATE node SET port = 1")
@@ -108,15 +111,13 @@ async def test_a_file_that_we_cannot_use_is_refused_and_untouched(
 @pytest.mark.anyio
 @pytest.mark.parametrize("damage", ["node SET seed = x'00'", "latest_proofs SET aid = x'ff'"])
 async def test_a_row_that_cannot_be_read_is_refused_and_the_folder_is_let_go(damage, tmp_path):
-    async with local_node(tmp_path) as node:
-        await (await node.agent("bob")).advertise("demo.test")
+    shutil.copy(UNCHECKED / "ada" / "node.db", tmp_path)
     with closing(sqlite3.connect(tmp_path / "node.db", isolation_level=None)) as db:
-        db.execute(f"UPDATE {damage}")
-    before = contents(tmp_path)
-    with pytest.raises(a2al.StorageFailed, match="damaged") as kept:
-        async with local_node(tmp_path):
-            pass
-    assert contents(tmp_path) == before, kept
+        db.execute(f"UPDATE OR REPLACE {damage}")
+    for _ in range(2):
+        with pytest.raises(a2al.StorageFailed, match="damaged"):
+            async with local_node(tmp_path):
+                pass
 
 
 @pytest.mark.anyio
@@ -148,7 +149,7 @@ async def test_an_agent_comes_back_from_its_master_key(network, tmp_path, caplog
 
 async def test_a_damaged_copy_of_anothers_record_is_passed_over(network, tmp_path):
     with closing(
-        sqlite3.connect(shutil.copy(LATEST / "ada" / "node.db", tmp_path), isolation_level=None)
+        sqlite3.connect(shutil.copy(UNCHECKED / "ada" / "node.db", tmp_path), isolation_level=None)
     ) as db:
         db.execute("UPDATE holdings SET record = x'ff'")
     async with network.node(tmp_path) as node:
@@ -158,8 +159,8 @@ async def test_a_damaged_copy_of_anothers_record_is_passed_over(network, tmp_pat
 @pytest.mark.anyio
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize("filling", [bytes(4096), Random(0).randbytes(4096)], ids=["zeros", "noise"])
-async def test_the_loss_of_any_page_is_noticed(filling, anyio_backend, tmp_path):
-    sound = (LATEST / "ada" / "node.db").read_bytes()
+async def test_the_loss_of_any_page_is_noticed_without_checksums(filling, anyio_backend, tmp_path):
+    sound = (UNCHECKED / "ada" / "node.db").read_bytes()
     for start in range(0, len(sound), len(filling)):
         (tmp_path / "node.db").write_bytes(damaged := sound[:start] + filling + sound[start + len(filling) :])
         with pytest.raises(a2al.StorageFailed, match="damaged"):
@@ -183,16 +184,23 @@ async def test_a_folder_of_format_1_opens_and_its_agent_takes_messages(tmp_path)
         assert (await bob.inbox.receive(timeout=30)).sender == signer.aid
 
 
+def copy_into_format(format, source, target):
+    with closing(sqlite3.connect(target, isolation_level=None)) as db:
+        db.executescript(";".join(opening.MIGRATIONS[:format]))
+        db.executescript(f"PRAGMA application_id = {opening.APPLICATION_ID}; PRAGMA user_version = {format}")
+        db.execute("ATTACH ? AS new", [str(source)])
+        for table in ("node", "agents", "correspondents"):
+            columns = ", ".join(column[1] for column in db.execute(f"PRAGMA main.table_info({table})"))
+            db.execute(f"INSERT INTO main.{table} SELECT {columns} FROM new.{table}")
+
+
 @pytest.mark.anyio
 async def test_a_folder_of_format_3_opens_and_finds_its_contact_by_the_invites_address(tmp_path):
     async with local_node() as far:
         bob = await far.agent("bob")
-        async with local_node(tmp_path) as node:
+        async with local_node(tmp_path / "new") as node:
             await (await node.agent("alice")).contacts.add(await bob.contacts.invite())
-        with closing(sqlite3.connect(tmp_path / "node.db", isolation_level=None)) as db:
-            db.executescript("ALTER TABLE correspondents DROP COLUMN hubs; ALTER TABLE events DROP COLUMN at")
-            db.executescript("DROP TRIGGER answer_finished_unread; ALTER TABLE messages DROP answer_taken")
-            db.execute("PRAGMA user_version = 3")
+        copy_into_format(3, tmp_path / "new" / "node.db", tmp_path / "node.db")
         async with local_node(tmp_path) as node:
             await (await node.agent("alice")).chat(bob.aid).send("hello")
             assert (await bob.inbox.receive(timeout=30)).text == "hello"

@@ -1,5 +1,6 @@
 """The database: one connection that commits waiting jobs together, and never syncs on the event loop."""
 
+import math
 import os
 import sqlite3
 from collections.abc import AsyncIterator, Callable, Iterable
@@ -8,6 +9,7 @@ from functools import partial
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
+from traceback import clear_frames
 from typing import Any, Generic, TypeVar
 
 import anyio
@@ -15,13 +17,16 @@ from attrs import Factory, define
 
 from a2al._background import Signal, open_tasks
 from a2al._errors import NodeClosed, StorageFailed
-from a2al._store import opening
+from a2al._store import opening, space
+from a2al._store.layout import Layout
+from a2al._store.opening import Database
 from a2al._system import System, Worker
 from a2al.core.errors import A2ALError
 
 T = TypeVar("T")
 
 RETRY_S = 5
+REPAIR_PAUSE_S = 60  # after a repair that failed or found nothing, since each reads the whole file
 
 
 @define
@@ -48,13 +53,16 @@ class Job(Generic[T]):
 
 
 class Store:
-    def __init__(
-        self, connection: sqlite3.Connection, worker: Worker, folder: Path | None, layout: opening.Layout
-    ) -> None:
-        self._connection = connection
+    """The queue of jobs for one database. `on_loss` are told which tables have lost rows in a repair."""
+
+    def __init__(self, database: Database, worker: Worker) -> None:
+        self._database = database
+        self._connection = database.connection
         self.worker = worker
-        self._folder = folder
-        self._layout = layout
+        self._folder = database.folder
+        self._layout = database.layout
+        self.on_loss: list[Callable[[set[str]], None]] = []
+        self._repairs_from = -math.inf
         self._jobs: list[Job[Any]] = []
         self.writes = 0
         self.written = Signal()
@@ -100,11 +108,14 @@ class Store:
                     await self._changed.wait()
                     continue
                 jobs, self._jobs = self._jobs, []
+                writes = self.writes
                 await self._commit(jobs)
                 for job in jobs:
                     job.then(job)
                 for job in jobs:  # second, so that a new message's consumer runs ahead of its receipt
                     job.done.set()
+                if self._folder and self.writes != writes:
+                    await self._reclaim_space()
 
     def close(self) -> None:
         self._closing = True
@@ -121,6 +132,12 @@ class Store:
                         raise
                     job.error = refusal  # there is nothing to undo, so the others still share one commit
 
+        if self._database.is_inherited:
+            for job in jobs:
+                job.error = NodeClosed(
+                    f"The {self._layout.owner} belongs to the process that forked this one."
+                )
+            return
         changes = (db := self._connection).total_changes
         try:
             with db:
@@ -135,11 +152,37 @@ class Store:
                     self.writes += 1
                     self.written.notify()
         except Exception as error:  # noqa: BLE001, because it is raised again to the job's caller
-            if len(jobs) == 1:
-                jobs[0].error = self._translate(error)
-            else:  # so that one job's failure is its own
+            if len(jobs) > 1:  # so that one job's failure is its own
                 for job in jobs:
                     await self._commit([job])
+            elif self._database.may_be_damaged(error) and await self._repair(error):
+                await self._commit(jobs)
+            else:
+                jobs[0].error = self._translate(error)
+
+    async def _repair(self, error: Exception) -> bool:
+        """Return whether damage was found and mended."""
+        if anyio.current_time() < self._repairs_from:
+            return False
+        clear_frames(error.__traceback__)  # a cursor in one would keep a read open
+        try:
+            lost = await self.worker.run(self._database.repair)
+        except (StorageFailed, sqlite3.Error) as failure:
+            opening.logger.error("%s", failure)
+            lost = None
+        if lost is None:
+            self._repairs_from = anyio.current_time() + REPAIR_PAUSE_S
+            return False
+        for listener in list(self.on_loss):
+            listener(lost)
+        return True
+
+    async def _reclaim_space(self) -> None:
+        try:
+            if not self._database.is_inherited and space.is_worth_reclaiming(self._connection):
+                await self.worker.write(partial(space.reclaim, self._connection))
+        except sqlite3.Error as error:
+            opening.logger.warning("No space was given back to the disk. %s", self._translate(error))
 
     def _translate(self, error: Exception) -> Exception:
         if not isinstance(error, sqlite3.Error):
@@ -168,13 +211,13 @@ def folder_of(data_dir: str | os.PathLike[str] | None) -> Path | None:
 
 
 @asynccontextmanager
-async def open_store(folder: Path | None, system: System, layout: opening.Layout) -> AsyncIterator[Store]:
+async def open_store(folder: Path | None, system: System, layout: Layout) -> AsyncIterator[Store]:
     """With no folder the store is in memory, and needs no thread."""
     worker = system.worker() if folder else Worker()
-    opened: list[sqlite3.Connection] = []
+    opened: list[Database] = []
     try:
-        await worker.run(lambda: opened.append(opening.connect(folder, layout)))
-        store = Store(opened[0], worker, folder, layout)
+        await worker.run(lambda: opened.append(Database(folder, layout)))
+        store = Store(opened[0], worker)
         async with open_tasks() as tasks:
             tasks.start(store.keep_writing)
             try:
@@ -184,7 +227,8 @@ async def open_store(folder: Path | None, system: System, layout: opening.Layout
     finally:
         try:
             with anyio.CancelScope(shield=True):
-                for connection in opened:
-                    await worker.run(connection.close)
+                for database in opened:
+                    if not database.is_inherited:
+                        await worker.run(database.close)
         finally:
             worker.close()

@@ -13,7 +13,9 @@ from a2al.core.identity.aid import AID
 from a2al.core.messages.delivery import DeliveryStatus
 from a2al.core.messages.letters import Kind, Letter, Verdict
 
-LETTER = "id, kind, seq, sent_at_ms, body, type, reply_to, sentence, attachment, salt"
+_LETTER_COLUMNS = "id, kind, seq, sent_at_ms, body, type, reply_to, sentence, attachment, salt"
+# What a query of `messages` selects for `read_letter`. Taking one column from the view checks the whole row.
+LETTER = _LETTER_COLUMNS.replace("salt", "(SELECT salt FROM checked_messages WHERE rowid = messages.rowid)")
 IDS_MAX = 1_000_000
 HISTORY_MAX = 100_000  # for one peer
 _CHAT = f"kind = {int(Kind.CHAT)}"
@@ -45,7 +47,7 @@ def add(db: Connection, agent: bytes, peer: AID, letter: Letter, wall: float, ve
     numbers = [letter.id, int(letter.kind), letter.seq.to_bytes(8), letter.sent_at_ms]
     content = [letter.body, letter.type, letter.reply_to, letter.sentence, letter.attachment, letter.salt]
     position = db.execute(
-        f"INSERT INTO messages (agent, peer, outgoing, logged_at, status, verdict, {LETTER}) "
+        f"INSERT INTO messages (agent, peer, outgoing, logged_at, status, verdict, {_LETTER_COLUMNS}) "
         "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         [*head, *numbers, *content],
     ).lastrowid
@@ -54,14 +56,14 @@ def add(db: Connection, agent: bytes, peer: AID, letter: Letter, wall: float, ve
 
 
 def earlier_verdict(db: Connection, agent: bytes, id: str) -> Verdict | None:
-    query = "SELECT verdict FROM messages WHERE agent = ? AND id = ? AND outgoing = 0"
+    query = "SELECT verdict FROM checked_messages WHERE agent = ? AND id = ? AND outgoing = 0"
     row = db.execute(query, [agent, id]).fetchone()
     return row and Verdict(row[0])
 
 
 def find_sent(db: Connection, agent: bytes, id: str) -> Sent | None:
     row = db.execute(
-        "SELECT position, peer, kind, status, reason, verdict FROM messages "
+        "SELECT position, peer, kind, status, reason, verdict FROM checked_messages "
         "WHERE agent = ? AND id = ? AND outgoing = 1",
         [agent, id],
     ).fetchone()

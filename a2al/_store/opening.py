@@ -1,51 +1,41 @@
-"""Opening a database. One that is damaged, newer or another program's is refused, and is not written to."""
+"""Opening a database: locking it, repairing it if need be, and bringing its schema up to date.
+
+One that is beyond repair, newer or another program's is refused, and is not written to.
+"""
 
 import logging
 import os
 import sqlite3
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from traceback import clear_frames
 
-from attrs import frozen
-
 from a2al._errors import DataDirInUse, StorageFailed
-from a2al._store import agents
-from a2al._store.schema import APPLICATION_ID, MIGRATIONS
+from a2al._store import agents, checksums, examining, repairing, space
+from a2al._store.layout import Layout, Schema, read_objects, run_script
+from a2al._store.lock import FileLock
+from a2al._store.schema import APPLICATION_ID, CHECKSUMS_SINCE, EXPENDABLE, MIGRATIONS
 from a2al.core.errors import A2ALError
 
 FILE_NAME = "node.db"
 MASTER_KEYS_FOLDER = "master-keys"
+SQLITE_VERSION_MIN = 3, 34
 
 _DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
 _SETTINGS = (
+    "auto_vacuum = INCREMENTAL",  # first, while a new file is still empty
     "journal_mode = WAL",
+    f"journal_size_limit = {space.LOG_BYTES_KEPT}",
     "synchronous = FULL",
     "fullfsync = ON",  # without which macOS does not flush the drive
     "foreign_keys = ON",
     "secure_delete = ON",
 )
-_HEADER = "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_user_version, pragma_application_id"
-_COLUMNS = """
-    SELECT m.type, m.name, c.name FROM sqlite_master AS m LEFT JOIN pragma_table_info(m.name) AS c
-    WHERE m.name NOT LIKE 'sqlite%'
-"""
 
 logger = logging.getLogger("a2al.store")
 
-
-@frozen
-class Layout:
-    """One kind of database. A file's `user_version` is how many of the `migrations` it has had."""
-
-    owner: str
-    file_name: str
-    application_id: int
-    migrations: list[str]
-    last_resort: str = ""  # what to do with a damaged file that has no backup
-    keys_folder: str | None = None  # beside the file, and a sign that the file has been used
-    find_fault: Callable[[sqlite3.Connection], str | None] = lambda db: None
+_open: set["Database"] = set()
 
 
 def _find_unsound_agent(db: sqlite3.Connection) -> str | None:
@@ -57,41 +47,125 @@ NODE = Layout(
     FILE_NAME,
     APPLICATION_ID,
     MIGRATIONS,
+    CHECKSUMS_SINCE,
+    EXPENDABLE,
     " With no backup, move both files away, and bring each agent back from its key in `master-keys`.",
     MASTER_KEYS_FOLDER,
     _find_unsound_agent,
 )
 
 
-def connect(folder: Path | None, layout: Layout) -> sqlite3.Connection:
-    """A connection that has the folder to itself, with the schema up to date."""
-    try:
-        is_examined = folder is None or _ready_file(folder, layout)
-        db = sqlite3.connect(
-            folder / layout.file_name if folder else ":memory:",
-            timeout=0,
-            isolation_level=None,
-            check_same_thread=False,
-        )
+class Database:
+    """A connection that has its file to itself, with the schema up to date. With no folder it is in memory.
+
+    It `is_inherited` in a forked child, where it must be neither used nor closed.
+    """
+
+    def __init__(self, folder: Path | None, layout: Layout) -> None:
+        self.folder = folder
+        self.layout = layout
+        self.is_inherited = False
+        _check_sqlite()
         try:
-            # SQLite's own lock, held until we close and freed if we die, is what keeps a second node out.
-            db.execute("PRAGMA locking_mode = EXCLUSIVE")
-            if not is_examined:
-                _examine(db, folder, layout)
-            for setting in _SETTINGS:
-                db.execute(f"PRAGMA {setting}")
-            _migrate(db, layout, len(layout.migrations))
-        except (sqlite3.Error, StorageFailed):
-            db.close()
-            raise
-    except (OSError, sqlite3.Error) as error:
-        raise failure(folder, layout, error) from error
-    return db
+            with ExitStack() as self._closing:
+                if folder:
+                    self._open_file(folder)
+                else:
+                    self._open_in_memory()
+                self._closing = self._closing.pop_all()
+        except (OSError, sqlite3.Error) as error:
+            raise failure(folder, layout, error) from error
+
+    def close(self) -> None:
+        self._closing.close()
+
+    def may_be_damaged(self, error: Exception) -> bool:
+        """Whether a job's error is one that damage causes: a bad page, bad text or a failed check."""
+        if self.folder is None or not isinstance(error, sqlite3.Error):
+            return False
+        is_bad_value = str(error).startswith(("Could not decode to UTF-8", "user-defined function"))
+        return is_bad_value or examining.error_name(error).startswith(_DAMAGE)
+
+    def repair(self) -> set[str] | None:
+        """Between transactions. Return the tables that have lost rows, or None if no damage is found."""
+        assert self.folder
+        schema = self.layout.schema()
+        if (fault := examining.find_damage(self.connection, schema)) is None:
+            return None
+        try:
+            with self._rebuilding(self.folder, schema, fault) as rebuilt:
+                rebuilt.replace(self.connection, fault)
+        except (OSError, sqlite3.Error) as error:
+            raise failure(self.folder, self.layout, error) from error
+        return set(rebuilt.lost)
+
+    def _open_in_memory(self) -> None:
+        db = self._connect(":memory:")
+        db.execute("PRAGMA foreign_keys = ON")
+        db.executescript(";\n".join(self.layout.migrations))
+        db.executescript(checksums.unchecked_script(self.layout.schema().tables))
+
+    def _open_file(self, folder: Path) -> None:
+        layout = self.layout
+        path, log = folder / layout.file_name, folder / f"{layout.file_name}-wal"
+        _make_folder(folder, path)
+        self._closing.callback(FileLock(folder / f"{layout.file_name}.lock").release)
+        is_new = _make_file(folder, layout, path, log)
+        if has_crashed := log.exists():
+            # Any connection that can write would fold the log into the file as it closed.
+            with _reading_only(path) as reader:
+                schema, fault = _examine(reader, folder, layout)
+        else:
+            self._connect_exclusively(path)
+            schema, fault = (layout.schema(0), None) if is_new else _examine(self.connection, folder, layout)
+        with ExitStack() as stack:
+            rebuilt = stack.enter_context(self._rebuilding(folder, schema, fault)) if fault else None
+            if has_crashed:
+                _report_lost_commits(path, log)
+                self._connect_exclusively(path)
+            with _lenient_schema(self.connection):
+                for setting in _SETTINGS:
+                    self.connection.execute(f"PRAGMA {setting}")
+                if rebuilt and fault:
+                    rebuilt.replace(self.connection, fault)
+                elif schema.format < len(layout.migrations):
+                    _renew_triggers(self.connection, schema)
+        _migrate(self.connection, layout, schema)
+        space.start(self.connection, path, empty_log=has_crashed or schema.format > 0)
+        self.connection.executescript(checksums.maintenance_script(layout.schema().tables))
+
+    def _connect_exclusively(self, path: Path) -> None:
+        """Other programs, and releases that know no lock file, go by SQLite's lock, so we hold that too."""
+        try:
+            self._closing.callback(FileLock(path, against_sqlite=True).release)
+            db = self._connect(f"{path.as_uri()}?vfs=unix-none", uri=True)
+        except NotImplementedError:
+            db = self._connect(str(path))
+        db.execute("PRAGMA locking_mode = EXCLUSIVE")
+
+    def _connect(self, name: str, *, uri: bool = False) -> sqlite3.Connection:
+        self.connection = db = sqlite3.connect(
+            name, timeout=0, isolation_level=None, check_same_thread=False, cached_statements=256, uri=uri
+        )
+        _open.add(self)
+        self._closing.callback(_open.discard, self)
+        self._closing.callback(db.close)
+        checksums.add_function(db)
+        db.create_function("mismatch", 0, _fail_check)
+        return db
+
+    @contextmanager
+    def _rebuilding(self, folder: Path, schema: Schema, fault: str) -> Iterator[repairing.Rebuilt]:
+        try:
+            with repairing.rebuilding(folder / self.layout.file_name, self.layout, schema) as rebuilt:
+                yield rebuilt
+        except repairing.BeyondRepair as error:
+            raise _damaged(folder, self.layout, f"{fault:.90}, and {error}") from error
 
 
 def failure(folder: Path | None, layout: Layout, error: OSError | sqlite3.Error) -> A2ALError:
-    name = getattr(error, "sqlite_errorname", None) or ""
-    if name == "SQLITE_BUSY":
+    name = examining.error_name(error)
+    if name == "SQLITE_BUSY" or isinstance(error, BlockingIOError):
         return DataDirInUse(
             f"Another {layout.owner} has the data folder {folder} open. "
             "Close it, or give this one its own folder."
@@ -103,82 +177,157 @@ def failure(folder: Path | None, layout: Layout, error: OSError | sqlite3.Error)
 
 @contextmanager
 def decoding(folder: Path | None, layout: Layout = NODE) -> Iterator[None]:
-    """For reading rows at the start. SQLite has no checksums, so it gives a damaged value like any other."""
+    """For reading rows at the start. One may have been damaged before its format had checksums."""
     try:
         yield
     except (A2ALError, ValueError, TypeError, LookupError) as error:
-        clear_frames(error.__traceback__)  # a cursor in one would keep the file locked after it is closed
+        clear_frames(error.__traceback__)  # a cursor in one would keep the file open after it is closed
         if isinstance(error, StorageFailed):
             raise
         raise _damaged(folder, layout, error) from error
 
 
-def _ready_file(folder: Path, layout: Layout) -> bool:
-    """Return whether it needs no more examining."""
+def _check_sqlite() -> None:
+    if sqlite3.sqlite_version_info < SQLITE_VERSION_MIN:
+        needed = "{}.{}".format(*SQLITE_VERSION_MIN)
+        raise StorageFailed(
+            f"This Python has SQLite {sqlite3.sqlite_version}, and a2al needs {needed} or later. "
+            "Upgrade the system's SQLite, or use a Python that brings its own, as uv's and conda's do."
+        )
+
+
+def _fail_check() -> None:
+    raise ValueError("A row does not match its checksum.")
+
+
+def _make_folder(folder: Path, path: Path) -> None:
     if folder.is_file():
         raise NotADirectoryError("it is a file")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    path, log, index = (folder / f"{layout.file_name}{suffix}" for suffix in ("", "-wal", "-shm"))
+    if path.exists() and not (os.access(folder, os.W_OK) and os.access(path, os.W_OK)):
+        raise PermissionError(f"it or its {path.name} is not writable")
+
+
+def _make_file(folder: Path, layout: Layout, path: Path, log: Path) -> bool:
+    """Return whether it is new."""
     if log.exists() and not (path.exists() and path.stat().st_size):
         raise _damaged(folder, layout, f"it is missing or empty, and {log.name} is there")
-    # Only a new file is opened here: closing any descriptor would drop this process's lock on it.
     with suppress(FileExistsError):
-        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+        path.touch(mode=0o600, exist_ok=False)
         if layout.keys_folder and any((folder / layout.keys_folder).glob("*.json")):
             logger.warning("%s has master keys and no %s. New agents will get new AIDs.", folder, path.name)
         return True
-    if not (os.access(folder, os.W_OK) and os.access(path, os.W_OK)):
-        raise PermissionError(f"it or its {path.name} is not writable")
-    if not log.exists():
-        return False
-    # A crash has left a log, which any connection that can write would fold into the file as it closed.
-    had_index = index.exists()
+    return False
+
+
+@contextmanager
+def _reading_only(path: Path) -> Iterator[sqlite3.Connection]:
+    had_index = (index := path.with_name(f"{path.name}-shm")).exists()
     try:
         with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", timeout=0, uri=True)) as db:
-            _examine(db, folder, layout)
+            checksums.add_function(db)
+            yield db
     finally:
         if not had_index:
             index.unlink(missing_ok=True)
-    return True
 
 
-def _examine(db: sqlite3.Connection, folder: Path | None, layout: Layout) -> None:
-    with decoding(folder, layout):
-        version, application, tables = db.execute(_HEADER).fetchone()
-        if tables and application != layout.application_id:
+@contextmanager
+def _lenient_schema(db: sqlite3.Connection) -> Iterator[None]:
+    """Pass over what does not parse: damage, or in an earlier format a trigger that needs SQLite 3.35."""
+    db.execute("PRAGMA writable_schema = ON")
+    try:
+        yield
+    finally:
+        db.execute("PRAGMA writable_schema = OFF")
+
+
+def _examine(db: sqlite3.Connection, folder: Path, layout: Layout) -> tuple[Schema, str | None]:
+    """The schema of the file's format, and any fault that a repair may mend."""
+    with decoding(folder, layout), _lenient_schema(db):
+        [format] = db.execute("PRAGMA user_version").fetchone()
+        [application] = db.execute("PRAGMA application_id").fetchone()
+        [objects] = db.execute("SELECT count(*) FROM sqlite_master").fetchone()
+        if objects and application != layout.application_id:
             raise StorageFailed(
                 f"{layout.file_name} in {folder} belongs to another program. Choose another folder."
             )
-        if not tables and folder and layout.keys_folder and (folder / layout.keys_folder).exists():
+        if not objects and layout.keys_folder and (folder / layout.keys_folder).exists():
             raise _damaged(folder, layout, "it is empty")
-        if version > len(layout.migrations):
+        if format > len(layout.migrations):
             raise StorageFailed(
-                f"The data folder {folder} is of format {version}, and this release reads up to "
+                f"The data folder {folder} is of format {format}, and this release reads up to "
                 f"{len(layout.migrations)}. Upgrade a2al-node."
             )
-        if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
-            raise _damaged(folder, layout, verdict.splitlines()[-1])
-        with closing(sqlite3.connect(":memory:")) as model:
-            _migrate(model, layout, version)
-            if missing := set(model.execute(_COLUMNS)) - set(db.execute(_COLUMNS)):
-                raise _damaged(
-                    folder, layout, "the {} {} is missing or altered".format(*min(missing, key=str))
-                )
-        if version < 0 or (tables and not version):
+        if format < 0 or (objects and not format):
             raise _damaged(folder, layout, "it has no format number")
-        if version and (fault := layout.find_fault(db)):
+        schema = layout.schema(format)
+        fault = examining.find_damage(db, schema)
+        if format and not schema.has_shadows and (fault := fault or layout.find_fault(db)):
             raise _damaged(folder, layout, fault)
+        return schema, fault
 
 
-def _migrate(db: sqlite3.Connection, layout: Layout, target: int) -> None:
-    [version] = db.execute("PRAGMA user_version").fetchone()
-    for number, script in enumerate(layout.migrations[version:target], version + 1):
-        stamp = f"PRAGMA application_id = {layout.application_id}; PRAGMA user_version = {number}"
-        db.executescript(f"BEGIN; {script}; {stamp}; COMMIT")
+def _report_lost_commits(path: Path, log: Path) -> None:
+    if examining.count_lost_commits(log):
+        logger.warning(
+            "%s is damaged, so its latest commits are lost: after a power cut, only one that was never "
+            "acknowledged. The files as they were are in %s.",
+            log,
+            repairing.set_aside(path),
+        )
+
+
+def _renew_triggers(db: sqlite3.Connection, schema: Schema) -> None:
+    """Replace those that earlier releases worded otherwise. DROP misses one that SQLite could not parse."""
+    with db:
+        db.execute("BEGIN")
+        for name, sql in schema.sql_of("trigger").items():
+            if read_objects(db).get(("trigger", name)) != sql:
+                db.execute(f"DROP TRIGGER IF EXISTS {name}")
+                if ("trigger", name) in read_objects(db):
+                    db.execute("DELETE FROM sqlite_master WHERE type = 'trigger' AND name = ?", [name])
+                db.execute(sql)
+
+
+def _migrate(db: sqlite3.Connection, layout: Layout, before: Schema) -> None:
+    """All steps in one transaction, with the shadows made afresh at its end."""
+    if before.format == len(layout.migrations):
+        return
+    after = layout.schema()
+    with db:
+        db.execute("BEGIN")
+        if before.has_shadows:
+            checksums.drop_shadows(db, before.tables)
+        else:
+            db.execute("REINDEX")  # nothing has checked that they agree with their tables
+        for script in layout.migrations[before.format :]:
+            run_script(db, script)
+        checksums.create_shadows(db, after.tables)
+        checksums.fill_shadows(db, after.tables)
+        db.execute(f"PRAGMA application_id = {layout.application_id}")
+        db.execute(f"PRAGMA user_version = {after.format}")
 
 
 def _damaged(folder: Path | None, layout: Layout, cause: object) -> StorageFailed:
     return StorageFailed(
-        f"{layout.file_name} in {folder} is damaged: {str(cause).rstrip('.'):.200}. Restore a backup into an "
+        f"{layout.file_name} in {folder} is damaged: {str(cause).rstrip('.'):.300}. Restore a backup into an "
         f"empty folder, since an old {layout.file_name}-wal would spoil it.{layout.last_resort}"
     )
+
+
+def _disown_in_child() -> None:
+    """Closing a connection folds the log into the file and deletes it, under the parent that is using it.
+
+    Python closes a connection as it frees it, at the latest on exit. A spare reference prevents that.
+    """
+    for database in _open:
+        import ctypes
+
+        database.is_inherited = True
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(database.connection))
+    _open.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_in_child)

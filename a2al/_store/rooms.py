@@ -30,7 +30,7 @@ def add(db: Connection, agent: bytes, link: Link) -> Row:
     hints = b"".join(hints for (hints,) in db.execute(query, [agent, str(link)]))
     db.execute(
         "INSERT INTO rooms (agent, id, creator, hints) VALUES (?1, ?2, ?3, ?4) "
-        "ON CONFLICT DO UPDATE SET hints = ?4 WHERE creator = ?3",
+        "ON CONFLICT (agent, id) DO UPDATE SET hints = ?4 WHERE creator = ?3",
         [agent, link.room, bytes(link.creator), hints],
     )
     return listed(db, agent, link.room)[0]

@@ -1,9 +1,13 @@
 """The schema, as the steps that build it. A file's `user_version` is how many of them it has had.
 
 Add a step to change the schema, and never edit one: files written by every release must keep opening.
+Use nothing that SQLite 3.34 lacks. `checksums.py` has the rules for a new table.
 """
 
+from a2al._store.layout import Expendable
+
 APPLICATION_ID = 0x6132616C  # "a2al"
+CHECKSUMS_SINCE = 6
 
 MIGRATIONS = [
     """
@@ -155,7 +159,7 @@ MIGRATIONS = [
     ) WITHOUT ROWID;
     CREATE TRIGGER inbox_grew AFTER INSERT ON inbox BEGIN
         INSERT INTO inbox_usage VALUES (new.agent, new.peer, new.bytes), (new.agent, x'', new.bytes)
-        ON CONFLICT DO UPDATE SET bytes = bytes + new.bytes;
+        ON CONFLICT (agent, peer) DO UPDATE SET bytes = bytes + new.bytes;
     END;
     CREATE TRIGGER inbox_shrank AFTER DELETE ON inbox BEGIN
         UPDATE inbox_usage SET bytes = bytes - old.bytes WHERE agent = old.agent AND peer IN (old.peer, x'');
@@ -192,7 +196,7 @@ MIGRATIONS = [
             ('via ' || new.origin, new.bytes),
             ('to ' || hex(new.recipient), new.bytes),
             ('all', new.bytes)
-        ON CONFLICT DO UPDATE SET bytes = bytes + new.bytes;
+        ON CONFLICT (account) DO UPDATE SET bytes = bytes + new.bytes;
     END;
     CREATE TRIGGER parcel_went AFTER DELETE ON parcels BEGIN
         UPDATE parcel_usage SET bytes = bytes - old.bytes WHERE account IN (
@@ -307,5 +311,43 @@ MIGRATIONS = [
         record BLOB NOT NULL
     );
     CREATE INDEX releases_by_recipient ON releases (recipient, number);
+    CREATE INDEX retired_keys_by_agent ON retired_keys (agent);
     """,
 ]
+
+EXPENDABLE = {
+    "messages": Expendable(
+        "the message",
+        ("id", "agent", "peer", "outgoing"),
+        """
+        DELETE FROM inbox WHERE position NOT IN (SELECT position FROM messages);
+        DELETE FROM outbox WHERE position NOT IN (SELECT position FROM messages);
+        UPDATE correspondents AS c SET unread = min(unread, (
+            SELECT count(*) FROM messages
+            WHERE agent = c.agent AND peer = c.peer AND kind = 2 AND position > read_position AND NOT outgoing
+        ));
+        """,
+    ),
+    "entries": Expendable(
+        "the room's entry",
+        ("id", "author"),
+        """
+        UPDATE rooms SET unread = (
+            SELECT count(*) FROM entries
+            WHERE room = number AND seq > cursor AND state = 1 AND author != agent
+        );
+        """,
+    ),
+    "parcels": Expendable(
+        "the note held for another",
+        ("recipient", "sender"),
+        # Put in again, so that the triggers count them afresh.
+        """
+        CREATE TEMP TABLE sound_parcels AS SELECT * FROM parcels;
+        DELETE FROM parcels;
+        DELETE FROM parcel_usage;
+        INSERT INTO parcels SELECT * FROM sound_parcels;
+        """,
+    ),
+    "holdings": Expendable("the record held for another", ("key",)),
+}

@@ -4,7 +4,7 @@ import json
 from sqlite3 import Connection
 from typing import Any
 
-from a2al._store.opening import Layout
+from a2al._store.layout import Layout
 from a2al.coalition._rules.messages import Receipt
 from a2al.coalition._rules.signing import Json
 
@@ -27,14 +27,16 @@ HOST_MIGRATIONS = [
     );
     CREATE TABLE invitations (hash BLOB PRIMARY KEY, role TEXT) WITHOUT ROWID
     """,
+    "",  # rows have checksums
 ]
 MEMBER_MIGRATIONS = [
     _COMMON
     + "CREATE TABLE receipts (seq INTEGER, hash TEXT, envelope TEXT NOT NULL, PRIMARY KEY (seq, hash))",
+    "",  # rows have checksums
 ]
 
-HOST = Layout("host", "coalition-host.db", 0x61326168, HOST_MIGRATIONS)  # "a2ah"
-MEMBER = Layout("member", "coalition-member.db", 0x6132616D, MEMBER_MIGRATIONS)  # "a2am"
+HOST = Layout("host", "coalition-host.db", 0x61326168, HOST_MIGRATIONS, checksums_since=2)  # "a2ah"
+MEMBER = Layout("member", "coalition-member.db", 0x6132616D, MEMBER_MIGRATIONS, checksums_since=2)  # "a2am"
 
 
 def dump(value: Any) -> str:

@@ -81,9 +81,9 @@ async def keep(network, folder):
             hosting(agents["host"], folder) as host,
             seated(agents["member"], agents["host"].aid, host.code, folder) as member,
         ):
+            await host.invite()
             await member.commit(task := await assign(host, member, member))
             await member.publish(task, "list", LIST)
-            await host.invite()
             facts = {"code": host.code, "state": member.state.model_dump()}
         for name, agent in agents.items():
             agent.identity.save(folder / f"{name}.json")

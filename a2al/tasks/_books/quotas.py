@@ -24,8 +24,11 @@ def count(db: Connection, day: str, kind: str, subject: str) -> Any:
 
 
 def add(db: Connection, day: str, kind: str, subject: str, more: float = 1) -> None:
-    query = "INSERT INTO counts VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET count = count + excluded.count"
-    db.execute(query, (day, kind, subject, more))
+    db.execute(
+        "INSERT INTO counts VALUES (?, ?, ?, ?) "
+        "ON CONFLICT (day, kind, subject) DO UPDATE SET count = count + excluded.count",
+        (day, kind, subject, more),
+    )
 
 
 def largest(db: Connection, day: str, kind: str) -> dict[str, int]:

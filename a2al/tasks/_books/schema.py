@@ -1,6 +1,6 @@
 """The schema, as the steps that build it. Add a step to change it, and never edit one."""
 
-from a2al._store.opening import Layout
+from a2al._store.layout import Layout
 
 MIGRATIONS = [
     """
@@ -74,6 +74,7 @@ MIGRATIONS = [
     CREATE TRIGGER no_change BEFORE UPDATE ON ledger BEGIN SELECT raise(ABORT, 'append only'); END;
     CREATE TRIGGER no_removal BEFORE DELETE ON ledger BEGIN SELECT raise(ABORT, 'append only'); END
     """,
+    "",  # rows have checksums
 ]
 
-LAYOUT = Layout("seller", "tasks.db", 0x61326174, MIGRATIONS)  # "a2at"
+LAYOUT = Layout("seller", "tasks.db", 0x61326174, MIGRATIONS, checksums_since=2)  # "a2at"
