@@ -4,6 +4,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, I
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, final
 
+import anyio.lowlevel
 from attrs import frozen
 
 from a2al._background import Tasks
@@ -182,14 +183,17 @@ class Agent:
         limit: int | None = None,
     ) -> list[Listing]:
         """Who lists the capability with all of `tags` and any of `protocols`, the latest renewed first."""
+        await anyio.lowlevel.checkpoint()
         return await self._parts.directory.discover(capability, tags, protocols, limit)
 
     async def resolve(self, peer: AID | str) -> Location:
         """The peer's newest endpoint record, or `PeerNotFound`."""
+        await anyio.lowlevel.checkpoint()
         return await self._parts.directory.resolve(AID(peer))
 
     async def wait_for(self, peer: AID | str, *, timeout: float | None = None) -> None:
         """Return once the peer answers as itself, whether or not it serves anything."""
+        await anyio.lowlevel.checkpoint()
         await self._parts.caller.wait_for(AID(peer), timeout)
 
     async def fetch(
@@ -256,16 +260,20 @@ class Agent:
 
         Pass `lifespan=False` where another server runs the app. `state` seeds each request's `state`.
         """
+        await anyio.lowlevel.checkpoint()
         await self._parts.service.serve_app(app, state or {}, lifespan=lifespan)
 
     async def serve_streams(self, handler: Callable[[PeerStream], Awaitable[object]]) -> None:
         """Run `handler(stream)` in a task of its own for each stream, which is closed when it returns."""
+        await anyio.lowlevel.checkpoint()
         self._parts.service.serve_streams(handler)
 
     async def serve_tcp(self, host: str, port: int) -> None:
         """Join each stream to a new TCP connection to this address."""
+        await anyio.lowlevel.checkpoint()
         self._parts.service.serve_tcp(host, port)
 
     async def stop_serving(self) -> None:
         """Take no new streams, give open ones two seconds, and then shut the service down."""
         await self._parts.service.stop()
+        await anyio.lowlevel.checkpoint()  # last, since a cancelled caller still stops the service

@@ -1,9 +1,11 @@
 """Owning background tasks, and waking them."""
 
+import inspect
 import math
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager, suppress
+from functools import wraps
 from typing import Any, TypeVar, TypeVarTuple
 
 import anyio
@@ -124,6 +126,27 @@ async def see_through(steps: Callable[[], Awaitable[T]]) -> T:
     if errors:
         raise errors.pop()
     return results[0]
+
+
+def with_checkpoints(kind: type[T]) -> type[T]:
+    """Begin each public async method of a class with a checkpoint.
+
+    It is for a class that can answer or refuse from memory. A loop that polls it would otherwise never let
+    the node run, and could not be cancelled.
+    """
+
+    def checked(method: Callable[..., Awaitable[object]]) -> Callable[..., Awaitable[object]]:
+        @wraps(method)
+        async def call(*arguments: object, **options: object) -> object:
+            await anyio.lowlevel.checkpoint()
+            return await method(*arguments, **options)
+
+        return call
+
+    for name, member in list(vars(kind).items()):
+        if inspect.iscoroutinefunction(member) and (name == "__call__" or not name.startswith("_")):
+            setattr(kind, name, checked(member))
+    return kind
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import anyio
 from attrs import frozen
 
 from a2al._agent import Agent
-from a2al._background import see_through
+from a2al._background import see_through, with_checkpoints
 from a2al._errors import NodeClosed
 from a2al._household import Household
 from a2al._identity import Identity
@@ -77,6 +77,7 @@ class NodeStatus:
 
 
 @final
+@with_checkpoints
 class Node:
     """A full A2AL node, open for the length of its `async with` block.
 

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, final
 
+import anyio.lowlevel
 import httpx2
 
 from a2al._agent import Agent
@@ -39,6 +40,10 @@ class AgentTransport(httpx.AsyncBaseTransport):
                 f"`agent` is an Agent, from `await node.agent(name)`, not {type(agent).__name__}."
             )
         self._client = agent.http_client(tokens=tokens)
+
+    async def aclose(self) -> None:
+        """There is nothing to close."""
+        await anyio.lowlevel.checkpoint()
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         whole = isinstance(request.stream, httpx.ByteStream)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from sqlite3 import Connection
 from typing import final
 
+import anyio.lowlevel
 from attrs import evolve, frozen
 
 from a2al._features.resident import Resident
@@ -88,6 +89,7 @@ class Access:
 
     async def rules(self) -> AccessRules:
         """The rules as they now stand."""
+        await anyio.lowlevel.checkpoint()
         policy = self._rulebook.policy
         allowed, denied = sorted(policy.allowed), sorted(policy.denied)
         return AccessRules(policy.anyone, allowed, denied, bool(policy.token_hash), policy.enrol)

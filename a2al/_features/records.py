@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, final
 
+from a2al._background import with_checkpoints
 from a2al._features.arguments import as_bytes, text, texts
 from a2al._features.publications import Publications
 from a2al._features.resident import Resident
@@ -16,6 +17,7 @@ from a2al.core.identity.aid import AID, node_id
 
 
 @final
+@with_checkpoints
 class Records:
     """`agent.records`: small, public, signed values under an agent's AID. Ours are remembered and renewed."""
 

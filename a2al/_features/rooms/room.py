@@ -7,6 +7,7 @@ from typing import final
 import anyio
 from attrs import frozen
 
+from a2al._background import with_checkpoints
 from a2al._errors import AccessDenied, NotAMember, PeerUnreachable
 from a2al._features import arguments
 from a2al._features.messages.journal import Change
@@ -52,6 +53,7 @@ class RoomStatus:
 
 
 @final
+@with_checkpoints
 class Room:
     """A replicated log that its members append to, from `agent.rooms`. `link` names it and grants nothing."""
 

@@ -5,6 +5,7 @@ import logging
 import re
 from typing import final
 
+from a2al._background import with_checkpoints
 from a2al._errors import NotAMember
 from a2al._features import arguments
 from a2al._features.objects.shelf import Shelf
@@ -22,6 +23,7 @@ logger = logging.getLogger("a2al.rooms")
 
 
 @final
+@with_checkpoints
 class Rooms:
     """`agent.rooms`. Each room that the agent is in is kept in step from the moment its node opens."""
 
