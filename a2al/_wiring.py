@@ -18,6 +18,7 @@ from a2al._features.keyring import Keyring
 from a2al._features.mailbox import Mailbox
 from a2al._features.messages.courier import Roads
 from a2al._features.reception import Reception
+from a2al._features.redating import keep_redating
 from a2al._net.dht import DhtDriver
 from a2al._net.dialler import Dialler
 from a2al._net.hub import HubServer
@@ -146,7 +147,7 @@ async def wire_up(settings: Settings) -> AsyncIterator[Wiring]:
         pools = Pools(*(Pool(quic, dht, dialler, authority, tasks, system) for _ in Pools._fields))
         roads = Roads(dht, dialler, pools.letters, authority)
         reception = Reception(past.node.aid, quic, dht, authority, tasks, system)
-        keyring = Keyring(settings.folder, store, authority, dht, quic, pools, system)
+        keyring = Keyring(settings.folder, store, authority, dht, quic, pools, system, clock)
         keeper = Mailbox(store, dht, system, on_disk=settings.folder is not None)
         reception.handlers[past.node.aid][mailbox.MAGIC] = keeper.serve
         await keeper.sweep()
@@ -154,6 +155,7 @@ async def wire_up(settings: Settings) -> AsyncIterator[Wiring]:
         tasks.start(archive.keep_saving)
         tasks.start(clock.keep_checking)
         tasks.start(clock.keep_warning)
+        tasks.start(keep_redating, keyring, authority, clock, system)
         tasks.start(keeper.keep_sweeping)
         tasks.start(quic.keep_time)
         tasks.start(quic.keep_flushing)

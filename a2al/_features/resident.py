@@ -1,13 +1,17 @@
 """One agent's standing on its node: who it is, and whether it may act."""
 
+import math
+
 from a2al._background import Tasks
 from a2al._clock import Clock
 from a2al._errors import NodeClosed
 from a2al._store import agents
 from a2al._system import System
+from a2al.core.errors import InvalidIdentity
+from a2al.core.identity import signatures
 from a2al.core.identity.authority import Authority
 from a2al.core.identity.keys import Signer, SigningKey
-from a2al.core.identity.proof import read_proof
+from a2al.core.identity.proof import EXPIRY_GRACE_S, Grant, is_ahead, read_proof
 
 
 class Resident:
@@ -21,14 +25,20 @@ class Resident:
         self.aid = signer.aid
         self.removed = False
         self.clock = clock
+        self.system = system
         self._authority = authority
         self._tasks = tasks
-        self._system = system
         self.use(signer)
 
     def use(self, signer: Signer) -> None:
         self.signer, self.grant = signer, read_proof(signer.proof)
-        self.keys = [signer.key, *self.keys[: agents.RETIRED_KEYS_TRIED]]
+        others = [key for key in self.keys if key.public != signer.key.public]
+        self.keys = [signer.key, *others[: agents.RETIRED_KEYS_TRIED]]
+
+    @property
+    def has_expired(self) -> bool:
+        """Whether the agent's key has expired, on better evidence than our wall clock."""
+        return self.clock.has_passed((self.grant.expires_at or math.inf) + EXPIRY_GRACE_S)
 
     def check_present(self) -> None:
         self._tasks.check_open()
@@ -38,4 +48,33 @@ class Resident:
     def check_can_sign(self) -> None:
         """Raise `InvalidIdentity` if peers would refuse the agent's key, which says more than they would."""
         self.check_present()
-        self._authority.check_current(self.grant, self._system.wall())
+        check_dates(self.grant, self.clock, wall := self.system.wall())
+        self._authority.check_current(self.grant, wall)
+
+    def check_can_queue(self) -> None:
+        """As `check_can_sign`, for what is signed only as it leaves. A wrong date can be waited out."""
+        self.check_present()
+        wall = self.system.wall()
+        is_dated_ahead = is_ahead(self._authority.superseded_at(self.grant) or self.grant.issued_at, wall)
+        if not is_dated_ahead and (self.has_expired or not self.grant.has_expired(wall)):
+            self.check_can_sign()
+
+    def sign(self, content: bytes, purpose: str) -> str:
+        """As `Identity.sign`, by the node's clock."""
+        return signatures.sign(self.signer, content, purpose, self.system.wall())
+
+
+def check_dates(grant: Grant, clock: Clock, wall: float) -> None:
+    """Raise `InvalidIdentity`, with the remedy, unless one of our own proofs is valid by our wall clock."""
+    if clock.is_wrong and (is_ahead(grant.issued_at, wall) or grant.has_expired(wall)):
+        raise InvalidIdentity(
+            f"The proof for {grant.aid} is not valid by this machine's clock, which its peers say is "
+            f"wrong by {abs(clock.offset_s or 0):.0f} s. Set the clock."
+        )
+    if is_ahead(grant.issued_at, wall):
+        raise InvalidIdentity(
+            f"The proof for {grant.aid} is dated {grant.issued_at - wall:.0f} s ahead. If this machine's "
+            "clock is slow, set it. If it is right, pass `rotate` the master key, or an identity that is "
+            "issued now and without `replacing`."
+        )
+    grant.check_time(wall)

@@ -130,7 +130,7 @@ class Contacts:
             raise InvalidInvite("This agent made the invite itself. Give it to the other agent.", "own")
         if read.expires_at < self._journal.system.wall():
             raise _refusal(Verdict.INVITE_EXPIRED)
-        self._journal.resident.check_can_sign()
+        self._journal.resident.check_can_queue()
         id = await self._journal.run(work)
         sent = await self._outbox.follow(
             id, lambda status: status is DeliveryStatus.DELIVERED, ADD_PATIENCE_S

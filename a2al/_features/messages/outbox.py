@@ -83,7 +83,7 @@ class Outbox:
             also(change)
             return queue(change, peer, draft)
 
-        self._journal.resident.check_can_sign()
+        self._journal.resident.check_can_queue()
         if file is not None:
             if draft.kind is Kind.CHAT:  # before a copy is made
                 await self._journal.run(lambda change: check_can_chat(change, peer))

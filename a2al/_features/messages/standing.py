@@ -12,7 +12,7 @@ from a2al._store import correspondents, messages, outbox
 from a2al._store.messages import Sent
 from a2al.core.events import ContactChanged
 from a2al.core.identity.aid import AID
-from a2al.core.identity.proof import Grant
+from a2al.core.identity.proof import Grant, is_ahead
 from a2al.core.messages.delivery import WAITING, DeliveryStatus, why_refused
 from a2al.core.messages.invites import NAME_MAX
 from a2al.core.messages.letters import Kind, Receipt, Verdict
@@ -62,7 +62,11 @@ def name_contact(change: Change, peer: AID, name: str) -> None:
 def learn_key(change: Change, grant: Grant, *, takes_letters: bool) -> None:
     """Remember the peer's key, so that it can be written to after its record has gone."""
     one = change.correspondent(grant.aid)
-    if one.grant is None or grant.issued_at >= one.grant.issued_at:
+    if (
+        one.grant is None
+        or grant.issued_at >= one.grant.issued_at
+        or is_ahead(one.grant.issued_at, change.wall)
+    ):
         change.save(evolve(one, grant=grant, takes_letters=takes_letters))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from a2al.core.bounded import Ration, Recent
 from a2al.core.errors import InvalidIdentity
 from a2al.core.identity.aid import AID, Kind, native_aid
-from a2al.core.identity.proof import Grant, read_proof, verify_proof
+from a2al.core.identity.proof import Grant, is_ahead, read_proof, verify_proof
 
 PROOFS_CACHED = 4096
 AIDS_REMEMBERED = 50_000
@@ -20,7 +20,8 @@ class Authority:
     def __init__(self, remembered: Iterable[tuple[AID, int]] = ()) -> None:
         self._verified: Recent[bytes, Grant] = Recent(PROOFS_CACHED)
         self._latest: Recent[AID, int] = Recent(AIDS_REMEMBERED)
-        self._signed_late: Recent[bytes, bool] = Recent(PROOFS_CACHED)
+        self._earlier: Recent[AID, int] = Recent(AIDS_REMEMBERED)  # the dates that the latest replaced
+        self._signed_late: Recent[Grant, bool] = Recent(PROOFS_CACHED)
         self._unsaved: dict[AID, int] = {}
         for aid, issued_at in remembered:
             self._latest.put(aid, issued_at)
@@ -42,10 +43,26 @@ class Authority:
         grant.check_time(wall)
         if not self._verified.get(proof):
             self._verified.put(proof, verify_proof(proof))
-        if grant.issued_at > (self._latest.get(aid) or 0):
-            self._latest.put(aid, grant.issued_at)
-            self._unsaved[aid] = grant.issued_at
+        if grant.issued_at > (latest := self._latest.get(aid) or 0):
+            if latest:
+                self._earlier.put(aid, latest)
+            self._remember(aid, grant.issued_at)
         return grant
+
+    def forget_latest(self, aid: AID) -> None:
+        """Go back to the proof before the AID's latest, which only a fast clock had let in."""
+        earlier = self._earlier.get(aid) or 0
+        self._earlier.discard(aid)
+        self._remember(aid, earlier)
+
+    def forget_dated_ahead(self, wall: float) -> None:
+        """Forget the proofs that would lock their AIDs out. `wall` must be known to be right.
+
+        Under a slow clock a true rotation looks dated ahead too, and its old key would count again.
+        """
+        for aid in [aid for aid, issued_at in self._latest.items() if is_ahead(issued_at, wall)]:
+            while is_ahead(self._latest.get(aid) or 0, wall):
+                self.forget_latest(aid)
 
     def is_costly(self, aid: AID, proof: bytes) -> bool:
         """Whether verifying this would mean recovering a wallet's key, which takes milliseconds."""
@@ -58,10 +75,10 @@ class Authority:
 
     def handle_late_signature(self, grant: Grant) -> None:
         """The key has signed something dated after its replacement."""
-        self._signed_late.put(bytes(grant.aid) + grant.key, True)
+        self._signed_late.put(grant, True)
 
     def has_signed_late(self, grant: Grant) -> bool:
-        return bool(self._signed_late.get(bytes(grant.aid) + grant.key))
+        return bool(self._signed_late.get(grant))
 
     def check_current(self, grant: Grant, wall: float) -> None:
         """Raise `InvalidIdentity` if a verified grant has expired or been superseded."""
@@ -76,6 +93,10 @@ class Authority:
         """The issue times learned since the last call, for storage."""
         learned, self._unsaved = self._unsaved, {}
         return learned
+
+    def _remember(self, aid: AID, issued_at: int) -> None:
+        self._latest.put(aid, issued_at)
+        self._unsaved[aid] = issued_at
 
 
 class WalletChecks:

@@ -43,14 +43,16 @@ class Grant:
             f"issued_at:{self.issued_at}\nexpires_at:{self.expires_at}\n"
         )
 
+    def has_expired(self, wall: float) -> bool:
+        return bool(self.expires_at) and wall >= self.expires_at + EXPIRY_GRACE_S
+
     def check_time(self, wall: float) -> None:
-        if self.expires_at and wall >= self.expires_at + EXPIRY_GRACE_S:
+        if self.has_expired(wall):
             raise InvalidIdentity(
                 f"The proof for {self.aid} expired {wall - self.expires_at:.0f} s ago. "
                 "Its owner must rotate to a new key."
             )
-        # A proof from the future would outrank every rotation until then.
-        if self.issued_at > wall + ISSUED_AHEAD_MAX_S:
+        if is_ahead(self.issued_at, wall):
             raise InvalidIdentity(
                 f"The proof for {self.aid} is dated {self.issued_at - wall:.0f} s ahead. Check the clocks."
             )
@@ -81,6 +83,11 @@ class Master:
             return grant.with_wallet_signature(wallets.sign(self.kind, self.secret, grant.wallet_message))
         key = SigningKey.from_seed(self.secret)
         return cbor.encode({1: key.public, **_fields(grant), 7: key.sign(_signed_bytes(key.public, grant))})
+
+
+def is_ahead(issued_at: int, wall: float) -> bool:
+    """Whether a proof of this date is refused for now, since it would outrank every rotation until then."""
+    return issued_at > wall + ISSUED_AHEAD_MAX_S
 
 
 def read_proof(proof: bytes) -> Grant:
