@@ -27,6 +27,7 @@ from a2al.core.rooms.links import Link
 
 RELOAD_PAUSE_S = 5.0
 LEAVING_MAX_S = 7 * 24 * 3600
+LEAVING_MIN_S = 3600  # after a restart, since the wall clock may be wrong, or may have been
 
 logger = logging.getLogger("a2al.rooms")
 
@@ -202,7 +203,8 @@ class Seats:
     def _see_off(self, seat: Seat) -> None:
         async def wait_and_drop() -> None:
             assert left_at is not None
-            with anyio.move_on_after(left_at + LEAVING_MAX_S - self.journal.system.wall()):
+            remaining_s = left_at + LEAVING_MAX_S - self.journal.system.wall()
+            with anyio.move_on_after(min(max(remaining_s, LEAVING_MIN_S), LEAVING_MAX_S)):
                 while seat.replicator.machine.best_confirmed < size:
                     await seat.replicator.progressed.wait()
             while seat.joiners:

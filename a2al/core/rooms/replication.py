@@ -12,13 +12,14 @@ from random import Random
 from attrs import Factory, define
 
 from a2al.core.identity.hashes import sha256
-from a2al.core.rooms.membership import READERS, WRITERS, Role, Standing
+from a2al.core.rooms.membership import ADMINS, READERS, WRITERS, Role, Standing
 from a2al.core.rooms.sessions import Acquaintance
 
 SMALL_ROOM = 4
 CENTRES = 2
 POLL_PAUSES_S = (10.0, 120.0)  # the first and the longest; each is twice the last
 RETRY_PAUSES_S = (0.5, 120.0)
+REMOVED_POLL_S = 600.0  # how often a removed member asks whether it has been invited again
 AUDIENCE_S = 900.0
 SLOW_S = 1.0  # for an answer, before the next in the chain is tried as well
 FAREWELL_TRIES = 5
@@ -60,6 +61,7 @@ class Replication:
         self._peers: dict[bytes, _Peer] = {}
         self._standing: Standing | None = None
         self._chain: list[bytes] = []
+        self._removed_poll_at = -math.inf
 
     @property
     def best_confirmed(self) -> int:
@@ -114,6 +116,7 @@ class Replication:
             self._peer(aid).owes_round = True
 
     def handle_back_online(self) -> None:
+        self._removed_poll_at = -math.inf
         for peer in self._peers.values():
             peer.retry_at = peer.poll_at = -math.inf
 
@@ -145,7 +148,8 @@ class Replication:
         is_out = standing.role(self._me) is Role.REVOKED and not self.is_leaving
         # Only the creator's word is final. An admin's may prove void, and nobody would dial to say so.
         if is_out and standing.role(standing.removals[self._me][-1].entry.author) is Role.CREATOR:
-            return []
+            return self._poll_as_removed(now)
+        self._removed_poll_at = now + REMOVED_POLL_S
         targets = self.targets = set(self._targets(now))
         for aid, peer in self._peers.items():
             if peer.open or peer.dialled_at is not None or not (aid in targets or peer.listens_until > now):
@@ -157,6 +161,17 @@ class Replication:
                 peer.dialled_at, peer.owes_round, at = now, False, now + SLOW_S
                 due.append(aid)
             self.deadline = min(self.deadline, at)
+        return due
+
+    def _poll_as_removed(self, now: float) -> list[bytes]:
+        """Whoever invites us again says so at once, but we may be out of reach just then."""
+        due = []
+        if now >= self._removed_poll_at:
+            self._removed_poll_at = now + REMOVED_POLL_S
+            due = [aid for aid in self._targets(now) if self._peer(aid).dialled_at is None]
+            for aid in due:
+                self._peer(aid).dialled_at = now
+        self.deadline = self._removed_poll_at
         return due
 
     def _peer(self, aid: bytes) -> _Peer:
@@ -186,6 +201,12 @@ class Replication:
                 if standing.role(aid) is Role.REVOKED and before.role(aid) in READERS
                 if removals[-1].entry.author == self._me != aid
             ]
+            if standing.role(self._me) in ADMINS:
+                told += [
+                    aid
+                    for aid in before.removals
+                    if before.role(aid) is Role.REVOKED and standing.role(aid) in READERS and aid != self._me
+                ]
         for aid, peer in self._peers.items():
             if standing.role(aid) not in READERS:
                 peer.listens_until = -math.inf
