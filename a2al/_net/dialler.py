@@ -169,9 +169,8 @@ class _Race:
 
     async def run(self) -> Welcomed:
         while self._winner is None:
-            for connection in self._latest.values():
-                if connection.heard_at is not None and connection.phase is not Phase.CLOSED:
-                    self._machine.handle_heard(connection.heard_at)
+            running = (one for one in self._latest.values() if one.phase is not Phase.CLOSED)
+            self._machine.handle_handshakes(one.establish_by for one in running if one.has_heard)
             for output in self._machine.drain(anyio.current_time()):
                 match output:
                     case StartSearch():

@@ -26,6 +26,7 @@ PATIENCE_MIN_S = 0.4
 PATIENCE_MAX_S = 1.0
 TIMEOUT_S = 2.0
 LONG_TIMEOUT_S = 5.0  # a2ald is deaf for 3 s when a newcomer's bucket is full
+SLOW_TIMEOUT_MAX_S = 12.0  # where replies have been taking long, as behind a full queue
 SUSPECT_S = 60.0
 SUSPECT_PATIENCE_S = 0.05
 SUSPECTS_MAX = 1024
@@ -67,6 +68,7 @@ class Requests:
         self._outputs = outputs
         self._pending: dict[bytes, Request] = {}
         self._round_trip_s: float | None = None
+        self._given_up: Recent[bytes, float] = Recent(256)  # when each was sent, to time a late reply
         # Others go on naming a node that has left. It is asked again, but hardly waited for.
         self._suspects: Recent[Contact, float] = Recent(SUSPECTS_MAX)
 
@@ -92,6 +94,7 @@ class Requests:
         suspected = expected and now.mono < (self._suspects.get(expected) or -math.inf)
         least_s = SUSPECT_PATIENCE_S if suspected else PATIENCE_MIN_S
         patience_s = min(max(3 * (self._round_trip_s or 0), least_s), PATIENCE_MAX_S)
+        timeout_s = max(timeout_s, min(4 * (self._round_trip_s or 0), SLOW_TIMEOUT_MAX_S))
         send = self.sign(address, body, transaction)
         request = Request(send, expected, notify, now.mono, now.mono + timeout_s, now.mono + patience_s)
         self._pending[transaction] = request
@@ -101,11 +104,13 @@ class Requests:
     def handle_reply(self, message: Message, source: Address, now: float) -> Request | None:
         """The request that this settles, if it is the right kind of reply from the right address."""
         request = self._pending.get(message.transaction)
+        if (sent_at := self._given_up.get(message.transaction)) is not None:
+            self._given_up.discard(message.transaction)
+            self._measure(now - sent_at)
         if request is None or request.send.address != source or not answers(message.body, request.send.body):
             return None
         del self._pending[message.transaction]
-        took_s = now - request.sent_at
-        self._round_trip_s = (7 * (self._round_trip_s or took_s) + took_s) / 8
+        self._measure(now - request.sent_at)
         request.replier, request.features = Contact(message.sender, source), message.features
         self.handle_sign_of_life(request.replier)
         if message.sender != self.aid and request.expected in (None, request.replier):
@@ -113,6 +118,10 @@ class Requests:
         else:
             request.progress = Progress.FAILED
         return request
+
+    def _measure(self, took_s: float) -> None:
+        took_s = min(took_s, SLOW_TIMEOUT_MAX_S)
+        self._round_trip_s = (7 * (self._round_trip_s or took_s) + took_s) / 8
 
     def handle_sign_of_life(self, contact: Contact) -> None:
         self._suspects.discard(contact)
@@ -122,6 +131,7 @@ class Requests:
         for transaction, request in [item for item in self._pending.items() if item[1].wake_at <= now]:
             if now >= request.gives_up_at:
                 del self._pending[transaction]
+                self._given_up.put(transaction, request.sent_at)
                 request.progress = Progress.FAILED
                 yield request
                 continue

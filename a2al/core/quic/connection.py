@@ -32,11 +32,11 @@ from a2al.core.quic.liveness import Liveness
 from a2al.core.quic.multiplexer import Multiplexer
 from a2al.core.quic.pace import Pace
 from a2al.core.quic.parties import Parties
-from a2al.core.quic.patience import LATE_S, Progress
+from a2al.core.quic.patience import LATE_S, Progress, resending_s
 from a2al.core.quic.stream import Stream
 
 ESTABLISH_TIMEOUT_S = 10.0  # of silence
-ESTABLISH_MAX_S = 40.0
+ESTABLISH_MAX_S = 60.0
 UNUSED_MAX_S = 300.0
 EARLY_BYTES_MAX = 128 * 1024
 
@@ -71,7 +71,7 @@ class Connection:
         self.dialled = dialled
         self.relayed = relayed
         self.peer_relayed = False
-        self.heard_at: float | None = None
+        self.has_heard = False
         self.carries_calls = False  # the application sets this where a peer's own code may keep us waiting
         self.is_vouched = False  # the application sets this for a caller that it knows
         self.engine = engine
@@ -84,7 +84,7 @@ class Connection:
         self._streams = Multiplexer(engine, self._wake, partial(lend, self), is_client=parties.is_client)
         self._liveness = Liveness(now, dialled=dialled)
         self._pace = Pace(now)
-        self._establish_by = now + ESTABLISH_TIMEOUT_S
+        self.establish_by = now + ESTABLISH_TIMEOUT_S
         self._is_overdue_unreported = False
         self._first_stream: Stream | None = None
         self._first_bytes = b""
@@ -121,10 +121,6 @@ class Connection:
     def was_left_behind(self) -> bool:
         """Whether it died of a move while the peer was using it, which the peer cannot know."""
         return self._liveness.is_dead and self._liveness.is_doubted and not self.dialled and self.in_use
-
-    @property
-    def has_heard(self) -> bool:
-        return self.heard_at is not None
 
     @property
     def is_greeted(self) -> bool:
@@ -165,7 +161,7 @@ class Connection:
 
     @property
     def deadline(self) -> float:
-        deadline = self._liveness.deadline if self.phase is Phase.OPEN else self._establish_by
+        deadline = self._liveness.deadline if self.phase is Phase.OPEN else self.establish_by
         for other in (self.engine.deadline, self._streams.deadline):
             if other is not None and other < deadline:
                 deadline = other
@@ -221,7 +217,7 @@ class Connection:
     def handle_datagrams(self, datagrams: list[bytes], source: Address, now: Instant) -> bool:
         self._parties.now = now
         if heard := self.engine.receive(datagrams, source, now.mono):
-            self.heard_at = now.mono
+            self.has_heard = True
             if self.phase is not Phase.OPEN:
                 self._extend_handshake(now.mono)
             if self._liveness.is_silent:
@@ -235,7 +231,7 @@ class Connection:
             if late_s > LATE_S:
                 self.used_at += late_s
                 self._extend_handshake(now)
-            if now >= self._establish_by:
+            if now >= self.establish_by:
                 self.close(f"there was no answer in {ESTABLISH_TIMEOUT_S:.0f} s")
         elif now >= self._liveness.deadline:
             self._check_health(now)
@@ -270,7 +266,8 @@ class Connection:
         self.phase, self._wake = Phase.CLOSED, lambda: None
 
     def _extend_handshake(self, now: float) -> None:
-        self._establish_by = min(now + ESTABLISH_TIMEOUT_S, self.used_at + ESTABLISH_MAX_S)
+        silence_s = ESTABLISH_TIMEOUT_S + resending_s(self.engine.measured_round_trip_s or 0)
+        self.establish_by = min(now + silence_s, self.used_at + ESTABLISH_MAX_S)
 
     def _check_health(self, now: float) -> None:
         was_silent = self._liveness.is_silent

@@ -15,7 +15,7 @@ from a2al.core.quic.patience import LATE_S
 
 STAGGER_S = 0.25
 SEARCH_AGAIN_S = 0.5  # doubling; a peer that has just moved publishes its new address within moments
-DIAL_TIMEOUT_S = 8.0  # of silence
+DIAL_TIMEOUT_S = 8.0  # unless a handshake is under way
 AFTER_MEETING_S = 6.0  # at least, from when the peer answers at a hub
 LAN_PATIENCE_S = 1.5
 ADDRESSES_MAX = 24
@@ -71,7 +71,8 @@ class Dial:
         self._search_pause_s = SEARCH_AGAIN_S
         self._searched = False
         self._began_at = now
-        self._silent_since = now
+        self._waits_until = now + DIAL_TIMEOUT_S
+        self._handshakes_until = now
 
     @classmethod
     def direct(cls, address: Address, now: float) -> Self:
@@ -89,7 +90,7 @@ class Dial:
     @property
     def _give_up_at(self) -> float:
         answered_at = self._began_at if self.calls.answered_at is None else self.calls.answered_at
-        return max(self._silent_since + DIAL_TIMEOUT_S, answered_at + AFTER_MEETING_S)
+        return max(self._waits_until, self._handshakes_until, answered_at + AFTER_MEETING_S)
 
     def handle_record(
         self, location: Location, seq: int, informant: Scope, ours: Vantage, now: float
@@ -149,9 +150,9 @@ class Dial:
             self._attempt_at = now
             self._search_at = None if self._search_at is None else now
 
-    def handle_heard(self, heard_at: float) -> None:
-        """A handshake that is still running has heard from the other end. It has a limit of its own."""
-        self._silent_since = max(self._silent_since, heard_at)
+    def handle_handshakes(self, deadlines: Iterable[float]) -> None:
+        """Take the deadlines of the handshakes that have been answered, which are all waited for."""
+        self._handshakes_until = max(deadlines, default=self._began_at)
 
     def handle_refusal(self, address: Address, reason: str, now: float) -> None:
         self._tried[address] = reason
@@ -160,7 +161,7 @@ class Dial:
     def drain(self, now: float) -> list[StartSearch | Attempt | Call | GaveUp]:
         """Call it after each input, and at `deadline`."""
         if now > self._give_up_at + LATE_S:  # our event loop was blocked, and the answer may lie unread
-            self._silent_since = now
+            self._waits_until = now + DIAL_TIMEOUT_S
         outputs: list[StartSearch | Attempt | Call | GaveUp] = [Attempt(*path) for path in self._opened]
         self._tried |= dict.fromkeys(path.address for path in self._opened)
         self._opened = []

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 BYTES_PER_S_MIN = 100  # a stream that moves less is being dripped, and its time runs out
 SHARING_S = 120.0  # the further wait for a stream that is still while others on its connection move
-ROUND_TRIPS = 8  # allowed on top of any timeout, for what was lost to be sent again
+ROUND_TRIPS = 8
 ROUND_TRIPS_MAX_S = 30.0
 LOOK_S = 1.0
 LATE_S = 1.0  # a timer that is later than this shows that our own event loop was not running
@@ -44,13 +44,18 @@ class Patience:
         self._connection_still_s = _still_s(self._connection_still_s + passed_s, connection_bytes)
         self._progress, self._looked_at = progress, now
 
-        allowed_s = self._silence_s + min(ROUND_TRIPS * progress.round_trip_s, ROUND_TRIPS_MAX_S)
+        allowed_s = self._silence_s + resending_s(progress.round_trip_s)
         left_s = allowed_s - max(self._connection_still_s, self._stream_still_s - sharing_s)
         if progress.is_sending or left_s <= 2 * LOOK_S:
             self.deadline = now + min(left_s, LOOK_S)  # an acknowledgement is no change of the stream
         else:
             self.deadline = now + left_s - LOOK_S  # early, so that what came during a block is read in time
         return left_s > 1e-3
+
+
+def resending_s(round_trip_s: float) -> float:
+    """What is allowed on top of a timeout, for lost datagrams to be sent again."""
+    return min(ROUND_TRIPS * round_trip_s, ROUND_TRIPS_MAX_S)
 
 
 def _still_s(before_s: float, moved_bytes: int) -> float:

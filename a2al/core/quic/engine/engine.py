@@ -149,6 +149,10 @@ class Engine:
         return max(self._undelivered, 0)
 
     @property
+    def measured_round_trip_s(self) -> float | None:
+        return self._core.latest_rtt or None
+
+    @property
     def round_trip_s(self) -> float:
         return self._core.smoothed_rtt or 0.1
 
