@@ -54,7 +54,7 @@ class Cashier:
             logger.warning("The payment for the task %s is not settled yet: %r", task.id, error)
             in_doubt = task.in_doubt or not isinstance(error, NeverSent)
             task = await self._office.insist(lambda db, now: queue.update(db, doubted, in_doubt=in_doubt))
-            if self._office.system.wall() < task.valid_before:
+            if not self._office.clock.has_passed(task.valid_before):
                 return task
             is_paid, reason = False, "it expired before it could be settled"
         end: Work[Task]

@@ -71,6 +71,13 @@ class Desk:
         self._refusals = Ration(per_s=20, burst=200)
         self._checking = 0
         self._is_closed = False
+        self._started = office.system.now()
+
+    async def open(self) -> None:
+        """Shorten the quotes that a fast clock gave, which would count against their callers for long."""
+        latest = self._quote_time() + quotes.BINDING_S
+        query = "UPDATE quotes SET expires_at = ?1 WHERE expires_at > ?1"
+        await self._office.run(lambda db, now: db.execute(query, (latest,)), brief=False)
 
     async def aclose(self) -> None:
         """Requests outlive the seller. Their checks must end first, or the thread and the loop deadlock."""
@@ -109,10 +116,11 @@ class Desk:
         )
         id, input_hash = self._office.new_id(), documents.digest(input)
         deal = Deal(id, name, input_hash, caller.identity, asked and payer, money.spell(price), asked)
+        quoted_at = self._quote_time()
 
         def add(db: Connection, now: float) -> float:
             quotas.check(db, now, service, _identities(deal), self._terms.daily_tasks)
-            quotes.add(db, now, deal, caller.source)
+            quotes.add(db, quoted_at, deal, caller.source)
             return now + quotes.BINDING_S
 
         return deal, await self._office.run(add)
@@ -121,8 +129,9 @@ class Desk:
         self, caller: Caller, quote_id: str, input: Any, payment: object, reference: str | None
     ) -> Task:
         """The quote's one task, made now or by an earlier call. If cancelled, it may have been made."""
+        asked_at = self._quote_time()
         deal = await self._office.run(
-            lambda db, now: queue.of_quote(db, quote_id) or quotes.find(db, now, quote_id)
+            lambda db, now: queue.of_quote(db, quote_id) or quotes.find(db, asked_at, quote_id)
         )
         if deal.caller and deal.caller != caller.identity:
             raise Refused("This quote was given to another caller.", "wrong_caller", 403)
@@ -146,6 +155,19 @@ class Desk:
                 raise PaymentNeeded(str(refusal), refusal.code, deal) from None
             raise
 
+    def _quote_time(self) -> float:
+        """The time by which quotes expire: the wall time of the start, which no later step moves."""
+        return self._started.wall + anyio.current_time() - self._started.mono
+
+    def _check_times(self, payment: Payment, needed_s: float) -> None:
+        try:
+            payment.check_times(self._office.system.wall(), needed_s)
+        except BadPayment:
+            if not self._office.clock.is_wrong:
+                raise
+            message = "The seller's clock is wrong, so it cannot check the payment. Send it again later."
+            raise Refused(message, "unavailable", 503) from None
+
     async def _apply_policy(self, order: Order) -> None:
         reason = self._terms.policy(order) if self._terms.policy else None
         if inspect.isawaitable(reason):
@@ -165,7 +187,7 @@ class Desk:
         payment.check_terms(asked)
         if not isinstance(deal, Task):
             timeout_s = self._terms.service(deal.service).limits.timeout_s
-            payment.check_times(self._office.system.wall(), timeout_s + SETTLING_S)
+            self._check_times(payment, timeout_s + SETTLING_S)
         if self._is_closed:
             raise NodeClosed("The seller has closed.")
         if self._checking >= CHECKS_AT_ONCE or not self._checks.spend(caller.source, anyio.current_time()):
@@ -183,6 +205,7 @@ class Desk:
         self, caller: Caller, deal: Deal, input: Any, paid: _Paid | None, reference: str | None
     ) -> Task:
         service = self._terms.service(deal.service)
+        asked_at = self._quote_time()
         charge: Charge = "authorized" if paid else "free" if deal.price == "0" else "on_account"
         task = Task(
             **asdict(evolve(deal, caller=deal.caller or caller.identity, payer=paid.payer if paid else None)),
@@ -196,7 +219,7 @@ class Desk:
         )
 
         def look(db: Connection, now: float) -> Task | None:
-            return self._find_or_admit(db, now, service, task, paid)
+            return self._find_or_admit(db, now, asked_at, service, task, paid)
 
         def add(db: Connection, now: float) -> Task:
             if earlier := look(db, now):
@@ -217,14 +240,14 @@ class Desk:
         return await self._office.run(add, self._office.work_waits[service.name].ring)
 
     def _find_or_admit(
-        self, db: Connection, now: float, service: Service, task: Task, paid: _Paid | None
+        self, db: Connection, now: float, asked_at: float, service: Service, task: Task, paid: _Paid | None
     ) -> Task | None:
         """The task that a twin of this request has made; or None if there is room for this one."""
         if earlier := queue.of_quote(db, task.quote_id):
             if paid:
                 _check_payer(earlier, paid.payer)
             return earlier
-        quotes.find(db, now, task.quote_id)
+        quotes.find(db, asked_at, task.quote_id)
         if paid:
             queue.check_unspent(db, paid.nonce)
         quotas.check(db, now, service, _identities(task), self._terms.daily_tasks)

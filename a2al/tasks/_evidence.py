@@ -8,6 +8,7 @@ from pydantic_core import to_jsonable_python
 
 from a2al import AID, Identity, InvalidIdentity, verify_signature
 from a2al import _documents as documents
+from a2al.core.identity import signatures
 from a2al.tasks._errors import NotVerified
 
 PURPOSE = "a2al.tasks deliverable"
@@ -28,9 +29,10 @@ class Deliverable:
     document: dict[str, Any] = field(repr=False)
 
 
-def seal(identity: Identity, facts: dict[str, Any]) -> dict[str, Any]:
+def seal(identity: Identity, facts: dict[str, Any], wall: float) -> dict[str, Any]:
     facts = {**facts, "seller": str(identity.aid)}
-    return {**facts, "signature": identity.sign(documents.canonical(facts), purpose=PURPOSE)}
+    signature = signatures.sign(identity._signer, documents.canonical(facts), PURPOSE, wall)
+    return {**facts, "signature": signature}
 
 
 def verify_deliverable(

@@ -14,6 +14,8 @@ from a2al._system import System
 from a2al.tasks._books.queue import Task
 from a2al.tasks._terms import Terms
 
+NOTE_RETRY_S = 60
+
 T = TypeVar("T")
 Work = Callable[[Connection, float], T]  # given the wall time at which it runs
 
@@ -22,6 +24,8 @@ class Office:
     def __init__(self, terms: Terms, agent: Agent, store: Store, system: System, secret: bytes) -> None:
         self.terms = terms
         self.agent = agent
+        self.resident = agent._parts.resident
+        self.clock = self.resident.clock
         self.system = system
         self.work_waits = {name: Alarm() for name in terms.services}
         self.note_waits = Alarm()
@@ -50,4 +54,9 @@ class Office:
         if task.is_finished and (ending := self._endings.pop(task.id, None)):
             ending.set()
         if task.note_at:
-            self.note_waits.ring_by(anyio.current_time() + task.note_at - self.system.wall())
+            self.note_waits.ring_by(anyio.current_time() + self.note_wait_s(task.note_at))
+
+    def note_wait_s(self, note_at: float) -> float:
+        """How long until a note is due. One that a fast clock has put too far ahead is due now."""
+        wait_s = note_at - self.system.wall()
+        return wait_s if 0 < wait_s <= NOTE_RETRY_S + 1 else 0

@@ -14,10 +14,9 @@ from a2al import _documents as documents
 from a2al.tasks._books import ledger, queue
 from a2al.tasks._books.queue import Task
 from a2al.tasks._errors import Refused
-from a2al.tasks._office import Office
+from a2al.tasks._office import NOTE_RETRY_S, Office
 
 NOTE_KIND = "a2al.tasks"
-NOTE_RETRY_S = 60
 
 logger = logging.getLogger("a2al.tasks")
 
@@ -69,7 +68,7 @@ class Pickup:
         """A crash between the note and its mark sends it twice."""
         while True:
             task = await self._office.insist(lambda db, now: queue.next_to_announce(db))
-            if task and task.aid and task.note_at and task.note_at <= self._office.system.wall():
+            if task and task.aid and task.note_at and not self._office.note_wait_s(task.note_at):
                 facts = {"kind": NOTE_KIND, "task_id": task.id, "service": task.service, "state": task.state}
                 facts |= {"input_hash": task.input_hash, "read_token": self._office.read_token(task.id)}
                 again_at = None

@@ -121,7 +121,8 @@ class Seller:
             from a2al.tasks._web.app import make_app  # slow to import, and buyers never need it
 
         token, terms = self._check_ready(agent, data_dir), evolve(self._terms, services=dict(self._services))
-        folder, system = database.folder_of(data_dir), current_system.get()
+        folder = database.folder_of(data_dir)
+        system = evolve(current_system.get(), wall=agent._parts.resident.system.wall)
         async with database.open_store(folder, system, LAYOUT) as store:
             claim = partial(
                 shop.claim, aid=str(agent.aid), sandbox=terms.sandbox, secret=system.random.randbytes(32)
@@ -131,6 +132,7 @@ class Seller:
             await _advertise(office)
             try:
                 async with aclosing(Desk(office)) as desk, open_tasks() as tasks:
+                    await desk.open()
                     workshop = Workshop(office, cashier := Cashier(office), tasks)
                     for task in await store.run(partial(queue.in_state, state="settling")):
                         tasks.start(cashier.settle, task)

@@ -11,6 +11,7 @@ from attrs import frozen
 
 from a2al import AID
 from a2al._background import Errands, Tasks, open_tasks, users_code
+from a2al.core.identity.proof import is_ahead
 from a2al.tasks import _evidence as evidence
 from a2al.tasks._books import queue, quotas, shop
 from a2al.tasks._books.queue import Task
@@ -21,6 +22,7 @@ from a2al.tasks._office import Office
 from a2al.tasks._services import Service
 
 SETTLING_S_MIN = 10
+SIGNING_PAUSE_S = 5
 
 logger = logging.getLogger("a2al.tasks")
 
@@ -87,7 +89,7 @@ class Workshop:
         places.release()
 
     async def _perform(self, service: Service, task: Task, input: str) -> _Result | TaskFailed:
-        if task.valid_before < self._office.system.wall() + SETTLING_S_MIN:
+        if self._office.clock.has_passed(task.valid_before - SETTLING_S_MIN):
             return TaskFailed("The payment expired before the work could begin.", "payment_expired")
         buyer = AID(task.aid) if task.aid else None
         job = Job(
@@ -115,25 +117,48 @@ class Workshop:
             logger.warning("The day's budget is spent. The seller is paused until it is resumed.")
 
     async def _conclude(self, task: Task, outcome: _Result | TaskFailed | None) -> None:
-        def conclude(db: Connection, now: float) -> Task:
+        """A result that cannot be signed, by a clock or with a key's date that may be wrong, waits."""
+
+        def conclude(db: Connection, now: float) -> Task | None:
             match outcome:
-                case _Result() if (self._office.agent.identity.expires_at or math.inf) <= now + 1:
-                    logger.error("The agent's identity has expired, so no result that it signs would verify.")
-                    return queue.fail(db, now, task, TaskFailed("The seller's key has expired.", "error"))
+                case _Result() if is_ahead(self._office.resident.grant.issued_at, now - 1):
+                    return None
+                case _Result() if self._key_ends_at <= now:
+                    return None
                 case _Result(output):
-                    return queue.hold_result(db, now, task, output, self._seal)
+                    return queue.hold_result(db, now, task, output, partial(self._seal, now))
                 case TaskFailed():
                     return queue.fail(db, now, task, outcome)
             return queue.update(db, task, state="queued")
 
-        self._office.observe(concluded := await self._office.insist(conclude))
+        is_first_try = True
+        while True:
+            if isinstance(outcome, _Result) and self._office.clock.has_passed(self._key_ends_at):
+                logger.error("The agent's identity has expired, so no result that it signs would verify.")
+                outcome = TaskFailed("The seller's key has expired.", "error")
+            if concluded := await self._office.insist(conclude):
+                break
+            if is_first_try:
+                logger.warning(
+                    "The result of the task %s waits, since the agent's key is not valid by this machine's "
+                    "clock. Set the clock, or rotate the key.",
+                    task.id,
+                )
+            is_first_try = False
+            await anyio.sleep(SIGNING_PAUSE_S)
+        self._office.observe(concluded)
         if concluded.state == "settling":
             self._errands.start(partial(self._cashier.settle, concluded))
         elif concluded.state == "queued":
             self._office.work_waits[task.service].ring()
 
-    def _seal(self, facts: dict[str, Any]) -> dict[str, Any]:
-        return evidence.seal(self._office.agent.identity, {**facts, "sandbox": self._office.terms.sandbox})
+    @property
+    def _key_ends_at(self) -> float:
+        return (self._office.resident.grant.expires_at or math.inf) - 1
+
+    def _seal(self, now: float, facts: dict[str, Any]) -> dict[str, Any]:
+        facts = {**facts, "sandbox": self._office.terms.sandbox}
+        return evidence.seal(self._office.agent.identity, facts, now)
 
 
 async def _call(service: Service, input: str, job: Job) -> _Result | TaskFailed:

@@ -140,7 +140,9 @@ class Payment(_Model):
         if int(self.payload.authorization.validAfter) > now:
             raise BadPayment("The payment is not valid yet. Check the clocks.")
         if int(self.payload.authorization.validBefore) < now + needed_s:
-            raise BadPayment(f"The payment must stay valid for {needed_s:.0f} s, to outlast the work.")
+            raise BadPayment(
+                f"The payment must stay valid for {needed_s:.0f} s, to outlast the work. Check the clocks."
+            )
 
     def check_signature(self, asked: Requirement) -> str:
         """The payer's address. This takes milliseconds of Python."""

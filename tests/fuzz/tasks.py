@@ -31,7 +31,7 @@ def x402_payment(data):
 _ERRORS = NotVerified, a2al.InvalidIdentity, documents.BadDocument
 _LINE = {"seq": 1, "event": "checked", "units": 0.5, "prev_hash": FIRST_PREV_HASH}
 _FACTS = dict.fromkeys(["task_id", "service", "input_hash", "ledger_hash"], "a")
-_DELIVERABLE = seal(SELLER, {**_FACTS, "sandbox": False, "output": [{"é": 1}]})
+_DELIVERABLE = seal(SELLER, {**_FACTS, "sandbox": False, "output": [{"é": 1}]}, SELLER.issued_at)
 
 
 @target(
@@ -48,7 +48,7 @@ def task_evidence(data):
     def resigned(data):
         if isinstance(facts := documents.read(data), dict):
             facts.pop("signature", None)
-            return verify_deliverable(seal(SELLER, facts), SELLER.aid)
+            return verify_deliverable(seal(SELLER, facts, SELLER.issued_at), SELLER.aid)
         return verify_ledger(facts) if isinstance(facts, list) else None
 
     def as_given(data):
