@@ -10,6 +10,7 @@ import anyio
 from a2al import StorageFailed
 from a2al import _documents as documents
 from a2al._background import Signal
+from a2al._clock import Clock
 from a2al._store.database import Store, Turns
 from a2al._system import System
 from a2al.coalition import _storage as storage
@@ -20,14 +21,16 @@ from a2al.coalition._rules.chain import Chain, Passed
 from a2al.coalition._rules.messages import Voice
 from a2al.coalition._rules.signing import Json
 from a2al.coalition._seats import Seat
+from a2al.coalition._timing import HostTime
 from a2al.core.bounded import Ration
 
 RETRY_AFTER_MS = 1000
 
 
 class Clerk:
-    def __init__(self, chain: Chain, voice: Voice, store: Store, system: System) -> None:
+    def __init__(self, chain: Chain, voice: Voice, store: Store, system: System, clock: Clock) -> None:
         self.chain = chain
+        self.time = HostTime(chain, clock, system)
         self.changed = Signal()
         self.turns = Turns(store)
         self.system = system
@@ -64,7 +67,9 @@ class Clerk:
                 "Too many.",
                 "rate_limited",
             )
-            is_seated = seat.is_live(self.system.wall()) and given.get("on_behalf_of") == seat.participant
+            if isinstance(id := given.get("event_id"), str) and shapes.ULID.fullmatch(id):
+                self.time.handle_member_time(shapes.ulid_seconds(id))
+            is_seated = seat.is_live(now) and given.get("on_behalf_of") == seat.participant
             passed = self.chain.check(given, self._stamp(), seat.card if is_seated else None, seat.role)
             await self._commit(passed, seat.keep, seat.handle_kept)
             return len(self.chain.records)
@@ -88,20 +93,21 @@ class Clerk:
 
     async def keep_deadline(self) -> None:
         def ending() -> Json:
-            allow(self.system.wall() > board.charter.deadline, "The deadline has been put back.")
+            allow(self.time.is_past(board.charter.deadline), "The deadline has been put back.")
             return {"reason": "deadline", "skills_written": []}
 
         board = self.chain.board
         while board.stage is not Stage.DISSOLVE:
-            with anyio.move_on_after(min(max(board.charter.deadline - self.system.wall(), 1), 60)):
+            left_s = board.charter.deadline - self.system.wall()
+            with anyio.move_on_after(min(max(left_s, 1), 60)):
                 await self.changed.wait()
-            if self.system.wall() > board.charter.deadline:
+            if self.time.is_past(board.charter.deadline):
                 with suppress(Refused, StorageFailed):  # to be tried again in a second
                     await self.post("dissolve", ending)
 
     def _stamp(self) -> str:
         return documents.timestamp(
-            max(math.ceil(self.system.wall() * 1000), round(self.chain.clock * 1000)) / 1000
+            max(math.ceil(self.time.now() * 1000), round(self.chain.clock * 1000)) / 1000
         )
 
     async def _commit(

@@ -1,6 +1,7 @@
 """The door: who gets a seat. A refusal spends nothing, and names no member."""
 
 import hmac
+import math
 import re
 from collections import Counter
 from random import Random
@@ -16,10 +17,9 @@ from a2al.coalition._clerk import Clerk
 from a2al.coalition._rules import cards, signing
 from a2al.coalition._rules.board import Stage, allow
 from a2al.coalition._rules.signing import Json
-from a2al.coalition._seats import Seat, fingerprint
+from a2al.coalition._seats import HELD_S, Seat, fingerprint
 from a2al.core.bounded import Ration
 
-HELD_S = 300
 INVITATION_PREFIX = "inv_"
 _ALPHABET = "ABCDEFGHJKMNPQRSTUVWXYZ23456789"
 _SHUT = "This code or invitation is unknown or used, or the coalition takes no more members."
@@ -72,7 +72,7 @@ class Door:
 
     def seat_of(self, token: str) -> Seat | None:
         seat = self._seats.get(fingerprint(token))
-        return seat if seat and seat.is_live(self._clerk.system.wall()) else None
+        return seat if seat and seat.is_live(anyio.current_time()) else None
 
     def count_try(self, source: str) -> None:
         allow(
@@ -106,7 +106,7 @@ class Door:
         digest, query = fingerprint(invitation), "SELECT role FROM invitations WHERE hash = ?"
         async with self._clerk.turns.take():
             row = await self._store.run(lambda db: db.execute(query, (digest,)).fetchone(), brief=True)
-            now, others = self._clerk.system.wall(), self._seats.values()
+            now, others = anyio.current_time(), self._seats.values()
             users = {seat.card_url for seat in others if seat.invitation_hash == digest and seat.is_live(now)}
             allow(row and users <= {knock.card_url} and self._is_open(), _SHUT, "door_shut")
             return await self._seat(evolve(knock, role=row[0] or knock.role), digest, is_fixed=bool(row[0]))
@@ -115,7 +115,7 @@ class Door:
         """Free a seat that has not joined, and its invitation."""
 
         def forget() -> None:
-            self._seats.pop(seat.token_hash).held_until = -1
+            self._seats.pop(seat.token_hash).held_until = -math.inf
 
         async with self._clerk.turns.take():
             if seat.held_until is not None and seat.token_hash in self._seats:
@@ -136,7 +136,8 @@ class Door:
         await self._store.run(lambda db: storage.save(db, code=code), lambda: setattr(self, "code", code))
 
     def _is_open(self) -> bool:
-        return self._board.stage <= Stage.GATHER and self._clerk.system.wall() <= self._board.charter.deadline
+        now = max(self._clerk.time.now(), self._clerk.time.earliest())
+        return self._board.stage <= Stage.GATHER and now <= self._board.charter.deadline
 
     def _check_code(self, code: str) -> None:
         is_right = self.code and hmac.compare_digest(as_code(code) or "", self.code)
@@ -148,19 +149,19 @@ class Door:
         )
 
     def _taken(self) -> list[Seat]:
-        now, seats = self._clerk.system.wall(), self._seats.values()
+        now, seats = anyio.current_time(), self._seats.values()
         return [
             seat
             for seat in seats
-            if self._board.is_present(seat.participant) or now <= (seat.held_until or 0)
+            if self._board.is_present(seat.participant) or (seat.held_until is not None and seat.is_live(now))
         ]
 
     async def _seat(
         self, knock: Knock, invitation: bytes | None, *, is_fixed: bool = False
     ) -> tuple[Seat, str]:
         """A card that knocks again before it has joined gets a new seat for its old one."""
-        now = self._clerk.system.wall()
-        card = cards.read(knock.card, knock.card_url, "member", now)
+        now = anyio.current_time()
+        card = cards.read(knock.card, knock.card_url, "member", self._clerk.time.now())
         allow(
             knock.caller in (None, card.aid), "The card is not tied to the AID that presents it.", "bad_card"
         )
@@ -194,7 +195,7 @@ class Door:
                 seat.label,
                 seat.token_hash,
                 invitation,
-                seat.held_until,
+                self._clerk.system.wall() + HELD_S,
             )
             seat.number = (
                 db.execute("INSERT INTO seats VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row).lastrowid or 0
@@ -202,7 +203,7 @@ class Door:
 
         def remember() -> None:
             for one in gone:
-                self._seats.pop(one.token_hash).held_until = -1  # for a `join` that is already on its way
+                self._seats.pop(one.token_hash).held_until = -math.inf  # for a `join` that is on its way
             self._seats[seat.token_hash] = seat
 
         await self._store.run(write, remember, brief=True)

@@ -57,7 +57,7 @@ class Host:
     @property
     def state(self) -> State:
         """A snapshot of the coalition, whose `mine` is empty."""
-        return self._clerk.chain.state(None, self._clerk.system.wall(), self._door.labels())
+        return self._clerk.chain.state(None, self._clerk.time.now(), self._door.labels())
 
     @property
     def log(self) -> list[dict[str, Any]]:
@@ -95,7 +95,7 @@ class Host:
 
         def payload() -> Json:
             created_at = self._clerk.chain.records[0]["envelope"]["payload"]["created_at"]
-            revision, now = self._board.charter.revision + 1, self._clerk.system.wall()
+            revision, now = self._board.charter.revision + 1, self._clerk.time.now()
             return charters.payload(charter, revision, created_at, self._board.closes, now)
 
         await self._clerk.post(
@@ -121,7 +121,7 @@ class Host:
             raise ValueError(f"`kind` is one of {', '.join(results.SHAPES)}, and not {kind!r:.40}.")
         if window is not None and not (isinstance(window, tuple | list) and len(window) == 2):
             raise TypeError(f"`window` is two datetimes, (start, end), and not {window!r:.40}.")
-        usual = documents.timestamp(self._clerk.system.wall()), self._board.closes
+        usual = documents.timestamp(self._clerk.time.now()), self._board.closes
         start, end = [charters.moment(one, "window") for one in window] if window else usual
         payload = {
             "need_id": (id := self._clerk.new_id()),
@@ -194,7 +194,7 @@ class Host:
         return Watch(lambda: self.state, self._clerk.changed, self._clerk.chain.records)
 
     def _deadline(self, lifetime: float) -> str:
-        wanted = self._clerk.system.wall() + arguments.seconds(lifetime, "lifetime")
+        wanted = self._clerk.time.latest() + arguments.seconds(lifetime, "lifetime")
         return documents.timestamp(min(wanted, self._board.charter.deadline))
 
     def _held(self) -> Counter[str]:
@@ -221,13 +221,13 @@ class Host:
                     reasons.add(f"{by} has not accepted the charter")
                 elif by in task.refused:
                     reasons.add(f"an assignment to {by} was refused, and it has not offered again")
-                elif offer.valid_until < self._clerk.system.wall():
+                elif offer.valid_until < self._clerk.time.now():
                     reasons.add(f"an offer of {by}'s has expired")
         return "; ".join(sorted(reasons)) or ("there are no offers" if tasks else "no need awaits one")
 
     def _offers(self) -> list[Offer]:
         now, unplanned = (
-            self._clerk.system.wall(),
+            self._clerk.time.now(),
             [need.id for need in self.state.needs if need.status in UNPLANNED],
         )
         return [

@@ -8,6 +8,7 @@ from pathlib import Path
 from sqlite3 import Connection
 
 import anyio
+from attrs import evolve
 
 from a2al import A2ALError, Agent, NotAMember, Room
 from a2al import _documents as documents
@@ -56,7 +57,8 @@ async def open_host(
         raise TypeError("`open_host` takes an Agent, a Charter and a data folder, in that order.")
     if url is not None and not url.startswith(("http://", "https://")):
         raise ValueError(f"`url` begins with https:// or http://, and {url!r:.80} does not.")
-    folder, system = database.folder_of(data_dir), current_system.get()
+    folder, resident = database.folder_of(data_dir), agent._parts.resident
+    system = evolve(current_system.get(), wall=resident.system.wall)
     async with database.open_store(folder, system, storage.HOST) as store:
         if not await store.run(storage.facts):
             await store.run(partial(_save, *_found(agent, charter, system, invitations_only)))
@@ -74,7 +76,9 @@ async def open_host(
         room = await _open_mirror(agent, facts.get("mirror"), chain.board.charter.goal)
         await store.run(partial(storage.save, mirror=room.link))
         key = Key.from_seed(HOST, bytes.fromhex(facts["seed"]))
-        clerk = Clerk(chain, Voice(key, chain.board.coalition_id, chain.host.url, HOST), store, system)
+        voice = Voice(key, chain.board.coalition_id, chain.host.url, HOST)
+        clerk = Clerk(chain, voice, store, system, resident.clock)
+        seats.resume(taken, resident.clock)
         door, scribe = (
             Door(clerk, store, taken, facts["code"], facts["sizes"]),
             Scribe(room, chain, clerk.changed),
@@ -92,13 +96,15 @@ async def open_host(
 
 
 def _found(agent: Agent, charter: Charter, system: System, invitations_only: bool) -> tuple[Json, Json]:
-    """The facts to keep, and the first record."""
-    seed, now, url = system.random.randbytes(32), system.wall(), cards.url_of(agent.aid)
+    """The facts to keep, and the first record. If peers dispute the time, it starts early and ends late."""
+    resident = agent._parts.resident
+    now, latest = sorted([system.wall(), resident.clock.best_guess()])
+    seed, url = system.random.randbytes(32), cards.url_of(agent.aid)
     key, ts = Key.from_seed(HOST, seed), documents.timestamp(now)
-    tie = agent.identity.sign(cards.tied_content(url, key.public), purpose=cards.TIE)
+    tie = resident.sign(cards.tied_content(url, key.public), cards.TIE)
     card = cards.write(NAME, "host", key, f"a2al://{agent.aid}", tie)
     coalition_id, event_id = (shapes.ulid(now, system.random.randbytes(10)) for _ in range(2))
-    payload = charters.payload(charter, 1, ts, documents.timestamp(now + charters.LASTS_S), now)
+    payload = charters.payload(charter, 1, ts, documents.timestamp(latest + charters.LASTS_S), now)
     envelope = Voice(key, coalition_id, url, HOST).write("charter", payload, event_id)
     facts: Json = {"seed": seed.hex(), "tie": tie, "sizes": charter.roles}
     facts["code"] = None if invitations_only else new_code(system.random)

@@ -8,7 +8,7 @@ from functools import partial
 from sqlite3 import Connection
 
 import anyio
-from attrs import frozen
+from attrs import evolve, frozen
 
 from a2al import AID, A2ALError, Agent, InvalidAID, NodeClosed
 from a2al._background import open_tasks
@@ -64,7 +64,8 @@ async def join(
         raise InvalidAID(
             f"{error} A host at a port is a URL, which begins with http:// or https://."
         ) from None
-    folder, system = database.folder_of(data_dir), current_system.get()
+    folder, resident = database.folder_of(data_dir), agent._parts.resident
+    system = evolve(current_system.get(), wall=resident.system.wall)
     async with database.open_store(folder, system, storage.MEMBER) as store:
         facts, mark = await store.run(storage.facts), fingerprint(f"{agent.aid} {entry}").hex()
         if facts.get("is_refused") and facts["mark"] != mark:
@@ -79,7 +80,7 @@ async def join(
         request = {**entry, **_introduction(agent, key, name), **({"role": role} if role else {})}
         applicant = _Applicant(remote, store, key, owner, path, request, {"mark": mark, "seed": seed.hex()})
         line, voice = await applicant.enter(facts)
-        source = Hearsay(line, store) if trust_feed else Replica(line, store, system, key.public)
+        source = Hearsay(line, store) if trust_feed else Replica(line, store, resident.clock, key.public)
         await store.run(partial(source.load, folder))
         auditor = Auditor(agent, source, voice.participant)
         try:
@@ -87,7 +88,7 @@ async def join(
                 tasks.start(source.keep_reading)
                 tasks.start(auditor.keep_copy)
                 await _catch_up(source)
-                yield Member(Speaker(voice, line, source, system), source, owner, auditor)
+                yield Member(Speaker(voice, line, source, system, resident.clock), source, owner, auditor)
                 await auditor.catch_up(PARTING_S)
         finally:
             source.fail(NodeClosed("The member has closed. Use it inside its `async with` block."))
@@ -191,7 +192,7 @@ def _entry(pasted: str) -> tuple[str, Json]:
 def _introduction(agent: Agent, key: Key, name: str | None) -> Json:
     """The agent's own name is private, so it is not the default."""
     url = cards.url_of(agent.aid)
-    tie = agent.identity.sign(cards.tied_content(url, key.public), purpose=cards.TIE)
+    tie = agent._parts.resident.sign(cards.tied_content(url, key.public), cards.TIE)
     card = cards.write(name or "Coalition member", "member", key, f"a2al://{agent.aid}", tie)
     return {"card_url": url, "card": card, **({"display_name": name} if name else {})}
 

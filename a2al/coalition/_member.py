@@ -122,7 +122,7 @@ class Member:
         `capacity` is how many unfinished tasks this member will hold in all. `money` is in minor units.
         No offer counts until the current charter is accepted.
         """
-        until = self._speaker.system.wall() + min(arguments.seconds(lifetime, "lifetime"), 2**31)
+        until = self._speaker.latest_time() + min(arguments.seconds(lifetime, "lifetime"), 2**31)
         payload = {
             "offer_id": self._speaker.new_id(),
             "target": {"kind": "need", "id": _checked_id(need_id)},

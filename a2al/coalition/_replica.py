@@ -8,10 +8,10 @@ import anyio
 import pydantic
 
 from a2al import _documents as documents
+from a2al._clock import Clock
 from a2al._remote import ServiceUnavailable
 from a2al._store import opening
 from a2al._store.database import Store
-from a2al._system import System
 from a2al.coalition import _storage as storage
 from a2al.coalition._errors import HostFaulty, Refused
 from a2al.coalition._line import Line
@@ -35,10 +35,10 @@ class _Page(pydantic.BaseModel):
 
 
 class Replica(Source):
-    def __init__(self, line: Line, store: Store, system: System, key: PublicKey) -> None:
+    def __init__(self, line: Line, store: Store, clock: Clock, key: PublicKey) -> None:
         super().__init__(line, store)
         self.chain: Chain | None = None
-        self._system = system
+        self._clock = clock
         self._key = key
         self._labels: dict[str, str] = {}
         self._mirrors: set[str] = set()
@@ -62,9 +62,14 @@ class Replica(Source):
         person = self.chain.board.people.get(self._line.welcome.participant) if self.chain else None
         return person is not None and person.card.key == self._key
 
+    @property
+    def logged_at(self) -> float:
+        return self.chain.clock if self.chain else 0
+
     def look(self) -> State:
         assert self.chain
-        return self.chain.state(self._line.welcome.participant, self._system.wall(), self._labels)
+        now = min(self._clock.read().wall, self._clock.best_guess())  # so that no ask is hidden too soon
+        return self.chain.state(self._line.welcome.participant, now, self._labels)
 
     async def keep_receipt(self, given: Json) -> int:
         seq = await super().keep_receipt(given)

@@ -161,7 +161,7 @@ class Routes:
                 await Feed(self._clerk, seat.participant, look)(scope, receive, send)
 
         def look() -> State:
-            return self._clerk.chain.state(seat.participant, self._clerk.system.wall(), self._door.labels())
+            return self._clerk.chain.state(seat.participant, self._clerk.time.now(), self._door.labels())
 
         seat = self._seat(request)
         allow(self._clerk.chain.board.is_present(seat.participant), "The feed is for members.", "forbidden")

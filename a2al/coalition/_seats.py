@@ -4,13 +4,19 @@ import hashlib
 import json
 from sqlite3 import Connection
 
+import anyio
 from attrs import define, field
 
+from a2al._clock import Clock
 from a2al.coalition._rules.signing import Json
+
+HELD_S = 300
 
 
 @define
 class Seat:
+    """`held_until` is by the monotonic clock, and None once the member has joined."""
+
     number: int
     card_url: str
     card: Json = field(repr=False)
@@ -36,10 +42,18 @@ class Seat:
 
 
 def load(db: Connection) -> list[Seat]:
+    """Their `held_until` is the wall time that was stored, until `resume`."""
     return [
         Seat(number, url, json.loads(card), *rest)
         for number, url, card, *rest in db.execute("SELECT * FROM seats")
     ]
+
+
+def resume(seats: list[Seat], clock: Clock) -> None:
+    """Go on holding the seats of an earlier run: for their whole time again, if the clock is in doubt."""
+    for seat in seats:
+        if seat.held_until is not None:
+            seat.held_until = anyio.current_time() + clock.read().remaining_s(seat.held_until, HELD_S)
 
 
 def fingerprint(secret: str) -> bytes:

@@ -43,6 +43,11 @@ class Source(ABC):
     def is_ready(self) -> bool:
         """Whether it knows of this member's own `join`."""
 
+    @property
+    def logged_at(self) -> float:
+        """The host's date on the last event, if the source shows that."""
+        return 0
+
     @abstractmethod
     def look(self) -> State: ...
 

@@ -22,6 +22,11 @@ def ulid(wall: float, entropy: bytes) -> str:
     return "".join(_CROCKFORD[number >> shift & 31] for shift in range(125, -1, -5))
 
 
+def ulid_seconds(id: str) -> float:
+    """The time in a well-formed ULID."""
+    return sum(_CROCKFORD.index(letter) << 5 * place for place, letter in enumerate(id[9::-1])) / 1000
+
+
 def seconds(text: object) -> float:
     if not isinstance(text, str) or not _TIME.fullmatch(text):
         raise ValueError("a time is RFC 3339's, such as 2030-01-02T03:04:05Z")

@@ -21,7 +21,7 @@ SENT_BYTES_MAX = 1200
 RECEIVED_BYTES_MAX = 2048
 BODY_BYTES_MAX = SENT_BYTES_MAX - 136  # less the envelope, whose features take two bytes more than a2ald's
 TRANSACTION_BYTES = 20
-WALL_MAX = 2**40
+WALL_MAX = 2**37  # within the years that `datetime` can write
 INVALID_RECORD = 2
 REFUSED_BY_POLICY = 1
 
