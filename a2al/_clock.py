@@ -5,6 +5,7 @@ wrong too, so such times are stored afresh once a peer has.
 """
 
 import logging
+import math
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
@@ -42,6 +43,10 @@ class ClockReading:
         With no peer to ask, it is when the clock has run for that long without a step.
         """
         return self.is_checked or self.steady_s >= lifetime_s
+
+    def cutoff(self, lifetime_s: float) -> float:
+        """The time before which stored times are surely this old."""
+        return self.wall - lifetime_s if self.can_expire(lifetime_s) else -math.inf
 
     def remaining_s(self, expires_at: float, lifetime_s: float) -> float:
         """How long something has left. While that cannot be told, it has all of its lifetime."""

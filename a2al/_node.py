@@ -232,6 +232,7 @@ class Node:
                 with anyio.move_on_after(LINGER_S):
                     await household.let_messages_leave()
                     await wiring.quic.flushed()
+                await wiring.handover.leave()
 
 
 def _status_of(connection: Connection) -> ConnectionStatus:

@@ -15,6 +15,7 @@ from a2al._background import Alarm, Tasks, open_tasks
 from a2al._clock import Clock
 from a2al._features.archive import Archive
 from a2al._features.keyring import Keyring
+from a2al._features.mail_handover import MailHandover
 from a2al._features.mailbox import Mailbox
 from a2al._features.messages.courier import Roads
 from a2al._features.reception import Reception
@@ -96,6 +97,7 @@ class Wiring:
     keyring: Keyring
     traversal: Traversal
     clock: Clock
+    handover: MailHandover
 
 
 @asynccontextmanager
@@ -135,7 +137,9 @@ async def wire_up(settings: Settings) -> AsyncIterator[Wiring]:
             authority=authority,
             announce=settings.announce,
             holdings=past.holdings,
-            mailbox=Features.MAILBOX | Features.ON_DISK if settings.folder else Features.MAILBOX,
+            mailbox=Features.MAILBOX
+            | Features.HANDOVER
+            | (Features.ON_DISK if settings.folder else Features.NONE),
         )
         dht = DhtDriver(machine, port, settings.seeds, archive, tasks, system, news)
         stack.callback(dht.close)
@@ -148,15 +152,17 @@ async def wire_up(settings: Settings) -> AsyncIterator[Wiring]:
         roads = Roads(dht, dialler, pools.letters, authority)
         reception = Reception(past.node.aid, quic, dht, authority, tasks, system)
         keyring = Keyring(settings.folder, store, authority, dht, quic, pools, system, clock)
-        keeper = Mailbox(store, dht, system, on_disk=settings.folder is not None)
+        keeper = Mailbox(store, dht, authority, clock, on_disk=settings.folder is not None)
         reception.handlers[past.node.aid][mailbox.MAGIC] = keeper.serve
-        await keeper.sweep()
+        handover = MailHandover(keeper, past.node.aid, store, dht, pools.letters, clock)
+        await keeper.load()
 
         tasks.start(archive.keep_saving)
         tasks.start(clock.keep_checking)
         tasks.start(clock.keep_warning)
         tasks.start(keep_redating, keyring, authority, clock, system)
         tasks.start(keeper.keep_sweeping)
+        tasks.start(handover.keep_copying, system.random.uniform)
         tasks.start(quic.keep_time)
         tasks.start(quic.keep_flushing)
         tasks.start(
@@ -165,7 +171,7 @@ async def wire_up(settings: Settings) -> AsyncIterator[Wiring]:
         dht.start(past.node, past.peers)
         aid = past.node.aid
         del past  # or the records that it lists would stay in memory after they expire
-        parts = store, authority, dht, quic, pools, roads, reception, keyring, traversal, clock
+        parts = store, authority, dht, quic, pools, roads, reception, keyring, traversal, clock, handover
         yield Wiring(aid, settings.folder, bound, system, tasks, *parts)
 
 

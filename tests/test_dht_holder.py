@@ -137,10 +137,10 @@ def test_records_go_when_they_expire_or_after_eight_days(bench):
     brief, lasting = listing(bench, ttl_s=100), listing(bench, ttl_s=2**32 - 1)
     for record in (brief, lasting):
         bench.ask(m.Store(KEY, record))
-    bench.wait(101)
+    bench.wait(101, wall=101)
     assert bench.held(KEY) == [lasting]
     for _ in range(30):
-        bench.wait(24_000)
+        bench.wait(24_000, wall=24_000)
     assert bench.dht.records_held == 0
 
 

@@ -20,7 +20,7 @@ from a2al.core.identity.authority import Authority
 from a2al.core.identity.proof import read_proof
 from a2al.core.messages import envelopes, intake, mailbox, notes, roster
 from a2al.core.messages.letters import Batch, Kind, Letter, Receipt, Verdict
-from a2al.core.messages.schedule import Schedule, Way
+from a2al.core.messages.schedule import Need, Schedule, Way
 from tests.lab.agents import nodes, until
 from tests.lab.lowering import lower
 from tests.lab.messages import DAY, all_reach, befriend, collect, reaches, sleeper, standing
@@ -144,7 +144,7 @@ def test_the_pauses_between_tries_stop_growing():
             if way is Way.DIRECT:
                 schedule.handle_unreachable(now)
             else:
-                schedule.handle_left(now, 1, all_held=True)
+                schedule.handle_left(now, Need.DELIVERY, all_held=True)
     direct, holders = (max(b - a for a, b in pairwise(tries[way])) for way in Way)
     assert 290 < direct <= 300
     assert 1700 < holders <= 1800
@@ -245,7 +245,7 @@ async def test_only_so_many_acknowledgements_are_owed_and_for_a_week(network, tm
             outbox.owe(change.db, change.agent, ALICE.aid, receipts, change.wall)
 
     def owed(change):
-        return len(outbox.backlog(change.db, change.agent, ALICE.aid, 0, 0).receipts)
+        return len(outbox.owed(change.db, change.agent, ALICE.aid))
 
     lower(monkeypatch, outbox, "RECEIPTS_MAX", 20_000, to=3)
     async with network.node(tmp_path) as node:
@@ -311,7 +311,7 @@ async def test_a_mailbox_on_disk_has_a_total_of_its_own(network, tmp_path, monke
     lower(monkeypatch, mailbox, "DISK_BYTES_MAX", 256 * MIB, to=4 * KIB)
     async with network.node(tmp_path) as holder, network.node() as home:
         answer = await ask_mailbox(await home.agent("alice"), holder, mailbox.Deposit(BOB.aid, junk(3, 1)))
-        assert len(mailbox.read_tags(answer)) == 2
+        assert len(mailbox.Held.read(answer).tags) == 2
 
 
 @pytest.mark.limit("Mail collected in one visit to a holder")

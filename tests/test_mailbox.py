@@ -164,7 +164,7 @@ async def test_one_recipient_cannot_collect_or_release_anothers_mail(network, tm
         async with network.node() as node:
             eve = await node.agent("eve")
             answer = await ask_mailbox(eve, holder, mailbox.Collect(release=tuple(range(100))))
-            assert mailbox.read_page(answer) == []
+            assert mailbox.Page.read(answer).parcels == {}
         async with network.node(tmp_path) as node:
             assert len(await collect(await node.agent("bob"), 1)) == 1
 
@@ -188,9 +188,8 @@ async def test_each_quota_refuses_what_is_beyond_it_and_drops_nothing(network, m
     async with nodes(network, 4) as (holder, one, two, three):
 
         async def held(agent, recipient, parcels):
-            return len(
-                mailbox.read_tags(await ask_mailbox(agent, holder, mailbox.Deposit(recipient, parcels)))
-            )
+            answer = await ask_mailbox(agent, holder, mailbox.Deposit(recipient, parcels))
+            return len(mailbox.Held.read(answer).tags)
 
         alice = await one.agent("alice")
         other = await (one if "origin" in same else two).agent("alice" if "sender" in same else "carol")
@@ -216,11 +215,11 @@ async def test_what_a_mailbox_refuses_stays_queued_and_follows_in_order(network,
 
 
 async def test_a_slow_mailbox_holds_up_no_other(network, monkeypatch):
-    async def dawdle(self, request, recipient):
+    async def dawdle(self, request, *asker):
         if self._dht is not slow._wiring.dht:
-            return await collect_honestly(self, request, recipient)
+            return await collect_honestly(self, request, *asker)
         await anyio.sleep(9)
-        return mailbox.write_page([(request.after + 1, b"junk")])
+        return mailbox.Page({request.after + 1: b"junk"}, next_bytes=4)
 
     collect_honestly = Mailbox._collect
     monkeypatch.setattr(Mailbox, "_collect", dawdle)
@@ -236,8 +235,8 @@ async def test_a_slow_mailbox_holds_up_no_other(network, monkeypatch):
 async def test_mail_that_does_not_fit_is_fetched_again_only_when_there_is_room(
     network, tmp_path, monkeypatch
 ):
-    async def count(self, request, recipient):
-        handed.extend((page := await collect_honestly(self, request, recipient))[1])
+    async def count(self, request, *asker):
+        handed.extend((page := await collect_honestly(self, request, *asker)).parcels)
         return page
 
     handed, collect_honestly = [], Mailbox._collect

@@ -1,88 +1,264 @@
 """This node's mailbox: parcels that it keeps for agents that are away. It cannot read them."""
 
 import logging
-from functools import partial
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from sqlite3 import Connection
+from typing import TypeVar
 
 import anyio
+import anyio.lowlevel
+from attrs import evolve, frozen
 
+from a2al._background import Alarm
+from a2al._clock import Clock, ClockReading
 from a2al._errors import StorageFailed
 from a2al._net.channel import Channel
 from a2al._net.dht import DhtDriver
 from a2al._net.exchange import answer, read_frame
-from a2al._store import parcels
+from a2al._store import parcels, releases
 from a2al._store.database import Job, Store
-from a2al._system import System
+from a2al._store.releases import Released
 from a2al.core import cbor
 from a2al.core.addresses import origin
+from a2al.core.dht.records import Record
+from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID, node_id
-from a2al.core.messages import mailbox
-from a2al.core.messages.mailbox import Collect, Deposit
+from a2al.core.identity.authority import Authority, WalletChecks
+from a2al.core.messages import copies, mailbox
+from a2al.core.messages.letters import LIFETIME_S
+from a2al.core.messages.mailbox import Collect, Copy, Deposit, Held, Lacking, Offer, Page, Parcel, Release
+
+T = TypeVar("T")
 
 SWEEP_INTERVAL_S = 3600.0
 
 logger = logging.getLogger("a2al.store")
 
 
+@frozen
+class _VerifiedRelease:
+    release: Release
+    digests: tuple[bytes, ...]
+
+
 class Mailbox:
-    def __init__(self, store: Store, dht: DhtDriver, system: System, *, on_disk: bool) -> None:
+    """Serves senders, recipients and other holders.
+
+    `recipients` are those that it has parcels or signed releases for. `listeners` are told of each whose
+    parcels have grown.
+    """
+
+    def __init__(
+        self, store: Store, dht: DhtDriver, authority: Authority, clock: Clock, *, on_disk: bool
+    ) -> None:
+        self.recipients: dict[AID, None] = {}
+        self.listeners: list[Callable[[AID], None]] = []
         self._store = store
         self._dht = dht
-        self._system = system
+        self._authority = authority
+        self._wallet_checks = WalletChecks(authority)
+        self._clock = clock
         self._on_disk = on_disk
+        self._wants_sweep = Alarm()
+        clock.listeners.append(self._wants_sweep.ring)
 
-    async def serve(self, channel: Channel) -> None:
-        request = mailbox.read_request(await read_frame(channel, mailbox.FRAME_BYTES_MAX))
-        if isinstance(request, Deposit):
-            fields = await self._deposit(request, channel.peer, origin(channel.connection.address))
-        else:
-            fields = await self._collect(request, channel.peer)
-        answer(channel, cbor.encode(fields))
-
-    async def sweep(self) -> None:
-        """Drop what has expired, and tell the DHT whom there are parcels for."""
-
-        def announce(job: Job[list[AID]]) -> None:
-            if job.error is None:
-                self._dht.machine.responder.parcel_keys = set(map(node_id, job.result))
-
-        await self._store.submit(Job(partial(parcels.sweep, wall=self._system.wall()), announce)).wait()
+    async def load(self) -> None:
+        await self._store.run(parcels.fill_digests)
+        await self._sweep()
 
     async def keep_sweeping(self) -> None:
         while True:
-            await anyio.sleep(SWEEP_INTERVAL_S)
+            self._wants_sweep.ring_by(anyio.current_time() + SWEEP_INTERVAL_S)
+            await self._wants_sweep.wait()
             try:
-                await self.sweep()
+                await self._sweep()
             except StorageFailed as error:
                 logger.error("%s", error)
 
-    async def _deposit(self, deposit: Deposit, sender: AID, source: str) -> dict[int, object]:
-        recipient, wall = deposit.recipient, self._system.wall()
+    async def serve(self, channel: Channel) -> None:
+        """A request that gets no answer sends its asker to the next mailbox."""
+        request = mailbox.read_request(await read_frame(channel, mailbox.FRAME_BYTES_MAX))
+        source = origin(channel.connection.address)
+        reply: Held | Page | Lacking
+        match request:
+            case Collect():
+                reply = await self._collect(request, channel.peer, source)
+            case _ if self._dht.machine.handover.is_leaving:
+                return  # it would not be handed on
+            case Offer(recipient) if self._dht.machine.hosts(recipient):
+                return  # the agent is fetching the same parcels, so another mailbox should have the copy
+            case Deposit():
+                reply = await self._deposit(request, channel.peer, source)
+            case Offer():
+                reply = await self._consider(request, source)
+            case Copy():
+                reply = await self._take_copies(request, source)
+        answer(channel, cbor.encode(reply.fields()))
 
-        def keep(db: Connection) -> tuple[list[bytes], bool]:
-            tags = dict.fromkeys(parcels.tags(db, recipient, sender))
-            room, before = parcels.usage(db, recipient, sender, source).room(on_disk=self._on_disk), len(tags)
+    async def release(self, recipient: AID, shown: Sequence[Release], source: str) -> None:
+        """Drop the parcels that another holder proves to have been taken."""
+        verified, wall = await self._verify_releases(recipient, shown, source), self._clock.read().wall
+        if verified:
+            await self._change(recipient, lambda db: _apply_releases(db, recipient, verified, wall))
+
+    async def _sweep(self) -> None:
+        """Drop what has expired, and tell the DHT whom there are parcels for."""
+        reading = self._clock.read()
+
+        def sweep(db: Connection) -> tuple[list[AID], list[AID]]:
+            if reading.can_expire(LIFETIME_S):
+                parcels.expire(db, reading.wall)
+                releases.expire(db, reading.wall)
+            return parcels.recipients(db), releases.recipients(db)
+
+        def announce(job: Job[tuple[list[AID], list[AID]]]) -> None:
+            if job.error is None:
+                with_parcels, with_releases = job.result
+                self._dht.machine.responder.parcel_keys = set(map(node_id, with_parcels))
+                self.recipients = dict.fromkeys([*with_parcels, *with_releases])
+
+        await self._store.submit(Job(sweep, announce)).wait()
+
+    async def _deposit(self, deposit: Deposit, sender: AID, source: str) -> Held:
+        recipient, wall = deposit.recipient, self._clock.read().wall
+
+        def keep(db: Connection) -> Held:
+            is_count_right = deposit.known and deposit.known == parcels.count(db, recipient, sender)
+            held = []
             for parcel in deposit.parcels:
-                if parcel.tag not in tags:
-                    if (room := room - mailbox.charge(parcel.data)) < 0:
-                        break
-                    parcels.add(db, recipient, sender, source, parcel, wall)
-                    tags[parcel.tag] = None
-            return list(tags), len(tags) > before
+                is_held = parcels.has_tag(db, recipient, sender, parcel.tag)
+                if not is_held and not self._add(db, recipient, sender, source, parcel, wall):
+                    break
+                held.append(parcel.tag)
+            if is_count_right:
+                return Held(tuple(held), is_partial=True)
+            return Held(tuple(parcels.tags(db, recipient, sender)))
 
-        def announce(job: Job[tuple[list[bytes], bool]]) -> None:
-            if job.error is None and job.result[1]:
+        return await self._change(recipient, keep, adds=True)
+
+    async def _collect(self, collect: Collect, recipient: AID, source: str) -> Page:
+        verified = await self._verify_releases(recipient, collect.releases, source)
+        wall = self._clock.read().wall
+
+        def hand_over(db: Connection) -> Page:
+            _apply_releases(db, recipient, verified, wall)
+            if digests := parcels.remove_numbered(db, recipient, collect.release):
+                releases.add(db, recipient, digests, b"", wall + LIFETIME_S)
+            return parcels.page(db, recipient, collect.after, collect.bytes_max)
+
+        return await self._change(recipient, hand_over)
+
+    async def _consider(self, offer: Offer, source: str) -> Lacking:
+        recipient, reading = offer.recipient, self._clock.read()
+        verified = await self._verify_releases(recipient, offer.releases, source)
+
+        def compare(db: Connection) -> Lacking:
+            _apply_releases(db, recipient, verified, reading.wall)
+            known, offered = releases.load(db, recipient), set(offer.digests)
+            proofs = [one for one in known if one.record and not one.digests.isdisjoint(offered)]
+            shown = tuple(to_release(one, reading) for one in proofs[: mailbox.RELEASES_MAX])
+            return Lacking(_lacking(db, recipient, offer.digests, known), shown)
+
+        return await self._change(recipient, compare)
+
+    async def _take_copies(self, copy: Copy, source: str) -> Lacking:
+        recipient, wall = copy.recipient, self._clock.read().wall
+        offered: dict[bytes, tuple[AID, Parcel, bool]] = {}
+        for parcel in copy.parcels:
+            record = copies.read_copy(parcel.data, recipient)
+            is_genuine = False
+            with suppress(Malformed):
+                await self._take_turn_to_verify(record, source)
+                copies.verify_copy(record, self._authority, wall)
+                is_genuine = True
+            offered[copies.digest(record.aid, parcel.data)] = record.aid, parcel, is_genuine
+
+        def keep(db: Connection) -> Lacking:
+            refused_senders, refused = set[AID](), []
+            for digest in _lacking(db, recipient, list(offered), releases.load(db, recipient)):
+                sender, parcel, is_genuine = offered[digest]
+                if parcels.has_tag(db, recipient, sender, parcel.tag):  # a tag is not signed, so may be false
+                    parcel = evolve(parcel, tag=digest)
+                may_add = is_genuine and sender not in refused_senders
+                if not (may_add and self._add(db, recipient, sender, source, parcel, wall)):
+                    refused_senders.add(sender)
+                    refused.append(digest)
+            return Lacking(tuple(refused))
+
+        return await self._change(recipient, keep, adds=True)
+
+    def _add(
+        self, db: Connection, recipient: AID, sender: AID, source: str, parcel: Parcel, wall: float
+    ) -> bool:
+        """Hold a parcel if every quota has room for it, and its tag is free."""
+        room = parcels.usage(db, recipient, sender, source).room(on_disk=self._on_disk)
+        if mailbox.charge(parcel.data) > room or parcels.has_tag(db, recipient, sender, parcel.tag):
+            return False
+        parcels.add(db, recipient, sender, source, parcel, wall)
+        return True
+
+    async def _change(self, recipient: AID, work: Callable[[Connection], T], *, adds: bool = False) -> T:
+        """Commit work on one recipient's parcels, and then say what there now is for it."""
+
+        def transact(db: Connection) -> tuple[T, bool, bool]:
+            before = db.total_changes
+            result = work(db)
+            return result, db.total_changes != before, parcels.has_any(db, recipient)
+
+        def announce(job: Job[tuple[T, bool, bool]]) -> None:
+            if job.error is not None:
+                return
+            _, has_changed, has_parcels = job.result
+            if has_changed:
+                self.recipients[recipient] = None
+            if not has_parcels:
+                self._dht.machine.responder.parcel_keys.discard(node_id(recipient))
+            elif has_changed and adds:
                 with self._dht.act() as now:
                     self._dht.machine.responder.handle_parcel(node_id(recipient), now)
+                for listener in self.listeners:
+                    listener(recipient)
 
-        return mailbox.write_tags((await self._store.submit(Job(keep, announce)).wait())[0])
+        return (await self._store.submit(Job(transact, announce)).wait())[0]
 
-    async def _collect(self, collect: Collect, recipient: AID) -> dict[int, object]:
-        def hand_over(db: Connection) -> tuple[bool, list[tuple[int, bytes]]]:
-            return parcels.release(db, recipient, collect.release), parcels.page(db, recipient, collect.after)
+    async def _verify_releases(
+        self, recipient: AID, shown: Sequence[Release], source: str
+    ) -> list[_VerifiedRelease]:
+        """One that does not verify is ignored, which at worst leaves its parcels to be taken twice."""
+        verified = []
+        for release in shown:
+            with suppress(Malformed):
+                record = copies.read_release(release, recipient)
+                await self._take_turn_to_verify(record, source)
+                digests = copies.verify_release(record, self._authority, self._clock.read().wall)
+                verified.append(_VerifiedRelease(release, digests))
+        return verified
 
-        def announce(job: Job[tuple[bool, list[tuple[int, bytes]]]]) -> None:
-            if job.error is None and not job.result[0]:
-                self._dht.machine.responder.parcel_keys.discard(node_id(recipient))
+    async def _take_turn_to_verify(self, record: Record, source: str) -> None:
+        """A wallet's proof takes milliseconds, so an origin may bring only so many."""
+        await anyio.lowlevel.checkpoint()
+        if not self._wallet_checks.allows(source, record.aid, record.proof, anyio.current_time()):
+            raise Malformed("there is no time to check its proof")
 
-        return mailbox.write_page((await self._store.submit(Job(hand_over, announce)).wait())[1])
+
+def to_release(released: Released, reading: ClockReading) -> Release:
+    return Release(max(int(reading.remaining_s(released.expires_at, LIFETIME_S)), 0), released.record)
+
+
+def _apply_releases(db: Connection, recipient: AID, verified: list[_VerifiedRelease], wall: float) -> None:
+    if not verified:
+        return
+    proven = set[bytes]().union(*(one.digests for one in releases.load(db, recipient) if one.record))
+    for one in verified:
+        parcels.remove_digests(db, recipient, one.digests)
+        if not proven.issuperset(one.digests):
+            releases.add(db, recipient, one.digests, one.release.data, wall + one.release.ttl_s)
+            proven.update(one.digests)
+
+
+def _lacking(
+    db: Connection, recipient: AID, digests: Sequence[bytes], known: list[Released]
+) -> tuple[bytes, ...]:
+    taken = set[bytes]().union(*(one.digests for one in known))
+    return tuple(one for one in digests if one not in taken and not parcels.has_digest(db, recipient, one))

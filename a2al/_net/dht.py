@@ -25,6 +25,7 @@ from a2al.core.dht.outputs import (
     Found,
     Heard,
     Joined,
+    Leaving,
     Located,
     MailWaiting,
     News,
@@ -146,7 +147,7 @@ class DhtDriver:
                     self._news.ring()
                 case Located():
                     self._news.ring()
-                case Published():
+                case Published() | Leaving():
                     self._changed.notify()
                 case Posted() if output.post in self._posts:
                     self._posts[output.post] = output.holders
@@ -228,6 +229,16 @@ class DhtDriver:
         await self.joined()
         with anyio.move_on_after(PUBLISH_PATIENCE_S):
             await self._until(lambda: self.machine.is_published(aid) or not self.machine.contacts)
+
+    async def leave(self) -> None:
+        """Take nothing more for others, and wait to learn which contacts are still there."""
+        with self.act() as now:
+            self.machine.leave(now)
+        await self._until(lambda: not self.machine.is_calling_roll)
+
+    async def handed_over(self) -> None:
+        """After `leave`, wait until other nodes have the records that this one held."""
+        await self._until(lambda: self.machine.handover.is_settled)
 
     def _warn_if_alone(self) -> None:
         """Once, until the node has had a peer again."""

@@ -3,13 +3,44 @@
 from collections.abc import Iterable
 from sqlite3 import Connection
 
+from attrs import frozen
+
 from a2al.core.identity.aid import AID
-from a2al.core.messages.mailbox import PAGE_BYTES_MAX, PAGE_PARCELS_MAX, Parcel, Usage, charge
+from a2al.core.messages import copies
+from a2al.core.messages.mailbox import PAGE_PARCELS_MAX, Page, Parcel, Usage, charge
+
+
+@frozen
+class Entry:
+    """A parcel in the list of those held, without its content."""
+
+    number: int
+    sender: AID
+    digest: bytes
 
 
 def tags(db: Connection, recipient: AID, sender: AID) -> list[bytes]:
     query = "SELECT tag FROM parcels WHERE recipient = ? AND sender = ?"
     return [tag for (tag,) in db.execute(query, [bytes(recipient), bytes(sender)])]
+
+
+def count(db: Connection, recipient: AID, sender: AID) -> int:
+    query = "SELECT count(*) FROM parcels WHERE recipient = ? AND sender = ?"
+    return int(db.execute(query, [bytes(recipient), bytes(sender)]).fetchone()[0])
+
+
+def has_tag(db: Connection, recipient: AID, sender: AID, tag: bytes) -> bool:
+    query = "SELECT 1 FROM parcels WHERE recipient = ? AND sender = ? AND tag = ?"
+    return db.execute(query, [bytes(recipient), bytes(sender), tag]).fetchone() is not None
+
+
+def has_digest(db: Connection, recipient: AID, digest: bytes) -> bool:
+    query = "SELECT 1 FROM parcels WHERE digest = ? AND recipient = ?"
+    return db.execute(query, [digest, bytes(recipient)]).fetchone() is not None
+
+
+def has_any(db: Connection, recipient: AID) -> bool:
+    return db.execute("SELECT 1 FROM parcels WHERE recipient = ?", [bytes(recipient)]).fetchone() is not None
 
 
 def usage(db: Connection, recipient: AID, sender: AID, origin: str) -> Usage:
@@ -27,29 +58,68 @@ def usage(db: Connection, recipient: AID, sender: AID, origin: str) -> Usage:
 
 def add(db: Connection, recipient: AID, sender: AID, origin: str, parcel: Parcel, wall: float) -> None:
     parties = [bytes(recipient), bytes(sender), origin]
-    row = [*parties, parcel.tag, wall + parcel.ttl_s, charge(parcel.data), parcel.data, wall]
-    db.execute("INSERT INTO parcels VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, NULL)", row)
+    content = [parcel.tag, charge(parcel.data), parcel.data, copies.digest(sender, parcel.data)]
+    db.execute(
+        "INSERT INTO parcels (recipient, sender, origin, tag, bytes, data, digest, received_at, expires_at) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        [*parties, *content, wall, wall + parcel.ttl_s],
+    )
 
 
-def page(db: Connection, recipient: AID, after: int) -> list[tuple[int, bytes]]:
-    query = "SELECT number, data FROM parcels WHERE recipient = ? AND number > ? ORDER BY number LIMIT ?"
-    found, room = [], PAGE_BYTES_MAX
-    for number, data in db.execute(query, [bytes(recipient), after, PAGE_PARCELS_MAX]):
-        if (room := room - len(data)) < 0:
-            break
-        found.append((number, data))
-    return found
+def page(db: Connection, recipient: AID, after: int, bytes_max: int) -> Page:
+    query = "SELECT number, data FROM parcels WHERE recipient = ? AND number > ? ORDER BY number"
+    found: dict[int, bytes] = {}
+    for number, data in db.execute(query, [bytes(recipient), after]):
+        bytes_max -= len(data)
+        if bytes_max < 0 or len(found) == PAGE_PARCELS_MAX:
+            return Page(found, next_bytes=len(data))
+        found[number] = data
+    return Page(found)
 
 
-def release(db: Connection, recipient: AID, numbers: Iterable[int]) -> bool:
-    """Return whether the recipient has any left."""
-    rows = [(number, bytes(recipient)) for number in numbers]
-    db.executemany("DELETE FROM parcels WHERE number = ? AND recipient = ?", rows)
-    return bool(db.execute("SELECT 1 FROM parcels WHERE recipient = ?", [bytes(recipient)]).fetchone())
+def entries(db: Connection, recipient: AID, after: int, count_max: int) -> list[Entry]:
+    query = "SELECT number, sender, digest FROM parcels WHERE recipient = ? AND number > ? ORDER BY number"
+    rows = db.execute(f"{query} LIMIT ?", [bytes(recipient), after, count_max])
+    return [Entry(number, AID(sender), digest) for number, sender, digest in rows]
 
 
-def sweep(db: Connection, wall: float) -> list[AID]:
-    """Drop what has expired, and return the recipients that have any left."""
+def load(db: Connection, number: int) -> tuple[bytes, bytes, float] | None:
+    """A parcel's tag, data and expiry, if it is still held."""
+    query = "SELECT tag, data, expires_at FROM parcels WHERE number = ?"
+    row: tuple[bytes, bytes, float] | None = db.execute(query, [number]).fetchone()
+    return row
+
+
+def remove_numbered(db: Connection, recipient: AID, numbers: Iterable[int]) -> list[bytes]:
+    """Return the digests of those that were there."""
+    digests = []
+    for number in numbers:
+        query = "SELECT digest FROM parcels WHERE number = ? AND recipient = ?"
+        if row := db.execute(query, [number, bytes(recipient)]).fetchone():
+            db.execute("DELETE FROM parcels WHERE number = ?", [number])
+            digests.append(row[0])
+    return digests
+
+
+def remove_digests(db: Connection, recipient: AID, digests: Iterable[bytes]) -> None:
+    rows = [(digest, bytes(recipient)) for digest in digests]
+    db.executemany("DELETE FROM parcels WHERE digest = ? AND recipient = ?", rows)
+
+
+def expire(db: Connection, wall: float) -> None:
     db.execute("DELETE FROM parcels WHERE expires_at < ?", [wall])
     db.execute("DELETE FROM parcel_usage WHERE bytes = 0")
+
+
+def recipients(db: Connection) -> list[AID]:
     return [AID(recipient) for (recipient,) in db.execute("SELECT DISTINCT recipient FROM parcels")]
+
+
+def fill_digests(db: Connection) -> None:
+    """Parcels that were stored in format 5 have none, and SQL cannot work them out."""
+    for (number,) in db.execute("SELECT number FROM parcels WHERE digest IS NULL").fetchall():
+        for sender, data in db.execute(
+            "SELECT sender, data FROM parcels WHERE number = ?", [number]
+        ).fetchall():
+            digest = copies.digest(AID(sender), data)
+            db.execute("UPDATE parcels SET digest = ? WHERE number = ?", [digest, number])

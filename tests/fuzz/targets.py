@@ -14,8 +14,9 @@ from a2al.core.dht import messages as m
 from a2al.core.dht import payloads
 from a2al.core.errors import A2ALError, Malformed
 from a2al.core.identity import files, proof
+from a2al.core.identity.authority import Authority
 from a2al.core.identity.hashes import sha256
-from a2al.core.messages import envelopes, invites, letters, mailbox, notes
+from a2al.core.messages import copies, envelopes, invites, letters, mailbox, notes
 from a2al.core.nat import checks, hub, signals, stun, turn
 from a2al.core.nat.kinds import NatKind, Vantage
 from a2al.core.nat.meeting import Meeting
@@ -203,21 +204,43 @@ def json_body(data):
     each(data, chat, request, lambda inner: envelopes.split_inner(inner, True))
 
 
+_RELEASE = copies.sign_release(BOB, [bytes(mailbox.DIGEST_BYTES)], 1)
+_PARCEL = Record.sign(
+    ALICE, 0x81, cbor.encode({1: bytes(BOB.aid), 2: bytes(ALICE.aid)}), seq=1, timestamp=1, ttl_s=1
+)
+
+
 @target(
     *map(
         cbor.encode,
         [
             mailbox.Deposit(BOB.aid, (mailbox.Parcel(bytes(mailbox.TAG_BYTES), 1, b"data"),)).fields(),
-            mailbox.Collect((1,), 1).fields(),
-            mailbox.write_page([(1, b"data")]),
-            mailbox.write_tags([b"tag"]),
+            mailbox.Collect((1,), 1, releases=(_RELEASE,)).fields(),
+            mailbox.Offer(BOB.aid, (bytes(mailbox.DIGEST_BYTES),), (_RELEASE,)).fields(),
+            mailbox.Copy(BOB.aid, (mailbox.Parcel(bytes(mailbox.TAG_BYTES), 1, b"data"),)).fields(),
+            mailbox.Page({1: b"data"}, 1).fields(),
+            mailbox.Held((b"tag",), True).fields(),
+            mailbox.Lacking((bytes(mailbox.DIGEST_BYTES),), (_RELEASE,)).fields(),
             _BATCH.fields(),
         ],
     )
 )
 def mail_frame(data):
     batch = lambda fields: letters.Batch.read(fields, ALICE.aid, BOB.aid)  # noqa: E731
-    each(cbor.Fields.decode(data), mailbox.read_request, mailbox.read_page, mailbox.read_tags, batch)
+    answers = mailbox.Page.read, mailbox.Held.read, mailbox.Lacking.read
+    each(cbor.Fields.decode(data), mailbox.read_request, *answers, batch)
+
+
+@target(_RELEASE.data, _PARCEL.encode())
+def mail_copy(data):
+    def copy(data):
+        copies.verify_copy(copies.read_copy(data, BOB.aid), Authority(), 1)
+
+    def release(data):
+        copies.verify_release(copies.read_release(mailbox.Release(1, data), BOB.aid), Authority(), 1)
+
+    copies.digest(ALICE.aid, data)
+    each(data, copy, release)
 
 
 _ENTRY = entries.Content(

@@ -128,7 +128,7 @@ class Contacts:
         hubs = self._introduction.hubs
         if read.aid == self._journal.resident.aid:
             raise InvalidInvite("This agent made the invite itself. Give it to the other agent.", "own")
-        if read.expires_at < self._journal.system.wall():
+        if read.expires_at < self._journal.system.wall() and not self._journal.resident.clock.is_wrong:
             raise _refusal(Verdict.INVITE_EXPIRED)
         self._journal.resident.check_can_queue()
         id = await self._journal.run(work)

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
+from functools import partial
 
 import anyio
 from attrs import Factory, frozen
@@ -17,15 +18,14 @@ from a2al._net.dht import DhtDriver
 from a2al._net.dialler import Dialler
 from a2al._net.exchange import FAILURES
 from a2al._net.pool import Pool
-from a2al._store import outbox
 from a2al._store.database import Job
 from a2al.core.addresses import Address
-from a2al.core.dht.outputs import Heard, Joined, News
+from a2al.core.dht.outputs import Heard, News
 from a2al.core.dht.records import RecordType
 from a2al.core.identity.aid import AID, node_id
 from a2al.core.identity.authority import Authority
 from a2al.core.messages.delivery import WAITING, Backlog, Mirror
-from a2al.core.messages.letters import BODIES_BYTES_MAX, LETTERS_MAX, Kind
+from a2al.core.messages.letters import Kind
 from a2al.core.messages.schedule import Schedule, Way
 
 IDLE_S = 30.0  # that a courier waits for more work, knowing that its peer's outbox is empty
@@ -61,6 +61,12 @@ class Couriers:
         (courier := self._courier(peer)).mirror.forget()
         courier.handle_work(pressing=pressing)
 
+    def handle_joined(self) -> None:
+        """We are back on the network, or our clock has been set, so each peer is worth another try."""
+        for peer, courier in list(self._couriers.items()):
+            courier.mirror.forget()
+            self._roads.dialler.handle_sign_of_life(peer)
+
     async def eased(self) -> None:
         """Wait until each letter has left, or has been tried in every way."""
         while any(courier.schedule.is_pressing for courier in self._couriers.values()):
@@ -73,6 +79,8 @@ class Couriers:
         for sent in change.moved.values():
             if sent.status not in WAITING and (found := self._couriers.get(sent.peer)):
                 found.handle_departure(sent.id)
+        for peer in change.unparked:
+            self._courier(peer).holders.deposits.forget()
         for peer in change.stirred:
             self.resume(peer, pressing=True)
 
@@ -97,14 +105,15 @@ class _Courier:
         self._errands = errands
         self._eased = eased
         self._direct = Direct(journal, roads.pool)
-        self._holders = Holders(peer, journal, roads.dht, roads.pool, roads.authority)
+        self.holders = Holders(peer, journal, roads.dht, roads.pool, roads.authority)
         self._alarm = Alarm()
-        self._cleanup = ExitStack()
+        self._watch = ExitStack()
         self._is_watching = False
+        self._round = anyio.CancelScope()
         self._ends_at = math.inf
 
     async def run(self) -> None:
-        with self._cleanup, self._roads.dialler.expecting(self._peer, self._handle_sign_of_life):
+        with self._watch, self._roads.dialler.expecting(self._peer, self._handle_sign_of_life):
             while not self.schedule.is_idle or anyio.current_time() < self._ends_at:
                 self._step(is_news=False)
                 await self._alarm.wait()
@@ -121,6 +130,11 @@ class _Courier:
 
     def _step(self, *, is_news: bool = True) -> None:
         now = anyio.current_time()
+        if self._is_watching and not self.schedule.wants_watch:
+            self._is_watching = False
+            self._watch.close()
+        if self.schedule.is_check_due(now):
+            self._check_direct(now)
         for way in self.schedule.drain(now):
             self._errands.start(self._go_direct if way is Way.DIRECT else self._go_round)
         if is_news:
@@ -128,6 +142,13 @@ class _Courier:
         self._alarm.ring_by(self._ends_at if self.schedule.is_idle else self.schedule.deadline)
         if not self.schedule.is_pressing:
             self._eased.notify()
+
+    def _check_direct(self, now: float) -> None:
+        """While a batch is getting through, copies for holders would only take a slow link from it."""
+        has_moved = self._direct.has_moved()
+        self.schedule.handle_check(now, has_moved=has_moved)
+        if has_moved:
+            self._round.cancel()
 
     async def _go_direct(self) -> None:
         try:
@@ -144,9 +165,9 @@ class _Courier:
 
     async def _hand_over_all(self) -> bool:
         while (backlog := await self._backlog()).letters or backlog.receipts:
-            wall = self._journal.system.wall()
-            if overdue := [queued.letter.id for queued in backlog.letters if queued.expires_at <= wall]:
-                await self._journal.run(lambda change: standing.expire(change, overdue))
+            reading = self._journal.resident.clock.read()
+            if any(standing.is_overdue(reading, q.letter.kind, q.expires_at) for q in backlog.letters):
+                self.mirror.forget()  # so that they are read again, and expire
             elif await self._direct.hand_over(self._peer, backlog):
                 self.schedule.handle_progress(anyio.current_time())
             else:
@@ -154,40 +175,39 @@ class _Courier:
         return True
 
     async def _backlog(self) -> Backlog:
-        def read(change: Change) -> Backlog:
-            return outbox.backlog(change.db, change.agent, self._peer, LETTERS_MAX, BODIES_BYTES_MAX)
-
         def remember(job: Job[Backlog]) -> None:
             if job.error is None:
                 self.mirror.reset(job.result)
 
         while (backlog := self.mirror.backlog) is None:
-            backlog = await self._journal.run(read, remember, brief=True)
+            backlog = await self._journal.run(
+                partial(standing.read_backlog, peer=self._peer), remember, brief=True
+            )
             if backlog.letters or backlog.receipts:
                 break
         return backlog
 
     async def _go_round(self) -> None:
         outcome = Round()
-        if not self._is_watching:
+        if self.schedule.wants_watch and not self._is_watching:
             self._is_watching = True
-            self._cleanup.enter_context(self._roads.dht.watching(node_id(self._peer), self._hear))
+            self._watch.enter_context(self._roads.dht.watching(node_id(self._peer), self._hear))
         try:
             if not self._roads.dialler.quic.machine.hosts(self._peer):
-                async with self._roads.rounds:
-                    outcome = await self._holders.make_round()
+                with anyio.CancelScope() as self._round:
+                    async with self._roads.rounds:
+                        outcome = await self.holders.make_round()
         except FAILURES as error:
             logger.info("Messages to %s were not left with holders: %r", self._peer, error)
-        self.schedule.handle_left(anyio.current_time(), outcome.letters, all_held=outcome.all_held)
+        self.schedule.handle_left(anyio.current_time(), outcome.need, all_held=outcome.all_held)
         self._step()
 
     def _hear(self, news: News) -> None:
         if isinstance(news, Heard) and news.verified.record.type == RecordType.ENDPOINT:
-            if (known := self._holders.endpoint) is None or news.verified.rank > known.rank:
-                self._holders.endpoint = news.verified
+            known = self.holders.endpoint
+            if known is None or news.verified.rank > known.rank:
+                self.holders.endpoint = news.verified
                 self._roads.dialler.handle_sign_of_life(self._peer)
-        elif isinstance(news, Joined):
-            self._roads.dialler.handle_sign_of_life(self._peer)
 
     def _handle_sign_of_life(self, addresses: Sequence[Address]) -> None:
         self.schedule.handle_sign_of_life(anyio.current_time())

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from functools import partial
 
+import anyio
+
 from a2al._features.messages import standing
 from a2al._features.messages.journal import Change, Journal
 from a2al._net.channel import Channel
-from a2al._net.exchange import ask, read_answer
+from a2al._net.exchange import FAILURES, ask, read_answer
 from a2al._net.pool import Pool
 from a2al._store import outbox
 from a2al.core import cbor
@@ -15,15 +17,30 @@ from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID
 from a2al.core.identity.proof import Grant
 from a2al.core.messages import envelopes, letters, notes
+from a2al.core.messages.batch_size import BatchSize
 from a2al.core.messages.delivery import Backlog, DeliveryStatus, Queued, why_unfit_for_a2ald
-from a2al.core.messages.letters import Batch, Kind, Receipt, Verdict
+from a2al.core.messages.letters import BODIES_BYTES_MAX, Batch, Kind, Receipt, Verdict
+
+MOVING_BYTES_MIN = 1000  # more than keep-alives move
 
 
 class Direct:
+    """Sends to one peer, in batches of a size that fits the link."""
+
     def __init__(self, journal: Journal, pool: Pool) -> None:
+        self._size = BatchSize(BODIES_BYTES_MAX, BODIES_BYTES_MAX)
+        self._channel: Channel | None = None  # of the batch that is on its way
+        self._moved_bytes = 0
         self._journal = journal
         self._resident = journal.resident
         self._pool = pool
+
+    def has_moved(self) -> bool:
+        """Whether a batch is on its way, and the peer has taken more of it since this was last asked."""
+        if self._channel is None:
+            return False
+        before, self._moved_bytes = self._moved_bytes, self._channel.connection.engine.moved_bytes
+        return self._moved_bytes - before >= MOVING_BYTES_MIN
 
     async def hand_over(self, peer: AID, backlog: Backlog) -> bool:
         """Send the start of the backlog, and commit what the peer says. False if it has no room."""
@@ -36,6 +53,7 @@ class Direct:
                 outbox.paid(change.db, change.agent, peer, backlog.receipts)
 
         self._resident.check_can_sign()
+        backlog, began = backlog.head(self._size.bytes), anyio.current_time()
         try:
             with await self._pool.ask(self._resident.aid, peer, partial(self._write, backlog)) as channel:
                 receipts = await self._read(backlog, channel)
@@ -45,10 +63,18 @@ class Direct:
                 lambda change: standing.give_up(change, ids, DeliveryStatus.FAILED, reason)
             )
             return True
+        except FAILURES:
+            if self._channel:
+                self._size.handle_failure()
+            raise
+        finally:
+            self._channel = None
+        self._size.handle_done(channel.stream.sent, anyio.current_time() - began)
         await self._journal.run(record, brief=True)
         return all(receipt.verdict is not Verdict.LATER for receipt in receipts)
 
     def _write(self, backlog: Backlog, channel: Channel) -> None:
+        self._channel, self._moved_bytes = channel, channel.connection.engine.moved_bytes
         if channel.connection.takes_letters:
             batch = Batch(tuple(queued.letter for queued in backlog.letters), backlog.receipts)
             ask(channel, letters.MAGIC + letters.frame(batch.fields()))
@@ -62,7 +88,7 @@ class Direct:
         if letter.kind is not Kind.NOTE:
             return envelopes.MAGIC + envelopes.write_inner(letter, self._resident.aid, peer.aid, wall)
         sealer = notes.Sealer(self._resident.signer, peer, wall)
-        record = sealer.sign(RecordType.NOTE, sealer.plain(letter, queued.secret), queued.expires_at)
+        record = sealer.sign(RecordType.NOTE, sealer.plain(letter, queued.secret), wall + queued.ttl_s)
         return notes.write_direct(record)
 
     async def _read(self, backlog: Backlog, channel: Channel) -> Sequence[Receipt]:

@@ -11,6 +11,7 @@ from a2al._net.dialler import Dialler
 from a2al._net.exchange import TIMEOUT_S, answer, read_frame
 from a2al._net.quic import SAME_NODE
 from a2al.core import cbor
+from a2al.core.dht.clock_check import CONFIRMED_WITHIN_S
 from a2al.core.dht.records import Record
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID
@@ -43,8 +44,16 @@ class Doors:
         self._on_arrival = on_arrival
 
     def unseal(self, record: Record, source: str) -> Arrival:
-        """Verify and open a note or a parcel, or raise `Malformed`."""
-        sender = notes.verify(record, self._authority, self._journal.system.wall())
+        """Verify and open a note or a parcel, or raise `Malformed`.
+
+        The error is `Untimely` if our clock may be to blame, and then the note must be left where it is.
+        """
+        try:
+            sender = notes.verify(record, self._authority, self._journal.system.wall())
+        except notes.Untimely as error:
+            if self._resident.clock.is_confirmed and error.error_s > CONFIRMED_WITHIN_S:
+                raise Malformed(str(error)) from error
+            raise
         opened = notes.open_note(record, self._resident.aid, self._resident.keys)
         return Arrival(sender, opened.batch, Form.NOTE if opened.is_plain else Form.LETTERS, source)
 
@@ -102,3 +111,8 @@ class Doors:
         (receipts,) = await self.admit([Arrival(connection.peer, batch, form, DIRECT, address)], set())
         self._dialler.handle_sign_of_life(channel.peer)
         return receipts or []
+
+
+def is_finished(receipts: list[Receipt] | None) -> bool:
+    """Whether an arrival, by what `admit` made of it, need not come again."""
+    return receipts is not None and all(receipt.verdict is not Verdict.LATER for receipt in receipts)

@@ -122,6 +122,7 @@ class _Plea:
         self._change = change
         self._arrival = arrival
         self._peer = arrival.sender.aid
+        self._sent_at = letter.sent_at_ms / 1000
         try:
             self._request = request = Request.read(letter.body)
         except Malformed:
@@ -134,7 +135,7 @@ class _Plea:
         verdict: Verdict | None = self._judge_invite()
         if verdict is not Verdict.ADMITTED and not request.token:
             verdict = None  # a2ald's user, who could not be told what is wrong, makes an ordinary request
-        self.inquiry = Inquiry(request.has_work(self._peer, change.aid, letter.sent_at_ms / 1000), verdict)
+        self.inquiry = Inquiry(request.has_work(self._peer, change.aid, self._sent_at), verdict)
 
     def redeem(self) -> None:
         if self._invite and self.inquiry.invite is Verdict.ADMITTED:
@@ -163,4 +164,7 @@ class _Plea:
         _, expires_at, used = self._invite
         if used:
             return Verdict.INVITE_USED
-        return Verdict.INVITE_EXPIRED if expires_at < self._change.wall else Verdict.ADMITTED
+        if expires_at >= self._change.wall:
+            return Verdict.ADMITTED
+        is_sure = self._change.clock.is_checked or expires_at < self._sent_at
+        return Verdict.INVITE_EXPIRED if is_sure else Verdict.LATER  # our clock may be fast

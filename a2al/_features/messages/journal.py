@@ -9,6 +9,7 @@ import anyio.lowlevel
 from attrs import Factory, define
 
 from a2al._background import Signal
+from a2al._clock import ClockReading
 from a2al._errors import NodeClosed
 from a2al._features.resident import Resident
 from a2al._store import correspondents, events
@@ -29,11 +30,12 @@ class Change:
 
     db: Connection
     aid: AID
-    wall: float
+    clock: ClockReading
     random: Random
     events: list[PeerEvent] = Factory(list)
     queued: list[tuple[AID, Queued]] = Factory(list)  # at the end of a peer's outbox
     stirred: set[AID] = Factory(set)  # peers that have something else to be sent
+    unparked: set[AID] = Factory(set)  # peers that have letters ahead of some that were sent
     moved: dict[str, Sent] = Factory(dict)  # letters with a new status
     saved: dict[AID, Correspondent] = Factory(dict)
     logged: int = 0
@@ -44,6 +46,10 @@ class Change:
     @property
     def agent(self) -> bytes:
         return bytes(self.aid)
+
+    @property
+    def wall(self) -> float:
+        return self.clock.wall
 
     def correspondent(self, peer: AID) -> Correspondent:
         if peer not in self._known:
@@ -101,10 +107,11 @@ class Journal:
         brief: bool = False,
     ) -> Job[T]:
         change: Change
+        reading = self.resident.clock.read()
 
         def transact(db: Connection) -> T:
             nonlocal change
-            change = Change(db, self.resident.aid, self.system.wall(), self.system.random)
+            change = Change(db, self.resident.aid, reading, self.system.random)
             result = work(change)
             if change.events:
                 change.last_seq = events.add(db, change.agent, change.events, change.wall)

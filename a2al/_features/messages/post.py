@@ -77,6 +77,7 @@ class Post:
 
     def _hear(self, news: News) -> None:
         if isinstance(news, Joined):
+            self.couriers.handle_joined()
             self.journal.submit(upkeep.pull)
 
     def _introduce(self, change: Change) -> None:

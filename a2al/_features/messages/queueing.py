@@ -56,9 +56,9 @@ def queue(change: Change, peer: AID, draft: Draft) -> str:
         objects.share(change.db, change.agent, file.ref.id, bytes(peer))
     content = draft.body, draft.type, draft.reply_to, draft.sentence
     letter = Letter(id, draft.kind, seq, now_ms, *content, file.encode() if file else None, salt)
-    queued = Queued(letter, change.wall + draft.lifetime_s, secret)
     position = messages.add(change.db, change.agent, peer, letter, change.wall, None)
-    outbox.add(change.db, change.agent, peer, position, queued, parked=parked)
+    queued = Queued(letter, position, change.wall + draft.lifetime_s, draft.lifetime_s, secret)
+    outbox.add(change.db, change.agent, peer, queued, parked=parked)
     change.logged += 1
     if not parked:
         change.queued.append((peer, queued))
@@ -75,6 +75,13 @@ def set_status(
         outbox.remove(change.db, change.agent, sent.peer, sent.position)
     if sent.kind in MESSAGES:
         change.events.append(DeliveryChanged(0, sent.peer, sent.id, status, reason))
+
+
+def move(change: Change, ids: Iterable[str], status: DeliveryStatus) -> None:
+    """Mark letters that are still waiting as stored, or as queued again."""
+    for sent in still_waiting(change, ids):
+        if sent.status is not status:
+            set_status(change, sent, status)
 
 
 def still_waiting(change: Change, ids: Iterable[str]) -> list[Sent]:

@@ -6,6 +6,7 @@ from itertools import count
 
 from attrs import evolve
 
+from a2al._clock import ClockReading
 from a2al._features.messages.journal import Change
 from a2al._features.messages.queueing import Draft, queue, set_status, still_waiting
 from a2al._store import correspondents, messages, outbox
@@ -13,9 +14,9 @@ from a2al._store.messages import Sent
 from a2al.core.events import ContactChanged
 from a2al.core.identity.aid import AID
 from a2al.core.identity.proof import Grant, is_ahead
-from a2al.core.messages.delivery import WAITING, DeliveryStatus, why_refused
+from a2al.core.messages.delivery import WAITING, Backlog, DeliveryStatus, why_refused
 from a2al.core.messages.invites import NAME_MAX
-from a2al.core.messages.letters import Kind, Receipt, Verdict
+from a2al.core.messages.letters import LETTERS_MAX, LIFETIME_S, Kind, Receipt, Verdict
 from a2al.core.messages.roster import ContactState, Move
 
 
@@ -88,8 +89,29 @@ def give_up(change: Change, ids: Iterable[str], status: DeliveryStatus, reason: 
             end(change, sent, status, reason)
 
 
+def is_overdue(reading: ClockReading, kind: Kind, expires_at: float) -> bool:
+    """A pull loses nothing by expiring early, so any clock will do for it."""
+    return expires_at <= reading.wall and (kind is Kind.PULL or reading.can_expire(LIFETIME_S))
+
+
 def expire(change: Change, ids: Iterable[str]) -> None:
     give_up(change, ids, DeliveryStatus.EXPIRED, "the recipient did not acknowledge it in 7 days")
+
+
+def read_backlog(change: Change, peer: AID, after: int = 0, count_max: int = LETTERS_MAX) -> Backlog:
+    """One batch of what is to go to the peer, from after a position. What is overdue expires instead."""
+    while True:
+        backlog = outbox.backlog(change.db, change.agent, peer, after, count_max)
+        overdue = [
+            q.letter.id for q in backlog.letters if is_overdue(change.clock, q.letter.kind, q.expires_at)
+        ]
+        if not overdue:
+            letters = (
+                evolve(queued, ttl_s=change.clock.remaining_s(queued.expires_at, LIFETIME_S))
+                for queued in backlog.letters
+            )
+            return evolve(backlog, letters=tuple(letters))
+        expire(change, overdue)
 
 
 def end(
@@ -112,3 +134,4 @@ def end(
 def _unpark(change: Change, peer: AID) -> None:
     if outbox.unpark(change.db, change.agent, peer):
         change.stirred.add(peer)
+        change.unparked.add(peer)

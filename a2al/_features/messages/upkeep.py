@@ -57,14 +57,15 @@ class Sweeper:
 
 def _sweep(change: Change) -> None:
     db, agent, wall = change.db, change.agent, change.wall
-    standing.expire(change, outbox.overdue(db, agent, wall))
-    long_ago = wall - roster.WAITING_MAX_S
+    due = outbox.overdue(db, agent, wall)
+    standing.expire(change, [id for id, kind, at in due if standing.is_overdue(change.clock, kind, at)])
+    long_ago = change.clock.cutoff(roster.WAITING_MAX_S)
     for one in correspondents.contacts(db, agent):
         is_pending = one.state in (ContactState.IN_PENDING, ContactState.OUT_PENDING)
         if is_pending and one.changed_at < long_ago and not messages.has_asked(db, agent, one.peer, long_ago):
             standing.make_move(change, one.peer, Move(ContactState.NONE))
-    messages.prune(db, agent, wall - IDS_KEPT_S)
-    outbox.forget_receipts(db, agent, wall - LIFETIME_S)
-    correspondents.forget_invites(db, agent, wall - IDS_KEPT_S)
+    messages.prune(db, agent, change.clock.cutoff(IDS_KEPT_S))
+    outbox.forget_receipts(db, agent, change.clock.cutoff(LIFETIME_S))
+    correspondents.forget_invites(db, agent, change.clock.cutoff(IDS_KEPT_S))
     correspondents.forget_strangers(db, agent)
     inbox.prune(db, agent)

@@ -13,6 +13,7 @@ from a2al.core.dht.outputs import ClockStepped
 from a2al.core.instant import Instant
 
 TOLERANCE_S = 300.0  # as for records and proofs
+CONFIRMED_WITHIN_S = 3600.0  # a peer that does not say the time takes records from a clock that slow
 STEP_MIN_S = 60.0
 LONG_STEP_S = 3 * 24 * 3600
 REPORTS_MAX = 8

@@ -1,7 +1,7 @@
 """The records that this node holds for the network, within limits that are shared out by origin."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, KeysView
 
 from a2al.core.addresses import Scope
 from a2al.core.dht.clock_check import ClockCheck
@@ -30,6 +30,10 @@ class Holder:
 
     def __len__(self) -> int:
         return self._count
+
+    @property
+    def held_keys(self) -> KeysView[bytes]:
+        return self._keys.keys()
 
     def under(self, key: bytes, wall: float) -> dict[bytes, Holding]:
         """The records that still stand under a key, by slot."""

@@ -1,6 +1,6 @@
 """One DHT node as a machine: feed it datagrams and the time, and carry out what it drains."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 from itertools import count
 from random import Random
@@ -12,18 +12,24 @@ from a2al.core.addresses import Address, Scope, origin, scope
 from a2al.core.bounded import Ration, Recent
 from a2al.core.dht import messages as m
 from a2al.core.dht.clock_check import REPORTS_WANTED, ClockCheck
+from a2al.core.dht.handover import Handover
 from a2al.core.dht.holder import Holder
 from a2al.core.dht.membership import Membership
 from a2al.core.dht.outputs import (
+    MAILBOX_COPIES,
+    NEIGHBOURHOOD,
+    Answerer,
     ClockJudged,
     Commit,
     ContactsChanged,
     Holding,
     Joined,
+    Leaving,
     Located,
     Output,
     Posted,
     Sighting,
+    mailboxes,
 )
 from a2al.core.dht.payloads import capability_key, decode_listing, fit_location
 from a2al.core.dht.poll import VOTERS
@@ -50,6 +56,9 @@ GUESTS_MAX = 4096
 GUEST_PRESENT_S = 60.0
 GUESTS_ASKED = 2  # at each tick
 TRANSACTIONS_REMEMBERED = 4096
+LASTING_S = 3600.0
+FELLOW_QUIET_S = 120.0  # before another holder of the same things is asked whether it is still there
+ROLL_CALL_MAX = 48
 
 
 @frozen
@@ -91,7 +100,10 @@ class Dht:
         self._holder = Holder(self._verifier, self.clock, holdings)
         parts = (self._requests, self._table, self._holder, self._verifier, random, self._outputs)
         self.watches = Watches(self._requests, self._table, self._verifier, self._outputs)
-        self.responder = Responder(*parts, self.watches)
+        self.handover = Handover(self._requests, self._table, self._holder)
+        self.responder = Responder(*parts, self.watches, self.handover)
+        self.mail_holders: set[m.Contact] = set()  # the others that have the same parcels as this node
+        self._roll_call: list[Request] = []
         self._publisher = Publisher(*parts)
         self._membership = Membership(self._requests, self._table, random, self._outputs)
         self.whereabouts = Whereabouts(announce)
@@ -109,6 +121,7 @@ class Dht:
         self._rotation_checks_in_all = Ration(per_s=2, burst=32)
         self._ticks = count(1)
         self._tick_at = now.mono + TICK_S
+        self._lasting_at = now.mono + LASTING_S
 
     @property
     def deadline(self) -> float | None:
@@ -128,6 +141,43 @@ class Dht:
     def records_held(self) -> int:
         return len(self._holder)
 
+    @property
+    def contacts_version(self) -> int:
+        """A number that changes whenever the contacts, or what they or we offer, do."""
+        return hash((self._table.version, self._requests.features))
+
+    @property
+    def is_calling_roll(self) -> bool:
+        """Whether a node that is leaving has yet to learn which of its contacts are still there."""
+        return any(request.progress is Progress.ASKED for request in self._roll_call)
+
+    def is_contact(self, contact: m.Contact) -> bool:
+        return self._table.is_live(contact)
+
+    def mailboxes_for(self, key: bytes, besides: Container[m.Contact] = ()) -> list[m.Contact | None]:
+        """The mailboxes that should hold a key's parcels, of those that take copies. None is this node."""
+        near = [
+            Answerer(contact, self._table.features(contact), has_parcels=False)
+            for contact in self._table.closest(key, 4 * NEIGHBOURHOOD)
+            if contact not in besides
+            and not (self.handover.is_leaving and self._requests.is_suspect(contact))
+        ]
+        own = m.Contact(self._requests.aid, ("", 0))
+        near.append(Answerer(own, self._requests.features, has_parcels=True))
+        near.sort(key=lambda one: one.contact.place ^ int.from_bytes(key))
+        chosen = [one.contact for one in mailboxes(near) if one.features & m.Features.HANDOVER]
+        return [None if contact == own else contact for contact in chosen[:MAILBOX_COPIES]]
+
+    def leave(self, now: Instant) -> None:
+        """Take nothing more, ask who is still there, and then hand the records on to them.
+
+        That is done when it no longer `is_calling_roll` and its `handover` is settled.
+        """
+        self._requests.features &= ~m.Features.MAILBOX
+        self.handover.leave()
+        for contact in self._table.closest(node_id(self._requests.aid), ROLL_CALL_MAX):
+            self._roll_call.append(self._requests.ask(contact, m.Ping(self._requests.aid), now))
+
     def count_peers(self, now: float) -> int:
         """Contacts, and the guests that have been here lately."""
         return len(self.contacts) + len(self._guests_present(now))
@@ -136,6 +186,8 @@ class Dht:
         """What is to be done, and what has happened, since the last call."""
         self._follow_clock(now)
         self._publisher.advance(now)
+        if not self.is_calling_roll:
+            self.handover.advance(now)
         outputs = self._outputs[:]
         self._outputs.clear()
         return outputs
@@ -144,10 +196,10 @@ class Dht:
         """Ask for seeds, now and whenever they are needed again."""
         self._membership.want_seeds(now)
 
-    def greet(self, addresses: Iterable[Address], now: Instant) -> None:
-        """Try these addresses once, as those of peers from an earlier run."""
-        for address in addresses:
-            self._membership.ping(address, now)
+    def greet(self, peers: Iterable[m.Contact | Address], now: Instant) -> None:
+        """Try these once: the addresses of peers from an earlier run, or contacts that may have left."""
+        for peer in peers:
+            self._membership.ping(peer, now)
 
     def host(self, signer: Signer, now: Instant, drafts: Sequence[Draft] = ()) -> None:
         """Keep an AID's endpoint record, and these others, published. Call it again to change keys."""
@@ -166,6 +218,9 @@ class Dht:
     def unhost(self, aid: AID) -> None:
         del self._hosted[aid]
         self._publisher.remove(aid)
+
+    def hosts(self, aid: AID) -> bool:
+        return aid in self._hosted
 
     def is_published(self, aid: AID) -> bool:
         """Whether none of the AID's records is still on its way to holders."""
@@ -299,6 +354,10 @@ class Dht:
             self.whereabouts.handle_tick(now.mono)
             self.follow_whereabouts(now)
             self._membership.handle_tick(now)
+            self._check_fellow_holder(now)
+            self.handover.handle_tick()
+            if now.mono >= self._lasting_at and self._takes_letters:
+                self._requests.features |= m.Features.LASTING
             if len(self.contacts) < VOTERS:  # a seed may have nobody else to tell it where it is
                 guests = self._guests_present(now.mono)
                 for guest in self._random.sample(guests, min(len(guests), GUESTS_ASKED)):
@@ -328,6 +387,14 @@ class Dht:
         self._check_clock(request, now)
         if request.notify:
             request.notify(request, now)
+        if self.handover.is_leaving:
+            self._outputs.append(Leaving())
+
+    def _check_fellow_holder(self, now: Instant) -> None:
+        """Keep-alives take long to go round a large table, and a lost copy should be made again soon."""
+        fellows = set(filter(self._table.is_live, self.handover.fellow_holders() | self.mail_holders))
+        for contact in self._table.stalest(1, now.mono - FELLOW_QUIET_S, among=fellows):
+            self._membership.ping(contact, now)
 
     def _follow_clock(self, now: Instant) -> None:
         """After a step, ask the time again, and try again whatever the old time made peers refuse."""
@@ -371,7 +438,7 @@ class Dht:
             if self._table.discard(node):
                 self._publisher.handle_lost_contact(node)
                 self._outputs.append(ContactsChanged())
-        elif self._table.handle_answer(node, now.mono):
+        elif self._table.handle_answer(node, now.mono, features):
             self._guests.discard(node)
             self._outputs.append(ContactsChanged())
             self._publisher.handle_new_contact(node)

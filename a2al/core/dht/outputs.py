@@ -10,6 +10,9 @@ from a2al.core.dht.messages import Body, Contact, Features
 from a2al.core.dht.records import Verified
 from a2al.core.identity.aid import AID
 
+MAILBOX_COPIES = 4
+NEIGHBOURHOOD = 12  # a search for notes asks the 16 closest
+
 
 @frozen
 class Sighting:
@@ -39,9 +42,18 @@ class Answerer:
 
 
 def mailboxes(answerers: Iterable[Answerer]) -> list[Answerer]:
-    """Those that keep a mailbox, in the order to use them: on disk before in memory, and then as given."""
-    keepers = (answerer for answerer in answerers if answerer.features & Features.MAILBOX)
-    return sorted(keepers, key=lambda answerer: not answerer.features & Features.ON_DISK)
+    """Of nodes that are given closest first, those that keep a mailbox, in the order to use them.
+
+    The most dependable come first, but only from so near the key that the recipient's search will ask them.
+    """
+
+    def drawbacks(answerer: Answerer) -> list[bool]:
+        wanted = Features.ON_DISK, Features.HANDOVER, Features.LASTING
+        return [not answerer.features & feature for feature in wanted]
+
+    answerers = list(answerers)
+    ordered = [*sorted(answerers[:NEIGHBOURHOOD], key=drawbacks), *answerers[NEIGHBOURHOOD:]]
+    return [answerer for answerer in ordered if answerer.features & Features.MAILBOX]
 
 
 @final
@@ -139,6 +151,12 @@ class Joined:
 
 @final
 @frozen
+class Leaving:
+    """A step of leaving the network is done."""
+
+
+@final
+@frozen
 class Located:
     """What we know of our own position has changed."""
 
@@ -158,5 +176,5 @@ class ClockJudged:
 
 
 News = Heard | MailWaiting | Joined
-Standing = SeedsWanted | ContactsChanged | Located | ClockStepped | ClockJudged
+Standing = SeedsWanted | ContactsChanged | Located | Leaving | ClockStepped | ClockJudged
 Output = Send | Commit | Found | SearchEnded | Published | Posted | News | Standing

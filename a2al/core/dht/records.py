@@ -33,6 +33,7 @@ class RecordType(IntEnum):
     WITHDRAWAL = 0x11  # ours: it takes a listing's slot, and a2ald, asking for listings, never sees it
     NOTE = 0x80
     PARCEL = 0x81  # ours: a note that waits in a mailbox, and never travels in a datagram
+    RELEASE = 0x82  # ours: a recipient's word to mailboxes that it has taken some parcels
 
 
 class Category(Enum):

@@ -123,6 +123,10 @@ class Requests:
         took_s = min(took_s, SLOW_TIMEOUT_MAX_S)
         self._round_trip_s = (7 * (self._round_trip_s or took_s) + took_s) / 8
 
+    def is_suspect(self, contact: Contact) -> bool:
+        """Whether it has been slow to answer, and has not been heard from since."""
+        return self._suspects.get(contact) is not None
+
     def handle_sign_of_life(self, contact: Contact) -> None:
         self._suspects.discard(contact)
 

@@ -8,6 +8,7 @@ from a2al.core import cbor
 from a2al.core.addresses import Address, Scope, may_follow, origin, scope
 from a2al.core.bounded import Ration, Recent
 from a2al.core.dht import messages as m
+from a2al.core.dht.handover import Handover
 from a2al.core.dht.holder import Holder
 from a2al.core.dht.outputs import Commit, Output
 from a2al.core.dht.records import Category, Record, RecordType, Verifier
@@ -43,9 +44,11 @@ class Responder:
         random: Random,
         outputs: list[Output],
         watches: Watches,
+        handover: Handover,
     ) -> None:
         self.parcel_keys: set[bytes] = set()  # of the recipients that this node's mailbox has parcels for
         self._watches = watches
+        self._handover = handover
         self._requests = requests
         self._table = table
         self._holder = holder
@@ -86,6 +89,8 @@ class Responder:
 
     def keep(self, key: bytes, record: Record, source: Address, now: Instant) -> tuple[Commit, m.Stored]:
         """Hold a record that another node offered, if it is valid and new, and tell its subscribers."""
+        if self._handover.is_leaving:
+            return Commit(), m.Stored(False, reason=m.REFUSED_BY_POLICY)
         if not self._verifier.offered.allows(origin(source), record.aid, record.proof, now.mono):
             return Commit(), m.Stored(False, reason=m.REFUSED_BY_POLICY)
         try:
@@ -100,6 +105,7 @@ class Responder:
         commit = self._holder.put(verified, scope(source[0]), origin(source), now.wall)
         if commit.held is None:
             return commit, m.Stored(False, reason=m.REFUSED_BY_POLICY)
+        self._handover.handle_stored(commit.held, now.wall)
         subscribers = self._subscribers.get(key) or {}
         for address in [address for address in subscribers if address != source]:
             subscription, push = subscribers.pop(address), m.Push(key, record)

@@ -1,6 +1,7 @@
 """The routing table. A contact enters or moves only by answering a request of ours at its address."""
 
 import heapq
+from collections.abc import Container
 
 from attrs import define
 
@@ -17,14 +18,19 @@ FAILURES_MAX = 5
 class _Entry:
     contact: Contact
     tried_at: float
+    features: int = 0
     failures: int = 0
 
 
 class RoutingTable:
-    """Buckets by common prefix length. A failing contact stays, unused, until one that works replaces it."""
+    """Buckets by common prefix length. A failing contact stays, unused, until one that works replaces it.
+
+    `version` counts the changes to the live contacts and their features.
+    """
 
     def __init__(self, place: int) -> None:
         self.place = place
+        self.version = 0
         self._buckets: dict[int, dict[AID, _Entry]] = {}
         self._by_address: dict[Address, _Entry] = {}
 
@@ -39,6 +45,9 @@ class RoutingTable:
     def is_live(self, contact: Contact) -> bool:
         entry = self._by_address.get(contact.address)
         return entry is not None and entry.contact == contact and not entry.failures
+
+    def features(self, contact: Contact) -> int:
+        return self._by_address[contact.address].features if self.is_live(contact) else 0
 
     def has_answered_since(self, contact: Contact, moment: float) -> bool:
         return self.is_live(contact) and self._by_address[contact.address].tried_at > moment
@@ -58,10 +67,13 @@ class RoutingTable:
             return True
         return [origin(rival) for rival in rivals].count(origin(contact.address)) < BUCKET_SHARE_MAX
 
-    def handle_answer(self, contact: Contact, now: float) -> bool:
+    def handle_answer(self, contact: Contact, now: float, features: int = 0) -> bool:
         """Note that the contact answered. Return whether that made it newly live."""
         if self.is_live(contact):
-            self._by_address[contact.address].tried_at = now
+            entry = self._by_address[contact.address]
+            if entry.features != features:
+                self.version += 1
+            entry.tried_at, entry.features = now, features
         if not self.wants(contact):
             return False
         bucket = self._bucket(contact)
@@ -69,7 +81,8 @@ class RoutingTable:
         self._remove(bucket.get(contact.aid))
         if len(bucket) >= BUCKET_SIZE:
             self._remove(max(bucket.values(), key=lambda entry: entry.failures))
-        bucket[contact.aid] = self._by_address[contact.address] = _Entry(contact, now)
+        bucket[contact.aid] = self._by_address[contact.address] = _Entry(contact, now, features)
+        self.version += 1
         return True
 
     def handle_failure(self, contact: Contact, now: float) -> bool:
@@ -77,6 +90,8 @@ class RoutingTable:
         entry = self._by_address.get(contact.address)
         if entry is None or entry.contact != contact:
             return False
+        if not entry.failures:
+            self.version += 1
         entry.failures += 1
         entry.tried_at = now
         # When nobody answers, the fault is probably our own link, and these are our way back.
@@ -91,10 +106,15 @@ class RoutingTable:
             and entry.contact == contact
         ):
             self._remove(entry)
+            self.version += 1
         return is_there
 
-    def stalest(self, count: int, before: float) -> list[Contact]:
-        entries = (entry for entry in self._by_address.values() if entry.tried_at < before)
+    def stalest(self, count: int, before: float, among: Container[Contact] | None = None) -> list[Contact]:
+        entries = (
+            entry
+            for entry in self._by_address.values()
+            if entry.tried_at < before and (among is None or entry.contact in among)
+        )
         return [entry.contact for entry in heapq.nsmallest(count, entries, key=lambda entry: entry.tried_at)]
 
     def freshest(self, count: int) -> list[Contact]:

@@ -23,6 +23,7 @@ from a2al.core.messages.letters import (
 from a2al.core.messages.notes import Sealer, plain_bytes_max
 
 RECEIPTS_PER_NOTE = 8
+LETTER_OVERHEAD_BYTES = 40  # in a batch
 
 
 @final
@@ -43,21 +44,39 @@ GIVEN_UP = (DeliveryStatus.EXPIRED, DeliveryStatus.FAILED)
 
 @frozen
 class Queued:
-    """A letter in the outbox. It is sealed by way of `secret`, which goes when it leaves."""
+    """A letter in the outbox. It is sealed by way of `secret`, which goes when it leaves.
+
+    `ttl_s` is how long it had left when it was read.
+    """
 
     letter: Letter
+    position: int
     expires_at: float
+    ttl_s: float
     secret: bytes = field(repr=False)
     is_stored: bool = False
 
 
 @frozen
 class Backlog:
-    """What is to go to one peer, oldest first. `is_whole` if nothing more waits behind it."""
+    """What is to go to one peer, oldest first."""
 
     letters: tuple[Queued, ...]
     receipts: tuple[Receipt, ...]
-    is_whole: bool
+    has_last_letter: bool
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether nothing more waits behind it."""
+        return self.has_last_letter and len(self.receipts) < LETTERS_MAX
+
+    def head(self, bytes_max: int) -> "Backlog":
+        """The first letter, and as many more as fit."""
+        for count, queued in enumerate(self.letters):
+            bytes_max -= queued.letter.size + LETTER_OVERHEAD_BYTES
+            if count and bytes_max < 0:
+                return Backlog(self.letters[:count], self.receipts, has_last_letter=False)
+        return self
 
 
 class Mirror:
@@ -69,7 +88,11 @@ class Mirror:
 
     @property
     def backlog(self) -> Backlog | None:
-        return None if self._letters is None else Backlog(tuple(self._letters.values()), (), is_whole=True)
+        return (
+            None
+            if self._letters is None
+            else Backlog(tuple(self._letters.values()), (), has_last_letter=True)
+        )
 
     def reset(self, backlog: Backlog) -> None:
         self._letters, self._bytes = {} if backlog.is_whole and not backlog.receipts else None, 0
@@ -122,7 +145,7 @@ def post_for_ours(sealer: Sealer, backlog: Backlog) -> Posting:
     """
     records, ids, receipts = [], [], backlog.receipts[:RECEIPTS_PER_NOTE]
     for queued in backlog.letters[:1]:
-        if record := _fitted(sealer, sealer.batch(Batch((queued.letter,)), queued.secret), queued.expires_at):
+        if record := _fitted(sealer, sealer.batch(Batch((queued.letter,)), queued.secret), queued.ttl_s):
             records.append(record)
             ids.append(queued.letter.id)
     if receipts:
@@ -139,14 +162,14 @@ def post_for_a2ald(sealer: Sealer, letters: Sequence[Queued], turn: int) -> Post
     """
     records, ids, start = [], [], turn % (len(letters) or 1)
     for queued in [*letters[start:], *letters[:start]][:NOTES_PER_SIGNER_MAX]:
-        letter, secret, expires_at = queued.letter, queued.secret, queued.expires_at
-        if record := _fitted(sealer, sealer.plain(letter, secret), expires_at):
+        letter, secret = queued.letter, queued.secret
+        if record := _fitted(sealer, sealer.plain(letter, secret), queued.ttl_s):
             records.append(record)
             ids.append(letter.id)
             continue
         ding = sealer.plain(evolve(letter, kind=Kind.DING), secret)
         if letter.kind is Kind.CHAT:
-            records.append(sealer.sign(RecordType.NOTE, ding, expires_at))
+            records.append(sealer.sign(RecordType.NOTE, ding, sealer.wall + queued.ttl_s))
         break
     return Posting(tuple(reversed(records)), tuple(ids))
 
@@ -155,7 +178,7 @@ def receipt_secret(sealer: Sealer) -> bytes:
     return sha256(b"a2al-receipt\0" + sealer.signer.key.seed + repr(sealer.wall).encode())
 
 
-def _fitted(sealer: Sealer, payload: bytes, expires_at: float) -> Record | None:
+def _fitted(sealer: Sealer, payload: bytes, ttl_s: float) -> Record | None:
     """A note that a holder could not return would hide all those before it."""
-    record = sealer.sign(RecordType.NOTE, payload, expires_at)
+    record = sealer.sign(RecordType.NOTE, payload, sealer.wall + ttl_s)
     return record if len(payload) <= PAYLOAD_BYTES_MAX and len(record.encode()) <= SENT_BYTES_MAX else None

@@ -1,26 +1,31 @@
 """The mailbox between our nodes: what is said to a holder, and how much a holder keeps.
 
-The connection says who is speaking: the sender of a deposit, or the recipient who collects. A holder never
-drops a parcel to make room, and refuses all that follow one that it refuses. So what it has from a sender
-has no gaps, and a recipient may read any holder by itself and still get letters in order.
+The connection says who is speaking: a sender who deposits, a recipient who collects, or another holder that
+offers copies. A holder never drops a parcel to make room, and refuses all from a sender that follow one that
+it refuses. So what it has from a sender has no gaps, and a recipient may read any holder by itself and
+still get letters in order.
 """
 
-from typing import Self
+from typing import Any, Self
 
 from attrs import field, frozen
 
 from a2al.core import cbor
+from a2al.core.cbor import sparse
 from a2al.core.errors import InvalidAID, Malformed
 from a2al.core.identity.aid import AID
 from a2al.core.messages.letters import LIFETIME_S, NOTE_BYTES_MAX
 
 MAGIC = b"a2mx"
-HOLDERS = 4
 TAG_BYTES = 16
+DIGEST_BYTES = 16
 PARCEL_BYTES_MAX = NOTE_BYTES_MAX + 2048
 PAGE_PARCELS_MAX = 128
 PAGE_BYTES_MAX = 192 * 1024
 FRAME_BYTES_MAX = PAGE_BYTES_MAX + 64 * PAGE_PARCELS_MAX
+OFFERED_MAX = 1024  # digests in one offer
+RELEASE_BYTES_MAX = DIGEST_BYTES * PAGE_PARCELS_MAX + 1280
+RELEASES_MAX = 32  # in one request or answer
 CHARGE_MIN_BYTES = 2048
 PAIR_BYTES_MAX = 8 * 2**20  # from one sender to one recipient
 SENDER_BYTES_MAX = 16 * 2**20
@@ -28,79 +33,196 @@ ORIGIN_BYTES_MAX = 24 * 2**20
 RECIPIENT_BYTES_MAX = 32 * 2**20
 DISK_BYTES_MAX = 256 * 2**20
 MEMORY_BYTES_MAX = 32 * 2**20  # on a node with no data folder
+_NUMBER_MAX = 2**62
+
+Encoded = dict[int, Any]
 
 
 @frozen
 class Parcel:
-    """An encoded record that the holder does not read. The sender knows it again by its `tag`."""
+    """An encoded record that the holder cannot open. The sender knows it again by its `tag`."""
 
     tag: bytes
     ttl_s: int
     data: bytes = field(repr=False)
 
-
-@frozen
-class Deposit:
-    """It is answered with the tags of all that is held from this sender for the recipient."""
-
-    recipient: AID
-    parcels: tuple[Parcel, ...] = ()
-
-    def fields(self) -> dict[int, object]:
-        return {1: bytes(self.recipient), 2: [{1: p.tag, 2: p.ttl_s, 3: p.data} for p in self.parcels]}
+    def fields(self) -> Encoded:
+        return {1: self.tag, 2: self.ttl_s, 3: self.data}
 
     @classmethod
     def read(cls, fields: cbor.Fields) -> Self:
-        parcels = tuple(
-            Parcel(item.sized(1, TAG_BYTES), min(item.uint(2), LIFETIME_S), item.get(3, bytes))
-            for item in _few(fields, 2)
-        )
-        if any(len(parcel.data) > PARCEL_BYTES_MAX for parcel in parcels):
+        if len(data := fields.get(3, bytes)) > PARCEL_BYTES_MAX:
             raise Malformed("a parcel is too large")
-        try:
-            return cls(AID(fields.get(1, bytes)), parcels)
-        except InvalidAID as error:
-            raise Malformed(str(error)) from error
+        return cls(fields.sized(1, TAG_BYTES), min(fields.uint(2), LIFETIME_S), data)
+
+
+@frozen
+class Release:
+    """An encoded record in which a recipient says which parcels it has taken. Holders keep it for `ttl_s`."""
+
+    ttl_s: int
+    data: bytes = field(repr=False)
+
+    def fields(self) -> Encoded:
+        return {2: self.ttl_s, 3: self.data}
+
+    @classmethod
+    def read(cls, fields: cbor.Fields) -> Self:
+        if len(data := fields.get(3, bytes)) > RELEASE_BYTES_MAX:
+            raise Malformed("a release is too large")
+        return cls(min(fields.uint(2), LIFETIME_S), data)
+
+
+@frozen
+class Deposit:
+    """A sender's parcels. `known` is how many of its parcels for the recipient it believes to be held."""
+
+    recipient: AID
+    parcels: tuple[Parcel, ...] = ()
+    known: int = 0
+
+    def fields(self) -> Encoded:
+        return {1: bytes(self.recipient), 2: [one.fields() for one in self.parcels]} | sparse({5: self.known})
+
+    @classmethod
+    def read(cls, fields: cbor.Fields) -> Self:
+        return cls(_aid(fields, 1), _parcels(fields, 2), fields.uint(5, default=0))
+
+
+@frozen
+class Held:
+    """The answer to a deposit: the tags of all that is held from the sender for the recipient.
+
+    If the sender's count was right, the answer `is_partial`, and has only the tags among those just sent.
+    """
+
+    tags: tuple[bytes, ...]
+    is_partial: bool = False
+
+    def fields(self) -> Encoded:
+        return {1: list(self.tags)} | sparse({2: self.is_partial})
+
+    @classmethod
+    def read(cls, fields: cbor.Fields) -> Self:
+        return cls(tuple(fields.items(1, bytes)), fields.get(2, bool, False))
 
 
 @frozen
 class Collect:
-    """Release these parcels, and answer with a page of those whose number is above `after`."""
+    """A recipient's request: drop these parcels, and answer with a page of those numbered above `after`.
+
+    `release` has this holder's numbers. `releases` also cover what was taken from other holders.
+    """
 
     release: tuple[int, ...] = ()
     after: int = 0
+    bytes_max: int = PAGE_BYTES_MAX
+    releases: tuple[Release, ...] = ()
 
-    def fields(self) -> dict[int, object]:
-        return {3: [{1: number} for number in self.release], 4: self.after}
+    def fields(self) -> Encoded:
+        required = {3: [{1: number} for number in self.release], 4: self.after, 5: self.bytes_max}
+        return required | sparse({6: [release.fields() for release in self.releases]})
 
     @classmethod
     def read(cls, fields: cbor.Fields) -> Self:
-        return cls(tuple(item.uint(1, 2**62) for item in _few(fields, 3)), fields.uint(4, 2**62))
+        return cls(
+            tuple(item.uint(1, _NUMBER_MAX) for item in _few(fields, 3, PAGE_PARCELS_MAX)),
+            fields.uint(4, _NUMBER_MAX),
+            min(fields.uint(5, default=PAGE_BYTES_MAX), PAGE_BYTES_MAX),
+            _releases(fields, 6),
+        )
 
 
-def read_request(fields: cbor.Fields) -> Deposit | Collect:
-    return Deposit.read(fields) if 1 in fields else Collect.read(fields)
+@frozen
+class Page:
+    """The answer to a recipient: parcels by their numbers, and the size of the next one if there is any."""
+
+    parcels: dict[int, bytes] = field(repr=False)
+    next_bytes: int = 0
+
+    def fields(self) -> Encoded:
+        parcels = [{1: number, 2: data} for number, data in self.parcels.items()]
+        return {1: parcels} | sparse({2: self.next_bytes})
+
+    @classmethod
+    def read(cls, fields: cbor.Fields) -> Self:
+        items = _few(fields, 1, PAGE_PARCELS_MAX)
+        parcels = {item.uint(1, _NUMBER_MAX): item.get(2, bytes) for item in items}
+        return cls(parcels, fields.uint(2, PARCEL_BYTES_MAX, 0))
 
 
-def write_tags(tags: list[bytes]) -> dict[int, object]:
-    return {1: tags}
+@frozen
+class Offer:
+    """Another holder's digests of the parcels that it has for a recipient, and the releases that it has."""
+
+    recipient: AID
+    digests: tuple[bytes, ...]
+    releases: tuple[Release, ...] = ()
+
+    def fields(self) -> Encoded:
+        releases = [release.fields() for release in self.releases]
+        return {7: bytes(self.recipient), 8: b"".join(self.digests)} | sparse({6: releases})
+
+    @classmethod
+    def read(cls, fields: cbor.Fields) -> Self:
+        return cls(_aid(fields, 7), split_digests(fields.get(8, bytes), OFFERED_MAX), _releases(fields, 6))
 
 
-def read_tags(fields: cbor.Fields) -> set[bytes]:
-    return set(fields.items(1, bytes))
+@frozen
+class Copy:
+    """Parcels from another holder, in the order in which it got them."""
+
+    recipient: AID
+    parcels: tuple[Parcel, ...]
+
+    def fields(self) -> Encoded:
+        return {9: bytes(self.recipient), 2: [parcel.fields() for parcel in self.parcels]}
+
+    @classmethod
+    def read(cls, fields: cbor.Fields) -> Self:
+        return cls(_aid(fields, 9), _parcels(fields, 2))
 
 
-def write_page(page: list[tuple[int, bytes]]) -> dict[int, object]:
-    return {1: [{1: number, 2: data} for number, data in page]}
+@frozen
+class Lacking:
+    """The answer to an offer or a copy: the digests of those that are neither held nor known to be taken.
+
+    `releases` prove that some of the others were taken.
+    """
+
+    digests: tuple[bytes, ...]
+    releases: tuple[Release, ...] = ()
+
+    def fields(self) -> Encoded:
+        return {1: b"".join(self.digests)} | sparse({6: [release.fields() for release in self.releases]})
+
+    @classmethod
+    def read(cls, fields: cbor.Fields) -> Self:
+        return cls(split_digests(fields.get(1, bytes), OFFERED_MAX), _releases(fields, 6))
 
 
-def read_page(fields: cbor.Fields) -> list[tuple[int, bytes]]:
-    return [(item.uint(1, 2**62), item.get(2, bytes)) for item in _few(fields, 1)]
+Request = Deposit | Collect | Offer | Copy
+
+
+def read_request(fields: cbor.Fields) -> Request:
+    if 1 in fields:
+        return Deposit.read(fields)
+    if 7 in fields:
+        return Offer.read(fields)
+    if 9 in fields:
+        return Copy.read(fields)
+    return Collect.read(fields)
+
+
+def split_digests(data: bytes, count_max: int) -> tuple[bytes, ...]:
+    if len(data) % DIGEST_BYTES or len(data) > count_max * DIGEST_BYTES:
+        raise Malformed("the digests are cut short or too many")
+    return tuple(data[start : start + DIGEST_BYTES] for start in range(0, len(data), DIGEST_BYTES))
 
 
 @frozen
 class Usage:
-    """Bytes held, by each account that a deposit is charged to."""
+    """Bytes held, by each account that a parcel is charged to."""
 
     pair: int
     sender: int
@@ -122,7 +244,22 @@ def charge(data: bytes) -> int:
     return max(len(data), CHARGE_MIN_BYTES)
 
 
-def _few(fields: cbor.Fields, key: int) -> list[cbor.Fields]:
-    if len(items := fields.maps(key)) > PAGE_PARCELS_MAX:
-        raise Malformed("too many parcels at once")
+def _aid(fields: cbor.Fields, key: int) -> AID:
+    try:
+        return AID(fields.get(key, bytes))
+    except InvalidAID as error:
+        raise Malformed(str(error)) from error
+
+
+def _parcels(fields: cbor.Fields, key: int) -> tuple[Parcel, ...]:
+    return tuple(Parcel.read(item) for item in _few(fields, key, PAGE_PARCELS_MAX))
+
+
+def _releases(fields: cbor.Fields, key: int) -> tuple[Release, ...]:
+    return tuple(Release.read(item) for item in _few(fields, key, RELEASES_MAX))
+
+
+def _few(fields: cbor.Fields, key: int, count_max: int) -> list[cbor.Fields]:
+    if len(items := fields.maps(key)) > count_max:
+        raise Malformed("too many items at once")
     return items

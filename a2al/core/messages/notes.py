@@ -20,15 +20,23 @@ from a2al.core.identity.aid import AID
 from a2al.core.identity.authority import Authority
 from a2al.core.identity.hashes import sha256
 from a2al.core.identity.keys import Signer, SigningKey, is_signed
-from a2al.core.identity.proof import Grant
+from a2al.core.identity.proof import Grant, verify_proof
 from a2al.core.messages import envelopes
-from a2al.core.messages.letters import ENVELOPE_NOTE, LIFETIME_S, Batch, Kind, Letter
+from a2al.core.messages.letters import ENVELOPE_NOTE, Batch, Kind, Letter
 
 MAGIC = b"a2mb"
 TAKEN = b"\x01"
 RECORD_BYTES_MAX = 4096  # of a note on a stream
 AGE_MAX_S = 30 * 24 * 3600  # an older note is refused, so that ids need not be kept for ever
 _BATCH = 16  # the key of a plaintext that holds a batch
+
+
+class Untimely(Malformed):
+    """A genuine note is refused by our clock alone, which would have to be wrong by `error_s`."""
+
+    def __init__(self, reason: str, error_s: float) -> None:
+        super().__init__(reason)
+        self.error_s = error_s
 
 
 @frozen
@@ -84,21 +92,24 @@ def plain_bytes_max(type: int) -> int:
 
 def verify(record: Record, authority: Authority, wall: float) -> Grant:
     """The grant by which a note or a parcel was signed, or `Malformed`. One from before a rotation stands."""
-    is_parcel = record.type == RecordType.PARCEL
-    if wall > record.timestamp + min(record.ttl_s, LIFETIME_S if is_parcel else AGE_MAX_S):
-        raise Malformed("the note has expired")
-    if is_parcel:
-        wall = min(wall, record.timestamp)  # its key may have expired while it waited
-    elif wall < record.timestamp - AHEAD_MAX_S:
-        raise Malformed("the note is dated ahead")
     if record.type not in (RecordType.NOTE, RecordType.PARCEL):
         raise Malformed("the record is not a note")
     if not is_signed(record.signing_key, record.signed_bytes(), record.signature):
         raise Malformed("the note's signature is wrong")
+    is_parcel = record.type == RecordType.PARCEL
     try:
-        grant = authority.verify(record.aid, record.signing_key, record.proof, wall)
+        # A parcel's key may have expired while it waited.
+        signed_by = min(wall, record.timestamp) if is_parcel else wall
+        grant = authority.verify(record.aid, record.signing_key, record.proof, signed_by)
     except InvalidIdentity as error:
+        _check_proof_dates(record, wall)
         raise Malformed(str(error)) from error
+    # Holders count a parcel's week themselves. Counting from its date would trust its sender's clock.
+    expires_at = record.timestamp + (AGE_MAX_S if is_parcel else min(record.ttl_s, AGE_MAX_S))
+    if wall > expires_at:
+        raise Untimely("the note has expired", wall - expires_at)
+    if not is_parcel and wall < record.timestamp - AHEAD_MAX_S:
+        raise Untimely("the note is dated ahead", record.timestamp - wall)
     if record.timestamp > (authority.superseded_at(grant) or record.timestamp):
         authority.handle_late_signature(grant)
         raise Malformed("the note was signed by a key that had been replaced")
@@ -154,6 +165,18 @@ def read_direct(data: bytes, ended: bool) -> tuple[Record, int] | None:
     if sha256((record := Record.decode(data[36 : 36 + size])).payload) != data[:32]:
         raise Malformed("the note's id is not the hash of its payload")
     return record, 36 + size
+
+
+def _check_proof_dates(record: Record, wall: float) -> None:
+    """Raise `Untimely` if the proof is genuine, and would have been valid by another clock."""
+    try:
+        grant = verify_proof(record.proof)
+        grant.check_time(record.timestamp)
+    except InvalidIdentity:
+        return
+    if (grant.aid, grant.key) == (record.aid, record.signing_key):
+        error_s = grant.issued_at - wall if grant.issued_at > wall else wall - grant.expires_at
+        raise Untimely("the note's proof has expired or is dated ahead", error_s)
 
 
 def _cipher(private: bytes, public: bytes, sender: AID, recipient: AID) -> AESGCM:

@@ -7,15 +7,26 @@ from random import Random
 from attrs import define
 
 HEAD_START_S = 0.6  # for the direct way, before holders are troubled
+MOVING_GRACE_S = 3.0  # the same, after a batch was seen to move
 DIRECT_PAUSES_S = (0.5, 300.0)  # the first and the longest; each is twice the last
 FULL_PAUSE_MAX_S = 15.0
 HOLDER_PAUSES_S = (4.0, 1800.0)
-REST_PER_LETTER_S = 0.0005  # between rounds, each of which reads the whole backlog
+STORED_PAUSE_MAX_S = 3600.0
+PULL_PAUSE_MAX_S = 6 * 3600.0
+PULL_BACKOFF = 16
 
 
 class Way(Enum):
     DIRECT = auto()
     HOLDERS = auto()
+
+
+class Need(Enum):
+    """How much the peer depends on our trying again."""
+
+    DELIVERY = auto()  # some letter may reach it in no other way
+    NONE = auto()  # mailboxes have every letter, and keep them until it wakes and sends its receipts
+    PULL = auto()  # there is only word that we are back, and a peer that wakes says the same to us
 
 
 @define
@@ -37,12 +48,14 @@ class Schedule:
         self._random = random
         self._direct, self._holders = _Timer(DIRECT_PAUSES_S[0]), _Timer(HOLDER_PAUSES_S[0])
         self._unreachable = False
+        self._need = Need.DELIVERY
+        self._check_at = math.inf
         self._untried: set[Way] = set()  # the ways that have yet to finish with the latest letter
         self._covered: set[Way] = set()  # the running ways that began after it was queued
 
     @property
     def deadline(self) -> float:
-        return min(math.inf if timer.running else timer.at for timer in (self._direct, self._holders))
+        return min(self._check_at, *(math.inf if t.running else t.at for t in (self._direct, self._holders)))
 
     @property
     def is_idle(self) -> bool:
@@ -57,6 +70,13 @@ class Schedule:
         """Whether letters are going directly, as far as is known."""
         return self._direct.running and not self._unreachable
 
+    @property
+    def wants_watch(self) -> bool:
+        """Whether to subscribe to the peer's record, which costs a few datagrams every minute."""
+        if self._need is Need.NONE:
+            return self._direct.pause_s < DIRECT_PAUSES_S[1]
+        return self._need is Need.DELIVERY
+
     def drain(self, now: float) -> list[Way]:
         ways = []
         for way, timer in ((Way.DIRECT, self._direct), (Way.HOLDERS, self._holders)):
@@ -64,7 +84,20 @@ class Schedule:
                 timer.running, timer.at = True, math.inf
                 self._covered.add(way)
                 ways.append(way)
+        if self._direct.running and self._holders.running:
+            self._check_at = min(self._check_at, now + HEAD_START_S)
         return ways
+
+    def is_check_due(self, now: float) -> bool:
+        """Whether to say if the direct way is moving, which would spare the holders."""
+        return now >= self._check_at or (
+            self._direct.running and now >= self._holders.at and not self._holders.running
+        )
+
+    def handle_check(self, now: float, *, has_moved: bool) -> None:
+        self._check_at = math.inf
+        if has_moved:
+            self._unreachable, self._holders.at = False, now + MOVING_GRACE_S
 
     def handle_work(self, now: float, *, pressing: bool) -> None:
         """There is something new to send, or the head of the queue has moved on."""
@@ -75,7 +108,7 @@ class Schedule:
             timer.at = min(timer.at, max(at, timer.rests_until))
         self._holders.pause_s = 0.0
         if pressing:
-            self._untried, self._covered = set(Way), set()
+            self._untried, self._covered, self._need = set(Way), set(), Need.DELIVERY
 
     def handle_sign_of_life(self, now: float) -> None:
         """The peer has shown up, or we are back on the network."""
@@ -106,10 +139,13 @@ class Schedule:
         self._unreachable = True
         self._untried -= self._covered & {Way.DIRECT}
 
-    def handle_left(self, now: float, letters: int, *, all_held: bool) -> None:
+    def handle_left(self, now: float, need: Need, *, all_held: bool) -> None:
         """A round of the holders is over. It is repeated, since they may lose what they took."""
-        self._holders.running, self._holders.rests_until = False, now + letters * REST_PER_LETTER_S
-        self._holders.at = max(self._holders.at, self._holders.rests_until)
+        self._holders.running = False
+        if Way.HOLDERS in self._covered:
+            self._need = need
+        if self._need is Need.DELIVERY and not self._direct.running and self._direct.at < math.inf:
+            self._direct.at = min(self._direct.at, now + DIRECT_PAUSES_S[1])
         if self._direct.running or self._direct.at < math.inf:
             self._back_off(self._holders, now, HOLDER_PAUSES_S[1])
         if Way.HOLDERS in self._covered:
@@ -122,5 +158,10 @@ class Schedule:
         self._back_off(self._direct, now, pause_max_s)
 
     def _back_off(self, timer: _Timer, now: float, pause_max_s: float) -> None:
-        timer.pause_s = min(max(2 * timer.pause_s, timer.first_pause_s), pause_max_s)
+        factor = 2
+        if self._need is Need.PULL:
+            factor, pause_max_s = PULL_BACKOFF, PULL_PAUSE_MAX_S
+        elif self._need is Need.NONE and pause_max_s > FULL_PAUSE_MAX_S:
+            pause_max_s = STORED_PAUSE_MAX_S
+        timer.pause_s = min(max(factor * timer.pause_s, timer.first_pause_s), pause_max_s)
         timer.at = min(timer.at, now + timer.pause_s * self._random.uniform(0.8, 1))

@@ -1,0 +1,74 @@
+"""Which other mailboxes have what this one holds for a recipient, and which to turn to next."""
+
+import math
+from collections.abc import Callable, Container
+
+from attrs import Factory, define
+
+from a2al.core.dht.messages import Contact
+from a2al.core.dht.outputs import MAILBOX_COPIES
+
+SETTLING_S = 120.0  # after a deposit, in which its sender serves the other holders and its recipient may come
+RETRY_PAUSES_S = (120.0, 6 * 3600.0)  # the first and the longest; each is four times the last
+
+
+@define
+class Replica:
+    """One other mailbox: our numbers for the last parcel and the last release that it is known to have."""
+
+    parcel: int = 0
+    release: int = 0
+    revision: int = -1
+    pause_s: float = 0.0
+    rests_until: float = -math.inf
+
+
+@define
+class Replicas:
+    """For one recipient. `revision` rises once new parcels have settled, which puts each replica behind."""
+
+    others: dict[Contact, Replica] = Factory(dict)
+    revision: int = 0
+    _settles_at: float = math.inf
+
+    def handle_parcels(self, now: float) -> None:
+        self._settles_at = min(self._settles_at, now + SETTLING_S)
+
+    def due_at(self, now: float) -> float:
+        """When to look again, even if the contacts stay the same."""
+        rests = (replica.rests_until for replica in self.others.values() if replica.rests_until > now)
+        return min([self._settles_at, *rests])
+
+    def behind(
+        self,
+        choose: Callable[[Container[Contact]], list[Contact | None]],
+        is_live: Callable[[Contact], bool],
+        now: float,
+        *,
+        is_leaving: bool,
+    ) -> list[Contact]:
+        """Those to bring up to date. `choose` gives the best mailboxes but for some. None is this node."""
+        if now >= self._settles_at or (is_leaving and self._settles_at < math.inf):
+            self.revision, self._settles_at = self.revision + 1, math.inf
+        self.others = {contact: replica for contact, replica in self.others.items() if is_live(contact)}
+        resting = [contact for contact, replica in self.others.items() if replica.rests_until > now]
+        if len(resting) >= 2 * MAILBOX_COPIES:
+            return []  # the fault is ours, or the quotas are full everywhere
+        chosen = choose(resting)
+        current = [contact for contact, replica in self.others.items() if replica.revision == self.revision]
+        if None not in chosen and len(current) >= MAILBOX_COPIES and not is_leaving:
+            return []  # better holders have it all, and see to it from now on
+        behind = [contact for contact in chosen if contact and contact not in current]
+        for contact in behind:
+            self.others.setdefault(contact, Replica())
+        return behind
+
+    def handle_caught_up(self, contact: Contact, revision: int) -> None:
+        replica = self.others.setdefault(contact, Replica())
+        replica.revision, replica.pause_s = revision, 0.0
+
+    def handle_failure(self, contact: Contact, now: float) -> None:
+        """It was silent or has no room. The next best stands in for it until it is tried again."""
+        replica = self.others.setdefault(contact, Replica())
+        replica.pause_s = min(max(4 * replica.pause_s, RETRY_PAUSES_S[0]), RETRY_PAUSES_S[1])
+        replica.rests_until = now + replica.pause_s
