@@ -98,7 +98,7 @@ class Clock:
         return self._check.has_passed(unix_time, self._system.wall())
 
     def best_guess(self) -> float:
-        """The time to put on what others will read: our clock's, or the peers' where they say it is wrong."""
+        """Our clock's time, or the peers' where they say that it is wrong. It must validate nothing."""
         return self._system.wall() + ((self.offset_s or 0) if self.is_wrong else 0)
 
     def read(self) -> ClockReading:

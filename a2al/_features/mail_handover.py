@@ -23,7 +23,7 @@ from a2al._net.pool import Pool
 from a2al._store import parcels, releases
 from a2al._store.database import Store
 from a2al._store.parcels import Entry
-from a2al.core.addresses import origin
+from a2al.core.addresses import Address, origin
 from a2al.core.dht.messages import Contact
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID, node_id
@@ -109,8 +109,8 @@ class MailHandover:
             await self._copy_all(waiting, RECIPIENTS_AT_ONCE_LEAVING)
             await self._dht.handed_over()
 
-    def _handle_parcels(self, recipient: AID) -> None:
-        self._replicas.setdefault(recipient, Replicas()).handle_parcels(anyio.current_time())
+    def _handle_parcels(self, recipient: AID, sender_at: Address | None) -> None:
+        self._replicas.setdefault(recipient, Replicas()).handle_parcels(sender_at, anyio.current_time())
 
     def _forget_spent(self) -> None:
         self._replicas = {aid: one for aid, one in self._replicas.items() if aid in self._mailbox.recipients}

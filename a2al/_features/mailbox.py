@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from sqlite3 import Connection
 from typing import TypeVar
 
@@ -20,7 +21,7 @@ from a2al._store import parcels, releases
 from a2al._store.database import Job, Store
 from a2al._store.releases import Released
 from a2al.core import cbor
-from a2al.core.addresses import origin
+from a2al.core.addresses import Address, origin
 from a2al.core.dht.records import Record
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID, node_id
@@ -46,14 +47,14 @@ class Mailbox:
     """Serves senders, recipients and other holders.
 
     `recipients` are those that it has parcels or signed releases for. `listeners` are told of each whose
-    parcels have grown.
+    parcels have grown, and of the address of their sender if it brought them itself.
     """
 
     def __init__(
         self, store: Store, dht: DhtDriver, authority: Authority, clock: Clock, *, on_disk: bool
     ) -> None:
         self.recipients: dict[AID, None] = {}
-        self.listeners: list[Callable[[AID], None]] = []
+        self.listeners: list[Callable[[AID, Address | None], None]] = []
         self._store = store
         self._dht = dht
         self._authority = authority
@@ -89,7 +90,7 @@ class Mailbox:
             case Offer(recipient) if self._dht.machine.hosts(recipient):
                 return  # the agent is fetching the same parcels, so another mailbox should have the copy
             case Deposit():
-                reply = await self._deposit(request, channel.peer, source)
+                reply = await self._deposit(request, channel.peer, channel.connection.address)
             case Offer():
                 reply = await self._consider(request, source)
             case Copy():
@@ -120,8 +121,8 @@ class Mailbox:
 
         await self._store.submit(Job(sweep, announce)).wait()
 
-    async def _deposit(self, deposit: Deposit, sender: AID, source: str) -> Held:
-        recipient, wall = deposit.recipient, self._clock.read().wall
+    async def _deposit(self, deposit: Deposit, sender: AID, address: Address) -> Held:
+        recipient, source, wall = deposit.recipient, origin(address), self._clock.read().wall
 
         def keep(db: Connection) -> Held:
             is_count_right = deposit.known and deposit.known == parcels.count(db, recipient, sender)
@@ -135,7 +136,7 @@ class Mailbox:
                 return Held(tuple(held), is_partial=True)
             return Held(tuple(parcels.tags(db, recipient, sender)))
 
-        return await self._change(recipient, keep, adds=True)
+        return await self._change(recipient, keep, partial(self._announce_parcels, recipient, address))
 
     async def _collect(self, collect: Collect, recipient: AID, source: str) -> Page:
         verified = await self._verify_releases(recipient, collect.releases, source)
@@ -186,7 +187,7 @@ class Mailbox:
                     refused.append(digest)
             return Lacking(tuple(refused))
 
-        return await self._change(recipient, keep, adds=True)
+        return await self._change(recipient, keep, partial(self._announce_parcels, recipient, None))
 
     def _add(
         self, db: Connection, recipient: AID, sender: AID, source: str, parcel: Parcel, wall: float
@@ -198,7 +199,9 @@ class Mailbox:
         parcels.add(db, recipient, sender, source, parcel, wall)
         return True
 
-    async def _change(self, recipient: AID, work: Callable[[Connection], T], *, adds: bool = False) -> T:
+    async def _change(
+        self, recipient: AID, work: Callable[[Connection], T], on_change: Callable[[], None] = lambda: None
+    ) -> T:
         """Commit work on one recipient's parcels, and then say what there now is for it."""
 
         def transact(db: Connection) -> tuple[T, bool, bool]:
@@ -214,13 +217,16 @@ class Mailbox:
                 self.recipients[recipient] = None
             if not has_parcels:
                 self._dht.machine.responder.parcel_keys.discard(node_id(recipient))
-            elif has_changed and adds:
-                with self._dht.act() as now:
-                    self._dht.machine.responder.handle_parcel(node_id(recipient), now)
-                for listener in self.listeners:
-                    listener(recipient)
+            elif has_changed:
+                on_change()
 
         return (await self._store.submit(Job(transact, announce)).wait())[0]
+
+    def _announce_parcels(self, recipient: AID, sender_at: Address | None) -> None:
+        with self._dht.act() as now:
+            self._dht.machine.responder.handle_parcel(node_id(recipient), now)
+        for listener in self.listeners:
+            listener(recipient, sender_at)
 
     async def _verify_releases(
         self, recipient: AID, shown: Sequence[Release], source: str

@@ -67,7 +67,7 @@ def add(db: Connection, recipient: AID, sender: AID, origin: str, parcel: Parcel
 
 
 def page(db: Connection, recipient: AID, after: int, bytes_max: int) -> Page:
-    query = "SELECT number, data FROM parcels WHERE recipient = ? AND number > ? ORDER BY number"
+    query = "SELECT number, data FROM checked_parcels WHERE recipient = ? AND number > ? ORDER BY number"
     found: dict[int, bytes] = {}
     for number, data in db.execute(query, [bytes(recipient), after]):
         bytes_max -= len(data)
@@ -85,7 +85,7 @@ def entries(db: Connection, recipient: AID, after: int, count_max: int) -> list[
 
 def load(db: Connection, number: int) -> tuple[bytes, bytes, float] | None:
     """A parcel's tag, data and expiry, if it is still held."""
-    query = "SELECT tag, data, expires_at FROM parcels WHERE number = ?"
+    query = "SELECT tag, data, expires_at FROM checked_parcels WHERE number = ?"
     row: tuple[bytes, bytes, float] | None = db.execute(query, [number]).fetchone()
     return row
 

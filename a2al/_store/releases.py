@@ -40,7 +40,7 @@ def add(db: Connection, recipient: AID, digests: Sequence[bytes], record: bytes,
 def load(db: Connection, recipient: AID, after: int = 0) -> list[Released]:
     """Oldest first."""
     rows = db.execute(
-        "SELECT number, digests, record, expires_at FROM releases "
+        "SELECT number, digests, record, expires_at FROM checked_releases "
         "WHERE recipient = ? AND number > ? ORDER BY number",
         [bytes(recipient), after],
     )

@@ -349,5 +349,6 @@ EXPENDABLE = {
         INSERT INTO parcels SELECT * FROM sound_parcels;
         """,
     ),
+    "releases": Expendable("the list of collected notes", ("recipient",)),
     "holdings": Expendable("the record held for another", ("key",)),
 }

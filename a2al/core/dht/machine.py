@@ -154,12 +154,12 @@ class Dht:
     def is_contact(self, contact: m.Contact) -> bool:
         return self._table.is_live(contact)
 
-    def mailboxes_for(self, key: bytes, besides: Container[m.Contact] = ()) -> list[m.Contact | None]:
+    def mailboxes_for(self, key: bytes, besides: Container[Address] = ()) -> list[m.Contact | None]:
         """The mailboxes that should hold a key's parcels, of those that take copies. None is this node."""
         near = [
             Answerer(contact, self._table.features(contact), has_parcels=False)
             for contact in self._table.closest(key, 4 * NEIGHBOURHOOD)
-            if contact not in besides
+            if contact.address not in besides
             and not (self.handover.is_leaving and self._requests.is_suspect(contact))
         ]
         own = m.Contact(self._requests.aid, ("", 0))

@@ -5,10 +5,13 @@ from collections.abc import Callable, Container
 
 from attrs import Factory, define
 
+from a2al.core.addresses import Address
+from a2al.core.bounded import Recent
 from a2al.core.dht.messages import Contact
 from a2al.core.dht.outputs import MAILBOX_COPIES
 
 SETTLING_S = 120.0  # after a deposit, in which its sender serves the other holders and its recipient may come
+SENDER_S = 3600.0
 RETRY_PAUSES_S = (120.0, 6 * 3600.0)  # the first and the longest; each is four times the last
 
 
@@ -30,8 +33,12 @@ class Replicas:
     others: dict[Contact, Replica] = Factory(dict)
     revision: int = 0
     _settles_at: float = math.inf
+    _senders: Recent[Address, float] = Factory(lambda: Recent(MAILBOX_COPIES))  # when each last deposited
 
-    def handle_parcels(self, now: float) -> None:
+    def handle_parcels(self, sender_at: Address | None, now: float) -> None:
+        """New parcels have come, from another holder or else from a sender at this address."""
+        if sender_at:
+            self._senders.put(sender_at, now)
         self._settles_at = min(self._settles_at, now + SETTLING_S)
 
     def due_at(self, now: float) -> float:
@@ -41,7 +48,7 @@ class Replicas:
 
     def behind(
         self,
-        choose: Callable[[Container[Contact]], list[Contact | None]],
+        choose: Callable[[Container[Address]], list[Contact | None]],
         is_live: Callable[[Contact], bool],
         now: float,
         *,
@@ -51,10 +58,12 @@ class Replicas:
         if now >= self._settles_at or (is_leaving and self._settles_at < math.inf):
             self.revision, self._settles_at = self.revision + 1, math.inf
         self.others = {contact: replica for contact, replica in self.others.items() if is_live(contact)}
-        resting = [contact for contact, replica in self.others.items() if replica.rests_until > now]
+        resting = [contact.address for contact, replica in self.others.items() if replica.rests_until > now]
         if len(resting) >= 2 * MAILBOX_COPIES:
             return []  # the fault is ours, or the quotas are full everywhere
-        chosen = choose(resting)
+        # A sender's own node has the letters already, and is likely to leave soon.
+        senders = [address for address, at in self._senders.items() if now < at + SENDER_S and not is_leaving]
+        chosen = choose([*resting, *senders])
         current = [contact for contact, replica in self.others.items() if replica.revision == self.revision]
         if None not in chosen and len(current) >= MAILBOX_COPIES and not is_leaving:
             return []  # better holders have it all, and see to it from now on

@@ -12,8 +12,7 @@ DIRECT_PAUSES_S = (0.5, 300.0)  # the first and the longest; each is twice the l
 FULL_PAUSE_MAX_S = 15.0
 HOLDER_PAUSES_S = (4.0, 1800.0)
 STORED_PAUSE_MAX_S = 3600.0
-PULL_PAUSE_MAX_S = 6 * 3600.0
-PULL_BACKOFF = 16
+PULL_PAUSES_S = (300.0, 6 * 3600.0)  # each is sixteen times the last
 
 
 class Way(Enum):
@@ -108,7 +107,10 @@ class Schedule:
             timer.at = min(timer.at, max(at, timer.rests_until))
         self._holders.pause_s = 0.0
         if pressing:
-            self._untried, self._covered, self._need = set(Way), set(), Need.DELIVERY
+            self._untried, self._covered = set(Way), set()
+            if self._need is Need.PULL:
+                self._direct.pause_s = 0.0
+            self._need = Need.DELIVERY
 
     def handle_sign_of_life(self, now: float) -> None:
         """The peer has shown up, or we are back on the network."""
@@ -158,10 +160,10 @@ class Schedule:
         self._back_off(self._direct, now, pause_max_s)
 
     def _back_off(self, timer: _Timer, now: float, pause_max_s: float) -> None:
-        factor = 2
+        factor, first_pause_s = 2, timer.first_pause_s
         if self._need is Need.PULL:
-            factor, pause_max_s = PULL_BACKOFF, PULL_PAUSE_MAX_S
+            factor, (first_pause_s, pause_max_s) = 16, PULL_PAUSES_S
         elif self._need is Need.NONE and pause_max_s > FULL_PAUSE_MAX_S:
             pause_max_s = STORED_PAUSE_MAX_S
-        timer.pause_s = min(max(factor * timer.pause_s, timer.first_pause_s), pause_max_s)
+        timer.pause_s = min(max(factor * timer.pause_s, first_pause_s), pause_max_s)
         timer.at = min(timer.at, now + timer.pause_s * self._random.uniform(0.8, 1))
