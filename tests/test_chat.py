@@ -153,7 +153,7 @@ async def test_an_answer_counts_after_its_request_has_expired_and_silence_lapses
     async with network.node(tmp_path / "holder"), network.node(tmp_path / "alice") as node:
         await reaches(await node.agent("alice"), bob, "mutual")
     await anyio.sleep(23 * DAY)
-    async with network.node(tmp_path / "alice") as node:
+    async with network.node(), network.node(tmp_path / "alice") as node:
         await reaches(await node.agent("alice"), nobody, "none", timeout=61)
 
 

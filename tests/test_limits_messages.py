@@ -10,7 +10,7 @@ from attrs import evolve
 
 import a2al
 from a2al._features.mailbox import Mailbox
-from a2al._features.messages import collector
+from a2al._features.messages import collector, pickup
 from a2al._features.messages.direct import Direct
 from a2al._store import agents, messages, outbox
 from a2al.core import Malformed, Record, RecordType, cbor
@@ -135,7 +135,11 @@ def test_a_peers_long_note_is_cut():
 
 
 @pytest.mark.limit("Time in the outbox")
-def test_the_pauses_between_tries_stop_growing():
+@pytest.mark.parametrize(
+    ("need", "direct_s", "holders_s"),
+    [(Need.DELIVERY, 300, 1800), (Need.NONE, 3600, 3600), (Need.PULL, 21_600, 21_600)],
+)
+def test_the_pauses_between_tries_stop_growing(need, direct_s, holders_s):
     schedule, tries = Schedule(Random(0)), {way: [] for way in Way}
     schedule.handle_work(0, pressing=True)
     while (now := schedule.deadline) < DAY:
@@ -144,10 +148,10 @@ def test_the_pauses_between_tries_stop_growing():
             if way is Way.DIRECT:
                 schedule.handle_unreachable(now)
             else:
-                schedule.handle_left(now, Need.DELIVERY, all_held=True)
+                schedule.handle_left(now, need, all_held=True)
     direct, holders = (max(b - a for a, b in pairwise(tries[way])) for way in Way)
-    assert 290 < direct <= 300
-    assert 1700 < holders <= 1800
+    assert 0.8 * direct_s < direct <= direct_s
+    assert 0.8 * holders_s < holders <= holders_s
 
 
 @pytest.mark.limit(INBOX)
@@ -197,7 +201,7 @@ async def test_a_history_keeps_its_last_messages_and_those_that_are_not_done(net
 async def test_ids_are_forgotten_by_number_and_by_age(network, tmp_path, monkeypatch):
     async def known_after(seconds):
         await anyio.sleep(seconds)
-        async with network.node(tmp_path) as node:
+        async with network.node(), network.node(tmp_path) as node:
             alice, known = await node.agent("alice"), []
             await anyio.sleep(SWEPT_S)
             for delivery in sent:
@@ -208,7 +212,7 @@ async def test_ids_are_forgotten_by_number_and_by_age(network, tmp_path, monkeyp
             return known
 
     lower(monkeypatch, messages, "IDS_MAX", 1_000_000, to=2)
-    async with network.node(tmp_path) as node:
+    async with network.node(), network.node(tmp_path) as node:
         alice, bob = await node.agent("alice"), await node.agent("bob")
         await all_reach(sent := [await alice.notes.send(bob.aid, "x") for _ in range(3)])
     assert await known_after(31 * DAY - 120) == [False, True, True]
@@ -226,13 +230,13 @@ def test_a_note_is_refused_before_its_id_can_be_forgotten():
 @pytest.mark.limit("Requests waiting")
 async def test_a_request_waits_for_thirty_days(network, tmp_path):
     assert (roster.WAITING_MAX, roster.WAITING_PER_ORIGIN_MAX) == (256, 32)
-    async with network.node(tmp_path) as node:
+    async with network.node(), network.node(tmp_path) as node:
         alice, bob = await node.agent("alice"), await node.agent("bob")
         await alice.contacts.request(bob.aid)
         await reaches(bob, alice.aid, "in_pending")
     for seconds, state in [(30 * DAY - 120, "in_pending"), (120, "none")]:
         await anyio.sleep(seconds)
-        async with network.node(tmp_path) as node:
+        async with network.node(), network.node(tmp_path) as node:
             await anyio.sleep(SWEPT_S)
             assert await standing(await node.agent("bob"), alice.aid) == state
 
@@ -248,11 +252,11 @@ async def test_only_so_many_acknowledgements_are_owed_and_for_a_week(network, tm
         return len(outbox.owed(change.db, change.agent, ALICE.aid))
 
     lower(monkeypatch, outbox, "RECEIPTS_MAX", 20_000, to=3)
-    async with network.node(tmp_path) as node:
+    async with network.node(), network.node(tmp_path) as node:
         await (await node.agent("bob"))._parts.post.journal.run(owe)
     for seconds, count in [(7 * DAY - 120, 3), (120, 0)]:
         await anyio.sleep(seconds)
-        async with network.node(tmp_path) as node:
+        async with network.node(), network.node(tmp_path) as node:
             await anyio.sleep(SWEPT_S)
             assert await (await node.agent("bob"))._parts.post.journal.run(owed) == count
 
@@ -315,15 +319,15 @@ async def test_a_mailbox_on_disk_has_a_total_of_its_own(network, tmp_path, monke
 
 
 @pytest.mark.limit("Mail collected in one visit to a holder")
-@pytest.mark.parametrize(("count", "size", "page"), [(257, 1, 128), (7, 64 * KIB, 3)])
+@pytest.mark.parametrize(("count", "size", "page"), [(513, 1, 128), (10, 64 * KIB, 3)])
 async def test_a_visit_takes_so_many_pages_of_so_much(network, tmp_path, monkeypatch, count, size, page):
-    async def measure(self, request, recipient):
-        pages.append(len((answer := await hand_over(self, request, recipient))[1]))
+    async def measure(self, request, *asker):
+        pages.append(len((answer := await hand_over(self, request, *asker)).parcels))
         return answer
 
     pages, hand_over, parcels = [], Mailbox._collect, junk(count, size)
     monkeypatch.setattr(Mailbox, "_collect", measure)
-    lower(monkeypatch, collector, "PAGES_MAX", 512, to=2)
+    lower(monkeypatch, pickup, "PAGES_MAX", 2048, to=4)
     async with network.node() as holder:
         bob = await sleeper(network, tmp_path)
         async with network.node() as home:
@@ -333,15 +337,15 @@ async def test_a_visit_takes_so_many_pages_of_so_much(network, tmp_path, monkeyp
         async with network.node(tmp_path):
             await until(lambda: pages)
             await anyio.sleep(0.4)  # which is too soon for a second visit
-            assert pages == [page, page]
+            assert (len(pages), max(pages), pages[-1]) == (4, page, page)
 
 
 @pytest.mark.limit("Mail collected in one visit to a holder")
 async def test_only_so_many_holders_are_visited_at_once(network, tmp_path, monkeypatch):
-    async def dawdle(self, request, recipient):
+    async def dawdle(self, request, *asker):
         visited.add(self)
         await anyio.sleep(3)
-        return await hand_over(self, request, recipient)
+        return await hand_over(self, request, *asker)
 
     visited, hand_over = set(), Mailbox._collect
     monkeypatch.setattr(Mailbox, "_collect", dawdle)

@@ -231,16 +231,20 @@ def mail_frame(data):
     each(cbor.Fields.decode(data), mailbox.read_request, *answers, batch)
 
 
-@target(_RELEASE.data, _PARCEL.encode())
+@target(_RELEASE.data, _PARCEL.encode(), bytes(2 * mailbox.DIGEST_BYTES))
 def mail_copy(data):
     def copy(data):
-        copies.verify_copy(copies.read_copy(data, BOB.aid), Authority(), 1)
+        copies.verify_copy(record := copies.read_copy(data, BOB.aid), Authority(), 1)
+        return record
 
     def release(data):
-        copies.verify_release(copies.read_release(mailbox.Release(1, data), BOB.aid), Authority(), 1)
+        return copies.verify_release(copies.read_release(mailbox.Release(1, data), BOB.aid), Authority(), 1)
+
+    def signed_release(payload):
+        return release(Record.sign(BOB, 0x82, payload, seq=0, timestamp=1, ttl_s=0).encode())
 
     copies.digest(ALICE.aid, data)
-    each(data, copy, release)
+    each(data, copy, release, signed_release)
 
 
 _ENTRY = entries.Content(

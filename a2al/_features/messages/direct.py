@@ -19,7 +19,7 @@ from a2al.core.identity.proof import Grant
 from a2al.core.messages import envelopes, letters, notes
 from a2al.core.messages.batch_size import BatchSize
 from a2al.core.messages.delivery import Backlog, DeliveryStatus, Queued, why_unfit_for_a2ald
-from a2al.core.messages.letters import BODIES_BYTES_MAX, Batch, Kind, Receipt, Verdict
+from a2al.core.messages.letters import BATCH_BYTES_MAX, Batch, Kind, Receipt, Verdict
 
 MOVING_BYTES_MIN = 1000  # more than keep-alives move
 
@@ -28,7 +28,7 @@ class Direct:
     """Sends to one peer, in batches of a size that fits the link."""
 
     def __init__(self, journal: Journal, pool: Pool) -> None:
-        self._size = BatchSize(BODIES_BYTES_MAX, BODIES_BYTES_MAX)
+        self._size = BatchSize(BATCH_BYTES_MAX, BATCH_BYTES_MAX)
         self._channel: Channel | None = None  # of the batch that is on its way
         self._moved_bytes = 0
         self._journal = journal
