@@ -5,6 +5,8 @@ import re
 import subprocess
 import sys
 import textwrap
+from collections import Counter
+from functools import cache
 
 import pytest
 
@@ -20,9 +22,34 @@ SEEDS_TO_CATCH = 20
 ACKNOWLEDGE_ALL = "[[Receipt(x.id, Verdict.TAKEN) for x in one.batch.letters] for one in arrivals], set()"
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_a_storm_breaks_no_promise(seed):
-    assert simulate(seed, storm_s=20)["calls"] > 0
+SEEDS = {"members": range(16), "sleepers": range(8)}
+RARE_BRANCHES = {
+    "members": (
+        "crashes", "failed writes", "wrong clocks", "narrow links", "refusals by a full inbox",
+        "removals from the room", "departures from the room", "second invitations", "joins after leaving",
+    ),
+    "sleepers": (
+        "holders closed", "holders killed", "senders gone for good", "brief wakings", "narrow links",
+        "agents made under a wrong clock", "wakings with a wrong clock", "holders with a wrong clock",
+        "refusals by a full inbox", "senders with notes that holders refused", "senders with a full disk",
+    ),
+}  # fmt: skip
+
+
+@cache
+def counts_of(scenario, seed):
+    return simulate(seed, scenario=scenario, storm_s=30)
+
+
+@pytest.mark.parametrize(("scenario", "seed"), [(name, seed) for name in SEEDS for seed in SEEDS[name]])
+def test_a_storm_breaks_no_promise(scenario, seed):
+    assert counts_of(scenario, seed)["calls" if scenario == "members" else "messages"] > 0
+
+
+@pytest.mark.parametrize("scenario", SEEDS)
+def test_those_storms_reach_the_rare_branches(scenario):
+    totals = sum((counts_of(scenario, seed) for seed in SEEDS[scenario]), Counter())
+    assert [branch for branch in RARE_BRANCHES[scenario] if not totals[branch]] == []
 
 
 @pytest.mark.parametrize("seed", [6, 1])
@@ -70,10 +97,11 @@ def test_a_planted_bug_is_caught_and_the_command_says_how_to_replay_it(bug, monk
     first, change, promise = BUGS[bug]
     plant(monkeypatch, *change)
     for seed in range(first, first + SEEDS_TO_CATCH):
-        monkeypatch.setattr(sys, "argv", ["", "--seed", str(seed), "--storm", "20"])
+        monkeypatch.setattr(sys, "argv", ["", "--seed", str(seed), "--scenario", "members", "--storm", "20"])
         if command.main():
             break
     print(printed := capsys.readouterr().out)
     assert re.search(
-        f"({promise}).*\n  Replay it: python -m a2al.testing --seed {seed} --storm 20.0\n", printed
+        f"({promise}).*\n  Replay it: python -m a2al.testing --seed {seed} --scenario members --storm 20.0\n",
+        printed,
     )

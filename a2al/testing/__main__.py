@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 from a2al.testing._simulator.ledger import Violation
-from a2al.testing._simulator.world import STORM_S, simulate
+from a2al.testing._simulator.world import SCENARIOS, STORM_S, simulate
 
 
 def main() -> int:
@@ -15,8 +15,9 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0, help="picks the nodes, the workload and the faults")
     parser.add_argument("--count", type=int, default=1, help="run this many seeds, from that one on")
     parser.add_argument(
-        "--storm", type=float, default=STORM_S, metavar="SECONDS", help="how long the faults last"
+        "--storm", type=float, default=STORM_S, metavar="SECONDS", help="how long the members' storm lasts"
     )
+    parser.add_argument("--scenario", choices=SCENARIOS, help="run only this one; by default they take turns")
     parser.add_argument(
         "--trace", type=Path, metavar="FILE", help="write what the last seed's nodes did here"
     )
@@ -31,13 +32,17 @@ def main() -> int:
     for seed in range(options.seed, options.seed + options.count):
         trace: list[str] | None = [] if options.trace else None
         try:
-            totals += simulate(seed, storm_s=options.storm, trace=trace)
+            totals += simulate(seed, scenario=options.scenario, storm_s=options.storm, trace=trace)
         except Violation as violation:
             failed += 1
             if violation.__cause__:
                 traceback.print_exception(violation.__cause__)
-            storm = "" if options.storm == STORM_S else f" --storm {options.storm}"
-            print(f"Seed {seed}: {violation}.\n  Replay it: {parser.prog} --seed {seed}{storm}", flush=True)
+            replay = f"{parser.prog} --seed {seed}"
+            if options.scenario:
+                replay += f" --scenario {options.scenario}"
+            if options.storm != STORM_S:
+                replay += f" --storm {options.storm}"
+            print(f"Seed {seed}: {violation}.\n  Replay it: {replay}", flush=True)
         if trace is not None:
             options.trace.write_text("\n".join(trace) + "\n", encoding="utf-8")
     print(", ".join(f"{name}: {count}" for name, count in sorted(totals.items())))

@@ -8,11 +8,11 @@ import anyio
 
 from a2al.testing._network import Network
 from a2al.testing._routers import Nat
-from a2al.testing._simulator.host import Host
+from a2al.testing._simulator.host import Host, wrong_offset_s
 
 FAULTS = (
     "loss", "delay", "reordering", "duplicates", "partitions", "crashes", "restarts", "moves", "skew",
-    "failed writes", "slow writes",
+    "failed writes", "slow writes", "wrong clocks", "narrow links", "full inboxes",
 )  # fmt: skip
 SKEW_MAX_S = 100  # either way, so that two clocks stay within the five minutes that proofs allow
 
@@ -42,12 +42,15 @@ class Storm:
             self.counts[fault] += self._spoil_network(fault) or self._spoil_host(fault)
 
     def calm(self) -> None:
-        """Clocks stay wrong and machines stay where they are, as they would."""
+        """Clocks that were far wrong are set. The others stay wrong, and machines stay where they are."""
         network = self._network
         network.loss, network.delay_s, network.jitter_s, network.duplicates = 0, 0.005, 0, 0
         network.heal()
         for host in self._hosts:
             host.disk.failure_rate, host.disk.slowest_s = 0, 0.002
+            network.shape(host.node)
+            if host.has_had_wrong_clock:
+                host.set_clock(0)
 
     def _spoil_network(self, fault: str) -> bool:
         network, choose = self._network, self._random.choice
@@ -82,7 +85,14 @@ class Storm:
                 host.nat = choose(self._nats)
                 self._network.move(host.node, nat=host.nat)
             case "skew":
-                host.skew_s = self._random.uniform(-SKEW_MAX_S, SKEW_MAX_S)
+                host.set_clock(self._random.uniform(-SKEW_MAX_S, SKEW_MAX_S))
+            case "wrong clocks":
+                host.set_clock(wrong_offset_s(self._random))
+            case "narrow links":
+                up_kbit_s, down_kbit_s = choose([None, 64, 256]), choose([None, 64, 256])
+                self._network.shape(host.node, up_kbit_s=up_kbit_s, down_kbit_s=down_kbit_s)
+            case "full inboxes":
+                host.busy_until = anyio.current_time() + choose([10, 40])
             case "failed writes":
                 host.disk.failure_rate = choose([0, 0.1, 1])
             case "slow writes":
