@@ -3,6 +3,7 @@
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from contextvars import copy_context
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Self
@@ -30,6 +31,7 @@ from a2al._features.serving import STOP_PATIENCE_S, Service
 from a2al._identity import Identity
 from a2al._store import access, agents, drafts, outbox
 from a2al._store.opening import decoding
+from a2al._system import current_system
 from a2al._wiring import Wiring
 from a2al.core.access import Policy
 from a2al.core.dht.publisher import Draft
@@ -81,7 +83,7 @@ class Household:
             raise TypeError(f"`identity` is an Identity, not {type(identity).__name__}. See `Identity.load`.")
         async with self._wiring.keyring.turns.take():
             if name not in self.agents:
-                await self._add(name, identity or Identity.generate())
+                await self._add(name, identity or self._generate_identity())
             elif identity:
                 await self._wiring.keyring.rotate(self.agents[name]._parts.resident, identity, None)
             agent = self.agents[name]
@@ -153,6 +155,12 @@ class Household:
             logger.warning(
                 "The node closed with %d message%s still queued: %s.", count, "s" * (count > 1), fate
             )
+
+    def _generate_identity(self) -> Identity:
+        """Dated by the node's clock, which in a test network may not be the caller's."""
+        context = copy_context()
+        context.run(current_system.set, self._wiring.system)
+        return context.run(Identity.generate)
 
     async def _add(self, name: str, identity: Identity) -> None:
         for other in self.agents.values():

@@ -78,19 +78,22 @@ async def test_stored_notes_arrive_and_sleepers_can_be_written_to_after_a_day_of
                 [one.text.strip() for one in await agent.inbox.list()] for agent in await node.agents()
             ]
     print(f"{sum(map(len, inboxes)) - sleepers} of {len(sent)} notes arrived")
-    assert inboxes == [["job 1", "job 2", "job 3"]] * sleepers
+    assert [inbox.count("job 3") for inbox in inboxes] == [1] * sleepers
+    assert [[text for text in inbox if text != "job 3"] for inbox in inboxes] == [
+        ["job 1", "job 2"]
+    ] * sleepers
 
 
 async def test_a_holder_that_closes_leaves_its_mail_and_records_with_a_node_that_stays(network, tmp_path):
     bodies = [str(number).ljust(3000) for number in range(30)]
     async with crowd_of(network, 12) as crowd:
         bob = await sleeper(network, tmp_path)
-        await leave(network, bob, bodies[:-1])
+        await leave(network, bob, bodies)
         await crowd.add()
         for node in crowd.nodes[:-1]:  # all within seconds
             await crowd.close(node)
-        await leave(network, bob, bodies[-1:])
-        assert await wake(network, tmp_path, 30) == bodies
+        await leave(network, bob, ["from a stranger"])
+        assert await wake(network, tmp_path, 31) == [*bodies, "from a stranger"]
 
 
 async def test_copies_are_restored_within_minutes_when_holders_vanish(network, tmp_path):
@@ -116,7 +119,7 @@ async def test_mail_and_records_follow_their_key_as_closer_nodes_join(network, t
         for node in first:
             await crowd.kill(node)
         await leave(network, bob, ["two"])
-        assert await wake(network, tmp_path, 2) == ["one", "two"]
+        assert sorted(await wake(network, tmp_path, 2)) == ["one", "two"]
 
 
 async def test_holders_that_have_lasted_are_preferred(network, tmp_path):

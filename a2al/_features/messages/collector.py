@@ -8,6 +8,7 @@ import anyio
 import anyio.lowlevel
 
 from a2al._background import Alarm
+from a2al._features.messages.courier import Couriers
 from a2al._features.messages.doors import Doors, is_finished
 from a2al._features.messages.intake import DHT, Arrival
 from a2al._features.messages.journal import Change, Journal
@@ -37,12 +38,16 @@ logger = logging.getLogger("a2al.messages")
 class Collector:
     """Run both of `keep_listening` and `keep_polling`. `node` is our own, which keeps a mailbox too."""
 
-    def __init__(self, journal: Journal, doors: Doors, dht: DhtDriver, pool: Pool, node: AID) -> None:
+    def __init__(
+        self, journal: Journal, doors: Doors, couriers: Couriers, dht: DhtDriver, pool: Pool, node: AID
+    ) -> None:
         self._resident = journal.resident
         self._key = node_id(journal.resident.aid)
         self._doors = doors
         self._dht = dht
-        self._pickup = Pickup(journal.resident, doors, pool, lambda: self._reread_in(UNTIMELY_PAUSE_S))
+        self._pickup = Pickup(
+            journal.resident, doors, couriers, pool, lambda: self._reread_in(UNTIMELY_PAUSE_S)
+        )
         self._node = node
         self._heard: dict[bytes, Record] = {}
         self._seen: Recent[bytes, bool] = Recent(SEEN_MAX)

@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
 import anyio
@@ -31,6 +31,7 @@ from a2al.core.messages.schedule import Schedule, Way
 IDLE_S = 30.0  # that a courier waits for more work, knowing that its peer's outbox is empty
 RETRIES_AT_ONCE_MAX = 64  # on a node; a letter's first try does not wait for these
 ROUNDS_AT_ONCE_MAX = 16
+RECEIPTS_HELD_MAX_S = 60.0
 
 logger = logging.getLogger("a2al.messages")
 
@@ -54,6 +55,9 @@ class Couriers:
         self._errands = errands
         self._couriers: dict[AID, _Courier] = {}
         self._eased = Signal()
+        self._holds = 0
+        self._held_back: dict[AID, None] = {}  # peers that are owed receipts
+        self._wants_release = Alarm()
         journal.listeners.append(self._handle_change)
 
     def resume(self, peer: AID, *, pressing: bool) -> None:
@@ -67,8 +71,25 @@ class Couriers:
             courier.mirror.forget()
             self._roads.dialler.handle_sign_of_life(peer)
 
+    @contextmanager
+    def holding_receipts(self) -> Iterator[None]:
+        """Gather receipts while mail is coming in page by page. A dial for each page would crowd it out."""
+        self._holds += 1
+        try:
+            yield
+        finally:
+            self._holds -= 1
+            if not self._holds:
+                self._wants_release.ring()
+
+    async def keep_releasing(self) -> None:
+        while True:
+            await self._wants_release.wait()
+            self._release_receipts()
+
     async def eased(self) -> None:
         """Wait until each letter has left, or has been tried in every way."""
+        self._release_receipts()
         while any(courier.schedule.is_pressing for courier in self._couriers.values()):
             await self._eased.wait()
 
@@ -82,7 +103,15 @@ class Couriers:
         for peer in change.unparked:
             self._courier(peer).holders.deposits.forget()
         for peer in change.stirred:
-            self.resume(peer, pressing=True)
+            if self._holds and peer not in change.unparked:
+                self._held_back[peer] = None
+                self._wants_release.ring_by(anyio.current_time() + RECEIPTS_HELD_MAX_S)
+            else:
+                self.resume(peer, pressing=True)
+
+    def _release_receipts(self) -> None:
+        while self._held_back:
+            self.resume(self._held_back.popitem()[0], pressing=True)
 
     def _courier(self, peer: AID) -> "_Courier":
         async def run() -> None:

@@ -4,13 +4,14 @@ import logging
 import math
 from collections import deque
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import ExitStack, asynccontextmanager, nullcontext
 
 import anyio
 import anyio.lowlevel
 from attrs import Factory, define, evolve, frozen
 
 from a2al._background import Signal
+from a2al._features.messages.courier import Couriers
 from a2al._features.messages.doors import Doors, is_finished
 from a2al._features.messages.intake import MAILBOX, Arrival
 from a2al._features.resident import Resident
@@ -64,9 +65,17 @@ class Pickup:
     the others have sent. `on_untimely` is called when a parcel is left because our clock may be wrong.
     """
 
-    def __init__(self, resident: Resident, doors: Doors, pool: Pool, on_untimely: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        resident: Resident,
+        doors: Doors,
+        couriers: Couriers,
+        pool: Pool,
+        on_untimely: Callable[[], None],
+    ) -> None:
         self._resident = resident
         self._doors = doors
+        self._couriers = couriers
         self._pool = pool
         self._on_untimely = on_untimely
         self._turns = _Turns()
@@ -76,27 +85,34 @@ class Pickup:
 
     async def drain(self, source: Source, bookmark: Bookmark) -> None:
         """A parcel is released only after our commit, and stays if it cannot be taken yet."""
-        size = BatchSize(BYTES_MIN, mailbox.PAGE_BYTES_MAX)
-        after, finished, next_bytes = bookmark.after if bookmark.put_off else 0, tuple[int, ...](), 0
-        # The first page is so small that it need not wait, which keeps a mailbox that dawdles from the turns.
-        waits_its_turn = not source.takes_releases
-        is_idle = False  # it has had a turn, and sent nothing that was new
         try:
-            for _ in range(PAGES_MAX):
-                async with self._turns.take() if waits_its_turn else nullcontext():
-                    began = anyio.current_time()
-                    collect = Collect(finished, after, max(size.bytes, next_bytes))
-                    page = await self._ask(source, bookmark, collect)
-                    size.handle_done(sum(map(len, page.parcels.values())), anyio.current_time() - began)
-                    bookmark.after = after
-                    if not page.parcels and not page.next_bytes:
-                        return
-                    finished, was_useful = await self._take(page, bookmark)
-                after, next_bytes = max(page.parcels, default=after), page.next_bytes
-                is_idle = is_idle or (waits_its_turn and not was_useful)
-                waits_its_turn = not source.takes_releases or (bool(next_bytes) and not is_idle)
+            with ExitStack() as paging:
+                await self._read_pages(source, bookmark, paging)
         except FAILURES as error:
             logger.info("The mailbox at %s could not be read: %r", source.aid, error)
+
+    async def _read_pages(self, source: Source, bookmark: Bookmark, paging: ExitStack) -> None:
+        size = BatchSize(BYTES_MIN, mailbox.PAGE_BYTES_MAX)
+        collect = Collect(after=bookmark.after if bookmark.put_off else 0, bytes_max=size.bytes)
+        # The first page is so small that it need not wait, which keeps a mailbox that dawdles from the turns.
+        waits_its_turn = not source.takes_releases
+        has_wasted_a_turn = False
+        for count in range(PAGES_MAX):
+            async with self._turns.take() if waits_its_turn else nullcontext():
+                began = anyio.current_time()
+                page = await self._ask(source, bookmark, collect)
+                size.handle_done(sum(map(len, page.parcels.values())), anyio.current_time() - began)
+                bookmark.after = collect.after
+                if not page.parcels and not page.next_bytes:
+                    return
+                if count == 0 and page.next_bytes:
+                    paging.enter_context(self._couriers.holding_receipts())
+                finished, had_news = await self._take(page, bookmark)
+            after = max(page.parcels, default=collect.after)
+            collect = Collect(finished, after, max(size.bytes, page.next_bytes))
+            if source.takes_releases:
+                has_wasted_a_turn |= waits_its_turn and not had_news
+                waits_its_turn = bool(page.next_bytes) and not has_wasted_a_turn
 
     async def _ask(self, source: Source, bookmark: Bookmark, collect: Collect) -> Page:
         """Send the releases that the mailbox has not had, the last of them along with the request."""

@@ -60,9 +60,12 @@ class Post:
     def start(self, node: AID, resumed: Resumed) -> None:
         resident = self.journal.resident
         self._roads.dialler.introduced[resident.aid] = dict(resumed.introductions)
-        collector = Collector(self.journal, self.doors, self._roads.dht, self._roads.pool, node)
+        collector = Collector(
+            self.journal, self.doors, self.couriers, self._roads.dht, self._roads.pool, node
+        )
         for run in (collector.keep_listening, collector.keep_polling, self._dispatcher.keep_time):
             self._errands.start(run)
+        self._errands.start(self.couriers.keep_releasing)
         self._errands.start(upkeep.Sweeper(self.journal).keep_sweeping)
         self._errands.enter(self._roads.dht.watching(node_id(resident.aid), self._hear))
         for peer, pressing in resumed.waiting.items():

@@ -139,7 +139,8 @@ class Requests:
                 request.progress = Progress.FAILED
                 yield request
                 continue
-            self._outputs.append(request.send)
+            if now - request.sent_at >= 2 * (self._round_trip_s or 0):  # sooner would only fill a slow link
+                self._outputs.append(request.send)
             request.wake_at = min(now + max(2 * (now - request.sent_at), PATIENCE_MIN_S), request.gives_up_at)
             if request.progress is Progress.ASKED:
                 request.progress = Progress.SLOW
