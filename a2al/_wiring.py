@@ -19,7 +19,6 @@ from a2al._features.mail_handover import MailHandover
 from a2al._features.mailbox import Mailbox
 from a2al._features.messages.courier import Roads
 from a2al._features.reception import Reception
-from a2al._features.redating import keep_redating
 from a2al._net.dht import DhtDriver
 from a2al._net.dialler import Dialler
 from a2al._net.hub import HubServer
@@ -160,7 +159,7 @@ async def wire_up(settings: Settings) -> AsyncIterator[Wiring]:
         tasks.start(archive.keep_saving)
         tasks.start(clock.keep_checking)
         tasks.start(clock.keep_warning)
-        tasks.start(keep_redating, keyring, authority, clock, system)
+        tasks.start(keyring.redater.keep_redating)
         tasks.start(keeper.keep_sweeping)
         tasks.start(handover.keep_copying, system.random.uniform)
         tasks.start(quic.keep_time)

@@ -1,6 +1,6 @@
 """Keys that are made, rotated or seen under a wrong clock."""
 
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import anyio
 import pytest
@@ -135,6 +135,19 @@ async def test_a_replaced_key_does_not_win_back_when_its_date_arrives(network, t
             await check_reach(bob, alice)
 
 
+async def test_a_fast_moment_that_passes_a_proofs_date_is_undone(network, tmp_path):
+    async with among_peers(network) as alice, network.node(tmp_path, clock_offset_s=DAY) as node:
+        ahead = (bob := await new_agent(node)).identity
+        network.set_clock(node, 0)
+        mended = await until(lambda: bob.identity != ahead and bob.identity, timeout=120)
+        take_master_offline(tmp_path, bob)
+        network.set_clock(node, 2 * DAY)
+        await until(lambda: bob.identity == ahead, timeout=120)
+        network.set_clock(node, 0)
+        await until(lambda: bob.identity == mended, timeout=120)
+        await check_reach(bob, alice)
+
+
 async def test_without_the_master_key_the_remedy_is_named_and_notes_wait(network, tmp_path, caplog):
     async with among_peers(network) as alice:
         async with network.node(tmp_path, clock_offset_s=DAY) as node:
@@ -190,6 +203,21 @@ async def test_a_peer_that_met_the_key_under_the_same_fast_clock_takes_the_mende
         await anyio.sleep(120)
         async with network.node(tmp_path) as away:
             await check_reach(bob, await open_agent(away, "carol"))
+
+
+async def test_an_agent_is_found_again_when_every_node_had_the_same_fast_clock(network):
+    async with AsyncExitStack() as stack:
+        everyone = [await stack.enter_async_context(network.node(clock_offset_s=DAY)) for _ in range(4)]
+        alice = await new_agent(everyone[0], "alice")
+        async with network.node(clock_offset_s=DAY) as home:
+            bob = await new_agent(home)
+            for node in [home, *everyone]:
+                network.set_clock(node, 0)
+                await anyio.sleep(20)
+            await anyio.sleep(120)
+        async with network.node() as late:
+            await (await (await late.agent("carol")).notes.send(bob.aid, "hi")).wait(until="stored", timeout=60)
+            await check_reach(alice, await open_agent(late, "carol"))
 
 
 async def test_a_slow_clock_does_not_undo_a_peers_rotation(network, tmp_path):
