@@ -216,7 +216,9 @@ async def test_an_agent_is_found_again_when_every_node_had_the_same_fast_clock(n
                 await anyio.sleep(20)
             await anyio.sleep(120)
         async with network.node() as late:
-            await (await (await late.agent("carol")).notes.send(bob.aid, "hi")).wait(until="stored", timeout=60)
+            await (await (await late.agent("carol")).notes.send(bob.aid, "hi")).wait(
+                until="stored", timeout=60
+            )
             await check_reach(alice, await open_agent(late, "carol"))
 
 

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, KeysView
 
 from a2al.core.addresses import Scope
-from a2al.core.dht.clock_check import ClockCheck
+from a2al.core.dht.clock_check import ClockCheck, ClockVerdict
 from a2al.core.dht.outputs import Commit, Holding
-from a2al.core.dht.records import Category, RecordType, Verified, Verifier
+from a2al.core.dht.records import AHEAD_MAX_S, Category, RecordType, Verified, Verifier
 
 RECORDS_MAX = 20_000
 PER_KEY_MAX = {Category.OWN: 8, Category.SERVICE: 256, Category.NOTE: 50}
@@ -66,6 +66,10 @@ class Holder:
         return tuple(gone)
 
     def _stands(self, held: Holding, wall: float) -> bool:
+        # One that we took under a fast clock is refused by all, and would outrank its author's next.
+        is_ahead = held.verified.record.timestamp > wall + AHEAD_MAX_S
+        if is_ahead and self._clock.verdict is not ClockVerdict.WRONG:
+            return False
         return wall <= held.until and not self._verifier.is_superseded(held.verified)
 
     def _is_over(self, held: Holding, wall: float) -> bool:
