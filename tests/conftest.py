@@ -36,6 +36,7 @@ def pytest_configure(config):
         "natlab": natlab.check_programs,
         "chromium": partial(find, "chromium"),
         "curl": partial(find, "curl"),
+        "git": partial(find, "git"),
     }
     for need, prepare in needs.items():
         try:

@@ -1,0 +1,85 @@
+"""The released version of this library, as a peer in a process of its own.
+
+Run as a script, with that version on the path, it is one node with one agent. It reads a command from each
+line, and writes one line of JSON in answer.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tarfile
+from contextlib import asynccontextmanager
+from io import BytesIO
+from pathlib import Path
+
+import anyio
+from anyio.streams.buffered import BufferedByteReceiveStream
+
+COMMIT = "369391c"
+
+
+def unpack(folder):
+    """Return False if this checkout's history does not reach back to the release."""
+    root = Path(__file__).parents[2]
+    archive = subprocess.run(["git", "archive", COMMIT, "a2al"], cwd=root, capture_output=True, check=False)
+    if archive.returncode == 0:
+        with tarfile.open(fileobj=BytesIO(archive.stdout)) as files:
+            files.extractall(folder, filter="data")
+    return archive.returncode == 0
+
+
+class ReleasedNode:
+    def __init__(self, process):
+        self._process = process
+        self._lines = BufferedByteReceiveStream(process.stdout)
+
+    async def read(self):
+        return json.loads(await self._lines.receive_until(b"\n", 2**20))
+
+    async def do(self, *command):
+        await self._process.stdin.send(json.dumps(command).encode() + b"\n")
+        return await self.read()
+
+
+@asynccontextmanager
+async def released_node(source, data_dir, *seeds):
+    command = [sys.executable, "-P", __file__, str(data_dir), *seeds]
+    environment = os.environ | {"PYTHONPATH": str(source)}
+    async with await anyio.open_process(command, env=environment, stderr=None) as process:
+        node = ReleasedNode(process)
+        node.address, node.aid, package = await node.read()
+        assert Path(package).is_relative_to(source)
+        yield node
+        await process.stdin.aclose()
+        assert await process.wait() == 0
+
+
+async def main(data_dir, *seeds):
+    import a2al
+
+    async def send(peer, bodies, status):
+        for delivery in [await agent.notes.send(peer, body) for body in bodies]:
+            await delivery.wait(until=status, timeout=60)
+
+    async def receive(count):
+        messages = [await agent.inbox.receive(timeout=60) for _ in range(count)]
+        for message in messages:
+            await message.done()
+        return [message.text for message in messages]
+
+    async def await_receipts():
+        for delivery in await agent.outbox():
+            await delivery.wait(timeout=60)
+
+    commands = {"send": send, "receive": receive, "await receipts": await_receipts}
+    async with a2al.Node(data_dir, listen="127.0.0.1:0", bootstrap=seeds) as node:
+        agent = await node.agent("old")
+        print(json.dumps([node.address, str(agent.aid), a2al.__file__]), flush=True)
+        while line := await anyio.to_thread.run_sync(sys.stdin.readline):
+            name, *arguments = json.loads(line)
+            print(json.dumps(await commands[name](*arguments)), flush=True)
+
+
+if __name__ == "__main__":
+    anyio.run(main, *sys.argv[1:])
