@@ -135,11 +135,13 @@ class Clock:
                 "clock: it may be 1 minute ahead of a2ald's, or 5 of other nodes'."
             )
         else:
+            count = len(self._check.offsets_s)
             logger.warning(
-                "This machine's clock is %s %s, by its peers' (an offset of %+.0f s would set it). Until it "
-                "is set, its agents may be unable to reach others or be reached. Nothing expires meanwhile.",
+                "This machine's clock is %s %s according to %s, an offset of %+.0f s. While clocks differ, "
+                "its agents may be unable to reach others or be reached. Nothing expires meanwhile.",
                 timedelta(seconds=round(abs(offset_s))),
                 "slow" if offset_s > 0 else "fast",
+                f"{count} peers" if count > 1 else "one peer, whose own clock may be the wrong one",
                 offset_s,
             )
 

@@ -49,11 +49,11 @@ def parcel_from(sender, recipient, number, wall):
 @pytest.mark.scaled
 @pytest.mark.slow
 async def test_stored_notes_arrive_and_sleepers_can_be_written_to_after_a_day_of_churn(
-    network, tmp_path, scale
+    network, tmp_path, scale, monkeypatch
 ):
     """At full size, 20% of 30 nodes are replaced each hour. Half have a folder, and two thirds are killed."""
     size, sleepers, replacements, pause_s = scale((10, 6, 24, 3 * MINUTE), (30, 100, 144, 10 * MINUTE))
-    random = Random(0)
+    random, traffic = Random(0), Traffic(monkeypatch)
     async with crowd_of(network, size, tmp_path) as crowd:
         async with network.node(tmp_path / "sleepers") as node:
             aids = [(await node.agent(f"sleeper {number}")).aid for number in range(sleepers)]
@@ -63,10 +63,14 @@ async def test_stored_notes_arrive_and_sleepers_can_be_written_to_after_a_day_of
                 await sender.notes.send(aid, f"job {turn}".ljust(2000)) for turn in (1, 2) for aid in aids
             ]
             await all_reach(sent, "stored")
+        traffic.reset()
         for number in range(replacements):
             await anyio.sleep(pause_s)
             await (crowd.kill if number % 3 else crowd.close)(random.choice(crowd.nodes))
             await crowd.add(tmp_path / f"new {number}" if number % 2 else None)
+        print(
+            f"{traffic.sent() / size / (replacements * pause_s / HOUR) / 1000:.0f} KB from a node in an hour"
+        )
         async with network.node() as node:
             stranger = await node.agent("stranger")
             await all_reach(
@@ -280,4 +284,6 @@ async def test_holding_mail_does_not_double_an_idle_nodes_traffic(network, tmp_p
         async with network.node() as node:
             sender = await node.agent("sender")
             await all_reach([await sender.notes.send(aid, bytes(2000)) for aid in aids], "stored")
-        assert await sent_in_half_an_hour() < 2 * empty
+        holding = await sent_in_half_an_hour()
+        print(f"{holding / empty:.2f} times the traffic")
+        assert holding < 2 * empty

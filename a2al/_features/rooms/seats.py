@@ -27,7 +27,7 @@ from a2al.core.rooms.links import Link
 
 RELOAD_PAUSE_S = 5.0
 LEAVING_MAX_S = 7 * 24 * 3600
-LEAVING_MIN_S = 3600  # after a restart, since the wall clock may be wrong, or may have been
+LEAVING_MIN_S = 3600  # after a restart, since the wall clock may have been slow when the agent left
 
 logger = logging.getLogger("a2al.rooms")
 
@@ -203,9 +203,13 @@ class Seats:
     def _see_off(self, seat: Seat) -> None:
         async def wait_and_drop() -> None:
             assert left_at is not None
-            remaining_s = left_at + LEAVING_MAX_S - self.journal.system.wall()
-            with anyio.move_on_after(min(max(remaining_s, LEAVING_MIN_S), LEAVING_MAX_S)):
-                while seat.replicator.machine.best_confirmed < size:
+            clock, ends_at = self.journal.resident.clock, left_at + LEAVING_MAX_S
+            began = anyio.current_time()
+            while seat.replicator.machine.best_confirmed < size:
+                waited_s = anyio.current_time() - began
+                if waited_s >= LEAVING_MAX_S or (waited_s >= LEAVING_MIN_S and clock.has_passed(ends_at)):
+                    break
+                with anyio.move_on_after(LEAVING_MIN_S):
                     await seat.replicator.progressed.wait()
             while seat.joiners:
                 await seat.replicator.progressed.wait()

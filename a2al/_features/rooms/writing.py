@@ -36,7 +36,7 @@ def write(
 ) -> tuple[SignedEntry, Job[int]]:
     """The draft's author, parents and time are filled in. The job gives the entry's `seq`."""
     check_member(replica)
-    replica.journal.resident.check_can_sign()
+    replica.journal.resident.check_can_queue()
     if (key := own_key(replica.journal.resident.signer)) not in replica.authors.logged:
         try:
             log_keys(replica, [key])

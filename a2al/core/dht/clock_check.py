@@ -49,13 +49,17 @@ class ClockCheck:
     @property
     def offset_s(self) -> float | None:
         """What the peers that are in the majority would add to our clock, if they have said."""
+        return median(offsets) if (offsets := self.offsets_s) else None
+
+    @property
+    def offsets_s(self) -> list[float]:
+        """What each of those has said."""
         is_wrong = self.verdict is ClockVerdict.WRONG
-        offsets = [
+        return [
             report.offset_s
             for _, report in self._reports.items()
             if report.offset_s is not None and report.agrees != is_wrong
         ]
-        return median(offsets) if offsets else None
 
     def wants_report_from(self, origin: str) -> bool:
         origins = [known for known, _ in self._reports.items()]
