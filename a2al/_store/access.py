@@ -8,10 +8,12 @@ from a2al.core.identity.aid import AID
 
 def load(db: Connection, agent: AID) -> Policy:
     row = db.execute(
-        "SELECT anyone, token_hash, enrol FROM access WHERE agent = ?", [bytes(agent)]
+        "SELECT anyone, token_hash, enrol FROM checked_access WHERE agent = ?", [bytes(agent)]
     ).fetchone()
     anyone, token_hash, enrol = row or (False, b"", False)
-    peers = db.execute("SELECT peer, allowed FROM access_peers WHERE agent = ?", [bytes(agent)]).fetchall()
+    peers = db.execute(
+        "SELECT peer, allowed FROM checked_access_peers WHERE agent = ?", [bytes(agent)]
+    ).fetchall()
     allowed = frozenset(AID(peer) for peer, is_allowed in peers if is_allowed)
     denied = frozenset(AID(peer) for peer, is_allowed in peers if not is_allowed)
     return Policy(bool(anyone), allowed, denied, token_hash, bool(enrol))

@@ -38,7 +38,9 @@ def rotate(db: Connection, signer: Signer) -> None:
 
 def retired_keys(db: Connection, aid: AID) -> list[SigningKey]:
     """The latest first."""
-    query = "SELECT seed FROM retired_keys WHERE agent = ? GROUP BY seed ORDER BY max(rowid) DESC LIMIT ?"
+    query = (
+        "SELECT seed FROM checked_retired_keys WHERE agent = ? GROUP BY seed ORDER BY max(rowid) DESC LIMIT ?"
+    )
     return [SigningKey.from_seed(seed) for (seed,) in db.execute(query, [bytes(aid), RETIRED_KEYS_TRIED])]
 
 

@@ -1,22 +1,20 @@
-"""A checksum for every row, since SQLite keeps none.
+"""A checksum and a second copy of every row, since SQLite keeps neither.
 
-Each table `t` has a shadow table, `_shadow_t`, with the key and checksum of each row, and a second copy of
-the row unless the layout calls the table expendable. Shadows are made from the schema after each migration,
-and temporary triggers keep them in step. Every row is checked when the file opens, and before it is updated.
+Each table `t` has a shadow table, `_shadow_t`, that holds both. Shadows are made from the schema after each
+migration, and temporary triggers keep them in step. Every row is checked when the file opens, and before it
+is updated or deleted. A failed check is an error in SQLite, upon which the store repairs the file and runs
+the job again.
 
-A new table or column needs nothing, but for these rules:
+A new table or column is covered as it is. What remains to do:
 
-- Declare a column that holds text as TEXT.
 - Give each table a primary key or an index, or VACUUM would renumber its rows.
-- List a table of bulky rows in `Layout.expendable`, with the SQL that tidies up after the loss of a row.
+- If a column is too bulky to keep twice, describe it in `Layout.bulky`, with what to do once a value is lost.
 - To check rows as they are read, select from the view `checked_t` in place of `t`. It has the same columns,
   and `rowid`. Do so wherever a row's content goes to a user or a peer.
-
-A failed check raises an error in SQLite, upon which the store repairs the file and runs the job again.
 """
 
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from sqlite3 import Connection
 from typing import Any
@@ -27,53 +25,73 @@ from attrs import frozen
 SHADOW_PREFIX = "_shadow_"
 
 Fields = Sequence[Any]
-"""A row as it is checksummed. Text is given as its bytes, because it may not be valid UTF-8."""
+"""A row as it is checksummed. Text is given as its bytes, because damaged text may not be UTF-8."""
 
+# A value of the other kind, which a changed type makes, is given in hex.
 _TEXT_FIELD = "CASE WHEN {0} < x'' THEN CAST({0} AS BLOB) WHEN {0} NOTNULL THEN hex({0}) END"
+_OTHER_FIELD = "CASE typeof({0}) WHEN 'text' THEN hex({0}) ELSE {0} END"
 _SIGN = 2**63  # SQLite's integers are signed
 _CRC_STEPS = [zlib.crc32(bytes([byte]), 0xFFFFFFFF) ^ 0xFFFFFFFF for byte in range(256)]
 _CRC_BYTE_BY_TOP = {step >> 24: byte for byte, step in enumerate(_CRC_STEPS)}
 
 
 @frozen
+class Bulky:
+    """A blob column that has no second copy, except in rows that meet the SQL condition `copied_when`.
+
+    A value that is lost becomes empty, and a warning names its row by `noun` and the columns `named_by`.
+    The script `tidy` is then run, with the rowids of such rows in the table `lost`.
+    """
+
+    column: str
+    noun: str
+    named_by: tuple[str, ...]
+    tidy: str
+    copied_when: str = "0"  # `{row}` stands for the row
+
+
+@frozen
 class Table:
-    """One table and its shadow. `types` has each column's declared type, and `rowid` if no column is that."""
+    """One table and its shadow. `types` has each column's declared type, and `rowid` if no column is that.
+
+    A shadow row is the row's checksum, the checksum of the copy if that may differ, and the copy.
+    """
 
     name: str
     types: dict[str, str]
     key: tuple[str, ...]
     has_rowid: bool
-    has_copy: bool
+    bulky: Bulky | None
 
     @property
     def shadow(self) -> str:
         return SHADOW_PREFIX + self.name
 
-    @property
-    def shadow_columns(self) -> Sequence[str]:
-        return list(self.types) if self.has_copy else self.key
+    def columns(self, row: str) -> list[str]:
+        """The SQL for each of a row's values."""
+        return [f'{row}."{column}"' for column in self.types]
 
-    def fields(self, row: str, columns: Iterable[str] | None = None) -> str:
-        """The SQL for a row's `Fields`. A blob in a text column is given as hex, to tell it from text."""
-        found = []
-        for column in self.types if columns is None else columns:
-            value = f'{row}."{column}"'
-            if self.types[column] == "TEXT":
-                value = _TEXT_FIELD.format(value)
-            found.append(value)
-        return ", ".join(found)
+    def copy(self, row: str) -> list[str]:
+        """The SQL for each value of a row's copy."""
+        values = self.columns(row)
+        if self.bulky:
+            place = list(self.types).index(self.bulky.column)
+            values[place] = f"iif({self.bulky.copied_when.format(row=row)}, {values[place]}, x'')"
+        return values
 
-    def values(self, fields: Fields, columns: Iterable[str] | None = None) -> list[Any]:
-        """The inverse of `fields`."""
-        found: list[Any] = []
-        for column, field in zip(self.types if columns is None else columns, fields, strict=True):
-            if self.types[column] == "TEXT" and isinstance(field, bytes):
-                found.append(field.decode(errors="replace"))
-            elif self.types[column] == "TEXT" and isinstance(field, str):
-                found.append(bytes.fromhex(field))
-            else:
-                found.append(field)
-        return found
+    def fields(self, values: Sequence[str]) -> str:
+        """The SQL for the `Fields` of those values."""
+        forms = [_TEXT_FIELD if type == "TEXT" else _OTHER_FIELD for type in self.types.values()]
+        return ", ".join(form.format(value) for form, value in zip(forms, values, strict=True))
+
+    def values(self, fields: Fields) -> dict[str, Any]:
+        """The inverse of `fields`, by column."""
+        values = dict(zip(self.types, fields, strict=True))
+        for column, field in values.items():
+            is_text = isinstance(field, bytes if self.types[column] == "TEXT" else str)
+            data = bytes.fromhex(field) if isinstance(field, str) else field
+            values[column] = data.decode(errors="replace") if is_text else data
+        return values
 
     def same_key(self, row: str, other: str) -> str:
         return " AND ".join(f'{row}."{column}" = {other}."{column}"' for column in self.key)
@@ -105,7 +123,7 @@ def correct(fields: Fields, expected: object) -> Fields | None:
     return None
 
 
-def read_tables(db: Connection, expendable: Iterable[str]) -> list[Table]:
+def read_tables(db: Connection, bulky: Mapping[str, Bulky]) -> list[Table]:
     tables = []
     for name, sql in db.execute("SELECT name, sql FROM sqlite_master WHERE type = 'table'").fetchall():
         if name.startswith(("sqlite_", SHADOW_PREFIX)):
@@ -116,7 +134,7 @@ def read_tables(db: Connection, expendable: Iterable[str]) -> list[Table]:
         has_rowid = not sql.rstrip().upper().endswith("WITHOUT ROWID")
         if has_rowid and [types[column] for column in key] != ["INTEGER"]:
             key, types = ("rowid",), {"rowid": "INTEGER", **types}
-        tables.append(Table(name, types, key, has_rowid, has_copy=name not in expendable))
+        tables.append(Table(name, types, key, has_rowid, bulky.get(name)))
     return tables
 
 
@@ -126,10 +144,11 @@ def add_function(db: Connection) -> None:
 
 def create_shadows(db: Connection, tables: Iterable[Table]) -> None:
     for table in tables:
-        columns = ", ".join(f'"{column}" {table.types[column]}' for column in table.shadow_columns)
+        columns = ["_checksum INTEGER", "_copy_checksum INTEGER"]
+        columns += [f'"{column}" {type}' for column, type in table.types.items()]
+        options = "" if table.has_rowid else " WITHOUT ROWID"
         db.execute(
-            f"CREATE TABLE {table.shadow} (_checksum INTEGER, {columns}, PRIMARY KEY ({names(table.key)}))"
-            + ("" if table.has_rowid else " WITHOUT ROWID")
+            f"CREATE TABLE {table.shadow} ({', '.join(columns)}, PRIMARY KEY ({names(table.key)})){options}"
         )
 
 
@@ -151,10 +170,11 @@ def maintenance_script(tables: Iterable[Table]) -> str:
         insert = f"INSERT INTO {shadow} VALUES ({_shadow_row(table, 'new')})"
         delete = f"DELETE FROM {shadow} WHERE {table.same_key(shadow, 'old')}"
         update = (
-            f"UPDATE {shadow} SET (_checksum, {names(table.shadow_columns)}) = ({_shadow_row(table, 'new')}) "
-            f"WHERE {table.same_key(shadow, 'old')}"
+            f"UPDATE {shadow} SET (_checksum, _copy_checksum, {names(table.types)}) "
+            f"= ({_shadow_row(table, 'new')}) WHERE {table.same_key(shadow, 'old')}"
         )
-        steps = {"INSERT": insert, "UPDATE": f"SELECT {_check(table, 'old')}; {update}", "DELETE": delete}
+        check = f"SELECT {_check(table, 'old')}"
+        steps = {"INSERT": insert, "UPDATE": f"{check}; {update}", "DELETE": f"{check}; {delete}"}
         script += [
             f"CREATE TEMP TRIGGER {shadow}_{event} AFTER {event} ON {name} BEGIN {step}; END"
             for event, step in steps.items()
@@ -169,8 +189,8 @@ def unchecked_script(tables: Iterable[Table]) -> str:
 
 
 def matches_shadow(db: Connection, table: Table) -> bool:
-    same = [f"checksum({table.fields('t')}) = s._checksum"]
-    same += [f's."{column}" IS t."{column}"' for column in table.shadow_columns]
+    same = [f"{_checksum_of(table, 't')} = s._checksum"]
+    same += [f"{kept} IS {due}" for kept, due in zip(table.columns("s"), table.copy("t"), strict=True)]
     rows, sound = db.execute(
         f"SELECT count(*), total({' AND '.join(same)}) "
         f"FROM {table.name} AS t NOT INDEXED LEFT JOIN {table.shadow} AS s ON {table.same_key('s', 't')}"
@@ -184,13 +204,17 @@ def names(columns: Iterable[str]) -> str:
 
 
 def _shadow_row(table: Table, row: str) -> str:
-    copied = ", ".join(f'{row}."{column}"' for column in table.shadow_columns)
-    return f"checksum({table.fields(row)}), {copied}"
+    of_copy = f"checksum({table.fields(table.copy(row))})" if table.bulky else "NULL"
+    return ", ".join([_checksum_of(table, row), of_copy, *table.copy(row)])
+
+
+def _checksum_of(table: Table, row: str) -> str:
+    return f"checksum({table.fields(table.columns(row))})"
 
 
 def _check(table: Table, row: str) -> str:
     stored = f"SELECT _checksum FROM {table.shadow} AS s WHERE {table.same_key('s', row)}"
-    return f"iif(checksum({table.fields(row)}) = ({stored}), 1, mismatch())"
+    return f"iif({_checksum_of(table, row)} = ({stored}), 1, mismatch())"
 
 
 def _view(table: Table) -> str:

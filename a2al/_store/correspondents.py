@@ -60,7 +60,7 @@ def introductions(db: Connection, agent: bytes) -> dict[AID, Introduction]:
 
 
 def names(db: Connection, agent: bytes, besides: AID) -> set[str]:
-    query = "SELECT name FROM correspondents WHERE agent = ? AND state != 'none' AND peer != ?"
+    query = "SELECT name FROM checked_correspondents WHERE agent = ? AND state != 'none' AND peer != ?"
     return {name for (name,) in db.execute(query, [agent, bytes(besides)])}
 
 
@@ -90,7 +90,7 @@ def add_invite(db: Connection, agent: bytes, token_hash: bytes, name: str, expir
 
 def find_invite(db: Connection, agent: bytes, token_hash: bytes) -> tuple[str, int, bool] | None:
     """Its name, its expiry, and whether it is used."""
-    query = "SELECT name, expires_at, used FROM invites WHERE agent = ? AND token_hash = ?"
+    query = "SELECT name, expires_at, used FROM checked_invites WHERE agent = ? AND token_hash = ?"
     row: tuple[str, int, bool] | None = db.execute(query, [agent, token_hash]).fetchone()
     return row
 
@@ -105,7 +105,7 @@ def forget_invites(db: Connection, agent: bytes, expired_before: float) -> None:
 
 def _select(db: Connection, condition: str, *values: object) -> list[Correspondent]:
     found = []
-    for row in db.execute(f"SELECT {_COLUMNS} FROM correspondents WHERE {condition}", values):
+    for row in db.execute(f"SELECT {_COLUMNS} FROM checked_correspondents WHERE {condition}", values):
         peer, state, name, note, origin, changed_at, awaits, listed, key, issued_at, expires_at = row[:11]
         addresses = tuple((host, port) for host, port in json.loads(listed))
         introduction = Introduction(addresses, read_hubs(row[15].split()))

@@ -19,7 +19,7 @@ from a2al._background import Signal, open_tasks
 from a2al._errors import NodeClosed, StorageFailed
 from a2al._store import opening, space
 from a2al._store.layout import Layout
-from a2al._store.opening import Database
+from a2al._store.opening import Database, Losses
 from a2al._system import System, Worker
 from a2al.core.errors import A2ALError
 
@@ -53,7 +53,7 @@ class Job(Generic[T]):
 
 
 class Store:
-    """The queue of jobs for one database. `on_loss` are told which tables have lost rows in a repair."""
+    """The queue of jobs for one database. `on_loss` are told what each repair has given up."""
 
     def __init__(self, database: Database, worker: Worker) -> None:
         self._database = database
@@ -61,7 +61,7 @@ class Store:
         self.worker = worker
         self._folder = database.folder
         self._layout = database.layout
-        self.on_loss: list[Callable[[set[str]], None]] = []
+        self.on_loss: list[Callable[[Losses], None]] = []
         self._repairs_from = -math.inf
         self._jobs: list[Job[Any]] = []
         self.writes = 0
@@ -152,10 +152,11 @@ class Store:
                     self.writes += 1
                     self.written.notify()
         except Exception as error:  # noqa: BLE001, because it is raised again to the job's caller
+            is_damage = self._database.is_damage(error)
             if len(jobs) > 1:  # so that one job's failure is its own
                 for job in jobs:
                     await self._commit([job])
-            elif self._database.may_be_damaged(error) and await self._repair(error):
+            elif is_damage and await self._repair(error):
                 await self._commit(jobs)
             else:
                 jobs[0].error = self._translate(error)

@@ -8,7 +8,7 @@ from a2al.core.identity.aid import AID
 
 def load(db: Connection, agent: AID) -> list[Draft]:
     rows = db.execute(
-        "SELECT key, type, payload, until FROM drafts WHERE agent = ? ORDER BY rowid", [bytes(agent)]
+        "SELECT key, type, payload, until FROM checked_drafts WHERE agent = ? ORDER BY rowid", [bytes(agent)]
     )
     return [Draft(*row) for row in rows]
 

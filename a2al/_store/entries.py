@@ -15,6 +15,7 @@ from a2al.core.rooms.entries import ID_BYTES, RETRACT, Outline, SignedEntry
 from a2al.core.rooms.history import READABLE, Moves, State
 
 _SHOWN = f"state = {int(State.SHOWN)}"
+_CHECKED_WIRE = "(SELECT wire FROM checked_entries WHERE rowid = e.key)"
 
 
 @frozen
@@ -57,9 +58,11 @@ def outlines(db: Connection, room: int) -> Iterator[tuple[Outline, State, bool, 
 
 
 def wires(db: Connection, room: int, numbers: Sequence[int], bytes_max: int) -> list[bytes]:
-    """The first of these, as many as fit, and at least one."""
+    """The first of these, as many as fit, and at least one. One that damage has taken is empty."""
     found: list[bytes] = []
-    query = "SELECT wire FROM json_each(?) AS wanted CROSS JOIN entries ON entries.key = ? + wanted.value"
+    query = (
+        "SELECT wire FROM json_each(?) AS wanted CROSS JOIN checked_entries AS e ON e.key = ? + wanted.value"
+    )
     for (wire,) in db.execute(query, [json.dumps(numbers), _key(room, 0)]):
         if (bytes_max := bytes_max - len(wire)) < 0 and found:
             break
@@ -89,7 +92,7 @@ def apply(
         if new := added.get(outline.id):
             old_seq, was_shown, mentions_me = None, False, me in new[1].content.to
         else:
-            query = "SELECT seq, was_shown, instr(mentions, ?) FROM entries WHERE key = ?"
+            query = "SELECT seq, was_shown, instr(mentions, ?) FROM checked_entries WHERE key = ?"
             old_seq, was_shown, mentions_me = db.execute(
                 query, [me.hex(), _key(room, outline.number)]
             ).fetchone()
@@ -114,7 +117,7 @@ def apply(
 
 
 def counts(db: Connection, room: int) -> Counts:
-    row = db.execute("SELECT last_seq, cursor, unread FROM rooms WHERE number = ?", [room]).fetchone()
+    row = db.execute("SELECT last_seq, cursor, unread FROM checked_rooms WHERE number = ?", [room]).fetchone()
     return Counts(*row or (0, 0, 0))
 
 
@@ -133,10 +136,10 @@ def page(db: Connection, room: int, after: int, until: int, limit: int | None, w
     }
     states = ", ".join(str(int(state)) for state in (READABLE if wanted.unverified else [State.SHOWN]))
     rows = db.execute(
-        f"SELECT wire, seq, {_SHOWN}, EXISTS (SELECT 1 FROM entries INDEXED BY entries_replies "
+        f"SELECT {_CHECKED_WIRE}, seq, {_SHOWN}, EXISTS (SELECT 1 FROM entries INDEXED BY entries_replies "
         f"WHERE room = :room AND reply_to = e.id AND kind = '{RETRACT}' AND author = e.author AND {_SHOWN}) "
         f"FROM entries AS e INDEXED BY {'entries_replies' if wanted.reply_to else 'entries_in_order'} "
-        f"WHERE room = :room AND seq > :after AND seq <= :until AND state IN ({states}) "
+        f"WHERE room = :room AND seq > :after AND seq <= :until AND state IN ({states}) AND length(wire) "
         f"{''.join(f'AND {sql} ' for sql, value in conditions.items() if value is not None)}"
         "ORDER BY seq LIMIT :limit",
         {"room": room, "after": after, "until": until, "limit": -1 if limit is None else limit}
@@ -149,11 +152,16 @@ def page(db: Connection, room: int, after: int, until: int, limit: int | None, w
 def referring(db: Connection, agent: bytes, ref: bytes) -> list[tuple[bytes, SignedEntry]]:
     """Each author's first shown entry that refers to an object, with its room's id."""
     rows = db.execute(
-        "SELECT rooms.id, wire FROM entries INDEXED BY entries_refs CROSS JOIN rooms ON number = room "
+        f"SELECT rooms.id, {_CHECKED_WIRE} FROM entries AS e INDEXED BY entries_refs "
+        "CROSS JOIN rooms ON number = room "
         f"WHERE ref = ? AND agent = ? AND {_SHOWN} GROUP BY room, author ORDER BY min(key) LIMIT 64",
         [ref, agent],
     )
     return [(room, SignedEntry.decode(wire)) for room, wire in rows]
+
+
+def room_of(key: int) -> int:
+    return key >> 32
 
 
 def _key(room: int, number: int) -> int:

@@ -32,6 +32,8 @@ def add(db: Connection, agent: bytes, events: Sequence[PeerEvent], wall: float) 
 
 
 def page(db: Connection, agent: bytes, after: int, count: int) -> list[PeerEvent]:
-    query = "SELECT seq, kind, peer, fields FROM events WHERE agent = ? AND seq > ? ORDER BY seq LIMIT ?"
+    query = (
+        "SELECT seq, kind, peer, fields FROM checked_events WHERE agent = ? AND seq > ? ORDER BY seq LIMIT ?"
+    )
     rows = db.execute(query, [agent, after, count])
     return [_CLASSES[kind](seq, AID(peer), *json.loads(fields)) for seq, kind, peer, fields in rows]

@@ -14,6 +14,7 @@ from a2al.core.messages.letters import Kind, Letter
 
 InboxState = Literal["unread", "taken", "held", "deferred"]
 
+_CHECKED_PEER = "(SELECT peer FROM checked_inbox AS c WHERE c.agent = ?1 AND c.position = inbox.position)"
 _POSITION = "(SELECT position FROM messages WHERE agent = ?1 AND id = ?2 AND outgoing = 0)"
 
 
@@ -36,7 +37,7 @@ def add(db: Connection, agent: bytes, peer: AID, position: int, letter: Letter, 
 
 def usage(db: Connection, agent: bytes, peer: AID) -> tuple[int, int]:
     """The bytes that the peer's messages take, and that all do."""
-    query = "SELECT peer, bytes FROM inbox_usage WHERE agent = ? AND peer IN (?, x'')"
+    query = "SELECT peer, bytes FROM checked_inbox_usage WHERE agent = ? AND peer IN (?, x'')"
     used = dict(db.execute(query, [agent, bytes(peer)]).fetchall())
     return used.get(bytes(peer), 0), used.get(b"", 0)
 
@@ -114,7 +115,7 @@ def prune(db: Connection, agent: bytes) -> None:
 
 def select(db: Connection, index: str, condition: str, *values: object) -> list[Item]:
     rows = db.execute(
-        f"SELECT {LETTER}, inbox.peer, position, state, attempts, answers "
+        f"SELECT {LETTER}, {_CHECKED_PEER}, position, state, attempts, answers "
         f"FROM inbox {index} CROSS JOIN messages USING (position) WHERE inbox.agent = ?1 {condition}",
         values,
     )

@@ -8,19 +8,7 @@ from functools import cache
 from attrs import Factory, frozen
 
 from a2al._store import checksums
-from a2al._store.checksums import Table
-
-
-@frozen
-class Expendable:
-    """A table whose rows have no second copy, so that one which is damaged may be lost.
-
-    A warning then names the row by `noun` and the columns `named_by`, and the script `tidy` is run.
-    """
-
-    noun: str
-    named_by: tuple[str, ...]
-    tidy: str = ""
+from a2al._store.checksums import Bulky, Table
 
 
 @frozen
@@ -32,7 +20,7 @@ class Layout:
     application_id: int
     migrations: list[str]
     checksums_since: int  # the first format whose rows have them
-    expendable: Mapping[str, Expendable] = Factory(dict)
+    bulky: Mapping[str, Bulky] = Factory(dict)  # by table
     last_resort: str = ""  # what to do with a damaged file that has no backup
     keys_folder: str | None = None  # beside the file, and a sign that the file has been used
     find_fault: Callable[[sqlite3.Connection], str | None] = lambda db: None
@@ -40,7 +28,7 @@ class Layout:
     def schema(self, format: int | None = None) -> "Schema":
         """By default, of the latest format."""
         steps = tuple(self.migrations[:format])
-        return _build(steps, frozenset(self.expendable), has_shadows=len(steps) >= self.checksums_since)
+        return _build(steps, tuple(self.bulky.items()), has_shadows=len(steps) >= self.checksums_since)
 
 
 @frozen
@@ -79,10 +67,10 @@ def _statements(script: str) -> Iterator[str]:
 
 
 @cache
-def _build(steps: Sequence[str], expendable: frozenset[str], *, has_shadows: bool) -> Schema:
+def _build(steps: Sequence[str], bulky: Sequence[tuple[str, Bulky]], *, has_shadows: bool) -> Schema:
     with closing(sqlite3.connect(":memory:", isolation_level=None)) as model:
         model.executescript(";\n".join(steps))
-        tables = checksums.read_tables(model, expendable)
+        tables = checksums.read_tables(model, dict(bulky))
         if has_shadows:
             checksums.create_shadows(model, tables)
         return Schema(len(steps), read_objects(model), tables, has_shadows)

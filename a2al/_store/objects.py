@@ -53,14 +53,18 @@ def share(db: Connection, agent: bytes, id: str, audience: bytes) -> None:
 
 def audiences(db: Connection, agent: bytes, id: str) -> list[bytes]:
     return [
-        one for (one,) in db.execute("SELECT audience FROM shares WHERE agent = ? AND id = ?", [agent, id])
+        one
+        for (one,) in db.execute(
+            "SELECT audience FROM checked_shares WHERE agent = ? AND id = ?", [agent, id]
+        )
     ]
 
 
 def offers(db: Connection, agent: bytes, id: str) -> list[tuple[AID, Attachment]]:
     """The senders of messages that had the object attached, earliest first."""
     rows = db.execute(
-        "SELECT peer, attachment FROM messages INDEXED BY messages_files WHERE agent = ? "
+        "SELECT peer, (SELECT attachment FROM checked_messages WHERE rowid = messages.rowid) "
+        "FROM messages INDEXED BY messages_files WHERE agent = ? "
         "AND json_extract(attachment, '$.ref') = ? AND attachment IS NOT NULL AND NOT outgoing "
         "GROUP BY peer ORDER BY min(position) LIMIT 64",
         [agent, id],
@@ -69,5 +73,7 @@ def offers(db: Connection, agent: bytes, id: str) -> list[tuple[AID, Attachment]
 
 
 def _select(db: Connection, condition: str, *values: object) -> list[Held]:
-    rows = db.execute(f"SELECT id, name, size, path, stamp FROM objects WHERE agent = ? {condition}", values)
+    rows = db.execute(
+        f"SELECT id, name, size, path, stamp FROM checked_objects WHERE agent = ? {condition}", values
+    )
     return [Held(ObjectRef(*row[:3]), os.fsdecode(row[3]), row[4]) for row in rows]

@@ -6,7 +6,7 @@ One that is beyond repair, newer or another program's is refused, and is not wri
 import logging
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from traceback import clear_frames
@@ -15,7 +15,7 @@ from a2al._errors import DataDirInUse, StorageFailed
 from a2al._store import agents, checksums, examining, repairing, space
 from a2al._store.layout import Layout, Schema, read_objects, run_script
 from a2al._store.lock import FileLock
-from a2al._store.schema import APPLICATION_ID, CHECKSUMS_SINCE, EXPENDABLE, MIGRATIONS
+from a2al._store.schema import APPLICATION_ID, BULKY, CHECKSUMS_SINCE, MIGRATIONS
 from a2al.core.errors import A2ALError
 
 FILE_NAME = "node.db"
@@ -33,6 +33,9 @@ _SETTINGS = (
     "secure_delete = ON",
 )
 
+Losses = Mapping[str, set[int]]
+"""The rowids, by table, of the rows whose bulky value a repair has given up."""
+
 logger = logging.getLogger("a2al.store")
 
 _open: set["Database"] = set()
@@ -48,7 +51,7 @@ NODE = Layout(
     APPLICATION_ID,
     MIGRATIONS,
     CHECKSUMS_SINCE,
-    EXPENDABLE,
+    BULKY,
     " With no backup, move both files away, and bring each agent back from its key in `master-keys`.",
     MASTER_KEYS_FOLDER,
     _find_unsound_agent,
@@ -65,6 +68,7 @@ class Database:
         self.folder = folder
         self.layout = layout
         self.is_inherited = False
+        self._has_failed_check = False
         _check_sqlite()
         try:
             with ExitStack() as self._closing:
@@ -79,15 +83,19 @@ class Database:
     def close(self) -> None:
         self._closing.close()
 
-    def may_be_damaged(self, error: Exception) -> bool:
-        """Whether a job's error is one that damage causes: a bad page, bad text or a failed check."""
+    def is_damage(self, error: Exception) -> bool:
+        """Whether a job's error comes of a failed check, a bad page or bad text. Ask once for each error."""
+        has_failed_check, self._has_failed_check = self._has_failed_check, False
         if self.folder is None or not isinstance(error, sqlite3.Error):
             return False
-        is_bad_value = str(error).startswith(("Could not decode to UTF-8", "user-defined function"))
-        return is_bad_value or examining.error_name(error).startswith(_DAMAGE)
+        if str(error).startswith("user-defined function") and not has_failed_check:
+            # Nothing but a signal's handler raises within `checksum`, and sqlite3 discards what it raised.
+            raise KeyboardInterrupt
+        is_bad_text = str(error).startswith("Could not decode to UTF-8")
+        return has_failed_check or is_bad_text or examining.error_name(error).startswith(_DAMAGE)
 
-    def repair(self) -> set[str] | None:
-        """Between transactions. Return the tables that have lost rows, or None if no damage is found."""
+    def repair(self) -> Losses | None:
+        """Between transactions. Return what is lost, or None if no damage is found."""
         assert self.folder
         schema = self.layout.schema()
         if (fault := examining.find_damage(self.connection, schema)) is None:
@@ -97,7 +105,7 @@ class Database:
                 rebuilt.replace(self.connection, fault)
         except (OSError, sqlite3.Error) as error:
             raise failure(self.folder, self.layout, error) from error
-        return set(rebuilt.lost)
+        return {table: set(rows) for table, rows in rebuilt.lost.items()}
 
     def _open_in_memory(self) -> None:
         db = self._connect(":memory:")
@@ -151,8 +159,12 @@ class Database:
         self._closing.callback(_open.discard, self)
         self._closing.callback(db.close)
         checksums.add_function(db)
-        db.create_function("mismatch", 0, _fail_check)
+        db.create_function("mismatch", 0, self._fail_check)
         return db
+
+    def _fail_check(self) -> None:
+        self._has_failed_check = True
+        raise ValueError("A row does not match its checksum.")
 
     @contextmanager
     def _rebuilding(self, folder: Path, schema: Schema, fault: str) -> Iterator[repairing.Rebuilt]:
@@ -170,6 +182,8 @@ def failure(folder: Path | None, layout: Layout, error: OSError | sqlite3.Error)
             f"Another {layout.owner} has the data folder {folder} open. "
             "Close it, or give this one its own folder."
         )
+    if str(error).startswith("user-defined function"):
+        return _damaged(folder, layout, "a row does not match its checksum")
     if name.startswith(_DAMAGE):
         return _damaged(folder, layout, error)
     return StorageFailed(f"The data folder {folder} cannot be used: {error!s:.200}.")
@@ -194,10 +208,6 @@ def _check_sqlite() -> None:
             f"This Python has SQLite {sqlite3.sqlite_version}, and a2al needs {needed} or later. "
             "Upgrade the system's SQLite, or use a Python that brings its own, as uv's and conda's do."
         )
-
-
-def _fail_check() -> None:
-    raise ValueError("A row does not match its checksum.")
 
 
 def _make_folder(folder: Path, path: Path) -> None:

@@ -44,7 +44,8 @@ def backlog(db: Connection, agent: bytes, peer: AID, after: int, count_max: int)
     receipts, room = owed(db, agent, peer, LETTERS_MAX), BODIES_BYTES_MAX
     letters: list[Queued] = []
     for row in db.execute(
-        f"SELECT {LETTER}, position, expires_at, secret, status = 'stored' FROM {_JOINED} "
+        f"SELECT {LETTER}, position, expires_at, secret, status = 'stored' "
+        f"FROM checked_outbox AS {_JOINED} "
         "AND outbox.peer = ? AND outbox.position > ? AND NOT parked ORDER BY outbox.position",
         [agent, bytes(peer), after],
     ):
@@ -58,7 +59,7 @@ def backlog(db: Connection, agent: bytes, peer: AID, after: int, count_max: int)
 
 
 def owed(db: Connection, agent: bytes, peer: AID, count_max: int = -1) -> tuple[Receipt, ...]:
-    query = "SELECT id, verdict FROM receipts WHERE agent = ? AND peer = ? LIMIT ?"
+    query = "SELECT id, verdict FROM checked_receipts WHERE agent = ? AND peer = ? LIMIT ?"
     rows = db.execute(query, [agent, bytes(peer), count_max])
     return tuple(Receipt(id, Verdict(verdict)) for id, verdict in rows)
 

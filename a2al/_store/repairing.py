@@ -1,24 +1,24 @@
 """Rebuilding a damaged database from the rows that match their checksums.
 
 A row that does not match is restored from its second copy, or corrected if one byte has changed. Failing
-that it is left out if its table is expendable, and otherwise the file is beyond repair. Indexes and the
-schema are made afresh. The file as it was found is kept, in a folder of its own under `damaged`.
+that, only a bulky value may be given up: otherwise the file is beyond repair. Indexes and the schema are
+made afresh. The file as it was found is kept, in a folder of its own under `damaged`.
 """
 
 import logging
 import shutil
 import sqlite3
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
 from a2al._store import checksums
-from a2al._store.checksums import Fields, Table, checksum, names
+from a2al._store.checksums import Bulky, Fields, Table, checksum, names
 from a2al._store.examining import READ_ERRORS, raise_unless_damage
-from a2al._store.layout import Layout, Schema
+from a2al._store.layout import Layout, Schema, run_script
 
 DAMAGED_FOLDER = "damaged"
 NAMED_MAX = 20  # lost rows of one table, in the warning
@@ -32,10 +32,10 @@ class BeyondRepair(Exception):
 
 
 class Rebuilt:
-    """A sound database, `db`, that is yet to replace the damaged one. `lost` names rows, by their table."""
+    """A sound database, `db`, that will replace the damaged one. `lost` names rows by table and rowid."""
 
     def __init__(self, path: Path, layout: Layout, kept: Path) -> None:
-        self.lost: dict[str, list[str]] = {}
+        self.lost: dict[str, dict[int, str]] = {}
         self.db = _connect(kept / "rebuilt")
         self._path = path
         self._layout = layout
@@ -47,7 +47,7 @@ class Rebuilt:
         losses = []
         for rows in self.lost.values():
             more = f", and {len(rows) - NAMED_MAX:,} more" if len(rows) > NAMED_MAX else ""
-            losses.append("; ".join(rows[:NAMED_MAX]) + more)
+            losses.append("; ".join(islice(rows.values(), NAMED_MAX)) + more)
         outcome = f"These are set aside: {'; '.join(losses)}." if losses else "Nothing is lost."
         logger.warning(
             "%s was damaged (%.200s), and is repaired. %s The file as it was is in %s. Check the disk.",
@@ -63,13 +63,15 @@ class Rebuilt:
         for sql in schema.sql_of("table").values():
             db.execute(sql)
         for table in schema.tables:
-            if lost := _TableCopy(source, db, table, self._layout).run():
+            if lost := _TableCopy(source, db, table).run():
                 self.lost[table.name] = lost
         _copy_sequences(source, db)
         for sql in schema.sql_of("index", "trigger", "view").values():
             db.execute(sql)
-        for name in self.lost:
-            db.executescript(self._layout.expendable[name].tidy)
+        for name, rows in self.lost.items():
+            db.execute("CREATE TEMP TABLE lost (number INTEGER PRIMARY KEY)")
+            db.executemany("INSERT INTO lost VALUES (?)", [(rowid,) for rowid in rows])
+            run_script(db, f"{self._layout.bulky[name].tidy}; DROP TABLE lost")
         checksums.fill_shadows(db, schema.tables)
         db.execute(f"PRAGMA application_id = {self._layout.application_id}")
         db.execute(f"PRAGMA user_version = {schema.format}")
@@ -154,105 +156,82 @@ def _copy_sequences(source: sqlite3.Connection, target: sqlite3.Connection) -> N
 
 
 class _TableCopy:
-    """The copying of one table. A shadow row is its checksum, and then the fields of its columns."""
+    """The copying of one table's rows, each as its shadow says that it should be."""
 
-    def __init__(
-        self, source: sqlite3.Connection, target: sqlite3.Connection, table: Table, layout: Layout
-    ) -> None:
+    def __init__(self, source: sqlite3.Connection, target: sqlite3.Connection, table: Table) -> None:
         self._source = source
         self._target = target
         self._table = table
-        self._expendable = layout.expendable.get(table.name)
-        self._rows = f"SELECT {table.fields('t')} FROM {table.name} AS t"
-        self._shadows = (
-            f"SELECT _checksum, {table.fields('t', table.shadow_columns)} FROM {table.shadow} AS t"
-        )
-        self._is_whole = self._passes_check(table.name, self._rows)
-        self._is_shadow_whole = self._passes_check(table.shadow, self._shadows)
+        fields = table.fields(table.columns("t"))
+        self._rows = f"SELECT {fields} FROM {table.name} AS t"
+        self._shadows = f"SELECT _checksum, _copy_checksum, {fields} FROM {table.shadow} AS t"
         self._copied: set[int] = set()  # checksums
         self._strays: list[Fields] = []  # rows that match no checksum
+        self._lost: dict[int, str] = {}
 
-    def run(self) -> list[str]:
-        """Return the names of the rows that are lost."""
-        if not (self._is_whole or self._is_shadow_whole):
-            raise BeyondRepair(f"neither the table {self._table.name} nor its checksums can be read")
+    def run(self) -> dict[int, str]:
+        """Return the names of the rows that have lost their bulky value, by rowid."""
+        name = self._table.name
+        is_whole = self._is_whole(name, self._rows)
+        is_shadow_whole = self._is_whole(self._table.shadow, self._shadows)
+        if not (is_whole or is_shadow_whole):
+            raise BeyondRepair(f"neither the table {name} nor its copy can be read")
         expected = {shadow[0] for shadow in self._scan(self._shadows)}
         for row in self._scan(self._rows):
-            if checksum(*row) in expected or self._has_lost_its_shadow(row):
-                self._copy(row)
+            if checksum(*row) in expected or (not is_shadow_whole and self._is_uncontested(row)):
+                self._insert(row)
             else:
                 self._strays.append(row)
-        lost = []
+        recovered = 0
         for shadow in self._scan(self._shadows):
-            if shadow[0] not in self._copied and not self._recover(shadow):
-                lost.append(self._describe(shadow))
-        if not self._is_shadow_whole:  # it may have made up rows, and the table itself says what there is
-            lost = [self._describe_row(row) for row in self._strays]
-        elif self._is_whole and len(self._strays) > len(lost):
-            raise BeyondRepair(f"the table {self._table.name} has rows with no checksum")
-        if lost and not self._expendable:
-            raise BeyondRepair(f"both copies of {lost[0]} are damaged")
-        return lost
+            if shadow[0] in self._copied:
+                continue
+            if self._recover(shadow[0], shadow[1], shadow[2:]):
+                recovered += 1
+            elif is_shadow_whole:  # or it may be no row at all
+                raise BeyondRepair(f"both copies of a row of the table {name} are damaged")
+        if is_whole and len(self._strays) > recovered:
+            raise BeyondRepair(f"the table {name} has a row that matches no checksum")
+        return self._lost
 
-    def _has_lost_its_shadow(self, row: Fields) -> bool:
-        """Where only the shadow's pages are damaged, a row stands unless a checksum speaks against it."""
-        if self._is_shadow_whole:
-            return False
-        shadow = self._look_up(self._shadows, self._key(row, list(self._table.types)))
+    def _is_uncontested(self, row: Fields) -> bool:
+        """Where the shadow's pages are what is damaged, a row stands unless a checksum speaks against it."""
+        shadow = self._look_up(self._shadows, row)
         return shadow is None or shadow[0] == checksum(*row)
 
-    def _recover(self, shadow: Fields) -> bool:
-        table, expected, copy = self._table, shadow[0], shadow[1:]
-        row = self._look_up(self._rows, self._key(copy, table.shadow_columns))
-        candidates = [copy] if table.has_copy else []
-        candidates += [row] if row else []
-        candidates += self._strays[:_STRAYS_TRIED]  # whose keys may be what has changed
-        for candidate in candidates:
-            found = candidate if candidate is row and row == copy else checksums.correct(candidate, expected)
-            if found:
-                self._copy(found)
-                self._forget_stray(row if row in self._strays else candidate, found)
+    def _recover(self, expected: object, expected_of_copy: object, copy: Fields) -> bool:
+        row, bulky = self._look_up(self._rows, copy), self._table.bulky
+        if row == copy:  # it is the checksum that has changed
+            self._insert(copy)
+            return True
+        rows = [row] if row else self._strays[:_STRAYS_TRIED]  # whose keys may be what has changed
+        if bulky:
+            place = list(self._table.types).index(bulky.column)
+            rows += [[*copy[:place], one[place], *copy[place + 1 :]] for one in rows]
+        for candidate in [copy, *rows]:
+            if found := checksums.correct(candidate, expected):
+                self._insert(found)
                 return True
+        if bulky and (found := checksums.correct(copy, expected_of_copy)):
+            self._insert(found)
+            values = self._table.values(found)
+            self._lost[values[self._table.key[0]]] = _describe(bulky, values)
+            return True
         return False
 
-    def _forget_stray(self, damaged: Fields, sound: Fields) -> None:
-        """Take off the list the row that a sound one replaces: that one, or else the most like it."""
-        if damaged not in self._strays:
-            damaged = max(self._strays[:_STRAYS_TRIED], key=lambda row: _likeness(row, sound), default=())
-        if damaged:
-            self._strays.remove(damaged)
-
-    def _copy(self, row: Fields) -> None:
-        table = self._table
+    def _insert(self, row: Fields) -> None:
         if (number := checksum(*row)) not in self._copied:
             self._copied.add(number)
-            marks = ", ".join("?" * len(row))
-            self._target.execute(
-                f"INSERT INTO {table.name} ({names(table.types)}) VALUES ({marks})", table.values(row)
-            )
+            values = self._table.values(row)
+            marks = ", ".join("?" * len(values))
+            query = f"INSERT INTO {self._table.name} ({names(values)}) VALUES ({marks})"
+            self._target.execute(query, list(values.values()))
 
-    def _describe(self, shadow: Fields) -> str:
-        key = self._key(shadow[1:], self._table.shadow_columns)
-        row = self._look_up(self._rows, key)
-        return self._describe_row(row) if row else self._name(dict(zip(self._table.key, key, strict=True)))
-
-    def _describe_row(self, row: Fields) -> str:
-        values = dict(zip(self._table.types, self._table.values(row), strict=True))
-        columns = self._expendable.named_by if self._expendable else self._table.key
-        return self._name({column: values[column] for column in columns})
-
-    def _name(self, values: dict[str, Any]) -> str:
-        noun = self._expendable.noun if self._expendable else f"the row of {self._table.name}"
-        shown = {name: one.hex() if isinstance(one, bytes) else one for name, one in values.items()}
-        return f"{noun} with " + ", ".join(f"{name} {one!r:.80}" for name, one in shown.items())
-
-    def _key(self, fields: Fields, columns: Sequence[str]) -> list[Any]:
-        key = self._table.key
-        return self._table.values([fields[columns.index(column)] for column in key], key)
-
-    def _look_up(self, query: str, key: list[Any]) -> Fields | None:
-        condition = " AND ".join(f't."{column}" = ?' for column in self._table.key)
-        return next(self._read(f"{query} WHERE {condition} LIMIT 1", key), None)
+    def _look_up(self, query: str, like: Fields) -> Fields | None:
+        """The row that has the same key."""
+        values, key = self._table.values(like), self._table.key
+        condition = " AND ".join(f't."{column}" = ?' for column in key)
+        return next(self._read(f"{query} WHERE {condition} LIMIT 1", [values[one] for one in key]), None)
 
     def _scan(self, query: str) -> Iterator[Fields]:
         return self._read(f"{query} NOT INDEXED", [])
@@ -264,7 +243,7 @@ class _TableCopy:
         except READ_ERRORS as error:
             raise_unless_damage(error)
 
-    def _passes_check(self, name: str, query: str) -> bool:
+    def _is_whole(self, name: str, query: str) -> bool:
         """Whether a table's pages are in order, and each of its rows can be read."""
         try:
             deque(self._source.execute(f"{query} NOT INDEXED"), maxlen=0)
@@ -274,5 +253,8 @@ class _TableCopy:
             return False
 
 
-def _likeness(row: Fields, other: Fields) -> int:
-    return sum(one == another for one, another in zip(row, other, strict=True))
+def _describe(bulky: Bulky, values: dict[str, Any]) -> str:
+    shown = {
+        column: one.hex() if isinstance(one := values[column], bytes) else one for column in bulky.named_by
+    }
+    return f"{bulky.noun} with " + ", ".join(f"{column} {one!r:.80}" for column, one in shown.items())

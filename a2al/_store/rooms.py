@@ -26,7 +26,7 @@ class Row:
 
 def add(db: Connection, agent: bytes, link: Link) -> Row:
     """Make the replica if it is new, and give it the hints of the latest invitations."""
-    query = "SELECT hints FROM invitations WHERE agent = ? AND link = ? ORDER BY rowid DESC LIMIT 4"
+    query = "SELECT hints FROM checked_invitations WHERE agent = ? AND link = ? ORDER BY rowid DESC LIMIT 4"
     hints = b"".join(hints for (hints,) in db.execute(query, [agent, str(link)]))
     db.execute(
         "INSERT INTO rooms (agent, id, creator, hints) VALUES (?1, ?2, ?3, ?4) "
@@ -38,7 +38,7 @@ def add(db: Connection, agent: bytes, link: Link) -> Row:
 
 def listed(db: Connection, agent: bytes, id: bytes | None = None) -> list[Row]:
     rows = db.execute(
-        "SELECT number, creator, id, hints, genesis, version, left_at FROM rooms "
+        "SELECT number, creator, id, hints, genesis, version, left_at FROM checked_rooms "
         "WHERE agent = ?1 AND id = coalesce(?2, id) ORDER BY number",
         [agent, id],
     )
@@ -68,7 +68,7 @@ def set_left(db: Connection, number: int, wall: float | None) -> None:
 
 def keys(db: Connection, number: int) -> dict[AuthorKey, bool]:
     """Each with whether the room's entries carry it."""
-    rows = db.execute("SELECT author, public, proof, logged FROM room_keys WHERE room = ?", [number])
+    rows = db.execute("SELECT author, public, proof, logged FROM checked_room_keys WHERE room = ?", [number])
     return {AuthorKey(author, public, proof): bool(logged) for author, public, proof, logged in rows}
 
 
@@ -80,8 +80,8 @@ def add_keys(db: Connection, number: int, keys: Iterable[tuple[AuthorKey, bool]]
 def keys_elsewhere(db: Connection, author: bytes) -> list[AuthorKey]:
     """Those that any room of this node has, or that any of its agents has had a message under."""
     rows = db.execute(
-        "SELECT public, proof FROM room_keys WHERE author = ?1 UNION "
-        "SELECT key, x'' FROM correspondents "
+        "SELECT public, proof FROM checked_room_keys WHERE author = ?1 UNION "
+        "SELECT key, x'' FROM checked_correspondents "
         "WHERE agent IN (SELECT aid FROM agents) AND peer = ?1 AND key != x''",
         [author],
     )
@@ -89,7 +89,9 @@ def keys_elsewhere(db: Connection, author: bytes) -> list[AuthorKey]:
 
 
 def positions(db: Connection, number: int) -> dict[bytes, int]:
-    return dict(db.execute("SELECT peer, entries FROM room_peers WHERE room = ?", [number]).fetchall())
+    return dict(
+        db.execute("SELECT peer, entries FROM checked_room_peers WHERE room = ?", [number]).fetchall()
+    )
 
 
 def set_position(db: Connection, number: int, peer: bytes, entries: int) -> None:

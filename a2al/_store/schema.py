@@ -4,7 +4,7 @@ Add a step to change the schema, and never edit one: files written by every rele
 Use nothing that SQLite 3.34 lacks. `checksums.py` has the rules for a new table.
 """
 
-from a2al._store.layout import Expendable
+from a2al._store.checksums import Bulky
 
 APPLICATION_ID = 0x6132616C  # "a2al"
 CHECKSUMS_SINCE = 6
@@ -315,40 +315,45 @@ MIGRATIONS = [
     """,
 ]
 
-EXPENDABLE = {
-    "messages": Expendable(
+BULKY = {
+    "messages": Bulky(
+        "body",
         "the message",
         ("id", "agent", "peer", "outgoing"),
+        # A chat message (kind 2) becomes a note, which leaves the history and is still known by its id.
         """
-        DELETE FROM inbox WHERE position NOT IN (SELECT position FROM messages);
-        DELETE FROM outbox WHERE position NOT IN (SELECT position FROM messages);
+        UPDATE messages SET status = 'failed', reason = 'it was damaged on disk'
+        WHERE position IN lost AND position IN (SELECT position FROM outbox);
+        DELETE FROM outbox WHERE position IN lost;
+        DELETE FROM inbox WHERE position IN lost;
+        UPDATE messages SET kind = 1 WHERE position IN lost AND kind = 2;
         UPDATE correspondents AS c SET unread = min(unread, (
             SELECT count(*) FROM messages
             WHERE agent = c.agent AND peer = c.peer AND kind = 2 AND position > read_position AND NOT outgoing
         ));
         """,
     ),
-    "entries": Expendable(
+    "entries": Bulky(
+        "wire",
         "the room's entry",
         ("id", "author"),
+        # It keeps its place among the others as an unverified entry (state 2), which members are asked for.
         """
-        UPDATE rooms SET unread = (
+        UPDATE entries SET verified = 0, state = iif(state = 1, 2, state) WHERE key IN lost;
+        UPDATE rooms SET version = version + 1, unread = (
             SELECT count(*) FROM entries
             WHERE room = number AND seq > cursor AND state = 1 AND author != agent
-        );
+        ) WHERE number IN (SELECT room FROM entries WHERE key IN lost);
         """,
+        copied_when="{row}.rule != '' OR {row}.kind = 'retract'",  # whose loss would undo what they did
     ),
-    "parcels": Expendable(
-        "the note held for another",
+    "parcels": Bulky(
+        "data",
+        "the mail held for another",
         ("recipient", "sender"),
-        # Put in again, so that the triggers count them afresh.
-        """
-        CREATE TEMP TABLE sound_parcels AS SELECT * FROM parcels;
-        DELETE FROM parcels;
-        DELETE FROM parcel_usage;
-        INSERT INTO parcels SELECT * FROM sound_parcels;
-        """,
+        "DELETE FROM parcels WHERE rowid IN lost",
     ),
-    "releases": Expendable("the list of collected notes", ("recipient",)),
-    "holdings": Expendable("the record held for another", ("key",)),
+    "holdings": Bulky(
+        "record", "the record held for another", ("key",), "DELETE FROM holdings WHERE rowid IN lost"
+    ),
 }

@@ -45,7 +45,7 @@ def dump(value: Any) -> str:
 
 
 def facts(db: Connection) -> Json:
-    return {name: json.loads(value) for name, value in db.execute("SELECT * FROM facts")}
+    return {name: json.loads(value) for name, value in db.execute("SELECT * FROM checked_facts")}
 
 
 def save(db: Connection, **values: Any) -> None:

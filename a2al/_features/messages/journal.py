@@ -16,6 +16,7 @@ from a2al._store import correspondents, events
 from a2al._store.correspondents import Correspondent
 from a2al._store.database import Job, Store
 from a2al._store.messages import Sent
+from a2al._store.opening import Losses
 from a2al._system import System
 from a2al.core.events import PeerEvent
 from a2al.core.identity.aid import AID
@@ -70,9 +71,11 @@ class Journal:
         self.system = system
         self.last_seq = last_seq
         self.listeners: list[Callable[[Change], None]] = []
+        self.on_loss: list[Callable[[Losses], None]] = []
         self.changed = Signal()
         self._store = store
         self._closed = False
+        store.on_loss.append(self._handle_loss)
 
     @property
     def is_open(self) -> bool:
@@ -84,8 +87,14 @@ class Journal:
             raise NodeClosed("The node has closed. Use it and its agents inside its `async with` block.")
 
     def close(self) -> None:
+        if not self._closed:
+            self._store.on_loss.remove(self._handle_loss)
         self._closed = True
         self.changed.notify()
+
+    def _handle_loss(self, lost: Losses) -> None:
+        for listener in list(self.on_loss):
+            listener(lost)
 
     async def run(
         self,

@@ -15,6 +15,7 @@ from a2al._features.messages.queueing import Draft, check_can_chat, queue
 from a2al._features.objects.shelf import File, Shelf
 from a2al._store import messages, outbox
 from a2al._store.messages import Sent
+from a2al._store.opening import Losses
 from a2al.core.bounded import Recent
 from a2al.core.identity.aid import AID
 from a2al.core.messages.delivery import GIVEN_UP, PROGRESS, DeliveryStatus
@@ -73,6 +74,7 @@ class Outbox:
         self._shelf = shelf
         self._watches: WeakValueDictionary[str, _Watch] = WeakValueDictionary()
         journal.listeners.append(self._handle_change)
+        journal.on_loss.append(self._handle_loss)
 
     async def send(
         self, peer: AID, draft: Draft, file: File | None, also: Callable[[Change], None] = lambda change: None
@@ -125,6 +127,18 @@ class Outbox:
     def close(self) -> None:
         for watch in self._watches.values():
             watch.changed.notify()
+
+    def _handle_loss(self, lost: Losses) -> None:
+        """Tell those who wait for a letter that a repair of the database has marked as failed."""
+
+        def work(change: Change) -> None:
+            for id in watched:
+                sent = messages.find_sent(change.db, change.agent, id)
+                if sent and sent.position in lost.get("messages", ()):
+                    change.moved[id] = sent
+
+        watched = list(self._watches)
+        self._journal.submit(work)
 
     def _handle_change(self, change: Change) -> None:
         for id, sent in change.moved.items():

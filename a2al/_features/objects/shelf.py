@@ -1,5 +1,6 @@
 """The objects that one agent holds: its own copies, and users' files that are served from where they lie."""
 
+import logging
 import os
 import shutil
 import tempfile
@@ -25,6 +26,8 @@ File = ObjectRef | os.PathLike[str] | bytes
 """What a `file=` option takes."""
 
 ALWAYS_HASHED_BYTES = 8 * 2**20  # so small a file can be hashed and then changed within one tick of its times
+
+logger = logging.getLogger("a2al.objects")
 
 
 def user_path(path: str | os.PathLike[str], name: str) -> Path:
@@ -90,9 +93,11 @@ class Shelf:
 
     async def _own_stamp(self, id: str) -> str | None:
         """That of our own copy, if it is sound."""
-        with suppress(OSError):
-            async with self.reading([held for held in await self.find(id) if not held.path]) as reader:
-                return reader.stamp
+        for held in await self.find(id):
+            if not held.path:
+                with suppress(OSError):
+                    async with self._checked(held, hash_anyway=True) as reader:
+                        return reader.stamp
         return None
 
     async def keep(self, held: Held, audience: bytes = b"") -> None:
@@ -135,7 +140,7 @@ class Shelf:
     async def first_sound(self, places: list[Held], *, hash_anyway: bool) -> Held | None:
         for held in places:
             with suppress(OSError):
-                async with self._checked(held, hash_anyway=hash_anyway and bool(held.path)):
+                async with self._checked(held, hash_anyway=hash_anyway):
                     return held
         return None
 
@@ -161,6 +166,10 @@ class Shelf:
             is_trusted = is_large and reader.stamp == held.stamp and not hash_anyway
             is_spoilt = reader.size != held.ref.size or (is_large and self._spoilt.get(held) == reader.stamp)
             if is_spoilt or not (is_trusted or (await reader.digest()).id == held.ref.id):
+                if not held.path and self._spoilt.get(held) != reader.stamp:
+                    logger.warning(
+                        "%s is damaged, and is not used until it is put or fetched again.", self.path(held)
+                    )
                 self._spoilt.put(held, reader.stamp)
                 raise Changed(f"{self.path(held)} has changed.")
             if reader.stamp != held.stamp:  # it was only touched, or its folder was moved

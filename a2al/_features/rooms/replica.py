@@ -19,6 +19,7 @@ from a2al._errors import NodeClosed, StorageFailed
 from a2al._features.messages.journal import Change, Journal
 from a2al._store import entries, rooms
 from a2al._store.database import Job
+from a2al._store.opening import Losses
 from a2al.core.errors import Malformed, TooLarge
 from a2al.core.events import MemberChanged, RoomAppended, RoomMentioned, RoomUnread
 from a2al.core.identity.aid import AID
@@ -75,6 +76,7 @@ class Replica:
         self._latest: Job[Any] | None = None
         self._rests_until = -math.inf
         self._on_failure = on_failure
+        journal.on_loss.append(self._handle_loss)
         if journal.is_open and (moves := self.history.review()):
             self._commit(moves)
 
@@ -92,6 +94,8 @@ class Replica:
         return 2 * self._size_bytes > limits.BYTES_MAX or 2 * extent > limits.ENTRIES_MAX
 
     def close(self) -> None:
+        if not self.is_closed:
+            self.journal.on_loss.remove(self._handle_loss)
         self.is_closed = True
         self.committed.notify()
         for listener in list(self.on_growth):
@@ -199,6 +203,11 @@ class Replica:
         self.journal.check_open()
         if self.is_closed:
             raise NodeClosed(f"This replica of {self.link} has closed.")
+
+    def _handle_loss(self, lost: Losses) -> None:
+        """A damaged entry is now unverified on disk. Once it is in memory too, members are asked for it."""
+        if any(entries.room_of(key) == self.number for key in lost.get("entries", ())):
+            self._on_failure()
 
     async def _take_removals(self, verified: Sequence[SignedEntry]) -> None:
         history = self.history

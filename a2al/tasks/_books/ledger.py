@@ -13,7 +13,7 @@ PAGE_LINES = 1000
 
 
 def head(db: Connection) -> tuple[int, str]:
-    return db.execute("SELECT seq, hash FROM ledger ORDER BY seq DESC LIMIT 1").fetchone() or (
+    return db.execute("SELECT seq, hash FROM checked_ledger ORDER BY seq DESC LIMIT 1").fetchone() or (
         0,
         FIRST_PREV_HASH,
     )
@@ -29,10 +29,10 @@ def append(db: Connection, now: float, event: str, **facts: str | float | None) 
 
 
 def page(db: Connection, after: int, last: int) -> list[dict[str, Any]]:
-    query = "SELECT line FROM ledger WHERE seq > ? AND seq <= ? ORDER BY seq LIMIT ?"
+    query = "SELECT line FROM checked_ledger WHERE seq > ? AND seq <= ? ORDER BY seq LIMIT ?"
     return [json.loads(line) for (line,) in db.execute(query, (after, last, PAGE_LINES))]
 
 
 def of_task(db: Connection, task_id: str) -> list[dict[str, Any]]:
-    query = "SELECT line FROM ledger WHERE task = ? ORDER BY seq"
+    query = "SELECT line FROM checked_ledger WHERE task = ? ORDER BY seq"
     return [json.loads(line) for (line,) in db.execute(query, (task_id,))]

@@ -51,7 +51,7 @@ class Task(Deal):
 
 
 _NAMES = [field.name for field in Task.__attrs_attrs__]
-_SELECT = f"SELECT {', '.join(_NAMES)} FROM tasks WHERE"
+_SELECT = f"SELECT {', '.join(_NAMES)} FROM checked_tasks WHERE"
 
 
 def find(db: Connection, id: str) -> Task:
@@ -76,7 +76,7 @@ def count_by_state(db: Connection) -> dict[str, int]:
 
 def deliverable(db: Connection, id: str) -> dict[str, Any]:
     return dict(
-        json.loads(db.execute("SELECT deliverable FROM contents WHERE task = ?", (id,)).fetchone()[0])
+        json.loads(db.execute("SELECT deliverable FROM checked_contents WHERE task = ?", (id,)).fetchone()[0])
     )
 
 
@@ -105,7 +105,7 @@ def claim(db: Connection, now: float, service: str) -> tuple[Task, str] | None:
         return None
     task = update(db, waiting[0], state="running", attempts=waiting[0].attempts + 1)
     record(db, now, task, "started", detail=f"attempt {task.attempts}")
-    return task, db.execute("SELECT input FROM contents WHERE task = ?", (task.id,)).fetchone()[0]
+    return task, db.execute("SELECT input FROM checked_contents WHERE task = ?", (task.id,)).fetchone()[0]
 
 
 def put_back_all(db: Connection) -> None:

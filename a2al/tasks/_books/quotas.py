@@ -19,7 +19,7 @@ def day(now: float) -> str:
 
 
 def count(db: Connection, day: str, kind: str, subject: str) -> Any:
-    query = "SELECT count FROM counts WHERE day = ? AND kind = ? AND subject = ?"
+    query = "SELECT count FROM checked_counts WHERE day = ? AND kind = ? AND subject = ?"
     return (db.execute(query, (day, kind, subject)).fetchone() or [0])[0]
 
 
@@ -32,7 +32,7 @@ def add(db: Connection, day: str, kind: str, subject: str, more: float = 1) -> N
 
 
 def largest(db: Connection, day: str, kind: str) -> dict[str, int]:
-    query = "SELECT subject, count FROM counts WHERE day = ? AND kind = ? ORDER BY count DESC LIMIT ?"
+    query = "SELECT subject, count FROM checked_counts WHERE day = ? AND kind = ? ORDER BY count DESC LIMIT ?"
     return dict(db.execute(query, (day, kind, IDENTITIES_SHOWN)))
 
 

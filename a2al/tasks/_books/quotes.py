@@ -38,7 +38,7 @@ def add(db: Connection, now: float, deal: Deal, source: str) -> None:
 
 
 def find(db: Connection, now: float, id: str) -> Deal:
-    row = db.execute("SELECT * FROM quotes WHERE id = ? AND expires_at > ?", (id, now)).fetchone()
+    row = db.execute("SELECT * FROM checked_quotes WHERE id = ? AND expires_at > ?", (id, now)).fetchone()
     if not row:
         raise Refused("There is no such quote, or its 15 minutes are over. Ask again.", "quote_expired", 410)
     return Deal(*row[:-2])

@@ -40,7 +40,7 @@ def note_withdrawn(db: Connection, now: float, service: str) -> None:
 
 def paused(db: Connection) -> str | None:
     """The reason: `killed` or `budget`."""
-    reason: str | None = db.execute("SELECT paused FROM shop").fetchone()[0]
+    reason: str | None = db.execute("SELECT paused FROM checked_shop").fetchone()[0]
     return reason
 
 
@@ -67,7 +67,7 @@ def remove_key(db: Connection, now: float, name: str) -> None:
 
 
 def find_key(db: Connection, secret: str) -> Key | None:
-    row = db.execute("SELECT name, on_account FROM keys WHERE hash = ?", (_hash(secret),)).fetchone()
+    row = db.execute("SELECT name, on_account FROM checked_keys WHERE hash = ?", (_hash(secret),)).fetchone()
     return Key(row[0], bool(row[1])) if row else None
 
 
