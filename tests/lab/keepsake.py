@@ -29,6 +29,7 @@ async def write(network, home):
         await publish(ada, bob, trader)
         await converse(ada, bob, eve)
         room = await share(ada, bob)
+        await hold_and_release(network, bob)
         await close_third()
         await (await bob.notes.send(eve.aid, "held by a third node")).wait(until="stored")
         async with network.node():
@@ -85,6 +86,17 @@ async def share(ada, bob):
     await theirs.append("I", reply_to=task.id, to=[ada.aid])
     await theirs.sync()
     return room
+
+
+async def hold_and_release(network, bob):
+    identity = a2al.Identity.generate()
+    async with network.node() as node:
+        await node.agent("sleeper", identity=identity)
+    delivery = await bob.notes.send(identity.aid, "collected from its holders")
+    await delivery.wait(until="stored")
+    async with network.node() as node:
+        await (await (await node.agent("sleeper", identity=identity)).inbox.receive()).done()
+        await anyio.sleep(10)
 
 
 async def describe(node):
