@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, final
 
 import anyio.lowlevel
-from attrs import frozen
+from attrs import Factory, frozen
 
 from a2al._background import Tasks
 from a2al._features.access import Access
@@ -30,6 +30,7 @@ from a2al._features.rooms.rooms import Rooms
 from a2al._features.rooms.seats import Seats
 from a2al._features.serving import Service
 from a2al._features.streams import PeerStream
+from a2al._forks import Origin
 from a2al._identity import Identity, MasterKey
 from a2al.core.access import encode_token
 from a2al.core.dht.payloads import Listing, Location
@@ -56,10 +57,13 @@ class Parts:
     seats: Seats
     rooms: Rooms
     objects: Objects
+    origin: Origin = Factory(Origin)
 
     def close(self) -> None:
-        for part in (self.post, self.seats, self.shelf):
-            part.close()
+        self.post.close()
+        self.seats.close()
+        if not self.origin.is_parent:  # whose files these are
+            self.shelf.close()
 
 
 @final
@@ -183,17 +187,17 @@ class Agent:
         limit: int | None = None,
     ) -> list[Listing]:
         """Who lists the capability with all of `tags` and any of `protocols`, the latest renewed first."""
-        await anyio.lowlevel.checkpoint()
+        await self._checkpoint()
         return await self._parts.directory.discover(capability, tags, protocols, limit)
 
     async def resolve(self, peer: AID | str) -> Location:
         """The peer's newest endpoint record, or `PeerNotFound`."""
-        await anyio.lowlevel.checkpoint()
+        await self._checkpoint()
         return await self._parts.directory.resolve(AID(peer))
 
     async def wait_for(self, peer: AID | str, *, timeout: float | None = None) -> None:
         """Return once the peer answers as itself, whether or not it serves anything."""
-        await anyio.lowlevel.checkpoint()
+        await self._checkpoint()
         await self._parts.caller.wait_for(AID(peer), timeout)
 
     async def fetch(
@@ -217,6 +221,7 @@ class Agent:
         """
         from a2al._features.http.fetch import build_request, fetch
 
+        self._tasks.origin.check()
         request = build_request(aid := AID(peer), path, method, headers, params, content, json)
         return await fetch(
             request,
@@ -241,6 +246,7 @@ class Agent:
         """
         from a2al._features.http.transport import AgentTransport
 
+        self._tasks.origin.check()
         by_peer = {AID(peer): encode_token(token) for peer, token in dict(tokens or {}).items()}
         transport = AgentTransport(self._parts.caller, by_peer, self._tasks)
         return transport.client(base_url=base_url, timeout=timeout)
@@ -260,20 +266,25 @@ class Agent:
 
         Pass `lifespan=False` where another server runs the app. `state` seeds each request's `state`.
         """
-        await anyio.lowlevel.checkpoint()
+        await self._checkpoint()
         await self._parts.service.serve_app(app, state or {}, lifespan=lifespan)
 
     async def serve_streams(self, handler: Callable[[PeerStream], Awaitable[object]]) -> None:
         """Run `handler(stream)` in a task of its own for each stream, which is closed when it returns."""
-        await anyio.lowlevel.checkpoint()
+        await self._checkpoint()
         self._parts.service.serve_streams(handler)
 
     async def serve_tcp(self, host: str, port: int) -> None:
         """Join each stream to a new TCP connection to this address."""
-        await anyio.lowlevel.checkpoint()
+        await self._checkpoint()
         self._parts.service.serve_tcp(host, port)
 
     async def stop_serving(self) -> None:
         """Take no new streams, give open ones two seconds, and then shut the service down."""
+        self._tasks.origin.check()
         await self._parts.service.stop()
         await anyio.lowlevel.checkpoint()  # last, since a cancelled caller still stops the service
+
+    async def _checkpoint(self) -> None:
+        self._tasks.origin.check()
+        await anyio.lowlevel.checkpoint()

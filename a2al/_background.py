@@ -1,18 +1,20 @@
 """Owning background tasks, and waking them."""
 
+import asyncio
 import inspect
 import math
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager, suppress
-from functools import wraps
-from typing import Any, TypeVar, TypeVarTuple
+from functools import partial, wraps
+from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 import anyio
 import anyio.lowlevel
 from anyio.abc import TaskGroup
 
 from a2al._errors import NodeClosed
+from a2al._forks import Origin
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -25,9 +27,11 @@ class Tasks:
         self._group = group
         self.closing = False  # set by an owner that has begun to wind its tasks down
         self.closed = False
+        self.origin = Origin()
         self._thread = threading.get_ident()
 
     def check_open(self) -> None:
+        self.origin.check()
         if self.closed:
             raise NodeClosed("The node has closed. Use it and its agents inside its `async with` block.")
         if threading.get_ident() != self._thread:
@@ -38,7 +42,15 @@ class Tasks:
 
     def start(self, run: Callable[[*Arguments], Coroutine[Any, Any, object]], *arguments: *Arguments) -> None:
         self.check_open()
-        self._group.start_soon(run, *arguments)
+        name = f"{getattr(run, '__module__', '')}.{getattr(run, '__qualname__', '')}"
+        self._group.start_soon(self._run, partial(run, *arguments), name=name)
+
+    async def _run(self, run: Callable[[], Awaitable[object]]) -> None:
+        try:
+            await run()
+        except Exception:
+            if not self.origin.is_parent:  # a forked child's copy fails for want of its sockets and its disk
+                raise
 
 
 class Errands:
@@ -128,8 +140,35 @@ async def see_through(steps: Callable[[], Awaitable[T]]) -> T:
     return results[0]
 
 
-def with_checkpoints(kind: type[T]) -> type[T]:
-    """Begin each public async method of a class with a checkpoint.
+@contextmanager
+def uncancellable() -> Iterator[None]:
+    """A shield that also holds against asyncio's `Task.cancel`. Nothing inside it can have a timeout.
+
+    It is for a task that others wait for as they clean up. `asyncio.run` cancels all tasks at once when its
+    main task ends, or when Ctrl-C is pressed twice.
+    """
+    task: Any = None
+    with suppress(RuntimeError):  # on trio, where a shield is enough
+        task = asyncio.current_task()
+    if task:
+        task.cancel = lambda msg=None: False
+    try:
+        with anyio.CancelScope(shield=True):
+            yield
+    finally:
+        if task:
+            del task.cancel
+
+
+class _HasOrigin(Protocol):
+    _origin: Origin
+
+
+Public = TypeVar("Public", bound=_HasOrigin)
+
+
+def with_checkpoints(kind: type[Public]) -> type[Public]:
+    """Begin each public async method of a class with a checkpoint, and with a check of its `_origin`.
 
     It is for a class that can answer or refuse from memory. A loop that polls it would otherwise never let
     the node run, and could not be cancelled.
@@ -137,9 +176,10 @@ def with_checkpoints(kind: type[T]) -> type[T]:
 
     def checked(method: Callable[..., Awaitable[object]]) -> Callable[..., Awaitable[object]]:
         @wraps(method)
-        async def call(*arguments: object, **options: object) -> object:
+        async def call(self: Public, /, *arguments: object, **options: object) -> object:
+            self._origin.check()  # first, since a child forked from asyncio has no loop to yield to
             await anyio.lowlevel.checkpoint()
-            return await method(*arguments, **options)
+            return await method(self, *arguments, **options)
 
         return call
 

@@ -13,7 +13,7 @@ from attrs import Factory, frozen
 
 from a2al._agent import Agent, Parts
 from a2al._background import Errands, see_through
-from a2al._errors import StorageFailed
+from a2al._errors import NodeClosed, StorageFailed
 from a2al._features.access import Access, Rulebook
 from a2al._features.calling import Caller
 from a2al._features.directory import Directory
@@ -30,6 +30,7 @@ from a2al._features.rooms.seats import Seats
 from a2al._features.serving import STOP_PATIENCE_S, Service
 from a2al._identity import Identity
 from a2al._store import access, agents, drafts, outbox
+from a2al._store.backup import OBJECTS_FOLDER
 from a2al._store.opening import decoding
 from a2al._system import current_system
 from a2al._wiring import Wiring
@@ -139,7 +140,7 @@ class Household:
         finally:
             for agent in self.agents.values():
                 agent._parts.close()
-            with anyio.CancelScope(shield=True), suppress(StorageFailed):
+            with anyio.CancelScope(shield=True), suppress(StorageFailed, NodeClosed):
                 await self._warn_of_unsent(self._wiring.folder)
 
     async def _warn_of_unsent(self, folder: Path | None) -> None:
@@ -181,7 +182,7 @@ class Household:
         publications = Publications(resident, saved.drafts, wiring.dht, wiring.store, wiring.system)
         rulebook = Rulebook(resident, saved.policy, wiring.store)
         journal = Journal(resident, wiring.store, wiring.system, saved.messages.last_seq)
-        shelf = Shelf(journal, wiring.folder and wiring.folder / "objects" / bytes(signer.aid).hex())
+        shelf = Shelf(journal, wiring.folder and wiring.folder / OBJECTS_FOLDER / bytes(signer.aid).hex())
         seats = Seats(journal, wiring.pools.rooms, wiring.dht, wiring.tasks)
         parts = Parts(
             resident,

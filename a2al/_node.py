@@ -3,8 +3,9 @@
 import os
 import re
 import ssl
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from pathlib import Path
 from types import TracebackType
 from typing import Literal, Self, final
 
@@ -13,11 +14,14 @@ from attrs import frozen
 
 from a2al._agent import Agent
 from a2al._background import see_through, with_checkpoints
-from a2al._errors import NodeClosed
+from a2al._errors import NodeClosed, StorageFailed
+from a2al._features.objects.shelf import user_path
+from a2al._forks import HostLoop, Origin
 from a2al._household import Household
 from a2al._identity import Identity
 from a2al._net.quic import SAME_NODE
 from a2al._net.seeds import Seeds, announced_addresses, chosen_hubs
+from a2al._store.backup import back_up
 from a2al._store.database import folder_of
 from a2al._system import current_system
 from a2al._wiring import Settings, Wiring, wire_up
@@ -134,12 +138,15 @@ class Node:
             chosen_hubs(hubs),
             port_mapping,
         )
+        self._origin = Origin()
         self._block: AbstractAsyncContextManager[None] | None = None
         self._open: tuple[Wiring, Household] | None = None
 
     async def __aenter__(self) -> Self:
         if self._block is not None:
+            self._origin.check()
             raise RuntimeError("This node is open already.")
+        self._origin, self._loop = Origin(), HostLoop()
         self._block = self._run()
         try:
             await self._block.__aenter__()
@@ -155,6 +162,7 @@ class Node:
         traceback: TracebackType | None,
     ) -> bool | None:
         assert self._block is not None
+        self._loop.resume_in_child()
         try:
             return await self._block.__aexit__(error_type, error, traceback)
         finally:
@@ -185,6 +193,16 @@ class Node:
         """Withdraw an agent's listings, and delete its keys and rules. Its master key's file stays."""
         await self._household.remove(name)
 
+    async def backup(self, folder: str | os.PathLike[str]) -> None:
+        """Copy the data folder, as it is at one moment, to a new or empty folder. A node can open the copy.
+
+        It has the master keys and the node's own copies of objects, but no file that was put where it lies.
+        The folder appears only once it is whole. One that holds anything raises `FileExistsError`.
+        """
+        if folder == "":
+            raise ValueError("`folder` is empty. Name a new folder for the backup.")
+        await self._back_up(user_path(folder, "folder"), None)
+
     async def status(self) -> NodeStatus:
         """Its addresses, peers and connections, and why any peer was not reached."""
         wiring = self._wiring
@@ -203,6 +221,11 @@ class Node:
             wiring.clock.offset_s if wiring.clock.is_wrong else None,
         )
 
+    async def _back_up(self, target: Path, add_to: Callable[[Path], object] | None) -> None:
+        if (wiring := self._wiring).folder is None:
+            raise StorageFailed("This node has no data folder to back up. Give it a `data_dir`.")
+        await back_up(wiring.store, wiring.folder, target, wiring.system, add_to)
+
     @property
     def _wiring(self) -> Wiring:
         return self._opened()[0]
@@ -219,20 +242,22 @@ class Node:
 
     @asynccontextmanager
     async def _run(self) -> AsyncIterator[None]:
-        async with wire_up(self._settings) as wiring:
-            household = Household(wiring)
-            async with household.closing():
-                await household.load()
-                self._open, clean = (wiring, household), False
-                try:
-                    yield
-                    clean = True
-                finally:
-                    await see_through(lambda: household.stop_serving(gently=clean))
-                with anyio.move_on_after(LINGER_S):
-                    await household.let_messages_leave()
-                    await wiring.quic.flushed()
-                await wiring.handover.leave()
+        with self._loop.not_inherited():
+            async with wire_up(self._settings) as wiring:
+                household = Household(wiring)
+                async with household.closing():
+                    await household.load()
+                    self._open, clean = (wiring, household), False
+                    try:
+                        yield
+                        clean = not wiring.tasks.origin.is_parent
+                    finally:
+                        await see_through(lambda: household.stop_serving(gently=clean))
+                    if clean:
+                        with anyio.move_on_after(LINGER_S):
+                            await household.let_messages_leave()
+                            await wiring.quic.flushed()
+                        await wiring.handover.leave()
 
 
 def _status_of(connection: Connection) -> ConnectionStatus:

@@ -2,7 +2,7 @@
 
 import ssl
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from attrs import frozen
 
 from a2al._background import Alarm, Tasks, open_tasks
 from a2al._clock import Clock
+from a2al._errors import NodeClosed
 from a2al._features.archive import Archive
 from a2al._features.keyring import Keyring
 from a2al._features.mail_handover import MailHandover
@@ -192,5 +193,5 @@ def _start_traversal(
 
 
 async def _save_last(archive: Archive) -> None:
-    with anyio.CancelScope(shield=True):
+    with anyio.CancelScope(shield=True), suppress(NodeClosed):  # in a forked child, or after Ctrl-C
         await archive.save()

@@ -8,6 +8,7 @@ import anyio.lowlevel
 from attrs import evolve, frozen
 
 from a2al._features.resident import Resident
+from a2al._forks import Origin
 from a2al._store import access
 from a2al._store.database import Store
 from a2al.core.access import ANYONE, Anyone, Policy, encode_token
@@ -67,6 +68,7 @@ class Access:
 
     def __init__(self, rulebook: Rulebook) -> None:
         self._rulebook = rulebook
+        self._origin = Origin()
 
     async def allow(self, peer: AID | str | Anyone) -> None:
         """Let a peer in, lifting any denial; or, with `ANYONE`, every peer that is not denied."""
@@ -89,6 +91,7 @@ class Access:
 
     async def rules(self) -> AccessRules:
         """The rules as they now stand."""
+        self._origin.check()
         await anyio.lowlevel.checkpoint()
         policy = self._rulebook.policy
         allowed, denied = sorted(policy.allowed), sorted(policy.denied)

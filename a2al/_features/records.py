@@ -7,6 +7,7 @@ from a2al._background import with_checkpoints
 from a2al._features.arguments import as_bytes, text, texts
 from a2al._features.publications import Publications
 from a2al._features.resident import Resident
+from a2al._forks import Origin
 from a2al._net.dht import DhtDriver
 from a2al.core.dht import payloads
 from a2al.core.dht.payloads import Profile
@@ -22,6 +23,7 @@ class Records:
     """`agent.records`: small, public, signed values under an agent's AID. Ours are remembered and renewed."""
 
     def __init__(self, resident: Resident, publications: Publications, dht: DhtDriver) -> None:
+        self._origin = Origin()
         self._resident = resident
         self._publications = publications
         self._dht = dht

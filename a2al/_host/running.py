@@ -1,12 +1,16 @@
 """`a2al run`: a node and its HTTP port, until a signal or `a2al stop`."""
 
 import logging
+import os
 import re
 import shutil
+import signal
 import socket
+import threading
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from types import FrameType
 
 import anyio
 import uvicorn
@@ -27,6 +31,7 @@ from a2al._host.web.files import UPLOAD_PREFIX
 API_ADDRESS = "127.0.0.1", 2121
 GRACE_S = 0.5  # for the requests that are under way at a stop
 STOPPING_S = 2
+URGENT_S = 2.0  # from a second Ctrl-C to the end of the process
 
 logger = logging.getLogger("a2al.host")
 
@@ -52,6 +57,14 @@ class Options:
 
 class _Server(uvicorn.Server):
     host: Host
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second Ctrl-C ends the process even if the loop is blocked. What it has accepted is on disk."""
+        if sig == signal.SIGINT and self.should_exit:
+            timer = threading.Timer(URGENT_S, os._exit, [128 + sig])
+            timer.daemon = True
+            timer.start()
+        super().handle_exit(sig, frame)
 
     async def on_tick(self, counter: int) -> bool:
         if should_exit := await super().on_tick(counter) or self.host.stopping.is_set():

@@ -34,6 +34,8 @@ class Block(Generic[T]):
             raise
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if self._loop.origin.is_parent:
+            return
         check_may_block()
         try:
             if self._loop.post(self._call.cancel if error_type else self._leaving.set):

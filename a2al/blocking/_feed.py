@@ -22,6 +22,7 @@ class Feed(Iterator[T]):
         self._given_back: deque[T] = deque()
 
     def __next__(self) -> T:
+        self._loop.origin.check()
         try:
             return self._loop.call(self._take, self._give_back)
         except (StopAsyncIteration, NodeClosed):

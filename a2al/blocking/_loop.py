@@ -7,7 +7,6 @@ which stops the loop for good. It also drops a result that arrives as its call i
 
 import asyncio
 import math
-import os
 import threading
 import time
 from collections.abc import Awaitable, Callable
@@ -19,6 +18,7 @@ from typing import Any, Generic, TypeVar
 import anyio
 
 from a2al import ConnectionLost, NodeClosed
+from a2al._forks import Origin
 
 T = TypeVar("T")
 Errands = SimpleQueue[Callable[[], object]]  # what a caller's thread is to do while it waits
@@ -47,25 +47,26 @@ class Loop:
         self._posting = threading.RLock()  # a signal's handler may make a call in the middle of another
         self._stopping = asyncio.Event()
         self._is_open = False
-        self._process = os.getpid()
+        self.origin = Origin()
 
     def start(self) -> None:
         self._asyncio = asyncio.new_event_loop()
         self._is_open = True
         self._thread.start()
 
-    def stop(self) -> None:
-        """Return once the thread has ended. The calls that were waiting raise `NodeClosed`."""
-        if self._process == os.getpid():
-            with self._posting:
-                self.post(self._stopping.set)
-                self._is_open = False
-        if self._thread.is_alive():
-            self._thread.join()
+    def stop(self, patience_s: float = math.inf) -> bool:
+        """Wait for the thread to end, and say whether it has. Calls that were waiting raise `NodeClosed`."""
+        with self._posting:
+            self.post(self._stopping.set)
+            self._is_open = False
+        deadline = time.monotonic() + patience_s
+        while self._thread.is_alive() and time.monotonic() < deadline:
+            self._thread.join(WAKE_S)
+        return not self._thread.is_alive()
 
     def post(self, callback: Callable[[], object]) -> bool:
         """Have the loop run it, and say whether it will. A forked child has no loop."""
-        if self._process != os.getpid():  # not `is_alive`, which an interrupt can make false for good
+        if self.origin.is_parent:  # not `is_alive`, which an interrupt can make false for good
             return False
         with self._posting:
             if self._is_open:  # the caller's context would say which async library the caller is in
@@ -121,6 +122,7 @@ class Call(Generic[T]):
         self._error: BaseException | None = None
 
     def start(self) -> None:
+        self._loop.origin.check()
         check_may_block()
         if not self._loop.post(self._begin):
             raise NodeClosed(CLOSED)

@@ -54,6 +54,7 @@ class Inbox(Twin[a2al.Inbox]):
         return self
 
     def __next__(self) -> Message:
+        self._loop.origin.check()
         try:
             return self.receive()
         except NodeClosed:

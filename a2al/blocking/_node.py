@@ -1,8 +1,12 @@
 """The node: starting its loop, and ending both."""
 
 import atexit
+import logging
+import math
+import sys
 import threading
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Self, final
 
 import a2al
@@ -12,6 +16,10 @@ from a2al.blocking._crew import join_handlers
 from a2al.blocking._loop import Loop, check_may_block
 from a2al.blocking._twin import Twin, mirror, parameters_of
 
+URGENT_PATIENCE_S = 1.0
+
+logger = logging.getLogger("a2al.serving")
+
 _left_open: dict["Node", None] = {}
 
 
@@ -20,6 +28,7 @@ class Node(Twin[a2al.Node]):
     agent = mirror(a2al.Node.agent, Agent)
     agents = mirror(a2al.Node.agents, list[Agent])
     remove_agent = mirror(a2al.Node.remove_agent)
+    backup = mirror(a2al.Node.backup)
     status = mirror(a2al.Node.status)
 
     @parameters_of(a2al.Node.__init__)
@@ -46,6 +55,8 @@ class Node(Twin[a2al.Node]):
         self.__exit__(None)
 
     def __enter__(self) -> Self:
+        if self._block:
+            self._loop.origin.check()
         check_may_block()
         with self._turn:
             if self._block:
@@ -58,28 +69,50 @@ class Node(Twin[a2al.Node]):
                 self._block = block
             finally:
                 if not self._block:
-                    self._loop.stop()
+                    self._loop.stop(URGENT_PATIENCE_S)
         return self
 
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+    def __exit__(
+        self, error_type: type[BaseException] | None, error: BaseException | None = None, *_: object
+    ) -> None:
+        self._close(error_type, is_urgent=_is_second_interrupt(error))
+
+    def _close(self, error_type: type[BaseException] | None, *, is_urgent: bool) -> None:
+        """After a second Ctrl-C, or one that comes during the close, a blocked loop is left behind."""
+        if self._loop.origin.is_parent:
+            return
         check_may_block()
         with self._turn:
             block, loop = self._block, self._loop
             if not block:
                 return
             try:
-                block.__exit__(error_type)
+                if not is_urgent:
+                    block.__exit__(error_type)
+            except KeyboardInterrupt:
+                is_urgent = True
+                raise
             finally:
                 self._block = None
                 _left_open.pop(self, None)
-                loop.stop()
-        join_handlers(loop)
+                if not loop.stop(URGENT_PATIENCE_S if is_urgent else math.inf):
+                    logger.warning("The node was left to close by itself, since its event loop is busy.")
+        if not is_urgent:
+            join_handlers(loop)
+
+
+def _is_second_interrupt(error: BaseException | None) -> bool:
+    return isinstance(error, KeyboardInterrupt) and isinstance(error.__context__, KeyboardInterrupt)
 
 
 def _close_those_left_open() -> None:
+    def close(node: Node, error_type: type[BaseException] | None, *_: object) -> None:
+        node._close(None, is_urgent=was_interrupted_twice or error_type is KeyboardInterrupt)
+
+    was_interrupted_twice = _is_second_interrupt(getattr(sys, "last_value", None))
     with ExitStack() as closing:
         for node in list(_left_open):
-            closing.callback(node.close)
+            closing.push(partial(close, node))
 
 
 # `atexit` would be too late: by then Python has waited for the threads that wait on a node, and has shut

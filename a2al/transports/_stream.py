@@ -17,6 +17,7 @@ from anyio.abc import ByteStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from a2al._background import Alarm, Signal, open_tasks
+from a2al._forks import Origin, not_inherited
 from a2al.core.addresses import Address, pack_host, unpack_host
 from a2al.core.bounded import Recent
 from a2al.transports._interface import Transport
@@ -62,6 +63,7 @@ class StreamTransport(Transport):
         self._newcomers: dict[bytes, None] = {}
         self._arrival, self._changed = Alarm(), Signal()
         self._is_open = self._was_opened = False
+        self._origin = Origin()
 
     @asynccontextmanager
     async def open(self, address: Address) -> AsyncIterator[Address]:
@@ -70,6 +72,7 @@ class StreamTransport(Transport):
         async with open_tasks() as tasks:
             self._is_open, given, self._given = True, self._given, []
             self._was_opened = True
+            self._origin = Origin()
             self._changed.notify()
             try:
                 self._greeting += len(given)
@@ -104,7 +107,7 @@ class StreamTransport(Transport):
         return [(datagrams, (unpack_host(source), PORT)) for source, datagrams in runs.items()]
 
     def send(self, datagrams: list[bytes], address: Address) -> None:
-        if len(destination := pack_host(address[0])) != 16 or address[1] != PORT:
+        if len(destination := pack_host(address[0])) != 16 or address[1] != PORT or self._origin.is_parent:
             return
         frames = b"".join(_HEADER.pack(len(data), self._host, destination) + data for data in datagrams)
         known = self._links.get(destination) or self._links.get(self._routes.get(destination) or b"")
@@ -128,7 +131,7 @@ class StreamTransport(Transport):
             scope.cancel()
 
     async def _carry_given(self, stream: ByteStream) -> None:
-        reader, scope = BufferedByteReceiveStream(stream), anyio.CancelScope()
+        reader, scope = BufferedByteReceiveStream(not_inherited(stream)), anyio.CancelScope()
         self._carried.add(scope)
         try:
             with scope, suppress(*BROKEN, anyio.IncompleteRead):

@@ -14,6 +14,7 @@ from typing import Self
 
 import anyio
 
+from a2al._forks import not_inherited
 from a2al.transports._dns import resolve_host
 
 ABANDONED_PATIENCE_S = 300.0
@@ -24,7 +25,7 @@ class TcpSocket:
     """A connection, whose calls raise `OSError`."""
 
     def __init__(self, connected: socket.socket) -> None:
-        self._socket = connected
+        self._socket = not_inherited(connected)
         connected.setblocking(False)
         with suppress(OSError):  # it may have been reset already
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -49,7 +50,7 @@ class TcpSocket:
 
     @classmethod
     async def _connect_to(cls, ip: str, port: int) -> Self:
-        with socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET) as attempt:
+        with not_inherited(socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET)) as attempt:
             attempt.setblocking(False)
             if (code := attempt.connect_ex((ip, port))) in (errno.EINPROGRESS, errno.EWOULDBLOCK):
                 await anyio.wait_writable(attempt)
@@ -84,7 +85,7 @@ class TcpSocket:
 
 class TcpListener:
     def __init__(self, listening: socket.socket) -> None:
-        self._socket = listening
+        self._socket = not_inherited(listening)
         self.port: int = listening.getsockname()[1]
 
     async def accept(self) -> TcpSocket:

@@ -5,14 +5,15 @@ import socket
 import struct
 import sys
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from itertools import groupby
 from typing import Any, final
 
 import anyio
-from anyio.abc import ByteStream, Listener, SocketListener
+from anyio.abc import ByteStream, Listener, SocketListener, TaskGroup
 
+from a2al._forks import Origin, not_inherited
 from a2al.core.addresses import Address, Scope, as_ip, parse_address, scope
 from a2al.transports import _dns
 from a2al.transports._interface import Transport
@@ -37,6 +38,7 @@ class UDPTransport(Transport):
     """
 
     _socket: socket.socket
+    _bound: Address
 
     def __init__(
         self, *, nameservers: Sequence[str] = (), offload: bool = True, large_datagrams: bool = True
@@ -51,6 +53,7 @@ class UDPTransport(Transport):
         self._ipv4 = True
         self._adapters: list[Any] = []
         self._hosts: set[str] = set()  # as they were at the last look
+        self._origin = Origin()
 
     @asynccontextmanager
     async def open(self, address: Address) -> AsyncIterator[Address]:
@@ -59,16 +62,17 @@ class UDPTransport(Transport):
             host = min(await self.resolve_host(host), key=lambda ip: ":" in ip, default=host)
         self._ipv6 = ":" in host or (not host and socket.has_dualstack_ipv6())
         self._ipv4 = host == "::" or ":" not in host
-        with socket.socket(
-            socket.AF_INET6 if self._ipv6 else socket.AF_INET, socket.SOCK_DGRAM
-        ) as self._socket:
+        self._origin = Origin()
+        family = socket.AF_INET6 if self._ipv6 else socket.AF_INET
+        with not_inherited(socket.socket(family, socket.SOCK_DGRAM)) as self._socket:
             if self._ipv6:
                 self._socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, not self._ipv4)
             self._socket.bind((host, port))
+            self._bound = self._socket.getsockname()[:2]
             self._socket.setblocking(False)
             self._tune()
             self._hosts = set(self._served_hosts())
-            yield self._socket.getsockname()[:2]
+            yield self._bound
 
     async def receive(self) -> list[tuple[list[bytes], Address]]:
         await anyio.wait_readable(self._socket)
@@ -124,21 +128,22 @@ class UDPTransport(Transport):
                 return
 
     async def connect_tcp(self, address: Address) -> ByteStream:
-        return await anyio.connect_tcp(*address)
+        self._origin.check()
+        return not_inherited(await anyio.connect_tcp(*address))
 
     async def listen_tcp(self, address: Address) -> Listener[ByteStream]:
         family, both = self._socket.family, self._ipv4 and self._ipv6
-        return await SocketListener.from_socket(
-            socket.create_server(address, family=family, dualstack_ipv6=both)
-        )
+        listening = not_inherited(socket.create_server(address, family=family, dualstack_ipv6=both))
+        return _Listener(await SocketListener.from_socket(listening))
 
     def another(self) -> Transport:
+        self._origin.check()
         return UDPTransport(offload=self._offload)
 
     async def keep_port_mapped(self, report: Callable[[Address | None], None]) -> None:
         from a2al.transports._mapping.keeper import keep_mapped
 
-        await keep_mapped(self._served_hosts(), self._socket.getsockname()[1], report)
+        await keep_mapped(self._served_hosts(), self._bound[1], report)
 
     async def resolve_host(self, name: str) -> list[str]:
         return await _dns.resolve_host(name, self._nameservers)
@@ -148,7 +153,7 @@ class UDPTransport(Transport):
 
     def _served_hosts(self) -> list[str]:
         """Link-local addresses come and go with containers, and say nothing of where we are."""
-        host = self._socket.getsockname()[0].partition("%")[0]
+        host = self._bound[0].partition("%")[0]
         hosts = self.local_hosts() if scope(host) is Scope.NOWHERE else [host]
         return [host for host in hosts if scope(host) is not Scope.LINK]
 
@@ -185,3 +190,20 @@ class UDPTransport(Transport):
         except OSError as error:
             if error.errno in _NO_OFFLOAD:  # on this route, which says nothing about the others
                 self._send_singly(datagrams, address)
+
+
+class _Listener(Listener[ByteStream]):
+    """A TCP listener whose connections a forked child does not inherit."""
+
+    def __init__(self, inner: SocketListener) -> None:
+        self._inner = inner
+
+    @property
+    def extra_attributes(self) -> Mapping[Any, Callable[[], Any]]:
+        return self._inner.extra_attributes
+
+    async def serve(self, handler: Callable[[ByteStream], Any], task_group: TaskGroup | None = None) -> None:
+        await self._inner.serve(lambda stream: handler(not_inherited(stream)), task_group)
+
+    async def aclose(self) -> None:
+        await self._inner.aclose()

@@ -126,6 +126,14 @@ async def remove_agent_that_is_served_meanwhile(stage):
     assert app.running == 0
 
 
+@covers("Node.backup")
+async def backup(stage):
+    await stage.me.objects.put(b"to be copied")
+    target = stage.folder / "backups" / stage.fresh()
+    await stage.cancel(partial(stage.node.backup, target), if_done=FileExistsError)
+    assert ((target / "node.db").exists(), list(target.parent.glob(".*"))) == (True, [])
+
+
 plainly("Node.agents", lambda s: s.node.agents())
 plainly("Node.status", lambda s: s.node.status())
 

@@ -125,6 +125,7 @@ class Contacts:
             return _queue_request(change, read.aid, Request("", read.token, self._own_name, hubs=hubs))
 
         read, chosen = Invite.decode(arguments.text(invite, "invite")), _checked_name(name)
+        self._journal.check_open()
         hubs = self._introduction.hubs
         if read.aid == self._journal.resident.aid:
             raise InvalidInvite("This agent made the invite itself. Give it to the other agent.", "own")

@@ -8,6 +8,7 @@ import anyio.lowlevel
 from a2al._errors import NodeClosed
 from a2al._features import arguments
 from a2al._features.messages.journal import Journal
+from a2al._forks import Origin
 from a2al._store import events
 from a2al.core.events import Event, EventsTruncated
 
@@ -18,6 +19,7 @@ class Listener:
     def __init__(self, journal: Journal, after: int | None) -> None:
         journal.check_open()
         self._journal = journal
+        self._origin = Origin()
         self._after = journal.last_seq if after is None else arguments.whole(after, "after")
         self._ready: deque[Event] = deque()
         if self._after > journal.last_seq:  # a number from a folder that was lost, or restored from a backup
@@ -28,6 +30,7 @@ class Listener:
         return self
 
     async def __anext__(self) -> Event:
+        self._origin.check()
         await anyio.lowlevel.checkpoint()
         try:
             while not self._ready:

@@ -12,6 +12,7 @@ from a2al._features.messages.dispatch import Dispatcher
 from a2al._features.messages.journal import Change, Journal
 from a2al._features.messages.outbox import Delivery, Outbox
 from a2al._features.objects.shelf import File
+from a2al._forks import Origin
 from a2al._store import inbox
 from a2al._store.inbox import InboxState, Item
 from a2al.core.identity.aid import AID
@@ -96,6 +97,7 @@ class Inbox:
 
     def __init__(self, journal: Journal, dispatcher: Dispatcher, outbox: Outbox) -> None:
         self._journal = journal
+        self._origin = Origin()
         self._dispatcher = dispatcher
         self._outbox = outbox
 
@@ -104,6 +106,7 @@ class Inbox:
         return self
 
     async def __anext__(self) -> Message:
+        self._origin.check()
         try:
             return await self.receive()
         except NodeClosed:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from a2al._errors import StorageFailed
 from a2al._files import sync_folder
+from a2al._forks import Origin
 from a2al._system import System, Worker
 from a2al.core.objects.transfer import Digest
 
@@ -136,13 +137,15 @@ class Partial:
 @asynccontextmanager
 async def writing(path: Path, system: System, *, resumable: bool, private: bool) -> AsyncIterator[Partial]:
     """What is unfinished at the end stays, if it is `resumable` and not empty."""
+    origin = Origin()
     with as_storage_failure(path):
         file = _open_part(path, 0o600 if private else 0o666)
     try:
         with file, closing(system.worker()) as worker:
             yield Partial(path, file, worker)
     finally:
-        _tidy(path, keep=resumable)
+        if not origin.is_parent:
+            _tidy(path, keep=resumable)
 
 
 def _open_part(path: Path, mode: int) -> FileIO:

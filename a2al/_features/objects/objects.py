@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 import anyio
 from attrs import evolve, frozen
 
-from a2al._background import see_through
+from a2al._background import see_through, with_checkpoints
 from a2al._errors import StorageFailed
 from a2al._features import arguments
 from a2al._features.access import Rulebook
@@ -23,6 +23,7 @@ from a2al._features.objects.fetching import Fetch
 from a2al._features.objects.shelf import Shelf, user_path
 from a2al._features.objects.sources import find_leads
 from a2al._features.rooms.seats import Seats
+from a2al._forks import Origin
 from a2al._net.pool import Pool
 from a2al._store import objects
 from a2al._store.objects import Held
@@ -35,10 +36,12 @@ Progress = Callable[[int, int | None], object]
 
 
 @final
+@with_checkpoints
 class Objects:
     """`agent.objects`: files of any size, named by their hash. None is fetched until it is asked for."""
 
     def __init__(self, shelf: Shelf, seats: Seats, rulebook: Rulebook, pool: Pool) -> None:
+        self._origin = Origin()
         self._shelf = shelf
         self._journal = shelf.journal
         self._seats = seats

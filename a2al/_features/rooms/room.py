@@ -19,6 +19,7 @@ from a2al._features.rooms.reading import Entry, Follower, entry_id, make_filter,
 from a2al._features.rooms.replica import BRIEF_MAX, Replica
 from a2al._features.rooms.seats import Seats
 from a2al._features.rooms.stream import Refused
+from a2al._forks import Origin
 from a2al._store import entries, objects
 from a2al._store.entries import Line
 from a2al.core.identity.aid import AID
@@ -58,6 +59,7 @@ class Room:
     """A replicated log that its members append to, from `agent.rooms`. `link` names it and grants nothing."""
 
     def __init__(self, replica: Replica, seats: Seats, shelf: Shelf) -> None:
+        self._origin = Origin()
         self._link: Link = replica.link
         self._history = replica.history
         self._seats = seats
@@ -147,6 +149,7 @@ class Room:
         unverified: bool = False,
     ) -> AsyncIterator[Entry]:
         """As `read`, by default from the read cursor, and then each entry as it comes."""
+        self._origin.check()
         start = None if after is None else arguments.whole(after, "after")
         wanted = make_filter(kind, author, to, reply_to, unverified=unverified)
         return Follower(self._seats, self._link.room, start, wanted)

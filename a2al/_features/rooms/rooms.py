@@ -14,6 +14,7 @@ from a2al._features.rooms.rally import rally
 from a2al._features.rooms.room import Room, unreachable
 from a2al._features.rooms.seats import Seat, Seats
 from a2al._features.rooms.stream import Refused
+from a2al._forks import Origin
 from a2al.core.identity.aid import AID
 from a2al.core.rooms.entries import GENESIS, ID_BYTES, TITLE_BYTES_MAX, Content
 from a2al.core.rooms.links import Link
@@ -28,6 +29,7 @@ class Rooms:
     """`agent.rooms`. Each room that the agent is in is kept in step from the moment its node opens."""
 
     def __init__(self, seats: Seats, shelf: Shelf) -> None:
+        self._origin = Origin()
         self._seats = seats
         self._shelf = shelf
 

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import anyio
 
+from a2al._forks import not_inherited
 from a2al.core.addresses import Address
 
 T = TypeVar("T")
@@ -15,7 +16,7 @@ async def ask(
     local: str, to: Address, question: bytes, read: Callable[[bytes, Address], T | None], waits_s: list[float]
 ) -> T:
     """The first answer that `read` makes sense of, or `OSError`. It is asked once for each wait."""
-    with socket.socket(type=socket.SOCK_DGRAM) as asking:
+    with not_inherited(socket.socket(type=socket.SOCK_DGRAM)) as asking:
         asking.bind((local, 0))
         asking.setblocking(False)
         asking.setsockopt(socket.IPPROTO_IP, socket.IP_MULTICAST_IF, socket.inet_aton(local))

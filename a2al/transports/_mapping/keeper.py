@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import anyio
 
+from a2al._forks import Origin
 from a2al.core.addresses import Address, Scope, format_address, may_follow, scope
 from a2al.transports._mapping.pmp import PmpRouter
 from a2al.transports._mapping.upnp import UpnpRouter
@@ -37,6 +38,7 @@ async def keep_mapped(hosts: Sequence[str], port: int, report: Callable[[Address
 
 
 async def _hold(router: PmpRouter | UpnpRouter, port: int, report: Callable[[Address | None], None]) -> None:
+    origin = Origin()
     outside, granted_s = await router.map(port, LIFETIME_S)
     try:
         while may_follow(outside, Scope.PUBLIC):
@@ -46,5 +48,6 @@ async def _hold(router: PmpRouter | UpnpRouter, port: int, report: Callable[[Add
         raise OSError(f"the router's own address, {outside[0]}, is behind another NAT")
     finally:
         report(None)
-        with anyio.move_on_after(FAREWELL_S, shield=True), suppress(OSError):
-            await router.unmap(outside[1])
+        if not origin.is_parent:  # which still needs the port
+            with anyio.move_on_after(FAREWELL_S, shield=True), suppress(OSError):
+                await router.unmap(outside[1])
