@@ -378,6 +378,7 @@ def test_the_doctor_finds_a_dead_service(near, far):
         ({"nat": "restricted", "hubs": []}, "problem", "--port-mapping"),
         ({"nat": "symmetric", "hubs": ["ws://hub"]}, "warning", "A2AL_TURN"),
         ({"nat": "udp-blocked", "hubs": ["ws://hub"]}, "problem", "transport=tcp"),
+        ({"clock_offset_s": 600.0}, "problem", "NTP"),
         ({"unreached": [{"peer": "P", "at": "noon", "reason": "Use `Node(turn=...)`"}]}, "warning", "--turn"),
     ],
 )

@@ -79,6 +79,7 @@ class Operation:
     wording: Wording
     only_reads: bool
     needs_token: bool
+    only_local: bool
 
     @property
     def description(self) -> str:
@@ -132,10 +133,11 @@ class Operations(list[Operation]):
         wording: Wording | None = None,
         only_reads: bool = False,
         needs_token: bool = False,
+        only_local: bool = False,
     ) -> Callable[[Run], Run]:
         def add(run: Run) -> Run:
             reads = only_reads or route.startswith("GET")
-            self.append(Operation(run, route, tool, status, wording or {}, reads, needs_token))
+            self.append(Operation(run, route, tool, status, wording or {}, reads, needs_token, only_local))
             return run
 
         return add

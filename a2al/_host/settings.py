@@ -1,5 +1,6 @@
 """What a host remembers in its data folder, beside the node's own files."""
 
+import os
 import secrets
 from pathlib import Path
 from typing import Literal, Self
@@ -44,3 +45,11 @@ class Settings(BaseModel):
                 keys.save_document(folder / FILE_NAME, self.model_dump())
         except OSError as error:
             raise StorageFailed(f"{FILE_NAME} cannot be saved in {folder}: {error}.") from error
+
+    def save_copy(self, folder: Path) -> None:
+        """For a backup. With our address, the commands would take this host for that folder's."""
+        self.model_copy(update={"api": ""}).save(folder)
+
+    def check_backup_goes_to(self, folder: Path) -> None:
+        if self.files and Path(os.path.realpath(folder)).is_relative_to(os.path.realpath(self.files)):
+            raise ValueError(f"Tools can read {self.files}, and a backup has the keys. Put it elsewhere.")

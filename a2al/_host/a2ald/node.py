@@ -1,11 +1,15 @@
 """The node's status and configuration."""
 
+import os
+from pathlib import Path
+
 import anyio
 
 from a2al._host.contract import VERSION
 from a2al._host.host import Host
 from a2al._host.operations import Json, Operations, rfc3339
-from a2al._host.underside import messages, network
+from a2al._host.refusals import Refusal
+from a2al._host.underside import backups, messages, network
 
 TTL_S, RENEWAL_S = 3600, 1800
 _NO_UPDATES = {
@@ -76,6 +80,7 @@ async def status(host: Host) -> Json:
         "nat": node.nat,
         "hubs": node.hubs,
         "relay": node.relay,
+        "clock_offset_s": node.clock_offset_s,
         "unreached": [
             {"peer": str(one.peer), "reason": one.reason, "at": rfc3339(one.at)}
             for one in node.unreached[:10]
@@ -98,6 +103,16 @@ async def connections(host: Host) -> Json:
             for one in (await host.node.status()).connections
         ]
     }
+
+
+@operation("POST /host/backup", needs_token=True, only_local=True)
+async def backup(host: Host, folder: str) -> Json:
+    """It is no tool, since it writes the keys wherever it is told to."""
+    if not os.path.isabs(folder):
+        raise Refusal(400, "invalid folder", "`folder` is an absolute path.", code="bad_argument")
+    host.settings.check_backup_goes_to(target := Path(folder))
+    await backups.of_node(host.node, target, host.settings.save_copy)
+    return {"folder": folder}
 
 
 @operation("GET /config")

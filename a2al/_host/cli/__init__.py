@@ -37,6 +37,7 @@ command = root.Root(
             hosting.stop,
             node.status,
             doctor.doctor,
+            node.backup,
             node.config,
             hosting.mcp,
             units.service,

@@ -146,10 +146,10 @@ class Client:
         return f"{self.url} answered {response.status_code}: {response.text.strip()[:200]}"
 
 
-def connect() -> Client:
-    """The host that the flags name. It is let go when the command ends."""
+def connect(*, only_own: bool = False) -> Client:
+    """The host that the flags name, or `only_own` the data folder's. It is let go when the command ends."""
     given, own = flags(), locating.find(flags().folder)
-    if api := given.api or (not given.data_dir and os.environ.get("A2AL_API")):
+    if not only_own and (api := given.api or (not given.data_dir and os.environ.get("A2AL_API"))):
         url = _base_url(api)
     elif own:
         url = own.api

@@ -1,6 +1,7 @@
 """Explaining, from the host's status, who can reach this node and whom it can reach."""
 
 from collections.abc import Iterator, Sequence
+from datetime import timedelta
 from typing import Literal, NamedTuple
 
 import click
@@ -57,7 +58,20 @@ def examine(status: Json, agents: Sequence[Json], closed: Sequence[str]) -> list
         Finding("warning", "peer", f"{one['peer']} was not reached at {one['at']}.", in_flags(one["reason"]))
         for one in status["unreached"]
     ]
-    return [_seeds(status), _nat(status), *_hubs(status), *_agents(status, agents, closed), *unreached]
+    network = [_seeds(status), *_clock(status), _nat(status), *_hubs(status)]
+    return [*network, *_agents(status, agents, closed), *unreached]
+
+
+def clock_fault(status: Json) -> str | None:
+    """How wrong the host's clock is, if its peers say that it is."""
+    if (offset_s := status.get("clock_offset_s")) is None:
+        return None
+    return f"{timedelta(seconds=round(abs(offset_s)))} {'slow' if offset_s > 0 else 'fast'}, by its peers"
+
+
+def _clock(status: Json) -> Iterator[Finding]:
+    if fault := clock_fault(status):
+        yield Finding("problem", "clock", f"This machine's clock is {fault}.", "Set it, or turn on NTP.")
 
 
 def _seeds(status: Json) -> Finding:

@@ -1,12 +1,18 @@
-"""The host's status and configuration."""
+"""The host's status, backups and configuration."""
 
 from datetime import timedelta
+from pathlib import Path
 
+import anyio
 import click
 
+from a2al import DataDirInUse
+from a2al._host import locating
 from a2al._host.cli import agents, output, root
 from a2al._host.cli.client import connect
-from a2al._host.cli.flags import Command, Group, left_out
+from a2al._host.cli.doctor import clock_fault
+from a2al._host.cli.flags import FOLDER, Command, Group, left_out
+from a2al._host.cli.hosting import own_folder
 
 
 @click.command(cls=Command)
@@ -28,6 +34,7 @@ def status() -> None:
             "Seeds": node.get("seeds", "") if node.get("seeds") != [] else "none",
             "Peers": node["dht_peers"],
             "NAT": node.get("nat"),
+            "Clock": clock_fault(node),
             "Tunnels": node["tunnel_active_count"] or None,
         }
     )
@@ -35,6 +42,37 @@ def status() -> None:
     agents.tabulate(api.agents, node.get("pending", {}))
     if not node["dht_peers"]:
         output.hint("This node is alone. `a2al doctor` says why.")
+
+
+@click.command(cls=Command, short_help="Copy the data folder, whether or not its host is running.")
+@click.argument("folder", type=FOLDER)
+def backup(folder: Path) -> None:
+    """Copy the data folder to FOLDER, which is new or empty. The host may be running.
+
+    The copy has the master keys, so keep it private. To restore it, run a host with it as --data-dir.
+    """
+    source, target = own_folder(), folder.expanduser().absolute()
+    if locating.find(source):
+        connect(only_own=True).send("POST", "/host/backup", json={"folder": str(target)}, timeout=None)
+    else:
+        _back_up_without_host(source, target)
+    output.done({"folder": str(target)}, f"Copied {source} to {target}.", str(target))
+
+
+def _back_up_without_host(source: Path, target: Path) -> None:
+    from a2al._host.settings import Settings
+    from a2al._host.underside import backups
+
+    settings = Settings.load(source)
+    try:
+        settings.check_backup_goes_to(target)
+        anyio.run(backups.of_folder, source, target, settings.save_copy)
+    except DataDirInUse as error:
+        raise click.ClickException(
+            f"A program that is not a host has {source} open. Close it, or have it call `node.backup`."
+        ) from error
+    except ValueError as error:
+        raise click.ClickException(str(error)) from error
 
 
 @click.group(cls=Group, invoke_without_command=True)

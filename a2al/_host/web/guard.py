@@ -53,7 +53,7 @@ class Guard:
             return Refusal(403, "origin not allowed", "Other web pages may not use this API.")
         if has_token(request, self._token):
             return None
-        is_local = _is_loopback(request)
+        is_local = is_loopback(request)
         if is_local and not _LOOPBACK_HOST.fullmatch(
             host
         ):  # as when a site has pointed its name at 127.0.0.1
@@ -61,7 +61,7 @@ class Guard:
         return None if (is_local and self._trusts_loopback) or _PUBLIC.fullmatch(path) else unauthorized()
 
 
-def _is_loopback(request: Request) -> bool:
+def is_loopback(request: Request) -> bool:
     """What a proxy on this machine passes on has come from somewhere else."""
     if request.client is None or {"forwarded", "x-forwarded-for", "x-real-ip"} & set(request.headers):
         return False

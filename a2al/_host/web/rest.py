@@ -59,6 +59,8 @@ async def _call(host: Host, operation: Operation, request: Request) -> Response:
 
     if operation.needs_token and not guard.has_token(request, host.settings.token):
         raise guard.unauthorized()
+    if operation.only_local and not guard.is_loopback(request):
+        raise Refusal(403, "local only", "This writes to the host's disk, so run it on the host's machine.")
     body = {
         f"body_{key}" if key in request.path_params else key: value
         for key, value in (await _body(request)).items()

@@ -1,0 +1,23 @@
+"""Backups that also have the host's settings, of a folder whose node is open or is not."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from a2al import Node, StorageFailed
+from a2al._store import backup, opening
+from a2al._store.database import open_store
+from a2al._system import current_system
+
+
+async def of_node(node: Node, target: Path, add_to: Callable[[Path], object]) -> None:
+    await node._back_up(target, add_to)
+
+
+async def of_folder(folder: Path, target: Path, add_to: Callable[[Path], object]) -> None:
+    """It opens only the database, so nothing is sent or received."""
+    if not (folder / opening.FILE_NAME).exists():
+        raise StorageFailed(
+            f"{folder} is not a data folder: it has no {opening.FILE_NAME}. Check --data-dir."
+        )
+    async with open_store(folder, system := current_system.get(), opening.NODE) as store:
+        await backup.back_up(store, folder, target, system, add_to)
