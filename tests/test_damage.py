@@ -1,7 +1,6 @@
 """What the disk has changed is never served. It is repaired, or set aside by name, and the rest goes on."""
 
 import shutil
-import sqlite3
 from contextlib import closing
 from random import Random
 
@@ -13,7 +12,7 @@ from a2al._features.objects import shelf
 from a2al._store import checksums, opening
 from tests.lab import flips
 from tests.lab.agents import elsewhere, until
-from tests.test_data_folder import KEPT, contents
+from tests.test_data_folder import KEPT, connect, contents
 
 SCRIBBLE = b"scribbled out"
 
@@ -27,7 +26,7 @@ def replace_bytes(path, old, new, count=1):
 
 
 def edit(folder, script):
-    with closing(sqlite3.connect(folder / "node.db", isolation_level=None)) as db:
+    with connect(folder / "node.db") as db:
         db.executescript(script)
 
 
@@ -246,17 +245,17 @@ def test_no_lost_page_changes_a_row_silently(scale, tmp_path, caplog):
 )
 def test_every_row_of_an_earlier_format_is_kept_and_then_checked(name, kept, tmp_path, caplog):
     layout, path = flips.LAYOUTS[name], shutil.copy(KEPT / kept / name, tmp_path)
-    with closing(sqlite3.connect(path)) as db:
+    with connect(path) as db:
         tables = [table.name for table in layout.schema(layout.checksums_since - 1).tables]
         before = {table: db.execute(f"SELECT * FROM {table}").fetchall() for table in tables}
     rows = flips.read_rows(tmp_path, layout)
     for table, old in before.items():
         assert [row[: len(old[0])] for row in rows[table]] == old
-    with closing(sqlite3.connect(path, isolation_level=None)) as db:
+    with connect(path) as db:
         db.execute("VACUUM")
     assert flips.read_rows(tmp_path, layout) == rows and not caplog.text
     for table in (table for table in tables if before[table] and table not in layout.bulky):
-        with closing(sqlite3.connect(path, isolation_level=None)) as db:
+        with connect(path) as db:
             db.execute(f"DROP TABLE {table}")
         assert flips.read_rows(tmp_path, layout) == rows
 
@@ -302,3 +301,18 @@ async def test_a_large_copy_of_an_object_is_checked_though_its_times_have_not_mo
         replace_bytes(path, b"100", b"900")
         await ada.objects.put(b"pay 100 today")
         assert path.read_bytes() == b"pay 100 today"
+
+
+def test_an_interrupt_that_lands_in_a_checksum_is_not_lost(tmp_path, monkeypatch):
+    def interrupt(fields):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    async def story(network):
+        async with network.node(tmp_path) as node:
+            ada = await node.agent("ada")
+            monkeypatch.setattr(checksums.cbor2, "dumps", interrupt)
+            await ada.access.allow(a2al.ANYONE)
+
+    with pytest.RaisesGroup(KeyboardInterrupt, allow_unwrapped=True, flatten_subgroups=True):
+        a2al.testing.run(story)

@@ -21,6 +21,13 @@ UNCHECKED = KEPT / "format-5"  # the last whose rows have no checksums
 LATEST = KEPT / f"format-{len(opening.MIGRATIONS)}"
 
 
+def connect(path):
+    """As any other program would, but passing over triggers of format 5 that SQLite 3.34 cannot parse."""
+    db = sqlite3.connect(path, isolation_level=None)
+    db.execute("PRAGMA writable_schema = ON")
+    return closing(db)
+
+
 def test_a_folder_of_the_present_format_is_kept_and_has_rows_in_every_table(tmp_path):
     with closing(sqlite3.connect(shutil.copy(LATEST / "ada" / "node.db", tmp_path))) as db:
         tables = [name for (name,) in db.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]
@@ -87,7 +94,7 @@ async def test_a_file_that_we_cannot_use_is_refused_and_untouched(
     damage, has_crashed, anyio_backend, tmp_path
 ):
     first, folder = shutil.copytree(UNCHECKED / "ada", tmp_path / "first"), tmp_path / "a ?#% folder"
-    with closing(sqlite3.connect(first / "node.db", isolation_level=None)) as db:
+    with connect(first / "node.db") as db:
         db.execute("PRAGMA locking_mode = EXCLUSIVE")
         db.execute(damage if damage[0].isupper() else "UPDATE node SET port = 1")
         if not has_crashed:
@@ -112,7 +119,7 @@ async def test_a_file_that_we_cannot_use_is_refused_and_untouched(
 @pytest.mark.parametrize("damage", ["node SET seed = x'00'", "latest_proofs SET aid = x'ff'"])
 async def test_a_row_that_cannot_be_read_is_refused_and_the_folder_is_let_go(damage, tmp_path):
     shutil.copy(UNCHECKED / "ada" / "node.db", tmp_path)
-    with closing(sqlite3.connect(tmp_path / "node.db", isolation_level=None)) as db:
+    with connect(tmp_path / "node.db") as db:
         db.execute(f"UPDATE OR REPLACE {damage}")
     for _ in range(2):
         with pytest.raises(a2al.StorageFailed, match="damaged"):
@@ -148,9 +155,7 @@ async def test_an_agent_comes_back_from_its_master_key(network, tmp_path, caplog
 
 
 async def test_a_damaged_copy_of_anothers_record_is_passed_over(network, tmp_path):
-    with closing(
-        sqlite3.connect(shutil.copy(UNCHECKED / "ada" / "node.db", tmp_path), isolation_level=None)
-    ) as db:
+    with connect(shutil.copy(UNCHECKED / "ada" / "node.db", tmp_path)) as db:
         db.execute("UPDATE holdings SET record = x'ff'")
     async with network.node(tmp_path) as node:
         assert len(await node.agents()) == 2
@@ -172,7 +177,7 @@ async def test_the_loss_of_any_page_is_noticed_without_checksums(filling, anyio_
 @pytest.mark.anyio
 async def test_a_folder_of_format_1_opens_and_its_agent_takes_messages(tmp_path):
     signer = a2al.Identity.generate()._signer
-    with closing(sqlite3.connect(tmp_path / "node.db", isolation_level=None)) as db:
+    with connect(tmp_path / "node.db") as db:
         db.executescript(opening.MIGRATIONS[0])
         db.executescript(f"PRAGMA application_id = {opening.APPLICATION_ID}; PRAGMA user_version = 1")
         db.execute(

@@ -1,13 +1,11 @@
 """The space of what is deleted goes back to the disk, from the database and from its log."""
 
 import shutil
-import sqlite3
-from contextlib import closing
 
 import pytest
 
 from tests.lab.agents import until
-from tests.test_data_folder import KEPT
+from tests.test_data_folder import KEPT, connect
 
 MIB = 2**20
 
@@ -34,8 +32,7 @@ async def test_a_running_node_shrinks_as_its_notes_are_done(network, is_old, tmp
 
 async def test_the_space_that_an_earlier_release_freed_goes_back_at_the_opening(network, tmp_path):
     shutil.copy(KEPT / "format-5" / "ada" / "node.db", tmp_path)
-    with closing(sqlite3.connect(tmp_path / "node.db", isolation_level=None)) as db:
-        db.execute("PRAGMA writable_schema = ON")  # or SQLite 3.34 would refuse that release's triggers
+    with connect(tmp_path / "node.db") as db:
         db.executescript(f"CREATE TABLE gone AS SELECT zeroblob({10 * MIB}); DROP TABLE gone")
     assert size(tmp_path) > 10 * MIB
     async with network.node(tmp_path) as node:

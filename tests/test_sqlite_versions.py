@@ -17,7 +17,7 @@ ON_OLD_SQLITE = [
     "tests/test_coalition.py::test_a_host_and_a_member_of_every_format_go_on",
     "tests/test_damage.py::test_a_damaged_entry_hides_no_other_and_is_fetched_again",
     "tests/test_damage.py::test_a_holder_gives_the_rest_of_its_page",
-    "tests/test_disk_space.py",
+    "tests/test_disk_space.py::test_the_space_that_an_earlier_release_freed_goes_back_at_the_opening",
 ]
 
 
