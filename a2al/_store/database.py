@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 import anyio
 from attrs import Factory, define
 
-from a2al._background import Signal, open_tasks
+from a2al._background import Signal, open_tasks, uncancellable
 from a2al._errors import NodeClosed, StorageFailed
 from a2al._store import opening, space
 from a2al._store.layout import Layout
@@ -68,6 +68,7 @@ class Store:
         self.written = Signal()
         self._changed = Signal()
         self._closing = False
+        self._has_stopped = False
 
     async def run(
         self,
@@ -98,24 +99,38 @@ class Store:
         """Begin a job without waiting. Those submitted in one turn of the loop share a commit."""
         self._jobs.append(job)
         self._changed.notify()
+        if self._has_stopped:
+            self._abandon_jobs()
         return job
 
     async def keep_writing(self) -> None:
         """Run until `close`, and then until every job that was accepted is done."""
-        with anyio.CancelScope(shield=True):
-            while self._jobs or not self._closing:
-                if not self._jobs:
-                    await self._changed.wait()
-                    continue
-                jobs, self._jobs = self._jobs, []
-                writes = self.writes
-                await self._commit(jobs)
-                for job in jobs:
-                    job.then(job)
-                for job in jobs:  # second, so that a new message's consumer runs ahead of its receipt
-                    job.done.set()
-                if self._folder and self.writes != writes:
-                    await self._reclaim_space()
+        try:
+            with uncancellable():
+                while self._jobs or not self._closing:
+                    await (self._write_batch() if self._jobs else self._changed.wait())
+        finally:
+            self._has_stopped = True
+            self._abandon_jobs()
+
+    async def _write_batch(self) -> None:
+        jobs, writes = list(self._jobs), self.writes
+        await self._commit(jobs)
+        for job in jobs:
+            job.then(job)
+        for job in jobs:  # second, so that a new message's consumer runs ahead of its receipt
+            job.done.set()
+        del self._jobs[: len(jobs)]
+        if self._folder and self.writes != writes:
+            await self._reclaim_space()
+
+    def _abandon_jobs(self) -> None:
+        """Ctrl-C can be raised in the writer. Those who wait for it as they close must not wait for good."""
+        jobs, self._jobs = self._jobs, []
+        for job in jobs:
+            if not job.done.is_set():
+                job.error = NodeClosed(f"The {self._layout.owner} has closed, so this may not be saved.")
+                job.done.set()
 
     def close(self) -> None:
         self._closing = True
