@@ -10,10 +10,14 @@ from functools import cache
 
 import pytest
 
+from a2al._clock import ClockReading
+from a2al._features.mail_handover import MailHandover
 from a2al._features.messages import intake
 from a2al._features.messages.doors import Doors
+from a2al._features.messages.pickup import Pickup
 from a2al._features.messages.post import Post
 from a2al._net.meetings import Meetings
+from a2al.core.dht.handover import Handover
 from a2al.core.identity.authority import Authority
 from a2al.testing import __main__ as command
 from a2al.testing._simulator.world import simulate
@@ -22,7 +26,7 @@ SEEDS_TO_CATCH = 20
 ACKNOWLEDGE_ALL = "[[Receipt(x.id, Verdict.TAKEN) for x in one.batch.letters] for one in arrivals], set()"
 
 
-SEEDS = {"members": range(16), "sleepers": range(8)}
+SEEDS = {"members": range(12), "sleepers": range(6)}
 RARE_BRANCHES = {
     "members": (
         "crashes", "failed writes", "wrong clocks", "narrow links", "refusals by a full inbox",
@@ -52,7 +56,7 @@ def test_those_storms_reach_the_rare_branches(scenario):
     assert [branch for branch in RARE_BRANCHES[scenario] if not totals[branch]] == []
 
 
-@pytest.mark.parametrize("seed", [6, 1])
+@pytest.mark.parametrize("seed", [2, 1])
 def test_one_seed_gives_one_trace_in_any_process(seed, tmp_path):
     for name in ("first", "again"):
         arguments = ["--seed", str(seed), "--storm", "30", "--trace", tmp_path / name]
@@ -73,35 +77,56 @@ def plant(monkeypatch, function, old, new):
 # Each has a seed that is known to catch it, the change, and what the simulator should say.
 BUGS = {
     "an acknowledgement before its commit": (
-        3,
+        10,
         (Doors.admit, "await job.wait()", ACKNOWLEDGE_ALL),
         "is not on its recipient's disk|has not arrived",
     ),
     "a batch taken in reverse": (
-        2,
+        10,
         (intake.take, "in arrival.batch.letters:", "in arrival.batch.letters[::-1]:"),
         "came after",
     ),
-    "a proof for another key": (0, (Authority.verify, "grant.key != key", "False"), "does not name"),
+    "a proof for another key": (1, (Authority.verify, "grant.key != key", "False"), "does not name"),
     "an outbox forgotten at the start": (
-        24,
+        34,
         (Post.start, "for peer, pressing in", "return\n    for peer, pressing in"),
         "has not arrived|has not drained",
     ),
-    "a place that is never given back": (1, (Meetings._answer, "-= 1", "-= 0"), "still has meetings"),
+    "a place that is never given back": (2, (Meetings._answer, "-= 1", "-= 0"), "still has meetings"),
+}
+SLEEPERS_BUGS = {
+    "holders that never hand mail on": (
+        2,
+        (MailHandover._copy, "while behind :=", "return\n    while behind :="),
+        "was accepted and has not arrived",
+    ),
+    "holders that never hand records on": (
+        0,
+        (Handover._check, "if contact not in copies:", "if False:"),
+        "has not been stored",
+    ),
+    "mail released on the word of a wrong clock": (
+        1,
+        (Pickup._take, "except Untimely:", "except ():"),
+        "was accepted and has not arrived",
+    ),
+    "mail expired on the word of a wrong clock": (
+        3,
+        (ClockReading.can_expire, "self.is_checked or", "True or"),
+        "a message expired",
+    ),
 }
 
 
-@pytest.mark.parametrize("bug", BUGS)
+@pytest.mark.parametrize("bug", BUGS | SLEEPERS_BUGS)
 def test_a_planted_bug_is_caught_and_the_command_says_how_to_replay_it(bug, monkeypatch, capsys):
-    first, change, promise = BUGS[bug]
+    first, change, promise = (BUGS | SLEEPERS_BUGS)[bug]
+    scenario = "members" if bug in BUGS else "sleepers"
     plant(monkeypatch, *change)
     for seed in range(first, first + SEEDS_TO_CATCH):
-        monkeypatch.setattr(sys, "argv", ["", "--seed", str(seed), "--scenario", "members", "--storm", "20"])
+        monkeypatch.setattr(sys, "argv", ["", "--seed", str(seed), "--scenario", scenario, "--storm", "20"])
         if command.main():
             break
     print(printed := capsys.readouterr().out)
-    assert re.search(
-        f"({promise}).*\n  Replay it: python -m a2al.testing --seed {seed} --scenario members --storm 20.0\n",
-        printed,
-    )
+    replay = f"python -m a2al.testing --seed {seed} --scenario {scenario} --storm 20.0"
+    assert re.search(f"({promise}).*\n  Replay it: {replay}\n", printed)

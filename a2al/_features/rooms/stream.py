@@ -1,7 +1,9 @@
 """The driver of one sync stream."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
+from a2al._errors import NodeClosed, StorageFailed
 from a2al._features.rooms.replica import Replica
 from a2al._net.channel import Channel
 from a2al.core.errors import Malformed, TooLarge
@@ -49,7 +51,8 @@ class SyncStream:
         if frame[0] != Type.HAVE:
             raise Malformed("the stream does not begin with a Have")
         theirs, replica, grant = Have.read(frame[1]), self._replica, self._channel.connection.peer
-        await replica.learn([AuthorKey(self.peer, grant.key, grant.proof)])
+        with self._unless_reloaded():
+            await replica.learn([AuthorKey(self.peer, grant.key, grant.proof)])
         if theirs.landmarks is None:
             return Round(replica.history, self.peer, self._known, self._ours, theirs, dialled=self.dialled)
         return Exchange(replica.history, replica.authors, self.peer, self._known, theirs)
@@ -57,23 +60,39 @@ class SyncStream:
     async def run(self, session: Session, on_progress: Callable[[], None]) -> None:
         self._replica.on_growth.append(self._channel.notify)
         try:
-            while True:
-                await self._write(session)
-                on_progress()
-                if session.is_over or (self.is_brief and session.is_level):
-                    break
-                if frame := await self._read():
-                    await self._take(session, *frame)
-                elif self._has_ended:
-                    session.handle_end()
-                    break
-                elif not await self._wait(is_level=session.is_level):
-                    break
+            with self._unless_reloaded():
+                await self._exchange(session, on_progress)
         finally:
             self._replica.on_growth.remove(self._channel.notify)
         self._channel.close()
         if session.overflow:
             raise session.overflow
+
+    async def _exchange(self, session: Session, on_progress: Callable[[], None]) -> None:
+        while True:
+            await self._write(session)
+            on_progress()
+            if session.is_over or (self.is_brief and session.is_level):
+                return
+            if frame := await self._read():
+                await self._take(session, *frame)
+            elif self._has_ended:
+                session.handle_end()
+                return
+            elif not await self._wait(is_level=session.is_level):
+                return
+
+    @contextmanager
+    def _unless_reloaded(self) -> Iterator[None]:
+        """A replica closes after a failed commit, which a user must not be told is the node's closing."""
+        try:
+            yield
+        except NodeClosed as error:
+            self._replica.journal.check_open()
+            raise StorageFailed(
+                f"The sync of {self._replica.link} was cut short: a change to the room could not be saved, "
+                "or the agent has left it. Try again."
+            ) from error
 
     @property
     def _has_ended(self) -> bool:

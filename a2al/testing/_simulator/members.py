@@ -92,11 +92,11 @@ class Members:
 
     async def _unreachable(self) -> str | None:
         for one, other in permutations(self._hosts, 2):
-            agent = await one.up()
+            agent, passing = await one.up(), PASSING + one.refusals
             try:
                 await agent.resolve(other.aid)
                 await self._workload.call(agent, other.aid)
-            except (*PASSING, *one.refusals) as error:
+            except passing as error:
                 return f"an agent is out of reach: {error}"
         return None
 

@@ -1,6 +1,7 @@
 """The scenario of the sleepers: notes are left for agents that are away, and each holder is replaced."""
 
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -14,14 +15,16 @@ from a2al.testing._network import Network
 from a2al.testing._routers import Nat
 from a2al.testing._simulator import quotas
 from a2al.testing._simulator.holders import Holder, Holders
-from a2al.testing._simulator.host import Host, wrong_offset_s
+from a2al.testing._simulator.host import CLOCK_ERRORS_S, Host, wrong_offset_s
 from a2al.testing._simulator.ledger import Ledger
 from a2al.testing._simulator.mail import Mail
 from a2al.testing._simulator.monitor import Monitor
 
 FAULTS = ("kills", "wrong clocks", "narrow links", "loss", "full inboxes", "full holders", "full disks")
 NATS: tuple[Nat, ...] = ("none", "full-cone", "port-restricted")
-HOLDERS = 6
+HOLDERS = 5
+SMALL_SIZES = (20, 700, 2500)  # of notes that holders always have room for, so their sender never comes back
+ANY_SIZES = (20, 700, 15_000)
 SETTLE_S = 30.0  # between two changes among the holders
 REPAIR_S = 300.0  # that holders are given to notice that one of them was killed
 
@@ -60,15 +63,15 @@ class Sleepers:
             await holders.add()
         sleepers = [await self._make_sleeper(tasks) for _ in range(2)]
         async with anyio.create_task_group() as group:
-            for sleeper in [*sleepers, sleepers[0]]:
-                group.start_soon(self._write_and_go, tasks, sleeper)
+            group.start_soon(self._write_and_go, tasks, sleepers[0], ANY_SIZES)
+            group.start_soon(self._write_and_go, tasks, sleepers[1], SMALL_SIZES)
 
         first_holders = self._random.sample(holders.running, HOLDERS)
         for holder in first_holders:
             await self._replace(holders, holder)
-            if self._random.random() < 0.1:
+            if self._random.random() < 0.15:
                 await self._look_in(sleepers[0])
-        await self._write_and_go(tasks, sleepers[1])  # a stranger, which needs the sleeper's record
+        await self._write_and_go(tasks, sleepers[1], ANY_SIZES)  # which needs the sleeper's record
 
         async with anyio.create_task_group() as group:
             for host in [*sleepers, *self._returning]:
@@ -87,7 +90,7 @@ class Sleepers:
         self._send_away(host)
         return host
 
-    async def _write_and_go(self, tasks: Tasks, sleeper: Host) -> None:
+    async def _write_and_go(self, tasks: Tasks, sleeper: Host, sizes: Sequence[int]) -> None:
         host = await self._make_host(tasks)
         agent = await host.up()
         self._narrow_sometimes(host)
@@ -95,7 +98,7 @@ class Sleepers:
             host.disk.failure_rate = 0.5
         for _ in range(self._random.randint(2, 6)):
             with suppress(*host.refusals):
-                await self._mail.send_note(agent, sleeper.aid, self._random.choice([20, 700, 700, 15_000]))
+                await self._mail.send_note(agent, sleeper.aid, self._random.choice(sizes))
             if self._strikes("wrong clocks", "clocks stepped while sending", 0.1):
                 host.set_clock(wrong_offset_s(self._random))
         host.disk.failure_rate = 0
@@ -147,7 +150,9 @@ class Sleepers:
 
     async def _wake(self, host: Host) -> None:
         has_wrong_clock = self._strikes("wrong clocks", "wakings with a wrong clock", 0.8)
-        host.set_clock(wrong_offset_s(self._random) if has_wrong_clock else 0)
+        # By the first the latest sender's key is from the future, and by the second all mail is too old.
+        offset_s = self._random.choice([-CLOCK_ERRORS_S[0], CLOCK_ERRORS_S[-1], wrong_offset_s(self._random)])
+        host.set_clock(offset_s if has_wrong_clock else 0)
         self._narrow_sometimes(host)
         if "full inboxes" in self._faults:
             host.busy_until = anyio.current_time() + 60
