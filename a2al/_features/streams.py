@@ -9,6 +9,7 @@ from anyio.abc import ByteStream
 
 from a2al._errors import ConnectionLost
 from a2al._features.arguments import as_bytes
+from a2al._forks import Origin
 from a2al._net.channel import Channel
 from a2al.core.identity.aid import AID
 
@@ -25,6 +26,7 @@ class PeerStream(ByteStream):
         self._channel = channel
         channel.flush()  # the admission, which tells a caller to wait even if the handler blocks
         self._closed = False
+        self._origin = Origin()
         self._receiving = anyio.ResourceGuard("reading from")
         self._sending = anyio.ResourceGuard("writing to")
 
@@ -37,6 +39,7 @@ class PeerStream(ByteStream):
         """Some bytes, as soon as there are any. Raise `anyio.EndOfStream` once the peer has sent its last."""
         if max_bytes < 1:
             raise ValueError(f"max_bytes is {max_bytes}, and must be at least 1.")
+        self._origin.check()
         with self._receiving:
             if self._channel.stream.readable:
                 await anyio.lowlevel.checkpoint()
@@ -49,6 +52,7 @@ class PeerStream(ByteStream):
 
     async def send(self, item: bytes) -> None:
         """Wait while the peer is behind. If cancelled in that wait, the bytes are still sent."""
+        self._origin.check()
         with self._sending:
             await anyio.lowlevel.checkpoint()
             self._check_open()
@@ -65,6 +69,7 @@ class PeerStream(ByteStream):
 
     async def send_eof(self) -> None:
         """Say that no more will be sent. The other direction stays open."""
+        self._origin.check()
         with self._sending:
             await anyio.lowlevel.checkpoint()
             self._check_open()

@@ -9,8 +9,10 @@ from datetime import datetime
 from typing import Any, Literal, TypeVar, final
 
 from a2al import _documents as documents
+from a2al._background import with_checkpoints
 from a2al._features import arguments
 from a2al._features.http.lifespan import App
+from a2al._forks import Origin
 from a2al.coalition import _charter as charters
 from a2al.coalition import _storage as storage
 from a2al.coalition._charter import Charter
@@ -29,12 +31,14 @@ T = TypeVar("T")
 
 
 @final
+@with_checkpoints
 class Host:
     """An ASGI app, from `open_host`. A call that the rules do not allow raises `Refused`."""
 
     def __init__(
         self, clerk: Clerk, door: Door, planner: Planner, mirror: str, app: App, invitations_only: bool
     ) -> None:
+        self._origin = Origin()
         self._invitations_only = invitations_only
         self._clerk, self._door, self._planner, self._app = clerk, door, planner, app
         self._board = clerk.chain.board

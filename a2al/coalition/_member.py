@@ -7,7 +7,9 @@ from typing import Any, Literal, TypeVar, final
 import anyio
 
 from a2al import _documents as documents
+from a2al._background import with_checkpoints
 from a2al._features import arguments
+from a2al._forks import Origin
 from a2al.coalition import _asking as asking
 from a2al.coalition._auditor import Auditor
 from a2al.coalition._errors import Refused
@@ -25,6 +27,7 @@ Intent = Literal["ask", "answer", "trade", "caveat", "agree", "disagree"]
 
 
 @final
+@with_checkpoints
 class Member:
     """One seat, from `join`. A call waits out a host that is away, and returns once `state` shows it.
 
@@ -33,6 +36,7 @@ class Member:
     """
 
     def __init__(self, speaker: Speaker, source: Source, owner: Owner, auditor: Auditor) -> None:
+        self._origin = Origin()
         self._speaker, self._source, self._owner, self._auditor = speaker, source, owner, auditor
 
     @property

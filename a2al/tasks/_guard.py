@@ -6,6 +6,7 @@ from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_add
 from typing import Any
 
 import anyio
+import anyio.lowlevel
 import httpx2
 
 from a2al import A2ALError
@@ -69,6 +70,7 @@ class _Client(httpx2.AsyncClient):
             raise URLRefused(f"This is not a URL: {error!s:.200}") from None
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        await anyio.lowlevel.checkpoint()
         with anyio.move_on_after(self._timeout_s):
             try:
                 return await super().send(request, **options)

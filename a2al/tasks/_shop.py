@@ -6,17 +6,23 @@ from functools import partial
 from sqlite3 import Connection
 from typing import Any, final
 
+import anyio.lowlevel
+
+from a2al._background import with_checkpoints
 from a2al._features.http.lifespan import App
+from a2al._forks import Origin
 from a2al.tasks._books import ledger, queue, quotas, shop
 from a2al.tasks._office import Office
 from a2al.tasks._workshop import Workshop
 
 
 @final
+@with_checkpoints
 class Shop:
     """An ASGI app, from `seller.open`. Its methods are what the admin's routes do."""
 
     def __init__(self, office: Office, workshop: Workshop, make_app: Callable[["Shop"], App]) -> None:
+        self._origin = Origin()
         self._office = office
         self._workshop = workshop
         self._app = make_app(self)
@@ -56,6 +62,7 @@ class Shop:
         last, _ = await self._office.run(lambda db, now: ledger.head(db))
         for after in range(0, last, ledger.PAGE_LINES):
             for line in await self._page(after, last):
+                await anyio.lowlevel.checkpoint()
                 yield line
 
     async def _page(self, after: int, last: int) -> list[dict[str, Any]]:

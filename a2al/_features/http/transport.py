@@ -45,6 +45,7 @@ class AgentTransport(httpx2.AsyncBaseTransport):
         except ValueError as error:
             raise httpx2.LocalProtocolError(str(error)) from error
         timeouts = request.extensions.get("timeout", {})
+        self._tasks.origin.check()
         with _httpx_errors(), anyio.move_on_after(timeouts.get("connect")) as patience:
             await exchange.start(self._caller, self._tokens.get(peer, b""), self._tasks)
         if patience.cancelled_caught:

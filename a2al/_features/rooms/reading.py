@@ -12,6 +12,7 @@ from a2al._features import arguments
 from a2al._features.messages.journal import Change
 from a2al._features.rooms.replica import Replica
 from a2al._features.rooms.seats import Seats
+from a2al._forks import Origin
 from a2al._store import entries
 from a2al._store.entries import Filter, Line
 from a2al.core.identity.aid import AID
@@ -101,6 +102,7 @@ class Follower:
 
     def __init__(self, seats: Seats, room: bytes, after: int | None, wanted: Filter) -> None:
         self._seats = seats
+        self._origin = Origin()
         self._room = room
         self._after = after
         self._wanted = wanted
@@ -110,6 +112,7 @@ class Follower:
         return self
 
     async def __anext__(self) -> Entry:
+        self._origin.check()
         await anyio.lowlevel.checkpoint()
         try:
             while not self._ready:
