@@ -43,6 +43,8 @@ from a2al.core.objects import wire
 from a2al.core.rooms import frames
 
 NAME_MAX = 200
+LINGER_SILENCE_S = 2.0
+LINGER_MAX_S = 60.0
 
 logger = logging.getLogger("a2al.messages")
 
@@ -129,9 +131,23 @@ class Household:
                 group.start_soon(stop, agent._parts.service)
 
     async def let_messages_leave(self) -> None:
-        for agent in list(self.agents.values()):
-            await agent._parts.post.couriers.eased()
-            await agent._parts.seats.flushed()
+        """Wait for what has been sent to leave, for as long as it keeps moving."""
+
+        async def end_at_silence() -> None:
+            for _ in range(int(LINGER_MAX_S / LINGER_SILENCE_S)):
+                before = self._wiring.quic.progress()
+                await anyio.sleep(LINGER_SILENCE_S)
+                if not self._wiring.quic.has_progressed(before):
+                    break
+            tasks.cancel_scope.cancel()
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(end_at_silence)
+            for agent in list(self.agents.values()):
+                await agent._parts.post.couriers.eased()
+                await agent._parts.seats.flushed()
+            await self._wiring.quic.flushed()
+            tasks.cancel_scope.cancel()
 
     @asynccontextmanager
     async def closing(self) -> AsyncIterator[None]:

@@ -9,7 +9,6 @@ from pathlib import Path
 from types import TracebackType
 from typing import Literal, Self, final
 
-import anyio
 from attrs import frozen
 
 from a2al._agent import Agent
@@ -31,8 +30,6 @@ from a2al.core.nat.kinds import NatKind
 from a2al.core.quic.connection import Connection
 from a2al.transports import Transport, UDPTransport
 from a2al.transports._turn_server import TurnServer, turn_servers
-
-LINGER_S = 2.0
 
 
 @final
@@ -254,9 +251,7 @@ class Node:
                     finally:
                         await see_through(lambda: household.stop_serving(gently=clean))
                     if clean:
-                        with anyio.move_on_after(LINGER_S):
-                            await household.let_messages_leave()
-                            await wiring.quic.flushed()
+                        await household.let_messages_leave()
                         await wiring.handover.leave()
 
 

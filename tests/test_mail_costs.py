@@ -63,6 +63,21 @@ async def test_notes_are_stored_over_a_slow_link(network, tmp_path):
         await sent[-1].wait(until="stored", timeout=1.6 * 4 * seconds_for(120_000))
 
 
+@pytest.mark.limit("A clean close")
+@pytest.mark.parametrize(("count", "arrive"), [(2, 2), (12, 6)])
+async def test_a_close_waits_up_to_a_minute_for_notes_that_are_moving(network, count, arrive):
+    async with network.node() as away:
+        bob = await away.agent("bob")
+        async with network.node() as home:
+            alice, network.delay_s = await home.agent("alice"), 0.15
+            network.shape(home, up_kbit_s=SLOW_KBIT_S)
+            for _ in range(count):
+                await alice.notes.send(bob.aid, bytes(60_000))
+            began = anyio.current_time()
+        assert anyio.current_time() - began < 63
+        assert arrive <= len(await bob.inbox.list()) <= arrive + 1
+
+
 @pytest.mark.scaled
 async def test_stored_notes_cross_a_slow_link_once_though_four_holders_have_them(
     network, tmp_path, monkeypatch, scale

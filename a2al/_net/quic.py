@@ -18,6 +18,7 @@ from a2al.core.quic.stream import Stream
 
 E = TypeVar("E")
 
+MOVING_BYTES_MIN = 1000  # more than keep-alives move
 SAME_NODE: Address = ("0.0.0.0", 1)
 """Where an agent of this node is dialled. Datagrams sent there never reach the transport."""
 
@@ -110,6 +111,19 @@ class QuicDriver:
             await anyio.lowlevel.checkpoint()  # so that tasks woken along with this one have their say first
             if self.machine.has_work:
                 self.flush()
+
+    def progress(self) -> dict[Connection, int]:
+        """The bytes moved so far on each connection that we dialled, and that has been answered."""
+        return {
+            one: one.engine.moved_bytes for one in self.machine.connections if one.dialled and one.has_heard
+        }
+
+    def has_progressed(self, before: dict[Connection, int]) -> bool:
+        """Whether a dial has been answered since, or more has moved than keep-alives account for."""
+        return any(
+            connection not in before or moved - before[connection] >= MOVING_BYTES_MIN
+            for connection, moved in self.progress().items()
+        )
 
     async def flushed(self) -> None:
         """Wait for what has been written to finished streams to arrive."""

@@ -10,6 +10,7 @@ from a2al._features.messages.journal import Change, Journal
 from a2al._net.channel import Channel
 from a2al._net.exchange import FAILURES, ask, read_answer
 from a2al._net.pool import Pool
+from a2al._net.quic import MOVING_BYTES_MIN
 from a2al._store import outbox
 from a2al.core import cbor
 from a2al.core.dht.records import RecordType
@@ -20,8 +21,6 @@ from a2al.core.messages import envelopes, letters, notes
 from a2al.core.messages.batch_size import BatchSize
 from a2al.core.messages.delivery import Backlog, DeliveryStatus, Queued, why_unfit_for_a2ald
 from a2al.core.messages.letters import BATCH_BYTES_MAX, Batch, Kind, Receipt, Verdict
-
-MOVING_BYTES_MIN = 1000  # more than keep-alives move
 
 
 class Direct:

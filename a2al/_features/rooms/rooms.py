@@ -37,7 +37,7 @@ class Rooms:
         """A new room, with this agent as its creator and only member."""
         journal, body = self._seats.journal, arguments.text(title, "title").encode()
         arguments.check_size("title", len(body), TITLE_BYTES_MAX, "Shorten it.")
-        journal.resident.check_can_sign()
+        journal.resident.check_can_queue()
         signer, nonce = journal.resident.signer, journal.system.random.randbytes(ID_BYTES)
         content = Content(
             bytes(signer.aid), None, int(journal.system.wall() * 1000), GENESIS, nonce, (), body

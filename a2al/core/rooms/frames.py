@@ -70,7 +70,8 @@ def read_want(payload: bytes) -> tuple[bytes, ...]:
 
 
 def write_entries(type: Type, wires: list[bytes]) -> bytes:
-    return frame(type, cbor.encode({2: wires or None}))
+    """An entry that the disk has lost is empty, and is left out."""
+    return frame(type, cbor.encode({2: [wire for wire in wires if wire] or None}))
 
 
 def read_entries(payload: bytes) -> list[bytes]:
