@@ -164,12 +164,13 @@ class _Race:
         self._tasks = tasks
         self._cleanup = cleanup
         self._alarm = Alarm()
+        self._connections: list[Connection] = []
         self._latest: dict[Path, Connection] = {}
         self._winner: Welcomed | None = None
 
     async def run(self) -> Welcomed:
         while self._winner is None:
-            running = (one for one in self._latest.values() if one.phase is not Phase.CLOSED)
+            running = (one for one in self._connections if one.phase is not Phase.CLOSED)
             self._machine.handle_handshakes(one.establish_by for one in running if one.has_heard)
             for output in self._machine.drain(anyio.current_time()):
                 match output:
@@ -238,6 +239,7 @@ class _Race:
             raise NodeClosed(f"The agent {self._local} has been removed from its node.")
         connection = quic.machine.dial(self._local, self._peer, path.address, now, relayed=path.relayed)
         self._dialler.attempts[connection], self._latest[path] = (self, path.address), connection
+        self._connections.append(connection)
         self._cleanup.callback(self._drop_unless_winner, connection)
         quic.flush_soon()
 

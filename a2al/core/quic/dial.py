@@ -16,6 +16,7 @@ from a2al.core.quic.patience import LATE_S
 STAGGER_S = 0.25
 SEARCH_AGAIN_S = 0.5  # doubling; a peer that has just moved publishes its new address within moments
 DIAL_TIMEOUT_S = 8.0  # unless a handshake is under way
+STALLED_S = 15.0  # after which a handshake's pauses between resendings are longer than a new one takes
 AFTER_MEETING_S = 6.0  # at least, from when the peer answers at a hub
 LAN_PATIENCE_S = 1.5
 ADDRESSES_MAX = 24
@@ -73,6 +74,7 @@ class Dial:
         self._began_at = now
         self._waits_until = now + DIAL_TIMEOUT_S
         self._handshakes_until = now
+        self._stalled_at = now + STALLED_S
 
     @classmethod
     def direct(cls, address: Address, now: float) -> Self:
@@ -85,7 +87,8 @@ class Dial:
     def deadline(self) -> float | None:
         attempt_at = self._attempt_at if self._waiting else None
         last_resort_at = self._began_at + LAN_PATIENCE_S if self._last_resort else None
-        return earliest(self._give_up_at, self._search_at, attempt_at, last_resort_at, self.calls.deadline)
+        ends_at = min(self._give_up_at, self._stalled_at)
+        return earliest(ends_at, self._search_at, attempt_at, last_resort_at, self.calls.deadline)
 
     @property
     def _give_up_at(self) -> float:
@@ -162,6 +165,11 @@ class Dial:
         """Call it after each input, and at `deadline`."""
         if now > self._give_up_at + LATE_S:  # our event loop was blocked, and the answer may lie unread
             self._waits_until = now + DIAL_TIMEOUT_S
+        is_answered = now < self._handshakes_until
+        if now >= self._stalled_at:
+            self._stalled_at = now + STALLED_S
+            if is_answered:
+                self.handle_sign_of_life([], now)
         outputs: list[StartSearch | Attempt | Call | GaveUp] = [Attempt(*path) for path in self._opened]
         self._tried |= dict.fromkeys(path.address for path in self._opened)
         self._opened = []
@@ -174,7 +182,7 @@ class Dial:
             self._attempt_at = now + STAGGER_S
             outputs.append(Attempt(address))
         is_trying = self._lookups or self._waiting or None in self._tried.values() or not self.calls.are_over
-        if (self._searched and not is_trying) or now >= self._give_up_at:
+        if (self._searched and not is_trying and not is_answered) or now >= self._give_up_at:
             silence = f"no answer in {DIAL_TIMEOUT_S:.0f} s"
             reasons = tuple((address, reason or silence) for address, reason in self._tried.items())
             met, was_refused = self.calls.answered_at is not None, any(self._tried.values())
