@@ -55,6 +55,17 @@ async def test_a_fast_moment_ends_nothing_and_leaves_no_mark_on_the_log(network,
 
 
 @pytest.mark.parametrize("peers", [0, 3])
+async def test_a_step_to_just_before_the_deadline_dissolves_nothing(network, peers):
+    async with among(network, peers, charter=ending_in(DAY)) as (host, member):
+        ask = await propose(host, member)
+        network.set_clock(host.node, DAY - 100)
+        await anyio.sleep(240)
+        network.set_clock(host.node, 0)
+        assert host.state.phase != "ended" and await member.decide(ask)
+        assert last_date(host) == pytest.approx(true_time(), abs=1)
+
+
+@pytest.mark.parametrize("peers", [0, 3])
 async def test_a_restart_under_a_fast_clock_ends_nothing(network, tmp_path, peers):
     async with nodes(network, peers):
         async with network.node(tmp_path) as node, hosting(await node.agent("host"), tmp_path):

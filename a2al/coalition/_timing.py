@@ -22,6 +22,7 @@ class HostTime:
         self._chain = chain
         self._clock = clock
         self._system = system
+        self._opened_at = anyio.current_time()
         self._set(chain.clock)
 
     def now(self) -> float:
@@ -31,7 +32,7 @@ class HostTime:
         elif self._clock.is_wrong and self._clock.offset_s is not None:
             self._advance(self.earliest())
         for deadline in [board.charter.deadline, *board.undecided.values()]:
-            if self._clock.has_passed(deadline):
+            if self._clock.has_passed(deadline) and not self._has_stepped():
                 self._advance(wall)
         time = self._running()
         if self.earliest() <= board.charter.deadline:  # a log that is dated ahead waits for the true end
@@ -55,6 +56,11 @@ class HostTime:
         agrees = abs(wall - reading.wall) <= TOLERANCE_S
         if agrees and reading.steady_s >= STEADY_S and not self._clock.is_wrong:
             self._advance(reading.wall)
+
+    def _has_stepped(self) -> bool:
+        """Whether the wall clock has, since the opening. It may have landed just before a deadline."""
+        open_s = anyio.current_time() - self._opened_at
+        return self._clock.read().steady_s < open_s
 
     def _running(self) -> float:
         return self._time + anyio.current_time() - self._set_at
