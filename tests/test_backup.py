@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 import stat
 import subprocess
 import threading
@@ -13,10 +14,12 @@ import pytest
 import a2al
 from a2al import blocking
 from a2al._background import open_tasks
+from a2al._host.underside import backups
 from a2al._store import backup
 from tests.lab import keepsake
 from tests.lab.agents import local_node
 from tests.lab.hosted import A2AL, ENV, hosted
+from tests.test_data_folder import KEPT
 
 
 def names(folder):
@@ -160,3 +163,12 @@ def test_the_command_backs_up_a_folder_whose_host_is_running_or_is_not(tmp_path)
         settings = json.loads((copy / "host.json").read_text())
         with blocking.Node(copy, listen="127.0.0.1:0") as node:
             assert (str(node.agent("ada").aid), settings["token"], settings["api"]) == (aid, token, "")
+
+
+def test_a_closed_folder_of_an_earlier_release_and_its_copy_keep_their_format(tmp_path):
+    data, copy = shutil.copytree(KEPT / "format-5" / "ada", tmp_path / "data"), tmp_path / "copy"
+    before = (data / "node.db").read_bytes()
+    anyio.run(backups.of_folder, data, copy, lambda draft: None)
+    assert (data / "node.db").read_bytes() == (copy / "node.db").read_bytes() == before
+    with blocking.Node(copy, listen="127.0.0.1:0") as node:
+        assert len(node.agents()) == 2

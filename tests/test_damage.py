@@ -1,6 +1,8 @@
 """What the disk has changed is never served. It is repaired, or set aside by name, and the rest goes on."""
 
 import shutil
+import sqlite3
+import stat
 from contextlib import closing
 from random import Random
 
@@ -9,9 +11,12 @@ import pytest
 
 import a2al
 from a2al._features.objects import shelf
-from a2al._store import checksums, opening
+from a2al._store import checksums, opening, repairing
+from a2al.coalition._seats import fingerprint
+from a2al.coalition._storage import HOST
 from tests.lab import flips
 from tests.lab.agents import elsewhere, until
+from tests.lab.circle import hosting, seated
 from tests.test_data_folder import KEPT, connect, contents
 
 SCRIBBLE = b"scribbled out"
@@ -135,6 +140,41 @@ async def test_a_damaged_message_leaves_the_inbox_and_the_history(network, is_op
     assert "set aside: the message" in caplog.text and bytes(bob.aid).hex() in caplog.text
 
 
+async def test_a_repair_names_its_losses_before_it_commits_and_keeps_its_files_private(
+    network, tmp_path, monkeypatch, caplog
+):
+    """A crash just after the commit would otherwise leave a loss that no start ever reports."""
+
+    def replace(rebuilt, damaged, fault):
+        modes.update(stat.S_IMODE(path.stat().st_mode) for path in kept.iterdir())
+        with closing(sqlite3.connect(":memory:")) as unwritable:
+            unwritable.executescript("CREATE TABLE busy (x); BEGIN; INSERT INTO busy VALUES (1)")
+            with pytest.raises(sqlite3.OperationalError):
+                real_replace(rebuilt, unwritable, fault)
+        assert "set aside: the message" in caplog.text and "is repaired" not in caplog.text
+        real_replace(rebuilt, damaged, fault)
+
+    modes, kept, real_replace = set(), tmp_path / "damaged" / "1", repairing.Rebuilt.replace
+    monkeypatch.setattr(repairing.Rebuilt, "replace", replace)
+    async with network.node(tmp_path) as node:
+        await (await node.agent("ada")).notes.send(a2al.Identity.generate().aid, "pay 100 today")
+    replace_bytes(tmp_path / "node.db", b"pay 100 today", SCRIBBLE)
+    opening.Database(tmp_path, opening.NODE).close()
+    assert (modes, [path.name for path in kept.iterdir()]) == ({0o600}, ["node.db"])
+
+
+async def test_what_is_written_after_a_repair_has_checksums_too(network, tmp_path, caplog):
+    peer = a2al.Identity.generate().aid
+    async with network.node(tmp_path) as node:
+        await (ada := await node.agent("ada")).notes.send(peer, "pay 100 today")
+        await replace_bytes_while_open(node, tmp_path, b"pay 100 today", b"pay 900 today")
+        await ada.outbox()
+        await ada.notes.send(peer, "later")
+    async with network.node(tmp_path) as node:
+        assert len(await (await node.agent("ada")).outbox()) == 2
+    assert caplog.text.count("is repaired") == 1
+
+
 async def test_a_holder_gives_the_rest_of_its_page(network, tmp_path, caplog):
     async with network.node(tmp_path / "holder"):
         async with network.node(tmp_path / "bob") as node:
@@ -204,6 +244,18 @@ async def test_damage_undoes_no_denial_removal_or_retraction(network, tmp_path, 
         assert (ada.aid, (await ada.access.rules()).denied) == (aid, [eve])
         assert await (await ada.rooms.list())[0].read() == before
     assert "Nothing is lost" in caplog.text
+
+
+async def test_damage_to_an_invitation_gives_no_other_role(network, tmp_path):
+    async with network.node() as node, hosting(agent := await node.agent("host"), tmp_path) as host:
+        invitation, store, path = await host.invite(role="help"), host._door._store, tmp_path / HOST.file_name
+        await store.run(lambda db: db.executescript("PRAGMA wal_checkpoint(TRUNCATE)"), brief=True)
+        with path.open("r+b") as file:
+            file.seek(path.read_bytes().index(fingerprint(invitation) + b"help") + 32)
+            file.write(b"lead")
+        await store.run(lambda db: db.execute("PRAGMA shrink_memory"), brief=True)
+        async with seated(await node.agent("member"), agent.aid, invitation):
+            assert [seat.role for seat in host.state.seats] == ["help"]
 
 
 async def test_a_file_with_both_copies_of_a_key_damaged_is_refused_and_untouched(network, tmp_path):

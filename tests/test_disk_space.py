@@ -1,9 +1,12 @@
 """The space of what is deleted goes back to the disk, from the database and from its log."""
 
+import os
 import shutil
+from contextlib import closing, contextmanager
 
 import pytest
 
+from a2al._store import opening, space
 from tests.lab.agents import until
 from tests.test_data_folder import KEPT, connect
 
@@ -37,3 +40,35 @@ async def test_the_space_that_an_earlier_release_freed_goes_back_at_the_opening(
     assert size(tmp_path) > 10 * MIB
     async with network.node(tmp_path) as node:
         assert len(await node.agents()) == 2 and size(tmp_path) < MIB
+
+
+@contextmanager
+def files_limited_to(limit):
+    """A write beyond the limit fails, as on a full disk."""
+    resource = pytest.importorskip("resource")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_a_rewrite_that_finds_no_room_gives_back_what_it_took(tmp_path, caplog):
+    opening.Database(tmp_path, opening.NODE).close()
+    with connect(path := tmp_path / "node.db") as db:
+        db.executescript("PRAGMA auto_vacuum = NONE; VACUUM; CREATE TABLE filler (data)")
+        db.executemany("INSERT INTO filler VALUES (?)", [(os.urandom(MIB),), (bytes(2 * MIB),)])
+        db.executescript("DELETE FROM filler WHERE rowid = 2")
+    with files_limited_to(MIB), closing(opening.Database(tmp_path, opening.NODE)) as database:
+        assert size(tmp_path) == path.stat().st_size
+        assert not space.is_worth_reclaiming(database.connection)  # or every commit would try in vain
+    assert "cannot give space back" in caplog.text
+    opening.Database(tmp_path, opening.NODE).close()
+    assert size(tmp_path) < 2 * MIB
+
+
+def test_a_database_on_a_full_disk_can_be_read_and_so_backed_up(tmp_path):
+    opening.Database(tmp_path, opening.NODE).close()
+    with files_limited_to(0), closing(opening.Database(tmp_path, opening.NODE)) as database:
+        assert database.connection.execute("SELECT count(*) FROM agents").fetchone() == (0,)

@@ -117,3 +117,12 @@ def test_a_forked_child_neither_keeps_the_lock_nor_harms_the_file_as_it_exits(tm
         assert parent.wait() == 0
         with closing(opening.Database(tmp_path, opening.NODE)) as database:
             assert database.connection.execute("SELECT port FROM peers").fetchall() == [(1,), (2,)]
+
+
+@pytest.mark.skipif(not hasattr(os, "geteuid") or os.geteuid() != 0, reason="only root gives files away")
+def test_a_lock_file_that_root_makes_belongs_to_the_owner_of_the_database(tmp_path):
+    opening.Database(tmp_path, opening.NODE).close()
+    (lock := tmp_path / "node.db.lock").unlink()
+    os.chown(tmp_path / "node.db", 1234, 5678)
+    opening.Database(tmp_path, opening.NODE).close()
+    assert (lock.stat().st_uid, lock.stat().st_gid) == (1234, 5678)

@@ -15,6 +15,7 @@ ON_OLD_SQLITE = [
     "tests/test_data_folder.py::test_a_kept_folder_opens_whole_and_its_work_goes_on",
     "tests/test_tasks_books.py::test_books_of_every_format_open_whole",
     "tests/test_coalition.py::test_a_host_and_a_member_of_every_format_go_on",
+    "tests/test_backup.py::test_a_closed_folder_of_an_earlier_release_and_its_copy_keep_their_format",
     "tests/test_damage.py::test_a_damaged_entry_hides_no_other_and_is_fetched_again",
     "tests/test_damage.py::test_a_holder_gives_the_rest_of_its_page",
     "tests/test_disk_space.py::test_the_space_that_an_earlier_release_freed_goes_back_at_the_opening",

@@ -98,7 +98,7 @@ class _Copy:
 
     def finish(self) -> None:
         # Opening the copy checks it, and closing folds the log into it.
-        opening.Database(self.draft, opening.NODE).close()
+        opening.Database(self.draft, opening.NODE, upgrade=False).close()
         for folder, _, names in os.walk(self.draft, topdown=False):
             for name in names:
                 with Path(folder, name).open("r+b") as file:

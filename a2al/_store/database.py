@@ -227,12 +227,14 @@ def folder_of(data_dir: str | os.PathLike[str] | None) -> Path | None:
 
 
 @asynccontextmanager
-async def open_store(folder: Path | None, system: System, layout: Layout) -> AsyncIterator[Store]:
-    """With no folder the store is in memory, and needs no thread."""
+async def open_store(
+    folder: Path | None, system: System, layout: Layout, *, upgrade: bool = True
+) -> AsyncIterator[Store]:
+    """With no folder the store is in memory, and needs no thread. `upgrade` is as for `Database`."""
     worker = system.worker() if folder else Worker()
     opened: list[Database] = []
     try:
-        await worker.run(lambda: opened.append(Database(folder, layout)))
+        await worker.run(lambda: opened.append(Database(folder, layout, upgrade=upgrade)))
         store = Store(opened[0], worker)
         async with open_tasks() as tasks:
             tasks.start(store.keep_writing)

@@ -6,8 +6,10 @@ One that is beyond repair, newer or another program's is refused, and is not wri
 import logging
 import os
 import sqlite3
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from traceback import clear_frames
 
@@ -24,7 +26,6 @@ SQLITE_VERSION_MIN = 3, 34
 
 _DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
 _SETTINGS = (
-    "auto_vacuum = INCREMENTAL",  # first, while a new file is still empty
     "journal_mode = WAL",
     f"journal_size_limit = {space.LOG_BYTES_KEPT}",
     "synchronous = FULL",
@@ -61,10 +62,11 @@ NODE = Layout(
 class Database:
     """A connection that has its file to itself, with the schema up to date. With no folder it is in memory.
 
+    Without `upgrade`, a file is checked and stays in its format, and is good only for copying.
     It `is_inherited` in a forked child, where it must be neither used nor closed.
     """
 
-    def __init__(self, folder: Path | None, layout: Layout) -> None:
+    def __init__(self, folder: Path | None, layout: Layout, *, upgrade: bool = True) -> None:
         self.folder = folder
         self.layout = layout
         self.is_inherited = False
@@ -73,7 +75,7 @@ class Database:
         try:
             with ExitStack() as self._closing:
                 if folder:
-                    self._open_file(folder)
+                    self._open_file(folder, upgrade=upgrade)
                 else:
                     self._open_in_memory()
                 self._closing = self._closing.pop_all()
@@ -113,11 +115,11 @@ class Database:
         db.executescript(";\n".join(self.layout.migrations))
         db.executescript(checksums.unchecked_script(self.layout.schema().tables))
 
-    def _open_file(self, folder: Path) -> None:
+    def _open_file(self, folder: Path, *, upgrade: bool) -> None:
         layout = self.layout
         path, log = folder / layout.file_name, folder / f"{layout.file_name}-wal"
         _make_folder(folder, path)
-        self._closing.callback(FileLock(folder / f"{layout.file_name}.lock").release)
+        self._closing.callback(FileLock(_make_lock_file(path)).release)
         is_new = _make_file(folder, layout, path, log)
         if has_crashed := log.exists():
             # Any connection that can write would fold the log into the file as it closed.
@@ -132,15 +134,18 @@ class Database:
                 _report_lost_commits(path, log)
                 self._connect_exclusively(path)
             with _lenient_schema(self.connection):
+                if is_new:  # first, while it is empty. Later this would be a write, which a full disk refuses
+                    self.connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
                 for setting in _SETTINGS:
                     self.connection.execute(f"PRAGMA {setting}")
                 if rebuilt and fault:
                     rebuilt.replace(self.connection, fault)
-                elif schema.format < len(layout.migrations):
+                elif upgrade and schema.format < len(layout.migrations):
                     _renew_triggers(self.connection, schema)
-        _migrate(self.connection, layout, schema)
-        space.start(self.connection, path, empty_log=has_crashed or schema.format > 0)
-        self.connection.executescript(checksums.maintenance_script(layout.schema().tables))
+        if upgrade:
+            _migrate(self.connection, layout, schema)
+            space.start(self.connection, path, empty_log=has_crashed or schema.format > 0)
+            self.connection.executescript(checksums.maintenance_script(layout.schema().tables))
 
     def _connect_exclusively(self, path: Path) -> None:
         """Other programs, and releases that know no lock file, go by SQLite's lock, so we hold that too."""
@@ -216,6 +221,17 @@ def _make_folder(folder: Path, path: Path) -> None:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if path.exists() and not (os.access(folder, os.W_OK) and os.access(path, os.W_OK)):
         raise PermissionError(f"it or its {path.name} is not writable")
+
+
+def _make_lock_file(database: Path) -> Path:
+    """One that root makes, as in `sudo a2al backup`, goes to the database's owner, or would lock them out."""
+    path = database.with_name(f"{database.name}.lock")
+    with suppress(FileExistsError), open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
+        if sys.platform != "win32" and os.geteuid() == 0:
+            with suppress(OSError):  # there is no database yet, or the file system has no owners
+                status = database.stat()
+                os.fchown(file.fileno(), status.st_uid, status.st_gid)
+    return path
 
 
 def _make_file(folder: Path, layout: Layout, path: Path, log: Path) -> bool:

@@ -23,6 +23,7 @@ from a2al._store.layout import Layout, Schema, run_script
 DAMAGED_FOLDER = "damaged"
 NAMED_MAX = 20  # lost rows of one table, in the warning
 _STRAYS_TRIED = 16
+_REBUILT_NAME = "rebuilt"
 
 logger = logging.getLogger("a2al.store")
 
@@ -36,30 +37,32 @@ class Rebuilt:
 
     def __init__(self, path: Path, layout: Layout, kept: Path) -> None:
         self.lost: dict[str, dict[int, str]] = {}
-        self.db = _connect(kept / "rebuilt")
+        (kept / _REBUILT_NAME).touch(mode=0o600)
+        self.db = _connect(kept / _REBUILT_NAME)
         self._path = path
         self._layout = layout
         self._kept = kept
 
     def replace(self, damaged: sqlite3.Connection, fault: str) -> None:
-        """In one transaction."""
-        self.db.backup(damaged)
+        """In one transaction. What is lost is named first, since after a crash nothing would tell of it."""
         losses = []
         for rows in self.lost.values():
             more = f", and {len(rows) - NAMED_MAX:,} more" if len(rows) > NAMED_MAX else ""
             losses.append("; ".join(islice(rows.values(), NAMED_MAX)) + more)
-        outcome = f"These are set aside: {'; '.join(losses)}." if losses else "Nothing is lost."
+        if losses:
+            logger.warning("%s is damaged. These are set aside: %s.", self._path, "; ".join(losses))
+        self.db.backup(damaged)
         logger.warning(
-            "%s was damaged (%.200s), and is repaired. %s The file as it was is in %s. Check the disk.",
+            "%s was damaged (%.200s), and is repaired.%s The file as it was is in %s. Check the disk.",
             self._path,
             fault,
-            outcome,
+            "" if losses else " Nothing is lost.",
             self._kept,
         )
 
     def fill(self, source: sqlite3.Connection, schema: Schema) -> None:
         db = self.db
-        db.executescript("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = OFF; BEGIN")
+        db.executescript("PRAGMA journal_mode = OFF; PRAGMA auto_vacuum = INCREMENTAL; BEGIN")
         for sql in schema.sql_of("table").values():
             db.execute(sql)
         for table in schema.tables:
@@ -98,7 +101,7 @@ def rebuilding(path: Path, layout: Layout, schema: Schema) -> Iterator[Rebuilt]:
     except BaseException:
         _remove(kept)
         raise
-    (kept / "rebuilt").unlink()
+    (kept / _REBUILT_NAME).unlink()
 
 
 def set_aside(path: Path) -> Path:

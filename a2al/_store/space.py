@@ -13,18 +13,24 @@ logger = logging.getLogger("a2al.store")
 def start(db: sqlite3.Connection, path: Path, *, empty_log: bool) -> None:
     """At the opening. A file of an earlier release cannot shrink until it has been written afresh, once."""
     try:
-        if not db.execute("PRAGMA auto_vacuum").fetchone()[0]:
-            db.executescript("PRAGMA auto_vacuum = INCREMENTAL; VACUUM")
-        if empty_log:
-            reclaim(db)
+        try:
+            if not _can_shrink(db):
+                db.executescript("PRAGMA auto_vacuum = INCREMENTAL; VACUUM")
+        finally:
+            if empty_log:  # all the more if VACUUM has failed, and left the disk full of log
+                reclaim(db)
     except sqlite3.OperationalError as error:
         logger.warning("%s cannot give space back to the disk yet: %s.", path, error)
 
 
 def is_worth_reclaiming(db: sqlite3.Connection) -> bool:
-    return bool(db.execute("PRAGMA freelist_count").fetchone()[0] > FREE_PAGES_KEPT)
+    return db.execute("PRAGMA freelist_count").fetchone()[0] > FREE_PAGES_KEPT and _can_shrink(db)
 
 
 def reclaim(db: sqlite3.Connection) -> None:
     """The file shrinks only at a checkpoint."""
     db.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE)")
+
+
+def _can_shrink(db: sqlite3.Connection) -> bool:
+    return bool(db.execute("PRAGMA auto_vacuum").fetchone()[0])

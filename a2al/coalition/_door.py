@@ -103,7 +103,7 @@ class Door:
 
     async def redeem(self, invitation: str, knock: Knock) -> tuple[Seat, str]:
         """An invitation is spent for as long as its seat is held."""
-        digest, query = fingerprint(invitation), "SELECT role FROM invitations WHERE hash = ?"
+        digest, query = fingerprint(invitation), "SELECT role FROM checked_invitations WHERE hash = ?"
         async with self._clerk.turns.take():
             row = await self._store.run(lambda db: db.execute(query, (digest,)).fetchone(), brief=True)
             now, others = anyio.current_time(), self._seats.values()

@@ -14,10 +14,10 @@ async def of_node(node: Node, target: Path, add_to: Callable[[Path], object]) ->
 
 
 async def of_folder(folder: Path, target: Path, add_to: Callable[[Path], object]) -> None:
-    """It opens only the database, so nothing is sent or received."""
+    """It opens only the database, so nothing is sent or received. An earlier release can open both still."""
     if not (folder / opening.FILE_NAME).exists():
         raise StorageFailed(
             f"{folder} is not a data folder: it has no {opening.FILE_NAME}. Check --data-dir."
         )
-    async with open_store(folder, system := current_system.get(), opening.NODE) as store:
+    async with open_store(folder, system := current_system.get(), opening.NODE, upgrade=False) as store:
         await backup.back_up(store, folder, target, system, add_to)
