@@ -172,6 +172,8 @@ def with_checkpoints(kind: type[Public]) -> type[Public]:
 
     It is for a class that can answer or refuse from memory. A loop that polls it would otherwise never let
     the node run, and could not be cancelled.
+
+    `__call__` is left alone. uvicorn takes an app that can be called with no arguments for a factory.
     """
 
     def checked(method: Callable[..., Awaitable[object]]) -> Callable[..., Awaitable[object]]:
@@ -184,7 +186,7 @@ def with_checkpoints(kind: type[Public]) -> type[Public]:
         return call
 
     for name, member in list(vars(kind).items()):
-        if inspect.iscoroutinefunction(member) and (name == "__call__" or not name.startswith("_")):
+        if inspect.iscoroutinefunction(member) and not name.startswith("_"):
             setattr(kind, name, checked(member))
     return kind
 

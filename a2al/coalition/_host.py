@@ -8,6 +8,8 @@ from contextlib import closing
 from datetime import datetime
 from typing import Any, Literal, TypeVar, final
 
+import anyio.lowlevel
+
 from a2al import _documents as documents
 from a2al._background import with_checkpoints
 from a2al._features import arguments
@@ -46,6 +48,8 @@ class Host:
         """The link of the room that has a copy of the log."""
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        self._origin.check()
+        await anyio.lowlevel.checkpoint()
         await self._app(scope, receive, send)
 
     @property

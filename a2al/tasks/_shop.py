@@ -28,6 +28,8 @@ class Shop:
         self._app = make_app(self)
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        self._origin.check()
+        await anyio.lowlevel.checkpoint()
         await self._app(scope, receive, send)
 
     async def issue_key(self, name: str, *, on_account: bool = False) -> str:
