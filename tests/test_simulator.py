@@ -26,7 +26,7 @@ SEEDS_TO_CATCH = 20
 ACKNOWLEDGE_ALL = "[[Receipt(x.id, Verdict.TAKEN) for x in one.batch.letters] for one in arrivals], set()"
 
 
-SEEDS = {"members": range(12), "sleepers": range(6)}
+SEEDS = {"members": range(6, 18), "sleepers": range(6)}
 RARE_BRANCHES = {
     "members": (
         "crashes", "failed writes", "wrong clocks", "narrow links", "refusals by a full inbox",
