@@ -93,7 +93,7 @@ class Clock:
         return self._check.offset_s
 
     def has_passed(self, unix_time: float) -> bool:
-        """Whether a time is past: peers confirm that, or have no verdict and we saw the clock run past it."""
+        """Whether a time is past: peers confirm that, or a clock that never stepped has run past it."""
         self._look_for_step()
         return self._check.has_passed(unix_time, self._system.wall())
 

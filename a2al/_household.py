@@ -29,6 +29,7 @@ from a2al._features.rooms.rooms import Rooms
 from a2al._features.rooms.seats import Seats
 from a2al._features.serving import STOP_PATIENCE_S, Service
 from a2al._identity import Identity
+from a2al._net.silence import until_silence
 from a2al._store import access, agents, drafts, outbox
 from a2al._store.backup import OBJECTS_FOLDER
 from a2al._store.opening import decoding
@@ -43,7 +44,6 @@ from a2al.core.objects import wire
 from a2al.core.rooms import frames
 
 NAME_MAX = 200
-LINGER_SILENCE_S = 2.0
 LINGER_MAX_S = 60.0
 
 logger = logging.getLogger("a2al.messages")
@@ -132,22 +132,12 @@ class Household:
 
     async def let_messages_leave(self) -> None:
         """Wait for what has been sent to leave, for as long as it keeps moving."""
-
-        async def end_at_silence() -> None:
-            for _ in range(int(LINGER_MAX_S / LINGER_SILENCE_S)):
-                before = self._wiring.quic.progress()
-                await anyio.sleep(LINGER_SILENCE_S)
-                if not self._wiring.quic.has_progressed(before):
-                    break
-            tasks.cancel_scope.cancel()
-
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(end_at_silence)
+        wiring = self._wiring
+        async with until_silence(wiring.quic, wiring.dht, lambda taken_s: taken_s < LINGER_MAX_S):
             for agent in list(self.agents.values()):
                 await agent._parts.post.couriers.eased()
                 await agent._parts.seats.flushed()
-            await self._wiring.quic.flushed()
-            tasks.cancel_scope.cancel()
+            await wiring.quic.flushed()
 
     @asynccontextmanager
     async def closing(self) -> AsyncIterator[None]:

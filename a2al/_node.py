@@ -252,7 +252,7 @@ class Node:
                         await see_through(lambda: household.stop_serving(gently=clean))
                     if clean:
                         await household.let_messages_leave()
-                        await wiring.handover.leave()
+                        await wiring.handover.leave(wiring.quic)
 
 
 def _status_of(connection: Connection) -> ConnectionStatus:

@@ -5,8 +5,10 @@ import pytest
 
 import a2al
 from tests.lab.agents import nodes
+from tests.lab.crowd import crowd_of
 from tests.lab.dht import Bench
-from tests.lab.messages import DAY, all_reach, befriend, collect, sleeper, standing, texts
+from tests.lab.messages import CONFIRMED_S, DAY, all_reach, befriend, collect, sleeper, standing, texts
+from tests.test_handover import count_held
 from tests.test_mailbox import leave
 
 HOUR = 3600
@@ -82,7 +84,7 @@ async def test_a_note_queued_under_a_fast_clock_still_expires_in_a_week(network,
             network.set_clock(node, 365 * DAY)
             id = (await alice.notes.send(a2al.Identity.generate().aid, "early")).id
         async with network.node(tmp_path):
-            await anyio.sleep(1)
+            await anyio.sleep(CONFIRMED_S)
     await anyio.sleep(7 * DAY)
     async with network.node(), network.node(tmp_path) as node:
         with pytest.raises(a2al.DeliveryFailed, match="expired"):
@@ -114,6 +116,31 @@ async def test_a_holder_with_a_fast_clock_drops_neither_mail_nor_records(network
         await leave(network, bob, ["two".ljust(1000)])
         async with network.node(tmp_path / "bob") as node:
             assert [text.strip() for text in await texts(await node.agent("bob"), 2)] == ["one", "two"]
+
+
+async def test_a_neighbour_with_the_same_fast_clock_does_not_confirm_it(network, tmp_path):
+    async with network.node(tmp_path / "holder"):
+        bob = await sleeper(network, tmp_path / "bob")
+        await leave(network, bob, [bytes(1000)])
+    async with nodes(network, 4) as others, network.node(clock_offset_s=8 * DAY):
+        for other in others:
+            network.shape(other, up_kbit_s=500)  # so that the neighbour answers first
+        async with network.node(tmp_path / "holder", clock_offset_s=8 * DAY) as holder:
+            await anyio.sleep(5)
+            assert await count_held(holder, bob) == 1
+
+
+@pytest.mark.parametrize("offset_s", [-600, -30 * DAY, 40 * DAY])
+async def test_holders_with_wrong_clocks_take_copies(network, tmp_path, offset_s):
+    async with crowd_of(network, 1) as crowd:
+        bob = await sleeper(network, tmp_path)
+        await leave(network, bob, [bytes(1000)])
+        heir = await crowd.add(clock_offset_s=offset_s)
+        await anyio.sleep(1)
+        await crowd.close(crowd.nodes[0])
+        network.set_clock(heir, 0)
+        async with network.node(tmp_path) as node:
+            assert len(await collect(await node.agent("bob"), 1)) == 1
 
 
 async def test_mail_that_a_slow_holder_took_is_kept_for_a_week_after_it_is_set(network, tmp_path):
@@ -193,6 +220,7 @@ def test_the_latest_eight_origins_vote_on_the_clock():
         check.handle_peer_time(f"wrong {number % 2}", now.wall + 301, now)
     for number in range(3):
         check.handle_peer_time(f"right {number}", now.wall + 300, now)
+    bench.wait(2, wall=2)
     assert check.verdict.name == "CONFIRMED"
     for number in range(20):
         check.handle_peer_time(f"right {number}", now.wall, now)

@@ -18,7 +18,7 @@ from a2al.core.messages.notes import Sealer
 from tests.lab.crowd import Traffic, crowd_of
 from tests.lab.dht import Bench
 from tests.lab.lowering import lower
-from tests.lab.messages import DAY, all_reach, collect, sleeper, texts
+from tests.lab.messages import CONFIRMED_S, DAY, all_reach, collect, sleeper, texts
 from tests.test_mailbox import ask_mailbox, leave
 
 MINUTE, HOUR = 60, 3600
@@ -100,6 +100,32 @@ async def test_a_holder_that_closes_leaves_its_mail_and_records_with_a_node_that
         assert await wake(network, tmp_path, 31) == [*bodies, "from a stranger"]
 
 
+@pytest.mark.limit("A clean close")
+@pytest.mark.slow
+async def test_the_only_holder_takes_the_time_that_a_slow_link_needs_to_hand_on(network, tmp_path):
+    async with crowd_of(network, 1) as crowd:
+        bob = await sleeper(network, tmp_path)
+        await leave(network, bob, [bytes(60_000)] * 5)
+        network.shape(crowd.nodes[0], up_kbit_s=64)
+        heir, began = await crowd.add(), anyio.current_time()
+        await anyio.sleep(0.2)
+        await crowd.close(crowd.nodes[0])
+        assert anyio.current_time() - began > 30
+        assert await count_held(heir, bob) == 5
+
+
+async def test_the_only_holder_copies_to_a_newcomer_at_once(network, tmp_path):
+    async with crowd_of(network, 1) as crowd:
+        bob = await sleeper(network, tmp_path)
+        await leave(network, bob, ["one"])
+        await anyio.sleep(10 * MINUTE)
+        await crowd.add()
+        await anyio.sleep(1)
+        await crowd.kill(crowd.nodes[0])
+        await leave(network, bob, ["two"])
+        assert await wake(network, tmp_path, 2) == ["one", "two"]
+
+
 async def test_copies_are_restored_within_minutes_when_holders_vanish(network, tmp_path):
     async with crowd_of(network, 12) as crowd:
         bob = await sleeper(network, tmp_path)
@@ -163,6 +189,7 @@ async def test_a_copy_expires_with_its_original(network, tmp_path):
     async with crowd_of(network, 2, tmp_path) as crowd:
         bob = await sleeper(network, tmp_path / "bob")
         await leave(network, bob, [bytes(2000)])
+        await anyio.sleep(CONFIRMED_S)
     await anyio.sleep(7 * DAY - 30 * MINUTE)
     async with crowd_of(network, 2, tmp_path) as crowd:
         newcomer = await crowd.add()
@@ -184,6 +211,63 @@ async def test_copies_keep_to_the_quotas_and_leave_no_gap(network, monkeypatch):
         answer = await ask_mailbox(await other.agent("x"), holder, mailbox.Copy(bob.aid, tuple(offered)))
         assert mailbox.Lacking.read(answer).digests == (digests[2], digests[4])
         assert await count_held(holder, bob.aid) == 3
+
+
+@pytest.mark.limit(COPIES)
+async def test_copies_leave_room_for_deposits(network, tmp_path, monkeypatch):
+    monkeypatch.setattr(mailbox, "RECIPIENT_BYTES_MAX", 4 * mailbox.CHARGE_MIN_BYTES)
+    monkeypatch.setattr(mailbox, "DISK_BYTES_MAX", 8 * mailbox.CHARGE_MIN_BYTES)
+    alice, bob, carol = (a2al.Identity.generate() for _ in range(3))
+    async with network.node(tmp_path) as holder, network.node() as other:
+        asker = await other.agent("x")
+        for recipient in (bob, carol):
+            offered = tuple(parcel_from(alice, recipient, number, alice.issued_at) for number in range(5))
+            await ask_mailbox(asker, holder, mailbox.Copy(recipient.aid, offered))
+        assert [await count_held(holder, one.aid) for one in (bob, carol)] == [4, 3]
+        await ask_mailbox(asker, holder, mailbox.Deposit(bob.aid, (mailbox.Parcel(bytes(16), 1, b"x"),)))
+        assert await count_held(holder, bob.aid) == 5
+
+
+async def test_a_holder_cannot_shorten_a_copys_life_or_pass_it_off_as_another(network):
+    alice, bob = a2al.Identity.generate(), a2al.Identity.generate()
+    first, second = (parcel_from(alice, bob, number, alice.issued_at) for number in (1, 2))
+    async with network.node() as holder, network.node() as other:
+        false = evolve(first, tag=second.tag, ttl_s=1)
+        await ask_mailbox(await other.agent("eve"), holder, mailbox.Copy(bob.aid, (false,)))
+        await anyio.sleep(10)
+        await holder._wiring.handover._mailbox._sweep()
+        assert await count_held(holder, bob.aid) == 1
+        sender = await other.agent("alice", identity=alice)
+        answer = await ask_mailbox(sender, holder, mailbox.Deposit(bob.aid, (first, second)))
+        assert set(mailbox.Held.read(answer).tags) == {first.tag, second.tag}
+
+
+async def test_a_parcel_that_no_mailbox_would_take_does_not_spread_the_rest(network, tmp_path):
+    mallory, bob = a2al.Identity.generate(), a2al.Identity.generate()
+    async with crowd_of(network, 8) as crowd:
+        async with network.node() as node:
+            await node.agent("bob", identity=bob)
+        await leave(network, bob.aid, ["one"])
+        before = await holders_of(crowd, bob.aid)
+        stale = parcel_from(mallory, bob, 1, mallory.issued_at - 31 * DAY)
+        async with network.node() as node:
+            await ask_mailbox(
+                await node.agent("x", identity=mallory), before[0], mailbox.Deposit(bob.aid, (stale,))
+            )
+        await anyio.sleep(5 * MINUTE)
+        assert await holders_of(crowd, bob.aid) == before
+
+
+@pytest.mark.limit(RELEASES)
+async def test_releases_that_drop_nothing_are_rationed(network):
+    async with network.node() as holder, network.node() as other:
+        asker, strangers = await other.agent("x"), [a2al.Identity.generate() for _ in range(17)]
+        for who in strangers:
+            shown = [copies.sign_release(who._signer, [n.to_bytes(16)], who.issued_at) for n in range(32)]
+            await ask_mailbox(asker, holder, mailbox.Offer(who.aid, (), tuple(shown)))
+        assert await holder._wiring.store.run(releases.recipients) == sorted(
+            (who.aid for who in strangers[:16]), key=bytes
+        )
 
 
 async def test_a_holder_cannot_forge_a_copy_repeat_one_or_say_that_mail_was_collected(network):
@@ -261,10 +345,9 @@ def test_records_are_handed_on_at_a_limited_rate_and_only_on_their_own_side(monk
         assert bench.ask(m.Store(node_id(author.aid), bench.record(author, 3, b"x", ttl_s=DAY))).stored
     brief = bench.signer()
     assert bench.ask(m.Store(node_id(brief.aid), bench.record(brief, 3, b"x", ttl_s=HOUR))).stored
-    for address in (public, private):
-        bench.befriend(bench.signer(), address)
+    assert stores(bench.befriend(bench.signer(), private)) == []
+    assert stores(bench.befriend(bench.signer(), public)) == [public] * 2
     monkeypatch.setattr(bench.dht._requests, "handle_timeout", lambda now: [])  # as if they answered
-    assert stores(bench.wait(20, wall=20)) == [public] * 2
     assert stores(bench.wait(20, wall=20)) == [public]
     assert stores(bench.wait(20, wall=20)) == []
 

@@ -23,7 +23,7 @@ from a2al.core.messages.letters import Batch, Kind, Letter, Receipt, Verdict
 from a2al.core.messages.schedule import Need, Schedule, Way
 from tests.lab.agents import nodes, until
 from tests.lab.lowering import lower
-from tests.lab.messages import DAY, all_reach, befriend, collect, reaches, sleeper, standing
+from tests.lab.messages import CONFIRMED_S, DAY, all_reach, befriend, collect, reaches, sleeper, standing
 from tests.test_mailbox import ask_mailbox
 
 KIB, MIB = 2**10, 2**20
@@ -215,6 +215,7 @@ async def test_ids_are_forgotten_by_number_and_by_age(network, tmp_path, monkeyp
     async with network.node(), network.node(tmp_path) as node:
         alice, bob = await node.agent("alice"), await node.agent("bob")
         await all_reach(sent := [await alice.notes.send(bob.aid, "x") for _ in range(3)])
+        await anyio.sleep(CONFIRMED_S)
     assert await known_after(31 * DAY - 120) == [False, True, True]
     assert await known_after(120) == [False] * 3
 
@@ -234,6 +235,7 @@ async def test_a_request_waits_for_thirty_days(network, tmp_path):
         alice, bob = await node.agent("alice"), await node.agent("bob")
         await alice.contacts.request(bob.aid)
         await reaches(bob, alice.aid, "in_pending")
+        await anyio.sleep(CONFIRMED_S)
     for seconds, state in [(30 * DAY - 120, "in_pending"), (120, "none")]:
         await anyio.sleep(seconds)
         async with network.node(), network.node(tmp_path) as node:
@@ -254,6 +256,7 @@ async def test_only_so_many_acknowledgements_are_owed_and_for_a_week(network, tm
     lower(monkeypatch, outbox, "RECEIPTS_MAX", 20_000, to=3)
     async with network.node(), network.node(tmp_path) as node:
         await (await node.agent("bob"))._parts.post.journal.run(owe)
+        await anyio.sleep(CONFIRMED_S)
     for seconds, count in [(7 * DAY - 120, 3), (120, 0)]:
         await anyio.sleep(seconds)
         async with network.node(), network.node(tmp_path) as node:

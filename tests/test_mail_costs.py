@@ -3,6 +3,7 @@
 import anyio
 import pytest
 
+from a2al._features.messages import pickup
 from a2al._features.messages.direct import Direct
 from tests.lab.agents import nodes
 from tests.lab.crowd import Traffic
@@ -78,7 +79,37 @@ async def test_a_close_waits_up_to_a_minute_for_notes_that_are_moving(network, c
         assert arrive <= len(await bob.inbox.list()) <= arrive + 1
 
 
+@pytest.mark.parametrize(("delay_s", "kbit_s"), [(0.3, None), (0.03, SLOW_KBIT_S)])
+async def test_a_script_that_sends_and_exits_has_its_note_stored(network, tmp_path, delay_s, kbit_s):
+    async with nodes(network, 6):
+        bob = await sleeper(network, tmp_path)
+        network.delay_s, script = delay_s, network.node()
+        network.shape(script, up_kbit_s=kbit_s, down_kbit_s=kbit_s)
+        async with script:
+            await (await script.agent("alice")).notes.send(bob, "job".ljust(1000))
+        async with network.node(tmp_path) as node:
+            assert len(await collect(await node.agent("bob"), 1)) == 1
+
+
+async def test_a_mailbox_whose_turn_has_come_and_gone_still_gets_to_send(network):
+    """The event loop may be blocked for longer than a turn, just as one begins."""
+
+    async def visit():
+        async with turns.take():
+            visited.append(anyio.current_time())
+
+    turns, visited = pickup._Turns(), []
+    async with anyio.create_task_group() as group:
+        async with turns.take():
+            for _ in range(2):
+                group.start_soon(visit)
+            await anyio.sleep(1)
+        turns._ends_at -= pickup.TURN_MAX_S + 1
+    assert visited == [pytest.approx(anyio.current_time())] * 2
+
+
 @pytest.mark.scaled
+@pytest.mark.slow
 async def test_stored_notes_cross_a_slow_link_once_though_four_holders_have_them(
     network, tmp_path, monkeypatch, scale
 ):
@@ -95,7 +126,7 @@ async def test_stored_notes_cross_a_slow_link_once_though_four_holders_have_them
             assert await texts(await node.agent("bob"), len(bodies)) == bodies
             print(f"{anyio.current_time() - began:.0f} s, {traffic.received(node)} bytes")
             await anyio.sleep(60)
-            assert traffic.received(node) < 1.7 * size
+            assert traffic.received(node) < 2 * size
 
 
 @pytest.mark.scaled

@@ -12,6 +12,7 @@ from a2al.core.addresses import parse_address
 from a2al.core.messages import intake, mailbox
 from tests.lab.agents import elsewhere, nodes
 from tests.lab.messages import (
+    CONFIRMED_S,
     DAY,
     all_reach,
     befriend,
@@ -80,10 +81,13 @@ async def test_a_stranger_reaches_an_agent_in_its_seventh_day_away_and_the_note_
 async def test_holders_drop_a_note_after_a_week(network, tmp_path):
     async with holders(network, tmp_path, 3):
         await leave(network, await sleeper(network, tmp_path / "bob"), [bytes(60_000)])
+        await anyio.sleep(CONFIRMED_S)
     await anyio.sleep(7 * DAY + 60)
-    async with holders(network, tmp_path, 3), network.node(tmp_path / "bob") as node:
-        with pytest.raises(TimeoutError):
-            await (await node.agent("bob")).inbox.receive(timeout=60)
+    async with holders(network, tmp_path, 3):
+        await anyio.sleep(CONFIRMED_S)
+        async with network.node(tmp_path / "bob") as node:
+            with pytest.raises(TimeoutError):
+                await (await node.agent("bob")).inbox.receive(timeout=60)
 
 
 async def test_two_agents_that_are_never_awake_together_converse_and_get_receipts(network, tmp_path):

@@ -214,11 +214,11 @@ async def test_a_wait_that_runs_out_says_why(network):
         astray = await alice.notes.send(a2al.Identity.generate().aid, "anyone?")
         with pytest.raises(TimeoutError, match=r"is queued .* At the last try: No record"):
             await astray.wait(until="stored", timeout=30)
-        with pytest.raises(TimeoutError, match=r"and it is queued\. At the last try: No record"):
+        with pytest.raises(TimeoutError, match=r"The question is queued\. At the last try: No record"):
             await alice.inbox.receive(reply_to=astray.id, timeout=1)
 
         asked = await alice.notes.send(bob.aid, "well?")
         await (await bob.inbox.receive()).reply("yes")
         await alice.inbox.receive(reply_to=asked.id)
-        with pytest.raises(TimeoutError, match=r"it is delivered\. An answer that was already taken"):
+        with pytest.raises(TimeoutError, match=r"The question is delivered\.$"):
             await alice.inbox.receive(reply_to=asked.id, timeout=1)

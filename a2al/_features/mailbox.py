@@ -22,6 +22,7 @@ from a2al._store.database import Job, Store
 from a2al._store.releases import Released
 from a2al.core import cbor
 from a2al.core.addresses import Address, origin
+from a2al.core.bounded import Ration
 from a2al.core.dht.records import Record
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID, node_id
@@ -29,6 +30,7 @@ from a2al.core.identity.authority import Authority, WalletChecks
 from a2al.core.messages import copies, mailbox
 from a2al.core.messages.letters import LIFETIME_S
 from a2al.core.messages.mailbox import Collect, Copy, Deposit, Held, Lacking, Offer, Page, Parcel, Release
+from a2al.core.messages.notes import AGE_MAX_S
 
 T = TypeVar("T")
 
@@ -39,8 +41,11 @@ logger = logging.getLogger("a2al.store")
 
 @frozen
 class _VerifiedRelease:
+    """Any fresh AID can sign one, so one that drops nothing here is kept only if it `is_within_ration`."""
+
     release: Release
     digests: tuple[bytes, ...]
+    is_within_ration: bool
 
 
 class Mailbox:
@@ -59,8 +64,10 @@ class Mailbox:
         self._dht = dht
         self._authority = authority
         self._wallet_checks = WalletChecks(authority)
+        self._releases_each = Ration(per_s=0.2, burst=512)
+        self._releases_in_all = Ration(per_s=2, burst=2048)
         self._clock = clock
-        self._on_disk = on_disk
+        self.on_disk = on_disk
         self._wants_sweep = Alarm()
         clock.listeners.append(self._wants_sweep.ring)
 
@@ -103,6 +110,12 @@ class Mailbox:
         if verified:
             await self._change(recipient, lambda db: _apply_releases(db, recipient, verified, wall))
 
+    def verify_copy(self, record: Record) -> None:
+        """Raise `Malformed` unless a mailbox should take this parcel from another."""
+        copies.verify_copy(record, self._authority)
+        if self._clock.has_passed(record.timestamp + AGE_MAX_S):
+            raise Malformed("the parcel is too old for its recipient to take")
+
     async def _sweep(self) -> None:
         """Drop what has expired, and tell the DHT whom there are parcels for."""
         reading = self._clock.read()
@@ -128,8 +141,7 @@ class Mailbox:
             is_count_right = deposit.known and deposit.known == parcels.count(db, recipient, sender)
             held = []
             for parcel in deposit.parcels:
-                is_held = parcels.has_tag(db, recipient, sender, parcel.tag)
-                if not is_held and not self._add(db, recipient, sender, source, parcel, wall):
+                if not self._take_deposit(db, recipient, sender, source, parcel, wall):
                     break
                 held.append(parcel.tag)
             if is_count_right:
@@ -164,39 +176,56 @@ class Mailbox:
         return await self._change(recipient, compare)
 
     async def _take_copies(self, copy: Copy, source: str) -> Lacking:
+        """A copy's tag is not signed, so it is held under its digest until its sender names it."""
         recipient, wall = copy.recipient, self._clock.read().wall
-        offered: dict[bytes, tuple[AID, Parcel, bool]] = {}
+        offered: dict[bytes, tuple[AID, Parcel | None]] = {}
         for parcel in copy.parcels:
             record = copies.read_copy(parcel.data, recipient)
-            is_genuine = False
-            with suppress(Malformed):
+            digest, ttl_s = (
+                copies.digest(record.aid, parcel.data),
+                copies.ttl_of_copy(record, parcel.ttl_s, wall),
+            )
+            try:
                 await self._take_turn_to_verify(record, source)
-                copies.verify_copy(record, self._authority, wall)
-                is_genuine = True
-            offered[copies.digest(record.aid, parcel.data)] = record.aid, parcel, is_genuine
+                self.verify_copy(record)
+                offered[digest] = record.aid, Parcel(digest, ttl_s, parcel.data)
+            except Malformed:
+                offered[digest] = record.aid, None
 
         def keep(db: Connection) -> Lacking:
             refused_senders, refused = set[AID](), []
             for digest in _lacking(db, recipient, list(offered), releases.load(db, recipient)):
-                sender, parcel, is_genuine = offered[digest]
-                if parcels.has_tag(db, recipient, sender, parcel.tag):  # a tag is not signed, so may be false
-                    parcel = evolve(parcel, tag=digest)
-                may_add = is_genuine and sender not in refused_senders
-                if not (may_add and self._add(db, recipient, sender, source, parcel, wall)):
+                sender, parcel = offered[digest]
+                room = parcels.usage(db, recipient, sender, source).room_for_copy(on_disk=self.on_disk)
+                if (
+                    parcel is not None
+                    and sender not in refused_senders
+                    and mailbox.charge(parcel.data) <= room
+                    and not parcels.has_tag(db, recipient, sender, digest)
+                ):
+                    parcels.add(db, recipient, sender, source, parcel, wall, is_copy=True)
+                else:
                     refused_senders.add(sender)
                     refused.append(digest)
             return Lacking(tuple(refused))
 
         return await self._change(recipient, keep, partial(self._announce_parcels, recipient, None))
 
-    def _add(
+    def _take_deposit(
         self, db: Connection, recipient: AID, sender: AID, source: str, parcel: Parcel, wall: float
     ) -> bool:
-        """Hold a parcel if every quota has room for it, and its tag is free."""
-        room = parcels.usage(db, recipient, sender, source).room(on_disk=self._on_disk)
-        if mailbox.charge(parcel.data) > room or parcels.has_tag(db, recipient, sender, parcel.tag):
+        """Hold a parcel if every quota has room for it. Return whether it is held now."""
+        if parcels.has_tag(db, recipient, sender, parcel.tag) or parcels.tag_copy(
+            db, recipient, sender, parcel
+        ):
+            return True
+        usage, charge = parcels.usage(db, recipient, sender, source), mailbox.charge(parcel.data)
+        if charge > usage.room(on_disk=self.on_disk):
+            # One origin could fill a recipient's quota by way of several holders, so copies do not count.
+            usage = evolve(usage, recipient=usage.recipient - parcels.copied_bytes(db, recipient))
+        if charge > usage.room(on_disk=self.on_disk):
             return False
-        parcels.add(db, recipient, sender, source, parcel, wall)
+        parcels.add(db, recipient, sender, source, parcel, wall, is_copy=False)
         return True
 
     async def _change(
@@ -237,9 +266,13 @@ class Mailbox:
             with suppress(Malformed):
                 record = copies.read_release(release, recipient)
                 await self._take_turn_to_verify(record, source)
-                digests = copies.verify_release(record, self._authority, self._clock.read().wall)
-                verified.append(_VerifiedRelease(release, digests))
+                digests = copies.verify_release(record, self._authority)
+                verified.append(_VerifiedRelease(release, digests, self._may_keep_release(source)))
         return verified
+
+    def _may_keep_release(self, source: str) -> bool:
+        now = anyio.current_time()
+        return self._releases_each.spend(source, now) and self._releases_in_all.spend(None, now)
 
     async def _take_turn_to_verify(self, record: Record, source: str) -> None:
         """A wallet's proof takes milliseconds, so an origin may bring only so many."""
@@ -257,8 +290,8 @@ def _apply_releases(db: Connection, recipient: AID, verified: list[_VerifiedRele
         return
     proven = set[bytes]().union(*(one.digests for one in releases.load(db, recipient) if one.record))
     for one in verified:
-        parcels.remove_digests(db, recipient, one.digests)
-        if not proven.issuperset(one.digests):
+        has_dropped_any = parcels.remove_digests(db, recipient, one.digests)
+        if (has_dropped_any or one.is_within_ration) and not proven.issuperset(one.digests):
             releases.add(db, recipient, one.digests, one.release.data, wall + one.release.ttl_s)
             proven.update(one.digests)
 

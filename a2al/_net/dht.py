@@ -76,6 +76,7 @@ class DhtDriver:
     ) -> None:
         self.machine = machine
         self.port = port
+        self.contact_listeners: list[Callable[[], None]] = []
         self.clock_listeners: list[Callable[[ClockStepped | ClockJudged], None]] = []
         self.polls = anyio.Semaphore(POLLS_AT_ONCE, fast_acquire=True)
         self._transport = port.transport
@@ -145,6 +146,8 @@ class DhtDriver:
                     self._keeper.save_peers([contact.address for contact in self.machine.contacts])
                     self._changed.notify()
                     self._news.ring()
+                    for on_contacts in self.contact_listeners:
+                        on_contacts()
                 case Located():
                     self._news.ring()
                 case Published() | Leaving():

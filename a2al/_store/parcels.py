@@ -56,14 +56,29 @@ def usage(db: Connection, recipient: AID, sender: AID, origin: str) -> Usage:
     return Usage(*(used.get(account, 0) for account in [*accounts, "all"]))
 
 
-def add(db: Connection, recipient: AID, sender: AID, origin: str, parcel: Parcel, wall: float) -> None:
+def add(
+    db: Connection, recipient: AID, sender: AID, origin: str, parcel: Parcel, wall: float, *, is_copy: bool
+) -> None:
     parties = [bytes(recipient), bytes(sender), origin]
     content = [parcel.tag, charge(parcel.data), parcel.data, copies.digest(sender, parcel.data)]
     db.execute(
-        "INSERT INTO parcels (recipient, sender, origin, tag, bytes, data, digest, received_at, expires_at) "
-        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
-        [*parties, *content, wall, wall + parcel.ttl_s],
+        "INSERT INTO parcels "
+        "(recipient, sender, origin, tag, bytes, data, digest, received_at, expires_at, is_copy) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        [*parties, *content, wall, wall + parcel.ttl_s, is_copy],
     )
+
+
+def tag_copy(db: Connection, recipient: AID, sender: AID, parcel: Parcel) -> bool:
+    """Give the sender's tag to the copy of this parcel. Return whether there is one."""
+    query = "UPDATE parcels SET tag = ? WHERE recipient = ? AND sender = ? AND tag = ? AND is_copy"
+    values = [parcel.tag, bytes(recipient), bytes(sender), copies.digest(sender, parcel.data)]
+    return db.execute(query, values).rowcount > 0
+
+
+def copied_bytes(db: Connection, recipient: AID) -> int:
+    query = "SELECT total(bytes) FROM parcels INDEXED BY parcels_copied WHERE recipient = ? AND is_copy"
+    return int(db.execute(query, [bytes(recipient)]).fetchone()[0])
 
 
 def page(db: Connection, recipient: AID, after: int, bytes_max: int) -> Page:
@@ -83,10 +98,10 @@ def entries(db: Connection, recipient: AID, after: int, count_max: int) -> list[
     return [Entry(number, AID(sender), digest) for number, sender, digest in rows]
 
 
-def load(db: Connection, number: int) -> tuple[bytes, bytes, float] | None:
-    """A parcel's tag, data and expiry, if it is still held."""
-    query = "SELECT tag, data, expires_at FROM checked_parcels WHERE number = ?"
-    row: tuple[bytes, bytes, float] | None = db.execute(query, [number]).fetchone()
+def load(db: Connection, number: int) -> tuple[bytes, float] | None:
+    """A parcel's data and expiry, if it is still held."""
+    query = "SELECT data, expires_at FROM checked_parcels WHERE number = ?"
+    row: tuple[bytes, float] | None = db.execute(query, [number]).fetchone()
     return row
 
 
@@ -101,9 +116,10 @@ def remove_numbered(db: Connection, recipient: AID, numbers: Iterable[int]) -> l
     return digests
 
 
-def remove_digests(db: Connection, recipient: AID, digests: Iterable[bytes]) -> None:
+def remove_digests(db: Connection, recipient: AID, digests: Iterable[bytes]) -> bool:
+    """Return whether any was there."""
     rows = [(digest, bytes(recipient)) for digest in digests]
-    db.executemany("DELETE FROM parcels WHERE digest = ? AND recipient = ?", rows)
+    return db.executemany("DELETE FROM parcels WHERE digest = ? AND recipient = ?", rows).rowcount > 0
 
 
 def expire(db: Connection, wall: float) -> None:

@@ -302,6 +302,8 @@ MIGRATIONS = [
     ALTER TABLE inbox ADD COLUMN deferred_at REAL NOT NULL DEFAULT 0;
     ALTER TABLE parcels ADD COLUMN received_at REAL NOT NULL DEFAULT 0;
     ALTER TABLE parcels ADD COLUMN digest BLOB;
+    ALTER TABLE parcels ADD COLUMN is_copy INTEGER NOT NULL DEFAULT 0;
+    CREATE INDEX parcels_copied ON parcels (recipient, bytes) WHERE is_copy;
     CREATE INDEX parcels_by_digest ON parcels (digest, recipient);
     CREATE TABLE releases (
         number INTEGER PRIMARY KEY AUTOINCREMENT,

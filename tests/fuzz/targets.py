@@ -219,7 +219,7 @@ _PARCEL = Record.sign(
             mailbox.Offer(BOB.aid, (bytes(mailbox.DIGEST_BYTES),), (_RELEASE,)).fields(),
             mailbox.Copy(BOB.aid, (mailbox.Parcel(bytes(mailbox.TAG_BYTES), 1, b"data"),)).fields(),
             mailbox.Page({1: b"data"}, 1).fields(),
-            mailbox.Held((b"tag",), True).fields(),
+            mailbox.Held((bytes(mailbox.TAG_BYTES),), True).fields(),
             mailbox.Lacking((bytes(mailbox.DIGEST_BYTES),), (_RELEASE,)).fields(),
             _BATCH.fields(),
         ],
@@ -234,11 +234,11 @@ def mail_frame(data):
 @target(_RELEASE.data, _PARCEL.encode(), bytes(2 * mailbox.DIGEST_BYTES))
 def mail_copy(data):
     def copy(data):
-        copies.verify_copy(record := copies.read_copy(data, BOB.aid), Authority(), 1)
-        return record
+        copies.verify_copy(record := copies.read_copy(data, BOB.aid), Authority())
+        return copies.ttl_of_copy(record, 1, 1)
 
     def release(data):
-        return copies.verify_release(copies.read_release(mailbox.Release(1, data), BOB.aid), Authority(), 1)
+        return copies.verify_release(copies.read_release(mailbox.Release(1, data), BOB.aid), Authority())
 
     def signed_release(payload):
         return release(Record.sign(BOB, 0x82, payload, seq=0, timestamp=1, ttl_s=0).encode())

@@ -10,6 +10,7 @@ import a2al
 from a2al._system import current_system
 
 DAY = 24 * 3600
+CONFIRMED_S = 3  # after a node with peers opens, by when they have confirmed its clock
 
 
 async def befriend(asker, asked):

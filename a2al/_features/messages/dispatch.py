@@ -177,7 +177,7 @@ def _why_not_wait(change: Change, id: str) -> Exception | None:
     if inbox.is_answer_taken(change.db, change.agent, id):
         return AnswerTaken(
             f"Another consumer of the inbox has taken the answer to {id}. "
-            "Send a question with `notes.ask`, which reserves its answer.",
+            "An answer is reserved only while `notes.ask` or `receive(reply_to=)` is waiting for it.",
             id,
         )
     return failure(sent) if sent.status in GIVEN_UP else None

@@ -127,11 +127,8 @@ class Inbox:
         if id is None:
             raise TimeoutError(f"No message came in {timeout} s.")
         sent = await self._outbox.find(id)
-        if sent.status is DeliveryStatus.DELIVERED:
-            why = ". An answer that was already taken comes again only after `defer` or a restart."
-        else:
-            why = f".{self._outbox.last_try(sent.peer)}"
-        raise NoAnswer(f"No answer to {id} came in {timeout} s, and it is {sent.status}{why}", id)
+        why = "" if sent.status is DeliveryStatus.DELIVERED else self._outbox.last_try(sent.peer)
+        raise NoAnswer(f"No answer to {id} came in {timeout} s. The question is {sent.status}.{why}", id)
 
     async def list(self, *, limit: int | None = None) -> builtins.list[Message]:
         """The messages that are not done, oldest first. It changes nothing."""

@@ -175,11 +175,12 @@ class _Turns:
     async def take(self) -> AsyncIterator[None]:
         self._line.append(ticket := object())
         try:
-            while self._line[0] is not ticket:
-                with anyio.CancelScope(deadline=self._ends_at):
-                    await self._moved.wait()
+            while ticket in self._line[1:]:  # after a blocked loop, its turn may have come and gone
                 if anyio.current_time() >= self._ends_at:
                     self._leave(self._line[0])
+                else:
+                    with anyio.CancelScope(deadline=self._ends_at):
+                        await self._moved.wait()
             self._ends_at = anyio.current_time() + TURN_MAX_S
             yield
         finally:

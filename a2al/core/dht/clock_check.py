@@ -17,7 +17,8 @@ CONFIRMED_WITHIN_S = 3600.0  # a peer that does not say the time takes records f
 STEP_MIN_S = 60.0
 LONG_STEP_S = 3 * 24 * 3600
 REPORTS_MAX = 8
-REPORTS_WANTED = 3
+REPORTS_WANTED = 5
+SETTLING_S = 2.0  # after the first report, which may be from a node that shares our clock
 
 
 class ClockVerdict(Enum):
@@ -38,11 +39,14 @@ class ClockCheck:
     """A vote on our wall clock among the latest peers to report, one for each origin.
 
     A step of the clock voids the votes. `steady_since` is the moment of the last step, or of the start.
+    Call `handle_time` at `deadline`, before which the clock is not confirmed.
     """
 
     def __init__(self, now: Instant) -> None:
         self.verdict = ClockVerdict.UNKNOWN
         self.steady_since = now
+        self.deadline: float | None = None
+        self._has_stepped = False
         self._last = now
         self._reports: Recent[str, _Report] = Recent(REPORTS_MAX)
 
@@ -66,9 +70,9 @@ class ClockCheck:
         return len(origins) < REPORTS_WANTED and origin not in origins
 
     def has_passed(self, unix_time: float, wall: float) -> bool:
-        """Whether a time is past: peers confirm that, or have no verdict and we saw the clock run past it."""
+        """Whether a time is past: peers confirm that, or a clock that never stepped has run past it."""
         if self.verdict is ClockVerdict.UNKNOWN:
-            return self.steady_since.wall <= unix_time < wall
+            return not self._has_stepped and self.steady_since.wall <= unix_time < wall
         return self.verdict is ClockVerdict.CONFIRMED and unix_time < wall
 
     def has_stepped(self, now: Instant) -> bool:
@@ -84,26 +88,34 @@ class ClockCheck:
                 unchecked_since = self.steady_since.wall
             stepped = ClockStepped(unchecked_since)
             self.verdict = ClockVerdict.UNKNOWN
-            self.steady_since = now
+            self.steady_since, self.deadline, self._has_stepped = now, None, True
             self._reports = Recent(REPORTS_MAX)
+        elif self.deadline is not None and now.mono >= self.deadline:
+            self.deadline = None
+            self._decide()
         self._last = now
         return stepped
 
     def handle_peer_time(self, origin: str, wall: float, now: Instant) -> None:
         offset_s = wall - now.wall
-        self._count(origin, _Report(abs(offset_s) <= TOLERANCE_S, offset_s))
+        self._count(origin, _Report(abs(offset_s) <= TOLERANCE_S, offset_s), now)
 
-    def handle_record_judged(self, origin: str, *, accepted: bool) -> None:
+    def handle_record_judged(self, origin: str, now: Instant, *, accepted: bool) -> None:
         """A peer that does not say the time has judged our node's record, by its date alone."""
-        self._count(origin, _Report(accepted, None))
+        self._count(origin, _Report(accepted, None), now)
 
     def _step_s(self, now: Instant) -> float:
         return (now.wall - self._last.wall) - (now.mono - self._last.mono)
 
-    def _count(self, origin: str, report: _Report) -> None:
+    def _count(self, origin: str, report: _Report, now: Instant) -> None:
+        if not self._reports.items():
+            self.deadline = now.mono + SETTLING_S
         self._reports.put(origin, report)
+        self._decide()
+
+    def _decide(self) -> None:
         lead = sum(1 if report.agrees else -1 for _, report in self._reports.items())
-        if lead > 0:
+        if lead > 0 and self.deadline is None:
             self.verdict = ClockVerdict.CONFIRMED
         elif lead < 0:
             self.verdict = ClockVerdict.WRONG

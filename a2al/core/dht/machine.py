@@ -103,6 +103,7 @@ class Dht:
         self.handover = Handover(self._requests, self._table, self._holder)
         self.responder = Responder(*parts, self.watches, self.handover)
         self.mail_holders: set[m.Contact] = set()  # the others that have the same parcels as this node
+        self.replies = 0  # so far, to any request but a ping
         self._roll_call: list[Request] = []
         self._publisher = Publisher(*parts)
         self._membership = Membership(self._requests, self._table, random, self._outputs)
@@ -126,7 +127,9 @@ class Dht:
     @property
     def deadline(self) -> float | None:
         """When to call `handle_timeout`, on the monotonic clock."""
-        return earliest(self._tick_at, self._requests.deadline, self._membership.deadline)
+        return earliest(
+            self._tick_at, self._requests.deadline, self._membership.deadline, self.clock.deadline
+        )
 
     @property
     def endpoints(self) -> list[Address]:
@@ -149,10 +152,15 @@ class Dht:
     @property
     def is_calling_roll(self) -> bool:
         """Whether a node that is leaving has yet to learn which of its contacts are still there."""
-        return any(request.progress is Progress.ASKED for request in self._roll_call)
+        progress = {request.progress for request in self._roll_call}
+        is_link_slow = Progress.SLOW in progress and Progress.ANSWERED not in progress
+        return Progress.ASKED in progress or (is_link_slow and bool(self.responder.parcel_keys))
 
     def is_contact(self, contact: m.Contact) -> bool:
         return self._table.is_live(contact)
+
+    def is_answering(self, contact: m.Contact) -> bool:
+        return self._table.is_live(contact) and not self._requests.is_suspect(contact)
 
     def mailboxes_for(self, key: bytes, besides: Container[Address] = ()) -> list[m.Contact | None]:
         """The mailboxes that should hold a key's parcels, of those that take copies. None is this node."""
@@ -385,6 +393,8 @@ class Dht:
         if request.reply and request.replier and isinstance(request.reply.body, m.Pong | m.Nodes | m.Values):
             self._count_vote(request.replier, request.reply.body.seen_as, now)
         self._check_clock(request, now)
+        if request.reply and not isinstance(request.reply.body, m.Pong):
+            self.replies += 1
         if request.notify:
             request.notify(request, now)
         if self.handover.is_leaving:
@@ -398,12 +408,15 @@ class Dht:
 
     def _follow_clock(self, now: Instant) -> None:
         """After a step, ask the time again, and try again whatever the old time made peers refuse."""
+        verdict = self.clock.verdict
         if stepped := self.clock.handle_time(now):
             self._outputs.append(stepped)
             for peer in [*self._table.freshest(REPORTS_WANTED), *self._guests_present(now.mono)[-1:]]:
                 self._membership.ping(peer, now)
             self._publisher.handle_clock_step(now)
             self._is_finding_itself = True
+        elif self.clock.verdict is not verdict:
+            self._outputs.append(ClockJudged())
 
     def _check_clock(self, request: Request, now: Instant) -> None:
         """Count what a reply says about our clock."""
@@ -419,7 +432,7 @@ class Dht:
         elif isinstance(question, m.Store) and question.record.aid == self._requests.aid:
             assert isinstance(answer, m.Stored)
             if answer.stored or answer.reason == m.INVALID_RECORD:
-                self.clock.handle_record_judged(source, accepted=answer.stored)
+                self.clock.handle_record_judged(source, now, accepted=answer.stored)
         if self.clock.verdict is not verdict:
             self._outputs.append(ClockJudged())
 
@@ -442,6 +455,8 @@ class Dht:
             self._guests.discard(node)
             self._outputs.append(ContactsChanged())
             self._publisher.handle_new_contact(node)
+            if len(self._table.live()) < MAILBOX_COPIES:  # with so few copies, a tick is too long to wait
+                self.handover.handle_tick()
             if len(self._table.live()) == 1:
                 self._membership.handle_joined(now)
                 self._publisher.handle_joined()

@@ -31,6 +31,15 @@ class Authority:
 
         A key that the AID is made from needs no proof. Its grant has the issue time 0.
         """
+        grant = self.verify_signed_at(aid, key, proof, wall)
+        if grant.issued_at > (latest := self._latest.get(aid) or 0):
+            if latest:
+                self._earlier.put(aid, latest)
+            self._remember(aid, grant.issued_at)
+        return grant
+
+    def verify_signed_at(self, aid: AID, key: bytes, proof: bytes, wall: float) -> Grant:
+        """As `verify`, but it learns of no rotation. So `wall` may be a time that the signer only claims."""
         if not proof:
             if native_aid(key) != aid:
                 raise InvalidIdentity(f"The key has no proof that it acts for {aid}.")
@@ -43,10 +52,6 @@ class Authority:
         grant.check_time(wall)
         if not self._verified.get(proof):
             self._verified.put(proof, verify_proof(proof))
-        if grant.issued_at > (latest := self._latest.get(aid) or 0):
-            if latest:
-                self._earlier.put(aid, latest)
-            self._remember(aid, grant.issued_at)
         return grant
 
     def forget_latest(self, aid: AID) -> None:

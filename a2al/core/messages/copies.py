@@ -7,7 +7,7 @@ by its digest, which anyone can work out from the parcel, and which stays the sa
 from collections.abc import Sequence
 
 from a2al.core import cbor
-from a2al.core.dht.records import Record, RecordType
+from a2al.core.dht.records import AHEAD_MAX_S, Record, RecordType
 from a2al.core.errors import InvalidIdentity, Malformed
 from a2al.core.identity.aid import AID
 from a2al.core.identity.authority import Authority
@@ -16,7 +16,6 @@ from a2al.core.identity.keys import Signer, is_signed
 from a2al.core.identity.proof import Grant
 from a2al.core.messages.letters import LIFETIME_S
 from a2al.core.messages.mailbox import DIGEST_BYTES, PAGE_PARCELS_MAX, Release, split_digests
-from a2al.core.messages.notes import AGE_MAX_S
 
 
 def digest(sender: AID, data: bytes) -> bytes:
@@ -37,11 +36,16 @@ def read_copy(data: bytes, recipient: AID) -> Record:
     return record
 
 
-def verify_copy(record: Record, authority: Authority, wall: float) -> None:
+def verify_copy(record: Record, authority: Authority) -> None:
     """Raise `Malformed` unless the key of a copy acts for its sender, who will be charged for it."""
-    if wall > record.timestamp + AGE_MAX_S:
-        raise Malformed("the parcel is too old for its recipient to take")
-    _verify_key(record, authority, wall)
+    _verify_key(record, authority)
+
+
+def ttl_of_copy(record: Record, given_s: int, wall: float) -> int:
+    """How long to hold a copy: what its last holder says is left, and at least what its sender signed for."""
+    if record.timestamp > wall + AHEAD_MAX_S:
+        return given_s
+    return max(given_s, int(record.timestamp + min(record.ttl_s, LIFETIME_S) - wall))
 
 
 def sign_release(signer: Signer, digests: Sequence[bytes], wall: float) -> Release:
@@ -56,9 +60,9 @@ def read_release(release: Release, recipient: AID) -> Record:
     return record
 
 
-def verify_release(record: Record, authority: Authority, wall: float) -> tuple[bytes, ...]:
+def verify_release(record: Record, authority: Authority) -> tuple[bytes, ...]:
     """The digests of the parcels that the recipient has taken, or `Malformed`."""
-    if authority.superseded_at(_verify_key(record, authority, wall)):
+    if authority.superseded_at(_verify_key(record, authority)):
         raise Malformed("the release was signed by a key that has been replaced")
     return split_digests(record.payload, PAGE_PARCELS_MAX)
 
@@ -70,8 +74,9 @@ def _read_signed(data: bytes, type: RecordType) -> Record:
     return record
 
 
-def _verify_key(record: Record, authority: Authority, wall: float) -> Grant:
-    try:  # at the time of signing, since the key may have expired while the record waited
-        return authority.verify(record.aid, record.signing_key, record.proof, min(wall, record.timestamp))
+def _verify_key(record: Record, authority: Authority) -> Grant:
+    """By the record's own date. The key may have expired since, and a holder's clock may be wrong."""
+    try:
+        return authority.verify_signed_at(record.aid, record.signing_key, record.proof, record.timestamp)
     except InvalidIdentity as error:
         raise Malformed(str(error)) from error

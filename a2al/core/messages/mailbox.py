@@ -104,7 +104,10 @@ class Held:
 
     @classmethod
     def read(cls, fields: cbor.Fields) -> Self:
-        return cls(tuple(fields.items(1, bytes)), fields.get(2, bool, False))
+        tags = tuple(fields.items(1, bytes))
+        if any(len(tag) != TAG_BYTES for tag in tags):
+            raise Malformed("a tag has the wrong length")
+        return cls(tags, fields.get(2, bool, False))
 
 
 @frozen
@@ -238,6 +241,12 @@ class Usage:
             RECIPIENT_BYTES_MAX - self.recipient,
             (DISK_BYTES_MAX if on_disk else MEMORY_BYTES_MAX) - self.total,
         )
+
+    def room_for_copy(self, *, on_disk: bool) -> int:
+        """Copies come from many origins, which may all have had them from one. They cannot fill a disk."""
+        if not on_disk:
+            return self.room(on_disk=False)
+        return min(self.room(on_disk=True), DISK_BYTES_MAX - DISK_BYTES_MAX // 8 - self.total)
 
 
 def charge(data: bytes) -> int:

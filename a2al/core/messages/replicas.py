@@ -33,6 +33,7 @@ class Replicas:
     others: dict[Contact, Replica] = Factory(dict)
     revision: int = 0
     _settles_at: float = math.inf
+    _is_leaving: bool = False
     _senders: Recent[Address, float] = Factory(lambda: Recent(MAILBOX_COPIES))  # when each last deposited
 
     def handle_parcels(self, sender_at: Address | None, now: float) -> None:
@@ -46,38 +47,51 @@ class Replicas:
         rests = (replica.rests_until for replica in self.others.values() if replica.rests_until > now)
         return min([self._settles_at, *rests])
 
+    @property
+    def current(self) -> list[Contact]:
+        """The mailboxes that are known to have everything, but for parcels that have yet to settle."""
+        return [contact for contact, replica in self.others.items() if replica.revision == self.revision]
+
+    def handle_leaving(self) -> None:
+        """There will be no later chance, so nothing waits any more."""
+        self._is_leaving, self._senders = True, Recent(MAILBOX_COPIES)
+        if self._settles_at < math.inf:
+            self._settle()
+        for replica in self.others.values():
+            replica.rests_until = -math.inf
+
     def behind(
         self,
         choose: Callable[[Container[Address]], list[Contact | None]],
         is_live: Callable[[Contact], bool],
         now: float,
-        *,
-        is_leaving: bool,
     ) -> list[Contact]:
         """Those to bring up to date. `choose` gives the best mailboxes but for some. None is this node."""
-        if now >= self._settles_at or (is_leaving and self._settles_at < math.inf):
-            self.revision, self._settles_at = self.revision + 1, math.inf
+        if now >= self._settles_at:
+            self._settle()
         self.others = {contact: replica for contact, replica in self.others.items() if is_live(contact)}
         resting = [contact.address for contact, replica in self.others.items() if replica.rests_until > now]
-        if len(resting) >= 2 * MAILBOX_COPIES:
+        if len(resting) >= 2 * MAILBOX_COPIES and not self._is_leaving:
             return []  # the fault is ours, or the quotas are full everywhere
         # A sender's own node has the letters already, and is likely to leave soon.
-        senders = [address for address, at in self._senders.items() if now < at + SENDER_S and not is_leaving]
-        chosen = choose([*resting, *senders])
-        current = [contact for contact, replica in self.others.items() if replica.revision == self.revision]
-        if None not in chosen and len(current) >= MAILBOX_COPIES and not is_leaving:
+        senders = [address for address, at in self._senders.items() if now < at + SENDER_S]
+        chosen, current = choose([*resting, *senders]), self.current
+        if None not in chosen and len(current) >= MAILBOX_COPIES and not self._is_leaving:
             return []  # better holders have it all, and see to it from now on
         behind = [contact for contact in chosen if contact and contact not in current]
         for contact in behind:
             self.others.setdefault(contact, Replica())
         return behind
 
-    def handle_caught_up(self, contact: Contact, revision: int) -> None:
+    def handle_caught_up(self, contact: Contact, revision: int, parcel: int) -> None:
         replica = self.others.setdefault(contact, Replica())
-        replica.revision, replica.pause_s = revision, 0.0
+        replica.revision, replica.parcel, replica.pause_s = revision, parcel, 0.0
 
     def handle_failure(self, contact: Contact, now: float) -> None:
         """It was silent or has no room. The next best stands in for it until it is tried again."""
         replica = self.others.setdefault(contact, Replica())
         replica.pause_s = min(max(4 * replica.pause_s, RETRY_PAUSES_S[0]), RETRY_PAUSES_S[1])
         replica.rests_until = now + replica.pause_s
+
+    def _settle(self) -> None:
+        self.revision, self._settles_at = self.revision + 1, math.inf
