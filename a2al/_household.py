@@ -133,7 +133,7 @@ class Household:
     async def let_messages_leave(self) -> None:
         """Wait for what has been sent to leave, for as long as it keeps moving."""
         wiring = self._wiring
-        async with until_silence(wiring.quic, wiring.dht, lambda taken_s: taken_s < LINGER_MAX_S):
+        async with until_silence(wiring.quic, wiring.dht, LINGER_MAX_S):
             for agent in list(self.agents.values()):
                 await agent._parts.post.couriers.eased()
                 await agent._parts.seats.flushed()

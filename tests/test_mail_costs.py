@@ -75,7 +75,7 @@ async def test_a_close_waits_up_to_a_minute_for_notes_that_are_moving(network, c
             for _ in range(count):
                 await alice.notes.send(bob.aid, bytes(60_000))
             began = anyio.current_time()
-        assert anyio.current_time() - began < 63
+        assert anyio.current_time() - began < 68
         assert arrive <= len(await bob.inbox.list()) <= arrive + 1
 
 

@@ -15,7 +15,7 @@ import anyio.lowlevel
 from attrs import Factory, define
 
 from a2al._background import Alarm
-from a2al._clock import Clock, ClockReading
+from a2al._clock import Clock
 from a2al._features.mailbox import Mailbox, to_release
 from a2al._net.dht import DhtDriver
 from a2al._net.exchange import FAILURES, request
@@ -75,6 +75,7 @@ class MailHandover:
         self._clock = clock
         self._replicas: dict[AID, Replicas] = {}
         self._copying = anyio.CancelScope()
+        self._avoids_slow = False
         self._wants_look = Alarm()
         dht.contact_listeners.append(self._handle_contacts)
         mailbox.listeners.append(self._handle_parcels)
@@ -102,20 +103,27 @@ class MailHandover:
         if not machine.contacts or not (has_records or self._with_parcels()):
             return
         self._copying.cancel()
-        async with until_silence(quic, self._dht, self._may_go_on):
+        self._avoids_slow = True
+        async with until_silence(quic, self._dht, LEAVING_S, self._must_go_on):
             await self._dht.leave()
-            for recipient in self._with_parcels():
-                self._replicas.setdefault(recipient, Replicas()).handle_leaving()
-            await self._copy_all(self._with_parcels(), RECIPIENTS_AT_ONCE_LEAVING)
+            await self._copy_before_leaving(self._with_parcels())
+            if self._without_other_copy():  # on a full link, those that are slow to answer are there too
+                await self._dht.roll_called()
+                self._avoids_slow = False
+                await self._copy_before_leaving(self._without_other_copy())
             await self._dht.handed_over()
-            return
         if count := len(self._without_other_copy()):
             level = logging.INFO if self._mailbox.on_disk else logging.WARNING
             logger.log(level, "The node closed before it could hand on the mail of %d absent agents.", count)
 
-    def _may_go_on(self, taken_s: float) -> bool:
-        """A close waits long only for mail that may have no other copy."""
-        return taken_s < LEAVING_S or (taken_s < LEAVING_MAX_S and bool(self._without_other_copy()))
+    async def _copy_before_leaving(self, recipients: list[AID]) -> None:
+        for recipient in recipients:
+            self._replicas.setdefault(recipient, Replicas()).handle_leaving()
+        await self._copy_all(recipients, RECIPIENTS_AT_ONCE_LEAVING)
+
+    def _must_go_on(self, taken_s: float) -> bool:
+        """A close waits long only for mail that may have no other copy. Each request still times out."""
+        return taken_s < LEAVING_MAX_S and bool(self._without_other_copy())
 
     def _with_parcels(self) -> list[AID]:
         return [
@@ -123,7 +131,8 @@ class MailHandover:
         ]
 
     def _without_other_copy(self) -> list[AID]:
-        may_have_it = self._dht.machine.is_answering
+        machine = self._dht.machine
+        may_have_it = machine.is_answering if self._avoids_slow else machine.is_contact
         return [
             aid
             for aid in self._with_parcels()
@@ -155,7 +164,7 @@ class MailHandover:
     async def _copy(self, recipient: AID) -> None:
         """All are asked before any is sent a parcel, since one of them may show that it has been taken."""
         machine, replicas = self._dht.machine, self._replicas.setdefault(recipient, Replicas())
-        choose = partial(machine.mailboxes_for, node_id(recipient))
+        choose = partial(machine.mailboxes_for, node_id(recipient), avoid_slow=self._avoids_slow)
         while behind := replicas.behind(choose, machine.is_contact, anyio.current_time()):
             transfers = [
                 _Transfer(one, replicas, replicas.revision, replicas.others[one].parcel) for one in behind
@@ -208,7 +217,8 @@ class MailHandover:
         size, refused = BatchSize(FIRST_PAGE_BYTES, mailbox.PAGE_BYTES_MAX), set[AID]()
         waiting = transfer.lacking
         while waiting := [entry for entry in waiting if entry.sender not in refused]:
-            read = partial(_read_page, waiting, size.bytes, self._clock.read())
+            wall = None if self._clock.is_wrong else self._clock.read().wall
+            read = partial(_read_page, waiting, size.bytes, wall)
             parcels_read, count = await self._store.run(read)
             page = tuple(
                 [one for sender, one in parcels_read if await self._is_genuine(one, sender, recipient)]
@@ -242,9 +252,12 @@ class MailHandover:
 
 
 def _read_page(
-    entries: list[Entry], bytes_max: int, reading: ClockReading, db: Connection
+    entries: list[Entry], bytes_max: int, wall: float | None, db: Connection
 ) -> tuple[list[tuple[AID, Parcel]], int]:
-    """The first parcels that are still held, with their senders, and how many entries that deals with."""
+    """The first parcels that are still held, with their senders, and how many entries that deals with.
+
+    `wall` is None if our clock is wrong. If it is wrong unknown to us, the receiver goes by the signed TTL.
+    """
     page: list[tuple[AID, Parcel]] = []
     for count, entry in enumerate(entries):
         if not (row := parcels.load(db, entry.number)):
@@ -253,6 +266,6 @@ def _read_page(
         bytes_max -= len(data)
         if count and (bytes_max < 0 or len(page) == mailbox.PAGE_PARCELS_MAX):
             return page, count
-        if (ttl_s := int(reading.remaining_s(expires_at, LIFETIME_S))) > 0:
-            page.append((entry.sender, Parcel(entry.digest, ttl_s, data)))
+        ttl_s = LIFETIME_S if wall is None else min(max(int(expires_at - wall), 0), LIFETIME_S)
+        page.append((entry.sender, Parcel(entry.digest, ttl_s, data)))
     return page, len(entries)

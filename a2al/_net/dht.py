@@ -239,6 +239,9 @@ class DhtDriver:
             self.machine.leave(now)
         await self._until(lambda: not self.machine.is_calling_roll)
 
+    async def roll_called(self) -> None:
+        await self._until(lambda: self.machine.has_called_roll)
+
     async def handed_over(self) -> None:
         """After `leave`, wait until other nodes have the records that this one held."""
         await self._until(lambda: self.machine.handover.is_settled)

@@ -1,4 +1,4 @@
-"""Waiting for a node's outgoing work for as long as the network answers it, as the node closes."""
+"""Waiting for a closing node's outgoing work, for as long as the network answers it."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -9,21 +9,27 @@ from a2al._net.dht import DhtDriver
 from a2al._net.quic import QuicDriver
 
 SILENCE_S = 2.0
+ROUND_TRIP_MAX_S = 4.0
 
 
 @asynccontextmanager
 async def until_silence(
-    quic: QuicDriver, dht: DhtDriver, may_go_on: Callable[[float], bool]
+    quic: QuicDriver,
+    dht: DhtDriver,
+    max_s: float,
+    must_go_on: Callable[[float], bool] = lambda taken_s: False,
 ) -> AsyncIterator[None]:
-    """End the block once nothing has moved for a while, or `may_go_on` refuses the seconds taken so far."""
+    """End the block once nothing has moved for a while, or after `max_s`, unless it `must_go_on`."""
 
     async def watch() -> None:
-        began = anyio.current_time()
-        while may_go_on(anyio.current_time() - began):
+        began, is_wanted = anyio.current_time(), True
+        while is_wanted:
             progress, replies = quic.progress(), dht.machine.replies
-            await anyio.sleep(SILENCE_S)
-            if not quic.has_progressed(progress) and dht.machine.replies == replies:
-                break
+            round_trip_s = max((connection.engine.round_trip_s for connection in progress), default=0)
+            await anyio.sleep(SILENCE_S + 2 * min(round_trip_s, ROUND_TRIP_MAX_S))
+            has_moved = quic.has_progressed(progress) or dht.machine.replies != replies
+            taken_s = anyio.current_time() - began
+            is_wanted = (has_moved and taken_s < max_s) or must_go_on(taken_s)
         group.cancel_scope.cancel()
 
     async with anyio.create_task_group() as group:

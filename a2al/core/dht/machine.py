@@ -152,9 +152,12 @@ class Dht:
     @property
     def is_calling_roll(self) -> bool:
         """Whether a node that is leaving has yet to learn which of its contacts are still there."""
-        progress = {request.progress for request in self._roll_call}
-        is_link_slow = Progress.SLOW in progress and Progress.ANSWERED not in progress
-        return Progress.ASKED in progress or (is_link_slow and bool(self.responder.parcel_keys))
+        return any(request.progress is Progress.ASKED for request in self._roll_call)
+
+    @property
+    def has_called_roll(self) -> bool:
+        """Whether those that were slow have answered too, or have been given up."""
+        return not any(request.pending for request in self._roll_call)
 
     def is_contact(self, contact: m.Contact) -> bool:
         return self._table.is_live(contact)
@@ -162,13 +165,14 @@ class Dht:
     def is_answering(self, contact: m.Contact) -> bool:
         return self._table.is_live(contact) and not self._requests.is_suspect(contact)
 
-    def mailboxes_for(self, key: bytes, besides: Container[Address] = ()) -> list[m.Contact | None]:
+    def mailboxes_for(
+        self, key: bytes, besides: Container[Address], *, avoid_slow: bool
+    ) -> list[m.Contact | None]:
         """The mailboxes that should hold a key's parcels, of those that take copies. None is this node."""
         near = [
             Answerer(contact, self._table.features(contact), has_parcels=False)
             for contact in self._table.closest(key, 4 * NEIGHBOURHOOD)
-            if contact.address not in besides
-            and not (self.handover.is_leaving and self._requests.is_suspect(contact))
+            if contact.address not in besides and (self.is_answering(contact) or not avoid_slow)
         ]
         own = m.Contact(self._requests.aid, ("", 0))
         near.append(Answerer(own, self._requests.features, has_parcels=True))
