@@ -88,8 +88,8 @@ class MailHandover:
                 await self._wants_look.wait()
                 now = anyio.current_time()
                 due = [aid for aid, replicas in self._replicas.items() if replicas.due_at(looked_at) <= now]
-                if version != self._dht.machine.contacts_version:
-                    version, due = self._dht.machine.contacts_version, list(self._mailbox.recipients)
+                if version != self._dht.machine.fellows.version:
+                    version, due = self._dht.machine.fellows.version, list(self._mailbox.recipients)
                 looked_at = now
                 if due:
                     await self._copy_all(due, RECIPIENTS_AT_ONCE)
@@ -132,7 +132,7 @@ class MailHandover:
 
     def _without_other_copy(self) -> list[AID]:
         machine = self._dht.machine
-        may_have_it = machine.is_answering if self._avoids_slow else machine.is_contact
+        may_have_it = machine.fellows.is_answering if self._avoids_slow else machine.fellows.is_contact
         return [
             aid
             for aid in self._with_parcels()
@@ -148,7 +148,8 @@ class MailHandover:
 
     def _forget_spent(self) -> None:
         self._replicas = {aid: one for aid, one in self._replicas.items() if aid in self._mailbox.recipients}
-        self._dht.machine.mail_holders = {c for replicas in self._replicas.values() for c in replicas.others}
+        others = (contact for replicas in self._replicas.values() for contact in replicas.others)
+        self._dht.machine.fellows.handle_mail_holders(others)
 
     async def _copy_all(self, recipients: Sequence[AID], at_once: int) -> None:
         async def work() -> None:
@@ -164,8 +165,8 @@ class MailHandover:
     async def _copy(self, recipient: AID) -> None:
         """All are asked before any is sent a parcel, since one of them may show that it has been taken."""
         machine, replicas = self._dht.machine, self._replicas.setdefault(recipient, Replicas())
-        choose = partial(machine.mailboxes_for, node_id(recipient), avoid_slow=self._avoids_slow)
-        while behind := replicas.behind(choose, machine.is_contact, anyio.current_time()):
+        choose = partial(machine.fellows.mailboxes_for, node_id(recipient), avoid_slow=self._avoids_slow)
+        while behind := replicas.behind(choose, machine.fellows.is_contact, anyio.current_time()):
             transfers = [
                 _Transfer(one, replicas, replicas.revision, replicas.others[one].parcel) for one in behind
             ]

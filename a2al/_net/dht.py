@@ -237,10 +237,10 @@ class DhtDriver:
         """Take nothing more for others, and wait to learn which contacts are still there."""
         with self.act() as now:
             self.machine.leave(now)
-        await self._until(lambda: not self.machine.is_calling_roll)
+        await self._until(lambda: not self.machine.fellows.is_calling_roll)
 
     async def roll_called(self) -> None:
-        await self._until(lambda: self.machine.has_called_roll)
+        await self._until(lambda: self.machine.fellows.has_called_roll)
 
     async def handed_over(self) -> None:
         """After `leave`, wait until other nodes have the records that this one held."""

@@ -1,6 +1,6 @@
 """One DHT node as a machine: feed it datagrams and the time, and carry out what it drains."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import count
 from random import Random
@@ -12,13 +12,12 @@ from a2al.core.addresses import Address, Scope, origin, scope
 from a2al.core.bounded import Ration, Recent
 from a2al.core.dht import messages as m
 from a2al.core.dht.clock_check import REPORTS_WANTED, ClockCheck
+from a2al.core.dht.fellows import Fellows
 from a2al.core.dht.handover import Handover
 from a2al.core.dht.holder import Holder
 from a2al.core.dht.membership import Membership
 from a2al.core.dht.outputs import (
     MAILBOX_COPIES,
-    NEIGHBOURHOOD,
-    Answerer,
     ClockJudged,
     Commit,
     ContactsChanged,
@@ -29,7 +28,6 @@ from a2al.core.dht.outputs import (
     Output,
     Posted,
     Sighting,
-    mailboxes,
 )
 from a2al.core.dht.payloads import capability_key, decode_listing, fit_location
 from a2al.core.dht.poll import VOTERS
@@ -57,8 +55,6 @@ GUEST_PRESENT_S = 60.0
 GUESTS_ASKED = 2  # at each tick
 TRANSACTIONS_REMEMBERED = 4096
 LASTING_S = 3600.0
-FELLOW_QUIET_S = 120.0  # before another holder of the same things is asked whether it is still there
-ROLL_CALL_MAX = 48
 
 
 @frozen
@@ -102,11 +98,10 @@ class Dht:
         self.watches = Watches(self._requests, self._table, self._verifier, self._outputs)
         self.handover = Handover(self._requests, self._table, self._holder)
         self.responder = Responder(*parts, self.watches, self.handover)
-        self.mail_holders: set[m.Contact] = set()  # the others that have the same parcels as this node
         self.replies = 0  # so far, to any request but a ping
-        self._roll_call: list[Request] = []
         self._publisher = Publisher(*parts)
         self._membership = Membership(self._requests, self._table, random, self._outputs)
+        self.fellows = Fellows(self._requests, self._table, self._membership, self.handover)
         self.whereabouts = Whereabouts(announce)
         self._place = _Place(self.whereabouts.addresses())
         self._guests: Recent[m.Contact, float] = Recent(GUESTS_MAX)  # each with when it last spoke
@@ -144,51 +139,14 @@ class Dht:
     def records_held(self) -> int:
         return len(self._holder)
 
-    @property
-    def contacts_version(self) -> int:
-        """A number that changes whenever the contacts, or what they or we offer, do."""
-        return hash((self._table.version, self._requests.features))
-
-    @property
-    def is_calling_roll(self) -> bool:
-        """Whether a node that is leaving has yet to learn which of its contacts are still there."""
-        return any(request.progress is Progress.ASKED for request in self._roll_call)
-
-    @property
-    def has_called_roll(self) -> bool:
-        """Whether those that were slow have answered too, or have been given up."""
-        return not any(request.pending for request in self._roll_call)
-
-    def is_contact(self, contact: m.Contact) -> bool:
-        return self._table.is_live(contact)
-
-    def is_answering(self, contact: m.Contact) -> bool:
-        return self._table.is_live(contact) and not self._requests.is_suspect(contact)
-
-    def mailboxes_for(
-        self, key: bytes, besides: Container[Address], *, avoid_slow: bool
-    ) -> list[m.Contact | None]:
-        """The mailboxes that should hold a key's parcels, of those that take copies. None is this node."""
-        near = [
-            Answerer(contact, self._table.features(contact), has_parcels=False)
-            for contact in self._table.closest(key, 4 * NEIGHBOURHOOD)
-            if contact.address not in besides and (self.is_answering(contact) or not avoid_slow)
-        ]
-        own = m.Contact(self._requests.aid, ("", 0))
-        near.append(Answerer(own, self._requests.features, has_parcels=True))
-        near.sort(key=lambda one: one.contact.place ^ int.from_bytes(key))
-        chosen = [one.contact for one in mailboxes(near) if one.features & m.Features.HANDOVER]
-        return [None if contact == own else contact for contact in chosen[:MAILBOX_COPIES]]
-
     def leave(self, now: Instant) -> None:
         """Take nothing more, ask who is still there, and then hand the records on to them.
 
-        That is done when it no longer `is_calling_roll` and its `handover` is settled.
+        That is done once `fellows` has called the roll and `handover` is settled.
         """
         self._requests.features &= ~m.Features.MAILBOX
         self.handover.leave()
-        for contact in self._table.closest(node_id(self._requests.aid), ROLL_CALL_MAX):
-            self._roll_call.append(self._requests.ask(contact, m.Ping(self._requests.aid), now))
+        self.fellows.call_roll(now)
 
     def count_peers(self, now: float) -> int:
         """Contacts, and the guests that have been here lately."""
@@ -198,7 +156,7 @@ class Dht:
         """What is to be done, and what has happened, since the last call."""
         self._follow_clock(now)
         self._publisher.advance(now)
-        if not self.is_calling_roll:
+        if not self.fellows.is_calling_roll:
             self.handover.advance(now)
         outputs = self._outputs[:]
         self._outputs.clear()
@@ -366,7 +324,7 @@ class Dht:
             self.whereabouts.handle_tick(now.mono)
             self.follow_whereabouts(now)
             self._membership.handle_tick(now)
-            self._check_fellow_holder(now)
+            self.fellows.handle_tick(now)
             self.handover.handle_tick()
             if now.mono >= self._lasting_at and self._takes_letters:
                 self._requests.features |= m.Features.LASTING
@@ -403,12 +361,6 @@ class Dht:
             request.notify(request, now)
         if self.handover.is_leaving:
             self._outputs.append(Leaving())
-
-    def _check_fellow_holder(self, now: Instant) -> None:
-        """Keep-alives take long to go round a large table, and a lost copy should be made again soon."""
-        fellows = set(filter(self._table.is_live, self.handover.fellow_holders() | self.mail_holders))
-        for contact in self._table.stalest(1, now.mono - FELLOW_QUIET_S, among=fellows):
-            self._membership.ping(contact, now)
 
     def _follow_clock(self, now: Instant) -> None:
         """After a step, ask the time again, and try again whatever the old time made peers refuse."""
