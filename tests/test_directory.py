@@ -306,4 +306,5 @@ async def test_a_fast_clock_is_borne_for_five_minutes_and_then_warned_of(network
             await anyio.sleep(600)
             with nullcontext() if is_found else pytest.raises(a2al.PeerNotFound):
                 await alice.resolve(bob.aid)
-    assert caplog.text.count("Check this machine's clock") == (not is_found)
+    warnings = [record.getMessage() for record in caplog.records if record.name == "a2al.clock"]
+    assert sum("This machine's clock is 0:15:00 fast" in warning for warning in warnings) == (not is_found)

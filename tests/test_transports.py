@@ -95,8 +95,8 @@ class Greedy(Wrapped):
     async def receive(self):
         if not (waiting := self.inner._arriving._on_the_way) or waiting[0][0] > anyio.current_time():
             return await super().receive()
-        datagram, source = heapq.heappop(waiting)[2]
-        return [([datagram], source)]
+        arrival = heapq.heappop(waiting)[2]
+        return [([arrival.datagram], arrival.source)]
 
 
 class Restless(Wrapped):

@@ -19,6 +19,7 @@ import a2al
 from a2al._features.http.fetch import build_request, fetch
 from a2al._features.http.server import serve_http
 from a2al._features.http.transport import AgentTransport
+from a2al._forks import Origin
 from a2al._net import exchange, seeds
 from a2al._net.hub import HubServer
 from a2al._net.relay_links import _StreamLink
@@ -294,7 +295,8 @@ async def _fetched(data):
 
 
 async def _redirected(data):
-    transport = AgentTransport(_caller(data, *[b"HTTP/1.1 204 OK\r\n\r\n"] * 2), {}, None)
+    caller = _caller(data, *[b"HTTP/1.1 204 OK\r\n\r\n"] * 2)
+    transport = AgentTransport(caller, {}, SimpleNamespace(origin=Origin()))
     async with transport.client(follow_redirects=True) as client:
         with suppress(httpx2.HTTPError), warnings.catch_warnings(action="error"):
             response = await client.get(url := f"a2al://{PEER}/a/b")
