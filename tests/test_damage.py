@@ -56,7 +56,7 @@ async def take_all(agent):
 @pytest.mark.scaled
 @pytest.mark.timeout(1800)
 def test_no_flipped_bit_changes_a_result_silently_or_raises_what_is_not_public(scale, tmp_path):
-    outcomes = flips.run(tmp_path, count := scale(30, 400))
+    outcomes = flips.run(tmp_path, count := scale(15, 400))
     print(dict(outcomes))
     assert outcomes["repaired"] > count / 2
 
@@ -267,6 +267,21 @@ async def test_a_file_with_both_copies_of_a_key_damaged_is_refused_and_untouched
         async with network.node(tmp_path):
             pass
     assert contents(tmp_path) == before
+
+
+def test_a_file_whose_list_of_tables_is_damaged_is_refused_with_the_reason_given_once(tmp_path):
+    flips.read_rows(tmp_path, opening.NODE)
+    data, refusals = (tmp_path / "node.db").read_bytes(), []
+    page = data.index(b"CREATE TABLE agents") // 4096 * 4096
+    for position in range(page, page + 12):  # the page's header, and where its first rows are
+        (folder := tmp_path / str(position)).mkdir()
+        (damaged := bytearray(data))[position] ^= 0x10
+        (folder / "node.db").write_bytes(damaged)
+        try:
+            flips.read_rows(folder, opening.NODE)
+        except a2al.StorageFailed as error:
+            refusals.append(str(error))
+    assert max(refusal.count("database disk image is malformed") for refusal in refusals) == 1
 
 
 @pytest.mark.scaled

@@ -177,7 +177,8 @@ class Database:
             with repairing.rebuilding(folder / self.layout.file_name, self.layout, schema) as rebuilt:
                 yield rebuilt
         except repairing.BeyondRepair as error:
-            raise _damaged(folder, self.layout, f"{fault:.90}, and {error}") from error
+            reason = fault if str(error) in fault else f"{fault:.90}, and {error}"
+            raise _damaged(folder, self.layout, reason) from error
 
 
 def failure(folder: Path | None, layout: Layout, error: OSError | sqlite3.Error) -> A2ALError:
