@@ -61,7 +61,9 @@ def pytest_collection_modifyitems(config, items):
     """Short of a soak, a `slow` test runs on one event loop, which its name and other parameters choose."""
 
     def is_spared(item):
-        others = dict(item.callspec.params) if item.get_closest_marker("slow") else {}
+        if not item.get_closest_marker("slow") or not hasattr(item, "callspec"):
+            return False
+        others = dict(item.callspec.params)
         backend = others.pop("network", None) or others.pop("anyio_backend", None)
         return backend == BACKENDS[zlib.crc32(f"{item.originalname} {others}".encode()) % 2]
 

@@ -12,6 +12,7 @@ from a2al import blocking
 from a2al._background import open_tasks
 from a2al._host.underside.messages import unread_notes
 from tests.lab.agents import local_node, nodes, pair
+from tests.lab.blocked_loop import block_the_loop
 from tests.lab.messages import DAY, texts
 
 
@@ -62,11 +63,13 @@ async def ask_200_beside_a_loop(alice, bob):
     assert others == ["news"] * 200
 
 
+@pytest.mark.slow
 async def test_200_questions_beside_a_loop_over_the_inbox_each_get_their_answer(network):
     async with pair(network) as (alice, bob):
         await ask_200_beside_a_loop(alice, bob)
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 @pytest.mark.parametrize("on_disk", [True, False])
 async def test_so_do_200_questions_within_one_node(on_disk, tmp_path):
@@ -145,10 +148,14 @@ async def test_a_question_that_is_refused_raises(network):
             await alice.notes.ask(bob.aid, "?")
 
 
-@pytest.mark.slow
 async def test_a_question_that_expires_raises(network):
-    async with network.node() as node:
+    async def skip_most_of_the_week():
+        await anyio.sleep(60)
+        block_the_loop(7 * DAY - 600)
+
+    async with network.node() as node, anyio.create_task_group() as group:
         alice = await node.agent("alice")
+        group.start_soon(skip_most_of_the_week)
         with pytest.raises(a2al.DeliveryFailed, match="expired"):
             await alice.notes.ask(a2al.Identity.generate().aid, "?", timeout=9 * DAY)
 

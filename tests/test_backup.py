@@ -26,6 +26,7 @@ def names(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
+@pytest.mark.slow
 async def test_a_backup_of_a_node_that_uses_every_feature_opens_as_that_node(network, tmp_path):
     await keepsake.write(network, tmp_path)
     async with network.node(tmp_path / "ada") as node:
@@ -40,6 +41,7 @@ async def test_a_backup_of_a_node_that_uses_every_feature_opens_as_that_node(net
         await (await node.agents())[0].rotate()
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 async def test_a_backup_of_a_busy_node_is_of_one_moment(tmp_path):
     async def work():

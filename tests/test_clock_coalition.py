@@ -13,6 +13,8 @@ from a2al.coalition._rules import shapes
 from tests.lab.agents import nodes, until
 from tests.lab.circle import CHARTER, Owner, circle, hosting, seated
 
+pytestmark = pytest.mark.slow
+
 DAY = 86400
 
 

@@ -12,6 +12,8 @@ from a2al.core.identity.proof import read_proof
 from tests.lab.agents import nodes, open_agent, until
 from tests.lab.messages import clock_at
 
+pytestmark = pytest.mark.slow
+
 AHEAD_S, DAY = 900, 86400
 
 

@@ -13,6 +13,8 @@ from tests.lab.lowering import lower
 from tests.lab.market import events, refusal, stall, trading
 from tests.test_tasks_payment import HELLO, PAID, PENDING, Scripted, new_wallet, scripted
 
+pytestmark = pytest.mark.slow
+
 DAY = 86400
 
 

@@ -17,6 +17,7 @@ def size(folder):
     return sum(path.stat().st_size for path in folder.glob("node.db*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_old", [False, True], ids=["a new folder", "one of format 5"])
 async def test_a_running_node_shrinks_as_its_notes_are_done(network, is_old, tmp_path):
     if is_old:

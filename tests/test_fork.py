@@ -111,10 +111,10 @@ anyio.run(main, backend=way)
 """
 
 
-@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["exit", "return"])
-def test_a_child_that_leaves_the_block_of_a_busy_node_does_it_no_harm(how, backend, tmp_path):
-    run(LEAVING, tmp_path, backend, how)
+def test_a_child_that_leaves_the_block_of_a_busy_node_does_it_no_harm(how, anyio_backend, tmp_path):
+    run(LEAVING, tmp_path, anyio_backend, how)
     with blocking.Node(tmp_path, listen="127.0.0.1:0") as node:
         assert {message.text for message in node.agent("bob").inbox.list()} >= {"before", "after"}
 

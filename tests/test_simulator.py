@@ -6,7 +6,6 @@ import subprocess
 import sys
 import textwrap
 from collections import Counter
-from functools import cache
 
 import pytest
 
@@ -22,11 +21,11 @@ from a2al.core.identity.authority import Authority
 from a2al.testing import __main__ as command
 from a2al.testing._simulator.world import simulate
 
-SEEDS_TO_CATCH = 20
+SEEDS_TRIED_MAX = 20
 ACKNOWLEDGE_ALL = "[[Receipt(x.id, Verdict.TAKEN) for x in one.batch.letters] for one in arrivals], set()"
 
-
-SEEDS = {"members": range(6, 18), "sleepers": range(6)}
+# These are known to reach every rare branch between them. If a change undoes that, more seeds are run.
+FIRST_SEEDS = {"members": (7, 10), "sleepers": (1, 11)}
 RARE_BRANCHES = {
     "members": (
         "crashes", "failed writes", "wrong clocks", "narrow links", "refusals by a full inbox",
@@ -40,26 +39,27 @@ RARE_BRANCHES = {
 }  # fmt: skip
 
 
-@cache
-def counts_of(scenario, seed):
-    return simulate(seed, scenario=scenario, storm_s=30)
-
-
-@pytest.mark.parametrize(("scenario", "seed"), [(name, seed) for name in SEEDS for seed in SEEDS[name]])
-def test_a_storm_breaks_no_promise(scenario, seed):
-    assert counts_of(scenario, seed)["calls" if scenario == "members" else "messages"] > 0
-
-
-@pytest.mark.parametrize("scenario", SEEDS)
-def test_those_storms_reach_the_rare_branches(scenario):
-    totals = sum((counts_of(scenario, seed) for seed in SEEDS[scenario]), Counter())
-    assert [branch for branch in RARE_BRANCHES[scenario] if not totals[branch]] == []
+@pytest.mark.scaled
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("scenario", FIRST_SEEDS)
+def test_storms_that_reach_the_rare_branches_break_no_promise(scenario, scale):
+    first, totals = FIRST_SEEDS[scenario], Counter()
+    seeds = [*first, *(seed for seed in range(SEEDS_TRIED_MAX) if seed not in first)]
+    for count, seed in enumerate(seeds, 1):
+        print(f"Seed {seed}")
+        counts = simulate(seed, scenario=scenario, storm_s=30)
+        assert counts["calls" if scenario == "members" else "messages"] > 0
+        totals += counts
+        unreached = [branch for branch in RARE_BRANCHES[scenario] if not totals[branch]]
+        if not unreached and count >= scale(len(first), len(seeds)):
+            break
+    assert unreached == []
 
 
 @pytest.mark.parametrize("seed", [2, 1])
 def test_one_seed_gives_one_trace_in_any_process(seed, tmp_path):
     for name in ("first", "again"):
-        arguments = ["--seed", str(seed), "--storm", "30", "--trace", tmp_path / name]
+        arguments = ["--seed", str(seed), "--storm", "15", "--trace", tmp_path / name]
         subprocess.run([sys.executable, "-m", "a2al.testing", *arguments], check=True, capture_output=True)
     first, again = ((tmp_path / name).read_text().splitlines() for name in ("first", "again"))
     assert next((pair for pair in zip(first, again, strict=True) if pair[0] != pair[1]), None) is None
@@ -86,9 +86,13 @@ BUGS = {
         (intake.take, "in arrival.batch.letters:", "in arrival.batch.letters[::-1]:"),
         "came after",
     ),
-    "a proof for another key": (1, (Authority.verify, "grant.key != key", "False"), "does not name"),
+    "a proof for another key": (
+        1,
+        (Authority.verify_signed_at, "grant.key != key", "False"),
+        "does not name",
+    ),
     "an outbox forgotten at the start": (
-        34,
+        40,
         (Post.start, "for peer, pressing in", "return\n    for peer, pressing in"),
         "has not arrived|has not drained",
     ),
@@ -106,7 +110,7 @@ SLEEPERS_BUGS = {
         "has not been stored",
     ),
     "mail released on the word of a wrong clock": (
-        1,
+        3,
         (Pickup._take, "except Untimely:", "except ():"),
         "was accepted and has not arrived",
     ),
@@ -123,7 +127,7 @@ def test_a_planted_bug_is_caught_and_the_command_says_how_to_replay_it(bug, monk
     first, change, promise = (BUGS | SLEEPERS_BUGS)[bug]
     scenario = "members" if bug in BUGS else "sleepers"
     plant(monkeypatch, *change)
-    for seed in range(first, first + SEEDS_TO_CATCH):
+    for seed in range(first, first + SEEDS_TRIED_MAX):
         monkeypatch.setattr(sys, "argv", ["", "--seed", str(seed), "--scenario", scenario, "--storm", "20"])
         if command.main():
             break

@@ -1,18 +1,16 @@
 """Slow is not dead: narrow links, blocked event loops, and the limit on a peer that drips."""
 
-import asyncio
 from contextlib import asynccontextmanager
 from random import Random
 
 import anyio
 import httpx2
 import pytest
-import sniffio
-import trio
 
 import a2al
 from a2al.core.messages import letters
 from tests.lab.agents import elsewhere, mirror, nodes, open_agent, pair, read_all, sink
+from tests.lab.blocked_loop import block_the_loop
 
 BYTES_PER_S = 8000  # at 64 kbit/s
 DATA = Random(0).randbytes(1_500_000)
@@ -40,14 +38,7 @@ async def post(caller, callee, size):
     assert (await caller.fetch(callee.aid, "/", content=DATA[:size], timeout=None)).text == str(size)
 
 
-def block_the_loop(seconds):
-    """Let virtual time pass with no task running, as a synchronous call does."""
-    if sniffio.current_async_library() == "trio":
-        trio.lowlevel.current_clock().jump(seconds)
-    else:
-        asyncio.get_running_loop()._jumping.now += seconds
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("direction", ["up", "down"])
 @pytest.mark.parametrize("calls", [1, 12, 80])
 async def test_calls_share_a_narrow_link(network, direction, calls):
@@ -56,6 +47,7 @@ async def test_calls_share_a_narrow_link(network, direction, calls):
             group.start_soon(post, *(agents if direction == "up" else agents[::-1]), 480_000 // calls)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("direction", ["up", "down"])
 async def test_a_batch_of_notes_may_take_longer_to_send_than_any_timeout(network, direction):
     async with narrow_pair(network) as agents:
@@ -65,6 +57,7 @@ async def test_a_batch_of_notes_may_take_longer_to_send_than_any_timeout(network
         assert len(await recipient.inbox.list()) == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("direction", ["up", "down"])
 @pytest.mark.parametrize("count", [1, 4])
 async def test_objects_cross_a_narrow_link(network, direction, count):
@@ -82,6 +75,7 @@ async def test_objects_cross_a_narrow_link(network, direction, count):
                 group.start_soon(get, ref, data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("direction", ["up", "down"])
 @pytest.mark.parametrize("when", ["before", "after"])
 async def test_a_room_syncs_over_a_narrow_link(network, direction, when):
@@ -215,6 +209,7 @@ async def test_a_waiting_caller_learns_when_its_killed_peer_is_back(network, tmp
         assert anyio.current_time() - back_at[0] < 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("direction", ["up", "down"])
 async def test_strangers_are_found_while_the_link_is_full(network, direction):
     async with nodes(network, 14) as homes:

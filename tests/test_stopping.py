@@ -109,10 +109,10 @@ def check_two_presses_end(program, folder, *arguments, pause_s=0.3):
         assert node.agent("me").inbox.receive(timeout=PATIENCE_S).text == "accepted"
 
 
-@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["app", "stream", "task", "writer"])
-def test_ctrl_c_twice_ends_a_program_whose_loop_is_blocked(where, backend, tmp_path):
-    check_two_presses_end(ASYNC, tmp_path, where, backend)
+def test_ctrl_c_twice_ends_a_program_whose_loop_is_blocked(where, anyio_backend, tmp_path):
+    check_two_presses_end(ASYNC, tmp_path, where, anyio_backend)
 
 
 @pytest.mark.parametrize(
