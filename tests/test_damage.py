@@ -75,6 +75,7 @@ def test_any_one_changed_byte_of_a_row_is_corrected_and_two_are_never_miscorrect
         assert checksums.correct([*row[:3], bytes(changed)], expected) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_open", [False, True], ids=["closed", "open"])
 @pytest.mark.parametrize("damaged", [b"pay 900 today", SCRIBBLE], ids=["one byte", "many"])
 async def test_a_damaged_note_is_corrected_or_fails_and_the_outbox_goes_on(
@@ -119,6 +120,7 @@ async def test_one_who_waits_for_a_delivery_is_told_when_it_is_found_damaged(net
     assert anyio.current_time() < 600
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_open", [False, True], ids=["closed", "open"])
 async def test_a_damaged_message_leaves_the_inbox_and_the_history(network, is_open, tmp_path, caplog):
     async with network.node() as other:
@@ -175,6 +177,7 @@ async def test_what_is_written_after_a_repair_has_checksums_too(network, tmp_pat
     assert caplog.text.count("is repaired") == 1
 
 
+@pytest.mark.slow
 async def test_a_holder_gives_the_rest_of_its_page(network, tmp_path, caplog):
     async with network.node(tmp_path / "holder"):
         async with network.node(tmp_path / "bob") as node:
@@ -192,6 +195,7 @@ async def test_a_holder_gives_the_rest_of_its_page(network, tmp_path, caplog):
     assert "set aside: the mail held for another" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_open", [False, True], ids=["closed", "open"])
 @pytest.mark.parametrize("reader", ["ada", "bob"], ids=["its author", "another"])
 async def test_a_damaged_entry_hides_no_other_and_is_fetched_again(
