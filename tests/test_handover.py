@@ -114,6 +114,20 @@ async def test_the_only_holder_takes_the_time_that_a_slow_link_needs_to_hand_on(
         assert await count_held(heir, bob) == 5
 
 
+@pytest.mark.parametrize("is_last", [False, True])
+async def test_closing_with_the_only_copy_warns_unless_every_other_node_has_gone(
+    network, tmp_path, monkeypatch, caplog, is_last
+):
+    async with crowd_of(network, 1) as crowd:
+        await leave(network, await sleeper(network, tmp_path), ["one"])
+        monkeypatch.setattr(mailbox, "RECIPIENT_BYTES_MAX", 0)  # so the next node takes no copy
+        other = await crowd.add()
+        if is_last:
+            await crowd.kill(other)
+        await crowd.close(crowd.nodes[0])
+    assert ("before it could hand on the mail of 1 " in caplog.text) == (not is_last)
+
+
 async def test_the_only_holder_copies_to_a_newcomer_at_once(network, tmp_path):
     async with crowd_of(network, 1) as crowd:
         bob = await sleeper(network, tmp_path)

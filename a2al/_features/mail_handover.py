@@ -113,7 +113,9 @@ class MailHandover:
                 await self._copy_before_leaving(self._without_other_copy())
             await self._dht.handed_over()
         if count := len(self._without_other_copy()):
-            level = logging.INFO if self._mailbox.on_disk else logging.WARNING
+            # The last node of a network has nobody to hand on to, and nobody to serve.
+            is_last = not any(map(machine.fellows.is_answering, machine.contacts))
+            level = logging.INFO if self._mailbox.on_disk or is_last else logging.WARNING
             logger.log(level, "The node closed before it could hand on the mail of %d absent agents.", count)
 
     async def _copy_before_leaving(self, recipients: list[AID]) -> None:
