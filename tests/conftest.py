@@ -63,9 +63,8 @@ def pytest_collection_modifyitems(config, items):
     def is_spared(item):
         if not item.get_closest_marker("slow") or not hasattr(item, "callspec"):
             return False
-        others = dict(item.callspec.params)
-        backend = others.pop("network", None) or others.pop("anyio_backend", None)
-        return backend == BACKENDS[zlib.crc32(f"{item.originalname} {others}".encode()) % 2]
+        backend = item.callspec.params.get("network") or item.callspec.params.get("anyio_backend")
+        return backend and backend == BACKENDS[zlib.crc32(item.name.replace(backend, "").encode()) % 2]
 
     if not config.getoption("--soak"):
         config.hook.pytest_deselected(items=list(filter(is_spared, items)))

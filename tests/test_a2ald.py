@@ -63,6 +63,7 @@ async def test_bootstrap_resolve_and_discover(seed):
         assert await found_by_them() == await ours.discover("demo.ours") == []
 
 
+@pytest.mark.slow
 async def test_five_hundred_fetches_each_way_on_one_connection_each():
     async with mixed() as (node, daemon), tcp_service(web) as port:
         ours, theirs = await open_agent(node), await daemon.agent(port)
@@ -191,6 +192,7 @@ async def test_its_searches_see_past_two_listings_at_our_holder():
 
 
 @pytest.mark.scaled
+@pytest.mark.slow
 async def test_a_stalled_download_from_it_holds_memory_while_other_calls_move(scale):
     size = scale(100, 500) * 10**6
     async with mixed() as (node, daemon), tcp_service(web) as port:

@@ -122,6 +122,7 @@ async def test_an_a2ald_user_redeems_our_invite_by_pasting_it_into_a_request():
         await theirs.lists(ours, "friends")
 
 
+@pytest.mark.slow
 async def test_five_hundred_chat_messages_go_in_order_on_one_connection():
     """A leak of a2ald's stream credit would stall a connection, or replace it, at every hundredth."""
 

@@ -49,6 +49,7 @@ async def test_each_kind_of_aid_calls_and_is_called(network, kind):
             assert (await client.get(f"a2al://{one.aid}/")).json()["caller"] == str(two.aid)
 
 
+@pytest.mark.slow
 async def test_many_agents_share_a_node_and_call_each_other_with_no_network(network):
     async with nodes(network, 2) as (home, away):
         agents = [await open_agent(home, f"agent {number}") for number in range(40)]

@@ -100,6 +100,7 @@ async def test_calls_on_one_connection_leave_memory_flat(anyio_backend, scale, t
     assert objects < 3500  # under one a call; trio keeps up to 1,000 old deadlines, of two objects each
 
 
+@pytest.mark.slow
 async def test_between_our_nodes_unread_streams_never_hold_up_another(network):
     async def pour(stream):
         for piece in pieces(size):
@@ -125,6 +126,7 @@ async def test_between_our_nodes_unread_streams_never_hold_up_another(network):
 
 
 @pytest.mark.limit("A connection whose streams have used up that growth")
+@pytest.mark.slow
 async def test_idle_streams_with_wide_windows_do_not_slow_a_new_one(network):
     async def pour(stream):
         while await stream.receive():

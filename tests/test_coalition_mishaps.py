@@ -55,6 +55,7 @@ async def test_a_host_hears_what_members_say(network):
 
 
 @pytest.mark.parametrize("kind", ["plan", "commitment"])
+@pytest.mark.slow
 async def test_a_refused_assignment_waits_for_a_new_offer(network, kind):
     async def refuse(by):
         assert list((await host.propose()).values()) == [{task: by.participant}]

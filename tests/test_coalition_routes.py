@@ -253,6 +253,7 @@ async def test_the_sdk_verifies_our_cards_and_carries_envelopes():
 
 
 @pytest.mark.limit("Reads of the feed and the log")
+@pytest.mark.slow
 async def test_the_feed_is_ag_ui_and_its_patches_keep_up_with_the_state(network):
     async def listen():
         async with (
@@ -310,6 +311,7 @@ async def test_the_feed_is_ag_ui_and_its_patches_keep_up_with_the_state(network)
 
 
 @pytest.mark.limit("Reads of the feed and the log")
+@pytest.mark.slow
 async def test_a_member_that_reads_without_pause_is_slowed_and_nobody_else(network):
     async def seconds_for(count, member):
         began, headers = anyio.current_time(), member._source._line._headers

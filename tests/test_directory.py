@@ -50,6 +50,7 @@ async def test_every_one_of_many_providers_is_found(network, scale):
             assert sorted(listing.aid for listing in found) == sorted(agent.aid for agent in providers[10:])
 
 
+@pytest.mark.slow
 async def test_a_record_goes_to_the_eight_closest_and_to_the_next_when_one_leaves(network):
     async with AsyncExitStack() as stack:
         closers = dict([await stack.enter_async_context(elsewhere(network)) for _ in range(24)])
@@ -227,6 +228,7 @@ async def test_profiles_and_custom_records(network):
         assert (await alice.records.profile(bob.aid)).name == "Bob"
 
 
+@pytest.mark.slow
 async def test_many_listings_are_all_read_over_a_slow_link(network):
     async with nodes(network, 3) as (home, *_):
         for number in range(120):
@@ -237,6 +239,7 @@ async def test_many_listings_are_all_read_over_a_slow_link(network):
                 assert len(await seeker.discover("demo.crowd")) == 120
 
 
+@pytest.mark.slow
 async def test_nodes_that_have_just_left_cost_a_newcomer_little(network):
     async with network.node() as seed:
         await (await seed.agent("bob")).advertise("demo.x")
@@ -278,6 +281,7 @@ async def test_custom_records_put_at_once_keep_to_their_limit(network):
         assert (await alice.records.profile(bob.aid)).name == "Bob"
 
 
+@pytest.mark.slow
 async def test_a_search_is_complete_just_after_our_own_outage(network):
     network.delay_s, network.jitter_s = 0.02, 0.05
     async with nodes(network, 24) as everyone:

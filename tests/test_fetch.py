@@ -163,6 +163,7 @@ async def test_the_client_resolves_a_relative_redirect(network):
             await client.get(url)
 
 
+@pytest.mark.slow
 async def test_the_client_streams_both_ways_at_once(network):
     async def shout(scope, receive, send):
         if scope["type"] == "http":
@@ -219,6 +220,7 @@ async def test_more_calls_at_once_than_a_connection_has_streams(network):
     assert sorted(paths) == sorted(f"/{number}" for number in range(350))
 
 
+@pytest.mark.slow
 async def test_calls_get_through_loss_and_disorder_and_a_post_runs_once(network):
     async def count(scope, receive, send):
         runs.append(scope.get("path"))

@@ -187,6 +187,7 @@ async def test_a_reply_that_cannot_be_sent_leaves_the_message_undone(network):
 @pytest.mark.parametrize("limit", ["SENDER_BYTES_MAX", "STRANGERS_BYTES_MAX"])
 @pytest.mark.parametrize("direct", [True, False])
 @pytest.mark.limit("Inbox, of messages not done, each counted with 256 bytes more")
+@pytest.mark.slow
 async def test_a_full_inbox_acknowledges_nothing_and_loses_nothing(network, monkeypatch, limit, direct):
     monkeypatch.setattr(intake, limit, 3 * intake.charge(bytes(1000)))
     async with nodes(network, 4) as (home, away, *_):

@@ -109,6 +109,7 @@ async def test_a_full_room_takes_nothing_from_its_agent_or_a_peer(network, monke
 
 @pytest.mark.limit("Room")
 @pytest.mark.parametrize(("name", "shipped", "to"), [("ENTRIES_MAX", 10**6, 20), ("BYTES_MAX", 2**30, 8000)])
+@pytest.mark.slow
 async def test_a_removal_reaches_replicas_that_are_each_full_of_other_entries(
     network, monkeypatch, caplog, name, shipped, to
 ):

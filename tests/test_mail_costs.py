@@ -55,6 +55,7 @@ async def test_batches_shrink_to_what_the_link_carries_in_seconds(network, monke
         assert max(sizes[-3:]) > 60_000
 
 
+@pytest.mark.slow
 async def test_notes_are_stored_over_a_slow_link(network, tmp_path):
     async with nodes(network, 5) as (home, *_):
         alice, bob = await home.agent("alice"), await sleeper(network, tmp_path)
@@ -80,6 +81,7 @@ async def test_a_close_waits_up_to_a_minute_for_notes_that_are_moving(network, c
 
 
 @pytest.mark.parametrize(("delay_s", "kbit_s"), [(0.3, None), (0.03, SLOW_KBIT_S)])
+@pytest.mark.slow
 async def test_a_script_that_sends_and_exits_has_its_note_stored(network, tmp_path, delay_s, kbit_s):
     async with nodes(network, 6):
         bob = await sleeper(network, tmp_path)

@@ -61,6 +61,7 @@ def test_every_pair_of_kinds(caller, callee, turn):
         ("symmetric", "symmetric", 4),
     ],
 )
+@pytest.mark.slow
 async def test_a_node_claims_only_the_kind_that_it_has_seen(network, nat, kind, published):
     async with two(network, "none", nat) as (_, there, alice, bob):
         status, location = await there.status(), await alice.resolve(bob.aid)
@@ -106,6 +107,7 @@ async def test_neighbours_use_the_lan_even_where_the_router_would_turn_their_pac
 @pytest.mark.parametrize(
     ("one", "other"), [("port-restricted",) * 2, ("symmetric", "restricted"), ("symmetric",) * 2]
 )
+@pytest.mark.slow
 async def test_two_that_call_each_other_at_once_both_succeed(network, one, other, lag_s):
     async with two(network, one, other, turn=one == other == "symmetric") as (_, _, alice, bob):
         await anyio.sleep(1)
@@ -126,6 +128,7 @@ async def test_calls_get_through_loss(network):
 
 @pytest.mark.parametrize("how", ["stops", "goes silent"])
 @pytest.mark.parametrize("which", [0, 1])
+@pytest.mark.slow
 async def test_calls_go_on_when_a_hub_is_lost_and_another_is_found(network, which, how):
     async with elsewhere(network) as first, elsewhere(network) as second:
         async with network.node(nat="port-restricted") as here, network.node(nat="port-restricted") as there:
@@ -165,6 +168,7 @@ MOVES = [
 
 @pytest.mark.parametrize("speaker", ["the mover", "the other"])
 @pytest.mark.parametrize(("start", "end"), MOVES)
+@pytest.mark.slow
 async def test_messages_and_a_room_resume_within_five_seconds_of_a_move(network, start, end, speaker):
     async with two(network, "restricted", start, turn="udp-blocked" in (start, end)) as (
         _,

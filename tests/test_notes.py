@@ -42,6 +42,7 @@ async def test_agents_of_one_node_need_no_network_and_one_may_write_to_itself(ne
         await all_reach(sent)
 
 
+@pytest.mark.slow
 async def test_a_send_to_an_unknown_peer_returns_at_once_and_arrives_when_it_shows_up(network):
     identity = a2al.Identity.generate()
     async with nodes(network, 3) as (home, away, _):
@@ -85,6 +86,7 @@ async def test_a_node_with_no_folder_warns_of_what_it_loses_and_only_of_that(net
 
 
 @pytest.mark.parametrize("loss", [0.1, 0.3])
+@pytest.mark.slow
 async def test_a_lossy_network_with_outages_neither_repeats_nor_reorders(network, loss):
     async with nodes(network, 6) as (home, away, *_):
         alice, bob = await home.agent("alice"), await away.agent("bob")
@@ -132,6 +134,7 @@ async def test_a_note_that_the_recipient_refuses_has_failed(network, how):
         assert await bob.inbox.list() == []
 
 
+@pytest.mark.slow
 async def test_only_the_recipients_word_makes_a_note_delivered(network, tmp_path):
     async with nodes(network, 4) as (home, *_):
         alice, bob = await home.agent("alice"), await sleeper(network, tmp_path)

@@ -85,6 +85,7 @@ async def test_put_copies_nothing_and_a_file_option_does(network, tmp_path):
 
 @pytest.mark.parametrize("size", [5, len(LARGE)])
 @pytest.mark.parametrize("change", ["touched", "rewritten", "deleted"])
+@pytest.mark.slow
 async def test_a_file_that_has_changed_is_not_served(network, tmp_path, size, change):
     (source := tmp_path / "f").write_bytes(LARGE[:size])
     async with pair(network) as (alice, bob):
@@ -210,6 +211,7 @@ async def test_shutting_a_peer_out_ends_its_right(network, how):
             await bob.objects.get(ref)
 
 
+@pytest.mark.slow
 async def test_a_cancelled_fetch_leaves_no_final_name_and_goes_on_after_a_restart(network, tmp_path):
     def stop_halfway(done, total):
         if done > total / 2:

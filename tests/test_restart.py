@@ -11,6 +11,7 @@ from tests.lab.reference import free_port
 @pytest.mark.parametrize("method", ["GET", "POST"])
 @pytest.mark.parametrize("port", [4121, 5000])
 @pytest.mark.parametrize("others", [0, 12])
+@pytest.mark.slow
 async def test_a_peer_that_died_and_came_back_is_reached_within_two_seconds(
     network, tmp_path, method, port, others
 ):
@@ -29,6 +30,7 @@ async def test_a_peer_that_died_and_came_back_is_reached_within_two_seconds(
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("same_port", [True, False])
+@pytest.mark.slow
 async def test_a_killed_process_is_reached_again(anyio_backend, tmp_path, same_port):
     async with local_node() as node:
         alice, addresses = await node.agent("alice"), []

@@ -156,6 +156,7 @@ async def test_roles_decide_who_may_invite_and_remove(network):
 
 
 @pytest.mark.parametrize("is_away", [False, True])
+@pytest.mark.slow
 async def test_a_removed_member_is_told_gets_nothing_later_and_can_be_invited_back(network, is_away):
     async with nodes(network, 3) as homes:
         _, bob, _ = agents = await agents_on(homes)

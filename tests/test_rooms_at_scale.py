@@ -57,6 +57,7 @@ async def test_replicas_agree_after_loss_partitions_and_racing_changes(network, 
         assert refused
 
 
+@pytest.mark.slow
 async def test_a_room_goes_on_without_its_centres_which_then_catch_up(network):
     async with nodes(network, 7) as homes:
         rooms = await team(agents := await agents_on(homes))
@@ -99,6 +100,7 @@ async def test_traffic_for_each_entry_grows_with_the_members_and_no_faster(netwo
 
 
 @pytest.mark.scaled
+@pytest.mark.slow
 async def test_two_agents_share_many_rooms_and_their_chat_keeps_moving(network, scale):
     async with pair(network) as (alice, bob):
         await befriend(alice, bob)
@@ -114,6 +116,7 @@ async def test_two_agents_share_many_rooms_and_their_chat_keeps_moving(network, 
             assert await said(room) == ["one", "one", "two", "two"]
 
 
+@pytest.mark.slow
 async def test_a_long_room_comes_whole_and_in_order_to_members_that_have_both_written(network):
     async with nodes(network, 2) as homes:
         rooms = await team(await agents_on(homes))
@@ -170,6 +173,7 @@ async def slip_in(agent, room, entries):
 
 
 @pytest.mark.parametrize("junk", ["one missing parent", "thousands of missing parents", "keys"])
+@pytest.mark.slow
 async def test_junk_from_one_member_stops_nothing_in_a_busy_room(network, junk):
     eve, random = signer("eve"), Random(0)
     async with pair(network) as (alice, bob):

@@ -99,6 +99,7 @@ async def test_a_room_syncs_over_a_narrow_link(network, direction, when):
 
 
 @pytest.mark.parametrize("direction", ["up", "down"])
+@pytest.mark.slow
 async def test_new_connections_are_made_while_the_link_is_full(network, direction):
     async with narrow_pair(network) as agents, network.node() as third, anyio.create_task_group() as group:
         others = [await open_agent(third, f"other{number}", sink) for number in range(6)]

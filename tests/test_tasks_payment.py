@@ -72,6 +72,7 @@ def decoded(text):
 
 @pytest.mark.chain
 @pytest.mark.anyio
+@pytest.mark.slow
 async def test_the_sdks_client_buys_in_both_versions_and_the_balance_moves(chain, tmp_path):
     from x402.http.clients.httpx import x402AsyncTransport
     from x402.schemas.v1 import PaymentRequiredV1
