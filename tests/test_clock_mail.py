@@ -4,6 +4,7 @@ import anyio
 import pytest
 
 import a2al
+from a2al.core.messages.schedule import HEAD_START_S
 from tests.lab.agents import nodes
 from tests.lab.crowd import crowd_of
 from tests.lab.dht import Bench
@@ -179,6 +180,28 @@ async def test_a_slow_sender_is_told_stored_only_of_what_will_arrive(network, tm
             await anyio.sleep(30)
             arrived = len(await (await node.agent("bob")).inbox.list())
     assert (status, arrived) == (("stored", 1) if offset_s == -14 * DAY else ("queued", 0))
+
+
+@pytest.mark.parametrize(("key_age_s", "offset_s"), [(0, -8 * DAY), (50 * DAY, -40 * DAY)])
+async def test_a_step_back_while_holders_are_looked_up_stores_nothing_with_a_bad_date(
+    network, tmp_path, key_age_s, offset_s
+):
+    await sleeper(network, tmp_path / "alice", "alice")
+    await anyio.sleep(key_age_s)
+    async with nodes(network, 2):
+        bob, network.delay_s = await sleeper(network, tmp_path / "bob"), 0.1
+        async with network.node(tmp_path / "alice") as node:
+            alice = await node.agent("alice")
+            await anyio.sleep(30)
+            delivery = await alice.notes.send(bob, "x" * 1000)
+            await anyio.sleep(HEAD_START_S + 3 * network.delay_s)  # the second lookup is under way
+            network.set_clock(node, offset_s)
+            await anyio.sleep(10)
+            assert await delivery.status() == "queued"
+            network.set_clock(node, 0)
+            await all_reach([delivery], "stored")
+        async with network.node(tmp_path / "bob") as node:
+            assert await texts(await node.agent("bob"), 1) == ["x" * 1000]
 
 
 async def test_a_message_deferred_under_a_fast_clock_is_due_after_its_delay(network):

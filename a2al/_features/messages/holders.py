@@ -4,6 +4,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
 
+import anyio
 from attrs import evolve, frozen
 
 from a2al._features.messages import queueing, standing
@@ -26,7 +27,7 @@ from a2al.core.messages.letters import LIFETIME_S, Kind, Receipt
 from a2al.core.messages.notes import AGE_MAX_S, Sealer
 from a2al.core.messages.schedule import Need
 
-SLOW_MAX_S = AGE_MAX_S - LIFETIME_S
+SLOW_MAX_S = AGE_MAX_S - LIFETIME_S  # or a note would be too old for its recipient before holders let it go
 
 
 @frozen
@@ -65,19 +66,32 @@ class Holders:
         return not has_more, change.correspondent(self._peer).takes_letters
 
     async def _leave(self) -> Round:
-        if (self._journal.resident.clock.offset_s or 0) > SLOW_MAX_S:
-            return Round()  # what we dated would be too old for its recipient before holders let it go
+        began = anyio.current_time()
         if (recipient := await self._find_key()) is None:
             return Round()
         grant, is_ours = recipient
         answerers = (await self._dht.survey(self._key, RecordType.NOTE)).answerers
         await self._journal.run(partial(standing.learn_key, grant=grant, takes_letters=is_ours), brief=True)
-        sealer = Sealer(self._journal.resident.signer, grant, self._journal.system.wall())
+        if (wall := self._date_to_sign(anyio.current_time() - began)) is None:
+            return Round()
+        sealer = Sealer(self._journal.resident.signer, grant, wall)
         if not is_ours:
             return await self._leave_for_a2ald(sealer, can_post=bool(answerers))
         if not answerers:
             return Round()
         return await self._leave_for_ours(sealer, [one.contact for one in mailboxes(answerers)])
+
+    def _date_to_sign(self, looked_up_s: float) -> float | None:
+        """None if holders would store what the recipient must refuse for its date.
+
+        The lookups give peers time to judge our clock, unless it has been stepped during them.
+        """
+        resident = self._journal.resident
+        resident.check_can_sign()
+        reading = resident.clock.read()
+        if reading.steady_s < looked_up_s or (resident.clock.offset_s or 0) > SLOW_MAX_S:
+            return None
+        return reading.wall
 
     async def _find_key(self) -> tuple[Grant, bool] | None:
         """The peer's key, and whether it runs our node."""

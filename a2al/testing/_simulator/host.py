@@ -1,8 +1,8 @@
 """One machine of a simulation, and its node's runs: starting, stopping and crashing."""
 
 import math
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from random import Random
 
@@ -82,6 +82,14 @@ class Host:
     def refusals(self) -> tuple[type[Exception], ...]:
         """What its node may raise when it is asked to send or to sign."""
         return (StorageFailed, InvalidIdentity) if self.has_had_wrong_clock else (StorageFailed,)
+
+    @contextmanager
+    def allowing_refusals(self) -> Iterator[None]:
+        """They are looked up only when one is raised, since the clock may go wrong during the block."""
+        try:  # noqa: SIM105, because `suppress` would look them up now
+            yield
+        except self.refusals:
+            pass
 
     def stop(self, down_s: float = math.inf) -> None:
         self._down_s, self.agent = down_s, None

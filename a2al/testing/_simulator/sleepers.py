@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -97,7 +97,7 @@ class Sleepers:
         if self._strikes("full disks", "senders with a full disk"):
             host.disk.failure_rate = 0.5
         for _ in range(self._random.randint(2, 6)):
-            with suppress(*host.refusals):
+            with host.allowing_refusals():
                 await self._mail.send_note(agent, sleeper.aid, self._random.choice(sizes))
             if self._strikes("wrong clocks", "clocks stepped while sending", 0.1):
                 host.set_clock(wrong_offset_s(self._random))

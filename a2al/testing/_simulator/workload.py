@@ -58,7 +58,7 @@ class Workload:
                 if (act := self._random.choice(self.acts)) == "call":
                     tasks.start(self._try_call, host, agent, peer)
                 else:
-                    with suppress(*host.refusals):
+                    with host.allowing_refusals():
                         await self._act(act, host, agent, peer)
             await anyio.sleep_forever()
 
@@ -74,7 +74,7 @@ class Workload:
             await self._resting.wait()
 
     async def _try_call(self, host: Host, agent: Agent, peer: AID) -> None:
-        with suppress(*PASSING, *host.refusals):
+        with suppress(*PASSING), host.allowing_refusals():
             await self.call(agent, peer)
 
     async def _act(self, act: str, host: Host, agent: Agent, peer: AID) -> None:
@@ -111,7 +111,7 @@ class Workload:
             await anyio.sleep(5)
             for deed in self._ledger.messages():
                 if deed.recipient == agent.aid and deed.file and deed.seen_as and not deed.is_fetched:
-                    with suppress(a2al.ObjectUnavailable, *host.refusals):
+                    with suppress(a2al.ObjectUnavailable), host.allowing_refusals():
                         await self._fetch(agent, deed)
 
     async def _fetch(self, agent: Agent, deed: Deed) -> None:
