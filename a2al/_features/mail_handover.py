@@ -62,7 +62,7 @@ class _Transfer:
 
 
 class MailHandover:
-    """Run `keep_copying` while the node is open, and `leave` as it closes."""
+    """The copier of this node's held mail. Run `keep_copying` while it is open, and `leave` as it closes."""
 
     def __init__(
         self, mailbox: Mailbox, node: AID, store: Store, dht: DhtDriver, pool: Pool, clock: Clock

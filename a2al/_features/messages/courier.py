@@ -49,6 +49,8 @@ class Roads:
 
 
 class Couriers:
+    """One agent's couriers, each started when its peer has something to be sent."""
+
     def __init__(self, journal: Journal, roads: Roads, errands: Errands) -> None:
         self._journal = journal
         self._roads = roads
@@ -125,6 +127,8 @@ class Couriers:
 
 
 class _Courier:
+    """The task that sends one peer's letters and receipts, directly or by way of holders."""
+
     def __init__(self, peer: AID, journal: Journal, roads: Roads, errands: Errands, eased: Signal) -> None:
         self.schedule = Schedule(journal.system.random)
         self.mirror = Mirror()

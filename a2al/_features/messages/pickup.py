@@ -55,13 +55,17 @@ class Bookmark:
 
 @frozen
 class _Signed:
+    """A release that we have signed, kept for the mailboxes that have not had it yet."""
+
     serial: int
     at: float
     release: Release
 
 
 class Pickup:
-    """The mailboxes have the same parcels, so they take turns to send a page, and each is first told what
+    """The reader of one agent's mailboxes.
+
+    The mailboxes have the same parcels, so they take turns to send a page, and each is first told what
     the others have sent. `on_untimely` is called when a parcel is left because our clock may be wrong.
     """
 
