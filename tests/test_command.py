@@ -44,7 +44,7 @@ def hosts(tmp_path_factory):
 def far(hosts, service):
     """It has bob, who serves anyone, and whatever agents the tests add."""
     shell = hosts[0]
-    shell.aid = shell("register", "--name", "bob", "--service-tcp", service.address, "--quiet")
+    shell.aid = shell("register", "--name", "bob", "--service-tcp", service.address, "--public", "--quiet")
     return shell
 
 
@@ -173,13 +173,14 @@ def test_the_master_key_is_saved_first_and_never_replaced(far, tmp_path):
 def test_an_agent_is_exported_removed_and_imported(far, service, tmp_path):
     keys, path = far.json("identity", "new-eth"), tmp_path / "id.enc"
     made = far.json("agents", "new-eth", "--eth-key", keys["ethereum_private_key_hex"], "--name", "a/b")
-    assert made == {"aid": keys["aid"], "published": True, "master_key_file": None}
+    assert made == {"aid": keys["aid"], "published": True, "access": "deny", "master_key_file": None}
     assert "several agents" in far.fails("chat", "contacts")
     assert "Nothing listens" in far.fails(
         "inbound", "bind", "--aid", "a/b", "--addr", f"127.0.0.1:{free_port()}"
     )
     assert "this API" in far.fails("inbound", "bind", "--aid", "a/b", "--addr", far.api.url)
-    assert "Anyone may use" in far.run("inbound", "bind", "--aid", "a/b", "--addr", service.address).stderr
+    bound = far.run("inbound", "bind", "--aid", "a/b", "--addr", service.address, "--public")
+    assert f"Anyone on the network can reach {service.address}" in bound.stderr
     assert "exists" in far.fails(
         "agents", "export", "a/b", "-o", far.folder / "master-keys" / f"{far.aid}.json"
     )
@@ -250,7 +251,6 @@ def test_calling(near, far, service):
 
 def test_access_rules(near, far, service):
     aid = far("register", "--service-tcp", service.address, "--quiet")
-    far("agents", "acl-default", aid, "deny")
     assert "denies access" in near.fails("connect", aid)
     rule = far("agents", "acl-allow", aid, near.aid, "--quiet")
     assert near("get", aid, "/", "--local-aid", "ada") == "hello"

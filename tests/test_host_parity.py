@@ -79,6 +79,7 @@ def test_one_script_gets_answers_of_the_same_shapes(tmp_path):
             )
     assert not found, "\n".join(found)
 
+    our_tools = {name: tool for name, tool in our_tools.items() if not name.startswith("a2al_access_")}
     assert our_tools.keys() == their_tools.keys() - {"a2al_wake_handle"}
     for name, tool in our_tools.items():
         own, other = tool["inputSchema"], their_tools[name]["inputSchema"]
@@ -96,7 +97,7 @@ SIDECAR = """
 import base64, sys, a2al
 client = a2al.Client(sys.argv[1])
 assert client.health() == {"status": "ok"} and client.config_get()["api_addr"] in sys.argv[1]
-aid = client.agent_register(client.identity_generate() | {"service_tcp": sys.argv[2]})["aid"]
+aid = client.agent_register(client.identity_generate() | {"service_tcp": sys.argv[2], "public": True})["aid"]
 assert client.agent_publish(aid)["ok"]
 assert client.agents_list()["agents"][0]["aid"] == client.resolve(aid)["address"]
 assert base64.b64decode(client.fetch(aid, headers={"X-A": ["b"]})["body"]) == b"hello"

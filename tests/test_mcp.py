@@ -52,7 +52,7 @@ async def test_the_tools_are_served_over_a_node_of_ones_own(mode, anyio_backend)
             operator.http_client() as http,
             Client(streamable_http_client(f"a2al://{desk.aid}/mcp", http_client=http), mode=mode) as client,
         ):
-            assert len((await client.list_tools()).tools) == 53
+            assert len((await client.list_tools()).tools) == 58
             fetched = await call(
                 client, "a2al_fetch", remote_aid=str(bob.aid), path="/x?y", local_aid="operator"
             )

@@ -206,7 +206,9 @@ def test_an_agent_is_discovered_and_its_page_cannot_reach_the_api(page, here, th
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Service) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        there.rest("PATCH", f"/agents/{pair.peer}", service_tcp=f"127.0.0.1:{server.server_port}")
+        there.rest(
+            "PATCH", f"/agents/{pair.peer}", service_tcp=f"127.0.0.1:{server.server_port}", public=True
+        )
         with page.context.expect_page() as opened:
             found.get_by_role("link", name="Open its page").click()
         with opened.value as theirs:
@@ -387,6 +389,7 @@ def test_what_cannot_be_sent_comes_back_in_order_with_the_cause(page, here, pair
 
 def test_access_rules_and_a_refusal(page, here, pair):
     page.goto(f"{here.url}/#/access/{pair.me}")
+    press(page, "Open to anyone")
     press(page, "Close")
     expect(region(page, "By default")).to_contain_text("Closed")
     submit(page, {"AID to allow": pair.peer})

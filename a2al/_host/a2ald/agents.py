@@ -12,6 +12,7 @@ from a2al._host.host import Host
 from a2al._host.operations import Json, Operations, rfc3339
 from a2al._host.refusals import Refusal
 from a2al._host.underside import keys, network
+from a2al._host.underside.access import Policy, policy_of, replace_policy
 
 PROBE_S = 2.0
 
@@ -19,13 +20,29 @@ Service = Annotated[
     str,
     Field(description="host:port of a TCP service for the agent's callers. Empty for none."),
 ]
+Public = Annotated[
+    bool | None,
+    Field(
+        description="True lets anyone on the network reach the service, so give it only if the user has "
+        "asked for that. False closes it. Left out, the rules stay, and a new agent admits nobody."
+    ),
+]
+Name = Annotated[str, Field(description="What this node calls the agent. Invites show it.")]
 
 operation = Operations()
 
 
-async def move_in(host: Host, identity: Identity, service: str, name: str) -> Json:
-    """A new agent is open to anyone, as a2ald's are. One that is here already keeps its name and
-    its rules.
+async def move_in(
+    host: Host,
+    identity: Identity,
+    *,
+    service: str,
+    public: bool | None,
+    name: str = "",
+    rules: Policy | None = None,
+) -> Json:
+    """A new agent has the `rules` given, or admits nobody. One that is here already keeps its name and its
+    rules, and takes no service that came with other rules.
     """
     host.bindings.check(service)
     keys.check_name(name, identity.aid)
@@ -35,29 +52,65 @@ async def move_in(host: Host, identity: Identity, service: str, name: str) -> Js
             me = await host.node.agent(known.name if known else name or str(identity.aid), identity=identity)
         except InvalidIdentity as error:
             raise Refusal(409, str(error), code="invalid_identity") from error
-        if not known:
-            await me.access.allow(ANYONE)
-        if service:
-            await host.bindings.bind(me, service)
-    return {"aid": str(me.aid), "status": "registered"}
+        if rules and not known:
+            await replace_policy(me, rules)
+        has_other_rules = rules is not None and rules != policy_of(me)
+        await _change_service(host, me, None if has_other_rules else service or None, public)
+    result = {"aid": str(me.aid), "status": "registered"} | await access.reach(host, me)
+    return result | ({"kept_own_rules": True} if has_other_rules else {})
 
 
-@operation("POST /agents", tool="a2al_agent_register", wording={InvalidIdentity: (400, "delegation verify")})
+async def _change_service(host: Host, me: Agent, service: str | None, public: bool | None) -> None:
+    """It closes before it binds, and opens after, so that no service is open which was not meant to be."""
+    host.bindings.check(service or "")
+    if public is False:
+        await me.access.forget(ANYONE)
+    if service is not None:
+        await host.bindings.bind(me, service)
+    if public:
+        await me.access.allow(ANYONE)
+
+
+@operation("POST /agents", wording={InvalidIdentity: (400, "delegation verify")})
 async def register(
     host: Host,
     operational_private_key_hex: str,
     delegation_proof_hex: str,
     service_tcp: Service = "",
-    name: Annotated[str, Field(description="What this node calls the agent. Invites show it.")] = "",
+    name: Name = "",
+    public: Public = None,
+    access_rules: access.ExportedRules | None = None,
+    restricted_service_tcp: Service = "",
 ) -> Json:
-    """Put an agent on this node, with the keys from a2al_identity_generate. It is published at once, and kept
-    across restarts. Anyone on the network may then use its `service_tcp`, if it has one.
-    """
+    """An export may be passed whole."""
     fields = {
         "operational_private_key_hex": operational_private_key_hex,
         "delegation_proof_hex": delegation_proof_hex,
     }
-    return await move_in(host, keys.read_identity(fields), service_tcp, name)
+    return await move_in(
+        host,
+        keys.read_identity(fields),
+        service=service_tcp or restricted_service_tcp,
+        public=public,
+        name=name,
+        rules=access_rules.policy() if access_rules else None,
+    )
+
+
+@operation(tool="a2al_agent_register", wording={InvalidIdentity: (400, "delegation verify")})
+async def register_tool(
+    host: Host,
+    operational_private_key_hex: str,
+    delegation_proof_hex: str,
+    service_tcp: Service = "",
+    name: Name = "",
+    public: Public = None,
+) -> Json:
+    """Put an agent on this node, with the keys from a2al_identity_generate. It is kept across restarts.
+    Anyone may write to it, but nobody can reach its `service_tcp` until a2al_access_allow or `public` lets
+    them.
+    """
+    return await register(host, operational_private_key_hex, delegation_proof_hex, service_tcp, name, public)
 
 
 async def _view(host: Host, me: Agent) -> Json:
@@ -97,20 +150,23 @@ async def get(host: Host, me: Agent) -> Json:
 
 @operation("PATCH ~", tool="a2al_agent_patch")
 async def patch(
-    host: Host, me: Agent, service_tcp: Service | None = None, operational_private_key_hex: str = ""
+    host: Host,
+    me: Agent,
+    service_tcp: Service | None = None,
+    public: Public = None,
+    operational_private_key_hex: str = "",
 ) -> Json:
-    """Change the TCP service behind a local agent, or remove it with an empty `service_tcp`. Whoever the
-    agent's access rules admit can then reach that service. The key is optional, and is only compared with the
-    agent's.
+    """Change the TCP service behind a local agent, or remove it with an empty `service_tcp`. Only those whom
+    its access rules admit can reach that service, and `hint` says who they are. The key is optional, and is
+    only compared with the agent's.
     """
     if operational_private_key_hex.lower() not in (
         "",
         keys.document_of(me.identity)["operational_private_key_hex"],
     ):
         raise Refusal(403, "operational key mismatch")
-    if service_tcp is not None:
-        await host.bindings.bind(me, service_tcp)
-    return {"status": "updated"}
+    await _change_service(host, me, service_tcp, public)
+    return {"status": "updated"} | await access.reach(host, me)
 
 
 @operation("DELETE ~", tool="a2al_agent_delete")
@@ -128,7 +184,8 @@ async def delete(host: Host, aid: str) -> Json:
 
 @operation("GET ~/export", needs_token=True)
 async def export(host: Host, me: Agent) -> Json:
-    return keys.document_of(me.identity) | {"service_tcp": host.bindings.of(me)}
+    service, rules = host.bindings.of(me), access.exported_rules(me)
+    return keys.document_of(me.identity) | {"service_tcp": service, "access_rules": rules}
 
 
 @operation("GET ~/probe", tool="a2al_agent_probe")

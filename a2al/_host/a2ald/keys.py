@@ -113,15 +113,17 @@ async def register_wallet(
     expires_at: ExpiresAt = 0,
     scope: Scope = 1,
     service_tcp: agents.Service = "",
+    public: agents.Public = None,
     operational_private_key_hex: Hex = b"",
     operational_private_key_seed_hex: Hex = b"",
 ) -> Json:
     """Register the wallet `agent` on this node, given its signature of a2al_ethereum_delegation_message's
-    text, the same times, and the operational private key or its seed.
+    text, the same times, and the operational private key or its seed. Nobody can reach its `service_tcp`
+    until a2al_access_allow or `public` lets them.
     """
     keys.public_key(secret := operational_private_key_hex or operational_private_key_seed_hex)
     try:
         identity = keys.signed_by_wallet(agent, eth_signature_hex, secret, issued_at, expires_at)
     except InvalidIdentity as error:
         raise Refusal(400, "signature verify failed", str(error)) from error
-    return await agents.move_in(host, identity, service_tcp, "")
+    return await agents.move_in(host, identity, service=service_tcp, public=public)

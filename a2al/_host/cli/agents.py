@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import anyio
 import click
 
+from a2al._host import audience
 from a2al._host.cli import output
 from a2al._host.cli.client import Client, Json, connect
-from a2al._host.cli.flags import Group, aid_option
+from a2al._host.cli.flags import F, Group, aid_option
 from a2al._host.underside import network
 
 PROBE_S = 2.0
@@ -56,10 +57,38 @@ def _listed(agent: Json) -> list[str]:
     return [one["topic"] for one in agent["services"] or ()]
 
 
-def mention_if_open(api: Client, aid: str) -> None:
-    agent = api.get(f"/agents/{aid}")
-    if agent["service_tcp"] and _access(agent) == "public":
-        output.hint(f"Anyone may use {agent['service_tcp']}, until `a2al agents acl-default {aid} deny`.")
+def public_option(function: F) -> F:
+    return click.option("--public", is_flag=True, help="Let anyone on the network reach its service.")(
+        function
+    )
+
+
+def open_if_public(api: Client, aid: str, *, public: bool) -> Json:
+    """The last step of a command that has `--public`. Return the agent as it then is."""
+    if public:
+        api.call("PATCH", f"/agents/{aid}/acl", default="public")
+    return api.get(f"/agents/{aid}")
+
+
+def reach(agent: Json) -> Json:
+    """For a result: the agent's default, and a `hint` of who can reach its service and how to change that."""
+    who = audience.who_can_reach(agent["service_tcp"] or "this agent's service", agent["acl"] or {})
+    return {"access": _access(agent), "hint": f"{who} {how_to_change_access(agent)}"}
+
+
+def how_to_change_access(agent: Json) -> str:
+    aid = agent["aid"]
+    if _access(agent) == "public":
+        return f"Close it with `a2al agents acl-default {aid} deny`."
+    return (
+        f"Admit one caller with `a2al agents acl-allow {aid} CALLER`, or anyone with --public or "
+        f"`a2al agents acl-default {aid} public`."
+    )
+
+
+def mention_reach(agent: Json) -> None:
+    if agent["service_tcp"]:
+        output.hint(reach(agent)["hint"])
 
 
 @agents.command()
@@ -113,12 +142,14 @@ def heartbeat(agent: str) -> None:
 @agents.command()
 @click.argument("agent")
 @click.option("--service-tcp", metavar="HOST:PORT", required=True, help="Empty for none.")
-def update(agent: str, service_tcp: str) -> None:
-    """Change or remove the TCP service behind an agent."""
+@public_option
+def update(agent: str, service_tcp: str, public: bool) -> None:
+    """Change or remove the TCP service behind an agent. Its access rules stay."""
     aid = (api := connect()).agent(agent)
     result = api.call("PATCH", f"/agents/{aid}", service_tcp=service_tcp)
-    output.done(result, f"{aid} serves {service_tcp or 'nothing'}.")
-    mention_if_open(api, aid)
+    now = open_if_public(api, aid, public=public)
+    output.done(result | reach(now), f"{aid} serves {service_tcp or 'nothing'}.")
+    mention_reach(now)
 
 
 @click.group(cls=Group)
@@ -129,8 +160,12 @@ def inbound() -> None:
 @inbound.command()
 @click.option("--addr", metavar="HOST:PORT", required=True, help="A service that is running.")
 @aid_option
-def bind(addr: str, aid: str | None) -> None:
-    """Put a TCP service behind an agent, for whoever its access rules admit."""
+@public_option
+def bind(addr: str, aid: str | None, public: bool) -> None:
+    """Put a TCP service behind an agent, for whoever its access rules admit.
+
+    A new agent admits nobody. Give --public, or name callers with `a2al agents acl-allow`.
+    """
     api = connect()
     route = f"/agents/{(aid := api.agent(aid))}"
     closed = click.ClickException(f"Nothing listens at {addr}. Start the service first.")
@@ -142,10 +177,11 @@ def bind(addr: str, aid: str | None) -> None:
         api.call("PATCH", route, service_tcp=before)
         raise closed
     url, share = f"{api.url}/aid/{aid}/", f"a2al get {aid} /"
-    result = {"aid": aid, "service_tcp": api.get(route)["service_tcp"], "share": share}
+    now = open_if_public(api, aid, public=public)
+    result = {"aid": aid, "service_tcp": now["service_tcp"], "share": share} | reach(now)
     result |= {"inbound_url": url, "inbound_v1_url": f"{url}v1"}
     output.done(result, f"{aid} serves {result['service_tcp']}. Peers call it with `{share}`.", aid)
-    mention_if_open(api, aid)
+    mention_reach(now)
 
 
 async def _is_listening(address: str) -> bool:

@@ -1,5 +1,6 @@
 """Making agents, and moving their keys. A master key is made here, and is never sent to the host."""
 
+import json
 from pathlib import Path
 
 import click
@@ -9,6 +10,8 @@ from a2al._host.cli import agents, output
 from a2al._host.cli.client import Client, Json, connect
 from a2al._host.cli.flags import FILE, FILE_TO_WRITE, Command, F, Group, flags, together
 from a2al._host.underside import keys
+
+EXPORT_BYTES_MAX = 750_000  # encrypted, and so in base64, it must fit the 1 MiB of a key file
 
 
 def _name_option(function: F) -> F:
@@ -21,6 +24,7 @@ def _register_options(function: F) -> F:
     return together(
         _name_option,
         click.option("--service-tcp", metavar="HOST:PORT", help="A TCP service for its callers."),
+        agents.public_option,
         click.option(
             "--save-master",
             type=FILE_TO_WRITE,
@@ -49,6 +53,7 @@ def _password_option(function: F) -> F:
 def register(
     name: str | None,
     service_tcp: str | None,
+    public: bool,
     save_master: Path | None,
     no_publish: bool,
     eth_key: str | None,
@@ -57,6 +62,8 @@ def register(
     """Make an agent, and put it on the network.
 
     Its master key is saved first, for you alone to read. Whoever has that file owns the AID.
+
+    Nobody can reach its service until you give --public, or name callers with `a2al agents acl-allow`.
     """
     api = connect()
     if eth_key is None:
@@ -77,12 +84,13 @@ def register(
         raise click.ClickException(error.message + kept) from error
     if no_publish:
         output.warn("--no-publish has no effect: the host publishes every agent.")
-    result = {"aid": aid, "published": api.get(f"/agents/{aid}")["published_to_dht"]}
+    now = agents.open_if_public(api, aid, public=public)
+    result = {"aid": aid, "published": now["published_to_dht"], "access": agents.reach(now)["access"]}
     if output.is_for_people(result | {"master_key_file": save_master and str(save_master)}, [aid]):
         output.fields({"AID": aid, "Name": name, "Service": service_tcp, "Master key": save_master})
         if save_master:
             output.hint("Back up the master key. Whoever has it owns the AID.")
-        agents.mention_if_open(api, aid)
+        agents.mention_reach(now)
 
 
 @click.command("new-eth", cls=Command)
@@ -125,38 +133,60 @@ def _print_keys(master: MasterKey) -> None:
     output.hint("These keys are stored nowhere. Whoever has the first owns the AID.")
 
 
-@click.command(cls=Command, short_help="Write out an agent's operational key.")
+@click.command(cls=Command, short_help="Write out an agent's operational key and access rules.")
 @click.argument("agent")
 @click.option("-o", "--output", "path", type=FILE_TO_WRITE, help="[default: standard output]")
 @_password_option
 def export(agent: str, path: Path | None, password: str | None) -> None:
-    """Write out an agent's operational key, for `agents import` here or in a2ald.
+    """Write out an agent's operational key, TCP service and access rules, for `agents import`.
 
-    The master key, access rules, listings and messages are not in it.
+    The master key, listings and messages are not in it. a2ald reads no access rules, so it finds the
+    service only of an agent that admits everyone.
     """
     if password is not None and not (password and path):
         raise click.UsageError("--password needs -o FILE, and cannot be empty.")
     api = connect()
-    document: Json = api.get(f"/agents/{api.agent(agent)}/export")
+    document = _hiding_restricted_service(api.get(f"/agents/{api.agent(agent)}/export"))
+    if len(json.dumps(document, indent=2)) > EXPORT_BYTES_MAX:
+        raise click.ClickException(
+            f"With its access lists the export is over {EXPORT_BYTES_MAX:,} bytes, too large to import. "
+            "Shorten the lists, or move the whole node with `a2al backup`."
+        )
     if path is None:
         return output.print_json(document)
     keys.read_identity(document).save(path, password=password)  # which refuses to replace any other key
-    if document.get("service_tcp"):
-        keys.save_document(path, document, password)
+    keys.save_document(path, document, password)
     return output.done({"aid": document["aid"], "path": str(path)}, f"Wrote {path}.")
 
 
-@click.command("import", cls=Command)
+def _hiding_restricted_service(document: Json) -> Json:
+    """A reader that knows no access rules would open `service_tcp` to anyone, so it gets another name."""
+    rules = document.get("access_rules")
+    if rules and document["service_tcp"] and (rules["default"] == "deny" or rules["deny"]):
+        return document | {"service_tcp": "", "restricted_service_tcp": document["service_tcp"]}
+    return document
+
+
+@click.command("import", cls=Command, short_help="Register an agent from an exported file.")
 @click.argument("file", type=FILE)
 @_password_option
 @_name_option
-def import_agent(file: Path, password: str | None, name: str | None) -> None:
-    """Register an agent from an exported file. The file has no access rules."""
+@agents.public_option
+def import_agent(file: Path, password: str | None, name: str | None, public: bool) -> None:
+    """Register an agent from an exported file, with its TCP service and access rules.
+
+    A file with no rules, such as a2ald's, gives an agent that admits nobody. An agent that is here already
+    keeps its own rules.
+    """
     document = keys.load_document(file, password)
     found = keys.read_identity(document)
     _check_name(api := connect(), name, aid := str(found.aid))
-    result = api.call(
-        "POST", "/agents", **keys.document_of(found), name=name, service_tcp=document.get("service_tcp")
-    )
-    output.done(result, f"Imported {aid}.", aid)
-    agents.mention_if_open(api, aid)
+    carried = {key: document.get(key) for key in ("service_tcp", "restricted_service_tcp", "access_rules")}
+    result = api.call("POST", "/agents", **keys.document_of(found), **carried, name=name)
+    now = agents.open_if_public(api, aid, public=public)
+    output.done(result | agents.reach(now), f"Imported {aid}.", aid)
+    if result.get("kept_own_rules"):
+        output.warn(
+            "It was here already with other access rules. It keeps those, and the service that it had."
+        )
+    agents.mention_reach(now)
