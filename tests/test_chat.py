@@ -170,7 +170,7 @@ async def test_one_source_cannot_crowd_out_the_requests_of_others(network, monke
             await anyio.sleep(1)
             if number == 4:
                 assert [one.aid for one in await bob.contacts.list()] == [askers[n].aid for n in (0, 3, 4)]
-        assert [one.aid for one in await bob.contacts.list()] == [asker.aid for asker in askers[3:]]
+        assert [one.aid for one in await bob.contacts.list()] == [askers[n].aid for n in (0, 4, 5, 6)]
         requests = [event for event in await past_events(bob) if isinstance(event, a2al.ContactRequested)]
         assert [event.waiting for event in requests] == [1, 2, 3, 3, 3, 4, 4]
 

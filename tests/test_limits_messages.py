@@ -158,15 +158,16 @@ def test_the_pauses_between_tries_stop_growing(need, direct_s, holders_s):
 @pytest.mark.parametrize(
     ("state", "account", "limit"),
     [
-        ("mutual", "sender_bytes", 64 * MIB),
-        ("none", "inbox_bytes", 256 * MIB),
-        ("in_pending", "inbox_bytes", 256 * MIB),
-        ("mutual", "inbox_bytes", 1024 * MIB),
+        ("mutual", "sender", 64 * MIB),
+        ("none", "strangers", 256 * MIB),
+        ("in_pending", "strangers", 256 * MIB),
+        ("none", "total", 1024 * MIB),
+        ("mutual", "total", 1024 * MIB),
     ],
 )
 def test_an_inbox_fills_to_the_byte(state, account, limit):
-    empty = intake.View(a2al.ContactState(state), 0, False, 0, 0)
-    views = [evolve(empty, **{account: limit - 1256 + more}) for more in (0, 1)]
+    usages = [intake.Usage(**{account: limit - 1256 + more}) for more in (0, 1)]
+    views = [intake.View(a2al.ContactState(state), 0, False, usage) for usage in usages]
     assert [intake.decide(view, note(1000)).verdict for view in views] == [Verdict.TAKEN, Verdict.LATER]
 
 

@@ -262,13 +262,15 @@ def _read_page(
     `wall` is None if our clock is wrong. If it is wrong unknown to us, the receiver goes by the signed TTL.
     """
     page: list[tuple[AID, Parcel]] = []
+    frame_room = mailbox.PAGE_WITH_ROUTES_BYTES_MAX
     for count, entry in enumerate(entries):
         if not (row := parcels.load(db, entry.number)):
             continue
-        data, expires_at = row
+        data, expires_at, route = row
         bytes_max -= len(data)
-        if count and (bytes_max < 0 or len(page) == mailbox.PAGE_PARCELS_MAX):
+        frame_room -= mailbox.size_with_route(data, route)
+        if count and (bytes_max < 0 or frame_room < 0 or len(page) == mailbox.PAGE_PARCELS_MAX):
             return page, count
         ttl_s = LIFETIME_S if wall is None else min(max(int(expires_at - wall), 0), LIFETIME_S)
-        page.append((entry.sender, Parcel(entry.digest, ttl_s, data)))
+        page.append((entry.sender, Parcel(entry.digest, ttl_s, data, route)))
     return page, len(entries)

@@ -17,6 +17,7 @@ from a2al._errors import StorageFailed
 from a2al._net.channel import Channel
 from a2al._net.dht import DhtDriver
 from a2al._net.exchange import answer, read_frame
+from a2al._net.quic import SAME_NODE
 from a2al._store import parcels, releases
 from a2al._store.database import Job, Store
 from a2al._store.releases import Released
@@ -27,7 +28,7 @@ from a2al.core.dht.records import Record
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID, node_id
 from a2al.core.identity.authority import Authority, WalletChecks
-from a2al.core.messages import copies, mailbox
+from a2al.core.messages import copies, mailbox, routes
 from a2al.core.messages.letters import LIFETIME_S
 from a2al.core.messages.mailbox import Collect, Copy, Deposit, Held, Lacking, Offer, Page, Parcel, Release
 from a2al.core.messages.notes import AGE_MAX_S
@@ -136,12 +137,13 @@ class Mailbox:
 
     async def _deposit(self, deposit: Deposit, sender: AID, address: Address) -> Held:
         recipient, source, wall = deposit.recipient, origin(address), self._clock.read().wall
+        route = () if address == SAME_NODE else (source,)
 
         def keep(db: Connection) -> Held:
             is_count_right = deposit.known and deposit.known == parcels.count(db, recipient, sender)
             held = []
             for parcel in deposit.parcels:
-                if not self._take_deposit(db, recipient, sender, source, parcel, wall):
+                if not self._take_deposit(db, recipient, sender, source, evolve(parcel, route=route), wall):
                     break
                 held.append(parcel.tag)
             if is_count_right:
@@ -188,19 +190,23 @@ class Mailbox:
             try:
                 await self._take_turn_to_verify(record, source)
                 self.verify_copy(record)
-                offered[digest] = record.aid, Parcel(digest, ttl_s, parcel.data)
+                route = routes.extend(parcel.route, source)[-routes.TOLD_MAX :]
+                offered[digest] = record.aid, Parcel(digest, ttl_s, parcel.data, route)
             except Malformed:
                 offered[digest] = record.aid, None
+
+        def has_room(db: Connection, sender: AID, parcel: Parcel) -> bool:
+            usage = parcels.usage(db, recipient, sender, source, parcel.route)
+            return mailbox.charge(parcel.data) <= usage.room_for_copy(on_disk=self.on_disk)
 
         def keep(db: Connection) -> Lacking:
             refused_senders, refused = set[AID](), []
             for digest in _lacking(db, recipient, list(offered), releases.load(db, recipient)):
                 sender, parcel = offered[digest]
-                room = parcels.usage(db, recipient, sender, source).room_for_copy(on_disk=self.on_disk)
                 if (
                     parcel is not None
                     and sender not in refused_senders
-                    and mailbox.charge(parcel.data) <= room
+                    and has_room(db, sender, parcel)
                     and not parcels.has_tag(db, recipient, sender, digest)
                 ):
                     parcels.add(db, recipient, sender, source, parcel, wall, is_copy=True)
@@ -219,9 +225,12 @@ class Mailbox:
             db, recipient, sender, parcel
         ):
             return True
-        usage, charge = parcels.usage(db, recipient, sender, source), mailbox.charge(parcel.data)
+        usage, charge = (
+            parcels.usage(db, recipient, sender, source, parcel.route),
+            mailbox.charge(parcel.data),
+        )
         if charge > usage.room(on_disk=self.on_disk):
-            # One origin could fill a recipient's quota by way of several holders, so copies do not count.
+            # Copies are spare, and must not keep out a parcel that may be held nowhere else.
             usage = evolve(usage, recipient=usage.recipient - parcels.copied_bytes(db, recipient))
         if charge > usage.room(on_disk=self.on_disk):
             return False

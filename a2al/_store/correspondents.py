@@ -9,6 +9,7 @@ from a2al.core.identity.aid import AID
 from a2al.core.identity.proof import Grant
 from a2al.core.messages.invites import Introduction
 from a2al.core.messages.roster import ContactState
+from a2al.core.messages.routes import Route
 from a2al.core.nat.signals import read_hubs
 
 _COLUMNS = (
@@ -19,7 +20,11 @@ _COLUMNS = (
 
 @frozen
 class Correspondent:
-    """Chat is parked until our acceptance `awaits` has left. Only an invite gives an `introduction`."""
+    """What an agent knows of one peer.
+
+    Chat is parked until our acceptance `awaits` has left. Only an invite gives an `introduction`. `origin` is
+    the route by which its request came, as text.
+    """
 
     peer: AID
     state: ContactState = ContactState.NONE
@@ -44,14 +49,14 @@ def contacts(db: Connection, agent: bytes) -> list[Correspondent]:
     return _select(db, "agent = ? AND state != 'none' ORDER BY changed_at", agent)
 
 
-def waiting(db: Connection, agent: bytes) -> list[tuple[AID, str, float]]:
-    """The peer, origin and time of each request that waits, oldest first."""
+def waiting(db: Connection, agent: bytes) -> list[tuple[AID, Route]]:
+    """The peer and the route of each request that waits, oldest first."""
     rows = db.execute(
-        "SELECT peer, origin, changed_at FROM correspondents INDEXED BY correspondents_waiting "
+        "SELECT peer, origin FROM correspondents INDEXED BY correspondents_waiting "
         "WHERE agent = ? AND state = 'in_pending' ORDER BY changed_at",
         [agent],
     )
-    return [(AID(peer), origin, changed_at) for peer, origin, changed_at in rows]
+    return [(AID(peer), tuple(origins.split())) for peer, origins in rows]
 
 
 def introductions(db: Connection, agent: bytes) -> dict[AID, Introduction]:

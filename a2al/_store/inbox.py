@@ -9,8 +9,10 @@ from attrs import frozen
 
 from a2al._store.messages import LETTER, read_letter
 from a2al.core.identity.aid import AID
-from a2al.core.messages.intake import charge
+from a2al.core.messages import routes
+from a2al.core.messages.intake import Usage, charge
 from a2al.core.messages.letters import Kind, Letter
+from a2al.core.messages.routes import Route
 
 InboxState = Literal["unread", "taken", "held", "deferred"]
 
@@ -30,16 +32,29 @@ class Item:
     answers: str | None
 
 
-def add(db: Connection, agent: bytes, peer: AID, position: int, letter: Letter, answers: str | None) -> None:
-    row = [agent, position, bytes(peer), charge(letter.body, letter.attachment), answers]
-    db.execute("INSERT INTO inbox VALUES (?, ?, ?, ?, ?, 'unread', 0, NULL, 0)", row)
+def add(
+    db: Connection,
+    agent: bytes,
+    peer: AID,
+    position: int,
+    letter: Letter,
+    answers: str | None,
+    route: Route | None = None,
+) -> None:
+    """With a `route`, it is charged to the room that strangers share, and to each origin on that route."""
+    size = charge(letter.body, letter.attachment)
+    row = [agent, position, bytes(peer), size, answers, None if route is None else json.dumps(route)]
+    db.execute("INSERT INTO inbox VALUES (?, ?, ?, ?, ?, 'unread', 0, NULL, 0, ?)", row)
 
 
-def usage(db: Connection, agent: bytes, peer: AID) -> tuple[int, int]:
-    """The bytes that the peer's messages take, and that all do."""
-    query = "SELECT peer, bytes FROM checked_inbox_usage WHERE agent = ? AND peer IN (?, x'')"
-    used = dict(db.execute(query, [agent, bytes(peer)]).fetchall())
-    return used.get(bytes(peer), 0), used.get(b"", 0)
+def usage(db: Connection, agent: bytes, peer: AID, route: Route) -> Usage:
+    accounts = routes.accounts(route)
+    keys = [bytes(peer), b"", b"strangers", *(account.encode() for account in accounts)]
+    places = ", ".join("?" for _ in keys)
+    query = f"SELECT peer, bytes FROM checked_inbox_usage WHERE agent = ? AND peer IN ({places})"
+    used = dict(db.execute(query, [agent, *keys]).fetchall())
+    sender, total, strangers, *by_origin = (used.get(key, 0) for key in keys)
+    return Usage(sender, total, strangers, dict(zip(accounts, by_origin, strict=True)))
 
 
 def listed(db: Connection, agent: bytes, limit: int | None, wall: float) -> list[Item]:

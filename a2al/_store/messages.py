@@ -1,6 +1,7 @@
 """The log of every letter sent and taken. It tells a repeat from news, and is the history of each chat.
 
-A note's body is erased once it is done or has left the outbox. Its id stays for as long as a copy can come.
+A note's body is erased once it is done or has left the outbox, but see `polled.py`. Its id stays for as long
+as a copy can come.
 """
 
 from collections.abc import Sequence
@@ -21,7 +22,8 @@ HISTORY_MAX = 100_000  # for one peer
 _CHAT = f"kind = {int(Kind.CHAT)}"
 _FINISHED = (
     "position NOT IN (SELECT position FROM inbox WHERE agent = ?1) "
-    "AND position NOT IN (SELECT position FROM outbox WHERE agent = ?1)"
+    "AND position NOT IN (SELECT position FROM outbox WHERE agent = ?1) "
+    "AND position NOT IN (SELECT position FROM polled WHERE agent = ?1)"
 )
 
 

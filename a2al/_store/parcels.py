@@ -1,13 +1,15 @@
 """The parcels that this node's mailbox holds for others. Triggers keep the accounts that quotas go by."""
 
+import json
 from collections.abc import Iterable
 from sqlite3 import Connection
 
 from attrs import frozen
 
 from a2al.core.identity.aid import AID
-from a2al.core.messages import copies
+from a2al.core.messages import copies, mailbox, routes
 from a2al.core.messages.mailbox import PAGE_PARCELS_MAX, Page, Parcel, Usage, charge
+from a2al.core.messages.routes import Route
 
 
 @frozen
@@ -43,28 +45,31 @@ def has_any(db: Connection, recipient: AID) -> bool:
     return db.execute("SELECT 1 FROM parcels WHERE recipient = ?", [bytes(recipient)]).fetchone() is not None
 
 
-def usage(db: Connection, recipient: AID, sender: AID, origin: str) -> Usage:
+def usage(db: Connection, recipient: AID, sender: AID, origin: str, route: Route) -> Usage:
     pair = bytes(sender).hex() + bytes(recipient).hex()
     accounts = [
         f"pair {pair.upper()}",
         f"from {pair[:42].upper()}",
         f"via {origin}",
         f"to {pair[42:].upper()}",
+        "all",
     ]
-    query = "SELECT account, bytes FROM parcel_usage WHERE account IN (?, ?, ?, ?, 'all')"
-    used = dict(db.execute(query, accounts).fetchall())
-    return Usage(*(used.get(account, 0) for account in [*accounts, "all"]))
+    query = "SELECT account, bytes FROM parcel_usage WHERE account IN (SELECT value FROM json_each(?))"
+    used = dict(db.execute(query, [json.dumps([*accounts, *routes.accounts(route)])]).fetchall())
+    of_pair, of_sender, of_origin, of_recipient, total = (used.get(account, 0) for account in accounts)
+    return Usage(of_pair, of_sender, of_origin, of_recipient, total, route, used)
 
 
 def add(
     db: Connection, recipient: AID, sender: AID, origin: str, parcel: Parcel, wall: float, *, is_copy: bool
 ) -> None:
-    parties = [bytes(recipient), bytes(sender), origin]
+    """The parcel's `route` is that by which it has come to us."""
+    parties = [bytes(recipient), bytes(sender), origin, json.dumps(parcel.route)]
     content = [parcel.tag, charge(parcel.data), parcel.data, copies.digest(sender, parcel.data)]
     db.execute(
         "INSERT INTO parcels "
-        "(recipient, sender, origin, tag, bytes, data, digest, received_at, expires_at, is_copy) "
-        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        "(recipient, sender, origin, route, tag, bytes, data, digest, received_at, expires_at, is_copy) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         [*parties, *content, wall, wall + parcel.ttl_s, is_copy],
     )
 
@@ -82,14 +87,21 @@ def copied_bytes(db: Connection, recipient: AID) -> int:
 
 
 def page(db: Connection, recipient: AID, after: int, bytes_max: int) -> Page:
-    query = "SELECT number, data FROM checked_parcels WHERE recipient = ? AND number > ? ORDER BY number"
+    query = (
+        "SELECT number, data, route FROM checked_parcels WHERE recipient = ? AND number > ? ORDER BY number"
+    )
     found: dict[int, bytes] = {}
-    for number, data in db.execute(query, [bytes(recipient), after]):
+    told: dict[int, Route] = {}
+    frame_room = mailbox.PAGE_WITH_ROUTES_BYTES_MAX
+    for number, data, listed in db.execute(query, [bytes(recipient), after]):
+        route = tuple(json.loads(listed))
         bytes_max -= len(data)
-        if bytes_max < 0 or len(found) == PAGE_PARCELS_MAX:
-            return Page(found, next_bytes=len(data))
+        frame_room -= mailbox.size_with_route(data, route)
+        if bytes_max < 0 or frame_room < 0 or len(found) == PAGE_PARCELS_MAX:
+            return Page(found, len(data), told)
         found[number] = data
-    return Page(found)
+        told[number] = route
+    return Page(found, routes=told)
 
 
 def entries(db: Connection, recipient: AID, after: int, count_max: int) -> list[Entry]:
@@ -98,11 +110,11 @@ def entries(db: Connection, recipient: AID, after: int, count_max: int) -> list[
     return [Entry(number, AID(sender), digest) for number, sender, digest in rows]
 
 
-def load(db: Connection, number: int) -> tuple[bytes, float] | None:
-    """A parcel's data and expiry, if it is still held."""
-    query = "SELECT data, expires_at FROM checked_parcels WHERE number = ?"
-    row: tuple[bytes, float] | None = db.execute(query, [number]).fetchone()
-    return row
+def load(db: Connection, number: int) -> tuple[bytes, float, Route] | None:
+    """A parcel's data, expiry and route, if it is still held."""
+    query = "SELECT data, expires_at, route FROM checked_parcels WHERE number = ?"
+    row = db.execute(query, [number]).fetchone()
+    return (row[0], row[1], tuple(json.loads(row[2]))) if row else None
 
 
 def remove_numbered(db: Connection, recipient: AID, numbers: Iterable[int]) -> list[bytes]:

@@ -315,6 +315,55 @@ MIGRATIONS = [
     CREATE INDEX releases_by_recipient ON releases (recipient, number);
     CREATE INDEX retired_keys_by_agent ON retired_keys (agent);
     """,
+    """
+    -- A route is a JSON list of origins, and a contact's message has none. The accounts of strangers and of
+    -- origins are rows of `inbox_usage`, with their names as `peer`.
+    ALTER TABLE inbox ADD COLUMN route TEXT;
+    CREATE TRIGGER stranger_wrote AFTER INSERT ON inbox WHEN new.route IS NOT NULL BEGIN
+        INSERT INTO inbox_usage
+        SELECT new.agent, CAST(account AS BLOB), new.bytes FROM (
+            SELECT 'strangers' AS account
+            UNION ALL SELECT iif(key = 0, 'sender ', 'holder ') || value FROM json_each(new.route)
+        ) WHERE true
+        ON CONFLICT (agent, peer) DO UPDATE SET bytes = bytes + new.bytes;
+    END;
+    CREATE TRIGGER stranger_finished AFTER DELETE ON inbox WHEN old.route IS NOT NULL BEGIN
+        UPDATE inbox_usage SET bytes = bytes - old.bytes WHERE agent = old.agent AND peer IN (
+            SELECT CAST('strangers' AS BLOB)
+            UNION ALL
+            SELECT CAST(iif(key = 0, 'sender ', 'holder ') || value AS BLOB) FROM json_each(old.route)
+        );
+    END;
+    UPDATE inbox SET route = '[]' WHERE NOT EXISTS (
+        SELECT 1 FROM correspondents WHERE agent = inbox.agent AND peer = inbox.peer AND state = 'mutual'
+    );
+    INSERT INTO inbox_usage
+    SELECT agent, CAST('strangers' AS BLOB), sum(bytes) FROM inbox WHERE route IS NOT NULL GROUP BY agent;
+    ALTER TABLE parcels ADD COLUMN route TEXT NOT NULL DEFAULT '[]';
+    CREATE TRIGGER parcel_came_by_route AFTER INSERT ON parcels BEGIN
+        INSERT INTO parcel_usage
+        SELECT iif(key = 0, 'sender ', 'holder ') || value, new.bytes FROM json_each(new.route) WHERE true
+        ON CONFLICT (account) DO UPDATE SET bytes = bytes + new.bytes;
+    END;
+    CREATE TRIGGER parcel_went_by_route AFTER DELETE ON parcels BEGIN
+        UPDATE parcel_usage SET bytes = bytes - old.bytes
+        WHERE account IN (SELECT iif(key = 0, 'sender ', 'holder ') || value FROM json_each(old.route));
+    END;
+    UPDATE parcels SET route = json_array(origin);
+    INSERT INTO parcel_usage SELECT 'sender ' || origin, sum(bytes) FROM parcels GROUP BY origin;
+    CREATE TABLE polled (
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        number INTEGER NOT NULL,
+        bytes INTEGER NOT NULL,
+        position INTEGER NOT NULL,
+        body_bytes INTEGER NOT NULL,
+        taken_at REAL NOT NULL,
+        PRIMARY KEY (agent, number)
+    ) WITHOUT ROWID;
+    CREATE TRIGGER polled_forgotten AFTER DELETE ON polled BEGIN
+        UPDATE messages SET body = x'' WHERE position = old.position;
+    END;
+    """,
 ]
 
 BULKY = {

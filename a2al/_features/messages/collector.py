@@ -23,6 +23,7 @@ from a2al.core.dht.records import Record, RecordType
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID, node_id
 from a2al.core.messages.notes import Untimely
+from a2al.core.messages.routes import UNTOLD_BY_DHT
 
 POLL_PAUSES_S = (5.0, 600.0)  # the first and the longest; each is four times the last
 POLL_REST_S = 0.5  # however often holders say that there is something
@@ -123,7 +124,7 @@ class Collector:
                 continue
             await anyio.lowlevel.checkpoint()  # a wallet's proof takes milliseconds
             try:
-                opened[record.signature] = self._doors.unseal(record, DHT)
+                opened[record.signature] = self._doors.unseal(record, DHT, (UNTOLD_BY_DHT,))
             except Malformed as error:
                 logger.debug("A note from %s is not taken: %s", record.aid, error)
                 self._seen.put(record.signature, not isinstance(error, Untimely))

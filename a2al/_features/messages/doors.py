@@ -11,6 +11,7 @@ from a2al._net.dialler import Dialler
 from a2al._net.exchange import TIMEOUT_S, answer, read_frame
 from a2al._net.quic import SAME_NODE
 from a2al.core import cbor
+from a2al.core.addresses import origin
 from a2al.core.dht.clock_check import CONFIRMED_WITHIN_S
 from a2al.core.dht.records import Record
 from a2al.core.errors import Malformed
@@ -18,6 +19,7 @@ from a2al.core.identity.aid import AID
 from a2al.core.identity.authority import Authority
 from a2al.core.messages import envelopes, letters, notes
 from a2al.core.messages.letters import Batch, Receipt, Verdict
+from a2al.core.messages.routes import Route
 
 
 class Doors:
@@ -43,7 +45,7 @@ class Doors:
         self._dialler = dialler
         self._on_arrival = on_arrival
 
-    def unseal(self, record: Record, source: str) -> Arrival:
+    def unseal(self, record: Record, source: str, route: Route = ()) -> Arrival:
         """Verify and open a note or a parcel, or raise `Malformed`.
 
         The error is `Untimely` if our clock may be to blame, and then the note must be left where it is.
@@ -55,7 +57,7 @@ class Doors:
                 raise Malformed(str(error)) from error
             raise
         opened = notes.open_note(record, self._resident.aid, self._resident.keys)
-        return Arrival(sender, opened.batch, Form.NOTE if opened.is_plain else Form.LETTERS, source)
+        return Arrival(sender, opened.batch, Form.NOTE if opened.is_plain else Form.LETTERS, source, route)
 
     async def admit(self, arrivals: Sequence[Arrival], put_off: set[AID]) -> list[list[Receipt] | None]:
         """Commit arrivals in order. Those of the senders in `put_off`, which it adds to, give None."""
@@ -108,7 +110,8 @@ class Doors:
     async def _admit(self, channel: Channel, batch: Batch, form: Form) -> list[Receipt]:
         connection = channel.connection
         address = None if connection.address == SAME_NODE else connection.address
-        (receipts,) = await self.admit([Arrival(connection.peer, batch, form, DIRECT, address)], set())
+        route = (origin(address),) if address else ()
+        (receipts,) = await self.admit([Arrival(connection.peer, batch, form, DIRECT, route, address)], set())
         self._dialler.handle_sign_of_life(channel.peer)
         return receipts or []
 

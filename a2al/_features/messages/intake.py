@@ -7,17 +7,18 @@ from attrs import evolve, frozen
 from a2al._features.messages import standing
 from a2al._features.messages.journal import Change
 from a2al._store import correspondents, inbox, messages, outbox, rooms
-from a2al.core.addresses import Address, origin
+from a2al.core.addresses import Address
 from a2al.core.errors import Malformed
 from a2al.core.events import ChatReceived, ChatUnread, ContactRequested, NoteReceived
 from a2al.core.identity.aid import AID
 from a2al.core.identity.hashes import sha256
 from a2al.core.identity.proof import Grant
-from a2al.core.messages import invites, roster
+from a2al.core.messages import invites, roster, routes
 from a2al.core.messages.envelopes import Request
-from a2al.core.messages.intake import Inquiry, View, decide
+from a2al.core.messages.intake import Inquiry, Usage, View, decide
 from a2al.core.messages.letters import MESSAGES, Batch, Kind, Letter, Receipt, Verdict
 from a2al.core.messages.roster import ContactState, Move
+from a2al.core.messages.routes import Route
 from a2al.core.nat.signals import Hub
 from a2al.core.rooms.links import Invitation
 
@@ -33,12 +34,16 @@ class Form(Enum):
 
 @frozen
 class Arrival:
-    """`address` is where the sender is, if it has connected to us from another node."""
+    """Letters and receipts from one verified sender, and how they came.
+
+    `address` is where the sender is, if it has connected to us from another node.
+    """
 
     sender: Grant
     batch: Batch
     form: Form
     source: str
+    route: Route
     address: Address | None = None
 
 
@@ -66,9 +71,9 @@ def _take_new(change: Change, arrival: Arrival, letter: Letter, *, denied: bool)
     peer, is_message = arrival.sender.aid, letter.kind in MESSAGES
     one = change.correspondent(peer)
     plea = _Plea(change, arrival, letter) if letter.kind is Kind.REQUEST else None
-    used = inbox.usage(change.db, change.agent, peer) if is_message else (0, 0)
+    used = inbox.usage(change.db, change.agent, peer, arrival.route) if is_message else Usage()
     by_note, inquiry = arrival.form is Form.NOTE, plea.inquiry if plea else None
-    move = decide(View(one.state, one.changed_at, denied, *used, by_note, inquiry), letter)
+    move = decide(View(one.state, one.changed_at, denied, used, arrival.route, by_note, inquiry), letter)
     if not move.verdict.acknowledges:
         return move.verdict
     if is_message:
@@ -92,9 +97,9 @@ def _log(change: Change, peer: AID, letter: Letter, verdict: Verdict) -> int:
 def _file(change: Change, arrival: Arrival, letter: Letter) -> None:
     position = _log(change, peer := arrival.sender.aid, letter, Verdict.TAKEN)
     asked = messages.find_sent(change.db, change.agent, letter.reply_to) if letter.reply_to else None
-    inbox.add(
-        change.db, change.agent, peer, position, letter, asked.id if asked and asked.peer == peer else None
-    )
+    answers = asked.id if asked and asked.peer == peer else None
+    route = None if change.correspondent(peer).state is ContactState.MUTUAL else arrival.route
+    inbox.add(change.db, change.agent, peer, position, letter, answers, route)
     if letter.kind is Kind.NOTE:
         change.events.append(NoteReceived(0, peer, letter.id, arrival.source))
         if invitation := Invitation.read(letter.type, letter.body):
@@ -146,17 +151,14 @@ class _Plea:
             _remember_address(change, self._arrival, self._request.hubs)
 
     def put_on_waiting_list(self) -> None:
-        change, arrival, note = self._change, self._arrival, self._request.note
-        source = origin(arrival.address) if arrival.address else arrival.source
-        change.save(evolve(change.correspondent(self._peer), note=note, origin=source))
+        change, route, note = self._change, self._arrival.route, self._request.note
+        change.save(evolve(change.correspondent(self._peer), note=note, origin=routes.write(route)))
         others = [row for row in correspondents.waiting(change.db, change.agent) if row[0] != self._peer]
-        near = [row for row in others if row[1] == source]
-        crowded = others if len(others) >= roster.WAITING_MAX else []
-        if arrival.address and len(near) >= roster.WAITING_PER_ORIGIN_MAX:
-            crowded = near
-        if crowded:
-            standing.make_move(change, crowded[0][0], Move(ContactState.NONE))
-        change.events.append(ContactRequested(0, self._peer, note, len(others) + (not crowded)))
+        displaced = roster.displaced([other for _, other in others], route)
+        if displaced is not None:
+            peer, _ = others.pop(displaced)
+            standing.make_move(change, peer, Move(ContactState.NONE))
+        change.events.append(ContactRequested(0, self._peer, note, len(others) + 1))
 
     def _judge_invite(self) -> Verdict:
         if self._invite is None:

@@ -17,12 +17,12 @@ from a2al._features.messages.intake import MAILBOX, Arrival
 from a2al._features.resident import Resident
 from a2al._net.exchange import FAILURES, request
 from a2al._net.pool import Pool
-from a2al.core.addresses import Address
+from a2al.core.addresses import Address, origin
 from a2al.core.bounded import Recent
 from a2al.core.dht.records import Record
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID
-from a2al.core.messages import copies, mailbox
+from a2al.core.messages import copies, mailbox, routes
 from a2al.core.messages.batch_size import BYTES_MIN, BatchSize
 from a2al.core.messages.mailbox import Collect, Page, Release
 from a2al.core.messages.notes import Untimely
@@ -111,7 +111,7 @@ class Pickup:
                     return
                 if count == 0 and page.next_bytes:
                     paging.enter_context(self._couriers.holding_receipts())
-                finished, had_news = await self._take(page, bookmark)
+                finished, had_news = await self._take(page, source, bookmark)
             after = max(page.parcels, default=collect.after)
             collect = Collect(finished, after, max(size.bytes, page.next_bytes))
             if source.takes_releases:
@@ -133,14 +133,17 @@ class Pickup:
             if not untold:
                 return Page.read(answer)
 
-    async def _take(self, page: Page, bookmark: Bookmark) -> tuple[tuple[int, ...], bool]:
+    async def _take(self, page: Page, source: Source, bookmark: Bookmark) -> tuple[tuple[int, ...], bool]:
         """Commit a page. Return the numbers of the parcels that may go, and whether any was new to us."""
         opened: dict[int, Arrival] = {}
         kept = set[int]()
         for number, data in page.parcels.items():
             await anyio.lowlevel.checkpoint()  # a wallet's proof takes milliseconds
+            route = page.routes.get(number, (routes.UNTOLD_BY_MAILBOX,))
+            if source.address:
+                route = routes.extend(route, origin(source.address))
             try:
-                opened[number] = self._doors.unseal(Record.decode(data), MAILBOX)
+                opened[number] = self._doors.unseal(Record.decode(data), MAILBOX, route)
             except Untimely:
                 kept.add(number)
                 bookmark.put_off.add(Record.decode(data).aid)

@@ -9,7 +9,7 @@ from a2al._errors import StorageFailed
 from a2al._features.messages import standing
 from a2al._features.messages.journal import Change, Journal
 from a2al._features.messages.queueing import Draft, queue
-from a2al._store import correspondents, inbox, messages, outbox
+from a2al._store import correspondents, inbox, messages, outbox, polled
 from a2al.core.messages import roster
 from a2al.core.messages.letters import LIFETIME_S, Kind
 from a2al.core.messages.notes import AGE_MAX_S
@@ -64,6 +64,7 @@ def _sweep(change: Change) -> None:
         is_pending = one.state in (ContactState.IN_PENDING, ContactState.OUT_PENDING)
         if is_pending and one.changed_at < long_ago and not messages.has_asked(db, agent, one.peer, long_ago):
             standing.make_move(change, one.peer, Move(ContactState.NONE))
+    polled.forget(db, agent, change.clock.cutoff(polled.KEPT_S))
     messages.prune(db, agent, change.clock.cutoff(IDS_KEPT_S))
     outbox.forget_receipts(db, agent, change.clock.cutoff(LIFETIME_S))
     correspondents.forget_invites(db, agent, change.clock.cutoff(IDS_KEPT_S))

@@ -1,14 +1,19 @@
 """The rule for a letter that has arrived from a verified sender, and is not a repeat."""
 
-from attrs import frozen
+from collections.abc import Mapping
 
+from attrs import Factory, frozen
+
+from a2al.core.messages import routes
 from a2al.core.messages.letters import MESSAGES, Kind, Letter, Verdict
 from a2al.core.messages.roster import THEIRS, ContactState, Move
+from a2al.core.messages.routes import Route
 
 # Of messages that are not done. Each counts as its body, its reference to a file and the overhead.
 OVERHEAD_BYTES = 256
 SENDER_BYTES_MAX = 64 * 2**20
-STRANGERS_BYTES_MAX = 256 * 2**20  # with this much in the inbox, only contacts may add to it
+ORIGIN_BYTES_MAX = 64 * 2**20  # of strangers, by way of holders; up to a quarter more when it is nearer
+STRANGERS_BYTES_MAX = 256 * 2**20  # all who are not contacts
 INBOX_BYTES_MAX = 2**30
 SKEW_S = 60
 
@@ -22,14 +27,28 @@ class Inquiry:
 
 
 @frozen
+class Usage:
+    """Bytes in an inbox, by each account that a message is charged to."""
+
+    sender: int = 0
+    total: int = 0
+    strangers: int = 0
+    origins: Mapping[str, int] = Factory(dict)
+
+
+@frozen
 class View:
-    """`may_be_stale` is for a2ald's notes, which come in any order."""
+    """What the rule needs to know of a letter's sender, and of the inbox.
+
+    `route` is empty for a sender on our own node. `may_be_stale` is for a2ald's notes, which come in any
+    order.
+    """
 
     state: ContactState
     changed_at: float
     denied: bool
-    sender_bytes: int
-    inbox_bytes: int
+    usage: Usage
+    route: Route = ()
     may_be_stale: bool = False
     inquiry: Inquiry | None = None
 
@@ -60,8 +79,14 @@ def charge(body: bytes, attachment: str | None = None) -> int:
 
 
 def _has_room(view: View, size: int) -> bool:
-    in_all = INBOX_BYTES_MAX if view.state is ContactState.MUTUAL else STRANGERS_BYTES_MAX
-    return view.sender_bytes + size <= SENDER_BYTES_MAX and view.inbox_bytes + size <= in_all
+    rooms = [SENDER_BYTES_MAX - view.usage.sender, INBOX_BYTES_MAX - view.usage.total]
+    if view.state is not ContactState.MUTUAL:
+        rooms.append(STRANGERS_BYTES_MAX - view.usage.strangers)
+        if view.route:
+            rooms.append(
+                routes.room(view.route, view.usage.origins, ORIGIN_BYTES_MAX, ORIGIN_BYTES_MAX // 16)
+            )
+    return size <= min(rooms)
 
 
 def _decide_request(state: ContactState, inquiry: Inquiry, move: Move) -> Move:

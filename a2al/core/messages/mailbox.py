@@ -6,15 +6,18 @@ it refuses. So what it has from a sender has no gaps, and a recipient may read a
 still get letters in order.
 """
 
+from collections.abc import Mapping
 from typing import Any, Self
 
-from attrs import field, frozen
+from attrs import Factory, field, frozen
 
 from a2al.core import cbor
 from a2al.core.cbor import sparse
 from a2al.core.errors import InvalidAID, Malformed
 from a2al.core.identity.aid import AID
+from a2al.core.messages import routes
 from a2al.core.messages.letters import LIFETIME_S, NOTE_BYTES_MAX
+from a2al.core.messages.routes import Route
 
 MAGIC = b"a2mx"
 TAG_BYTES = 16
@@ -23,13 +26,14 @@ PARCEL_BYTES_MAX = NOTE_BYTES_MAX + 2048
 PAGE_PARCELS_MAX = 128
 PAGE_BYTES_MAX = 192 * 1024
 FRAME_BYTES_MAX = PAGE_BYTES_MAX + 64 * PAGE_PARCELS_MAX
+PAGE_WITH_ROUTES_BYTES_MAX = PAGE_BYTES_MAX + 24 * PAGE_PARCELS_MAX  # what a frame has room for
 OFFERED_MAX = 1024  # digests in one offer
 RELEASE_BYTES_MAX = DIGEST_BYTES * PAGE_PARCELS_MAX + 1280
 RELEASES_MAX = 32  # in one request or answer
 CHARGE_MIN_BYTES = 2048
 PAIR_BYTES_MAX = 8 * 2**20  # from one sender to one recipient
 SENDER_BYTES_MAX = 16 * 2**20
-ORIGIN_BYTES_MAX = 24 * 2**20
+ORIGIN_BYTES_MAX = 24 * 2**20  # as a sender; up to a sixth more with the copies that it brings
 RECIPIENT_BYTES_MAX = 32 * 2**20
 DISK_BYTES_MAX = 256 * 2**20
 MEMORY_BYTES_MAX = 32 * 2**20  # on a node with no data folder
@@ -40,20 +44,25 @@ Encoded = dict[int, Any]
 
 @frozen
 class Parcel:
-    """An encoded record that the holder cannot open. The sender knows it again by its `tag`."""
+    """An encoded record that the holder cannot open. The sender knows it again by its `tag`.
+
+    The `route` of a copy is that by which it came to the holder that sends it.
+    """
 
     tag: bytes
     ttl_s: int
     data: bytes = field(repr=False)
+    route: Route = ()
 
     def fields(self) -> Encoded:
-        return {1: self.tag, 2: self.ttl_s, 3: self.data}
+        return {1: self.tag, 2: self.ttl_s, 3: self.data} | sparse({4: routes.write(self.route)})
 
     @classmethod
     def read(cls, fields: cbor.Fields) -> Self:
         if len(data := fields.get(3, bytes)) > PARCEL_BYTES_MAX:
             raise Malformed("a parcel is too large")
-        return cls(fields.sized(1, TAG_BYTES), min(fields.uint(2), LIFETIME_S), data)
+        route = routes.read(fields.get(4, str, ""))
+        return cls(fields.sized(1, TAG_BYTES), min(fields.uint(2), LIFETIME_S), data, route)
 
 
 @frozen
@@ -138,20 +147,27 @@ class Collect:
 
 @frozen
 class Page:
-    """The answer to a recipient: parcels by their numbers, and the size of the next one if there is any."""
+    """The answer to a recipient: parcels by their numbers, and the size of the next one if there is any.
+
+    `routes` are those by which the parcels came to the holder, if it tells. Its own agents' are empty.
+    """
 
     parcels: dict[int, bytes] = field(repr=False)
     next_bytes: int = 0
+    routes: Mapping[int, Route] = Factory(dict)
 
     def fields(self) -> Encoded:
-        parcels = [{1: number, 2: data} for number, data in self.parcels.items()]
-        return {1: parcels} | sparse({2: self.next_bytes})
+        parcels: dict[int, Encoded] = {number: {1: number, 2: data} for number, data in self.parcels.items()}
+        for number, route in self.routes.items():
+            parcels[number][3] = routes.write(route)
+        return {1: list(parcels.values())} | sparse({2: self.next_bytes})
 
     @classmethod
     def read(cls, fields: cbor.Fields) -> Self:
         items = _few(fields, 1, PAGE_PARCELS_MAX)
         parcels = {item.uint(1, _NUMBER_MAX): item.get(2, bytes) for item in items}
-        return cls(parcels, fields.uint(2, PARCEL_BYTES_MAX, 0))
+        told = {item.uint(1): routes.read(item.get(3, str)) for item in items if 3 in item}
+        return cls(parcels, fields.uint(2, PARCEL_BYTES_MAX, 0), told)
 
 
 @frozen
@@ -229,28 +245,39 @@ class Usage:
 
     pair: int
     sender: int
-    origin: int
+    origin: int  # all that it has brought us itself
     recipient: int
     total: int
+    route: Route = ()
+    origins: Mapping[str, int] = Factory(dict)  # of that route
 
     def room(self, *, on_disk: bool) -> int:
-        return min(
-            PAIR_BYTES_MAX - self.pair,
-            SENDER_BYTES_MAX - self.sender,
-            ORIGIN_BYTES_MAX - self.origin,
-            RECIPIENT_BYTES_MAX - self.recipient,
-            (DISK_BYTES_MAX if on_disk else MEMORY_BYTES_MAX) - self.total,
-        )
+        return min(self._room(on_disk=on_disk), ORIGIN_BYTES_MAX - self.origin)
 
     def room_for_copy(self, *, on_disk: bool) -> int:
-        """Copies come from many origins, which may all have had them from one. They cannot fill a disk."""
+        """Copies cannot fill a disk, since a holder that tells no routes may have had them all from one."""
         if not on_disk:
-            return self.room(on_disk=False)
-        return min(self.room(on_disk=True), DISK_BYTES_MAX - DISK_BYTES_MAX // 8 - self.total)
+            return self._room(on_disk=False)
+        return min(self._room(on_disk=True), DISK_BYTES_MAX - DISK_BYTES_MAX // 8 - self.total)
+
+    def _room(self, *, on_disk: bool) -> int:
+        rooms = [
+            PAIR_BYTES_MAX - self.pair,
+            SENDER_BYTES_MAX - self.sender,
+            RECIPIENT_BYTES_MAX - self.recipient,
+            (DISK_BYTES_MAX if on_disk else MEMORY_BYTES_MAX) - self.total,
+        ]
+        if self.route:
+            rooms.append(routes.room(self.route, self.origins, ORIGIN_BYTES_MAX, ORIGIN_BYTES_MAX // 24))
+        return min(rooms)
 
 
 def charge(data: bytes) -> int:
     return max(len(data), CHARGE_MIN_BYTES)
+
+
+def size_with_route(data: bytes, route: Route) -> int:
+    return len(data) + len(routes.write(route))
 
 
 def _aid(fields: cbor.Fields, key: int) -> AID:

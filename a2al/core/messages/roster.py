@@ -1,13 +1,16 @@
 """Who is whose contact: every legal move, by our user and by the peer."""
 
+from collections.abc import Sequence
 from enum import Enum, StrEnum, auto
 from typing import final
 
 from attrs import frozen
 
+from a2al.core.messages import routes
 from a2al.core.messages.letters import Kind, Verdict
+from a2al.core.messages.routes import Route
 
-WAITING_MAX = 256  # requests; beyond either limit the oldest goes
+WAITING_MAX = 256  # requests; beyond either limit, the oldest goes of the origin that has the most
 WAITING_PER_ORIGIN_MAX = 32
 WAITING_MAX_S = 30 * 24 * 3600
 
@@ -72,3 +75,14 @@ THEIRS = {
     (_MUTUAL, Kind.PULL): Move(_MUTUAL),
 }
 """Any other move is denied."""
+
+
+def displaced(waiting: Sequence[Route], route: Route) -> int | None:
+    """The index of the waiting request that must go for one that came by this route. The oldest is first."""
+    crowd = [index for index, other in enumerate(waiting) if other[:1] == route[:1]]
+    is_from_one_origin = bool(route) and route[0] not in (routes.UNTOLD_BY_DHT, routes.UNTOLD_BY_MAILBOX)
+    if not is_from_one_origin or len(crowd) < WAITING_PER_ORIGIN_MAX:
+        if len(waiting) < WAITING_MAX:
+            return None
+        crowd = list(range(len(waiting)))
+    return crowd[routes.most_crowded([waiting[index] for index in crowd])]
