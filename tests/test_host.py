@@ -21,6 +21,7 @@ from a2al._host.settings import Settings
 from a2al._host.web.app import open_app
 from tests.lab.agents import local_node
 from tests.lab.hosted import A2AL, ENV, ON_LOOPBACK, eventually, hosted
+from tests.lab.other_user import other_user
 
 pytestmark = pytest.mark.sealed
 
@@ -63,7 +64,7 @@ def service():
 @pytest.fixture(scope="module")
 def api(tmp_path_factory, service):
     with hosted(tmp_path_factory.mktemp("host") / "data") as api:
-        api.bob = api.agent("bob", service_tcp=service)
+        api.bob = api.agent("bob", service_tcp=service, public=True)
         yield api
 
 
@@ -98,12 +99,12 @@ def test_who_may_use_the_api(api, path, headers, status):
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize(("caller", "trusts_loopback"), [("192.0.2.7", True), ("127.0.0.1", False)])
-async def test_any_other_caller_needs_the_token(caller, trusts_loopback):
+@pytest.mark.parametrize("caller", ["192.0.2.7", "127.0.0.1"])
+async def test_a_caller_from_afar_or_whose_user_cannot_be_told_needs_the_token(caller):
     async with (
         local_node() as node,
         open_host(node, Settings(token="secret"), None) as host,
-        open_app(host, trusts_loopback=trusts_loopback) as app,
+        open_app(host) as app,
         httpx2.AsyncClient(
             transport=httpx2.ASGITransport(app, client=(caller, 1)), base_url="http://localhost"
         ) as client,
@@ -111,6 +112,19 @@ async def test_any_other_caller_needs_the_token(caller, trusts_loopback):
         for path in ("/health", "/mcp/", "/events", f"/aid/{node.address}/"):
             assert (await client.get(path)).status_code == 401
         assert (await client.get("/health", headers={"authorization": "Bearer secret"})).is_success
+
+
+def test_another_user_of_the_machine_needs_the_token(api):
+    def statuses(*routes, header="content-type: application/json"):
+        requests = [f"{route} HTTP/1.1\r\nhost: localhost\r\n{header}\r\n\r\n" for route in routes]
+        return {line.split()[1] for line in as_other_user(api.base_url.port, *requests)}
+
+    as_other_user = other_user()
+    guarded = ["DELETE /agents/bob", "POST /mcp/", "POST /mcp/call", f"GET /aid/{api.bob}/", "GET /events"]
+    assert statuses(*guarded, "GET /agents/bob/events", "GET /host/changes", "GET /config") == {"401"}
+    assert statuses("GET /", "GET /page/static/token.js") == {"200"}  # the page, which asks for the token
+    assert statuses("GET /agents/bob", header=f"authorization: Bearer {api.token}") == {"200"}
+    assert api.rest("GET", "/agents/bob")["aid"] == api.bob
 
 
 @pytest.mark.limit("A request to the API")
@@ -304,7 +318,7 @@ def test_a_restarted_host_remembers_its_seeds_services_and_event_numbers(api, se
         host.rest("POST", "/agents/ada/mailbox/send", recipient=ada)
 
     with hosted(tmp_path / "data", "-bootstrap", api.address) as host:
-        ada = host.agent("ada", service_tcp=service)
+        ada = host.agent("ada", service_tcp=service, public=True)
         note(host)
         host.process.kill()
     (left := tmp_path / "data" / ".upload-1").mkdir()

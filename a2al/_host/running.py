@@ -26,6 +26,7 @@ from a2al._host.underside import network
 from a2al._host.waiting import until
 from a2al._host.web import guard
 from a2al._host.web.app import open_app
+from a2al._host.web.connections import Connection
 from a2al._host.web.files import UPLOAD_PREFIX
 
 API_ADDRESS = "127.0.0.1", 2121
@@ -104,7 +105,7 @@ async def run(options: Options, on_ready: Callable[[Host], None]) -> None:
                     open_host(
                         node, settings, Path(settings.files or folder / FILES_FOLDER), port
                     ) as server.host,
-                    open_app(server.host, trusts_loopback=not settings.require_token) as app,
+                    open_app(server.host) as app,
                 ):
                     server.config.app = partial(_answer, server.host, app)
                     settings.api = "http://" + _address(
@@ -151,7 +152,7 @@ def _config() -> uvicorn.Config:
         "",
         interface="asgi3",
         lifespan="off",
-        http="h11",
+        http=Connection,
         ws="none",
         log_config=None,
         log_level="warning",

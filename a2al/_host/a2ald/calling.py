@@ -124,9 +124,9 @@ async def open_tunnel(
     local_port: Annotated[int, Field(ge=0, le=65535, description="By default, any that is free.")] = 0,
     idle_timeout_sec: Annotated[int, Field(ge=-1, description="0 is six minutes, and -1 is never.")] = 0,
 ) -> Json:
-    """Open a lasting local port, `listen`, whose every TCP connection reaches a remote agent's service. Any
-    program on this machine can use it. It closes by itself when it goes unused. `allowed` is false if the
-    agent denies you.
+    """Open a lasting local port, `listen`, whose every TCP connection reaches a remote agent's service. Only
+    this user's programs can use it. It closes by itself when it goes unused. `allowed` is false if the agent
+    denies you.
     """
     idle_s = math.inf if idle_timeout_sec < 0 else idle_timeout_sec or IDLE_S
     return await _view(

@@ -59,7 +59,7 @@ def tunnel(context: click.Context) -> None:
     help="Close it when unused for this long; -1 for never.  [default: 360]",
 )
 def open_tunnel(aid: str, local_port: int | None, idle_timeout: int | None, **caller: Any) -> None:
-    """Open a tunnel, and print its address. Any program on the host's machine can use it."""
+    """Open a tunnel, and print its address. Only programs of the host's own user can use it."""
     caller = as_caller(api := connect(), **caller)
     aid = api.peer(aid, contact_of=caller["local_aid"])
     settings = {"local_port": local_port, "idle_timeout_sec": idle_timeout}

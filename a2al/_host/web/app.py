@@ -20,7 +20,7 @@ from a2al._host.web import event_streams, files, gateway, guard, page, rest
 
 
 @asynccontextmanager
-async def open_app(host: Host, *, trusts_loopback: bool) -> AsyncIterator[ASGIApp]:
+async def open_app(host: Host) -> AsyncIterator[ASGIApp]:
     async def choose(context: Context) -> Toolbox:
         return await Toolbox.named(
             host, context.request.query_params.get("messaging") if context.request else None
@@ -54,5 +54,5 @@ async def open_app(host: Host, *, trusts_loopback: bool) -> AsyncIterator[ASGIAp
         yield guard.Guard(
             Starlette(routes=routes, exception_handlers=handlers),
             host.settings.token,
-            trusts_loopback=trusts_loopback,
+            require_token=host.settings.require_token,
         )

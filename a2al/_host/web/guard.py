@@ -1,4 +1,4 @@
-"""Who may use the port: programs on this machine, and whoever has the token. Never another web site."""
+"""Who may use the port: this user's programs, and whoever has the token. Never another web site."""
 
 import hmac
 import re
@@ -9,6 +9,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from a2al._host.refusals import Refusal
+from a2al._host.web.connections import is_from_own_user
 
 _LOOPBACK_HOST = re.compile(r"(localhost|127(\.\d{1,3}){3}|\[::1\])(:\d{1,5})?", re.IGNORECASE)
 _PUBLIC = re.compile(r"/|/host|/page/static/.*")  # the page's own files, and the proof that we are the host
@@ -19,11 +20,11 @@ def has_token(request: Request, token: str) -> bool:
     return scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), token.encode())
 
 
-def unauthorized() -> Refusal:
+def unauthorized(reason: str = "") -> Refusal:
     return Refusal(
         401,
         "unauthorized",
-        "Send `Authorization: Bearer TOKEN`. The token is in the data folder's host.json.",
+        f"{reason}Send `Authorization: Bearer TOKEN`. The token is in the data folder's host.json.",
     )
 
 
@@ -33,16 +34,18 @@ def refused(request: Request, refusal: Exception) -> JSONResponse:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, token: str, *, trusts_loopback: bool) -> None:
+    """The check that every request passes before any route sees it."""
+
+    def __init__(self, app: ASGIApp, token: str, *, require_token: bool) -> None:
         self._app = app
         self._token = token
-        self._trusts_loopback = trusts_loopback
+        self._require_token = require_token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._judge(request := Request(scope))
+        refusal = await self._judge(request := Request(scope))
         await (refused(request, refusal) if refusal else self._app)(scope, receive, send)
 
-    def _judge(self, request: Request) -> Refusal | None:
+    async def _judge(self, request: Request) -> Refusal | None:
         host, path = request.headers.get("host", ""), request.scope["path"]
         origin, site = request.headers.get("origin"), request.headers.get("sec-fetch-site", "none")
         # A page behind the gateway has no origin, so the parts that it loads look like another site's.
@@ -58,7 +61,13 @@ class Guard:
             host
         ):  # as when a site has pointed its name at 127.0.0.1
             return Refusal(400, "host header not allowed", "Use localhost or 127.0.0.1, or send the token.")
-        return None if (is_local and self._trusts_loopback) or _PUBLIC.fullmatch(path) else unauthorized()
+        if _PUBLIC.fullmatch(path):
+            return None
+        if self._require_token or not is_local:
+            return unauthorized()
+        if not await is_from_own_user(request.scope):
+            return unauthorized("This connection is not known to come from the user who runs the host. ")
+        return None
 
 
 def is_loopback(request: Request) -> bool:
