@@ -1,6 +1,8 @@
 """Reading the agents in an a2ald data folder. Nothing there is written, and no error shows a key."""
 
 import json
+import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -43,6 +45,15 @@ class Rules(_Part):
     def secrets(self) -> list[str]:
         return [one.secret for one in self.allow if one.secret and not one.aid]
 
+    @property
+    def without_secrets(self) -> dict[str, object]:
+        """As the host takes an agent's rules."""
+        return {
+            "default": self.default,
+            "allow": [one.aid for one in self.allow if one.aid],
+            "deny": [one.aid for one in self.deny if one.aid],
+        }
+
 
 class Listing(_Part):
     topic: str
@@ -80,6 +91,11 @@ class _File(BaseModel):
     agents: list[Saved] | None
 
 
+class _AddressBook(_Part):
+    aliases: dict[str, Any] = {}
+    favorites: list[Any] = []
+
+
 def read(folder: Path) -> list[Saved]:
     """All of them, checked; or none, since a rule that cannot be read may be the one that closes an agent."""
     path = folder if folder.is_file() else folder / FILE_NAME
@@ -99,6 +115,43 @@ def read(folder: Path) -> list[Saved]:
         except InvalidIdentity as error:
             raise _damaged(path, f"agents.{number}", str(error)) from None
     return agents
+
+
+def check_stopped(folder: Path) -> None:
+    """A running a2ald has notes that are not yet on its disk, and goes on answering for the agents."""
+    if _is_locked(folder / "daemon.lock"):
+        raise click.ClickException(f"a2ald is running on {folder}, so nothing was imported. Stop it first.")
+
+
+def count_address_book(folder: Path) -> int:
+    """Its labels and favourites. One that cannot be read counts as one."""
+    try:
+        book = _AddressBook.model_validate_json((folder / "address_book.json").read_bytes())
+    except FileNotFoundError:
+        return 0
+    except (OSError, ValidationError):
+        return 1
+    return len(book.aliases) + len(book.favorites)
+
+
+def count_former_agents(folder: Path, agents: list[Saved]) -> int:
+    """Those that were deleted from a2ald, which keeps their chat and rooms but not their keys."""
+    present = {bytes(AID(one.aid)).hex() for one in agents}
+    return sum(path.is_dir() and path.name not in present for path in folder.glob("agents/*"))
+
+
+def _is_locked(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        try:
+            if sys.platform == "win32":
+                file.read(1)  # locked bytes cannot be read
+            else:
+                import fcntl
+
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            return True
+    return False
 
 
 def _damaged(path: Path, place: str, reason: str) -> click.ClickException:

@@ -1,7 +1,8 @@
 """Taking over a2ald's agents.
 
-An agent's TCP service is bound only once all its access rules are in place. Each step fills in only what is
-missing, so a second run finishes an interrupted one, and never turns a default of deny back to public.
+The host stores a new agent, its default, its lists and its messages in one commit, and its TCP service is
+bound only once all its access rules are in place. Each step fills in only what is missing, so a second run
+finishes an interrupted one, and never turns a default of deny back to public.
 """
 
 from collections.abc import Iterator
@@ -10,68 +11,121 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
+import httpx2
 
 from a2al._host.cli import output
-from a2al._host.cli.client import Client, Json, Refused, connect
+from a2al._host.cli.client import TIMEOUT, Client, Json, Refused, connect
 from a2al._host.cli.flags import Command
 
 if TYPE_CHECKING:
     from a2al._host.cli.a2ald_folder import Rules, Saved
 
+_UNHURRIED = httpx2.Timeout(None, connect=TIMEOUT.connect)  # a history may be of any length
+
 
 @click.command("import", cls=Command, short_help="Take over the agents in an a2ald data folder.")
 @click.argument("folder", type=click.Path(path_type=Path))
 def take_over(folder: Path) -> None:
-    """Take over the agents in an a2ald data folder, with their listings, TCP services and access lists.
+    """Take over the agents in an a2ald data folder: their listings, TCP services and access lists, and their
+    contacts, chat, unread notes, rooms and files. Whatever is left behind is counted.
 
     Stop a2ald first. Its folder is only read, and running this twice does no harm.
     """
     from a2al._host.cli import a2ald_folder
 
-    saved, api = a2ald_folder.read(folder.expanduser()), connect()
-    known = {one["aid"] for one in api.agents}
-    outcomes = [_bring(api, one, is_known=one.aid in known) for one in saved]
-    here = [one["aid"] for one in outcomes if one["status"] != "failed"]
-    if output.is_for_people({"agents": outcomes}, here):
+    saved = a2ald_folder.read(given := folder.expanduser())
+    folder = (given.parent if given.is_file() else given).absolute()
+    a2ald_folder.check_stopped(folder)
+    api = connect()
+    outcomes = [_bring_agent(api, one, folder) for one in saved]
+    here = [one for one in outcomes if one["status"] != "failed"]
+    for outcome in here:  # once all are here, so that each room finds the keys of its local members
+        with _noting(outcome, "Not all its rooms and files were imported."):
+            outcome["hidden"] = _bring_history(api, outcome, "rooms", folder, aid=outcome["aid"])["hidden"]
+    unused = {
+        "address book entry": (a2ald_folder.count_address_book(folder), "there is no address book here"),
+        "deleted agent": (
+            a2ald_folder.count_former_agents(folder, saved),
+            "a2ald has its history, and no key",
+        ),
+    }
+    left = [{"kind": kind, "count": count, "reason": why} for kind, (count, why) in unused.items() if count]
+    _report(outcomes, left, [one["aid"] for one in here])
+
+
+def _report(outcomes: list[Json], unused: list[Json], aids: list[str]) -> None:
+    """What is `unused` belongs to no agent, so to leave it is no failure."""
+    if output.is_for_people({"agents": outcomes, "left": unused}, aids):
         rows = [
-            [one[key] for key in ("aid", "status", "service_tcp", "access", "services")] for one in outcomes
+            [one[key] for key in ("aid", "status", "service_tcp", "access", "services")]
+            + [[_counted(count, kind) for kind, count in one["added"].items()]]
+            for one in outcomes
         ]
-        output.table(["AID", "STATUS", "SERVICE", "ACCESS", "LISTED AS"], rows, empty="It has no agents.")
-    if problems := [f"{one['aid']}: {problem}" for one in outcomes for problem in one["problems"]]:
-        for problem in problems:
-            output.warn(problem)
-        raise click.ClickException(f"{output.counted(len(problems), 'part')} could not be imported.")
+        headings = ["AID", "STATUS", "SERVICE", "ACCESS", "LISTED AS", "ADDED"]
+        output.table(headings, rows, empty="It has no agents.")
+    for part in unused:
+        output.hint(_left_behind(part))
+    failures = 0
+    for one in outcomes:
+        for link, count in one["hidden"].items():
+            output.hint(
+                f"{one['aid']}: {link} has {_counted(count, 'hidden entry')}. "
+                "An entry is hidden while its author's key or a parent is missing, or if it fails a check."
+            )
+        for line in [*one["problems"], *map(_left_behind, one["left"])]:
+            output.warn(f"{one['aid']}: {line}")
+        failures += len(one["problems"]) + sum(part["count"] for part in one["left"])
+    if failures:
+        raise click.ClickException(f"{output.counted(failures, 'part')} could not be imported.")
 
 
-def _bring(api: Client, saved: "Saved", *, is_known: bool) -> Json:
+def _left_behind(part: Json) -> str:
+    return f"Left behind {_counted(part['count'], part['kind'])}: {part['reason'].rstrip('.')}."
+
+
+def _counted(number: int, noun: str) -> str:
+    if number != 1 and noun.endswith("entry"):
+        return f"{number:,} {noun.removesuffix('y')}ies"
+    return output.counted(number, noun)
+
+
+@contextmanager
+def _noting(outcome: Json, loss: str) -> Iterator[None]:
+    try:
+        yield
+    except Refused as error:
+        outcome["problems"].append(f"{loss} {error.message}")
+
+
+def _bring_history(api: Client, outcome: Json, part: str, folder: Path, **fields: object) -> Json:
+    body = {"folder": str(folder), **fields}
+    result = api.send("POST", f"/host/import/{part}", json=body, timeout=_UNHURRIED)
+    outcome["added"] |= result["added"]
+    outcome["left"] += result["left"]
+    return result
+
+
+def _bring_agent(api: Client, saved: "Saved", folder: Path) -> Json:
     problems: list[str] = []
-    outcome = {"aid": saved.aid, "status": "failed", "service_tcp": "", "access": "", "services": []}
+    outcome: Json = {"aid": saved.aid, "status": "failed", "service_tcp": "", "access": "", "services": []}
+    outcome |= {"added": {}, "left": [], "hidden": {}, "problems": problems}
     route = f"/agents/{saved.aid}"
-
-    @contextmanager
-    def noting(loss: str) -> Iterator[None]:
-        try:
-            yield
-        except Refused as error:
-            problems.append(f"{loss} {error.message}")
-
-    if not is_known:  # one that is known may have a newer key by now
-        with noting("It was not registered."):
-            api.call("POST", "/agents", **saved.keys)
-        if problems:
-            return outcome | {"problems": problems}
+    with _noting(outcome, "Nothing of it was imported."):
+        result = _bring_history(api, outcome, "agent", folder, **saved.keys, acl=saved.acl.without_secrets)
+    if problems:
+        return outcome
     before = api.get(route)
-    with noting("Its access rules are incomplete, so its TCP service was not bound."):
+    with _noting(outcome, "Its access rules are incomplete, so its TCP service was not bound."):
         _copy_rules(api, f"{route}/acl", saved.acl, before["acl"])
     if saved.service_tcp and not before["service_tcp"] and not problems:
-        with noting("Its TCP service was not bound."):
+        with _noting(outcome, "Its TCP service was not bound."):
             api.call("PATCH", route, service_tcp=saved.service_tcp)
     if saved.profile and "profile" not in before:
-        with noting("Its profile was left behind."):
+        with _noting(outcome, "Its profile was left behind."):
             api.call("POST", f"{route}/profile", **saved.profile)
     for listing in saved.listings:
         if not any(one["topic"] == listing.topic for one in before["services"]):
-            with noting(f"Its listing under {listing.topic} was left behind."):
+            with _noting(outcome, f"Its listing under {listing.topic} was left behind."):
                 api.call("POST", f"{route}/services", services=[listing.topic], **listing.model_dump())
     if (count := len(set(saved.acl.secrets))) > 1:
         problems.append(
@@ -79,11 +133,10 @@ def _bring(api: Client, saved: "Saved", *, is_known: bool) -> Json:
         )
     after = api.get(route)
     return outcome | {
-        "status": "already here" if is_known else "imported",
+        "status": "imported" if result["is_new"] else "already here",
         "service_tcp": after["service_tcp"],
         "access": after["acl"]["default"],
         "services": sorted(one["topic"] for one in after["services"]),
-        "problems": problems,
     }
 
 

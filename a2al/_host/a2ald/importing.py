@@ -1,0 +1,50 @@
+"""The routes behind `a2al import`. They are no tools, since they read whichever folder they are told to."""
+
+import os
+from pathlib import Path
+
+from a2al import Agent, InvalidIdentity
+from a2al._host.a2ald.access import ExportedRules
+from a2al._host.host import Host
+from a2al._host.operations import Json, Operations
+from a2al._host.refusals import Refusal
+from a2al._host.underside import importing_messages, importing_rooms, keys
+from a2al._host.underside.a2ald_files import Tally
+
+operation = Operations()
+
+
+@operation("POST /host/import/agent", needs_token=True, only_local=True, wording={InvalidIdentity: (409, "")})
+async def agent(
+    host: Host, folder: str, operational_private_key_hex: str, delegation_proof_hex: str, acl: ExportedRules
+) -> Json:
+    """Register an agent of a2ald's, with its contacts, chat and notes. `acl` counts only if it is new."""
+    identity = keys.read_identity(
+        {
+            "operational_private_key_hex": operational_private_key_hex,
+            "delegation_proof_hex": delegation_proof_hex,
+        }
+    )
+    is_new, tally = await importing_messages.bring(host.node, _folder(folder), identity, acl.policy())
+    return {"is_new": is_new, **_view(tally)}
+
+
+@operation("POST /host/import/rooms", needs_token=True, only_local=True)
+async def rooms(host: Host, me: Agent, folder: str) -> Json:
+    """Give a local agent the rooms and files that it had in a2ald."""
+    tally, hidden = await importing_rooms.bring(host.node, me, _folder(folder))
+    return {"hidden": hidden, **_view(tally)}
+
+
+def _folder(given: str) -> Path:
+    if not os.path.isabs(given):
+        raise Refusal(400, "invalid folder", "`folder` is an absolute path.", code="bad_argument")
+    if not (os.path.isdir(given) and os.access(given, os.R_OK | os.X_OK)):
+        detail = f"The host cannot read the folder {given}. Put it where the host's own user can."
+        raise Refusal(400, "invalid folder", detail, code="bad_argument")
+    return Path(given)
+
+
+def _view(tally: Tally) -> Json:
+    left = [{"kind": kind, "count": count, "reason": reason} for (kind, reason), count in tally.left.items()]
+    return {"added": dict(+tally.added), "left": left}

@@ -1,0 +1,294 @@
+"""The files in which a2ald keeps its agents' contacts, chat, notes, rooms and objects. They are only read.
+
+    mailbox_store.cbor                  every agent's notes, as the signed records that arrived
+    files/                              the objects that a2ald has fetched, or was given as bytes
+    agents/AID/cas-map.json             where each object lies, and which chats and rooms refer to it
+    agents/AID/chat/roster.cbor         contacts, each with its read position
+    agents/AID/chat/peers/AID/log.cbor  both sides of one chat
+    agents/AID/groups/ID/               a room's meta.cbor, entries.log and cursor
+
+Each reader returns what is sound, and counts the rest in a `Tally`.
+"""
+
+import json
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+import cbor2
+from attrs import Factory, define, frozen
+from pydantic import BaseModel
+
+from a2al import AID, InvalidAID
+from a2al.core.cbor import DEPTH_MAX, Fields
+from a2al.core.dht.records import Record
+from a2al.core.errors import Malformed
+from a2al.core.identity.aid import AID_BYTES
+from a2al.core.messages import envelopes
+from a2al.core.messages.letters import INT64_MAX, Letter
+from a2al.core.messages.roster import ContactState
+from a2al.core.objects.refs import object_id
+from a2al.core.rooms.entries import GENESIS, ID_BYTES, SignedEntry
+from a2al.core.rooms.links import Link
+
+T = TypeVar("T")
+
+_DAMAGE = (Malformed, InvalidAID, ValueError, cbor2.CBORDecodeError)
+_FRAME_HEAD_BYTES = 8  # the entry's length and its CRC-32
+_ENTRY_ID_KEY = b"\x01\x58\x20"  # what follows the first byte of every entry
+
+
+@define
+class Tally:
+    """What an import has added, by kind, and what it has left behind, by kind and reason."""
+
+    added: Counter[str] = Factory(Counter)
+    left: Counter[tuple[str, str]] = Factory(Counter)
+
+    def leave(self, kind: str, reason: str, count: int = 1) -> None:
+        if count:
+            self.left[kind, reason] += count
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(self.added + other.added, self.left + other.left)
+
+
+@frozen
+class SavedContact:
+    """`read_count` is how many lines of the chat are marked read."""
+
+    peer: AID
+    state: ContactState
+    since: int
+    note: str
+    read_count: int
+
+
+@frozen
+class SavedLine:
+    """One message of a chat. `number` counts the log's lines from 1, the damaged ones too."""
+
+    number: int
+    letter: Letter
+    is_ours: bool
+    is_unsent: bool
+
+
+@frozen
+class SavedNote:
+    record: Record
+    received_at: int
+    is_read: bool
+
+
+@frozen
+class SavedRoom:
+    """`wires` are the entries in the order that a2ald stored them, and `read_ids` those marked read."""
+
+    link: Link
+    wires: list[bytes]
+    authors: set[bytes]
+    read_ids: set[str]
+
+
+class _Reference(BaseModel):
+    kind: str
+    id: str
+
+
+class SavedObject(BaseModel):
+    """`path` is empty for one that a2ald has only heard of."""
+
+    path: str = ""
+    resources: list[_Reference] | None = None
+
+    def is_only_in(self, room_id: str) -> bool:
+        return self.resources == [_Reference(kind="group", id=room_id)]
+
+
+class AgentFiles:
+    """One agent's part of an a2ald data folder. Its methods block."""
+
+    def __init__(self, folder: Path, aid: AID, tally: Tally) -> None:
+        self.folder = folder
+        self._aid = aid
+        self._own = folder / "agents" / bytes(aid).hex()
+        self._tally = tally
+
+    def contacts(self) -> list[SavedContact]:
+        def read(number: int, fields: Fields) -> SavedContact:
+            note = fields.get(4, str, "")[: envelopes.REQUEST_NOTE_MAX]
+            peer = AID(fields.sized(1, AID_BYTES))
+            state = ContactState(fields.get(2, str))
+            return SavedContact(peer, state, fields.uint(3, INT64_MAX, 0), note, fields.uint(6, default=0))
+
+        return self._items(self._own / "chat" / "roster.cbor", "contact", read, under=1)
+
+    def chats(self) -> dict[AID, list[SavedLine]]:
+        found = {}
+        for folder in self._folders(self._own / "chat" / "peers"):
+            with self._counting_damage(folder):
+                peer = AID(bytes.fromhex(folder.name))
+                found[peer] = self._chat(folder / "log.cbor", peer)
+        return found
+
+    def notes(self) -> list[SavedNote]:
+        """Oldest first."""
+
+        def read(number: int, fields: Fields) -> SavedNote | None:
+            if fields.sized(1, AID_BYTES) != bytes(self._aid):
+                return None
+            return SavedNote(Record.from_fields(fields.map(2)), fields.uint(3), bool(fields.get(5, int, 0)))
+
+        found = filter(None, self._items(self.folder / "mailbox_store.cbor", "note", read))
+        return sorted(found, key=lambda note: (note.received_at, note.record.seq))
+
+    def room_folders(self) -> list[Path]:
+        return self._folders(self._own / "groups")
+
+    def room(self, folder: Path) -> SavedRoom | None:
+        """None if it has no entries, or if its creator cannot be told."""
+        entries: list[SignedEntry | None] = []
+        with self._counting_damage(path := folder / "entries.log"):
+            entries = list(_read_entries(_content(path)))
+        sound = [entry for entry in entries if entry]
+        self._tally.leave("room entry", f"damaged in {self._name(path)}", len(entries) - len(sound))
+        link = self._link(folder, sound)
+        if link is None:
+            self._tally.leave("room", f"it cannot be told who made {self._name(folder)}")
+            return None
+        if not sound:
+            self._tally.leave("room", f"no entry of {link} is there, so join it by that link")
+            return None
+        read_count = 0
+        with self._counting_damage(path := folder / "cursor", may_be_absent=True):
+            if len(cursor := _content(path)) != 8:
+                raise Malformed("a cursor has 8 bytes")
+            read_count = int.from_bytes(cursor, "little")
+        return SavedRoom(
+            link,
+            [entry.encode() for entry in sound],
+            {entry.content.author for entry in sound},
+            {entry.id.hex() for entry in entries[:read_count] if entry},
+        )
+
+    def objects(self) -> dict[str, SavedObject] | None:
+        """By id. None if the list of them is damaged."""
+        found: dict[str, SavedObject] = {}
+        with self._counting_damage(path := self._own / "cas-map.json"):
+            listed = json.loads(_content(path)) if path.exists() else {}
+            if not isinstance(listed, dict):
+                raise Malformed("the list of objects is not a JSON object")
+            for id, fields in listed.items():
+                try:
+                    found[object_id(id)] = SavedObject.model_validate(fields)
+                except ValueError:
+                    self._tally.leave("file", f"damaged in {self._name(path)}")
+            return found
+        return None
+
+    def _chat(self, path: Path, peer: AID) -> list[SavedLine]:
+        def read(number: int, fields: Fields) -> SavedLine:
+            is_ours = fields.get(2, str) == "out"
+            if not is_ours and fields.get(2, str) != "in":
+                raise Malformed("the message has no direction")
+            body = {
+                "seq": fields.get(1, int),
+                "ts": fields.get(3, int),
+                "body": fields.get(5, str, ""),
+                "ref": fields.get(6, bytes, b"").hex(),
+                "name": fields.get(7, str, ""),
+                "size": fields.get(8, int, 0),
+                "grant": fields.get(11, str, ""),
+            }
+            # Read as the envelope that carried it, it gets the id that a second copy from its sender would.
+            sender, recipient = (self._aid, peer) if is_ours else (peer, self._aid)
+            letter = envelopes.read_letter(b"chat.msg", json.dumps(body).encode(), sender, recipient, "", 0)
+            if is_ours and (letter.seq >= INT64_MAX or letter.sent_at_ms < 0):
+                raise Malformed("the message's number or time is out of range")
+            return SavedLine(number, letter, is_ours, is_ours and fields.get(9, str) == "local")
+
+        return self._items(path, "chat message", read, under=1)
+
+    def _link(self, folder: Path, entries: list[SignedEntry]) -> Link | None:
+        """The entries name the creator only where meta.cbor is damaged. None if the two disagree."""
+        first = _first_author(entries)
+        with self._counting_damage(path := folder / "meta.cbor"):
+            fields = Fields.decode(_content(path))
+            link = Link(AID(fields.sized(3, AID_BYTES)), fields.sized(2, ID_BYTES))
+            if link.room.hex() != folder.name:
+                raise Malformed("it is of another room")
+            return link if first in (None, link.creator) else None
+        with suppress(ValueError):
+            if first and len(room := bytes.fromhex(folder.name)) == ID_BYTES:
+                return Link(first, room)
+        return None
+
+    def _items(self, path: Path, kind: str, read: Callable[[int, Fields], T], under: int = 0) -> list[T]:
+        """The sound items of a CBOR list, which is the whole file, or is `under` that key of it."""
+        items: list[object] = []
+        with self._counting_damage(path, may_be_absent=True):
+            value = cbor2.loads(_content(path), str_errors="replace", max_depth=DEPTH_MAX)
+            if under and Fields(value).raw and under not in value:
+                raise Malformed("the list is missing")
+            items = Fields(value if under else {0: value}).get(under, list, [])
+        found = []
+        for number, item in enumerate(items, 1):
+            try:
+                found.append(read(number, Fields(item)))
+            except _DAMAGE:
+                self._tally.leave(kind, f"damaged in {self._name(path)}")
+        return found
+
+    def _folders(self, parent: Path) -> list[Path]:
+        with self._counting_damage(parent, may_be_absent=True):
+            return sorted(path for path in parent.iterdir() if path.is_dir())
+        return []
+
+    @contextmanager
+    def _counting_damage(self, path: Path, *, may_be_absent: bool = False) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not (may_be_absent and isinstance(error, FileNotFoundError)):
+                self._tally.leave("unreadable file", f"{self._name(path)}: {error.strerror or error}")
+        except (*_DAMAGE, RecursionError):
+            self._tally.leave("unreadable file", f"{self._name(path)} is damaged")
+
+    def _name(self, path: Path) -> str:
+        return path.relative_to(self.folder).as_posix()
+
+
+def _content(path: Path) -> bytes:
+    if path.exists() and not path.is_file():  # reading a pipe would wait for its writer
+        raise OSError("it is not a regular file")
+    return path.read_bytes()
+
+
+def _first_author(entries: list[SignedEntry]) -> AID | None:
+    """Who made the room, if the entries are all there and have a single root."""
+    ids = {entry.id for entry in entries}
+    roots = [entry.content for entry in entries if not entry.content.parents]
+    is_whole = all(ids.issuperset(entry.content.parents or ()) for entry in entries)
+    return AID(roots[0].author) if is_whole and len(roots) == 1 and roots[0].kind == GENESIS else None
+
+
+def _read_entries(log: bytes) -> Iterator[SignedEntry | None]:
+    """None stands for a damaged entry. Reading goes on at the next place where one seems to begin."""
+    start = 0
+    while start < len(log):
+        body_at = start + _FRAME_HEAD_BYTES
+        end = body_at + int.from_bytes(log[start : start + 4])
+        entry = None
+        if end <= len(log) and zlib.crc32(log[body_at:end]).to_bytes(4) == log[start + 4 : body_at]:
+            with suppress(Malformed):
+                entry = SignedEntry.decode(log[body_at:end])
+        yield entry
+        if entry:
+            start = end
+        else:
+            key_at = log.find(_ENTRY_ID_KEY, body_at + 2)
+            start = len(log) if key_at < 0 else key_at - 1 - _FRAME_HEAD_BYTES
