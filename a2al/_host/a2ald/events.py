@@ -20,8 +20,8 @@ async def page(me: Agent, after: int) -> Json:
         found = await messages.event_page(me, after := 0, PAGE)
     events = [
         {"seq": event.seq, "ts": int(at * 1000), "type": named[0], "data": named[1]}
-        for event, at, number in found.events
-        if (named := _name(event, number))
+        for event, at in found.events
+        if (named := _name(event))
     ]
     last_seq = found.events[-1][0].seq if found.events else after
     return {"events": events, "last_seq": last_seq, "oldest_seq": found.oldest_seq, "truncated": truncated}
@@ -46,7 +46,7 @@ async def poll(host: Host, me: Agent, after_seq: Count = 0, wait_seconds: Wait =
             await host.changed(writes, left_s)
 
 
-def _name(event: a2al.Event, number: int) -> tuple[str, Json] | None:
+def _name(event: a2al.Event) -> tuple[str, Json] | None:
     match event:
         case a2al.NoteReceived(source=source):
             return "mailbox.received", {
@@ -55,8 +55,8 @@ def _name(event: a2al.Event, number: int) -> tuple[str, Json] | None:
             }
         case a2al.ContactRequested(peer=peer, waiting=waiting):
             return "chat.invites", {"count": waiting, "peers": [str(peer)]}
-        case a2al.ChatReceived(peer=peer):
-            return "chat.received", {"peer": str(peer), "seq": number}
+        case a2al.ChatReceived(peer=peer, position=position):
+            return "chat.received", {"peer": str(peer), "seq": position}
         case a2al.ChatUnread(peer=peer, unread=unread):
             return "chat.unread", {"peer": str(peer), "unread_count": unread}
         case a2al.RoomAppended(room=room, entry=entry):

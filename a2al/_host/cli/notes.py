@@ -3,11 +3,12 @@
 import base64
 import os
 import re
+from contextlib import suppress
 
 import click
 
 from a2al._host.cli import output
-from a2al._host.cli.client import Json, connect
+from a2al._host.cli.client import Client, Json, Refused, connect
 from a2al._host.cli.flags import Group
 
 _KINDS = {16: ", an invitation to a room"}
@@ -57,31 +58,77 @@ def _is_text(content: bytes) -> bool:
 
 @note.command("list")
 @click.argument("local", required=False)
-def listed(local: str | None) -> None:
+@click.option("--taken", is_flag=True, help="Show those that `poll` has taken in the past week instead.")
+def listed(local: str | None, taken: bool) -> None:
     """Show the notes that wait, and leave them there."""
     aid = (api := connect()).agent(local)
-    _show(api.get(f"/agents/{aid}/mailbox"), api.names(aid))
+    if taken:
+        _show({"messages": _taken(api, aid)}, api.names(aid), empty="No notes were taken in the past week.")
+    else:
+        _show(api.get(f"/agents/{aid}/mailbox"), api.names(aid))
 
 
-@note.command()
+def _taken(api: Client, aid: str) -> list[Json]:
+    notes: list[Json] = []
+    before = None
+    while True:
+        page = api.get(f"/agents/{aid}/mailbox", taken=True, before=before)
+        if "has_older" not in page:
+            raise click.ClickException(f"The host at {api.url} keeps no notes that were taken.")
+        notes = page["messages"] + notes
+        if not page["has_older"]:
+            return notes
+        before = page["before"]
+
+
+@note.command(short_help="Take the oldest 256 notes.")
 @click.argument("local", required=False)
 def poll(local: str | None) -> None:
-    """Take the oldest 256 notes. They are then gone."""
+    """Take the oldest 256 notes. If they cannot be written out, they go on waiting.
+
+    `note list --taken` shows them again for a week.
+    """
     aid = (api := connect()).agent(local)
-    names = api.names(aid)  # first, so that nothing can fail between taking the notes and printing them
-    _show(api.call("POST", f"/agents/{aid}/mailbox/poll"), names)
+    names = api.names(aid)
+    try:
+        result = api.call("POST", f"/host/mailbox/{aid}/reserve")
+    except Refused:
+        _poll_without_reserving(api, aid, names)
+        return
+    ids = [one["message_id"] for one in result["messages"]]
+    try:
+        _show(result, names)
+        output.flush()
+    except BaseException:
+        with suppress(click.ClickException):  # the reservation then runs out
+            api.call("POST", f"/host/mailbox/{aid}/release", message_ids=ids)
+        raise
+    if ids:
+        api.call("POST", f"/host/mailbox/{aid}/finish", message_ids=ids)
 
 
-def _show(result: Json, names: dict[str, str]) -> None:
+def _poll_without_reserving(api: Client, aid: str, names: dict[str, str]) -> None:
+    """a2ald can only take all that wait, so any that come while we write are written afterwards."""
+    result = api.get(f"/agents/{aid}/mailbox")
+    _show(result, names)
+    output.flush()
+    if shown := result["messages"]:
+        taken = api.call("POST", f"/agents/{aid}/mailbox/poll")["messages"] or ()
+        if late := [one for one in taken if one not in shown]:
+            _show({"messages": late}, names)
+
+
+def _show(result: Json, names: dict[str, str], *, empty: str = "No notes wait.") -> None:
     if not output.is_for_people(result):
         return
     for one in result["messages"] or ():
         sender = output.who(one["sender"], names)
         heading = f"From {sender}, type {one['msg_type']}{_KINDS.get(one['msg_type'], '')}"
         heading += f", with the object {one['ref']}" if one.get("ref") else ""
+        heading += f", taken at {one['taken_at']}" if one.get("taken_at") else ""
         output.message(heading, readable(one["body_base64"]))
     if not result["messages"]:
-        output.hint("No notes wait.")
+        output.hint(empty)
 
 
 def readable(in_base64: str | None) -> str:

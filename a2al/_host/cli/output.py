@@ -1,6 +1,10 @@
 """Everything that the command prints. All text passes through `harmless`, whoever wrote it."""
 
+import errno
+import io
 import json
+import os
+import stat
 import sys
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
@@ -58,6 +62,26 @@ def hint(line: str) -> None:
 def print_json(value: object) -> None:
     """It is all printable ASCII, and so harmless as it is."""
     click.echo(json.dumps(value, indent=2))
+
+
+def flush() -> None:
+    """Return once all that was printed has left the process, and is on disk if it goes to a file.
+
+    Otherwise raise `OSError`. Some file systems report a full disk only when they sync.
+    """
+    if sys.stdout is None:  # to which click prints nothing, and says nothing
+        raise OSError(errno.EBADF, os.strerror(errno.EBADF), "Standard output")
+    sys.stdout.flush()
+    try:
+        descriptor = sys.stdout.fileno()
+    except io.UnsupportedOperation:
+        return
+    if stat.S_ISREG(os.fstat(descriptor).st_mode):
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # a file system that cannot sync
+                raise
 
 
 def is_for_people(result: object, quietly: Iterable[object] | None = None) -> bool:

@@ -1,23 +1,32 @@
-"""Parts of the inbox, the numbers in a chat, and events with their times."""
+"""Parts of the inbox, the notes that `poll` has taken, places in a chat, and events with their times."""
 
 import json
 from collections.abc import Sequence
-from sqlite3 import Connection
 from typing import NamedTuple
 
-from a2al import AID, Agent, Event, Message, Node
+from a2al import AID, Agent, Event, Message, Node, ObjectRef
 from a2al._features.messages.journal import Change
-from a2al._store import events, inbox
+from a2al._store import events, inbox, polled
+from a2al._store.polled import Polled
 from a2al.core.messages.letters import Kind
+from a2al.core.objects.refs import attached
 
 NOTES_AT_ONCE = 256
+RESERVED_S = 60.0
 
 _IN_CHAT = f"FROM messages WHERE agent = ?1 AND peer = ?2 AND kind = {int(Kind.CHAT)}"
 _UNREAD_NOTE = f"state = 'unread' AND kind = {int(Kind.NOTE)}"
 _UNRESERVED = "(answers IS NULL OR answers NOT IN (SELECT value FROM json_each(?2)))"
+_AMONG_IDS = (
+    "inbox.position IN (SELECT position FROM messages WHERE agent = ?1 "
+    "AND id IN (SELECT value FROM json_each({ids})))"
+)
 _PENDING = f"""
-    SELECT inbox.agent, 'mailbox', count(*)
-    FROM inbox INDEXED BY inbox_unread CROSS JOIN messages USING (position) WHERE {_UNREAD_NOTE} GROUP BY 1
+    SELECT waiting.agent, 'mailbox', count(*) FROM (
+        SELECT agent, position FROM inbox INDEXED BY inbox_unread WHERE state = 'unread'
+        UNION ALL
+        SELECT agent, position FROM inbox INDEXED BY inbox_deferred WHERE state = 'deferred' AND due_at <= ?
+    ) AS waiting CROSS JOIN messages USING (position) WHERE kind = {int(Kind.NOTE)} GROUP BY 1
     UNION ALL SELECT agent, 'chat_invites', count(*) FROM correspondents WHERE state = 'in_pending' GROUP BY 1
     UNION ALL SELECT agent, 'chat_unread', sum(unread) FROM correspondents
     WHERE state = 'mutual' AND unread GROUP BY 1
@@ -25,18 +34,30 @@ _PENDING = f"""
 
 
 class ChatSpan(NamedTuple):
-    """A page starts beyond the position `after`. `numbers` are its senders' own, by position."""
+    """A page of a chat: `size` messages beyond the position `after`. `before` and `total` count messages."""
 
     after: int
-    numbers: dict[int, int]
+    size: int
     before: int
     total: int
 
 
-class EventPage(NamedTuple):
-    """Each event comes with its Unix time and, if it is of a chat message, with its sender's number."""
+class TakenNote(NamedTuple):
+    """A note that `poll` has taken. `number` grows in the order of taking, and `taken_at` is Unix time."""
 
-    events: list[tuple[Event, float, int]]
+    id: str
+    sender: AID
+    type: int
+    body: bytes
+    file: ObjectRef | None
+    number: int
+    taken_at: float
+
+
+class EventPage(NamedTuple):
+    """Each event comes with its Unix time."""
+
+    events: list[tuple[Event, float]]
     oldest_seq: int
     last_seq: int
 
@@ -53,31 +74,81 @@ async def written(node: Node, since: int) -> None:
 
 async def pending(node: Node) -> dict[str, dict[str, int]]:
     counts: dict[str, dict[str, int]] = {}
-    for agent, name, count in await node._wiring.store.run(lambda db: db.execute(_PENDING).fetchall()):
+    wall = node._wiring.system.wall()
+    rows = await node._wiring.store.run(lambda db: db.execute(_PENDING, [wall]).fetchall())
+    for agent, name, count in rows:
         counts.setdefault(str(AID(agent)), {})[name] = count
     return counts
 
 
 async def unread_notes(agent: Agent, *, finish: bool) -> list[Message]:
+    """The oldest. With `finish` they leave the inbox, and `taken_notes` has them."""
+
     def work(change: Change) -> list[inbox.Item]:
-        condition = f"AND {_UNREAD_NOTE} AND {_UNRESERVED} ORDER BY inbox.position LIMIT {NOTES_AT_ONCE}"
-        items = inbox.select(change.db, "INDEXED BY inbox_unread", condition, change.agent, awaited)
-        for item in items if finish else ():
-            change.made_room = True
-            inbox.finish(change.db, change.agent, item.letter.id, Kind.NOTE)
+        items = _oldest_notes(change, awaited)
+        if finish:
+            _finish(change, items)
         return items
 
     awaited = _awaited(agent)
     return [agent.inbox._message(item) for item in await agent._parts.post.journal.run(work)]
 
 
+async def reserve_notes(agent: Agent) -> list[Message]:
+    """Defer the oldest unread notes, so that no other consumer takes them for now, and none is lost."""
+
+    def work(change: Change) -> list[inbox.Item]:
+        items = _oldest_notes(change, awaited)
+        for item in items:
+            inbox.defer(change.db, change.agent, item.letter.id, item.attempts, change.wall, RESERVED_S)
+        return items
+
+    awaited = _awaited(agent)
+    items = await agent._parts.post.journal.run(work, lambda job: agent.inbox._dispatcher.stir())
+    return [agent.inbox._message(item) for item in items]
+
+
+async def finish_notes(agent: Agent, ids: Sequence[str]) -> list[str]:
+    """Take these notes as `poll` does, but for any that a consumer has or waits for. Return those taken."""
+
+    def work(change: Change) -> list[str]:
+        condition = (
+            f"AND {_AMONG_IDS.format(ids='?3')} AND {_UNRESERVED} AND kind = {int(Kind.NOTE)} "
+            "AND state IN ('unread', 'deferred') ORDER BY inbox.position"
+        )
+        items = inbox.select(change.db, "", condition, change.agent, awaited, json.dumps(ids))
+        _finish(change, items)
+        return [item.letter.id for item in items]
+
+    awaited = _awaited(agent)
+    return await agent._parts.post.journal.run(work)
+
+
+async def taken_notes(agent: Agent, before: int, count: int) -> list[TakenNote]:
+    """The last ones that are numbered below `before`, oldest first."""
+
+    def work(change: Change) -> list[Polled]:
+        polled.forget(change.db, change.agent, change.clock.cutoff(polled.KEPT_S))
+        return polled.latest(change.db, change.agent, before, count)
+
+    return [
+        TakenNote(
+            one.letter.id,
+            one.sender,
+            one.letter.type,
+            one.letter.body,
+            attached(one.letter.attachment, one.sender),
+            one.number,
+            one.taken_at,
+        )
+        for one in await agent._parts.post.journal.run(work)
+    ]
+
+
 async def in_inbox(agent: Agent, ids: Sequence[str]) -> list[Message]:
     def work(change: Change) -> list[inbox.Item]:
-        positions = (
-            "SELECT position FROM messages WHERE agent = ?1 AND id IN (SELECT value FROM json_each(?2))"
-        )
         return inbox.select(
-            change.db, "", f"AND inbox.position IN ({positions})", change.agent, json.dumps(ids)
+            change.db, "", f"AND {_AMONG_IDS.format(ids='?2')}", change.agent, json.dumps(ids)
         )
 
     return [agent.inbox._message(item) for item in await agent._parts.post.journal.run(work)]
@@ -108,19 +179,15 @@ async def chat_span(agent: Agent, peer: AID, after: int | None, limit: int) -> C
 
         newest = ask(f"SELECT position {_IN_CHAT} ORDER BY position DESC LIMIT 1 OFFSET ?3", limit)
         start = after if after is not None else newest[0][0] if newest else 0
-        rows = ask(f"SELECT position {_IN_CHAT} AND position > ?3 ORDER BY position LIMIT ?4", start, limit)
         [(before, total)] = ask(f"SELECT coalesce(sum(position <= ?3), 0), count(*) {_IN_CHAT}", start)
-        return ChatSpan(start, {at: _number(change.db, "position = ?", at) for (at,) in rows}, before, total)
+        return ChatSpan(start, min(limit, total - before), before, total)
 
     return await agent._parts.post.journal.run(work)
 
 
-async def chat_number(agent: Agent, id: str) -> int:
-    """That of a message which the agent has sent."""
-    return await agent._parts.post.journal.run(
-        lambda change: _number(change.db, "agent = ? AND id = ? AND outgoing = 1", change.agent, id),
-        brief=True,
-    )
+async def sent_position(agent: Agent, id: str) -> int:
+    """The place in its chat of a message that the agent has sent."""
+    return (await agent._parts.post.outbox.find(id)).position
 
 
 async def contacts_since(agent: Agent) -> dict[AID, int]:
@@ -139,8 +206,8 @@ async def event_page(agent: Agent, after: int, count: int) -> EventPage:
     def work(change: Change) -> EventPage:
         db, rows = change.db, "FROM events WHERE agent = ?"
         times = db.execute(f"SELECT at {rows} AND seq > ? ORDER BY seq LIMIT ?", [change.agent, after, count])
-        page: list[tuple[Event, float, int]] = [
-            (event, at, _number(db, "position = ?", getattr(event, "position", 0)))
+        page: list[tuple[Event, float]] = [
+            (event, at)
             for (at,), event in zip(
                 times.fetchall(), events.page(db, change.agent, after, count), strict=True
             )
@@ -156,6 +223,15 @@ def _awaited(agent: Agent) -> str:
     return json.dumps(agent.inbox._dispatcher.awaited)
 
 
-def _number(db: Connection, condition: str, *values: object) -> int:
-    row = db.execute(f"SELECT seq FROM messages WHERE {condition}", values).fetchone()
-    return int.from_bytes(row[0]) if row else 0
+def _oldest_notes(change: Change, awaited: str) -> list[inbox.Item]:
+    inbox.wake_due(change.db, change.agent, change.wall)
+    condition = f"AND {_UNREAD_NOTE} AND {_UNRESERVED} ORDER BY inbox.position LIMIT {NOTES_AT_ONCE}"
+    return inbox.select(change.db, "INDEXED BY inbox_unread", condition, change.agent, awaited)
+
+
+def _finish(change: Change, items: Sequence[inbox.Item]) -> None:
+    for item in items:
+        change.made_room = True
+        polled.add(change.db, change.agent, item.position, item.letter, change.wall)
+        if item.answers:
+            inbox.set_answer_taken(change.db, change.agent, item.answers, by_other=True)
