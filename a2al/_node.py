@@ -19,7 +19,7 @@ from a2al._forks import HostLoop, Origin
 from a2al._household import Household
 from a2al._identity import Identity
 from a2al._net.quic import SAME_NODE
-from a2al._net.seeds import Seeds, announced_addresses, chosen_hubs
+from a2al._net.seeds import PUBLIC_NETWORK, Seeds, announced_addresses, chosen_hubs
 from a2al._store.backup import back_up
 from a2al._store.database import folder_of
 from a2al._system import current_system
@@ -27,6 +27,7 @@ from a2al._wiring import Settings, Wiring, wire_up
 from a2al.core.addresses import Scope, format_address, parse_address, scope
 from a2al.core.identity.aid import AID
 from a2al.core.nat.kinds import NatKind
+from a2al.core.network_key import NetworkKey
 from a2al.core.quic.connection import Connection
 from a2al.transports import Transport, UDPTransport
 from a2al.transports._turn_server import TurnServer, turn_servers
@@ -83,9 +84,12 @@ class Node:
     """A full A2AL node, open for the length of its `async with` block.
 
     With no `data_dir`, nothing outlives the block. `bootstrap` is one seed or several, each `host:port` or
-    `dns:NAME`, or `PUBLIC_NETWORK`; with none, this is the first node of a private network. Port 0 in
+    `dns:NAME`, or `PUBLIC_NETWORK`; with none, this is the first node of a network of your own. Port 0 in
     `listen` is the data folder's last port if that is free, and else any. `announce` replaces the
     addresses that would be detected and published.
+
+    `network_key`, text of at least 32 characters, makes the network private: only nodes with the same key
+    can join it or read its traffic.
 
     `turn` gives relays, for where there is no direct path. `port_mapping` asks the router to forward the
     port. `hubs` are the URLs of hubs to be called through, in place of those that would be found. The node
@@ -98,6 +102,7 @@ class Node:
         data_dir: str | os.PathLike[str] | None = None,
         *,
         bootstrap: str | Iterable[str] = (),
+        network_key: str | None = None,
         listen: str = ":0",
         announce: str | Iterable[str] = (),
         transport: Transport | None = None,
@@ -123,9 +128,15 @@ class Node:
             )
         if isinstance(data_dir, str) and re.fullmatch(r"|([\d.]*|localhost):\d+", data_dir):
             raise ValueError(f"`data_dir` is a folder or None, and {data_dir!r} is empty or an address.")
+        seeds = Seeds(bootstrap)
+        key = None if network_key is None else NetworkKey(network_key)
+        if key and PUBLIC_NETWORK in seeds.given:
+            raise ValueError(
+                "The public network has no `network_key`. Leave it out, or give seeds of your own."
+            )
         self._settings = Settings(
             folder_of(data_dir),
-            Seeds(bootstrap),
+            seeds,
             parse_address(listen),
             announced_addresses(announce),
             transport or UDPTransport(),
@@ -134,6 +145,7 @@ class Node:
             serve_hub,
             chosen_hubs(hubs),
             port_mapping,
+            key,
         )
         self._origin = Origin()
         self._block: AbstractAsyncContextManager[None] | None = None

@@ -33,7 +33,7 @@ from a2al._net.seeds import Seeds
 from a2al._net.stun import StunDesk
 from a2al._net.visit import Venue
 from a2al._net.watch import Watch
-from a2al._store import network, opening
+from a2al._store import network, networks, opening
 from a2al._store.database import Store, open_store
 from a2al._system import System
 from a2al.core.addresses import Address
@@ -43,6 +43,7 @@ from a2al.core.identity.aid import AID
 from a2al.core.identity.authority import Authority
 from a2al.core.messages import mailbox
 from a2al.core.nat.signals import Hub
+from a2al.core.network_key import OVERHEAD_BYTES, NetworkCipher, NetworkKey
 from a2al.core.quic.endpoint import QuicEndpoint
 from a2al.transports import Transport
 from a2al.transports._turn_server import TurnServer
@@ -60,6 +61,7 @@ class Settings:
     serve_hub: bool | ssl.SSLContext
     hubs: list[Hub]
     port_mapping: bool
+    network_key: NetworkKey | None
 
 
 class Traversal(NamedTuple):
@@ -102,30 +104,20 @@ class Wiring:
 
 @asynccontextmanager
 async def wire_up(settings: Settings) -> AsyncIterator[Wiring]:
-    system, transport = settings.system, settings.transport
+    system = settings.system
     async with AsyncExitStack() as stack:
         store = await stack.enter_async_context(open_store(settings.folder, system, opening.NODE))
-        with opening.decoding(settings.folder):
-            past = await store.run(
-                partial(network.load, fresh_seed=system.random.randbytes(32), bootstrap=settings.seeds.given)
-            )
-        listening = listen(transport, settings.listen, past.port, hub=bool(settings.serve_hub))
-        bound, listener = await stack.enter_async_context(listening)
-        if bound[1] != past.port:
-            await store.run(partial(network.save_port, port=bound[1]))
-
+        past = await _remember(settings, store)
         authority, news = Authority(past.latest_proofs), Alarm()
-        port = Port(transport, bound, Relay(settings.turn, transport, system, news), news)
-        # The relay outlasts the other tasks, to carry the connections' last words.
-        (await stack.enter_async_context(open_tasks())).start(port.relay.keep_allocated)
-        stack.push_async_callback(port.relay.flush)
+        port, listener = await stack.enter_async_context(_open_port(settings, store, past.port, news))
         archive = Archive(store, authority, port)
         stack.push_async_callback(_save_last, archive)
         endpoint = QuicEndpoint(
             past.node,
             authority=authority,
-            carries_large=lambda address: address == SAME_NODE or transport.carries_large(address),
-            port=bound[1],
+            carries_large=lambda address: address == SAME_NODE or port.transport.carries_large(address),
+            port=port.bound[1],
+            overhead_bytes=OVERHEAD_BYTES if port.cipher else 0,
         )
         quic = QuicDriver(endpoint, port, system)
         stack.callback(quic.close)
@@ -137,6 +129,7 @@ async def wire_up(settings: Settings) -> AsyncIterator[Wiring]:
             authority=authority,
             announce=settings.announce,
             holdings=past.holdings,
+            former_peers=past.former_peers,
             mailbox=Features.MAILBOX
             | Features.HANDOVER
             | (Features.ON_DISK if settings.folder else Features.NONE),
@@ -172,23 +165,48 @@ async def wire_up(settings: Settings) -> AsyncIterator[Wiring]:
         aid = past.node.aid
         del past  # or the records that it lists would stay in memory after they expire
         parts = store, authority, dht, quic, pools, roads, reception, keyring, traversal, clock, handover
-        yield Wiring(aid, settings.folder, bound, system, tasks, *parts)
+        yield Wiring(aid, settings.folder, port.bound, system, tasks, *parts)
+
+
+async def _remember(settings: Settings, store: Store) -> network.Remembered:
+    fresh_seed = settings.system.random.randbytes(32)
+    key_id = settings.network_key.id if settings.network_key else b""
+    with opening.decoding(settings.folder):
+        return await store.run(lambda db: network.load(db, fresh_seed, settings.seeds.given, key_id))
+
+
+@asynccontextmanager
+async def _open_port(
+    settings: Settings, store: Store, last_port: int, news: Alarm
+) -> AsyncIterator[tuple[Port, Listener[ByteStream] | None]]:
+    """The port with its relay running, and the listener of the node's hub."""
+    transport, system = settings.transport, settings.system
+    async with AsyncExitStack() as stack:
+        listening = listen(transport, settings.listen, last_port, hub=bool(settings.serve_hub))
+        bound, listener = await stack.enter_async_context(listening)
+        if bound[1] != last_port:
+            await store.run(partial(networks.save_port, port=bound[1]))
+        cipher = NetworkCipher(settings.network_key, system.random) if settings.network_key else None
+        port = Port(transport, bound, Relay(settings.turn, transport, system, news), cipher, news)
+        # The relay outlasts the other tasks, to carry the connections' last words.
+        (await stack.enter_async_context(open_tasks())).start(port.relay.keep_allocated)
+        stack.push_async_callback(port.relay.flush)
+        yield port, listener
 
 
 def _start_traversal(
     settings: Settings, venue: Venue, listener: Listener[ByteStream] | None, tasks: Tasks, news: Alarm
 ) -> Traversal:
-    meetings = Meetings(venue, tasks)
-    lodger = Lodger(settings.transport, meetings.handle_incoming, tasks, news)
+    meetings = Meetings(venue, settings.hubs, tasks)
+    lodger = Lodger(venue.port, meetings.handle_incoming, tasks, news)
     watch = Watch(venue, meetings, lodger, settings.seeds, settings.hubs, news)
     tasks.start(watch.keep_stepping)
     tasks.start(watch.keep_following_network)
     if settings.port_mapping:
         tasks.start(watch.keep_port_mapped)
     if listener:
-        tasks.start(
-            HubServer(None if isinstance(settings.serve_hub, bool) else settings.serve_hub).serve, listener
-        )
+        tls = None if isinstance(settings.serve_hub, bool) else settings.serve_hub
+        tasks.start(HubServer(tls, venue.port.cipher).serve, listener)
     return Traversal(venue.port.relay, meetings, lodger, watch)
 
 

@@ -20,7 +20,7 @@ async def exchange_words(alice, bob):
 
 
 @pytest.mark.anyio
-async def test_two_private_networks_gain_a_contact_that_lasts_and_stay_apart(tmp_path):
+async def test_two_networks_gain_a_contact_that_lasts_and_stay_apart(tmp_path):
     async with local_node() as seed_a, local_node() as seed_b:
         for life, port in enumerate([0, 0, free_port()]):
             async with (

@@ -3,10 +3,12 @@
 import os
 import signal
 import time
+from collections import Counter
 
 import pytest
 import trustme
 
+import a2al
 from tests.lab.capture import capture
 from tests.lab.internet import PORT, Remote, befriend, mappings, miniupnpd, network_of, wait_until
 from tests.lab.natlab import NatLab
@@ -101,19 +103,38 @@ def test_an_invite_from_behind_nat_works_for_a_node_of_no_network_through_a_wss_
     assert doubter.start(f"{seed.host.address}:443").status()["hubs"] == []
 
 
-def test_a_private_network_sends_nothing_beyond_its_seeds_and_members(lab):
+@pytest.mark.parametrize(
+    "network_key", [None, "the key of the lab's private network"], ids=["open", "private"]
+)
+def test_a_network_of_ones_own_sends_nothing_beyond_its_members_and_with_a_key_nothing_legible(
+    lab, network_key
+):
     hosts = [lab.host("port-restricted"), lab.host("port-restricted"), lab.host()]
     for host in hosts:  # so that whatever is meant for the outside would be sent, and seen
         host.ip(f"route add default via {f'{host.router.lan}.1' if host.router else hosts[0].public_address}")
     with capture(*hosts) as packets:
-        seed = Remote(hosts[2]).start()
-        alice, bob = (Remote(host).start(seed) for host in hosts[:2])
+        seed = Remote(hosts[2]).start(network_key=network_key)
+        alice, bob = (Remote(host).start(seed, network_key=network_key) for host in hosts[:2])
         befriend(alice, bob)
         assert alice.fetch(bob.aid).get("path") == seed.fetch(bob.aid).get("path") == "direct"
         assert alice.close() is bob.close() is seed.close() is None
     members = {address for host in hosts for address in (host.address, host.public_address)}
     assert {(packet.protocol, packet.port) for packet in packets} >= {("udp", PORT), ("tcp", PORT)}
     assert [packet for packet in packets if packet.destination not in members or packet.port == 53] == []
+
+    sent, aid = b"".join(packet.payload for packet in packets), a2al.AID(bob.aid)
+    legible = {
+        "an AID": bytes(aid),
+        "an AID as text": str(aid).encode(),
+        "a record": f"quic://{bob.host.public_address}".encode(),
+        "a hub's request": b"HTTP/1.1",
+        "STUN's header": b"\x21\x12\xa4\x42",
+        "QUIC's header": b"\x00\x00\x00\x01\x08",
+    }
+    assert [what for what, sign in legible.items() if sign in sent] == ([] if network_key else list(legible))
+    # No header of any other kind, either: what packets begin with hardly ever comes twice.
+    beginnings = Counter(packet.payload[:3] for packet in packets if packet.protocol == "udp")
+    assert (beginnings.most_common(1)[0][1] <= 2) == bool(network_key)
 
 
 @pytest.mark.parametrize("protocol", ["upnp", "natpmp"])

@@ -18,7 +18,7 @@ from a2al._net.channel import Channel
 from a2al._net.dht import DhtDriver
 from a2al._net.exchange import answer, read_frame
 from a2al._net.quic import SAME_NODE
-from a2al._store import parcels, releases
+from a2al._store import networks, parcels, releases
 from a2al._store.database import Job, Store
 from a2al._store.releases import Released
 from a2al.core import cbor
@@ -121,16 +121,19 @@ class Mailbox:
         """Drop what has expired, and tell the DHT whom there are parcels for."""
         reading = self._clock.read()
 
-        def sweep(db: Connection) -> tuple[list[AID], list[AID]]:
+        def sweep(db: Connection) -> tuple[list[AID], list[AID], list[AID]]:
             if reading.can_expire(LIFETIME_S):
                 parcels.expire(db, reading.wall)
                 releases.expire(db, reading.wall)
-            return parcels.recipients(db), releases.recipients(db)
+                networks.expire_others(db, reading.wall)
+            elsewhere = parcels.recipients(db, from_other_networks=True)
+            return parcels.recipients(db), releases.recipients(db), elsewhere
 
-        def announce(job: Job[tuple[list[AID], list[AID]]]) -> None:
+        def announce(job: Job[tuple[list[AID], list[AID], list[AID]]]) -> None:
             if job.error is None:
-                with_parcels, with_releases = job.result
+                with_parcels, with_releases, elsewhere = job.result
                 self._dht.machine.responder.parcel_keys = set(map(node_id, with_parcels))
+                self._dht.machine.responder.other_networks_parcel_keys = set(map(node_id, elsewhere))
                 self.recipients = dict.fromkeys([*with_parcels, *with_releases])
 
         await self._store.submit(Job(sweep, announce)).wait()
@@ -242,15 +245,18 @@ class Mailbox:
     ) -> T:
         """Commit work on one recipient's parcels, and then say what there now is for it."""
 
-        def transact(db: Connection) -> tuple[T, bool, bool]:
+        def transact(db: Connection) -> tuple[T, bool, bool, bool]:
             before = db.total_changes
             result = work(db)
-            return result, db.total_changes != before, parcels.has_any(db, recipient)
+            has_others = parcels.has_any(db, recipient, from_other_networks=True)
+            return result, db.total_changes != before, parcels.has_any(db, recipient), has_others
 
-        def announce(job: Job[tuple[T, bool, bool]]) -> None:
+        def announce(job: Job[tuple[T, bool, bool, bool]]) -> None:
             if job.error is not None:
                 return
-            _, has_changed, has_parcels = job.result
+            _, has_changed, has_parcels, has_others = job.result
+            if not has_others:
+                self._dht.machine.responder.other_networks_parcel_keys.discard(node_id(recipient))
             if has_changed:
                 self.recipients[recipient] = None
             if not has_parcels:

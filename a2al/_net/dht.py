@@ -53,6 +53,13 @@ Watcher = Callable[[Found | SearchEnded], None]
 logger = logging.getLogger("a2al.dht")
 
 
+def key_advice(port: Port) -> str:
+    """A seed with another key is silent, just as one that is down."""
+    if port.cipher:
+        return "A seed answers only if it has the same `network_key`."
+    return "One on a private network answers only a node that has its `network_key`."
+
+
 class Keeper(Protocol):
     """Whoever saves what the machine wants saved."""
 
@@ -251,7 +258,9 @@ class DhtDriver:
         if self._seeds.given and not self.machine.contacts and not self._warned:
             self._warned = True
             logger.warning(
-                "No seed of %s answers, so this node can find only its own agents.", self._seeds.given
+                "No seed of %s answers, so this node can find only its own agents. %s",
+                self._seeds.given,
+                key_advice(self.port),
             )
 
     def _tell(self, news: News) -> None:

@@ -86,7 +86,7 @@ class Dialler:
             last, now = self._last_reached.get((local, peer)), anyio.current_time()
             introduction = self.introduced.get(local, {}).get(peer, Introduction())
             machine = Dial([*filter(None, [last]), *introduction.addresses], now)
-            machine.handle_hubs(introduction.hubs, introduction.informant, now, is_open=False)
+            machine.handle_invited_hubs(introduction.hubs, introduction.informant, now)
         async with open_tasks() as tasks:
             with ExitStack() as cleanup:
                 race = _Race(self, machine, local, peer, tasks, cleanup)

@@ -1,7 +1,7 @@
 """Saying why a peer was not reached, and what to do about it."""
 
 from a2al._errors import PeerNotFound, PeerUnreachable
-from a2al._net.dht import DhtDriver
+from a2al._net.dht import DhtDriver, key_advice
 from a2al._net.relay import Relay
 from a2al.core.addresses import format_address
 from a2al.core.identity.aid import AID
@@ -54,7 +54,8 @@ def _why_alone(dht: DhtDriver) -> str:
     if dht.peers:
         return ""
     if not dht.machine.whereabouts.seems_blocked:
-        return "This node has no peers to ask. Give it a `bootstrap` seed that is running, or `wait_for` one."
+        advice = "Give it a `bootstrap` seed that is running, or `wait_for` one."
+        return f"This node has no peers to ask. {advice} {key_advice(dht.port)}"
     advice = _state_of(dht.port.relay) or f"If it is here, give this node {_OVER_TCP}."
     return f"UDP is blocked here, or at the seed, which answers over TCP alone. {advice}"
 

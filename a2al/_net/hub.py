@@ -10,9 +10,11 @@ from anyio.streams.tls import TLSStream
 from wsproto import ConnectionType
 
 from a2al._background import open_tasks
+from a2al._net.encrypted_link import EncryptedLink
 from a2al._net.websocket import WebSocket
 from a2al.core.addresses import as_ip, origin
 from a2al.core.nat.hub import Guest, Switchboard, Tell
+from a2al.core.network_key import NetworkCipher
 from a2al.transports._spout import BROKEN
 
 FAREWELL_S = 1.0
@@ -22,9 +24,12 @@ logger = logging.getLogger("a2al.nat")
 
 
 class HubServer:
-    def __init__(self, tls: ssl.SSLContext | None) -> None:
+    """Accepts the sockets of a `Switchboard`, and carries out what it says."""
+
+    def __init__(self, tls: ssl.SSLContext | None, cipher: NetworkCipher | None = None) -> None:
         self.switchboard = Switchboard()
         self._tls = tls
+        self._cipher = cipher
         self._guests: dict[Guest, tuple[WebSocket, anyio.CancelScope]] = {}
 
     async def serve(self, listener: Listener[ByteStream]) -> None:
@@ -68,6 +73,8 @@ class HubServer:
             stream = await TLSStream.wrap(
                 stream, server_side=True, ssl_context=self._tls, standard_compatible=False
             )
+        if self._cipher:
+            stream = await EncryptedLink.at_hub(stream, self._cipher)
         socket = WebSocket(stream, ConnectionType.SERVER)
         self._guests[guest] = socket, scope
         async with open_tasks() as tasks:

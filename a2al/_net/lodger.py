@@ -8,6 +8,7 @@ from attrs import Factory, define
 
 from a2al._background import Alarm, Signal, Tasks
 from a2al._net import tcp
+from a2al._net.port import Port
 from a2al._net.websocket import WebSocket, open_websocket
 from a2al.core.addresses import Scope
 from a2al.core.bounded import Recent
@@ -15,7 +16,6 @@ from a2al.core.identity.aid import AID
 from a2al.core.nat import signals
 from a2al.core.nat.lodging import Join, Lodging
 from a2al.core.nat.signals import Hub, Incoming, Register, Registered
-from a2al.transports import Transport
 from a2al.transports._interface import Unsupported
 from a2al.transports._spout import BROKEN
 
@@ -38,11 +38,11 @@ class Lodger:
     """`news` is rung when `step` should be called."""
 
     def __init__(
-        self, transport: Transport, on_incoming: Callable[[Hub, Incoming], None], tasks: Tasks, news: Alarm
+        self, port: Port, on_incoming: Callable[[Hub, Incoming], None], tasks: Tasks, news: Alarm
     ) -> None:
         self.machine = Lodging()
         self.agents: set[AID] = set()
-        self._transport = transport
+        self._port = port
         self._on_incoming = on_incoming
         self._tasks = tasks
         self._news = news
@@ -94,7 +94,9 @@ class Lodger:
     async def _hold(self, hub: Hub, link: _Link) -> None:
         with link.scope:
             try:
-                async with open_websocket(self._transport, hub, Scope.MACHINE, "/signal") as (link.socket, _):
+                transport, cipher = self._port.transport, self._port.cipher
+                opening = open_websocket(transport, hub, Scope.MACHINE, "/signal", cipher=cipher)
+                async with opening as (link.socket, _):
                     while True:
                         self._register(link, self.agents)
                         with anyio.move_on_after(RENEWAL_S):

@@ -1,6 +1,6 @@
 """The node's meetings at hubs, as caller and as callee, and the paths that they open."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import anyio
@@ -29,10 +29,11 @@ Pair = tuple[AID, AID]  # our agent, and the peer
 class Meetings:
     """A pair has one room on a hub, so all its dials share what any of them finds there.
 
-    `policies` gives the access rules of each agent that may be called.
+    `policies` gives the access rules of each agent that may be called. `own_hubs` are the user's choice.
     """
 
-    def __init__(self, venue: Venue, tasks: Tasks) -> None:
+    def __init__(self, venue: Venue, own_hubs: Sequence[Hub], tasks: Tasks) -> None:
+        self._own_hubs = own_hubs
         self.policies: dict[AID, Callable[[], Policy]] = {}
         self.nat_types: Recent[Pair, int] = Recent(PAIRS_REMEMBERED)  # as each peer last gave its own
         self._venue = venue
@@ -67,7 +68,10 @@ class Meetings:
         if other := next((visit for visit in visits if visit.is_in_room and visit.hub == call.hub), None):
             await other.follow(report)
         else:
-            await self._stay(pair, self._visit(pair, call.hub, call.informant, call.patience_s), report)
+            is_named = call.is_invited or call.hub in self._own_hubs
+            may_be_public = is_named or self._venue.dht.machine.reaches_internet
+            visit = self._visit(pair, call.hub, call.informant, call.patience_s, may_be_public=may_be_public)
+            await self._stay(pair, visit, report)
 
     def handle_incoming(self, hub: Hub, ring: Incoming) -> None:
         """Who is calling is only a claim. The connection's certificate will decide."""
@@ -87,7 +91,9 @@ class Meetings:
         full = self._answering >= ANSWERING_MAX or len(present) >= ANSWERING_PER_PAIR_MAX
         if not full and not self._tasks.closed and self._rings.spend(hub, now):
             self._answering += 1
-            self._tasks.start(self._answer, pair, self._visit(pair, hub, Scope.MACHINE, None))
+            self._tasks.start(
+                self._answer, pair, self._visit(pair, hub, Scope.MACHINE, None, may_be_public=True)
+            )
 
     def handle_moved(self) -> None:
         """What was said in the rooms is out of date, and their sockets are probably dead."""
@@ -100,10 +106,20 @@ class Meetings:
             for visit in visits:
                 visit.wake()
 
-    def _visit(self, pair: Pair, hub: Hub, informant: Scope, patience_s: float | None) -> Visit:
+    def _visit(
+        self, pair: Pair, hub: Hub, informant: Scope, patience_s: float | None, *, may_be_public: bool
+    ) -> Visit:
         policy = self.policies.get(pair[0], Policy)()
         known = pair[1] in policy.allowed or bool(self._acquainted.get(pair))
-        visit = Visit(self._venue, *pair, hub, informant, known=known, patience_s=patience_s)
+        visit = Visit(
+            self._venue,
+            *pair,
+            hub,
+            informant,
+            known=known,
+            may_be_public=may_be_public,
+            patience_s=patience_s,
+        )
         self._visits.setdefault(pair, []).append(visit)
         return visit
 

@@ -15,6 +15,7 @@ from a2al._net.relay import Relay
 from a2al.core.addresses import Address, Path, format_address, may_relay
 from a2al.core.nat.exposure import Exposure
 from a2al.core.nat.stun import is_stun
+from a2al.core.network_key import NetworkCipher
 from a2al.core.quic.endpoint import is_quic
 from a2al.transports import Transport
 from a2al.transports._interface import Unsupported
@@ -75,10 +76,13 @@ class Port:
     """While it `is_blocked`, whatever the relay can reach is reached through it.
 
     Silence may only mean that the peers are down, so it is blocked once one answers through the relay alone.
-    `news` is rung for that, and when `exposure` changes.
+    `news` is rung for that, and when `exposure` changes. On a private network, all passes through `cipher`.
     """
 
-    def __init__(self, transport: Transport, bound: Address, relay: Relay, news: Alarm) -> None:
+    def __init__(
+        self, transport: Transport, bound: Address, relay: Relay, cipher: NetworkCipher | None, news: Alarm
+    ) -> None:
+        self.cipher = cipher
         self.bound = bound
         self.transport = transport
         self.relay = relay
@@ -95,13 +99,15 @@ class Port:
         if is_silent and not self._is_distrusted and self._last_request:
             self._proofs = 0
             self.relay.probe()  # it may have been over UDP too
-            self.relay.send([self._last_request[0]], self._last_request[1])
+            self.send([self._last_request[0]], self._last_request[1], True)
         self._is_distrusted, self.is_blocked = is_silent, self.is_blocked and is_silent
 
     def needs_relay(self, address: Address) -> bool:
         return self.is_blocked and may_relay(address, self.relay.address)
 
     def send(self, datagrams: list[bytes], address: Address, relayed: bool) -> None:
+        if self.cipher:
+            datagrams = self.cipher.encrypt_datagrams(datagrams)
         if relayed:
             self.relay.send(datagrams, address)
         else:
@@ -113,7 +119,7 @@ class Port:
         if is_request:
             now, self._last_request = anyio.current_time(), (datagram, address)
             if self._is_distrusted and not relayed:
-                self.relay.send([datagram], address)
+                self.send([datagram], address, True)
             elif relayed and now >= self._try_udp_at:
                 self._try_udp_at = now + TRY_UDP_S
                 self.send([datagram], address, False)
@@ -121,14 +127,21 @@ class Port:
                 self._news.ring()
 
     async def keep_receiving(self, sorting: Sorting) -> None:
-        self.relay.on_datagrams = lambda runs: self._hand_out(runs, sorting, relayed=True)
+        self.relay.on_datagrams = lambda runs: self._hand_out(self._decrypt(runs), sorting, relayed=True)
         while True:
-            runs = await self.transport.receive()
+            runs = self._decrypt(await self.transport.receive())
             for _, source in runs:
                 if not self.exposure.is_familiar(source[0]):
                     self._see(source[0])
             self._hand_out(runs, sorting, relayed=False)
             await anyio.lowlevel.checkpoint()  # those that it woke go first; listening again can wait
+
+    def _decrypt(self, runs: Runs) -> Runs:
+        if not self.cipher:
+            return runs
+        return [
+            (run, source) for datagrams, source in runs if (run := self.cipher.decrypt_datagrams(datagrams))
+        ]
 
     def _see(self, host: str) -> None:
         if self.exposure.handle_received(host, anyio.current_time()):

@@ -25,7 +25,7 @@ logger = logging.getLogger("a2al.dht")
 
 
 class Seeds:
-    """Only the public network has backup nodes, so a private one contacts no public name."""
+    """Only the public network has backup nodes, so any other contacts no public name."""
 
     def __init__(self, bootstrap: str | Iterable[str]) -> None:
         self.given = sorted({_check(seed) for seed in _as_list(bootstrap)})

@@ -18,21 +18,27 @@ class OutOfBounds(OSError):
     """A peer named a place that it may not send us to."""
 
 
-async def locate(transport: Transport, address: Address, informant: Scope) -> list[Address]:
+async def locate(
+    transport: Transport, address: Address, informant: Scope, *, may_be_public: bool = True
+) -> list[Address]:
     """The IPs of a host that `informant` may send us to, IPv4 first, or `OSError`."""
     if not (found := await resolve([address], transport)):
         raise OSError(f"{address[0]} cannot be looked up")
     far = [place for place in found if informant is Scope.MACHINE or scope(place[0]) is not Scope.MACHINE]
     if not (allowed := [place for place in far if may_follow(place, informant)]):
         raise OutOfBounds("it is a private address, named by a peer that is outside")
+    if not (allowed := [place for place in allowed if may_be_public or scope(place[0]) is not Scope.PUBLIC]):
+        raise OutOfBounds(
+            "it is on the internet, and this node's seeds and peers are not. To use it, name it in `hubs`"
+        )
     return sorted(allowed, key=lambda place: ":" in place[0])
 
 
 async def connect(
-    transport: Transport, address: Address, informant: Scope, *, tls: bool
+    transport: Transport, address: Address, informant: Scope, *, tls: bool, may_be_public: bool = True
 ) -> tuple[ByteStream, Address]:
     """A stream and where it leads. The certificate is checked against the system's authorities."""
-    *others, last = await locate(transport, address, informant)
+    *others, last = await locate(transport, address, informant, may_be_public=may_be_public)
     for place in others:
         try:
             with anyio.fail_after(NEXT_IP_S):

@@ -55,6 +55,7 @@ class Visit:
         informant: Scope,
         *,
         known: bool,
+        may_be_public: bool,
         patience_s: float | None,
     ) -> None:
         self.hub = hub
@@ -64,6 +65,7 @@ class Visit:
         self._venue = venue
         self._informant = informant
         self._known = known
+        self._may_be_public = may_be_public
         self._patience_s = patience_s
         self._target = (
             f"/ice?room={signals.room_of(local, peer)}" + f"&target={peer}&caller={local}" * self.is_calling
@@ -104,7 +106,14 @@ class Visit:
         left = Left("the call was cut short")
         try:
             with self._scope:
-                opening = open_websocket(self._venue.port.transport, self.hub, self._informant, self._target)
+                opening = open_websocket(
+                    self._venue.port.transport,
+                    self.hub,
+                    self._informant,
+                    self._target,
+                    cipher=self._venue.port.cipher,
+                    may_be_public=self._may_be_public,
+                )
                 async with opening as (socket, place):
                     await self._meet(socket, await self._vantage(place), scope(place[0]), take)
         except (tcp.OutOfBounds, Unsupported) as error:

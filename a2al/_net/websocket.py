@@ -14,8 +14,10 @@ from wsproto.utilities import ProtocolError
 
 from a2al._background import open_tasks
 from a2al._net import tcp
+from a2al._net.encrypted_link import EncryptedLink
 from a2al.core.addresses import Address, Scope, format_address
 from a2al.core.nat.signals import MESSAGE_BYTES_MAX, SUBPROTOCOL, Hub
+from a2al.core.network_key import NetworkCipher
 from a2al.transports import Transport
 from a2al.transports._spout import Spout
 
@@ -98,13 +100,24 @@ class WebSocket:
 
 @asynccontextmanager
 async def open_websocket(
-    transport: Transport, hub: Hub, informant: Scope, target: str
+    transport: Transport,
+    hub: Hub,
+    informant: Scope,
+    target: str,
+    *,
+    cipher: NetworkCipher | None = None,
+    may_be_public: bool = True,
 ) -> AsyncIterator[tuple[WebSocket, Address]]:
     """A socket to a hub, and the hub's IP address. No redirect is followed."""
     deadline = anyio.current_time() + CONNECT_TIMEOUT_S
     with anyio.fail_after(CONNECT_TIMEOUT_S):
-        stream, place = await tcp.connect(transport, hub.address, informant, tls=hub.tls)
+        stream, place = await tcp.connect(
+            transport, hub.address, informant, tls=hub.tls, may_be_public=may_be_public
+        )
     try:
+        if cipher:
+            with anyio.fail_after(deadline - anyio.current_time()):
+                stream = await EncryptedLink.to_hub(stream, cipher)
         async with open_tasks() as tasks:
             tasks.start((socket := WebSocket(stream, ConnectionType.CLIENT)).spout.pour)
             with anyio.fail_after(deadline - anyio.current_time()):

@@ -1,12 +1,12 @@
 """What the node remembers of the network: its own key and port, its peers, and what it holds for others."""
 
-import json
 from collections.abc import Iterable, Mapping
 from sqlite3 import Connection
 
 from attrs import frozen
 
-from a2al._store import timestamps
+from a2al._store import networks, timestamps
+from a2al._store.networks import PRESENT
 from a2al.core.addresses import Address, Scope
 from a2al.core.dht.outputs import Holding
 from a2al.core.dht.records import Record, Verified
@@ -23,47 +23,46 @@ class Remembered:
     node: Signer
     port: int
     peers: list[Address]
+    former_peers: frozenset[Address]
     holdings: list[Holding]
     latest_proofs: list[tuple[AID, int]]
     unchecked_since: float | None
 
 
-def load(db: Connection, fresh_seed: bytes, bootstrap: list[str]) -> Remembered:
-    """Peers that were met through wholly different seeds are forgotten: they may be of another network."""
-    db.execute("INSERT OR IGNORE INTO node (id, seed, port, bootstrap) VALUES (1, ?, 0, '[]')", [fresh_seed])
-    seed, port, before = db.execute("SELECT seed, port, bootstrap FROM node").fetchone()
-    if (earlier := json.loads(before)) != bootstrap:
-        db.execute("UPDATE node SET bootstrap = ?", [json.dumps(bootstrap)])
-        if set(earlier).isdisjoint(bootstrap):
-            db.execute("DELETE FROM peers")
-    holdings = db.execute("SELECT key, record, informant, origin, until FROM holdings ORDER BY rowid")
+def load(db: Connection, fresh_seed: bytes, bootstrap: list[str], key_id: bytes) -> Remembered:
+    """Enter the network of these seeds and this key, and give what is remembered of it."""
+    db.execute("INSERT OR IGNORE INTO node (id, seed) VALUES (1, ?)", [fresh_seed])
+    entered = networks.enter(db, bootstrap, key_id)
+    [seed] = db.execute("SELECT seed FROM node").fetchone()
+    holdings = db.execute(
+        f"SELECT key, record, informant, origin, until FROM holdings WHERE network = {PRESENT} ORDER BY rowid"
+    )
     proofs = db.execute("SELECT aid, issued_at FROM latest_proofs ORDER BY rowid")
     return Remembered(
         Signer.from_seed(seed),
-        port,
-        db.execute("SELECT host, port FROM peers ORDER BY rowid DESC").fetchall(),
+        entered.network.port,
+        list(entered.network.peers),
+        entered.former_peers,
         [held for row in holdings if (held := _holding(*row))],
         [(AID(aid), issued_at) for aid, issued_at in proofs],
         timestamps.unchecked_since(db),
     )
 
 
-def save_port(db: Connection, port: int) -> None:
-    db.execute("UPDATE node SET port = ?", [port])
-
-
 def save_peers(db: Connection, peers: Iterable[Address]) -> None:
-    db.executemany("INSERT OR REPLACE INTO peers VALUES (?, ?)", peers)
-    _keep_latest(db, "peers", PEERS_MAX)
+    db.executemany(f"INSERT OR REPLACE INTO peers VALUES (?, ?, {PRESENT})", peers)
+    _keep_latest(db, "peers", PEERS_MAX, f"network = {PRESENT}")
 
 
 def save_holdings(db: Connection, changes: Mapping[tuple[bytes, bytes], Holding | None]) -> None:
     for (key, slot), held in changes.items():
         if held is None:
-            db.execute("DELETE FROM holdings WHERE key = ? AND slot = ?", [key, slot])
+            db.execute(
+                f"DELETE FROM holdings WHERE key = ? AND slot = ? AND network = {PRESENT}", [key, slot]
+            )
         else:
             row = [key, slot, held.verified.record.encode(), held.informant, held.origin, held.until]
-            db.execute("INSERT OR REPLACE INTO holdings VALUES (?, ?, ?, ?, ?, ?)", row)
+            db.execute(f"INSERT OR REPLACE INTO holdings VALUES (?, ?, ?, ?, ?, ?, {PRESENT})", row)
 
 
 def save_latest_proofs(db: Connection, issued: Mapping[AID, int]) -> None:
@@ -73,9 +72,9 @@ def save_latest_proofs(db: Connection, issued: Mapping[AID, int]) -> None:
         _keep_latest(db, "latest_proofs", AIDS_REMEMBERED)
 
 
-def _keep_latest(db: Connection, table: str, count: int) -> None:
-    cut = f"SELECT rowid FROM {table} ORDER BY rowid DESC LIMIT 1 OFFSET ?"
-    db.execute(f"DELETE FROM {table} WHERE rowid <= ({cut})", [count])
+def _keep_latest(db: Connection, table: str, count: int, among: str = "TRUE") -> None:
+    cut = f"SELECT rowid FROM {table} WHERE {among} ORDER BY rowid DESC LIMIT 1 OFFSET ?"
+    db.execute(f"DELETE FROM {table} WHERE {among} AND rowid <= ({cut})", [count])
 
 
 def _holding(key: bytes, encoded: bytes, informant: int, origin: str, until: int) -> Holding | None:

@@ -1,4 +1,7 @@
-"""The parcels that this node's mailbox holds for others. Triggers keep the accounts that quotas go by."""
+"""The parcels that this node's mailbox holds for others. Triggers keep the accounts that quotas go by.
+
+A recipient may collect its own on any network, but they are copied only on the one where they were left.
+"""
 
 import json
 from collections.abc import Iterable
@@ -6,6 +9,7 @@ from sqlite3 import Connection
 
 from attrs import frozen
 
+from a2al._store.networks import PRESENT
 from a2al.core.identity.aid import AID
 from a2al.core.messages import copies, mailbox, routes
 from a2al.core.messages.mailbox import PAGE_PARCELS_MAX, Page, Parcel, Usage, charge
@@ -41,8 +45,9 @@ def has_digest(db: Connection, recipient: AID, digest: bytes) -> bool:
     return db.execute(query, [digest, bytes(recipient)]).fetchone() is not None
 
 
-def has_any(db: Connection, recipient: AID) -> bool:
-    return db.execute("SELECT 1 FROM parcels WHERE recipient = ?", [bytes(recipient)]).fetchone() is not None
+def has_any(db: Connection, recipient: AID, *, from_other_networks: bool = False) -> bool:
+    query = f"SELECT 1 FROM parcels WHERE recipient = ? AND {_left_on(from_other_networks)}"
+    return db.execute(query, [bytes(recipient)]).fetchone() is not None
 
 
 def usage(db: Connection, recipient: AID, sender: AID, origin: str, route: Route) -> Usage:
@@ -68,8 +73,8 @@ def add(
     content = [parcel.tag, charge(parcel.data), parcel.data, copies.digest(sender, parcel.data)]
     db.execute(
         "INSERT INTO parcels "
-        "(recipient, sender, origin, route, tag, bytes, data, digest, received_at, expires_at, is_copy) "
-        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        "(recipient, sender, origin, route, tag, bytes, data, digest, received_at, expires_at, is_copy, "
+        f"network) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, {PRESENT})",
         [*parties, *content, wall, wall + parcel.ttl_s, is_copy],
     )
 
@@ -105,8 +110,12 @@ def page(db: Connection, recipient: AID, after: int, bytes_max: int) -> Page:
 
 
 def entries(db: Connection, recipient: AID, after: int, count_max: int) -> list[Entry]:
-    query = "SELECT number, sender, digest FROM parcels WHERE recipient = ? AND number > ? ORDER BY number"
-    rows = db.execute(f"{query} LIMIT ?", [bytes(recipient), after, count_max])
+    """Those that may be copied on this network."""
+    rows = db.execute(
+        f"SELECT number, sender, digest FROM parcels WHERE recipient = ? AND network = {PRESENT} "
+        "AND number > ? ORDER BY number LIMIT ?",
+        [bytes(recipient), after, count_max],
+    )
     return [Entry(number, AID(sender), digest) for number, sender, digest in rows]
 
 
@@ -139,8 +148,9 @@ def expire(db: Connection, wall: float) -> None:
     db.execute("DELETE FROM parcel_usage WHERE bytes = 0")
 
 
-def recipients(db: Connection) -> list[AID]:
-    return [AID(recipient) for (recipient,) in db.execute("SELECT DISTINCT recipient FROM parcels")]
+def recipients(db: Connection, *, from_other_networks: bool = False) -> list[AID]:
+    query = f"SELECT DISTINCT recipient FROM parcels WHERE {_left_on(from_other_networks)}"
+    return [AID(recipient) for (recipient,) in db.execute(query)]
 
 
 def fill_digests(db: Connection) -> None:
@@ -151,3 +161,7 @@ def fill_digests(db: Connection) -> None:
         ).fetchall():
             digest = copies.digest(AID(sender), data)
             db.execute("UPDATE parcels SET digest = ? WHERE number = ?", [digest, number])
+
+
+def _left_on(other_networks: bool) -> str:
+    return f"network != {PRESENT}" if other_networks else f"network = {PRESENT}"

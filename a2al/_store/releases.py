@@ -9,6 +9,7 @@ from sqlite3 import Connection
 
 from attrs import field, frozen
 
+from a2al._store.networks import PRESENT
 from a2al.core.identity.aid import AID
 from a2al.core.messages.mailbox import PAGE_PARCELS_MAX, split_digests
 
@@ -26,7 +27,8 @@ class Released:
 
 def add(db: Connection, recipient: AID, digests: Sequence[bytes], record: bytes, expires_at: float) -> None:
     db.execute(
-        "INSERT INTO releases (recipient, expires_at, digests, record) VALUES (?, ?, ?, ?)",
+        "INSERT INTO releases (recipient, expires_at, digests, record, network) "
+        f"VALUES (?, ?, ?, ?, {PRESENT})",
         [bytes(recipient), expires_at, b"".join(digests), record],
     )
     db.execute(
@@ -51,8 +53,8 @@ def load(db: Connection, recipient: AID, after: int = 0) -> list[Released]:
 
 
 def recipients(db: Connection) -> list[AID]:
-    """Those with a release that can be shown to other holders."""
-    query = "SELECT DISTINCT recipient FROM releases WHERE record != x''"
+    """Those with a release that can be shown to the other holders of this network."""
+    query = f"SELECT DISTINCT recipient FROM releases WHERE record != x'' AND network = {PRESENT}"
     return [AID(recipient) for (recipient,) in db.execute(query)]
 
 

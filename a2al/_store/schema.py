@@ -363,6 +363,52 @@ MIGRATIONS = [
     CREATE TRIGGER polled_forgotten AFTER DELETE ON polled BEGIN
         UPDATE messages SET body = x'' WHERE position = old.position;
     END;
+    CREATE TABLE networks (
+        number INTEGER PRIMARY KEY AUTOINCREMENT,
+        key_id BLOB NOT NULL, -- empty for one that has no key
+        seeds TEXT NOT NULL,
+        port INTEGER NOT NULL,
+        visit INTEGER NOT NULL -- greatest for the present one
+    );
+    INSERT INTO networks SELECT 1, x'', bootstrap, port, 1 FROM node;
+    CREATE TABLE old AS SELECT * FROM node;
+    DROP TABLE node;
+    CREATE TABLE node (
+        id INTEGER PRIMARY KEY CHECK (id = 1),
+        seed BLOB NOT NULL,
+        unchecked_since REAL,
+        network INTEGER NOT NULL DEFAULT 1
+    );
+    INSERT INTO node (id, seed, unchecked_since) SELECT id, seed, unchecked_since FROM old;
+    DROP TABLE old;
+    CREATE TABLE old AS SELECT * FROM peers ORDER BY rowid;
+    DROP TABLE peers;
+    CREATE TABLE peers (
+        host TEXT NOT NULL,
+        port INTEGER NOT NULL,
+        network INTEGER NOT NULL,
+        UNIQUE (network, host, port)
+    );
+    INSERT INTO peers SELECT host, port, 1 FROM old ORDER BY rowid;
+    DROP TABLE old;
+    CREATE TABLE old AS SELECT * FROM holdings ORDER BY rowid;
+    DROP TABLE holdings;
+    CREATE TABLE holdings (
+        key BLOB NOT NULL,
+        slot BLOB NOT NULL,
+        record BLOB NOT NULL,
+        informant INTEGER NOT NULL,
+        origin TEXT NOT NULL,
+        until INTEGER NOT NULL,
+        network INTEGER NOT NULL,
+        UNIQUE (key, slot, network)
+    );
+    INSERT INTO holdings SELECT key, slot, record, informant, origin, until, 1 FROM old ORDER BY rowid;
+    DROP TABLE old;
+    ALTER TABLE parcels ADD COLUMN network INTEGER NOT NULL DEFAULT 1;
+    CREATE INDEX parcels_by_network ON parcels (recipient, network);
+    ALTER TABLE releases ADD COLUMN network INTEGER NOT NULL DEFAULT 1;
+    ALTER TABLE drafts ADD COLUMN key_id BLOB NOT NULL DEFAULT x'';
     """,
 ]
 

@@ -13,6 +13,7 @@ class Packet(NamedTuple):
     destination: str
     protocol: str
     port: int
+    payload: bytes = b""
 
 
 @contextmanager
@@ -40,4 +41,6 @@ def capture(*hosts):
 
 def _read(packet):
     start, protocol = 4 * (packet[0] & 15), {6: "tcp", 17: "udp"}.get(packet[9], str(packet[9]))
-    return Packet(socket.inet_ntoa(packet[16:20]), protocol, int.from_bytes(packet[start + 2 : start + 4]))
+    port = int.from_bytes(packet[start + 2 : start + 4])
+    header_bytes = 4 * (packet[start + 12] >> 4) if protocol == "tcp" else 8
+    return Packet(socket.inet_ntoa(packet[16:20]), protocol, port, packet[start + header_bytes :])

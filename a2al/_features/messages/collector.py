@@ -92,7 +92,7 @@ class Collector:
             for one in found.answerers
             if one.has_parcels
         ]
-        if self._key in self._dht.machine.responder.parcel_keys:
+        if self._dht.machine.responder.has_parcels(self._key):
             sources.insert(0, Source(self._node, None, takes_releases=True))
         self._bookmarks = {source.aid: self._bookmarks.get(source.aid) or Bookmark() for source in sources}
         return sources

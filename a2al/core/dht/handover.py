@@ -135,7 +135,7 @@ class Handover:
 
     def _may_hold(self, contact: Contact, holding: Holding) -> bool:
         # A record stays on its own side: one from a public address must not gain the right to point inwards
-        # by coming from a neighbour, and a private network's must not be shown to the world.
+        # by coming from a neighbour, and one from a LAN must not be shown to the world.
         if (scope(contact.address[0]) is Scope.PUBLIC) != (holding.informant is Scope.PUBLIC):
             return False
         # a2ald shows only the notes that were stored last, so an old one would hide a newer.

@@ -68,7 +68,8 @@ class _Place:
 
 @final
 class Dht:
-    """A client and a holder. `holdings` are those that earlier runs committed.
+    """A client and a holder. `holdings` are those that earlier runs committed on this network, and
+    `former_peers` are the addresses of nodes that they met on others.
 
     `mailbox` has the feature bits of a node that also takes letters and keeps parcels. A node that says
     that it is sheltered behind a NAT is served as a guest, and is never asked or named to others.
@@ -84,6 +85,7 @@ class Dht:
         authority: Authority | None = None,
         announce: Sequence[Address] = (),
         holdings: Iterable[Holding] = (),
+        former_peers: Iterable[Address] = (),
         mailbox: m.Features = m.Features.NONE,
     ) -> None:
         self._outputs: list[Output] = []
@@ -100,7 +102,7 @@ class Dht:
         self.responder = Responder(*parts, self.watches, self.handover)
         self.replies = 0  # so far, to any request but a ping
         self._publisher = Publisher(*parts)
-        self._membership = Membership(self._requests, self._table, random, self._outputs)
+        self._membership = Membership(self._requests, self._table, random, self._outputs, former_peers)
         self.fellows = Fellows(self._requests, self._table, self._membership, self.handover)
         self.whereabouts = Whereabouts(announce)
         self._place = _Place(self.whereabouts.addresses())
@@ -138,6 +140,13 @@ class Dht:
     @property
     def records_held(self) -> int:
         return len(self._holder)
+
+    @property
+    def reaches_internet(self) -> bool:
+        """Whether any seed or peer has a public address. If none has, no peer may send us to a public hub."""
+        peers = [*self.contacts, *(guest for guest, _ in self._guests.items())]
+        addresses = [*self._membership.seeds, *(peer.address for peer in peers)]
+        return any(scope(host) is Scope.PUBLIC for host, _ in addresses)
 
     def leave(self, now: Instant) -> None:
         """Take nothing more, ask who is still there, and then hand the records on to them.
@@ -296,6 +305,8 @@ class Dht:
             if request := self._requests.handle_reply(message, source, now.mono):
                 self._handle_progress(request, now)
             return
+        if not self._membership.admits(source, message.features):
+            return
         sender = m.Contact(message.sender, source)
         self._requests.handle_sign_of_life(sender)
         is_guest = self._is_guest(sender, message.features)
@@ -402,6 +413,7 @@ class Dht:
 
     def _seat(self, node: m.Contact, features: int, now: Instant) -> None:
         """A node has answered, which proves its address."""
+        self._membership.handle_answer(node.address)
         if self._is_guest(node, features):
             self._guests.put(node, now.mono)
             if self._table.discard(node):

@@ -1,12 +1,12 @@
 """Joining the network and staying in it: seeds, keep-alives and refreshing the routing table."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from random import Random
 
 from a2al.core.addresses import Address
 from a2al.core.dht.lookup import Lookup
-from a2al.core.dht.messages import Contact, FindNode, Ping
+from a2al.core.dht.messages import Contact, Features, FindNode, Ping
 from a2al.core.dht.outputs import Output, SeedsWanted
 from a2al.core.dht.requests import LONG_TIMEOUT_S, Request, Requests
 from a2al.core.dht.routing import BUCKET_SIZE, RoutingTable
@@ -22,11 +22,20 @@ PINGS_MAX = 256
 
 
 class Membership:
-    """Seeds are asked for, and pinged, until one answers. Backup nodes stand in when none does."""
+    """Seeds are asked for, and pinged, until one answers. Backup nodes stand in when none does.
+
+    `former_peers` are the addresses of nodes on the other networks that this one has been on.
+    """
 
     def __init__(
-        self, requests: Requests, table: RoutingTable, random: Random, outputs: list[Output]
+        self,
+        requests: Requests,
+        table: RoutingTable,
+        random: Random,
+        outputs: list[Output],
+        former_peers: Iterable[Address],
     ) -> None:
+        self._former_peers = set(former_peers)
         self.seeds: Sequence[Address] = ()
         self.backups: Sequence[Address] = ()
         self.deadline: float | None = None
@@ -54,8 +63,9 @@ class Membership:
             if address in self._pinged_seeds:  # each name's addresses arrive separately, with all the others
                 continue
             self._pinged_seeds.add(address)
+            ping = Ping(self._requests.aid)
             self._requests.ask(
-                address, Ping(self._requests.aid), now, self._handle_seed, timeout_s=LONG_TIMEOUT_S
+                address, ping, now, self._handle_seed, timeout_s=LONG_TIMEOUT_S, extra=Features.TO_SEED
             )
 
     def ping(self, peer: Contact | Address, now: Instant) -> None:
@@ -63,6 +73,16 @@ class Membership:
         if address not in self._pinging and len(self._pinging) < PINGS_MAX:
             self._pinging.add(address)
             self._requests.ask(peer, Ping(self._requests.aid), now, self._handle_pong)
+
+    def admits(self, source: Address, features: int) -> bool:
+        """Answering a former peer would join two networks. One that names this node as a seed wants that."""
+        if source in self.seeds or features & Features.TO_SEED:
+            self._former_peers.discard(source)
+        return source not in self._former_peers
+
+    def handle_answer(self, source: Address) -> None:
+        """We ask only those that this network has named, so one that answers belongs to it."""
+        self._former_peers.discard(source)
 
     def handle_joined(self, now: Instant) -> None:
         self._refresh(now)

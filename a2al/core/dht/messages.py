@@ -39,6 +39,7 @@ class Features(IntFlag):
     TIME = 0x1000  # it says the time in a pong, to a node that has this bit too
     HANDOVER = 0x2000  # its mailbox exchanges copies with other mailboxes
     LASTING = 0x4000  # it has been running for an hour
+    TO_SEED = 0x8000  # of one ping: the sender's user named the receiver as a seed
 
 
 @frozen(cache_hash=True)

@@ -76,9 +76,17 @@ class Requests:
     def deadline(self) -> float | None:
         return min((request.wake_at for request in self._pending.values()), default=None)
 
-    def sign(self, address: Address, body: Body, transaction: bytes | None = None) -> Send:
+    def sign(
+        self,
+        address: Address,
+        body: Body,
+        transaction: bytes | None = None,
+        *,
+        extra: Features = Features.NONE,
+    ) -> Send:
+        """`extra` are feature bits for this one message."""
         transaction = transaction or self._random.randbytes(TRANSACTION_BYTES)
-        return Send(address, body, encode_message(self._key, transaction, body, self.features))
+        return Send(address, body, encode_message(self._key, transaction, body, self.features | extra))
 
     def ask(
         self,
@@ -88,6 +96,7 @@ class Requests:
         notify: Callable[[Request, Instant], None] | None = None,
         *,
         timeout_s: float = TIMEOUT_S,
+        extra: Features = Features.NONE,
     ) -> Request:
         expected, address = (peer, peer.address) if isinstance(peer, Contact) else (None, peer)
         transaction = self._random.randbytes(TRANSACTION_BYTES)
@@ -95,7 +104,7 @@ class Requests:
         least_s = SUSPECT_PATIENCE_S if suspected else PATIENCE_MIN_S
         patience_s = min(max(3 * (self._round_trip_s or 0), least_s), PATIENCE_MAX_S)
         timeout_s = max(timeout_s, min(4 * (self._round_trip_s or 0), SLOW_TIMEOUT_MAX_S))
-        send = self.sign(address, body, transaction)
+        send = self.sign(address, body, transaction, extra=extra)
         request = Request(send, expected, notify, now.mono, now.mono + timeout_s, now.mono + patience_s)
         self._pending[transaction] = request
         self._outputs.append(send)

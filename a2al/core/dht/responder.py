@@ -47,6 +47,7 @@ class Responder:
         handover: Handover,
     ) -> None:
         self.parcel_keys: set[bytes] = set()  # of the recipients that this node's mailbox has parcels for
+        self.other_networks_parcel_keys: set[bytes] = set()  # likewise, left while it was on another network
         self._watches = watches
         self._handover = handover
         self._requests = requests
@@ -120,6 +121,18 @@ class Responder:
             if self._may_tell(address, subscription, now):
                 self._outputs.append(self._requests.sign(address, m.Ping(self._requests.aid, key)))
 
+    def has_parcels(self, key: bytes) -> bool:
+        return key in self.parcel_keys or key in self.other_networks_parcel_keys
+
+    def _shows_parcels(self, key: bytes, now: Instant) -> bool:
+        """Mail from another network is not spoken of until its recipient has published on this one."""
+        if key in self.parcel_keys:
+            return True
+        return key in self.other_networks_parcel_keys and any(
+            held.verified.record.category is Category.OWN
+            for held in self._holder.under(key, now.wall).values()
+        )
+
     def _may_tell(self, address: Address, subscription: _Subscription, now: Instant) -> bool:
         """One who is not told finds out when it next renews."""
         if subscription.until <= now.mono:
@@ -154,7 +167,7 @@ class Responder:
         if not pages:
             self._random.shuffle(waiting)
         reserved = 0 if question.after else _CONTACTS_RESERVED_BYTES
-        reply = m.Values((), source, has_parcels=pages and question.key in self.parcel_keys)
+        reply = m.Values((), source, has_parcels=pages and self._shows_parcels(question.key, now))
         for count, (cursor, record, informant) in enumerate(waiting, 1):
             more = pages and count < len(waiting)
             longer = evolve(reply, records=(*reply.records, record), cursor=cursor if more else b"")
@@ -171,7 +184,7 @@ class Responder:
         records = [held.verified.record for held in self._holder.under(key, now.wall).values()]
         notes = [record for record in records if record.type == RecordType.NOTE]
         ids = tuple(sha256(note.payload) for note in notes[:HINTED_IDS_MAX])
-        parcels = (m.Hint(int(RecordType.PARCEL), 1),) * (key in self.parcel_keys)
+        parcels = (m.Hint(int(RecordType.PARCEL), 1),) * self._shows_parcels(key, now)
         return (m.Hint(int(RecordType.NOTE), len(notes), ids),) * bool(notes) + parcels
 
     def _subscribe(self, key: bytes, address: Address, now: Instant, *, is_proven: bool) -> None:

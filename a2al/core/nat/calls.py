@@ -17,17 +17,22 @@ TRIES = 4
 
 @frozen
 class Call:
-    """Meet the peer at this hub, if its address is one that `informant` may send us to."""
+    """Meet the peer at this hub, if its address is one that `informant` may send us to.
+
+    It `is_invited` if the hub is one that the peer gave as our contact, and not only one in its record.
+    """
 
     hub: Hub
     informant: Scope
     patience_s: float
+    is_invited: bool = False
 
 
 @define
 class _Line:
     informant: Scope
     call_at: float | None
+    is_invited: bool
     is_open: bool = False
     tries: int = 0
     reason: str = ""
@@ -50,10 +55,10 @@ class Calls:
     def reasons(self) -> list[tuple[str, str]]:
         return [(hub.url, line.reason or "it was not answered") for hub, line in self._lines.items()]
 
-    def add(self, hubs: Iterable[Hub], informant: Scope, at: float) -> None:
+    def add(self, hubs: Iterable[Hub], informant: Scope, at: float, *, is_invited: bool = False) -> None:
         for hub in hubs:
             if (line := self._lines.get(hub)) is None and len(self._lines) < 2 * HUBS_CALLED_MAX:
-                self._lines[hub], at = _Line(informant, at), at + STAGGER_S
+                self._lines[hub], at = _Line(informant, at, is_invited), at + STAGGER_S
             elif line and informant < line.informant:
                 line.informant, line.call_at = informant, None if line.is_open else at
 
@@ -82,6 +87,6 @@ class Calls:
         calls = []
         for hub, line in self._lines.items():
             if line.call_at is not None and now >= line.call_at:
-                calls.append(Call(hub, line.informant, PATIENCE_S * (1 + line.tries / 2)))
+                calls.append(Call(hub, line.informant, PATIENCE_S * (1 + line.tries / 2), line.is_invited))
                 line.call_at, line.is_open, line.tries = None, True, line.tries + 1
         return calls

@@ -105,7 +105,9 @@ class Dial:
         if self._record_seq not in (None, seq):
             self.calls.handle_sign_of_life(now)
         self._record_seq, self.peer_nat_type = seq, location.nat_type
-        self.handle_hubs(hubs := read_hubs(location.hubs), informant, now, is_open=location.nat_type < 2)
+        hubs = read_hubs(location.hubs)
+        is_open = location.nat_type < 2  # to strangers, so its addresses get a head start
+        self.calls.add(hubs, informant, now + STAGGER_S if is_open else now)
         addresses = [a for a in dialable(location) if as_ip(a[0]) and may_follow(a, informant)]
         self._last_resort = [address for address in addresses if hubs and ours.shares_router(address)]
         self.handle_addresses([a for a in addresses if a not in self._last_resort], informant, now)
@@ -118,10 +120,10 @@ class Dial:
             self._waiting = list(dict.fromkeys([*new, *self._waiting]))[:room]
             self._attempt_at = now
 
-    def handle_hubs(self, hubs: Sequence[Hub], informant: Scope, now: float, *, is_open: bool) -> None:
-        """The addresses of a peer that `is_open` to strangers get a head start."""
+    def handle_invited_hubs(self, hubs: Sequence[Hub], informant: Scope, now: float) -> None:
+        """Take the hubs that a contact's invite named."""
         self._found |= bool(hubs)
-        self.calls.add(hubs, informant, now + STAGGER_S * is_open)
+        self.calls.add(hubs, informant, now, is_invited=True)
 
     def handle_path(self, path: Path) -> None:
         """A path has just been opened, so it is dialled at once, even if it has been before."""

@@ -47,6 +47,7 @@ class QuicEndpoint:
 
     While `has_work` is true there is more to drain. Call `handle_timeout` at `deadline`.
     `carries_large` says to which addresses large datagrams may be offered, from our own `port`.
+    `overhead_bytes` is what will be added to each on its way out.
     """
 
     def __init__(
@@ -56,7 +57,9 @@ class QuicEndpoint:
         authority: Authority | None = None,
         carries_large: Callable[[Address], bool] = lambda address: False,
         port: int = 0,
+        overhead_bytes: int = 0,
     ) -> None:
+        self._large_bytes_max = LARGE_DATAGRAM_BYTES - overhead_bytes
         self._port = port
         self._carries_large = carries_large
         self._authority = authority or Authority()
@@ -223,7 +226,7 @@ class QuicEndpoint:
         """It depends on both ports, so the two ends disagree if a proxy, which may cut it, lies between."""
         if path.relayed or not self._carries_large(path.address):
             return DATAGRAM_BYTES
-        return LARGE_DATAGRAM_BYTES - (self._port + path.address[1]) % _LARGE_SIZES
+        return self._large_bytes_max - (self._port + path.address[1]) % _LARGE_SIZES
 
     def _rationed(self, sender: str) -> MayCheck:
         return partial(self._wallet_checks.allows, sender)
