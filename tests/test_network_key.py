@@ -12,7 +12,7 @@ from a2al.core.addresses import parse_address
 from a2al.core.errors import Malformed
 from a2al.core.network_key import FRAME_BYTES_MAX, NONCES_REMEMBERED, NetworkCipher, NetworkKey
 from a2al.transports import UDPTransport
-from tests.lab.agents import local_node, open_agent, sink
+from tests.lab.agents import local_node, open_agent, sink, until
 
 KEY, OTHER_KEY = "one long secret that the members share", "another long secret, which is theirs"
 
@@ -48,13 +48,14 @@ async def test_large_datagrams_and_a_key_as_a_file_gives_it():
         assert (await alice.fetch(bob.aid, "/", method="POST", content=bytes(10**6))).text == "1000000"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", [None, OTHER_KEY])
 async def test_a_node_without_the_key_is_alone_and_is_told_what_to_check(network, key, caplog):
     async with network.node(network_key=KEY) as member, network.node(network_key=key) as outsider:
         bob, eve = await open_agent(member), await outsider.agent("eve")
         with pytest.raises(a2al.PeerNotFound, match="network_key"):
             await eve.fetch(bob.aid, "/")
-        assert "network_key" in caplog.text
+        await until(lambda: "network_key" in caplog.text)
         assert [(await node.status()).peers for node in (member, outsider)] == [0, 0]
         assert (await outsider.status()).hubs == []
 
@@ -141,7 +142,7 @@ def link_ends():
     return guest.finish_link(salt, answer), hubs_end
 
 
-@pytest.mark.limit
+@pytest.mark.limit("A private network's link to a hub")
 def test_a_link_takes_frames_cut_anywhere_but_none_that_is_changed_repeated_or_too_large():
     ours, hubs = link_ends()
     data = Random(0).randbytes(FRAME_BYTES_MAX + 100)
@@ -157,7 +158,7 @@ def test_a_link_takes_frames_cut_anywhere_but_none_that_is_changed_repeated_or_t
         hubs.decrypt(ours._sending.encrypt((FRAME_BYTES_MAX + 1).to_bytes(2)))
 
 
-@pytest.mark.limit
+@pytest.mark.limit("Repeats on a private network")
 def test_only_so_many_datagrams_are_remembered_as_seen():
     sent, receiver = cipher().encrypt_datagrams([b"\xa4"] * (NONCES_REMEMBERED + 1)), cipher()
     assert len(receiver.decrypt_datagrams(sent)) == len(sent)

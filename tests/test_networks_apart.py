@@ -7,7 +7,10 @@ import anyio
 import pytest
 
 import a2al
+from a2al._store import network as remembering
+from a2al._store import schema
 from a2al._store.networks import NETWORKS_MAX
+from a2al.core.identity.aid import node_id
 from tests.lab.agents import elsewhere, local_node, open_agent, until
 
 KEY = "one long secret that the members share"
@@ -75,7 +78,8 @@ async def test_when_a_seed_moves_its_network_goes_on_and_mail_still_reaches_its_
         network.node(bootstrap=()) as seed,
         network.node(tmp_path / "holder", bootstrap=seed.address) as holder,
     ):
-        survey = await seed._wiring.dht.survey(a2al.core.identity.aid.node_id(sleeper), 0)
+        await until(lambda: seed._wiring.dht.peers)
+        survey = await seed._wiring.dht.survey(node_id(sleeper), 0)
         assert [one.has_parcels for one in survey.answerers] == [False]
         async with network.node(tmp_path / "sleeper", bootstrap=seed.address) as node:
             assert (await (await node.agent("sleeper")).inbox.receive(timeout=120)).text == "wake up"
@@ -119,15 +123,13 @@ async def test_each_network_has_its_own_port(tmp_path):
     assert addresses[0] == addresses[2] != addresses[1]
 
 
-@pytest.mark.limit
+@pytest.mark.limit("Networks that a folder remembers")
 def test_only_the_latest_networks_are_remembered():
-    from a2al._store import network, schema
-
     with closing(sqlite3.connect(":memory:")) as db:
         db.executescript(";".join(schema.MIGRATIONS))
         for number in range(NETWORKS_MAX + 5):
-            remembered = network.load(db, bytes(32), [f"192.0.2.1:{number + 1}"], b"")
-            network.save_peers(db, [("192.0.2.2", number)])
+            remembered = remembering.load(db, bytes(32), [f"192.0.2.1:{number + 1}"], b"")
+            remembering.save_peers(db, [("192.0.2.2", number)])
         assert remembered.former_peers == {("192.0.2.2", port) for port in range(4, NETWORKS_MAX + 4)}
 
 

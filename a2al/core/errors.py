@@ -14,7 +14,11 @@ class InvalidIdentity(A2ALError, ValueError):
 
 
 class InvalidInvite(A2ALError, ValueError):
-    """An invite that cannot be redeemed. `reason` is `damaged`, `expired`, `used`, `unknown` or `own`."""
+    """An invite that cannot be redeemed.
+
+    `reason` is `damaged`, `expired`, `used`, `unknown`, `own`, or `network` if only one of the two nodes has
+    a `network_key`.
+    """
 
     def __init__(self, message: str, reason: str) -> None:
         super().__init__(message, reason)

@@ -104,7 +104,7 @@ class Contacts:
         def work(change: Change) -> Invite:
             token, expires_at = change.random.randbytes(invites.TOKEN_BYTES), int(change.wall + lifetime)
             correspondents.add_invite(change.db, change.agent, sha256(token), chosen, expires_at)
-            return Invite(token, change.aid, expires_at, self._own_name, introduction)
+            return Invite(token, change.aid, expires_at, self._own_name, introduction, self._is_private)
 
         if not 1 <= arguments.seconds(lifetime, "lifetime") <= invites.LIFETIME_MAX_S:
             raise ValueError(f"An invite's `lifetime` is from a second to a year, not {lifetime} s.")
@@ -129,6 +129,7 @@ class Contacts:
         hubs = self._introduction.hubs
         if read.aid == self._journal.resident.aid:
             raise InvalidInvite("This agent made the invite itself. Give it to the other agent.", "own")
+        read.check_network(is_private=self._is_private)
         if read.expires_at < self._journal.system.wall() and not self._journal.resident.clock.is_wrong:
             raise _refusal(Verdict.INVITE_EXPIRED)
         self._journal.resident.check_can_queue()
@@ -144,6 +145,10 @@ class Contacts:
         """Every peer that is not a stranger, the blocked and the pending too, the latest changed last."""
         found = await self._journal.run(lambda change: correspondents.contacts(change.db, change.agent))
         return [_contact(one) for one in found]
+
+    @property
+    def _is_private(self) -> bool:
+        return self._dht.port.cipher is not None
 
     @property
     def _own_name(self) -> str:

@@ -13,6 +13,7 @@ from a2al.core.bounded import Ration, Recent
 from a2al.core.dht import messages as m
 from a2al.core.dht.clock_check import REPORTS_WANTED, ClockCheck
 from a2al.core.dht.fellows import Fellows
+from a2al.core.dht.former_peers import FormerPeers
 from a2al.core.dht.handover import Handover
 from a2al.core.dht.holder import Holder
 from a2al.core.dht.membership import Membership
@@ -102,7 +103,8 @@ class Dht:
         self.responder = Responder(*parts, self.watches, self.handover)
         self.replies = 0  # so far, to any request but a ping
         self._publisher = Publisher(*parts)
-        self._membership = Membership(self._requests, self._table, random, self._outputs, former_peers)
+        self._membership = Membership(self._requests, self._table, random, self._outputs)
+        self._former_peers = FormerPeers(former_peers, self._requests, self._table, random)
         self.fellows = Fellows(self._requests, self._table, self._membership, self.handover)
         self.whereabouts = Whereabouts(announce)
         self._place = _Place(self.whereabouts.addresses())
@@ -305,9 +307,9 @@ class Dht:
             if request := self._requests.handle_reply(message, source, now.mono):
                 self._handle_progress(request, now)
             return
-        if not self._membership.admits(source, message.features):
-            return
         sender = m.Contact(message.sender, source)
+        if not self._former_peers.admits(sender, message.features, now):
+            return
         self._requests.handle_sign_of_life(sender)
         is_guest = self._is_guest(sender, message.features)
         is_proven = self._guests.get(sender) is not None if is_guest else self._table.is_live(sender)
@@ -413,7 +415,7 @@ class Dht:
 
     def _seat(self, node: m.Contact, features: int, now: Instant) -> None:
         """A node has answered, which proves its address."""
-        self._membership.handle_answer(node.address)
+        self._former_peers.handle_answer(node.address)
         if self._is_guest(node, features):
             self._guests.put(node, now.mono)
             if self._table.discard(node):

@@ -1,7 +1,7 @@
 """Joining the network and staying in it: seeds, keep-alives and refreshing the routing table."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from random import Random
 
 from a2al.core.addresses import Address
@@ -22,20 +22,11 @@ PINGS_MAX = 256
 
 
 class Membership:
-    """Seeds are asked for, and pinged, until one answers. Backup nodes stand in when none does.
-
-    `former_peers` are the addresses of nodes on the other networks that this one has been on.
-    """
+    """Seeds are asked for, and pinged, until one answers. Backup nodes stand in when none does."""
 
     def __init__(
-        self,
-        requests: Requests,
-        table: RoutingTable,
-        random: Random,
-        outputs: list[Output],
-        former_peers: Iterable[Address],
+        self, requests: Requests, table: RoutingTable, random: Random, outputs: list[Output]
     ) -> None:
-        self._former_peers = set(former_peers)
         self.seeds: Sequence[Address] = ()
         self.backups: Sequence[Address] = ()
         self.deadline: float | None = None
@@ -73,16 +64,6 @@ class Membership:
         if address not in self._pinging and len(self._pinging) < PINGS_MAX:
             self._pinging.add(address)
             self._requests.ask(peer, Ping(self._requests.aid), now, self._handle_pong)
-
-    def admits(self, source: Address, features: int) -> bool:
-        """Answering a former peer would join two networks. One that names this node as a seed wants that."""
-        if source in self.seeds or features & Features.TO_SEED:
-            self._former_peers.discard(source)
-        return source not in self._former_peers
-
-    def handle_answer(self, source: Address) -> None:
-        """We ask only those that this network has named, so one that answers belongs to it."""
-        self._former_peers.discard(source)
 
     def handle_joined(self, now: Instant) -> None:
         self._refresh(now)

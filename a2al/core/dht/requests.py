@@ -110,6 +110,9 @@ class Requests:
         self._outputs.append(send)
         return request
 
+    def is_asking(self, address: Address) -> bool:
+        return any(request.send.address == address for request in self._pending.values())
+
     def handle_reply(self, message: Message, source: Address, now: float) -> Request | None:
         """The request that this settles, if it is the right kind of reply from the right address."""
         request = self._pending.get(message.transaction)

@@ -54,19 +54,36 @@ class Introduction:
 
 @frozen
 class Invite:
+    """`is_private` says that its maker's node has a network key, and nothing of what that is."""
+
     token: bytes = field(repr=False)
     aid: AID
     expires_at: int
     name: str
     introduction: Introduction
+    is_private: bool = False
 
     def encode(self) -> str:
         places = self.introduction
         addresses = [pack_address(address) for address in places.addresses if as_ip(address[0])]
         fields = {1: bytes(self.aid), 2: self.expires_at, 3: self.name, 4: addresses[:ADDRESSES_MAX]}
-        data = self.token + cbor.encode(fields | cbor.sparse({5: [hub.url for hub in places.hubs]}))
+        optional = cbor.sparse({5: [hub.url for hub in places.hubs], 6: self.is_private})
+        data = self.token + cbor.encode(fields | optional)
         text = base64.b32encode(data + sha256(data)[:_CHECK_BYTES]).decode().rstrip("=").lower()
         return PREFIX + _DIGITS[len(text) // 32] + _DIGITS[len(text) % 32] + text
+
+    def check_network(self, *, is_private: bool) -> None:
+        """A node that has a network key cannot hear one that has none, so the request would wait in vain."""
+        if self.is_private and not is_private:
+            raise InvalidInvite(
+                "The invite is from a private network. Ask its maker for the `network_key`, and open a node "
+                "with that.",
+                "network",
+            )
+        if is_private and not self.is_private:
+            raise InvalidInvite(
+                "The invite is from a node that has no `network_key`, and this node has one.", "network"
+            )
 
     @classmethod
     def decode(cls, pasted: str) -> Self:
@@ -92,7 +109,9 @@ class Invite:
             addresses = tuple(address for address in listed if may_follow(address, Scope.MACHINE))
             aid, name = AID(fields.get(1, bytes)), tidy_name(fields.get(3, str))
             introduction = Introduction(addresses, read_hubs(fields.items(5, str), HUBS_HELD))
-            return cls(data[:TOKEN_BYTES], aid, fields.uint(2), name, introduction)
+            return cls(
+                data[:TOKEN_BYTES], aid, fields.uint(2), name, introduction, fields.get(6, bool, False)
+            )
         except (binascii.Error, Malformed, InvalidAID) as error:
             raise _damaged("some of its characters have been changed, added or lost") from error
 
