@@ -20,6 +20,7 @@ from a2al.core.messages import copies, envelopes, invites, letters, mailbox, not
 from a2al.core.nat import checks, hub, signals, stun, turn
 from a2al.core.nat.kinds import NatKind, Vantage
 from a2al.core.nat.meeting import Meeting
+from a2al.core.network_key import NetworkCipher, NetworkKey
 from a2al.core.objects import wire
 from a2al.core.objects.refs import Attachment
 from a2al.core.quic import certificates, control
@@ -366,3 +367,18 @@ def quic_datagram(data):
     endpoint.handle_datagrams([data.ljust(1200, b"\0")], SERVER, NOW)
     if not endpoint.drain(NOW):
         raise Malformed("it is ignored")
+
+
+_NETWORK_KEY = NetworkKey("the key of a network that is being fuzzed")
+
+
+@target(b"\x00\x05hello", b"\x01\x00" + bytes(256))
+def private_network(data):
+    """As an outsider's bytes, which must all be refused, and as a member's length and frame."""
+    guest, hub = NetworkCipher(_NETWORK_KEY, Random(0)), NetworkCipher(_NETWORK_KEY, Random(1))
+    assert hub.decrypt_datagrams([data]) == []
+    salt, hello = guest.begin_link()
+    answer, hubs_end = hub.accept_link(hello)
+    sending = guest.finish_link(salt, answer)._sending
+    if not hubs_end.decrypt(sending.encrypt(data[:2]) + sending.encrypt(data[2:])):
+        raise Malformed("the frame is not whole")
