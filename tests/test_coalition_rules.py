@@ -177,6 +177,22 @@ WRONG = {
         lambda t, task: t.send("p1", "charter", t.charter | {"revision": 2}),
     ),
     "a member's message": ("not_authorized", lambda t, task: t.send("host", "say", SAY)),
+    "a removal by a member": (
+        "not_authorized",
+        lambda t, task: t.send("p1", "remove", {"participant": "p2"}),
+    ),
+    "a stranger removed": (
+        "unknown_participant",
+        lambda t, task: t.send("host", "remove", {"participant": "p9"}),
+    ),
+    "deciders of the host's choice": (
+        "not_authorized",
+        lambda t, task: t.propose({t.need(): "p2"}, deciders=["p2"]),
+    ),
+    "an unknown plan superseded": (
+        "not_authorized",
+        lambda t, task: t.send("host", "charter", t.charter | {"revision": 2, "supersedes": [task]}),
+    ),
     "a match": ("not_authorized", lambda t, task: t.send("p1", "match", {})),
     "a plan for a stranger": ("not_authorized", lambda t, task: t.propose({t.need(): "p9"})),
     "a skipped revision": (
@@ -330,6 +346,25 @@ def test_a_log_has_limits_and_can_always_be_left(monkeypatch):
             table.send("p1", "say", SAY)
     monkeypatch.setattr(chains, "IN_ALL_MAX", (0, 0))
     table.send("p1", "leave", {})
+    table.send("host", "remove", {"participant": "p2"})
+
+
+def test_a_log_in_which_members_acted_without_the_charter_keeps_its_meaning():
+    def replayed():
+        state = replay(table.chain.records, host=table.people["host"].aid)
+        return [need.status for need in state.needs]
+
+    table = Table()
+    task = table.committed()
+    [plan] = table.propose({table.need(): "p3"})
+    table.send("host", "charter", table.charter | {"revision": 2, "deciders": ["lead", "help"]})
+    assert replayed() == ["committed", "proposed"]
+    table.decide("p1", "plan", plan)
+    table.send("p3", "ripple", {"change": "rain", "invalidates": [task]})
+    assert replayed() == ["no offers", "decided"]
+    table.decide("p1", "charter", table.id, 2)
+    table.assigned("p1", task)
+    assert replayed() == ["proposed", "decided"]
 
 
 def test_a_replay_exposes_a_log_that_is_not_the_hosts_own():
@@ -395,6 +430,8 @@ def any_move(table, random):
         lambda: table.send("host", "charter", table.charter | {"revision": board.charter.revision + 1}): 0.5,
         lambda: table.submit(random.choice(table.chain.records)["envelope"]): 1,
         lambda: table.send(by, "leave", {}): 0.3,
+        lambda: table.send("host", "remove", {"participant": by}): 0.2,
+        lambda: table.propose({id: by}, deciders=board.deciders()): 2,
         table.need: 1,
     }
     random.choices(list(moves), list(moves.values()))[0]()

@@ -8,6 +8,7 @@ from attrs import field, frozen
 
 from a2al import _documents as documents
 from a2al._features import arguments
+from a2al.coalition._rules.shapes import PARTICIPANT
 from a2al.coalition._rules.signing import Json
 
 SEATS_MAX = 100
@@ -32,8 +33,9 @@ def _seats(roles: Mapping[str, int]) -> dict[str, int]:
 class Charter:
     """What members agree to. `roles` maps each role to its seats, in the order in which they are given out.
 
-    Work begins once the `required` roles are held. Plans need the consent of all who hold a role among
-    `deciders`, which by default is everybody. With no `deadline`, the coalition lasts a week.
+    Work begins once the `required` roles are held. `deciders` names roles, or participants such as `p2`, and
+    by default is everybody. A plan needs the consent of all of them who have accepted the charter. With no
+    `deadline`, the coalition lasts a week.
     """
 
     goal: str
@@ -48,8 +50,16 @@ class Charter:
             raise ValueError("A charter needs a goal.")
         if not 0 < sum(self.roles.values()) <= SEATS_MAX:
             raise ValueError(f"A coalition has from 1 to {SEATS_MAX} seats.")
-        if strays := {*self.required, *self.deciders} - set(self.roles):
-            raise ValueError(f"{min(strays)!r} is not one of the roles, which are {list(self.roles)}.")
+        roles = list(self.roles)
+        for name in self.required:
+            if name not in roles:
+                raise ValueError(f"`required` has {name!r:.60}, which is not one of the roles {roles}.")
+        for name in self.deciders:
+            if name not in roles and not PARTICIPANT.fullmatch(name):
+                raise ValueError(
+                    f"`deciders` has {name!r:.60}, which is not one of the roles {roles} "
+                    "or a participant, such as 'p2'."
+                )
         if self.deadline is not None:
             moment(self.deadline, "deadline")
 
@@ -63,6 +73,9 @@ def moment(value: datetime, name: str) -> str:
 def payload(charter: Charter, revision: int, created_at: str, usual_deadline: str, now: float) -> Json:
     if charter.deadline and charter.deadline.timestamp() <= now:
         raise ValueError(f"The deadline {charter.deadline} has passed.")
+    for name in charter.deciders:
+        if name in charter.roles and PARTICIPANT.fullmatch(name):
+            raise ValueError(f"`deciders` has {name!r}, which is a role and a participant. Rename the role.")
     return {
         "goal": charter.goal,
         "roles": [{"id": role, "required": role in charter.required} for role in charter.roles],

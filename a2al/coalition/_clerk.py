@@ -15,7 +15,7 @@ from a2al._store.database import Store, Turns
 from a2al._system import System
 from a2al.coalition import _storage as storage
 from a2al.coalition._errors import Refused
-from a2al.coalition._rules import shapes
+from a2al.coalition._rules import shapes, working
 from a2al.coalition._rules.board import Stage, allow
 from a2al.coalition._rules.chain import Chain, Passed
 from a2al.coalition._rules.messages import Voice
@@ -71,6 +71,7 @@ class Clerk:
                 self.time.handle_member_time(shapes.ulid_seconds(id))
             is_seated = seat.is_live(now) and given.get("on_behalf_of") == seat.participant
             passed = self.chain.check(given, self._stamp(), seat.card if is_seated else None, seat.role)
+            working.check_standing(self.chain.board, passed.event)
             await self._commit(passed, seat.keep, seat.handle_kept)
             return len(self.chain.records)
 

@@ -63,6 +63,9 @@ class Door:
     def resize(self, sizes: dict[str, int]) -> None:
         self.sizes = dict(sizes)
 
+    def seats(self) -> list[Seat]:
+        return list(self._seats.values())
+
     def labels(self) -> dict[str, str]:
         return {
             seat.participant: seat.label
@@ -196,9 +199,10 @@ class Door:
                 seat.token_hash,
                 invitation,
                 self._clerk.system.wall() + HELD_S,
+                seat.rules,
             )
             seat.number = (
-                db.execute("INSERT INTO seats VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row).lastrowid or 0
+                db.execute("INSERT INTO seats VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", row).lastrowid or 0
             )
 
         def remember() -> None:

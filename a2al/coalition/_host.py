@@ -22,8 +22,9 @@ from a2al.coalition._clerk import Clerk
 from a2al.coalition._door import Door, new_code
 from a2al.coalition._errors import Refused
 from a2al.coalition._planner import EFFORT, Offer, Planner, checked
+from a2al.coalition._readers import Readers
 from a2al.coalition._rules import results
-from a2al.coalition._rules.board import UNPLANNED
+from a2al.coalition._rules.board import UNPLANNED, Stage, allow
 from a2al.coalition._rules.messages import summary
 from a2al.coalition._rules.signing import Json
 from a2al.coalition._rules.state import KIND_PREFIX, State
@@ -38,11 +39,19 @@ class Host:
     """An ASGI app, from `open_host`. A call that the rules do not allow raises `Refused`."""
 
     def __init__(
-        self, clerk: Clerk, door: Door, planner: Planner, mirror: str, app: App, invitations_only: bool
+        self,
+        clerk: Clerk,
+        door: Door,
+        readers: Readers,
+        planner: Planner,
+        mirror: str,
+        app: App,
+        invitations_only: bool,
     ) -> None:
         self._origin = Origin()
         self._invitations_only = invitations_only
         self._clerk, self._door, self._planner, self._app = clerk, door, planner, app
+        self._readers = readers
         self._board = clerk.chain.board
         self.mirror = mirror
         """The link of the room that has a copy of the log."""
@@ -96,7 +105,7 @@ class Host:
         await self._door.set_code(None if stop else new_code(self._clerk.system.random))
 
     async def revise(self, charter: Charter) -> None:
-        """Offers and commitments are suspended until their makers accept it.
+        """Supersede open plans and tensions, and suspend offers and commitments until their makers accept it.
 
         With no deadline of its own, it keeps the last.
         """
@@ -104,14 +113,32 @@ class Host:
         def payload() -> Json:
             created_at = self._clerk.chain.records[0]["envelope"]["payload"]["created_at"]
             revision, now = self._board.charter.revision + 1, self._clerk.time.now()
-            return charters.payload(charter, revision, created_at, self._board.closes, now)
+            revised = charters.payload(charter, revision, created_at, self._board.closes, now)
+            if (undecided := self._undecided()) and self._readers.may_extend():
+                revised["supersedes"] = undecided
+            return revised
 
+        known = {*charter.roles, *self._board.people, *self._board.charter.deciders}
+        if strangers := [name for name in charter.deciders if name not in known]:
+            raise ValueError(f"`deciders` has {strangers[0]!r}, and no such participant has joined.")
         await self._clerk.post(
             "charter",
             payload,
             lambda db: storage.save(db, sizes=charter.roles),
             lambda: self._door.resize(charter.roles),
         )
+
+    async def remove(self, participant: str) -> None:
+        """End a member's seat, such as `p2`'s, as if it had left. It is safe to repeat.
+
+        Its offers are dropped, its unfinished tasks are reopened, and plans that name it or wait for it are
+        superseded. It cannot join again.
+        """
+        try:
+            await self._clerk.post("remove", lambda: {"participant": participant})
+        except Refused:
+            if participant not in self._board.people or self._board.is_present(participant):
+                raise
 
     async def need(
         self,
@@ -144,10 +171,19 @@ class Host:
     async def propose(self, *, lifetime: float = 3600) -> dict[str, dict[str, str]]:
         """Have the planner assign the needs that have offers, and put its plans to the deciders.
 
-        They have `lifetime` seconds to agree. This shuts the door for good. Returns the plans
-        by their ids, or raises `Refused` with `no_plan` and the reason. An assignment that an owner has
-        refused is not planned again until its member makes a new offer.
+        Those who have accepted the charter have `lifetime` seconds to agree. This shuts the door for good.
+        Returns the plans by their ids, or raises `Refused` with `no_plan` and the reason. An assignment that
+        an owner has refused is not planned again until its member makes a new offer.
         """
+
+        def payload() -> Json:
+            proposal: Json = {"proposal_set_id": self._clerk.new_id(), "decision_deadline": deadline}
+            proposal["plans"] = [_plan(id, plan, offers) for id, plan in plans.items()]
+            deciders = self._deciders()
+            if deciders != self._board.named(self._board.charter.deciders) and self._readers.may_extend():
+                proposal["deciders"] = deciders
+            return proposal
+
         deadline = self._deadline(lifetime)
         offers, held = self._offers(), self._held()
         with closing(self._clerk.system.worker()) as worker:
@@ -157,10 +193,7 @@ class Host:
         plans = {self._clerk.new_id(): plan for plan in checked(made, offers)}
         if not plans:
             raise Refused(f"No plan can be made: {self._hindrance(offers, held)}.", "no_plan")
-        payload = {"proposal_set_id": self._clerk.new_id(), "decision_deadline": deadline}
-        await self._clerk.post(
-            "propose", lambda: {**payload, "plans": [_plan(id, plan, offers) for id, plan in plans.items()]}
-        )
+        await self._clerk.post("propose", payload)
         return plans
 
     async def tension(
@@ -175,27 +208,51 @@ class Host:
 
         Choosing one whose id is an open plan's decides that plan. Any other reopens the needs.
         """
-        payload = {
+
+        def payload() -> Json:
+            plans = [self._board.decisions[id] for id in options if id in self._undecided()]
+            deciders = [*self._deciders(), *(id for plan in plans for id in plan.deciders)]
+            return {**asked, "deciders": list(dict.fromkeys(deciders))}
+
+        asked = {
             "tension_id": self._clerk.new_id(),
             "revision": 1,
             "task_ids": arguments.texts(needs, "needs"),
             "options": [{"option_id": id, "summary": summary} for id, summary in options.items()],
             "tradeoffs": arguments.texts(tradeoffs, "tradeoffs"),
-            "deciders": self._board.charter.deciders,
             "decision_deadline": self._deadline(lifetime),
         }
-        await self._clerk.post("tension", lambda: payload)
+        await self._clerk.post("tension", payload)
 
     async def dissolve(self, reason: Literal["completed", "cancelled", "budget"] = "completed") -> None:
         """End the coalition, and withdraw what is not done. It is safe to repeat.
 
-        At the deadline this happens unasked.
+        It returns once the members that are connected have heard, or after five seconds. At the deadline
+        the coalition ends unasked.
         """
         try:
             await self._clerk.post("dissolve", lambda: {"reason": reason, "skills_written": []})
         except Refused as refusal:
             if refusal.code != "stage_mismatch":  # which means that it has ended already
                 raise
+        await self._readers.wait_until_told()
+
+    def _deciders(self) -> list[str]:
+        """Those of a new plan or tension."""
+        board = self._board
+        allow(board.stage is not Stage.GERMINATE, "The required roles are not held yet.", "stage_mismatch")
+        allow(board.stage is not Stage.DISSOLVE, "The coalition has ended.", "stage_mismatch")
+        allow(
+            named := board.named(board.charter.deciders), "No member is a decider. `revise` can name others."
+        )
+        allow(
+            deciders := board.deciders(), f"No decider has accepted the charter. It names {', '.join(named)}."
+        )
+        return deciders
+
+    def _undecided(self) -> list[str]:
+        due = self._board.due(self._clerk.time.now())
+        return [id for id in self._board.undecided if id not in due]
 
     def _watch(self) -> Watch:
         """A revised offer or a `say` leaves the state as it was, and a host may have to act on either."""

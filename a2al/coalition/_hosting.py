@@ -25,6 +25,7 @@ from a2al.coalition._door import Door, new_code
 from a2al.coalition._host import Host
 from a2al.coalition._mirror import Scribe
 from a2al.coalition._planner import Planner, least_cost
+from a2al.coalition._readers import Readers
 from a2al.coalition._rules import cards, shapes
 from a2al.coalition._rules.chain import Chain
 from a2al.coalition._rules.messages import HOST, Voice
@@ -86,11 +87,13 @@ async def open_host(
         if invitations_only:
             await door.set_code(None)
         card = partial(cards.write, NAME, "host", key, tie=facts["tie"])
-        app = Routes(clerk, door, card, room.link, url and url.rstrip("/")).app()
+        readers = Readers(chain, door, store)
+        app = Routes(clerk, door, readers, card, room.link, url and url.rstrip("/")).app()
         async with open_tasks() as tasks:
             tasks.start(clerk.keep_deadline)
             tasks.start(scribe.keep_copying)
-            yield Host(clerk, door, planner, room.link, app, invitations_only)
+            yield Host(clerk, door, readers, planner, room.link, app, invitations_only)
+            await readers.wait_until_told()  # if the deadline has ended it
             with anyio.move_on_after(PARTING_S), suppress(A2ALError):
                 await scribe.catch_up()
 

@@ -12,7 +12,7 @@ from a2al import _documents as documents
 from a2al._remote import Answer, Remote, ServiceUnavailable, persist
 from a2al.coalition import _a2a as a2a
 from a2al.coalition._errors import HostFaulty, Refused
-from a2al.coalition._rules.messages import without
+from a2al.coalition._rules.messages import RULES, RULES_HEADER, without
 from a2al.coalition._rules.shapes import Id, Jwk, Ulid
 from a2al.coalition._rules.signing import Json, PublicKey
 
@@ -67,7 +67,7 @@ class Line:
         self.remote = remote
         self.welcome = welcome
         self.host_key: PublicKey = Jwk.model_validate(welcome.host_key).key
-        self._headers = {"authorization": f"Bearer {welcome.token}"}
+        self._headers = {"authorization": f"Bearer {welcome.token}", RULES_HEADER: str(RULES)}
 
     async def get(self, path: str, wait_s: float) -> Any:
         return self._body(await self.remote.ask(path, None, self._headers, wait_s=wait_s))

@@ -20,7 +20,7 @@ from a2al.coalition._rules.messages import Effort
 from a2al.coalition._rules.state import Ask, State, Task
 from a2al.coalition._source import Source
 from a2al.coalition._speaker import Speaker
-from a2al.coalition._watching import Watch
+from a2al.coalition._watching import Watch, has_left
 
 T = TypeVar("T")
 Intent = Literal["ask", "answer", "trade", "caveat", "agree", "disagree"]
@@ -72,7 +72,7 @@ class Member:
         return copy.deepcopy(sorted(found, key=lambda event: event["seq"]))
 
     def follow(self) -> AsyncIterator[State]:
-        """The state now, and then whenever it differs, until the coalition ends or this member leaves."""
+        """The state now, and then whenever it differs, until the coalition ends or this member is out."""
         return self._watch()
 
     async def wait_for(self, condition: Callable[[State], T | None], *, timeout: float | None = None) -> T:
@@ -234,8 +234,14 @@ class Member:
 
     async def leave(self, reason: str | None = None) -> None:
         """Drop this member's offers and hand back its unfinished tasks. It cannot join again."""
-        if not any(seat.you and seat.state == "left" for seat in self.state.seats):
+        if has_left(self.state):
+            return
+        try:
             await self._speaker.say("leave", {"reason": reason} if reason else {})
+        except Refused as refusal:
+            if refusal.code != "unknown_participant":  # which means that the host has removed it meanwhile
+                raise
+            await self.wait_for(has_left)
 
     async def send(
         self, type: str, payload: Mapping[str, Any], *, scope: Mapping[str, Any] | None = None

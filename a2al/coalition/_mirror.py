@@ -11,6 +11,7 @@ from a2al import _documents as documents
 from a2al._background import Signal
 from a2al.coalition import _storage as storage
 from a2al.coalition._errors import HostFaulty
+from a2al.coalition._rules import messages
 from a2al.coalition._rules.board import Stage
 from a2al.coalition._rules.chain import Chain
 
@@ -52,15 +53,14 @@ class Scribe:
             self._written = written
 
     async def _copy(self, record: dict[str, Any]) -> None:
-        type, person = (
-            record["envelope"]["type"],
-            self._chain.board.people.get(record["envelope"]["on_behalf_of"]),
-        )
-        if type in ("coalition.join", "coalition.leave") and person and (aid := person.card.aid):
+        envelope = record["envelope"]
+        joiner = envelope["on_behalf_of"] if envelope["type"] == "coalition.join" else None
+        participant = joiner or messages.departed(envelope)
+        if participant and (aid := self._chain.board.people[participant].card.aid):
             is_in = (await self._room.members()).get(aid) is Role.MEMBER
-            if type == "coalition.join" and not is_in:
+            if joiner and not is_in:
                 await self._room.invite(aid)
-            elif type == "coalition.leave" and is_in and not self._is_over():
+            elif not joiner and is_in and not self._is_over():
                 await self._room.remove(aid)
         content = storage.dump(record).encode()
         await (

@@ -24,9 +24,10 @@ from a2al.coalition._clerk import Clerk
 from a2al.coalition._door import Door, Knock
 from a2al.coalition._errors import Refused
 from a2al.coalition._feed import Feed
+from a2al.coalition._readers import Readers
 from a2al.coalition._rules import cards
 from a2al.coalition._rules.board import allow
-from a2al.coalition._rules.messages import ENVELOPE_BYTES_MAX, EXTENSION
+from a2al.coalition._rules.messages import ENVELOPE_BYTES_MAX, EXTENSION, RULES, RULES_HEADER
 from a2al.coalition._rules.shapes import Id, Url
 from a2al.coalition._rules.signing import Json
 from a2al.coalition._rules.state import State
@@ -65,10 +66,17 @@ class Routes:
     """`url` is where people reach it on an ordinary port, if a proxy hides that."""
 
     def __init__(
-        self, clerk: Clerk, door: Door, card: Callable[[str], Json], mirror: str, url: str | None
+        self,
+        clerk: Clerk,
+        door: Door,
+        readers: Readers,
+        card: Callable[[str], Json],
+        mirror: str,
+        url: str | None,
     ) -> None:
         self._clerk, self._door, self._card, self._mirror, self._url = clerk, door, card, mirror, url
-        self._readers = Counter[int]()
+        self._readers = readers
+        self._open_reads = Counter[int]()
         self._reads = Ration(per_s=READS_PER_S, burst=200)
 
     def app(self) -> Starlette:
@@ -166,18 +174,24 @@ class Routes:
         seat = self._seat(request)
         allow(self._clerk.chain.board.is_present(seat.participant), "The feed is for members.", "forbidden")
         await self._pace(seat)
+        await self._readers.note_rules(
+            seat, RULES
+        )  # a reader of the feed checks nothing, so nothing stops it
         return respond
 
     async def _log(self, request: Request) -> Response:
-        """Not in the draft. One that has left may read as far as its own `leave`."""
+        """Not in the draft. One that has left may read as far as its own `leave` or `remove`."""
         seat, chain = self._seat(request), self._clerk.chain
         allow(seat.participant in chain.board.people, "The log is for members.", "forbidden")
         after, wait_s = (_whole(request, name) for name in ("after", "wait"))
         await self._pace(seat)
-        if after == len(chain.records):
-            with self._reading(seat):
-                await self._wait(request, min(wait_s, WAIT_S_MAX))
-        end, records, size = chain.board.people[seat.participant].left_at or len(chain.records), [], 0
+        await self._readers.note_rules(seat, RULES if _rules_known(request) >= RULES else 1)
+        with self._readers.reading(seat, after):
+            if after == len(chain.records):
+                with self._reading(seat):
+                    await self._wait(request, min(wait_s, WAIT_S_MAX))
+            end = self._readers.last_for(seat, after)
+        records, size = [], 0
         for record in chain.records[after : min(end, after + PAGE_MAX[0])]:
             records.append(record)
             if (size := size + len(storage.dump(record))) > PAGE_MAX[1]:
@@ -192,12 +206,14 @@ class Routes:
         async def watch_for_the_end() -> None:
             while (await request.receive())["type"] != "http.disconnect":
                 pass
-            waiting.cancel()
+            client.cancel()
 
         async with open_tasks() as tasks:
-            with anyio.move_on_after(wait_s) as waiting:
+            with anyio.CancelScope() as client, anyio.move_on_after(wait_s):
                 tasks.start(watch_for_the_end)
                 await self._clerk.changed.wait()
+        if client.cancel_called:
+            raise ClientDisconnect
 
     def _seat(self, request: Request) -> Seat:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
@@ -217,13 +233,15 @@ class Routes:
     @contextmanager
     def _reading(self, seat: Seat) -> Iterator[None]:
         allow(
-            self._readers[seat.number] < READERS_MAX, "This member has too many reads open.", "rate_limited"
+            self._open_reads[seat.number] < READERS_MAX,
+            "This member has too many reads open.",
+            "rate_limited",
         )
-        self._readers[seat.number] += 1
+        self._open_reads[seat.number] += 1
         try:
             yield
         finally:
-            self._readers[seat.number] -= 1
+            self._open_reads[seat.number] -= 1
 
 
 async def _explain(request: Request, error: Exception) -> Response:
@@ -248,7 +266,17 @@ def _source(request: Request) -> str:
     return str(_caller(request) or (ip and origin((ip, 0))))
 
 
+def _rules_known(request: Request) -> int:
+    text = request.headers.get(RULES_HEADER, "1")
+    allow(_is_whole(text), f"The header `{RULES_HEADER}` is a whole number.", "bad_request")
+    return int(text)
+
+
+def _is_whole(text: str) -> bool:
+    return text.isascii() and text.isdigit() and len(text) < 10
+
+
 def _whole(request: Request, name: str) -> int:
     text = request.query_params.get(name, "0")
-    allow(text.isascii() and text.isdigit() and len(text) < 10, f"`{name}` is a whole number.", "bad_request")
+    allow(_is_whole(text), f"`{name}` is a whole number.", "bad_request")
     return int(text)

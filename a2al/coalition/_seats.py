@@ -8,6 +8,7 @@ import anyio
 from attrs import define, field
 
 from a2al._clock import Clock
+from a2al.coalition._rules.messages import RULES
 from a2al.coalition._rules.signing import Json
 
 HELD_S = 300
@@ -15,7 +16,10 @@ HELD_S = 300
 
 @define
 class Seat:
-    """`held_until` is by the monotonic clock, and None once the member has joined."""
+    """A member's place. `held_until` is by the monotonic clock, and None once the member has joined.
+
+    `rules` are those by which it last read the log.
+    """
 
     number: int
     card_url: str
@@ -25,6 +29,7 @@ class Seat:
     token_hash: bytes = field(repr=False)
     invitation_hash: bytes | None = field(repr=False)
     held_until: float | None
+    rules: int = RULES
 
     @property
     def participant(self) -> str:

@@ -100,9 +100,9 @@ class Source(ABC):
         return receipt.seq
 
     def has_left(self) -> bool:
-        me = self._line.welcome.participant
+        """Or been removed. Either is the last event that a member is shown."""
         last = next(reversed(self.events.values()), {})
-        return (last.get("type"), last.get("on_behalf_of")) == ("coalition.leave", me)
+        return messages.departed(last) == self._line.welcome.participant
 
 
 def read_receipt(given: Json) -> messages.Receipt:

@@ -28,11 +28,13 @@ HOST_MIGRATIONS = [
     CREATE TABLE invitations (hash BLOB PRIMARY KEY, role TEXT) WITHOUT ROWID
     """,
     "",  # rows have checksums
+    "ALTER TABLE seats ADD COLUMN rules INTEGER NOT NULL DEFAULT 1",  # and the log may have extensions
 ]
 MEMBER_MIGRATIONS = [
     _COMMON
     + "CREATE TABLE receipts (seq INTEGER, hash TEXT, envelope TEXT NOT NULL, PRIMARY KEY (seq, hash))",
     "",  # rows have checksums
+    "",  # the log may have extensions
 ]
 
 HOST = Layout("host", "coalition-host.db", 0x61326168, HOST_MIGRATIONS, checksums_since=2)  # "a2ah"

@@ -49,9 +49,15 @@ class Watch:
                 if found := condition(state):
                     return found
         raise Refused(
-            "The coalition has ended, or this member has left, so that will not happen.", "stage_mismatch"
+            "The coalition has ended, or this member has left or been removed, so that will not happen.",
+            "stage_mismatch",
         )
 
 
 def is_over(state: State) -> bool:
-    return state.phase == "ended" or any(seat.you and seat.state == "left" for seat in state.seats)
+    return state.phase == "ended" or has_left(state)
+
+
+def has_left(state: State) -> bool:
+    """Whether the viewer has left, or been removed."""
+    return any(seat.you and seat.state == "left" for seat in state.seats)

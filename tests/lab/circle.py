@@ -9,6 +9,8 @@ import sys
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
+from attrs import evolve
+
 import a2al
 import a2al.testing
 from a2al.coalition import Charter, OwnerKey, join, open_host
@@ -82,7 +84,19 @@ async def keep(network, folder):
             seated(agents["member"], agents["host"].aid, host.code, folder) as member,
         ):
             await host.invite()
-            await member.commit(task := await assign(host, member, member))
+            # So that the log has each extension.
+            async with join(
+                await node.agent("silent"), agents["host"].aid, host.code, None, owner=Owner().ask
+            ):
+                await member.offer(task := await host.need("Shop", kind="list", detail="Before noon"))
+            await host.propose()
+            await host.revise(evolve(CHARTER, deciders=["p1", "p2"]))
+            await member.wait_for(lambda state: not state.seats[0].signed)
+            await member.decide(member.state.mine.asks[0])
+            await host.propose()
+            await member.decide((await member.wait_for(lambda state: state.mine.asks))[0])
+            await host.remove("p2")
+            await member.commit(task)
             await member.publish(task, "list", LIST)
             facts = {"code": host.code, "state": member.state.model_dump()}
         for name, agent in agents.items():

@@ -106,16 +106,15 @@ class Table:
             **more,
         )
 
-    def propose(self, *plans, ids=None, revision=1):
+    def propose(self, *plans, ids=None, revision=1, **more):
         ids = ids or [self.new_id() for _ in plans]
         written = [
             {"plan_id": id, "revision": revision, "objective_scores": {}}
             | {"assignments": [{"task_id": task, "assignee": to} for task, to in plan.items()]}
             for id, plan in zip(ids, plans, strict=True)
         ]
-        self.send(
-            "host", "propose", {"proposal_set_id": "s", "decision_deadline": self.time(100), "plans": written}
-        )
+        payload = {"proposal_set_id": "s", "decision_deadline": self.time(100), "plans": written}
+        self.send("host", "propose", payload | more)
         return ids
 
     def tension(self, tasks, options, deciders=("lead",)):

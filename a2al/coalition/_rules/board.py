@@ -119,6 +119,10 @@ class Board:
         """The members that a list of deciders means. It may have roles and participants."""
         return [id for id, person in self.present().items() if {id, *person.roles} & set(names)]
 
+    def deciders(self) -> list[str]:
+        """Those whom the charter names as deciders, and who have accepted it."""
+        return [id for id in self.named(self.charter.deciders) if self.has_accepted(id)]
+
     def live_offers(self, task: Task, now: float) -> dict[str, messages.Offer]:
         return {
             by: one for by, one in task.offers.items() if self.has_accepted(by) and now <= one.valid_until
@@ -150,6 +154,17 @@ class Board:
         self.move(task, status)
         for decision in list(task.decisions):
             self.close(decision)
+
+    def unseat(self, participant: str, seq: int) -> None:
+        """Drop a member's offers, reopen its tasks, and supersede what names it or waits for it."""
+        self.people[participant].left_at = seq
+        for id, task in self.tasks.items():
+            task.offers.pop(participant, None)
+            if task.assignee == participant and task.status in UNFINISHED:
+                self.release(id)
+        for id in list(self.undecided):
+            if participant in (*self.decisions[id].deciders, *self.decisions[id].assignments.values()):
+                self.close(id)
 
     def open(self, id: str, decision: Decision) -> None:
         self.decisions[id], self.undecided[id] = decision, decision.deadline

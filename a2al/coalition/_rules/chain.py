@@ -24,14 +24,15 @@ from a2al.core.identity.aid import AID
 
 Rule = Callable[[Board, Event[Any]], Effect]
 
-# Events and bytes. Leaving and dissolving are always allowed.
+# Events and bytes. Leaving, removing and dissolving are always allowed.
 FOR_A_MEMBER_MAX = 5000, 8 * 2**20
 IN_ALL_MAX = 100_000, 128 * 2**20
 _MEMBERS: dict[str, Rule] = {"decide": deciding.decide} | {
     name: getattr(working, name) for name in ("leave", "offer", "commit", "observe", "done", "ripple", "say")
 }
 _HOSTS: dict[str, Rule] = {
-    name: getattr(steering, name) for name in ("charter", "need", "propose", "tension", "dissolve", "tool")
+    name: getattr(steering, name)
+    for name in ("charter", "need", "propose", "tension", "remove", "dissolve", "tool")
 }
 _AFTER_SCOPE = "deadline_exceeded", "stale_subject", "budget_exhausted"
 
@@ -43,6 +44,7 @@ class Passed:
     record: Json
     hash: str
     size: int
+    event: Event[Any]
     effect: Effect
 
 
@@ -60,6 +62,7 @@ class Chain:
         self.host = cards.read(card, envelope.sender, "host", now)
         self.board = Board(envelope.coalition_id, payload, envelope.payload["deadline"])
         self.records: list[Json] = []
+        self.first_extension: int | None = None  # the `seq` from which the draft's rules are not enough
         self.clock = now  # expiry has been applied up to here, so no later event may be dated before it
         origin = {"coalition_id": envelope.coalition_id, "host_card_url": envelope.sender}
         self.hashes = [documents.digest({**origin, "created_at": envelope.payload["created_at"]})]  # by `seq`
@@ -120,7 +123,7 @@ class Chain:
                 raise
         allow(envelope.scope.is_everyone, "Only the scope `coalition` is supported.", "scope_violation")
         record = {"envelope": logged} | ({"card": card} if name == "join" or not self.records else {})
-        return Passed(record, hashlib.sha256(content).hexdigest(), size, effect)
+        return Passed(record, hashlib.sha256(content).hexdigest(), size, event, effect)
 
     def append(self, passed: Passed) -> None:
         envelope = passed.record["envelope"]
@@ -129,6 +132,8 @@ class Chain:
         self.records.append(passed.record)
         self.hashes.append(passed.hash)
         self._places[envelope["event_id"]] = len(self.records)
+        if not self.first_extension and messages.uses_extension(envelope):
+            self.first_extension = len(self.records)
         for payer in (None, envelope["on_behalf_of"]):
             self._events[payer] += 1
             self._bytes[payer] += passed.size
@@ -184,7 +189,8 @@ class Chain:
             except Refused as refusal:
                 raise Refused(str(refusal), "bad_signature") from None
         if not found or (found.url, self.board.coalition_id) != (envelope.sender, envelope.coalition_id):
-            raise Refused(f"The sender is not {by!r} of this coalition, or has left.", "unknown_participant")
+            message = f"The sender is not {by!r} of this coalition, or has left or been removed."
+            raise Refused(message, "unknown_participant")
         return found
 
     def _check_owner(self, envelope: Envelope, payload: object) -> None:
@@ -208,7 +214,7 @@ class Chain:
             passes = name == "leave" or stage <= Stage.GATHER
         elif stage is Stage.GERMINATE:
             is_answer = isinstance(payload, messages.Decide) and payload.subject.kind == "charter"
-            passes = is_answer or name in ("leave", "charter", "need", "dissolve", "tool")
+            passes = is_answer or name in ("leave", "charter", "need", "remove", "dissolve", "tool")
         allow(passes, f"The stage is {stage.name.lower()}, which takes no `{name}`.", "stage_mismatch")
 
     def _rule(self, event: Event[Any], name: str, author: Card, role: str | None) -> Rule:
@@ -224,7 +230,7 @@ class Chain:
 
     def _check_room(self, by: str, name: str, size: int) -> None:
         for payer, (events_max, bytes_max) in {None: IN_ALL_MAX, by: FOR_A_MEMBER_MAX}.items():
-            if payer != HOST and name not in ("leave", "dissolve"):
+            if payer != HOST and name not in ("leave", "remove", "dissolve"):
                 has_room = self._events[payer] < events_max and self._bytes[payer] + size <= bytes_max
                 allow(
                     has_room, f"The log has no more room{f' for {payer}' * bool(payer)}.", "budget_exhausted"

@@ -1,4 +1,4 @@
-"""Envelopes and their payloads. A field that the draft does not have is refused."""
+"""Envelopes and their payloads. A field that neither the draft nor our extensions have is refused."""
 
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
@@ -19,6 +19,8 @@ HOST_FIELDS = "seq", "ts", "prev_hash"
 ENVELOPE_BYTES_MAX = 64 * 1024
 PLANS_MAX = 8
 EVERYONE = {"audience": "coalition"}
+RULES = 2  # the draft's with our extensions, where 1 is the draft's alone
+RULES_HEADER = "a2al-coalition-rules"  # by which a member says that it knows them
 
 Effort = Literal["low", "medium", "high"]
 SubjectKind = Literal["charter", "plan", "tension_option", "commitment", "task"]
@@ -66,6 +68,12 @@ class Join(Shape):
 
 class Leave(Shape):
     reason: str | None = None
+
+
+class Remove(Shape):
+    """An extension: the host ends a member's seat."""
+
+    participant: Id
 
 
 class Subject(Shape):
@@ -158,6 +166,7 @@ class Charter(Shape):
     budget: Budget | None = None
     pack: Any = None
     count_trusted: Any = None
+    supersedes: list[Ulid] | None = None  # an extension: the plans and tensions that a revision closes
 
 
 class Window(Shape):
@@ -188,6 +197,7 @@ class Propose(Shape):
     proposal_set_id: Id
     decision_deadline: Time
     plans: list[Plan] = Field(min_length=1, max_length=PLANS_MAX)
+    deciders: list[Id] | None = None  # an extension: those of the charter's who have accepted it
 
 
 class Option(Shape):
@@ -234,6 +244,7 @@ _READ = (
     Need,
     Propose,
     Tension,
+    Remove,
     Dissolve,
 )
 PAYLOADS: dict[str, type[Shape]] = {shape.__name__.lower(): shape for shape in (*_READ, Receipt)}
@@ -278,6 +289,28 @@ def read(given: Json) -> tuple[Envelope, str, Shape]:
         return envelope, name, PAYLOADS[name].model_validate(envelope.payload)
     except ValidationError as error:
         raise Refused(f"The message is malformed: {documents.complaint(error)}.", "schema_invalid") from None
+
+
+def uses_extension(envelope: Json) -> bool:
+    """Whether a well-formed envelope has something that the draft's rules refuse."""
+    match envelope:
+        case {"type": "coalition.remove"}:
+            return True
+        case {"type": "coalition.propose", "payload": {"deciders": _}}:
+            return True
+        case {"type": "coalition.charter", "payload": {"supersedes": _}}:
+            return True
+    return False
+
+
+def departed(event: Json) -> str | None:
+    """The participant whose seat this envelope, or its summary, ends."""
+    match event:
+        case {"type": "coalition.leave", "on_behalf_of": str(participant)}:
+            return participant
+        case {"type": "coalition.remove", "payload": {"participant": str(participant)}}:
+            return participant
+    return None
 
 
 def without(envelope: Json, *names: str) -> Json:

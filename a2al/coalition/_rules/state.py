@@ -21,7 +21,10 @@ class _View(BaseModel):
 
 @final
 class Seat(_View):
-    """A participant. `signed` is whether it has accepted the current charter. `label` is its own claim."""
+    """A participant. `signed` is whether it has accepted the current charter. `label` is its own claim.
+
+    `state` is `joined`, or `left` once it has left or been removed.
+    """
 
     seat: str
     role: str

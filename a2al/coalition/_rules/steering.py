@@ -12,10 +12,13 @@ def charter(board: Board, event: Event[m.Charter]) -> Effect:
     new, held = event.payload, {role for person in board.present().values() for role in person.roles}
     allow(new.created_at == board.charter.created_at, "`created_at` never changes.")
     allow(held <= {role.id for role in new.roles}, "A role that somebody holds cannot be dropped.")
+    allow(all(id in board.decisions for id in new.supersedes or []), "There is no such plan or tension.")
     allow(new.revision == board.charter.revision + 1, "Revisions rise by one.", "stale_subject")
 
     def apply() -> None:
         board.charter, board.closes = new, event.written["deadline"]
+        for id in new.supersedes or []:
+            board.close(id)
 
     return apply
 
@@ -36,6 +39,10 @@ def propose(board: Board, event: Event[m.Propose]) -> Effect:
     plans, deadline = event.payload.plans, event.payload.decision_deadline
     set_id, deciders, decisions = event.id, board.named(board.charter.deciders), {}
     board.gate({one.task_id: None for plan in plans for one in plan.assignments}, *UNPLANNED)
+    if event.payload.deciders is not None:
+        deciders = board.deciders()
+        # Or the host could leave out whomever it liked.
+        allow(event.payload.deciders == deciders, "`deciders` are the charter's that have accepted it.")
     for plan in plans:
         given = {one.task_id: one.assignee for one in plan.assignments}
         allow(len(given) == len(plan.assignments), "A plan has a task twice.")
@@ -64,6 +71,12 @@ def tension(board: Board, event: Event[m.Tension]) -> Effect:
     decision = Decision("tension_option", asked.revision, deciders, asked.decision_deadline, tasks, options)
     decision.plans = {id: board.decisions[id].revision for id in options if id in board.undecided}
     return _put(board, event.at, {asked.tension_id: decision})
+
+
+def remove(board: Board, event: Event[m.Remove]) -> Effect:
+    participant = event.payload.participant
+    allow(board.is_present(participant), f"{participant!r} is not a member.", "unknown_participant")
+    return lambda: board.unseat(participant, event.seq)
 
 
 def dissolve(board: Board, event: Event[m.Dissolve]) -> Effect:

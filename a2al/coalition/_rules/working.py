@@ -38,17 +38,7 @@ def join(board: Board, event: Event[m.Join], card: Card, role: str | None) -> Ef
 
 
 def leave(board: Board, event: Event[m.Leave]) -> Effect:
-    def apply() -> None:
-        board.people[event.by].left_at = event.seq
-        for id, task in board.tasks.items():
-            task.offers.pop(event.by, None)
-            if task.assignee == event.by and task.status in UNFINISHED:
-                board.release(id)
-        for id in list(board.undecided):
-            if event.by in (*board.decisions[id].deciders, *board.decisions[id].assignments.values()):
-                board.close(id)
-
-    return apply
+    return lambda: board.unseat(event.by, event.seq)
 
 
 def offer(board: Board, event: Event[m.Offer]) -> Effect:
@@ -135,3 +125,16 @@ def say(board: Board, event: Event[m.Say]) -> Effect:
     allow(board.has_accepted(event.by), _CHARTER_FIRST)
     allow(to == "room" or (to != event.by and board.is_present(to)), "`to` is `room`, or another member.")
     return lambda: None
+
+
+def check_standing(board: Board, event: Event[object]) -> None:
+    """Only a member that has accepted the current charter decides or ripples. Any may decline its own work.
+
+    The host applies this to new events. It is no rule of the log, since release 0.1.0 logged such events, and
+    a log never changes its meaning.
+    """
+    match event.payload:
+        case m.Ripple() | m.Decide(subject=m.Subject(kind="plan" | "tension_option")):
+            allow(board.has_accepted(event.by), _CHARTER_FIRST)
+        case m.Decide(subject=m.Subject(kind="commitment" | "task"), consent=True):
+            allow(board.has_accepted(event.by), _CHARTER_FIRST)
