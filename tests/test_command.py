@@ -196,6 +196,94 @@ def test_an_agent_is_exported_removed_and_imported(far, service, tmp_path):
     assert "`a2al inbound bind`" in far.fails("get", aid, "/")
 
 
+def test_every_way_of_binding_is_closed_and_says_how_to_open(near, far, service):
+    nobody = f"Nobody can reach {service.address}"
+    made = far.run("register", "--name", "shut", "--service-tcp", service.address)
+    aid = far("agents", "get", "shut", "--quiet")
+    assert nobody in made.stderr and f"`a2al agents acl-default {aid} public`" in made.stderr
+    bind = "inbound", "bind", "--aid", aid, "--addr", service.address
+    update = "agents", "update", aid, "--service-tcp", service.address
+    for line in bind, update:
+        assert nobody in far.run(*line).stderr and far.json(*line)["access"] == "deny"
+        assert "denied access" in near.fails("get", aid, "/")
+        assert far.json(*line, "--public")["access"] == far.json(*line)["access"] == "public"
+        assert near("get", aid, "/") == "hello"
+        far("agents", "acl-default", aid, "deny")
+    assert nobody in far.run("publish", "t.shut", "--aid", aid).stderr
+    assert "Nobody can reach the service of shut" in far.run("doctor").stdout
+    far(*far.fails("get", aid, "/").split("`a2al ")[-1].rstrip("`.").split())
+    assert far("get", aid, "/") == "hello"
+
+
+def test_rest_makes_a_closed_agent_and_saves_a_master_key_that_it_is_given(near, far, service):
+    keys, other = far.api.rest("POST", "/identity/generate"), far.api.rest("POST", "/identity/generate")
+    path = far.folder / "master-keys" / f"{keys['aid']}.json"
+    mixed = keys | {"master_private_key_hex": other["master_private_key_hex"]}
+    assert far.api.post("/agents", json=mixed).status_code == 400 and not path.exists()
+    made = far.api.rest("POST", "/agents", **keys, service_tcp=service.address)
+    assert (made["master_key_file"], str(a2al.MasterKey.load(path).aid)) == (str(path), keys["aid"])
+    assert "Nobody can reach" in made["hint"] and "denied access" in near.fails("get", made["aid"], "/")
+
+
+def test_access_rules_move_with_an_agent(near, far, service, tmp_path):
+    def move(**changes):
+        far("agents", "del", aid)
+        path.write_text(json.dumps(exported | changes))
+        return far.run("agents", "import", path)
+
+    aid, path = far("register", "--service-tcp", service.address, "--quiet"), tmp_path / "id.json"
+    far("agents", "acl-allow", aid, near.aid)
+    far("agents", "acl-allow", aid, "--secret", "sesame")
+    far("agents", "acl-deny", aid, far.aid)
+    far("agents", "export", aid, "-o", path)
+    rules, exported = far.json("agents", "acl", aid), json.loads(path.read_text())
+    assert exported["service_tcp"] == "" and "sesame" not in path.read_text()  # a2ald would open that field
+    assert a2al.Identity.load(path).aid == a2al.AID(aid)
+    assert "Only 1 allowed agent and whoever has the secret" in move().stderr
+    assert far.json("agents", "acl", aid) == rules
+    assert near("get", aid, "/", "--aid", "ada") == "hello" and "denied" in near.fails("get", aid, "/")
+    assert near("get", aid, "/", "--access-token", "sesame") == near("get", aid, "/") == "hello"
+    assert "denied" in far.fails("get", aid, "/", "--aid", "bob", "--access-token", "sesame")
+
+    far("agents", "update", aid, "--service-tcp", "", "--public")
+    assert "other access rules" in far.run("agents", "import", path).stderr
+    here = far.json("agents", "get", aid)
+    assert (here["acl"]["default"], here["service_tcp"]) == ("public", "")
+
+    assert "Nobody can reach" in move(access_rules=None, service_tcp=service.address).stderr  # as a2ald's
+    assert "denied" in near.fails("get", aid, "/")
+    for damage, said in ({}, "access_rules.default"), ({"default": "public", "deny": ["A0"]}, "rules.deny.0"):
+        assert said in move(access_rules=damage).stderr and aid not in far("agents", "--quiet")
+        path.write_text(json.dumps(exported | {"access_rules": None}))
+        far("agents", "import", path, "--public")
+        assert near("get", aid, "/") == "hello"
+
+
+def test_an_export_too_large_to_import_is_not_written(near, tmp_path, monkeypatch):
+    monkeypatch.setattr("a2al._host.cli.keys.EXPORT_BYTES_MAX", 500)  # the real one takes 14,000 rules
+    assert "over 500 bytes" in near.fails("agents", "export", "ada", "-o", tmp_path / "id.json")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_host_with_no_peers_does_not_say_that_it_was_heard(tmp_path):
+    with hosted(tmp_path / "alone") as api:
+        alone = Shell(api.folder, api)
+        made = alone.json("register")
+        assert made["published"] is False and "not yet" in alone("agents", "get", made["aid"])
+        for line, said in [
+            (("agents", "publish", made["aid"]), "No other node has"),
+            (("publish", "t.sum"), "will be listed"),
+            (("unpublish", "t.sum"), "have not been told"),
+            (("search", "t.sum"), ""),
+        ]:
+            result = alone.run(*line)
+            assert result.exit_code == 0 and said in result.stdout and "no peers" in result.stderr
+        assert "no peers" in alone.run("agents", "publish", made["aid"], "--quiet").stderr
+        checks = json.loads(alone.run("doctor", "--json").stdout)["checks"]
+        assert "ok" not in {one["level"] for one in checks} and "is not published" in checks[-1]["fact"]
+        assert "a network of your own" in alone.json("status")["status"]["hint"]
+
+
 def test_names_and_aids_are_not_confused(far):
     other = far("register", "--quiet")
     assert "41 digits" in far.fails("agents", "get", far.aid[:-1])
@@ -437,6 +525,9 @@ def test_importing_a_folder_that_a2ald_wrote(near, far, service, monkeypatch):
         daemon.rest("POST", f"/agents/{closed}/services", services=["t.old"], name="Old", meta={"url": "u"})
         daemon.rest("POST", f"/agents/{plain}/profile", name="Plain")
         assert closed in far("status", "--api", f"127.0.0.1:{daemon.api_port}")
+        made = far.json("register", "--api", f"127.0.0.1:{daemon.api_port}")
+        assert made["access"] == "deny"
+        daemon.rest("DELETE", f"/agents/{made['aid']}")
         daemon.stop()
         before, rules_when_bound, plain_send = contents(), {}, client.Client.send
         monkeypatch.setattr(client.Client, "send", send)

@@ -14,6 +14,7 @@ from tests.lab.hosted import Api, hosted
 pytestmark = pytest.mark.a2ald
 
 NOT_KEPT = {"https_url", "replica_seen_at"}  # which a2ald itself may leave out
+MASTER_KEYS = {"master_private_key_hex", "ethereum_private_key_hex"}  # which our tools save, and do not show
 SETTINGS = ("ice_stun_urls",)  # which the lab gives to a2ald alone
 STREAMS = [
     "GET /events",
@@ -72,6 +73,8 @@ def test_one_script_gets_answers_of_the_same_shapes(tmp_path):
         found += [f"{step}: {status} and {ours[step][0]}: {answer} {ours[step][1]}"] * (
             status != ours[step][0]
         )
+        if "a2al_" in step and "generate" in step:
+            answer = {name: value for name, value in answer.items() if name not in MASTER_KEYS}
         found += differences(answer, ours[step][1], step)
         if isinstance(answer, dict) and "error" in answer and not OUR_WORDS.search(step):
             found += [f"{step}: {answer} and {ours[step][1]}"] * (
@@ -98,7 +101,7 @@ import base64, sys, a2al
 client = a2al.Client(sys.argv[1])
 assert client.health() == {"status": "ok"} and client.config_get()["api_addr"] in sys.argv[1]
 aid = client.agent_register(client.identity_generate() | {"service_tcp": sys.argv[2], "public": True})["aid"]
-assert client.agent_publish(aid)["ok"]
+assert (published := client.agent_publish(aid))["ok"] and published["published"] is False
 assert client.agents_list()["agents"][0]["aid"] == client.resolve(aid)["address"]
 assert base64.b64decode(client.fetch(aid, headers={"X-A": ["b"]})["body"]) == b"hello"
 assert client.connect(aid)["allowed"]

@@ -175,6 +175,11 @@ def test_an_agent_is_made_once_its_key_is_saved_and_can_be_listed(page, here, th
     expect(page.get_by_text("Copied.")).to_be_visible()
     assert page.evaluate("navigator.clipboard.readText()") == aid
 
+    page.get_by_text("Change the service").click()
+    submit(page, {"Address, or empty for none": "127.0.0.1:8080"})
+    expect(region(page, "TCP service")).to_contain_text("Nobody can reach it yet. Change who can call")
+    assert here.rest("GET", f"/agents/{aid}/acl")["default"] == "deny"
+
     page.get_by_text("Add a listing").click()
     submit(page, {"Capability": "lang.translate", "What it does (optional)": MARKUP})
     expect(region(page, "Listings").get_by_role("list")).to_contain_text(MARKUP)
@@ -409,6 +414,17 @@ def test_access_rules_and_a_refusal(page, here, pair):
     assert [one.get("secret_set") for one in rules["allow"]] == [True]
 
 
+def assert_says_it_is_unheard(page, api, aid):
+    """For a host with no peers."""
+    api.tool("a2al_service_register", aid=aid, services=["t.unheard"])
+    page.get_by_role("navigation").get_by_role("link", name="Agents").click()
+    expect(region(page, "On this node")).to_contain_text("not yet published")
+    expect(region(page, "Listings")).to_contain_text("nobody can find them yet")
+    page.get_by_role("navigation").get_by_role("link", name="Discover").click()
+    submit(page, {"Capability": "t.other"})
+    expect(page.get_by_text("nobody else was asked")).to_be_visible()
+
+
 def test_with_a_token_and_across_a_restart(tab, tmp_path):
     @contextmanager
     def locked(*flags):
@@ -443,4 +459,5 @@ def test_with_a_token_and_across_a_restart(tab, tmp_path):
             expect(page.get_by_role("log")).to_contain_text("Back again.")
             expect(gone).to_be_hidden()
             expect(draft).to_have_value("half a thought")
+            assert_says_it_is_unheard(page, second, me)
         assert not any(first.token in url for url in page.urls)

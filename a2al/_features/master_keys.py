@@ -20,7 +20,8 @@ class MasterKeys:
         self._store = store
         self._unsaved: dict[AID, MasterKey] = {}
 
-    async def save(self, master: MasterKey) -> None:
+    async def save(self, master: MasterKey) -> Path | None:
+        """Return its file, or None for a node with no folder."""
         if (path := self._path(master.aid)) is None:
             self._unsaved[master.aid] = master
         elif not path.exists():
@@ -28,6 +29,7 @@ class MasterKeys:
                 await self._store.worker.run(partial(master.save, path))
             except OSError as error:
                 raise StorageFailed(f"The master key cannot be saved as {path}: {error}.") from error
+        return path
 
     async def find(self, aid: AID) -> MasterKey:
         if path := self._path(aid):

@@ -147,9 +147,10 @@ def _misfit(error: ValidationError) -> Refusal:
     """The value is left out, since it may be a key."""
     fault = error.errors()[0]
     name, cause = str(fault["loc"][0]), fault.get("ctx", {}).get("error")
-    detail = f"`{'.'.join(map(str, fault['loc']))}`: {cause or fault['msg']}"
+    place = ".".join(map(str, fault["loc"]))
+    detail = f"`{place}`: {cause or fault['msg']}"
     if fault["type"] == "missing":
-        return BadCall(400, f"{name} required", code="missing_argument")
+        return BadCall(400, f"{place} required", code="missing_argument")
     if name.endswith("aid") and cause:
         return Refusal(400, "bad aid", detail, code="invalid_aid")
     return BadCall(400, f"invalid {name}" if cause else "invalid json", detail, code="bad_argument")

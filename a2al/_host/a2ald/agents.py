@@ -1,6 +1,7 @@
 """The node's agents: registering, showing and removing them."""
 
 import time
+from contextlib import suppress
 from typing import Annotated
 
 import anyio
@@ -56,7 +57,8 @@ async def move_in(
             await replace_policy(me, rules)
         has_other_rules = rules is not None and rules != policy_of(me)
         await _change_service(host, me, None if has_other_rules else service or None, public)
-    result = {"aid": str(me.aid), "status": "registered"} | await access.reach(host, me)
+    result = {"aid": str(me.aid), "status": "registered", "published": network.is_heard(host.node, me.aid)}
+    result |= await access.reach(host, me)
     return result | ({"kept_own_rules": True} if has_other_rules else {})
 
 
@@ -81,20 +83,34 @@ async def register(
     public: Public = None,
     access_rules: access.ExportedRules | None = None,
     restricted_service_tcp: Service = "",
+    master_private_key_hex: str = "",
+    ethereum_private_key_hex: str = "",
+    paralism_private_key_hex: str = "",
 ) -> Json:
-    """An export may be passed whole."""
+    """An export may be passed whole. So may newly generated keys, and their master key is then saved, since
+    the caller may have kept no copy.
+    """
     fields = {
         "operational_private_key_hex": operational_private_key_hex,
         "delegation_proof_hex": delegation_proof_hex,
     }
-    return await move_in(
+    masters = {
+        "master_private_key_hex": master_private_key_hex,
+        "ethereum_private_key_hex": ethereum_private_key_hex,
+        "paralism_private_key_hex": paralism_private_key_hex,
+    }
+    identity, path = keys.read_identity(fields), None
+    if given := {field: key for field, key in masters.items() if key}:
+        path = await keys.keep_master(host.node, keys.read_master(given | {"aid": str(identity.aid)}))
+    result = await move_in(
         host,
-        keys.read_identity(fields),
+        identity,
         service=service_tcp or restricted_service_tcp,
         public=public,
         name=name,
         rules=access_rules.policy() if access_rules else None,
     )
+    return result | ({"master_key_file": str(path)} if path else {})
 
 
 @operation(tool="a2al_agent_register", wording={InvalidIdentity: (400, "delegation verify")})
@@ -115,22 +131,22 @@ async def register_tool(
 
 async def _view(host: Host, me: Agent) -> Json:
     out = network.published(host.node, me.aid)
-    record, services = out.endpoint, [finding.service_view(listing) for listing in out.listings]
+    record, heard = out.endpoint, out.heard_endpoint
     return {
         "aid": str(me.aid),
         "name": me.name,
         "service_tcp": host.bindings.of(me),
         "seq": record.seq if record else 0,
-        "published_to_dht": record is not None,
-        "last_publish_at": record and rfc3339(record.timestamp),
-        "next_republish_estimate": record and rfc3339(record.timestamp + node.RENEWAL_S),
-        "dht_record_expires_at": record and rfc3339(record.timestamp + record.ttl_s),
+        "published_to_dht": heard is not None,
+        "last_publish_at": heard and rfc3339(heard.timestamp),
+        "next_republish_estimate": heard and rfc3339(heard.timestamp + node.RENEWAL_S),
+        "dht_record_expires_at": heard and rfc3339(heard.timestamp + heard.ttl_s),
         "dht_active_replicas": out.holders,
         "dht_local_replicas": out.holders,
         "heartbeat_seconds_ago": record and max(0.0, time.time() - record.timestamp),
         "demo_active": False,
         "acl": await access.acl(host, me),
-        "services": services,
+        "services": [finding.service_view(listing) for listing in out.listings],
     } | (
         {"profile": finding.profile_view(out.profile)} if out.profile and not finding.is_made_up(out) else {}
     )
@@ -171,7 +187,9 @@ async def patch(
 
 @operation("DELETE ~", tool="a2al_agent_delete")
 async def delete(host: Host, aid: str) -> Json:
-    """Remove a local agent for good, with its keys, messages, contacts and rooms. Ask the user first."""
+    """Remove a local agent for good, with its messages, contacts and rooms. Only its master key's file
+    stays. Ask the user first.
+    """
     try:
         me = await host.agent(aid)
     except Refusal:  # it has gone already
@@ -191,18 +209,18 @@ async def export(host: Host, me: Agent) -> Json:
 @operation("GET ~/probe", tool="a2al_agent_probe")
 async def probe(host: Host, me: Agent) -> Json:
     """Check a local agent: whether its TCP service takes connections, and where the network says
-    that it is.
+    that it is. The `published_` fields are null until another node has heard of it.
     """
-    try:
-        found = await finding.resolve(host, me.aid)
-    except PeerNotFound:
-        found = {}
+    found: Json = {}
+    if network.published(host.node, me.aid).heard_endpoint:  # or the search would find only our own copy
+        with suppress(PeerNotFound):
+            found = await finding.resolve(host, me.aid)
     return {
         "service_tcp_ok": await _is_listening(service) if (service := host.bindings.of(me)) else None,
         "published_endpoints": found.get("endpoints"),
         "published_nat_type": found.get("nat_type"),
         "published_record_seq": found.get("seq"),
-    }
+    } | node.hint_if_alone(host)
 
 
 async def _is_listening(service: str) -> bool:
@@ -216,20 +234,22 @@ async def _is_listening(service: str) -> bool:
 
 @operation("POST ~/heartbeat")
 async def heartbeat(host: Host, me: Agent) -> Json:
-    return {"status": "ok"}
+    return {"status": "ok"} | node.publication(host, me)
 
 
 @operation(tool="a2al_agent_heartbeat", only_reads=True)
 async def heartbeat_tool(host: Host, me: Agent) -> Json:
     """Never needed: an agent stays published for as long as its node runs. It only checks that the agent is
-    here.
+    here, and whether it is `published`.
     """
-    return {"ok": True}
+    return node.accepted(host, me)
 
 
 @operation("POST ~/publish", tool="a2al_agent_publish", wording={InvalidIdentity: (500, "publish failed")})
 async def publish(host: Host, me: Agent) -> Json:
-    """Publish a local agent's address again now. Seldom needed, since the node does it by itself."""
+    """Publish a local agent's address again now. Seldom needed, since the node does it by itself.
+    `published` says whether any other node has heard it.
+    """
     await network.publish_again(host.node, me)
     record = network.published(host.node, me.aid).endpoint
-    return {"ok": True, "seq": record.seq if record else 0}
+    return node.accepted(host, me) | {"seq": record.seq if record else 0}

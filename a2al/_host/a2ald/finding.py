@@ -8,6 +8,7 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from a2al import Agent, Listing, PeerNotFound, Profile, TooLarge
+from a2al._host.a2ald import node
 from a2al._host.host import Host
 from a2al._host.operations import Aid, Base64, Json, Operations, in_base64
 from a2al._host.underside import network
@@ -80,14 +81,15 @@ async def advertise(
     ttl: Ttl = 0,
 ) -> Json:
     """List a local agent publicly under some capabilities, so that a2al_discover finds it. A listing is at
-    most 512 bytes, and stays until it is unregistered.
+    most 512 bytes, and stays until it is unregistered. Nobody can find it while `published` is false, and
+    listing an agent lets nobody call it: see a2al_access_get.
     """
     follows = is_made_up(network.published(host.node, me.aid))
     for capability in services:
         await me.advertise(capability, name=name, brief=brief, tags=tags, protocols=protocols, meta=meta)
     if follows:
         await _follow_listings(host, me)
-    return {"ok": True}
+    return node.accepted(host, me)
 
 
 @operation("DELETE ~/services/{service:path}", tool="a2al_service_unregister")
@@ -97,7 +99,7 @@ async def withdraw(host: Host, me: Agent, service: str) -> Json:
     await me.withdraw(service)
     if follows:
         await _follow_listings(host, me)
-    return {"ok": True}
+    return node.accepted(host, me)
 
 
 @operation("POST ~/profile")
@@ -124,13 +126,13 @@ async def set_profile(
         card_hash=digest,
         meta=meta,
     )
-    return {"ok": True}
+    return node.accepted(host, me)
 
 
 @operation("DELETE ~/profile")
 async def remove_profile(host: Host, me: Agent) -> Json:
     await _follow_listings(host, me)
-    return {"ok": True}
+    return node.accepted(host, me)
 
 
 @operation("POST ~/records", tool="a2al_agent_publish_record", wording={TooLarge: (502, "publish failed")})
@@ -145,7 +147,7 @@ async def publish_record(
         await network.put_profile(me, payload_base64)
     else:
         await me.records.put(rec_type, payload_base64)
-    return {"ok": True}
+    return node.accepted(host, me)
 
 
 @operation("POST /discover", tool="a2al_discover", only_reads=True)
@@ -165,7 +167,7 @@ async def discover(host: Host, services: Capabilities, filter: Filter | None = N
         and tags <= set(listing.tags)
         and (not protocols or protocols & set(listing.protocols))
     ]
-    return {"entries": entries}
+    return {"entries": entries} | node.hint_if_alone(host)
 
 
 @operation(
@@ -184,6 +186,7 @@ async def resolve(host: Host, aid: Aid) -> Json:
         "endpoints": location.endpoints,
         "nat_type": location.nat_type,
         **_stamps(record),
+        **node.hint_if_alone(host),
     }
 
 
@@ -192,7 +195,8 @@ async def records(host: Host, aid: Aid, type: Annotated[int, Field(ge=0, le=255)
     """Read the signed records that any agent has published. `type` is 1 for its address, 2 for its profile, 3
     to 15 for custom ones, and 0 for all.
     """
-    return {"records": [_record_view(record) for record in await network.records(host.node, aid, type)]}
+    found = await network.records(host.node, aid, type)
+    return {"records": [_record_view(record) for record in found]} | node.hint_if_alone(host)
 
 
 def _record_view(record: network.Record) -> Json:

@@ -1,4 +1,4 @@
-"""Making identities. The keys are returned, and the host keeps none of them."""
+"""Making identities. A route returns the master key. A tool saves it, so that no model sees it."""
 
 from typing import Annotated, Literal
 
@@ -15,7 +15,8 @@ IssuedAt = Annotated[Count, Field(description="Unix seconds; normally now.")]
 ExpiresAt = Annotated[Count, Field(description="Unix seconds, or 0 for never.")]
 Scope = Annotated[Literal[0, 1], Field(description="Leave it out: there is only one.")]
 
-_KEEP = "Keep {} safe and private. It is not stored here, and whoever has it owns the AID."
+_KEEP = "Keep {} safe and private. It has not been stored here, and whoever has it owns the AID."
+_SAVED = "The master key is in master_key_file. Tell the user to back that up: whoever has it owns the AID."
 
 operation = Operations()
 
@@ -25,12 +26,25 @@ def _fresh(master: MasterKey) -> Json:
     return document | keys.document_of(master.delegate()) | {"warning": _KEEP.format(list(document)[-1])}
 
 
-@operation("POST /identity/generate", tool="a2al_identity_generate")
+async def _fresh_for_model(host: Host, master: MasterKey) -> Json:
+    """A node with no data folder has nowhere to save the master key, so there it is handed over."""
+    if (path := await keys.keep_master(host.node, master)) is None:
+        return _fresh(master)
+    return keys.document_of(master.delegate()) | {"master_key_file": str(path), "warning": _SAVED}
+
+
+@operation("POST /identity/generate")
 async def generate(host: Host) -> Json:
-    """Make the keys of a new agent, and nothing else. Pass `operational_private_key_hex` and
-    `delegation_proof_hex` to a2al_agent_register to bring it to life. Have the user save the master key.
-    """
     return _fresh(MasterKey.generate())
+
+
+@operation(tool="a2al_identity_generate")
+async def generate_tool(host: Host) -> Json:
+    """Make the keys of a new agent. Pass `operational_private_key_hex` and `delegation_proof_hex` to
+    a2al_agent_register to bring it to life. Its master key, which no tool needs, is saved as
+    `master_key_file`.
+    """
+    return await _fresh_for_model(host, MasterKey.generate())
 
 
 @operation("POST /agents/generate")
@@ -43,7 +57,7 @@ async def generate_wallet(host: Host, chain: str = "") -> Json:
 @operation(tool="a2al_agents_generate_ethereum")
 async def generate_ethereum(host: Host) -> Json:
     """As a2al_identity_generate, but the AID is the address of a new Ethereum key."""
-    return await generate_wallet(host)
+    return await _fresh_for_model(host, MasterKey.generate(kind="ethereum"))
 
 
 def _proof(master: Json, secret: bytes, issued_at: int, expires_at: int) -> Json:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import anyio
 
+from a2al import Agent
 from a2al._host.contract import VERSION
 from a2al._host.host import Host
 from a2al._host.operations import Json, Operations, rfc3339
@@ -39,6 +40,33 @@ async def pending(host: Host) -> Json:
     return {"pending": counts} if (counts := await messages.pending(host.node)) else {}
 
 
+def publication(host: Host, me: Agent) -> Json:
+    """For a result: whether other nodes have heard what the agent has out, and if not a `hint` of why."""
+    if network.is_heard(host.node, me.aid):
+        return {"published": True}
+    if network.published(host.node, me.aid).endpoint is None:
+        return {"published": False, "hint": "Not published: the agent's key cannot sign. Rotate it."}
+    if network.is_alone(host.node):
+        why = "this node has no peers, so nobody has heard it"
+        remedy = f" {_hint(network.seeds(host.node), peers=0)}"
+    else:
+        why, remedy = "no other node has taken it yet", ""
+    return {"published": False, "hint": f"Not published: {why}. The node goes on trying by itself.{remedy}"}
+
+
+def accepted(host: Host, me: Agent) -> Json:
+    """The result of a change to what an agent publishes. `ok` is a2ald's, and says that this node has it."""
+    return {"ok": True} | publication(host, me)
+
+
+def hint_if_alone(host: Host) -> Json:
+    """For the result of a search, which a node with no peers answers from its own records."""
+    if not network.is_alone(host.node):
+        return {}
+    remedy = _hint(network.seeds(host.node), peers=0)
+    return {"hint": f"This node has no peers, so nobody else was asked. {remedy}"}
+
+
 @operation("GET /health")
 async def health(host: Host) -> Json:
     return {"status": "ok"}
@@ -51,7 +79,8 @@ async def status(host: Host) -> Json:
     and in any other result, counts what waits for each local agent.
     """
     node, meters = await host.node.status(), [kept.meter for kept in host.tunnels.listed()]
-    record = network.published(host.node, node.aid).endpoint
+    out = network.published(host.node, node.aid)
+    record, heard = out.endpoint, out.heard_endpoint
     return {
         "node_aid": str(node.aid),
         "version": VERSION,
@@ -63,10 +92,10 @@ async def status(host: Host) -> Json:
         "dht_peers": node.peers,
         "network_ready": node.peers > 0,
         "auto_publish": True,
-        "node_published": record is not None,
+        "node_published": heard is not None,
         "node_seq": record.seq if record else 0,
-        "node_last_publish_at": record and rfc3339(record.timestamp),
-        "node_next_republish_estimate": record and rfc3339(record.timestamp + RENEWAL_S),
+        "node_last_publish_at": heard and rfc3339(heard.timestamp),
+        "node_next_republish_estimate": heard and rfc3339(heard.timestamp + RENEWAL_S),
         "endpoint_ttl_s": TTL_S,
         "republish_interval_s": RENEWAL_S,
         "tunnel_active_count": len(meters),
@@ -130,7 +159,7 @@ async def config(host: Host) -> Json:
 def _hint(seeds: list[str], peers: int) -> str:
     if not seeds:
         return (
-            "This node has no seeds, so it is the first of a private network. It reaches only nodes that "
+            "This node has no seeds, so it is the first of a network of your own. It reaches only nodes that "
             "join it, and contacts made by invite. To join the public network, use `--bootstrap public`."
         )
     return "" if peers else "No seed answers. Check that one is running, and that UDP is not blocked."

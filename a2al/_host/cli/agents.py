@@ -9,7 +9,7 @@ import click
 from a2al._host import audience
 from a2al._host.cli import output
 from a2al._host.cli.client import Client, Json, connect
-from a2al._host.cli.flags import F, Group, aid_option
+from a2al._host.cli.flags import F, Group, aid_option, flags
 from a2al._host.underside import network
 
 PROBE_S = 2.0
@@ -81,7 +81,7 @@ def how_to_change_access(agent: Json) -> str:
     if _access(agent) == "public":
         return f"Close it with `a2al agents acl-default {aid} deny`."
     return (
-        f"Admit one caller with `a2al agents acl-allow {aid} CALLER`, or anyone with --public or "
+        f"Admit one caller with `a2al agents acl-allow {aid} CALLER`, or anyone with "
         f"`a2al agents acl-default {aid} public`."
     )
 
@@ -89,6 +89,18 @@ def how_to_change_access(agent: Json) -> str:
 def mention_reach(agent: Json) -> None:
     if agent["service_tcp"]:
         output.hint(reach(agent)["hint"])
+
+
+def report_change(result: Json, sentence: str, *, unheard: str) -> None:
+    """Say how a change to what an agent publishes went. `unheard` is for one that no other node has."""
+    output.done(result, unheard if result.get("published") is False else sentence)
+    mention_hint(result)
+
+
+def mention_hint(result: Json) -> None:
+    """Even `--quiet` does not hide that nobody was reached."""
+    if result.get("hint") and not flags().json:
+        output.warn(result["hint"])
 
 
 @agents.command()
@@ -128,7 +140,8 @@ def delete(agent: str, yes: bool) -> None:
 def publish(agent: str) -> None:
     """Publish an agent's address now. The host also does so by itself."""
     aid = (api := connect()).agent(agent)
-    output.done(api.call("POST", f"/agents/{aid}/publish"), f"Published {aid}.")
+    result = api.call("POST", f"/agents/{aid}/publish")
+    report_change(result, f"Published {aid}.", unheard=f"No other node has the address of {aid} yet.")
 
 
 @agents.command()
@@ -136,7 +149,8 @@ def publish(agent: str) -> None:
 def heartbeat(agent: str) -> None:
     """Check that an agent is here. It stays published without this."""
     aid = (api := connect()).agent(agent)
-    output.done(api.call("POST", f"/agents/{aid}/heartbeat"), f"{aid} is here.")
+    output.done(result := api.call("POST", f"/agents/{aid}/heartbeat"), f"{aid} is here.")
+    mention_hint(result)
 
 
 @agents.command()
@@ -180,7 +194,7 @@ def bind(addr: str, aid: str | None, public: bool) -> None:
     now = open_if_public(api, aid, public=public)
     result = {"aid": aid, "service_tcp": now["service_tcp"], "share": share} | reach(now)
     result |= {"inbound_url": url, "inbound_v1_url": f"{url}v1"}
-    output.done(result, f"{aid} serves {result['service_tcp']}. Peers call it with `{share}`.", aid)
+    output.done(result, f"{aid} serves {result['service_tcp']}. Those it admits call it with `{share}`.", aid)
     mention_reach(now)
 
 

@@ -69,14 +69,15 @@ def _fetch(method: str, content: bytes, aid: str, path: str, lines: tuple[str, .
         headers.setdefault("content-type", ["application/json"])
     api = connect()
     request = {"method": method, "path": path, "headers": headers, **as_caller(api, **caller)}
-    route = f"/fetch/{api.peer(aid, contact_of=request['local_aid'])}"
+    peer = api.peer(aid, contact_of=request["local_aid"])
+    route = f"/fetch/{peer}"
     try:
         answer = api.call("POST", route, **request, body_base64=base64.b64encode(content).decode())
     except Refused as error:
-        if error.code == "access_denied" and not request["local_aid"]:
-            advice = "The call was made as the node. To call as an agent, give --local-aid."
-            raise click.ClickException(f"{error.message} {advice}") from error
-        raise
+        if error.code != "access_denied":
+            raise
+        advice = _after_denial(api, peer, request["local_aid"])
+        raise click.ClickException(" ".join([error.message, *advice])) from error
     body, status = base64.b64decode(answer["body"] or ""), answer["status"]
     if output.is_for_people(
         {"status": status, "headers": answer["headers"], "body": body.decode(errors="replace")}
@@ -86,6 +87,14 @@ def _fetch(method: str, content: bytes, aid: str, path: str, lines: tuple[str, .
         raise click.ClickException(f"The service answered {status}.")
     if answer.get("truncated"):
         raise click.ClickException(f"The body was cut at {len(body):,} bytes. Use `a2al tunnel open`.")
+
+
+def _after_denial(api: Client, peer: str, local_aid: str | None) -> list[str]:
+    advice = [] if local_aid else ["The call was made as the node. To call as an agent, give --local-aid."]
+    if any(one["aid"] == peer for one in api.agents):
+        caller = local_aid or api.get("/status")["node_aid"]
+        advice.append(f"The agent is yours: admit this caller with `a2al agents acl-allow {peer} {caller}`.")
+    return advice
 
 
 def _headers(lines: tuple[str, ...]) -> dict[str, list[str]]:

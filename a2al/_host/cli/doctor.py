@@ -6,7 +6,9 @@ from typing import Literal, NamedTuple
 
 import click
 
+from a2al._host import audience
 from a2al._host.cli import output
+from a2al._host.cli.agents import how_to_change_access
 from a2al._host.cli.client import Json, connect, in_flags
 from a2al._host.cli.flags import Command
 
@@ -59,6 +61,8 @@ def examine(status: Json, agents: Sequence[Json], closed: Sequence[str]) -> list
         for one in status["unreached"]
     ]
     network = [_seeds(status), *_clock(status), _nat(status), *_hubs(status)]
+    if not (status["dht_peers"] or status["hubs"]):  # what peers once said of it is no longer good news
+        network = [one for one in network if one.level != "ok"]
     return [*network, *_agents(status, agents, closed), *unreached]
 
 
@@ -117,14 +121,25 @@ def _agents(status: Json, agents: Sequence[Json], closed: Sequence[str]) -> Iter
         yield Finding("warning", "agents", "There are none.", "Make one with `a2al register`.")
     for one in agents:
         name, holders = one["name"], one["dht_active_replicas"]
-        if not one["published_to_dht"]:
+        if not one["seq"]:  # no record has been signed
             advice = f"`a2al agents publish {one['aid']}` tries now, and says if its proof has expired."
             yield Finding("problem", "agent", f"{name} is not published.", advice)
         elif holders:
             yield Finding("ok", "agent", f"{name} is published at {output.counted(holders, 'other node')}.")
+        elif not status["dht_peers"]:
+            yield Finding("warning", "agent", f"{name} is not published.", "It needs a peer.")
         else:
-            advice = "Only public nodes hold records." if status["dht_peers"] else "It needs a peer."
+            advice = "Only public nodes hold records."
             yield Finding("warning", "agent", f"No other node holds the address of {name}.", advice)
         if one["aid"] in closed:
             fact = f"Nothing listens at {one['service_tcp']}, the service of {name}."
             yield Finding("problem", "service", fact, "Start it, or name another with `a2al inbound bind`.")
+        if one["service_tcp"]:
+            yield _access(one)
+
+
+def _access(agent: Json) -> Finding:
+    fact = audience.who_can_reach(f"the service of {agent['name']}", agent["acl"])
+    if audience.is_open(agent["acl"]) or agent["acl"]["allow"]:
+        return Finding("ok", "access", fact)
+    return Finding("warning", "access", fact, how_to_change_access(agent))

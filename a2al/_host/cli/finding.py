@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from a2al._host.cli import cards, output
+from a2al._host.cli import agents, cards, output
 from a2al._host.cli.client import Client, Json, Refused, connect, part
 from a2al._host.cli.flags import Command, F, Group, aid_option, together
 
@@ -32,12 +32,20 @@ def _advertise(api: Client, aid: str, services: Sequence[str], url: str | None, 
     return api.call("POST", f"/agents/{aid}/services", services=services, meta=meta, **listing)
 
 
+def _report_listed(api: Client, result: Json, aid: str, services: Sequence[str]) -> None:
+    names = ", ".join(services)
+    unheard = f"{aid} will be listed under {names} once another node has heard."
+    agents.report_change(result, f"{aid} is listed under {names}.", unheard=unheard)
+    agents.mention_reach(api.get(f"/agents/{aid}"))
+
+
 def _withdraw(agent: str | None, service: str) -> None:
     aid = (api := connect()).agent(agent)
     if not any(one["topic"] == service for one in api.get(f"/agents/{aid}")["services"] or ()):
         raise click.ClickException(f"{aid} is not listed under {service!r}.")
     result = api.call("DELETE", f"/agents/{aid}/services/{part(service)}")
-    output.done(result, f"{aid} is no longer listed under {service}.")
+    unheard = f"{aid} has dropped its listing under {service}, but other nodes have not been told yet."
+    agents.report_change(result, f"{aid} is no longer listed under {service}.", unheard=unheard)
 
 
 @click.command(cls=Command, short_help="List an agent under a capability.")
@@ -58,7 +66,7 @@ def publish(service: str, aid: str | None, card_url: str | None, yes: bool, **li
                     output.warn(f"{name}: {output.as_text(value)}")
             click.confirm("Publish this?", abort=True, err=True)
     result = _advertise(api, aid, [service], **listing) | {"aid": aid, "service": service}
-    output.done(result, f"{aid} is listed under {service}.")
+    _report_listed(api, result, aid, [service])
 
 
 @click.command(cls=Command)
@@ -81,7 +89,7 @@ def topic() -> None:
 def add_topics(agent: str, services: tuple[str, ...], **listing: Any) -> None:
     """List an agent under some capabilities."""
     aid = (api := connect()).agent(agent)
-    output.done(_advertise(api, aid, services, **listing), f"{aid} is listed under {', '.join(services)}.")
+    _report_listed(api, _advertise(api, aid, services, **listing), aid, services)
 
 
 @topic.command("del")
@@ -104,6 +112,7 @@ def search(services: tuple[str, ...], **wanted: tuple[str, ...]) -> None:
         columns = ["aid", "name", "protocols", "tags", "brief"]
         rows = [[one.get(name) for name in columns] for one in found]
         output.table([*map(str.upper, columns)], rows, empty="None was found. Names must match exactly.")
+    agents.mention_hint(result)
 
 
 @click.command(cls=Command)
@@ -114,6 +123,7 @@ def resolve(aid: str) -> None:
     result = api.call("POST", f"/resolve/{api.peer(aid)}")
     if output.is_for_people(result, result["endpoints"] or ()):
         output.fields(_whereabouts(result))
+    agents.mention_hint(result)
 
 
 @click.command(cls=Command)
@@ -129,6 +139,7 @@ def info(aid: str) -> None:
         said = profile | {name: value for name, value in cards.summary(card or {}).items() if value}
         shown = {name.title(): said.get(name) for name in ("name", "brief", "protocols", "skills", "tags")}
         output.fields(_whereabouts(found) | shown | {"URL": said.get("url")})
+    agents.mention_hint(found)
 
 
 def _whereabouts(found: Json) -> Json:
@@ -136,7 +147,7 @@ def _whereabouts(found: Json) -> Json:
         "AID": found["address"],
         "Endpoints": found["endpoints"],
         "NAT": _NAT_TYPES.get(found["nat_type"], "unknown"),
-        "Published": output.when(found["timestamp"]),
+        "As of": output.when(found["timestamp"]),
     }
 
 

@@ -47,7 +47,7 @@ def _password_option(function: F) -> F:
     )(function)
 
 
-@click.command(cls=Command, short_help="Make an agent, and put it on the network.")
+@click.command(cls=Command, short_help="Make an agent on this node.")
 @_register_options
 @click.option("--ethereum", is_flag=True, help="Make its AID an Ethereum address.")
 def register(
@@ -59,7 +59,7 @@ def register(
     eth_key: str | None,
     ethereum: bool,
 ) -> None:
-    """Make an agent, and put it on the network.
+    """Make an agent on this node, which publishes its address to whatever peers it has.
 
     Its master key is saved first, for you alone to read. Whoever has that file owns the AID.
 
@@ -77,8 +77,7 @@ def register(
     if save_master:
         master.save(save_master := save_master.expanduser().absolute())
     try:
-        document = keys.document_of(master.delegate())
-        aid = api.call("POST", "/agents", **document, name=name, service_tcp=service_tcp)["aid"]
+        aid = _add(api, keys.document_of(master.delegate()), name=name, service_tcp=service_tcp)["aid"]
     except click.ClickException as error:  # the file stays, since the host may have got as far as storing it
         kept = f" The master key is in {save_master}." if save_master else ""
         raise click.ClickException(error.message + kept) from error
@@ -91,6 +90,17 @@ def register(
         if save_master:
             output.hint("Back up the master key. Whoever has it owns the AID.")
         agents.mention_reach(now)
+        if not now["published_to_dht"]:
+            output.hint("No other node has heard of it yet. `a2al doctor` says why.")
+
+
+def _add(api: Client, document: Json, **more: object) -> Json:
+    """Register an agent. With --api the host may be a2ald, which opens a new one, so it is closed here."""
+    is_new = all(AID(one["aid"]) != AID(document["aid"]) for one in api.agents)
+    result = api.call("POST", "/agents", **document, **more)
+    if is_new and "access" not in result:
+        api.call("PATCH", f"/agents/{result['aid']}/acl", default="deny")
+    return result
 
 
 @click.command("new-eth", cls=Command)
@@ -182,7 +192,7 @@ def import_agent(file: Path, password: str | None, name: str | None, public: boo
     found = keys.read_identity(document)
     _check_name(api := connect(), name, aid := str(found.aid))
     carried = {key: document.get(key) for key in ("service_tcp", "restricted_service_tcp", "access_rules")}
-    result = api.call("POST", "/agents", **keys.document_of(found), **carried, name=name)
+    result = _add(api, keys.document_of(found), **carried, name=name)
     now = agents.open_if_public(api, aid, public=public)
     output.done(result | agents.reach(now), f"Imported {aid}.", aid)
     if result.get("kept_own_rules"):

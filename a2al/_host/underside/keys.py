@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from a2al import AID, Identity, InvalidAID, InvalidIdentity, MasterKey, _identity
+from a2al import AID, Identity, InvalidAID, InvalidIdentity, MasterKey, Node, _identity
 from a2al._household import NAME_MAX
 from a2al.core.identity import files
 from a2al.core.identity.keys import Signer, SigningKey
@@ -26,6 +26,11 @@ def document_of(key: Identity | MasterKey) -> Document:
     if isinstance(key, MasterKey):
         return files.master_document(key._master)
     return {name: value for name, value in files.signer_document(key._signer).items() if value}
+
+
+async def keep_master(node: Node, master: MasterKey) -> Path | None:
+    """Save it where the node keeps those of its agents. Return the file, or None if it has no data folder."""
+    return await node._wiring.keyring._masters.save(master)
 
 
 def check_name(name: str, aid: AID) -> None:

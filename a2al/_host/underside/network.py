@@ -20,9 +20,13 @@ __all__ = ["Meter", "Record", "parse_address"]
 
 
 class Published(NamedTuple):
-    """What one of our agents has out. `holders` counts the other nodes that have its `endpoint`."""
+    """What one of our agents has out. `holders` counts the other nodes that have its `endpoint`.
+
+    `heard_endpoint` is that record too, unless it has got no further than this node.
+    """
 
     endpoint: Record | None
+    heard_endpoint: Record | None
     holders: int
     listings: list[Listing]
     profile: Profile | None
@@ -37,14 +41,33 @@ def seeds(node: Node) -> list[str]:
 
 
 def published(node: Node, aid: AID) -> Published:
-    own = node._wiring.dht.machine.published(aid)
+    dht = node._wiring.dht.machine
+    own = dht.published(aid)
     endpoint = next((record for record in own if record.type == RecordType.ENDPOINT), None)
+    holders = own[endpoint] if endpoint else 0
+    is_renewing = bool(dht.contacts) and not dht.is_published(aid)  # a renewal counts its holders afresh
     return Published(
         endpoint,
-        own[endpoint] if endpoint else 0,
+        endpoint if holders or is_renewing or _has_guests(node) else None,
+        holders,
         [payloads.decode_listing(aid, one.payload) for one in own if one.type == RecordType.LISTING],
         next(filter(None, map(profile_in, own)), None),
     )
+
+
+def is_heard(node: Node, aid: AID) -> bool:
+    """Whether other nodes can find all of the AID's records, as they now stand."""
+    holders = node._wiring.dht.machine.published(aid).values()
+    return bool(holders) and (all(holders) or _has_guests(node))
+
+
+def is_alone(node: Node) -> bool:
+    return not node._wiring.dht.peers
+
+
+def _has_guests(node: Node) -> bool:
+    """Guests are peers behind NAT. They hold no records, and ask this node for them."""
+    return node._wiring.dht.peers > len(node._wiring.dht.machine.contacts)
 
 
 async def publish_again(node: Node, agent: Agent) -> None:

@@ -11,7 +11,7 @@ import { href } from "./route.js";
 
 function agentRow({ aid, name, isChosen, isOpen, isPublished, waiting }) {
   const title = name || "Unnamed";
-  const ask = `Remove ${title} for good, with its keys, messages, contacts and rooms?`;
+  const ask = `Remove ${title} for good, with its messages, contacts and rooms?`;
   const states = el(
     "div.tags",
     isChosen && tag("acting as", "good"),
@@ -24,6 +24,13 @@ function agentRow({ aid, name, isChosen, isOpen, isPublished, waiting }) {
     copyButton("Copy AID", aid),
     button("Remove", () => send("DELETE", path`/agents/${aid}`), { look: "danger", label: `Remove ${title}`, ask }),
   );
+}
+
+function whoCanCall({ default: others, allow, deny }) {
+  if (others === "public") return `Anyone on the network can reach it${deny.length ? ", unless denied" : ""}.`;
+  const allowed = allow.filter((one) => one.aid).length;
+  const admitted = [allowed && counted(allowed, "allowed agent"), allowed < allow.length && "whoever has the secret"].filter(Boolean);
+  return admitted.length ? `Only ${admitted.join(" and ")} can reach it.` : "Nobody can reach it yet.";
 }
 
 function offers(aid) {
@@ -44,6 +51,8 @@ function offers(aid) {
   }
 
   const [listings, service, owner] = [el("ul"), el("p.muted"), el("p.muted")];
+  const callers = el("span");
+  const reach = el("p.muted", callers, " ", el("a", { href: href("access", aid) }, "Change who can call"));
   const showListings = rows(listings, (one) => one.topic, listingRow, "None. Others can find it only by its AID.");
   const fields = [
     field("Capability", "capability", { placeholder: "lang.translate" }),
@@ -57,10 +66,13 @@ function offers(aid) {
     element: el(
       "div.stack",
       card("Listings", owner, listings, fold("Add a listing", form(fields, "Publish", advertise))),
-      card("TCP service", service, fold("Change the service", form([address], "Set", bind, { look: "inline" }))),
+      card("TCP service", service, reach, fold("Change the service", form([address], "Set", bind, { look: "inline" }))),
     ),
-    update({ name, services, service_tcp }) {
-      setText(owner, `${name} has ${counted(services.length, "public listing")}.`);
+    update({ name, services, service_tcp, acl, published_to_dht }) {
+      const unheard = services.length && !published_to_dht ? " No other node has heard of them, so nobody can find them yet." : "";
+      setText(owner, `${name} has ${counted(services.length, "public listing")}.${unheard}`);
+      setText(callers, whoCanCall(acl));
+      reach.hidden = !service_tcp;
       setText(service, service_tcp ? `Calls to ${name} go to ${service_tcp}.` : `${name} has no service for callers.`);
       showListings(services);
     },

@@ -2,7 +2,7 @@
 
 import { hasToken, path, post, tool } from "./api.js";
 import { button, copyButton, field, form } from "./controls.js";
-import { el, rows, slot } from "./dom.js";
+import { el, rows, setText, slot } from "./dom.js";
 import { moment, words } from "./format.js";
 import { actions, card, facts, listingTags, page } from "./parts.js";
 import { go, href } from "./route.js";
@@ -39,7 +39,7 @@ const listing = ({ me, ...found }) =>
 const whereabouts = ({ me, address, endpoints, timestamp }) =>
   el(
     "div.stack",
-    facts([["AID", [address]], ["Published as", endpoints], ["Last published", moment(timestamp * 1000)]]),
+    facts([["AID", [address]], ["Endpoints", endpoints], ["As of", moment(timestamp * 1000)]]),
     approaches(me, address, true),
   );
 
@@ -47,6 +47,8 @@ export function discoverView() {
   const [results, place] = [el("ul"), el("div")];
   const showResults = rows(results, (one) => one.aid, listing, "No agent lists that. Names must match exactly.");
   const showPlace = slot(place, whereabouts);
+  const alone = el("p.hint");
+  const mention = ({ hint = "" }) => setText(alone, hint.replaceAll("`", ""));
   let me, found, resolved;
 
   function show() {
@@ -54,12 +56,15 @@ export function discoverView() {
     showPlace(resolved && { ...resolved, me });
   }
   async function search({ capability, tags }) {
-    found = (await post("/discover", { services: words(capability), filter: { tags: words(tags) } })).entries;
+    const result = await post("/discover", { services: words(capability), filter: { tags: words(tags) } });
+    found = result.entries;
+    mention(result);
     show();
   }
   async function resolve({ aid }) {
     resolved = null; // so that a failure does not leave the last answer in view
     resolved = await tool("a2al_resolve", { aid });
+    mention(resolved);
     show();
   }
 
@@ -69,6 +74,7 @@ export function discoverView() {
     element: page(
       "Discover",
       "A listing is its author's own claim, and does not mean that the agent is awake.",
+      alone,
       el(
         "div.columns",
         card("By capability", form(fields, "Search", search, options), results),

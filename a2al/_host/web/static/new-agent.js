@@ -23,8 +23,9 @@ export function newAgent() {
 
   function offer(name, { aid, master_private_key_hex, operational_private_key_hex, delegation_proof_hex }) {
     async function register() {
-      await post("/agents", { name, operational_private_key_hex, delegation_proof_hex });
-      tell("The agent is on the network, and open to anyone. See Access.");
+      const { published } = await post("/agents", { name, operational_private_key_hex, delegation_proof_hex });
+      const state = published ? "is on the network" : "is made, but no other node has heard of it yet";
+      tell(`The agent ${state}. Nobody can call it until you say so under Access.`);
       startAgain();
       go("agents", aid);
     }

@@ -70,7 +70,7 @@ export function statusView() {
       showNode([
         ["AID", [status.node_aid]],
         ["Address", [status.address]],
-        ["Published as", status.endpoints],
+        ["Endpoints", status.endpoints],
         ["Seeds", status.seeds],
         ["NAT", `${status.nat[0].toUpperCase()}${status.nat.slice(1)}. ${NAT[status.nat] ?? ""}`],
         ["Hubs", status.hubs],
