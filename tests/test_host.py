@@ -415,14 +415,14 @@ def test_a_token_that_no_header_can_carry_is_refused(tmp_path):
 
 
 def test_a_host_is_started_again_once_the_last_has_let_go(tmp_path, monkeypatch):
-    def launch(command, log):
+    def launch(command, environment, log):
         statuses.append(status := None if statuses else locating.IN_USE)
         return SimpleNamespace(poll=lambda: status, returncode=status)
 
     statuses = []
     monkeypatch.setattr(locating, "_launch", launch)
     monkeypatch.setattr(locating, "find", lambda folder: "found" if None in statuses else None)
-    assert locating.start(tmp_path, []) == "found"
+    assert locating.start(tmp_path, [], {}) == "found"
 
 
 def test_ctrl_c_ends_a_proxy_whose_input_is_open(api):

@@ -1,11 +1,12 @@
 """Finding the host of a data folder, starting one, and stopping it."""
 
 import hmac
+import os
 import secrets
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -59,22 +60,22 @@ def find(folder: Path) -> Found | None:
     return None
 
 
-def seeds(folder: Path) -> list[str]:
-    return list(keys.load_document(folder / "host.json").get("bootstrap", []))
+def start(folder: Path, flags: Sequence[str], secret_variables: Mapping[str, str]) -> Found:
+    """Run a host that outlives us. If another is being started at the same moment, either will do.
 
-
-def start(folder: Path, flags: Sequence[str]) -> Found:
-    """Run a host that outlives us. If another is being started at the same moment, either will do."""
+    Secrets go in its environment, since every user of the machine can read a process's arguments.
+    """
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     (log := folder / LOG_NAME).touch(mode=0o600)
     command = [sys.executable, "-P", "-m", "a2al", "run", "--data-dir", str(folder), *flags]
-    begun, process = log.stat().st_size, _launch(command, log)
+    environment = {**os.environ, **secret_variables}
+    begun, process = log.stat().st_size, _launch(command, environment, log)
     deadline = time.monotonic() + STARTING_S
     while (found := find(folder)) is None:
         if process.poll() == IN_USE:  # by a host that is starting or stopping, or by some other program
             deadline = min(deadline, time.monotonic() + 2 * ANSWER_S)
             if not lifetime.is_in_use(folder):
-                process = _launch(command, log)
+                process = _launch(command, environment, log)
         if process.returncode not in (None, IN_USE) or time.monotonic() > deadline:
             said = log.read_bytes()[begun:][-1000:].decode(errors="replace").strip()
             raise HostError(f"The host did not start. {log} says: {said or 'nothing'}")
@@ -83,7 +84,7 @@ def start(folder: Path, flags: Sequence[str]) -> Found:
     return found
 
 
-def _launch(command: Sequence[str], log: Path) -> subprocess.Popen[bytes]:
+def _launch(command: Sequence[str], environment: Mapping[str, str], log: Path) -> subprocess.Popen[bytes]:
     with log.open("ab") as output:
         return subprocess.Popen(
             command,
@@ -91,6 +92,7 @@ def _launch(command: Sequence[str], log: Path) -> subprocess.Popen[bytes]:
             stdout=output,
             stderr=output,
             cwd=log.parent,
+            env=environment,
             start_new_session=True,
             creationflags=getattr(subprocess, "DETACHED_PROCESS", 0),  # the same, on Windows
         )

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import shutil
 import signal
 import socket
@@ -14,12 +13,11 @@ from types import FrameType
 
 import anyio
 import uvicorn
-from attrs import frozen
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from a2al import Node
 from a2al._host.host import FILES_FOLDER, Host, open_host
+from a2al._host.options import Options, node_for
 from a2al._host.refusals import Refusal
 from a2al._host.settings import Settings
 from a2al._host.underside import network
@@ -35,25 +33,6 @@ STOPPING_S = 2
 URGENT_S = 2.0  # from a second Ctrl-C to the end of the process
 
 logger = logging.getLogger("a2al.host")
-
-
-@frozen
-class Options:
-    """`bootstrap`, `files` and `require_token` are as last time unless given: a proxy may restart the host.
-
-    With no `api_addr`, it is the usual port if that is free.
-    """
-
-    data_dir: Path
-    listen: str = ":0"
-    api_addr: str | None = None
-    bootstrap: list[str] | None = None
-    announce: tuple[str, ...] = ()
-    turn: str | None = None
-    port_mapping: bool = False
-    files: Path | None = None
-    token: str | None = None
-    require_token: bool | None = None
 
 
 class _Server(uvicorn.Server):
@@ -75,22 +54,9 @@ class _Server(uvicorn.Server):
 
 async def run(options: Options, on_ready: Callable[[Host], None]) -> None:
     folder = options.data_dir.expanduser().absolute()
-    if options.token and not re.fullmatch("[!-~]+", options.token):
-        raise ValueError("The API's token goes in a header, so it is printable ASCII with no spaces.")
-    settings = Settings.load(folder)
-    settings.token = options.token or settings.token
-    settings.bootstrap = settings.bootstrap if options.bootstrap is None else options.bootstrap
-    settings.files = str(options.files) if options.files else settings.files
-    if options.require_token is not None:
-        settings.require_token = options.require_token
-    node = Node(
-        folder,
-        bootstrap=settings.bootstrap,
-        listen=options.listen,
-        announce=options.announce,
-        turn=options.turn,
-        port_mapping=options.port_mapping,
-    )
+    settings = options.settings()
+    settings.check_all_are_known(folder)
+    node = node_for(folder, settings)
     server = _Server(_config())
     logging.getLogger("uvicorn.error").addFilter(_is_a_fault)
     # uvicorn raises a signal again when it has done with it. This puts that off until the node has closed.
@@ -98,7 +64,7 @@ async def run(options: Options, on_ready: Callable[[Host], None]) -> None:
         async with node:
             for upload in folder.glob(f"{UPLOAD_PREFIX}*"):  # which a crash has left
                 shutil.rmtree(upload, ignore_errors=True)
-            with _listen(options.api_addr) as listener:
+            with _listen(settings.api_addr) as listener:
                 listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # which connections inherit
                 ip, port = listener.getsockname()[:2]
                 async with (
@@ -112,14 +78,23 @@ async def run(options: Options, on_ready: Callable[[Host], None]) -> None:
                         {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(ip, ip), port
                     )
                     await anyio.to_thread.run_sync(settings.save, folder)
-                    server.host.config = {
-                        "listen_addr": options.listen,
-                        "api_addr": _address(ip, port),
-                        "disable_upnp": not options.port_mapping,
-                        "log_level": logging.getLevelName(logger.getEffectiveLevel()).lower(),
-                    }
+                    server.host.config = _shown(settings, _address(ip, port))
                     on_ready(server.host)
                     await server.serve([listener])
+
+
+def _shown(settings: Settings, api_addr: str) -> dict[str, object]:
+    """For GET /config. Of a secret it says only that there is one, as a2ald does."""
+    return {
+        "listen_addr": settings.listen,
+        "api_addr": api_addr,
+        "announce": settings.announce,
+        "disable_upnp": not settings.port_mapping,
+        "require_token": settings.require_token,
+        "log_level": settings.log_level,
+        "turn": "***" if settings.turn else "",
+        "network_key": "***" if settings.network_key else "",
+    }
 
 
 async def _answer(host: Host, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
@@ -171,7 +146,8 @@ def _listen(given: str | None) -> socket.socket:
     except OSError as error:
         if given is not None:
             raise OSError(
-                f"The API cannot listen on {given}: {error.strerror}. Choose another --api-addr."
+                f"The API cannot listen on {given}: {error.strerror}. Choose another --api-addr, "
+                "or `--reset api-addr`."
             ) from error
     logger.warning("Another program has port %d, so the API takes a free one.", port)
     return socket.create_server((host, 0))

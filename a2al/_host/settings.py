@@ -5,24 +5,35 @@ import secrets
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from a2al import StorageFailed
 from a2al._host.underside import keys
 
 FILE_NAME = "host.json"
+FAULTS_SHOWN = 3
 
 
 class Settings(BaseModel):
-    """`api` is where the host last listened. `services` has each agent's TCP service, by AID.
+    """The content of host.json: the flags of `a2al run`, the host's address, and its agents' services.
 
-    Only the process that has the folder's node open may save them.
+    `api` is where the host last listened. `services` has each agent's TCP service, by AID. Only the process
+    that has the folder's node open may save them.
     """
+
+    model_config = ConfigDict(extra="allow")  # a later release's are kept
 
     format: Literal[1] = 1
     token: str = Field(default_factory=lambda: secrets.token_urlsafe(32), repr=False, min_length=1)
     bootstrap: list[str] = []
+    network_key: str | None = Field(default=None, repr=False)
+    listen: str = ":0"
+    announce: str = ""
+    turn: str = Field(default="", repr=False)
+    port_mapping: bool = False
+    api_addr: str | None = None
     require_token: bool = False
+    log_level: Literal["debug", "info", "warning", "error"] = "warning"
     files: str | None = None
     api: str = ""
     services: dict[str, str] = {}
@@ -34,10 +45,16 @@ class Settings(BaseModel):
         try:
             return cls.model_validate_json(path.read_text(encoding="utf-8-sig"))
         except (OSError, UnicodeError, ValidationError) as error:
-            cause = (
-                error.errors(include_input=False)[0]["msg"] if isinstance(error, ValidationError) else error
-            )
+            cause = _faults(error) if isinstance(error, ValidationError) else error
             raise StorageFailed(f"{path} cannot be read: {cause}. Mend it, or upgrade a2al-node.") from None
+
+    def check_all_are_known(self, folder: Path) -> None:
+        """For a host that is about to start. A field that it ignored could be one that makes it stricter."""
+        if unknown := list(self.model_extra or ()):
+            raise StorageFailed(
+                f"{folder / FILE_NAME} has `{unknown[0]:.80}`, which is no setting of this release. "
+                "Mend it, or upgrade a2al-node."
+            )
 
     def save(self, folder: Path | None) -> None:
         try:
@@ -53,3 +70,12 @@ class Settings(BaseModel):
     def check_backup_goes_to(self, folder: Path) -> None:
         if self.files and Path(os.path.realpath(folder)).is_relative_to(os.path.realpath(self.files)):
             raise ValueError(f"Tools can read {self.files}, and a backup has the keys. Put it elsewhere.")
+
+
+def _faults(error: ValidationError) -> str:
+    """Each with the name of its field, and never its value, which may be a secret."""
+    faults = []
+    for fault in error.errors(include_input=False)[:FAULTS_SHOWN]:
+        name = ".".join(map(str, fault["loc"]))
+        faults.append(f"`{name:.80}`: {fault['msg']}" if name else fault["msg"])
+    return "; ".join(faults)

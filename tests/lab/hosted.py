@@ -13,7 +13,9 @@ import httpx2
 ROOT = Path(__file__).parents[2]
 A2AL = [sys.executable, "-m", "a2al"]
 ON_LOOPBACK = ["--listen", "127.0.0.1:0", "--api-addr", "127.0.0.1:0"]
-ENV = os.environ | {"PYTHONPATH": str(ROOT)}
+SECRET_VARIABLES = ["A2AL_NETWORK_KEY", "A2AL_TURN", "A2AL_API_TOKEN"]
+ENV = {name: value for name, value in os.environ.items() if name not in SECRET_VARIABLES}
+ENV["PYTHONPATH"] = str(ROOT)
 
 
 def eventually(condition, timeout=30):

@@ -23,6 +23,7 @@ NAME_LIKE_MAX = 32  # longer text was probably meant as an AID
 QUOTED_MAX = 56
 _AS_FLAGS = {  # the library's advice names its own arguments
     "`Node(turn=...)`": "`a2al run --turn`",
+    "Choose another `listen` address": "Choose another --listen, or `--reset listen`",
     "`announce` it": "give that as `--announce`",
     "a `bootstrap` seed that is running, or `wait_for` one": "a `--bootstrap` seed that is running",
     "; `wait_for` waits for it": "",

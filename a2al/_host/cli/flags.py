@@ -46,7 +46,16 @@ def flags() -> Flags:
     return found
 
 
-class _Anywhere(click.Option):
+class NotEmpty(click.Option):
+    """An option that refuses empty text. That comes from an unset variable, and would mean something else."""
+
+    def type_cast_value(self, ctx: click.Context, value: Any) -> Any:
+        if value == "":
+            raise click.BadParameter("It is empty.", ctx, self)
+        return super().type_cast_value(ctx, value)
+
+
+class _Anywhere(NotEmpty):
     """Every level has its own copy, and all of them write to the one `Flags`."""
 
     def __init__(self, name: str, *spellings: str, **settings: Any) -> None:
@@ -57,8 +66,8 @@ class _Anywhere(click.Option):
         super().__init__([f"any_{name}", *spellings], expose_value=False, callback=keep, **settings)
 
     def type_cast_value(self, ctx: click.Context, value: Any) -> Any:
-        if value == "" and self.name != "any_token":  # as from an unset variable; it would mean another host
-            raise click.BadParameter("It is empty.", ctx, self)
+        if value == "" and self.name == "any_token":  # scripts pass it for a host that needs none
+            return value
         return super().type_cast_value(ctx, value)
 
 

@@ -1,23 +1,33 @@
 """Running a host, stopping it, and reaching it by MCP."""
 
 import logging
+import os
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 import click
 
-from a2al import A2ALError, DataDirInUse, Node
+from a2al import A2ALError, DataDirInUse
 from a2al._host import locating
 from a2al._host.cli import output
-from a2al._host.cli.flags import FOLDER, Command, F, Group, flags
-from a2al._host.underside import network
+from a2al._host.cli.client import in_flags
+from a2al._host.cli.flags import FILE, FOLDER, Command, F, Group, NotEmpty, flags, together
 
-LOG_LEVELS = click.Choice(["debug", "info", "warning", "error"])
+if TYPE_CHECKING:
+    from a2al._host.options import Options
+
+KEY_VARIABLE = "A2AL_NETWORK_KEY"
+KEY_FILE_BYTES_MAX = 4096
+SECRET_VARIABLES = {"turn": "A2AL_TURN", "token": "A2AL_API_TOKEN"}
+RESETTABLE = [
+    *("listen", "api-addr", "bootstrap", "network-key", "announce", "turn"),
+    *("port-mapping", "files", "require-token", "log-level"),
+]
 
 
-def _folder(context: click.Context, parameter: click.Parameter, path: Path | None) -> Path | None:
+def _absolute(context: click.Context, parameter: click.Parameter, path: Path | None) -> Path | None:
     return path and path.expanduser().absolute()
 
 
@@ -28,122 +38,161 @@ def own_folder() -> Path:
     return flags().folder
 
 
+def _reset_option(names: list[str]) -> Any:
+    return click.option(
+        "--reset",
+        type=click.Choice(names),
+        multiple=True,
+        metavar="NAME",
+        help=f"Put a remembered flag back to its default: {', '.join(names)}.",
+    )
+
+
+# a2ald's flags are also taken with one dash.
+_public_options = together(
+    click.option(
+        "--listen",
+        "-listen",
+        cls=NotEmpty,
+        metavar="HOST:PORT",
+        help="For other nodes.  [default: every interface, and the last port]",
+    ),
+    click.option(
+        "--api-addr",
+        "-api-addr",
+        cls=NotEmpty,
+        metavar="HOST:PORT",
+        help="For REST, MCP and the page.  [default: 127.0.0.1:2121, if free]",
+    ),
+    click.option(
+        "--bootstrap",
+        "-bootstrap",
+        metavar="SEEDS",
+        help="`public`, or host:port and dns:NAME with commas, or `none`.  [default: none]",
+    ),
+    click.option(
+        "--network-key-file",
+        cls=NotEmpty,
+        type=FILE,
+        callback=_absolute,
+        help=f"A file with the key of a private network: 32 characters or more.  [env: {KEY_VARIABLE}]",
+    ),
+    click.option("--announce", metavar="HOST:PORT", help="Publish this address in place of those detected."),
+    click.option(
+        "--files",
+        cls=NotEmpty,
+        type=FOLDER,
+        callback=_absolute,
+        help="The one folder that tools may read and write.  [default: DATA_DIR/files]",
+    ),
+    click.option(
+        "--port-mapping/--no-port-mapping", default=None, help="Ask the router to forward the port."
+    ),
+    click.option(
+        "--require-token/--no-require-token",
+        default=None,
+        help="Demand the API's token from your own programs too.",
+    ),
+    click.option(
+        "--log-level", type=click.Choice(["debug", "info", "warning", "error"]), help="[default: warning]"
+    ),
+)
+
+
 def host_options(function: F) -> F:
-    """a2ald's flags are also taken with one dash."""
-    options = [
-        click.option(
-            "--listen",
-            "-listen",
-            metavar="HOST:PORT",
-            help="For other nodes.  [default: every interface, and the last port]",
-        ),
-        click.option(
-            "--api-addr",
-            "-api-addr",
-            metavar="HOST:PORT",
-            help="For REST, MCP and the page.  [default: 127.0.0.1:2121, if free]",
-        ),
-        click.option(
-            "--bootstrap",
-            "-bootstrap",
-            metavar="SEEDS",
-            help="`public`, or host:port and dns:NAME with commas, or `none`. It is remembered.",
-        ),
-        click.option(
-            "--announce", metavar="HOST:PORT", help="Publish this address in place of those detected."
-        ),
-        click.option(
-            "--files",
-            type=FOLDER,
-            callback=_folder,
-            help="The one folder that tools may read and write. It is remembered.  [default: DATA_DIR/files]",
-        ),
-        click.option("--port-mapping", is_flag=True, help="Ask the router to forward the port."),
-        click.option(
-            "--require-token/--no-require-token",
-            default=None,
-            help="Demand the API's token from this machine's programs too. It is remembered.",
-        ),
-    ]
-    for option in reversed(options):
-        function = option(function)
-    return function
+    """The flags of `a2al run` for a command that passes them on, and so takes no secret."""
+    return together(_public_options, _reset_option(RESETTABLE))(function)
 
 
-def as_flags(options: dict[str, Any]) -> list[str]:
+def as_flags(given: dict[str, Any]) -> list[str]:
     """What `host_options` parsed, as they would be typed."""
-    given = {
-        f"--{name.replace('_', '-')}": value for name, value in options.items() if value not in (None, False)
-    }
-    if options.get("require_token") is False:
-        given["--no-require-token"] = True
-    return [
-        word for flag, value in given.items() for word in ([flag] if value is True else [flag, str(value)])
-    ]
+    words = []
+    for name, value in given.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+        elif value is not None:
+            for one in value if isinstance(value, tuple) else [value]:
+                words += [f"--{flag}", str(one)]
+    return words
 
 
-def check(options: dict[str, Any]) -> None:
-    """Refuse now what `run` would refuse later, where nobody is watching. Nothing is opened."""
+def checked_options(given: dict[str, Any]) -> "Options":
+    """The host's flags, with the secrets in the environment. What `run` would refuse is refused now."""
+    from a2al._host.options import Options, setting_names
+
+    fields: dict[str, Any] = {name: os.environ.get(one) or None for name, one in SECRET_VARIABLES.items()}
+    fields |= {name: value for name, value in given.items() if value is not None}
+    key_file = fields.pop("network_key_file", None)
+    if "bootstrap" in fields:
+        fields["bootstrap"] = sorted(set(fields["bootstrap"].replace(",", " ").split()) - {"none"})
+    if "files" in fields:
+        fields["files"] = str(fields["files"])
+    fields["reset"] = setting_names(fields.get("reset", ()))
+    options = Options(own_folder(), network_key=_network_key(key_file), key_file=key_file, **fields)
     try:
-        Node(
-            own_folder(),
-            bootstrap=_seeds(options["bootstrap"] or ""),
-            listen=options["listen"] or ":0",
-            announce=[options["announce"]] if options["announce"] else (),
-        )
-        if options["api_addr"] is not None:
-            network.parse_address(options["api_addr"])
+        options.settings()
     except ValueError as error:
         raise click.ClickException(str(error)) from error
+    return options
 
 
-def _seeds(bootstrap: str) -> list[str]:
-    return sorted(set(bootstrap.replace(",", " ").split()) - {"none"})
+def _network_key(path: Path | None) -> str | None:
+    """An empty variable is a key that is too short. Taken for no key, it would leave the network open."""
+    if path is None:
+        key = os.environ.get(KEY_VARIABLE)
+        return key and key.strip()
+    try:
+        with path.open("rb") as file:
+            content = file.read(KEY_FILE_BYTES_MAX + 1)
+        if len(content) <= KEY_FILE_BYTES_MAX:
+            return content.decode("utf-8-sig").strip()
+        reason = f"It is over {KEY_FILE_BYTES_MAX} bytes"
+    except OSError as error:
+        reason = error.strerror or type(error).__name__
+    except UnicodeError:
+        reason = "It is not UTF-8 text"
+    # The path is not repeated, since it may be the key itself, given by mistake.
+    raise click.ClickException(f"--network-key-file takes the path of a file with the key. {reason}.")
 
 
-@click.command(cls=Command)
-@host_options
-@click.option(
-    "--turn", envvar="A2AL_TURN", metavar="URL", help="turn:name:password@host. Better given as A2AL_TURN."
-)
+@click.command(cls=Command, short_help="Host a node, with its REST API, MCP server and web page.")
+@_public_options
+@click.option("--turn", metavar="URL", help="turn:name:password@host. Better given as A2AL_TURN.")
 @click.option(
     "--api-token",
     "token",
-    envvar="A2AL_API_TOKEN",
-    help="In place of the random one in host.json.  [env: A2AL_API_TOKEN]",
+    cls=NotEmpty,
+    help="In place of the random one in host.json. Better given as A2AL_API_TOKEN.",
 )
-@click.option(
-    "--log-level",
-    type=LOG_LEVELS,
-    default="warning",
-    show_default=True,
-)
+@_reset_option([*RESETTABLE, "api-token"])
 @click.option("--no-open-browser", "-no-open-browser", is_flag=True, expose_value=False, hidden=True)
-def run(
-    listen: str | None, bootstrap: str | None, announce: str | None, log_level: str, **options: Any
-) -> None:
-    """Host a node, with its REST API, MCP server and web page."""
+def run(**given: Any) -> None:
+    """Host a node, with its REST API, MCP server and web page.
+
+    The data folder remembers every flag, until it is given again or named in --reset.
+    """
     from a2al._host import running
     from a2al._host.host import Host
 
     def say_ready(host: Host) -> None:
-        seeds = ", ".join(host.settings.bootstrap) or "none, so this is a private network; see --bootstrap"
-        click.echo(f"API and page: {host.settings.api}\nNode: {host.node.address}\nSeeds: {seeds}")
+        seeds = (
+            ", ".join(host.settings.bootstrap) or "none, so this is a network of your own; see --bootstrap"
+        )
+        lines = [f"API and page: {host.settings.api}", f"Node: {host.node.address}", f"Seeds: {seeds}"]
+        if host.settings.network_key:
+            lines.append("Network: private, for the nodes that have its key")
+        if recalled := options.recalled(host.settings):
+            lines.append(f"As last time: {' '.join(recalled)}")
+        click.echo("\n".join(lines))
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    logging.getLogger("a2al").setLevel(log_level.upper())
-    seeds = None if bootstrap is None else _seeds(bootstrap)
+    options = checked_options(given)
+    logging.getLogger("a2al").setLevel(options.settings().log_level.upper())
     try:
-        given = running.Options(
-            own_folder(),
-            listen=listen or ":0",
-            bootstrap=seeds,
-            announce=(announce,) if announce else (),
-            **options,
-        )
-        anyio.run(running.run, given, say_ready)
+        anyio.run(running.run, options, say_ready)
     except (A2ALError, OSError, ValueError) as error:
-        failure = click.ClickException(str(error))
+        failure = click.ClickException(in_flags(str(error)))
         failure.exit_code = locating.IN_USE if isinstance(error, DataDirInUse) else 1  # type: ignore[misc]
         raise failure from error
     except KeyboardInterrupt:
@@ -161,6 +210,7 @@ def stop() -> None:
 def tool_options(function: F) -> F:
     function = click.option(
         "--agent",
+        cls=NotEmpty,
         metavar="NAME",
         help="Whom the messaging tools act as, made if need be. Peers see its name.  [default: default]",
     )(function)
@@ -175,10 +225,11 @@ def tool_options(function: F) -> F:
 @host_options
 @tool_options
 @click.pass_context
-def mcp(context: click.Context, /, tools: str | None, agent: str | None, **options: Any) -> None:
+def mcp(context: click.Context, /, tools: str | None, agent: str | None, **given: Any) -> None:
     """Serve MCP on standard input and output, through the data folder's host.
 
-    The host is started, with the flags given, if it is not running. It outlives this command.
+    The host is started, with the flags given, if it is not running. It outlives this command. A flag that
+    the running host does not obey is refused.
     """
     if context.invoked_subcommand:
         return
@@ -186,16 +237,31 @@ def mcp(context: click.Context, /, tools: str | None, agent: str | None, **optio
     from a2al._host.refusals import Refusal
 
     def reach() -> locating.Found:
-        return checked(locating.find(data_dir) or locating.start(data_dir, as_flags(options)))
+        return checked(locating.find(options.data_dir) or locating.start(options.data_dir, words, variables))
 
-    data_dir = own_folder()
-    checked = lru_cache(1)(locating.Found.check)  # so that each host is warned of once
+    @lru_cache(1)  # so that each host is checked, and warned of, once
+    def checked(host: locating.Found) -> locating.Found:
+        host.check()
+        if unmet := options.unmet():
+            raise locating.HostError(
+                f"The running host, process {host.pid}, has another setting for {', '.join(unmet)}. "
+                "Run `a2al stop` and try again, or leave that out."
+            )
+        return host
+
+    messaging = messaging_agent(tools, agent)
+    options = checked_options(given)
+    words = as_flags(given | {"network_key_file": None})  # which may be a pipe, and can be read only once
+    variables = {KEY_VARIABLE: options.network_key} if options.network_key else {}
     try:
         reach()
-        if options["bootstrap"] is not None and _seeds(options["bootstrap"]) != locating.seeds(data_dir):
-            click.echo(
-                "The host is running with other seeds. For --bootstrap to count, run `a2al stop`.", err=True
-            )
-        anyio.run(proxy.run, reach, agent or ("default" if tools == "messaging" else None))
+        anyio.run(proxy.run, reach, messaging)
     except Refusal as error:
         raise click.ClickException(str(error)) from error
+
+
+def messaging_agent(tools: str | None, agent: str | None) -> str | None:
+    """Whom the messaging tools act as, or None for a2ald's tools."""
+    if agent and tools == "all":
+        raise click.UsageError("--agent is for the messaging tools, so it cannot go with `--tools all`.")
+    return agent or ("default" if tools == "messaging" else None)

@@ -3,13 +3,16 @@
 import plistlib
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from a2al._host import locating
 from a2al._host.cli import hosting, output
 from a2al._host.cli.flags import Command, Group, left_out
+
+if TYPE_CHECKING:
+    from a2al._host.options import Options
 
 LABEL = "a2al-node"
 _UNIT = """\
@@ -25,11 +28,28 @@ RestartSec=5
 WantedBy=default.target"""
 
 
-def _command_line(command: str, options: dict[str, Any]) -> list[str]:
+def _command_line(command: str, given: dict[str, Any], **more: str | None) -> list[str]:
     """By this interpreter's full path, since whatever runs it has another PATH and working folder."""
-    hosting.check(options)
-    given = hosting.as_flags({"data_dir": hosting.own_folder(), **options})
-    return [sys.executable, "-P", "-m", "a2al", command, *given]
+    options = hosting.checked_options(given)
+    _check_secrets_are_remembered(options)
+    words = hosting.as_flags({"data_dir": options.data_dir, **given, **more})
+    return [sys.executable, "-P", "-m", "a2al", command, *words]
+
+
+def _check_secrets_are_remembered(options: "Options") -> None:
+    """Those in this environment are not printed, so the host will have them only if its folder does."""
+    unmet = options.unmet()
+    if options.network_key and not options.key_file and "network-key" in unmet:
+        raise click.ClickException(
+            f"{hosting.KEY_VARIABLE} is never printed, so that host would have no key, or another. "
+            "Put the key in a file, and give --network-key-file."
+        )
+    for variable, flag, value in [
+        ("A2AL_TURN", "turn", options.turn),
+        ("A2AL_API_TOKEN", "api-token", options.token),
+    ]:
+        if value and flag in unmet:
+            output.warn(f"{variable} is never printed. Start `a2al run` with it once, and it is remembered.")
 
 
 @click.command("print", cls=Command)
@@ -39,9 +59,11 @@ def _command_line(command: str, options: dict[str, Any]) -> list[str]:
 def print_entry(context: click.Context, /, **options: Any) -> None:
     """Print the entry for an MCP host's configuration, with the flags given."""
     before = context.parent.params if context.parent else {}
-    options["port_mapping"] = options["port_mapping"] or None  # its False only means that it was not given
-    given = {name: one for name, one in options.items() if one is not None}
-    program, *arguments = _command_line("mcp", before | given)
+    given = before | {name: one for name, one in options.items() if one is not None}
+    given["reset"] = (*before.get("reset", ()), *options["reset"])
+    tools, agent = given.pop("tools", None), given.pop("agent", None)
+    hosting.messaging_agent(tools, agent)
+    program, *arguments = _command_line("mcp", given, tools=tools, agent=agent)
     output.print_json({"mcpServers": {"a2al": {"command": program, "args": arguments}}})
 
 
@@ -53,7 +75,6 @@ def service() -> None:
 @service.command("print")
 @click.option("--kind", type=click.Choice(["systemd", "launchd"]), help="[default: this system's]")
 @hosting.host_options
-@click.option("--log-level", type=hosting.LOG_LEVELS, help="[default: warning]")
 def print_unit(kind: str | None, **options: Any) -> None:
     """Print a unit that runs `a2al run` with the flags given."""
     words = _command_line("run", options)
