@@ -217,6 +217,7 @@ def test_a_fault_in_host_json_is_named_and_not_quoted(shell, fields, named):
         (["run", "--network-key-file", "long"], {}, "over 4096 bytes"),
         (["run", "--network-key-file", "key", "--files", "."], {}, "Tools can read"),
         (["run", "--reset", "network-key"], {"A2AL_NETWORK_KEY": KEY}, "Drop one"),
+        (["mcp", "print", "--network-key-file", "key", "--bootstrap", "public"], {}, "`--reset NAME`"),
         (["service", "print"], {"A2AL_NETWORK_KEY": KEY}, "give --network-key-file"),
         (["mcp", "--tools", "all", "--agent", "ada"], {}, "cannot go with"),
     ],

@@ -54,7 +54,10 @@ class Options:
                     f"`{name}` in {self.data_dir / FILE_NAME} cannot be used. {error} "
                     f"`--reset {flag_name(name)}` forgets it."
                 ) from None
-        node_for(self.data_dir, settings)  # for values that are unfit only together
+        try:
+            node_for(self.data_dir, settings)
+        except ValueError as error:  # values that are unfit only together, of which one may be from last time
+            raise ValueError(f"{error} `--reset NAME` forgets a flag that the folder remembers.") from None
         if self.key_file and self._tools_can_read(self.key_file, settings):
             raise ValueError(
                 f"Tools can read {self.key_file}, in the --files folder. Keep the key elsewhere."
