@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -38,7 +39,7 @@ def own_folder() -> Path:
     return flags().folder
 
 
-def _reset_option(names: list[str]) -> Any:
+def _reset_option(names: list[str]) -> Callable[[F], F]:
     return click.option(
         "--reset",
         type=click.Choice(names),
@@ -101,7 +102,7 @@ _public_options = together(
 
 def host_options(function: F) -> F:
     """The flags of `a2al run` for a command that passes them on, and so takes no secret."""
-    return together(_public_options, _reset_option(RESETTABLE))(function)
+    return _public_options(_reset_option(RESETTABLE)(function))
 
 
 def as_flags(given: dict[str, Any]) -> list[str]:
