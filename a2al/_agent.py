@@ -8,6 +8,7 @@ import anyio.lowlevel
 from attrs import Factory, frozen
 
 from a2al._background import Tasks
+from a2al._features import arguments
 from a2al._features.access import Access
 from a2al._features.calling import Caller, Tunnel
 from a2al._features.directory import Directory
@@ -31,7 +32,7 @@ from a2al._features.rooms.seats import Seats
 from a2al._features.serving import Service
 from a2al._features.streams import PeerStream
 from a2al._forks import Origin
-from a2al._identity import Identity, MasterKey
+from a2al._identity import Identity, MasterKey, check_lifetime
 from a2al.core.access import encode_token
 from a2al.core.dht.payloads import Listing, Location
 from a2al.core.events import Event
@@ -155,6 +156,10 @@ class Agent:
         `source` is the master key, or an identity issued from it. By default the master key is read from
         the data folder, and the new key gets the old one's `lifetime`.
         """
+        arguments.instance(source, "source", MasterKey, Identity, None)
+        check_lifetime(lifetime)
+        if isinstance(source, Identity) and lifetime is not None:
+            raise ValueError("An identity has its lifetime already. Give `lifetime` where it is issued.")
         self._parts.resident.check_present()
         async with self._keyring.turns.take():
             self._parts.resident.check_present()
@@ -172,7 +177,7 @@ class Agent:
         meta: Mapping[str, Any] | None = None,
     ) -> None:
         """List this agent under a capability, such as `lang.translate`. It is remembered and renewed."""
-        await self._parts.directory.advertise(capability, name, brief, tags, protocols, meta or {})
+        await self._parts.directory.advertise(capability, name, brief, tags, protocols, meta)
 
     async def withdraw(self, capability: str) -> None:
         """Take a listing away. One that is not advertised is no error."""
@@ -198,7 +203,7 @@ class Agent:
     async def wait_for(self, peer: AID | str, *, timeout: float | None = None) -> None:
         """Return once the peer answers as itself, whether or not it serves anything."""
         await self._checkpoint()
-        await self._parts.caller.wait_for(AID(peer), timeout)
+        await self._parts.caller.wait_for(AID(peer), arguments.timeout(timeout))
 
     async def fetch(
         self,
@@ -229,8 +234,8 @@ class Agent:
             encode_token(token),
             self._parts.caller,
             self._tasks,
-            timeout=timeout,
-            max_bytes=max_bytes,
+            timeout=arguments.timeout(timeout),
+            max_bytes=arguments.limit(max_bytes, "max_bytes"),
         )
 
     def http_client(
@@ -244,12 +249,13 @@ class Agent:
 
         `tokens` maps peers to their access tokens. The client raises httpx2's errors, caused by ours.
         """
-        from a2al._features.http.transport import AgentTransport
+        from a2al._features.http.transport import AgentTransport, checked_base_url, checked_timeout
 
         self._tasks.origin.check()
-        by_peer = {AID(peer): encode_token(token) for peer, token in dict(tokens or {}).items()}
+        tokens = arguments.mapping(tokens, "tokens")
+        by_peer = {AID(peer): encode_token(token) for peer, token in tokens.items()}
         transport = AgentTransport(self._parts.caller, by_peer, self._tasks)
-        return transport.client(base_url=base_url, timeout=timeout)
+        return transport.client(base_url=checked_base_url(base_url), timeout=checked_timeout(timeout))
 
     async def connect(self, peer: AID | str, *, token: str | None = None) -> PeerStream:
         """A byte stream to the peer's service. Close it, or use it in `async with`."""
@@ -259,7 +265,9 @@ class Agent:
         self, peer: AID | str, *, port: int = 0, token: str | None = None
     ) -> AbstractAsyncContextManager[Tunnel]:
         """A port on 127.0.0.1 that leads to the peer's service. Any local program may use it."""
-        return self._parts.caller.tunnel(AID(peer), port, encode_token(token))
+        return self._parts.caller.tunnel(
+            AID(peer), arguments.whole(port, "port", 0, 65535), encode_token(token)
+        )
 
     async def serve(self, app: App, *, lifespan: bool = True, state: Mapping[str, Any] | None = None) -> None:
         """Serve an ASGI app at this AID, and return once it has started. `access` says who may call it.
@@ -267,7 +275,7 @@ class Agent:
         Pass `lifespan=False` where another server runs the app. `state` seeds each request's `state`.
         """
         await self._checkpoint()
-        await self._parts.service.serve_app(app, state or {}, lifespan=lifespan)
+        await self._parts.service.serve_app(app, state, lifespan=lifespan)
 
     async def serve_streams(self, handler: Callable[[PeerStream], Awaitable[object]]) -> None:
         """Run `handler(stream)` in a task of its own for each stream, which is closed when it returns."""

@@ -30,12 +30,13 @@ from a2al._features.rooms.seats import Seats
 from a2al._features.serving import STOP_PATIENCE_S, Service
 from a2al._identity import Identity
 from a2al._net.silence import until_silence
-from a2al._store import access, agents, drafts, outbox
+from a2al._store import access, agents, drafts, outbox, staging
 from a2al._store.backup import OBJECTS_FOLDER
 from a2al._store.opening import decoding
 from a2al._system import current_system
 from a2al._wiring import Wiring
 from a2al.core.access import Policy
+from a2al.core.arguments import quoted, text
 from a2al.core.dht.publisher import Draft
 from a2al.core.errors import InvalidIdentity
 from a2al.core.identity.aid import AID
@@ -75,13 +76,15 @@ class Household:
         def read(db: Connection) -> list[tuple[str, Signer, _Saved]]:
             return [(name, signer, _Saved.load(db, signer.aid)) for name, signer in agents.load(db).items()]
 
+        if folder := self._wiring.folder:
+            await self._wiring.store.worker.run(lambda: staging.remove_abandoned(folder))
         with decoding(self._wiring.folder):
             for row in await self._wiring.store.run(read):
                 self._move_in(*row)
 
     async def get(self, name: str, identity: Identity | None) -> Agent:
         if not isinstance(name, str) or not 0 < len(name) <= NAME_MAX or not name.isprintable():
-            raise ValueError(f"An agent's name is 1 to {NAME_MAX} printable characters, not {name!r:.80}.")
+            raise ValueError(f"An agent's name is 1 to {NAME_MAX} printable characters, not {quoted(name)}.")
         if not isinstance(identity, Identity | None):
             raise TypeError(f"`identity` is an Identity, not {type(identity).__name__}. See `Identity.load`.")
         async with self._wiring.keyring.turns.take():
@@ -98,10 +101,11 @@ class Household:
         return agent
 
     async def remove(self, name: str) -> None:
+        text(name, "name")
         async with self._wiring.keyring.turns.take():
             if name not in self.agents:
                 raise LookupError(
-                    f"This node has no agent named {name!r}. It has {list(self.agents)!r:.200}."
+                    f"This node has no agent named {quoted(name)}. It has {list(self.agents)!r:.200}."
                 )
             parts = self.agents[name]._parts
         await parts.service.stop()

@@ -14,6 +14,7 @@ from attrs import field, frozen
 
 from a2al._files import sync_folder
 from a2al._system import current_system
+from a2al.core import arguments
 from a2al.core.errors import InvalidIdentity
 from a2al.core.identity import files, signatures
 from a2al.core.identity.aid import AID, Kind
@@ -34,6 +35,10 @@ class Identity:
     master_key: "MasterKey | None" = field(default=None, eq=False)
     """Only on an identity fresh from `generate`. `save` leaves it out, so save it as well."""
 
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self._signer, Signer):
+            raise TypeError("An Identity comes from `Identity.generate`, `Identity.load` or a `MasterKey`.")
+
     @classmethod
     def generate(cls, *, lifetime: float | None = None) -> Self:
         """A new native AID. Its proof expires after `lifetime` seconds, if that is given."""
@@ -51,11 +56,12 @@ class Identity:
         It replaces only an identity of the same AID. Any other file may hold the only copy of a key, and
         raises `FileExistsError`.
         """
+        target = _key_file(path, password)
         with suppress(FileNotFoundError):
             try:
                 replaceable = load_document(path, password, partial(files.is_only_signer_of, aid=self.aid))
             except InvalidIdentity:
-                replaceable = not Path(path).expanduser().stat().st_size
+                replaceable = not target.stat().st_size
             if not replaceable:
                 raise FileExistsError(
                     f"{path} exists, and is not an identity of {self.aid}. Choose another name."
@@ -79,6 +85,7 @@ class Identity:
 
     def sign(self, content: bytes, *, purpose: str) -> str:
         """Text by which anyone can `verify_signature` offline. It counts only for that `purpose`."""
+        content, purpose = arguments.as_bytes(content, "content"), arguments.text(purpose, "purpose")
         return signatures.sign(self._signer, content, purpose, current_system.get().wall())
 
     def __repr__(self) -> str:
@@ -90,6 +97,8 @@ def verify_signature(signer: AID | str, content: bytes, signature: str, *, purpo
 
     It needs no network, and so cannot know whether the key has since been rotated away.
     """
+    content, purpose = arguments.as_bytes(content, "content"), arguments.text(purpose, "purpose")
+    arguments.instance(signature, "signature", str)
     return signatures.verify(AID(signer), content, signature.strip(), purpose)
 
 
@@ -100,11 +109,15 @@ class MasterKey:
 
     _master: Master
 
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self._master, Master):
+            raise TypeError("A MasterKey comes from `MasterKey.generate` or `MasterKey.load`.")
+
     @classmethod
     def generate(cls, *, kind: Literal["native", "ethereum", "paralism"] = "native") -> Self:
         """A new key, and so a new AID of that kind."""
         if kind not in ("native", "ethereum", "paralism"):
-            raise ValueError(f"The kind {kind!r} is not 'native', 'ethereum' or 'paralism'.")
+            raise ValueError(f"The kind {arguments.quoted(kind)} is not 'native', 'ethereum' or 'paralism'.")
         return cls(Master.from_secret(Kind[kind.upper()], current_system.get().random.randbytes(32)))
 
     @classmethod
@@ -114,7 +127,7 @@ class MasterKey:
 
     def save(self, path: StrPath, *, password: str | None = None) -> None:
         """Write a new file, for the owner alone to read. An existing one raises `FileExistsError`."""
-        if os.path.lexists(Path(path).expanduser()):
+        if os.path.lexists(_key_file(path, password)):
             raise FileExistsError(f"{path} exists, and may hold the only copy of a key. Choose another name.")
         save_document(path, password, files.master_document(self._master))
 
@@ -157,6 +170,7 @@ class WalletRequest:
 
     def complete(self, signature: str | bytes) -> Identity:
         """Take the signature as wallets give it: 65 bytes, or those in hexadecimal or Base64."""
+        arguments.instance(signature, "signature", str, bytes, bytearray)
         if isinstance(signature, str):
             text, signature = "".join(signature.split()).strip("\"'"), b""
             with suppress(ValueError):
@@ -176,13 +190,19 @@ class WalletRequest:
         return Identity(Signer(self._grant.aid, self._key, proof))
 
 
+def check_lifetime(lifetime: float | None) -> None:
+    is_number = isinstance(lifetime, int | float) and not isinstance(lifetime, bool)
+    if lifetime is not None and not (is_number and lifetime > 0):
+        raise ValueError(f"The lifetime {arguments.quoted(lifetime)} is not a positive number of seconds.")
+
+
 def _draft_grant(aid: AID, lifetime: float | None, replacing: Identity | None) -> tuple[SigningKey, Grant]:
+    check_lifetime(lifetime)
+    arguments.instance(replacing, "replacing", Identity, None)
     if lifetime is None:
         lifetime = (
             replacing.expires_at - replacing.issued_at if replacing and replacing.expires_at else math.inf
         )
-    if not isinstance(lifetime, int | float) or not lifetime > 0:
-        raise ValueError(f"The lifetime {lifetime!r} is not a positive number of seconds.")
     if replacing is not None and replacing.aid != aid:
         raise InvalidIdentity(f"This key is for {aid}, so it cannot replace an identity of {replacing.aid}.")
     system = current_system.get()
@@ -191,8 +211,18 @@ def _draft_grant(aid: AID, lifetime: float | None, replacing: Identity | None) -
     return key, Grant(aid, key.public, issued_at, issued_at + math.ceil(lifetime) if lifetime < 2**40 else 0)
 
 
+def _key_file(path: StrPath, password: str | None) -> Path:
+    """The path, once both arguments are checked."""
+    if password is not None:
+        arguments.text(password, "password")
+    return Path(arguments.path(path, "path")).expanduser()
+
+
 def load_document(path: StrPath, password: str | None, read: Callable[[files.Document], T]) -> T:
-    with Path(path).expanduser().open("rb") as file:
+    source = _key_file(path, password)
+    if arguments.is_bare_key(str(source)) and not os.path.lexists(source):
+        raise FileNotFoundError("`path` names no file. It looks like a key itself, in place of its file.")
+    with source.open("rb") as file:
         content = file.read(files.FILE_BYTES_MAX + 1)
     try:
         return read(files.read_document(content, password))
@@ -201,8 +231,8 @@ def load_document(path: StrPath, password: str | None, read: Callable[[files.Doc
 
 
 def save_document(path: StrPath, password: str | None, document: files.Document) -> None:
+    target = _key_file(path, password)
     content = files.write_document(document, password, current_system.get().random.randbytes)
-    target = Path(path).expanduser()
     target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     handle, draft = tempfile.mkstemp(dir=target.parent, prefix=".key-")  # mode 0600
     try:

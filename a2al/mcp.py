@@ -3,7 +3,6 @@
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from pathlib import Path
 from typing import Any
 
 from a2al import Agent, Node
@@ -17,6 +16,7 @@ with needing_extra("host"):
     from a2al._host.settings import Settings
     from a2al._host.toolbox import Toolbox
     from a2al._host.underside import network
+    from a2al._host.underside.files import user_path
 
 __all__ = ["open_server"]
 
@@ -30,8 +30,11 @@ async def open_server(
     Tools take paths only inside `files`, and with none they take no paths. Tunnels, and the TCP
     services that tools have bound, end with the block. A data folder keeps those services for the next.
     """
+    if not isinstance(node, Node):
+        raise TypeError(f"`node` is an open a2al.Node, not {type(node).__name__}.")
+    folder = None if files is None else user_path(files, "files")
     if messaging is not None and messaging not in await node.agents():
-        raise ValueError(f"`messaging` is an Agent of this node, not {messaging!r:.80}.")
+        raise ValueError(f"`messaging` is an Agent of this node, and this {type(messaging).__name__} is not.")
     settings = Settings.load(network.folder(node)) if messaging is None else Settings()
-    async with open_host(node, settings, None if files is None else Path(files)) as host:
+    async with open_host(node, settings, folder) as host:
         yield await serve_tools(Toolbox(host, messaging))

@@ -12,6 +12,9 @@ NATIVE, ETHEREUM, PARALISM = (case["json"]["aid"] for case in IDENTITY["generate
 
 @each(IDENTITY["aid_text"])
 def test_text_is_read_as_a2ald_reads_it(case):
+    if "all upper case" in case["about"]:  # a2ald refuses it, but like all lower case it has no checksum
+        assert AID(case["text"]) == AID(case["text"].lower())
+        return
     if not case["valid"]:
         with pytest.raises(InvalidAID):
             AID(case["text"])
@@ -27,7 +30,7 @@ def test_text_is_read_as_a2ald_reads_it(case):
     ["{}\r\n", "\ufeff{}", '"{}"', "`{}`.", "<{}>", "\u201c{}\u201d", "a2al://{}/", "\u00a0{}\u200b"],
 )
 def test_an_aid_is_read_as_people_paste_it(text, pasted):
-    assert AID(pasted.format(text)) == AID(text)
+    assert AID(pasted.format(text)) == AID(pasted.format(text).upper()) == AID(text)
     assert AID(f"{text[:20]}\n  {text[20:]}") == AID(text)
 
 
@@ -38,7 +41,7 @@ def test_an_aid_is_read_as_people_paste_it(text, pasted):
         (NATIVE[:-1], "41 digits and an AID has 42"),
         (NATIVE[:10] + "O" + NATIVE[11:], "'O' is not a hexadecimal digit"),
         (NATIVE[:-1] + "8", "checksum"),
-        (NATIVE.upper(), "checksum"),
+        (NATIVE.swapcase(), "a character or its case is wrong"),
         (ETHEREUM[2:], "needs its 0x"),
         (ETHEREUM + "0", "41 digits and an Ethereum AID has 40"),
         (PARALISM[:-1] + "q", "checksum"),

@@ -7,6 +7,7 @@ from typing import final
 import anyio.lowlevel
 from attrs import evolve, frozen
 
+from a2al._features import arguments
 from a2al._features.resident import Resident
 from a2al._forks import Origin
 from a2al._store import access
@@ -84,6 +85,7 @@ class Access:
 
     async def set_token(self, token: str | None, *, enrol: bool = False) -> None:
         """Let in whoever shows this token; None removes it. With `enrol` they join the allow list."""
+        arguments.flag(enrol, "enrol")
         token_hash = sha256(encode_token(token)) if token is not None else b""
         await self._rulebook.change(
             lambda old: evolve(old, token_hash=token_hash, enrol=enrol and bool(token))

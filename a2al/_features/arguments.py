@@ -1,29 +1,42 @@
 """Checking what users pass, where a wrong type would otherwise fail late or obscurely."""
 
+import inspect
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
+from a2al.core.arguments import WHOLE_MAX, as_bytes, flag, instance, is_bare_key, quoted, seconds, text, whole
 from a2al.core.errors import TooLarge
 
-WHOLE_MAX = 2**63 - 1
-
-
-def text(value: str, name: str) -> str:
-    if not isinstance(value, str):
-        raise TypeError(f"`{name}` is text, not {type(value).__name__}.")
-    return str.__str__(value)  # a subclass, such as an enum, is published as its plain text
+__all__ = ["WHOLE_MAX", "as_bytes", "flag", "instance", "is_bare_key", "quoted", "seconds", "text", "whole"]
 
 
 def texts(values: str | Iterable[str], name: str) -> list[str]:
     """One text is a list of one, and never a list of its letters."""
+    if not isinstance(values, Iterable) or isinstance(values, bytes | Mapping):
+        raise TypeError(f"`{name}` is text or a list of texts, not {type(values).__name__}.")
     return [text(value, name) for value in ([values] if isinstance(values, str) else values)]
 
 
-def as_bytes(value: bytes, name: str) -> bytes:
-    """A copy, unless the value cannot change."""
-    if not isinstance(value, bytes | bytearray | memoryview):
-        raise TypeError(f"`{name}` is bytes, not {type(value).__name__}. Encode any text first.")
-    return bytes(value)
+def mapping(value: Mapping[Any, Any] | None, name: str) -> dict[Any, Any]:
+    """A copy, which is empty for None."""
+    instance(value, name, Mapping, None)
+    return dict(value or {})
+
+
+def function(value: Callable[..., object], name: str, *parameters: str) -> None:
+    """Check that it can be called with one argument for each of `parameters`."""
+    form = f"`{name}` must be callable as {name}({', '.join(parameters)})"
+    if not callable(value):
+        raise TypeError(f"{form}, and {type(value).__name__} is not.")
+    try:
+        signature = inspect.signature(value, follow_wrapped=False)  # a decorator may supply some arguments
+    except (TypeError, ValueError, NameError):  # a built-in, or annotations that only a type checker reads
+        return
+    try:
+        signature.bind(*parameters)
+    except TypeError as error:
+        raise TypeError(f"{form}, and this one is not: {error}.") from None
 
 
 def body(value: str | bytes, what: str) -> bytes:
@@ -37,24 +50,8 @@ def check_size(what: str, size: int, limit: int, advice: str) -> None:
         raise TooLarge(f"This {what} is {size} bytes and the limit is {limit}. {advice}", size, limit)
 
 
-def whole(value: int, name: str, least: int = 0, most: int = WHOLE_MAX) -> int:
-    if not isinstance(value, int) or isinstance(value, bool):
-        raise TypeError(f"`{name}` is a whole number, not {type(value).__name__}.")
-    if not least <= value <= most:
-        raise ValueError(f"`{name}` is from {least} to {most}, not {value}.")
-    return value
-
-
-def limit(value: int | None) -> int | None:
-    return None if value is None else whole(value, "limit")
-
-
-def seconds(value: float, name: str) -> float:
-    if not isinstance(value, int | float):
-        raise TypeError(f"`{name}` is a number of seconds, not {type(value).__name__}.")
-    if not 0 <= value < math.inf:
-        raise ValueError(f"`{name}` is a finite number of seconds from 0 up, not {value}.")
-    return value
+def limit(value: int | None, name: str = "limit") -> int | None:
+    return None if value is None else whole(value, name)
 
 
 def timeout(value: float | None) -> float | None:

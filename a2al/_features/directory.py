@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from a2al._features import arguments
 from a2al._features.arguments import text, texts
 from a2al._features.publications import Publications
 from a2al._features.resident import Resident
@@ -29,31 +30,35 @@ class Directory:
         brief: str,
         tags: Iterable[str],
         protocols: Iterable[str],
-        meta: Mapping[str, Any],
+        meta: Mapping[str, Any] | None,
     ) -> None:
         listing = Listing(
             self._resident.aid,
-            text(capability, "capability"),
+            _capability(capability),
             text(name, "name"),
             text(brief, "brief"),
-            texts(tags, "tags"),
-            texts(protocols, "protocols"),
-            dict(meta),
+            _terms(tags, "tags"),
+            _terms(protocols, "protocols"),
+            arguments.mapping(meta, "meta"),
         )
-        await self._publications.put(
-            Draft(_key(capability), RecordType.LISTING, payloads.encode_listing(listing))
-        )
+        key = payloads.capability_key(listing.capability)
+        await self._publications.put(Draft(key, RecordType.LISTING, payloads.encode_listing(listing)))
 
     async def withdraw(self, capability: str) -> None:
-        await self._publications.retract(_key(capability), RecordType.LISTING)
+        """A stored listing may have white space in its capability, and is withdrawn by that text."""
+        exact = payloads.capability_key(text(capability, "capability"))
+        keys = [exact] if self._publications.has(exact, RecordType.LISTING) else []
+        if not keys or payloads.trimmed(capability) not in ("", capability):
+            keys.append(_key(capability))
+        for key in keys:
+            await self._publications.retract(key, RecordType.LISTING)
 
     async def discover(
         self, capability: str, tags: Iterable[str], protocols: Iterable[str], limit: int | None
     ) -> list[Listing]:
         self._resident.check_present()
-        if limit is not None and limit < 0:
-            raise ValueError(f"The limit {limit} is negative. None is no limit.")
-        all_of, any_of = set(texts(tags, "tags")), set(texts(protocols, "protocols"))
+        limit = arguments.limit(limit)
+        all_of, any_of = set(_terms(tags, "tags")), set(_terms(protocols, "protocols"))
         # Even with a limit the search runs to its end, since any holder may know of a withdrawal.
         sightings = await self._dht.search(_key(capability), RecordType.LISTING)
         newest_first = sorted(sightings, key=_freshness, reverse=True)
@@ -65,7 +70,8 @@ class Directory:
         return [
             listing
             for listing in listings
-            if all_of.issubset(listing.tags) and (not any_of or not any_of.isdisjoint(listing.protocols))
+            if all_of.issubset(map(payloads.trimmed, listing.tags))
+            and (not any_of or not any_of.isdisjoint(map(payloads.trimmed, listing.protocols)))
         ][:limit]
 
     async def resolve(self, peer: AID) -> Location:
@@ -76,8 +82,16 @@ class Directory:
         raise not_found(peer, self._dht)
 
 
-def _key(capability: str) -> bytes:
-    return payloads.capability_key(text(capability, "capability"))
+def _capability(typed: str) -> str:
+    return payloads.capability_name(text(typed, "capability"))
+
+
+def _key(typed: str) -> bytes:
+    return payloads.capability_key(_capability(typed))
+
+
+def _terms(typed: Iterable[str], name: str) -> list[str]:
+    return [payloads.trimmed(term) for term in texts(typed, name)]
 
 
 def _freshness(sighting: Sighting) -> tuple[int, int]:

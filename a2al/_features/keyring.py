@@ -83,10 +83,6 @@ class Keyring:
         self, resident: Resident, source: Identity | MasterKey | None, lifetime: float | None
     ) -> None:
         """The new key is dated now, even if the old one is dated ahead, unless peers say that we are slow."""
-        if not isinstance(source, Identity | MasterKey | None):
-            raise TypeError(f"`rotate` takes a MasterKey or an Identity, not {type(source).__name__}.")
-        if isinstance(source, Identity) and lifetime is not None:
-            raise ValueError("An identity has its lifetime already. Give `lifetime` where it is issued.")
         known = await self.redater.known(resident)
         if any(is_ahead(one.issued_at, self._system.wall()) for one in known):
             await self.redater.await_verdict()

@@ -39,6 +39,9 @@ class Publications:
             await self._save(draft)
         await self.settled()
 
+    def has(self, key: bytes, type: int) -> bool:
+        return (key, int(type)) in self._drafts
+
     async def retract(self, key: bytes, type: int) -> None:
         """Take back a record, also one that the agent published from another node."""
         self._resident.check_present()

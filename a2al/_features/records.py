@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, final
 
 from a2al._background import with_checkpoints
-from a2al._features.arguments import as_bytes, text, texts
+from a2al._features.arguments import as_bytes, mapping, quoted, text, texts
 from a2al._features.publications import Publications
 from a2al._features.resident import Resident
 from a2al._forks import Origin
@@ -48,7 +48,7 @@ class Records:
             texts(skills, "skills"),
             texts(modalities, "modalities"),
             as_bytes(card_hash, "card_hash"),
-            dict(meta or {}),
+            mapping(meta, "meta"),
         )
         await self._put(RecordType.PROFILE, payloads.encode_profile(profile))
 
@@ -84,5 +84,5 @@ class Records:
 
 def _custom(type: int) -> int:
     if not isinstance(type, int) or type not in CUSTOM_TYPES:
-        raise ValueError(f"A custom record's type is an int from 3 to 15, not {type!r}.")
+        raise ValueError(f"A custom record's type is an int from 3 to 15, not {quoted(type)}.")
     return type

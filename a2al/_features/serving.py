@@ -1,7 +1,6 @@
 """One agent's service: putting it in place, and admitting each stream to it."""
 
 import logging
-import re
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import AsyncExitStack, nullcontext, suppress
 from functools import partial
@@ -11,6 +10,7 @@ import anyio
 
 from a2al._background import Signal, Tasks, users_code
 from a2al._errors import AlreadyServing, ConnectionLost, NodeClosed, StorageFailed
+from a2al._features import arguments
 from a2al._features.access import Rulebook
 from a2al._features.bridge import Bridge, Meter
 from a2al._features.http.lifespan import App, Lifespan
@@ -20,7 +20,7 @@ from a2al._features.resident import Resident
 from a2al._features.streams import PeerStream
 from a2al._net.channel import Channel
 from a2al.core.access import Guesses, Verdict, decide, is_known
-from a2al.core.addresses import as_ip, origin
+from a2al.core.addresses import origin, parse_host
 from a2al.core.bounded import Places
 from a2al.core.quic import control
 from a2al.core.quic.control import Code
@@ -50,11 +50,13 @@ class Service:
         self._stream_ended = Signal()
         rulebook.on_change = self._cut_those_now_denied
 
-    async def serve_app(self, app: App, state: Mapping[str, Any], *, lifespan: bool) -> None:
-        if lifespan:
+    async def serve_app(self, app: App, state: Mapping[str, Any] | None, *, lifespan: bool) -> None:
+        arguments.function(app, "app", "scope", "receive", "send")
+        shared = arguments.mapping(state, "state")
+        if arguments.flag(lifespan, "lifespan"):
             Lifespan.check_outside(app)
-        self._check_vacant(app, "An ASGI app")
-        handler = partial(serve_http, app, shared := dict(state))
+        self._check_vacant()
+        handler = partial(serve_http, app, shared)
         if not lifespan:
             self._handler = handler
             return
@@ -72,7 +74,8 @@ class Service:
             ):  # a handler that reads until the caller is done, or is only probed
                 await handler(PeerStream(channel))
 
-        self._check_vacant(handler, "A stream handler")
+        arguments.function(handler, "handler", "stream")
+        self._check_vacant()
         self._handler = handle
 
     def serve_tcp(self, host: str, port: int) -> None:
@@ -90,10 +93,9 @@ class Service:
                 finally:
                     self.sessions.pop(source, None)
 
-        named = isinstance(host, str) and (as_ip(host) or re.fullmatch(r"[\w.-]+", host))
-        if not named or not isinstance(port, int) or not 0 < port < 65536:
-            raise ValueError(f"{host!r} and {port!r} are not a host and a port, like '127.0.0.1' and 8000.")
-        self._check_vacant(handle, "A TCP service")
+        host = parse_host(arguments.text(host, "host"))
+        arguments.whole(port, "port", 1, 65535)
+        self._check_vacant()
         self._handler = handle
 
     async def stop(self, *, patience_s: float = STOP_PATIENCE_S) -> None:
@@ -119,12 +121,10 @@ class Service:
         while not self._admitted.keys().isdisjoint(streams):
             await self._stream_ended.wait()
 
-    def _check_vacant(self, service: object, what: str) -> None:
+    def _check_vacant(self) -> None:
         self._resident.check_present()
         if self._tasks.closing:
             raise NodeClosed("The node is closing, so it takes no new service.")
-        if not callable(service):
-            raise TypeError(f"{what} must be callable, and {type(service).__name__} is not.")
         if self._handler or self._lifespan:
             raise AlreadyServing(f"{self._resident.name!r} has a service already. Call `stop_serving` first.")
 

@@ -8,7 +8,7 @@ import anyio.lowlevel
 from anyio.abc import ByteStream
 
 from a2al._errors import ConnectionLost
-from a2al._features.arguments import as_bytes
+from a2al._features.arguments import as_bytes, whole
 from a2al._forks import Origin
 from a2al._net.channel import Channel
 from a2al.core.identity.aid import AID
@@ -37,8 +37,7 @@ class PeerStream(ByteStream):
 
     async def receive(self, max_bytes: int = 65536) -> bytes:
         """Some bytes, as soon as there are any. Raise `anyio.EndOfStream` once the peer has sent its last."""
-        if max_bytes < 1:
-            raise ValueError(f"max_bytes is {max_bytes}, and must be at least 1.")
+        whole(max_bytes, "max_bytes", least=1)
         self._origin.check()
         with self._receiving:
             if self._channel.stream.readable:
@@ -52,6 +51,7 @@ class PeerStream(ByteStream):
 
     async def send(self, item: bytes) -> None:
         """Wait while the peer is behind. If cancelled in that wait, the bytes are still sent."""
+        item = as_bytes(item, "item")
         self._origin.check()
         with self._sending:
             await anyio.lowlevel.checkpoint()
@@ -60,7 +60,7 @@ class PeerStream(ByteStream):
                 raise anyio.ClosedResourceError("Nothing can be sent after `send_eof`.")
             if fault := self._channel.stream.read_fault:
                 raise self._channel.lost(fault)
-            self._channel.write(as_bytes(item, "item"))
+            self._channel.write(item)
             try:
                 await self._channel.drain()
             except ConnectionLost:

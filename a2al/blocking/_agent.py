@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, cast, final
 
 import a2al
 from a2al import AID, Event, Identity, Tunnel
+from a2al._features import arguments
 from a2al.blocking._block import Block
 from a2al.blocking._crew import Crew
 from a2al.blocking._feed import Feed
@@ -113,6 +114,7 @@ class Agent(Twin[a2al.Agent]):
                 lambda stream: crew.run(lambda: handler(PeerStream(self._loop, stream)))
             )
 
-        if not callable(handler) or inspect.iscoroutinefunction(handler):
-            raise TypeError(f"A stream handler is a plain function here, not {handler!r:.80}.")
+        arguments.function(handler, "handler", "stream")
+        if inspect.iscoroutinefunction(handler):
+            raise TypeError("A stream handler is a plain function here, not an async one.")
         self._loop.call(begin)

@@ -1,11 +1,11 @@
 """Objects. Progress is reported on the thread that asked for the object."""
 
-import inspect
 from functools import partial
 from pathlib import Path
 from typing import Any, final
 
 import a2al
+from a2al._features.objects.objects import check_progress
 from a2al.blocking._loop import Errands
 from a2al.blocking._twin import Twin, mirror, parameters_of
 
@@ -21,6 +21,7 @@ class Objects(Twin[a2al.Objects]):
         def report(done: int, total: int | None) -> None:
             errands.put(partial(progress, done, total))
 
+        check_progress(progress)
         errands = Errands()
-        options["progress"] = report if progress and not inspect.iscoroutinefunction(progress) else progress
+        options["progress"] = None if progress is None else report
         return self._loop.call(lambda: self._inner.get(*args, **options), errands=errands)

@@ -9,6 +9,7 @@ import anyio
 
 import a2al
 from a2al import AID, NodeClosed
+from a2al._features import arguments
 from a2al.blocking._loop import Loop
 from a2al.blocking._twin import Twin, mirror
 
@@ -25,6 +26,7 @@ class PeerStream(Twin[a2al.PeerStream]):
         self._unread = b""  # what an interrupted `receive` had taken
 
     def receive(self, max_bytes: int = 65536) -> bytes:
+        arguments.whole(max_bytes, "max_bytes", least=1)
         return self._loop.call(partial(self._receive, max_bytes), self._put_back)
 
     def close(self) -> None:
@@ -54,7 +56,7 @@ class PeerStream(Twin[a2al.PeerStream]):
             self._loop.call(lambda: self._inner.__aexit__(error_type, error, traceback))
 
     async def _receive(self, max_bytes: int) -> bytes:
-        if not self._unread or max_bytes < 1:
+        if not self._unread:
             return await self._inner.receive(max_bytes)
         data, self._unread = self._unread[:max_bytes], self._unread[max_bytes:]
         return data

@@ -1,17 +1,22 @@
 """Network addresses: their text and wire forms, and which of them a peer may send us to."""
 
 import re
+import unicodedata
 from enum import IntEnum
 from functools import lru_cache
 from ipaddress import IPv6Address, ip_address, ip_network
 from typing import NamedTuple
 
+from a2al.core.arguments import quoted
 from a2al.core.errors import Malformed
 
 Address = tuple[str, int]
 """A host and a port. In a datagram's address the host is an IP in canonical text, IPv4 never mapped."""
 
 _HOST_PORT = re.compile(r"(?:\[([0-9A-Fa-f:.]{2,45})\]|([\w.-]{0,253})):([0-9]{1,5})")
+_NAME = re.compile(r"[\w.-]{1,253}")
+_FOUR_NUMBERS = re.compile(r"[0-9]{1,3}(\.[0-9]{1,3}){3}")
+_ENDS_IN_NUMBER = re.compile(r"(^|\.)([0-9]+|0x[0-9a-f]*)\.?$", re.IGNORECASE)
 
 
 class Path(NamedTuple):
@@ -84,15 +89,36 @@ def as_ip(host: str | bytes) -> str | None:
     return str(getattr(ip, "ipv4_mapped", None) or ip)
 
 
+def parse_host(text: str) -> str:
+    """Read a name or an IP address. The numbers of an IPv4 address are decimal, however they are padded.
+
+    No other number is left for the system's resolver, which takes 010 for 8 and 10.1 for 10.0.0.1.
+    """
+    host = text.strip()
+    plain = unicodedata.normalize("NFKC", host)  # as the resolver would, so full-width digits are digits
+    if _FOUR_NUMBERS.fullmatch(plain):
+        plain = ".".join(str(int(number)) for number in plain.split("."))
+    if ip := as_ip(plain):
+        return ip
+    if not _NAME.fullmatch(host) or _ENDS_IN_NUMBER.search(plain):
+        raise ValueError(
+            f"The host {quoted(text)} is neither a name nor an IP address. "
+            "An IPv4 address is four numbers from 0 to 255, like 192.0.2.7."
+        )
+    return host
+
+
 def parse_address(text: str) -> Address:
     """Read `host:port`. The host may be a name, an IPv4 address, a bracketed IPv6 address, or empty."""
     if not isinstance(text, str):
-        raise TypeError(f"An address is text, like '192.0.2.7:4121' or ':4121', not {text!r}.")
+        raise TypeError(f"An address is text, like '192.0.2.7:4121' or ':4121', not {quoted(text)}.")
     found = _HOST_PORT.fullmatch(text.strip())
     if not found or int(found[3]) > 65535 or (found[1] and not as_ip(found[1])):
-        raise ValueError(f"{text!r} is not host:port. Write it like 192.0.2.7:4121 or [2001:db8::7]:4121.")
+        raise ValueError(
+            f"{quoted(text)} is not host:port. Write it like 192.0.2.7:4121 or [2001:db8::7]:4121."
+        )
     host = found[1] or found[2]
-    return as_ip(host) or host, int(found[3])
+    return parse_host(host) if host else "", int(found[3])
 
 
 def format_address(address: Address) -> str:

@@ -5,11 +5,12 @@ import hmac
 import re
 from collections.abc import Iterable
 from typing import Literal, final
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
-from attrs import field, frozen
+from attrs import asdict, field, frozen
 
-from a2al.core.addresses import Address, parse_address
+from a2al.core import arguments
+from a2al.core.addresses import Address, parse_address, parse_host
 
 Protocol = Literal["udp", "tcp", "tls"]
 
@@ -40,11 +41,10 @@ class TurnServer:
     authorization: str = field(default="", kw_only=True, repr=False)
 
     def __attrs_post_init__(self) -> None:
-        texts = [self.url, self.username, self.password, self.secret, self.credential_url, self.authorization]
-        if not all(isinstance(text, str) for text in texts):
-            raise TypeError("A TurnServer's URL and credentials are text.")
-        if re.search("[\ud800-\udfff]", "".join(texts)):  # as the environment gives bytes that are not UTF-8
-            raise ValueError("A TurnServer's URL and credentials must be valid Unicode.")
+        for name, value in asdict(self).items():
+            arguments.text(value, name)
+        if not (self.authorization.isascii() and self.authorization.isprintable()):
+            raise ValueError("`authorization` is a header's value: printable ASCII, with no line break.")
         ways(self)
         if [bool(self.password), bool(self.secret), bool(self.credential_url)].count(True) != 1:
             raise ValueError(
@@ -54,6 +54,19 @@ class TurnServer:
             raise ValueError(f"The TURN server {self.url} needs a `username` of up to {TEXT_MAX} bytes.")
         if self.credential_url and not re.match("https?://.", self.credential_url, re.IGNORECASE):
             raise ValueError(f"The `credential_url` of {self.url} must begin with https:// or http://.")
+        if self.credential_url and not _has_plain_host(self.credential_url):
+            raise ValueError(
+                f"The `credential_url` of {self.url} needs a name, or an IP address with no padding zeros."
+            )
+
+
+def _has_plain_host(url: str) -> bool:
+    """Whether the HTTP client would read the host as we do."""
+    try:
+        host = urlsplit(url).hostname or ""
+        return ":" in host or parse_host(host) == host
+    except ValueError:
+        return False
 
 
 def turn_servers(given: TurnServer | str | Iterable[TurnServer | str] | None) -> list[TurnServer]:

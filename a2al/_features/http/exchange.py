@@ -10,7 +10,7 @@ import httpx2
 
 from a2al._background import Tasks, users_code
 from a2al._errors import BadResponse, ConnectionLost
-from a2al._features.arguments import as_bytes
+from a2al._features.arguments import as_bytes, quoted
 from a2al._features.calling import Caller, refusal
 from a2al._net.channel import Channel
 from a2al.core.identity.aid import AID
@@ -20,6 +20,8 @@ INTERIM_RESPONSES_MAX = 32
 _BODY_PIECE_BYTES = 2**20
 _PACKINGS = re.compile(rb"\b(?:gzip|deflate|br|zstd)\b", re.IGNORECASE)
 _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)  # the form of a method, and of a header's name
+_HEADER_VALUE = re.compile(rb"(?:[^\0\s](?:[^\0\n\r\f\v]*[^\0\s])?)?")
 
 
 class Exchange:
@@ -41,6 +43,7 @@ class Exchange:
         self._sent = self._ended = False
         headers = [(name, value) for name, value in request.headers.raw if name.lower() != b"connection"]
         headers.append((b"Connection", b"close"))
+        _check_headers(headers)
         try:
             head = h11.Request(method=request.method, target=request.url.raw_path, headers=headers)
             self._pieces = [self._parser.send(head)]
@@ -135,3 +138,15 @@ class Exchange:
                 ) from error
             raise BadResponse(f"{self._peer} did not answer in HTTP: {error}", self._peer) from error
         return event
+
+
+def _check_headers(headers: list[tuple[bytes, bytes]]) -> None:
+    """h11 would refuse the same, but its error repeats the header, which may be a credential."""
+    for name, value in headers:
+        if not TOKEN.fullmatch(name.decode("latin-1")):
+            raise ValueError("The request is not valid HTTP: a name in `headers` is not a single word.")
+        if not _HEADER_VALUE.fullmatch(value):
+            raise ValueError(
+                f"The request is not valid HTTP: the value of {quoted(name.decode())} in `headers` "
+                "has a line break, or white space around it."
+            )

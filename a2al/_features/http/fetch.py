@@ -1,5 +1,6 @@
 """`agent.fetch`: one request, with the whole of its response, within a time and a size."""
 
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -9,9 +10,9 @@ import httpx2
 
 from a2al._background import Tasks
 from a2al._errors import BadResponse
-from a2al._features.arguments import text
+from a2al._features.arguments import quoted, text
 from a2al._features.calling import Caller
-from a2al._features.http.exchange import Exchange
+from a2al._features.http.exchange import TOKEN, Exchange
 from a2al.core.errors import TooLarge
 from a2al.core.identity.aid import AID
 
@@ -25,16 +26,59 @@ def build_request(
         raise TypeError(
             f"`content` is text, bytes or an async iterable of bytes, not {type(content).__name__}."
         )
-    if text(path, "path").startswith(("a2al://", "http://", "https://")):
-        raise ValueError(f"{path[:80]!r} is a URL. Give only its path, or use `http_client()`.")
+    if text(path, "path").lower().startswith(("a2al://", "http://", "https://")):
+        raise ValueError("`path` is a URL. Give only its path, or use `http_client()`.")
+    if method is not None and not TOKEN.fullmatch(text(method, "method")):
+        raise ValueError(f"`method` is a word such as 'PUT', not {quoted(method)}.")
     method = method or ("GET" if content is None and json is None else "POST")
     try:
         url = _url(peer, path)
     except httpx2.InvalidURL as error:
-        raise ValueError(f"{path[:80]!r} is not a path: {error}") from error
+        raise ValueError(f"{quoted(path)} is not a path: {error}") from error
     if params is not None:
-        url = url.copy_merge_params(params)
-    return httpx2.Request(method, url, headers=headers, content=content, json=json)
+        url = url.copy_merge_params(params if isinstance(params, str | bytes) else _query(params))
+    if isinstance(content, str):
+        text(content, "content")
+    headers = _headers(headers)
+    try:
+        return httpx2.Request(method, url, headers=headers, content=content, json=json)
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"`json` cannot be written as JSON: {error}.") from None
+
+
+def _pairs(given: Any, name: str) -> list[tuple[Any, Any]]:
+    if isinstance(given, httpx2.Headers):
+        return list(given.raw)
+    if isinstance(given, httpx2.QueryParams):
+        return given.multi_items()
+    items = given.items() if isinstance(given, Mapping) else given
+    if isinstance(items, Iterable) and not isinstance(items, str | bytes):
+        pairs = list(items)
+        if all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+            return [(key, value) for key, value in pairs]
+    raise TypeError(f"`{name}` is a mapping or a list of pairs, and this {type(given).__name__} is neither.")
+
+
+def _query(params: Any) -> list[tuple[Any, Any]]:
+    """A list of values repeats its name. Anything nested would be sent as Python's `repr` of it."""
+    query = []
+    for name, given in _pairs(params, "params"):
+        for value in given if isinstance(given, list | tuple) else [given]:
+            if isinstance(value, Iterable) and not isinstance(value, str):
+                raise TypeError(f"A value in `params` is text or a number, not {type(value).__name__}.")
+            query.append((name, value))
+    return query
+
+
+def _headers(given: Any) -> list[tuple[Any, Any]]:
+    headers = [] if given is None else _pairs(given, "headers")
+    for name, value in headers:
+        if not (isinstance(name, str | bytes) and isinstance(value, str | bytes)):
+            raise TypeError(f"The names and values in `headers` are text, and that of {quoted(name)} is not.")
+        if any(isinstance(part, str) and not part.isascii() for part in (name, value)):
+            raise ValueError(f"Text in `headers` is ASCII, and that of {quoted(name)} is not. Encode it.")
+    return headers
 
 
 async def fetch(

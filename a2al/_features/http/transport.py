@@ -10,6 +10,7 @@ import httpx2
 
 from a2al._background import Tasks
 from a2al._errors import BadResponse, ConnectionLost
+from a2al._features import arguments
 from a2al._features.calling import Caller
 from a2al._features.http import cookies
 from a2al._features.http.exchange import Exchange
@@ -63,6 +64,20 @@ class AgentTransport(httpx2.AsyncBaseTransport):
             exchange.close()
             raise
         return response
+
+
+def checked_base_url(base_url: str | httpx2.URL) -> httpx2.URL:
+    given = str(base_url) if isinstance(base_url, httpx2.URL) else arguments.text(base_url, "base_url")
+    with suppress(httpx2.InvalidURL, ValueError):
+        url = httpx2.URL(given.strip())
+        if not given or AID(url.host):
+            return url
+    raise ValueError(f"`base_url` is like a2al://<AID>/path, not {arguments.quoted(given)}.")
+
+
+def checked_timeout(timeout: float | httpx2.Timeout | None) -> httpx2.Timeout:
+    phases = httpx2.Timeout(timeout).as_dict()
+    return httpx2.Timeout(**{phase: arguments.timeout(limit_s) for phase, limit_s in phases.items()})
 
 
 class _Body(httpx2.AsyncByteStream):

@@ -10,9 +10,11 @@ from itertools import count
 from pathlib import Path
 
 from a2al._errors import StorageFailed
+from a2al._features.objects.paths import for_system
 from a2al._files import sync_folder
 from a2al._forks import Origin
 from a2al._system import System, Worker
+from a2al.core.objects.refs import NAME_BYTES_MAX
 from a2al.core.objects.transfer import Digest
 
 BLOCK_BYTES = 2**20
@@ -117,7 +119,7 @@ class Partial:
             with self._file as file:  # Windows renames no open file
                 os.fsync(file.fileno())
                 written = os.fstat(file.fileno())
-            path = self._path.with_name(name)
+            path = self._path.with_name(for_system(name))
             path = self._path.replace(path) if replace else _move_beside(self._path, path)
             if not os.path.samestat(written, status := path.stat()):
                 raise Changed(f"another file has taken the place of {path.name}")
@@ -161,7 +163,7 @@ def _open_part(path: Path, mode: int) -> FileIO:
 def _move_beside(source: Path, wanted: Path) -> Path:
     """Move to the first free name. Linking claims one in a single step, so no other file can be replaced."""
     for number in count(1):
-        path = wanted.with_stem(f"{wanted.stem} ({number})") if number > 1 else wanted
+        path = _numbered(wanted, number)
         try:
             path.hardlink_to(source)
         except OSError:
@@ -171,6 +173,18 @@ def _move_beside(source: Path, wanted: Path) -> Path:
         source.unlink()
         break
     return path
+
+
+def _numbered(wanted: Path, number: int) -> Path:
+    """The first has no number. A name that would be too long loses the end of its stem."""
+    label = f" ({number})" if number > 1 else ""
+    stem, suffix = wanted.stem, wanted.suffix
+    while len(os.fsencode(stem + label + suffix)) > NAME_BYTES_MAX:
+        if len(stem) > 1:
+            stem = stem[:-1]
+        else:
+            suffix = suffix[:-1]
+    return wanted.with_name(stem + label + suffix)
 
 
 def _tidy(path: Path, *, keep: bool) -> None:

@@ -20,7 +20,8 @@ from a2al._features.access import Rulebook
 from a2al._features.objects import disk
 from a2al._features.objects.disk import Partial
 from a2al._features.objects.fetching import Fetch
-from a2al._features.objects.shelf import Shelf, user_path
+from a2al._features.objects.paths import as_text, user_path
+from a2al._features.objects.shelf import Shelf
 from a2al._features.objects.sources import find_leads
 from a2al._features.rooms.seats import Seats
 from a2al._forks import Origin
@@ -54,7 +55,7 @@ class Objects:
         self._journal.check_open()
         if isinstance(source, bytes | bytearray | memoryview):
             return await self._shelf.put_copy(bytes(source), file_name("" if name is None else name))
-        path = user_path(source, "source")
+        path = _source_path(source)
         return await self._shelf.put_in_place(path, file_name(path.name if name is None else name))
 
     async def get(
@@ -69,17 +70,21 @@ class Objects:
 
         `dest` is a file to replace, or a folder to add it to. `progress(done, total)` is called as it comes.
         """
+        check_progress(progress)
+        return await self._get(ref, Target.of(dest), progress, arguments.limit(max_bytes, "max_bytes"))
 
+    async def _get(
+        self, ref: ObjectRef | str, target: "Target", progress: Progress | None, max_bytes: int | None
+    ) -> Path:
         async def settle() -> Path:
             name = target.name or (wanted.name if target.folder else wanted.id)
-            path, stamp = await file.finish(name, replace=bool(target.name) or dest is None)
+            path, stamp = await file.finish(name, replace=target.replaces)
             kept = ObjectRef(wanted.id, wanted.name, file.digest.size)
-            await self._shelf.keep(Held(kept, "" if dest is None else str(path), stamp), room)
+            await self._shelf.keep(Held(kept, str(path) if target.folder else "", stamp), room)
             return path
 
-        wanted, target, report = _ref(ref), _Target.of(dest), progress or (lambda done, total: None)
-        if inspect.iscoroutinefunction(progress):
-            raise TypeError("`progress` is a plain function, not an async one.")
+        wanted = _ref(ref)
+        report: Progress = (lambda done, total: None) if progress is None else progress
         async with self._locks.setdefault(wanted.id, anyio.Lock()):
             places, leads = (
                 await self._shelf.find(wanted.id),
@@ -94,10 +99,11 @@ class Objects:
             if held := await self._shelf.first_sound(fitting, hash_anyway=True):
                 report(limit, limit)
                 return self._shelf.path(held)
+            target.check_free()
             folder, room = target.folder or self._shelf.folder, b""
             draft = folder / f".{wanted.id}.{bytes(self._journal.resident.aid).hex()[-8:]}.part"
             async with disk.writing(
-                draft, self._journal.system, resumable=True, private=dest is None
+                draft, self._journal.system, resumable=True, private=target.folder is None
             ) as file:
                 await file.resume(limit)
                 _check_room(wanted, folder, file.digest.size)
@@ -135,6 +141,20 @@ class Objects:
         ]
 
 
+def check_progress(progress: Progress | None) -> None:
+    if inspect.iscoroutinefunction(progress):
+        raise TypeError("`progress` is a plain function, not an async one.")
+    if progress is not None:
+        arguments.function(progress, "progress", "done", "total")
+
+
+def _source_path(source: StrPath) -> Path:
+    path = user_path(source, "source")
+    if arguments.is_bare_key(os.fspath(source)) and not os.path.lexists(path):
+        raise FileNotFoundError("`source` names no file. It looks like an object's id, or a key.")
+    return path
+
+
 def _ref(ref: ObjectRef | str) -> ObjectRef:
     if not isinstance(ref, ObjectRef | str):
         raise TypeError(
@@ -144,7 +164,7 @@ def _ref(ref: ObjectRef | str) -> ObjectRef:
 
 
 def _size_limit(ref: ObjectRef, max_bytes: int | None) -> int:
-    limit = UNDECLARED_BYTES_MAX if max_bytes is None else arguments.whole(max_bytes, "max_bytes")
+    limit = UNDECLARED_BYTES_MAX if max_bytes is None else max_bytes
     if ref.size is not None and max_bytes is not None:
         arguments.check_size("object", ref.size, limit, "Raise `max_bytes` to fetch it.")
     return limit if ref.size is None else ref.size
@@ -158,11 +178,15 @@ def _check_room(ref: ObjectRef, folder: Path, done: int) -> None:
 
 
 @frozen
-class _Target:
-    """Where an object is wanted. With no `folder` any will do, and so with no `name`."""
+class Target:
+    """Where an object is wanted. With no `folder` any will do, and so with no `name`.
+
+    Unless it `replaces`, no file is written over: the object gets a number if its name is taken.
+    """
 
     folder: Path | None = None
     name: str = ""
+    replaces: bool = True
 
     @classmethod
     def of(cls, dest: StrPath | None) -> Self:
@@ -170,9 +194,16 @@ class _Target:
             return cls()
         if (path := user_path(dest, "dest")).exists() and not (path.is_dir() or path.is_file()):
             raise ValueError(f"`dest` is a file or a folder, and {path} is neither.")
-        return (
-            cls(path) if path.is_dir() or str(dest).endswith(("/", os.sep)) else cls(path.parent, path.name)
-        )
+        if path.is_dir() or str(dest).endswith(("/", os.sep)):
+            return cls(path, replaces=False)
+        return cls(path.parent, path.name)
+
+    def check_free(self) -> None:
+        """Refuse a name that the caller chose and cannot have, before anything is fetched."""
+        if self.folder and self.name and not self.replaces and os.path.lexists(self.folder / self.name):
+            raise FileExistsError(
+                f"{as_text(self.folder / self.name)} exists, and is not replaced. Choose another name."
+            )
 
     def is_met_by(self, path: Path, held: ObjectRef, wanted: ObjectRef) -> bool:
         """Equal bytes under two names make two files in a folder."""

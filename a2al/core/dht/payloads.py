@@ -1,5 +1,6 @@
 """What records hold: endpoints, profiles, capability listings, and the outside of a note."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, final
@@ -8,6 +9,7 @@ from attrs import field, frozen
 
 from a2al.core import cbor
 from a2al.core.addresses import Address, format_address, parse_address
+from a2al.core.arguments import quoted
 from a2al.core.errors import Malformed, TooLarge
 from a2al.core.identity.aid import AID, AID_BYTES
 from a2al.core.identity.hashes import sha256
@@ -18,6 +20,7 @@ PROFILE_BYTES_MAX = 700
 LOCATION_BYTES_MAX = 370  # what a record has room for beside the longest proof
 BRIEF_MAX = 140
 _VERSION = 1
+_UNSEEN = "\ufeff\u200b\u2060\u200e\u200f"  # a byte order mark, and what else comes along with pasted text
 
 
 @final
@@ -102,13 +105,25 @@ def dialable(location: Location) -> list[Address]:
     return addresses
 
 
+def trimmed(term: str) -> str:
+    """A capability, tag or protocol without the white space around it, under which nobody would look."""
+    return term.strip(_UNSEEN + "".join(filter(str.isspace, term)))
+
+
+def capability_name(typed: str) -> str:
+    """The capability that a user means."""
+    if not (capability := trimmed(typed)):
+        raise ValueError("The capability is empty. Name it like 'lang.translate'.")
+    if re.search(r"[\x00-\x1f]", capability):
+        raise ValueError(f"The capability {quoted(capability)} has a line break or control character in it.")
+    return capability
+
+
 def capability_key(capability: str) -> bytes:
     return sha256(b"topic:" + capability.encode())
 
 
 def encode_listing(listing: Listing) -> bytes:
-    if not listing.capability:
-        raise ValueError("The capability is empty. Name it like 'lang.translate'.")
     if (size := len(listing.brief)) > BRIEF_MAX:
         raise TooLarge(f"The brief has {size} characters and the limit is {BRIEF_MAX}.", size, BRIEF_MAX)
     fields = {1: _VERSION, 2: listing.capability, 3: listing.name, 4: listing.protocols, 5: listing.tags}
@@ -169,8 +184,8 @@ def _flat(meta: dict[str, Any]) -> dict[str, Any]:
             isinstance(item, str) or (isinstance(item, int | float) and abs(item) < 2**63) for item in items
         ):
             raise ValueError(
-                f"meta[{key!r}] cannot be published. Keys are text, and values are text, finite numbers, "
-                "booleans or lists of those. Put anything nested in a JSON string."
+                f"meta[{quoted(key)}] cannot be published. Keys are text, and values are text, "
+                "finite numbers, booleans or lists of those. Put anything nested in a JSON string."
             )
     return meta
 

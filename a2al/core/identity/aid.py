@@ -7,12 +7,14 @@ from enum import IntEnum
 from functools import lru_cache, total_ordering
 from typing import final
 
+from a2al.core.arguments import quoted
 from a2al.core.errors import InvalidAID
 from a2al.core.identity import paralism
 from a2al.core.identity.hashes import keccak256, sha256
 
 AID_BYTES = 21
 _TEXT_MAX = 200
+_BEGINNING = re.compile(r"\W*(a2al://)?(a[023]|0x|bc1|pr1)", re.IGNORECASE)
 _WRAPPING = "\"'`<>()[].,;/\u2018\u2019\u201c\u201d"
 
 
@@ -30,7 +32,8 @@ class AID:
     """An agent's permanent address. `str()` gives its canonical text and `bytes()` its 21 bytes.
 
     Text may be in any of the protocol's spellings, and as people paste it: with white space, invisible
-    characters, quotes or `a2al://` around it. Anything else raises `InvalidAID`, saying what is wrong.
+    characters, quotes or `a2al://` around it, or all in capitals. Anything else raises `InvalidAID`, saying
+    what is wrong.
     """
 
     __slots__ = ("_bytes",)
@@ -102,8 +105,8 @@ def _with_checksum(digits: str, digest: Callable[[bytes], bytes]) -> str:
 
 
 def _quoted(text: str) -> str:
-    # Long text may be a private key that was pasted by mistake, so it is not repeated whole.
-    return repr(text if len(text) <= 56 else text[:8] + "...")
+    """A mistyped AID is shown. Other text may be a key or a token that was pasted by mistake."""
+    return repr(text) if len(text) <= 56 and _BEGINNING.match(text) else quoted(text)
 
 
 @lru_cache(1024)
@@ -113,7 +116,7 @@ def _parse(pasted: str) -> bytes:
     text = "".join(pasted.split())
     if not text.isascii():
         text = "".join(c for c in text if unicodedata.category(c) != "Cf")
-    text = text.strip(_WRAPPING).removeprefix("a2al://")
+    text = re.sub("(?i)^a2al://", "", text.strip(_WRAPPING))
     if not text:
         raise ValueError("it is empty")
     if text[:2].lower() == "0x":
@@ -131,6 +134,8 @@ def _read_hex(digits: str, count: int, name: str, digest: Callable[[bytes], byte
     if len(digits) != count:
         hint = " (an Ethereum address needs its 0x)" if len(digits) == 40 else ""
         raise ValueError(f"it has {len(digits)} digits and {name} has {count}{hint}")
-    if digits not in (digits.lower(), _with_checksum(digits.lower(), digest)):
-        raise ValueError("its upper and lower case, which are a checksum, show that a character is wrong")
+    if digits not in (digits.lower(), digits.upper(), _with_checksum(digits.lower(), digest)):
+        raise ValueError(
+            "its mix of upper and lower case is a checksum, and a character or its case is wrong"
+        )
     return bytes.fromhex(digits)

@@ -30,7 +30,7 @@ Document = dict[str, Any]
 
 def write_document(document: Document, password: str | None, random: Callable[[int], bytes]) -> bytes:
     if password is not None:
-        if not password or not isinstance(password, str):
+        if not password:
             raise ValueError("A password is text that is not empty. Pass None for a file with no password.")
         salt, iv = random(16), random(12)
         data = _cipher(password, salt, _ROUNDS).encrypt(iv, json.dumps(document).encode(), None)
@@ -109,16 +109,17 @@ def _cipher(password: str, salt: bytes, rounds: int) -> AESGCM:
 
 
 def _parse(content: bytes) -> Document:
-    # No error is chained here, because the parser's would carry the file's secrets.
     try:
         document = json.loads(content)
     except json.JSONDecodeError as error:
-        raise InvalidIdentity(f"It is not JSON: {error}.") from None
+        fault = f"It is not JSON: {error}."
     except (ValueError, RecursionError):
-        raise InvalidIdentity("It is not JSON text.") from None
-    if not isinstance(document, dict):
-        raise InvalidIdentity("It is not a JSON object.")
-    return document
+        fault = "It is not JSON text."
+    else:
+        if isinstance(document, dict):
+            return document
+        fault = "It is not a JSON object."
+    raise InvalidIdentity(fault)  # out here, since the parser's error holds the file and would be its context
 
 
 def _read_hex(document: Document, name: str, size: int | None = None) -> bytes:

@@ -4,6 +4,7 @@ import base64
 import re
 
 from a2al.core import cbor
+from a2al.core.arguments import quoted
 from a2al.core.errors import InvalidIdentity, Malformed
 from a2al.core.identity.aid import AID
 from a2al.core.identity.authority import Authority
@@ -31,7 +32,9 @@ def verify(aid: AID, content: bytes, signature: str, purpose: str) -> int:
     except Malformed as error:
         raise InvalidIdentity(f"This is not a signature: {error}.") from None
     if not is_signed(key, _message(aid, content, purpose, at), mark):
-        raise InvalidIdentity(f"This is not {aid}'s signature of this content, for the purpose {purpose!r}.")
+        raise InvalidIdentity(
+            f"This is not {aid}'s signature of this content, for the purpose {quoted(purpose)}."
+        )
     Authority().verify(aid, key, proof, at)
     return at
 

@@ -2,37 +2,71 @@
 
 import json
 import re
+import unicodedata
 from typing import Self, final
 
 from attrs import evolve, field, frozen
 
+from a2al.core import arguments
 from a2al.core.identity.aid import AID
 
-NAME_BYTES_MAX = 239  # which leaves room for a number
+NAME_BYTES_MAX = 255  # as on most file systems
+_ENDING_BYTES = 16  # what a name that is too long keeps of its end, for the extension
 JSON_BYTES_MAX = 512  # of an attachment, or of a descriptor with no caption
 DESCRIPTOR_MAX = 4096  # characters of JSON
 _SIZE_MAX = 2**62
 _DEVICES = re.compile(r"(?i)(con|conin\$|conout\$|prn|aux|nul|com[\d¹²³]|lpt[\d¹²³]) *(\.|$)")
+_ESCAPED_BYTES = re.compile("[\udc80-\udcff]+")  # how Python gives a file's name that the locale cannot read
+_UNSAFE = re.compile(
+    "(?P<flag>\U0001f3f4[\U000e0030-\U000e007a]{3,7}\U000e007f)"  # the one honest use of tag characters
+    '|[<>:"|?*'  # what Windows gives a meaning to
+    "\x00-\x1f\x7f-\x9f\u2028\u2029"  # controls and line breaks
+    "\u202a-\u202e\u2066-\u206f"  # what reverses text, and so can disguise an extension
+    "\ud800-\udfff\ufdd0-\ufdef\ufeff\ufff9-\ufffb\ufffe\uffff"  # what is not text
+    "\U000e0000-\U000e007f]"  # tag characters, which spell text that only a program sees
+)
 
 
 def object_id(value: str) -> str:
     if not isinstance(value, str):
         raise TypeError(f"An object's id is text, not {type(value).__name__}.")
     if not re.fullmatch("[0-9a-f]{64}", id := value.strip().lower()):
-        raise ValueError(f"An object's id is a SHA-256 in 64 hex digits, not {value!r:.80}.")
+        raise ValueError(f"An object's id is a SHA-256 in 64 hex digits, not {arguments.quoted(value)}.")
     return id
 
 
 def file_name(name: str) -> str:
-    """A name that can only mean one visible file in whatever folder it is joined to."""
+    """A name that can only mean one visible file in whatever folder it is joined to.
+
+    It changes only what is unsafe. Joiners, direction marks, unusual spaces and characters that are newer
+    than this Python all belong to ordinary names.
+    """
     if not isinstance(name, str):
         raise TypeError(f"An object's name is text, not {type(name).__name__}.")
     last = re.split(r"[/\\]", name)[-1]
-    plain = "".join(c if c.isprintable() and c not in '<>:"|?*' else "_" for c in last)
+    last = _ESCAPED_BYTES.sub(_as_utf8, last)
+    plain = _trimmed(_UNSAFE.sub(lambda found: found["flag"] or "_", last))
+    if _DEVICES.match(plain):
+        plain = f"_{plain}"
     if len(data := plain.encode()) > NAME_BYTES_MAX:  # the middle goes, so that the extension stays
-        plain = (data[: NAME_BYTES_MAX - 16] + data[-16:]).decode(errors="ignore")
-    plain = plain.lstrip(".-~ ").rstrip(". ")
-    return f"_{plain}" if _DEVICES.match(plain) else plain or "file"
+        start = data[: NAME_BYTES_MAX - _ENDING_BYTES].decode(errors="ignore")
+        return file_name(start + data[-_ENDING_BYTES:].decode(errors="ignore"))  # the cut may split a flag
+    return plain or "file"
+
+
+def _as_utf8(escaped: re.Match[str]) -> str:
+    return escaped[0].encode(errors="surrogateescape").decode(errors="surrogateescape")
+
+
+def _trimmed(name: str) -> str:
+    """Without what would hide a file or make it an option, even behind characters that show as nothing."""
+    start = 0
+    for index, character in enumerate(name):
+        if character in ".-~ ":
+            start = index + 1
+        elif not (character.isspace() or unicodedata.category(character) == "Cf"):
+            return name[start:].rstrip(". ")
+    return ""
 
 
 @frozen
@@ -55,6 +89,10 @@ class ObjectRef:
     _source: Source | None = field(
         default=None, kw_only=True, eq=False, repr=False
     )  # who gave us this reference
+
+    def __attrs_post_init__(self) -> None:
+        if self.size is not None:
+            arguments.whole(self.size, "size")
 
 
 @frozen
