@@ -14,6 +14,7 @@ from a2al._host.refusals import Refusal
 from a2al._host.settings import Settings
 from a2al._host.tunnels import Tunnels
 from a2al._host.underside import messages, network
+from a2al._host.underside.files import path_text
 from a2al._host.underside.lifetime import open_task_group
 from a2al._host.waiting import until
 
@@ -52,6 +53,7 @@ class Host:
             raise Refusal(
                 400, "files_root is not set", "This server was given no folder, so it takes no paths."
             )
+        given = path_text(given or ".", "path")
         path, data = Path(os.path.realpath(self.files / os.path.expanduser(given))), network.folder(self.node)
         has_links = any(map(os.path.islink, [path, *path.parents]))  # none is followed beyond one that loops
         is_private = data and _is_own(path, data.resolve())

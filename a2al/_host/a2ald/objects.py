@@ -9,10 +9,12 @@ from a2al import AID, Agent, ObjectRef
 from a2al._host.host import Host
 from a2al._host.operations import Base64, Json, Operations
 from a2al._host.refusals import Refusal
-from a2al._host.underside import rooms
+from a2al._host.underside import files, rooms
 
 InFiles = Annotated[str, Field(description="A path inside a2al_status's `files_root`, or relative to it.")]
 Holder = Annotated[str, Field(description="An agent that has it. By default, whoever sent or posted it.")]
+
+RECEIVED_FOLDER = "received"
 
 operation = Operations()
 
@@ -55,7 +57,7 @@ async def locate(host: Host, me: Agent, object_id: str, hint_aid: Holder = "") -
     if held := await rooms.held(me, object_id):
         found = {
             "status": "available",
-            "path": str(held[1]),
+            "path": files.as_text(held[1]),
             "size": held[0].size,
             "url": url(me.aid, object_id),
         }
@@ -80,11 +82,18 @@ async def get(
     register: Annotated[bool, Field(description="Ignored: it is always remembered.")] = False,
 ) -> Json:
     """Fetch the file that a chat message or a room's entry names as `ref`, verify it, and give its `path`. An
-    agent that has it must be awake. `dest` is a file to replace or a folder; by default it goes in
-    `files_root`.
+    agent that has it must be awake. It goes in received/<its sender's AID>/ in `files_root`. `dest` is a new
+    file, or a folder to use in place of received. No file is ever replaced.
     """
-    ref = rooms.offered_by(object_id, AID(hint_aid), access_token) if hint_aid else object_id
-    target = host.path(dest) if dest or host.files else None
-    is_folder = target == host.files or dest.endswith(("/", os.sep))
-    path = await me.objects.get(ref, target and str(target) + os.sep * is_folder)
-    return {"object_id": object_id, "path": str(path), "size": path.stat().st_size}
+    holder = AID(hint_aid) if hint_aid else None
+    sender, ref = await files.named_by(me, object_id, holder, access_token)
+    place = host.path(dest) if dest else host.files
+    if place is None:
+        path = await me.objects.get(ref)
+    elif place == host.files:
+        path = await files.get_into(me, ref, host.path(f"{RECEIVED_FOLDER}/{sender}"))
+    elif place.is_dir() or dest.endswith(("/", os.sep)):
+        path = await files.get_into(me, ref, host.path(f"{place}/{sender}"))
+    else:
+        path = await files.get_into(me, ref, place.parent, place.name)
+    return {"object_id": object_id, "path": files.as_text(path), "size": path.stat().st_size}

@@ -4,19 +4,20 @@ import hashlib
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import click
 import httpx2
 
-from a2al import InvalidIdentity, MasterKey, ObjectRef
+from a2al import ObjectRef
 from a2al._host import locating
 from a2al._host.cli import output
 from a2al._host.cli.client import Client, Json, connect
 from a2al._host.cli.flags import FILE, FILE_TO_WRITE, F, Group, aid_option, together
 from a2al._host.cli.progress import Moved, progress
-from a2al._host.underside import keys
+from a2al._host.underside.files import for_system, user_path
 
 PIECE_BYTES = 2**18
 PATIENT = httpx2.Timeout(None, connect=locating.ANSWER_S)  # the host is silent while it fetches or hashes
@@ -29,7 +30,7 @@ def upload(api: Client, aid: str, path: Path) -> Json:
             yield piece
             moved(count := count + len(piece), size or None)
 
-    with path.open("rb") as file, progress(path.name) as moved:
+    with user_path(path, "FILE").open("rb") as file, progress(path.name) as moved:
         route = f"/agents/{aid}/cas"
         return api.send("POST", route, params={"name": name_of(path)}, content=pieces(), timeout=PATIENT)
 
@@ -88,21 +89,22 @@ def locate(aid: str | None, id: str, hint: str | None) -> None:
 @object_group.command()
 @_object_options
 @click.option(
-    "-o", "--output", "path", type=FILE_TO_WRITE, help="A file to write.  [default: in the host's --files]"
+    "-o",
+    "--output",
+    "path",
+    type=FILE_TO_WRITE,
+    help="A new file.  [default: in received/ in the host's --files]",
 )
 @click.option("--access-token", metavar="GRANT", help="With --hint, the grant that came with the object.")
 @click.option("--register", is_flag=True, expose_value=False, help="Has no effect: it is always remembered.")
 @click.option("--force", is_flag=True, expose_value=False, help="Has no effect: it is always verified.")
 def get(aid: str | None, id: str, hint: str | None, path: Path | None, access_token: str | None) -> None:
     """Fetch an object, verify it, and print where it is."""
+    path = path and user_path(path, "-o")
     if path and path.exists() and not path.is_file():
         raise click.BadParameter("It is not an ordinary file.", param_hint="-o")
-    if path and _holds_master_key(path):
-        raise click.ClickException(f"{path} holds a master key, so it is not replaced. Choose another -o.")
-    if path and keys.is_encrypted(path):
-        raise click.ClickException(
-            f"{path} holds an encrypted key, so it is not replaced. Choose another -o."
-        )
+    if path:
+        _check_free(path, id)
     me = (api := connect()).agent(aid)
     holder = hint and api.peer(hint, contact_of=me)
     with progress(path.name if path else id[:16]) as moved:
@@ -114,19 +116,29 @@ def get(aid: str | None, id: str, hint: str | None, path: Path | None, access_to
             size = _download(api, me, id, path := path.resolve(), moved)
             result = {"object_id": id, "path": str(path), "size": size}
     if output.is_for_people(result):
-        output.say(result["path"])
+        _print_path(result["path"])
 
 
-def _holds_master_key(path: Path) -> bool:
-    try:
-        MasterKey.load(path)
-    except (InvalidIdentity, OSError):
-        return False
-    return True
+def _print_path(path: str) -> None:
+    """A script gets the very path. A terminal is shown any marks in it that it would not display."""
+    if sys.stdout.isatty():
+        output.say(path)
+    else:
+        click.echo(os.fsencode(for_system(path)))
+
+
+def _check_free(path: Path, id: str) -> None:
+    """Nothing is lost with a file that is empty, as from `mktemp`, or that is this very object."""
+    if path.exists() and path.stat().st_size:
+        with path.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != id:
+                raise click.ClickException(
+                    f"{path} exists, and is not replaced. Delete it, or choose another -o."
+                )
 
 
 def _download(api: Client, aid: str, id: str, path: Path, moved: Moved) -> int:
-    """The file is replaced only by the whole, verified object."""
+    """The file appears only once it is the whole, verified object."""
     if not path.parent.is_dir():
         raise click.ClickException(f"There is no folder {path.parent}.")
     draft, digest = path.with_name(f".a2al-{secrets.token_hex(8)}.part"), hashlib.sha256()
@@ -144,6 +156,7 @@ def _download(api: Client, aid: str, id: str, path: Path, moved: Moved) -> int:
                 moved(file.tell(), total)
         if digest.hexdigest() != id:
             raise click.ClickException(f"What the host sent is not {id}, so {path} was not written.")
+        _check_free(path, id)  # again, since the download may have taken long
         return draft.replace(path).stat().st_size
     finally:
         draft.unlink(missing_ok=True)
