@@ -6,6 +6,7 @@ import os
 import shutil
 import stat
 import subprocess
+import sys
 import threading
 
 import anyio
@@ -16,6 +17,7 @@ from a2al import blocking
 from a2al._background import open_tasks
 from a2al._host.underside import backups
 from a2al._store import backup
+from a2al._store.staging import Staging
 from tests.lab import keepsake
 from tests.lab.agents import local_node
 from tests.lab.hosted import A2AL, ENV, hosted
@@ -174,3 +176,30 @@ def test_a_closed_folder_of_an_earlier_release_and_its_copy_keep_their_format(tm
     assert (data / "node.db").read_bytes() == (copy / "node.db").read_bytes() == before
     with blocking.Node(copy, listen="127.0.0.1:0") as node:
         assert len(node.agents()) == 2
+
+
+CRASH = """
+import os, sys
+from a2al import blocking
+from a2al._store import backup
+backup._Copy.finish = lambda self: os._exit(9)
+with blocking.Node(sys.argv[1], listen="127.0.0.1:0") as node:
+    node.agent("me")
+    node.backup(sys.argv[2])
+"""
+
+
+def test_what_a_crash_leaves_goes_at_the_next_start_or_the_next_backup_there(tmp_path):
+    data, shelf, elsewhere = tmp_path / "data", tmp_path / "backups", tmp_path / "elsewhere"
+    crashed = subprocess.run([sys.executable, "-c", CRASH, data, shelf / "monday"], env=ENV, check=False)
+    [left] = shelf.iterdir()
+    assert (crashed.returncode, len(list(left.rglob("master-keys/*.json")))) == (9, 1)
+    shutil.copytree(left, elsewhere / left.name)  # as another node's crash would have left it
+    in_use = Staging(tmp_path, elsewhere)
+    in_use_name = in_use.begin().parent.name
+    with blocking.Node(data, listen="127.0.0.1:0") as node:
+        assert names(shelf) == []
+        node.backup(elsewhere / "tuesday")
+    assert names(elsewhere) == [in_use_name, "tuesday"]
+    assert list(data.glob(".unfinished*")) == []
+    in_use.close()

@@ -1,12 +1,10 @@
 """Copying a node's data folder while it is in use.
 
-The copy is made under another name, and renamed once it is whole and on disk.
+The copy is made in a staging folder beside its destination, and moved out once it is whole and on disk.
 """
 
 import os
 import re
-import shutil
-import tempfile
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from functools import partial
@@ -17,6 +15,7 @@ from a2al._errors import StorageFailed
 from a2al._files import sync_folder
 from a2al._store import opening
 from a2al._store.database import Store
+from a2al._store.staging import Staging
 from a2al._system import System
 
 OBJECTS_FOLDER = "objects"
@@ -61,7 +60,7 @@ class _Copy:
         self._source = source
         self._target = target
         self._copied: set[Path] = set()  # relative to either folder
-        self._is_begun = False
+        self._staging: Staging | None = None
 
     def begin(self) -> None:
         self._target = target = Path(os.path.realpath(self._target))
@@ -69,8 +68,8 @@ class _Copy:
             raise ValueError(f"A backup goes outside the data folder, and {target} is inside it.")
         self._check_free()
         target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.draft = Path(tempfile.mkdtemp(dir=target.parent, prefix=".unfinished-backup-"))  # mode 0700
-        self._is_begun = True
+        self._staging = Staging(self._source, target.parent)
+        self.draft = self._staging.begin()
 
     def update_files(self) -> Generator[bool, None, None]:
         """Bring the keys and objects up to date, yielding after each block. No such file ever changes."""
@@ -108,12 +107,11 @@ class _Copy:
         with suppress(FileNotFoundError):
             self._target.rmdir()  # Windows renames nothing onto a folder, even an empty one
         self.draft.rename(self._target)
-        self._is_begun = False
         sync_folder(self._target.parent)
 
     def discard(self) -> None:
-        if self._is_begun:
-            shutil.rmtree(self.draft, ignore_errors=True)
+        if self._staging:
+            self._staging.close()
 
     def _list(self, folder: Path, pattern: str) -> list[Path]:
         """Unlike `glob`, it raises if the folder cannot be read."""
