@@ -162,4 +162,9 @@ def _hint(seeds: list[str], peers: int) -> str:
             "This node has no seeds, so it is the first of a network of your own. It reaches only nodes that "
             "join it, and contacts made by invite. To join the public network, use `--bootstrap public`."
         )
-    return "" if peers else "No seed answers. Check that one is running, and that UDP is not blocked."
+    if peers:
+        return ""
+    return (
+        "No seed answers. Check that one is running, that UDP is not blocked, and that both have the same "
+        "network key, or none."
+    )

@@ -84,7 +84,10 @@ def _seeds(status: Json) -> Finding:
         fact = f"Joined through {seeds}, with {peers}." if seeds else f"None, but it has {peers}."
         return Finding("ok", "seeds", fact)
     if seeds:
-        advice = "Check the address, that a node runs there, and that UDP is open both ways."
+        advice = (
+            "Check the address, that a node runs there, and that UDP is open both ways. A seed on a private "
+            "network answers only a node that has its key."
+        )
         return Finding("problem", "seeds", f"No seed answers: {seeds}.", advice)
     advice = (
         "Restart the host with `--bootstrap public`, or with another node's address; or start other nodes "
