@@ -7,9 +7,11 @@ from contextlib import contextmanager
 import anyio
 import psutil
 import pytest
+from psutil import net_connections
 
 from a2al.transports import _socket_owner
 from a2al.transports._socket_owner import is_own_user
+from tests.lab.agents import until
 from tests.lab.other_user import other_user
 
 pytestmark = [pytest.mark.anyio, pytest.mark.sealed]
@@ -73,7 +75,10 @@ async def test_another_users_connection_is_not_ours_even_once_it_has_closed(syst
             verdicts.append(await is_own_user(accepted))
             accepted.send(b"bye")
             await gone.wait()
-            verdicts.append(await is_own_user(accepted))  # the kernel now lists that socket under root
+            # Once its close is acknowledged, Linux lists that socket as root's.
+            closed = accepted.getpeername(), psutil.CONN_FIN_WAIT2
+            await until(lambda: closed in [(one.laddr, one.status) for one in net_connections("tcp4")])
+            verdicts.append(await is_own_user(accepted))
 
     as_other_user = other_user()
     verdicts, gone = [], anyio.Event()
