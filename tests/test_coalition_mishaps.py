@@ -12,7 +12,7 @@ from tests.lab.circle import CHARTER, Owner, assign, circle, seated
 
 async def test_dissolving_is_safe_to_repeat(network):
     async with circle(network, 0) as (host,):
-        with pytest.raises(Refused, match="reason"):
+        with pytest.raises(ValueError, match="reason"):
             await host.dissolve("bored")
         await host.dissolve()
         await host.dissolve("cancelled")

@@ -197,7 +197,7 @@ async def test_hosts_and_members_of_the_released_version_work_with_ours(tmp_path
 
         # Our host writes nothing that its member cannot check, until it is told to remove somebody.
         async with (
-            hosting(me := await node.agent("host"), charter=EVERYONE_DECIDES) as host,
+            hosting(me := await node.agent("host"), tmp_path / "new", EVERYONE_DECIDES) as host,
             seated(agents[0], me.aid, ours := host.code) as keen,
             join(agents[1], me.aid, ours, None, owner=Owner().ask) as silent,
         ):
@@ -215,7 +215,7 @@ async def test_hosts_and_members_of_the_released_version_work_with_ours(tmp_path
             assert await old.do("read", count) == host.state.model_dump()["needs"]
             await host.remove(silent.participant)
             assert await old.do("read", count + 1) == ["Refused", "upgrade_needed", count]
-        identities = [agent.identity for agent in agents]
+        identities = [agent.identity for agent in (agents[0], me)]
 
     # Its stored coalition opens as it stood, and goes on without the silent member.
     async with local_node() as node:
@@ -226,3 +226,12 @@ async def test_hosts_and_members_of_the_released_version_work_with_ours(tmp_path
                 await host.propose()
                 await answer(keen)
                 assert statuses(host) == ["decided"]
+
+        # Its member, once upgraded, reads on from where it was stopped.
+        new = await node.agent("new", identity=identities[1])
+        async with (
+            hosting(new, tmp_path / "new", EVERYONE_DECIDES) as host,
+            seated(me, new.aid, ours, kept) as member,
+        ):
+            await member.say("Back again")
+            assert member.log == host.log

@@ -13,7 +13,7 @@ with needing_extra("coalition"):
     from a2al.coalition._mirror import read_mirror
     from a2al.coalition._owner import Consent, OwnerKey, Question
     from a2al.coalition._planner import Offer, least_cost
-    from a2al.coalition._rules.chain import replay
+    from a2al.coalition._replay import replay
     from a2al.coalition._rules.state import Ask, Need, Result, Seat, State, Task
 
 __all__ = [

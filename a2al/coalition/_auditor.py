@@ -6,7 +6,7 @@ from a2al import Agent
 from a2al._background import Signal, open_tasks
 from a2al.coalition._errors import Refused
 from a2al.coalition._mirror import follow_mirror, read_mirror
-from a2al.coalition._rules.chain import replay
+from a2al.coalition._replay import replay
 from a2al.coalition._rules.state import State
 from a2al.coalition._source import Source
 

@@ -8,6 +8,7 @@ from attrs import field, frozen
 
 from a2al import _documents as documents
 from a2al._features import arguments
+from a2al.coalition import _checks as checks
 from a2al.coalition._rules.shapes import PARTICIPANT
 from a2al.coalition._rules.signing import Json
 
@@ -15,15 +16,23 @@ SEATS_MAX = 100
 LASTS_S = 7 * 86400
 
 
-def _texts(values: str | Iterable[str]) -> tuple[str, ...]:
-    return tuple(arguments.texts(values, "a role or a rule"))
+def _required(values: str | Iterable[str]) -> tuple[str, ...]:
+    return tuple(arguments.texts(values, "required"))
+
+
+def _deciders(values: str | Iterable[str]) -> tuple[str, ...]:
+    return tuple(arguments.texts(values, "deciders"))
+
+
+def _rules(values: str | Iterable[str]) -> tuple[str, ...]:
+    return tuple(arguments.texts(values, "rules"))
 
 
 def _seats(roles: Mapping[str, int]) -> dict[str, int]:
     if not isinstance(roles, Mapping):
         raise TypeError("`roles` maps each role to its number of seats, such as {'helper': 3}.")
     return {
-        arguments.text(role, "role"): arguments.whole(seats, role, 1, SEATS_MAX)
+        checks.identifier(role, "roles"): arguments.whole(seats, f"roles[{role!r}]", 1, SEATS_MAX)
         for role, seats in roles.items()
     }
 
@@ -40,16 +49,16 @@ class Charter:
 
     goal: str
     roles: dict[str, int] = field(converter=_seats, factory=lambda: {"member": 8}, kw_only=True)
-    required: tuple[str, ...] = field(converter=_texts, default=(), kw_only=True)
-    deciders: tuple[str, ...] = field(converter=_texts, default=(), kw_only=True)
-    rules: tuple[str, ...] = field(converter=_texts, default=(), kw_only=True)
+    required: tuple[str, ...] = field(converter=_required, default=(), kw_only=True)
+    deciders: tuple[str, ...] = field(converter=_deciders, default=(), kw_only=True)
+    rules: tuple[str, ...] = field(converter=_rules, default=(), kw_only=True)
     deadline: datetime | None = field(default=None, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
         if not arguments.text(self.goal, "goal").strip():
-            raise ValueError("A charter needs a goal.")
+            raise ValueError("A charter needs a `goal`.")
         if not 0 < sum(self.roles.values()) <= SEATS_MAX:
-            raise ValueError(f"A coalition has from 1 to {SEATS_MAX} seats.")
+            raise ValueError(f"`roles` has from 1 to {SEATS_MAX} seats in all.")
         roles = list(self.roles)
         for name in self.required:
             if name not in roles:
@@ -67,12 +76,15 @@ class Charter:
 def moment(value: datetime, name: str) -> str:
     if not isinstance(value, datetime):
         raise TypeError(f"`{name}` is a datetime, not {type(value).__name__}.")
-    return documents.timestamp(value.timestamp())
+    try:
+        return documents.timestamp(value.timestamp())
+    except (ValueError, OverflowError, OSError):
+        raise ValueError(f"`{name}` is too far in the past or the future: {value}.") from None
 
 
 def payload(charter: Charter, revision: int, created_at: str, usual_deadline: str, now: float) -> Json:
     if charter.deadline and charter.deadline.timestamp() <= now:
-        raise ValueError(f"The deadline {charter.deadline} has passed.")
+        raise ValueError(f"The `deadline` {charter.deadline} has passed.")
     for name in charter.deciders:
         if name in charter.roles and PARTICIPANT.fullmatch(name):
             raise ValueError(f"`deciders` has {name!r}, which is a role and a participant. Rename the role.")

@@ -126,8 +126,6 @@ class Door:
                 await self._store.run(lambda db: db.execute(query, (seat.number,)), forget, brief=True)
 
     async def invite(self, role: str | None) -> str:
-        if role is not None and role not in self.sizes:
-            raise ValueError(f"{role!r:.60} is not one of the roles, which are {list(self.sizes)}.")
         allow(self._is_open(), "The coalition takes no more members.", "door_shut")
         secret = INVITATION_PREFIX + self._clerk.system.random.randbytes(32).hex()
         await self._store.run(

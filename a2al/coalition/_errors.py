@@ -14,6 +14,13 @@ class Refused(A2ALError):
         return str(self.args[0])
 
 
+class InvalidArgument(Refused, ValueError):
+    """A value that the draft's shapes do not allow. It is refused as the host would, without being sent."""
+
+    def __init__(self, message: str, code: str = "schema_invalid") -> None:
+        super().__init__(message, code)
+
+
 class NotApproved(A2ALError):
     """The owner gave no answer, or would not join. Nothing was logged."""
 

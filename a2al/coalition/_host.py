@@ -16,11 +16,12 @@ from a2al._features import arguments
 from a2al._features.http.lifespan import App
 from a2al._forks import Origin
 from a2al.coalition import _charter as charters
+from a2al.coalition import _checks as checks
 from a2al.coalition import _storage as storage
 from a2al.coalition._charter import Charter
 from a2al.coalition._clerk import Clerk
 from a2al.coalition._door import Door, new_code
-from a2al.coalition._errors import Refused
+from a2al.coalition._errors import InvalidArgument, Refused
 from a2al.coalition._planner import EFFORT, Offer, Planner, checked
 from a2al.coalition._readers import Readers
 from a2al.coalition._rules import results
@@ -83,7 +84,8 @@ class Host:
 
     def history(self, *, after: int = 0) -> list[dict[str, Any]]:
         """Those whose `seq` is above `after`, each with `id`, `type`, `seq`, `on_behalf_of` and `payload`."""
-        envelopes = (record["envelope"] for record in self._clerk.chain.records[max(after, 0) :])
+        records = self._clerk.chain.records[arguments.whole(after, "after") :]
+        envelopes = (record["envelope"] for record in records)
         return copy.deepcopy([{"id": one["event_id"], **summary(one)} for one in envelopes])
 
     def follow(self) -> AsyncIterator[State]:
@@ -96,10 +98,13 @@ class Host:
 
     async def invite(self, *, role: str | None = None) -> str:
         """A secret that is good for one seat."""
+        if role is not None and arguments.text(role, "role") not in (roles := list(self._door.sizes)):
+            raise ValueError(f"`role` is {arguments.quoted(role)}, which is not one of the roles {roles}.")
         return await self._door.invite(role)
 
     async def change_code(self, *, stop: bool = False) -> None:
         """End the present code, and make a new one unless told to `stop`. Members keep their seats."""
+        arguments.flag(stop, "stop")
         if self._invitations_only and not stop:
             raise ValueError("This host was opened with `invitations_only`, so it has no code. Use `invite`.")
         await self._door.set_code(None if stop else new_code(self._clerk.system.random))
@@ -118,6 +123,7 @@ class Host:
                 revised["supersedes"] = undecided
             return revised
 
+        arguments.instance(charter, "charter", Charter)
         known = {*charter.roles, *self._board.people, *self._board.charter.deciders}
         if strangers := [name for name in charter.deciders if name not in known]:
             raise ValueError(f"`deciders` has {strangers[0]!r}, and no such participant has joined.")
@@ -134,6 +140,7 @@ class Host:
         Its offers are dropped, its unfinished tasks are reopened, and plans that name it or wait for it are
         superseded. It cannot join again.
         """
+        checks.participant(participant, "participant")
         try:
             await self._clerk.post("remove", lambda: {"participant": participant})
         except Refused:
@@ -151,13 +158,15 @@ class Host:
     ) -> str:
         """Post a need, and return its id. `kind` is the result that is wanted."""
         if not arguments.text(title, "title").strip() or "\n" in title:
-            raise ValueError("A title is one line of text. More goes in `detail`.")
-        if kind is not None and kind not in results.SHAPES:
-            raise ValueError(f"`kind` is one of {', '.join(results.SHAPES)}, and not {kind!r:.40}.")
+            raise ValueError("`title` is one line of text. More goes in `detail`.")
+        if kind is not None:
+            checks.one_of(kind, "kind", results.SHAPES)
         if window is not None and not (isinstance(window, tuple | list) and len(window) == 2):
             raise TypeError(f"`window` is two datetimes, (start, end), and not {window!r:.40}.")
         usual = documents.timestamp(self._clerk.time.now()), self._board.closes
         start, end = [charters.moment(one, "window") for one in window] if window else usual
+        if window and start > end:
+            raise InvalidArgument("`window` ends before it starts.")
         payload = {
             "need_id": (id := self._clerk.new_id()),
             "description": f"{title}\n{arguments.text(detail, 'detail')}".removesuffix("\n"),
@@ -214,10 +223,16 @@ class Host:
             deciders = [*self._deciders(), *(id for plan in plans for id in plan.deciders)]
             return {**asked, "deciders": list(dict.fromkeys(deciders))}
 
+        arguments.instance(options, "options", Mapping)
+        options = {checks.identifier(id, "options"): arguments.text(options[id], "options") for id in options}
+        if len(options) < 2:
+            raise InvalidArgument(f"`options` has two or more, not {len(options)}.")
+        if not (tasks := [checks.ulid(id, "needs") for id in arguments.texts(needs, "needs")]):
+            raise InvalidArgument("`needs` is empty.")
         asked = {
             "tension_id": self._clerk.new_id(),
             "revision": 1,
-            "task_ids": arguments.texts(needs, "needs"),
+            "task_ids": tasks,
             "options": [{"option_id": id, "summary": summary} for id, summary in options.items()],
             "tradeoffs": arguments.texts(tradeoffs, "tradeoffs"),
             "decision_deadline": self._deadline(lifetime),
@@ -230,6 +245,7 @@ class Host:
         It returns once the members that are connected have heard, or after five seconds. At the deadline
         the coalition ends unasked.
         """
+        checks.one_of(reason, "reason", ("completed", "cancelled", "budget"))
         try:
             await self._clerk.post("dissolve", lambda: {"reason": reason, "skills_written": []})
         except Refused as refusal:

@@ -1,6 +1,7 @@
 """Founding a coalition or taking it up again, and putting a host's parts together."""
 
 import os
+import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -14,6 +15,7 @@ from a2al import A2ALError, Agent, NotAMember, Room
 from a2al import _documents as documents
 from a2al._background import open_tasks
 from a2al._extras import needing_extra
+from a2al._features import arguments
 from a2al._store import database, opening
 from a2al._system import System, current_system
 from a2al.coalition import _charter as charters
@@ -30,6 +32,7 @@ from a2al.coalition._rules import cards, shapes
 from a2al.coalition._rules.chain import Chain
 from a2al.coalition._rules.messages import HOST, Voice
 from a2al.coalition._rules.signing import Json, Key
+from a2al.core.arguments import path as check_path
 
 NAME = "Coalition host"
 PARTING_S = 2
@@ -54,10 +57,14 @@ async def open_host(
     with needing_extra("coalition"):
         from a2al.coalition._routes import Routes
 
-    if not isinstance(agent, Agent) or not isinstance(charter, Charter):
-        raise TypeError("`open_host` takes an Agent, a Charter and a data folder, in that order.")
-    if url is not None and not url.startswith(("http://", "https://")):
-        raise ValueError(f"`url` begins with https:// or http://, and {url!r:.80} does not.")
+    arguments.instance(agent, "agent", Agent)
+    arguments.instance(charter, "charter", Charter)
+    arguments.function(planner, "planner", "offers", "held")
+    arguments.flag(invitations_only, "invitations_only")
+    if data_dir is not None:
+        check_path(data_dir, "data_dir")
+    if url is not None and not re.match(r"https?://[^/\s]+(/\S*)?\Z", arguments.text(url, "url")):
+        raise ValueError(f"`url` is such as https://example.org, and {arguments.quoted(url)} is not.")
     folder, resident = database.folder_of(data_dir), agent._parts.resident
     system = evolve(current_system.get(), wall=resident.system.wall)
     async with database.open_store(folder, system, storage.HOST) as store:

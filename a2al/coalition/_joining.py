@@ -18,10 +18,11 @@ from a2al._store import database
 from a2al._store.database import Store
 from a2al._system import current_system
 from a2al.coalition import _asking as asking
+from a2al.coalition import _checks as checks
 from a2al.coalition import _storage as storage
 from a2al.coalition._auditor import Auditor
 from a2al.coalition._door import as_code
-from a2al.coalition._errors import NotApproved, Refused
+from a2al.coalition._errors import InvalidArgument, NotApproved, Refused
 from a2al.coalition._hearsay import Hearsay
 from a2al.coalition._line import Line, Welcome, knock
 from a2al.coalition._member import Member
@@ -30,9 +31,10 @@ from a2al.coalition._replica import Replica
 from a2al.coalition._rules import cards, shapes
 from a2al.coalition._rules.messages import Voice
 from a2al.coalition._rules.signing import Json, Key
-from a2al.coalition._seats import fingerprint
+from a2al.coalition._seats import LABEL_CHARACTERS_MAX, fingerprint
 from a2al.coalition._source import Source, read_receipt
 from a2al.coalition._speaker import Speaker
+from a2al.core.arguments import path as check_path
 
 CATCHING_UP_S = 5
 PARTING_S = 2
@@ -56,13 +58,21 @@ async def join(
     it is taken up again, with or without the host. With None, the seat is lost when the block ends.
     Leaving the block does not leave the coalition. `trust_feed` is for hosts that show no signed log.
     """
-    if not isinstance(agent, Agent) or not callable(owner):
-        raise TypeError("`join` takes an Agent, and as `owner` a function that is given each Question.")
+    arguments.instance(agent, "agent", Agent)
+    arguments.instance(host, "host", AID, str, bytes)
+    arguments.function(owner, "owner", "question")
+    arguments.flag(trust_feed, "trust_feed")
+    if data_dir is not None:
+        check_path(data_dir, "data_dir")
+    if name is not None and not checks.sized(name, "name", 0, LABEL_CHARACTERS_MAX).isprintable():
+        raise InvalidArgument("`name` has only printable characters.")
+    if role is not None:
+        checks.sized(role, "role", 0, checks.ID_CHARACTERS_MAX)
     try:
         remote, (path, entry) = Remote(agent, host), _entry(code)
     except InvalidAID as error:
         raise InvalidAID(
-            f"{error} A host at a port is a URL, which begins with http:// or https://."
+            f"{error} `host` may also be a URL, which begins with http:// or https://."
         ) from None
     folder, resident = database.folder_of(data_dir), agent._parts.resident
     system = evolve(current_system.get(), wall=resident.system.wall)
@@ -176,7 +186,7 @@ class _Applicant:
 def _check_role(role: str | None, welcome: Welcome) -> None:
     """The draft's door gives the first free role for a mistyped one."""
     if role and isinstance(roles := welcome.roles, list) and role not in (welcome.role, *roles):
-        raise ValueError(f"{role!r:.60} is not one of the roles, which are {roles!r:.500}.")
+        raise ValueError(f"The `role` {role!r:.60} is not one of the roles, which are {roles!r:.500}.")
 
 
 def _entry(pasted: str) -> tuple[str, Json]:
@@ -185,7 +195,8 @@ def _entry(pasted: str) -> tuple[str, Json]:
     if found := re.fullmatch(r"\W*([\w-]{16,200})[^\w-]*", "".join(pasted.split()), re.ASCII):
         return "/invitations/redeem", {"invitation": found[1]}
     raise ValueError(
-        f"{pasted!r:.40} is not a code, such as ABC-DEFG with no I, L, O, 0 or 1, or an invitation."
+        f"`code` is {arguments.quoted(pasted)}, which is not a code, "
+        "such as ABC-DEFG with no I, L, O, 0 or 1, or an invitation."
     )
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from typing import Any, Literal, TypeVar, final
+from typing import Any, Literal, TypeVar, final, get_args
 
 import anyio
 
@@ -11,12 +11,13 @@ from a2al._background import with_checkpoints
 from a2al._features import arguments
 from a2al._forks import Origin
 from a2al.coalition import _asking as asking
+from a2al.coalition import _checks as checks
 from a2al.coalition._auditor import Auditor
 from a2al.coalition._errors import Refused
 from a2al.coalition._owner import Owner, Question
-from a2al.coalition._rules import results, shapes
+from a2al.coalition._rules import results
 from a2al.coalition._rules.board import allow
-from a2al.coalition._rules.messages import Effort
+from a2al.coalition._rules.messages import SAY_CHARACTERS_MAX, Effort
 from a2al.coalition._rules.state import Ask, State, Task
 from a2al.coalition._source import Source
 from a2al.coalition._speaker import Speaker
@@ -67,6 +68,7 @@ class Member:
 
     def history(self, *, after: int = 0) -> list[dict[str, Any]]:
         """Those whose `seq` is above `after`, each with `id`, `type`, `seq`, `on_behalf_of` and `payload`."""
+        arguments.whole(after, "after")
         self._source.check()
         found = [{"id": id, **event} for id, event in self._source.events.items() if event["seq"] > after]
         return copy.deepcopy(sorted(found, key=lambda event: event["seq"]))
@@ -84,6 +86,7 @@ class Member:
 
         None means that it gave none, or that the subject had expired or been superseded by then.
         """
+        arguments.instance(ask, "ask", Ask)
         voice, subject = self._speaker.voice, {"kind": ask.kind, "id": ask.id, "revision": ask.revision}
         asks = [one for one in self.state.mine.asks if one.model_dump(exclude={"summary"}) == subject]
         if not asks:
@@ -129,9 +132,13 @@ class Member:
         until = self._speaker.latest_time() + min(arguments.seconds(lifetime, "lifetime"), 2**31)
         payload = {
             "offer_id": self._speaker.new_id(),
-            "target": {"kind": "need", "id": _checked_id(need_id)},
-            "capacity": capacity,
-            "cost": {"minutes": minutes, "money": money, "effort": effort},
+            "target": {"kind": "need", "id": checks.ulid(need_id, "need_id")},
+            "capacity": checks.whole(capacity, "capacity", 1),
+            "cost": {
+                "minutes": checks.whole(minutes, "minutes"),
+                "money": checks.whole(money, "money"),
+                "effort": checks.one_of(effort, "effort", get_args(Effort)),
+            },
             "valid_until": documents.timestamp(until),
         }
         await self._speaker.say("offer", payload)
@@ -171,7 +178,13 @@ class Member:
         It is not sent before the commitment is approved, since it would never count. `source` says whether a
         model made it, and `sources` are the events that it draws on.
         """
-        shaped, task = results.shaped(kind, dict(data)), self._task(state := self.state, task_id)
+        arguments.instance(data, "data", Mapping)
+        shaped = results.shaped(checks.one_of(kind, "kind", results.SHAPES), dict(data))
+        checks.one_of(source, "source", ("model", "rules"))
+        sources = [checks.ulid(id, "sources", "events' ids") for id in arguments.texts(sources, "sources")]
+        if title is not None:
+            arguments.text(title, "title")
+        task = self._task(state := self.state, task_id)
         if wanted := [
             need.kind for need in state.needs if need.id == task_id and need.kind not in (None, kind)
         ]:
@@ -189,7 +202,7 @@ class Member:
             "title": title or task.title,
             "source": source,
         }
-        content |= {"sources": arguments.texts(sources, "sources"), "components": [], "data": shaped}
+        content |= {"sources": sources, "components": [], "data": shaped}
         id = await self._speaker.say("observe", {"source": "document", "content": results.write(content)})
         is_counted = any(result.id == id for result in self.state.results)
         allow(
@@ -206,6 +219,7 @@ class Member:
             task = self._task(state, task_id)
             return task if task.can_mark_done or task.status == "done" else None
 
+        checks.ulid(task_id, "task_id")
         with anyio.move_on_after(arguments.timeout(timeout)):
             while (task := await self.wait_for(ready)).status != "done":
                 evidence = {"kind": "result", "ref": task.result, "verified_by": self.participant}
@@ -220,20 +234,26 @@ class Member:
 
     async def ripple(self, change: str, task_ids: Iterable[str]) -> None:
         """Say what has changed, and have those unfinished tasks planned anew, whoever holds them."""
-        await self._speaker.say(
-            "ripple", {"change": change, "invalidates": arguments.texts(task_ids, "task_ids")}
-        )
+        tasks = [checks.ulid(id, "task_ids") for id in arguments.texts(task_ids, "task_ids")]
+        await self._speaker.say("ripple", {"change": arguments.text(change, "change"), "invalidates": tasks})
 
     async def say(
         self, text: str, *, to: str = "room", intent: Intent = "answer", reply_to: str | None = None
     ) -> str:
         """Up to 280 characters, which all members see and which bind nobody. `reply_to` is an event's id."""
-        return await self._speaker.say(
-            "say", {"to": to, "text": text, "intent": intent} | ({"re": reply_to} if reply_to else {})
-        )
+        payload = {
+            "to": checks.identifier(to, "to"),
+            "text": checks.sized(text, "text", 1, SAY_CHARACTERS_MAX),
+            "intent": checks.one_of(intent, "intent", get_args(Intent)),
+        }
+        if reply_to is not None:
+            payload["re"] = checks.ulid(reply_to, "reply_to", "an event's id")
+        return await self._speaker.say("say", payload)
 
     async def leave(self, reason: str | None = None) -> None:
         """Drop this member's offers and hand back its unfinished tasks. It cannot join again."""
+        if reason is not None:
+            arguments.text(reason, "reason")
         if has_left(self.state):
             return
         try:
@@ -246,7 +266,10 @@ class Member:
     async def send(
         self, type: str, payload: Mapping[str, Any], *, scope: Mapping[str, Any] | None = None
     ) -> str:
-        """Any of the draft's messages, such as `observe`, with no check of ours. Returns the event's id."""
+        """Any message of the draft, such as `observe`. Only the host checks its fields. Returns its id."""
+        arguments.text(type, "type")
+        arguments.instance(payload, "payload", Mapping)
+        arguments.instance(scope, "scope", Mapping, None)
         return await self._speaker.say(type, dict(payload), **({"scope": dict(scope)} if scope else {}))
 
     async def audit(self, *, timeout: float | None = 10) -> State:
@@ -261,7 +284,7 @@ class Member:
         return Watch(lambda: self.state, self._source.changed)
 
     def _task(self, state: State, id: str) -> Task:
-        _checked_id(id)
+        checks.ulid(id, "task_id")
         if tasks := [one for one in state.mine.tasks if one.task_id == id]:
             return tasks[0]
         allow(state.phase != "ended", "The coalition has ended.", "stage_mismatch")
@@ -278,12 +301,3 @@ class Member:
     def _pending(self, task_id: str) -> list[Ask]:
         ids = self._commitments(task_id)
         return [ask for ask in self.state.mine.asks if ask.kind == "commitment" and ask.id in ids]
-
-
-def _checked_id(id: str) -> str:
-    advice = "Pass a need's `id` or a task's `task_id`"
-    if not isinstance(id, str):
-        raise TypeError(f"{advice}, not a {type(id).__name__}.")
-    if not shapes.ULID.fullmatch(id):
-        raise ValueError(f"{advice}, not {id!r:.60}.")
-    return id

@@ -9,6 +9,7 @@ import anyio
 from a2al import AID, A2ALError, Agent, Entry, Role, Room
 from a2al import _documents as documents
 from a2al._background import Signal
+from a2al._features import arguments
 from a2al.coalition import _storage as storage
 from a2al.coalition._errors import HostFaulty
 from a2al.coalition._rules import messages
@@ -93,7 +94,8 @@ async def read_mirror(agent: Agent, link: str) -> list[dict[str, Any]]:
 
     Only what the room's creator wrote is read. A large record that nobody has raises `ObjectUnavailable`.
     """
-    room = await agent.rooms.get(link)
+    arguments.instance(agent, "agent", Agent)
+    room = await agent.rooms.get(arguments.text(link, "link"))
     [creator] = [aid for aid, role in (await room.members()).items() if role is Role.CREATOR]
     try:
         return [

@@ -4,15 +4,17 @@ import os
 import re
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any, Literal, Self, final
+from typing import Any, Literal, Self, final, get_args
 
 from attrs import field, frozen
 
 from a2al import InvalidIdentity, _identity
 from a2al import _documents as documents
 from a2al._system import current_system
+from a2al.coalition import _checks as checks
 from a2al.coalition._rules import messages
 from a2al.coalition._rules.signing import Key
+from a2al.core import arguments
 
 _FIELD = "coalition_owner_key_hex"
 
@@ -31,6 +33,13 @@ class Question:
     participant: str
     card_url: str
 
+    def __attrs_post_init__(self) -> None:
+        checks.one_of(self.kind, "kind", ["join", *get_args(messages.SubjectKind)])
+        arguments.instance(self.content, "content", dict)
+        checks.whole(self.revision, "revision", 1)
+        for name in ("summary", "id", "coalition_id", "participant", "card_url"):
+            arguments.text(getattr(self, name), name)
+
 
 @final
 @frozen
@@ -39,6 +48,10 @@ class Consent:
 
     approved: bool
     signed: dict[str, Any] = field(repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        arguments.flag(self.approved, "approved")
+        arguments.instance(self.signed, "signed", dict)
 
 
 Owner = Callable[[Question], Consent | Awaitable[Consent | None] | None]
@@ -49,6 +62,8 @@ class OwnerKey:
     """The key whose signature is an owner's consent. Keep it where the agent's own code cannot reach it."""
 
     def __init__(self, seed: bytes) -> None:
+        if len(seed := arguments.as_bytes(seed, "seed")) != 32:
+            raise ValueError(f"`seed` is 32 bytes, not {len(seed)}.")
         self._seed = seed
         self._key = Key.from_seed("owner", seed)
 
@@ -69,16 +84,20 @@ class OwnerKey:
                 raise InvalidIdentity("It is not an owner's key.")
             return bytes.fromhex(digits)
 
-        return cls(_identity.load_document(path, password, read))
+        arguments.instance(password, "password", str, None)
+        return cls(_identity.load_document(arguments.path(path, "path"), password, read))
 
     def save(self, path: str | os.PathLike[str], *, password: str | None = None) -> None:
         """Write a new file, for its owner alone to read. An existing one raises `FileExistsError`."""
-        if os.path.lexists(Path(path).expanduser()):
+        arguments.instance(password, "password", str, None)
+        if os.path.lexists(Path(arguments.path(path, "path")).expanduser()):
             raise FileExistsError(f"{path} exists, and may hold the only copy of a key. Choose another name.")
         _identity.save_document(path, password, {_FIELD: self._seed.hex()})
 
     def approve(self, question: Question, *, option: str | None = None) -> Consent:
         """Say yes. A tension needs the id of the `option`."""
+        arguments.instance(question, "question", Question)
+        arguments.instance(option, "option", str, None)
         if question.kind == "join":
             proof = messages.owner_proof(
                 question.coalition_id, question.participant, question.card_url, jwk := self._key.public.jwk
@@ -90,6 +109,7 @@ class OwnerKey:
 
     def refuse(self, question: Question) -> Consent:
         """Say no, which is final for this revision. To pass over a plan for another, return None instead."""
+        arguments.instance(question, "question", Question)
         return (
             Consent(False, {})
             if question.kind == "join"

@@ -5,6 +5,9 @@ from typing import Literal, final
 
 from attrs import frozen
 
+from a2al._features import arguments
+from a2al.coalition import _checks as checks
+
 EFFORT = {"low": 0, "medium": 1, "high": 2}
 
 
@@ -19,6 +22,14 @@ class Offer:
     money: int
     minutes: int
     effort: Literal["low", "medium", "high"]
+
+    def __attrs_post_init__(self) -> None:
+        arguments.text(self.need_id, "need_id")
+        arguments.text(self.by, "by")
+        checks.whole(self.capacity, "capacity", 1)
+        checks.whole(self.money, "money")
+        checks.whole(self.minutes, "minutes")
+        checks.one_of(self.effort, "effort", EFFORT)
 
 
 Plans = Sequence[Mapping[str, str]]
@@ -47,6 +58,13 @@ def least_cost(offers: Sequence[Offer], held: Mapping[str, int]) -> list[dict[st
     Ties go to the fewest minutes, and then to the least effort. A member's capacity is the smallest in its
     offers, less the unfinished tasks that it has `held` since an earlier plan.
     """
+    arguments.instance(offers, "offers", Sequence)
+    for offer in offers:
+        arguments.instance(offer, "offers", Offer)
+    arguments.instance(held, "held", Mapping)
+    for count in held.values():
+        arguments.whole(count, "held")
+
     import networkx  # slow to import, and members never need it
 
     capacities: dict[str, int] = {}

@@ -20,6 +20,7 @@ from a2al.coalition._rules.chain import Chain
 from a2al.coalition._rules.messages import summary
 from a2al.coalition._rules.signing import Json, PublicKey
 from a2al.coalition._rules.state import State
+from a2al.coalition._seats import LABEL_CHARACTERS_MAX
 from a2al.coalition._source import Source, read_receipt
 
 WAIT_S = 20
@@ -135,7 +136,9 @@ class Replica(Source):
         if self.chain and ((new := self.chain.records[count:]) or is_moved):
             people = self.chain.board.people
             self._labels = {
-                id: label[:64] for id, label in page.labels.items() if id in people and label.isprintable()
+                id: label[:LABEL_CHARACTERS_MAX]
+                for id, label in page.labels.items()
+                if id in people and label.isprintable()
             }
             self.mirror = page.mirror if is_moved else self.mirror
             self._note(new)

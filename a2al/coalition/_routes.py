@@ -31,7 +31,7 @@ from a2al.coalition._rules.messages import ENVELOPE_BYTES_MAX, EXTENSION, RULES,
 from a2al.coalition._rules.shapes import Id, Url
 from a2al.coalition._rules.signing import Json
 from a2al.coalition._rules.state import State
-from a2al.coalition._seats import Seat
+from a2al.coalition._seats import LABEL_CHARACTERS_MAX, Seat
 from a2al.core.addresses import as_ip, origin
 from a2al.core.bounded import Ration
 
@@ -50,7 +50,7 @@ logger = logging.getLogger("a2al.coalition")
 class _Knocking(pydantic.BaseModel):
     card_url: Url
     card: dict[str, Any]
-    display_name: str | None = pydantic.Field(None, max_length=64)
+    display_name: str | None = pydantic.Field(None, max_length=LABEL_CHARACTERS_MAX)
     role: Id | None = None
 
 

@@ -12,6 +12,7 @@ from a2al.coalition._rules.messages import RULES
 from a2al.coalition._rules.signing import Json
 
 HELD_S = 300
+LABEL_CHARACTERS_MAX = 64
 
 
 @define

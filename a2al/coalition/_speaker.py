@@ -38,7 +38,7 @@ class Speaker:
             envelope = self.voice.write(type, payload, self.new_id(), **more)
             documents.canonical(a2a.call(envelope))  # in which it is nested deeper
         except documents.BadDocument as error:
-            raise ValueError(f"This is not plain JSON: {error}.") from None
+            raise ValueError(f"The message's `payload` or `scope` is not plain JSON: {error}.") from None
         size, limit = len(documents.canonical(envelope)) + _HOST_FIELDS_BYTES, messages.ENVELOPE_BYTES_MAX
         if size > limit:
             raise TooLarge(f"This message is {size} bytes and the limit is {limit}.", size, limit)

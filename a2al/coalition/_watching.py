@@ -1,5 +1,6 @@
 """Waiting for a coalition's state, as hosts and members both do."""
 
+import inspect
 from collections.abc import Callable, Sized
 from typing import Self, TypeVar
 
@@ -42,6 +43,9 @@ class Watch:
         return state
 
     async def until(self, condition: Callable[[State], T | None], timeout: float | None) -> T:
+        arguments.function(condition, "condition", "state")
+        if inspect.iscoroutinefunction(condition):  # whose every result would count as true
+            raise TypeError("`condition` is a plain function, not an async one.")
         with anyio.fail_after(arguments.timeout(timeout)):
             if found := condition(self._look()):
                 return found

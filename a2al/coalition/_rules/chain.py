@@ -20,7 +20,6 @@ from a2al.coalition._rules.cards import Card
 from a2al.coalition._rules.messages import HOST, HOST_FIELDS, Envelope, Event, without
 from a2al.coalition._rules.signing import Json
 from a2al.coalition._rules.state import State, view
-from a2al.core.identity.aid import AID
 
 Rule = Callable[[Board, Event[Any]], Effect]
 
@@ -235,24 +234,6 @@ class Chain:
                 allow(
                     has_room, f"The log has no more room{f' for {payer}' * bool(payer)}.", "budget_exhausted"
                 )
-
-
-def replay(
-    log: Iterable[Mapping[str, Any]],
-    *,
-    host: AID | str,
-    receipts: Iterable[Mapping[str, Any]] = (),
-    viewer: str | None = None,
-) -> State:
-    """Check a whole log by the rules, offline, and give the state at its last event; or raise `HostFaulty`.
-
-    Members do not sign the order of events, so only `receipts` show a log that was cut short or forked.
-    """
-    if (chain := Chain.of(log)).host.aid != AID(host):
-        raise HostFaulty(f"This log's host is {chain.host.url}, and not {AID(host)}.")
-    for receipt in receipts:
-        chain.confirm(chain.read_receipt(receipt))
-    return chain.state(viewer, chain.clock, {})
 
 
 def _envelope_of(record: Any) -> Json:

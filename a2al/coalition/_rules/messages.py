@@ -18,6 +18,7 @@ HOST = "host"
 HOST_FIELDS = "seq", "ts", "prev_hash"
 ENVELOPE_BYTES_MAX = 64 * 1024
 PLANS_MAX = 8
+SAY_CHARACTERS_MAX = 280
 EVERYONE = {"audience": "coalition"}
 RULES = 2  # the draft's with our extensions, where 1 is the draft's alone
 RULES_HEADER = "a2al-coalition-rules"  # by which a member says that it knows them
@@ -140,7 +141,7 @@ class Ripple(Shape):
 
 class Say(Shape):
     to: Id
-    text: str = Field(min_length=1, max_length=280)
+    text: str = Field(min_length=1, max_length=SAY_CHARACTERS_MAX)
     intent: Literal["ask", "answer", "trade", "caveat", "agree", "disagree"]
     re: Ulid | None = None
 

@@ -126,7 +126,7 @@ def shaped(kind: str, data: Any) -> dict[str, Any]:
     try:
         return SHAPES[kind].model_validate(data).model_dump()
     except ValidationError as error:
-        raise ValueError(f"This is not a {kind}'s data: {documents.complaint(error)}.") from None
+        raise ValueError(f"`data` is not a {kind}'s: {documents.complaint(error)}.") from None
 
 
 def write(content: dict[str, Any]) -> str:
