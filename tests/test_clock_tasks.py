@@ -24,7 +24,7 @@ async def market(network, seller, folder=None, *, peers=2, identity=None):
     async with nodes(network, peers), network.node() as node:
         alice, bob = await node.agent("alice"), await node.agent("bob", identity=identity)
         async with trading(seller, alice, bob, folder) as m:
-            m.node, m.buyer = node, Buyer(bob.aid, agent=alice, wallet=new_wallet())
+            m.node, m.buyer = node, Buyer(bob.aid, agent=alice, wallet=new_wallet(), allow_sandbox=True)
             yield m
 
 

@@ -4,8 +4,8 @@ from a2al._extras import needing_extra
 
 with needing_extra("tasks"):
     from a2al._remote import ServiceUnavailable
-    from a2al.tasks._buyer import Buyer, Quote, Ticket
-    from a2al.tasks._errors import NotVerified, Refused, TaskFailed, TooExpensive
+    from a2al.tasks._buyer import Buyer, Quote
+    from a2al.tasks._errors import NotVerified, Refused, TaskFailed, TooExpensive, Unfinished
     from a2al.tasks._evidence import Deliverable, verify_deliverable, verify_ledger
     from a2al.tasks._guard import URLRefused, guarded_client
     from a2al.tasks._job import Job
@@ -14,6 +14,7 @@ with needing_extra("tasks"):
     from a2al.tasks._seller import Seller
     from a2al.tasks._shop import Shop
     from a2al.tasks._terms import Order
+    from a2al.tasks._ticket import Ticket
     from a2al.tasks._wallet import Wallet
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "Token",
     "TooExpensive",
     "URLRefused",
+    "Unfinished",
     "Wallet",
     "guarded_client",
     "verify_deliverable",

@@ -1,32 +1,39 @@
-"""Buying: quote, pay under a cap, wait, and verify."""
+"""Buying: quote, pay under a cap, wait, and verify. A purchase that is cut short is resumed by its retry."""
 
-from collections.abc import Mapping
+import copy
+import itertools
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from decimal import Decimal
 from functools import partial
-from typing import Any, Self, TypeVar, final
+from typing import Any, TypeVar, final
 
 import anyio
 import pydantic
-from attrs import asdict, field, frozen
+from attrs import define, evolve, field, frozen
 
-from a2al import AID, Agent, Message
+from a2al import AID, A2ALError, Agent
 from a2al import _documents as documents
 from a2al._features import arguments
 from a2al._remote import Remote, ServiceUnavailable, persist
 from a2al._system import current_system
+from a2al.tasks import _arguments as checks
 from a2al.tasks import _money as money
 from a2al.tasks._books.quotes import BINDING_S
-from a2al.tasks._errors import NotVerified, Refused, TaskFailed, TooExpensive
+from a2al.tasks._errors import NotVerified, Refused, TaskFailed, TooExpensive, Unfinished
 from a2al.tasks._evidence import Deliverable, as_json, verify_deliverable
-from a2al.tasks._pickup import NOTE_KIND
+from a2al.tasks._ticket import SentOrder, Ticket
 from a2al.tasks._wallet import Wallet
-from a2al.tasks._wire import Problem, QuoteAnswer, StatusAnswer, TicketAnswer
+from a2al.tasks._wire import REFERENCE_LENGTH_MAX, Problem, QuoteAnswer, StatusAnswer, TicketAnswer
 from a2al.tasks._x402 import Requirement
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 
 WAIT_S = 10
 _PASSING = "facilitator_unavailable", "rate_limited", "unavailable"
+
+# The retry key of each `buy` in progress in this process. Calls that overlap are separate purchases.
+_keys_in_use: dict[str, object] = {}
 
 
 @final
@@ -42,40 +49,32 @@ class Quote:
     _asked: Requirement | None = field(repr=False)
 
 
-@final
-@frozen
-class Ticket:
-    """All that is needed to collect a task. Keep it secret."""
+@define(eq=False)
+class _Purchase:
+    """How far one purchase has got. It has a `ticket` from just before its order is sent until it is over.
 
-    seller: AID = field(converter=AID)
-    task_id: str
-    service: str
-    input_hash: str = field(repr=False)
-    read_token: str = field(repr=False)
+    `subject` is the hash of who buys what, and is the same in a retry.
+    """
+
+    ticket: Ticket | None = None
+    quote: Quote | None = None
+    subject: str = ""
+    retry_key: str | None = None
 
     @property
-    def document(self) -> dict[str, str]:
-        """The JSON to save, for `Ticket(**document)`."""
-        return {**asdict(self), "seller": str(self.seller)}
-
-    @classmethod
-    def from_note(cls, message: Message) -> Self | None:
-        """The ticket in a seller's note that a task has ended, or None for any other message."""
-        try:
-            facts = documents.read(message.body)
-            note = TicketAnswer.model_validate(facts)
-        except ValueError:
-            return None
-        if facts.get("kind") != NOTE_KIND:
-            return None
-        return cls(message.sender, note.task_id, note.service, note.input_hash, note.read_token)
+    def costs_money(self) -> bool:
+        return not self.quote or (self.quote.price > 0 and not self.quote.sandbox)
 
 
 @final
 class Buyer:
     """Buys from the seller with this AID: as `agent`, or at `url` if the seller has an ordinary port.
 
-    Results are verified against the AID either way. Paying needs a `wallet`, except in a sandbox.
+    Results are verified against the AID either way. Paying needs a `wallet`, except in a sandbox. A buyer
+    that has a wallet takes nothing from a sandbox, unless `allow_sandbox`.
+
+    Each `A2ALError` from `buy`, `order` or `collect` has a `ticket`, which is None unless a task may be
+    waiting to be collected.
     """
 
     def __init__(
@@ -86,20 +85,29 @@ class Buyer:
         url: str | None = None,
         wallet: Wallet | None = None,
         api_key: str | None = None,
+        allow_sandbox: bool = False,
     ) -> None:
         if (agent is None) == (url is None):
             raise TypeError("A buyer needs either `agent=`, to call the seller's AID, or `url=`.")
-        if not isinstance(wallet, Wallet | None):
-            raise TypeError(f"`wallet` is a Wallet, not {type(wallet).__name__}.")
-        if api_key is not None and not (api_key.strip().isascii() and api_key.strip().isprintable()):
-            raise ValueError("An API key is ASCII, and begins with `key_`.")
-        if url is not None and not url.strip().lower().startswith(("http://", "https://")):
-            raise ValueError(f"`url` begins with http:// or https://, and {url!r:.80} does not.")
-        self.seller = AID(seller)
-        self._remote = Remote(agent, url or self.seller)
+        checks.instance(agent, Agent | None, "agent", "an Agent")
+        checks.instance(wallet, Wallet | None, "wallet", "a Wallet")
+        api_key = "" if api_key is None else arguments.text(api_key, "api_key").strip()
+        if not (api_key.isascii() and api_key.isprintable()):
+            raise ValueError("`api_key` is ASCII, and begins with `key_`.")
+        self.seller = checks.aid(seller, "seller")
+        self._remote = Remote(agent, self.seller if url is None else checks.url(url, "url"))
         self._wallet = wallet
+        self._takes_sandbox = checks.flag(allow_sandbox, "allow_sandbox") or not wallet
         self._play_money = Wallet(current_system.get().random.randbytes(32), money.SANDBOX_TOKEN)
-        self._headers = {"x-api-key": api_key.strip()} if api_key else {}
+        self._headers = {"x-api-key": api_key} if api_key else {}
+        self._identity = [str(agent.aid)] if agent else []
+        self._identity += self._headers.values()
+        self._purchases: dict[str, _Purchase] = {}  # by retry key
+
+    @property
+    def pending(self) -> list[Ticket]:
+        """The ticket of each `buy` that has sent its order and has no result yet, as after a cancellation."""
+        return [purchase.ticket for purchase in self._purchases.values() if purchase.ticket]
 
     async def buy(
         self,
@@ -112,30 +120,25 @@ class Buyer:
     ) -> Deliverable:
         """`quote`, `order` and `collect`. Nothing is paid above `max_price`, which is in whole tokens.
 
-        Giving up does not withdraw a task that was accepted. It is still charged, and its note still comes.
+        Giving up does not withdraw a task that was accepted. The next call with the same service, input and
+        reference resumes that task, and does not pay again.
         """
-        money.amount(max_price)
-        with anyio.fail_after(arguments.timeout(timeout)):
-            quote = await self.quote(service, input)
-            deliverable = await self.collect(
-                await self.order(quote, max_price=max_price, reference=reference)
-            )
-        if deliverable.sandbox != quote.sandbox:
-            raise NotVerified("Of the quote and the deliverable, only one is from a sandbox.")
-        return deliverable
+        service, input = checks.json_text(service, "service"), as_json(input)
+        cap, reference = money.amount(max_price, "max_price"), _check_reference(reference)
+        timeout = arguments.timeout(timeout)
+        facts = [str(self.seller), self._identity, service, documents.digest(input), reference]
+        with self._begin_or_resume(documents.digest(facts)) as purchase, _with_ticket(purchase, timeout):
+            try:
+                await self._ensure_ordered(purchase, service, input, cap, reference)
+            except Refused as refusal:
+                if refusal.code != "quote_expired":
+                    raise
+                await self._ensure_ordered(purchase, service, input, cap, reference)
+            return await self._collect(purchase)
 
     async def quote(self, service: str, input: Mapping[str, Any]) -> Quote:
         """It is free, and commits the buyer to nothing."""
-        input = as_json(input)
-        answer = _parse(QuoteAnswer, await self._ask("/quote", {"service": service, "input": input}))
-        if answer.seller != str(self.seller):
-            raise NotVerified(f"{self._remote.url} sells as {answer.seller!r:.60}, and not as {self.seller}.")
-        asked, price = next(iter(answer.accepts), None), Decimal(answer.price)
-        # The price is what would be signed, whatever the seller calls it.
-        if asked and (wallet := self._wallet_for(asked)):
-            price = money.whole_tokens(int(asked.amount), wallet.token)
-        is_sandbox = asked.is_in(money.SANDBOX_TOKEN) if asked else answer.sandbox
-        return Quote(answer.quote_id, service, input, price, is_sandbox, asked)
+        return await self._quote(checks.json_text(service, "service"), as_json(input), None)
 
     async def order(
         self, quote: Quote, *, max_price: money.Amount = 0, reference: str | None = None
@@ -144,35 +147,146 @@ class Buyer:
 
         It keeps trying for 15 minutes while the seller is away. `reference` goes in the task's ledger lines.
         """
-        if quote.price > (cap := money.amount(max_price)):
-            message = f"{quote.service} costs {quote.price:f}, and `max_price` is {cap:f}."
-            raise TooExpensive(message, quote.price)
-        headers = {}
+        checks.instance(quote, Quote, "quote", "a Quote, from `await buyer.quote(...)`")
+        cap, reference = money.amount(max_price, "max_price"), _check_reference(reference)
+        with _with_ticket(purchase := _Purchase(), None):
+            return await self._order(purchase, quote, cap, reference)
+
+    async def collect(self, ticket: Ticket, *, timeout: float | None = None) -> Deliverable:
+        """Wait for the task, through the seller's restarts, and verify its result; or raise `TaskFailed`."""
+        checks.instance(ticket, Ticket, "ticket", "a Ticket, such as `Ticket(**saved)`")
+        if ticket.seller != self.seller:
+            raise ValueError(f"`ticket` is from {ticket.seller}, and this buyer's seller is {self.seller}.")
+        known_as = [ticket]
+        with _with_ticket(purchase := _Purchase(ticket), arguments.timeout(timeout)):
+            try:
+                if ticket.order:
+                    known_as.append(await self._send_order(purchase, is_repeat=True))
+                return await self._collect(purchase)
+            finally:
+                self._replace_pending(known_as, purchase.ticket)
+
+    @contextmanager
+    def _begin_or_resume(self, subject: str) -> Iterator[_Purchase]:
+        """Keys are numbered, not random, so that another Buyer or process comes to the same one."""
+        unfinished = [key for key, one in self._purchases.items() if one.subject == subject]
+        fresh = (self._retry_key(subject, number) for number in itertools.count())
+        mine = object()
+        key = next(
+            one for one in itertools.chain(unfinished, fresh) if _keys_in_use.setdefault(one, mine) is mine
+        )
+        purchase = self._purchases.setdefault(key, _Purchase(subject=subject, retry_key=key))
+        try:
+            yield purchase
+        finally:
+            if not purchase.ticket:
+                del self._purchases[key]
+            del _keys_in_use[key]
+
+    def _retry_key(self, subject: str, number: int) -> str:
+        """The seller ties it to an AID or an API key. With neither, it must be the wallet's secret."""
+        text = f"a2al retry {subject} {number}"
+        if self._wallet or not self._identity:
+            return (self._wallet or self._play_money)._derive(text)
+        return documents.digest(text)
+
+    def _replace_pending(self, old: list[Ticket], new: Ticket | None) -> None:
+        """Pass on what `collect` has learned. A `buy` that is in progress learns it for itself."""
+        for key, purchase in list(self._purchases.items()):
+            if purchase.ticket in old and key not in _keys_in_use:
+                purchase.ticket = new
+                if not new:
+                    del self._purchases[key]
+
+    async def _ensure_ordered(
+        self, purchase: _Purchase, service: str, input: dict[str, Any], cap: Decimal, reference: str | None
+    ) -> None:
+        if not (purchase.ticket and purchase.quote):
+            await self._order(purchase, await self._quote(service, input, purchase.retry_key), cap, reference)
+        elif purchase.ticket.order:
+            _check_price(purchase.quote, cap)
+            await self._send_order(purchase, is_repeat=True)
+
+    async def _quote(self, service: str, input: dict[str, Any], retry_key: str | None) -> Quote:
+        headers = {"x-retry-key": retry_key} if retry_key else {}
+        answer = _parse(QuoteAnswer, await self._ask("/quote", {"service": service, "input": input}, headers))
+        if answer.seller != str(self.seller):
+            raise NotVerified(f"{self._remote.url} sells as {answer.seller!r:.60}, and not as {self.seller}.")
+        asked, price = next(iter(answer.accepts), None), Decimal(answer.price)
+        if asked and asked.is_in(money.SANDBOX_TOKEN) != answer.sandbox:
+            raise NotVerified("Of the quote and the token that it asks for, only one is a sandbox's.")
+        # The price is what would be signed, whatever the seller calls it.
+        if asked and (wallet := self._wallet_for(asked)):
+            price = money.whole_tokens(int(asked.amount), wallet.token)
+        return Quote(answer.quote_id, service, input, price, answer.sandbox, asked)
+
+    async def _order(self, purchase: _Purchase, quote: Quote, cap: Decimal, reference: str | None) -> Ticket:
+        self._check_sandbox(quote.sandbox)
+        _check_price(quote, cap)
+        payment = None
         if asked := quote._asked:
             if not (wallet := self._wallet_for(asked)):
                 message = f"{quote.service} needs a `wallet` for the token {asked.asset} on {asked.network}."
                 raise TooExpensive(message, quote.price)
-            headers["payment-signature"] = wallet._pay(asked, quote.id, current_system.get().wall())
-        request = {"quote_id": quote.id, "input": quote.input, "reference": reference}
-        answer = _parse(
-            TicketAnswer, await persist(partial(self._ask, "/execute", request, headers), BINDING_S)
+            payment = wallet._pay(asked, quote.id, current_system.get().wall())
+        order = SentOrder(
+            quote_id=quote.id,
+            input=dict(quote.input),
+            reference=reference,
+            payment=payment,
+            retry_key=purchase.retry_key,
         )
-        return Ticket(
-            self.seller, answer.task_id, quote.service, documents.digest(quote.input), answer.read_token
+        purchase.quote = quote
+        purchase.ticket = Ticket(
+            self.seller, "", quote.service, documents.digest(quote.input), "", order=order.model_dump_json()
         )
+        return await self._send_order(purchase, is_repeat=False)
 
-    async def collect(self, ticket: Ticket, *, timeout: float | None = None) -> Deliverable:
-        """Wait for the task, through the seller's restarts, and verify its result; or raise `TaskFailed`."""
-        if ticket.seller != self.seller:
-            raise ValueError(
-                f"This ticket is from {ticket.seller}, and this buyer's seller is {self.seller}."
-            )
-        with anyio.fail_after(arguments.timeout(timeout)):
-            document = await self._wait_for(ticket)
-        found = verify_deliverable(document, self.seller)
-        wanted = ticket.task_id, ticket.service, ticket.input_hash
-        if (found.task_id, found.service, found.document["input_hash"]) != wanted:
-            raise NotVerified("The seller has signed this deliverable, but for another task or input.")
+    async def _send_order(self, purchase: _Purchase, *, is_repeat: bool) -> Ticket:
+        """A refusal ends the purchase only if no earlier try can have been, or can still be, accepted."""
+        assert purchase.ticket
+        ticket = purchase.ticket
+        order = SentOrder.model_validate_json(ticket.order)
+        request = {"quote_id": order.quote_id, "input": order.input, "reference": order.reference}
+        given = {"payment-signature": order.payment, "x-retry-key": order.retry_key}
+        headers = {name: value for name, value in given.items() if value}
+        tries = 0
+
+        async def send() -> dict[str, Any]:
+            nonlocal tries
+            tries += 1
+            return await self._ask("/execute", request, headers)
+
+        try:
+            answer = _parse(TicketAnswer, await persist(send, BINDING_S))
+        except Refused as refusal:
+            is_only_try = tries == 1 and not is_repeat
+            if refusal.code == "quote_expired" or (is_only_try and refusal.code != "not_a_seller"):
+                purchase.ticket = None
+            raise
+        purchase.ticket = evolve(ticket, task_id=answer.task_id, read_token=answer.read_token, order="")
+        return purchase.ticket
+
+    async def _collect(self, purchase: _Purchase) -> Deliverable:
+        assert purchase.ticket
+        ticket = purchase.ticket
+        try:
+            found = verify_deliverable(await self._wait_for(ticket), self.seller)
+            wanted = ticket.task_id, ticket.service, ticket.input_hash
+            if (found.task_id, found.service, found.document["input_hash"]) != wanted:
+                raise NotVerified("The seller has signed this deliverable, but for another task or input.")
+            if purchase.quote and found.sandbox != purchase.quote.sandbox:
+                raise NotVerified("Of the quote and the deliverable, only one is from a sandbox.")
+            self._check_sandbox(found.sandbox)
+        except TaskFailed:
+            purchase.ticket = None
+            raise
+        except (Refused, NotVerified):
+            # Asking again is unlikely to help, but a retry that began afresh would pay a second time.
+            if not purchase.costs_money:
+                purchase.ticket = None
+            raise
+        purchase.ticket = None
         return found
 
     async def _wait_for(self, ticket: Ticket) -> dict[str, Any]:
@@ -192,9 +306,16 @@ class Buyer:
         try:
             return await read("/deliverable")
         except Refused as refusal:
-            if refusal.status == 410:
+            if refusal.status == 410 and refusal.code != "not_a_seller":
                 raise TaskFailed(str(refusal), refusal.code) from None
             raise
+
+    def _check_sandbox(self, is_sandbox: bool) -> None:
+        if is_sandbox and not self._takes_sandbox:
+            raise NotVerified(
+                f"{self.seller} is a sandbox, whose results may be made up, and this buyer has a wallet. "
+                "To take them anyway, pass `allow_sandbox=True`."
+            )
 
     def _wallet_for(self, asked: Requirement) -> Wallet | None:
         return next((one for one in (self._play_money, self._wallet) if one and asked.is_in(one.token)), None)
@@ -224,3 +345,33 @@ def _parse(model: type[Model], body: dict[str, Any]) -> Model:
         return model.model_validate(body)
     except pydantic.ValidationError as error:
         raise NotVerified(f"The seller's answer is malformed: {documents.complaint(error)}.") from None
+
+
+@contextmanager
+def _with_ticket(purchase: _Purchase, timeout: float | None) -> Iterator[None]:
+    """Limit the block's time, and put the purchase's ticket in the error that ends it."""
+    try:
+        with anyio.fail_after(timeout):
+            yield
+    except A2ALError as error:
+        own = copy.copy(error)  # since one failed connection can give several callers the same error
+        vars(own)["ticket"] = purchase.ticket
+        raise own.with_traceback(error.__traceback__) from error.__cause__
+    except TimeoutError:
+        if not purchase.ticket:
+            raise Unfinished(f"The seller gave no quote in {timeout} s. Nothing was ordered.") from None
+        advice = "Repeat the call, or collect this error's `ticket`. Neither pays again."
+        raise Unfinished(f"There is no result after {timeout} s. {advice}", purchase.ticket) from None
+
+
+def _check_price(quote: Quote, cap: Decimal) -> None:
+    if quote.price > cap:
+        raise TooExpensive(f"{quote.service} costs {quote.price:f}, and `max_price` is {cap:f}.", quote.price)
+
+
+def _check_reference(reference: str | None) -> str | None:
+    if reference is None:
+        return None
+    if len(reference := checks.json_text(reference, "reference")) > REFERENCE_LENGTH_MAX:
+        raise ValueError(f"`reference` has at most {REFERENCE_LENGTH_MAX} characters, not {len(reference)}.")
+    return reference

@@ -34,6 +34,7 @@ class Cashier:
             async with self._places:
                 task = await self._try(task)
             if task.is_finished:
+                self._office.wake_queues()  # which may have waited to see whether the budget is spent
                 return self._office.observe(task)
             await anyio.sleep(pause)
             pause = min(2 * pause, PAUSES_S[1])
@@ -67,7 +68,7 @@ class Cashier:
             end = partial(
                 queue.fail, task=task, failure=TaskFailed(f"The payment failed: {reason}.", "payment_failed")
             )
-        return await self._office.insist(end)
+        return await self._office.insist(self._office.within_budget(end))
 
 
 def _text(value: object) -> str:

@@ -4,6 +4,7 @@ import inspect
 import json
 import logging
 from contextlib import closing
+from decimal import Decimal
 from sqlite3 import Connection
 from typing import Any
 
@@ -12,7 +13,7 @@ from attrs import asdict, evolve, frozen
 
 from a2al import AID, NodeClosed
 from a2al import _documents as documents
-from a2al.core.bounded import Ration
+from a2al.core.bounded import Places, Ration
 from a2al.tasks import _money as money
 from a2al.tasks._books import queue, quotas, quotes
 from a2al.tasks._books.queue import Charge, Task
@@ -34,10 +35,13 @@ logger = logging.getLogger("a2al.tasks")
 
 @frozen
 class Caller:
+    """Who made a request. `retry_key` is its `X-Retry-Key`."""
+
     aid: AID | None
     key: Key | None
     host: str
     origin: str
+    retry_key: str | None
 
     @property
     def identity(self) -> str | None:
@@ -69,7 +73,7 @@ class Desk:
         self._worker = office.system.worker()
         self._checks = Ration(per_s=20, burst=200)
         self._refusals = Ration(per_s=20, burst=200)
-        self._checking = 0
+        self._checking = Places(CHECKS_AT_ONCE)
         self._is_closed = False
         self._started = office.system.now()
 
@@ -87,13 +91,23 @@ class Desk:
 
     async def quote(self, caller: Caller, name: str, input: Any, payer: str | None) -> tuple[Deal, float]:
         """The deal, and when it expires. Quotas bound those that are given, so only refusals are rationed."""
-        if not self._refusals.allows(caller.source, anyio.current_time()):
+        service = self._terms.services.get(name)
+        spender = caller.source, bool(service and service.price)
+        if not self._refusals.allows(spender, anyio.current_time()):
             raise Refused("Too many quotes have been refused. Try again in a second.", "rate_limited", 429)
         try:
+            if earlier := await self._find_uncollected(caller, name, input):
+                return earlier, self._office.system.wall() + quotes.BINDING_S
             return await self._make_deal(caller, name, input, payer)
         except Refused:
-            self._refusals.spend(caller.source, anyio.current_time())
+            self._refusals.spend(spender, anyio.current_time())
             raise
+
+    async def _find_uncollected(self, caller: Caller, name: str, input: Any) -> Task | None:
+        """A retry is given the quote that it has taken up already, and so the same task."""
+        if key := _retry_key(caller, name, documents.digest(input), None):
+            return await self._office.run(lambda db, now: queue.of_retry_key(db, key))
+        return None
 
     async def _make_deal(
         self, caller: Caller, name: str, input: Any, payer: str | None
@@ -101,7 +115,7 @@ class Desk:
         service, payments = self._terms.service(name), self._terms.payments
         filled = service.admit(input)
         units = money.least_units(service.price, filled, payments.token) if payments else 0
-        price = money.whole_tokens(units, payments.token) if payments else money.amount(0)
+        price = money.whole_tokens(units, payments.token) if payments else Decimal(0)
         if price >= money.AMOUNT_LIMIT:
             raise Refused("This input would cost more than can be paid.", "invalid_input", 422)
         asked = None
@@ -119,7 +133,7 @@ class Desk:
         quoted_at = self._quote_time()
 
         def add(db: Connection, now: float) -> float:
-            quotas.check(db, now, service, _identities(deal), self._terms.daily_tasks)
+            quotas.check(db, now, service, deal, self._terms)
             quotes.add(db, quoted_at, deal, caller.source)
             return now + quotes.BINDING_S
 
@@ -190,13 +204,11 @@ class Desk:
             self._check_times(payment, timeout_s + SETTLING_S)
         if self._is_closed:
             raise NodeClosed("The seller has closed.")
-        if self._checking >= CHECKS_AT_ONCE or not self._checks.spend(caller.source, anyio.current_time()):
+        has_place = self._checking.has_one_for(caller.source)
+        if not has_place or not self._checks.spend(caller.source, anyio.current_time()):
             raise Refused("Too many payments are being checked. Try again in a second.", "rate_limited", 429)
-        self._checking += 1
-        try:
+        with self._checking.taking(caller.source):
             payer = await self._worker.run(lambda: payment.check_signature(asked))
-        finally:
-            self._checking -= 1
         _check_payer(deal, payer)
         nonce = f"{asked.network} {asked.asset} {payer} {payment.payload.authorization.nonce}"
         return _Paid(payer, nonce, payment.for_facilitator(asked))
@@ -206,9 +218,10 @@ class Desk:
     ) -> Task:
         service = self._terms.service(deal.service)
         asked_at = self._quote_time()
-        charge: Charge = "authorized" if paid else "free" if deal.price == "0" else "on_account"
+        charge: Charge = "authorized" if paid else "free" if deal.is_free else "on_account"
+        payer = paid.payer if paid else None
         task = Task(
-            **asdict(evolve(deal, caller=deal.caller or caller.identity, payer=paid.payer if paid else None)),
+            **asdict(evolve(deal, caller=deal.caller or caller.identity, payer=payer)),
             id=self._office.new_id(),
             aid=caller.aid and str(caller.aid),
             origin=caller.origin,
@@ -216,16 +229,17 @@ class Desk:
             accepted_at=self._office.system.wall(),
             charge=charge,
             payment=json.dumps(paid.request) if paid else None,
+            retry_key=None if deal.is_free else _retry_key(caller, deal.service, deal.input_hash, payer),
         )
 
         def look(db: Connection, now: float) -> Task | None:
-            return self._find_or_admit(db, now, asked_at, service, task, paid)
+            return self._find_or_admit(db, asked_at, service, task, paid)
 
         def add(db: Connection, now: float) -> Task:
             if earlier := look(db, now):
                 return earlier
             quotes.remove(db, deal.quote_id)
-            quotas.take(db, now, service.name, _identities(task), task.origin)
+            quotas.take(db, task.accepted_at, task, task.origin)
             queue.add(db, task, documents.canonical(input).decode(), paid.nonce if paid else None)
             return task
 
@@ -240,9 +254,9 @@ class Desk:
         return await self._office.run(add, self._office.work_waits[service.name].ring)
 
     def _find_or_admit(
-        self, db: Connection, now: float, asked_at: float, service: Service, task: Task, paid: _Paid | None
+        self, db: Connection, asked_at: float, service: Service, task: Task, paid: _Paid | None
     ) -> Task | None:
-        """The task that a twin of this request has made; or None if there is room for this one."""
+        """The task that a twin of this request, or an earlier try, has made; or None if there is room."""
         if earlier := queue.of_quote(db, task.quote_id):
             if paid:
                 _check_payer(earlier, paid.payer)
@@ -250,7 +264,12 @@ class Desk:
         quotes.find(db, asked_at, task.quote_id)
         if paid:
             queue.check_unspent(db, paid.nonce)
-        quotas.check(db, now, service, _identities(task), self._terms.daily_tasks)
+        if earlier := queue.of_retry_key(db, task.retry_key):
+            if paid and not earlier.caller:
+                _check_payer(earlier, paid.payer)
+            quotes.remove(db, task.quote_id)  # or repeating this request could later make a second task
+            return earlier
+        quotas.check(db, task.accepted_at, service, task, self._terms)
         return None
 
     async def _ask_facilitator(self, paid: _Paid) -> str | None:
@@ -274,6 +293,10 @@ def _check_payer(deal: Deal, payer: str) -> None:
         raise Refused("This quote is for another wallet.", "wrong_caller", 403)
 
 
-def _identities(deal: Deal) -> list[str]:
-    """A new AID costs nothing, so a wallet has one quota under all that it uses."""
-    return [*filter(None, [deal.caller, deal.payer and f"wallet:{deal.payer}"])]
+def _retry_key(caller: Caller, service: str, input_hash: str, payer: str | None) -> str | None:
+    """What is the same in each try at one purchase. An MCP client sends no key, so who it is must do."""
+    if caller.retry_key:
+        return documents.digest([caller.identity, caller.retry_key, service, input_hash])
+    if caller.origin == "mcp" and (buyer := caller.identity or payer):
+        return documents.digest([buyer, None, service, input_hash])
+    return None

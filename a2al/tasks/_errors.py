@@ -1,8 +1,12 @@
 """What can go wrong in a sale, split by what the buyer can do next."""
 
 from decimal import Decimal
+from typing import TYPE_CHECKING
 
 from a2al import A2ALError
+
+if TYPE_CHECKING:
+    from a2al.tasks._ticket import Ticket
 
 
 class _Detailed(A2ALError):
@@ -35,5 +39,13 @@ class TooExpensive(_Detailed):
         self.price = price
 
 
+class Unfinished(A2ALError, TimeoutError):
+    """The buyer's `timeout` ran out. `ticket` collects the task, and is None if nothing was ordered."""
+
+    def __init__(self, message: str, ticket: "Ticket | None" = None) -> None:
+        super().__init__(message)
+        self.ticket = ticket
+
+
 class NotVerified(A2ALError):
-    """A deliverable, a ledger or a seller's answer is not what it claims to be."""
+    """A deliverable, a ledger or a seller's answer is not what it claims to be, or is from a sandbox."""

@@ -9,6 +9,7 @@ from pydantic_core import to_jsonable_python
 from a2al import AID, Identity, InvalidIdentity, verify_signature
 from a2al import _documents as documents
 from a2al.core.identity import signatures
+from a2al.tasks import _arguments as checks
 from a2al.tasks._errors import NotVerified
 
 PURPOSE = "a2al.tasks deliverable"
@@ -42,7 +43,15 @@ def verify_deliverable(
     input: Mapping[str, Any] | None = None,
 ) -> Deliverable:
     """Check that this AID signed the document, and for this input if one is given; or raise `NotVerified`."""
-    seller = AID(seller)
+    seller = checks.aid(seller, "seller")
+    input_hash = None if input is None else documents.digest(as_json(input))
+    parsed = Mapping, list, int, float, type(None)  # all that a stranger's JSON may be
+    checks.instance(
+        document,
+        (Deliverable, str, bytes, *parsed),
+        "document",
+        "a Deliverable, its JSON or the text of that",
+    )
     try:
         whole = _as_object(document.document if isinstance(document, Deliverable) else document)
         facts = {name: value for name, value in whole.items() if name != "signature"}
@@ -54,7 +63,7 @@ def verify_deliverable(
         raise NotVerified(f"The deliverable is changed, or is not from {seller}: {error}") from None
     if facts.get("seller") != str(seller) or any(type(facts.get(k)) is not t for k, t in _KINDS.items()):
         raise NotVerified(f"{seller} has signed this, but it is not a whole deliverable of that seller's.")
-    if input is not None and documents.digest(as_json(input)) != facts["input_hash"]:
+    if input_hash not in (None, facts["input_hash"]):
         raise NotVerified("The deliverable is for another input.")
     return Deliverable(facts["task_id"], facts["service"], seller, facts["output"], facts["sandbox"], whole)
 
@@ -69,10 +78,9 @@ def verify_ledger(
     A chain alone cannot show that it was cut short, or rewritten from some line on. Each of the
     `deliverables` can: its signature covers the hash of a line.
     """
-    if isinstance(lines, str | bytes):
-        raise TypeError("`lines` is a list of lines or an open file, not one text.")
-    kept = [one.document if isinstance(one, Deliverable) else one for one in deliverables]
-    anchors = {one["ledger_hash"]: one["task_id"] for one in kept}
+    if isinstance(lines, str | bytes | Mapping) or not isinstance(lines, Iterable):
+        raise TypeError(f"`lines` is a list of lines or an open file, not {type(lines).__name__}.")
+    anchors = _anchors(deliverables)
     head = FIRST_PREV_HASH
     filled = (one for one in lines if not isinstance(one, str | bytes) or one.strip())
     for number, given in enumerate(filled, 1):
@@ -95,17 +103,33 @@ def as_json(input: Mapping[str, Any]) -> dict[str, Any]:
     """A copy, with models, dates and the like as pydantic writes them."""
     if not isinstance(input, Mapping):
         raise TypeError(
-            f"The input maps each parameter's name to its value, and is not {type(input).__name__}."
+            f"`input` maps each parameter's name to its value, and is not {type(input).__name__}."
         )
+    if not all(isinstance(name, str) for name in input):
+        raise TypeError("The keys of `input` are the names of parameters, as text.")
     try:
         documents.canonical(plain := dict(to_jsonable_python(dict(input))))
     except ValueError as error:
-        raise ValueError(f"The input cannot be sent as JSON: {error}.") from None
+        raise ValueError(f"`input` cannot be sent as JSON: {error}.") from None
     return plain
 
 
 def line_hash(line: Mapping[str, Any]) -> str:
     return documents.digest({name: value for name, value in line.items() if name != "hash"})
+
+
+def _anchors(deliverables: Iterable[Deliverable | Mapping[str, Any]]) -> dict[str, str]:
+    """Each task's id, by the hash of the ledger line that its deliverable signs."""
+    if isinstance(deliverables, str | bytes | Mapping) or not isinstance(deliverables, Iterable):
+        raise TypeError(f"`deliverables` is a list, not {type(deliverables).__name__}.")
+    anchors = {}
+    for one in deliverables:
+        match one.document if isinstance(one, Deliverable) else one:
+            case {"ledger_hash": str(ledger_hash), "task_id": str(task_id)}:
+                anchors[ledger_hash] = task_id
+            case _:
+                raise TypeError("Each of `deliverables` is a Deliverable, or its `document`.")
+    return anchors
 
 
 def _as_object(given: Mapping[str, Any] | str | bytes) -> dict[str, Any]:

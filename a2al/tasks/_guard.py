@@ -12,6 +12,7 @@ import httpx2
 from a2al import A2ALError
 from a2al._features import arguments
 from a2al._remote import read_beyond
+from a2al.tasks import _arguments as checks
 
 Resolver = Callable[[str], Awaitable[Iterable[str]]]
 
@@ -40,15 +41,22 @@ def guarded_client(
     `timeout` covers a whole request with its redirects, and `max_bytes` each response. `allow` has further
     addresses or networks to accept. `resolver(host)` gives a name's addresses, in place of the system.
     """
-    networks = [ip_network(one) for one in arguments.texts(allow, "allow")]
+    arguments.whole(max_bytes, "max_bytes")
+    arguments.seconds(checks.number(timeout, "timeout"), "timeout")
+    checks.optional_function(resolver, "resolver")
+    checks.instance(verify, ssl.SSLContext | None, "verify", "an ssl.SSLContext")
+    checks.instance(allow, Iterable, "allow", "a list of addresses or networks")
+    try:
+        networks = [ip_network(one) for one in arguments.texts(allow, "allow")]
+    except ValueError as error:
+        raise ValueError(f"`allow` has addresses and networks, and {error}.") from None
     direct = httpx2.AsyncHTTPTransport(
         # Connections are pooled by address, so one that was kept could serve a name that it never proved.
         verify=verify or True,
         trust_env=False,
         limits=httpx2.Limits(max_keepalive_connections=0),
     )
-    guard = _Guard(direct, resolver or _resolve, networks, arguments.whole(max_bytes, "max_bytes"))
-    return _Client(guard, arguments.seconds(timeout, "timeout"))
+    return _Client(_Guard(direct, resolver or _resolve, networks, max_bytes), timeout)
 
 
 class _Client(httpx2.AsyncClient):

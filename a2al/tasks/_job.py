@@ -1,12 +1,12 @@
 """What a handler is told of its task, and can do for it."""
 
-import math
 from collections.abc import Awaitable, Callable
 from typing import final
 
 from attrs import field, frozen
 
 from a2al import AID, Agent
+from a2al.tasks import _arguments as checks
 
 
 @final
@@ -26,17 +26,14 @@ class Job:
     _spend: Callable[[float], Awaitable[None]] = field(repr=False)
 
     async def report(self, units: float) -> None:
-        """Count what the work has cost you towards the day's budget. It counts even if the task fails."""
-        if (
-            isinstance(units, bool)
-            or not isinstance(units, int | float)
-            or not 0 <= units < math.ldexp(1, 53)
-        ):
-            raise ValueError(f"Units are a number from 0 up, not {units!r:.40}.")
+        """Count what the work has cost you towards the day's budget for free, paid or failed work."""
+        if not 0 <= checks.number(units, "units") < 2**53:
+            raise ValueError(f"`units` is a number from 0 up, not {units!r:.40}.")
         await self._spend(units)
 
     async def notify(self, text: str) -> None:
         """Send the buyer a note. A paid task has not been paid for yet, so keep its result out of this."""
+        checks.instance(text, str | bytes, "text", "text")
         if self.buyer is None:
             raise LookupError("This buyer has no AID, so it cannot get notes. Check `job.buyer` first.")
         await self._agent.notes.send(self.buyer, text)

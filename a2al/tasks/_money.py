@@ -11,22 +11,26 @@ from attrs import field, frozen
 
 from a2al import AID, InvalidAID
 from a2al._features import arguments
+from a2al.tasks import _arguments as checks
 
 Amount = str | int | Decimal
 DIGITS_MAX = 36
 AMOUNT_LIMIT = 10**18
 
 
-def amount(value: Amount) -> Decimal:
+def amount(value: Amount, name: str) -> Decimal:
     if isinstance(value, bool) or not isinstance(value, Amount):
-        raise TypeError(f"An amount is text such as '0.05', an int or a Decimal, not {type(value).__name__}.")
+        raise TypeError(f"`{name}` is text such as '0.05', an int or a Decimal, not {type(value).__name__}.")
     try:
         number = Decimal(value)
         if 0 <= number < AMOUNT_LIMIT and -DIGITS_MAX <= int(number.as_tuple().exponent) <= DIGITS_MAX:
             return number.copy_abs()  # for -0
     except InvalidOperation:
         pass
-    raise ValueError(f"{value!r:.60} is not an amount. Give a number from 0 up with no sign or unit: '0.05'.")
+    raise ValueError(
+        f"`{name}` is {value!r:.60}, which is not an amount. "
+        "Give a number from 0 up with no sign or unit: '0.05'."
+    )
 
 
 def spell(number: Decimal) -> str:
@@ -34,18 +38,25 @@ def spell(number: Decimal) -> str:
     return text.rstrip("0").rstrip(".") if "." in text else text
 
 
-def address(value: str | AID) -> str:
+def address(value: str | AID, name: str = "address") -> str:
     """An Ethereum address with its checksum, which is also how an Ethereum AID is spelled."""
+    checks.instance(value, str | bytes | AID, name, "an Ethereum address as text")
     try:
         if re.fullmatch("0x.{40}", text := str(AID(value))):
             return text
     except InvalidAID as error:
-        raise ValueError(f"An Ethereum address is needed. {error}") from None
-    raise ValueError(f"{text} is not an Ethereum address, which is 0x and 40 digits.")
+        raise ValueError(f"`{name}` is an Ethereum address. {error}") from None
+    raise ValueError(f"`{name}` is an Ethereum address, which is 0x and 40 digits, and {text} is not.")
+
+
+def _base(value: Amount) -> Decimal:
+    return amount(value, "base")
 
 
 def _rates(per: Mapping[str, Amount]) -> dict[str, Decimal]:
-    return {name: amount(rate) for name, rate in per.items()}
+    if not isinstance(per, Mapping) or not all(isinstance(name, str) for name in per):
+        raise TypeError("`per` maps the names of parameters to their rates.")
+    return {name: amount(rate, "per") for name, rate in per.items()}
 
 
 @final
@@ -62,8 +73,8 @@ class Token:
     def __attrs_post_init__(self) -> None:
         arguments.whole(self.chain_id, "chain_id", 1)
         arguments.whole(self.decimals, "decimals", 0, DIGITS_MAX)
-        arguments.text(self.name, "name")
-        arguments.text(self.version, "version")
+        checks.json_text(self.name, "name")
+        checks.json_text(self.version, "version")
 
 
 @final
@@ -71,7 +82,7 @@ class Token:
 class Price:
     """`base`, plus a rate `per` item of a list, character of a text or unit of a number in the input."""
 
-    base: Decimal = field(converter=amount, default=Decimal(0))
+    base: Decimal = field(converter=_base, default=Decimal(0))
     per: Mapping[str, Decimal] = field(converter=_rates, factory=dict, kw_only=True)
 
     def __str__(self) -> str:

@@ -1,6 +1,7 @@
 """What the parts of an open seller share: its terms, its books, and word of what has changed in them."""
 
 import hmac
+import logging
 from collections.abc import Callable
 from sqlite3 import Connection
 from typing import TypeVar
@@ -11,6 +12,7 @@ from a2al import Agent
 from a2al._background import Alarm
 from a2al._store.database import Store
 from a2al._system import System
+from a2al.tasks._books import quotas
 from a2al.tasks._books.queue import Task
 from a2al.tasks._terms import Terms
 
@@ -18,6 +20,8 @@ NOTE_RETRY_S = 60
 
 T = TypeVar("T")
 Work = Callable[[Connection, float], T]  # given the wall time at which it runs
+
+logger = logging.getLogger("a2al.tasks")
 
 
 class Office:
@@ -38,6 +42,22 @@ class Office:
 
     async def insist(self, work: Work[T]) -> T:
         return await self._store.insist(lambda db: work(db, self.system.wall()), brief=True)
+
+    def within_budget(self, work: Work[T]) -> Work[T]:
+        """The work, and then a pause if it has spent a budget."""
+
+        def run(db: Connection, now: float) -> T:
+            result = work(db, now)
+            if reason := quotas.pause_if_spent(db, now, self.terms.daily_budget):
+                what = "Free work" if reason == "free_budget" else "The seller"
+                logger.warning("%s has spent the day's budget, and is paused until it is resumed.", what)
+            return result
+
+        return run
+
+    def wake_queues(self) -> None:
+        for alarm in self.work_waits.values():
+            alarm.ring()
 
     def new_id(self) -> str:
         return self.system.random.randbytes(16).hex()

@@ -7,6 +7,7 @@ import httpx2
 from attrs import field, frozen
 
 from a2al._remote import Remote, ServiceUnavailable
+from a2al.tasks import _arguments as checks
 from a2al.tasks._money import SANDBOX_TOKEN, Token, address
 
 FACILITATOR_S = 120
@@ -62,11 +63,17 @@ class _Pretending:
 
 
 def _facilitator(given: str | Facilitator) -> Facilitator:
-    if isinstance(given, str) and given.strip().lower().startswith(("http://", "https://")):
-        return _OverHTTP(given)
-    if isinstance(given, str) or not (hasattr(given, "verify") and hasattr(given, "settle")):
-        raise ValueError("`facilitator` is an http or https URL, or an object with `verify` and `settle`.")
+    if isinstance(given, str):
+        return _OverHTTP(checks.url(given, "facilitator"))
+    if isinstance(given, type) or not all(
+        callable(getattr(given, one, None)) for one in ("verify", "settle")
+    ):
+        raise TypeError("`facilitator` is an http or https URL, or an object with `verify` and `settle`.")
     return given
+
+
+def _pay_to(given: str) -> str:
+    return address(given, "pay_to")
 
 
 @final
@@ -75,12 +82,11 @@ class Payments:
     """Take `token`, paid to the address `pay_to`, through a facilitator: a URL or a `Facilitator`."""
 
     token: Token
-    pay_to: str = field(converter=address)
+    pay_to: str = field(converter=_pay_to)
     facilitator: Facilitator = field(converter=_facilitator, repr=False)
 
     def __attrs_post_init__(self) -> None:
-        if not isinstance(self.token, Token):
-            raise TypeError(f"`token` is a Token, not {type(self.token).__name__}.")
+        checks.instance(self.token, Token, "token", "a Token")
         if not int(self.pay_to, 16) or self.pay_to == self.token.address:
             raise ValueError(f"What is paid to {self.pay_to} is lost. `pay_to` is your wallet's address.")
 

@@ -50,6 +50,8 @@ class Pickup:
         def hand_over(db: Connection, now: float) -> dict[str, Any]:
             if asked_of.note_at:
                 queue.update(db, task, note_at=None)
+            if task.retry_key:
+                queue.update(db, task, retry_key=None)
             return queue.deliverable(db, task.id) if task.state == "done" else {}
 
         task = asked_of = await self._look(id)

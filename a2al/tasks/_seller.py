@@ -15,12 +15,13 @@ from a2al._extras import needing_extra
 from a2al._features import arguments
 from a2al._store import database
 from a2al._system import current_system
+from a2al.tasks import _arguments as checks
 from a2al.tasks import _services as services
 from a2al.tasks._books import queue, shop
 from a2al.tasks._books.schema import LAYOUT
 from a2al.tasks._cashier import Cashier
 from a2al.tasks._desk import Desk
-from a2al.tasks._money import Amount, Price
+from a2al.tasks._money import Amount, Price, amount
 from a2al.tasks._office import Office
 from a2al.tasks._payments import SANDBOX, Payments
 from a2al.tasks._pickup import Pickup
@@ -41,7 +42,8 @@ class Seller:
 
     `admin_token` is read from `A2AL_ADMIN_TOKEN` if not given. Priced services need `payments`, or
     `sandbox`, which moves no money. `policy(order)` returns a reason to refuse a quote, or None.
-    `daily_tasks` is for each identity, and `daily_budget` is in the units that handlers report.
+    `daily_tasks` is for each identity, and `daily_budget` is in the units that handlers report. Free work
+    and paid work each have the whole of both.
     """
 
     def __init__(
@@ -56,15 +58,17 @@ class Seller:
         daily_tasks: int = 10,
         daily_budget: float = 1000,
     ) -> None:
-        if not isinstance(sandbox, bool) or not isinstance(payments, Payments | None):
-            raise TypeError("`sandbox` is True or False, and `payments` is a Payments or None.")
-        if not isinstance(daily_budget, int | float) or not 0 < daily_budget < 2**53:
+        checks.flag(sandbox, "sandbox")
+        checks.instance(payments, Payments | None, "payments", "a Payments")
+        checks.instance(admin_token, str | None, "admin_token", "text")
+        checks.optional_function(policy, "policy")
+        if not 0 < checks.number(daily_budget, "daily_budget") < 2**53:
             raise ValueError(f"`daily_budget` is a finite number above 0, not {daily_budget!r:.40}.")
         self._admin_token = admin_token
         self._services: dict[str, Service] = {}
         self._terms = Terms(
-            arguments.text(name, "name"),
-            arguments.text(description, "description"),
+            checks.json_text(name, "name"),
+            checks.json_text(description, "description"),
             {},
             SANDBOX if sandbox else payments,
             sandbox,
@@ -89,9 +93,9 @@ class Seller:
         function runs in a thread. It may be run again after a restart, so it should be safe to repeat.
         """
         services.check_name(name)
-        if not 0 < arguments.seconds(timeout, "timeout") <= services.TIMEOUT_S_MAX:
+        if not 0 < checks.number(timeout, "timeout") <= services.TIMEOUT_S_MAX:
             raise ValueError(f"`timeout` is above 0 and at most {services.TIMEOUT_S_MAX} s, not {timeout}.")
-        formula = price if isinstance(price, Price) else Price(price)
+        formula = price if isinstance(price, Price) else Price(amount(price, "price"))
         if formula and not self._terms.payments:
             raise ValueError(f"{name} has a price, so the seller needs `payments=`, or `sandbox=True`.")
         limits = Limits(
@@ -145,10 +149,8 @@ class Seller:
 
     def _check_ready(self, agent: Agent, data_dir: object) -> str:
         """Return the admin's token."""
-        if not isinstance(agent, Agent):
-            raise TypeError(
-                f"`agent` is an Agent, from `await node.agent(name)`, not {type(agent).__name__}."
-            )
+        checks.instance(agent, Agent, "agent", "an Agent, from `await node.agent(name)`")
+        checks.instance(data_dir, str | os.PathLike | None, "data_dir", "a path or None")
         token = (self._admin_token or os.environ.get(ADMIN_TOKEN_VARIABLE, "")).strip()
         if not re.fullmatch("[!-~]{16,}", token):
             raise ValueError(

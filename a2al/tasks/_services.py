@@ -106,9 +106,11 @@ class Service:
 
 def check_name(name: str) -> None:
     if not isinstance(name, str):
-        raise TypeError("A service needs a name: write `@seller.service('text.count')`.")
+        raise TypeError("A service needs a `name`: write `@seller.service('text.count')`.")
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,63}", name, re.ASCII):
-        raise ValueError(f"{name!r:.80} is not up to 64 letters, digits, dots, dashes and underscores.")
+        raise ValueError(
+            f"`name` is up to 64 letters, digits, dots, dashes and underscores, not {name!r:.80}."
+        )
 
 
 def _check_signature(name: str, parameters: typing.Mapping[str, inspect.Parameter], hints: Any) -> None:

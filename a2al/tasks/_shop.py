@@ -11,6 +11,7 @@ import anyio.lowlevel
 from a2al._background import with_checkpoints
 from a2al._features.http.lifespan import App
 from a2al._forks import Origin
+from a2al.tasks import _arguments as checks
 from a2al.tasks._books import ledger, queue, quotas, shop
 from a2al.tasks._office import Office
 from a2al.tasks._workshop import Workshop
@@ -37,15 +38,18 @@ class Shop:
 
         One `on_account` buys without paying. The ledger then has what it owes, for you to bill.
         """
-        if not isinstance(name, str) or not re.fullmatch(r"\w[\w .@+-]{0,63}", name):
-            raise ValueError(f"{name!r:.80} is not up to 64 letters, digits, spaces and marks from `._-@+`.")
+        if not re.fullmatch(r"\w[\w .@+-]{0,63}", name := checks.json_text(name, "name")):
+            raise ValueError(
+                f"`name` is up to 64 letters, digits, spaces and marks from `._-@+`, not {name!r:.80}."
+            )
+        key = shop.Key(name, checks.flag(on_account, "on_account"))
         secret = f"key_{self._office.system.random.randbytes(32).hex()}"
-        await self._office.run(partial(shop.add_key, key=shop.Key(name, bool(on_account)), secret=secret))
+        await self._office.run(partial(shop.add_key, key=key, secret=secret))
         return secret
 
     async def revoke_key(self, name: str) -> None:
         """Its quotes go too, and its tasks go on. An unknown name raises `LookupError`."""
-        await self._office.run(partial(shop.remove_key, name=name))
+        await self._office.run(partial(shop.remove_key, name=checks.json_text(name, "name")))
 
     async def kill(self) -> None:
         """Take and start nothing until `resume`, across restarts too. Running tasks go back in the queue."""
@@ -75,10 +79,19 @@ class Shop:
             return dict.fromkeys(["human", "machine", "mcp"], 0) | quotas.largest(db, day, "origin")
 
         terms, (lines, head) = self._office.terms, ledger.head(db)
+        slots, reason = quotas.slots(db, now, terms.services.values()), shop.paused(db)
+        units = {
+            "free": quotas.spent(db, now, "free"),
+            "paid": quotas.spent(db, now, "paid"),
+            "failed": quotas.spent(db, now, "failed"),
+            "unfinished": queue.units_held(db),
+        }
         return {
-            **quotas.slots(db, now, terms.services.values()),
-            "paused": shop.paused(db),
-            "budget": {"units": terms.daily_budget, "spent": quotas.spent(db, now)},
+            **slots,
+            # Where every service is free, the budget for free work is the only one.
+            "paused": "budget" if reason == "free_budget" and slots["paused"] else reason,
+            "budget": {"units": terms.daily_budget, "spent": sum(units.values())},
+            "units": units,
             "identities": {
                 "daily_tasks": terms.daily_tasks,
                 "used": quotas.largest(db, quotas.day(now), "identity"),

@@ -7,6 +7,7 @@ from typing import final
 from a2al.core.identity import secp256k1
 from a2al.core.identity.aid import Kind
 from a2al.core.identity.wallets import wallet_aid
+from a2al.tasks import _arguments as checks
 from a2al.tasks._money import Token
 from a2al.tasks._x402 import Authorization, Requirement, Signed, header
 
@@ -18,19 +19,23 @@ class Wallet:
     """An Ethereum private key, as 32 bytes or their hexadecimal, and the one token that it may spend."""
 
     def __init__(self, private_key: str | bytes, token: Token) -> None:
+        checks.instance(private_key, str | bytes | bytearray | memoryview, "private_key", "text or bytes")
         if isinstance(private_key, str):
             digits = re.fullmatch(r"""[\s"'\ufeff]*(?:0[xX])?([0-9a-fA-F]{64})[\s"']*""", private_key)
             private_key = bytes.fromhex(digits[1]) if digits else b""
         if len(private_key) != 32 or not 0 < int.from_bytes(private_key) < secp256k1.ORDER:
-            raise ValueError("A private key is 32 bytes, or 64 hexadecimal digits. An address has only 40.")
-        if not isinstance(token, Token):
-            raise TypeError(f"`token` is a Token, not {type(token).__name__}.")
+            raise ValueError("`private_key` is 32 bytes, or 64 hexadecimal digits. An address has only 40.")
+        checks.instance(token, Token, "token", "a Token")
         self._secret = bytes(private_key)
         self.token = token
         self.address = str(wallet_aid(Kind.ETHEREUM, secp256k1.public_point(self._secret)))
 
     def __repr__(self) -> str:
         return f"<Wallet {self.address}>"
+
+    def _derive(self, text: str) -> str:
+        """64 hexadecimal digits that only this key's holder can compute from the text."""
+        return hmac.digest(self._secret, text.encode(), "sha256").hex()
 
     def _pay(self, asked: Requirement, quote_id: str, now: float) -> str:
         """The nonce comes from the quote, so the chain charges it once, however often it is signed."""
@@ -41,7 +46,7 @@ class Wallet:
                 "value": asked.amount,
                 "validAfter": "0",
                 "validBefore": str(int(now) + min(asked.maxTimeoutSeconds, VALID_S_MAX)),
-                "nonce": "0x" + hmac.digest(self._secret, f"a2al nonce {quote_id}".encode(), "sha256").hex(),
+                "nonce": "0x" + self._derive(f"a2al nonce {quote_id}"),
             }
         )
         pair, recovery_id = secp256k1.sign(self._secret, grant.digest(asked))

@@ -7,6 +7,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from a2al.tasks._money import address
 from a2al.tasks._x402 import Requirement
 
+REFERENCE_LENGTH_MAX = 200
+
 Id = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 Hash = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
@@ -26,7 +28,9 @@ class QuoteRequest(_Request):
 class ExecuteRequest(_Request):
     quote_id: str = Field(max_length=64)
     input: dict[str, Any] = Field(default_factory=dict, description="As it was quoted")
-    reference: str | None = Field(None, max_length=200, description="Your label, for the ledger")
+    reference: str | None = Field(
+        None, max_length=REFERENCE_LENGTH_MAX, description="Your label, for the ledger"
+    )
 
 
 class KeyRequest(_Request):

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from functools import partial
 from sqlite3 import Connection
 from typing import Any
@@ -38,15 +39,19 @@ class Workshop:
         self._cashier = cashier
         self._errands = Errands(tasks)  # since a commit may wake us in the turn in which the seller closes
         self._running: dict[str, anyio.CancelScope] = {}
+        self._free_running = Counter[str]()  # by service
         self._is_killed = False
 
     async def keep_running(self, service: Service) -> None:
         places = anyio.Semaphore(service.limits.concurrency)
         while True:
             await places.acquire()
-            while not (claimed := await self._office.insist(partial(queue.claim, service=service.name))):
+            while not (claimed := await self._claim(service)):
                 await self._office.work_waits[service.name].wait()
-            self._errands.start(partial(self._run, service, *claimed, places))
+            task, input = claimed
+            if task.is_free:
+                self._free_running[service.name] += 1
+            self._errands.start(partial(self._run, service, task, input, places))
 
     async def kill(self) -> None:
         def stop() -> None:
@@ -59,10 +64,20 @@ class Workshop:
     async def resume(self) -> None:
         def wake() -> None:
             self._is_killed = False
-            for alarm in self._office.work_waits.values():
-                alarm.ring()
+            self._office.wake_queues()
 
         await self._office.run(partial(quotas.resume, budget=self._office.terms.daily_budget), wake)
+
+    async def _claim(self, service: Service) -> tuple[Task, str] | None:
+        """A service with a price may have inputs that cost nothing. Those get at most half of its places."""
+        free_max = max(service.limits.concurrency // 2, 1) if service.price else math.inf
+        claim = partial(
+            queue.claim,
+            service=service.name,
+            budget=self._office.terms.daily_budget,
+            has_place_for_free=self._free_running[service.name] < free_max,
+        )
+        return await self._office.insist(claim)
 
     async def _run(self, service: Service, task: Task, input: str, places: anyio.Semaphore) -> None:
         """The handler has a task of its own, so that a thread which overruns fails on time."""
@@ -86,6 +101,9 @@ class Workshop:
             if not outcomes and anyio.current_time() >= deadline:
                 outcomes.append(TaskFailed(f"It took over {service.limits.timeout_s:g} s.", "timeout"))
             await self._conclude(task, outcomes[0] if outcomes else None)
+        if task.is_free:
+            self._free_running[service.name] -= 1
+            self._office.work_waits[service.name].ring()
         places.release()
 
     async def _perform(self, service: Service, task: Task, input: str) -> _Result | TaskFailed:
@@ -107,14 +125,7 @@ class Workshop:
             return TaskFailed("The seller's program failed. Its log has the cause.", "error")
 
     async def _spend(self, task: Task, units: float) -> None:
-        def spend(db: Connection, now: float) -> bool:
-            was_paused = shop.paused(db)
-            queue.record(db, now, task, "reported", units=units)
-            quotas.spend(db, now, units, self._office.terms.daily_budget)
-            return shop.paused(db) != was_paused
-
-        if await self._office.run(spend):
-            logger.warning("The day's budget is spent. The seller is paused until it is resumed.")
+        await self._office.run(self._office.within_budget(partial(queue.report, task=task, units=units)))
 
     async def _conclude(self, task: Task, outcome: _Result | TaskFailed | None) -> None:
         """A result that cannot be signed, by a clock or with a key's date that may be wrong, waits."""
@@ -136,7 +147,7 @@ class Workshop:
             if isinstance(outcome, _Result) and self._office.clock.has_passed(self._key_ends_at):
                 logger.error("The agent's identity has expired, so no result that it signs would verify.")
                 outcome = TaskFailed("The seller's key has expired.", "error")
-            if concluded := await self._office.insist(conclude):
+            if concluded := await self._office.insist(self._office.within_budget(conclude)):
                 break
             if is_first_try:
                 logger.warning(

@@ -21,7 +21,11 @@ Charge = Literal["free", "on_account", "authorized", "settled", "unconfirmed", "
 
 @frozen
 class Task(Deal):
-    """`payment` is what the facilitator is sent. `in_doubt` says that it may already have been settled."""
+    """A deal that has been taken up.
+
+    `payment` is what the facilitator is sent. `in_doubt` says that it may already have been settled.
+    `retry_key` lets the buyer of a paid task find it again, until it fails or its result is collected.
+    """
 
     id: str
     aid: str | None
@@ -38,6 +42,7 @@ class Task(Deal):
     error_code: str | None = None
     error: str | None = None
     note_at: float | None = None
+    retry_key: str | None = None
 
     @property
     def is_finished(self) -> bool:
@@ -62,6 +67,10 @@ def find(db: Connection, id: str) -> Task:
 
 def of_quote(db: Connection, quote_id: str) -> Task | None:
     return next(iter(_select(db, "quote_id = ?", quote_id)), None)
+
+
+def of_retry_key(db: Connection, key: str | None) -> Task | None:
+    return next(iter(_select(db, "retry_key = ?", key)), None) if key else None
 
 
 def in_state(db: Connection, state: str) -> list[Task]:
@@ -96,16 +105,40 @@ def add(db: Connection, task: Task, input: str, nonce: str | None) -> None:
         record(db, task.accepted_at, task, "authorized", amount=task.price, detail=nonce)
 
 
-def claim(db: Connection, now: float, service: str) -> tuple[Task, str] | None:
-    """The oldest that waits, with its input."""
-    waiting = _select(
-        db, f"{_UNFINISHED} AND state = 'queued' AND service = ? ORDER BY number LIMIT 1", service
-    )
-    if not waiting or shop.paused(db):
+def claim(
+    db: Connection, now: float, service: str, budget: float, has_place_for_free: bool
+) -> tuple[Task, str] | None:
+    """The oldest paid task that waits and may start, or else the oldest free one, with its input."""
+    oldest = "state = 'queued' AND service = ? AND (price = '0') = ? ORDER BY number LIMIT 1"
+    waiting = []
+    if not shop.is_paused(db, is_free=False):
+        waiting = _select(db, oldest, service, False)
+    if waiting and _settling_may_spend(db, now, budget):
+        return None
+    if not waiting and has_place_for_free and not shop.is_paused(db, is_free=True):
+        waiting = _select(db, oldest, service, True)
+    if not waiting:
         return None
     task = update(db, waiting[0], state="running", attempts=waiting[0].attempts + 1)
     record(db, now, task, "started", detail=f"attempt {task.attempts}")
     return task, db.execute("SELECT input FROM checked_contents WHERE task = ?", (task.id,)).fetchone()[0]
+
+
+def report(db: Connection, now: float, task: Task, units: float) -> None:
+    """A paid task's units are held until its end shows which account they belong to."""
+    record(db, now, task, "reported", units=units)
+    state = find(db, task.id).state  # since a handler's thread can outlive its task
+    if task.is_free:
+        quotas.spend(db, now, task, units, "free")
+    elif state in ("done", "failed"):
+        quotas.spend(db, now, task, units, "paid" if state == "done" else "failed")
+    else:
+        db.execute("UPDATE tasks SET units = units + ? WHERE id = ?", (units, task.id))
+
+
+def units_held(db: Connection) -> float:
+    units: float = db.execute(f"SELECT total(units) FROM tasks WHERE {_UNFINISHED}").fetchone()[0]
+    return units
 
 
 def put_back_all(db: Connection) -> None:
@@ -113,9 +146,16 @@ def put_back_all(db: Connection) -> None:
 
 
 def recover(db: Connection, now: float, services: Collection[str]) -> None:
-    """At the start. Whatever is still running was cut short by a crash, which it may have caused."""
-    for task in in_state(db, "running"):
-        if update(db, task, state="queued", crashes=task.crashes + 1).crashes >= CRASHES_MAX:
+    """At the start. Whatever is still running was cut short by a crash, which it may have caused.
+
+    A paid task is blamed only if no free one was running.
+    """
+    running = in_state(db, "running")
+    was_any_free = any(task.is_free for task in running)
+    for task in running:
+        crashes = task.crashes + 1 if task.is_free or not was_any_free else task.crashes
+        update(db, task, state="queued", crashes=crashes)
+        if crashes >= CRASHES_MAX:
             fail(db, now, task, TaskFailed(f"The seller crashed {CRASHES_MAX} times during it.", "crashed"))
     for task in in_state(db, "queued"):
         if task.service not in services:
@@ -139,6 +179,7 @@ def deliver(db: Connection, now: float, task: Task, charge: Charge, detail: str 
     if charge != "free":
         record(db, now, task, charge, amount=task.price, detail=detail)
     record(db, now, task, "done")
+    quotas.spend(db, now, task, _units_of(db, task), "paid")
     return _finish(db, now, task, "done", charge=charge, settlement=detail if charge == "settled" else None)
 
 
@@ -146,8 +187,11 @@ def fail(db: Connection, now: float, task: Task, failure: TaskFailed) -> Task:
     code, message = (str(text)[:1000].encode(errors="replace").decode() for text in (failure.code, failure))
     db.execute("DELETE FROM contents WHERE task = ?", (task.id,))
     record(db, now, task, "failed", detail=code)
-    charge = "free" if task.charge == "free" else "uncharged"
-    return _finish(db, now, task, "failed", charge=charge, error_code=code, error=message)
+    if not task.is_free:
+        quotas.give_back(db, task.accepted_at, task)
+        quotas.spend(db, now, task, _units_of(db, task), "failed")
+    charge = "free" if task.is_free else "uncharged"
+    return _finish(db, now, task, "failed", charge=charge, error_code=code, error=message, retry_key=None)
 
 
 def next_to_announce(db: Connection) -> Task | None:
@@ -171,5 +215,18 @@ def _finish(db: Connection, now: float, task: Task, state: str, **changes: Any) 
     return update(db, task, state=state, note_at=now + NOTE_GRACE_S if task.aid else None, **changes)
 
 
-def _select(db: Connection, condition: str, *values: str) -> list[Task]:
+def _units_of(db: Connection, task: Task) -> float:
+    units: float = db.execute("SELECT units FROM checked_tasks WHERE id = ?", (task.id,)).fetchone()[0]
+    return units
+
+
+def _settling_may_spend(db: Connection, now: float, budget: float) -> bool:
+    """Whether the budget will be spent once the results that are being settled have been paid for."""
+    [units] = db.execute(
+        f"SELECT total(units) FROM tasks WHERE {_UNFINISHED} AND state = 'settling'"
+    ).fetchone()
+    return bool(units > 0 and quotas.spent(db, now, "paid") + units >= budget)
+
+
+def _select(db: Connection, condition: str, *values: str | bool) -> list[Task]:
     return [Task(*row) for row in db.execute(f"{_SELECT} {condition}", values)]

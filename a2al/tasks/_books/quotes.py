@@ -24,14 +24,33 @@ class Deal:
     price: str
     requirement: str | None
 
+    @property
+    def is_free(self) -> bool:
+        return self.price == "0"
+
+    @property
+    def identities(self) -> list[str]:
+        """A new AID costs nothing, so a wallet has one quota under all that it uses."""
+        return [*filter(None, [self.caller, self.payer and f"wallet:{self.payer}"])]
+
 
 def add(db: Connection, now: float, deal: Deal, source: str) -> None:
+    """Asking costs nothing, so where others may have used up the room, a paid quote replaces an old one."""
     sweep = "DELETE FROM quotes WHERE id IN (SELECT id FROM quotes WHERE expires_at <= ? LIMIT ?)"
     db.execute(sweep, (now, SWEPT_AT_ONCE))
-    query = "SELECT count(*), (SELECT quotes FROM shop) FROM quotes WHERE source = ? AND expires_at > ?"
-    for_one, in_all = db.execute(query, (source, now)).fetchone()
-    if for_one >= FOR_ONE_MAX or in_all >= IN_ALL_MAX:
+    query = (
+        "SELECT count(*), (SELECT quotes FROM shop) FROM quotes "
+        "WHERE source = ? AND expires_at > ? AND (price = '0') = ?"
+    )
+    for_one, in_all = db.execute(query, (source, now, deal.is_free)).fetchone()
+    if (for_one >= FOR_ONE_MAX and deal.caller) or (in_all >= IN_ALL_MAX and deal.is_free):
         raise Refused("Too many quotes are open. Use one, or wait for one to expire.", "too_many_quotes", 429)
+    if for_one >= FOR_ONE_MAX:  # of an IP address, which many buyers may share
+        oldest = "SELECT id FROM quotes WHERE source = ? AND expires_at > ? ORDER BY expires_at LIMIT 1"
+        db.execute(f"DELETE FROM quotes WHERE id = ({oldest})", (source, now))
+    elif in_all >= IN_ALL_MAX:
+        oldest = "SELECT id FROM quotes ORDER BY price != '0', expires_at LIMIT 1"
+        db.execute(f"DELETE FROM quotes WHERE id = ({oldest})")
     db.execute(
         "INSERT INTO quotes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", (*astuple(deal), now + BINDING_S, source)
     )

@@ -75,6 +75,13 @@ MIGRATIONS = [
     CREATE TRIGGER no_removal BEFORE DELETE ON ledger BEGIN SELECT raise(ABORT, 'append only'); END
     """,
     "",  # rows have checksums
+    """
+    ALTER TABLE tasks ADD COLUMN retry_key TEXT;
+    ALTER TABLE tasks ADD COLUMN units REAL NOT NULL DEFAULT 0;
+    CREATE INDEX uncollected ON tasks (retry_key) WHERE retry_key IS NOT NULL;
+    CREATE INDEX queued ON tasks (service, price = '0') WHERE state = 'queued';
+    CREATE INDEX quotes_free_first ON quotes (price != '0', expires_at)
+    """,
 ]
 
 LAYOUT = Layout("seller", "tasks.db", 0x61326174, MIGRATIONS, checksums_since=2)  # "a2at"

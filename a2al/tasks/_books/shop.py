@@ -39,9 +39,14 @@ def note_withdrawn(db: Connection, now: float, service: str) -> None:
 
 
 def paused(db: Connection) -> str | None:
-    """The reason: `killed` or `budget`."""
+    """The reason: `killed`, `budget`, or `free_budget`, which stops only free work."""
     reason: str | None = db.execute("SELECT paused FROM checked_shop").fetchone()[0]
     return reason
+
+
+def is_paused(db: Connection, *, is_free: bool) -> bool:
+    reason = paused(db)
+    return is_free if reason == "free_budget" else reason is not None
 
 
 def set_paused(db: Connection, now: float, reason: str | None) -> None:

@@ -43,7 +43,8 @@ _HOW = """
 3. GET {base}/v1/tasks/TASK_ID/deliverable?wait=30 with `Authorization: Bearer READ_TOKEN`, until the answer
    is not 409. A 410 means that the task failed. Failed work is not charged.
 
-A buyer is known by its AID, its X-API-Key or the wallet that pays, and may have {tasks} tasks a day.
+A buyer is known by its AID, its X-API-Key or the wallet that pays, and may have {tasks} paid tasks a day,
+and as many free ones.
 Each service is also an MCP tool at {base}/mcp.
 """
 

@@ -31,9 +31,10 @@ def describe(terms: Terms, base: str, version: str) -> Json:
     for path, request in {"/quote": "QuoteRequest", "/execute": "ExecuteRequest"}.items():
         paths[path]["post"] |= {"requestBody": {"required": True, **_content(request)}}
         paths[path]["post"] |= {"security": [{}, {"apiKey": []}]}
+        paths[path]["post"] |= {"parameters": [_parameter("X-Retry-Key", "header", "string")]}
     execute = paths["/execute"]["post"]
     execute["responses"]["402"] = {"description": "x402: version 2 in PAYMENT-REQUIRED, and 1 in the body"}
-    execute["parameters"] = [
+    execute["parameters"] += [
         _parameter(name, "header", "string") for name in ("PAYMENT-SIGNATURE", "X-PAYMENT")
     ]
     for suffix, (name, summary, schema) in _READS.items():

@@ -1,5 +1,6 @@
 """Reading a request: who made it, where to, and its body."""
 
+import re
 from contextlib import suppress
 from typing import TypeVar
 
@@ -27,7 +28,10 @@ async def identify(office: Office, request: Request, *, is_mcp: bool = False) ->
             raise Refused("This API key is unknown, or has been revoked.", "unknown_key", 401)
     ip = as_ip(request.client.host) if request.client else None
     kind = "mcp" if is_mcp else "human" if request.headers.get("x-task-origin") == "human" else "machine"
-    return Caller(_aid(request), key, origin((ip, 0)) if ip else "", kind)
+    retry_key = request.headers.get("x-retry-key")
+    if retry_key is not None and not re.fullmatch("[!-~]{32,128}", retry_key):
+        raise Refused("`X-Retry-Key` is 32 to 128 ASCII characters, with no spaces.", "bad_request", 400)
+    return Caller(_aid(request), key, origin((ip, 0)) if ip else "", kind, retry_key)
 
 
 def base_url(office: Office, request: Request) -> str:

@@ -5,13 +5,15 @@ const say = (text) => ($("status").textContent = text);
 const catalogue = await (await fetch("v1/catalog.json")).json();
 const chosen = () => catalogue.services[$("service").selectedIndex];
 let order = null;
+// With this, a paid task whose result never reached the page is resumed, even after a reload.
+const HEADERS = { "content-type": "application/json", "x-task-origin": "human", "x-retry-key": "page".repeat(8) };
 
 async function call(path, body, headers = {}) {
   const key = $("key").value.trim();
   const response = await fetch(path, {
     method: body ? "POST" : "GET",
     body: body && JSON.stringify(body),
-    headers: { "content-type": "application/json", "x-task-origin": "human", "x-api-key": key, ...headers },
+    headers: { ...HEADERS, "x-api-key": key, ...headers },
   });
   const answer = await response.json().catch(() => ({ message: `The seller answered ${response.status}.` }));
   if (!response.ok && answer.error !== "not_ready") throw new Error(answer.message);
@@ -22,7 +24,7 @@ async function showSlots() {
   const slots = await (await fetch("v1/slots")).json();
   const { name, price } = chosen();
   const cost = price.formula === "0" ? "Free." : `Costs ${price.formula} in ${catalogue.payment.name}.`;
-  $("terms").textContent = `${cost} ${slots.paused ? "Paused." : `Slots left today: ${slots.services[name].left}.`}`;
+  $("terms").textContent = `${cost} ${slots.services[name].paused ? "Paused." : `Slots left today: ${slots.services[name].left}.`}`;
 }
 
 // A field's schema, less its references and any choice of null.
@@ -89,16 +91,21 @@ async function quote() {
   say(`This costs ${answer.price} in ${catalogue.payment.name}. ${how}`);
 }
 
-async function run() {
-  $("run").disabled = true;
-  const { task_id: id, read_token: token } = await call("execute", order).catch((error) => {
-    $("run").disabled = false; // the same quote gives the same task, so it is safe to press again
-    throw error;
-  });
+async function collect() {
+  const { task_id: id, read_token: token } = await call("execute", order);
   say("Working…");
   let result;
   do result = await call(`v1/tasks/${id}/deliverable?wait=30`, undefined, { authorization: `Bearer ${token}` });
   while (result.error);
+  return result;
+}
+
+async function run() {
+  $("run").disabled = true;
+  const result = await collect().catch((error) => {
+    $("run").disabled = false; // the same quote gives the same task, so it is safe to press again
+    throw error;
+  });
   say(result.sandbox ? "Done, in a sandbox." : "Done.");
   $("output").textContent = typeof result.output === "string" ? result.output : JSON.stringify(result.output, null, 2);
   $("save").href = URL.createObjectURL(new Blob([JSON.stringify(result)], { type: "application/json" }));

@@ -1,0 +1,58 @@
+"""Checking arguments of the kinds that only selling and buying take, with errors that name them."""
+
+from types import UnionType
+
+import httpx2
+
+from a2al import AID, InvalidAID
+from a2al._features import arguments
+
+
+def instance(value: object, kind: type | UnionType | tuple[type, ...], name: str, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"`{name}` is {wanted}, not {type(value).__name__}.")
+
+
+def flag(value: bool, name: str) -> bool:
+    instance(value, bool, name, "True or False")
+    return value
+
+
+def number(value: float, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"`{name}` is a number, not {type(value).__name__}.")
+    return value
+
+
+def optional_function(value: object, name: str) -> None:
+    if value is not None and not callable(value):
+        raise TypeError(f"`{name}` is a function, not {type(value).__name__}.")
+
+
+def aid(value: AID | str, name: str) -> AID:
+    try:
+        return AID(value)
+    except InvalidAID as error:
+        raise InvalidAID(f"`{name}` is an AID. {error}") from None
+
+
+def url(value: str, name: str) -> str:
+    """The error does not quote it, since a URL may hold a key."""
+    try:
+        parts = httpx2.URL(json_text(value, name).strip())
+        if parts.scheme in ("http", "https") and parts.host and 0 <= (parts.port or 0) < 65536:
+            return value.strip()
+    except (httpx2.InvalidURL, UnicodeError):
+        pass
+    raise ValueError(
+        f"`{name}` is a URL that begins with http:// or https://, and has a valid host and port."
+    )
+
+
+def json_text(value: str, name: str) -> str:
+    """Text that can be sent, which a file's name or a command's argument may not be."""
+    try:
+        arguments.text(value, name).encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"`{name}` has a lone surrogate, so it cannot be sent.") from None
+    return arguments.text(value, name)
