@@ -35,6 +35,8 @@ def take_over(folder: Path) -> None:
 
     saved = a2ald_folder.read(given := folder.expanduser())
     folder = (given.parent if given.is_file() else given).absolute()
+    if str(folder).encode(errors="replace").decode() != str(folder):  # JSON could not carry it to the host
+        raise click.ClickException(f"The path {str(folder)!r} is not UTF-8 text. Import by a link to it.")
     a2ald_folder.check_stopped(folder)
     api = connect()
     outcomes = [_bring_agent(api, one, folder) for one in saved]
@@ -54,7 +56,7 @@ def take_over(folder: Path) -> None:
 
 
 def _report(outcomes: list[Json], unused: list[Json], aids: list[str]) -> None:
-    """What is `unused` belongs to no agent, so to leave it is no failure."""
+    """It is no failure to leave a retracted file, or what is `unused`, which belongs to no agent."""
     if output.is_for_people({"agents": outcomes, "left": unused}, aids):
         rows = [
             [one[key] for key in ("aid", "status", "service_tcp", "access", "services")]
@@ -70,11 +72,13 @@ def _report(outcomes: list[Json], unused: list[Json], aids: list[str]) -> None:
         for link, count in one["hidden"].items():
             output.hint(
                 f"{one['aid']}: {link} has {_counted(count, 'hidden entry')}. "
-                "An entry is hidden while its author's key or a parent is missing, or if it fails a check."
+                "An entry is hidden while its author's key or a parent is missing, or if it fails a check. "
+                "Import again once they show, for their files and the read position."
             )
         for line in [*one["problems"], *map(_left_behind, one["left"])]:
             output.warn(f"{one['aid']}: {line}")
-        failures += len(one["problems"]) + sum(part["count"] for part in one["left"])
+        failures += len(one["problems"])
+        failures += sum(part["count"] for part in one["left"] if part["kind"] != "retracted file")
     if failures:
         raise click.ClickException(f"{output.counted(failures, 'part')} could not be imported.")
 

@@ -92,6 +92,7 @@ class SavedRoom:
     wires: list[bytes]
     authors: set[bytes]
     read_ids: set[str]
+    is_damaged: bool
 
 
 class _Reference(BaseModel):
@@ -105,8 +106,10 @@ class SavedObject(BaseModel):
     path: str = ""
     resources: list[_Reference] | None = None
 
-    def is_only_in(self, room_id: str) -> bool:
-        return self.resources == [_Reference(kind="group", id=room_id)]
+    def is_only_in(self, room_ids: set[str]) -> bool:
+        """Whether some of these rooms refer to it, and nothing else does."""
+        places = self.resources or []
+        return bool(places) and all(one.kind == "group" and one.id in room_ids for one in places)
 
 
 class AgentFiles:
@@ -173,6 +176,7 @@ class AgentFiles:
             [entry.encode() for entry in sound],
             {entry.content.author for entry in sound},
             {entry.id.hex() for entry in entries[:read_count] if entry},
+            is_damaged=len(sound) < len(entries),
         )
 
     def objects(self) -> dict[str, SavedObject] | None:

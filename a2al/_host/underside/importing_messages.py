@@ -5,12 +5,12 @@ it would take again the notes that were read in a2ald, and refuse its contacts' 
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from sqlite3 import Connection
 
 import anyio.lowlevel
-import anyio.to_thread
 from attrs import evolve, frozen
 
 from a2al import AID, Agent, Identity, Node
@@ -29,7 +29,7 @@ from a2al.core.identity.proof import Grant, read_proof
 from a2al.core.messages import envelopes, notes
 from a2al.core.messages.delivery import DeliveryStatus, Queued
 from a2al.core.messages.letters import LIFETIME_S, SALT_BYTES, Batch, Kind, Letter, Verdict, letter_id
-from a2al.core.messages.roster import ContactState, Move
+from a2al.core.messages.roster import WAITING_MAX_S, ContactState, Move
 from a2al.core.objects.refs import Attachment
 
 _INBOX_FULL = "the inbox is full, so deal with what is in it and import again"
@@ -61,9 +61,10 @@ async def bring(node: Node, folder: Path, identity: Identity, policy: Policy) ->
 
     unreadable = Tally()
     files = AgentFiles(folder, identity.aid, unreadable)
-    contacts = await anyio.to_thread.run_sync(files.contacts)
-    chats = await anyio.to_thread.run_sync(files.chats)
-    saved_notes = await anyio.to_thread.run_sync(files.notes)
+    with closing(node._wiring.system.worker()) as worker:
+        contacts = await worker.run(files.contacts)
+        chats = await worker.run(files.chats)
+        saved_notes = await worker.run(files.notes)
     keys = [identity._signer.key, *(known._parts.resident.keys if (known := find()) else ())]
     history = _History(contacts, chats, await _open_notes(node, identity.aid, keys, saved_notes, unreadable))
     async with node._wiring.keyring.turns.take():
@@ -81,6 +82,8 @@ async def bring(node: Node, folder: Path, identity: Identity, policy: Policy) ->
 async def _add_agent(
     node: Node, identity: Identity, policy: Policy, work: Callable[[Change], Tally]
 ) -> Tally:
+    saved = _Saved()
+
     def save(db: Connection) -> Tally:
         nonlocal saved
         agents.add(db, name, signer)
@@ -97,7 +100,6 @@ async def _add_agent(
     signer = identity._signer
     name = str(signer.aid)
     reading = wiring.clock.read()
-    saved = _Saved()
     if name in node._household.agents:
         raise ValueError(f"Another agent of this node is named {name}. Remove that one first.")
     wiring.keyring._check_usable(read_proof(signer.proof))
@@ -166,6 +168,9 @@ def _add_contact(change: Change, saved: SavedContact, tally: Tally) -> None:
     ours, peer = change.correspondent(saved.peer), saved.peer
     gives_way = ours.state is ContactState.IN_PENDING and saved.state is ContactState.BLOCKED
     if (ours.changed_at and not gives_way) or saved.state is ContactState.NONE:
+        return
+    if saved.state is ContactState.IN_PENDING and saved.since < change.wall - WAITING_MAX_S:
+        tally.leave("contact", "a request waits only 30 days")
         return
     standing.make_move(change, peer, Move(saved.state), min(saved.since, change.wall))
     if saved.state is ContactState.IN_PENDING:

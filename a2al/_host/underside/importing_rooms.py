@@ -3,15 +3,16 @@
 Entries enter a replica as a peer's do, so they pass the same checks, and one that it has is ignored.
 """
 
-from collections.abc import AsyncIterator, Collection
-from contextlib import suppress
+from collections.abc import Collection
+from contextlib import closing, suppress
+from functools import partial
+from itertools import takewhile
 from pathlib import Path, PureWindowsPath
 
 import anyio
-import anyio.to_thread
 from attrs import Factory, define
 
-from a2al import AID, Agent, Entry, Node, Room, TooLarge
+from a2al import AID, Agent, Node, Room, TooLarge
 from a2al._features.messages.journal import Change
 from a2al._features.objects import disk
 from a2al._features.rooms import writing
@@ -40,20 +41,28 @@ async def bring(node: Node, agent: Agent, folder: Path) -> tuple[Tally, dict[str
     """Also return, by each room's link, how many of its entries are held and hidden."""
     tally = Tally()
     files = AgentFiles(folder, agent.aid, tally)
-    mentions = await anyio.to_thread.run_sync(_mentions_in_chat, folder, agent.aid)
     hidden = {}
-    for path in await anyio.to_thread.run_sync(files.room_folders):
-        saved = await anyio.to_thread.run_sync(files.room, path)
-        if saved and (room := await _bring_room(node, agent, saved, tally)):
-            await _move_cursor(agent, room, saved.read_ids)
-            await _add_mentions(agent, room, mentions)
-            if count := sum((await room.status()).hidden.values()):
-                hidden[room.link] = count
-    saved_objects = await anyio.to_thread.run_sync(files.objects)
+    wholly_shown = set()
+    with closing(node._wiring.system.worker()) as worker:
+        mentions = await worker.run(partial(_mentions_in_chat, folder, agent.aid))
+        for path in await worker.run(files.room_folders):
+            saved = await worker.run(partial(files.room, path))
+            if saved and (room := await _bring_room(node, agent, saved, tally)):
+                await _move_cursor(agent, room, saved.read_ids)
+                await _add_mentions(agent, room, mentions)
+                if count := sum((await room.status()).hidden.values()):
+                    hidden[room.link] = count
+                elif not saved.is_damaged:
+                    wholly_shown.add(room.id)
+        saved_objects = await worker.run(files.objects)
     if saved_objects is None:  # `files` is of all the agents, so only what this one sent is surely its own
         saved_objects = {id: SavedObject(path=f"{id}.bin") for id in mentions if mentions[id].is_ours}
     for id, saved_object in saved_objects.items():
-        if saved_object.path:
+        if not saved_object.path:
+            continue
+        if id not in mentions and saved_object.is_only_in(wholly_shown):
+            tally.leave("retracted file", "its entry has been withdrawn")
+        else:
             await _bring_file(agent, folder, id, saved_object, mentions.get(id, _Mentions()), tally)
     return tally, hidden
 
@@ -125,20 +134,14 @@ async def _take_entries(seat: Seat, saved: SavedRoom, tally: Tally) -> int:
 
 async def _move_cursor(agent: Agent, room: Room, read_ids: set[str]) -> None:
     """Up to the first entry that was not read, since numbers differ between replicas."""
-    cursor = 0
-    async for entry in _entries(room, after=await room.cursor()):
-        if entry.id in read_ids:
-            cursor = entry.seq
-        elif entry.author != agent.aid:
-            break
-    await room.mark_read(cursor)
-
-
-async def _entries(room: Room, *, after: int = 0) -> AsyncIterator[Entry]:
+    cursor = after = await room.cursor()
     while page := await room.read(after=after, limit=ENTRIES_AT_ONCE):
-        for entry in page:
-            yield entry
+        passed = list(takewhile(lambda entry: entry.id in read_ids or entry.author == agent.aid, page))
+        cursor = max((entry.seq for entry in passed if entry.id in read_ids), default=cursor)
+        if len(passed) < len(page):
+            break
         after = page[-1].seq
+    await room.mark_read(cursor)
 
 
 def _mentions_in_chat(folder: Path, aid: AID) -> dict[str, _Mentions]:
@@ -154,13 +157,16 @@ def _mentions_in_chat(folder: Path, aid: AID) -> dict[str, _Mentions]:
 
 async def _add_mentions(agent: Agent, room: Room, mentions: dict[str, _Mentions]) -> None:
     """An entry that is hidden or retracted has no file, and so shares none."""
-    async for entry in _entries(room):
-        if entry.file:
-            one = mentions.setdefault(entry.file.id, _Mentions(entry.file.name))
-            one.seen_in.add(room.id)
-            if entry.author == agent.aid:
-                one.posted_in.add(room.id)
-                one.is_ours = True
+    after = 0
+    while page := await room.read(after=after, limit=ENTRIES_AT_ONCE):
+        for entry in page:
+            if entry.file:
+                one = mentions.setdefault(entry.file.id, _Mentions(entry.file.name))
+                one.seen_in.add(room.id)
+                if entry.author == agent.aid:
+                    one.posted_in.add(room.id)
+                    one.is_ours = True
+        after = page[-1].seq
 
 
 async def _bring_file(
@@ -169,7 +175,8 @@ async def _bring_file(
     """A member's mention of an id is no right to the object, if the agent may have it from elsewhere."""
 
     def share(change: Change) -> None:
-        for room_id in mentions.posted_in | set(filter(saved.is_only_in, mentions.seen_in)):
+        fetched_for = {room_id for room_id in mentions.seen_in if saved.is_only_in({room_id})}
+        for room_id in mentions.posted_in | fetched_for:
             objects.share(change.db, change.agent, id, bytes.fromhex(room_id))
 
     shelf = agent._parts.shelf
