@@ -12,8 +12,10 @@ from attrs import evolve
 import a2al
 from a2al._store import parcels
 from a2al.core import Malformed, cbor
+from a2al.core.dht.messages import Contact
 from a2al.core.messages import intake, mailbox, roster, routes
 from a2al.core.messages.letters import Kind, Letter, Verdict
+from a2al.core.messages.replicas import Replicas
 from tests.lab.agents import nodes
 from tests.lab.crowd import crowd_of
 from tests.lab.lowering import lower
@@ -168,6 +170,19 @@ async def test_mail_left_at_several_holders_leaves_room_for_copies_of_others(net
         )
         assert await count_held(holder, bob.aid) == 28
         assert await copy(first, ("192.0.2.2",), 4) == 0
+
+
+def test_holders_that_refused_some_mail_are_tried_again_as_soon_as_another_vanishes():
+    def best_but(addresses):
+        return [None, *(one for one in live if one.address not in addresses)][:4]
+
+    live = [Contact(a2al.Identity.generate().aid, ("10.0.0.1", port)) for port in range(1, 6)]
+    replicas = Replicas()
+    for contact in live:
+        replicas.handle_failure(contact, now=0)
+    assert replicas.behind(best_but, live.__contains__, now=1) == []
+    live.pop(0)
+    assert replicas.behind(best_but, live.__contains__, now=2) == live[:3]
 
 
 @pytest.mark.limit(COPIES)

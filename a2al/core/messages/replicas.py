@@ -57,8 +57,7 @@ class Replicas:
         self._is_leaving, self._senders = True, Recent(MAILBOX_COPIES)
         if self._settles_at < math.inf:
             self._settle()
-        for replica in self.others.values():
-            replica.rests_until = -math.inf
+        self._end_rests()
 
     def behind(
         self,
@@ -69,6 +68,9 @@ class Replicas:
         """Those to bring up to date. `choose` gives the best mailboxes but for some. None is this node."""
         if now >= self._settles_at:
             self._settle()
+        if not all(map(is_live, self.others)):
+            # A mailbox that had no room for one origin's parcels still takes everyone else's.
+            self._end_rests()
         self.others = {contact: replica for contact, replica in self.others.items() if is_live(contact)}
         resting = [contact.address for contact, replica in self.others.items() if replica.rests_until > now]
         if len(resting) >= 2 * MAILBOX_COPIES and not self._is_leaving:
@@ -92,6 +94,10 @@ class Replicas:
         replica = self.others.setdefault(contact, Replica())
         replica.pause_s = min(max(4 * replica.pause_s, RETRY_PAUSES_S[0]), RETRY_PAUSES_S[1])
         replica.rests_until = now + replica.pause_s
+
+    def _end_rests(self) -> None:
+        for replica in self.others.values():
+            replica.rests_until = -math.inf
 
     def _settle(self) -> None:
         self.revision, self._settles_at = self.revision + 1, math.inf
