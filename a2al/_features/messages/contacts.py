@@ -56,7 +56,7 @@ class Contacts:
 
     async def request(self, peer: AID | str, *, note: str = "") -> Contact:
         """Ask to be contacts, with a note of up to 80 characters. If the peer has asked, this accepts."""
-        if (size := len(arguments.text(note, "note").encode().decode())) > REQUEST_NOTE_MAX:
+        if (size := len(arguments.text(note, "note"))) > REQUEST_NOTE_MAX:
             limit = REQUEST_NOTE_MAX
             raise TooLarge(
                 f"The note has {size} characters and the limit is {limit}. Shorten it.", size, limit
@@ -92,7 +92,7 @@ class Contacts:
             standing.name_contact(change, aid, chosen)
             return _contact(change.correspondent(aid))
 
-        aid, chosen = AID(peer), _checked_name(name)
+        aid, chosen = AID(peer), _checked_name(arguments.text(name, "name"))
         return await self._journal.run(work)
 
     async def invite(self, *, name: str | None = None, lifetime: float = invites.LIFETIME_S) -> str:
@@ -187,7 +187,7 @@ def _queue_request(change: Change, peer: AID, request: Request) -> str:
 def _checked_name(name: str | None) -> str:
     if name is not None and (len(arguments.text(name, "name")) > invites.NAME_MAX or not name.isprintable()):
         raise ValueError(
-            f"A contact's name is up to {invites.NAME_MAX} printable characters, not {name!r:.80}."
+            f"`name` is up to {invites.NAME_MAX} printable characters, not {arguments.quoted(name)}."
         )
     return name or ""
 

@@ -68,17 +68,17 @@ class Message:
         """
         if delay is None:
             delay = min(DEFER_PAUSES_S[0] * 2 ** min(max(self.attempts - 1, 0), 32), DEFER_PAUSES_S[1])
-        await self._inbox._defer(self, arguments.seconds(delay, "delay"))
+        await self._inbox._defer(self, float(arguments.seconds(delay, "delay")))
 
     async def reply(
         self, body: str | bytes = "", *, file: File | None = None, done: bool = False
     ) -> Delivery:
         """Answer on the same channel, naming this message. With `done`, both are one commit."""
+        arguments.flag(done, "done")
         if self.channel == "note":
             draft = drafts.note(body, self.id, TEXT_NOTE)
         else:
-            text = body.decode() if isinstance(body, bytes) else body
-            draft = drafts.chat(text, self.id, None, has_file=file is not None)
+            draft = drafts.chat_answer(body, self.id, has_file=file is not None)
         return await self._inbox._outbox.send(
             self.sender, draft, file, self._finish if done else lambda change: None
         )
@@ -121,6 +121,7 @@ class Inbox:
         That raises `AnswerTaken` at once if one of those has taken the answer, and `NoAnswer` at the timeout.
         With `hold`, the message stays taken across restarts, until it is done or deferred.
         """
+        arguments.flag(hold, "hold")
         id = None if reply_to is None else drafts.message_id(reply_to, "reply_to")
         if item := await self._dispatcher.take(id, arguments.timeout(timeout), hold=hold):
             return self._message(item)

@@ -45,8 +45,8 @@ class Delivery:
 
         A `TimeoutError` withdraws nothing: the message is still on its way.
         """
-        if until not in PROGRESS:
-            raise ValueError(f"`until` is 'queued', 'stored' or 'delivered', not {until!r}.")
+        if arguments.text(until, "until") not in PROGRESS:
+            raise ValueError(f"`until` is 'queued', 'stored' or 'delivered', not {arguments.quoted(until)}.")
         reached = PROGRESS[PROGRESS.index(until) :]
         sent = await self._outbox.follow(
             self.id, lambda status: status in reached, arguments.timeout(timeout)

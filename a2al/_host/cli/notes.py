@@ -75,7 +75,7 @@ def _taken(api: Client, aid: str) -> list[Json]:
         page = api.get(f"/agents/{aid}/mailbox", taken=True, before=before)
         if "has_older" not in page:
             raise click.ClickException(f"The host at {api.url} keeps no notes that were taken.")
-        notes = page["messages"] + notes
+        notes = [*page["messages"], *notes]
         if not page["has_older"]:
             return notes
         before = page["before"]
