@@ -3,19 +3,24 @@
 A row's key is its room's number and then its own, so entries are appended and need no index by id.
 An entry gets a `seq` when it can first be read, and a new one whenever it comes to be shown, so no reader
 misses it.
+
+A retracted entry's `wire` is its tombstone, and its `detail` is that tombstone's witness.
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from sqlite3 import Connection
+from typing import NamedTuple
 
 from attrs import frozen
 
-from a2al.core.rooms.entries import ID_BYTES, RETRACT, Outline, SignedEntry
+from a2al.core.rooms.entries import ID_BYTES, RETRACT, Content, Outline, SignedEntry
 from a2al.core.rooms.history import READABLE, Moves, State
+from a2al.core.rooms.tombstones import Tombstone, is_tombstone, read_stored
 
 _SHOWN = f"state = {int(State.SHOWN)}"
 _CHECKED_WIRE = "(SELECT wire FROM checked_entries WHERE rowid = e.key)"
+_CONTENT_COLUMNS = "verified, id, parents, ts, author, rule, detail, kind, reply_to, mentions, ref, wire"
 
 
 @frozen
@@ -27,9 +32,19 @@ class Filter:
     unverified: bool = False
 
 
+class Copy(NamedTuple):
+    """An entry, or its tombstone, as it is to be stored."""
+
+    outline: Outline
+    entry: SignedEntry | Tombstone
+    wire: bytes
+    is_verified: bool
+
+
 @frozen
 class Line:
-    entry: SignedEntry
+    id: bytes
+    content: Content
     seq: int
     is_shown: bool
     is_retracted: bool
@@ -46,14 +61,23 @@ def outlines(db: Connection, room: int) -> Iterator[tuple[Outline, State, bool, 
     """Each with its state, whether it is verified, and its size."""
     ids: dict[bytes, bytes] = {}  # so that equal ones are one object
     same = ids.setdefault
-    for key, id, parents, ts, author, rule, detail, state, verified, size in db.execute(
-        "SELECT key, id, parents, ts, author, rule, detail, state, verified, length(wire) FROM entries "
-        "WHERE key BETWEEN ? AND ?",
+    for key, id, parents, ts, author, rule, detail, retracts, state, verified, size in db.execute(
+        f"SELECT key, id, parents, ts, author, rule, detail, iif(kind = '{RETRACT}', reply_to, NULL), state, "
+        "verified, length(wire) FROM entries WHERE key BETWEEN ? AND ?",
         [_key(room, 0), _key(room + 1, 0) - 1],
     ):
         split = (parents[start : start + ID_BYTES] for start in range(0, len(parents), ID_BYTES))
-        named = tuple(same(parent, parent) for parent in split)
-        outline = Outline(key - _key(room, 0), same(id, id), named, ts, same(author, author), rule, detail)
+        outline = Outline(
+            key - _key(room, 0),
+            same(id, id),
+            tuple(same(parent, parent) for parent in split),
+            ts,
+            same(author, author),
+            rule,
+            detail if rule else b"",
+            b"" if rule else same(detail, detail),
+            retracts or b"",
+        )
         yield outline, State(state), verified, size
 
 
@@ -70,19 +94,29 @@ def wires(db: Connection, room: int, numbers: Sequence[int], bytes_max: int) -> 
     return found
 
 
-def set_verified(db: Connection, room: int, entries: Sequence[tuple[Outline, bytes]]) -> None:
-    rows = [(wire, _key(room, outline.number)) for outline, wire in entries]
-    db.executemany("UPDATE entries SET verified = 1, wire = ? WHERE key = ?", rows)
+def bodiless(db: Connection, room: int, outline: Outline) -> Content:
+    """An entry's content without its body, which is known even if damage has taken its wire form."""
+    query = "SELECT kind, reply_to, mentions, ref FROM checked_entries WHERE key = ?"
+    kind, reply_to, mentions, ref = db.execute(query, [_key(room, outline.number)]).fetchone()
+    to = tuple(bytes.fromhex(aid) for aid in mentions.split())
+    return Content(outline.author, outline.parents, outline.ts, kind, reply_to or b"", to, b"", ref or b"")
+
+
+def rewrite(db: Connection, room: int, copies: Iterable[Copy]) -> None:
+    """Put these in place of the copies that are held. Each keeps its state and its `seq`."""
+    rows = [(*_content_row(copy), _key(room, copy.outline.number)) for copy in copies]
+    db.executemany(f"UPDATE entries SET ({_CONTENT_COLUMNS}) = (?{', ?' * 11}) WHERE key = ?", rows)
 
 
 def apply(
     db: Connection,
     room: int,
     me: bytes,
-    added: Mapping[bytes, tuple[Outline, SignedEntry, bytes, bool]],
+    added: Mapping[bytes, Copy],
     moves: Moves,
+    corrected: Collection[bytes] = (),
 ) -> tuple[list[tuple[Outline, bool]], Counts, Counts]:
-    """Store new entries, each with its wire form and whether it is verified, and the states that have moved.
+    """Store new entries, and the states that have moved. One that is `corrected` counts as never shown.
 
     Return those shown for the first time, with whether each mentions `me`, and the counts before and after.
     """
@@ -90,15 +124,16 @@ def apply(
     seq, placed, news, needs_recount = before.last_seq, {}, [], False
     for outline, state in moves:
         if new := added.get(outline.id):
-            old_seq, was_shown, mentions_me = None, False, me in new[1].content.to
+            old_seq, was_shown, mentions_me = None, False, me in new.entry.content.to
         else:
             query = "SELECT seq, was_shown, instr(mentions, ?) FROM checked_entries WHERE key = ?"
             old_seq, was_shown, mentions_me = db.execute(
                 query, [me.hex(), _key(room, outline.number)]
             ).fetchone()
+        needs_recount |= bool(was_shown)
+        was_shown = was_shown and outline.id not in corrected
         if is_news := state is State.SHOWN and not was_shown:
             news.append((outline, bool(mentions_me)))
-        needs_recount |= bool(was_shown)
         takes_seq = state is State.SHOWN or (old_seq is None and state in READABLE)
         seq += takes_seq
         placed[outline.id] = row = int(state), seq if takes_seq else old_seq, was_shown or is_news
@@ -106,7 +141,10 @@ def apply(
             query = "UPDATE entries SET state = ?, seq = ?, was_shown = ? WHERE key = ?"
             db.execute(query, [*row, _key(room, outline.number)])
     waiting = int(State.WAITING), None, False
-    rows = [_row(room, *new, placed.get(id, waiting)) for id, new in added.items()]
+    rows = [
+        (_key(room, new.outline.number), room, *placed.get(id, waiting), *_content_row(new))
+        for id, new in added.items()
+    ]
     db.executemany(f"INSERT INTO entries VALUES (?{', ?' * 16})", rows)
     unread = before.unread + sum(outline.author != me for outline, _ in news)
     after = Counts(
@@ -134,19 +172,22 @@ def page(db: Connection, room: int, after: int, until: int, limit: int | None, w
         "instr(mentions, :to)": wanted.to,
         "reply_to = :reply_to": wanted.reply_to,
     }
-    states = ", ".join(str(int(state)) for state in (READABLE if wanted.unverified else [State.SHOWN]))
     rows = db.execute(
         f"SELECT {_CHECKED_WIRE}, seq, {_SHOWN}, EXISTS (SELECT 1 FROM entries INDEXED BY entries_replies "
         f"WHERE room = :room AND reply_to = e.id AND kind = '{RETRACT}' AND author = e.author AND {_SHOWN}) "
         f"FROM entries AS e INDEXED BY {'entries_replies' if wanted.reply_to else 'entries_in_order'} "
-        f"WHERE room = :room AND seq > :after AND seq <= :until AND state IN ({states}) AND length(wire) "
+        f"WHERE room = :room AND seq > :after AND seq <= :until AND length(wire) "
+        f"AND {_is_read(wanted.unverified)} "
         f"{''.join(f'AND {sql} ' for sql, value in conditions.items() if value is not None)}"
         "ORDER BY seq LIMIT :limit",
         {"room": room, "after": after, "until": until, "limit": -1 if limit is None else limit}
         | {"kind": wanted.kind, "author": wanted.author, "reply_to": wanted.reply_to}
         | {"to": wanted.to and wanted.to.hex()},
     )
-    return [Line(SignedEntry.decode(wire), seq, bool(shown), bool(gone)) for wire, seq, shown, gone in rows]
+    return [
+        Line(*read_stored(wire), seq, bool(shown), is_retracted=bool(gone) or is_tombstone(wire))
+        for wire, seq, shown, gone in rows
+    ]
 
 
 def referring(db: Connection, agent: bytes, ref: bytes) -> list[tuple[bytes, SignedEntry]]:
@@ -160,21 +201,36 @@ def referring(db: Connection, agent: bytes, ref: bytes) -> list[tuple[bytes, Sig
     return [(room, SignedEntry.decode(wire)) for room, wire in rows]
 
 
+def authors_referring(
+    db: Connection, agent: bytes, ref: bytes, *, unverified: bool = False
+) -> set[tuple[bytes, bytes]]:
+    """The room's id and the author of each shown entry that refers to an object."""
+    rows = db.execute(
+        "SELECT DISTINCT rooms.id, author FROM entries INDEXED BY entries_refs "
+        f"CROSS JOIN rooms ON number = room WHERE ref = ? AND agent = ? AND {_is_read(unverified)}",
+        [ref, agent],
+    )
+    return set(rows)
+
+
 def room_of(key: int) -> int:
     return key >> 32
+
+
+def _is_read(unverified: bool) -> str:
+    return f"state IN ({', '.join(str(int(state)) for state in READABLE)})" if unverified else _SHOWN
 
 
 def _key(room: int, number: int) -> int:
     return room << 32 | number
 
 
-def _row(
-    room: int, outline: Outline, entry: SignedEntry, wire: bytes, verified: bool, placed: tuple[object, ...]
-) -> tuple[object, ...]:
-    one = entry.content
-    shape = outline.id, b"".join(outline.parents), outline.ts, outline.author, outline.kind, outline.detail
+def _content_row(copy: Copy) -> tuple[object, ...]:
+    """The values of `_CONTENT_COLUMNS`."""
+    outline, one = copy.outline, copy.entry.content
+    shape = outline.id, b"".join(outline.parents), outline.ts, outline.author, outline.kind
     facets = one.kind, one.reply_to or None, " ".join(aid.hex() for aid in one.to), one.ref or None
-    return _key(room, outline.number), room, *placed, verified, *shape, *facets, wire
+    return copy.is_verified, *shape, outline.witness or outline.detail, *facets, copy.wire
 
 
 def _count_unread(db: Connection, room: int, me: bytes, cursor: int) -> int:

@@ -5,8 +5,11 @@ from sqlite3 import Connection
 
 from attrs import frozen
 
+from a2al._store import entries, space
 from a2al.core.identity.aid import AID
 from a2al.core.objects.refs import Attachment, ObjectRef
+
+_WITHDRAWN = b""  # as an audience, it marks our own copy for deletion, so that a crash does not leave it
 
 
 @frozen
@@ -35,6 +38,8 @@ def listed(db: Connection, agent: bytes) -> list[Held]:
 def save(db: Connection, agent: bytes, held: Held) -> None:
     row = [agent, held.ref.id, held.ref.name, held.ref.size, os.fsencode(held.path), held.stamp]
     db.execute("INSERT OR REPLACE INTO objects VALUES (?, ?, ?, ?, ?, ?)", row)
+    if not held.path:
+        unshare(db, agent, held.ref.id, _WITHDRAWN)
 
 
 def restamp(db: Connection, agent: bytes, held: Held, stamp: str) -> None:
@@ -49,6 +54,40 @@ def remove(db: Connection, agent: bytes, id: str) -> None:
 
 def share(db: Connection, agent: bytes, id: str, audience: bytes) -> None:
     db.execute("INSERT OR IGNORE INTO shares VALUES (?, ?, ?)", [agent, id, audience])
+
+
+def unshare(db: Connection, agent: bytes, id: str, audience: bytes) -> None:
+    db.execute("DELETE FROM shares WHERE agent = ? AND id = ? AND audience = ?", [agent, id, audience])
+
+
+def withdraw(db: Connection, agent: bytes, id: str, room: bytes, author: bytes) -> None:
+    """An entry that referred to the object has been erased.
+
+    If it was ours, only another of ours keeps the object shared with the room, since anyone can name an id.
+    """
+    others = {aid for where, aid in entries.authors_referring(db, agent, bytes.fromhex(id)) if where == room}
+    if agent not in others and (author == agent or not others):
+        unshare(db, agent, id, room)
+    share(db, agent, id, _WITHDRAWN)
+
+
+def withdrawn(db: Connection, agent: bytes) -> list[str]:
+    rows = db.execute("SELECT id FROM checked_shares WHERE agent = ? AND audience = ?", [agent, _WITHDRAWN])
+    return [id for (id,) in rows]
+
+
+def forget_withdrawn(db: Connection, agent: bytes, id: str) -> bool:
+    """Forget our own copy, unless anything still shares it or refers to it. Return whether it is to go."""
+    is_referred_to = entries.authors_referring(db, agent, bytes.fromhex(id)) or offers(db, agent, id)
+    if is_referred_to or audiences(db, agent, id) != [_WITHDRAWN]:
+        return False
+    db.execute("DELETE FROM objects WHERE agent = ? AND id = ? AND path = x''", [agent, id])
+    return True
+
+
+def finish_withdrawal(db: Connection, agent: bytes, id: str) -> None:
+    unshare(db, agent, id, _WITHDRAWN)
+    space.erase_traces(db)
 
 
 def audiences(db: Connection, agent: bytes, id: str) -> list[bytes]:

@@ -6,10 +6,11 @@ made afresh. The file as it was found is kept, in a folder of its own under `dam
 """
 
 import logging
+import mmap
 import shutil
 import sqlite3
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import count, islice
 from pathlib import Path
@@ -24,6 +25,7 @@ DAMAGED_FOLDER = "damaged"
 NAMED_MAX = 20  # lost rows of one table, in the warning
 _STRAYS_TRIED = 16
 _REBUILT_NAME = "rebuilt"
+_PIECE_BYTES = 32
 
 logger = logging.getLogger("a2al.store")
 
@@ -117,6 +119,34 @@ def set_aside(path: Path) -> Path:
         _remove(kept)
         raise
     return kept
+
+
+def blank_in_copies(path: Path, values: Sequence[bytes]) -> None:
+    """Overwrite these values in the copies of a database that have been set aside."""
+    for file in path.with_name(DAMAGED_FOLDER).glob(f"*/{path.name}*") if values else ():
+        if file.stat().st_size:
+            with file.open("r+b") as opened, mmap.mmap(opened.fileno(), 0) as data:
+                for value in values:
+                    _blank(data, value)
+                data.flush()
+
+
+def _blank(data: mmap.mmap, value: bytes) -> None:
+    """A value is found by its start. A long one goes on in another page, and is then found by its end too."""
+    if any(count < len(value) for count in _blank_around(data, value, 0)):
+        _blank_around(data, value, max(0, len(value) - _PIECE_BYTES))
+
+
+def _blank_around(data: mmap.mmap, value: bytes, offset: int) -> list[int]:
+    """Zero all that lines up with the value wherever a piece of it lies. Return how many bytes that was."""
+    counts, found = [], -1
+    while (found := data.find(value[offset : offset + _PIECE_BYTES], found + 1)) >= 0:
+        start = found - offset
+        same = [at for at, byte in enumerate(value, start) if 0 <= at < len(data) and data[at] == byte]
+        for position in same:
+            data[position] = 0
+        counts.append(len(same))
+    return counts
 
 
 def _remove(kept: Path) -> None:

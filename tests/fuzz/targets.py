@@ -24,7 +24,7 @@ from a2al.core.network_key import NetworkCipher, NetworkKey
 from a2al.core.objects import wire
 from a2al.core.objects.refs import Attachment
 from a2al.core.quic import certificates, control
-from a2al.core.rooms import authors, entries, frames, links
+from a2al.core.rooms import authors, entries, frames, links, tombstones
 from tests.fuzz.registry import each, target
 from tests.lab.link import CLIENT, SERVER, Link
 
@@ -251,10 +251,15 @@ def mail_copy(data):
 _ENTRY = entries.Content(
     bytes(ALICE.aid), (_KEY,), 1, "invite", _KEY, (bytes(BOB.aid),), entries.target_body(BOB.aid), _KEY
 )
+_ERASED = entries.Content(bytes(ALICE.aid), (_KEY,), 1, "task", _KEY, (bytes(BOB.aid),))
+_RETRACTION = entries.Content(
+    bytes(ALICE.aid), (_KEY,), 2, "retract", _KEY, body=tombstones.retraction_body(_ERASED)
+).sign(ALICE.key)
 
 
 @target(
     _ENTRY.sign(ALICE.key).encode(),
+    tombstones.Tombstone.sign(_ERASED, _RETRACTION, DELEGATES[0]).encode(),
     frames.Have((_KEY,), 1, (_KEY,), True).encode()[5:],
     frames.write_entries(frames.Type.GIVE, [b"entry"])[5:],
     authors.write_pairs(authors.AuthorKey(b"", one.key.public, one.proof) for one in (ALICE, DELEGATES[0])),
@@ -273,6 +278,7 @@ def room_frame(data):
         data,
         entry,
         entries.SignedEntry.decode,
+        lambda wire: tombstones.Tombstone.decode(wire, lambda pair: authors.AuthorKey.proven(*pair)),
         frames.Have.read,
         frames.read_entries,
         frames.read_count,

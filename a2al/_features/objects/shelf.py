@@ -14,10 +14,11 @@ import anyio
 from attrs import evolve
 
 from a2al._background import see_through
+from a2al._errors import StorageFailed
 from a2al._features.messages.journal import Change, Journal
 from a2al._features.objects import disk
 from a2al._features.objects.disk import Changed, Reader
-from a2al._store import objects
+from a2al._store import entries, objects
 from a2al._store.objects import Held
 from a2al.core.bounded import Recent
 from a2al.core.objects.refs import Attachment, ObjectRef
@@ -37,10 +38,14 @@ def user_path(path: str | os.PathLike[str], name: str) -> Path:
 
 
 class Shelf:
-    """With no `folder`, copies go in a temporary one that is removed at the close."""
+    """With no `folder`, copies go in a temporary one that is removed at the close.
+
+    Whoever fetches or removes an object holds its lock in `locks`.
+    """
 
     def __init__(self, journal: Journal, folder: Path | None) -> None:
         self.journal = journal
+        self.locks: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
         self._folder = folder
         self._is_temporary = folder is None
         self._spoilt: Recent[Held, str] = Recent(1024)  # the stamp at which each was found to have changed
@@ -100,32 +105,64 @@ class Shelf:
                         return reader.stamp
         return None
 
-    async def keep(self, held: Held, audience: bytes = b"") -> None:
+    async def keep(self, held: Held, room: bytes = b"") -> None:
+        """`room` is the one that it was fetched for. Its entry may have been retracted meanwhile."""
+
         def work(change: Change) -> None:
             objects.save(change.db, change.agent, held)
-            if audience:
-                objects.share(change.db, change.agent, held.ref.id, audience)
+            id = bytes.fromhex(held.ref.id)
+            referring = entries.authors_referring(change.db, change.agent, id, unverified=True)
+            if any(where == room for where, _ in referring):
+                objects.share(change.db, change.agent, held.ref.id, room)
 
         await self.journal.run(work)
 
     async def remove(self, id: str) -> None:
-        def delete(folder: Path) -> None:
+        async def forget_and_delete() -> None:
+            await self.journal.run(lambda change: objects.remove(change.db, change.agent, id))
+            await self._delete(id)
+
+        await see_through(forget_and_delete)
+
+    async def delete_withdrawn(self, only: str | None = None) -> None:
+        """Delete our copies of retracted entries' files, or `only` one, unless anything else needs them."""
+
+        def read(change: Change) -> list[str]:
+            return [id for id in objects.withdrawn(change.db, change.agent) if only in (None, id)]
+
+        try:
+            ids = await self.journal.run(read, brief=True)
+            for id in sorted(ids, key=lambda id: id in self.locks):  # those that are being fetched last
+                async with (
+                    self.locks.setdefault(id, anyio.Lock()),
+                    self._copying.setdefault(id, anyio.Lock()),
+                ):
+                    await see_through(partial(self._delete_if_unused, id))
+        except StorageFailed as error:
+            logger.error("A retracted file is not served, and will be deleted at the next start. %s", error)
+
+    async def _delete_if_unused(self, id: str) -> None:
+        if await self.journal.run(lambda change: objects.forget_withdrawn(change.db, change.agent, id)):
+            await self._delete(id)
+        await self.journal.run(lambda change: objects.finish_withdrawal(change.db, change.agent, id))
+
+    async def _delete(self, id: str) -> None:
+        def work(folder: Path) -> None:
             for path in [folder / id, *folder.glob(f".{id}.*.part")]:
                 with disk.as_storage_failure(path):
                     path.unlink(missing_ok=True)
 
-        async def forget_and_delete() -> None:
-            await self.journal.run(lambda change: objects.remove(change.db, change.agent, id))
+        if self._folder:
             with closing(self.journal.system.worker()) as worker:
-                await worker.run(partial(delete, self.folder))
-
-        await see_through(forget_and_delete)
+                await worker.run(partial(work, self._folder))
 
     async def attach(self, file: File | None) -> Attachment | None:
         if file is None:
             return None
         if isinstance(file, ObjectRef):
-            if (held := await self.first_sound(await self.find(file.id), hash_anyway=False)) is None:
+            async with self._copying.setdefault(file.id, anyio.Lock()):
+                held = await self.first_sound(await self.find(file.id), hash_anyway=False)
+            if held is None:
                 advice = "or its file has changed. Call `objects.get` or `objects.put`"
                 raise LookupError(f"This agent does not hold {file.id}, {advice}.")
             ref = evolve(file, size=held.ref.size, source=None)

@@ -11,7 +11,6 @@ from a2al.core.objects.refs import JSON_BYTES_MAX, Attachment, ObjectRef
 from a2al.core.rooms import entries
 from a2al.core.rooms.entries import Content
 
-_RESERVED = (*entries.MEMBERSHIP, entries.GENESIS, entries.KEYS, entries.RETRACT)
 _BLANK = Attachment(ObjectRef("0" * 64), "")
 
 
@@ -19,7 +18,7 @@ def entry(
     body: str | bytes, kind: str, to: AID | str | Iterable[AID | str], reply_to: str | None, *, has_file: bool
 ) -> Content:
     data, kind = arguments.body(body, "An entry"), arguments.text(kind, "kind")
-    if kind in _RESERVED:
+    if kind in entries.RESERVED:
         raise ValueError(f"The room writes entries of the kind {kind!r} itself. Use its method for that.")
     arguments.check_size("kind", len(kind.encode()), entries.KIND_BYTES_MAX, "Shorten it.")
     if has_file:

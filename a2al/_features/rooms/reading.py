@@ -17,6 +17,7 @@ from a2al._store import entries
 from a2al._store.entries import Filter, Line
 from a2al.core.identity.aid import AID
 from a2al.core.objects.refs import Attachment, ObjectRef
+from a2al.core.rooms.entries import RETRACT
 from a2al.core.rooms.membership import Role
 
 PAGE = 64
@@ -51,13 +52,13 @@ class Entry:
 
 
 def present(line: Line, room: bytes) -> Entry:
-    one, file = line.entry.content, None
-    body = b"" if line.is_retracted or one.target else one.body
+    one, file = line.content, None
+    body = b"" if line.is_retracted or one.target or one.kind == RETRACT else one.body
     if one.ref and not line.is_retracted:
         attachment, body = Attachment.described(one.ref, body)
         file = attachment.given_by(AID(one.author), room)
     return Entry(
-        line.entry.id.hex(),
+        line.id.hex(),
         line.seq,
         AID(one.author),
         one.kind,

@@ -6,9 +6,9 @@ read comes from a later job, so it is on disk. If a commit fails, the replica is
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
-from sqlite3 import Connection
+from functools import cache
 from typing import Any, Self
 
 import anyio.lowlevel
@@ -17,8 +17,10 @@ from attrs import frozen
 from a2al._background import Signal
 from a2al._errors import NodeClosed, StorageFailed
 from a2al._features.messages.journal import Change, Journal
+from a2al._features.rooms.erasing import Erasure, erase
 from a2al._store import entries, rooms
 from a2al._store.database import Job
+from a2al._store.entries import Copy
 from a2al._store.opening import Losses
 from a2al.core.errors import Malformed, TooLarge
 from a2al.core.events import MemberChanged, RoomAppended, RoomMentioned, RoomUnread
@@ -28,10 +30,13 @@ from a2al.core.rooms.authors import AuthorKey, Authors, Pair, read_pairs
 from a2al.core.rooms.entries import KEYS, REVOKE, Outline, SignedEntry
 from a2al.core.rooms.history import History, Moves, State
 from a2al.core.rooms.membership import Role
+from a2al.core.rooms.tombstones import Tombstone, is_tombstone, outline_of
 
 SLICE = 32  # entries verified in one turn of the loop
 REJUDGED_PER_S = 20_000  # entries, which is about a fifth of what a core can do
 BRIEF_MAX = 64  # entries in a job that runs on the loop
+
+Checked = tuple[SignedEntry | Tombstone, bool]  # with whether its author is known to have signed it
 
 logger = logging.getLogger("a2al.rooms")
 
@@ -46,8 +51,9 @@ class Loaded:
     positions: dict[bytes, int]
 
     @classmethod
-    def read(cls, db: Connection, row: rooms.Row) -> Self:
-        history = History(row.link.room, bytes(row.link.creator), row.genesis)
+    def read(cls, change: Change, row: rooms.Row) -> Self:
+        db = change.db
+        history = History(row.link.room, bytes(row.link.creator), row.genesis, change.agent)
         stored, keys = list(entries.outlines(db, row.number)), rooms.keys(db, row.number)
         history.add([one[0] for one in stored], {one[0].id for one in stored if not one[2]})
         if any(state is not State.WAITING and one.id in history.graph.waiting for one, state, *_ in stored):
@@ -59,9 +65,18 @@ class Loaded:
 
 
 class Replica:
-    """`on_growth` is called as memory changes, and `committed` is notified once the disk has."""
+    """`on_growth` is called as memory changes, and `committed` is notified once the disk has.
 
-    def __init__(self, loaded: Loaded, journal: Journal, on_failure: Callable[[], None]) -> None:
+    An entry is erased in the commit that shows its retraction. If it had a file, `on_withdrawal` is called.
+    """
+
+    def __init__(
+        self,
+        loaded: Loaded,
+        journal: Journal,
+        on_failure: Callable[[], None],
+        on_withdrawal: Callable[[], None],
+    ) -> None:
         self.link, self.number = loaded.row.link, loaded.row.number
         self.history, self.authors = loaded.history, loaded.authors
         self.journal = journal
@@ -76,9 +91,12 @@ class Replica:
         self._latest: Job[Any] | None = None
         self._rests_until = -math.inf
         self._on_failure = on_failure
+        self._on_withdrawal = on_withdrawal
         journal.on_loss.append(self._handle_loss)
-        if journal.is_open and (moves := self.history.review()):
-            self._commit(moves)
+        moves = self.history.review()
+        unerased = [entry for entry, _ in self.history.due_for_erasure()]  # as earlier releases left them
+        if journal.is_open and (moves or unerased):
+            self._commit(moves, unerased=unerased)
 
     @property
     def role(self) -> Role:
@@ -117,40 +135,45 @@ class Replica:
     ) -> list[bytes]:
         """Verify and commit what a peer has sent, and return the ids. One that is malformed is dropped.
 
+        So is a tombstone, unless its retraction is verified and by one that has been a member.
         If they do not fit, or follow an `overflow`, only removals are kept, and `TooLarge` is raised.
         If `more_follow`, it waits only for earlier commits, so that the next are verified during this one.
         """
-        tried: list[tuple[SignedEntry, bool, int]] = []  # each with how many keys its author had
+        tried: list[tuple[SignedEntry | Tombstone, bool, int]] = []  # each with how many keys its author had
         ids, history, authors, earlier = [], self.history, self.authors, self._latest
+        prove = cache(authors.prove)
         for index, wire in enumerate(wires):
-            if index % SLICE == SLICE - 1:
+            if index % SLICE == SLICE - 1 or is_tombstone(wire):  # a wallet's proof takes milliseconds
                 await anyio.lowlevel.checkpoint()
             try:
-                entry = SignedEntry.decode(wire)
+                entry = Tombstone.decode(wire, prove) if is_tombstone(wire) else SignedEntry.decode(wire)
             except Malformed as error:
                 logger.debug("An entry of %s is dropped: %s", self.link, error)
                 continue
             ids.append(entry.id)
-            if entry.id in history.graph and history.is_verified(history.graph[entry.id]):
+            is_held = entry.id in history.graph and not history.is_hearsay(entry.id)
+            if is_held and history.is_verified(history.graph[entry.id]):
                 continue
-            if entry.id not in history.graph and entry.content.kind == KEYS:
+            if not is_held and entry.content.kind == KEYS:
                 await self.learn_pairs(_carried(entry), logged=True)
-            tried.append((entry, authors.verifies(entry), len(authors.of(entry.content.author))))
+            tried.append((entry, self._verifies(entry), len(authors.of(entry.content.author))))
         await self._pace(tried)
         # A key may have come since an entry was checked, and would not be tried on it later.
         checked = [
-            (entry, is_good or (len(authors.of(entry.content.author)) > keys and authors.verifies(entry)))
+            (entry, is_good or (len(authors.of(entry.content.author)) > keys and self._verifies(entry)))
             for entry, is_good, keys in tried
         ]
         if not overflow:
             try:
-                latest = self._add(checked) if checked else self._latest
-                if job := earlier if more_follow else latest:
+                self._add_received(checked)
+                if job := earlier if more_follow else self._latest:
                     await job.wait()
                 return ids
             except TooLarge as error:
                 overflow = error
-        await self._take_removals([entry for entry, is_good in checked if is_good])
+        await self._take_removals(
+            [one for one, is_good in checked if is_good and isinstance(one, SignedEntry)]
+        )
         if any(id not in history.graph for id in ids):
             raise overflow.with_traceback(None)
         return ids
@@ -213,57 +236,93 @@ class Replica:
         history = self.history
         new = (Outline.of(entry, 0, self.link.room) for entry in verified if entry.id not in history.graph)
         ids = history.removals_among(new)
-        if kept := [(entry, True) for entry in verified if entry.id in ids or entry.id in history.graph]:
+        ids_held = {one.id for one in verified if one.id in history.graph and not history.is_hearsay(one.id)}
+        if kept := [(entry, True) for entry in verified if entry.id in ids or entry.id in ids_held]:
             self._add(kept, is_exempt=True)
         if any(id in history.graph.waiting for id in ids):
             self.forsake()  # there is no room for their parents
         await self.settled()
 
-    async def _pace(self, tried: Sequence[tuple[SignedEntry, bool, int]]) -> None:
+    def _verifies(self, entry: SignedEntry | Tombstone) -> bool:
+        return self.authors.verifies(entry.retraction if isinstance(entry, Tombstone) else entry)
+
+    async def _pace(self, tried: Sequence[tuple[SignedEntry | Tombstone, bool, int]]) -> None:
         """One small entry can have the whole room judged again, so such entries take turns."""
-        while any(self.history.is_upset_by(entry.id, is_verified=is_good) for entry, is_good, _ in tried):
+        history, room = self.history, self.link.room
+        while any(
+            history.is_upset_by(outline_of(entry, 0, room), is_verified=is_good)
+            for entry, is_good, _ in tried
+            if entry.id in history.graph or entry.id in history.graph.forsaken
+        ):
             if (now := anyio.current_time()) >= self._rests_until:
                 self._rests_until = now + len(self.history.graph) / REJUDGED_PER_S
                 return
             await anyio.sleep(max(self._rests_until - now, 0.001))
 
+    def _add_received(self, checked: Sequence[Checked]) -> None:
+        """The invitation of a tombstone's author may be among the others, or behind another tombstone."""
+        ready, tombstones = list[Checked](), list[Tombstone]()
+        for entry, is_good in checked:
+            if isinstance(entry, SignedEntry):
+                ready.append((entry, is_good))
+            elif is_good and entry.id != self.link.room:
+                tombstones.append(entry)
+        while True:
+            ready += [(one, True) for one in tombstones if self.history.was_invited(one.content.author)]
+            tombstones = [one for one in tombstones if not self.history.was_invited(one.content.author)]
+            if not ready:
+                return
+            self._add(ready)
+            ready = []
+
     def _add(
         self,
-        checked: Sequence[tuple[SignedEntry, bool]],
+        checked: Sequence[Checked],
         keys: Sequence[AuthorKey] = (),
         also: Callable[[Change], object] | None = None,
         *,
         is_exempt: bool = False,
     ) -> Job[int]:
         history, graph = self.history, self.history.graph
-        added: dict[bytes, tuple[Outline, SignedEntry, bytes, bool]] = {}
-        verified: dict[bytes, tuple[Outline, bytes]] = {}
-        for entry, is_good in sorted(checked, key=lambda one: not one[1]):
-            if entry.id not in graph and entry.id not in added:
-                outline = Outline.of(entry, len(graph) + len(added), self.link.room)
-                added[entry.id] = outline, entry, entry.encode(), is_good
-            elif is_good and entry.id in graph and not history.is_verified(graph[entry.id]):
-                verified[entry.id] = graph[entry.id], entry.encode()
-        outlines, size_bytes = [one[0] for one in added.values()], sum(len(one[2]) for one in added.values())
+        added: dict[bytes, Copy] = {}
+        better: dict[bytes, Copy] = {}  # than what is held under their ids
+        for entry, is_good in sorted(checked, key=lambda one: (isinstance(one[0], Tombstone), not one[1])):
+            if entry.id in added or entry.id in better:
+                continue
+            number = graph[entry.id].number if entry.id in graph else len(graph) + len(added)
+            copy = Copy(outline_of(entry, number, self.link.room), entry, entry.encode(), is_good)
+            if entry.id not in graph:
+                added[entry.id] = copy
+            elif history.is_improved_by(copy.outline, is_verified=is_good):
+                better[entry.id] = copy
+        # What replaces hearsay may be far larger than it, and name other parents.
+        counted = [*added.values(), *(copy for id, copy in better.items() if history.is_hearsay(id))]
+        size_bytes = sum(len(copy.wire) for copy in counted)
         self.check_open()
         for size, limit in (
             (self._size_bytes + size_bytes, limits.BYTES_MAX),
-            (graph.extent_with(outlines), limits.ENTRIES_MAX),
+            (graph.extent_with(copy.outline for copy in counted), limits.ENTRIES_MAX),
         ):
-            if size > limit and added and not is_exempt:
+            if size > limit and counted and not is_exempt:
                 fact = f"{self.link} is full: a room holds {limits.ENTRIES_MAX:,} entries or 1 GiB."
                 raise TooLarge(f"{fact} Make another.", size, limit)
         self._size_bytes += size_bytes
-        moves = history.verify(verified) + history.add(outlines, {id for id in added if not added[id][3]})
-        return self._commit(moves, added, list(verified.values()), keys, also)
+        corrected = [id for id, copy in better.items() if history.is_corrected_by(copy.outline)]
+        unverified = {id for id, copy in (added | better).items() if not copy.is_verified}
+        moves = history.replace([copy.outline for copy in better.values()], unverified)
+        moves += history.add([copy.outline for copy in added.values()], unverified)
+        return self._commit(moves, added, list(better.values()), keys, also, corrected=corrected)
 
     def _commit(
         self,
         moves: Moves,
-        added: dict[bytes, tuple[Outline, SignedEntry, bytes, bool]] | None = None,
-        verified: Sequence[tuple[Outline, bytes]] = (),
+        added: dict[bytes, Copy] | None = None,
+        better: Sequence[Copy] = (),
         keys: Sequence[AuthorKey] = (),
         also: Callable[[Change], object] | None = None,
+        *,
+        corrected: Collection[bytes] = (),
+        unerased: Sequence[Outline] = (),
     ) -> Job[int]:
         def work(change: Change) -> int:
             if not rooms.advance(change.db, self.number, version, genesis):
@@ -271,8 +330,11 @@ class Replica:
                     f"An earlier change to {self.link} was not saved, so neither is this one."
                 )
             rooms.add_keys(change.db, self.number, key_rows)
-            entries.set_verified(change.db, self.number, verified)
-            news, before, after = entries.apply(change.db, self.number, self.me, added or {}, moves)
+            entries.rewrite(change.db, self.number, better)
+            news, before, after = entries.apply(
+                change.db, self.number, self.me, added or {}, moves, corrected
+            )
+            erasures[:] = erase(change, self.number, self.link.room, due, signer)
             change.events += [MemberChanged(0, AID(aid), room, role) for aid, role in roles]
             for outline, mentions_me in news:
                 if outline.author == self.me:
@@ -291,24 +353,41 @@ class Replica:
                 logger.error("A change to %s was not saved. %s", self.link, job.error)
                 self._on_failure()
             self.last_seq = self.last_seq if job.error else job.result
+            if erasures and not job.error:
+                self._handle_erased(erasures)
             self.committed.notify()
 
         self.check_open()
         self._version = version = self._version + 1
         room, genesis = self.link.room.hex(), self.history.genesis
         moves = list({outline.id: (outline, state) for outline, state in moves}.values())
+        changed = [outline for outline, _ in moves] + [
+            copy.outline for copy in [*better, *(added or {}).values()]
+        ]
+        due, erasures = self.history.due_for_erasure([*changed, *unerased]), list[Erasure]()
+        signer = self.journal.resident.signer
         key_rows = [(key, key in self.authors.logged) for key in keys]
         before, self._standing = self._standing, self.history.standing
         roles = self._standing.differences(before)
         self._latest = job = self.journal.submit(
-            work, announce, brief=len(moves) + len(added or ()) <= BRIEF_MAX
+            work, announce, brief=len(moves) + len(added or ()) + len(better) <= BRIEF_MAX and not due
         )
         for listener in list(self.on_growth):
             listener()
         return job
 
+    def _handle_erased(self, erasures: Sequence[Erasure]) -> None:
+        """Here memory follows the disk, which alone shows whether a retraction fits its entry."""
+        if not self.journal.is_open:
+            return
+        self._size_bytes += sum(one.growth_bytes for one in erasures)
+        if not self.is_closed and (moves := self.history.replace([one.outline for one in erasures])):
+            self._commit(moves)
+        if any(one.had_file for one in erasures):
+            self._on_withdrawal()
 
-def _carried(entry: SignedEntry) -> list[Pair]:
+
+def _carried(entry: SignedEntry | Tombstone) -> list[Pair]:
     """A pair proves itself, so it counts whoever wrote the entry."""
     with suppress(Malformed):
         return read_pairs(entry.content.body) if entry.content.kind == KEYS else []

@@ -31,6 +31,7 @@ from a2al.core.rooms.history import State
 from a2al.core.rooms.links import INVITATION_NOTE, Link, write_invitation
 from a2al.core.rooms.membership import READERS, RULES, WRITERS, Role
 from a2al.core.rooms.replication import CENTRES, SMALL_ROOM
+from a2al.core.rooms.tombstones import retraction_body
 
 LEAVE_PATIENCE_S = 2.0
 
@@ -173,7 +174,7 @@ class Room:
         return (await self._counts()).unread
 
     async def retract(self, id: str) -> None:
-        """Withdraw an entry of ours. Members still have its bytes, and may have read them."""
+        """Withdraw an entry of ours. Its body and file are erased here, and at members as they hear of it."""
         wanted, replica = entry_id(id, "id"), await self._replica()
         if wanted not in replica.history.graph:
             raise LookupError(f"{self.link} has no entry {id}.")
@@ -183,7 +184,13 @@ class Room:
             )
         if outline.kind:
             raise ValueError(f"An entry of the kind {outline.kind!r} cannot be retracted.")
-        await self._write(Content(b"", None, 0, kinds.RETRACT, wanted))
+        content = await replica.journal.run(
+            lambda change: entries.bodiless(change.db, replica.number, outline), brief=True
+        )
+        if not (replica.history.is_erased(wanted) and replica.history.retractions_of(outline)):
+            await self._write(Content(b"", None, 0, kinds.RETRACT, wanted, body=retraction_body(content)))
+        if content.ref:
+            await self._shelf.delete_withdrawn(content.ref.hex())
 
     async def members(self) -> dict[AID, Role]:
         """Those who may read the room. An invitee is among them from its invitation."""
@@ -282,7 +289,8 @@ class Room:
     async def _write(self, draft: Content, also: Callable[[Change], object] = lambda change: None) -> Entry:
         await anyio.lowlevel.checkpoint_if_cancelled()
         entry, job = writing.write(await self._replica(), draft, also)
-        return present(Line(entry, await job.wait(), is_shown=True, is_retracted=False), self._link.room)
+        line = Line(entry.id, entry.content, await job.wait(), is_shown=True, is_retracted=False)
+        return present(line, self._link.room)
 
     async def _change(
         self, kind: str, peer: AID, also: Callable[[Change], object] = lambda change: None

@@ -32,6 +32,7 @@ class Rooms:
         self._origin = Origin()
         self._seats = seats
         self._shelf = shelf
+        seats.after_erasure.append(shelf.delete_withdrawn)
 
     async def create(self, title: str = "") -> Room:
         """A new room, with this agent as its creator and only member."""

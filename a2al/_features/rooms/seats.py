@@ -1,8 +1,10 @@
 """The rooms that one agent has open: loading each, running its tasks, and dropping it."""
 
 import logging
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import anyio
 from attrs import define
@@ -49,8 +51,11 @@ class Seat:
 
 
 class Seats:
+    """Each of `after_erasure` runs when an entry with a file has been erased, and at the start."""
+
     def __init__(self, journal: Journal, pool: Pool, dht: DhtDriver, tasks: Tasks) -> None:
         self.journal = journal
+        self.after_erasure: list[Callable[[], Coroutine[Any, Any, None]]] = []
         self._pool = pool
         self._dht = dht
         self._tasks = tasks
@@ -65,6 +70,7 @@ class Seats:
         self._loading.add(None)
         self._errands.start(partial(self._load, None, 0.0))
         self._errands.enter(self._dht.watching(node_id(self.journal.resident.aid), self._hear))
+        self._handle_erasure()
 
     def close(self) -> None:
         self._errands.close()
@@ -113,7 +119,7 @@ class Seats:
     async def _open(self, link: Link) -> Seat:
         def work(change: Change) -> tuple[rooms.Row, Loaded | None]:
             row = rooms.add(change.db, change.agent, link)
-            return row, None if known and known.replica.number == row.number else Loaded.read(change.db, row)
+            return row, None if known and known.replica.number == row.number else Loaded.read(change, row)
 
         def adopt(job: Job[tuple[rooms.Row, Loaded | None]]) -> None:
             if job.error is None:
@@ -159,7 +165,7 @@ class Seats:
 
     async def _load(self, id: bytes | None, delay_s: float) -> None:
         def read(change: Change) -> list[Loaded]:
-            return [Loaded.read(change.db, row) for row in rooms.listed(change.db, change.agent, id)]
+            return [Loaded.read(change, row) for row in rooms.listed(change.db, change.agent, id)]
 
         if delay_s:  # a disk that goes on failing must not have us do nothing but reload
             await anyio.sleep(max(0, self._rests_until - anyio.current_time()))
@@ -190,7 +196,7 @@ class Seats:
         id, errands, replica = (
             loaded.row.link.room,
             Errands(self._tasks),
-            Replica(loaded, self.journal, reload),
+            Replica(loaded, self.journal, reload, self._handle_erasure),
         )
         replicator = Replicator(replica, loaded.row.hints, loaded.positions, self._pool, errands)
         upkeep = Upkeep(replica, replicator, self._dht)
@@ -221,6 +227,10 @@ class Seats:
         seat.replicator.step()
         seat.replica.committed.notify()
         seat.errands.start(wait_and_drop)
+
+    def _handle_erasure(self) -> None:
+        for errand in self.after_erasure:
+            self._errands.start(errand)
 
     def _hear(self, news: News) -> None:
         if isinstance(news, Joined):

@@ -215,7 +215,9 @@ async def mark_read(host: Host, me: Agent, group_id: GroupId, seq: Count) -> Jso
 
 @operation(tool="group_retract", wording={AccessDenied: (403, "")})
 async def retract(host: Host, me: Agent, group_id: GroupId, entry_id: str) -> Json:
-    """Withdraw an entry of your own. Members may have read it already."""
+    """Withdraw an entry of your own. Its body and file are erased for good, though members may have read them
+    already.
+    """
     await (room := await me.rooms.get(group_id)).retract(entry_id)
     return {"retract_entry_id": (await room.read(kind="retract", author=me.aid, reply_to=entry_id))[-1].id}
 

@@ -21,6 +21,7 @@ MESSAGE, FILE, RETRACT, GENESIS, KEYS = "msg", "file", "retract", "meta", "x.key
 INVITE, PROPOSE, REVOKE = "invite", "propose_invite", "revoke"
 GRANT_ADMIN, REVOKE_ADMIN = "grant_admin", "revoke_admin"
 MEMBERSHIP = (INVITE, PROPOSE, REVOKE, GRANT_ADMIN, REVOKE_ADMIN)
+RESERVED = (*MEMBERSHIP, GENESIS, KEYS, RETRACT)  # the room writes these itself, and never erases one
 
 
 @frozen
@@ -52,26 +53,14 @@ class Content:
         optional = cbor.sparse({5: self.reply_to, 6: self.to, 7: self.body, 8: self.ref})
         return cbor.encode_in_order({1: self.author, 2: self.parents, 3: self.ts, 4: self.kind} | optional)
 
-
-@frozen
-class SignedEntry:
-    """The id is known to be the core's hash. The signature, which the id does not cover, is unchecked."""
-
-    id: bytes
-    signature: bytes = field(repr=False)
-    content: Content
-    core: bytes = field(repr=False)
-
-    def encode(self) -> bytes:
-        one = self.content
-        required = {1: self.id, 2: one.author, 3: self.signature, 4: one.parents, 5: one.ts, 6: one.kind}
-        optional = cbor.sparse({7: one.reply_to, 8: one.to, 9: one.body, 10: one.ref})
-        return cbor.encode_in_order(required | optional)
+    def wire_fields(self) -> dict[int, object]:
+        optional = cbor.sparse({7: self.reply_to, 8: self.to, 9: self.body, 10: self.ref})
+        return {2: self.author, 4: self.parents, 5: self.ts, 6: self.kind} | optional
 
     @classmethod
-    def decode(cls, data: bytes) -> Self:
-        fields = cbor.Fields.decode(data)
-        content = Content(
+    def read(cls, fields: cbor.Fields) -> Self:
+        """The inverse of `wire_fields`."""
+        content = cls(
             fields.sized(2, AID_BYTES),
             None if fields.raw.get(4) is None else _sized_items(fields, 4, ID_BYTES, PARENTS_MAX),
             fields.get(5, int),
@@ -85,6 +74,26 @@ class SignedEntry:
             raise Malformed("the entry's body or kind is too long")
         if content.author[0] >> 4 != 0xA or not -(2**63) <= content.ts < 2**63:
             raise Malformed("the entry's author or time is out of range")
+        return content
+
+
+@frozen
+class SignedEntry:
+    """The id is known to be the core's hash. The signature, which the id does not cover, is unchecked."""
+
+    id: bytes
+    signature: bytes = field(repr=False)
+    content: Content
+    core: bytes = field(repr=False)
+
+    def encode(self) -> bytes:
+        first = {1: self.id, 2: self.content.author, 3: self.signature}
+        return cbor.encode_in_order(first | self.content.wire_fields())
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        fields = cbor.Fields.decode(data)
+        content = Content.read(fields)
         if sha256(core := content.core()) != (id := fields.get(1, bytes)):
             raise Malformed("the entry's id is not its hash")
         return cls(id, fields.sized(3, 64), content, core)
@@ -94,6 +103,7 @@ class Outline(NamedTuple):
     """What is kept in memory of an entry. `number` counts a replica's entries as they are stored.
 
     `kind` is empty unless the room's rules know it. `detail` is a membership entry's target, or the title.
+    Only a tombstone has a `witness`, and only a retraction names the entry that it `retracts`.
     """
 
     number: int
@@ -103,6 +113,8 @@ class Outline(NamedTuple):
     author: bytes
     kind: str
     detail: bytes
+    witness: bytes = b""
+    retracts: bytes = b""
 
     @classmethod
     def of(cls, entry: SignedEntry, number: int, room: bytes) -> Self:
@@ -111,7 +123,12 @@ class Outline(NamedTuple):
         # Our rooms are named by their genesis, which has random bytes in `reply_to` and is of no other room.
         if one.kind == GENESIS and not one.parents and (entry.id == room or not one.reply_to):
             kind, detail = GENESIS, one.body[:TITLE_BYTES_MAX]
-        return cls(number, entry.id, one.parents or (), one.ts, one.author, kind, detail)
+        retracts = one.reply_to if one.kind == RETRACT else b""
+        return cls(number, entry.id, one.parents or (), one.ts, one.author, kind, detail, b"", retracts)
+
+    def agrees_with(self, other: "Outline") -> bool:
+        """Whether the two are the same to the graph and to membership."""
+        return self._replace(number=other.number, witness=other.witness) == other
 
 
 def target_body(target: AID) -> bytes:

@@ -30,15 +30,20 @@ class Type(IntEnum):
 
 @frozen
 class Have:
-    """Only a node of ours gives `landmarks`, and says whether it `listens` to the peer for news."""
+    """Only a node of ours gives `landmarks`, and says whether it `listens` to the peer for news.
+
+    Our first release knows no tombstones.
+    """
 
     heads: tuple[bytes, ...]
     count: int
     landmarks: tuple[bytes, ...] | None = None
     listens: bool = False
+    takes_tombstones: bool = True
 
     def encode(self) -> bytes:
-        ours = {} if self.landmarks is None else {_OURS: {1: 1, 2: self.landmarks, 3: self.listens}}
+        extension = {1: 1, 2: self.landmarks, 3: self.listens, 4: self.takes_tombstones}
+        ours = {} if self.landmarks is None else {_OURS: extension}
         return frame(Type.HAVE, cbor.encode({1: self.heads[-IDS_MAX:], 2: self.count} | ours))
 
     @classmethod
@@ -47,7 +52,7 @@ class Have:
         plain = _ids(fields, 1), fields.uint(2, 2**62, 0)
         if type(ours := fields.raw.get(_OURS)) is not dict or ours.get(1) != 1:
             return cls(*plain)
-        return cls(*plain, _ids(fields.map(_OURS), 2), ours.get(3) is not False)
+        return cls(*plain, _ids(fields.map(_OURS), 2), ours.get(3) is not False, ours.get(4) is True)
 
 
 def frame(type: Type, payload: bytes = b"") -> bytes:

@@ -56,6 +56,13 @@ class Graph:
                 heappush(ready, (outline.ts, id))
         self._place(ready)
 
+    def update(self, outline: Outline) -> None:
+        """Put it in place of one that it agrees with."""
+        if outline.id in self.waiting:
+            self.waiting[outline.id] = outline
+        else:
+            self.placed[self.places[outline.id]] = outline
+
     def forsake(self) -> None:
         """Stop waiting for what is missing."""
         ready: _Ready = []

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from enum import IntEnum
 
-from a2al.core.rooms.entries import GENESIS, KEYS, MEMBERSHIP, PARENTS_MAX, REVOKE, Outline
+from a2al.core.rooms.entries import GENESIS, INVITE, KEYS, MEMBERSHIP, PARENTS_MAX, RETRACT, REVOKE, Outline
 from a2al.core.rooms.graph import Graph
 from a2al.core.rooms.membership import READERS, UNPROVEN, WRITERS, Change, Membership, Role, Standing
 
@@ -30,21 +30,29 @@ class State(IntEnum):
 
 READABLE = (State.SHOWN, State.UNVERIFIED, State.ADRIFT)
 Moves = list[tuple[Outline, State]]
+_WITNESS_RANKS = {Role.CREATOR: 2, Role.ADMIN: 1}
 
 
 class History:
     """Each call that changes it returns the entries whose state has moved, parents first.
 
     a2ald's room id says nothing of its history, so there the first verified `genesis` is kept for good.
+
+    A tombstone is hearsay unless its witness is `me`. Hearsay gives way to the entry itself, and to a
+    tombstone whose witness ranks higher. What we have seen for ourselves never gives way.
     """
 
-    def __init__(self, room: bytes, creator: bytes, genesis: bytes = b"") -> None:
+    def __init__(self, room: bytes, creator: bytes, genesis: bytes = b"", me: bytes = b"") -> None:
         self.room = room
         self.creator = creator
         self.genesis = genesis
         self.graph = Graph()
         self.unverified: dict[bytes, dict[bytes, None]] = {}  # ids, by author
         self.states: dict[bytes, State] = {}
+        self.hearsay: list[bytes] = []  # ids, as they came; it only grows, so ask `is_hearsay` too
+        self.corrections: list[bytes] = []  # ids whose tombstones proved false since the replica was loaded
+        self._me = me
+        self._retractions: dict[bytes, list[bytes]] = {}  # the ids of all that name an entry, by its id
         self._revokes: Counter[tuple[bytes, str]] = Counter()  # verified ones, in force or not, by account
         self._verdicts = _Verdicts(self)
 
@@ -59,17 +67,54 @@ class History:
     def is_verified(self, outline: Outline) -> bool:
         return outline.id not in self.unverified.get(outline.author, ())
 
+    def is_hearsay(self, id: bytes) -> bool:
+        return id in self.graph and self.graph[id].witness not in (b"", self._me)
+
+    def is_erased(self, id: bytes) -> bool:
+        return id in self.graph and bool(self.graph[id].witness)
+
+    def was_invited(self, aid: bytes) -> bool:
+        return aid in self._verdicts.membership.invited
+
+    def retractions_of(self, entry: Outline) -> list[Outline]:
+        """Those that count: they are shown, and by its author."""
+        named = (self.graph[id] for id in self._retractions.get(entry.id, ()))
+        return [one for one in named if self._retracts(one, entry)]
+
+    def due_for_erasure(self, changed: Iterable[Outline] | None = None) -> list[tuple[Outline, Outline]]:
+        """Whole entries, each with a retraction of it: those where either has `changed`, or else all."""
+        graph, pairs = self.graph, list[tuple[Outline, Outline]]()
+        if changed is None:
+            changed = [graph[id] for id in self._retractions if id in graph]
+        for outline in changed if self._retractions else ():
+            if not outline.retracts:
+                pairs += [(outline, retraction) for retraction in self.retractions_of(outline)]
+            elif outline.retracts in graph and self._retracts(outline, graph[outline.retracts]):
+                pairs.append((graph[outline.retracts], outline))
+        return [(one, by) for one, by in pairs if not (one.kind or one.retracts or self.is_erased(one.id))]
+
+    def is_improved_by(self, copy: Outline, *, is_verified: bool) -> bool:
+        """Whether an entry or a tombstone is to take the place of what is held under its id."""
+        held = self.graph[copy.id]
+        if self.is_hearsay(copy.id) and (
+            not copy.witness or self._rank(copy.witness) > self._rank(held.witness)
+        ):
+            return True
+        if not is_verified or self.is_verified(held) or not copy.agrees_with(held):
+            return False
+        return not copy.witness or bool(held.witness)  # only a retraction that is shown erases what we hold
+
+    def is_corrected_by(self, copy: Outline) -> bool:
+        """Whether a better copy shows our tombstone to be false: it differs, or no retraction counts."""
+        if not copy.agrees_with(held := self.graph[copy.id]):
+            return True
+        return self.is_hearsay(held.id) and not copy.witness and not self.retractions_of(copy)
+
     def add(self, outlines: Collection[Outline], unverified: Collection[bytes] = ()) -> Moves:
         for outline in outlines:
-            if outline.id in unverified:
-                self.unverified.setdefault(outline.author, {})[outline.id] = None
-            elif outline.kind == REVOKE:
-                self._revokes[self._allowance(outline)[0]] += 1
+            self._note(outline, is_verified=outline.id not in unverified)
         if any(outline.id in self.graph.forsaken for outline in outlines):
-            old, self.graph = self.graph, Graph()
-            self.graph.add([*old.placed, *old.waiting.values(), *outlines])
-            self.graph.forsake()
-            return self._judge_afresh()
+            return self._place_afresh(outlines)
         self.graph.add(outlines)
         is_too_much = len(self.graph.waiting) > WAITING_MAX or len(self.graph.missing) > MISSING_MAX
         moves = self.forsake() if is_too_much else []
@@ -77,19 +122,37 @@ class History:
             return moves + self._judge_afresh()
         return moves + self._move(self._verdicts.extend())
 
-    def is_upset_by(self, id: bytes, *, is_verified: bool) -> bool:
+    def replace(self, outlines: Collection[Outline], unverified: Collection[bytes] = ()) -> Moves:
+        """These take the place of what is held under their ids. One that corrects it always moves."""
+        corrected, verified = [], []
+        for outline in outlines:
+            held = self.graph[outline.id]
+            if self.is_corrected_by(outline):
+                if not self.is_verified(held):
+                    self._forget_doubt(held)
+                self._note(outline, is_verified=outline.id not in unverified)
+                self.states.pop(outline.id, None)
+                self.corrections.append(outline.id)
+                corrected.append(outline)
+                continue
+            self.graph.update(outline)
+            if not self.is_verified(held) and outline.id not in unverified:
+                verified.append(outline.id)
+        moves = self.verify(verified) if verified else []
+        return moves + self._place_afresh(corrected) if corrected else moves
+
+    def is_upset_by(self, copy: Outline, *, is_verified: bool) -> bool:
         """Whether this copy of an entry would have the whole room judged again."""
-        if id not in self.graph:
-            return id in self.graph.forsaken
-        return is_verified and not self.is_verified(self.graph[id]) and self.graph[id].kind not in ("", KEYS)
+        if copy.id not in self.graph:
+            return copy.id in self.graph.forsaken
+        is_better = self.is_improved_by(copy, is_verified=is_verified)
+        return is_better and (self.is_corrected_by(copy) or copy.kind not in ("", KEYS))
 
     def verify(self, ids: Collection[bytes]) -> Moves:
         """These entries' signatures have been found good after all."""
         outlines = [self.graph[id] for id in ids]
         for outline in outlines:
-            del self.unverified[outline.author][outline.id]
-            if not self.unverified[outline.author]:
-                del self.unverified[outline.author]
+            self._forget_doubt(outline)
             if outline.kind == REVOKE:
                 self._revokes[self._allowance(outline)[0]] += 1
         if any(outline.kind not in ("", KEYS) for outline in outlines):
@@ -134,12 +197,55 @@ class History:
 
     def parents_for(self, author: bytes, kind: str, reply_to: bytes) -> tuple[bytes, ...]:
         """The heads or, of many, the oldest, with whatever else a new entry must be seen to follow."""
-        heads = list(self.graph.heads)
-        if len(heads) <= MERGED_MAX:
-            return tuple(heads)
-        needed = [*self._verdicts.essential(author), *[reply_to] * (reply_to in self.graph.places)]
-        count = PARENTS_MAX if kind in MEMBERSHIP else MERGED_MAX
-        return tuple(dict.fromkeys([*needed, *heads[:count]]))[:PARENTS_MAX]
+        parents = list(self.graph.heads)
+        if len(parents) > MERGED_MAX:
+            needed = [*self._verdicts.essential(author), *[reply_to] * (reply_to in self.graph.places)]
+            parents = [*needed, *parents[: PARENTS_MAX if kind in MEMBERSHIP else MERGED_MAX]]
+        return tuple(dict.fromkeys([*parents, *self._bridges(kind, reply_to)]))[:PARENTS_MAX]
+
+    def _bridges(self, kind: str, reply_to: bytes) -> list[bytes]:
+        """Ancestors that are named outright, for members to which an erased entry is a gap.
+
+        With the newest changes of membership among its parents, an entry is judged alike across any gap.
+        """
+        membership, places = self._verdicts.membership, self.graph.places
+        bridges = [change.entry.id for change in membership.newest[-MERGED_MAX:]]
+        if kind == RETRACT and reply_to in places:  # whose parents would otherwise stay heads there
+            bridges += [parent for parent in self.graph[reply_to].parents if parent in places]
+        if kind == INVITE and self._retractions:  # other writers' changes may lie beyond a gap
+            bridges += [self.genesis, *membership.latest(ANCHORS_MAX)]
+        return bridges
+
+    def _retracts(self, retraction: Outline, entry: Outline) -> bool:
+        return retraction.author == entry.author and self.states.get(retraction.id) is State.SHOWN
+
+    def _rank(self, witness: bytes) -> int:
+        return _WITNESS_RANKS.get(self.standing.role(witness), 0)
+
+    def _note(self, outline: Outline, *, is_verified: bool) -> None:
+        if not is_verified:
+            self.unverified.setdefault(outline.author, {})[outline.id] = None
+        elif outline.kind == REVOKE:
+            self._revokes[self._allowance(outline)[0]] += 1
+        if outline.retracts:
+            self._retractions.setdefault(outline.retracts, []).append(outline.id)
+        if outline.witness not in (b"", self._me):
+            self.hearsay.append(outline.id)
+
+    def _forget_doubt(self, outline: Outline) -> None:
+        del self.unverified[outline.author][outline.id]
+        if not self.unverified[outline.author]:
+            del self.unverified[outline.author]
+
+    def _place_afresh(self, outlines: Collection[Outline]) -> Moves:
+        """With these, which may replace others. Only a false tombstone, in a cycle, leaves any waiting."""
+        old, self.graph = self.graph, Graph()
+        self.graph.add({one.id: one for one in [*old.placed, *old.waiting.values(), *outlines]}.values())
+        self.graph.forsake()
+        stuck = [(outline, State.WAITING) for outline in self.graph.waiting.values()]
+        for outline, _ in stuck:
+            self.states.pop(outline.id, None)
+        return [*stuck, *self._judge_afresh()]
 
     def _allowance(self, revoke: Outline) -> tuple[tuple[bytes, str], int]:
         return self._verdicts.membership.allowance(REVOKE, revoke.author, revoke.detail)

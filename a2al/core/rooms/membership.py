@@ -93,6 +93,8 @@ class Standing:
 class Membership:
     def __init__(self, creator: bytes) -> None:
         self.everything = 0
+        self.invited = {creator}  # at any time
+        self.newest: list[Change] = []  # those that no other has seen
         self._creator = creator
         self._changes: list[Change] = []
         self._spent: Counter[tuple[bytes, str]] = Counter()
@@ -120,6 +122,9 @@ class Membership:
             # It races with nothing that it has seen, so this is what a replay would give.
             after = Standing({**before.roles, target: RULES[entry.kind].outcome}, removals)
             self._standings.put(seen | change.bit, after)
+        if entry.kind == INVITE:
+            self.invited.add(target)
+        self.newest = [*(one for one in self.newest if not one.bit & seen), change]
         self._changes.append(change)
         self.everything |= change.bit
         return change

@@ -17,7 +17,8 @@ from a2al.core.rooms.authors import PAIRS_MAX, AuthorKey, Authors, Pair, read_pa
 from a2al.core.rooms.entries import KEYS
 from a2al.core.rooms.frames import Have, Type
 from a2al.core.rooms.history import History
-from a2al.core.rooms.membership import Role
+from a2al.core.rooms.membership import READERS, Role
+from a2al.core.rooms.tombstones import is_tombstone
 
 BATCH_BYTES = 256 * 1024
 BATCH_ENTRIES = 2048
@@ -26,6 +27,8 @@ GIVE_ENTRIES = 40_000
 REPEATED_MAX = 200  # entries given again to an a2ald that wants what it has been given
 UNANSWERED_MAX = 1024  # Caught ups; the next is held back until a Stored comes
 SECOND_OPINIONS_MAX = 128  # of the unverified changes of membership, and as many of the other entries
+HEARSAY_PER_ROUND = 100  # a2ald gives 200 entries at most, and a round may be for gaps too
+CORRECTIONS_MAX = 128  # the latest, which a new stream is told of
 
 
 @frozen
@@ -53,10 +56,14 @@ class Take:
 
 @define
 class Acquaintance:
-    """What earlier streams have shown of a peer. An a2ald has been given `given` and their ancestors."""
+    """What earlier streams have shown of a peer. An a2ald has been given `given` and their ancestors.
+
+    `compared` are our tombstones on hearsay whose copies at the peer have been seen.
+    """
 
     count: int | None = None
     given: set[bytes] = Factory(set)
+    compared: set[bytes] = Factory(set)
     was_kept_waiting: bool = False
     is_asked_for_gaps: bool = False
     was_no_help_at: int | None = None  # its count when it last had nothing for our gaps
@@ -83,6 +90,15 @@ def _doubts(history: History, turn: int) -> list[bytes]:
         (changes if history.graph[id].kind not in ("", KEYS) else others).append(id)
     starts = [(ids, turn * SECOND_OPINIONS_MAX % len(ids)) for ids in (changes, others) if ids]
     return [id for ids, start in starts for id in [*ids[start:], *ids[:start]][:SECOND_OPINIONS_MAX]]
+
+
+def _uncompared(history: History, known: Acquaintance, start: int = 0) -> list[bytes]:
+    """Any member may have the entry itself, or a tombstone by a better witness."""
+    return [id for id in history.hearsay[start:] if id not in known.compared and history.is_hearsay(id)]
+
+
+def _without_tombstones(wires: list[bytes]) -> list[bytes]:
+    return [wire for wire in wires if not is_tombstone(wire)]
 
 
 class Session(ABC):
@@ -139,9 +155,10 @@ class Round(Session):
         known.count = theirs.count
         self._ours, self._theirs, self._dialled = ours, theirs, dialled
         self._size, self._placed = len(graph), len(graph.placed)
-        self._had_gaps = bool(graph.forsaken)
+        self._comparing = [] if ours.heads else _uncompared(history, known)[:HEARSAY_PER_ROUND]
+        self._had_gaps = bool(graph.forsaken or self._comparing)
         self._unknown_heads = [id for id in theirs.heads if id not in graph]
-        wanted = [] if self._is_revoked else [*self._unknown_heads, *_gaps(history)]
+        wanted = [] if self._is_revoked else [*self._comparing, *self._unknown_heads, *_gaps(history)]
         self._awaits_give = bool(wanted)
         self._asking = frames.write_want(wanted) if wanted else frames.frame(Type.DONE)
         self._giving: list[bytes] | None = None
@@ -168,7 +185,8 @@ class Round(Session):
     def handle_loaded(self, wires: list[bytes]) -> None:
         assert self._giving is not None
         self._is_whole &= len(wires) == len(self._giving)
-        self._giving, give = self._giving[: len(wires)], frames.write_entries(Type.GIVE, wires)
+        self._giving = self._giving[: len(wires)]
+        give = frames.write_entries(Type.GIVE, _without_tombstones(wires))
         self._writes.append(Write(self._asking + give, fin=True) if self._dialled else Write(give))
         self._has_given = True
 
@@ -193,9 +211,10 @@ class Round(Session):
             wanted = tuple(id for id in wanted if id in tips)
         lacking = graph.since(self._theirs.heads, wanted, lacked=set(wanted))
         fresh = set(graph.since(known.given, wanted))
-        if any(id in graph.places and id not in fresh for id in wanted):
+        is_erased = self._history.is_erased  # a2ald goes on wanting those for good
+        if any(id in graph.places and id not in fresh and not is_erased(id) for id in wanted):
             fresh.update(wanted, lacking[-REPEATED_MAX:])
-        return [id for id in lacking if id in fresh]
+        return [id for id in lacking if id in fresh and not is_erased(id)]
 
     def _conclude(self) -> None:
         graph, known, tips = self._history.graph, self._known, self._history.tips_for(self._peer)
@@ -209,7 +228,9 @@ class Round(Session):
         has_grown = len(graph) > self._size
         if asked_for_gaps and not has_grown:
             known.was_no_help_at = self._theirs.count
-        known.is_asked_for_gaps = bool(graph.forsaken) and known.was_no_help_at != self._theirs.count
+        known.compared.update(self._comparing)
+        may_fill_gaps = bool(graph.forsaken) and known.was_no_help_at != self._theirs.count
+        known.is_asked_for_gaps = may_fill_gaps or bool(_uncompared(self._history, known))
         more_to_take = known.is_asked_for_gaps or (has_grown and bool(graph.missing))
         self.wants_more = more_to_take or asked_for_gaps or not self._is_whole
         self.is_level, self.is_over = not self.wants_more, True
@@ -233,10 +254,14 @@ class Exchange(Session):
         self._mark: int | None = None  # for the one that follows the queue
         self._looked_at = -1
         self._keys_sent: set[AuthorKey] = set()
+        self._takes_tombstones = theirs.takes_tombstones
+        self._hearsay_asked = 0  # an index in the history's list, as is the next
+        self._corrections_told = max(0, len(history.corrections) - CORRECTIONS_MAX)
+        self._gaps_asked = set(gaps := _gaps(history))
         self._owed = 0
         self._is_caught_up = self._is_mid_burst = False
         known.streams += 1
-        if wanted := [*_gaps(history), *_doubts(history, known.streams)]:
+        if wanted := [*gaps, *_doubts(history, known.streams)]:
             self._writes.append(Write(frames.write_want(wanted)))
 
     def handle_frame(self, type: int, payload: bytes) -> Take | None:
@@ -248,9 +273,7 @@ class Exchange(Session):
                 self._is_mid_burst = True
                 return Take(frames.read_entries(payload), more_follow=True)
             case Type.WANT if self._history.tips_for(self._peer) and not self._is_revoked:
-                self._queue |= {id: None for id in frames.read_want(payload) if id in graph}
-                if self._queue:
-                    self._mark = self._mark or 0
+                self._offer(id for id in frames.read_want(payload) if id in graph)
             case Type.CAUGHT_UP:
                 self._known.count = frames.read_count(payload) if payload else self._known.count
                 self._owed, self._is_caught_up, self._is_mid_burst = self._owed + 1, True, False
@@ -261,7 +284,10 @@ class Exchange(Session):
         return None
 
     def handle_taken(self, ids: Iterable[bytes]) -> None:
-        self._held.update(ids)
+        for id in ids:
+            self._held.add(id)
+            if self._history.is_hearsay(id):
+                self._known.compared.add(id)
 
     def handle_overflow(self, error: TooLarge) -> None:
         """Both bursts go on to their ends, since either may have a removal. The peer's is not confirmed."""
@@ -277,13 +303,18 @@ class Exchange(Session):
         )
         chunks = (keys[start : start + PAIRS_MAX] for start in range(0, len(keys), PAIRS_MAX))
         data = b"".join(frames.frame(Type.KEYS, write_pairs(chunk)) for chunk in chunks)
-        self._writes.append(Write(data + frames.write_entries(Type.ENTRIES, wires) + self._end_burst()))
+        data += frames.write_entries(
+            Type.ENTRIES, wires if self._takes_tombstones else _without_tombstones(wires)
+        )
+        self._writes.append(Write(data + self._end_burst()))
 
     def drain(self) -> Write | Load | None:
+        self._ask_for_copies()
         if self._writes:
             return self._writes.popleft()
         if not self._queue:
             self._look_for_news()
+            self._tell_corrections()
         if self._owed and not self.overflow:
             self._owed -= 1
             return Write(frames.write_count(Type.STORED, len(self._history.graph)))
@@ -298,6 +329,29 @@ class Exchange(Session):
         self.is_level |= is_still
         self.is_over |= is_still and self._is_revoked
         return None
+
+    def _offer(self, ids: Iterable[bytes]) -> None:
+        self._queue |= dict.fromkeys(ids)
+        if self._queue:
+            self._mark = self._mark or 0
+
+    def _ask_for_copies(self) -> None:
+        """Of what we have on hearsay, and of the entries that a false tombstone has kept from us."""
+        history = self._history
+        wanted = _uncompared(history, self._known, self._hearsay_asked)
+        self._hearsay_asked = len(history.hearsay)
+        if history.corrections:
+            self._gaps_asked.update(gaps := [id for id in _gaps(history) if id not in self._gaps_asked])
+            wanted += gaps
+        for start in range(0, 0 if self._is_revoked else len(wanted), frames.IDS_MAX):
+            self._writes.append(Write(frames.write_want(wanted[start : start + frames.IDS_MAX])))
+
+    def _tell_corrections(self) -> None:
+        """We may have passed the false tombstones on."""
+        ids = self._history.corrections[self._corrections_told :]
+        self._corrections_told += len(ids)
+        if ids and self._history.standing.role(self._peer) in READERS:
+            self._offer(ids)
 
     def _look_for_news(self) -> None:
         graph, is_first = self._history.graph, self._looked_at < 0
