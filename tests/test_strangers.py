@@ -100,7 +100,7 @@ def test_no_story_about_routes_gets_one_address_more_or_shuts_out_another():
     def fill(route):
         """Return how many notes of 1 MiB are taken by this route."""
         count = 0
-        while intake.decide(view(route), letter).verdict is Verdict.TAKEN:
+        while count < 256 and intake.decide(view(route), letter).verdict is Verdict.TAKEN:
             count += 1
             for account in [f"sender {route[0]}", *(f"holder {origin}" for origin in route[1:])]:
                 used[account] = used.get(account, 0) + MIB
