@@ -14,7 +14,7 @@ from attrs import frozen
 from a2al._agent import Agent
 from a2al._background import see_through, with_checkpoints
 from a2al._errors import NodeClosed, StorageFailed
-from a2al._features.objects.shelf import user_path
+from a2al._features.objects.paths import user_path
 from a2al._forks import HostLoop, Origin
 from a2al._household import Household
 from a2al._identity import Identity
@@ -208,8 +208,6 @@ class Node:
         It has the master keys and the node's own copies of objects, but no file that was put where it lies.
         The folder appears only once it is whole. One that holds anything raises `FileExistsError`.
         """
-        if folder == "":
-            raise ValueError("`folder` is empty. Name a new folder for the backup.")
         await self._back_up(user_path(folder, "folder"), None)
 
     async def status(self) -> NodeStatus:

@@ -29,8 +29,15 @@ COVERED = {name: getattr(a2al, name) for name in [*KINDS.split(), "caller", "ver
     "AgentTransport": a2al.httpx.AgentTransport,
     "open_server": a2al.mcp.open_server,
 }
+COVERED |= {name: getattr(a2al.testing, name) for name in a2al.testing.__all__}
+COVERED |= {name: getattr(a2al.transports, name) for name in ("UDPTransport", "StreamTransport")}
 MADE_BY_THE_LIBRARY = {"Agent", "Access", "Records", "Objects", "PeerStream", "Identity", "MasterKey"}
-CALLED_BY_THE_LIBRARY = {"AgentTransport.handle_async_request"}
+CALLED_BY_THE_LIBRARY = {"AgentTransport.handle_async_request"} | {
+    f"{kind}.{method}"
+    for kind in ("UDPTransport", "StreamTransport")
+    for method in vars(a2al.transports.Transport)
+}
+NEVER_RETURN_HERE = {"run", "check_transport", "StreamTransport.carry"}  # with good values; others test those
 
 MASTER = a2al.MasterKey.generate()
 KEY_JSON = json.dumps(files.master_document(MASTER._master))
@@ -68,6 +75,13 @@ REF = Row(Of("ref"), None, "abc", 7, word="ObjectRef|id")
 PASSWORD = Row(None, b"horse", 7, "\udc80")
 REPLACING = Row(None, "identity.json", MASTER)
 TOKENS = Row(None, "token", [1], {"bob": "token"}, {WALLET: 7}, word="token|AID")
+NODE = Row(Of("spare"), "node", None, word="node")
+NAT = Row("none", "full", None, 7)
+CHANCE = Row(0, "0.1", -0.1, 10, math.nan)
+DELAY = Row(0, "1ms", -1, math.inf)
+OFFSET = Row(0, "1h", None, math.nan, -(10**11))
+RATE = Row(None, "1M", 0, math.nan)
+SEED = Row(0, "0", None, 1.5)
 
 
 def path_row(good):
@@ -200,6 +214,35 @@ CALLS = {
         "messaging": Row(Of("Agent"), "alice", 7),
         "files": path_row("files"),
     },
+    "UDPTransport": {
+        "nameservers": Row((), 7, "192.0.2.7", "example.org:53", word="nameservers|host:port"),
+        "offload": FLAG,
+        "large_datagrams": FLAG,
+    },
+    "StreamTransport": {"streams": Row(Of("PeerStream"), None, "text")},
+    "StreamTransport.carry": {"stream": Row(Of("PeerStream"), None, "text")},
+    "check_transport": {
+        "make_pair": Row(tuple, None, (1, 2), echo),
+        "listen": Row("127.0.0.1:0", 7, "127.0.0.1", word="address|host:port"),
+    },
+    "run": {"async_fn": Row(echo, None, mirror), "seed": SEED, "backend": Row("trio", "curio", None)},
+    "Network": {"seed": SEED, "loss": CHANCE, "delay_s": DELAY, "jitter_s": DELAY, "duplicates": CHANCE},
+    "Network.node": {
+        "data_dir": path_row("data"),
+        "port": Row(4121, "4121", -1, 65536),
+        "nat": NAT,
+        "turn": FLAG,
+        "clock_offset_s": OFFSET,
+        "options": Row({}, {"listen": ":1"}, {"colour": 1}, word="listen|colour"),
+    },
+    "Network.transport": {"nat": NAT},
+    "Network.set_clock": {"node": NODE, "offset_s": OFFSET},
+    "Network.shape": {"node": NODE, "up_kbit_s": RATE, "down_kbit_s": RATE, "mtu": Row(None, "1500", 10)},
+    "Network.renumber": {"node": NODE},
+    "Network.move": {"node": NODE, "nat": NAT},
+    "Network.partition": {"groups": NODE},
+    "Network.cut": {"one": NODE, "other": NODE},
+    "Network.kill": {"node": NODE},
     "Agent.rotate": {"source": Row(None, "master.json", 7), "lifetime": LIFETIME},
 }
 
@@ -228,7 +271,7 @@ async def result(value):
     return await value if inspect.isawaitable(value) else value
 
 
-async def set_scene(near, far):
+async def set_scene(near, far, **more):
     """Alice could do all that the table has with Bob, who counts the streams and the bytes that reach him."""
     alice, bob, reached = await result(near.agent("alice")), await result(far.agent("bob")), Counter()
     await result(bob.access.allow(alice.aid))
@@ -261,6 +304,8 @@ async def set_scene(near, far):
         signature=identity.sign(BYTES.good, purpose=TEXT.good),
         wallet_signature=wallets.sign(wallet._master.kind, wallet._master.secret, request.message),
         reached=reached,
+        StreamTransport=a2al.transports.StreamTransport(),
+        **more,
     )
 
 
@@ -269,6 +314,8 @@ async def make_call(scene, name, **changes):
     call = getattr(getattr(scene, owner), method) if method else COVERED[name]
     given = {parameter: row.good for parameter, row in CALLS[name].items()} | changes
     given = {key: getattr(scene, one.name) if isinstance(one, Of) else one for key, one in given.items()}
+    if isinstance(options := given.pop("options", {}), dict):
+        given |= options
     first = next(iter(given))
     is_positional = inspect.signature(call).parameters[first].kind is not inspect.Parameter.KEYWORD_ONLY
     made = await result(call(*[given.pop(first)] if is_positional else [], **given))
@@ -314,14 +361,14 @@ async def test_a_bad_argument_is_refused_before_anything_is_sent_or_stored(netwo
         return anyio.current_time(), len(network.trace), changes, files_in(tmp_path), dict(scene.reached)
 
     monkeypatch.chdir(tmp_path)
-    async with network.node() as far, network.node() as near:
-        scene = await set_scene(near, far)
-        await anyio.sleep(1)
+    async with network.node() as far, network.node() as near, network.node(nat="full-cone") as spare:
+        scene = await set_scene(near, far, Network=network, spare=spare)
+        await anyio.sleep(10)
         network.trace = []
         await check_refusals(scene, CALLS, effects)
         # The good values do work, so each refusal was of its bad one. And `effects` does see what they do.
         await scene.PeerStream.send(b"GET / HTTP/1.0\r\n\r\n")
-        for name in CALLS:
+        for name in [name for name in CALLS if name not in NEVER_RETURN_HERE]:
             before = await effects()
             await make_call(scene, name)
             if name in ("Agent.fetch", "Agent.discover", "Access.allow", "Objects.put", "MasterKey.save"):
@@ -351,14 +398,12 @@ def test_a_blocking_call_refuses_the_same(tmp_path, monkeypatch):
 @pytest.mark.slow
 async def test_a_secret_in_the_wrong_place_is_in_no_error(network, tmp_path, monkeypatch):
     refused = set()
-    async with network.node() as far, network.node() as near:
-        scene = await set_scene(near, far)
+    async with network.node() as far, network.node() as near, network.node(nat="full-cone") as spare:
+        scene = await set_scene(near, far, Network=network, spare=spare)
         for name, rows in CALLS.items():
-            if name == "Agent.delivery":
-                continue
             (tmp_path / name).mkdir()
             monkeypatch.chdir(tmp_path / name)
-            for parameter in rows.keys() - {"password"}:  # which is the right place, and takes long
+            for parameter in rows.keys() - {"password", "options"}:  # the right place; and those of `Node`
                 is_path = KEY_JSON in rows[parameter].bad  # a word such as a token is a good name for a file
                 for secret in [
                     KEY_JSON,

@@ -290,6 +290,7 @@ def coalition_calls(s):
     yield "Host.tension", lambda: s.host.tension([s.task], {"a": "One", "b": "Two"})
     yield "Host.revise", lambda: s.host.revise(circle.CHARTER)
     yield "Member.leave", lambda: s.member.leave()
+    yield "Host.remove", lambda: s.host.remove(s.member.participant)
     yield "Host.dissolve", lambda: s.host.dissolve()
 
 

@@ -185,7 +185,7 @@ def test_an_agent_is_exported_removed_and_imported(far, service, tmp_path):
         "agents", "export", "a/b", "-o", far.folder / "master-keys" / f"{far.aid}.json"
     )
     far("agents", "export", "a/b", "-o", path, "--password", "horse")
-    assert "encrypted key" in far.fails("group", "object", "get", "--hash", "0" * 64, "-o", path)
+    assert "is not replaced" in far.fails("group", "object", "get", "--hash", "0" * 64, "-o", path)
     far("agents", "del", "a/b")
     assert "no agent 'a/b'" in far.fails("agents", "heartbeat", "a/b")
     assert "encrypted" in far.fails("agents", "import", path)
@@ -378,7 +378,7 @@ def test_files_in_and_out_harm_nothing(near, tmp_path):
     assert "expired" in near("group", "object", "locate", "--hash", id)
     assert near.json("group", "object", "put", path)["name"] == "caf\ufffd.txt"
     get = "group", "object", "get", "--hash", id, "-o"
-    assert "master key" in near.fails(*get, near.folder / "master-keys" / f"{near.aid}.json")
+    assert "is not replaced" in near.fails(*get, near.folder / "master-keys" / f"{near.aid}.json")
     (private := tmp_path / "private").touch(0o600)
     near(*get, private)
     assert (private.read_text(), private.stat().st_mode & 0o777) == ("menu", 0o600)

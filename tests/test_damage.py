@@ -320,7 +320,14 @@ def test_every_row_of_an_earlier_format_is_kept_and_then_checked(name, kept, tmp
         tables = [table.name for table in layout.schema(layout.checksums_since - 1).tables]
         before = {table: db.execute(f"SELECT * FROM {table}").fetchall() for table in tables}
     rows = flips.read_rows(tmp_path, layout)
+    if node := before.get("node"):  # whose port and seeds are now those of its first network
+        [(id, seed, port, seeds)] = node
+        before["node"] = [(id, seed)]
+        assert rows["networks"] == [(1, b"", seeds, port, 1)]
     for table, old in before.items():
+        if table.endswith("_usage"):  # later formats keep more accounts
+            assert set(old) <= set(rows[table])
+            continue
         assert [row[: len(old[0])] for row in rows[table]] == old
     with connect(path) as db:
         db.execute("VACUUM")

@@ -141,6 +141,13 @@ def test_neither_a_tool_nor_the_command_replaces_a_file(host):
 
 
 @pytest.mark.sealed
+def test_a_host_drops_the_white_space_around_a_capability(host):
+    host.tool("a2al_service_register", aid="bob", services=["data.names\n"])
+    [found] = host.tool("a2al_discover", services=[" data.names"])["entries"]
+    assert found["service"] == "data.names"
+
+
+@pytest.mark.sealed
 def test_a_key_given_as_a_path_is_not_repeated_by_a_tool_or_the_command(host):
     said = [
         refusal(host, "group_object_put", path=KEY_JSON),

@@ -276,11 +276,11 @@ def test_tools_stay_inside_the_files_folder(api, tmp_path):
         assert refusal("chat_send", peer=api.bob, path=path) == "path outside files_root"
         assert refusal("group_object_get", object_id=put["object_id"], dest=path) == "path outside files_root"
     got = api.tool("group_object_get", aid="bob", object_id=put["object_id"], dest="new/")
-    assert (got["path"], outside.read_text()) == (str(files / "new" / "a.txt"), "outside")
+    assert (got["path"], outside.read_text()) == (str(files / "new" / api.bob / "a.txt"), "outside")
     copy = api.tool("group_object_put", aid="bob", body_base64="aGk=", name="b.txt")
     shutil.rmtree(files)
     assert api.tool("group_object_get", aid="bob", object_id=copy["object_id"])["path"] == str(
-        files / "b.txt"
+        files / "received" / api.bob / "b.txt"
     )
 
 
@@ -435,6 +435,14 @@ def test_ctrl_c_ends_a_proxy_whose_input_is_open(api):
         proxy.send_signal(signal.SIGINT)
         assert proxy.wait(10) == -signal.SIGINT
     assert api.get("/health").is_success
+
+
+def test_the_hosts_tunnels_are_for_its_own_user(api):
+    as_other_user, lasting = other_user(), api.rest("POST", f"/tunnel/{api.bob}")
+    for address in lasting["listen"], api.rest("POST", f"/connect/{api.bob}")["tunnel"]:
+        assert as_other_user(address.partition(":")[2], "GET / HTTP/1.0\r\n\r\n") == ["reset"]
+        assert api.get(f"http://{address}/ours").json()["path"] == "/ours"  # the one session is not used up
+    api.rest("DELETE", f"/tunnel/{lasting['id']}")
 
 
 def test_an_agents_tunnels_go_with_it(api):

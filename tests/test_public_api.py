@@ -41,7 +41,7 @@ PUBLIC = {
     "a2al.tasks": """
         Seller Shop Job Order Price Token Payments Facilitator USDC_ON_BASE guarded_client
         Buyer Wallet Quote Ticket Deliverable verify_deliverable verify_ledger
-        Refused TaskFailed TooExpensive NotVerified URLRefused ServiceUnavailable
+        Refused TaskFailed TooExpensive Unfinished NotVerified URLRefused ServiceUnavailable
     """,
     "a2al.testing": "Network run check_transport",
     "a2al.transports": "Address Transport UDPTransport StreamTransport take_stdio",
@@ -108,7 +108,7 @@ def test_no_annotation_names_a_member_of_its_own_class():
 def test_importing_loads_nothing_rarely_used_and_sets_up_no_logging():
     program = (
         "import sys, logging, a2al;"
-        "print([m for m in ('trio', 'httpx', 'httpx2', 'dns', 'Crypto', 'ifaddr', 'a2al.blocking',"
+        "print([m for m in ('trio', 'httpx', 'httpx2', 'dns', 'Crypto', 'ifaddr', 'psutil', 'a2al.blocking',"
         " 'a2al._host', 'mcp', 'click') if m in sys.modules],"
         "logging.root.handlers + logging.getLogger('a2al').handlers)"
     )

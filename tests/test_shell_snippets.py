@@ -113,6 +113,7 @@ def test_rest(bob, tmp_path):
 def test_moving_from_a2ald(tmp_path):
     with Terminal(tmp_path / "me") as terminal, Reference() as daemon:
         aid, terminal.places["PATH/TO/ITS/DATA/FOLDER"] = daemon.agent(), str(daemon.data_dir)
+        daemon.stop()
         terminal.type("from-a2ald")
         assert terminal.shell("agents", "--quiet") == str(aid)
 

@@ -10,6 +10,7 @@ import pytest
 
 import a2al
 from tests.lab.agents import echo, open_agent, pair, read_all, tcp_service, until
+from tests.lab.other_user import other_user
 from tests.lab.reference import free_port
 
 
@@ -117,6 +118,24 @@ async def test_a_tunnel_to_a_tcp_service_carries_half_closes_and_bulk():
         assert digests == [True] * 4
         with pytest.raises(OSError):
             await anyio.connect_tcp("127.0.0.1", tunnel.port)
+
+
+@pytest.mark.anyio
+async def test_a_tunnel_carries_nothing_for_another_user_of_the_machine(caplog):
+    async def answer(stream):
+        streams.append(stream)
+        await stream.send(await stream.receive())
+
+    as_other_user, streams = other_user(), []
+    async with pair(app=None) as (alice, bob):
+        await bob.serve_streams(answer)
+        async with alice.tunnel(bob.aid) as tunnel:
+            assert await anyio.to_thread.run_sync(as_other_user, tunnel.port, "theirs") == ["reset"]
+            async with await anyio.connect_tcp("127.0.0.1", tunnel.port) as tcp:
+                await tcp.send(b"ours")
+                assert await tcp.receive() == b"ours"
+    assert len(streams) == 2  # the empty one that tries the way, and ours
+    assert "another user's" in caplog.text
 
 
 @pytest.mark.anyio

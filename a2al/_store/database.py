@@ -21,6 +21,7 @@ from a2al._store import opening, repairing, space
 from a2al._store.layout import Layout
 from a2al._store.opening import Database, Losses
 from a2al._system import System, Worker
+from a2al.core import arguments
 from a2al.core.errors import A2ALError
 
 T = TypeVar("T")
@@ -241,7 +242,7 @@ class Turns:
 
 
 def folder_of(data_dir: str | os.PathLike[str] | None) -> Path | None:
-    return None if data_dir is None else Path(data_dir).expanduser().absolute()
+    return None if data_dir is None else Path(arguments.path(data_dir, "data_dir")).expanduser().absolute()
 
 
 @asynccontextmanager

@@ -9,6 +9,7 @@ import anyio
 
 from a2al import Node, PeerStream
 from a2al._background import open_tasks
+from a2al._features import arguments
 from a2al.core.addresses import Address, Scope, as_ip, parse_address, scope
 from a2al.core.quic.engine.engine import LARGE_DATAGRAM_BYTES
 from a2al.transports import Transport
@@ -28,6 +29,8 @@ async def check_transport(make_pair: MakePair, *, listen: str = "127.0.0.1:0") -
 
     `make_pair` may be async. Each call gives two new transports that, opened at `listen`, reach each other.
     """
+    arguments.function(make_pair, "make_pair")
+    parse_address(listen)
     with _rule("`open` must be an async context manager that opens and closes promptly", 6 * PATIENCE_S):
         await _check_datagrams(make_pair, listen)
     with _rule("a transport must open again after it has closed", 2 * PATIENCE_S):

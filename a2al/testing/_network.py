@@ -14,6 +14,8 @@ import anyio
 from attrs import evolve
 
 from a2al import Node
+from a2al._features import arguments
+from a2al._store.database import folder_of
 from a2al._system import current_system
 from a2al.core.addresses import format_address
 from a2al.testing._bottleneck import Bottleneck
@@ -52,11 +54,22 @@ class Network:
         self.jitter_s = jitter_s
         self.duplicates = duplicates
         self.trace: list[str] | None = None
+        arguments.instance(seed, "seed", int)
         self._random = Random(seed)
         self._fabric = Fabric(self, self._random)
         self._homes: dict[Path, Machine] = {}
         self._transports: WeakKeyDictionary[Node, MemoryTransport] = WeakKeyDictionary()
         self._seeds: list[str] = []
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An option is checked as it is set, and not when the next datagram meets it."""
+        if name in ("delay_s", "jitter_s"):
+            arguments.seconds(value, name)
+        if name in ("loss", "duplicates"):
+            _check_number(name, value)
+            if not 0 <= value <= 1:
+                raise ValueError(f"`{name}` is a chance from 0 to 1, not {value}.")
+        super().__setattr__(name, value)
 
     def node(
         self,
@@ -79,10 +92,11 @@ class Network:
             raise TypeError(
                 "The network gives a node its `transport` and `listen`. Choose a port with `port=`."
             )
-        home = None if data_dir is None else Path(data_dir).expanduser().absolute()
+        arguments.whole(port, "port", 0, 65535)
+        arguments.flag(turn, "turn")
+        self._check_nat(nat)
+        home = folder_of(data_dir)
         machine = (home and self._homes.get(home)) or self._fabric.place(Machine(""), self._router(nat))
-        if home:
-            self._homes[home] = machine
         address = format_address((machine.host, port))
         public = [
             (other.host, port) for other, port in self._fabric.doors if not (other.router or other.is_off)
@@ -102,6 +116,8 @@ class Network:
         options.setdefault("bootstrap", seeds)
         node = context.run(Node, data_dir, listen=f":{port}", transport=transport, turn=relays, **options)
         machine.clock_offset_s = clock_offset_s
+        if home:
+            self._homes[home] = machine
         if len(self._seeds) < SEEDS and address not in self._seeds and not machine.router:
             self._seeds.append(address)
         self._transports[node] = transport
@@ -133,7 +149,7 @@ class Network:
         uplink = _bottleneck("up_kbit_s", up_kbit_s)
         downlink = _bottleneck("down_kbit_s", down_kbit_s)
         if isinstance(mtu, bool) or not isinstance(mtu, int | None):
-            raise TypeError(f"`mtu` is a whole number of bytes or None, not {mtu!r:.80}.")
+            raise TypeError(f"`mtu` is a whole number of bytes or None, not {arguments.quoted(mtu)}.")
         if mtu is not None and mtu < MTU_MIN:
             raise ValueError(f"`mtu` is at least {MTU_MIN} bytes, not {mtu}.")
         machine.uplink, machine.downlink, machine.mtu = uplink, downlink, mtu
@@ -162,7 +178,7 @@ class Network:
         self._fabric.sides = {
             self._machine(node): side
             for side, group in enumerate(groups, 1)
-            for node in ([group] if isinstance(group, Node) else group)
+            for node in ([group] if not isinstance(group, Iterable) else group)
         }
 
     def cut(self, one: Node, other: Node) -> None:
@@ -193,17 +209,21 @@ class Network:
             raise ValueError("That node is behind no router. Make it with `nat=`.")
         return router
 
+    def _check_nat(self, nat: Nat | Node) -> None:
+        if not isinstance(nat, Node) and nat not in get_args(Nat):
+            kinds = ", ".join(get_args(Nat))
+            raise ValueError(f"`nat` is a node or one of {kinds}, not {arguments.quoted(nat)}.")
+
     def _router(self, nat: Nat | Node) -> Router | None:
+        self._check_nat(nat)
         if isinstance(nat, Node):
             return self._router_of(nat)
-        if nat not in get_args(Nat):
-            raise ValueError(f"`nat` is a node or one of {', '.join(get_args(Nat))}, not {nat!r:.80}.")
         return None if nat == "none" else Router(nat, next(self._fabric.hosts), self._random)
 
 
 def _check_number(name: str, value: float) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float):
-        raise TypeError(f"`{name}` is a number, not {value!r:.80}.")
+        raise TypeError(f"`{name}` is a number, not {arguments.quoted(value)}.")
     if not math.isfinite(value):
         raise ValueError(f"`{name}` is a finite number, not {value}.")
 

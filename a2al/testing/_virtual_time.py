@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 import anyio
 
+from a2al._features import arguments
 from a2al._system import System, Worker, current_system
 from a2al.testing._network import Network
 
@@ -37,10 +38,12 @@ def run(
         current_system.set(System(lambda: EPOCH + anyio.current_time(), Random(f"keys {seed}"), Worker))
         return await async_fn(Network(seed=seed))
 
+    arguments.function(async_fn, "async_fn", "network")
+    arguments.instance(seed, "seed", int)
     if backend == "asyncio":
         return anyio.run(main, backend_options={"loop_factory": _VirtualLoop})
     if backend != "trio":
-        raise ValueError(f"The backend {backend!r} is not 'trio' or 'asyncio'.")
+        raise ValueError(f"The backend {arguments.quoted(backend)} is not 'trio' or 'asyncio'.")
     import trio.testing
 
     # trio shuffles its tasks. This is its switch for a repeatable shuffle, which Hypothesis uses too.

@@ -18,6 +18,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 
 from a2al._background import Alarm, Signal, open_tasks
 from a2al._forks import Origin, not_inherited
+from a2al.core import arguments
 from a2al.core.addresses import Address, pack_host, unpack_host
 from a2al.core.bounded import Recent
 from a2al.transports._interface import Transport
@@ -89,6 +90,7 @@ class StreamTransport(Transport):
         A stream that breaks, or whose other end is no `StreamTransport`, raises nothing. Before the
         node has opened, it waits for that.
         """
+        arguments.instance(stream, "stream", ByteStream)
         try:
             while not self._was_opened:
                 await self._changed.wait()

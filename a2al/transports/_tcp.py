@@ -5,6 +5,7 @@ close with a FIN, which would make a cut transfer look whole.
 """
 
 import errno
+import logging
 import os
 import socket
 import struct
@@ -16,9 +17,12 @@ import anyio
 
 from a2al._forks import not_inherited
 from a2al.transports._dns import resolve_host
+from a2al.transports._socket_owner import is_own_user
 
 ABANDONED_PATIENCE_S = 300.0
 _READ_BYTES = 256 * 1024
+
+logger = logging.getLogger("a2al.calling")
 
 
 class TcpSocket:
@@ -84,11 +88,29 @@ class TcpSocket:
 
 
 class TcpListener:
+    """A tunnel's port. It takes the connections of this user's programs, and resets all others."""
+
     def __init__(self, listening: socket.socket) -> None:
         self._socket = not_inherited(listening)
         self.port: int = listening.getsockname()[1]
 
     async def accept(self) -> TcpSocket:
+        while True:
+            tcp, is_own = await self._accept_any(), False
+            try:
+                is_own = await is_own_user(tcp._socket)
+            finally:
+                if not is_own:
+                    tcp.close(reset=True)
+            if is_own:
+                return tcp
+            logger.warning(
+                "A connection to the tunnel's port %d was refused: it is another user's, or its program "
+                "closed it before its user could be told.",
+                self.port,
+            )
+
+    async def _accept_any(self) -> TcpSocket:
         while True:
             await anyio.wait_readable(self._socket)
             try:

@@ -5,7 +5,7 @@ import socket
 import struct
 import sys
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from itertools import groupby
 from typing import Any, final
@@ -14,6 +14,7 @@ import anyio
 from anyio.abc import ByteStream, Listener, SocketListener, TaskGroup
 
 from a2al._forks import Origin, not_inherited
+from a2al.core import arguments
 from a2al.core.addresses import Address, Scope, as_ip, parse_address, scope
 from a2al.transports import _dns
 from a2al.transports._interface import Transport
@@ -43,10 +44,13 @@ class UDPTransport(Transport):
     def __init__(
         self, *, nameservers: Sequence[str] = (), offload: bool = True, large_datagrams: bool = True
     ) -> None:
+        arguments.instance(nameservers, "nameservers", Iterable)
+        arguments.flag(offload, "offload")
+        arguments.flag(large_datagrams, "large_datagrams")
         servers = [nameservers] if isinstance(nameservers, str) else nameservers
         self._nameservers = [parse_address(server) for server in servers]
         if not all(as_ip(host) for host, _ in self._nameservers):
-            raise ValueError(f"Each of the nameservers {nameservers!r} must be an IP address and a port.")
+            raise ValueError("Each of the nameservers must be an IP address and a port.")
         self._offload = offload and sys.platform == "linux"
         self._large = large_datagrams and sys.platform == "linux"  # macOS refuses any over 9,216 bytes
         self._gso = self._gro = self._ipv6 = False

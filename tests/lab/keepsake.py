@@ -11,6 +11,7 @@ import anyio
 
 import a2al
 import a2al.testing
+from a2al._host.underside import messages
 from tests.lab.agents import elsewhere
 
 WRITING_S = 600
@@ -65,6 +66,8 @@ async def converse(ada, bob, eve):
     await (await bob.inbox.receive()).reply("Ready", done=True)
     await (await ada.inbox.receive(reply_to=question.id)).done()
     await ada.chat(bob.aid).mark_read()
+    await (await eve.notes.send(ada.aid, "polled")).wait()
+    await messages.unread_notes(ada, finish=True)
     for text in ("held", "deferred", "unread"):
         await (await eve.notes.send(ada.aid, text, type=7)).wait()
     await ada.inbox.receive(hold=True)

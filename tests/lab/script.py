@@ -127,10 +127,9 @@ def wallets_and_keys(a, b, names, address):
     a("POST /agents/generate", chain="dogecoin")
     paralism = a("POST /agents/generate", chain="paralism")["paralism_private_key_hex"]
     a("POST /agents/paralism/proof", paralism_private_key_hex=paralism, **times)
-    for wallet, is_rest in (
-        (a("POST /agents/generate"), True),
-        (a.tool("a2al_agents_generate_ethereum"), False),
-    ):
+    a.tool("a2al_agents_generate_ethereum")
+    for is_rest in (True, False):
+        wallet = a("POST /agents/generate")
 
         def call(route, tool, is_rest=is_rest, **arguments):
             return a(f"POST /agents/ethereum/{route}", **arguments) if is_rest else a.tool(tool, **arguments)
@@ -163,6 +162,7 @@ def agents(a, b, names, address):
     b("PATCH ~", service_tcp=address, operational_private_key_hex=fields["operational_private_key_hex"])
     b("PATCH ~", service_tcp="127.0.0.1:1/path")
     b.mine("a2al_agent_patch", service_tcp=address)
+    b("PATCH ~/acl", default="public")  # which a2ald's agents are from the start, and ours are not
     a("POST ~/publish")
     b.mine("a2al_agent_publish")
     for route in ("POST ~/heartbeat", "GET ~/export", "GET /agents", "GET /agents/junk", "GET /agents/{b}"):

@@ -18,6 +18,7 @@ from a2al._errors import StorageFailed
 from a2al._features.messages.journal import Change, Journal
 from a2al._features.objects import disk
 from a2al._features.objects.disk import Changed, Reader
+from a2al._features.objects.paths import user_path
 from a2al._store import entries, objects
 from a2al._store.objects import Held
 from a2al.core.bounded import Recent
@@ -29,12 +30,6 @@ File = ObjectRef | os.PathLike[str] | bytes
 ALWAYS_HASHED_BYTES = 8 * 2**20  # so small a file can be hashed and then changed within one tick of its times
 
 logger = logging.getLogger("a2al.objects")
-
-
-def user_path(path: str | os.PathLike[str], name: str) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"`{name}` is a path, not {type(path).__name__}.")
-    return Path(path).expanduser().absolute()
 
 
 class Shelf:

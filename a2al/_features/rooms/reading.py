@@ -15,6 +15,7 @@ from a2al._features.rooms.seats import Seats
 from a2al._forks import Origin
 from a2al._store import entries
 from a2al._store.entries import Filter, Line
+from a2al.core.arguments import quoted
 from a2al.core.identity.aid import AID
 from a2al.core.objects.refs import Attachment, ObjectRef
 from a2al.core.rooms.entries import RETRACT
@@ -77,7 +78,7 @@ def entry_id(value: str, name: str) -> bytes:
     if not isinstance(value, str):
         raise TypeError(f"`{name}` is the `id` of an entry, not {type(value).__name__}.")
     if not re.fullmatch("[0-9a-f]{64}", id := value.strip().lower()):
-        raise ValueError(f"`{name}` is an entry's id, which is 64 hex digits, not {value!r:.80}.")
+        raise ValueError(f"`{name}` is an entry's id, which is 64 hex digits, not {quoted(value)}.")
     return bytes.fromhex(id)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from a2al import AID, Identity, InvalidAID, InvalidIdentity, MasterKey, Node, _identity
 from a2al._household import NAME_MAX
+from a2al.core.arguments import quoted
 from a2al.core.identity import files
 from a2al.core.identity.keys import Signer, SigningKey
 from a2al.core.identity.proof import Grant, verify_proof
@@ -36,7 +37,7 @@ async def keep_master(node: Node, master: MasterKey) -> Path | None:
 def check_name(name: str, aid: AID) -> None:
     """The library's rule, for use before anything is saved; and no name may pass for another's AID."""
     if len(name) > NAME_MAX or not name.isprintable():
-        raise ValueError(f"An agent's name is 1 to {NAME_MAX} printable characters, not {name!r:.80}.")
+        raise ValueError(f"An agent's name is 1 to {NAME_MAX} printable characters, not {quoted(name)}.")
     with suppress(InvalidAID):
         if AID(name) != aid:
             raise ValueError(f"The name {name!r} is another agent's AID. Choose a name that is no AID.")
@@ -44,13 +45,6 @@ def check_name(name: str, aid: AID) -> None:
 
 def load_document(path: Path, password: str | None = None) -> Document:
     return _identity.load_document(path, password, lambda document: document)
-
-
-def is_encrypted(path: Path) -> bool:
-    """Whether it is a key file with a password. Which kind of key it holds cannot be told without that."""
-    with suppress(InvalidIdentity, OSError), path.open("rb") as file:
-        return {"kdf", "salt", "iv", "data"} <= files._parse(file.read(files.FILE_BYTES_MAX)).keys()
-    return False
 
 
 def save_document(path: Path, document: Document, password: str | None = None) -> None:

@@ -108,7 +108,8 @@ async def resolve(node: Node, aid: AID) -> tuple[Location, Record]:
 
 
 async def listings(node: Node, capability: str) -> list[tuple[Listing, Record]]:
-    sightings = await node._wiring.dht.search(payloads.capability_key(capability), RecordType.LISTING)
+    key = payloads.capability_key(payloads.capability_name(capability))
+    sightings = await node._wiring.dht.search(key, RecordType.LISTING)
     found = [one.verified.record for one in sightings if one.verified.record.type == RecordType.LISTING]
     found.sort(key=lambda record: record.timestamp, reverse=True)
     return [(payloads.decode_listing(record.aid, record.payload), record) for record in found]

@@ -60,10 +60,6 @@ def read_descriptor(id: str, body: bytes) -> tuple[str, bytes]:
     return attachment.ref.name * (caption != body), caption
 
 
-def offered_by(id: str, peer: AID, token: str) -> ObjectRef:
-    return Attachment(ObjectRef(id), token).given_by(peer)
-
-
 async def held(agent: Agent, id: str) -> tuple[ObjectRef, Path] | None:
     shelf = agent._parts.shelf
     found = await shelf.first_sound(await shelf.find(ObjectRef(id).id), hash_anyway=False)

@@ -9,6 +9,7 @@ from attrs import field, frozen
 
 from a2al.core import cbor
 from a2al.core.addresses import Address, as_ip, format_address, parse_address
+from a2al.core.arguments import quoted
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID
 from a2al.core.identity.hashes import sha256
@@ -52,7 +53,7 @@ class Hub:
                 if hub.address[1] and len(hub.url) <= URL_MAX:
                     return hub
         raise ValueError(
-            f"{url!r:.120} is not a hub's URL of up to {URL_MAX} characters. Write it like "
+            f"{quoted(url)} is not a hub's URL of up to {URL_MAX} characters. Write it like "
             "ws://192.0.2.7:4121 or wss://hub.example.org."
         )
 

@@ -8,6 +8,7 @@ from typing import Self
 
 from attrs import frozen
 
+from a2al.core.arguments import quoted
 from a2al.core.errors import InvalidAID
 from a2al.core.identity.aid import AID
 
@@ -33,7 +34,7 @@ class Link:
         found = re.search("(?i)a2al://([0-9a-z]+)/groups/([0-9a-f]{0,64})", text)
         if not found or len(found[2]) < 64:
             fault = "its id is cut short" if found else "it should look like a2al://<AID>/groups/<id>"
-            raise ValueError(f"{pasted!r:.160} is not a room's link: {fault}.")
+            raise ValueError(f"{quoted(pasted)} is not a room's link: {fault}.")
         return cls(AID(found[1]), bytes.fromhex(found[2]))
 
 
