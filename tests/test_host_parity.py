@@ -101,7 +101,7 @@ import base64, sys, a2al
 client = a2al.Client(sys.argv[1])
 assert client.health() == {"status": "ok"} and client.config_get()["api_addr"] in sys.argv[1]
 aid = client.agent_register(client.identity_generate() | {"service_tcp": sys.argv[2], "public": True})["aid"]
-assert (published := client.agent_publish(aid))["ok"] and published["published"] is False
+assert (published := client.agent_publish(aid))["ok"] is published["published"] is False  # it has no peers
 assert client.agents_list()["agents"][0]["aid"] == client.resolve(aid)["address"]
 assert base64.b64decode(client.fetch(aid, headers={"X-A": ["b"]})["body"]) == b"hello"
 assert client.connect(aid)["allowed"]

@@ -3,8 +3,8 @@
 These are the checks that every layer needs. Features take them from `_features.arguments`, which has more.
 """
 
-import math
 import re
+import sys
 
 from a2al.core.errors import InvalidIdentity
 
@@ -64,8 +64,8 @@ def whole(value: int, name: str, least: int = 0, most: int = WHOLE_MAX) -> int:
 def seconds(value: float, name: str) -> float:
     if not isinstance(value, int | float) or isinstance(value, bool):
         raise TypeError(f"`{name}` is a number of seconds, not {type(value).__name__}.")
-    if not 0 <= value < math.inf:
-        raise ValueError(f"`{name}` is a finite number of seconds from 0 up, not {value}.")
+    if not 0 <= value <= sys.float_info.max:
+        raise ValueError(f"`{name}` is a finite number of seconds from 0 up, not {value!s:.40}.")
     return value
 
 

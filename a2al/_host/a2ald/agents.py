@@ -234,7 +234,8 @@ async def _is_listening(service: str) -> bool:
 
 @operation("POST ~/heartbeat")
 async def heartbeat(host: Host, me: Agent) -> Json:
-    return {"status": "ok"} | node.publication(host, me)
+    status = "alone" if network.is_alone(host.node) else "ok"
+    return {"status": status} | node.publication(host, me)
 
 
 @operation(tool="a2al_agent_heartbeat", only_reads=True)

@@ -55,8 +55,8 @@ def publication(host: Host, me: Agent) -> Json:
 
 
 def accepted(host: Host, me: Agent) -> Json:
-    """The result of a change to what an agent publishes. `ok` is a2ald's, and says that this node has it."""
-    return {"ok": True} | publication(host, me)
+    """The result of a change to what an agent publishes. It is kept even when it is not `ok`."""
+    return {"ok": not network.is_alone(host.node)} | publication(host, me)
 
 
 def hint_if_alone(host: Host) -> Json:

@@ -9,7 +9,7 @@ from a2al import Agent, Delivery, DeliveryFailed, DeliveryStatus, Message, TooLa
 from a2al._host.host import Host
 from a2al._host.operations import Aid, Base64, Count, Json, Operations, in_base64, rfc3339
 from a2al._host.refusals import BadCall
-from a2al._host.underside import messages
+from a2al._host.underside import messages, network
 
 HANDOVER_S = 1.0
 
@@ -41,7 +41,11 @@ async def send(
     tried for 7 days, so do not send it again. `status` is queued, stored with other nodes, or delivered.
     """
     delivery = await me.notes.send(recipient, body_base64, type=msg_type)
-    return {"ok": True, "message_id": delivery.id, "status": await soon_after(delivery)}
+    status = await soon_after(delivery)
+    result: Json = {"ok": True, "message_id": delivery.id, "status": status}
+    if status == "queued" and network.is_alone(host.node):
+        result["hint"] = "Not sent yet: this node has no peers. The note is kept, so do not send it again."
+    return result
 
 
 @operation("GET ~/mailbox", tool="a2al_mailbox_list")
