@@ -156,7 +156,10 @@ async def test_nothing_is_published_until_a_peer_can_find_it(network, nat):
         made = await model.register()
         aid = made["aid"]
         assert made["published"] is False and await claims(model, aid) == {False}
-        assert "no peers" in (await model("a2al_agent_publish", aid=aid))["hint"]
+        again = await model("a2al_agent_publish", aid=aid)
+        assert again["ok"] is False and "no peers" in again["hint"]
+        note = await model("a2al_mailbox_send", aid=aid, recipient=str(a2al.Identity.generate().aid))
+        assert note["status"] == "queued" and "no peers" in note["hint"]
         assert "nobody else was asked" in (await model("a2al_discover", services=["t.other"]))["hint"]
 
         async with network.node(nat=nat) as far:
