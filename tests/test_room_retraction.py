@@ -10,6 +10,7 @@ import anyio
 import pytest
 
 import a2al
+from a2al._store import erasing
 from tests.lab import released
 from tests.lab.agents import local_node, nodes, until
 from tests.lab.daemon import Theirs, mixed
@@ -169,6 +170,39 @@ async def test_a_file_that_could_not_be_deleted_goes_at_the_next_start(network, 
     aside.rename(path)
     async with network.node(tmp_path):
         await until(lambda: not holding(tmp_path, PAYROLL))
+
+
+@pytest.mark.slow
+@pytest.mark.limit("Searching the database for what is erased")
+async def test_a_copy_that_sqlite_left_in_a_pages_unused_space_goes_too(network, tmp_path, monkeypatch):
+    def leave_copies():
+        """As SQLite now and then does, when it moves a row to another page."""
+        with closing(sqlite3.connect(tmp_path / "node.db")) as db:
+            query = "SELECT wire FROM entries WHERE kind = 'msg' AND detail = x''"
+            wires = [wire for (wire,) in db.execute(query)]
+            [page] = db.execute("SELECT rootpage FROM sqlite_master WHERE name = 'rooms'").fetchone()
+        with (tmp_path / "node.db").open("r+b") as file:
+            file.seek((page - 1) * 4096 + 100)
+            file.write(b"".join(wires))
+
+    async with network.node(tmp_path) as node:
+        room = await (await node.agent("ada")).rooms.create()
+        entries = [await room.append(f"secret {number}") for number in range(3)]
+    leave_copies()
+    monkeypatch.setattr(erasing, "ALWAYS_SEARCHED_BYTES", 0)
+    async with network.node(tmp_path) as node:
+        [room] = await (await node.agent("ada")).rooms.list()
+        await room.retract(entries[0].id)
+        assert holding(tmp_path, "secret 0") == []
+        assert await said(room) == ["", "secret 1", "secret 2"]
+    leave_copies()
+    monkeypatch.setattr(erasing, "SEARCHED_BYTES_PER_S", 1)
+    async with network.node(tmp_path) as node:
+        [room] = await (await node.agent("ada")).rooms.list()
+        for entry in (await room.append("which has no copy"), entries[1]):
+            await room.retract(entry.id)
+        assert holding(tmp_path, "secret 1") == ["node.db"]
+    assert holding(tmp_path, "secret 1") == []
 
 
 @pytest.mark.anyio

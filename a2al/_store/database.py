@@ -17,7 +17,8 @@ from attrs import Factory, define
 
 from a2al._background import Signal, open_tasks, uncancellable
 from a2al._errors import NodeClosed, StorageFailed
-from a2al._store import opening, repairing, space
+from a2al._store import opening, space
+from a2al._store.erasing import Eraser
 from a2al._store.layout import Layout
 from a2al._store.opening import Database, Losses
 from a2al._system import System, Worker
@@ -70,8 +71,7 @@ class Store:
         self._changed = Signal()
         self._closing = False
         self._has_stopped = False
-        self._erased: list[bytes] = []  # values whose traces have yet to go
-        self._connection.create_function("erase_traces", 1, self._erased.append)
+        self._eraser = Eraser(self._connection, self._folder and self._folder / self._layout.file_name)
 
     async def run(
         self,
@@ -112,6 +112,7 @@ class Store:
             with uncancellable():
                 while self._jobs or not self._closing:
                     await (self._write_batch() if self._jobs else self._changed.wait())
+                await self._erase_traces(math.inf)
         finally:
             self._has_stopped = True
             self._abandon_jobs()
@@ -119,8 +120,7 @@ class Store:
     async def _write_batch(self) -> None:
         jobs, writes = list(self._jobs), self.writes
         await self._commit(jobs)
-        if self._erased:
-            await self._erase_traces()
+        await self._erase_traces(anyio.current_time())
         for job in jobs:
             job.then(job)
         for job in jobs:  # second, so that a new message's consumer runs ahead of its receipt
@@ -198,19 +198,12 @@ class Store:
             listener(lost)
         return True
 
-    async def _erase_traces(self) -> None:
-        """SQLite zeroes what it deletes, but its log has earlier pages, and the file has them until then."""
-
-        def work(path: Path) -> None:
-            self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
-            repairing.blank_in_copies(path, [value for value in self._erased if value])
-
+    async def _erase_traces(self, now: float) -> None:
         try:
-            if self._folder and not self._database.is_inherited:
-                await self.worker.write(partial(work, self._folder / self._layout.file_name))
-            self._erased.clear()
-        except (sqlite3.Error, OSError) as error:  # it is tried again after the next job
-            opening.logger.warning("What was erased is still in %s: %s.", self._folder, error)
+            if self._eraser.is_due(now) and not self._database.is_inherited:
+                await self.worker.write(partial(self._eraser.run, now))
+        except (sqlite3.Error, OSError) as error:
+            opening.logger.warning("What was erased may be in %s still: %s.", self._folder, error)
 
     async def _reclaim_space(self) -> None:
         try:

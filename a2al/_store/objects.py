@@ -5,7 +5,8 @@ from sqlite3 import Connection
 
 from attrs import frozen
 
-from a2al._store import entries, space
+from a2al._store import entries
+from a2al._store.erasing import erase_traces
 from a2al.core.identity.aid import AID
 from a2al.core.objects.refs import Attachment, ObjectRef
 
@@ -82,12 +83,13 @@ def forget_withdrawn(db: Connection, agent: bytes, id: str) -> bool:
     if is_referred_to or audiences(db, agent, id) != [_WITHDRAWN]:
         return False
     db.execute("DELETE FROM objects WHERE agent = ? AND id = ? AND path = x''", [agent, id])
+    erase_traces(db, id.encode())  # which its name follows
     return True
 
 
 def finish_withdrawal(db: Connection, agent: bytes, id: str) -> None:
     unshare(db, agent, id, _WITHDRAWN)
-    space.erase_traces(db)
+    erase_traces(db)
 
 
 def audiences(db: Connection, agent: bytes, id: str) -> list[bytes]:

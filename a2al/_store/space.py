@@ -1,4 +1,4 @@
-"""Giving the space of deleted rows back to the disk, and leaving no trace of those that are erased."""
+"""Giving the space of deleted rows back to the disk."""
 
 import logging
 import sqlite3
@@ -30,14 +30,6 @@ def is_worth_reclaiming(db: sqlite3.Connection) -> bool:
 def reclaim(db: sqlite3.Connection) -> None:
     """The file shrinks only at a checkpoint."""
     db.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE)")
-
-
-def erase_traces(db: sqlite3.Connection, value: bytes = b"") -> None:
-    """Within a job: by its end, nothing that has been deleted or overwritten is left in the file or its log.
-
-    A `value` is also blanked in the copies of the file that repairs have set aside.
-    """
-    db.execute("SELECT erase_traces(?)", [value])  # a function that the `Store` provides
 
 
 def _can_shrink(db: sqlite3.Connection) -> bool:

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from attrs import frozen
 
 from a2al._features.messages.journal import Change
-from a2al._store import entries, objects, space
+from a2al._store import entries, objects
 from a2al._store.entries import Copy
+from a2al._store.erasing import erase_traces
 from a2al.core.identity.keys import Signer
 from a2al.core.rooms.entries import Outline, SignedEntry
 from a2al.core.rooms.tombstones import Tombstone, can_erase, is_tombstone, outline_of
@@ -40,7 +41,7 @@ def erase(
             outline_of(tombstone, entry.number, room), tombstone, tombstone.encode(), is_verified=True
         )
         entries.rewrite(db, number, [copy])
-        space.erase_traces(db, wire)
+        erase_traces(db, wire)
         if content.ref:
             objects.withdraw(db, change.agent, content.ref.hex(), room, content.author)
         erasures.append(Erasure(copy.outline, len(copy.wire) - len(wire), had_file=bool(content.ref)))

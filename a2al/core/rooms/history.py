@@ -211,10 +211,10 @@ class History:
         membership, places = self._verdicts.membership, self.graph.places
         bridges = [change.entry.id for change in membership.newest[-MERGED_MAX:]]
         if kind == RETRACT and reply_to in places:  # whose parents would otherwise stay heads there
-            bridges += [parent for parent in self.graph[reply_to].parents if parent in places]
+            bridges += self.graph[reply_to].parents
         if kind == INVITE and self._retractions:  # other writers' changes may lie beyond a gap
             bridges += [self.genesis, *membership.latest(ANCHORS_MAX)]
-        return bridges
+        return [id for id in bridges if id in places]
 
     def _retracts(self, retraction: Outline, entry: Outline) -> bool:
         return retraction.author == entry.author and self.states.get(retraction.id) is State.SHOWN

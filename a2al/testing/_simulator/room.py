@@ -12,6 +12,7 @@ from a2al.testing._simulator.host import Host
 from a2al.testing._simulator.ledger import Deed, Ledger, require
 
 REFUSALS = (a2al.NotAMember, a2al.StorageFailed, a2al.InvalidIdentity, a2al.PeerUnreachable)
+RETRACTED_ONE_IN = 4  # so that replicas must agree across tombstones too
 
 
 class SharedRoom:
@@ -42,6 +43,8 @@ class SharedRoom:
             deed = self._ledger.begin("entry", agent.aid, None, size)
             deed.id = (await room.append(deed.body)).id
             self._ledger.counts["entries"] += 1
+            if self._ledger.counts["entries"] % RETRACTED_ONE_IN == 0:
+                await room.retract((await room.append("a slip", kind="slip")).id)
 
     async def keep_following(self, host: Host, agent: Agent) -> None:
         """A guest that has left joins again as soon as it may. One that was only removed never does."""
