@@ -32,6 +32,11 @@ ALWAYS_HASHED_BYTES = 8 * 2**20  # so small a file can be hashed and then change
 logger = logging.getLogger("a2al.objects")
 
 
+def check_file(file: File) -> None:
+    if not isinstance(file, ObjectRef | os.PathLike | bytes | bytearray | memoryview):
+        raise TypeError(f"`file` is an ObjectRef, a Path or bytes, not {type(file).__name__}.")
+
+
 class Shelf:
     """With no `folder`, copies go in a temporary one that is removed at the close.
 
@@ -154,6 +159,7 @@ class Shelf:
     async def attach(self, file: File | None) -> Attachment | None:
         if file is None:
             return None
+        check_file(file)
         if isinstance(file, ObjectRef):
             async with self._copying.setdefault(file.id, anyio.Lock()):
                 held = await self.first_sound(await self.find(file.id), hash_anyway=False)
@@ -163,10 +169,8 @@ class Shelf:
             ref = evolve(file, size=held.ref.size, source=None)
         elif isinstance(file, os.PathLike):
             ref = await self.put_copy(path := user_path(file, "file"), path.name)
-        elif isinstance(file, bytes | bytearray | memoryview):
-            ref = await self.put_copy(bytes(file), "")
         else:
-            raise TypeError(f"`file` is an ObjectRef, a Path or bytes, not {type(file).__name__}.")
+            ref = await self.put_copy(bytes(file), "")
         return Attachment(ref, self.journal.system.random.randbytes(32).hex())
 
     async def first_sound(self, places: list[Held], *, hash_anyway: bool) -> Held | None:

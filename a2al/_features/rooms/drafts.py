@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from attrs import evolve
 
 from a2al._features import arguments
-from a2al._features.rooms.reading import entry_id
+from a2al._features.objects.shelf import File, check_file
+from a2al._features.rooms.reading import entry_id, named_aid
 from a2al.core.identity.aid import AID
 from a2al.core.objects.refs import JSON_BYTES_MAX, Attachment, ObjectRef
 from a2al.core.rooms import entries
@@ -15,27 +16,25 @@ _BLANK = Attachment(ObjectRef("0" * 64), "")
 
 
 def entry(
-    body: str | bytes, kind: str, to: AID | str | Iterable[AID | str], reply_to: str | None, *, has_file: bool
+    body: str | bytes, kind: str, to: AID | str | Iterable[AID | str], reply_to: str | None, file: File | None
 ) -> Content:
-    data, kind = arguments.body(body, "An entry"), arguments.text(kind, "kind")
+    data = arguments.body(arguments.text(body, "body") if isinstance(body, str) else body, "`body`")
+    kind = arguments.text(kind, "kind")
     if kind in entries.RESERVED:
-        raise ValueError(f"The room writes entries of the kind {kind!r} itself. Use its method for that.")
+        raise ValueError(f"The room writes entries of the `kind` {kind!r} itself. Use its method for that.")
     arguments.check_size("kind", len(kind.encode()), entries.KIND_BYTES_MAX, "Shorten it.")
-    if has_file:
+    if file is not None:
+        check_file(file)
         if (caption := data.decode(errors="replace")).encode() != data:
             raise ValueError("With `file`, the body is a caption, and must be text.")
         size = len(_BLANK.describe(caption)) - len(_BLANK.describe(""))
         advice = "A quote, backslash or line break counts as two."
         arguments.check_size("caption", size, entries.BODY_BYTES_MAX - JSON_BYTES_MAX, advice)
     arguments.check_size("entry", len(data), entries.BODY_BYTES_MAX, "Pass it as `file=`.")
-    mentions = tuple(
-        {
-            bytes(AID(peer)): None
-            for peer in (to if isinstance(to, Iterable) and not isinstance(to, str | bytes) else [to])
-        }
-    )
+    peers = to if isinstance(to, Iterable) and not isinstance(to, str | bytes) else [to]
+    mentions = tuple({bytes(named_aid(peer, "to")): None for peer in peers})
     if len(mentions) > entries.MENTIONS_MAX:
-        raise ValueError(f"An entry mentions up to {entries.MENTIONS_MAX} agents, not {len(mentions)}.")
+        raise ValueError(f"`to` mentions up to {entries.MENTIONS_MAX} agents, not {len(mentions)}.")
     parent = b"" if reply_to is None else entry_id(reply_to, "reply_to")
     return Content(b"", None, 0, kind, parent if any(parent) else b"", mentions, data)
 

@@ -16,6 +16,7 @@ from a2al._forks import Origin
 from a2al._store import entries
 from a2al._store.entries import Filter, Line
 from a2al.core.arguments import quoted
+from a2al.core.errors import InvalidAID
 from a2al.core.identity.aid import AID
 from a2al.core.objects.refs import Attachment, ObjectRef
 from a2al.core.rooms.entries import RETRACT
@@ -64,7 +65,7 @@ def present(line: Line, room: bytes) -> Entry:
         AID(one.author),
         one.kind,
         body,
-        tuple(AID(aid) for aid in one.to if aid[0] >> 4 == 0xA),
+        tuple(AID(peer) for peer in one.to if peer[0] >> 4 == 0xA),
         one.reply_to.hex() or None,
         file,
         AID(one.target) if one.target else None,
@@ -82,6 +83,13 @@ def entry_id(value: str, name: str) -> bytes:
     return bytes.fromhex(id)
 
 
+def named_aid(value: AID | str, name: str) -> AID:
+    try:
+        return AID(value)
+    except InvalidAID as error:
+        raise InvalidAID(f"`{name}`: {error}") from None
+
+
 def make_filter(
     kind: str | None,
     author: AID | str | None,
@@ -92,10 +100,10 @@ def make_filter(
 ) -> Filter:
     return Filter(
         None if kind is None else arguments.text(kind, "kind"),
-        None if author is None else bytes(AID(author)),
-        None if to is None else bytes(AID(to)),
+        None if author is None else bytes(named_aid(author, "author")),
+        None if to is None else bytes(named_aid(to, "to")),
         None if reply_to is None else entry_id(reply_to, "reply_to"),
-        unverified,
+        arguments.flag(unverified, "unverified"),
     )
 
 

@@ -15,7 +15,7 @@ from a2al._features.messages.queueing import Draft, queue
 from a2al._features.objects.shelf import File, Shelf
 from a2al._features.rooms import drafts, writing
 from a2al._features.rooms.rally import rally
-from a2al._features.rooms.reading import Entry, Follower, entry_id, make_filter, present
+from a2al._features.rooms.reading import Entry, Follower, entry_id, make_filter, named_aid, present
 from a2al._features.rooms.replica import BRIEF_MAX, Replica
 from a2al._features.rooms.seats import Seats
 from a2al._features.rooms.stream import Refused
@@ -99,7 +99,7 @@ class Room:
             if attachment:
                 objects.share(change.db, change.agent, attachment.ref.id, self._link.room)
 
-        draft = drafts.entry(body, kind, to, reply_to, has_file=file is not None)
+        draft = drafts.entry(body, kind, to, reply_to, file)
         writing.check_member(await self._replica())
         attachment = await self._shelf.attach(file)
         return await self._write(drafts.with_file(draft, attachment) if attachment else draft, share)
@@ -120,11 +120,10 @@ class Room:
 
         `canonical` sorts what is found into the one order that all members agree on.
         """
-        wanted, replica = (
-            make_filter(kind, author, to, reply_to, unverified=unverified),
-            await self._replica(),
-        )
+        wanted = make_filter(kind, author, to, reply_to, unverified=unverified)
         span = arguments.whole(after, "after"), arguments.WHOLE_MAX, arguments.limit(limit)
+        arguments.flag(canonical, "canonical")
+        replica = await self._replica()
 
         def work(change: Change) -> list[Entry]:
             found = [
@@ -203,7 +202,7 @@ class Room:
         def send(change: Change) -> None:
             queue(change, aid, Draft(Kind.NOTE, body, INVITATION_NOTE))
 
-        aid, replica = AID(peer), await self._replica()
+        aid, replica = named_aid(peer, "peer"), await self._replica()
         writing.check_member(replica)
         standing = replica.history.standing
         hints = [one for one, role in standing.roles.items() if role in WRITERS and one != bytes(aid)]
@@ -215,15 +214,15 @@ class Room:
 
     async def remove(self, peer: AID | str) -> None:
         """Shut a member out. It keeps what it has, and gets nothing written after this."""
-        await self._change(kinds.REVOKE, AID(peer))
+        await self._change(kinds.REVOKE, named_aid(peer, "peer"))
 
     async def grant_admin(self, peer: AID | str) -> None:
         """Let a member invite and remove others. Only the creator may."""
-        await self._change(kinds.GRANT_ADMIN, AID(peer))
+        await self._change(kinds.GRANT_ADMIN, named_aid(peer, "peer"))
 
     async def revoke_admin(self, peer: AID | str) -> None:
         """Make an admin an ordinary member. Only the creator may."""
-        await self._change(kinds.REVOKE_ADMIN, AID(peer))
+        await self._change(kinds.REVOKE_ADMIN, named_aid(peer, "peer"))
 
     async def sync(self) -> None:
         """Exchange entries now, and return once a member has all of ours and we have all of its.

@@ -56,7 +56,7 @@ class Rooms:
 
         It returns once caught up. For a room that is joined already, it returns at once.
         """
-        seat = await self._seats.open(parsed := Link.parse(arguments.text(link, "link")))
+        seat = await self._seats.open(parsed := _parse_link(arguments.text(link, "link"), "link"))
         replica, was_known = seat.replica, bool(seat.replica.history.graph)
         if replica.role in READERS and replica.history.genesis:
             if seat.left_at is not None:
@@ -96,7 +96,11 @@ class Rooms:
     async def get(self, id_or_link: str) -> Room:
         """A room that this agent has made or joined, or `NotAMember`."""
         text = arguments.text(id_or_link, "id_or_link").strip()
-        id = bytes.fromhex(text) if re.fullmatch("[0-9a-fA-F]{64}", text) else Link.parse(text).room
+        id = (
+            bytes.fromhex(text)
+            if re.fullmatch("[0-9a-fA-F]{64}", text)
+            else _parse_link(text, "id_or_link").room
+        )
         return self._room(await self._seats.get(id))
 
     async def list(self) -> builtins.list[Room]:
@@ -105,6 +109,13 @@ class Rooms:
 
     def _room(self, seat: Seat) -> Room:
         return Room(seat.replica, self._seats, self._shelf)
+
+
+def _parse_link(text: str, name: str) -> Link:
+    try:
+        return Link.parse(text)
+    except ValueError as error:  # or InvalidAID, which is one
+        raise type(error)(f"`{name}`: {error}") from None
 
 
 def _refusal(link: Link, outcomes: dict[AID, Exception | None]) -> NotAMember | None:
