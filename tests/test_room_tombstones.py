@@ -77,7 +77,7 @@ async def test_an_entry_that_a_false_tombstone_hid_comes_back_from_any_member_th
         await late.mark_read()
         events, follower = cy.events(), late.follow(kind="msg")
         await scene.push(scene.vic, first, second)
-        with anyio.fail_after(30):
+        with anyio.fail_after(15):  # sooner than Cy would ask again
             assert [(await anext(follower)).text for _ in range(2)] == ["first", "second"]
             while not isinstance(event := await anext(events), a2al.RoomMentioned):
                 pass
