@@ -199,7 +199,7 @@ async def test_hosts_and_members_of_the_released_version_work_with_ours(tmp_path
         async with (
             hosting(me := await node.agent("host"), tmp_path / "new", EVERYONE_DECIDES) as host,
             seated(agents[0], me.aid, ours := host.code) as keen,
-            join(agents[1], me.aid, ours, None, owner=Owner().ask) as silent,
+            join(agents[1], me.aid, ours, None, owner=owners["silent"].ask) as silent,
         ):
             await old.do("join", str(me.aid), ours)
             assert await old.do("decide")
@@ -209,8 +209,14 @@ async def test_hosts_and_members_of_the_released_version_work_with_ours(tmp_path
             assert await code_of(silent.decide(plan)) == "not_authorized"
             await answer(silent, silent, keen)
             assert await old.do("decide") and statuses(host) == ["decided"]
-            await host.revise(Charter("A trip", deciders="p3"))
+            await host.revise(Charter("A trip", deciders=["p2", "p3"]))
             assert await old.do("decide")
+            owners["silent"].answer = owners["silent"].key.refuse
+            await silent.wait_for(lambda state: state.mine.asks and state.mine.asks[0].kind == "charter")
+            await answer(silent)
+            await keen.offer(await host.need("Wash up"))
+            with pytest.raises(Refused, match="wait for p2, who refused"):
+                await host.propose()
             count = len(host.log)
             assert await old.do("read", count) == host.state.model_dump()["needs"]
             await host.remove(silent.participant)

@@ -55,7 +55,7 @@ async def selling(network, folder, **options):
             m.link = Cutting(m.shop)
             await bob.serve(m.link, lifespan=False)
             m.new_buyer = lambda: Buyer(bob.aid, agent=alice, wallet=wallet)
-            m.buyer = m.new_buyer()
+            m.buyer, m.buyers_agent = m.new_buyer(), alice
             yield m
 
 
@@ -123,6 +123,40 @@ async def test_whichever_message_is_lost_one_purchase_is_one_task(network, tmp_p
             done.append(await buy(m.buyer))
             assert await m.buyer.collect(ticket) == done[-1] and m.buyer.pending == [], cut
         assert await accepted(m.shop) == len({one.task_id for one in done}) == 2 * len(cuts)
+
+
+@pytest.mark.slow
+async def test_a_new_buyer_pays_once_for_each_of_equal_purchases_and_for_a_result_that_was_lost(
+    network, tmp_path
+):
+    async def time_out():
+        tickets.append(await give_up(buy(m.buyer, SLOW, timeout=5)))
+
+    async with selling(network, tmp_path) as m:
+        tickets = []
+        async with anyio.create_task_group() as group:
+            group.start_soon(time_out)
+            group.start_soon(time_out)
+        resumed = {(await buy(m.new_buyer(), SLOW)).task_id for _ in tickets}
+        assert resumed == {ticket.task_id for ticket in tickets} and await accepted(m.shop) == 2
+
+        m.link.lose("answer", "/deliverable")
+        ticket = await give_up(buy(m.new_buyer(), timeout=5))
+        m.link.lose("request", "/collected")
+        assert (await buy(m.new_buyer())).task_id == ticket.task_id
+        m.link.lose(None, None)
+        assert (await buy(m.new_buyer())).task_id != ticket.task_id  # though the seller was never told
+        assert await accepted(m.shop) == 4
+
+
+@pytest.mark.slow
+async def test_a_result_that_is_collected_by_its_note_is_no_longer_pending(network, tmp_path):
+    async with selling(network, tmp_path) as m:
+        m.link.lose("answer", "/execute")
+        await give_up(buy(m.buyer, timeout=5))
+        m.link.lose(None, None)
+        first = await m.buyer.collect(Ticket.from_note(await m.buyers_agent.inbox.receive(timeout=60)))
+        assert m.buyer.pending == [] and (await buy(m.buyer)).task_id != first.task_id
 
 
 @pytest.mark.slow

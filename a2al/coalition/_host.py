@@ -188,9 +188,15 @@ class Host:
         def payload() -> Json:
             proposal: Json = {"proposal_set_id": self._clerk.new_id(), "decision_deadline": deadline}
             proposal["plans"] = [_plan(id, plan, offers) for id, plan in plans.items()]
-            deciders = self._deciders()
-            if deciders != self._board.named(self._board.charter.deciders) and self._readers.may_extend():
+            deciders, named = self._deciders(), self._board.named(self._board.charter.deciders)
+            if deciders != named and self._readers.may_extend():
                 proposal["deciders"] = deciders
+            elif refusers := [id for id in named if self._board.has_refused(id)]:
+                raise Refused(
+                    f"A member runs release 0.1.0, so the plan would wait for {', '.join(refusers)}, "
+                    "who refused the charter. `remove` them, or `revise` the charter to name other deciders.",
+                    "no_plan",
+                )
             return proposal
 
         deadline = self._deadline(lifetime)

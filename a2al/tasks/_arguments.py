@@ -1,21 +1,9 @@
 """Checking arguments of the kinds that only selling and buying take, with errors that name them."""
 
-from types import UnionType
-
 import httpx2
 
 from a2al import AID, InvalidAID
 from a2al._features import arguments
-
-
-def instance(value: object, kind: type | UnionType | tuple[type, ...], name: str, wanted: str) -> None:
-    if not isinstance(value, kind):
-        raise TypeError(f"`{name}` is {wanted}, not {type(value).__name__}.")
-
-
-def flag(value: bool, name: str) -> bool:
-    instance(value, bool, name, "True or False")
-    return value
 
 
 def number(value: float, name: str) -> float:

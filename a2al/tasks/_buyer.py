@@ -1,9 +1,8 @@
 """Buying: quote, pay under a cap, wait, and verify. A purchase that is cut short is resumed by its retry."""
 
 import copy
-import itertools
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from decimal import Decimal
 from functools import partial
 from typing import Any, TypeVar, final
@@ -18,22 +17,32 @@ from a2al._features import arguments
 from a2al._remote import Remote, ServiceUnavailable, persist
 from a2al._system import current_system
 from a2al.tasks import _arguments as checks
+from a2al.tasks import _claims as claims
 from a2al.tasks import _money as money
 from a2al.tasks._books.quotes import BINDING_S
 from a2al.tasks._errors import NotVerified, Refused, TaskFailed, TooExpensive, Unfinished
 from a2al.tasks._evidence import Deliverable, as_json, verify_deliverable
 from a2al.tasks._ticket import SentOrder, Ticket
 from a2al.tasks._wallet import Wallet
-from a2al.tasks._wire import REFERENCE_LENGTH_MAX, Problem, QuoteAnswer, StatusAnswer, TicketAnswer
+from a2al.tasks._wire import (
+    REFERENCE_LENGTH_MAX,
+    CollectedAnswer,
+    Problem,
+    QuoteAnswer,
+    StatusAnswer,
+    TicketAnswer,
+)
 from a2al.tasks._x402 import Requirement
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 
 WAIT_S = 10
+CONFIRMING_S = 3
 _PASSING = "facilitator_unavailable", "rate_limited", "unavailable"
-
-# The retry key of each `buy` in progress in this process. Calls that overlap are separate purchases.
-_keys_in_use: dict[str, object] = {}
+_TASK_UNKNOWN = (
+    "The seller does not know this ticket's task, which may have been paid for. It may have lost its "
+    "books, so ask its owner. To buy afresh, give `buy` another `reference`."
+)
 
 
 @final
@@ -53,12 +62,14 @@ class Quote:
 class _Purchase:
     """How far one purchase has got. It has a `ticket` from just before its order is sent until it is over.
 
-    `subject` is the hash of who buys what, and is the same in a retry.
+    `group` is the same for all equal purchases, and `key` is this one's among them. `retry_key` is what the
+    seller is told, which differs only if the seller knows `key` as another purchase's.
     """
 
     ticket: Ticket | None = None
     quote: Quote | None = None
-    subject: str = ""
+    group: str = ""
+    key: str = ""
     retry_key: str | None = None
 
     @property
@@ -89,20 +100,21 @@ class Buyer:
     ) -> None:
         if (agent is None) == (url is None):
             raise TypeError("A buyer needs either `agent=`, to call the seller's AID, or `url=`.")
-        checks.instance(agent, Agent | None, "agent", "an Agent")
-        checks.instance(wallet, Wallet | None, "wallet", "a Wallet")
+        arguments.instance(agent, "agent", Agent, None)
+        arguments.instance(wallet, "wallet", Wallet, None)
         api_key = "" if api_key is None else arguments.text(api_key, "api_key").strip()
         if not (api_key.isascii() and api_key.isprintable()):
             raise ValueError("`api_key` is ASCII, and begins with `key_`.")
         self.seller = checks.aid(seller, "seller")
         self._remote = Remote(agent, self.seller if url is None else checks.url(url, "url"))
         self._wallet = wallet
-        self._takes_sandbox = checks.flag(allow_sandbox, "allow_sandbox") or not wallet
+        self._takes_sandbox = arguments.flag(allow_sandbox, "allow_sandbox") or not wallet
         self._play_money = Wallet(current_system.get().random.randbytes(32), money.SANDBOX_TOKEN)
         self._headers = {"x-api-key": api_key} if api_key else {}
         self._identity = [str(agent.aid)] if agent else []
         self._identity += self._headers.values()
-        self._purchases: dict[str, _Purchase] = {}  # by retry key
+        self._purchases: dict[str, _Purchase] = {}  # by key
+        self._claims = claims.of_this_process()
 
     @property
     def pending(self) -> list[Ticket]:
@@ -126,19 +138,21 @@ class Buyer:
         service, input = checks.json_text(service, "service"), as_json(input)
         cap, reference = money.amount(max_price, "max_price"), _check_reference(reference)
         timeout = arguments.timeout(timeout)
-        facts = [str(self.seller), self._identity, service, documents.digest(input), reference]
-        with self._begin_or_resume(documents.digest(facts)) as purchase, _with_ticket(purchase, timeout):
-            try:
-                await self._ensure_ordered(purchase, service, input, cap, reference)
-            except Refused as refusal:
-                if refusal.code != "quote_expired":
-                    raise
-                await self._ensure_ordered(purchase, service, input, cap, reference)
-            return await self._collect(purchase)
+        with self._begin_or_resume(self._retry_group(service, input, reference)) as purchase:
+            with _with_ticket(purchase, timeout):
+                try:
+                    await self._ensure_ordered(purchase, service, input, cap, reference)
+                except Refused as refusal:
+                    if refusal.code != "quote_expired":
+                        raise
+                    await self._ensure_ordered(purchase, service, input, cap, reference)
+                found = await self._collect(purchase)
+            await self._confirm(purchase)
+            return found
 
     async def quote(self, service: str, input: Mapping[str, Any]) -> Quote:
         """It is free, and commits the buyer to nothing."""
-        return await self._quote(checks.json_text(service, "service"), as_json(input), None)
+        return await self._quote(checks.json_text(service, "service"), as_json(input), {})
 
     async def order(
         self, quote: Quote, *, max_price: money.Amount = 0, reference: str | None = None
@@ -147,53 +161,53 @@ class Buyer:
 
         It keeps trying for 15 minutes while the seller is away. `reference` goes in the task's ledger lines.
         """
-        checks.instance(quote, Quote, "quote", "a Quote, from `await buyer.quote(...)`")
+        arguments.instance(quote, "quote", Quote)
         cap, reference = money.amount(max_price, "max_price"), _check_reference(reference)
         with _with_ticket(purchase := _Purchase(), None):
             return await self._order(purchase, quote, cap, reference)
 
     async def collect(self, ticket: Ticket, *, timeout: float | None = None) -> Deliverable:
         """Wait for the task, through the seller's restarts, and verify its result; or raise `TaskFailed`."""
-        checks.instance(ticket, Ticket, "ticket", "a Ticket, such as `Ticket(**saved)`")
+        arguments.instance(ticket, "ticket", Ticket)
         if ticket.seller != self.seller:
             raise ValueError(f"`ticket` is from {ticket.seller}, and this buyer's seller is {self.seller}.")
-        known_as = [ticket]
-        with _with_ticket(purchase := _Purchase(ticket), arguments.timeout(timeout)):
-            try:
+        purchase, known_as, quote_id = _Purchase(ticket), [ticket], None
+        try:
+            with _with_ticket(purchase, arguments.timeout(timeout)):
                 if ticket.order:
                     known_as.append(await self._send_order(purchase, is_repeat=True))
-                return await self._collect(purchase)
-            finally:
-                self._replace_pending(known_as, purchase.ticket)
-
-    @contextmanager
-    def _begin_or_resume(self, subject: str) -> Iterator[_Purchase]:
-        """Keys are numbered, not random, so that another Buyer or process comes to the same one."""
-        unfinished = [key for key, one in self._purchases.items() if one.subject == subject]
-        fresh = (self._retry_key(subject, number) for number in itertools.count())
-        mine = object()
-        key = next(
-            one for one in itertools.chain(unfinished, fresh) if _keys_in_use.setdefault(one, mine) is mine
-        )
-        purchase = self._purchases.setdefault(key, _Purchase(subject=subject, retry_key=key))
-        try:
-            yield purchase
+                found = await self._collect(purchase)
+            quote_id = await self._confirm(purchase)
+            return found
         finally:
-            if not purchase.ticket:
-                del self._purchases[key]
-            del _keys_in_use[key]
+            self._replace_pending(known_as, quote_id, purchase.ticket)
 
-    def _retry_key(self, subject: str, number: int) -> str:
+    def _retry_group(self, service: str, input: dict[str, Any], reference: str | None) -> str:
         """The seller ties it to an AID or an API key. With neither, it must be the wallet's secret."""
-        text = f"a2al retry {subject} {number}"
+        facts = [str(self.seller), self._identity, service, documents.digest(input), reference]
+        text = f"a2al retry {documents.digest(facts)}"
         if self._wallet or not self._identity:
             return (self._wallet or self._play_money)._derive(text)
         return documents.digest(text)
 
-    def _replace_pending(self, old: list[Ticket], new: Ticket | None) -> None:
+    @contextmanager
+    def _begin_or_resume(self, group: str) -> Iterator[_Purchase]:
+        unfinished = [key for key, one in self._purchases.items() if one.group == group]
+        with self._claims.taking_key(group, unfinished) as key:
+            purchase = self._purchases.setdefault(key, _Purchase(group=group, key=key))
+            if purchase.quote:
+                self._claims.claim_quote(key, purchase.quote.id)
+            try:
+                yield purchase
+            finally:
+                if not purchase.ticket:
+                    del self._purchases[key]
+
+    def _replace_pending(self, old: list[Ticket], quote_id: str | None, new: Ticket | None) -> None:
         """Pass on what `collect` has learned. A `buy` that is in progress learns it for itself."""
         for key, purchase in list(self._purchases.items()):
-            if purchase.ticket in old and key not in _keys_in_use:
+            is_same = purchase.ticket in old or (purchase.quote and purchase.quote.id == quote_id)
+            if is_same and not self._claims.is_in_use(key):
                 purchase.ticket = new
                 if not new:
                     del self._purchases[key]
@@ -202,13 +216,25 @@ class Buyer:
         self, purchase: _Purchase, service: str, input: dict[str, Any], cap: Decimal, reference: str | None
     ) -> None:
         if not (purchase.ticket and purchase.quote):
-            await self._order(purchase, await self._quote(service, input, purchase.retry_key), cap, reference)
+            await self._order(purchase, await self._quote_for(purchase, service, input), cap, reference)
         elif purchase.ticket.order:
             _check_price(purchase.quote, cap)
             await self._send_order(purchase, is_repeat=True)
 
-    async def _quote(self, service: str, input: dict[str, Any], retry_key: str | None) -> Quote:
-        headers = {"x-retry-key": retry_key} if retry_key else {}
+    async def _quote_for(self, purchase: _Purchase, service: str, input: dict[str, Any]) -> Quote:
+        """The quote of an earlier try whose result is uncollected, or else a new one."""
+        purchase.retry_key = purchase.key
+        headers = {"x-retry-key": purchase.key}
+        if self._claims.is_only_call(purchase.group):  # so that any task of the group may be its own
+            headers["x-retry-group"] = purchase.group
+        quote = await self._quote(service, input, headers)
+        if not self._claims.claim_quote(purchase.key, quote.id):
+            purchase.retry_key = current_system.get().random.randbytes(16).hex()
+            quote = await self._quote(service, input, {})
+            self._claims.claim_quote(purchase.key, quote.id)
+        return quote
+
+    async def _quote(self, service: str, input: dict[str, Any], headers: Mapping[str, str]) -> Quote:
         answer = _parse(QuoteAnswer, await self._ask("/quote", {"service": service, "input": input}, headers))
         if answer.seller != str(self.seller):
             raise NotVerified(f"{self._remote.url} sells as {answer.seller!r:.60}, and not as {self.seller}.")
@@ -235,6 +261,7 @@ class Buyer:
             reference=reference,
             payment=payment,
             retry_key=purchase.retry_key,
+            retry_group=purchase.group,
         )
         purchase.quote = quote
         purchase.ticket = Ticket(
@@ -248,7 +275,11 @@ class Buyer:
         ticket = purchase.ticket
         order = SentOrder.model_validate_json(ticket.order)
         request = {"quote_id": order.quote_id, "input": order.input, "reference": order.reference}
-        given = {"payment-signature": order.payment, "x-retry-key": order.retry_key}
+        given = {
+            "payment-signature": order.payment,
+            "x-retry-key": order.retry_key,
+            "x-retry-group": order.retry_group,
+        }
         headers = {name: value for name, value in given.items() if value}
         tries = 0
 
@@ -286,17 +317,35 @@ class Buyer:
             if not purchase.costs_money:
                 purchase.ticket = None
             raise
-        purchase.ticket = None
         return found
 
+    async def _confirm(self, purchase: _Purchase) -> str | None:
+        """Tell the seller that the result is in hand, and end the purchase. Return its quote's id, if known.
+
+        It is shielded, since the seller then no longer keeps the result for a retry.
+        """
+        assert purchase.ticket
+        ticket = purchase.ticket
+        quote_id = purchase.quote.id if purchase.quote else None
+        tell = partial(self._ask, f"/v1/tasks/{ticket.task_id}/collected", {}, _bearer(ticket))
+        with anyio.move_on_after(CONFIRMING_S, shield=True), suppress(A2ALError):
+            quote_id = _parse(CollectedAnswer, await persist(tell)).quote_id
+        purchase.ticket = None
+        if quote_id:
+            self._claims.note_collected(quote_id)
+        return quote_id
+
     async def _wait_for(self, ticket: Ticket) -> dict[str, Any]:
-        """It waits on the state. Asking for a result that is ready then tells the seller to send no note."""
+        """It waits on the state, since asking for a result that is ready tells 0.1.0 to send no note."""
 
         async def read(suffix: str, wait_s: int = 0) -> dict[str, Any]:
-            headers = {"authorization": f"Bearer {ticket.read_token}"}
-            return await persist(
-                partial(self._ask, f"/v1/tasks/{ticket.task_id}{suffix}", None, headers, wait_s)
-            )
+            path = f"/v1/tasks/{ticket.task_id}{suffix}"
+            try:
+                return await persist(partial(self._ask, path, None, _bearer(ticket), wait_s))
+            except Refused as refusal:
+                if refusal.code not in ("unauthorized", "unknown_task"):
+                    raise
+                raise Refused(_TASK_UNKNOWN, refusal.code, refusal.status) from None
 
         while True:
             next_at = anyio.current_time() + 1  # in case the seller does not wait
@@ -304,7 +353,7 @@ class Buyer:
                 break
             await anyio.sleep_until(next_at)
         try:
-            return await read("/deliverable")
+            return await read("/deliverable?keep=true")
         except Refused as refusal:
             if refusal.status == 410 and refusal.code != "not_a_seller":
                 raise TaskFailed(str(refusal), refusal.code) from None
@@ -340,6 +389,10 @@ class Buyer:
         raise Refused(problem.message[:1000], problem.error[:1000], answer.status)
 
 
+def _bearer(ticket: Ticket) -> dict[str, str]:
+    return {"authorization": f"Bearer {ticket.read_token}"}
+
+
 def _parse(model: type[Model], body: dict[str, Any]) -> Model:
     try:
         return model.model_validate(body)
@@ -360,7 +413,7 @@ def _with_ticket(purchase: _Purchase, timeout: float | None) -> Iterator[None]:
     except TimeoutError:
         if not purchase.ticket:
             raise Unfinished(f"The seller gave no quote in {timeout} s. Nothing was ordered.") from None
-        advice = "Repeat the call, or collect this error's `ticket`. Neither pays again."
+        advice = "Repeat the call with this Buyer, or collect this error's `ticket`. Neither pays again."
         raise Unfinished(f"There is no result after {timeout} s. {advice}", purchase.ticket) from None
 
 

@@ -35,13 +35,14 @@ logger = logging.getLogger("a2al.tasks")
 
 @frozen
 class Caller:
-    """Who made a request. `retry_key` is its `X-Retry-Key`."""
+    """Who made a request. `retry_key` and `retry_group` are its `X-Retry-Key` and `X-Retry-Group`."""
 
     aid: AID | None
     key: Key | None
     host: str
     origin: str
     retry_key: str | None
+    retry_group: str | None
 
     @property
     def identity(self) -> str | None:
@@ -105,8 +106,12 @@ class Desk:
 
     async def _find_uncollected(self, caller: Caller, name: str, input: Any) -> Task | None:
         """A retry is given the quote that it has taken up already, and so the same task."""
-        if key := _retry_key(caller, name, documents.digest(input), None):
-            return await self._office.run(lambda db, now: queue.of_retry_key(db, key))
+        input_hash = documents.digest(input)
+        if key := _retry_key(caller, name, input_hash, None):
+            group = _retry_group(caller, name, input_hash)
+            return await self._office.run(
+                lambda db, now: queue.of_retry_key(db, key) or queue.of_retry_group(db, group)
+            )
         return None
 
     async def _make_deal(
@@ -230,6 +235,7 @@ class Desk:
             charge=charge,
             payment=json.dumps(paid.request) if paid else None,
             retry_key=None if deal.is_free else _retry_key(caller, deal.service, deal.input_hash, payer),
+            retry_group=_retry_group(caller, deal.service, deal.input_hash),
         )
 
         def look(db: Connection, now: float) -> Task | None:
@@ -300,3 +306,10 @@ def _retry_key(caller: Caller, service: str, input_hash: str, payer: str | None)
     if caller.origin == "mcp" and (buyer := caller.identity or payer):
         return documents.digest([buyer, None, service, input_hash])
     return None
+
+
+def _retry_group(caller: Caller, service: str, input_hash: str) -> str | None:
+    """What is the same in all of one buyer's equal purchases."""
+    if not caller.retry_group:
+        return None
+    return documents.digest([caller.identity, caller.retry_group, service, input_hash])

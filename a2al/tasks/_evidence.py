@@ -8,6 +8,7 @@ from pydantic_core import to_jsonable_python
 
 from a2al import AID, Identity, InvalidIdentity, verify_signature
 from a2al import _documents as documents
+from a2al._features import arguments
 from a2al.core.identity import signatures
 from a2al.tasks import _arguments as checks
 from a2al.tasks._errors import NotVerified
@@ -45,13 +46,8 @@ def verify_deliverable(
     """Check that this AID signed the document, and for this input if one is given; or raise `NotVerified`."""
     seller = checks.aid(seller, "seller")
     input_hash = None if input is None else documents.digest(as_json(input))
-    parsed = Mapping, list, int, float, type(None)  # all that a stranger's JSON may be
-    checks.instance(
-        document,
-        (Deliverable, str, bytes, *parsed),
-        "document",
-        "a Deliverable, its JSON or the text of that",
-    )
+    parsed = Mapping, list, int, float, None  # all that a stranger's JSON may be
+    arguments.instance(document, "document", Deliverable, str, bytes, *parsed)
     try:
         whole = _as_object(document.document if isinstance(document, Deliverable) else document)
         facts = {name: value for name, value in whole.items() if name != "signature"}

@@ -44,8 +44,8 @@ def guarded_client(
     arguments.whole(max_bytes, "max_bytes")
     arguments.seconds(checks.number(timeout, "timeout"), "timeout")
     checks.optional_function(resolver, "resolver")
-    checks.instance(verify, ssl.SSLContext | None, "verify", "an ssl.SSLContext")
-    checks.instance(allow, Iterable, "allow", "a list of addresses or networks")
+    arguments.instance(verify, "verify", ssl.SSLContext, None)
+    arguments.instance(allow, "allow", Iterable)
     try:
         networks = [ip_network(one) for one in arguments.texts(allow, "allow")]
     except ValueError as error:

@@ -6,6 +6,7 @@ from typing import final
 from attrs import field, frozen
 
 from a2al import AID, Agent
+from a2al._features import arguments
 from a2al.tasks import _arguments as checks
 
 
@@ -33,7 +34,7 @@ class Job:
 
     async def notify(self, text: str) -> None:
         """Send the buyer a note. A paid task has not been paid for yet, so keep its result out of this."""
-        checks.instance(text, str | bytes, "text", "text")
+        arguments.instance(text, "text", str, bytes)
         if self.buyer is None:
             raise LookupError("This buyer has no AID, so it cannot get notes. Check `job.buyer` first.")
         await self._agent.notes.send(self.buyer, text)

@@ -40,7 +40,7 @@ def spell(number: Decimal) -> str:
 
 def address(value: str | AID, name: str = "address") -> str:
     """An Ethereum address with its checksum, which is also how an Ethereum AID is spelled."""
-    checks.instance(value, str | bytes | AID, name, "an Ethereum address as text")
+    arguments.instance(value, name, str, bytes, AID)
     try:
         if re.fullmatch("0x.{40}", text := str(AID(value))):
             return text

@@ -49,8 +49,12 @@ class Office:
         def run(db: Connection, now: float) -> T:
             result = work(db, now)
             if reason := quotas.pause_if_spent(db, now, self.terms.daily_budget):
-                what = "Free work" if reason == "free_budget" else "The seller"
-                logger.warning("%s has spent the day's budget, and is paused until it is resumed.", what)
+                if reason == "free_budget":
+                    logger.warning("Free work has spent the day's budget, and is paused until the day ends.")
+                else:
+                    logger.warning(
+                        "The seller has spent the day's budget, and is paused until it is resumed."
+                    )
             return result
 
         return run

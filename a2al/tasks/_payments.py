@@ -6,6 +6,7 @@ from typing import Any, Protocol, final
 import httpx2
 from attrs import field, frozen
 
+from a2al._features import arguments
 from a2al._remote import Remote, ServiceUnavailable
 from a2al.tasks import _arguments as checks
 from a2al.tasks._money import SANDBOX_TOKEN, Token, address
@@ -86,7 +87,7 @@ class Payments:
     facilitator: Facilitator = field(converter=_facilitator, repr=False)
 
     def __attrs_post_init__(self) -> None:
-        checks.instance(self.token, Token, "token", "a Token")
+        arguments.instance(self.token, "token", Token)
         if not int(self.pay_to, 16) or self.pay_to == self.token.address:
             raise ValueError(f"What is paid to {self.pay_to} is lost. `pay_to` is your wallet's address.")
 

@@ -44,13 +44,17 @@ class Pickup:
             await ending.wait()
         return await self._look(id)
 
-    async def deliverable(self, id: str, wait_s: float) -> tuple[Task, dict[str, Any]]:
-        """A buyer that asks after the end needs no note. One that asked before it may have gone since."""
+    async def deliverable(self, id: str, wait_s: float, *, keep: bool = False) -> tuple[Task, dict[str, Any]]:
+        """A buyer that asks after the end needs no note. One that asked before it may have gone since.
+
+        With `keep` the result still counts as uncollected, until `mark_collected`.
+        """
 
         def hand_over(db: Connection, now: float) -> dict[str, Any]:
-            if asked_of.note_at:
+            is_collected = not keep or task.state == "failed"
+            if is_collected and asked_of.note_at:
                 queue.update(db, task, note_at=None)
-            if task.retry_key:
+            if is_collected and task.retry_key:
                 queue.update(db, task, retry_key=None)
             return queue.deliverable(db, task.id) if task.state == "done" else {}
 
@@ -62,6 +66,15 @@ class Pickup:
         if not (document := await self._office.run(hand_over)):
             raise Refused(task.error or "", task.error_code or "", 410)
         return task, document
+
+    async def mark_collected(self, id: str) -> Task:
+        """The buyer has the result, so it needs no note, and an equal purchase is no retry."""
+        task = await self._look(id)
+        if not task.is_finished:
+            raise Refused(f"The task is {task.state}, so it has no result yet.", "not_ready", 409)
+        if task.note_at or task.retry_key:
+            await self._office.run(lambda db, now: queue.update(db, task, note_at=None, retry_key=None))
+        return task
 
     async def lines(self, id: str) -> list[dict[str, Any]]:
         return await self._office.run(lambda db, now: ledger.of_task(db, id), brief=False)

@@ -58,9 +58,9 @@ class Seller:
         daily_tasks: int = 10,
         daily_budget: float = 1000,
     ) -> None:
-        checks.flag(sandbox, "sandbox")
-        checks.instance(payments, Payments | None, "payments", "a Payments")
-        checks.instance(admin_token, str | None, "admin_token", "text")
+        arguments.flag(sandbox, "sandbox")
+        arguments.instance(payments, "payments", Payments, None)
+        arguments.instance(admin_token, "admin_token", str, None)
         checks.optional_function(policy, "policy")
         if not 0 < checks.number(daily_budget, "daily_budget") < 2**53:
             raise ValueError(f"`daily_budget` is a finite number above 0, not {daily_budget!r:.40}.")
@@ -142,6 +142,7 @@ class Seller:
                         tasks.start(cashier.settle, task)
                     for service in terms.services.values():
                         tasks.start(workshop.keep_running, service)
+                    tasks.start(workshop.keep_ending_free_pauses)
                     tasks.start((pickup := Pickup(office)).keep_announcing)
                     yield Shop(office, workshop, partial(make_app, office, desk, pickup, token))
             finally:
@@ -149,8 +150,8 @@ class Seller:
 
     def _check_ready(self, agent: Agent, data_dir: object) -> str:
         """Return the admin's token."""
-        checks.instance(agent, Agent, "agent", "an Agent, from `await node.agent(name)`")
-        checks.instance(data_dir, str | os.PathLike | None, "data_dir", "a path or None")
+        arguments.instance(agent, "agent", Agent)
+        arguments.instance(data_dir, "data_dir", str, os.PathLike, None)
         token = (self._admin_token or os.environ.get(ADMIN_TOKEN_VARIABLE, "")).strip()
         if not re.fullmatch("[!-~]{16,}", token):
             raise ValueError(

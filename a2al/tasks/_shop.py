@@ -9,6 +9,7 @@ from typing import Any, final
 import anyio.lowlevel
 
 from a2al._background import with_checkpoints
+from a2al._features import arguments
 from a2al._features.http.lifespan import App
 from a2al._forks import Origin
 from a2al.tasks import _arguments as checks
@@ -42,7 +43,7 @@ class Shop:
             raise ValueError(
                 f"`name` is up to 64 letters, digits, spaces and marks from `._-@+`, not {name!r:.80}."
             )
-        key = shop.Key(name, checks.flag(on_account, "on_account"))
+        key = shop.Key(name, arguments.flag(on_account, "on_account"))
         secret = f"key_{self._office.system.random.randbytes(32).hex()}"
         await self._office.run(partial(shop.add_key, key=key, secret=secret))
         return secret

@@ -18,6 +18,7 @@ class SentOrder(ExecuteRequest):
 
     payment: str | None
     retry_key: str | None
+    retry_group: str
 
 
 def _seller(value: AID | str) -> AID:

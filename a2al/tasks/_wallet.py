@@ -4,10 +4,10 @@ import hmac
 import re
 from typing import final
 
+from a2al._features import arguments
 from a2al.core.identity import secp256k1
 from a2al.core.identity.aid import Kind
 from a2al.core.identity.wallets import wallet_aid
-from a2al.tasks import _arguments as checks
 from a2al.tasks._money import Token
 from a2al.tasks._x402 import Authorization, Requirement, Signed, header
 
@@ -19,13 +19,13 @@ class Wallet:
     """An Ethereum private key, as 32 bytes or their hexadecimal, and the one token that it may spend."""
 
     def __init__(self, private_key: str | bytes, token: Token) -> None:
-        checks.instance(private_key, str | bytes | bytearray | memoryview, "private_key", "text or bytes")
+        arguments.instance(private_key, "private_key", str, bytes, bytearray, memoryview)
         if isinstance(private_key, str):
             digits = re.fullmatch(r"""[\s"'\ufeff]*(?:0[xX])?([0-9a-fA-F]{64})[\s"']*""", private_key)
             private_key = bytes.fromhex(digits[1]) if digits else b""
         if len(private_key) != 32 or not 0 < int.from_bytes(private_key) < secp256k1.ORDER:
             raise ValueError("`private_key` is 32 bytes, or 64 hexadecimal digits. An address has only 40.")
-        checks.instance(token, Token, "token", "a Token")
+        arguments.instance(token, "token", Token)
         self._secret = bytes(private_key)
         self.token = token
         self.address = str(wallet_aid(Kind.ETHEREUM, secp256k1.public_point(self._secret)))

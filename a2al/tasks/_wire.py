@@ -49,6 +49,10 @@ class QuoteAnswer(BaseModel):
     expires_at: str
 
 
+class CollectedAnswer(BaseModel):
+    quote_id: Id
+
+
 class _AboutTask(BaseModel):
     task_id: Id
     service: str

@@ -115,6 +115,9 @@ class Board:
     def has_accepted(self, id: str) -> bool:
         return self.is_present(id) and self.people[id].accepted == self.charter.revision
 
+    def has_refused(self, id: str) -> bool:
+        return self.people[id].answered == self.charter.revision and not self.has_accepted(id)
+
     def named(self, names: list[str]) -> list[str]:
         """The members that a list of deciders means. It may have roles and participants."""
         return [id for id, person in self.present().items() if {id, *person.roles} & set(names)]

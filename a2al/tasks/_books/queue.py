@@ -25,6 +25,7 @@ class Task(Deal):
 
     `payment` is what the facilitator is sent. `in_doubt` says that it may already have been settled.
     `retry_key` lets the buyer of a paid task find it again, until it fails or its result is collected.
+    For as long, so does `retry_group`, which equal purchases share.
     """
 
     id: str
@@ -43,6 +44,7 @@ class Task(Deal):
     error: str | None = None
     note_at: float | None = None
     retry_key: str | None = None
+    retry_group: str | None = None
 
     @property
     def is_finished(self) -> bool:
@@ -71,6 +73,11 @@ def of_quote(db: Connection, quote_id: str) -> Task | None:
 
 def of_retry_key(db: Connection, key: str | None) -> Task | None:
     return next(iter(_select(db, "retry_key = ?", key)), None) if key else None
+
+
+def of_retry_group(db: Connection, group: str | None) -> Task | None:
+    oldest = "retry_group = ? AND retry_key IS NOT NULL ORDER BY number LIMIT 1"
+    return next(iter(_select(db, oldest, group)), None) if group else None
 
 
 def in_state(db: Connection, state: str) -> list[Task]:

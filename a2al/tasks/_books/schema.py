@@ -77,8 +77,10 @@ MIGRATIONS = [
     "",  # rows have checksums
     """
     ALTER TABLE tasks ADD COLUMN retry_key TEXT;
+    ALTER TABLE tasks ADD COLUMN retry_group TEXT;
     ALTER TABLE tasks ADD COLUMN units REAL NOT NULL DEFAULT 0;
     CREATE INDEX uncollected ON tasks (retry_key) WHERE retry_key IS NOT NULL;
+    CREATE INDEX uncollected_by_group ON tasks (retry_group) WHERE retry_key IS NOT NULL;
     CREATE INDEX queued ON tasks (service, price = '0') WHERE state = 'queued';
     CREATE INDEX quotes_free_first ON quotes (price != '0', expires_at)
     """,

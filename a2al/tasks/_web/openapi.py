@@ -31,7 +31,9 @@ def describe(terms: Terms, base: str, version: str) -> Json:
     for path, request in {"/quote": "QuoteRequest", "/execute": "ExecuteRequest"}.items():
         paths[path]["post"] |= {"requestBody": {"required": True, **_content(request)}}
         paths[path]["post"] |= {"security": [{}, {"apiKey": []}]}
-        paths[path]["post"] |= {"parameters": [_parameter("X-Retry-Key", "header", "string")]}
+        paths[path]["post"]["parameters"] = [
+            _parameter(name, "header", "string") for name in ("X-Retry-Key", "X-Retry-Group")
+        ]
     execute = paths["/execute"]["post"]
     execute["responses"]["402"] = {"description": "x402: version 2 in PAYMENT-REQUIRED, and 1 in the body"}
     execute["parameters"] += [
@@ -44,6 +46,10 @@ def describe(terms: Terms, base: str, version: str) -> Json:
             "security": [{"readToken": []}],
         }
         paths["/v1/tasks/{id}" + suffix] = {"get": read}
+    paths["/v1/tasks/{id}/deliverable"]["get"]["parameters"].append(_parameter("keep", "query", "boolean"))
+    collected = _operation("collected", "Say that a result which was read with `keep` is in hand", 200, None)
+    collected |= {"parameters": [_parameter("id", "path", "string")], "security": [{"readToken": []}]}
+    paths["/v1/tasks/{id}/collected"] = {"post": collected}
     schemes = {
         "apiKey": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
         "readToken": {"type": "http", "scheme": "bearer"},

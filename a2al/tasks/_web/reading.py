@@ -28,10 +28,15 @@ async def identify(office: Office, request: Request, *, is_mcp: bool = False) ->
             raise Refused("This API key is unknown, or has been revoked.", "unknown_key", 401)
     ip = as_ip(request.client.host) if request.client else None
     kind = "mcp" if is_mcp else "human" if request.headers.get("x-task-origin") == "human" else "machine"
-    retry_key = request.headers.get("x-retry-key")
-    if retry_key is not None and not re.fullmatch("[!-~]{32,128}", retry_key):
-        raise Refused("`X-Retry-Key` is 32 to 128 ASCII characters, with no spaces.", "bad_request", 400)
-    return Caller(_aid(request), key, origin((ip, 0)) if ip else "", kind, retry_key)
+    retry_key, retry_group = _retry_header(request, "X-Retry-Key"), _retry_header(request, "X-Retry-Group")
+    return Caller(_aid(request), key, origin((ip, 0)) if ip else "", kind, retry_key, retry_group)
+
+
+def _retry_header(request: Request, name: str) -> str | None:
+    value = request.headers.get(name)
+    if value is not None and not re.fullmatch("[!-~]{32,128}", value):
+        raise Refused(f"`{name}` is 32 to 128 ASCII characters, with no spaces.", "bad_request", 400)
+    return value
 
 
 def base_url(office: Office, request: Request) -> str:

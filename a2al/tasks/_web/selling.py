@@ -15,7 +15,7 @@ from a2al.tasks._evidence import verify_deliverable
 from a2al.tasks._office import Office
 from a2al.tasks._pickup import Pickup, settlement, status
 from a2al.tasks._web import reading
-from a2al.tasks._wire import ExecuteRequest, QuoteAnswer, QuoteRequest
+from a2al.tasks._wire import CollectedAnswer, ExecuteRequest, QuoteAnswer, QuoteRequest
 
 WAIT_S_MAX = 60
 
@@ -58,7 +58,12 @@ def routes(office: Office, desk: Desk, pickup: Pickup) -> list[Route]:
         return _about(task := await pickup.task(*opened(request)), status(task))
 
     async def deliverable(request: Request) -> Response:
-        return _about(*await pickup.deliverable(*opened(request)))
+        keep = request.query_params.get("keep") == "true"
+        return _about(*await pickup.deliverable(*opened(request), keep=keep))
+
+    async def collected(request: Request) -> Response:
+        task = await pickup.mark_collected(opened(request)[0])
+        return _about(task, CollectedAnswer(quote_id=task.quote_id).model_dump())
 
     async def verify(request: Request) -> Response:
         task, document = await pickup.deliverable(*opened(request))
@@ -76,6 +81,7 @@ def routes(office: Office, desk: Desk, pickup: Pickup) -> list[Route]:
         Route("/execute", execute, methods=["POST"]),
         Route("/v1/tasks/{id}", state),
         Route("/v1/tasks/{id}/deliverable", deliverable),
+        Route("/v1/tasks/{id}/collected", collected, methods=["POST"]),
         Route("/v1/tasks/{id}/verify", verify),
         Route("/v1/tasks/{id}/ledger", lines),
     ]
