@@ -264,7 +264,7 @@ class Agent:
     def tunnel(
         self, peer: AID | str, *, port: int = 0, token: str | None = None
     ) -> AbstractAsyncContextManager[Tunnel]:
-        """A port on 127.0.0.1 that leads to the peer's service. Any local program may use it."""
+        """A port on 127.0.0.1 that leads to the peer's service. Only this user's programs may use it."""
         return self._parts.caller.tunnel(
             AID(peer), arguments.whole(port, "port", 0, 65535), encode_token(token)
         )

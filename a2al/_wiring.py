@@ -109,7 +109,9 @@ async def wire_up(settings: Settings) -> AsyncIterator[Wiring]:
         store = await stack.enter_async_context(open_store(settings.folder, system, opening.NODE))
         past = await _remember(settings, store)
         authority, news = Authority(past.latest_proofs), Alarm()
-        port, listener = await stack.enter_async_context(_open_port(settings, store, past.port, news))
+        port, listener = await stack.enter_async_context(
+            _open_port(settings, store, past.networks.network.port, news)
+        )
         archive = Archive(store, authority, port)
         stack.push_async_callback(_save_last, archive)
         endpoint = QuicEndpoint(
@@ -129,7 +131,7 @@ async def wire_up(settings: Settings) -> AsyncIterator[Wiring]:
             authority=authority,
             announce=settings.announce,
             holdings=past.holdings,
-            former_peers=past.former_peers,
+            former=past.networks.former(port.bound[1]),
             mailbox=Features.MAILBOX
             | Features.HANDOVER
             | (Features.ON_DISK if settings.folder else Features.NONE),
@@ -161,7 +163,7 @@ async def wire_up(settings: Settings) -> AsyncIterator[Wiring]:
         tasks.start(
             port.keep_receiving, Sorting(quic.flush, dht.handle_datagrams, venue.stun.handle_datagram)
         )
-        dht.start(past.node, past.peers)
+        dht.start(past.node, list(past.networks.network.peers))
         aid = past.node.aid
         del past  # or the records that it lists would stay in memory after they expire
         parts = store, authority, dht, quic, pools, roads, reception, keyring, traversal, clock, handover
@@ -170,9 +172,10 @@ async def wire_up(settings: Settings) -> AsyncIterator[Wiring]:
 
 async def _remember(settings: Settings, store: Store) -> network.Remembered:
     fresh_seed = settings.system.random.randbytes(32)
+    wall = settings.system.wall()
     key_id = settings.network_key.id if settings.network_key else b""
     with opening.decoding(settings.folder):
-        return await store.run(lambda db: network.load(db, fresh_seed, settings.seeds.given, key_id))
+        return await store.run(lambda db: network.load(db, fresh_seed, settings.seeds.given, key_id, wall))
 
 
 @asynccontextmanager

@@ -211,10 +211,12 @@ async def test_hosts_and_members_of_the_released_version_work_with_ours(tmp_path
             assert await old.do("decide") and statuses(host) == ["decided"]
             await host.revise(Charter("A trip", deciders=["p2", "p3"]))
             assert await old.do("decide")
+            await keen.wait_for(lambda state: state.mine.asks and state.mine.asks[0].kind == "charter")
+            await answer(keen)
             owners["silent"].answer = owners["silent"].key.refuse
             await silent.wait_for(lambda state: state.mine.asks and state.mine.asks[0].kind == "charter")
             await answer(silent)
-            await keen.offer(await host.need("Wash up"))
+            await keen.offer(await host.need("Wash up"), capacity=2)
             with pytest.raises(Refused, match="wait for p2, who refused"):
                 await host.propose()
             count = len(host.log)

@@ -548,6 +548,39 @@ def test_importing_a_folder_that_a2ald_wrote(near, far, service, monkeypatch):
     assert "Plain" in near("info", plain)
 
 
+def test_a_second_import_finishes_the_first_and_then_reopens_nothing(near, service, tmp_path, monkeypatch):
+    def interrupt(self, method, path, **options):
+        if method == "PATCH" and "service_tcp" in options["json"]:
+            raise KeyboardInterrupt
+        return plain_send(self, method, path, **options)
+
+    def state():
+        one = near.json("import", tmp_path)["agents"][0]
+        return one["service_tcp"], len(near.json("agents", "acl", saved["aid"])["allow"])
+
+    acl = {"default": "deny", "allow": [{"aid": near.aid}]}
+    saved, plain_send = saved_agent(near, service_tcp=service.address, acl=acl), client.Client.send
+    (tmp_path / "agents.json").write_text(json.dumps({"agents": [saved]}))
+    with monkeypatch.context() as patch:
+        patch.setattr(client.Client, "send", interrupt)
+        near.run("import", tmp_path)
+    assert state() == (service.address, 1)
+    near("agents", "update", saved["aid"], "--service-tcp", "")
+    near(
+        "agents", "acl-del", saved["aid"], "allow", near.json("agents", "acl", saved["aid"])["allow"][0]["id"]
+    )
+    assert state() == ("", 0)
+    near("agents", "del", saved["aid"], "--yes")
+
+
+def test_a_key_in_place_of_a_path_is_not_repeated(near):
+    key = near.json("identity", "new")["master_private_key_hex"]
+    for given in (key, json.dumps({"master_private_key_hex": key})):
+        for line in (["import", given], ["backup", given], ["status", "--data-dir", given]):
+            result = near.run(*line)
+            assert result.exit_code and "looks like a key" in result.stderr and key[:16] not in result.stderr
+
+
 def saved_agent(shell, **more):
     keys = shell.json("identity", "new")
     kept = {"aid": keys["aid"], "delegation_proof_hex": keys["delegation_proof_hex"]}

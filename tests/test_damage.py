@@ -323,7 +323,7 @@ def test_every_row_of_an_earlier_format_is_kept_and_then_checked(name, kept, tmp
     if node := before.get("node"):  # whose port and seeds are now those of its first network
         [(id, seed, port, seeds)] = node
         before["node"] = [(id, seed)]
-        assert rows["networks"] == [(1, b"", seeds, port, 1)]
+        assert rows["networks"] == [(1, b"", seeds if seeds != "[]" else '[""]', port, 1, 0)]
     for table, old in before.items():
         if table.endswith("_usage"):  # later formats keep more accounts
             assert set(old) <= set(rows[table])

@@ -194,7 +194,7 @@ def copy_into_format(format, source, target):
         db.executescript(";".join(opening.MIGRATIONS[:format]))
         db.executescript(f"PRAGMA application_id = {opening.APPLICATION_ID}; PRAGMA user_version = {format}")
         db.execute("ATTACH ? AS new", [str(source)])
-        db.execute("INSERT INTO main.node SELECT id, seed, port, seeds FROM new.node, new.networks")
+        db.execute("INSERT INTO main.node SELECT id, seed, port, '[]' FROM new.node, new.networks")
         for table in ("agents", "correspondents"):
             columns = ", ".join(column[1] for column in db.execute(f"PRAGMA main.table_info({table})"))
             db.execute(f"INSERT INTO main.{table} SELECT {columns} FROM new.{table}")

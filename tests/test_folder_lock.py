@@ -35,7 +35,7 @@ from pathlib import Path
 from a2al._store import opening
 
 def add_peer(port):
-    database.connection.execute("INSERT INTO peers VALUES ('192.0.2.1', ?, 1)", [port])
+    database.connection.execute("INSERT INTO peers VALUES ('192.0.2.1', ?, 1, NULL)", [port])
 
 database = opening.Database(Path(sys.argv[1]), opening.NODE)
 add_peer(1)

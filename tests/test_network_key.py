@@ -30,6 +30,8 @@ async def test_members_call_and_write_through_hubs_and_relays(network, nat, path
         network.node(nat=nat, **options) as far,
         network.node(nat="port-restricted", **options) as near,
     ):
+        if path == "direct":
+            network.shape(near, mtu=1308)  # which is as little as a node needs with no key
         bob, alice = await open_agent(far, app=sink), await near.agent("alice")
         await alice.wait_for(bob.aid, timeout=60)
         assert (await alice.fetch(bob.aid, "/", method="POST", content=bytes(100_000))).text == "100000"

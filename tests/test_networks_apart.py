@@ -10,6 +10,8 @@ import a2al
 from a2al._store import network as remembering
 from a2al._store import schema
 from a2al._store.networks import NETWORKS_MAX
+from a2al.core.dht.former_peers import QUARANTINE_S
+from a2al.core.dht.messages import Contact
 from a2al.core.identity.aid import node_id
 from tests.lab.agents import elsewhere, local_node, open_agent, until
 
@@ -37,7 +39,7 @@ async def test_what_is_held_for_one_network_is_not_shown_on_another_and_is_not_l
     ):
         outsider, at_office["bootstrap"] = await other.agent("outsider"), office.address
         async with network.node(tmp_path / "laptop", **at_office) as laptop:
-            me = await laptop.agent("me")
+            me = await open_agent(laptop, "me")
             await me.advertise("code.mine")
             async with network.node(tmp_path / "sleeper", **at_office) as node:
                 sleeper = (await node.agent("sleeper")).aid
@@ -48,6 +50,7 @@ async def test_what_is_held_for_one_network_is_not_shown_on_another_and_is_not_l
         async with network.node(tmp_path / "laptop", bootstrap=other.address) as laptop:
             await anyio.sleep(300)
             assert await peers_of(office, laptop, other) == [0, 1, 1]
+            assert (await (await laptop.agent("me")).access.rules()).anyone == (not office_key)
             assert await listed(outsider, "data.payroll") == []
             assert await listed(outsider, "code.mine") == ([] if office_key else [me.aid])
             with pytest.raises(a2al.PeerNotFound):
@@ -56,6 +59,7 @@ async def test_what_is_held_for_one_network_is_not_shown_on_another_and_is_not_l
 
         await close_office()
         async with network.node(tmp_path / "laptop", **at_office) as laptop:
+            assert (await (await laptop.agent("me")).access.rules()).anyone
             options = {"network_key": office_key, "bootstrap": laptop.address}
             async with network.node(tmp_path / "sleeper", **options) as node:
                 woken = await node.agent("sleeper")
@@ -86,17 +90,59 @@ async def test_when_a_seed_moves_its_network_goes_on_and_mail_still_reaches_its_
             assert await peers_of(holder, node) == [2, 2]
 
 
-async def test_a_seed_that_changes_its_own_seeds_keeps_those_who_name_it(network, tmp_path):
+@pytest.mark.slow
+async def test_the_old_networks_nodes_do_not_follow_a_node_that_keeps_its_port(network, tmp_path):
+    async with network.node(bootstrap=()) as other, network.node(bootstrap=()) as office:
+        async with (
+            network.node(tmp_path / "laptop", bootstrap=office.address) as laptop,
+            network.node(tmp_path / "colleague", bootstrap=office.address),
+        ):
+            await until(lambda: laptop._wiring.dht.peers == 2)
+            network.kill(laptop)
+        async with network.node(tmp_path / "laptop", bootstrap=other.address) as laptop:
+            async with network.node(bootstrap=office.address):  # to which the office still names the laptop
+                await anyio.sleep(QUARANTINE_S)
+                assert await peers_of(laptop, other) == [1, 1]
+            colleague = network.node(tmp_path / "colleague", bootstrap=office.address)
+            network.move(colleague)
+            async with colleague:  # which greets the laptop, from an address that is new to it
+                await anyio.sleep(60)
+                assert await peers_of(laptop, other) == [1, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lists_member", [False, True])
+async def test_a_first_node_takes_its_members_to_another_network_only_if_it_lists_one(
+    network, tmp_path, lists_member
+):
     async with (
-        network.node(bootstrap=()) as new_partner,
-        elsewhere(network, tmp_path, bootstrap="198.18.9.9:4121") as (seed, close_seed),
-        network.node(bootstrap=seed.address) as member,
+        network.node(bootstrap=()) as other,
+        elsewhere(network, tmp_path, bootstrap=()) as (first, close_first),
+        network.node(bootstrap=first.address) as member,
     ):
-        await until(lambda: seed._wiring.dht.peers)
-        await close_seed()
-        async with network.node(tmp_path, bootstrap=new_partner.address) as seed:
+        await until(lambda: first._wiring.dht.peers)
+        await close_first()
+        seeds = [other.address, member.address] if lists_member else [other.address]
+        async with network.node(tmp_path, bootstrap=seeds) as first:
             await anyio.sleep(90)
-            assert await peers_of(seed, member) == [2, 2]
+            assert await peers_of(first) == [len(seeds)]
+            async with network.node(bootstrap=first.address) as newcomer:
+                await until(lambda: newcomer._wiring.dht.peers)
+
+
+async def test_a_listing_under_a_key_neither_replaces_nor_revives_one_under_none(network, tmp_path):
+    async def briefs(key, change=None):
+        async with network.node(tmp_path, network_key=key) as node:
+            me = await node.agent("me")
+            await (change(me) if change else anyio.sleep(3 * 3600))
+            await me.advertise("other.thing")  # which forgets spent withdrawals
+            return [listing.brief for listing in await me.discover("code.mine")]
+
+    await briefs(None, lambda me: me.advertise("code.mine", brief="open"))
+    await briefs(KEY, lambda me: me.advertise("code.mine", brief="private"))
+    assert [await briefs(None), await briefs(KEY)] == [["open"], ["private"]]
+    await briefs(KEY, lambda me: me.withdraw("code.mine"))
+    assert [await briefs(KEY), await briefs(KEY), await briefs(None)] == [[], [], ["open"]]
 
 
 async def test_a_first_node_that_names_a_member_as_its_seed_is_on_the_same_network(network, tmp_path):
@@ -108,29 +154,34 @@ async def test_a_first_node_that_names_a_member_as_its_seed_is_on_the_same_netwo
         await agent.advertise("kept.here")
         await close_second()
         await close_first()
-    async with network.node(tmp_path, bootstrap=partner) as first:
-        assert await listed(await first.agent("asker"), "kept.here") == [agent.aid]
+    for seeds in (partner, ()):
+        async with network.node(tmp_path, bootstrap=seeds) as first:
+            assert await listed(await first.agent("asker"), "kept.here") == [agent.aid]
 
 
 @pytest.mark.anyio
+@pytest.mark.slow
 async def test_each_network_has_its_own_port(tmp_path):
-    addresses = []
-    for seed in ("127.0.0.1:1", "127.0.0.1:2", "127.0.0.1:1"):
-        with anyio.CancelScope() as scope:
-            async with local_node(tmp_path, bootstrap=seed) as node:
+    async with local_node() as one, local_node() as other:
+        addresses = []
+        for seed in (one, other, one):
+            async with local_node(tmp_path, bootstrap=seed.address) as node:
                 addresses.append(node.address)
-                scope.cancel()
+                await until(lambda: node._wiring.dht.peers)
     assert addresses[0] == addresses[2] != addresses[1]
 
 
 @pytest.mark.limit("Networks that a folder remembers")
 def test_only_the_latest_networks_are_remembered():
+    aid = a2al.Identity.generate().aid
     with closing(sqlite3.connect(":memory:")) as db:
         db.executescript(";".join(schema.MIGRATIONS))
         for number in range(NETWORKS_MAX + 5):
-            remembered = remembering.load(db, bytes(32), [f"192.0.2.1:{number + 1}"], b"")
-            remembering.save_peers(db, [("192.0.2.2", number)])
-        assert remembered.former_peers == {("192.0.2.2", port) for port in range(4, NETWORKS_MAX + 4)}
+            remembered = remembering.load(db, bytes(32), [f"192.0.2.1:{number + 1}"], b"", 0)
+            remembering.save_peers(db, [Contact(aid, ("192.0.2.2", number))])
+    assert remembered.networks.former(0).addresses == {
+        ("192.0.2.2", port) for port in range(5, NETWORKS_MAX + 4)
+    }
 
 
 @pytest.mark.parametrize("is_named", [False, True])
@@ -138,7 +189,8 @@ async def test_a_node_on_a_lan_uses_a_public_hub_only_if_its_user_names_it(netwo
     async with network.node(bootstrap=()) as hub, network.node(nat="full-cone", bootstrap=()) as seed:
         url, lan = f"ws://{hub.address}", {"nat": seed, "bootstrap": seed.address}
         async with network.node(**lan, hubs=[url] if is_named else []) as ours:
-            async with network.node(**lan, hubs=url) as theirs:
+            options = {"nat": seed, "bootstrap": [seed.address, hub.address]}  # so ours meets a public node
+            async with network.node(**options, hubs=url) as theirs:
                 peer = (await open_agent(theirs)).aid
                 assert (await theirs.status()).hubs == [url]
             with pytest.raises(a2al.PeerUnreachable) as failure:

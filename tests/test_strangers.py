@@ -96,7 +96,7 @@ async def test_what_contacts_send_takes_none_of_the_strangers_room(network, monk
 
 
 @pytest.mark.limit(INBOX)
-def test_no_story_about_routes_gets_one_address_more_or_shuts_out_another():
+def test_no_story_about_routes_gets_one_address_more_or_shuts_out_a_sender_that_comes_itself():
     def fill(route):
         """Return how many notes of 1 MiB are taken by this route."""
         count = 0

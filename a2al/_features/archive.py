@@ -10,7 +10,7 @@ from a2al._errors import StorageFailed
 from a2al._net.port import Port
 from a2al._store import network
 from a2al._store.database import Job, Store
-from a2al.core.addresses import Address
+from a2al.core.dht.messages import Contact
 from a2al.core.dht.outputs import Commit, Holding, Send
 from a2al.core.identity.aid import AID
 from a2al.core.identity.authority import Authority
@@ -31,7 +31,7 @@ class Archive:
         self._port = port
         self._alarm = Alarm()
         self._holdings: dict[tuple[bytes, bytes], Holding | None] = {}
-        self._peers: list[Address] = []
+        self._peers: list[Contact] = []
         self._proofs: dict[AID, int] = {}
         self._replies: list[Send] = []
         self._is_behind = False
@@ -48,7 +48,7 @@ class Archive:
             self._holdings, self._proofs = {slot: held for slot, held in self._holdings.items() if held}, {}
         self._alarm.ring()
 
-    def save_peers(self, peers: list[Address]) -> None:
+    def save_peers(self, peers: list[Contact]) -> None:
         self._peers = peers
         self._alarm.ring()
 

@@ -56,6 +56,11 @@ class Bindings:
                 self._settings.services = {aid: bound for aid, bound in services.items() if bound}
                 await anyio.to_thread.run_sync(self._settings.save, network.folder(self._node))
 
+    async def save_settings(self) -> None:
+        """For another change to the host's settings, which must not be written at the same time as ours."""
+        async with self._lock:
+            await anyio.to_thread.run_sync(self._settings.save, network.folder(self._node))
+
     async def release(self) -> None:
         """Stop the services, and go on remembering them."""
         with anyio.CancelScope(shield=True):

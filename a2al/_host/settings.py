@@ -37,6 +37,7 @@ class Settings(BaseModel):
     files: str | None = None
     api: str = ""
     services: dict[str, str] = {}
+    unfinished_imports: list[str] = []  # the AIDs whose settings `a2al import` has yet to bring
 
     @classmethod
     def load(cls, folder: Path | None) -> Self:

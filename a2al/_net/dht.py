@@ -16,7 +16,7 @@ from a2al._system import System
 from a2al.core.addresses import Address, Scope, origin, scope
 from a2al.core.bounded import FairQueue
 from a2al.core.dht.machine import Dht
-from a2al.core.dht.messages import RECEIVED_BYTES_MAX, is_request
+from a2al.core.dht.messages import RECEIVED_BYTES_MAX, Contact, is_request
 from a2al.core.dht.outputs import (
     ClockJudged,
     ClockStepped,
@@ -65,7 +65,7 @@ class Keeper(Protocol):
 
     def commit(self, commit: Commit) -> None: ...
 
-    def save_peers(self, peers: list[Address]) -> None: ...
+    def save_peers(self, peers: list[Contact]) -> None: ...
 
 
 class DhtDriver:
@@ -150,7 +150,7 @@ class DhtDriver:
                     self._changed.notify()
                 case ContactsChanged():
                     self._warned &= not self.machine.contacts
-                    self._keeper.save_peers([contact.address for contact in self.machine.contacts])
+                    self._keeper.save_peers(self.machine.contacts)
                     self._changed.notify()
                     self._news.ring()
                     for on_contacts in self.contact_listeners:

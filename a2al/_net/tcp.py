@@ -29,7 +29,7 @@ async def locate(
         raise OutOfBounds("it is a private address, named by a peer that is outside")
     if not (allowed := [place for place in allowed if may_be_public or scope(place[0]) is not Scope.PUBLIC]):
         raise OutOfBounds(
-            "it is on the internet, and this node's seeds and peers are not. To use it, name it in `hubs`"
+            "it is on the internet, and our seeds are not; to use it, name it in `hubs` or add a public seed"
         )
     return sorted(allowed, key=lambda place: ":" in place[0])
 

@@ -11,15 +11,22 @@ from a2al.core.identity.aid import AID
 
 
 def load(db: Connection, agent: AID) -> list[Draft]:
+    """One that was published under the present key takes the place of one that was published under none."""
     rows = db.execute(
         "SELECT key, type, payload, until FROM checked_drafts "
-        f"WHERE agent = ? AND key_id IN (x'', {PRESENT_KEY}) ORDER BY rowid",
+        f"WHERE agent = ? AND key_id IN (x'', {PRESENT_KEY}) ORDER BY key_id, rowid",
         [bytes(agent)],
     )
-    return [Draft(*row) for row in rows]
+    drafts = (Draft(*row) for row in rows)
+    return list({(draft.key, draft.slot): draft for draft in drafts}.values())
 
 
 def save(db: Connection, agent: AID, draft: Draft, spent_before: float) -> None:
-    db.execute("DELETE FROM drafts WHERE agent = ? AND until < ?", [bytes(agent), spent_before])
+    # A withdrawal under a key stays for as long as it hides what was published under none.
+    db.execute(
+        "DELETE FROM drafts AS spent WHERE agent = ?1 AND until < ?2 AND NOT EXISTS (SELECT 1 FROM drafts "
+        "WHERE agent = ?1 AND key = spent.key AND slot = spent.slot AND key_id = x'' AND until IS NULL)",
+        [bytes(agent), spent_before],
+    )
     row = [bytes(agent), draft.key, draft.slot, draft.type, draft.payload, draft.until]
     db.execute(f"INSERT OR REPLACE INTO drafts VALUES (?, ?, ?, ?, ?, ?, {PRESENT_KEY})", row)

@@ -7,7 +7,8 @@ from attrs import frozen
 
 from a2al._store import networks, timestamps
 from a2al._store.networks import PRESENT
-from a2al.core.addresses import Address, Scope
+from a2al.core.addresses import Scope
+from a2al.core.dht.messages import Contact
 from a2al.core.dht.outputs import Holding
 from a2al.core.dht.records import Record, Verified
 from a2al.core.identity.aid import AID
@@ -21,18 +22,16 @@ PEERS_MAX = 64
 @frozen
 class Remembered:
     node: Signer
-    port: int
-    peers: list[Address]
-    former_peers: frozenset[Address]
+    networks: networks.Entered
     holdings: list[Holding]
     latest_proofs: list[tuple[AID, int]]
     unchecked_since: float | None
 
 
-def load(db: Connection, fresh_seed: bytes, bootstrap: list[str], key_id: bytes) -> Remembered:
+def load(db: Connection, fresh_seed: bytes, bootstrap: list[str], key_id: bytes, wall: float) -> Remembered:
     """Enter the network of these seeds and this key, and give what is remembered of it."""
     db.execute("INSERT OR IGNORE INTO node (id, seed) VALUES (1, ?)", [fresh_seed])
-    entered = networks.enter(db, bootstrap, key_id)
+    entered = networks.enter(db, bootstrap, key_id, wall)
     [seed] = db.execute("SELECT seed FROM node").fetchone()
     holdings = db.execute(
         f"SELECT key, record, informant, origin, until FROM holdings WHERE network = {PRESENT} ORDER BY rowid"
@@ -40,17 +39,16 @@ def load(db: Connection, fresh_seed: bytes, bootstrap: list[str], key_id: bytes)
     proofs = db.execute("SELECT aid, issued_at FROM latest_proofs ORDER BY rowid")
     return Remembered(
         Signer.from_seed(seed),
-        entered.network.port,
-        list(entered.network.peers),
-        entered.former_peers,
+        entered,
         [held for row in holdings if (held := _holding(*row))],
         [(AID(aid), issued_at) for aid, issued_at in proofs],
         timestamps.unchecked_since(db),
     )
 
 
-def save_peers(db: Connection, peers: Iterable[Address]) -> None:
-    db.executemany(f"INSERT OR REPLACE INTO peers VALUES (?, ?, {PRESENT})", peers)
+def save_peers(db: Connection, peers: Iterable[Contact]) -> None:
+    rows = [(*peer.address, bytes(peer.aid)) for peer in peers]
+    db.executemany(f"INSERT OR REPLACE INTO peers VALUES (?, ?, {PRESENT}, ?)", rows)
     _keep_latest(db, "peers", PEERS_MAX, f"network = {PRESENT}")
 
 

@@ -368,9 +368,10 @@ MIGRATIONS = [
         key_id BLOB NOT NULL, -- empty for one that has no key
         seeds TEXT NOT NULL,
         port INTEGER NOT NULL,
-        visit INTEGER NOT NULL -- greatest for the present one
+        visit INTEGER NOT NULL, -- greatest for the present one
+        left_at REAL NOT NULL
     );
-    INSERT INTO networks SELECT 1, x'', bootstrap, port, 1 FROM node;
+    INSERT INTO networks SELECT 1, x'', iif(bootstrap = '[]', '[""]', bootstrap), port, 1, 0 FROM node;
     CREATE TABLE old AS SELECT * FROM node;
     DROP TABLE node;
     CREATE TABLE node (
@@ -387,9 +388,10 @@ MIGRATIONS = [
         host TEXT NOT NULL,
         port INTEGER NOT NULL,
         network INTEGER NOT NULL,
+        aid BLOB,
         UNIQUE (network, host, port)
     );
-    INSERT INTO peers SELECT host, port, 1 FROM old ORDER BY rowid;
+    INSERT INTO peers SELECT host, port, 1, NULL FROM old ORDER BY rowid;
     DROP TABLE old;
     CREATE TABLE old AS SELECT * FROM holdings ORDER BY rowid;
     DROP TABLE holdings;
@@ -408,7 +410,22 @@ MIGRATIONS = [
     ALTER TABLE parcels ADD COLUMN network INTEGER NOT NULL DEFAULT 1;
     CREATE INDEX parcels_by_network ON parcels (recipient, network);
     ALTER TABLE releases ADD COLUMN network INTEGER NOT NULL DEFAULT 1;
-    ALTER TABLE drafts ADD COLUMN key_id BLOB NOT NULL DEFAULT x'';
+    CREATE TABLE old AS SELECT * FROM drafts ORDER BY rowid;
+    DROP TABLE drafts;
+    CREATE TABLE drafts (
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        key BLOB NOT NULL,
+        slot INTEGER NOT NULL,
+        type INTEGER NOT NULL,
+        payload BLOB NOT NULL,
+        until INTEGER,
+        key_id BLOB NOT NULL, -- of the private network where it was published, or empty
+        PRIMARY KEY (agent, key, slot, key_id)
+    );
+    INSERT INTO drafts SELECT agent, key, slot, type, payload, until, x'' FROM old ORDER BY rowid;
+    DROP TABLE old;
+    -- Of the private network where `anyone` was set, or empty.
+    ALTER TABLE access ADD COLUMN key_id BLOB NOT NULL DEFAULT x'';
     """,
 ]
 

@@ -46,5 +46,8 @@ def participant(value: str, name: str) -> str:
     if not isinstance(value, str):
         raise TypeError(f"`{name}` takes a participant's id, such as 'p2', not {type(value).__name__}.")
     if not shapes.PARTICIPANT.fullmatch(value):
-        raise ValueError(f"`{name}` takes a participant's id, such as 'p2', not {arguments.quoted(value)}.")
+        raise ValueError(
+            f"`{name}` takes a participant's id, such as 'p2', not {arguments.quoted(value)}. "
+            "Each seat has its id as `participant`."
+        )
     return value

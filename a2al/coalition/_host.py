@@ -310,6 +310,12 @@ class Host:
                     reasons.add(f"an assignment to {by} was refused, and it has not offered again")
                 elif offer.valid_until < self._clerk.time.now():
                     reasons.add(f"an offer of {by}'s has expired")
+        for id in self._undecided():
+            decision = self._board.decisions[id]
+            silent = ", ".join(one for one in decision.deciders if one not in decision.answers)
+            reasons.add(
+                f"an open plan or tension waits for {silent}, whom `remove` or `revise` can leave out"
+            )
         return "; ".join(sorted(reasons)) or ("there are no offers" if tasks else "no need awaits one")
 
     def _offers(self) -> list[Offer]:

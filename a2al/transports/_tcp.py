@@ -16,6 +16,7 @@ from typing import Self
 import anyio
 
 from a2al._forks import not_inherited
+from a2al.core.bounded import Ration
 from a2al.transports._dns import resolve_host
 from a2al.transports._socket_owner import is_own_user
 
@@ -93,6 +94,7 @@ class TcpListener:
     def __init__(self, listening: socket.socket) -> None:
         self._socket = not_inherited(listening)
         self.port: int = listening.getsockname()[1]
+        self._warnings = Ration(per_s=1 / 60, burst=10)
 
     async def accept(self) -> TcpSocket:
         while True:
@@ -104,7 +106,8 @@ class TcpListener:
                     tcp.close(reset=True)
             if is_own:
                 return tcp
-            logger.warning(
+            logger.log(
+                logging.WARNING if self._warnings.spend(None, anyio.current_time()) else logging.DEBUG,
                 "A connection to the tunnel's port %d was refused: it is another user's, or its program "
                 "closed it before its user could be told.",
                 self.port,

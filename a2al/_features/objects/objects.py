@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Self, final
-from weakref import WeakValueDictionary
 
 import anyio
 from attrs import evolve, frozen
@@ -48,7 +47,7 @@ class Objects:
         self._seats = seats
         self._rulebook = rulebook
         self._pool = pool
-        self._locks: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
+        self._locks = shelf.locks
 
     async def put(self, source: StrPath | bytes, *, name: str | None = None) -> ObjectRef:
         """Hash a file where it lies, or keep a copy of bytes. Nobody may fetch it until it is sent."""

@@ -203,7 +203,11 @@ async def delete(host: Host, aid: str) -> Json:
 @operation("GET ~/export", needs_token=True)
 async def export(host: Host, me: Agent) -> Json:
     service, rules = host.bindings.of(me), access.exported_rules(me)
-    return keys.document_of(me.identity) | {"service_tcp": service, "access_rules": rules}
+    document = keys.document_of(me.identity) | {"service_tcp": service, "access_rules": rules}
+    if service and (rules["default"] == "deny" or rules["deny"]):
+        # A reader that knows no access rules would open `service_tcp` to anyone, so it gets another name.
+        return document | {"service_tcp": "", "restricted_service_tcp": service}
+    return document
 
 
 @operation("GET ~/probe", tool="a2al_agent_probe")

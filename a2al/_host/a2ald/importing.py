@@ -25,8 +25,18 @@ async def agent(
             "delegation_proof_hex": delegation_proof_hex,
         }
     )
-    is_new, tally = await importing_messages.bring(host.node, _folder(folder), identity, acl.policy())
-    return {"is_new": is_new, **_view(tally)}
+    source, aid = _folder(folder), str(identity.aid)
+    if identity.aid not in [one.aid for one in await host.node.agents()]:
+        await _save_unfinished(host, {*host.settings.unfinished_imports, aid})
+    is_new, tally = await importing_messages.bring(host.node, source, identity, acl.policy())
+    return {"is_new": is_new, "is_unfinished": aid in host.settings.unfinished_imports, **_view(tally)}
+
+
+@operation("POST /host/import/finished", needs_token=True, only_local=True)
+async def finished(host: Host, me: Agent) -> Json:
+    """Record that an imported agent has its service, secret, profile and listings."""
+    await _save_unfinished(host, set(host.settings.unfinished_imports) - {str(me.aid)})
+    return {"ok": True}
 
 
 @operation("POST /host/import/rooms", needs_token=True, only_local=True)
@@ -34,6 +44,11 @@ async def rooms(host: Host, me: Agent, folder: str) -> Json:
     """Give a local agent the rooms and files that it had in a2ald."""
     tally, hidden = await importing_rooms.bring(host.node, me, _folder(folder))
     return {"hidden": hidden, **_view(tally)}
+
+
+async def _save_unfinished(host: Host, aids: set[str]) -> None:
+    host.settings.unfinished_imports = sorted(aids)
+    await host.bindings.save_settings()
 
 
 def _folder(given: str) -> Path:

@@ -104,6 +104,8 @@ async def status(host: Host) -> Json:
         **_NO_UPDATES,
         "address": host.node.address,
         "seeds": (seeds := network.seeds(host.node)),
+        "has_reached_seed": network.has_reached_seed(host.node),
+        "is_private": network.is_private(host.node),
         "hint": _hint(seeds, node.peers),
         "endpoints": node.endpoints,
         "nat": node.nat,

@@ -80,6 +80,9 @@ def _clock(status: Json) -> Iterator[Finding]:
 
 def _seeds(status: Json) -> Finding:
     seeds, peers = ", ".join(status["seeds"]), output.counted(status["dht_peers"], "peer")
+    if status["dht_peers"] and seeds and not status.get("has_reached_seed", True):
+        advice = "Check the address, and that the seed runs and has the same network key, or none."
+        return Finding("warning", "seeds", f"No seed answers: {seeds}. It has {peers} from before.", advice)
     if status["dht_peers"]:
         fact = f"Joined through {seeds}, with {peers}." if seeds else f"None, but it has {peers}."
         return Finding("ok", "seeds", fact)

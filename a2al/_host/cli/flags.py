@@ -11,17 +11,32 @@ from attrs import define
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-FILE = click.Path(dir_okay=False, path_type=Path)
-FOLDER = click.Path(file_okay=False, path_type=Path)
+
+class _Path(click.Path):
+    """A path that is not a key given in its place, which any later error about the path would repeat."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        from a2al.core import arguments
+
+        try:
+            text = arguments.path(value, param.name if param and param.name else "path")
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+        if self.dir_okay and arguments.is_bare_key(text) and not os.path.exists(text):
+            self.fail("It takes a path, but was given what looks like a key itself.", param, ctx)
+        return super().convert(value, param, ctx)
 
 
-class _FileToWrite(click.Path):
+class _FileToWrite(_Path):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if value == "-":
             self.fail("It takes a file, not standard output. For a file named -, give ./-", param, ctx)
         return super().convert(value, param, ctx)
 
 
+FILE = _Path(dir_okay=False, path_type=Path)
+FOLDER = _Path(file_okay=False, path_type=Path)
+FILE_OR_FOLDER = _Path(path_type=Path)
 FILE_TO_WRITE = _FileToWrite(dir_okay=False, path_type=Path)
 
 

@@ -134,7 +134,8 @@ def checked_options(given: dict[str, Any]) -> "Options":
     try:
         options.settings()
     except ValueError as error:
-        raise click.ClickException(str(error)) from error
+        source = "The key in --network-key-file" if key_file else f"The key in {KEY_VARIABLE}"
+        raise click.ClickException(str(error).replace("`network_key` has", f"{source} has")) from error
     return options
 
 
@@ -193,7 +194,8 @@ def run(**given: Any) -> None:
     try:
         anyio.run(running.run, options, say_ready)
     except (A2ALError, OSError, ValueError) as error:
-        failure = click.ClickException(in_flags(str(error)))
+        advice = " If that is a host, `a2al stop` closes it." if isinstance(error, DataDirInUse) else ""
+        failure = click.ClickException(in_flags(str(error)) + advice)
         failure.exit_code = locating.IN_USE if isinstance(error, DataDirInUse) else 1  # type: ignore[misc]
         raise failure from error
     except KeyboardInterrupt:

@@ -1,8 +1,8 @@
 """Taking over a2ald's agents.
 
 The host stores a new agent, its default, its lists and its messages in one commit, and its TCP service is
-bound only once all its access rules are in place. Each step fills in only what is missing, so a second run
-finishes an interrupted one, and never turns a default of deny back to public.
+bound only once all its access rules are in place. A second run finishes an interrupted one. Otherwise it
+adds only history, since the owner may have changed the rest on purpose.
 """
 
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ import httpx2
 
 from a2al._host.cli import output
 from a2al._host.cli.client import TIMEOUT, Client, Json, Refused, connect
-from a2al._host.cli.flags import Command
+from a2al._host.cli.flags import FILE_OR_FOLDER, Command
 
 if TYPE_CHECKING:
     from a2al._host.cli.a2ald_folder import Rules, Saved
@@ -24,12 +24,12 @@ _UNHURRIED = httpx2.Timeout(None, connect=TIMEOUT.connect)  # a history may be o
 
 
 @click.command("import", cls=Command, short_help="Take over the agents in an a2ald data folder.")
-@click.argument("folder", type=click.Path(path_type=Path))
+@click.argument("folder", type=FILE_OR_FOLDER)
 def take_over(folder: Path) -> None:
     """Take over the agents in an a2ald data folder: their listings, TCP services and access lists, and their
     contacts, chat, unread notes, rooms and files. Whatever is left behind is counted.
 
-    Stop a2ald first. Its folder is only read, and running this twice does no harm.
+    Stop a2ald first. Its folder is only read, and a second run adds only the history that is missing.
     """
     from a2al._host.cli import a2ald_folder
 
@@ -118,6 +118,20 @@ def _bring_agent(api: Client, saved: "Saved", folder: Path) -> Json:
         result = _bring_history(api, outcome, "agent", folder, **saved.keys, acl=saved.acl.without_secrets)
     if problems:
         return outcome
+    if result["is_unfinished"]:
+        _bring_settings(api, saved, outcome)
+    after = api.get(route)
+    return outcome | {
+        "status": "imported" if result["is_new"] else "already here",
+        "service_tcp": after["service_tcp"],
+        "access": after["acl"]["default"],
+        "services": sorted(one["topic"] for one in after["services"]),
+    }
+
+
+def _bring_settings(api: Client, saved: "Saved", outcome: Json) -> None:
+    """Each step fills in only what is missing."""
+    route, problems = f"/agents/{saved.aid}", outcome["problems"]
     before = api.get(route)
     with _noting(outcome, "Its access rules are incomplete, so its TCP service was not bound."):
         _copy_rules(api, f"{route}/acl", saved.acl, before["acl"])
@@ -135,13 +149,7 @@ def _bring_agent(api: Client, saved: "Saved", folder: Path) -> Json:
         problems.append(
             f"It has {count} secrets, and an agent here has one. All but the last were left behind."
         )
-    after = api.get(route)
-    return outcome | {
-        "status": "imported" if result["is_new"] else "already here",
-        "service_tcp": after["service_tcp"],
-        "access": after["acl"]["default"],
-        "services": sorted(one["topic"] for one in after["services"]),
-    }
+    api.call("POST", "/host/import/finished", aid=saved.aid)
 
 
 def _copy_rules(api: Client, route: str, theirs: "Rules", ours: Json) -> None:

@@ -156,7 +156,7 @@ def export(agent: str, path: Path | None, password: str | None) -> None:
     if password is not None and not (password and path):
         raise click.UsageError("--password needs -o FILE, and cannot be empty.")
     api = connect()
-    document = _hiding_restricted_service(api.get(f"/agents/{api.agent(agent)}/export"))
+    document = api.get(f"/agents/{api.agent(agent)}/export")
     if len(json.dumps(document, indent=2)) > EXPORT_BYTES_MAX:
         raise click.ClickException(
             f"With its access lists the export is over {EXPORT_BYTES_MAX:,} bytes, too large to import. "
@@ -167,14 +167,6 @@ def export(agent: str, path: Path | None, password: str | None) -> None:
     keys.read_identity(document).save(path, password=password)  # which refuses to replace any other key
     keys.save_document(path, document, password)
     return output.done({"aid": document["aid"], "path": str(path)}, f"Wrote {path}.")
-
-
-def _hiding_restricted_service(document: Json) -> Json:
-    """A reader that knows no access rules would open `service_tcp` to anyone, so it gets another name."""
-    rules = document.get("access_rules")
-    if rules and document["service_tcp"] and (rules["default"] == "deny" or rules["deny"]):
-        return document | {"service_tcp": "", "restricted_service_tcp": document["service_tcp"]}
-    return document
 
 
 @click.command("import", cls=Command, short_help="Register an agent from an exported file.")

@@ -32,6 +32,7 @@ def status() -> None:
             "Data folder": node["data_dir"],
             "Address": node.get("address"),
             "Seeds": node.get("seeds", "") if node.get("seeds") != [] else "none",
+            "Network": "private, for the nodes that have its key" if node.get("is_private") else None,
             "Peers": node["dht_peers"],
             "NAT": node.get("nat"),
             "Clock": clock_fault(node),

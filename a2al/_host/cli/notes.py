@@ -102,6 +102,8 @@ def poll(local: str | None) -> None:
     except BaseException:
         with suppress(click.ClickException):  # the reservation then runs out
             api.call("POST", f"/host/mailbox/{aid}/release", message_ids=ids)
+        if ids:
+            output.hint("The notes were not written out, so they still wait.")
         raise
     if ids:
         api.call("POST", f"/host/mailbox/{aid}/finish", message_ids=ids)

@@ -45,7 +45,7 @@ def published(node: Node, aid: AID) -> Published:
     own = dht.published(aid)
     endpoint = next((record for record in own if record.type == RecordType.ENDPOINT), None)
     holders = own[endpoint] if endpoint else 0
-    is_renewing = bool(dht.contacts) and not dht.is_published(aid)  # a renewal counts its holders afresh
+    is_renewing = bool(dht.contacts) and dht.is_renewing(aid)  # a renewal counts its holders afresh
     return Published(
         endpoint,
         endpoint if holders or is_renewing or _has_guests(node) else None,
@@ -59,6 +59,14 @@ def is_heard(node: Node, aid: AID) -> bool:
     """Whether other nodes can find all of the AID's records, as they now stand."""
     holders = node._wiring.dht.machine.published(aid).values()
     return bool(holders) and (all(holders) or _has_guests(node))
+
+
+def has_reached_seed(node: Node) -> bool:
+    return node._wiring.dht.machine.has_reached_seed
+
+
+def is_private(node: Node) -> bool:
+    return node._settings.network_key is not None
 
 
 def is_alone(node: Node) -> bool:

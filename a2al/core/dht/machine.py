@@ -13,7 +13,7 @@ from a2al.core.bounded import Ration, Recent
 from a2al.core.dht import messages as m
 from a2al.core.dht.clock_check import REPORTS_WANTED, ClockCheck
 from a2al.core.dht.fellows import Fellows
-from a2al.core.dht.former_peers import FormerPeers
+from a2al.core.dht.former_peers import FormerNetworks, FormerPeers
 from a2al.core.dht.handover import Handover
 from a2al.core.dht.holder import Holder
 from a2al.core.dht.membership import Membership
@@ -70,7 +70,7 @@ class _Place:
 @final
 class Dht:
     """A client and a holder. `holdings` are those that earlier runs committed on this network, and
-    `former_peers` are the addresses of nodes that they met on others.
+    `former` has the nodes that they met on others.
 
     `mailbox` has the feature bits of a node that also takes letters and keeps parcels. A node that says
     that it is sheltered behind a NAT is served as a guest, and is never asked or named to others.
@@ -86,7 +86,7 @@ class Dht:
         authority: Authority | None = None,
         announce: Sequence[Address] = (),
         holdings: Iterable[Holding] = (),
-        former_peers: Iterable[Address] = (),
+        former: FormerNetworks | None = None,
         mailbox: m.Features = m.Features.NONE,
     ) -> None:
         self._outputs: list[Output] = []
@@ -104,7 +104,7 @@ class Dht:
         self.replies = 0  # so far, to any request but a ping
         self._publisher = Publisher(*parts)
         self._membership = Membership(self._requests, self._table, random, self._outputs)
-        self._former_peers = FormerPeers(former_peers, self._requests, self._table, random)
+        self._former_peers = FormerPeers(former or FormerNetworks(), self._requests, self._table, random, now)
         self.fellows = Fellows(self._requests, self._table, self._membership, self.handover)
         self.whereabouts = Whereabouts(announce)
         self._place = _Place(self.whereabouts.addresses())
@@ -145,10 +145,15 @@ class Dht:
 
     @property
     def reaches_internet(self) -> bool:
-        """Whether any seed or peer has a public address. If none has, no peer may send us to a public hub."""
+        """Whether a peer may send us to a public hub: if a seed is public or, with no seeds, a peer is."""
         peers = [*self.contacts, *(guest for guest, _ in self._guests.items())]
-        addresses = [*self._membership.seeds, *(peer.address for peer in peers)]
+        addresses = self._membership.seeds or [peer.address for peer in peers]
         return any(scope(host) is Scope.PUBLIC for host, _ in addresses)
+
+    @property
+    def has_reached_seed(self) -> bool:
+        """Whether a seed has answered since the last one was lost."""
+        return self._membership.has_reached_seed
 
     def leave(self, now: Instant) -> None:
         """Take nothing more, ask who is still there, and then hand the records on to them.
@@ -206,6 +211,10 @@ class Dht:
     def is_published(self, aid: AID) -> bool:
         """Whether none of the AID's records is still on its way to holders."""
         return self._publisher.is_settled(aid)
+
+    def is_renewing(self, aid: AID) -> bool:
+        """Whether records of the AID that other nodes held are being replaced by newer ones."""
+        return self._publisher.is_renewing(aid)
 
     def listings(self, aid: AID) -> list[Record]:
         """The capability records that a hosted AID has published."""
@@ -308,7 +317,7 @@ class Dht:
                 self._handle_progress(request, now)
             return
         sender = m.Contact(message.sender, source)
-        if not self._former_peers.admits(sender, message.features, now):
+        if not self._former_peers.admits(sender, message.features, now, has_seeds=self._membership.has_seeds):
             return
         self._requests.handle_sign_of_life(sender)
         is_guest = self._is_guest(sender, message.features)
@@ -415,7 +424,7 @@ class Dht:
 
     def _seat(self, node: m.Contact, features: int, now: Instant) -> None:
         """A node has answered, which proves its address."""
-        self._former_peers.handle_answer(node.address)
+        self._former_peers.handle_answer(node, now)
         if self._is_guest(node, features):
             self._guests.put(node, now.mono)
             if self._table.discard(node):

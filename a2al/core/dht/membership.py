@@ -30,6 +30,7 @@ class Membership:
         self.seeds: Sequence[Address] = ()
         self.backups: Sequence[Address] = ()
         self.deadline: float | None = None
+        self.has_reached_seed = False
         self._requests = requests
         self._table = table
         self._random = random
@@ -39,6 +40,11 @@ class Membership:
         self._retry_s = RETRY_FIRST_S
         self._seeded = False
         self._refresh_at = 0.0
+
+    @property
+    def has_seeds(self) -> bool:
+        """It is so even while their names have not been looked up."""
+        return self.deadline is not None
 
     def want_seeds(self, now: Instant) -> None:
         self._outputs.append(SeedsWanted())
@@ -72,12 +78,13 @@ class Membership:
         self._pinging.clear()
         for contact in [*voters, *self._table.stalest(KEEP_ALIVES, math.inf)]:
             self.ping(contact, now)
-        if self.deadline is not None:  # there are seeds
+        if self.has_seeds:
             self._retry_s = RETRY_FIRST_S
             self.want_seeds(now)
 
     def handle_lost_contact(self, contact: Contact, now: Instant) -> None:
         if self._seeded and (contact.address in self.seeds or not self._table.live()):
+            self.has_reached_seed = False
             self.want_seeds(now)
 
     def handle_tick(self, now: Instant) -> None:
@@ -95,6 +102,7 @@ class Membership:
             return
         if self._retry_s > 2 * RETRY_FIRST_S:
             self._refresh(now, through=request.send.address)  # it was away, and may know others than we do
+        self.has_reached_seed = True
         self._seeded, self._retry_s, self.deadline = True, RETRY_FIRST_S, now.mono + RECHECK_S
 
     def _refresh(self, now: Instant, through: Address | None = None) -> None:

@@ -51,6 +51,7 @@ class _Publication:
     drafts: dict[int, Draft] = Factory(dict)
     records: list[Record] = Factory(list)
     holders: dict[Contact, None] = Factory(dict)
+    was_held: bool = False  # by another node, when its records were last replaced
     round: Replication | None = None
     # Renewal goes by the wall clock, as expiry does: the monotonic one may stand still in sleep.
     signed_at: float = 0.0
@@ -96,6 +97,9 @@ class Publisher:
 
     def is_settled(self, aid: AID) -> bool:
         return not any(p in self._waiting or p in self._running for p in self._authors.get(aid, {}).values())
+
+    def is_renewing(self, aid: AID) -> bool:
+        return not self.is_settled(aid) and any(p.was_held for p in self._authors.get(aid, {}).values())
 
     def records(self, aid: AID) -> dict[Record, int]:
         """Each with how many other nodes are known to hold it."""
@@ -165,7 +169,7 @@ class Publisher:
             return
         publication.signed_at, publication.renew_after_s = now.wall, publication.retry_after_s
         publication.retry_after_s = min(2 * publication.retry_after_s, RETRY_MAX_S)
-        publication.holders = {}
+        publication.was_held, publication.holders = bool(publication.holders), {}
         signed = [self._sign(publication.signer, draft, now.wall) for draft in publication.drafts.values()]
         publication.records = [record for record in signed if record]
         self._waiting[publication] = True

@@ -17,11 +17,12 @@ DESCRIPTOR_MAX = 4096  # characters of JSON
 _SIZE_MAX = 2**62
 _DEVICES = re.compile(r"(?i)(con|conin\$|conout\$|prn|aux|nul|com[\d¹²³]|lpt[\d¹²³]) *(\.|$)")
 _ESCAPED_BYTES = re.compile("[\udc80-\udcff]+")  # how Python gives a file's name that the locale cannot read
+_ISOLATES = re.compile("[\u2066-\u2069]")  # unseen, and put around right-to-left names by some programs
 _UNSAFE = re.compile(
     "(?P<flag>\U0001f3f4[\U000e0030-\U000e007a]{3,7}\U000e007f)"  # the one honest use of tag characters
     '|[<>:"|?*'  # what Windows gives a meaning to
     "\x00-\x1f\x7f-\x9f\u2028\u2029"  # controls and line breaks
-    "\u202a-\u202e\u2066-\u206f"  # what reverses text, and so can disguise an extension
+    "\u202a-\u202e\u206a-\u206f"  # what reverses text, and so can disguise an extension
     "\ud800-\udfff\ufdd0-\ufdef\ufeff\ufff9-\ufffb\ufffe\uffff"  # what is not text
     "\U000e0000-\U000e007f]"  # tag characters, which spell text that only a program sees
 )
@@ -45,6 +46,7 @@ def file_name(name: str) -> str:
         raise TypeError(f"An object's name is text, not {type(name).__name__}.")
     last = re.split(r"[/\\]", name)[-1]
     last = _ESCAPED_BYTES.sub(_as_utf8, last)
+    last = _ISOLATES.sub("", last)
     plain = _trimmed(_UNSAFE.sub(lambda found: found["flag"] or "_", last))
     if _DEVICES.match(plain):
         plain = f"_{plain}"

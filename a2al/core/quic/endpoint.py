@@ -59,7 +59,7 @@ class QuicEndpoint:
         port: int = 0,
         overhead_bytes: int = 0,
     ) -> None:
-        self._large_bytes_max = LARGE_DATAGRAM_BYTES - overhead_bytes
+        self._overhead_bytes = overhead_bytes
         self._port = port
         self._carries_large = carries_large
         self._authority = authority or Authority()
@@ -225,8 +225,8 @@ class QuicEndpoint:
     def _size_to_offer(self, path: Path) -> int:
         """It depends on both ports, so the two ends disagree if a proxy, which may cut it, lies between."""
         if path.relayed or not self._carries_large(path.address):
-            return DATAGRAM_BYTES
-        return self._large_bytes_max - (self._port + path.address[1]) % _LARGE_SIZES
+            return DATAGRAM_BYTES - self._overhead_bytes
+        return LARGE_DATAGRAM_BYTES - self._overhead_bytes - (self._port + path.address[1]) % _LARGE_SIZES
 
     def _rationed(self, sender: str) -> MayCheck:
         return partial(self._wallet_checks.allows, sender)
