@@ -79,7 +79,10 @@ class Workload:
 
     async def _act(self, act: str, host: Host, agent: Agent, peer: AID) -> None:
         ledger, size = self._ledger, self._random.choice([20, 20, 300, 2000 if act == "entry" else 15_000])
-        if act == "rotation":
+        if act in ("note", "chat") and self._is_busy(peer):
+            for _ in range(2):  # which is more than its inbox has room for
+                await self.mail.send_note(agent, peer, 15_000, 0)
+        elif act == "rotation":
             if self._random.random() < 0.2:
                 await agent.rotate()
                 ledger.counts["rotations"] += 1
@@ -91,6 +94,9 @@ class Workload:
         else:
             file_size = self._random.choice([1, 5000, 40_000]) if act == "object" else 0
             await self.mail.send_note(agent, peer, size, file_size)
+
+    def _is_busy(self, peer: AID) -> bool:
+        return any(host.aid == peer and host.busy_until > anyio.current_time() for host in self._hosts)
 
     def _app_of(self, agent: Agent) -> Callable[..., Awaitable[None]]:
         async def echo(
