@@ -64,9 +64,10 @@ async def test_a_record_goes_to_the_eight_closest_and_to_the_next_when_one_leave
         await until(lambda: hosts([ranked[8]]) <= holders(network, agent.aid), timeout=400)
 
 
+@pytest.mark.scaled
 @pytest.mark.slow
-async def test_records_outlast_their_ttl_and_go_when_their_agent_does(network):
-    async with nodes(network, 5) as (home, *_):
+async def test_records_outlast_their_ttl_and_go_when_their_agent_does(network, scale):
+    async with nodes(network, scale(2, 5)) as (home, *_):
         seeker = await home.agent("seeker")
         async with network.node() as node:
             bob = await node.agent("bob")
@@ -134,13 +135,14 @@ async def test_saved_peers_stand_in_for_dead_seeds(network, tmp_path):
                 assert (await returning.status()).peers == 1
 
 
+@pytest.mark.scaled
 @pytest.mark.slow
-async def test_a_split_network_grows_together_again(network):
-    async with nodes(network, 8) as everyone:
+async def test_a_split_network_grows_together_again(network, scale):
+    async with nodes(network, scale(6, 8)) as everyone:
         await anyio.sleep(5)
         network.partition(everyone[4:])
         await anyio.sleep(3700)
-        alice, bob = await everyone[3].agent("alice"), await open_agent(everyone[7])
+        alice, bob = await everyone[3].agent("alice"), await open_agent(everyone[-1])
         network.heal()
         await alice.wait_for(bob.aid, timeout=60)
         assert (await alice.fetch(bob.aid, "/")).status_code == 200
@@ -281,13 +283,14 @@ async def test_custom_records_put_at_once_keep_to_their_limit(network):
         assert (await alice.records.profile(bob.aid)).name == "Bob"
 
 
+@pytest.mark.scaled
 @pytest.mark.slow
-async def test_a_search_is_complete_just_after_our_own_outage(network):
+async def test_a_search_is_complete_just_after_our_own_outage(network, scale):
     network.delay_s, network.jitter_s = 0.02, 0.05
     async with nodes(network, 24) as everyone:
         for node in everyone[:6]:
             await (await node.agent("provider")).advertise("demo.x")
-        for node in everyone[-8:]:
+        for node in everyone[-scale(3, 8) :]:
             seeker = await node.agent("seeker")
             network.partition(node)
             with anyio.move_on_after(1.9):
@@ -296,6 +299,7 @@ async def test_a_search_is_complete_just_after_our_own_outage(network):
             network.trace = []
             assert len(await seeker.discover("demo.x")) == 6
             assert sum("body=Values" in line for line in network.trace) >= 16
+            network.trace = None
 
 
 @pytest.mark.limit("Record held")

@@ -4,7 +4,9 @@ import anyio
 import pytest
 
 import a2al
+from a2al._store import events as stored_events
 from tests.lab.agents import pair
+from tests.lab.lowering import lower
 from tests.lab.messages import all_reach, befriend, past_events
 
 
@@ -55,17 +57,18 @@ async def test_a_listener_starts_at_the_call_and_can_resume_after_a_restart(netw
 @pytest.mark.anyio
 @pytest.mark.limit("Events")
 @pytest.mark.slow
-async def test_a_slow_listener_holds_nothing_up_and_is_told_what_it_missed():
+async def test_a_slow_listener_holds_nothing_up_and_is_told_what_it_missed(monkeypatch):
+    lower(monkeypatch, stored_events, "KEPT", 10_000, to=1000)
     async with pair() as (alice, bob):
         events = bob.events()
         await alice.notes.send(bob.aid, "first")
         assert (await anext(events)).seq == 1
-        for _ in range(11_100):
+        for _ in range(2100):
             last = await alice.notes.send(bob.aid, b"")
         await last.wait()
         gap = await anext(events)
         assert gap == a2al.EventsTruncated(gap.seq, gap.seq - 1)
         with anyio.fail_after(30):
-            rest = [(await anext(events)).seq for _ in range(11_101 - gap.seq)]
-        assert rest == list(range(gap.seq + 1, 11_102))
-        assert 10_000 <= len(rest) < 11_000
+            rest = [(await anext(events)).seq for _ in range(2101 - gap.seq)]
+        assert rest == list(range(gap.seq + 1, 2102))
+        assert 1000 <= len(rest) < 2000

@@ -52,7 +52,7 @@ async def test_stored_notes_arrive_and_sleepers_can_be_written_to_after_a_day_of
     network, tmp_path, scale, monkeypatch
 ):
     """At full size, 20% of 30 nodes are replaced each hour. Half have a folder, and two thirds are killed."""
-    size, sleepers, replacements, pause_s = scale((10, 6, 24, 3 * MINUTE), (30, 100, 144, 10 * MINUTE))
+    size, sleepers, replacements, pause_s = scale((8, 4, 18, 3 * MINUTE), (30, 100, 144, 10 * MINUTE))
     random, traffic = Random(0), Traffic(monkeypatch)
     async with crowd_of(network, size, tmp_path) as crowd:
         async with network.node(tmp_path / "sleepers") as node:

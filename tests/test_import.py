@@ -19,9 +19,9 @@ from a2al._host import a2ald
 from a2al._host.host import open_host
 from a2al._host.settings import Settings
 from a2al._host.underside import messages as underside
-from a2al._host.underside.rooms import offered_by
 from a2al._store import messages as log
 from a2al.core.messages import intake
+from a2al.core.objects.refs import Attachment
 from a2al.testing._virtual_time import EPOCH
 from tests.lab.hosted import eventually, hosted
 from tests.lab.messages import DAY, texts
@@ -357,7 +357,7 @@ async def test_files_and_unsent_chat_reach_only_those_they_were_for(network, old
         assert too_large.status == "failed"
         for name, id in (old.files | {"outside": outside.file.id}).items():
             await friend.objects.remove(id)
-            offer = offered_by(id, me.aid, "")
+            offer = Attachment(a2al.ObjectRef(id), "").given_by(me.aid)
             if name in ("posted", "outside"):
                 assert (await friend.objects.get(offer)).read_text() == name
             else:

@@ -29,7 +29,7 @@ async def test_nothing_sent_is_lost_and_nothing_done_comes_back(anyio_backend, t
         )
         await receiver.start()
         await sender.start(0)
-        for life in range(1, 1 + scale(8, 100)):
+        for life in range(1, 1 + scale(5, 100)):
             victims = random.choice([[sender], [receiver], [sender, receiver]])
             watched = random.choice(victims)
             steps = len(watched.log) + random.randrange(60)  # with none, it dies as it starts

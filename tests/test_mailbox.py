@@ -45,8 +45,9 @@ def on_disk(folder):
     return b"".join(path.read_bytes() for path in folder.glob("holder*/node.db*"))
 
 
+@pytest.mark.scaled
 @pytest.mark.slow
-async def test_fifty_notes_outlive_their_sender_and_a_restart_of_every_holder(network, tmp_path):
+async def test_fifty_notes_outlive_their_sender_and_a_restart_of_every_holder(network, tmp_path, scale):
     bodies = [f"for your eyes {number}".encode().ljust(1024) for number in range(50)]
     async with holders(network, tmp_path):
         bob = await sleeper(network, tmp_path / "bob")
@@ -57,7 +58,7 @@ async def test_fifty_notes_outlive_their_sender_and_a_restart_of_every_holder(ne
             messages = await collect(bob := await node.agent("bob"), 50, timeout=5)
             assert [(message.id, message.body) for message in messages] == list(zip(ids, bodies, strict=True))
             assert {event.source for event in await past_events(bob)} == {"mailbox"}
-            await anyio.sleep(1800)
+            await anyio.sleep(scale(600, 1800))
             assert await bob.inbox.list() == []
             identity = bob.identity
         async with network.node() as node:  # with no memory of them, so they would be taken again if held

@@ -3,7 +3,7 @@
 import sqlite3
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import cache
+from functools import cache, cached_property
 
 from attrs import Factory, frozen
 
@@ -31,7 +31,7 @@ class Layout:
         return _build(steps, tuple(self.bulky.items()), has_shadows=len(steps) >= self.checksums_since)
 
 
-@frozen
+@frozen(slots=False)
 class Schema:
     """`objects` has the SQL of each table, index and trigger by its type and name, in the order of making."""
 
@@ -39,6 +39,16 @@ class Schema:
     objects: dict[tuple[str, str], str]
     tables: list[Table]
     has_shadows: bool
+
+    @cached_property
+    def maintenance_script(self) -> str:
+        return checksums.maintenance_script(self.tables)
+
+    def create(self, db: sqlite3.Connection, *, with_shadows: bool) -> None:
+        """In an empty database. It is quicker than the steps, some of which undo others."""
+        for (_, name), sql in self.objects.items():
+            if with_shadows or not name.startswith(checksums.SHADOW_PREFIX):
+                db.execute(sql)
 
     def sql_of(self, *types: str) -> dict[str, str]:
         return {name: sql for (type, name), sql in self.objects.items() if type in types}

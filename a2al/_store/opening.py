@@ -112,7 +112,7 @@ class Database:
     def _open_in_memory(self) -> None:
         db = self._connect(":memory:")
         db.execute("PRAGMA foreign_keys = ON")
-        db.executescript(";\n".join(self.layout.migrations))
+        self.layout.schema().create(db, with_shadows=False)
         db.executescript(checksums.unchecked_script(self.layout.schema().tables))
 
     def _open_file(self, folder: Path, *, upgrade: bool) -> None:
@@ -145,7 +145,7 @@ class Database:
         if upgrade:
             _migrate(self.connection, layout, schema)
             space.start(self.connection, path, empty_log=has_crashed or schema.format > 0)
-            self.connection.executescript(checksums.maintenance_script(layout.schema().tables))
+            self.connection.executescript(layout.schema().maintenance_script)
 
     def _connect_exclusively(self, path: Path) -> None:
         """Other programs, and releases that know no lock file, go by SQLite's lock, so we hold that too."""
@@ -324,14 +324,17 @@ def _migrate(db: sqlite3.Connection, layout: Layout, before: Schema) -> None:
     after = layout.schema()
     with db:
         db.execute("BEGIN")
-        if before.has_shadows:
-            checksums.drop_shadows(db, before.tables)
+        if before.format == 0:
+            after.create(db, with_shadows=True)
         else:
-            db.execute("REINDEX")  # nothing has checked that they agree with their tables
-        for script in layout.migrations[before.format :]:
-            run_script(db, script)
-        checksums.create_shadows(db, after.tables)
-        checksums.fill_shadows(db, after.tables)
+            if before.has_shadows:
+                checksums.drop_shadows(db, before.tables)
+            else:
+                db.execute("REINDEX")  # nothing has checked that they agree with their tables
+            for script in layout.migrations[before.format :]:
+                run_script(db, script)
+            checksums.create_shadows(db, after.tables)
+            checksums.fill_shadows(db, after.tables)
         db.execute(f"PRAGMA application_id = {layout.application_id}")
         db.execute(f"PRAGMA user_version = {after.format}")
 

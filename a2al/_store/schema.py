@@ -1,6 +1,7 @@
 """The schema, as the steps that build it. A file's `user_version` is how many of them it has had.
 
 Add a step to change the schema, and never edit one: files written by every release must keep opening.
+A new file gets only the tables, indexes and triggers that the steps end with, and no rows.
 Use nothing that SQLite 3.34 lacks. `checksums.py` has the rules for a new table.
 """
 
