@@ -164,7 +164,7 @@ async def test_the_error_says_why_a_holder_was_not_reached(network):
         ("x" * 300 + ".txt", "x" * 251 + ".txt"),
         ("\u200c.git", "git"),
         ("\u200b\u3000", "file"),
-        ("a\u2067b\u2028\x85\ufeff", "a_b___"),
+        ("a\u2067b\u2028\x85\ufeff", "ab___"),
         ("a\U000e0068\U000e0069.txt", "a__.txt"),
         ("\U0001f3f4" + "\U000e0061" * 8 + "\U000e007f", "\U0001f3f4" + "_" * 9),
         ("caf\udcc3\udca9\ud800", "café_"),

@@ -136,6 +136,8 @@ async def test_the_copy_that_a_repair_set_aside_is_blanked_and_a_lost_tombstone_
         async with network.node(tmp_path) as node:
             room, theirs = await team([await node.agent("ada"), await other.agent("bob")])
             entries = [await room.append(SECRET), await room.append(SECRET * 80, to=crowd)]
+            for ending in (b"\0" * 100, b"x" * 100):
+                entries.append(await room.append(SECRET.encode() * 70 + ending, to=crowd))
             await room.append("kept as it was found")
         damage("DELETE FROM room_keys")
         async with network.node(tmp_path) as node:
@@ -197,12 +199,23 @@ async def test_a_copy_that_sqlite_left_in_a_pages_unused_space_goes_too(network,
         assert await said(room) == ["", "secret 1", "secret 2"]
     leave_copies()
     monkeypatch.setattr(erasing, "SEARCHED_BYTES_PER_S", 1)
-    async with network.node(tmp_path) as node:
-        [room] = await (await node.agent("ada")).rooms.list()
-        for entry in (await room.append("which has no copy"), entries[1]):
-            await room.retract(entry.id)
-        assert holding(tmp_path, "secret 1") == ["node.db"]
-    assert holding(tmp_path, "secret 1") == []
+    async with network.node() as other:
+        async with network.node(tmp_path) as node:
+            [room] = await (await node.agent("ada")).rooms.list()
+            for entry in (await room.append("which has no copy"), entries[1]):
+                await room.retract(entry.id)
+            assert holding(tmp_path, "secret 1") == []  # since the user's own is never put off
+            theirs = await admit(room, await other.agent("bob"))
+            entries = [await theirs.append(text) for text in ("secret 3", "secret 4")]
+            await hears(room, "secret 4")
+        leave_copies()
+        async with network.node(tmp_path) as node:
+            [room] = await (await node.agent("ada")).rooms.list()
+            await room.retract((await room.append("which has no copy")).id)
+            await theirs.retract(entries[0].id)
+            await agreed([room, theirs])
+            assert holding(tmp_path, "secret 3") == ["node.db"]
+        assert holding(tmp_path, "secret 3") == []
 
 
 @pytest.mark.anyio
@@ -278,3 +291,17 @@ async def test_a_released_member_goes_on_and_what_it_retracts_is_erased_here(tmp
             await late.sync()  # with the released node too, which gives it both slips to compare
         assert (await view(late), (await late.status()).hidden) == (await view(room), {})
         assert holding(tmp_path / "new", "a slip of") == []
+
+
+async def test_anothers_retraction_deletes_no_bytes_that_the_user_put(network):
+    async with network.node() as one, network.node() as other:
+        ada, bob = await one.agent("ada"), await other.agent("bob")
+        ours, theirs = await team([ada, bob])
+        ref = await bob.objects.put(b"the only copy")
+        entry = await ours.append("the same bytes", file=b"the only copy")
+        await hears(theirs, "the same bytes")
+        path = await bob.objects.get((await theirs.read(kind="msg"))[-1].file)
+        await ours.retract(entry.id)
+        await ours.sync()
+        await anyio.sleep(5)
+        assert ([held.id for held in await bob.objects.list()], path.exists()) == ([ref.id], True)

@@ -123,8 +123,8 @@ async def test_a_retraction_whose_digest_is_false_hides_its_entry_and_leaves_new
 
 
 async def test_an_entry_counts_against_the_size_of_the_room_when_it_replaces_a_tombstone(scene, monkeypatch):
-    eve, _ = await introduce(scene)
-    entry = write(eve, "msg", await scene.head(), body=b"x" * 2048)
+    eve, vic = await introduce(scene)
+    entry = write(vic, "msg", await scene.head(), body=b"x" * 2048)
     await scene.push(scene.eve, claim(entry.id, entry.content, eve)[1])
     replica = (await scene.room._seats.get(bytes.fromhex(scene.room.id))).replica
     with monkeypatch.context() as patch:
@@ -133,3 +133,40 @@ async def test_an_entry_counts_against_the_size_of_the_room_when_it_replaces_a_t
         assert await said(scene.room) == [""]
     await scene.push(scene.eve, entry)
     assert await said(scene.room) == ["x" * 2048]
+
+
+async def test_a_tombstone_in_a_cycle_holds_up_nothing_that_follows(scene):
+    eve, vic = await introduce(scene)
+    entry = write(eve, "msg", await scene.head(), body=b"x")
+    retraction = write(eve, "retract", [entry], reply_to=entry.id)  # with no digest, as a2ald writes it
+    later = write(vic, "msg", [retraction, *entry.content.parents], body=b"later")
+    for parents in ((entry.id,), (retraction.id,)):
+        await scene.push(scene.eve, Tombstone.sign(evolve(entry.content, parents=parents), retraction, eve))
+    await scene.push(scene.vic, retraction, later)
+    assert "later" in await said(scene.room)
+
+
+async def test_an_entry_does_not_show_again_between_its_tombstone_and_its_retraction(scene):
+    _, vic = await introduce(scene)
+    entry = write(vic, "msg", await scene.head(), body=b"the password")
+    await scene.push(scene.vic, claim(entry.id, entry.content, vic)[1])
+    await scene.push(scene.eve, entry)
+    assert [one.body for one in await scene.room.read() if one.id == entry.id.hex()] == [b""]
+
+
+async def test_a_retraction_that_races_its_authors_removal_still_erases(scene):
+    _, vic = await introduce(scene)
+    entry = write(vic, "msg", await scene.head(), body=b"the password")
+    await scene.push(scene.vic, entry)
+    await scene.room.remove(scene.vic.aid)
+    await scene.push(scene.eve, claim(entry.id, entry.content, vic)[0])
+    assert [one.body for one in await scene.room.read() if one.id == entry.id.hex()] == [b""]
+
+
+async def test_a_correction_is_remembered_for_later_streams(scene):
+    eve, vic = await introduce(scene)
+    entry = write(vic, "msg", await scene.head(), body=b"true")
+    await scene.push(scene.eve, claim(entry.id, entry.content, eve)[1])
+    await scene.push(scene.vic, entry)
+    (await scene.room._replica())._on_failure()  # which has it loaded afresh
+    assert (await scene.room._replica()).history.corrections == [entry.id]

@@ -25,7 +25,7 @@ SEEDS_TRIED_MAX = 20
 ACKNOWLEDGE_ALL = "[[Receipt(x.id, Verdict.TAKEN) for x in one.batch.letters] for one in arrivals], set()"
 
 # These are known to reach every rare branch between them. If a change undoes that, more seeds are run.
-FIRST_SEEDS = {"members": (7, 10), "sleepers": (1, 11)}
+FIRST_SEEDS = {"members": (7, 6), "sleepers": (1, 11)}
 RARE_BRANCHES = {
     "members": (
         "crashes", "failed writes", "wrong clocks", "narrow links", "refusals by a full inbox",

@@ -19,9 +19,12 @@ _TABLE_LEAF, _LEAF_HEADER_BYTES = 0x0D, 8
 _LOCK_PAGE_AT = 2**30  # which holds no data, and which Windows lets nobody else read
 
 
-def erase_traces(db: sqlite3.Connection, value: bytes = b"") -> None:
-    """Within a job that deletes or overwrites the value: have the `Eraser` follow the commit."""
-    db.execute("SELECT erase_traces(?)", [value])
+def erase_traces(db: sqlite3.Connection, value: bytes = b"", *, at_once: bool = False) -> None:
+    """Within a job that deletes or overwrites the value: have the `Eraser` follow the commit.
+
+    `at_once` is for what the user has asked for, which is never put off.
+    """
+    db.execute("SELECT erase_traces(?, ?)", [value, at_once])
 
 
 class Eraser:
@@ -33,7 +36,13 @@ class Eraser:
         self._committed: list[bytes] = []
         self._unsearched: set[bytes] = set()  # the starts of values
         self._rests_until = -math.inf
-        db.create_function("erase_traces", 1, self._committed.append if path else lambda value: None)
+        db.create_function("erase_traces", 2, self._note)
+
+    def _note(self, value: bytes, at_once: int) -> None:
+        if self._path:
+            self._committed.append(value)
+            if at_once:
+                self._rests_until = -math.inf
 
     def is_due(self, now: float) -> bool:
         return bool(self._committed or (self._unsearched and now >= self._rests_until))

@@ -11,6 +11,7 @@ from a2al.core.identity.aid import AID
 from a2al.core.objects.refs import Attachment, ObjectRef
 
 _WITHDRAWN = b""  # as an audience, it marks our own copy for deletion, so that a crash does not leave it
+_PUT = b"put"  # as an audience, it marks a copy that the user made, which no peer's retraction deletes
 
 
 @frozen
@@ -57,6 +58,10 @@ def share(db: Connection, agent: bytes, id: str, audience: bytes) -> None:
     db.execute("INSERT OR IGNORE INTO shares VALUES (?, ?, ?)", [agent, id, audience])
 
 
+def mark_put(db: Connection, agent: bytes, id: str) -> None:
+    share(db, agent, id, _PUT)
+
+
 def unshare(db: Connection, agent: bytes, id: str, audience: bytes) -> None:
     db.execute("DELETE FROM shares WHERE agent = ? AND id = ? AND audience = ?", [agent, id, audience])
 
@@ -66,6 +71,10 @@ def withdraw(db: Connection, agent: bytes, id: str, room: bytes, author: bytes) 
 
     If it was ours, only another of ours keeps the object shared with the room, since anyone can name an id.
     """
+    if room not in audiences(db, agent, id):
+        return
+    if author == agent:
+        unshare(db, agent, id, _PUT)
     others = {aid for where, aid in entries.authors_referring(db, agent, bytes.fromhex(id)) if where == room}
     if agent not in others and (author == agent or not others):
         unshare(db, agent, id, room)

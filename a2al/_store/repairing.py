@@ -25,6 +25,7 @@ DAMAGED_FOLDER = "damaged"
 NAMED_MAX = 20  # lost rows of one table, in the warning
 _STRAYS_TRIED = 16
 _REBUILT_NAME = "rebuilt"
+_PLACES_MAX = 4096  # at which one piece of a value is blanked, since a peer may choose it to be everywhere
 _PIECE_BYTES = 32
 
 logger = logging.getLogger("a2al.store")
@@ -132,21 +133,25 @@ def blank_in_copies(path: Path, values: Sequence[bytes]) -> None:
 
 
 def _blank(data: mmap.mmap, value: bytes) -> None:
-    """A value is found by its start. A long one goes on in another page, and is then found by its end too."""
-    if any(count < len(value) for count in _blank_around(data, value, 0)):
-        _blank_around(data, value, max(0, len(value) - _PIECE_BYTES))
+    """Zero all that lines up with the value, wherever its start or its end lies.
+
+    A long one goes on in another page, so both are needed. All places are found before any is changed, since
+    a value that repeats itself is also found where it does not begin.
+    """
+    value = value.strip(b"\0")
+    offsets = {0, max(0, len(value) - _PIECE_BYTES)}
+    pieces = [(offset, value[offset : offset + _PIECE_BYTES]) for offset in offsets]
+    starts = {at - offset for offset, piece in pieces for at in islice(_places_of(piece, data), _PLACES_MAX)}
+    for start in starts:
+        for at, byte in enumerate(value, start):
+            if 0 <= at < len(data) and data[at] == byte:
+                data[at] = 0
 
 
-def _blank_around(data: mmap.mmap, value: bytes, offset: int) -> list[int]:
-    """Zero all that lines up with the value wherever a piece of it lies. Return how many bytes that was."""
-    counts, found = [], -1
-    while (found := data.find(value[offset : offset + _PIECE_BYTES], found + 1)) >= 0:
-        start = found - offset
-        same = [at for at, byte in enumerate(value, start) if 0 <= at < len(data) and data[at] == byte]
-        for position in same:
-            data[position] = 0
-        counts.append(len(same))
-    return counts
+def _places_of(piece: bytes, data: mmap.mmap) -> Iterator[int]:
+    at = -1
+    while (at := data.find(piece, at + 1)) >= 0:
+        yield at
 
 
 def _remove(kept: Path) -> None:

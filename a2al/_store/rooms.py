@@ -7,6 +7,7 @@ from attrs import frozen
 
 from a2al.core.identity.aid import AID, AID_BYTES
 from a2al.core.rooms.authors import AuthorKey
+from a2al.core.rooms.entries import ID_BYTES
 from a2al.core.rooms.links import HINTS_MAX, Invitation, Link
 
 INVITATIONS_MAX = 1024
@@ -109,3 +110,12 @@ def add_invitation(db: Connection, agent: bytes, sender: AID, invitation: Invita
 
 def _split(aids: bytes) -> tuple[bytes, ...]:
     return tuple(aids[start : start + AID_BYTES] for start in range(0, len(aids), AID_BYTES))
+
+
+def corrections(db: Connection, room: int) -> list[bytes]:
+    [ids] = db.execute("SELECT corrections FROM rooms WHERE number = ?", [room]).fetchone() or [b""]
+    return [ids[start : start + ID_BYTES] for start in range(0, len(ids), ID_BYTES)]
+
+
+def save_corrections(db: Connection, room: int, ids: list[bytes]) -> None:
+    db.execute("UPDATE rooms SET corrections = ? WHERE number = ?", [b"".join(ids), room])

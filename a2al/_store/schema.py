@@ -425,6 +425,8 @@ MIGRATIONS = [
     );
     INSERT INTO drafts SELECT agent, key, slot, type, payload, until, x'' FROM old ORDER BY rowid;
     DROP TABLE old;
+    -- The ids of the latest entries whose tombstones proved false, end to end.
+    ALTER TABLE rooms ADD COLUMN corrections BLOB NOT NULL DEFAULT x'';
     -- Of the private network where `anyone` was set, or empty.
     ALTER TABLE access ADD COLUMN key_id BLOB NOT NULL DEFAULT x'';
     """,

@@ -53,7 +53,9 @@ class Objects:
         """Hash a file where it lies, or keep a copy of bytes. Nobody may fetch it until it is sent."""
         self._journal.check_open()
         if isinstance(source, bytes | bytearray | memoryview):
-            return await self._shelf.put_copy(bytes(source), file_name("" if name is None else name))
+            return await self._shelf.put_copy(
+                bytes(source), file_name("" if name is None else name), is_users=True
+            )
         path = _source_path(source)
         return await self._shelf.put_in_place(path, file_name(path.name if name is None else name))
 

@@ -75,8 +75,12 @@ class Shelf:
         await self.keep(Held(ref, str(path), reader.stamp))
         return ref
 
-    async def put_copy(self, source: Path | bytes, name: str) -> ObjectRef:
+    async def put_copy(self, source: Path | bytes, name: str, *, is_users: bool = False) -> ObjectRef:
+        """One that `is_users` was asked for by itself, and not as the file of a message or an entry."""
+
         async def settle() -> None:
+            if is_users:
+                await self.journal.run(lambda change: objects.mark_put(change.db, change.agent, ref.id))
             # To replace a sound copy would cut off those who are fetching it.
             await self.keep(Held(ref, "", stamp or (await file.finish(ref.id, replace=True))[1]))
 

@@ -41,7 +41,7 @@ def erase(
             outline_of(tombstone, entry.number, room), tombstone, tombstone.encode(), is_verified=True
         )
         entries.rewrite(db, number, [copy])
-        erase_traces(db, wire)
+        erase_traces(db, wire, at_once=content.author == change.agent)
         if content.ref:
             objects.withdraw(db, change.agent, content.ref.hex(), room, content.author)
         erasures.append(Erasure(copy.outline, len(copy.wire) - len(wire), had_file=bool(content.ref)))

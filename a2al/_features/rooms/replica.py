@@ -30,6 +30,7 @@ from a2al.core.rooms.authors import AuthorKey, Authors, Pair, read_pairs
 from a2al.core.rooms.entries import KEYS, REVOKE, Outline, SignedEntry
 from a2al.core.rooms.history import History, Moves, State
 from a2al.core.rooms.membership import Role
+from a2al.core.rooms.sessions import CORRECTIONS_MAX
 from a2al.core.rooms.tombstones import Tombstone, is_tombstone, outline_of
 
 SLICE = 32  # entries verified in one turn of the loop
@@ -59,6 +60,7 @@ class Loaded:
         if any(state is not State.WAITING and one.id in history.graph.waiting for one, state, *_ in stored):
             history.forsake()
         history.states = {one.id: state for one, state, *_ in stored if state is not State.WAITING}
+        history.corrections = rooms.corrections(db, row.number)
         authors = Authors(keys, [key for key in keys if keys[key]])
         size_bytes, last_seq = sum(one[3] for one in stored), entries.counts(db, row.number).last_seq
         return cls(row, history, authors, size_bytes, last_seq, rooms.positions(db, row.number))
@@ -331,6 +333,8 @@ class Replica:
                 )
             rooms.add_keys(change.db, self.number, key_rows)
             entries.rewrite(change.db, self.number, better)
+            if corrected:
+                rooms.save_corrections(change.db, self.number, latest_corrections)
             news, before, after = entries.apply(
                 change.db, self.number, self.me, added or {}, moves, corrected
             )
@@ -365,6 +369,7 @@ class Replica:
             copy.outline for copy in [*better, *(added or {}).values()]
         ]
         due, erasures = self.history.due_for_erasure([*changed, *unerased]), list[Erasure]()
+        latest_corrections = self.history.corrections[-CORRECTIONS_MAX:]
         signer = self.journal.resident.signer
         key_rows = [(key, key in self.authors.logged) for key in keys]
         before, self._standing = self._standing, self.history.standing

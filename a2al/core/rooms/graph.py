@@ -1,5 +1,6 @@
 """The shape of a room: which entries descend from which, and which still wait for their parents."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable
 from heapq import heapify, heappop, heappush
 
@@ -112,6 +113,33 @@ class Graph:
         return [self.placed[-(2**power)].id for power in range(len(self.placed).bit_length())]
 
     def _place(self, ready: _Ready) -> None:
+        self._place_ready(ready)
+        if self.waiting and not self.missing:
+            self._place_ready(self._break_cycles())
+
+    def _break_cycles(self) -> _Ready:
+        """Take their waiting parents from the tombstones that are ancestors of a cycle, or in one.
+
+        An entry's id is a hash over its parents, so each cycle has a tombstone whose parents are false.
+        """
+        children = Counter(parent for one in self.waiting.values() for parent in set(one.parents))
+        remaining = dict(self.waiting)
+        childless = [id for id in remaining if not children[id]]
+        while childless:
+            for parent in set(remaining.pop(childless.pop()).parents):
+                children[parent] -= 1
+                if not children[parent] and parent in remaining:
+                    childless.append(parent)
+        cut = {id for id, outline in remaining.items() if outline.witness}
+        for parent, waiting in self._children.items():
+            self._children[parent] = [child for child in waiting if child not in cut]
+        for id in cut:
+            parents = tuple(parent for parent in remaining[id].parents if parent not in remaining)
+            self.waiting[id] = remaining[id]._replace(parents=parents)
+            del self._lacks[id]
+        return sorted((remaining[id].ts, id) for id in cut)
+
+    def _place_ready(self, ready: _Ready) -> None:
         while ready:
             outline = self.waiting.pop(id := heappop(ready)[1])
             for parent in outline.parents:

@@ -50,7 +50,7 @@ class History:
         self.unverified: dict[bytes, dict[bytes, None]] = {}  # ids, by author
         self.states: dict[bytes, State] = {}
         self.hearsay: list[bytes] = []  # ids, as they came; it only grows, so ask `is_hearsay` too
-        self.corrections: list[bytes] = []  # ids whose tombstones proved false since the replica was loaded
+        self.corrections: list[bytes] = []  # ids whose tombstones have proved false
         self._me = me
         self._retractions: dict[bytes, list[bytes]] = {}  # the ids of all that name an entry, by its id
         self._revokes: Counter[tuple[bytes, str]] = Counter()  # verified ones, in force or not, by account
@@ -77,7 +77,7 @@ class History:
         return aid in self._verdicts.membership.invited
 
     def retractions_of(self, entry: Outline) -> list[Outline]:
-        """Those that count: they are shown, and by its author."""
+        """Those that count: they are placed and verified, and by its author."""
         named = (self.graph[id] for id in self._retractions.get(entry.id, ()))
         return [one for one in named if self._retracts(one, entry)]
 
@@ -96,19 +96,18 @@ class History:
     def is_improved_by(self, copy: Outline, *, is_verified: bool) -> bool:
         """Whether an entry or a tombstone is to take the place of what is held under its id."""
         held = self.graph[copy.id]
-        if self.is_hearsay(copy.id) and (
-            not copy.witness or self._rank(copy.witness) > self._rank(held.witness)
-        ):
+        if self.is_hearsay(copy.id) and not copy.witness:
+            # A true tombstone shows that the author retracted. Only with the retraction could we erase again.
+            return not copy.agrees_with(held) or bool(self.retractions_of(copy))
+        if self.is_hearsay(copy.id) and self._rank(copy.witness) > self._rank(held.witness):
             return True
         if not is_verified or self.is_verified(held) or not copy.agrees_with(held):
             return False
-        return not copy.witness or bool(held.witness)  # only a retraction that is shown erases what we hold
+        return not copy.witness or bool(held.witness)  # only a retraction erases what we hold
 
     def is_corrected_by(self, copy: Outline) -> bool:
-        """Whether a better copy shows our tombstone to be false: it differs, or no retraction counts."""
-        if not copy.agrees_with(held := self.graph[copy.id]):
-            return True
-        return self.is_hearsay(held.id) and not copy.witness and not self.retractions_of(copy)
+        """Whether a better copy shows our tombstone to be false."""
+        return not copy.agrees_with(self.graph[copy.id])
 
     def add(self, outlines: Collection[Outline], unverified: Collection[bytes] = ()) -> Moves:
         for outline in outlines:
@@ -217,7 +216,9 @@ class History:
         return [id for id in bridges if id in places]
 
     def _retracts(self, retraction: Outline, entry: Outline) -> bool:
-        return retraction.author == entry.author and self.states.get(retraction.id) is State.SHOWN
+        """Its author need not be a member still, or replicas would differ over one that raced a removal."""
+        is_placed = retraction.id in self.graph.places
+        return retraction.author == entry.author and is_placed and self.is_verified(retraction)
 
     def _rank(self, witness: bytes) -> int:
         return _WITNESS_RANKS.get(self.standing.role(witness), 0)
@@ -238,14 +239,11 @@ class History:
             del self.unverified[outline.author]
 
     def _place_afresh(self, outlines: Collection[Outline]) -> Moves:
-        """With these, which may replace others. Only a false tombstone, in a cycle, leaves any waiting."""
+        """With these, which may replace others."""
         old, self.graph = self.graph, Graph()
         self.graph.add({one.id: one for one in [*old.placed, *old.waiting.values(), *outlines]}.values())
         self.graph.forsake()
-        stuck = [(outline, State.WAITING) for outline in self.graph.waiting.values()]
-        for outline, _ in stuck:
-            self.states.pop(outline.id, None)
-        return [*stuck, *self._judge_afresh()]
+        return self._judge_afresh()
 
     def _allowance(self, revoke: Outline) -> tuple[tuple[bytes, str], int]:
         return self._verdicts.membership.allowance(REVOKE, revoke.author, revoke.detail)
