@@ -300,7 +300,7 @@ async def test_anothers_retraction_deletes_no_bytes_that_the_user_put(network):
         ref = await bob.objects.put(b"the only copy")
         entry = await ours.append("the same bytes", file=b"the only copy")
         await hears(theirs, "the same bytes")
-        path = await bob.objects.get((await theirs.read(kind="msg"))[-1].file)
+        path = await bob.objects.get((await theirs.read())[-1].file)
         await ours.retract(entry.id)
         await ours.sync()
         await anyio.sleep(5)

@@ -9,6 +9,8 @@ import click
 import platformdirs
 from attrs import define
 
+from a2al._host.underside import keys
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -16,14 +18,10 @@ class _Path(click.Path):
     """A path that is not a key given in its place, which any later error about the path would repeat."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        from a2al.core import arguments
-
         try:
-            text = arguments.path(value, param.name if param and param.name else "path")
+            keys.check_path(value, param.name if param and param.name else "path", is_folder=self.dir_okay)
         except ValueError as error:
             self.fail(str(error), param, ctx)
-        if self.dir_okay and arguments.is_bare_key(text) and not os.path.exists(text):
-            self.fail("It takes a path, but was given what looks like a key itself.", param, ctx)
         return super().convert(value, param, ctx)
 
 

@@ -1,5 +1,6 @@
 """Keys as JSON fields, their agents' names, and wallet proofs whose key and times the caller chooses."""
 
+import os
 import secrets
 from contextlib import suppress
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 from a2al import AID, Identity, InvalidAID, InvalidIdentity, MasterKey, Node, _identity
 from a2al._household import NAME_MAX
-from a2al.core.arguments import quoted
+from a2al.core import arguments
 from a2al.core.identity import files
 from a2al.core.identity.keys import Signer, SigningKey
 from a2al.core.identity.proof import Grant, verify_proof
@@ -37,7 +38,9 @@ async def keep_master(node: Node, master: MasterKey) -> Path | None:
 def check_name(name: str, aid: AID) -> None:
     """The library's rule, for use before anything is saved; and no name may pass for another's AID."""
     if len(name) > NAME_MAX or not name.isprintable():
-        raise ValueError(f"An agent's name is 1 to {NAME_MAX} printable characters, not {quoted(name)}.")
+        raise ValueError(
+            f"An agent's name is 1 to {NAME_MAX} printable characters, not {arguments.quoted(name)}."
+        )
     with suppress(InvalidAID):
         if AID(name) != aid:
             raise ValueError(f"The name {name!r} is another agent's AID. Choose a name that is no AID.")
@@ -82,3 +85,10 @@ def _operational_key(secret: bytes) -> SigningKey:
     ):
         raise InvalidIdentity("An operational key is 128 hex digits, or its seed, which is the first 64.")
     return key
+
+
+def check_path(value: object, name: str, *, is_folder: bool) -> None:
+    """Raise `ValueError` for a key that was given in its place. A file's name may be a hash."""
+    text = arguments.path(value, name)
+    if is_folder and arguments.is_bare_key(text) and not os.path.exists(text):
+        raise ValueError(f"`{name}` is a path, but was given what looks like a key itself.")
