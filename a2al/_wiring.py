@@ -110,7 +110,7 @@ async def wire_up(settings: Settings) -> AsyncIterator[Wiring]:
         past = await _remember(settings, store)
         authority, news = Authority(past.latest_proofs), Alarm()
         port, listener = await stack.enter_async_context(
-            _open_port(settings, store, past.networks.network.port, news)
+            _open_port(settings, store, past.entered.network.port, news)
         )
         archive = Archive(store, authority, port)
         stack.push_async_callback(_save_last, archive)
@@ -131,7 +131,7 @@ async def wire_up(settings: Settings) -> AsyncIterator[Wiring]:
             authority=authority,
             announce=settings.announce,
             holdings=past.holdings,
-            former=past.networks.former(port.bound[1]),
+            former=past.entered.former(port.bound[1]),
             mailbox=Features.MAILBOX
             | Features.HANDOVER
             | (Features.ON_DISK if settings.folder else Features.NONE),
@@ -163,7 +163,7 @@ async def wire_up(settings: Settings) -> AsyncIterator[Wiring]:
         tasks.start(
             port.keep_receiving, Sorting(quic.flush, dht.handle_datagrams, venue.stun.handle_datagram)
         )
-        dht.start(past.node, list(past.networks.network.peers))
+        dht.start(past.node, list(past.entered.network.peers))
         aid = past.node.aid
         del past  # or the records that it lists would stay in memory after they expire
         parts = store, authority, dht, quic, pools, roads, reception, keyring, traversal, clock, handover

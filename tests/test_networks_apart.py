@@ -179,7 +179,7 @@ def test_only_the_latest_networks_are_remembered():
         for number in range(NETWORKS_MAX + 5):
             remembered = remembering.load(db, bytes(32), [f"192.0.2.1:{number + 1}"], b"", 0)
             remembering.save_peers(db, [Contact(aid, ("192.0.2.2", number))])
-    assert remembered.networks.former(0).addresses == {
+    assert remembered.entered.former(0).addresses == {
         ("192.0.2.2", port) for port in range(5, NETWORKS_MAX + 4)
     }
 

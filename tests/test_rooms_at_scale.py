@@ -80,7 +80,7 @@ async def test_traffic_for_each_entry_grows_with_the_members_and_no_faster(netwo
 
     take, sent = Replica.take, []
     monkeypatch.setattr(Replica, "take", count)
-    for members in scale([4, 8], [12, 25, 50]):
+    for members in scale([6, 9], [12, 25, 50]):
         async with nodes(network, members) as homes:
             rooms = await team(await agents_on(homes))
             await anyio.sleep(

@@ -56,7 +56,7 @@ def test_storms_that_reach_the_rare_branches_break_no_promise(scenario, scale):
     assert unreached == []
 
 
-@pytest.mark.parametrize("seed", [2, 1])
+@pytest.mark.parametrize("seed", [6, 1])
 def test_one_seed_gives_one_trace_in_any_process(seed, tmp_path):
     for name in ("first", "again"):
         arguments = ["--seed", str(seed), "--storm", "15", "--trace", tmp_path / name]
@@ -77,7 +77,7 @@ def plant(monkeypatch, function, old, new):
 # Each has a seed that is known to catch it, the change, and what the simulator should say.
 BUGS = {
     "an acknowledgement before its commit": (
-        10,
+        9,
         (Doors.admit, "await job.wait()", ACKNOWLEDGE_ALL),
         "is not on its recipient's disk|has not arrived",
     ),
@@ -92,11 +92,11 @@ BUGS = {
         "does not name",
     ),
     "an outbox forgotten at the start": (
-        40,
+        42,
         (Post.start, "for peer, pressing in", "return\n    for peer, pressing in"),
         "has not arrived|has not drained",
     ),
-    "a place that is never given back": (2, (Meetings._answer, "-= 1", "-= 0"), "still has meetings"),
+    "a place that is never given back": (3, (Meetings._answer, "-= 1", "-= 0"), "still has meetings"),
 }
 SLEEPERS_BUGS = {
     "holders that never hand mail on": (
@@ -110,7 +110,7 @@ SLEEPERS_BUGS = {
         "has not been stored",
     ),
     "mail released on the word of a wrong clock": (
-        3,
+        0,
         (Pickup._take, "except Untimely:", "except ():"),
         "was accepted and has not arrived",
     ),

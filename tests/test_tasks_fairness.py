@@ -104,12 +104,6 @@ async def test_free_work_that_spends_its_budget_pauses_only_itself(network, tmp_
             await m.buyer.collect(held)
             assert (await m.shop.stats())["units"] == {"free": 0, "paid": 9, "failed": 0, "unfinished": 0}
 
-            await m.buyer.collect(await order(m.buyer, "text.shout", text="spends again", units=10))
-            assert await refusal(m.buyer.quote("text.shout", HELLO)) == "paused"
-            network.set_clock(node, 86400)
-            await anyio.sleep(300)
-            assert (await m.buyer.buy("text.shout", HELLO)).output == "HELLO"
-
 
 @limit("A day's tasks")
 async def test_units_pause_the_seller_only_once_they_are_paid_for(network, tmp_path):

@@ -22,7 +22,7 @@ PEERS_MAX = 64
 @frozen
 class Remembered:
     node: Signer
-    networks: networks.Entered
+    entered: networks.Entered
     holdings: list[Holding]
     latest_proofs: list[tuple[AID, int]]
     unchecked_since: float | None

@@ -49,12 +49,8 @@ class Office:
         def run(db: Connection, now: float) -> T:
             result = work(db, now)
             if reason := quotas.pause_if_spent(db, now, self.terms.daily_budget):
-                if reason == "free_budget":
-                    logger.warning("Free work has spent the day's budget, and is paused until the day ends.")
-                else:
-                    logger.warning(
-                        "The seller has spent the day's budget, and is paused until it is resumed."
-                    )
+                what = "Free work" if reason == "free_budget" else "The seller"
+                logger.warning("%s has spent the day's budget, and is paused until it is resumed.", what)
             return result
 
         return run

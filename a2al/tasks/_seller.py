@@ -142,7 +142,6 @@ class Seller:
                         tasks.start(cashier.settle, task)
                     for service in terms.services.values():
                         tasks.start(workshop.keep_running, service)
-                    tasks.start(workshop.keep_ending_free_pauses)
                     tasks.start((pickup := Pickup(office)).keep_announcing)
                     yield Shop(office, workshop, partial(make_app, office, desk, pickup, token))
             finally:

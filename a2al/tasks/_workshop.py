@@ -24,7 +24,6 @@ from a2al.tasks._services import Service
 
 SETTLING_S_MIN = 10
 SIGNING_PAUSE_S = 5
-NEW_DAY_CHECK_S = 300
 
 logger = logging.getLogger("a2al.tasks")
 
@@ -53,14 +52,6 @@ class Workshop:
             if task.is_free:
                 self._free_running[service.name] += 1
             self._errands.start(partial(self._run, service, task, input, places))
-
-    async def keep_ending_free_pauses(self) -> None:
-        """It looks now and then, since the wall clock that ends the day may be stepped."""
-        end = partial(quotas.end_free_pause, budget=self._office.terms.daily_budget)
-        while True:
-            if await self._office.insist(end):
-                self._office.wake_queues()
-            await anyio.sleep(NEW_DAY_CHECK_S)
 
     async def kill(self) -> None:
         def stop() -> None:

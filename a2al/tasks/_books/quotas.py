@@ -48,11 +48,8 @@ def check(db: Connection, now: float, service: Service, deal: Deal, terms: Terms
     """Refuse a deal for which there is no room today."""
     today = day(now)
     if shop.is_paused(db, is_free=deal.is_free):
-        if shop.paused(db) == "free_budget":
-            raise Refused(
-                "The seller takes no more free work today. The day ends at 00:00 UTC.", "paused", 503
-            )
-        raise Refused("The seller is paused, and takes no work until its owner resumes it.", "paused", 503)
+        work = "free work" if shop.paused(db) == "free_budget" else "work"
+        raise Refused(f"The seller is paused, and takes no {work} until its owner resumes it.", "paused", 503)
     for identity in deal.identities:
         if _used(db, today, "identity", identity, is_free=deal.is_free) >= terms.daily_tasks:
             had = f"its {terms.daily_tasks} {'free' if deal.is_free else 'paid'} tasks"
@@ -104,14 +101,6 @@ def pause_if_spent(db: Connection, now: float, budget: float) -> str | None:
         return None
     shop.set_paused(db, now, reason)
     return reason
-
-
-def end_free_pause(db: Connection, now: float, budget: float) -> bool:
-    """Strangers can cause this pause for nothing, so it ends with its day. Return whether it ends now."""
-    if shop.paused(db) != "free_budget" or spent(db, now, "free") >= budget:
-        return False
-    shop.set_paused(db, now, None)
-    return True
 
 
 def resume(db: Connection, now: float, budget: float) -> None:
