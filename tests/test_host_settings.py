@@ -14,7 +14,7 @@ from a2al._host import locating, running
 from a2al._host.cli import hosting
 from a2al._host.options import Options, flag_name, setting_names
 from a2al._host.settings import Settings
-from tests.lab.hosted import A2AL, ENV, SECRET_VARIABLES, Api, eventually
+from tests.lab.hosted import A2AL, ENV, SECRET_VARIABLES, Api, eventually, hosted
 from tests.lab.shell import Shell
 
 pytestmark = pytest.mark.sealed
@@ -138,6 +138,16 @@ def test_mcp_refuses_a_flag_that_the_running_host_does_not_obey(strict, words, v
     agreed = ["--listen", "127.0.0.1:0", "--require-token", "--bootstrap", "none", "--no-port-mapping"]
     said = strict.shell.fails("mcp", *agreed, *words.split(), env=variables)
     assert f"another setting for {name}. Run `a2al stop`" in said
+
+
+def test_a_running_host_takes_up_mcps_require_token(tmp_path):
+    with hosted(tmp_path) as api:
+        assert api.post("/host/require-token", json={}).status_code == 401
+        assert api.get("/agents").status_code == 200
+        command = [*A2AL, "mcp", "--data-dir", tmp_path, "--require-token"]
+        subprocess.run(command, stdin=subprocess.DEVNULL, env=ENV, check=True)
+        assert api.get("/agents").status_code == 401
+    assert saved(tmp_path)["require_token"]
 
 
 def test_every_flag_of_run_is_remembered_and_can_be_put_back(tmp_path):

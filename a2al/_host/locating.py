@@ -98,6 +98,14 @@ def _launch(command: Sequence[str], environment: Mapping[str, str], log: Path) -
         )
 
 
+def require_token(host: Found) -> None:
+    """Have a running host ask every caller for the token. If that fails, its settings show it."""
+    headers = {"authorization": f"Bearer {host.token}"}
+    url = f"{host.api}/host/require-token"
+    with suppress(httpx2.TransportError):
+        httpx2.post(url, json={}, headers=headers, timeout=ANSWER_S, trust_env=False, verify=False)
+
+
 def stop(folder: Path) -> Found | None:
     """Return the host that was running, once it has let go of the folder."""
     if found := find(folder):

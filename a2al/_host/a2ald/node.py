@@ -146,6 +146,14 @@ async def backup(host: Host, folder: str) -> Json:
     return {"folder": folder}
 
 
+@operation("POST /host/require-token", needs_token=True, only_local=True)
+async def require_token(host: Host) -> Json:
+    """For `a2al mcp --require-token`. Only a restart can make a host less strict."""
+    host.settings.require_token = host.config["require_token"] = True
+    await host.bindings.save_settings()
+    return {"require_token": True}
+
+
 @operation("GET /config")
 async def config(host: Host) -> Json:
     folder = network.folder(host.node)

@@ -231,8 +231,8 @@ def tool_options(function: F) -> F:
 def mcp(context: click.Context, /, tools: str | None, agent: str | None, **given: Any) -> None:
     """Serve MCP on standard input and output, through the data folder's host.
 
-    The host is started, with the flags given, if it is not running. It outlives this command. A flag that
-    the running host does not obey is refused.
+    The host is started, with the flags given, if it is not running. It outlives this command. A running
+    host takes up --require-token, and any other flag that it does not obey is refused.
     """
     if context.invoked_subcommand:
         return
@@ -245,6 +245,8 @@ def mcp(context: click.Context, /, tools: str | None, agent: str | None, **given
     @lru_cache(1)  # so that each host is checked, and warned of, once
     def checked(host: locating.Found) -> locating.Found:
         host.check()
+        if options.require_token and options.unmet() == ["require-token"]:
+            locating.require_token(host)
         if unmet := options.unmet():
             raise locating.HostError(
                 f"The running host, process {host.pid}, has another setting for {', '.join(unmet)}. "

@@ -51,8 +51,4 @@ async def open_app(host: Host) -> AsyncIterator[ASGIApp]:
     ]
     handlers = {Refusal: guard.refused, ClientDisconnect: lambda request, error: Response(status_code=400)}
     async with sessions.run():
-        yield guard.Guard(
-            Starlette(routes=routes, exception_handlers=handlers),
-            host.settings.token,
-            require_token=host.settings.require_token,
-        )
+        yield guard.Guard(Starlette(routes=routes, exception_handlers=handlers), host.settings)

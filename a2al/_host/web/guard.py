@@ -9,6 +9,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from a2al._host.refusals import Refusal
+from a2al._host.settings import Settings
 from a2al._host.web.connections import is_from_own_user
 
 _LOOPBACK_HOST = re.compile(r"(localhost|127(\.\d{1,3}){3}|\[::1\])(:\d{1,5})?", re.IGNORECASE)
@@ -36,10 +37,9 @@ def refused(request: Request, refusal: Exception) -> JSONResponse:
 class Guard:
     """The check that every request passes before any route sees it."""
 
-    def __init__(self, app: ASGIApp, token: str, *, require_token: bool) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
-        self._token = token
-        self._require_token = require_token
+        self._settings = settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = await self._judge(request := Request(scope))
@@ -54,7 +54,7 @@ class Guard:
             may_be_linked or site in ("none", "same-origin")
         ):
             return Refusal(403, "origin not allowed", "Other web pages may not use this API.")
-        if has_token(request, self._token):
+        if has_token(request, self._settings.token):
             return None
         is_local = is_loopback(request)
         if is_local and not _LOOPBACK_HOST.fullmatch(
@@ -63,7 +63,7 @@ class Guard:
             return Refusal(400, "host header not allowed", "Use localhost or 127.0.0.1, or send the token.")
         if _PUBLIC.fullmatch(path):
             return None
-        if self._require_token or not is_local:
+        if self._settings.require_token or not is_local:
             return unauthorized()
         if not await is_from_own_user(request.scope):
             return unauthorized("This connection is not known to come from the user who runs the host. ")
