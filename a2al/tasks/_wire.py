@@ -50,6 +50,8 @@ class QuoteAnswer(BaseModel):
 
 
 class CollectedAnswer(BaseModel):
+    """The answer to a buyer that says it has its result."""
+
     quote_id: Id
 
 

@@ -92,6 +92,8 @@ class _File(BaseModel):
 
 
 class _AddressBook(_Part):
+    """a2ald's address book, which is only counted."""
+
     aliases: dict[str, Any] = {}
     favorites: list[Any] = []
 

@@ -79,6 +79,8 @@ class SavedLine:
 
 @frozen
 class SavedNote:
+    """A note as a2ald has stored it."""
+
     record: Record
     received_at: int
     is_read: bool
@@ -96,6 +98,8 @@ class SavedRoom:
 
 
 class _Reference(BaseModel):
+    """Where a2ald has noted that an object was mentioned."""
+
     kind: str
     id: str
 

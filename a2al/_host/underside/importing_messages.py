@@ -46,6 +46,8 @@ class _Note:
 
 @frozen
 class _History:
+    """What has been read of one agent's contacts, chat and notes."""
+
     contacts: list[SavedContact]
     chats: dict[AID, list[SavedLine]]
     notes: list[_Note]
