@@ -68,8 +68,8 @@ class Meetings:
         if other := next((visit for visit in visits if visit.is_in_room and visit.hub == call.hub), None):
             await other.follow(report)
         else:
-            is_named = call.is_invited or call.hub in self._own_hubs
-            may_be_public = is_named or self._venue.dht.machine.reaches_internet
+            reaches_internet = self._venue.dht.machine.reaches_internet
+            may_be_public = call.may_be_public(self._own_hubs, reaches_internet=reaches_internet)
             visit = self._visit(pair, call.hub, call.informant, call.patience_s, may_be_public=may_be_public)
             await self._stay(pair, visit, report)
 

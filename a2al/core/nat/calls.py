@@ -1,6 +1,6 @@
 """A dial's calls through the peer's hubs: which to make, when to make one again, and why they failed."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from attrs import define, frozen
 
@@ -26,6 +26,10 @@ class Call:
     informant: Scope
     patience_s: float
     is_invited: bool = False
+
+    def may_be_public(self, own_hubs: Collection[Hub], *, reaches_internet: bool) -> bool:
+        """Whether the hub may be on the internet. On a LAN, the user must have named it."""
+        return reaches_internet or self.is_invited or self.hub in own_hubs
 
 
 @define
