@@ -7,10 +7,9 @@ import pytest
 
 import a2al
 from a2al.coalition import Charter, Refused, join, replay
-from tests.lab import released
+from tests.lab import released, released_coalition
 from tests.lab.agents import local_node, nodes
 from tests.lab.circle import LIST, Owner, assign, circle, hosting, seated
-from tests.lab.released_coalition import released_coalition
 
 EVERYONE_DECIDES = Charter("A trip")
 
@@ -177,7 +176,10 @@ async def test_hosts_and_members_of_the_released_version_work_with_ours(tmp_path
     def enter(agent, code):
         return join(agent, old.aid, code, tmp_path / agent.name, owner=owners[agent.name].ask)
 
-    async with local_node() as node, released_coalition(source, kept, node.address) as old:
+    async with (
+        local_node() as node,
+        released.released_node(source, kept, node.address, script=released_coalition.__file__) as old,
+    ):
         # Under its host, a member that has not accepted the charter decides and ripples. Ours follow that.
         agents = [await node.agent(name) for name in owners]
         code, task = await old.do("host")

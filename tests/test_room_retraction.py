@@ -11,10 +11,9 @@ import pytest
 
 import a2al
 from a2al._store import erasing
-from tests.lab import released
+from tests.lab import released, released_member
 from tests.lab.agents import local_node, nodes, until
 from tests.lab.daemon import Theirs, mixed
-from tests.lab.released_member import released_member
 from tests.lab.rooms import admit, agents_on, agreed, hears, said, team
 from tests.test_a2ald_rooms import TheirRoom
 
@@ -265,7 +264,10 @@ async def test_a_released_member_goes_on_and_what_it_retracts_is_erased_here(tmp
 
     if not released.unpack(source := tmp_path / "source"):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"the history lacks {released.COMMIT}")
-    async with local_node(tmp_path / "new") as node, released_member(source, node.address) as old:
+    async with (
+        local_node(tmp_path / "new") as node,
+        released.released_node(source, node.address, script=released_member.__file__) as old,
+    ):
         room = await (await node.agent("ada")).rooms.create("Mixed")
         secret = await room.append(SECRET)
         bobs = await admit(room, await node.agent("bob"))  # behind the gap that the secret will leave

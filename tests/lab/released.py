@@ -43,12 +43,14 @@ class ReleasedNode:
 
 
 @asynccontextmanager
-async def released_node(source, data_dir, *seeds):
-    command = [sys.executable, "-P", __file__, str(data_dir), *seeds]
+async def released_node(source, *arguments, script=__file__):
+    """A script begins by writing its address if it has one, its AID, and where it found the package."""
+    command = [sys.executable, "-P", script, *map(str, arguments)]
     environment = os.environ | {"PYTHONPATH": str(source)}
     async with await anyio.open_process(command, env=environment, stderr=None) as process:
         node = ReleasedNode(process)
-        node.address, node.aid, package = await node.read()
+        *address, node.aid, package = await node.read()
+        node.address = address[0] if address else None
         assert Path(package).is_relative_to(source)
         yield node
         await process.stdin.aclose()

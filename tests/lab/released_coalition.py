@@ -4,30 +4,14 @@ It is run and commanded as `released.py` is. Its owner approves everything.
 """
 
 import json
-import os
 import sys
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 import anyio
 
 import a2al
 from a2al.coalition import Charter, OwnerKey, join, open_host
-
-
-@asynccontextmanager
-async def released_coalition(source, folder, seed):
-    from tests.lab.released import ReleasedNode  # which the script cannot import
-
-    command = [sys.executable, "-P", __file__, str(folder), seed]
-    environment = os.environ | {"PYTHONPATH": str(source)}
-    async with await anyio.open_process(command, env=environment, stderr=None) as process:
-        peer = ReleasedNode(process)
-        peer.aid, package = await peer.read()
-        assert Path(package).is_relative_to(source)
-        yield peer
-        await process.stdin.aclose()
-        assert await process.wait() == 0
 
 
 class Commands:

@@ -4,27 +4,9 @@ It is run and spoken to as `released.py` is.
 """
 
 import json
-import os
 import sys
-from contextlib import asynccontextmanager
-from pathlib import Path
 
 import anyio
-
-
-@asynccontextmanager
-async def released_member(source, seed):
-    from tests.lab.released import ReleasedNode
-
-    environment = os.environ | {"PYTHONPATH": str(source)}
-    command = [sys.executable, "-P", __file__, seed]
-    async with await anyio.open_process(command, env=environment, stderr=None) as process:
-        member = ReleasedNode(process)
-        member.aid, package = await member.read()
-        assert Path(package).is_relative_to(source)
-        yield member
-        await process.stdin.aclose()
-        assert await process.wait() == 0
 
 
 async def main(seed):
