@@ -170,6 +170,7 @@ def test_an_agent_is_made_once_its_key_is_saved_and_can_be_listed(page, here, th
     aid = str(a2al.MasterKey.load(download(page, "Save master key").path()).aid)
     press(page, "Create agent")
     expect(page.get_by_label("Acting as")).to_have_value(aid)
+    assert str(a2al.MasterKey.load(here.folder / "master-keys" / f"{aid}.json").aid) == aid
     press(row := region(page, "On this node").get_by_role("listitem").filter(has_text=aid), "Copy AID")
     assert row.locator("code").bounding_box()["height"] < 30  # one line
     expect(page.get_by_text("Copied.")).to_be_visible()

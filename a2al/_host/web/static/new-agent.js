@@ -1,4 +1,4 @@
-// Making an agent. The host keeps no master key, so the agent is registered only after that has been saved.
+// Making an agent. The host saves the master key too, since a page cannot tell that a download has arrived.
 
 import { Problem, get, post } from "./api.js";
 import { button, field, form } from "./controls.js";
@@ -23,7 +23,8 @@ export function newAgent() {
 
   function offer(name, { aid, master_private_key_hex, operational_private_key_hex, delegation_proof_hex }) {
     async function register() {
-      const { published } = await post("/agents", { name, operational_private_key_hex, delegation_proof_hex });
+      const keys = { master_private_key_hex, operational_private_key_hex, delegation_proof_hex };
+      const { published } = await post("/agents", { name, ...keys });
       const state = published ? "is on the network" : "is made, but no other node has heard of it yet";
       tell(`The agent ${state}. Nobody can call it until you say so under Access.`);
       startAgain();
@@ -38,7 +39,7 @@ export function newAgent() {
     return el(
       "div.stack",
       el("p", el("b", el("bdi", name)), " will be ", el("code", aid)),
-      el("p.hint", "Save the master key first, and keep it private. Whoever has it owns this AID, and the host keeps no copy."),
+      el("p.hint", "Save the master key first, and keep it private. Whoever has it owns this AID, and the host keeps a copy in its data folder."),
       actions(button("Save master key", saveKey), create, button("Cancel", startAgain)),
     );
   }
