@@ -463,6 +463,7 @@ def test_the_doctor_finds_a_dead_service(near, far):
     [
         ({"seeds": [], "dht_peers": 0}, "problem", "--bootstrap public"),
         ({"dht_peers": 0}, "problem", "UDP is open"),
+        ({"has_reached_seed": False}, "warning", "same network key"),
         ({"nat": "restricted", "hubs": []}, "problem", "--port-mapping"),
         ({"nat": "symmetric", "hubs": ["ws://hub"]}, "warning", "A2AL_TURN"),
         ({"nat": "udp-blocked", "hubs": ["ws://hub"]}, "problem", "transport=tcp"),

@@ -3,6 +3,7 @@
 import json
 from contextlib import asynccontextmanager
 
+import anyio
 import pytest
 from mcp import Client
 
@@ -174,3 +175,31 @@ async def test_nothing_is_published_until_a_peer_can_find_it(network, nat):
             assert "hint" not in await model("a2al_discover", services=["t.other"])
         if nat == "none":  # the peer has gone, and the node does not know it yet
             assert (await model("a2al_agent_publish", aid=aid))["published"] is False
+
+
+@pytest.mark.slow
+async def test_an_agent_made_as_the_only_peer_dies_is_never_said_to_be_published(network):
+    async with network.node() as far, network.node() as node, model_of(node) as model:
+        await until(lambda: node._wiring.dht.peers)
+        network.kill(far)
+        said = set()
+        async with anyio.create_task_group() as group:
+            group.start_soon(model.register)
+            for _ in range(20):
+                await anyio.sleep(0.25)
+                said |= {one["published_to_dht"] for one in (await model("a2al_agents_list"))["agents"]}
+    assert said == {False}
+
+
+@pytest.mark.slow
+async def test_a_node_that_rejoins_by_a_saved_peer_does_not_say_that_a_seed_answered(network, tmp_path):
+    key = "the key by which the folder knows its network"
+    async with network.node(network_key=key) as far:
+        for seed in (far.address, "198.18.9.9:4121"):
+            async with (
+                network.node(tmp_path, bootstrap=seed, network_key=key) as node,
+                model_of(node) as model,
+            ):
+                await anyio.sleep(5)
+                status = await model("a2al_status")
+                assert (status["dht_peers"], status["has_reached_seed"]) == (1, seed == far.address)

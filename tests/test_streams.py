@@ -130,12 +130,14 @@ async def test_a_tunnel_carries_nothing_for_another_user_of_the_machine(caplog):
     async with pair(app=None) as (alice, bob):
         await bob.serve_streams(answer)
         async with alice.tunnel(bob.aid) as tunnel:
-            assert await anyio.to_thread.run_sync(as_other_user, tunnel.port, "theirs") == ["reset"]
+            assert (
+                await anyio.to_thread.run_sync(as_other_user, tunnel.port, *["theirs"] * 12) == ["reset"] * 12
+            )
             async with await anyio.connect_tcp("127.0.0.1", tunnel.port) as tcp:
                 await tcp.send(b"ours")
                 assert await tcp.receive() == b"ours"
     assert len(streams) == 2  # the empty one that tries the way, and ours
-    assert "another user's" in caplog.text
+    assert caplog.text.count("another user's") == 10
 
 
 @pytest.mark.anyio
