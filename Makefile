@@ -19,7 +19,7 @@ test: .venv/installed
 lint: .venv/installed
 	$(DEV)/ruff check .
 	$(DEV)/ruff format --check .
-	$(DEV)/mypy --strict a2al tests/lab/blocking_types.py
+	$(DEV)/mypy --strict a2al tests/support/blocking_types.py
 	$(DEV)/lint-imports --no-cache
 
 soak: .venv/installed
@@ -37,14 +37,14 @@ bench: .venv/installed
 	$(DEV)/python -m benchmarks
 
 reference: .venv/installed
-	$(DEV)/python -m tests.lab.api_page
+	$(DEV)/python -m tests.support.api_page
 
 check-install: .venv/installed
-	$(DEV)/python tests/lab/check_install.py
+	$(DEV)/python tests/support/check_install.py
 
 check-versions: .venv/installed
 	$(DEV)/python -m pip install --quiet uv
-	$(DEV)/python -m tests.lab.check_versions $(NEWEST)
+	$(DEV)/python -m tests.support.check_versions $(NEWEST)
 
 # The demo has an environment of its own, with no extras, so it shows what a user gets.
 .venv-demo/installed: pyproject.toml

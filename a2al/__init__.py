@@ -1,7 +1,6 @@
 """A full A2AL node that lives inside a Python program."""
 
-from a2al._agent import Agent
-from a2al._errors import (
+from a2al._base.errors import (
     AccessDenied,
     AlreadyServing,
     AnswerTaken,
@@ -20,23 +19,24 @@ from a2al._errors import (
     PeerUnreachable,
     StorageFailed,
 )
-from a2al._features.access import Access, AccessRules
-from a2al._features.calling import Tunnel
-from a2al._features.http.scope import caller
-from a2al._features.messages.chat import Chat, ChatMessage
-from a2al._features.messages.contacts import Contact, Contacts
-from a2al._features.messages.inbox import Inbox, Message
-from a2al._features.messages.notes import Notes
-from a2al._features.messages.outbox import Delivery
-from a2al._features.objects.objects import Objects
-from a2al._features.records import Records
-from a2al._features.rooms.reading import Entry
-from a2al._features.rooms.room import Room, RoomStatus
-from a2al._features.rooms.rooms import Rooms
-from a2al._features.streams import PeerStream
-from a2al._identity import Identity, MasterKey, WalletRequest, verify_signature
 from a2al._net.seeds import PUBLIC_NETWORK
-from a2al._node import ConnectionStatus, Node, NodeStatus, Unreached
+from a2al._runtime.agent import Agent
+from a2al._runtime.directory.records import Records
+from a2al._runtime.keys.identity import Identity, MasterKey, WalletRequest, verify_signature
+from a2al._runtime.messages.chat import Chat, ChatMessage
+from a2al._runtime.messages.contacts import Contact, Contacts
+from a2al._runtime.messages.inbox import Inbox, Message
+from a2al._runtime.messages.notes import Notes
+from a2al._runtime.messages.outbox import Delivery
+from a2al._runtime.node import ConnectionStatus, Node, NodeStatus, Unreached
+from a2al._runtime.objects.objects import Objects
+from a2al._runtime.rooms.reading import Entry
+from a2al._runtime.rooms.room import Room, RoomStatus
+from a2al._runtime.rooms.rooms import Rooms
+from a2al._runtime.service.access import Access, AccessRules
+from a2al._runtime.service.client import Tunnel
+from a2al._runtime.service.http.scope import caller
+from a2al._runtime.service.streams import PeerStream
 from a2al.core.access import ANYONE
 from a2al.core.dht.payloads import Listing, Location, Profile
 from a2al.core.errors import A2ALError, InvalidAID, InvalidIdentity, InvalidInvite, TooLarge

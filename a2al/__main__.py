@@ -2,7 +2,7 @@
 
 import sys
 
-from a2al._extras import needing_extra
+from a2al._base.extras import needing_extra
 
 
 def main() -> None:

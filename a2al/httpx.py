@@ -11,8 +11,8 @@ from typing import Any, final
 import anyio.lowlevel
 import httpx2
 
-from a2al._agent import Agent
-from a2al._features.http.transport import refuse_location
+from a2al._runtime.agent import Agent
+from a2al._runtime.service.http.transport import refuse_location
 from a2al.core.identity.aid import AID
 
 try:

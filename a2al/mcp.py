@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from a2al import Agent, Node
-from a2al._extras import needing_extra
+from a2al._base.extras import needing_extra
 
 with needing_extra("host"):
     from mcp.server import Server
@@ -15,8 +15,8 @@ with needing_extra("host"):
     from a2al._host.mcp_server import serve_tools
     from a2al._host.settings import Settings
     from a2al._host.toolbox import Toolbox
-    from a2al._host.underside import network
-    from a2al._host.underside.files import user_path
+    from a2al._runtime import network_admin
+    from a2al._runtime.objects.objects_admin import user_path
 
 __all__ = ["open_server"]
 
@@ -35,6 +35,6 @@ async def open_server(
     folder = None if files is None else user_path(files, "files")
     if messaging is not None and messaging not in await node.agents():
         raise ValueError(f"`messaging` is an Agent of this node, and this {type(messaging).__name__} is not.")
-    settings = Settings.load(network.folder(node)) if messaging is None else Settings()
+    settings = Settings.load(network_admin.folder(node)) if messaging is None else Settings()
     async with open_host(node, settings, folder) as host:
         yield await serve_tools(Toolbox(host, messaging))

@@ -14,7 +14,7 @@ from benchmarks import afar, bare, coalition, core, files, idle, nat, peers, res
 from benchmarks.chat import stored
 from benchmarks.chat import theirs as their_chat
 from benchmarks.rounds import compare, medians, our_round
-from tests.lab import natlab, reference, sealed
+from tests.support import natlab, netns, reference
 
 CALL_ROWS = {
     "fetch_ms": ("Warm fetch, p50, ms", 2),
@@ -116,10 +116,10 @@ def main():
         reference.install()
         if options.only in (None, "peers"):
             peers.install()
-        sealed.seal()
+        netns.seal()
         if options.only in (None, "nat", "a2ald-nat"):
             natlab.check_programs()
-    except sealed.Unavailable as reason:
+    except netns.Unavailable as reason:
         sys.exit(f"The benchmarks cannot run: {reason}.")
     print(f"a2ald {reference.VERSION}, Python {platform.python_version()}, {os.cpu_count()} cores")
     for name, section in sections.items():

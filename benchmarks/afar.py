@@ -15,8 +15,8 @@ from random import Random
 from benchmarks import theirs
 from benchmarks.rounds import compare, figures_of, serving
 from benchmarks.workload import measure_afar
-from tests.lab.natlab import PUBLIC, Host, inside
-from tests.lab.reference import Reference
+from tests.support.natlab import PUBLIC, Host, inside
+from tests.support.reference import Reference
 
 ROUND_TRIP_S = 0.04
 BYTES_PER_S = 100e6 / 8

@@ -5,7 +5,7 @@ import time
 from statistics import median
 
 from a2al.coalition import replay
-from tests.lab.table import Table
+from tests.support.coalition_chain import Table
 
 SIZES = 1000, 10_000
 

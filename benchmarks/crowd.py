@@ -15,9 +15,9 @@ import anyio
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 import a2al
-from tests.lab import sealed
-from tests.lab.agents import echo, local_node
-from tests.lab.process import resident_mb
+from tests.support import netns
+from tests.support.agents import echo, local_node
+from tests.support.process import resident_mb
 
 CASES = [(1, 10), (250, 10), (500, 10), (1000, 10), (1, 125), (1, 250), (1, 500)]  # agents, and peers
 NODES = 10  # besides the one that is measured
@@ -75,6 +75,6 @@ async def main(seconds):
 if sys.argv[1:2] == ["serve"]:
     anyio.run(serve, int(sys.argv[2]))
 else:
-    sealed.seal()
+    netns.seal()
     resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
     anyio.run(main, float(sys.argv[1]) if sys.argv[1:] else 1800)

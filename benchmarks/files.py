@@ -13,7 +13,7 @@ import a2al
 from a2al.transports import UDPTransport
 from benchmarks.theirs import joined
 from benchmarks.workload import BULK_BYTES
-from tests.lab.reference import Reference
+from tests.support.reference import Reference
 
 
 def make_file(folder):

@@ -12,7 +12,7 @@ from statistics import median
 import a2al
 from benchmarks import theirs
 from benchmarks.rounds import BACKENDS, serving
-from tests.lab.process import resident_mb
+from tests.support.process import resident_mb
 
 IDLE_S = 120
 # It is run as text, so that it imports no more than a user's program would.

@@ -6,9 +6,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from statistics import median
 
-from tests.lab.internet import PASSWORD, USER, Away, befriend, coturn, network_of, wait_until
-from tests.lab.natlab import KINDS, NatLab
-from tests.lab.reference import Refused
+from tests.support.internet import PASSWORD, USER, Away, befriend, coturn, network_of, wait_until
+from tests.support.natlab import KINDS, NatLab
+from tests.support.reference import Refused
 
 HUB_PATIENCE_S = 8  # a2ald looks for hubs every five seconds
 

@@ -11,13 +11,13 @@ import anyio
 
 import a2al
 from benchmarks.theirs import joined
-from tests.lab.reference import Reference, Refused, free_port
+from tests.support.reference import Reference, Refused, free_port
 
 
 @contextmanager
 def running(folder, port, seed):
     """Yield the AID of a node's agent once it is serving, and then kill the node."""
-    command = [sys.executable, "-m", "tests.lab.served", "asyncio", folder, str(port), seed]
+    command = [sys.executable, "-m", "tests.support.procs.server", "asyncio", folder, str(port), seed]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process.stdout.readline().split()[1]

@@ -14,7 +14,7 @@ from benchmarks.chat import GAP_S, MESSAGES, percentiles
 from benchmarks.chat.stored import median_ms
 from benchmarks.rounds import BACKENDS, medians, our_round
 from benchmarks.theirs import joined
-from tests.lab.reference import Reference
+from tests.support.reference import Reference
 
 SIZES = (1_000, 10_000, 100_000)
 TEXT = "x" * 100

@@ -8,7 +8,7 @@ import anyio
 
 import a2al
 from a2al.tasks import Buyer, Seller
-from tests.lab.agents import pair
+from tests.support.agents import pair
 
 LINES = 1000, 100_000
 LINES_A_TASK = 4

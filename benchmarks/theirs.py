@@ -13,7 +13,7 @@ from contextlib import AsyncExitStack, contextmanager
 
 from benchmarks.rounds import serving
 from benchmarks.workload import BODY, blocks, measure
-from tests.lab.reference import Reference
+from tests.support.reference import Reference
 
 
 def serve():

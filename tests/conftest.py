@@ -10,9 +10,9 @@ from functools import partial
 import pytest
 
 import a2al.testing
-from tests.lab import chain, natlab, reference, sealed
+from tests.support import chain, natlab, netns, reference
 
-pytest.register_assert_rewrite("tests.lab.calls", "tests.lab.cancelling")
+pytest.register_assert_rewrite("tests.support.calls", "tests.support.cancelling")
 
 BACKENDS = ["asyncio", "trio"]
 LACKS = pytest.StashKey[dict]()
@@ -24,7 +24,7 @@ def pytest_addoption(parser):
 
 def find(program):
     if not shutil.which(program):
-        raise sealed.Unavailable(f"{program} is not on PATH")
+        raise netns.Unavailable(f"{program} is not on PATH")
 
 
 def pytest_configure(config):
@@ -32,7 +32,7 @@ def pytest_configure(config):
     needs = {
         "a2ald": reference.install,
         "chain": chain.install,
-        "sealed": sealed.seal,
+        "sealed": netns.seal,
         "natlab": natlab.check_programs,
         "chromium": partial(find, "chromium"),
         "curl": partial(find, "curl"),
@@ -41,7 +41,7 @@ def pytest_configure(config):
     for need, prepare in needs.items():
         try:
             prepare()
-        except sealed.Unavailable as reason:
+        except netns.Unavailable as reason:
             lacks[need] = str(reason)
 
 

@@ -6,7 +6,7 @@ import anyio
 
 from a2al import Agent, AlreadyServing, Node
 from a2al._host.settings import Settings
-from a2al._host.underside import network
+from a2al._runtime import network_admin
 
 logger = logging.getLogger("a2al.host")
 
@@ -24,7 +24,7 @@ class Bindings:
     def of(self, agent: Agent) -> str:
         """Empty also if the program has since stopped that service, or put its own there."""
         address, service = self._serving.get(agent, ("", None))
-        return address if service is network.service(agent) else ""
+        return address if service is network_admin.service(agent) else ""
 
     def check(self, service: str) -> str:
         """Return it as `host:port`, or empty for none."""
@@ -32,7 +32,7 @@ class Bindings:
             return ""
         if "/" in address:
             raise ValueError(f"`service_tcp` is a plain host:port, with no path or TLS, not {service!r:.80}.")
-        host, port = network.parse_address(address)
+        host, port = network_admin.parse_address(address)
         if not port or port == self.api_port:
             raise ValueError(f"Port {port} cannot be a service{', since this API has it' * bool(port)}.")
         return address if host else f"127.0.0.1:{port}"
@@ -54,12 +54,12 @@ class Bindings:
                     await self._serve(agent, address)
                 services = self._settings.services | {str(agent.aid): address}
                 self._settings.services = {aid: bound for aid, bound in services.items() if bound}
-                await anyio.to_thread.run_sync(self._settings.save, network.folder(self._node))
+                await anyio.to_thread.run_sync(self._settings.save, network_admin.folder(self._node))
 
     async def save_settings(self) -> None:
         """For another change to the host's settings, which must not be written at the same time as ours."""
         async with self._lock:
-            await anyio.to_thread.run_sync(self._settings.save, network.folder(self._node))
+            await anyio.to_thread.run_sync(self._settings.save, network_admin.folder(self._node))
 
     async def release(self) -> None:
         """Stop the services, and go on remembering them."""
@@ -75,5 +75,5 @@ class Bindings:
 
     async def _serve(self, agent: Agent, address: str) -> None:
         if address:
-            await agent.serve_tcp(*network.parse_address(address))
-            self._serving[agent] = address, network.service(agent)
+            await agent.serve_tcp(*network_admin.parse_address(address))
+            self._serving[agent] = address, network_admin.service(agent)

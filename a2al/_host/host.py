@@ -10,13 +10,14 @@ from attrs import Factory, define
 
 from a2al import AID, Agent, InvalidAID, Node
 from a2al._host.bindings import Bindings
-from a2al._host.refusals import Refusal
+from a2al._host.errors import Refusal
 from a2al._host.settings import Settings
 from a2al._host.tunnels import Tunnels
-from a2al._host.underside import messages, network
-from a2al._host.underside.files import path_text
-from a2al._host.underside.lifetime import open_task_group
 from a2al._host.waiting import until
+from a2al._runtime import network_admin
+from a2al._runtime.lifetime_admin import open_task_group
+from a2al._runtime.messages import messages_admin
+from a2al._runtime.objects.objects_admin import path_text
 
 FILES_FOLDER = "files"
 
@@ -54,7 +55,10 @@ class Host:
                 400, "files_root is not set", "This server was given no folder, so it takes no paths."
             )
         given = path_text(given or ".", "path")
-        path, data = Path(os.path.realpath(self.files / os.path.expanduser(given))), network.folder(self.node)
+        path, data = (
+            Path(os.path.realpath(self.files / os.path.expanduser(given))),
+            network_admin.folder(self.node),
+        )
         has_links = any(map(os.path.islink, [path, *path.parents]))  # none is followed beyond one that loops
         is_private = data and _is_own(path, data.resolve())
         if has_links or is_private or not path.is_relative_to(self.files):
@@ -66,7 +70,7 @@ class Host:
         """Wait until the node has stored something since that count of `writes`, or the host is stopping."""
         async with until(self.stopping.wait):
             with anyio.move_on_after(patience_s):
-                await messages.written(self.node, since)
+                await messages_admin.written(self.node, since)
 
 
 def _is_own(path: Path, data: Path) -> bool:

@@ -9,8 +9,8 @@ from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 from starlette.requests import Request
 
-from a2al._host.contract import VERSION
-from a2al._host.refusals import BadCall, Refusal
+from a2al._host.errors import BadCall, Refusal
+from a2al._host.version import VERSION
 from a2al._host.waiting import disconnected, until
 
 Context = ServerRequestContext[Any]

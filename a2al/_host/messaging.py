@@ -9,12 +9,12 @@ import anyio
 from pydantic import Field
 
 from a2al import AID, Agent, Contact, InvalidAID, Message
-from a2al._host.a2ald.notes import soon_after
+from a2al._host.api.notes import soon_after
+from a2al._host.errors import Refusal
 from a2al._host.host import Host
 from a2al._host.operations import Json, Operations, Wait, rfc3339
-from a2al._host.refusals import Refusal
-from a2al._host.underside import messages
 from a2al._host.waiting import until
+from a2al._runtime.messages import messages_admin
 
 PREVIEW = 200
 STATUSES = {"unread": "new", "taken": "handed_out", "held": "handed_out", "deferred": "deferred"}
@@ -105,7 +105,7 @@ async def get_messages(host: Host, me: Agent, limit: Limit = 20, wait_seconds: W
 @operation(tool="mark_processed")
 async def mark_processed(host: Host, me: Agent, wire_ids: WireIds) -> Json:
     """Say that you have dealt with these messages, which takes them out of the inbox for good."""
-    found = await messages.in_inbox(me, wire_ids)
+    found = await messages_admin.in_inbox(me, wire_ids)
     for message in found:
         await message.done()
     return _outcome("processed", found, wire_ids)
@@ -116,7 +116,7 @@ async def defer_messages(
     host: Host, me: Agent, wire_ids: WireIds, delay_seconds: Annotated[float, Field(ge=0, le=10**8)] = 0
 ) -> Json:
     """Put messages back, so that get_messages hands them out again, at once or after a delay."""
-    found = await messages.in_inbox(me, wire_ids)
+    found = await messages_admin.in_inbox(me, wire_ids)
     for message in found:
         await message.defer(delay=delay_seconds)
     return _outcome("deferred", found, wire_ids)

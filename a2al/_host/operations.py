@@ -16,8 +16,8 @@ from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationErr
 from pydantic.json_schema import GenerateJsonSchema
 
 from a2al import AID
+from a2al._host.errors import BadCall, Refusal, Wording, refusing
 from a2al._host.host import Host
-from a2al._host.refusals import BadCall, Refusal, Wording, refusing
 
 Json = dict[str, Any]
 Run = TypeVar("Run", bound=Callable[..., Awaitable[Json]])

@@ -12,7 +12,7 @@ from attrs import field, frozen
 from a2al import Node
 from a2al._host.host import FILES_FOLDER
 from a2al._host.settings import FILE_NAME, Settings
-from a2al._host.underside import network
+from a2al._runtime import network_admin
 
 _FOR_THE_NODE = ("bootstrap", "listen", "announce", "turn", "port_mapping", "network_key")
 _REMEMBERED = (*_FOR_THE_NODE, "api_addr", "files", "require_token", "log_level", "token")
@@ -138,7 +138,7 @@ def _check(name: str, value: Any) -> None:
     if name in _FOR_THE_NODE:
         Node(**{name: value})
     elif name == "api_addr" and value is not None:
-        network.parse_address(value)
+        network_admin.parse_address(value)
     elif name == "token" and not re.fullmatch("[!-~]+", value):
         raise ValueError("The API's token goes in a header, so it is printable ASCII with no spaces.")
 
@@ -150,8 +150,8 @@ def _files_folder(data_dir: Path, files: str | None) -> Path:
 def _is_at(had: str, wanted: str) -> bool:
     """Port 0 asks for any."""
     try:
-        host, port = network.parse_address(had)
+        host, port = network_admin.parse_address(had)
     except ValueError:  # no host has run on the folder, or its file was edited
         return False
-    wanted_host, wanted_port = network.parse_address(wanted)
+    wanted_host, wanted_port = network_admin.parse_address(wanted)
     return host == wanted_host and wanted_port in (0, port)

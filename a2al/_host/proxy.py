@@ -10,9 +10,9 @@ import anyio
 import httpx2
 from mcp.server.stdio import stdio_server
 
-from a2al._host.locating import Found, HostError
+from a2al._host.errors import BadCall, Refusal
 from a2al._host.mcp_server import serve_tools
-from a2al._host.refusals import BadCall, Refusal
+from a2al._host.process import Found, HostError
 
 
 class _HostsTools:

@@ -8,7 +8,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from a2al import StorageFailed
-from a2al._host.underside import keys
+from a2al._runtime.keys import keys_admin
 
 FILE_NAME = "host.json"
 FAULTS_SHOWN = 3
@@ -60,7 +60,7 @@ class Settings(BaseModel):
     def save(self, folder: Path | None) -> None:
         try:
             if folder:
-                keys.save_document(folder / FILE_NAME, self.model_dump())
+                keys_admin.save_document(folder / FILE_NAME, self.model_dump())
         except OSError as error:
             raise StorageFailed(f"{FILE_NAME} cannot be saved in {folder}: {error}.") from error
 

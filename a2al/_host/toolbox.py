@@ -6,11 +6,11 @@ from typing import Any, Self
 from attrs import frozen
 
 from a2al import Agent, InvalidAID
-from a2al._host import a2ald, messaging
-from a2al._host.a2ald.node import pending
+from a2al._host import api, messaging
+from a2al._host.api.node import pending
+from a2al._host.errors import BadCall, Refusal, refusing
 from a2al._host.host import Host
 from a2al._host.operations import Json, Operation
-from a2al._host.refusals import BadCall, Refusal, refusing
 
 _ALL = """
 These tools run an A2AL node, by which agents find, call and message each other directly. An agent's address
@@ -72,9 +72,7 @@ class Toolbox:
 
     @property
     def _tools(self) -> dict[str, Operation]:
-        return {
-            one.tool: one for one in (messaging.operation if self.agent else a2ald.OPERATIONS) if one.tool
-        }
+        return {one.tool: one for one in (messaging.operation if self.agent else api.OPERATIONS) if one.tool}
 
     def _schema(self, tool: Operation) -> Json:
         if self.agent is None:

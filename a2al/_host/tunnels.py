@@ -9,8 +9,8 @@ from anyio.abc import TaskGroup, TaskStatus
 from attrs import Factory, define
 
 from a2al import AID, Tunnel
-from a2al._host.refusals import Refusal
-from a2al._host.underside.network import Meter
+from a2al._host.errors import Refusal
+from a2al._runtime.network_admin import Meter
 
 TUNNELS_MAX = 256
 LOOK_S = 1.0

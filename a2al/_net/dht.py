@@ -9,37 +9,37 @@ from typing import Protocol
 import anyio
 import anyio.lowlevel
 
-from a2al._background import Alarm, Signal, Tasks
-from a2al._net.port import Port, Runs
+from a2al._base.concurrency import BackgroundTasks, Notifier, WakeTimer
+from a2al._base.environment import Environment
+from a2al._net.mux import DatagramMux, Runs
 from a2al._net.seeds import Seeds
-from a2al._system import System
 from a2al.core.addresses import Address, Scope, origin, scope
 from a2al.core.bounded import FairQueue
 from a2al.core.dht.machine import Dht
 from a2al.core.dht.messages import RECEIVED_BYTES_MAX, Contact, is_request
 from a2al.core.dht.outputs import (
+    AddressChanged,
     ClockJudged,
     ClockStepped,
     Commit,
     ContactsChanged,
     Found,
-    Heard,
+    FoundRecord,
     Joined,
     Leaving,
-    Located,
     MailWaiting,
-    News,
     Posted,
     Published,
+    RecordPushed,
     SearchEnded,
     SeedsWanted,
     Send,
-    Sighting,
+    SubscriptionEvent,
 )
 from a2al.core.dht.records import Record
 from a2al.core.identity.aid import AID
 from a2al.core.identity.keys import Signer
-from a2al.core.instant import Instant
+from a2al.core.machine import Instant
 
 JOIN_PATIENCE_S = 1.8
 PUBLISH_PATIENCE_S = 15.0
@@ -53,14 +53,14 @@ Watcher = Callable[[Found | SearchEnded], None]
 logger = logging.getLogger("a2al.dht")
 
 
-def key_advice(port: Port) -> str:
+def key_advice(port: DatagramMux) -> str:
     """A seed with another key is silent, just as one that is down."""
     if port.cipher:
         return "A seed answers only if it has the same `network_key`."
     return "One on a private network answers only a node that has its `network_key`."
 
 
-class Keeper(Protocol):
+class DhtStorage(Protocol):
     """Whoever saves what the machine wants saved."""
 
     def commit(self, commit: Commit) -> None: ...
@@ -74,12 +74,12 @@ class DhtDriver:
     def __init__(
         self,
         machine: Dht,
-        port: Port,
+        port: DatagramMux,
         seeds: Seeds,
-        keeper: Keeper,
-        tasks: Tasks,
-        system: System,
-        news: Alarm,
+        keeper: DhtStorage,
+        tasks: BackgroundTasks,
+        environment: Environment,
+        news: WakeTimer,
     ) -> None:
         self.machine = machine
         self.port = port
@@ -91,14 +91,14 @@ class DhtDriver:
         self._seeds = seeds
         self._keeper = keeper
         self._tasks = tasks
-        self._system = system
-        self._alarm = Alarm()
-        self._changed = Signal()
+        self._environment = environment
+        self._timer = WakeTimer()
+        self._changed = Notifier()
         self._unread: FairQueue[tuple[bytes, Address]] = FairQueue(UNREAD_MAX)
-        self._arrived = Signal()
+        self._arrived = Notifier()
         self._watchers: dict[int, Watcher] = {}
         self._posts: dict[int, int | None] = {}
-        self._listeners: dict[bytes, list[Callable[[News], None]]] = {}
+        self._listeners: dict[bytes, list[Callable[[SubscriptionEvent], None]]] = {}
         self._looking_up: set[str] = set()
         self._joining_until = 0.0
         self._expects_peers = True
@@ -131,12 +131,12 @@ class DhtDriver:
     @contextmanager
     def act(self) -> Iterator[Instant]:
         """Call the machine inside the block. What comes of that is carried out at the block's end."""
-        yield (now := self._system.now())
+        yield (now := self._environment.now())
         if self._tasks.closed:
             return
         for output in self.machine.drain(now):
-            if self._system.trace:
-                self._system.trace(output)
+            if self._environment.trace:
+                self._environment.trace(output)
             match output:
                 case Send():
                     self.port.send_for_dht(
@@ -152,17 +152,17 @@ class DhtDriver:
                     self._warned &= not self.machine.contacts
                     self._keeper.save_peers(self.machine.contacts)
                     self._changed.notify()
-                    self._news.ring()
+                    self._news.wake()
                     for on_contacts in self.contact_listeners:
                         on_contacts()
-                case Located():
-                    self._news.ring()
+                case AddressChanged():
+                    self._news.wake()
                 case Published() | Leaving():
                     self._changed.notify()
                 case Posted() if output.post in self._posts:
                     self._posts[output.post] = output.holders
                     self._changed.notify()
-                case Heard() | MailWaiting() | Joined():
+                case RecordPushed() | MailWaiting() | Joined():
                     self._tell(output)
                 case ClockStepped() | ClockJudged():
                     for listener in self.clock_listeners:
@@ -171,7 +171,7 @@ class DhtDriver:
                     if now.mono > self._joining_until + ALONE_S:
                         self._warn_if_alone()
                     self._look_up_seeds()
-        self._alarm.ring_by(self.machine.deadline)
+        self._timer.wake_by(self.machine.deadline)
 
     def handle_datagrams(self, runs: Runs) -> None:
         for datagrams, source in runs:
@@ -192,10 +192,10 @@ class DhtDriver:
             self.machine.stop_search(number)
 
     @contextmanager
-    def watching(self, key: bytes, listener: Callable[[News], None]) -> Iterator[None]:
+    def watching(self, key: bytes, listener: Callable[[SubscriptionEvent], None]) -> Iterator[None]:
         """Hear what is stored under a key, for the length of the block. `listener` must not act."""
         if key not in self._listeners:
-            self.machine.watches.add(key, self._system.now())
+            self.machine.watches.add(key, self._environment.now())
         (listeners := self._listeners.setdefault(key, [])).append(listener)
         try:
             yield
@@ -205,7 +205,7 @@ class DhtDriver:
                 del self._listeners[key]
                 self.machine.watches.remove(key)
 
-    async def search(self, key: bytes, type: int) -> tuple[Sighting, ...]:
+    async def search(self, key: bytes, type: int) -> tuple[FoundRecord, ...]:
         """The newest valid record of each slot."""
         await self.joined()
         self._warn_if_alone()
@@ -263,7 +263,7 @@ class DhtDriver:
                 key_advice(self.port),
             )
 
-    def _tell(self, news: News) -> None:
+    def _tell(self, news: SubscriptionEvent) -> None:
         for key in self._listeners if isinstance(news, Joined) else [news.key]:
             for listener in self._listeners.get(key, ()):
                 listener(news)
@@ -275,7 +275,7 @@ class DhtDriver:
 
     async def _keep_time(self) -> None:
         while True:
-            await self._alarm.wait()
+            await self._timer.wait()
             with self.act() as now:
                 self.machine.handle_timeout(now)
 
@@ -314,4 +314,4 @@ class DhtDriver:
         self._looking_up.remove(name)
         with self.act() as now:
             self.machine.handle_seeds(self._seeds.seeds, self._seeds.backups, now)
-        self._news.ring()
+        self._news.wake()

@@ -7,24 +7,24 @@ from functools import partial
 
 import anyio
 
-from a2al._background import Alarm, Tasks, open_tasks
-from a2al._errors import NodeClosed, PeerNotFound, PeerUnreachable
+from a2al._base.concurrency import BackgroundTasks, WakeTimer, open_tasks
+from a2al._base.errors import NodeClosed, PeerNotFound, PeerUnreachable
 from a2al._net import failures
-from a2al._net.meetings import Meetings
+from a2al._net.nat.signaling import NetStack
+from a2al._net.nat.traversal import TraversalManager
 from a2al._net.quic import SAME_NODE
 from a2al._net.seeds import resolve
-from a2al._net.visit import Venue
 from a2al.core.addresses import Address, Path, Scope, as_ip, format_address
-from a2al.core.bounded import Recent
+from a2al.core.bounded import LruCache
 from a2al.core.dht.outputs import Found, SearchEnded
 from a2al.core.dht.payloads import decode_location, dialable
 from a2al.core.dht.records import RecordType
 from a2al.core.errors import A2ALError
 from a2al.core.identity.aid import AID, node_id
 from a2al.core.messages.invites import Introduction
-from a2al.core.nat.calls import Call
-from a2al.core.nat.meeting import Answered, Left
-from a2al.core.nat.signals import Hub
+from a2al.core.nat.attempts import Call
+from a2al.core.nat.rendezvous import Answered, Left
+from a2al.core.nat.signaling import Hub
 from a2al.core.quic.connection import Connection, Phase
 from a2al.core.quic.dial import Attempt, Dial, GaveUp, StartSearch
 from a2al.core.quic.events import Closed, Greeted, Overdue, Welcomed
@@ -41,15 +41,15 @@ class Dialler:
     `failures` has, for each peer that the last dial did not reach, the reason and the Unix time.
     """
 
-    def __init__(self, venue: Venue, meetings: Meetings, tasks: Tasks) -> None:
+    def __init__(self, net: NetStack, meetings: TraversalManager, tasks: BackgroundTasks) -> None:
         self._tasks = tasks
-        self.venue = venue
-        self.quic = venue.quic
+        self.net = net
+        self.quic = net.quic
         self.meetings = meetings
-        self.attempts: dict[Connection, tuple[_Race, Address]] = {}
-        self._last_reached: Recent[tuple[AID, AID], Address] = Recent(ADDRESSES_REMEMBERED)
+        self.attempts: dict[Connection, tuple[_DialDriver, Address]] = {}
+        self._last_reached: LruCache[tuple[AID, AID], Address] = LruCache(ADDRESSES_REMEMBERED)
         self.introduced: dict[AID, dict[AID, Introduction]] = {}
-        self.failures: Recent[AID, tuple[str, float]] = Recent(FAILURES_REMEMBERED)
+        self.failures: LruCache[AID, tuple[str, float]] = LruCache(FAILURES_REMEMBERED)
         self._expecting: dict[AID, list[Callable[[Sequence[Address]], None]]] = {}
         self._probed: set[Connection] = set()
         self.quic.on(Overdue, self._handle_overdue)
@@ -82,20 +82,20 @@ class Dialler:
         elif at:
             machine = Dial.direct(at, anyio.current_time())
         else:
-            await self.venue.dht.joined()
+            await self.net.dht.joined()
             last, now = self._last_reached.get((local, peer)), anyio.current_time()
             introduction = self.introduced.get(local, {}).get(peer, Introduction())
             machine = Dial([*filter(None, [last]), *introduction.addresses], now)
             machine.handle_invited_hubs(introduction.hubs, introduction.informant, now)
         async with open_tasks() as tasks:
             with ExitStack() as cleanup:
-                race = _Race(self, machine, local, peer, tasks, cleanup)
+                race = _DialDriver(self, machine, local, peer, tasks, cleanup)
                 cleanup.enter_context(self.expecting(peer, race.handle_sign_of_life))
                 cleanup.enter_context(self.meetings.listening((local, peer), race.handle_path))
                 try:
                     winner = await race.run()
                 except (PeerNotFound, PeerUnreachable) as error:
-                    self.failures.put(peer, (str(error), self.venue.system.wall()))
+                    self.failures.put(peer, (str(error), self.net.environment.wall()))
                     raise
         self.failures.discard(peer)
         self._remember(winner.connection)
@@ -150,20 +150,26 @@ def _name(connection: Connection) -> str:
     return f"{connection.peer.aid} at {place}" if connection.is_verified else place
 
 
-class _Race:
+class _DialDriver:
     """The driver of one `Dial`. `cleanup` ends its searches and its losing handshakes."""
 
     def __init__(
-        self, dialler: Dialler, machine: Dial, local: AID, peer: AID, tasks: Tasks, cleanup: ExitStack
+        self,
+        dialler: Dialler,
+        machine: Dial,
+        local: AID,
+        peer: AID,
+        tasks: BackgroundTasks,
+        cleanup: ExitStack,
     ) -> None:
         self._dialler = dialler
-        self._venue = dialler.venue
+        self._net = dialler.net
         self._machine = machine
         self._local = local
         self._peer = peer
         self._tasks = tasks
         self._cleanup = cleanup
-        self._alarm = Alarm()
+        self._timer = WakeTimer()
         self._connections: list[Connection] = []
         self._latest: dict[Path, Connection] = {}
         self._winner: Welcomed | None = None
@@ -175,12 +181,12 @@ class _Race:
             for output in self._machine.drain(anyio.current_time()):
                 match output:
                     case StartSearch():
-                        search = self._venue.dht.searching(
+                        search = self._net.dht.searching(
                             node_id(self._peer), RecordType.ENDPOINT, self._watch
                         )
                         self._cleanup.enter_context(search)
                     case Attempt(address, None):
-                        self._attempt(Path(address, self._venue.port.needs_relay(address)))
+                        self._attempt(Path(address, self._net.port.needs_relay(address)))
                     case Attempt(address, relayed):
                         self._attempt(Path(address, bool(relayed)))
                     case Call(hub):
@@ -188,8 +194,8 @@ class _Race:
                         self._tasks.start(self._dialler.meetings.call, pair, output, report)
                     case GaveUp():
                         raise self._failure(output)
-            self._alarm.ring_by(self._machine.deadline)
-            await self._alarm.wait()
+            self._timer.wake_by(self._machine.deadline)
+            await self._timer.wait()
         return self._winner
 
     def handle_outcome(self, address: Address, event: Welcomed | Closed) -> None:
@@ -197,23 +203,23 @@ class _Race:
             self._winner = self._winner or event
         else:
             self._machine.handle_refusal(address, event.reason, anyio.current_time())
-        self._alarm.ring()
+        self._timer.wake()
 
     def handle_sign_of_life(self, addresses: Sequence[Address]) -> None:
         self._machine.handle_sign_of_life(addresses, anyio.current_time())
-        self._alarm.ring()
+        self._timer.wake()
 
     def handle_path(self, path: Path) -> None:
         if not ((earlier := self._latest.get(path)) and earlier.has_heard):
             self._machine.handle_path(path)
-            self._alarm.ring()
+            self._timer.wake()
 
     def _hear(self, hub: Hub, news: Answered | Left) -> None:
         if isinstance(news, Answered):
             self._machine.calls.handle_answered(anyio.current_time())
         else:
             self._machine.calls.handle_ended(hub, news, anyio.current_time())
-        self._alarm.ring()
+        self._timer.wake()
 
     def _watch(self, output: Found | SearchEnded) -> None:
         if isinstance(output, SearchEnded):
@@ -224,17 +230,17 @@ class _Race:
             if named := [address for address in dialable(location) if not as_ip(address[0])]:
                 self._machine.handle_resolving()
                 self._tasks.start(self._resolve, named, informant)
-            vantage = self._venue.dht.machine.whereabouts.vantage(informant)
+            vantage = self._net.dht.machine.whereabouts.vantage(informant)
             self._machine.handle_record(location, record.seq, informant, vantage, anyio.current_time())
-        self._alarm.ring()
+        self._timer.wake()
 
     async def _resolve(self, named: list[Address], informant: Scope) -> None:
-        addresses = await resolve(named, self._venue.port.transport)
+        addresses = await resolve(named, self._net.port.transport)
         self._machine.handle_resolved(addresses, informant, anyio.current_time())
-        self._alarm.ring()
+        self._timer.wake()
 
     def _attempt(self, path: Path) -> None:
-        quic, now = self._venue.quic, self._venue.system.now()
+        quic, now = self._net.quic, self._net.environment.now()
         if not quic.machine.hosts(self._local):
             raise NodeClosed(f"The agent {self._local} has been removed from its node.")
         connection = quic.machine.dial(self._local, self._peer, path.address, now, relayed=path.relayed)
@@ -247,12 +253,12 @@ class _Race:
         if self._winner is None or connection is not self._winner.connection:
             self._dialler.attempts.pop(connection, None)
             connection.close("the dialler no longer needs it")
-            self._venue.quic.flush_soon()
+            self._net.quic.flush_soon()
 
     def _failure(self, outcome: GaveUp) -> PeerNotFound | PeerUnreachable:
         if not outcome.found:
-            return failures.not_found(self._peer, self._venue.dht)
+            return failures.not_found(self._peer, self._net.dht)
         if outcome.met and not outcome.was_refused:
             said = self._dialler.meetings.nat_types.get((self._local, self._peer))
-            return failures.no_path(self._peer, said or self._machine.peer_nat_type, self._venue.dht)
-        return failures.unreachable(self._peer, outcome, self._machine.peer_nat_type, self._venue.dht)
+            return failures.no_path(self._peer, said or self._machine.peer_nat_type, self._net.dht)
+        return failures.unreachable(self._peer, outcome, self._machine.peer_nat_type, self._net.dht)

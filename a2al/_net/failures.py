@@ -1,8 +1,8 @@
 """Saying why a peer was not reached, and what to do about it."""
 
-from a2al._errors import PeerNotFound, PeerUnreachable
+from a2al._base.errors import PeerNotFound, PeerUnreachable
 from a2al._net.dht import DhtDriver, key_advice
-from a2al._net.relay import Relay
+from a2al._net.nat.turn_client import TurnClient
 from a2al.core.addresses import format_address
 from a2al.core.identity.aid import AID
 from a2al.core.nat.kinds import SYMMETRIC_TYPE, NatKind, describe, describe_type
@@ -60,7 +60,7 @@ def _why_alone(dht: DhtDriver) -> str:
     return f"UDP is blocked here, or at the seed, which answers over TCP alone. {advice}"
 
 
-def _state_of(relay: Relay) -> str:
+def _state_of(relay: TurnClient) -> str:
     if relay.address:
         return f"Our TURN relay at {format_address(relay.address)} does not get through either."
     return f"Our TURN server gave no relay: {relay.failure}." if relay.is_configured else ""

@@ -8,20 +8,20 @@ from itertools import filterfalse
 import anyio
 from attrs import define
 
-from a2al._background import Signal, Tasks
-from a2al._errors import NodeClosed, PeerUnreachable
-from a2al._net.channel import Channel
+from a2al._base.concurrency import BackgroundTasks, Notifier
+from a2al._base.environment import Environment
+from a2al._base.errors import NodeClosed, PeerUnreachable
 from a2al._net.dht import DhtDriver
 from a2al._net.dialler import Dialler
 from a2al._net.quic import QuicDriver
-from a2al._system import System
+from a2al._net.stream import AsyncStream
 from a2al.core.addresses import Address
 from a2al.core.errors import A2ALError, InvalidIdentity
 from a2al.core.identity.aid import AID
-from a2al.core.identity.authority import Authority
+from a2al.core.identity.verifier import DelegationVerifier
 from a2al.core.quic.connection import Connection, Phase
-from a2al.core.quic.events import Closed, Freed, Welcomed
-from a2al.core.quic.pooling import Bundle
+from a2al.core.quic.events import Closed, StreamsAvailable, Welcomed
+from a2al.core.quic.pooling import PeerConnections
 
 ATTEMPTS = 3
 ANSWER_TIMEOUT_S = 10.0  # without progress, of the request or of the answer
@@ -35,13 +35,13 @@ class _Dialling:
     error: A2ALError | None = None
 
 
-class _Pair(Bundle):
+class _Pair(PeerConnections):
     """All callers share one dial."""
 
     def __init__(self) -> None:
         super().__init__()
         self.dialling: _Dialling | None = None
-        self.changed = Signal()
+        self.changed = Notifier()
 
 
 class Pool:
@@ -52,23 +52,23 @@ class Pool:
         quic: QuicDriver,
         dht: DhtDriver,
         dialler: Dialler,
-        authority: Authority,
-        tasks: Tasks,
-        system: System,
+        authority: DelegationVerifier,
+        tasks: BackgroundTasks,
+        environment: Environment,
     ) -> None:
         self._quic = quic
         self._dht = dht
         self._dialler = dialler
         self._authority = authority
         self._tasks = tasks
-        self._system = system
+        self._environment = environment
         self._pairs: dict[tuple[AID, AID], _Pair] = {}
-        quic.on(Freed, self._handle_freed)
+        quic.on(StreamsAvailable, self._handle_freed)
         quic.on(Closed, self._handle_closed)
 
     async def ask(
-        self, local: AID, peer: AID, opening: Callable[[Channel], object], at: Address | None = None
-    ) -> Channel:
+        self, local: AID, peer: AID, opening: Callable[[AsyncStream], object], at: Address | None = None
+    ) -> AsyncStream:
         """A new stream, once the peer has answered what `opening` writes on it. It may write nothing.
 
         If the connection proves to be dead, as after the peer's restart, another stream is opened. So what
@@ -88,7 +88,7 @@ class Pool:
         reason = channel.connection.engine.failure or "it was silent"
         raise PeerUnreachable(f"{peer} took {ATTEMPTS} streams and answered none: {reason}. Try later.", peer)
 
-    async def open(self, local: AID, peer: AID, at: Address | None = None) -> Channel:
+    async def open(self, local: AID, peer: AID, at: Address | None = None) -> AsyncStream:
         """A new stream, on a connection that is free or else on a new one."""
         dialling = None
         while True:
@@ -106,7 +106,7 @@ class Pool:
             else:
                 if pair.wants_better(connection, anyio.current_time()):
                     self._dial(local, peer, at)
-                return Channel(self._quic, connection, connection.open_stream())
+                return AsyncStream(self._quic, connection, connection.open_stream())
 
     async def reach(self, local: AID, peer: AID) -> None:
         """Show that the peer answers now, by a new connection, which then replaces any unused ones."""
@@ -122,7 +122,7 @@ class Pool:
             for connection in pair.connections[:]:
                 self._retire(connection)
 
-    async def _answered(self, channel: Channel, at: Address | None) -> bool:
+    async def _answered(self, channel: AsyncStream, at: Address | None) -> bool:
         """Wait for the peer's first word on a new stream. False means that it is worth asking on another.
 
         Silence may only mean a busy peer, so the stream is given up just when a new connection succeeds
@@ -150,7 +150,7 @@ class Pool:
 
     def _is_current(self, connection: Connection) -> bool:
         try:
-            self._authority.check_current(connection.peer, self._system.wall())
+            self._authority.check_current(connection.peer, self._environment.wall())
         except InvalidIdentity:
             return False
         return True
@@ -206,7 +206,7 @@ class Pool:
         if not pair.connections and pair.dialling is None:
             del self._pairs[key]
 
-    def _handle_freed(self, event: Freed) -> None:
+    def _handle_freed(self, event: StreamsAvailable) -> None:
         if pair := self._pairs.get((event.connection.local, event.connection.peer.aid)):
             pair.changed.notify()
 

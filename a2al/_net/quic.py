@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 import anyio
 import anyio.lowlevel
 
-from a2al._background import Alarm, Signal
-from a2al._net.port import Port, Runs
-from a2al._system import System
+from a2al._base.concurrency import Notifier, WakeTimer
+from a2al._base.environment import Environment
+from a2al._net.mux import DatagramMux, Runs
 from a2al.core.addresses import Address, Path
 from a2al.core.identity.aid import AID
 from a2al.core.quic.connection import Connection
@@ -32,14 +32,14 @@ class QuicDriver:
     The sending is left to one task, so that all that they write in one turn of the loop shares datagrams.
     """
 
-    def __init__(self, machine: QuicEndpoint, port: Port, system: System) -> None:
+    def __init__(self, machine: QuicEndpoint, port: DatagramMux, environment: Environment) -> None:
         self.machine = machine
-        self.waiters: dict[Stream, Signal] = {}
+        self.waiters: dict[Stream, Notifier] = {}
         self._port = port
-        self._system = system
-        self._alarm = Alarm()
-        self._asked = Signal()
-        self._stepped = Signal()
+        self._environment = environment
+        self._timer = WakeTimer()
+        self._asked = Notifier()
+        self._stepped = Notifier()
         self._crowded = False
         self._pushes = 0
         self._listeners: dict[type, list[Callable[[Any], None]]] = {}
@@ -50,7 +50,9 @@ class QuicDriver:
 
     def offer(self, local: AID, peer: AID, path: Path) -> list[Connection]:
         """Dial a peer that is calling us, unless there is no room or the agent has gone."""
-        connection = self.machine.hosts(local) and self.machine.offer(local, peer, path, self._system.now())
+        connection = self.machine.hosts(local) and self.machine.offer(
+            local, peer, path, self._environment.now()
+        )
         self.flush_soon()
         return [connection] if connection else []
 
@@ -74,7 +76,7 @@ class QuicDriver:
 
     def flush(self, arrived: Runs | None = None, relayed: bool = False) -> None:
         """One step: feed the machine, carry out what comes of that, and set the alarm."""
-        machine, now, trace = self.machine, self._system.now(), self._system.trace
+        machine, now, trace = self.machine, self._environment.now(), self._environment.trace
         for datagrams, source in arrived or ():
             machine.handle_datagrams(datagrams, source, now, relayed=relayed)
         machine.handle_timeout(now)
@@ -96,12 +98,12 @@ class QuicDriver:
             elif waiter := self.waiters.pop(output.stream, None):
                 waiter.notify()
         self.flush_soon()
-        self._alarm.ring_by(machine.deadline)
+        self._timer.wake_by(machine.deadline)
         self._stepped.notify()
 
     async def keep_time(self) -> None:
         while True:
-            await self._alarm.wait()
+            await self._timer.wait()
             self.flush()
 
     async def keep_flushing(self) -> None:

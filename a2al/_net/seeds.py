@@ -10,7 +10,7 @@ import anyio
 
 from a2al.core.addresses import Address, Scope, as_ip, format_address, parse_address, scope
 from a2al.core.dht.payloads import ENDPOINTS_MAX, LOCATION_BYTES_MAX, encode_location
-from a2al.core.nat.signals import Hub, read_hubs
+from a2al.core.nat.signaling import Hub, read_hubs
 from a2al.transports import Transport
 
 PUBLIC_NETWORK: Final = "public"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, cast, final
 
 import a2al
 from a2al import AID, Event, Identity, Tunnel
-from a2al._features import arguments
+from a2al._base import arguments
 from a2al.blocking._block import Block
 from a2al.blocking._crew import Crew
 from a2al.blocking._feed import Feed
@@ -80,8 +80,8 @@ class Agent(Twin[a2al.Agent]):
         timeout: float | None = 60,
         max_bytes: int | None = 64 * 2**20,
     ) -> "httpx2.Response":
-        errands = Errands()
-        body = content if isinstance(content, str | bytes | None) else Upload(self._loop, content, errands)
+        task_scope = Errands()
+        body = content if isinstance(content, str | bytes | None) else Upload(self._loop, content, task_scope)
         return self._loop.call(
             lambda: self._inner.fetch(
                 peer,
@@ -95,7 +95,7 @@ class Agent(Twin[a2al.Agent]):
                 timeout=timeout,
                 max_bytes=max_bytes,
             ),
-            errands=errands,
+            task_scope=task_scope,
         )
 
     def serve(

@@ -22,20 +22,20 @@ class _Transport(httpx2.BaseTransport):
         self._inner = inner
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
-        body, errands = request.stream, Errands()
+        body, task_scope = request.stream, Errands()
         if not isinstance(body, httpx2.ByteStream):
             assert isinstance(body, Iterable)
-            body = _RequestBody(Upload(self._loop, body, errands))
+            body = _RequestBody(Upload(self._loop, body, task_scope))
         copy = httpx2.Request(
             request.method, request.url, headers=request.headers, stream=body, extensions=request.extensions
         )
         try:
             answer = self._loop.call(
-                lambda: self._inner.send(copy, stream=True), httpx2.Response.aclose, errands
+                lambda: self._inner.send(copy, stream=True), httpx2.Response.aclose, task_scope
             )
         except NodeClosed as error:
             raise httpx2.ConnectError(str(error)) from error
-        stream = _ResponseBody(self._loop, answer, errands)
+        stream = _ResponseBody(self._loop, answer, task_scope)
         return httpx2.Response(
             answer.status_code, headers=answer.headers, stream=stream, extensions=answer.extensions
         )
@@ -50,15 +50,15 @@ class _RequestBody(httpx2.AsyncByteStream):
 
 
 class _ResponseBody(httpx2.SyncByteStream):
-    def __init__(self, loop: Loop, answer: httpx2.Response, errands: Errands) -> None:
+    def __init__(self, loop: Loop, answer: httpx2.Response, task_scope: Errands) -> None:
         self._loop = loop
         self._answer = answer
-        self._errands = errands
+        self._task_scope = task_scope
 
     def __iter__(self) -> Iterator[bytes]:
         read = partial(anext, self._answer.aiter_raw(), b"")
         try:
-            while piece := self._loop.call(read, errands=self._errands):
+            while piece := self._loop.call(read, task_scope=self._task_scope):
                 yield piece
         except NodeClosed as error:
             raise httpx2.ReadError(str(error)) from error

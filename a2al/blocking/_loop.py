@@ -18,7 +18,7 @@ from typing import Any, Generic, TypeVar
 import anyio
 
 from a2al import ConnectionLost, NodeClosed
-from a2al._forks import Origin
+from a2al._base.forks import Origin
 
 T = TypeVar("T")
 Errands = SimpleQueue[Callable[[], object]]  # what a caller's thread is to do while it waits
@@ -77,14 +77,14 @@ class Loop:
         self,
         work: Callable[[], Awaitable[T]],
         give_back: Callable[[T], Awaitable[object]] | None = None,
-        errands: Errands | None = None,
+        task_scope: Errands | None = None,
     ) -> T:
         """An interrupt cancels the work. If that is too late, the result goes to `give_back`.
 
         Python looks for interrupts as a function begins and after most calls, but not on a plain return. So
         the result is safe for as long as each caller does nothing but return it.
         """
-        call = Call(self, work, errands)
+        call = Call(self, work, task_scope)
         try:
             call.start()
             call.wait()
@@ -112,10 +112,12 @@ class Loop:
 class Call(Generic[T]):
     """One task on the loop, and a thread's wait for it. `cancel` and `ended` are for the loop's thread."""
 
-    def __init__(self, loop: Loop, work: Callable[[], Awaitable[T]], errands: Errands | None = None) -> None:
+    def __init__(
+        self, loop: Loop, work: Callable[[], Awaitable[T]], task_scope: Errands | None = None
+    ) -> None:
         self._loop = loop
         self._work = work
-        self._errands = errands or Errands()
+        self._task_scope = task_scope or Errands()
         self._task: asyncio.Task[T] | None = None
         self._scope: anyio.CancelScope | None = None
         self._is_cancelled = self._is_done = False
@@ -129,9 +131,11 @@ class Call(Generic[T]):
 
     def wait(self, until: Callable[[], object] = lambda: False, patience_s: float = math.inf) -> None:
         deadline = time.monotonic() + patience_s
-        while not (self._is_done and self._errands.empty()) and not until() and time.monotonic() < deadline:
+        while (
+            not (self._is_done and self._task_scope.empty()) and not until() and time.monotonic() < deadline
+        ):
             try:
-                errand = self._errands.get(timeout=WAKE_S)
+                errand = self._task_scope.get(timeout=WAKE_S)
             except Empty:
                 continue
             errand()
@@ -142,7 +146,7 @@ class Call(Generic[T]):
         return self._value
 
     def wake(self) -> None:
-        self._errands.put(lambda: None)
+        self._task_scope.put(lambda: None)
 
     def abandon(self, give_back: Callable[[T], Awaitable[object]] | None = None) -> None:
         """Cancel, and wait a moment for that, so that the caller's next call finds this one gone."""

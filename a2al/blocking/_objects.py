@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, final
 
 import a2al
-from a2al._features.objects.objects import check_progress
+from a2al._runtime.objects.objects import check_progress
 from a2al.blocking._loop import Errands
 from a2al.blocking._twin import Twin, mirror, parameters_of
 
@@ -19,9 +19,9 @@ class Objects(Twin[a2al.Objects]):
     @parameters_of(a2al.Objects.get)
     def get(self, *args: Any, progress: Any = None, **options: Any) -> Path:
         def report(done: int, total: int | None) -> None:
-            errands.put(partial(progress, done, total))
+            task_scope.put(partial(progress, done, total))
 
         check_progress(progress)
-        errands = Errands()
+        task_scope = Errands()
         options["progress"] = None if progress is None else report
-        return self._loop.call(lambda: self._inner.get(*args, **options), errands=errands)
+        return self._loop.call(lambda: self._inner.get(*args, **options), task_scope=task_scope)

@@ -9,7 +9,7 @@ import anyio
 
 import a2al
 from a2al import AID, NodeClosed
-from a2al._features import arguments
+from a2al._base import arguments
 from a2al.blocking._loop import Loop
 from a2al.blocking._twin import Twin, mirror
 

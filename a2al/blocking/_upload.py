@@ -6,7 +6,7 @@ from functools import partial
 
 import anyio
 
-from a2al._features.arguments import as_bytes
+from a2al._base.arguments import as_bytes
 from a2al.blocking._loop import Errands, Loop
 
 FILE_PIECE_BYTES = 2**18
@@ -15,7 +15,7 @@ FILE_PIECE_BYTES = 2**18
 class Upload(AsyncIterator[bytes]):
     """The call that sends it must wait with these `errands`. It reads a piece only as each is wanted."""
 
-    def __init__(self, loop: Loop, content: Iterable[bytes], errands: Errands) -> None:
+    def __init__(self, loop: Loop, content: Iterable[bytes], task_scope: Errands) -> None:
         if isinstance(content, io.TextIOBase):
             raise TypeError("`content` is a file that gives text. Open it with 'rb'.")
         if not isinstance(content, Iterable) or isinstance(content, Mapping | bytearray | memoryview):
@@ -28,7 +28,7 @@ class Upload(AsyncIterator[bytes]):
             content = iter(partial(content.read, FILE_PIECE_BYTES), b"")
         self._loop = loop
         self._pieces = iter(content)
-        self._errands = errands
+        self._task_scope = task_scope
 
     async def __anext__(self) -> bytes:
         def read() -> None:
@@ -39,7 +39,7 @@ class Upload(AsyncIterator[bytes]):
 
         found: list[bytes] = []
         answered = anyio.Event()
-        self._errands.put(read)
+        self._task_scope.put(read)
         await answered.wait()
         if not found:
             raise StopAsyncIteration

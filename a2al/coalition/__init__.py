@@ -1,9 +1,9 @@
 """Agents of different owners agree, commit and deliver, with signed consent. It follows the v0.1 draft."""
 
-from a2al._extras import needing_extra
+from a2al._base.extras import needing_extra
 
 with needing_extra("coalition"):
-    from a2al._remote import ServiceUnavailable
+    from a2al._app_support.http_service import ServiceUnavailable
     from a2al.coalition._charter import Charter
     from a2al.coalition._errors import HostFaulty, NotApproved, Refused
     from a2al.coalition._host import Host

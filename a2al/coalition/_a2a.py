@@ -4,7 +4,7 @@ from typing import Any
 
 from attrs import frozen
 
-from a2al import _documents as documents
+from a2al._app_support import canonical_json as documents
 from a2al.coalition._rules.messages import EXTENSION, MEDIA_TYPE
 from a2al.coalition._rules.signing import Json
 

@@ -3,7 +3,7 @@
 import anyio
 
 from a2al import Agent
-from a2al._background import Signal, open_tasks
+from a2al._base.concurrency import Notifier, open_tasks
 from a2al.coalition._errors import Refused
 from a2al.coalition._mirror import follow_mirror, read_mirror
 from a2al.coalition._replay import replay
@@ -15,7 +15,7 @@ class Auditor:
     def __init__(self, agent: Agent, source: Source, participant: str) -> None:
         self._agent, self._source, self._participant = agent, source, participant
         self._held = 0
-        self._progressed = Signal()
+        self._progressed = Notifier()
 
     async def keep_copy(self) -> None:
         """A host whose node has lost the room names another."""

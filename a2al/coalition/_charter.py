@@ -6,8 +6,8 @@ from typing import final
 
 from attrs import field, frozen
 
-from a2al import _documents as documents
-from a2al._features import arguments
+from a2al._app_support import canonical_json as documents
+from a2al._base import arguments
 from a2al.coalition import _checks as checks
 from a2al.coalition._rules.shapes import PARTICIPANT
 from a2al.coalition._rules.signing import Json

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from a2al._features import arguments
+from a2al._base import arguments
 from a2al.coalition._errors import InvalidArgument
 from a2al.coalition._rules import shapes
 

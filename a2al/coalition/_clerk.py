@@ -8,11 +8,11 @@ from sqlite3 import Connection
 import anyio
 
 from a2al import StorageFailed
-from a2al import _documents as documents
-from a2al._background import Signal
-from a2al._clock import Clock
-from a2al._store.database import Store, Turns
-from a2al._system import System
+from a2al._app_support import canonical_json as documents
+from a2al._base.concurrency import Notifier
+from a2al._base.environment import Environment
+from a2al._db.database import SerialLock, Store
+from a2al._runtime.clock import Clock
 from a2al.coalition import _storage as storage
 from a2al.coalition._errors import Refused
 from a2al.coalition._rules import shapes, working
@@ -22,25 +22,27 @@ from a2al.coalition._rules.messages import Voice
 from a2al.coalition._rules.signing import Json
 from a2al.coalition._seats import Seat
 from a2al.coalition._timing import HostTime
-from a2al.core.bounded import Ration
+from a2al.core.bounded import RateLimiter
 
 RETRY_AFTER_MS = 1000
 
 
 class Clerk:
-    def __init__(self, chain: Chain, voice: Voice, store: Store, system: System, clock: Clock) -> None:
+    def __init__(
+        self, chain: Chain, voice: Voice, store: Store, environment: Environment, clock: Clock
+    ) -> None:
         self.chain = chain
-        self.time = HostTime(chain, clock, system)
-        self.changed = Signal()
-        self.turns = Turns(store)
-        self.system = system
+        self.time = HostTime(chain, clock, environment)
+        self.changed = Notifier()
+        self.turns = SerialLock(store)
+        self.environment = environment
         self._voice = voice
         self._store = store
-        self._messages = Ration(per_s=20, burst=200)
-        self._ripples = Ration(per_s=0.1, burst=5)  # since each may undo everybody's work
+        self._messages = RateLimiter(per_s=20, burst=200)
+        self._ripples = RateLimiter(per_s=0.1, burst=5)  # since each may undo everybody's work
 
     def new_id(self) -> str:
-        return shapes.ulid(self.system.wall(), self.system.random.randbytes(10))
+        return shapes.ulid(self.environment.wall(), self.environment.random.randbytes(10))
 
     async def post(
         self,
@@ -99,7 +101,7 @@ class Clerk:
 
         board = self.chain.board
         while board.stage is not Stage.DISSOLVE:
-            left_s = board.charter.deadline - self.system.wall()
+            left_s = board.charter.deadline - self.environment.wall()
             with anyio.move_on_after(min(max(left_s, 1), 60)):
                 await self.changed.wait()
             if self.time.is_past(board.charter.deadline):
@@ -123,4 +125,4 @@ class Clerk:
             then()
             self.changed.notify()
 
-        await self._store.run(write, apply, brief=True)
+        await self._store.run(write, apply, on_loop=True)

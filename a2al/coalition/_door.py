@@ -11,14 +11,14 @@ import anyio
 from attrs import evolve, frozen
 
 from a2al import AID
-from a2al._store.database import Store
+from a2al._db.database import Store
 from a2al.coalition import _storage as storage
 from a2al.coalition._clerk import Clerk
 from a2al.coalition._rules import cards, signing
 from a2al.coalition._rules.board import Stage, allow
 from a2al.coalition._rules.signing import Json
 from a2al.coalition._seats import HELD_S, Seat, fingerprint
-from a2al.core.bounded import Ration
+from a2al.core.bounded import RateLimiter
 
 INVITATION_PREFIX = "inv_"
 _ALPHABET = "ABCDEFGHJKMNPQRSTUVWXYZ23456789"
@@ -57,8 +57,8 @@ class Door:
         self._store = store
         self._board = clerk.chain.board
         self._seats = {seat.token_hash: seat for seat in seats}
-        self._callers = Ration(per_s=10 / 60, burst=10)
-        self._uses = Ration(per_s=30 / 60, burst=30)
+        self._callers = RateLimiter(per_s=10 / 60, burst=10)
+        self._uses = RateLimiter(per_s=30 / 60, burst=30)
 
     def resize(self, sizes: dict[str, int]) -> None:
         self.sizes = dict(sizes)
@@ -108,7 +108,7 @@ class Door:
         """An invitation is spent for as long as its seat is held."""
         digest, query = fingerprint(invitation), "SELECT role FROM checked_invitations WHERE hash = ?"
         async with self._clerk.turns.take():
-            row = await self._store.run(lambda db: db.execute(query, (digest,)).fetchone(), brief=True)
+            row = await self._store.run(lambda db: db.execute(query, (digest,)).fetchone(), on_loop=True)
             now, others = anyio.current_time(), self._seats.values()
             users = {seat.card_url for seat in others if seat.invitation_hash == digest and seat.is_live(now)}
             allow(row and users <= {knock.card_url} and self._is_open(), _SHUT, "door_shut")
@@ -123,11 +123,11 @@ class Door:
         async with self._clerk.turns.take():
             if seat.held_until is not None and seat.token_hash in self._seats:
                 query = "DELETE FROM seats WHERE number = ?"
-                await self._store.run(lambda db: db.execute(query, (seat.number,)), forget, brief=True)
+                await self._store.run(lambda db: db.execute(query, (seat.number,)), forget, on_loop=True)
 
     async def invite(self, role: str | None) -> str:
         allow(self._is_open(), "The coalition takes no more members.", "door_shut")
-        secret = INVITATION_PREFIX + self._clerk.system.random.randbytes(32).hex()
+        secret = INVITATION_PREFIX + self._clerk.environment.random.randbytes(32).hex()
         await self._store.run(
             lambda db: db.execute("INSERT INTO invitations VALUES (?, ?)", (fingerprint(secret), role))
         )
@@ -179,7 +179,7 @@ class Door:
         ]
         allow(free, "Every seat is taken.", "full")
         token, role = (
-            signing.encode(self._clerk.system.random.randbytes(32)),
+            signing.encode(self._clerk.environment.random.randbytes(32)),
             knock.role if knock.role in free else free[0],
         )
         seat = Seat(
@@ -196,7 +196,7 @@ class Door:
                 seat.label,
                 seat.token_hash,
                 invitation,
-                self._clerk.system.wall() + HELD_S,
+                self._clerk.environment.wall() + HELD_S,
                 seat.rules,
             )
             seat.number = (
@@ -208,5 +208,5 @@ class Door:
                 self._seats.pop(one.token_hash).held_until = -math.inf  # for a `join` that is on its way
             self._seats[seat.token_hash] = seat
 
-        await self._store.run(write, remember, brief=True)
+        await self._store.run(write, remember, on_loop=True)
         return seat, token

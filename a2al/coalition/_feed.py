@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import anyio
 from starlette.types import Receive, Scope, Send
 
-from a2al._background import open_tasks
+from a2al._base.concurrency import open_tasks
 from a2al.coalition._clerk import Clerk
 from a2al.coalition._rules.messages import summary
 from a2al.coalition._rules.signing import Json

@@ -9,9 +9,9 @@ import jsonpatch
 import jsonpointer
 import pydantic
 
-from a2al import _documents as documents
-from a2al._remote import Answer
-from a2al._store.database import Store
+from a2al._app_support import canonical_json as documents
+from a2al._app_support.http_service import Answer
+from a2al._db.database import Store
 from a2al.coalition._errors import HostFaulty
 from a2al.coalition._line import Line, checked
 from a2al.coalition._rules.state import State

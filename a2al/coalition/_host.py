@@ -10,11 +10,11 @@ from typing import Any, Literal, TypeVar, final
 
 import anyio.lowlevel
 
-from a2al import _documents as documents
-from a2al._background import with_checkpoints
-from a2al._features import arguments
-from a2al._features.http.lifespan import App
-from a2al._forks import Origin
+from a2al._app_support import canonical_json as documents
+from a2al._base import arguments
+from a2al._base.concurrency import with_checkpoints
+from a2al._base.forks import Origin
+from a2al._runtime.service.http.lifespan import App
 from a2al.coalition import _charter as charters
 from a2al.coalition import _checks as checks
 from a2al.coalition import _storage as storage
@@ -107,7 +107,7 @@ class Host:
         arguments.flag(stop, "stop")
         if self._invitations_only and not stop:
             raise ValueError("This host was opened with `invitations_only`, so it has no code. Use `invite`.")
-        await self._door.set_code(None if stop else new_code(self._clerk.system.random))
+        await self._door.set_code(None if stop else new_code(self._clerk.environment.random))
 
     async def revise(self, charter: Charter) -> None:
         """Supersede open plans and tensions, and suspend offers and commitments until their makers accept it.
@@ -201,7 +201,7 @@ class Host:
 
         deadline = self._deadline(lifetime)
         offers, held = self._offers(), self._held()
-        with closing(self._clerk.system.worker()) as worker:
+        with closing(self._clerk.environment.worker()) as worker:
             made = await worker.run(lambda: self._planner(offers, held) if offers else [])
         if inspect.isawaitable(made):
             made = await made

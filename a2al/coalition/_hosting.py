@@ -12,12 +12,12 @@ import anyio
 from attrs import evolve
 
 from a2al import A2ALError, Agent, NotAMember, Room
-from a2al import _documents as documents
-from a2al._background import open_tasks
-from a2al._extras import needing_extra
-from a2al._features import arguments
-from a2al._store import database, opening
-from a2al._system import System, current_system
+from a2al._app_support import canonical_json as documents
+from a2al._base import arguments
+from a2al._base.concurrency import open_tasks
+from a2al._base.environment import Environment, current_environment
+from a2al._base.extras import needing_extra
+from a2al._db import database, opening
 from a2al.coalition import _charter as charters
 from a2al.coalition import _seats as seats
 from a2al.coalition import _storage as storage
@@ -65,11 +65,11 @@ async def open_host(
         check_path(data_dir, "data_dir")
     if url is not None and not re.match(r"https?://[^/\s]+(/\S*)?\Z", arguments.text(url, "url")):
         raise ValueError(f"`url` is such as https://example.org, and {arguments.quoted(url)} is not.")
-    folder, resident = database.folder_of(data_dir), agent._parts.resident
-    system = evolve(current_system.get(), wall=resident.system.wall)
-    async with database.open_store(folder, system, storage.HOST) as store:
+    folder, agent_context = database.folder_of(data_dir), agent._services.agent_context
+    environment = evolve(current_environment.get(), wall=agent_context.environment.wall)
+    async with database.open_store(folder, environment, storage.HOST) as store:
         if not await store.run(storage.facts):
-            await store.run(partial(_save, *_found(agent, charter, system, invitations_only)))
+            await store.run(partial(_save, *_found(agent, charter, environment, invitations_only)))
         facts, chain, taken = await store.run(partial(_load, folder))
         goals = {
             one["envelope"]["payload"].get("goal")
@@ -85,8 +85,8 @@ async def open_host(
         await store.run(partial(storage.save, mirror=room.link))
         key = Key.from_seed(HOST, bytes.fromhex(facts["seed"]))
         voice = Voice(key, chain.board.coalition_id, chain.host.url, HOST)
-        clerk = Clerk(chain, voice, store, system, resident.clock)
-        seats.resume(taken, resident.clock)
+        clerk = Clerk(chain, voice, store, environment, agent_context.clock)
+        seats.resume(taken, agent_context.clock)
         door, scribe = (
             Door(clerk, store, taken, facts["code"], facts["sizes"]),
             Scribe(room, chain, clerk.changed),
@@ -105,19 +105,21 @@ async def open_host(
                 await scribe.catch_up()
 
 
-def _found(agent: Agent, charter: Charter, system: System, invitations_only: bool) -> tuple[Json, Json]:
+def _found(
+    agent: Agent, charter: Charter, environment: Environment, invitations_only: bool
+) -> tuple[Json, Json]:
     """The facts to keep, and the first record. If peers dispute the time, it starts early and ends late."""
-    resident = agent._parts.resident
-    now, latest = sorted([system.wall(), resident.clock.best_guess()])
-    seed, url = system.random.randbytes(32), cards.url_of(agent.aid)
+    agent_context = agent._services.agent_context
+    now, latest = sorted([environment.wall(), agent_context.clock.best_guess()])
+    seed, url = environment.random.randbytes(32), cards.url_of(agent.aid)
     key, ts = Key.from_seed(HOST, seed), documents.timestamp(now)
-    tie = resident.sign(cards.tied_content(url, key.public), cards.TIE)
+    tie = agent_context.sign(cards.tied_content(url, key.public), cards.TIE)
     card = cards.write(NAME, "host", key, f"a2al://{agent.aid}", tie)
-    coalition_id, event_id = (shapes.ulid(now, system.random.randbytes(10)) for _ in range(2))
+    coalition_id, event_id = (shapes.ulid(now, environment.random.randbytes(10)) for _ in range(2))
     payload = charters.payload(charter, 1, ts, documents.timestamp(latest + charters.LASTS_S), now)
     envelope = Voice(key, coalition_id, url, HOST).write("charter", payload, event_id)
     facts: Json = {"seed": seed.hex(), "tie": tie, "sizes": charter.roles}
-    facts["code"] = None if invitations_only else new_code(system.random)
+    facts["code"] = None if invitations_only else new_code(environment.random)
     return facts, Chain(card, envelope, now).check(envelope, ts, card).record
 
 

@@ -11,12 +11,12 @@ import anyio
 from attrs import evolve, frozen
 
 from a2al import AID, A2ALError, Agent, InvalidAID, NodeClosed
-from a2al._background import open_tasks
-from a2al._features import arguments
-from a2al._remote import Remote
-from a2al._store import database
-from a2al._store.database import Store
-from a2al._system import current_system
+from a2al._app_support.http_service import Remote
+from a2al._base import arguments
+from a2al._base.concurrency import open_tasks
+from a2al._base.environment import current_environment
+from a2al._db import database
+from a2al._db.database import Store
 from a2al.coalition import _asking as asking
 from a2al.coalition import _checks as checks
 from a2al.coalition import _storage as storage
@@ -74,9 +74,9 @@ async def join(
         raise InvalidAID(
             f"{error} `host` may also be a URL, which begins with http:// or https://."
         ) from None
-    folder, resident = database.folder_of(data_dir), agent._parts.resident
-    system = evolve(current_system.get(), wall=resident.system.wall)
-    async with database.open_store(folder, system, storage.MEMBER) as store:
+    folder, agent_context = database.folder_of(data_dir), agent._services.agent_context
+    environment = evolve(current_environment.get(), wall=agent_context.environment.wall)
+    async with database.open_store(folder, environment, storage.MEMBER) as store:
         facts, mark = await store.run(storage.facts), fingerprint(f"{agent.aid} {entry}").hex()
         if facts.get("is_refused") and facts["mark"] != mark:
             facts = {}
@@ -85,12 +85,12 @@ async def join(
                 f"{folder} has a seat of another agent's, or from another code. Use a folder for each."
             )
         key = Key.from_seed(
-            "agent", seed := bytes.fromhex(facts.get("seed") or system.random.randbytes(32).hex())
+            "agent", seed := bytes.fromhex(facts.get("seed") or environment.random.randbytes(32).hex())
         )
         request = {**entry, **_introduction(agent, key, name), **({"role": role} if role else {})}
         applicant = _Applicant(remote, store, key, owner, path, request, {"mark": mark, "seed": seed.hex()})
         line, voice = await applicant.enter(facts)
-        source = Hearsay(line, store) if trust_feed else Replica(line, store, resident.clock, key.public)
+        source = Hearsay(line, store) if trust_feed else Replica(line, store, agent_context.clock, key.public)
         await store.run(partial(source.load, folder))
         auditor = Auditor(agent, source, voice.participant)
         try:
@@ -98,7 +98,9 @@ async def join(
                 tasks.start(source.keep_reading)
                 tasks.start(auditor.keep_copy)
                 await _catch_up(source)
-                yield Member(Speaker(voice, line, source, system, resident.clock), source, owner, auditor)
+                yield Member(
+                    Speaker(voice, line, source, environment, agent_context.clock), source, owner, auditor
+                )
                 await auditor.catch_up(PARTING_S)
         finally:
             source.fail(NodeClosed("The member has closed. Use it inside its `async with` block."))
@@ -150,9 +152,9 @@ class _Applicant:
             await line.send(self._write(line.welcome, "leave", {}))
 
     def _write(self, welcome: Welcome, type: str, payload: Json) -> Json:
-        system = current_system.get()
+        environment = current_environment.get()
         return self._voice(welcome).write(
-            type, payload, shapes.ulid(system.wall(), system.random.randbytes(10))
+            type, payload, shapes.ulid(environment.wall(), environment.random.randbytes(10))
         )
 
     def _voice(self, welcome: Welcome) -> Voice:
@@ -203,7 +205,7 @@ def _entry(pasted: str) -> tuple[str, Json]:
 def _introduction(agent: Agent, key: Key, name: str | None) -> Json:
     """The agent's own name is private, so it is not the default."""
     url = cards.url_of(agent.aid)
-    tie = agent._parts.resident.sign(cards.tied_content(url, key.public), cards.TIE)
+    tie = agent._services.agent_context.sign(cards.tied_content(url, key.public), cards.TIE)
     card = cards.write(name or "Coalition member", "member", key, f"a2al://{agent.aid}", tie)
     return {"card_url": url, "card": card, **({"display_name": name} if name else {})}
 

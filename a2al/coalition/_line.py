@@ -8,8 +8,8 @@ import anyio
 import httpx2
 import pydantic
 
-from a2al import _documents as documents
-from a2al._remote import Answer, Remote, ServiceUnavailable, persist
+from a2al._app_support import canonical_json as documents
+from a2al._app_support.http_service import Answer, Remote, ServiceUnavailable, persist
 from a2al.coalition import _a2a as a2a
 from a2al.coalition._errors import HostFaulty, Refused
 from a2al.coalition._rules.messages import RULES, RULES_HEADER, without

@@ -6,10 +6,10 @@ from typing import Any, Literal, TypeVar, final, get_args
 
 import anyio
 
-from a2al import _documents as documents
-from a2al._background import with_checkpoints
-from a2al._features import arguments
-from a2al._forks import Origin
+from a2al._app_support import canonical_json as documents
+from a2al._base import arguments
+from a2al._base.concurrency import with_checkpoints
+from a2al._base.forks import Origin
 from a2al.coalition import _asking as asking
 from a2al.coalition import _checks as checks
 from a2al.coalition._auditor import Auditor

@@ -7,9 +7,9 @@ from typing import Any
 import anyio
 
 from a2al import AID, A2ALError, Agent, Entry, Role, Room
-from a2al import _documents as documents
-from a2al._background import Signal
-from a2al._features import arguments
+from a2al._app_support import canonical_json as documents
+from a2al._base import arguments
+from a2al._base.concurrency import Notifier
 from a2al.coalition import _storage as storage
 from a2al.coalition._errors import HostFaulty
 from a2al.coalition._rules import messages
@@ -27,7 +27,7 @@ logger = logging.getLogger("a2al.coalition")
 class Scribe:
     """The host's end. The room itself says how far it has got, so a crash repeats nothing."""
 
-    def __init__(self, room: Room, chain: Chain, changed: Signal) -> None:
+    def __init__(self, room: Room, chain: Chain, changed: Notifier) -> None:
         self._room = room
         self._chain = chain
         self._changed = changed

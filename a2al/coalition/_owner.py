@@ -8,9 +8,10 @@ from typing import Any, Literal, Self, final, get_args
 
 from attrs import field, frozen
 
-from a2al import InvalidIdentity, _identity
-from a2al import _documents as documents
-from a2al._system import current_system
+from a2al import InvalidIdentity
+from a2al._app_support import canonical_json as documents
+from a2al._base.environment import current_environment
+from a2al._runtime.keys import identity
 from a2al.coalition import _checks as checks
 from a2al.coalition._rules import messages
 from a2al.coalition._rules.signing import Key
@@ -73,7 +74,7 @@ class OwnerKey:
     @classmethod
     def generate(cls) -> Self:
         """A new key. `save` it, since only the key that approved a join can consent for that member."""
-        return cls(current_system.get().random.randbytes(32))
+        return cls(current_environment.get().random.randbytes(32))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, password: str | None = None) -> Self:
@@ -85,14 +86,14 @@ class OwnerKey:
             return bytes.fromhex(digits)
 
         arguments.instance(password, "password", str, None)
-        return cls(_identity.load_document(arguments.path(path, "path"), password, read))
+        return cls(identity.load_document(arguments.path(path, "path"), password, read))
 
     def save(self, path: str | os.PathLike[str], *, password: str | None = None) -> None:
         """Write a new file, for its owner alone to read. An existing one raises `FileExistsError`."""
         arguments.instance(password, "password", str, None)
         if os.path.lexists(Path(arguments.path(path, "path")).expanduser()):
             raise FileExistsError(f"{path} exists, and may hold the only copy of a key. Choose another name.")
-        _identity.save_document(path, password, {_FIELD: self._seed.hex()})
+        identity.save_document(path, password, {_FIELD: self._seed.hex()})
 
     def approve(self, question: Question, *, option: str | None = None) -> Consent:
         """Say yes. A tension needs the id of the `option`."""
@@ -118,7 +119,7 @@ class OwnerKey:
 
     def _answer(self, question: Question, choice: str, consent: bool) -> Consent:
         subject = {"kind": question.kind, "id": question.id, "revision": question.revision}
-        decided_at = documents.timestamp(current_system.get().wall())
+        decided_at = documents.timestamp(current_environment.get().wall())
         decide = {"subject": subject, "choice": choice, "consent": consent, "decided_at": decided_at}
         signature = self._key.sign(messages.consent(question.coalition_id, question.participant, decide))
         return Consent(consent, {**decide, "consent_sig": signature})

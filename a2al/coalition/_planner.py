@@ -5,7 +5,7 @@ from typing import Literal, final
 
 from attrs import frozen
 
-from a2al._features import arguments
+from a2al._base import arguments
 from a2al.coalition import _checks as checks
 
 EFFORT = {"low": 0, "medium": 1, "high": 2}

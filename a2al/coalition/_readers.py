@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import anyio
 
-from a2al._background import Signal
-from a2al._store.database import Store
+from a2al._base.concurrency import Notifier
+from a2al._db.database import Store
 from a2al.coalition._door import Door
 from a2al.coalition._errors import Refused
 from a2al.coalition._rules.board import Stage
@@ -33,7 +33,7 @@ class Readers:
         self._door = door
         self._store = store
         self._listening_until: dict[str, float] = {}  # of those who have not confirmed the coalition's end
-        self._changed = Signal()
+        self._changed = Notifier()
 
     async def note_rules(self, seat: Seat, rules: int) -> None:
         """It is stored, since a member may be away when the host next has to know."""
@@ -41,7 +41,7 @@ class Readers:
             await self._store.run(
                 lambda db: db.execute("UPDATE seats SET rules = ? WHERE number = ?", (rules, seat.number)),
                 lambda: setattr(seat, "rules", rules),
-                brief=True,
+                on_loop=True,
             )
 
     def may_extend(self) -> bool:

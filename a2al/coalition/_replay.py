@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from a2al import AID, InvalidAID
-from a2al._features import arguments
+from a2al._base import arguments
 from a2al.coalition import _checks as checks
 from a2al.coalition._errors import HostFaulty
 from a2al.coalition._rules.chain import Chain

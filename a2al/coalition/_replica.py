@@ -7,11 +7,11 @@ from typing import Any
 import anyio
 import pydantic
 
-from a2al import _documents as documents
-from a2al._clock import Clock
-from a2al._remote import ServiceUnavailable
-from a2al._store import opening
-from a2al._store.database import Store
+from a2al._app_support import canonical_json as documents
+from a2al._app_support.http_service import ServiceUnavailable
+from a2al._db import opening
+from a2al._db.database import Store
+from a2al._runtime.clock import Clock
 from a2al.coalition import _storage as storage
 from a2al.coalition._errors import HostFaulty, Refused
 from a2al.coalition._line import Line
@@ -142,7 +142,7 @@ class Replica(Source):
             }
             self.mirror = page.mirror if is_moved else self.mirror
             self._note(new)
-            await self._store.insist(write, brief=True)
+            await self._store.run_until_saved(write, on_loop=True)
 
     def _note(self, records: list[Json]) -> None:
         self.records += records

@@ -16,8 +16,8 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 import a2al
-from a2al import _documents as documents
-from a2al._background import open_tasks
+from a2al._app_support import canonical_json as documents
+from a2al._base.concurrency import open_tasks
 from a2al.coalition import _a2a as a2a
 from a2al.coalition import _storage as storage
 from a2al.coalition._clerk import Clerk
@@ -33,7 +33,7 @@ from a2al.coalition._rules.signing import Json
 from a2al.coalition._rules.state import State
 from a2al.coalition._seats import LABEL_CHARACTERS_MAX, Seat
 from a2al.core.addresses import as_ip, origin
-from a2al.core.bounded import Ration
+from a2al.core.bounded import RateLimiter
 
 Knocking = TypeVar("Knocking", bound="_Knocking")
 
@@ -77,7 +77,7 @@ class Routes:
         self._clerk, self._door, self._card, self._mirror, self._url = clerk, door, card, mirror, url
         self._readers = readers
         self._open_reads = Counter[int]()
-        self._reads = Ration(per_s=READS_PER_S, burst=200)
+        self._reads = RateLimiter(per_s=READS_PER_S, burst=200)
 
     def app(self) -> Starlette:
         routes = [

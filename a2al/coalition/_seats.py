@@ -7,7 +7,7 @@ from sqlite3 import Connection
 import anyio
 from attrs import define, field
 
-from a2al._clock import Clock
+from a2al._runtime.clock import Clock
 from a2al.coalition._rules.messages import RULES
 from a2al.coalition._rules.signing import Json
 

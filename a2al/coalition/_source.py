@@ -9,10 +9,10 @@ from sqlite3 import Connection
 import anyio
 
 from a2al import AID, A2ALError, NodeClosed, StorageFailed
-from a2al._background import Signal
-from a2al._remote import persist
-from a2al._store import opening
-from a2al._store.database import RETRY_S, Store
+from a2al._app_support.http_service import persist
+from a2al._base.concurrency import Notifier
+from a2al._db import opening
+from a2al._db.database import RETRY_S, Store
 from a2al.coalition import _storage as storage
 from a2al.coalition._errors import HostFaulty, Refused
 from a2al.coalition._line import Line
@@ -34,7 +34,7 @@ class Source(ABC):
         self.mirror: str | None = None
         self.fault: A2ALError | None = None
         self.is_current = False  # whether it has caught up with the host since it was opened
-        self.changed = Signal()
+        self.changed = Notifier()
         self._line = line
         self._store = store
 
@@ -95,7 +95,7 @@ class Source(ABC):
             await self._store.run(
                 lambda db: storage.add_receipt(db, receipt, given),
                 lambda: self.receipts.update({key: given}),
-                brief=True,
+                on_loop=True,
             )
         return receipt.seq
 

@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from a2al import _documents as documents
-from a2al._clock import Clock
-from a2al._system import System
+from a2al._app_support import canonical_json as documents
+from a2al._base.environment import Environment
+from a2al._runtime.clock import Clock
 from a2al.coalition import _a2a as a2a
 from a2al.coalition._errors import HostFaulty
 from a2al.coalition._line import Line
@@ -19,19 +19,21 @@ _HOST_FIELDS_BYTES = 200
 
 
 class Speaker:
-    def __init__(self, voice: Voice, line: Line, source: Source, system: System, clock: Clock) -> None:
+    def __init__(
+        self, voice: Voice, line: Line, source: Source, environment: Environment, clock: Clock
+    ) -> None:
         self.voice = voice
-        self.system = system
+        self.environment = environment
         self._clock = clock
         self._line = line
         self._source = source
 
     def latest_time(self) -> float:
         """The latest that the host's time may be, so that a lifetime counted from it is not cut short."""
-        return max(self.system.wall(), self._clock.best_guess(), self._source.logged_at)
+        return max(self.environment.wall(), self._clock.best_guess(), self._source.logged_at)
 
     def new_id(self) -> str:
-        return shapes.ulid(self.system.wall(), self.system.random.randbytes(10))
+        return shapes.ulid(self.environment.wall(), self.environment.random.randbytes(10))
 
     def write(self, type: str, payload: Json, **more: Any) -> Json:
         try:

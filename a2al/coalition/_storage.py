@@ -4,7 +4,7 @@ import json
 from sqlite3 import Connection
 from typing import Any
 
-from a2al._store.layout import Layout
+from a2al._db.layout import Layout
 from a2al.coalition._rules.messages import Receipt
 from a2al.coalition._rules.signing import Json
 

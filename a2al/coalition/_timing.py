@@ -2,8 +2,8 @@
 
 import anyio
 
-from a2al._clock import Clock
-from a2al._system import System
+from a2al._base.environment import Environment
+from a2al._runtime.clock import Clock
 from a2al.coalition._rules.chain import Chain
 from a2al.core.dht.clock_check import TOLERANCE_S
 
@@ -18,15 +18,15 @@ class HostTime:
     clock, and follows the wall clock only as far as the node's peers, or else a member, bear that out.
     """
 
-    def __init__(self, chain: Chain, clock: Clock, system: System) -> None:
+    def __init__(self, chain: Chain, clock: Clock, environment: Environment) -> None:
         self._chain = chain
         self._clock = clock
-        self._system = system
+        self._environment = environment
         self._opened_at = anyio.current_time()
         self._set(chain.clock)
 
     def now(self) -> float:
-        wall, board = self._system.wall(), self._chain.board
+        wall, board = self._environment.wall(), self._chain.board
         if self._clock.is_confirmed and wall >= self._chain.clock:
             self._set(wall)
         elif self._clock.is_wrong and self._clock.offset_s is not None:
@@ -41,7 +41,7 @@ class HostTime:
 
     def earliest(self) -> float:
         """The wall time, or the peers' if that is earlier. It will do to refuse by, but not to expire by."""
-        return min(self._system.wall(), self._clock.best_guess())
+        return min(self._environment.wall(), self._clock.best_guess())
 
     def latest(self) -> float:
         """The latest that it may be, from which a new deadline is counted so that it is never too short."""

@@ -7,8 +7,8 @@ from typing import Self, TypeVar
 import anyio
 import anyio.lowlevel
 
-from a2al._background import Signal
-from a2al._features import arguments
+from a2al._base import arguments
+from a2al._base.concurrency import Notifier
 from a2al.coalition._errors import Refused
 from a2al.coalition._rules.state import State
 
@@ -23,7 +23,7 @@ class Watch:
     It gives the same state again if the `log` has grown.
     """
 
-    def __init__(self, look: Callable[[], State], changed: Signal, log: Sized = ()) -> None:
+    def __init__(self, look: Callable[[], State], changed: Notifier, log: Sized = ()) -> None:
         self._log, self._seen = log, 0
         self._look = look
         self._changed = changed

@@ -10,7 +10,7 @@ from a2al.core.dht.records import Record, RecordType
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import node_id
 from a2al.core.identity.keys import Signer
-from a2al.core.instant import Instant
+from a2al.core.machine import Instant
 from a2al.core.quic.endpoint import QuicEndpoint, is_quic
 from a2al.core.quic.events import Closed, Greeted, StreamOpened, StreamReady, Transmit, Welcomed
 

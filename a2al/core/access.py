@@ -6,7 +6,7 @@ from typing import Final, final
 
 from attrs import field, frozen
 
-from a2al.core.bounded import Ration
+from a2al.core.bounded import RateLimiter
 from a2al.core.errors import TooLarge
 from a2al.core.identity.aid import AID
 from a2al.core.identity.hashes import sha256
@@ -84,8 +84,8 @@ class Guesses:
     """
 
     def __init__(self) -> None:
-        self._callers = Ration(per_s=1 / 10, burst=8, spenders_max=1024)
-        self._origins = Ration(per_s=1, burst=64, spenders_max=1024)
+        self._callers = RateLimiter(per_s=1 / 10, burst=8, spenders_max=1024)
+        self._origins = RateLimiter(per_s=1, burst=64, spenders_max=1024)
 
     def allows(self, caller: AID, origin: str, now: float) -> bool:
         return self._callers.allows(caller, now) and self._origins.allows(origin, now)

@@ -9,7 +9,7 @@ K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
 
-class Recent(Generic[K, V]):
+class LruCache(Generic[K, V]):
     """A mapping that keeps only its most recently used entries."""
 
     def __init__(self, size_max: int) -> None:
@@ -35,13 +35,13 @@ class Recent(Generic[K, V]):
             self._entries.popitem(last=False)
 
 
-class Ration:
+class RateLimiter:
     """A token bucket for each of the most recent spenders."""
 
     def __init__(self, *, per_s: float, burst: int, spenders_max: int = 4096) -> None:
         self._per_s = per_s
         self._burst = burst
-        self._balances: Recent[Hashable, tuple[float, float]] = Recent(spenders_max)
+        self._balances: LruCache[Hashable, tuple[float, float]] = LruCache(spenders_max)
 
     def allows(self, spender: Hashable, now: float) -> bool:
         return self._balance(spender, now) >= 1
@@ -84,7 +84,7 @@ class FairQueue(Generic[V]):
             yield line.popleft()
 
 
-class Places:
+class FairSlots:
     """Places for work in progress. An origin gets no more once it has as many as are left."""
 
     def __init__(self, count: int) -> None:

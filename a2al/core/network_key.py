@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from a2al.core.bounded import Recent
+from a2al.core.bounded import LruCache
 from a2al.core.errors import Malformed
 
 TEXT_MIN = 32
@@ -56,7 +56,7 @@ class NetworkCipher:
         self._key = key
         self._random = random
         self._aead = AESGCM(key.derive(b"packets"))
-        self._nonces_seen: Recent[bytes, bool] = Recent(NONCES_REMEMBERED)
+        self._nonces_seen: LruCache[bytes, bool] = LruCache(NONCES_REMEMBERED)
 
     def encrypt_datagrams(self, datagrams: Sequence[bytes]) -> list[bytes]:
         nonces = self._random.randbytes(NONCE_BYTES * len(datagrams))  # one system call for them all

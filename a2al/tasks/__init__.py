@@ -1,9 +1,9 @@
 """Selling work to strangers, and buying it: quotes, quotas, payment and signed results."""
 
-from a2al._extras import needing_extra
+from a2al._base.extras import needing_extra
 
 with needing_extra("tasks"):
-    from a2al._remote import ServiceUnavailable
+    from a2al._app_support.http_service import ServiceUnavailable
     from a2al.tasks._buyer import Buyer, Quote
     from a2al.tasks._errors import NotVerified, Refused, TaskFailed, TooExpensive, Unfinished
     from a2al.tasks._evidence import Deliverable, verify_deliverable, verify_ledger

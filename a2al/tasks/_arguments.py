@@ -3,7 +3,7 @@
 import httpx2
 
 from a2al import AID, InvalidAID
-from a2al._features import arguments
+from a2al._base import arguments
 
 
 def number(value: float, name: str) -> float:

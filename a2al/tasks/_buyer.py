@@ -12,10 +12,10 @@ import pydantic
 from attrs import define, evolve, field, frozen
 
 from a2al import AID, A2ALError, Agent
-from a2al import _documents as documents
-from a2al._features import arguments
-from a2al._remote import Remote, ServiceUnavailable, persist
-from a2al._system import current_system
+from a2al._app_support import canonical_json as documents
+from a2al._app_support.http_service import Remote, ServiceUnavailable, persist
+from a2al._base import arguments
+from a2al._base.environment import current_environment
 from a2al.tasks import _arguments as checks
 from a2al.tasks import _claims as claims
 from a2al.tasks import _money as money
@@ -109,7 +109,7 @@ class Buyer:
         self._remote = Remote(agent, self.seller if url is None else checks.url(url, "url"))
         self._wallet = wallet
         self._takes_sandbox = arguments.flag(allow_sandbox, "allow_sandbox") or not wallet
-        self._play_money = Wallet(current_system.get().random.randbytes(32), money.SANDBOX_TOKEN)
+        self._play_money = Wallet(current_environment.get().random.randbytes(32), money.SANDBOX_TOKEN)
         self._headers = {"x-api-key": api_key} if api_key else {}
         self._identity = [str(agent.aid)] if agent else []
         self._identity += self._headers.values()
@@ -229,7 +229,7 @@ class Buyer:
             headers["x-retry-group"] = purchase.group
         quote = await self._quote(service, input, headers)
         if not self._claims.claim_quote(purchase.key, quote.id):
-            purchase.retry_key = current_system.get().random.randbytes(16).hex()
+            purchase.retry_key = current_environment.get().random.randbytes(16).hex()
             quote = await self._quote(service, input, {})
             self._claims.claim_quote(purchase.key, quote.id)
         return quote
@@ -254,7 +254,7 @@ class Buyer:
             if not (wallet := self._wallet_for(asked)):
                 message = f"{quote.service} needs a `wallet` for the token {asked.asset} on {asked.network}."
                 raise TooExpensive(message, quote.price)
-            payment = wallet._pay(asked, quote.id, current_system.get().wall())
+            payment = wallet._pay(asked, quote.id, current_environment.get().wall())
         order = SentOrder(
             quote_id=quote.id,
             input=dict(quote.input),

@@ -10,7 +10,7 @@ from functools import partial
 
 import anyio
 
-from a2al._background import users_code
+from a2al._base.concurrency import contain_cancellation
 from a2al.tasks._books import queue
 from a2al.tasks._books.queue import Task
 from a2al.tasks._errors import TaskFailed
@@ -40,11 +40,11 @@ class Cashier:
             pause = min(2 * pause, PAUSES_S[1])
 
     async def _try(self, task: Task) -> Task:
-        doubted = await self._office.insist(lambda db, now: queue.update(db, task, in_doubt=True))
+        doubted = await self._office.run_until_saved(lambda db, now: queue.update(db, task, in_doubt=True))
         try:
             if not self._office.terms.payments:
                 raise NeverSent("The seller has no `payments` now.")
-            with anyio.fail_after(FACILITATOR_S), users_code():
+            with anyio.fail_after(FACILITATOR_S), contain_cancellation():
                 answer = await self._office.terms.payments.facilitator.settle(json.loads(task.payment or ""))
             is_paid, reason = answer["success"], _text(answer.get("errorReason"))
             if not isinstance(is_paid, bool):
@@ -54,7 +54,9 @@ class Cashier:
         except Exception as error:  # noqa: BLE001, because the facilitator may be the user's code
             logger.warning("The payment for the task %s is not settled yet: %r", task.id, error)
             in_doubt = task.in_doubt or not isinstance(error, NeverSent)
-            task = await self._office.insist(lambda db, now: queue.update(db, doubted, in_doubt=in_doubt))
+            task = await self._office.run_until_saved(
+                lambda db, now: queue.update(db, doubted, in_doubt=in_doubt)
+            )
             if not self._office.clock.has_passed(task.valid_before):
                 return task
             is_paid, reason = False, "it expired before it could be settled"
@@ -68,7 +70,7 @@ class Cashier:
             end = partial(
                 queue.fail, task=task, failure=TaskFailed(f"The payment failed: {reason}.", "payment_failed")
             )
-        return await self._office.insist(self._office.within_budget(end))
+        return await self._office.run_until_saved(self._office.within_budget(end))
 
 
 def _text(value: object) -> str:

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from random import Random
 from weakref import WeakKeyDictionary
 
-from a2al._system import current_system
-from a2al.core.bounded import Recent
+from a2al._base.environment import current_environment
+from a2al.core.bounded import LruCache
 
 COLLECTED_REMEMBERED = 4096
 
@@ -23,7 +23,7 @@ class Claims:
         self._lock = threading.Lock()
         self._groups: dict[str, str] = {}  # of the calls in progress, by key
         self._quotes: dict[str, str] = {}  # the id of each one's quote, by key
-        self._collected: Recent[str, bool] = Recent(COLLECTED_REMEMBERED)  # a seller may not have heard
+        self._collected: LruCache[str, bool] = LruCache(COLLECTED_REMEMBERED)  # a seller may not have heard
 
     @contextmanager
     def taking_key(self, group: str, unfinished: Iterable[str]) -> Iterator[str]:
@@ -69,4 +69,4 @@ _claims: WeakKeyDictionary[Random, Claims] = WeakKeyDictionary()
 
 def of_this_process() -> Claims:
     """Each run of `a2al.testing` counts as a process, since its seed gives the same ids as the last one's."""
-    return _claims.setdefault(current_system.get().random, Claims())
+    return _claims.setdefault(current_environment.get().random, Claims())

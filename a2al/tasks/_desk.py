@@ -12,8 +12,8 @@ import anyio
 from attrs import asdict, evolve, frozen
 
 from a2al import AID, NodeClosed
-from a2al import _documents as documents
-from a2al.core.bounded import Places, Ration
+from a2al._app_support import canonical_json as documents
+from a2al.core.bounded import FairSlots, RateLimiter
 from a2al.tasks import _money as money
 from a2al.tasks._books import queue, quotas, quotes
 from a2al.tasks._books.queue import Charge, Task
@@ -71,18 +71,18 @@ class Desk:
     def __init__(self, office: Office) -> None:
         self._office = office
         self._terms = office.terms
-        self._worker = office.system.worker()
-        self._checks = Ration(per_s=20, burst=200)
-        self._refusals = Ration(per_s=20, burst=200)
-        self._checking = Places(CHECKS_AT_ONCE)
+        self._worker = office.environment.worker()
+        self._checks = RateLimiter(per_s=20, burst=200)
+        self._refusals = RateLimiter(per_s=20, burst=200)
+        self._checking = FairSlots(CHECKS_AT_ONCE)
         self._is_closed = False
-        self._started = office.system.now()
+        self._started = office.environment.now()
 
     async def open(self) -> None:
         """Shorten the quotes that a fast clock gave, which would count against their callers for long."""
         latest = self._quote_time() + quotes.BINDING_S
         query = "UPDATE quotes SET expires_at = ?1 WHERE expires_at > ?1"
-        await self._office.run(lambda db, now: db.execute(query, (latest,)), brief=False)
+        await self._office.run(lambda db, now: db.execute(query, (latest,)), on_loop=False)
 
     async def aclose(self) -> None:
         """Requests outlive the seller. Their checks must end first, or the thread and the loop deadlock."""
@@ -98,7 +98,7 @@ class Desk:
             raise Refused("Too many quotes have been refused. Try again in a second.", "rate_limited", 429)
         try:
             if earlier := await self._find_uncollected(caller, name, input):
-                return earlier, self._office.system.wall() + quotes.BINDING_S
+                return earlier, self._office.environment.wall() + quotes.BINDING_S
             return await self._make_deal(caller, name, input, payer)
         except Refused:
             self._refusals.spend(spender, anyio.current_time())
@@ -180,7 +180,7 @@ class Desk:
 
     def _check_times(self, payment: Payment, needed_s: float) -> None:
         try:
-            payment.check_times(self._office.system.wall(), needed_s)
+            payment.check_times(self._office.environment.wall(), needed_s)
         except BadPayment:
             if not self._office.clock.is_wrong:
                 raise
@@ -231,7 +231,7 @@ class Desk:
             aid=caller.aid and str(caller.aid),
             origin=caller.origin,
             reference=reference,
-            accepted_at=self._office.system.wall(),
+            accepted_at=self._office.environment.wall(),
             charge=charge,
             payment=json.dumps(paid.request) if paid else None,
             retry_key=None if deal.is_free else _retry_key(caller, deal.service, deal.input_hash, payer),
@@ -257,7 +257,7 @@ class Desk:
                 if earlier := await self._office.run(look):
                     return earlier
                 raise BadPayment(f"The facilitator refused the payment: {objection}.")
-        return await self._office.run(add, self._office.work_waits[service.name].ring)
+        return await self._office.run(add, self._office.work_waits[service.name].wake)
 
     def _find_or_admit(
         self, db: Connection, asked_at: float, service: Service, task: Task, paid: _Paid | None

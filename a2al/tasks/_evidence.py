@@ -7,8 +7,8 @@ from attrs import field, frozen
 from pydantic_core import to_jsonable_python
 
 from a2al import AID, Identity, InvalidIdentity, verify_signature
-from a2al import _documents as documents
-from a2al._features import arguments
+from a2al._app_support import canonical_json as documents
+from a2al._base import arguments
 from a2al.core.identity import signatures
 from a2al.tasks import _arguments as checks
 from a2al.tasks._errors import NotVerified

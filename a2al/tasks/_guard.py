@@ -10,8 +10,8 @@ import anyio.lowlevel
 import httpx2
 
 from a2al import A2ALError
-from a2al._features import arguments
-from a2al._remote import read_beyond
+from a2al._app_support.http_service import read_beyond
+from a2al._base import arguments
 from a2al.tasks import _arguments as checks
 
 Resolver = Callable[[str], Awaitable[Iterable[str]]]

@@ -6,7 +6,7 @@ from typing import final
 from attrs import field, frozen
 
 from a2al import AID, Agent
-from a2al._features import arguments
+from a2al._base import arguments
 from a2al.tasks import _arguments as checks
 
 

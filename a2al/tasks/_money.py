@@ -10,7 +10,7 @@ from typing import Any, final
 from attrs import field, frozen
 
 from a2al import AID, InvalidAID
-from a2al._features import arguments
+from a2al._base import arguments
 from a2al.tasks import _arguments as checks
 
 Amount = str | int | Decimal

@@ -6,8 +6,8 @@ from typing import Any, Protocol, final
 import httpx2
 from attrs import field, frozen
 
-from a2al._features import arguments
-from a2al._remote import Remote, ServiceUnavailable
+from a2al._app_support.http_service import Remote, ServiceUnavailable
+from a2al._base import arguments
 from a2al.tasks import _arguments as checks
 from a2al.tasks._money import SANDBOX_TOKEN, Token, address
 

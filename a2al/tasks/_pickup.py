@@ -10,7 +10,7 @@ from typing import Any
 import anyio
 
 from a2al import A2ALError
-from a2al import _documents as documents
+from a2al._app_support import canonical_json as documents
 from a2al.tasks._books import ledger, queue
 from a2al.tasks._books.queue import Task
 from a2al.tasks._errors import Refused
@@ -77,12 +77,12 @@ class Pickup:
         return task
 
     async def lines(self, id: str) -> list[dict[str, Any]]:
-        return await self._office.run(lambda db, now: ledger.of_task(db, id), brief=False)
+        return await self._office.run(lambda db, now: ledger.of_task(db, id), on_loop=False)
 
     async def keep_announcing(self) -> None:
         """A crash between the note and its mark sends it twice."""
         while True:
-            task = await self._office.insist(lambda db, now: queue.next_to_announce(db))
+            task = await self._office.run_until_saved(lambda db, now: queue.next_to_announce(db))
             if task and task.aid and task.note_at and not self._office.note_wait_s(task.note_at):
                 facts = {"kind": NOTE_KIND, "task_id": task.id, "service": task.service, "state": task.state}
                 facts |= {"input_hash": task.input_hash, "read_token": self._office.read_token(task.id)}
@@ -91,8 +91,8 @@ class Pickup:
                     await self._office.agent.notes.send(task.aid, json.dumps(facts))
                 except A2ALError as error:
                     logger.warning("The note for the task %s is put off: %s", task.id, error)
-                    again_at = self._office.system.wall() + NOTE_RETRY_S
-                await self._office.insist(partial(_set_note, task=task, at=again_at))
+                    again_at = self._office.environment.wall() + NOTE_RETRY_S
+                await self._office.run_until_saved(partial(_set_note, task=task, at=again_at))
                 continue
             if task:
                 self._office.observe(task)

@@ -10,11 +10,11 @@ from typing import Any, TypeVar, final
 from attrs import evolve
 
 from a2al import Agent
-from a2al._background import open_tasks
-from a2al._extras import needing_extra
-from a2al._features import arguments
-from a2al._store import database
-from a2al._system import current_system
+from a2al._base import arguments
+from a2al._base.concurrency import open_tasks
+from a2al._base.environment import current_environment
+from a2al._base.extras import needing_extra
+from a2al._db import database
 from a2al.tasks import _arguments as checks
 from a2al.tasks import _services as services
 from a2al.tasks._books import queue, shop
@@ -126,13 +126,13 @@ class Seller:
 
         token, terms = self._check_ready(agent, data_dir), evolve(self._terms, services=dict(self._services))
         folder = database.folder_of(data_dir)
-        system = evolve(current_system.get(), wall=agent._parts.resident.system.wall)
-        async with database.open_store(folder, system, LAYOUT) as store:
+        environment = evolve(current_environment.get(), wall=agent._services.agent_context.environment.wall)
+        async with database.open_store(folder, environment, LAYOUT) as store:
             claim = partial(
-                shop.claim, aid=str(agent.aid), sandbox=terms.sandbox, secret=system.random.randbytes(32)
+                shop.claim, aid=str(agent.aid), sandbox=terms.sandbox, secret=environment.random.randbytes(32)
             )
-            office = Office(terms, agent, store, system, await store.run(claim))
-            await office.run(partial(queue.recover, services=terms.services), brief=False)
+            office = Office(terms, agent, store, environment, await store.run(claim))
+            await office.run(partial(queue.recover, services=terms.services), on_loop=False)
             await _advertise(office)
             try:
                 async with aclosing(Desk(office)) as desk, open_tasks() as tasks:

@@ -13,7 +13,7 @@ import jsonschema
 import pydantic
 from attrs import frozen
 
-from a2al import _documents as documents
+from a2al._app_support import canonical_json as documents
 from a2al.tasks._errors import Refused, TaskFailed
 from a2al.tasks._job import Job
 from a2al.tasks._money import Price

@@ -8,10 +8,10 @@ from typing import Any, final
 
 import anyio.lowlevel
 
-from a2al._background import with_checkpoints
-from a2al._features import arguments
-from a2al._features.http.lifespan import App
-from a2al._forks import Origin
+from a2al._base import arguments
+from a2al._base.concurrency import with_checkpoints
+from a2al._base.forks import Origin
+from a2al._runtime.service.http.lifespan import App
 from a2al.tasks import _arguments as checks
 from a2al.tasks._books import ledger, queue, quotas, shop
 from a2al.tasks._office import Office
@@ -44,7 +44,7 @@ class Shop:
                 f"`name` is up to 64 letters, digits, spaces and marks from `._-@+`, not {name!r:.80}."
             )
         key = shop.Key(name, arguments.flag(on_account, "on_account"))
-        secret = f"key_{self._office.system.random.randbytes(32).hex()}"
+        secret = f"key_{self._office.environment.random.randbytes(32).hex()}"
         await self._office.run(partial(shop.add_key, key=key, secret=secret))
         return secret
 
@@ -62,7 +62,7 @@ class Shop:
 
     async def stats(self) -> dict[str, Any]:
         """Today's use of quotas and budget, tasks by state and by origin, and the ledger's last line."""
-        return await self._office.run(self._stats, brief=False)
+        return await self._office.run(self._stats, on_loop=False)
 
     async def ledger(self) -> AsyncIterator[dict[str, Any]]:
         """Every line that there is now, from the first."""

@@ -6,8 +6,8 @@ from typing import Self, final
 from attrs import asdict, field, frozen
 
 from a2al import AID, Message
-from a2al import _documents as documents
-from a2al._features import arguments
+from a2al._app_support import canonical_json as documents
+from a2al._base import arguments
 from a2al.tasks import _arguments as checks
 from a2al.tasks._pickup import NOTE_KIND
 from a2al.tasks._wire import ExecuteRequest, TicketAnswer

@@ -4,7 +4,7 @@ import hmac
 import re
 from typing import final
 
-from a2al._features import arguments
+from a2al._base import arguments
 from a2al.core.identity import secp256k1
 from a2al.core.identity.aid import Kind
 from a2al.core.identity.wallets import wallet_aid

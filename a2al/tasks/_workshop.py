@@ -11,8 +11,8 @@ import anyio
 from attrs import frozen
 
 from a2al import AID
-from a2al._background import Errands, Tasks, open_tasks, users_code
-from a2al.core.identity.proof import is_ahead
+from a2al._base.concurrency import BackgroundTasks, TaskScope, contain_cancellation, open_tasks
+from a2al.core.identity.delegation import is_ahead
 from a2al.tasks import _evidence as evidence
 from a2al.tasks._books import queue, quotas, shop
 from a2al.tasks._books.queue import Task
@@ -34,10 +34,12 @@ class _Result:
 
 
 class Workshop:
-    def __init__(self, office: Office, cashier: Cashier, tasks: Tasks) -> None:
+    def __init__(self, office: Office, cashier: Cashier, tasks: BackgroundTasks) -> None:
         self._office = office
         self._cashier = cashier
-        self._errands = Errands(tasks)  # since a commit may wake us in the turn in which the seller closes
+        self._task_scope = TaskScope(
+            tasks
+        )  # since a commit may wake us in the turn in which the seller closes
         self._running: dict[str, anyio.CancelScope] = {}
         self._free_running = Counter[str]()  # by service
         self._is_killed = False
@@ -51,7 +53,7 @@ class Workshop:
             task, input = claimed
             if task.is_free:
                 self._free_running[service.name] += 1
-            self._errands.start(partial(self._run, service, task, input, places))
+            self._task_scope.start(partial(self._run, service, task, input, places))
 
     async def kill(self) -> None:
         def stop() -> None:
@@ -77,7 +79,7 @@ class Workshop:
             budget=self._office.terms.daily_budget,
             has_place_for_free=self._free_running[service.name] < free_max,
         )
-        return await self._office.insist(claim)
+        return await self._office.run_until_saved(claim)
 
     async def _run(self, service: Service, task: Task, input: str, places: anyio.Semaphore) -> None:
         """The handler has a task of its own, so that a thread which overruns fails on time."""
@@ -103,7 +105,7 @@ class Workshop:
             await self._conclude(task, outcomes[0] if outcomes else None)
         if task.is_free:
             self._free_running[service.name] -= 1
-            self._office.work_waits[service.name].ring()
+            self._office.work_waits[service.name].wake()
         places.release()
 
     async def _perform(self, service: Service, task: Task, input: str) -> _Result | TaskFailed:
@@ -114,7 +116,7 @@ class Workshop:
             task.id, buyer, task.attempts, task.accepted_at, self._office.agent, partial(self._spend, task)
         )
         try:
-            with users_code():
+            with contain_cancellation():
                 return await _call(service, input, job)
         except (anyio.get_cancelled_exc_class(), KeyboardInterrupt):
             raise
@@ -132,7 +134,7 @@ class Workshop:
 
         def conclude(db: Connection, now: float) -> Task | None:
             match outcome:
-                case _Result() if is_ahead(self._office.resident.grant.issued_at, now - 1):
+                case _Result() if is_ahead(self._office.agent_context.grant.issued_at, now - 1):
                     return None
                 case _Result() if self._key_ends_at <= now:
                     return None
@@ -147,7 +149,7 @@ class Workshop:
             if isinstance(outcome, _Result) and self._office.clock.has_passed(self._key_ends_at):
                 logger.error("The agent's identity has expired, so no result that it signs would verify.")
                 outcome = TaskFailed("The seller's key has expired.", "error")
-            if concluded := await self._office.insist(self._office.within_budget(conclude)):
+            if concluded := await self._office.run_until_saved(self._office.within_budget(conclude)):
                 break
             if is_first_try:
                 logger.warning(
@@ -159,13 +161,13 @@ class Workshop:
             await anyio.sleep(SIGNING_PAUSE_S)
         self._office.observe(concluded)
         if concluded.state == "settling":
-            self._errands.start(partial(self._cashier.settle, concluded))
+            self._task_scope.start(partial(self._cashier.settle, concluded))
         elif concluded.state == "queued":
-            self._office.work_waits[task.service].ring()
+            self._office.work_waits[task.service].wake()
 
     @property
     def _key_ends_at(self) -> float:
-        return (self._office.resident.grant.expires_at or math.inf) - 1
+        return (self._office.agent_context.grant.expires_at or math.inf) - 1
 
     def _seal(self, now: float, facts: dict[str, Any]) -> dict[str, Any]:
         facts = {**facts, "sandbox": self._office.terms.sandbox}

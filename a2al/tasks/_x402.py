@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from a2al import _documents as documents
+from a2al._app_support import canonical_json as documents
 from a2al.core.identity import secp256k1
 from a2al.core.identity.aid import Kind
 from a2al.core.identity.hashes import keccak256

@@ -8,8 +8,8 @@ from random import Random
 import anyio
 
 from a2al import Node, PeerStream
-from a2al._background import open_tasks
-from a2al._features import arguments
+from a2al._base import arguments
+from a2al._base.concurrency import open_tasks
 from a2al.core.addresses import Address, Scope, as_ip, parse_address, scope
 from a2al.core.quic.engine.engine import LARGE_DATAGRAM_BYTES
 from a2al.transports import Transport

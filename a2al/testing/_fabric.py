@@ -10,7 +10,7 @@ from typing import Generic, Protocol, TypeVar
 import anyio
 from anyio.abc import ByteStream
 
-from a2al._background import Alarm
+from a2al._base.concurrency import WakeTimer
 from a2al.core.addresses import Address
 from a2al.testing._routers import Machine, Router
 
@@ -35,17 +35,17 @@ class Chute(Generic[T]):
     def __init__(self) -> None:
         self._on_the_way: list[tuple[float, int, T]] = []  # a heap
         self._order = count()
-        self._alarm = Alarm()
+        self._timer = WakeTimer()
 
     def put(self, item: T, due: float) -> None:
         heapq.heappush(self._on_the_way, (due, next(self._order), item))
-        self._alarm.ring_by(due)
+        self._timer.wake_by(due)
 
     async def take(self) -> list[T]:
         items: list[T] = []
         while not items:
-            self._alarm.ring_by(self._on_the_way[0][0] if self._on_the_way else None)
-            await self._alarm.wait()
+            self._timer.wake_by(self._on_the_way[0][0] if self._on_the_way else None)
+            await self._timer.wait()
             now = anyio.current_time()
             while self._on_the_way and self._on_the_way[0][0] <= now:
                 items.append(heapq.heappop(self._on_the_way)[2])

@@ -14,9 +14,9 @@ import anyio
 from attrs import evolve
 
 from a2al import Node
-from a2al._features import arguments
-from a2al._store.database import folder_of
-from a2al._system import current_system
+from a2al._base import arguments
+from a2al._base.environment import current_environment
+from a2al._db.database import folder_of
 from a2al.core.addresses import format_address
 from a2al.testing._bottleneck import Bottleneck
 from a2al.testing._fabric import Fabric
@@ -109,9 +109,11 @@ class Network:
                 self.trace.append(f"{anyio.current_time():.6f} {machine.public_host} {output!r}")
 
         context, transport = copy_context(), MemoryTransport(self._fabric, machine)
-        system = current_system.get()
-        machines_own = evolve(system, wall=lambda: system.wall() + machine.clock_offset_s, trace=trace)
-        context.run(current_system.set, machines_own)
+        environment = current_environment.get()
+        machines_own = evolve(
+            environment, wall=lambda: environment.wall() + machine.clock_offset_s, trace=trace
+        )
+        context.run(current_environment.set, machines_own)
         relays = [self._turn.url] if turn else []
         options.setdefault("bootstrap", seeds)
         node = context.run(Node, data_dir, listen=f":{port}", transport=transport, turn=relays, **options)
@@ -167,7 +169,7 @@ class Network:
     def move(self, node: Node, *, nat: Nat | Node = "none") -> None:
         """Carry a node's machine to another network. Its address changes, and it can tell."""
         self._fabric.place(self._machine(node), self._router(nat))
-        self._transports[node].moved.ring()
+        self._transports[node].moved.wake()
 
     def renumber(self, node: Node) -> None:
         """Give a node's router a new public address. It forgets its mappings, and tells nobody."""
@@ -196,7 +198,7 @@ class Network:
 
     def _check_offset(self, name: str, offset_s: float) -> None:
         _check_number(name, offset_s)
-        if current_system.get().wall() + offset_s < 0:
+        if current_environment.get().wall() + offset_s < 0:
             raise ValueError(f"`{name}` is {offset_s}, which would set the clock before 1970.")
 
     def _machine(self, node: Node) -> Machine:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import anyio
 from anyio.abc import ByteStream, Listener
 
-from a2al._background import Alarm
+from a2al._base.concurrency import WakeTimer
 from a2al.core.addresses import Address
 from a2al.testing._fabric import Chute, Fabric
 from a2al.testing._routers import Machine
@@ -31,7 +31,7 @@ class MemoryTransport(Transport):
 
     def __init__(self, fabric: Fabric, machine: Machine) -> None:
         self.machine = machine
-        self.moved = Alarm()
+        self.moved = WakeTimer()
         self.is_open = False
         self._fabric = fabric
         self._port = 0
@@ -43,7 +43,7 @@ class MemoryTransport(Transport):
         port = address[1] or next(port for port in count(49152) if (self.machine, port) not in ports)
         if (self.machine, port) in ports:
             raise _error(errno.EADDRINUSE)
-        self._port, self._arriving, self.moved = port, Chute(), Alarm()
+        self._port, self._arriving, self.moved = port, Chute(), WakeTimer()
         ports[self.machine, port] = lambda item, due: self._arriving.put(_Arrival(*item), due)
         self.machine.is_off, self.is_open = False, True
         try:

@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary
 
 import anyio
 
-from a2al._features import arguments
-from a2al._system import System, Worker, current_system
+from a2al._base import arguments
+from a2al._base.environment import Environment, Worker, current_environment
 from a2al.testing._network import Network
 
 T = TypeVar("T")
@@ -35,7 +35,9 @@ def run(
     """
 
     async def main() -> T:
-        current_system.set(System(lambda: EPOCH + anyio.current_time(), Random(f"keys {seed}"), Worker))
+        current_environment.set(
+            Environment(lambda: EPOCH + anyio.current_time(), Random(f"keys {seed}"), Worker)
+        )
         return await async_fn(Network(seed=seed))
 
     arguments.function(async_fn, "async_fn", "network")

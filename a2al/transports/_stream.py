@@ -16,13 +16,13 @@ import anyio.lowlevel
 from anyio.abc import ByteStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
-from a2al._background import Alarm, Signal, open_tasks
-from a2al._forks import Origin, not_inherited
+from a2al._base.concurrency import Notifier, WakeTimer, open_tasks
+from a2al._base.forks import Origin, not_inherited
 from a2al.core import arguments
 from a2al.core.addresses import Address, pack_host, unpack_host
-from a2al.core.bounded import Recent
+from a2al.core.bounded import LruCache
 from a2al.transports._interface import Transport
-from a2al.transports._spout import BROKEN, Spout
+from a2al.transports._write_queue import BROKEN, WriteQueue
 
 HELLO = b"a2al-datagrams-1"
 PORT = 1
@@ -56,13 +56,15 @@ class StreamTransport(Transport):
                 )
         self._given = list(streams)
         self._host = b"\xfd" + secrets.token_bytes(15)  # a private address
-        self._links: dict[bytes, Spout] = {}  # by the neighbour's address
-        self._routes: Recent[bytes, bytes] = Recent(ROUTES_MAX)  # the neighbour that each other came through
+        self._links: dict[bytes, WriteQueue] = {}  # by the neighbour's address
+        self._routes: LruCache[bytes, bytes] = LruCache(
+            ROUTES_MAX
+        )  # the neighbour that each other came through
         self._carried: set[anyio.CancelScope] = set()
         self._greeting = 0  # streams that have not said hello
         self._arrived: list[tuple[bytes, bytes]] = []
         self._newcomers: dict[bytes, None] = {}
-        self._arrival, self._changed = Alarm(), Signal()
+        self._arrival, self._changed = WakeTimer(), Notifier()
         self._is_open = self._was_opened = False
         self._origin = Origin()
 
@@ -138,7 +140,7 @@ class StreamTransport(Transport):
         try:
             with scope, suppress(*BROKEN, anyio.IncompleteRead):
                 if neighbour := await self._greet(stream, reader):
-                    await self._exchange(neighbour, reader, Spout(stream))
+                    await self._exchange(neighbour, reader, WriteQueue(stream))
         finally:
             self._carried.remove(scope)
             await anyio.aclose_forcefully(stream)
@@ -157,7 +159,7 @@ class StreamTransport(Transport):
             self._greeting -= 1
             self._changed.notify()
 
-    async def _exchange(self, neighbour: bytes, reader: BufferedByteReceiveStream, spout: Spout) -> None:
+    async def _exchange(self, neighbour: bytes, reader: BufferedByteReceiveStream, spout: WriteQueue) -> None:
         async def pour() -> None:
             await spout.pour()
             reading.cancel()
@@ -201,9 +203,9 @@ class StreamTransport(Transport):
             self._routes.put(source, neighbour)
         if len(self._arrived) < UNREAD_MAX:
             self._arrived.append((source, datagram))
-            self._arrival.ring()
+            self._arrival.wake()
 
 
-def _put(spout: Spout, frames: bytes) -> None:
+def _put(spout: WriteQueue, frames: bytes) -> None:
     if spout.backlog < BACKLOG_BYTES_MAX:
         spout.put(frames)

@@ -15,8 +15,8 @@ from typing import Self
 
 import anyio
 
-from a2al._forks import not_inherited
-from a2al.core.bounded import Ration
+from a2al._base.forks import not_inherited
+from a2al.core.bounded import RateLimiter
 from a2al.transports._dns import resolve_host
 from a2al.transports._socket_owner import is_own_user
 
@@ -94,7 +94,7 @@ class TcpListener:
     def __init__(self, listening: socket.socket) -> None:
         self._socket = not_inherited(listening)
         self.port: int = listening.getsockname()[1]
-        self._warnings = Ration(per_s=1 / 60, burst=10)
+        self._warnings = RateLimiter(per_s=1 / 60, burst=10)
 
     async def accept(self) -> TcpSocket:
         while True:

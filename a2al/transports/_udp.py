@@ -13,7 +13,7 @@ from typing import Any, final
 import anyio
 from anyio.abc import ByteStream, Listener, SocketListener, TaskGroup
 
-from a2al._forks import Origin, not_inherited
+from a2al._base.forks import Origin, not_inherited
 from a2al.core import arguments
 from a2al.core.addresses import Address, Scope, as_ip, parse_address, scope
 from a2al.transports import _dns
@@ -145,7 +145,7 @@ class UDPTransport(Transport):
         return UDPTransport(offload=self._offload)
 
     async def keep_port_mapped(self, report: Callable[[Address | None], None]) -> None:
-        from a2al.transports._mapping.keeper import keep_mapped
+        from a2al.transports._portmap.lease import keep_mapped
 
         await keep_mapped(self._served_hosts(), self._bound[1], report)
 

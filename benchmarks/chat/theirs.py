@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from benchmarks.chat import GAP_S, LOOP_S, MESSAGES, SENDERS, TEXT_BYTES, percentiles
 from benchmarks.theirs import joined
-from tests.lab.reference import Reference
+from tests.support.reference import Reference
 
 
 async def measure(near, far, senders, peer, cleanup):

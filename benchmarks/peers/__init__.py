@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from tests.lab import sealed
+from tests.support import sealed
 
 VERSIONS = {"libp2p": "0.8.1", "iroh": "1.2.0"}
 CACHE = Path.home() / ".cache" / "a2al-peers"

@@ -3,7 +3,7 @@
 import copy
 import json
 
-from a2al import _documents as documents
+from a2al._app_support import canonical_json as documents
 from a2al.coalition import HostFaulty, Refused
 from a2al.coalition import _a2a as a2a
 from a2al.coalition._hearsay import MALFORMED, Hearsay
@@ -11,7 +11,7 @@ from a2al.coalition._rules import cards
 from a2al.coalition._rules.chain import Chain
 from a2al.coalition._rules.messages import HOST_FIELDS, summary, without
 from tests.fuzz.registry import target
-from tests.lab.table import Table
+from tests.support.coalition_chain import Table
 
 _ERRORS = Refused, HostFaulty, documents.BadDocument
 

@@ -8,7 +8,7 @@ from aioquic.quic.crypto import CryptoContext
 from qh3 import tls
 from qh3.quic.tls_bridge import QuicTlsBridge
 
-from a2al._features.rooms.stream import Refused, SyncStream
+from a2al._runtime.rooms.stream import Refused, SyncStream
 from a2al.core.errors import Malformed
 from a2al.core.quic.events import Closed, StreamOpened, StreamReady
 from a2al.core.rooms import frames, sessions
@@ -17,8 +17,8 @@ from a2al.core.rooms.entries import SignedEntry
 from a2al.core.rooms.frames import Have, Type
 from tests.fuzz.registry import target
 from tests.fuzz.stage import ScriptedChannel, run
-from tests.lab.history import Copy, signer, write
-from tests.lab.link import CLIENT, SERVER, Link
+from tests.support.history import Copy, signer, write
+from tests.support.link import CLIENT, SERVER, Link
 
 _BOSS, _ANN = signer("boss"), signer("ann")
 _GENESIS = write(_BOSS, "meta", [], reply_to=b"n" * 32)
@@ -55,7 +55,7 @@ class _Replica(Copy):
 
 
 async def _sync(data, dialled):
-    replica, channel, known = _Replica(), ScriptedChannel(data), sessions.Acquaintance()
+    replica, channel, known = _Replica(), ScriptedChannel(data), sessions.PeerSyncState()
     channel.connection.peer = SimpleNamespace(aid=_ANN.aid, key=_ANN.key.public, proof=b"")
     channel.connection.dialled = dialled
     ours = sessions.opening(replica.history, bytes(_ANN.aid), known, dialled=dialled, listens=True)

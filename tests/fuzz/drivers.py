@@ -16,22 +16,22 @@ import httpx2
 from wsproto.utilities import generate_accept_token
 
 import a2al
-from a2al._features.http.fetch import build_request, fetch
-from a2al._features.http.server import serve_http
-from a2al._features.http.transport import AgentTransport
-from a2al._forks import Origin
-from a2al._net import exchange, seeds
-from a2al._net.hub import HubServer
-from a2al._net.relay_links import _StreamLink
-from a2al._net.websocket import open_websocket
+from a2al._base.forks import Origin
+from a2al._net import rpc, seeds
+from a2al._net.nat.hub_server import HubServer
+from a2al._net.nat.turn_transports import _StreamLink
+from a2al._net.nat.websocket import open_websocket
+from a2al._runtime.service.http.fetch import build_request, fetch
+from a2al._runtime.service.http.server import serve_http
+from a2al._runtime.service.http.transport import AgentTransport
 from a2al.core.addresses import Scope, may_follow, pack_address
 from a2al.core.errors import Malformed
 from a2al.core.messages.letters import frame
-from a2al.core.nat import signals, stun, turn
+from a2al.core.nat import signaling, stun, turn
 from a2al.core.quic.engine.events import Received
 from a2al.transports import StreamTransport, _http, _stream, _turn_server
-from a2al.transports._mapping import pmp, upnp
-from a2al.transports._spout import BROKEN
+from a2al.transports._portmap import pmp, upnp
+from a2al.transports._write_queue import BROKEN
 from tests.fuzz.registry import target
 from tests.fuzz.stage import PEER, PLACE, Script, ScriptedChannel, multiplexer, run
 
@@ -58,7 +58,7 @@ def upgrade(path):
     ) % path
 
 
-_WORD = signals.encode(signals.Register("name"))
+_WORD = signaling.encode(signaling.Register("name"))
 _TALK = (0x82, _WORD), (0x89, b"ping"), (0x02, b"a"), (0x80, b"b"), (0x81, b"text"), (0x88, b"\x03\xe8bye")
 _OURS, _THEIRS, _THIRD = (b"\xfd" + bytes([number]) * 15 for number in (1, 2, 3))
 
@@ -80,12 +80,12 @@ class _HubScript(Script):
 
 
 async def _hubs_guest(data):
-    message, hub = None, signals.Hub.at(PLACE)
+    message, hub = None, signaling.Hub.at(PLACE)
     with suppress(*BROKEN):
         async with open_websocket(_HubScript(data), hub, Scope.PUBLIC, "/signal") as (socket, _):
             while True:
                 socket.send(message := await socket.receive())
-                signals.decode(message)
+                signaling.decode(message)
     return message
 
 
@@ -112,7 +112,7 @@ async def _turn_link(data):
 
 async def _sized_frame(data):
     with suppress(Malformed):
-        return await exchange.read_frame(ScriptedChannel(data), 4096)
+        return await rpc.read_frame(ScriptedChannel(data), 4096)
 
 
 async def _credit(data):

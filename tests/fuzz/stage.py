@@ -8,7 +8,7 @@ import anyio
 import anyio.lowlevel
 from anyio.abc import ByteStream, SocketAttribute
 
-from a2al._net.channel import Channel
+from a2al._net.stream import AsyncStream
 from a2al.core import Signer
 from a2al.core.quic.multiplexer import Multiplexer
 from a2al.core.quic.patience import Progress
@@ -107,7 +107,7 @@ def multiplexer(events=()):
     return Multiplexer(engine, _nothing, _nothing, is_client=True)
 
 
-class ScriptedChannel(Channel):
+class ScriptedChannel(AsyncStream):
     """A peer's stream, on which the next piece comes whenever its reader waits."""
 
     def __init__(self, data):

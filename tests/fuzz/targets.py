@@ -13,20 +13,21 @@ from a2al.core.addresses import Path, Scope, parse_address
 from a2al.core.dht import messages as m
 from a2al.core.dht import payloads
 from a2al.core.errors import A2ALError, Malformed
-from a2al.core.identity import files, proof
-from a2al.core.identity.authority import Authority
+from a2al.core.identity import delegation as proof
+from a2al.core.identity import files
 from a2al.core.identity.hashes import sha256
+from a2al.core.identity.verifier import DelegationVerifier
 from a2al.core.messages import copies, envelopes, invites, letters, mailbox, notes
-from a2al.core.nat import checks, hub, signals, stun, turn
-from a2al.core.nat.kinds import NatKind, Vantage
-from a2al.core.nat.meeting import Meeting
+from a2al.core.nat import checks, hub, signaling, stun, turn
+from a2al.core.nat.kinds import LocalCandidates, NatKind
+from a2al.core.nat.rendezvous import Rendezvous
 from a2al.core.network_key import NetworkCipher, NetworkKey
 from a2al.core.objects import wire
 from a2al.core.objects.refs import Attachment
 from a2al.core.quic import certificates, control
 from a2al.core.rooms import authors, entries, frames, links, tombstones
 from tests.fuzz.registry import each, target
-from tests.lab.link import CLIENT, SERVER, Link
+from tests.support.link import CLIENT, SERVER, Link
 
 NOW = Instant(0.0, 1.8e9)
 PLACE = ("198.51.100.1", 4121)
@@ -80,7 +81,7 @@ def dht_message(data):
 def record(data):
     def location(payload):
         found = payloads.decode_location(ALICE.aid, payload, 0)
-        return payloads.dialable(found), signals.read_hubs(found.hubs), payloads.takes_letters(payload)
+        return payloads.dialable(found), signaling.read_hubs(found.hubs), payloads.takes_letters(payload)
 
     keys = {1: _KEY, 2: _KEY, 0x10: payloads.capability_key("a.b"), 0x80: node_id(BOB.aid)}
     stores = [m.Store(key, signed(type, data)) for type, key in keys.items()]
@@ -120,7 +121,7 @@ def key_file(data):
 
 
 _INVITE = invites.Invite(
-    bytes(15), ALICE.aid, 1, "name", invites.Introduction((PLACE,), (signals.Hub.at(PLACE),))
+    bytes(15), ALICE.aid, 1, "name", invites.Introduction((PLACE,), (signaling.Hub.at(PLACE),))
 )
 _TEXTS = [_INVITE.encode(), str(links.Link(ALICE.aid, _KEY)), "wss://[2001:db8::1]:443/x", "example.org:4121"]
 
@@ -138,7 +139,7 @@ def pasted_text(data):
         return strictly
 
     invites.token_in(text := data.decode(errors="surrogateescape"))
-    parsers = a2al.AID, invites.Invite.decode, links.Link.parse, signals.Hub.parse, parse_address
+    parsers = a2al.AID, invites.Invite.decode, links.Link.parse, signaling.Hub.parse, parse_address
     each(text, *map(parsed_by, parsers), errors=(ValueError,))
 
 
@@ -177,7 +178,7 @@ _INNER = envelopes.write_inner(_CHAT, ALICE.aid, BOB.aid, NOW.wall)
 
 @target(*map(cbor.encode, [{16: _BATCH.fields()}, {1: 3, 2: b"text"}, {1: 4, 2: _INNER}]))
 def sealed_note(data):
-    sealer = notes.Sealer(ALICE, proof.Grant(BOB.aid, BOB.key.public, 0), NOW.wall)
+    sealer = notes.Sealer(ALICE, proof.Delegation(BOB.aid, BOB.key.public, 0), NOW.wall)
     each(
         data,
         lambda payload: notes.open_note(signed(0x80, payload), BOB.aid, [BOB.key]),
@@ -235,11 +236,13 @@ def mail_frame(data):
 @target(_RELEASE.data, _PARCEL.encode(), bytes(2 * mailbox.DIGEST_BYTES))
 def mail_copy(data):
     def copy(data):
-        copies.verify_copy(record := copies.read_copy(data, BOB.aid), Authority())
+        copies.verify_copy(record := copies.read_copy(data, BOB.aid), DelegationVerifier())
         return copies.ttl_of_copy(record, 1, 1)
 
     def release(data):
-        return copies.verify_release(copies.read_release(mailbox.Release(1, data), BOB.aid), Authority())
+        return copies.verify_release(
+            copies.read_release(mailbox.Release(1, data), BOB.aid), DelegationVerifier()
+        )
 
     def signed_release(payload):
         return release(Record.sign(BOB, 0x82, payload, seq=0, timestamp=1, ttl_s=0).encode())
@@ -269,7 +272,7 @@ def room_frame(data):
         fields = cbor.Fields.decode(wire).raw
         core = {1: fields.get(2), 2: fields.get(4), 3: fields.get(5), 4: fields.get(6)}
         core |= cbor.sparse({key - 2: fields.get(key) for key in range(7, 11)})
-        return entries.Outline.of(
+        return entries.EntryHeader.of(
             entries.SignedEntry.decode(cbor.encode(fields | {1: sha256(cbor.encode(core))})), 1, _KEY
         )
 
@@ -328,34 +331,34 @@ def stun_message(data):
 
 def _meeting():
     vantage, ours = (
-        Vantage(NatKind.RESTRICTED, (PLACE,), (), (("10.0.0.1", 1),)),
-        signals.Credentials("u", "p"),
+        LocalCandidates(NatKind.RESTRICTED, (PLACE,), (), (("10.0.0.1", 1),)),
+        signaling.Credentials("u", "p"),
     )
-    meeting = Meeting(ours, vantage, Scope.PUBLIC, Random(0), 0, known=False, opening_s=0, patience_s=1)
+    meeting = Rendezvous(ours, vantage, Scope.PUBLIC, Random(0), 0, known=False, opening_s=0, patience_s=1)
     meeting.handle_relay(("198.51.100.2", 1), 0)
     meeting.handle_word(ours, NOW)
     return meeting
 
 
 _WORDS = [
-    *(signals.Register("name"), signals.Incoming("room", "a", "b"), signals.Credentials("u", "p")),
-    signals.Candidate(("192.0.2.1", 1), "srflx", 1),
-    *(signals.PunchOffer((("192.0.2.1", 1),), 4, 1, is_answer) for is_answer in (False, True)),
+    *(signaling.Register("name"), signaling.Incoming("room", "a", "b"), signaling.Credentials("u", "p")),
+    signaling.Candidate(("192.0.2.1", 1), "srflx", 1),
+    *(signaling.PunchOffer((("192.0.2.1", 1),), 4, 1, is_answer) for is_answer in (False, True)),
 ]
 
 
-@target(*map(signals.encode, _WORDS), b"/ice?room=r&target=a&caller=b")
+@target(*map(signaling.encode, _WORDS), b"/ice?room=r&target=a&caller=b")
 def hub_message(data):
-    board, meeting = hub.Switchboard(), _meeting()
+    board, meeting = hub.SignalingHub(), _meeting()
     board.handle_request(link := board.admit("one", 0), "/signal", 0)
     board.handle_message(link, data, 0)
     board.handle_request(caller := board.admit("other", 0), data.decode("latin-1"), 0)
     for guest in (link, caller):
         board.handle_closed(guest)
-    meeting.handle_word(word := signals.decode(data), NOW)
+    meeting.handle_word(word := signaling.decode(data), NOW)
     for output in [*meeting.drain(0), *meeting.drain(1)]:
         if hasattr(output, "word"):
-            signals.encode(output.word)
+            signaling.encode(output.word)
     if word is None:
         raise Malformed("it is ignored")
 

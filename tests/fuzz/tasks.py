@@ -4,7 +4,7 @@ import base64
 import json
 
 import a2al
-from a2al import _documents as documents
+from a2al._app_support import canonical_json as documents
 from a2al.tasks import USDC_ON_BASE, NotVerified, Wallet, verify_deliverable, verify_ledger
 from a2al.tasks._evidence import FIRST_PREV_HASH, PURPOSE, line_hash, seal
 from a2al.tasks._x402 import BadPayment, Payment, Requirement

@@ -15,8 +15,8 @@ from a2al._host.cli import (
     objects,
     rooms,
     root,
+    service_files,
     tunnels,
-    units,
 )
 from a2al._host.cli.flags import left_out
 
@@ -26,7 +26,7 @@ for _name, _one in _REGISTERING.items():
 for _one in (keys.export, keys.import_agent, finding.topic, *access.COMMANDS):
     agents.agents.add_command(_one)
 rooms.group.add_command(objects.object_group)
-hosting.mcp.add_command(units.print_entry)
+hosting.mcp.add_command(service_files.print_entry)
 hosting.mcp.add_command(left_out("add", "`a2al mcp print` gives the entry for you to put in place."))
 
 command = root.Root(
@@ -40,7 +40,7 @@ command = root.Root(
             node.backup,
             node.config,
             hosting.mcp,
-            units.service,
+            service_files.service,
         ],
         "Agents": [keys.register, agents.agents, keys.identity, agents.inbound, importing.take_over],
         "Finding": [finding.publish, finding.unpublish, finding.search, finding.resolve, finding.info],

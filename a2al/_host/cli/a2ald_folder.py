@@ -10,7 +10,7 @@ import click
 from pydantic import AfterValidator, BaseModel, ValidationError, model_validator
 
 from a2al import AID, InvalidIdentity
-from a2al._host.underside import keys
+from a2al._runtime.keys import keys_admin
 
 FILE_NAME = "agents.json"
 
@@ -113,7 +113,7 @@ def read(folder: Path) -> list[Saved]:
         raise _damaged(path, ".".join(map(str, fault["loc"])), fault["msg"]) from None
     for number, agent in enumerate(agents):
         try:
-            keys.read_identity(agent.keys)
+            keys_admin.read_identity(agent.keys)
         except InvalidIdentity as error:
             raise _damaged(path, f"agents.{number}", str(error)) from None
     return agents

@@ -10,7 +10,7 @@ from a2al._host import audience
 from a2al._host.cli import output
 from a2al._host.cli.client import Client, Json, connect
 from a2al._host.cli.flags import F, Group, aid_option, flags
-from a2al._host.underside import network
+from a2al._runtime import network_admin
 
 PROBE_S = 2.0
 _WAITING = {"mailbox": "note", "chat_invites": "request", "chat_unread": "chat message"}
@@ -200,7 +200,7 @@ def bind(addr: str, aid: str | None, public: bool) -> None:
 
 async def _is_listening(address: str) -> bool:
     try:
-        host, port = network.parse_address(address.strip().removeprefix("http://").removesuffix("/"))
+        host, port = network_admin.parse_address(address.strip().removeprefix("http://").removesuffix("/"))
         with anyio.fail_after(PROBE_S):
             async with await anyio.connect_tcp(host or "127.0.0.1", port):
                 return True

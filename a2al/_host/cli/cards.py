@@ -6,8 +6,8 @@ from contextlib import suppress
 import click
 import httpx2
 
+from a2al._base.json_depth import is_shallow
 from a2al._host.cli.client import Json
-from a2al._nesting import is_shallow
 
 PATHS = {
     "/.well-known/agent.json": "a2a",

@@ -13,12 +13,12 @@ import click
 import httpx2
 
 from a2al import AID, InvalidAID
-from a2al._host import locating
+from a2al._host import process
 from a2al._host.cli.flags import flags
 
 Json = dict[str, Any]
 
-TIMEOUT = httpx2.Timeout(120, connect=locating.ANSWER_S)
+TIMEOUT = httpx2.Timeout(120, connect=process.ANSWER_S)
 NAME_LIKE_MAX = 32  # longer text was probably meant as an AID
 QUOTED_MAX = 56
 _AS_FLAGS = {  # the library's advice names its own arguments
@@ -149,7 +149,7 @@ class Client:
 
 def connect(*, only_own: bool = False) -> Client:
     """The host that the flags name, or `only_own` the data folder's. It is let go when the command ends."""
-    given, own = flags(), locating.find(flags().folder)
+    given, own = flags(), process.find(flags().folder)
     if not only_own and (api := given.api or (not given.data_dir and os.environ.get("A2AL_API"))):
         url = _base_url(api)
     elif own:

@@ -9,7 +9,7 @@ import click
 import platformdirs
 from attrs import define
 
-from a2al._host.underside import keys
+from a2al._runtime.keys import keys_admin
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -19,7 +19,9 @@ class _Path(click.Path):
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:
-            keys.check_path(value, param.name if param and param.name else "path", is_folder=self.dir_okay)
+            keys_admin.check_path(
+                value, param.name if param and param.name else "path", is_folder=self.dir_okay
+            )
         except ValueError as error:
             self.fail(str(error), param, ctx)
         return super().convert(value, param, ctx)

@@ -11,7 +11,7 @@ import anyio
 import click
 
 from a2al import A2ALError, DataDirInUse
-from a2al._host import locating
+from a2al._host import process
 from a2al._host.cli import output
 from a2al._host.cli.client import in_flags
 from a2al._host.cli.flags import FILE, FOLDER, Command, F, Group, NotEmpty, flags, together
@@ -174,7 +174,7 @@ def run(**given: Any) -> None:
 
     The data folder remembers every flag, until it is given again or named in --reset.
     """
-    from a2al._host import running
+    from a2al._host import server
     from a2al._host.host import Host
 
     def say_ready(host: Host) -> None:
@@ -192,11 +192,11 @@ def run(**given: Any) -> None:
     options = checked_options(given)
     logging.getLogger("a2al").setLevel(options.settings().log_level.upper())
     try:
-        anyio.run(running.run, options, say_ready)
+        anyio.run(server.run, options, say_ready)
     except (A2ALError, OSError, ValueError) as error:
         advice = " If that is a host, `a2al stop` closes it." if isinstance(error, DataDirInUse) else ""
         failure = click.ClickException(in_flags(str(error)) + advice)
-        failure.exit_code = locating.IN_USE if isinstance(error, DataDirInUse) else 1  # type: ignore[misc]
+        failure.exit_code = process.IN_USE if isinstance(error, DataDirInUse) else 1  # type: ignore[misc]
         raise failure from error
     except KeyboardInterrupt:
         pass
@@ -205,7 +205,7 @@ def run(**given: Any) -> None:
 @click.command(cls=Command)
 def stop() -> None:
     """Stop the data folder's host. An MCP client that is still running starts it again at its next call."""
-    found = locating.stop(folder := own_folder())
+    found = process.stop(folder := own_folder())
     said = f"Stopped process {found.pid}." if found else f"No host is running on {folder}."
     output.done({"stopped": found is not None}, said)
 
@@ -237,18 +237,18 @@ def mcp(context: click.Context, /, tools: str | None, agent: str | None, **given
     if context.invoked_subcommand:
         return
     from a2al._host import proxy
-    from a2al._host.refusals import Refusal
+    from a2al._host.errors import Refusal
 
-    def reach() -> locating.Found:
-        return checked(locating.find(options.data_dir) or locating.start(options.data_dir, words, variables))
+    def reach() -> process.Found:
+        return checked(process.find(options.data_dir) or process.start(options.data_dir, words, variables))
 
     @lru_cache(1)  # so that each host is checked, and warned of, once
-    def checked(host: locating.Found) -> locating.Found:
+    def checked(host: process.Found) -> process.Found:
         host.check()
         if options.require_token and options.unmet() == ["require-token"]:
-            locating.require_token(host)
+            process.require_token(host)
         if unmet := options.unmet():
-            raise locating.HostError(
+            raise process.HostError(
                 f"The running host, process {host.pid}, has another setting for {', '.join(unmet)}. "
                 "Run `a2al stop` and try again, or leave that out."
             )

@@ -9,7 +9,7 @@ from a2al import AID, MasterKey
 from a2al._host.cli import agents, output
 from a2al._host.cli.client import Client, Json, connect
 from a2al._host.cli.flags import FILE, FILE_TO_WRITE, Command, F, Group, flags, together
-from a2al._host.underside import keys
+from a2al._runtime.keys import keys_admin
 
 EXPORT_BYTES_MAX = 750_000  # encrypted, and so in base64, it must fit the 1 MiB of a key file
 
@@ -69,7 +69,7 @@ def register(
     if eth_key is None:
         master = MasterKey.generate(kind="ethereum" if ethereum else "native")
     else:
-        master = keys.read_master({"ethereum_private_key_hex": eth_key})
+        master = keys_admin.read_master({"ethereum_private_key_hex": eth_key})
     _check_name(api, name, str(master.aid))
     if save_master is None and eth_key is None:
         flags().folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -77,7 +77,7 @@ def register(
     if save_master:
         master.save(save_master := save_master.expanduser().absolute())
     try:
-        aid = _add(api, keys.document_of(master.delegate()), name=name, service_tcp=service_tcp)["aid"]
+        aid = _add(api, keys_admin.document_of(master.delegate()), name=name, service_tcp=service_tcp)["aid"]
     except click.ClickException as error:  # the file stays, since the host may have got as far as storing it
         kept = f" The master key is in {save_master}." if save_master else ""
         raise click.ClickException(error.message + kept) from error
@@ -114,7 +114,7 @@ def register_ethereum(context: click.Context, /, **options: object) -> None:
 
 def _check_name(api: Client, name: str | None, aid: str) -> None:
     try:
-        keys.check_name(name or "", AID(aid))
+        keys_admin.check_name(name or "", AID(aid))
     except ValueError as error:
         raise click.ClickException(str(error)) from error
     if name and any(one.get("name") == name and one["aid"] != aid for one in api.agents):
@@ -139,7 +139,7 @@ def new_ethereum() -> None:
 
 
 def _print_keys(master: MasterKey) -> None:
-    output.show(keys.document_of(master) | keys.document_of(master.delegate()))
+    output.show(keys_admin.document_of(master) | keys_admin.document_of(master.delegate()))
     output.hint("These keys are stored nowhere. Whoever has the first owns the AID.")
 
 
@@ -164,8 +164,8 @@ def export(agent: str, path: Path | None, password: str | None) -> None:
         )
     if path is None:
         return output.print_json(document)
-    keys.read_identity(document).save(path, password=password)  # which refuses to replace any other key
-    keys.save_document(path, document, password)
+    keys_admin.read_identity(document).save(path, password=password)  # which refuses to replace any other key
+    keys_admin.save_document(path, document, password)
     return output.done({"aid": document["aid"], "path": str(path)}, f"Wrote {path}.")
 
 
@@ -180,11 +180,11 @@ def import_agent(file: Path, password: str | None, name: str | None, public: boo
     A file with no rules, such as a2ald's, gives an agent that admits nobody. An agent that is here already
     keeps its own rules.
     """
-    document = keys.load_document(file, password)
-    found = keys.read_identity(document)
+    document = keys_admin.load_document(file, password)
+    found = keys_admin.read_identity(document)
     _check_name(api := connect(), name, aid := str(found.aid))
     carried = {key: document.get(key) for key in ("service_tcp", "restricted_service_tcp", "access_rules")}
-    result = _add(api, keys.document_of(found), **carried, name=name)
+    result = _add(api, keys_admin.document_of(found), **carried, name=name)
     now = agents.open_if_public(api, aid, public=public)
     output.done(result | agents.reach(now), f"Imported {aid}.", aid)
     if result.get("kept_own_rules"):

@@ -7,7 +7,7 @@ import anyio
 import click
 
 from a2al import DataDirInUse
-from a2al._host import locating
+from a2al._host import process
 from a2al._host.cli import agents, output, root
 from a2al._host.cli.client import connect
 from a2al._host.cli.doctor import clock_fault
@@ -53,7 +53,7 @@ def backup(folder: Path) -> None:
     The copy has the master keys, so keep it private. To restore it, run a host with it as --data-dir.
     """
     source, target = own_folder(), folder.expanduser().absolute()
-    if locating.find(source):
+    if process.find(source):
         connect(only_own=True).send("POST", "/host/backup", json={"folder": str(target)}, timeout=None)
     else:
         _back_up_without_host(source, target)
@@ -62,12 +62,12 @@ def backup(folder: Path) -> None:
 
 def _back_up_without_host(source: Path, target: Path) -> None:
     from a2al._host.settings import Settings
-    from a2al._host.underside import backups
+    from a2al._runtime import backup_admin
 
     settings = Settings.load(source)
     try:
         settings.check_backup_goes_to(target)
-        anyio.run(backups.of_folder, source, target, settings.save_copy)
+        anyio.run(backup_admin.of_folder, source, target, settings.save_copy)
     except DataDirInUse as error:
         raise click.ClickException(
             f"A program that is not a host has {source} open. Close it, or have it call `node.backup`."

@@ -12,15 +12,15 @@ import click
 import httpx2
 
 from a2al import ObjectRef
-from a2al._host import locating
+from a2al._host import process
 from a2al._host.cli import output
 from a2al._host.cli.client import Client, Json, connect
 from a2al._host.cli.flags import FILE, FILE_TO_WRITE, F, Group, aid_option, together
 from a2al._host.cli.progress import Moved, progress
-from a2al._host.underside.files import for_system, user_path
+from a2al._runtime.objects.objects_admin import for_system, user_path
 
 PIECE_BYTES = 2**18
-PATIENT = httpx2.Timeout(None, connect=locating.ANSWER_S)  # the host is silent while it fetches or hashes
+PATIENT = httpx2.Timeout(None, connect=process.ANSWER_S)  # the host is silent while it fetches or hashes
 
 
 def upload(api: Client, aid: str, path: Path) -> Json:

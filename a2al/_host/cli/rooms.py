@@ -13,7 +13,7 @@ import click
 from a2al._host.cli import notes, objects, output
 from a2al._host.cli.client import Client, Json, Refused, connect
 from a2al._host.cli.flags import FILE, F, Group, aid_option
-from a2al._host.underside import rooms
+from a2al._runtime.rooms import rooms_admin
 
 _STORED = "The stored count includes bookkeeping, such as members' keys, that `a2al group read` leaves out."
 
@@ -24,7 +24,7 @@ def _room_id(context: click.Context, parameter: click.Parameter, text: str | Non
     if "/" not in text:
         raise click.BadParameter("A room's id has 64 hexadecimal digits, as `a2al group list` shows it.")
     try:
-        return rooms.read_link(text)[1]
+        return rooms_admin.read_link(text)[1]
     except ValueError as error:
         raise click.BadParameter(str(error)) from error
 
@@ -98,7 +98,7 @@ def _finish_invitations(api: Client, me: str, group_id: str) -> None:
     ids = [
         one.get("message_id")
         for one in api.get(f"/agents/{me}/mailbox")["messages"] or ()
-        if rooms.invited_to(one["msg_type"], base64.b64decode(one["body_base64"] or "")) == group_id
+        if rooms_admin.invited_to(one["msg_type"], base64.b64decode(one["body_base64"] or "")) == group_id
     ]
     if ids:
         call = {"tool": "mark_processed", "args": {"wire_ids": ids}}

@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 import click
 
 from a2al import A2ALError
-from a2al._host import contract
+from a2al._host import version as contract
 from a2al._host.cli import output
 from a2al._host.cli.flags import Command, Group
-from a2al._host.locating import HostError
+from a2al._host.process import HostError
 
 VERSION = {"version": contract.VERSION, "commit": ""}
 

@@ -11,10 +11,10 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from a2al._host import a2ald, contract
+from a2al._host import api, version
+from a2al._host.errors import Refusal
 from a2al._host.host import Host
 from a2al._host.mcp_server import Context, serve_tools
-from a2al._host.refusals import Refusal
 from a2al._host.toolbox import Toolbox
 from a2al._host.web import event_streams, files, gateway, guard, page, rest
 
@@ -27,9 +27,9 @@ async def open_app(host: Host) -> AsyncIterator[ASGIApp]:
         )
 
     async def identify(request: Request) -> Response:
-        proof = contract.proof(host.settings.token, host.settings.api, request.query_params.get("nonce", ""))
+        proof = version.proof(host.settings.token, host.settings.api, request.query_params.get("nonce", ""))
         return JSONResponse(
-            {"contract": contract.CONTRACT, "version": contract.VERSION, "pid": os.getpid(), "proof": proof}
+            {"contract": version.CONTRACT, "version": version.VERSION, "pid": os.getpid(), "proof": proof}
         )
 
     async def stop(request: Request) -> Response:
@@ -43,7 +43,7 @@ async def open_app(host: Host) -> AsyncIterator[ASGIApp]:
         Route("/host", identify),
         Route("/host/stop", stop, methods=["POST"]),
         *(Route(path, StreamableHTTPASGIApp(sessions)) for path in ("/mcp", "/mcp/")),
-        *rest.routes(host, a2ald.OPERATIONS),
+        *rest.routes(host, api.OPERATIONS),
         *event_streams.routes(host),
         *files.routes(host),
         *gateway.routes(host),

@@ -10,11 +10,12 @@ from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.routing import Route
 
 from a2al import AID, Agent, ObjectRef, ObjectUnavailable
-from a2al._host.a2ald import objects
+from a2al._host.api import objects
+from a2al._host.errors import Refusal, refusing
 from a2al._host.host import Host
-from a2al._host.refusals import Refusal, refusing
-from a2al._host.underside import network, rooms
 from a2al._host.web.rest import while_connected
+from a2al._runtime import network_admin
+from a2al._runtime.rooms import rooms_admin
 
 UPLOAD_PREFIX = ".upload-"
 
@@ -30,14 +31,14 @@ def routes(host: Host) -> list[Route]:
 async def _upload(host: Host, request: Request) -> Response:
     with (
         refusing({}),
-        tempfile.TemporaryDirectory(prefix=UPLOAD_PREFIX, dir=network.folder(host.node)) as folder,
+        tempfile.TemporaryDirectory(prefix=UPLOAD_PREFIX, dir=network_admin.folder(host.node)) as folder,
     ):
         me, draft = await host.agent(request.path_params["aid"]), Path(folder, "draft")
         async with await anyio.open_file(draft, "wb") as file:
             async for piece in request.stream():
                 await file.write(piece)
         return JSONResponse(
-            objects.view(me, await rooms.put_copy(me, draft, request.query_params.get("name", "")))
+            objects.view(me, await rooms_admin.put_copy(me, draft, request.query_params.get("name", "")))
         )
 
 
@@ -51,7 +52,7 @@ async def _download_from(host: Host, request: Request) -> Response:
     with refusing({}):
         holder, id = AID(request.path_params["holder"]), _id(request)
         for me in await host.node.agents():
-            if await rooms.held(me, id) or holder in await rooms.holders(me, id):
+            if await rooms_admin.held(me, id) or holder in await rooms_admin.holders(me, id):
                 return await _send(request, me, id)
     raise Refusal(403, "forbidden", f"{holder} has offered that object to none of this node's agents.")
 
@@ -67,9 +68,9 @@ async def _send(request: Request, me: Agent, id: str) -> Response:
     """As a download, since the bytes may be a peer's page."""
 
     async def respond() -> Response:
-        if not (held := await rooms.held(me, id)):
+        if not (held := await rooms_admin.held(me, id)):
             await me.objects.get(id)
-        if not (held := held or await rooms.held(me, id)):
+        if not (held := held or await rooms_admin.held(me, id)):
             raise ObjectUnavailable(f"{id} was removed as it came.")
         headers = {
             "etag": f'"{id}"',

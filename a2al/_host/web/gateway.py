@@ -18,10 +18,10 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from a2al import AID, BadResponse, InvalidAID, PeerNotFound
+from a2al._host.errors import refusing
 from a2al._host.host import Host
-from a2al._host.refusals import refusing
-from a2al._host.underside import network
 from a2al._host.web import guard, rest
+from a2al._runtime import network_admin
 
 _HOP = "connection|keep-alive|proxy-.*|te|trailer|transfer-encoding|upgrade"
 # A browser sends the cookies of every port of this machine.
@@ -62,7 +62,7 @@ class _Relayed(StreamingResponse):
 
 async def _forward(host: Host, request: Request) -> Response:
     async def respond() -> Response:
-        answer = await network.transport(host.node, None, peer, None).handle_async_request(outgoing)
+        answer = await network_admin.transport(host.node, None, peer, None).handle_async_request(outgoing)
         if answer.status_code > 599:
             await answer.aclose()
             raise BadResponse(f"{peer} answered with the status {answer.status_code}.", peer)

@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from a2al._host.refusals import Refusal
+from a2al._host.errors import Refusal
 from a2al._host.settings import Settings
 from a2al._host.web.connections import is_from_own_user
 

@@ -8,9 +8,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from a2al._host.errors import BadCall, Refusal
 from a2al._host.host import Host
 from a2al._host.operations import Json, Operation
-from a2al._host.refusals import BadCall, Refusal
 from a2al._host.toolbox import Toolbox
 from a2al._host.waiting import disconnected, until
 from a2al._host.web import guard

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from attrs import frozen
 from pydantic import BaseModel, Field, ValidationError
 
-from a2al import _documents as documents
+from a2al._app_support import canonical_json as documents
 from a2al.coalition._errors import Refused
 from a2al.coalition._rules import signing
 from a2al.coalition._rules.messages import EXTENSION, without

@@ -12,7 +12,7 @@ from typing import Any
 
 from attrs import frozen
 
-from a2al import _documents as documents
+from a2al._app_support import canonical_json as documents
 from a2al.coalition._errors import HostFaulty, Refused
 from a2al.coalition._rules import cards, deciding, messages, shapes, steering, working
 from a2al.coalition._rules.board import Board, Effect, Stage, allow

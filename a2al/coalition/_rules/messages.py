@@ -5,7 +5,7 @@ from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 from attrs import frozen
 from pydantic import Field, ValidationError, model_validator
 
-from a2al import _documents as documents
+from a2al._app_support import canonical_json as documents
 from a2al.coalition._errors import Refused
 from a2al.coalition._rules.shapes import Count, Hash, Id, Jwk, Shape, Time, Ulid, Url, Whole
 from a2al.coalition._rules.signing import Json, Key

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from a2al import _documents as documents
+from a2al._app_support import canonical_json as documents
 from a2al.coalition._rules.messages import Observe
 from a2al.coalition._rules.shapes import Count, Id, Ulid
 

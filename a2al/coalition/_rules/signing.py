@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from attrs import field, frozen
 
-from a2al import _documents as documents
+from a2al._app_support import canonical_json as documents
 from a2al.core.identity.keys import SigningKey, is_signed
 
 Json = dict[str, Any]

@@ -8,9 +8,9 @@ from statistics import median
 
 from attrs import frozen
 
-from a2al.core.bounded import Recent
+from a2al.core.bounded import LruCache
 from a2al.core.dht.outputs import ClockStepped
-from a2al.core.instant import Instant
+from a2al.core.machine import Instant
 
 TOLERANCE_S = 300.0  # as for records and proofs
 CONFIRMED_WITHIN_S = 3600.0  # a peer that does not say the time takes records from a clock that slow
@@ -48,7 +48,7 @@ class ClockCheck:
         self.deadline: float | None = None
         self._has_stepped = False
         self._last = now
-        self._reports: Recent[str, _Report] = Recent(REPORTS_MAX)
+        self._reports: LruCache[str, _Report] = LruCache(REPORTS_MAX)
 
     @property
     def offset_s(self) -> float | None:
@@ -89,7 +89,7 @@ class ClockCheck:
             stepped = ClockStepped(unchecked_since)
             self.verdict = ClockVerdict.UNKNOWN
             self.steady_since, self.deadline, self._has_stepped = now, None, True
-            self._reports = Recent(REPORTS_MAX)
+            self._reports = LruCache(REPORTS_MAX)
         elif self.deadline is not None and now.mono >= self.deadline:
             self.deadline = None
             self._decide()

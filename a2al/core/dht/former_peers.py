@@ -6,13 +6,13 @@ from random import Random
 from attrs import frozen
 
 from a2al.core.addresses import Address
-from a2al.core.bounded import Ration, Recent
+from a2al.core.bounded import LruCache, RateLimiter
 from a2al.core.dht.lookup import Lookup
 from a2al.core.dht.messages import Contact, Features, FindNode
 from a2al.core.dht.requests import Requests
 from a2al.core.dht.routing import BUCKET_SIZE, RoutingTable
 from a2al.core.identity.aid import AID
-from a2al.core.instant import Instant
+from a2al.core.machine import Instant
 
 QUARANTINE_S = 900.0  # in which the old network's nodes find that we do not answer, and stop naming us
 ADMITTED_MAX = 4096
@@ -47,9 +47,9 @@ class FormerPeers:
         self._table = table
         self._random = random
         self._quarantine_until = now.mono + min(former.left_port_at + QUARANTINE_S - now.wall, QUARANTINE_S)
-        self._admitted: Recent[Contact, bool] = Recent(ADMITTED_MAX)
-        self._lookups_for_each = Ration(per_s=1 / 300, burst=3)
-        self._lookups_in_all = Ration(per_s=1, burst=64)
+        self._admitted: LruCache[Contact, bool] = LruCache(ADMITTED_MAX)
+        self._lookups_for_each = RateLimiter(per_s=1 / 300, burst=3)
+        self._lookups_in_all = RateLimiter(per_s=1, burst=64)
 
     def admits(self, sender: Contact, features: int, now: Instant, *, has_seeds: bool) -> bool:
         """If it does not, it looks for the sender on this network, so that a later request may pass."""

@@ -9,15 +9,15 @@ from functools import partial
 from itertools import islice
 
 from a2al.core.addresses import Scope, scope
-from a2al.core.dht.holder import HELD_MAX_S, LOCAL, Holder
 from a2al.core.dht.messages import Contact, Features, Store, Stored
-from a2al.core.dht.outputs import Holding
+from a2al.core.dht.outputs import StoredRecord
 from a2al.core.dht.publisher import TTL_S
+from a2al.core.dht.record_store import HELD_MAX_S, LOCAL, RecordStore
 from a2al.core.dht.records import Category
-from a2al.core.dht.replication import REPLICAS
 from a2al.core.dht.requests import Progress, Request, Requests
 from a2al.core.dht.routing import RoutingTable
-from a2al.core.instant import Instant
+from a2al.core.dht.store_round import REPLICAS
+from a2al.core.machine import Instant
 
 KEYS_PER_TICK = 1024
 STORES_PER_TICK = 128  # so that a node that holds much does not flood a narrow link
@@ -27,7 +27,7 @@ STORES_AT_ONCE = 16
 class Handover:
     """Looks over the keys that it holds after each change of contacts, a limited number at each tick."""
 
-    def __init__(self, requests: Requests, table: RoutingTable, holder: Holder) -> None:
+    def __init__(self, requests: Requests, table: RoutingTable, holder: RecordStore) -> None:
         self.is_leaving = False
         self._requests = requests
         self._table = table
@@ -57,7 +57,7 @@ class Handover:
             if self._lasting(key, wall)
         )
 
-    def handle_stored(self, holding: Holding, wall: float) -> None:
+    def handle_stored(self, holding: StoredRecord, wall: float) -> None:
         """Whoever stored a record here has stored it at the other close nodes too."""
         if _outlasts_author(holding, wall):
             key = holding.verified.key
@@ -102,7 +102,7 @@ class Handover:
                     if self._may_hold(contact, holding):
                         self._store(contact, holding, now)
 
-    def _store(self, contact: Contact, holding: Holding, now: Instant) -> None:
+    def _store(self, contact: Contact, holding: StoredRecord, now: Instant) -> None:
         key = holding.verified.key
         store = Store(key, holding.verified.record)
         self._storing.add(self._requests.ask(contact, store, now, partial(self._handle_progress, key)))
@@ -118,7 +118,7 @@ class Handover:
             self._copies.get(key, set()).difference_update([request.expected])
             self._unchecked[key] = None
 
-    def _closest(self, key: bytes, holdings: list[Holding]) -> list[Contact]:
+    def _closest(self, key: bytes, holdings: list[StoredRecord]) -> list[Contact]:
         """The other nodes that should hold these."""
         target = int.from_bytes(key)
         near: Iterable[Contact] = (
@@ -133,7 +133,7 @@ class Handover:
             closest.pop()
         return closest
 
-    def _may_hold(self, contact: Contact, holding: Holding) -> bool:
+    def _may_hold(self, contact: Contact, holding: StoredRecord) -> bool:
         # A record stays on its own side: one from a public address must not gain the right to point inwards
         # by coming from a neighbour, and one from a LAN must not be shown to the world.
         if (scope(contact.address[0]) is Scope.PUBLIC) != (holding.informant is Scope.PUBLIC):
@@ -142,11 +142,11 @@ class Handover:
         is_note = holding.verified.record.category is Category.NOTE
         return not is_note or bool(self._table.features(contact) & Features.PAGING)
 
-    def _lasting(self, key: bytes, wall: float) -> list[Holding]:
+    def _lasting(self, key: bytes, wall: float) -> list[StoredRecord]:
         return [held for held in self._holder.under(key, wall).values() if _outlasts_author(held, wall)]
 
 
-def _outlasts_author(holding: Holding, wall: float) -> bool:
+def _outlasts_author(holding: StoredRecord, wall: float) -> bool:
     """Whether it is another's record that is meant to stand while its author is away."""
     record = holding.verified.record
     return holding.origin != LOCAL and record.ttl_s > TTL_S and wall < record.timestamp + HELD_MAX_S

@@ -7,7 +7,7 @@ from a2al.core.addresses import Address, may_follow, scope
 from a2al.core.dht.messages import Contact, FindNode, FindValue, Nodes, Values
 from a2al.core.dht.requests import Progress, Request, Requests
 from a2al.core.dht.routing import RoutingTable
-from a2al.core.instant import Instant
+from a2al.core.machine import Instant
 
 PARALLEL = 3
 ASKED_MAX = 128

@@ -9,44 +9,44 @@ from typing import final
 from attrs import Factory, field, frozen
 
 from a2al.core.addresses import Address, Scope, origin, scope
-from a2al.core.bounded import Ration, Recent
+from a2al.core.bounded import LruCache, RateLimiter
 from a2al.core.dht import messages as m
+from a2al.core.dht.address_discovery import AddressDiscovery
+from a2al.core.dht.address_votes import VOTERS
+from a2al.core.dht.bootstrap import Bootstrap
 from a2al.core.dht.clock_check import REPORTS_WANTED, ClockCheck
-from a2al.core.dht.fellows import Fellows
 from a2al.core.dht.former_peers import FormerNetworks, FormerPeers
 from a2al.core.dht.handover import Handover
-from a2al.core.dht.holder import Holder
-from a2al.core.dht.membership import Membership
 from a2al.core.dht.outputs import (
     MAILBOX_COPIES,
+    AddressChanged,
     ClockJudged,
     Commit,
     ContactsChanged,
-    Holding,
+    FoundRecord,
     Joined,
     Leaving,
-    Located,
     Output,
     Posted,
-    Sighting,
+    StoredRecord,
 )
 from a2al.core.dht.payloads import capability_key, decode_listing, fit_location
-from a2al.core.dht.poll import VOTERS
-from a2al.core.dht.publisher import Draft, Publisher
+from a2al.core.dht.publisher import Publisher, RecordSpec
+from a2al.core.dht.record_store import RecordStore
 from a2al.core.dht.records import Record, RecordType, Verifier
-from a2al.core.dht.replication import Replication
+from a2al.core.dht.replica_peers import ReplicaPeers
 from a2al.core.dht.requests import Progress, Request, Requests
 from a2al.core.dht.responder import Responder
 from a2al.core.dht.routing import RoutingTable
 from a2al.core.dht.search import Search, matches
-from a2al.core.dht.watches import Watches
-from a2al.core.dht.whereabouts import Whereabouts
+from a2al.core.dht.store_round import StoreRound
+from a2al.core.dht.subscriptions import Subscriptions
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID, node_id
-from a2al.core.identity.authority import Authority
+from a2al.core.identity.delegation import Delegation
 from a2al.core.identity.keys import Signer
-from a2al.core.identity.proof import Grant
-from a2al.core.instant import Instant, earliest
+from a2al.core.identity.verifier import DelegationVerifier
+from a2al.core.machine import Instant, earliest
 from a2al.core.nat.kinds import WIRE_TYPES, NatKind
 
 TICK_S = 20.0
@@ -83,42 +83,42 @@ class Dht:
         random: Random,
         now: Instant,
         *,
-        authority: Authority | None = None,
+        authority: DelegationVerifier | None = None,
         announce: Sequence[Address] = (),
-        holdings: Iterable[Holding] = (),
+        holdings: Iterable[StoredRecord] = (),
         former: FormerNetworks | None = None,
         mailbox: m.Features = m.Features.NONE,
     ) -> None:
         self._outputs: list[Output] = []
-        self._verifier = Verifier(authority or Authority())
+        self._verifier = Verifier(authority or DelegationVerifier())
         self._requests = Requests(node, m.Features.PAGING | m.Features.TIME | mailbox, random, self._outputs)
         self._random = random
         self._takes_letters = bool(mailbox)
         self._table = RoutingTable(int.from_bytes(node_id(node.aid)))
         self.clock = ClockCheck(now)
-        self._holder = Holder(self._verifier, self.clock, holdings)
+        self._holder = RecordStore(self._verifier, self.clock, holdings)
         parts = (self._requests, self._table, self._holder, self._verifier, random, self._outputs)
-        self.watches = Watches(self._requests, self._table, self._verifier, self._outputs)
+        self.watches = Subscriptions(self._requests, self._table, self._verifier, self._outputs)
         self.handover = Handover(self._requests, self._table, self._holder)
         self.responder = Responder(*parts, self.watches, self.handover)
         self.replies = 0  # so far, to any request but a ping
         self._publisher = Publisher(*parts)
-        self._membership = Membership(self._requests, self._table, random, self._outputs)
+        self._membership = Bootstrap(self._requests, self._table, random, self._outputs)
         self._former_peers = FormerPeers(former or FormerNetworks(), self._requests, self._table, random, now)
-        self.fellows = Fellows(self._requests, self._table, self._membership, self.handover)
-        self.whereabouts = Whereabouts(announce)
+        self.fellows = ReplicaPeers(self._requests, self._table, self._membership, self.handover)
+        self.whereabouts = AddressDiscovery(announce)
         self._place = _Place(self.whereabouts.addresses())
-        self._guests: Recent[m.Contact, float] = Recent(GUESTS_MAX)  # each with when it last spoke
+        self._guests: LruCache[m.Contact, float] = LruCache(GUESTS_MAX)  # each with when it last spoke
         self._is_finding_itself = False
         self._hosted: dict[AID, Signer] = {}
         self._searches: dict[int, Search] = {}
         self._numbers = count(1)
         # A reply is up to seven times its request, so an address that has never answered us gets few.
-        self._strangers = Ration(per_s=50, burst=200)
-        self._contacts = Ration(per_s=2000, burst=4000)
-        self._served: Recent[bytes, bool] = Recent(TRANSACTIONS_REMEMBERED)  # at a contact's ration
-        self._rotation_checks = Ration(per_s=1 / 60, burst=1)
-        self._rotation_checks_in_all = Ration(per_s=2, burst=32)
+        self._strangers = RateLimiter(per_s=50, burst=200)
+        self._contacts = RateLimiter(per_s=2000, burst=4000)
+        self._served: LruCache[bytes, bool] = LruCache(TRANSACTIONS_REMEMBERED)  # at a contact's ration
+        self._rotation_checks = RateLimiter(per_s=1 / 60, burst=1)
+        self._rotation_checks_in_all = RateLimiter(per_s=2, burst=32)
         self._ticks = count(1)
         self._tick_at = now.mono + TICK_S
         self._lasting_at = now.mono + LASTING_S
@@ -187,17 +187,17 @@ class Dht:
         for peer in peers:
             self._membership.ping(peer, now)
 
-    def host(self, signer: Signer, now: Instant, drafts: Sequence[Draft] = ()) -> None:
+    def host(self, signer: Signer, now: Instant, drafts: Sequence[RecordSpec] = ()) -> None:
         """Keep an AID's endpoint record, and these others, published. Call it again to change keys."""
         self._hosted[signer.aid] = signer
         place = self._place
         # a2ald would call a node's hubs for the DHT's sake, which we do not answer.
         hubs = [] if signer.aid == self._requests.aid else place.hubs
         location = fit_location(place.endpoints, WIRE_TYPES[place.kind], hubs, letters=self._takes_letters)
-        endpoint = Draft(node_id(signer.aid), RecordType.ENDPOINT, location)
+        endpoint = RecordSpec(node_id(signer.aid), RecordType.ENDPOINT, location)
         self._publisher.put(signer, [endpoint, *drafts], now)
 
-    def publish(self, aid: AID, draft: Draft, now: Instant) -> None:
+    def publish(self, aid: AID, draft: RecordSpec, now: Instant) -> None:
         """Keep one more record of a hosted AID published, in place of the one in its slot."""
         self._publisher.put(self._hosted[aid], [draft], now)
 
@@ -231,7 +231,7 @@ class Dht:
         parts = (self._requests, self._table, self._verifier, self._outputs)
         search = self._searches[number] = Search(number, question, *parts, self.watches.handle_answerers)
         held = [
-            Sighting(holding.verified, holding.informant)
+            FoundRecord(holding.verified, holding.informant)
             for holding in self._holder.under(key, now.wall).values()
             if matches(holding.verified.record, type, pages=True)
         ]
@@ -248,11 +248,11 @@ class Dht:
                 self._outputs.append(Posted(number, len(holders)))
 
         number, holders = next(self._numbers), dict[m.Contact, None]()
-        replication = Replication(key, notes, holders, self._requests, self._table, handle_progress)
+        replication = StoreRound(key, notes, holders, self._requests, self._table, handle_progress)
         replication.start((), now, look=True)
         return number
 
-    def check_rotation(self, grant: Grant, now: Instant) -> None:
+    def check_rotation(self, grant: Delegation, now: Instant) -> None:
         """Search now and then for a caller's record, since one under a later proof supersedes its key."""
         due = grant.issued_at and self._rotation_checks.allows(grant.aid, now.mono)
         if due and self._rotation_checks_in_all.spend(None, now.mono):
@@ -292,7 +292,7 @@ class Dht:
         self._requests.features |= m.Features.SHELTERED if here.is_sheltered else m.Features.NONE
         if (place := _Place(here.addresses(), here.kind, [hub.url for hub in here.hubs])) != self._place:
             self._place = place
-            self._outputs.append(Located())
+            self._outputs.append(AddressChanged())
             for signer in self._hosted.values():
                 self.host(signer, now)
 
@@ -449,4 +449,4 @@ class Dht:
         self.follow_whereabouts(now)
         if here.moves != moves or is_back:
             self._is_finding_itself = False
-            self._outputs += [Located(), Joined()]
+            self._outputs += [AddressChanged(), Joined()]

@@ -15,7 +15,7 @@ NEIGHBOURHOOD = 12  # a search for notes asks the 16 closest
 
 
 @frozen
-class Sighting:
+class FoundRecord:
     """A valid record, and how near to us its source was, which limits where the record may send us."""
 
     verified: Verified
@@ -23,7 +23,7 @@ class Sighting:
 
 
 @frozen
-class Holding:
+class StoredRecord:
     """A record that this node holds until a Unix time, charged to the origin that stored it."""
 
     verified: Verified
@@ -33,7 +33,7 @@ class Holding:
 
 
 @frozen
-class Answerer:
+class RespondingNode:
     """A node near a key that answered a search."""
 
     contact: Contact
@@ -41,13 +41,13 @@ class Answerer:
     has_parcels: bool
 
 
-def mailboxes(answerers: Iterable[Answerer]) -> list[Answerer]:
+def mailboxes(answerers: Iterable[RespondingNode]) -> list[RespondingNode]:
     """Of nodes that are given closest first, those that keep a mailbox, in the order to use them.
 
     The most dependable come first, but only from so near the key that the recipient's search will ask them.
     """
 
-    def drawbacks(answerer: Answerer) -> list[bool]:
+    def drawbacks(answerer: RespondingNode) -> list[bool]:
         wanted = Features.ON_DISK, Features.HANDOVER, Features.LASTING
         return [not answerer.features & feature for feature in wanted]
 
@@ -71,8 +71,8 @@ class Send:
 class Commit:
     """Delete `dropped` and save `held`. Send `reply` only once that, and every earlier commit, is durable."""
 
-    held: Holding | None = None
-    dropped: tuple[Holding, ...] = ()
+    held: StoredRecord | None = None
+    dropped: tuple[StoredRecord, ...] = ()
     reply: Send | None = None
 
 
@@ -94,7 +94,7 @@ class Found:
     """A search has a record that it did not have, or a newer one for the same slot."""
 
     search: int
-    sighting: Sighting
+    sighting: FoundRecord
 
 
 @final
@@ -103,8 +103,8 @@ class SearchEnded:
     """A search is over, with the newest record of each slot, and who answered, closest first."""
 
     search: int
-    sightings: tuple[Sighting, ...]
-    answerers: tuple[Answerer, ...] = field(default=(), repr=False)
+    sightings: tuple[FoundRecord, ...]
+    answerers: tuple[RespondingNode, ...] = field(default=(), repr=False)
 
 
 @final
@@ -128,7 +128,7 @@ class Posted:
 
 @final
 @frozen
-class Heard:
+class RecordPushed:
     """A valid record under a watched key has come our way, perhaps not for the first time."""
 
     key: bytes
@@ -157,7 +157,7 @@ class Leaving:
 
 @final
 @frozen
-class Located:
+class AddressChanged:
     """What we know of our own position has changed."""
 
 
@@ -175,6 +175,6 @@ class ClockJudged:
     """The peers' verdict on our wall clock has changed."""
 
 
-News = Heard | MailWaiting | Joined
-Standing = SeedsWanted | ContactsChanged | Located | Leaving | ClockStepped | ClockJudged
-Output = Send | Commit | Found | SearchEnded | Published | Posted | News | Standing
+SubscriptionEvent = RecordPushed | MailWaiting | Joined
+StatusEvent = SeedsWanted | ContactsChanged | AddressChanged | Leaving | ClockStepped | ClockJudged
+Output = Send | Commit | Found | SearchEnded | Published | Posted | SubscriptionEvent | StatusEvent

@@ -7,17 +7,17 @@ from random import Random
 from attrs import Factory, define, frozen
 
 from a2al.core.addresses import Address, Scope
-from a2al.core.dht.holder import HELD_MAX_S, LOCAL, Holder
 from a2al.core.dht.messages import Contact
 from a2al.core.dht.outputs import Output, Published
+from a2al.core.dht.record_store import HELD_MAX_S, LOCAL, RecordStore
 from a2al.core.dht.records import Category, Record, RecordType, Verifier
-from a2al.core.dht.replication import REPLICAS, Replication
 from a2al.core.dht.requests import Requests
 from a2al.core.dht.routing import RoutingTable
+from a2al.core.dht.store_round import REPLICAS, StoreRound
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID
 from a2al.core.identity.keys import Signer
-from a2al.core.instant import Instant
+from a2al.core.machine import Instant
 
 TTL_S = 3600
 AGENT_ENDPOINT_TTL_S = HELD_MAX_S  # it carries the key that notes to an absent agent are sealed to
@@ -28,7 +28,7 @@ ROUNDS_MAX = 16
 
 
 @frozen
-class Draft:
+class RecordSpec:
     """What a record says. It is renewed for good, or until a Unix time."""
 
     key: bytes
@@ -48,11 +48,11 @@ class _Publication:
 
     key: bytes
     signer: Signer
-    drafts: dict[int, Draft] = Factory(dict)
+    drafts: dict[int, RecordSpec] = Factory(dict)
     records: list[Record] = Factory(list)
     holders: dict[Contact, None] = Factory(dict)
     was_held: bool = False  # by another node, when its records were last replaced
-    round: Replication | None = None
+    round: StoreRound | None = None
     # Renewal goes by the wall clock, as expiry does: the monotonic one may stand still in sleep.
     signed_at: float = 0.0
     renew_after_s: float = 0.0
@@ -64,7 +64,7 @@ class Publisher:
         self,
         requests: Requests,
         table: RoutingTable,
-        holder: Holder,
+        holder: RecordStore,
         verifier: Verifier,
         random: Random,
         outputs: list[Output],
@@ -80,7 +80,7 @@ class Publisher:
         self._waiting: dict[_Publication, bool] = {}  # true where a lookup is needed
         self._running: set[_Publication] = set()
 
-    def put(self, signer: Signer, drafts: Sequence[Draft], now: Instant) -> None:
+    def put(self, signer: Signer, drafts: Sequence[RecordSpec], now: Instant) -> None:
         """Add drafts in place of those in their slots. Under a new key, all the author's are signed again."""
         publications = self._authors.setdefault(signer.aid, {})
         for draft in drafts:
@@ -146,7 +146,7 @@ class Publisher:
             if look and publication.round:
                 publication.round.stop()
             key, records, holders = publication.key, publication.records, publication.holders
-            publication.round = Replication(key, records, holders, self._requests, self._table, notify)
+            publication.round = StoreRound(key, records, holders, self._requests, self._table, notify)
             self._running.add(publication)
             publication.round.start(self.backups if look else (), now, look=look)
 
@@ -174,7 +174,7 @@ class Publisher:
         publication.records = [record for record in signed if record]
         self._waiting[publication] = True
 
-    def _sign(self, signer: Signer, draft: Draft, wall: float) -> Record | None:
+    def _sign(self, signer: Signer, draft: RecordSpec, wall: float) -> Record | None:
         """Sign a draft and hold the record here too. None if the signer's proof no longer counts."""
         # Counting on from our last record keeps the order even if the clock has gone back.
         held = (holding.verified.record for holding in self._holder.under(draft.key, wall).values())

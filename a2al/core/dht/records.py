@@ -7,15 +7,15 @@ from attrs import evolve, frozen
 
 from a2al.core import cbor
 from a2al.core.addresses import Address, origin
-from a2al.core.bounded import Recent
+from a2al.core.bounded import LruCache
 from a2al.core.dht import payloads
 from a2al.core.errors import InvalidAID, InvalidIdentity, Malformed, TooLarge
 from a2al.core.identity.aid import AID, AID_BYTES, node_id
-from a2al.core.identity.authority import Authority, WalletChecks
+from a2al.core.identity.delegation import EXPIRY_GRACE_S, Delegation
 from a2al.core.identity.hashes import sha256
 from a2al.core.identity.keys import Signer, is_signed
-from a2al.core.identity.proof import EXPIRY_GRACE_S, Grant
-from a2al.core.instant import Instant
+from a2al.core.identity.verifier import DelegationVerifier, WalletChecks
+from a2al.core.machine import Instant
 
 SENT_BYTES_MAX = 960  # the most that a2ald can return over IPv6
 HELD_BYTES_MAX = 1029  # the most that a2ald can send; our replies have room for it
@@ -128,7 +128,7 @@ class Verified:
 
     key: bytes
     record: Record
-    grant: Grant
+    grant: Delegation
 
     @property
     def rank(self) -> tuple[int, int, int]:
@@ -144,11 +144,11 @@ class Verified:
 class Verifier:
     """Holds every record, however it arrived, to the same checks."""
 
-    def __init__(self, authority: Authority) -> None:
+    def __init__(self, authority: DelegationVerifier) -> None:
         self.offered = WalletChecks(authority)
         self._answered = WalletChecks(authority, burst=256)  # a capability's listings at one holder
         self._authority = authority
-        self._sound: Recent[Record, bytes] = Recent(_SIGNATURES_CACHED)
+        self._sound: LruCache[Record, bytes] = LruCache(_SIGNATURES_CACHED)
 
     def verify(self, key: bytes, record: Record, wall: float) -> Verified:
         """Raise `Malformed` unless the record is valid under this DHT key. It may still be superseded."""

@@ -8,7 +8,7 @@ from random import Random
 from attrs import define
 
 from a2al.core.addresses import Address
-from a2al.core.bounded import Recent
+from a2al.core.bounded import LruCache
 from a2al.core.dht.messages import (
     TRANSACTION_BYTES,
     Body,
@@ -20,7 +20,7 @@ from a2al.core.dht.messages import (
 )
 from a2al.core.dht.outputs import Output, Send
 from a2al.core.identity.keys import Signer
-from a2al.core.instant import Instant
+from a2al.core.machine import Instant
 
 PATIENCE_MIN_S = 0.4
 PATIENCE_MAX_S = 1.0
@@ -68,9 +68,9 @@ class Requests:
         self._outputs = outputs
         self._pending: dict[bytes, Request] = {}
         self._round_trip_s: float | None = None
-        self._given_up: Recent[bytes, float] = Recent(256)  # when each was sent, to time a late reply
+        self._given_up: LruCache[bytes, float] = LruCache(256)  # when each was sent, to time a late reply
         # Others go on naming a node that has left. It is asked again, but hardly waited for.
-        self._suspects: Recent[Contact, float] = Recent(SUSPECTS_MAX)
+        self._suspects: LruCache[Contact, float] = LruCache(SUSPECTS_MAX)
 
     @property
     def deadline(self) -> float | None:

@@ -6,19 +6,19 @@ from attrs import evolve, frozen
 
 from a2al.core import cbor
 from a2al.core.addresses import Address, Scope, may_follow, origin, scope
-from a2al.core.bounded import Ration, Recent
+from a2al.core.bounded import LruCache, RateLimiter
 from a2al.core.dht import messages as m
 from a2al.core.dht.handover import Handover
-from a2al.core.dht.holder import Holder
 from a2al.core.dht.outputs import Commit, Output
+from a2al.core.dht.record_store import RecordStore
 from a2al.core.dht.records import Category, Record, RecordType, Verifier
 from a2al.core.dht.requests import PATIENCE_MIN_S, Request, Requests
 from a2al.core.dht.routing import BUCKET_SIZE, RoutingTable
 from a2al.core.dht.search import matches
-from a2al.core.dht.watches import Watches
+from a2al.core.dht.subscriptions import Subscriptions
 from a2al.core.errors import Malformed
 from a2al.core.identity.hashes import sha256
-from a2al.core.instant import Instant
+from a2al.core.machine import Instant
 
 SUBSCRIPTION_S = 60.0
 SUBSCRIBED_KEYS_MAX = 1024
@@ -39,11 +39,11 @@ class Responder:
         self,
         requests: Requests,
         table: RoutingTable,
-        holder: Holder,
+        holder: RecordStore,
         verifier: Verifier,
         random: Random,
         outputs: list[Output],
-        watches: Watches,
+        watches: Subscriptions,
         handover: Handover,
     ) -> None:
         self.parcel_keys: set[bytes] = set()  # of the recipients that this node's mailbox has parcels for
@@ -56,9 +56,9 @@ class Responder:
         self._verifier = verifier
         self._random = random
         self._outputs = outputs
-        self._subscribers: Recent[bytes, dict[Address, _Subscription]] = Recent(SUBSCRIBED_KEYS_MAX)
-        self._echoes = Ration(per_s=0.3, burst=3)
-        self._news = Ration(per_s=50, burst=200)  # for subscribers whose address may be forged
+        self._subscribers: LruCache[bytes, dict[Address, _Subscription]] = LruCache(SUBSCRIBED_KEYS_MAX)
+        self._echoes = RateLimiter(per_s=0.3, burst=3)
+        self._news = RateLimiter(per_s=50, burst=200)  # for subscribers whose address may be forged
 
     def handle_request(self, message: m.Message, source: Address, now: Instant, *, is_proven: bool) -> None:
         match request := message.body:

@@ -7,12 +7,12 @@ from itertools import pairwise
 from a2al.core.addresses import Address, Scope, scope
 from a2al.core.dht.lookup import Lookup
 from a2al.core.dht.messages import Contact, Features, FindValue, Values
-from a2al.core.dht.outputs import Answerer, Found, Output, SearchEnded, Sighting
+from a2al.core.dht.outputs import Found, FoundRecord, Output, RespondingNode, SearchEnded
 from a2al.core.dht.records import Category, Record, RecordType, Verifier
 from a2al.core.dht.requests import Request, Requests
 from a2al.core.dht.routing import BUCKET_SIZE, RoutingTable
 from a2al.core.errors import Malformed
-from a2al.core.instant import Instant
+from a2al.core.machine import Instant
 
 NARROW = 8
 WIDEST = 48
@@ -44,7 +44,7 @@ class Search:
         table: RoutingTable,
         verifier: Verifier,
         outputs: list[Output],
-        notify: Callable[[bytes, Sequence[Answerer], Instant], None],
+        notify: Callable[[bytes, Sequence[RespondingNode], Instant], None],
     ) -> None:
         self._number = number
         self._question = question
@@ -53,19 +53,19 @@ class Search:
         self._verifier = verifier
         self._outputs = outputs
         self._notify = notify
-        self._answerers: dict[Contact, Answerer] = {}
+        self._answerers: dict[Contact, RespondingNode] = {}
         # Records that share a key are spread over the holders of different moments, so more are asked.
         self._shared_key = Category.of(question.type) is not Category.OWN
         width = BUCKET_SIZE if self._shared_key else NARROW
         self._lookup = Lookup(requests, table, question, width, self._handle_progress)
         self._last_resort: Sequence[Address] | None = ()
-        self._newest: dict[bytes, Sighting] = {}
+        self._newest: dict[bytes, FoundRecord] = {}
         self._pages: dict[Request, bytes] = {}  # pending, each with the cursor at which its stretch ends
         self._page_counts: Counter[Contact] = Counter()
         self._ends_at = 0.0
         self.ended = False
 
-    def start(self, held: Iterable[Sighting], last_resort: Sequence[Address], now: Instant) -> None:
+    def start(self, held: Iterable[FoundRecord], last_resort: Sequence[Address], now: Instant) -> None:
         self._last_resort = last_resort
         self._ends_at = now.mono + SEARCH_TIMEOUT_S
         for sighting in held:
@@ -86,7 +86,7 @@ class Search:
         if request.reply and (holder := request.replier):
             question, body = request.send.body, request.reply.body
             assert isinstance(question, FindValue) and isinstance(body, Values)
-            self._answerers[holder] = Answerer(holder, request.reply.features, body.has_parcels)
+            self._answerers[holder] = RespondingNode(holder, request.reply.features, body.has_parcels)
             informant = self._informant(holder, request.reply.features, body)
             news = [self._take(record, holder, informant, now) for record in body.records]
             if not self._shared_key or not body.records:
@@ -118,9 +118,9 @@ class Search:
             verified = self._verifier.verify_answer(self._question.key, record, holder.address, now)
         except Malformed:
             return False
-        return self._merge(Sighting(verified, informant))
+        return self._merge(FoundRecord(verified, informant))
 
-    def _merge(self, sighting: Sighting) -> bool:
+    def _merge(self, sighting: FoundRecord) -> bool:
         verified, slot = sighting.verified, sighting.verified.record.slot
         if known := self._newest.get(slot):
             # The same record from a nearer source may be followed further, so it is news too.

@@ -7,24 +7,24 @@ since the key stays the same. A grant from here whose `proof` is empty has yet t
 
 from collections.abc import Iterable, Sequence
 
-from a2al.core.identity.proof import ISSUED_AHEAD_MAX_S, Grant, is_ahead
+from a2al.core.identity.delegation import ISSUED_AHEAD_MAX_S, Delegation, is_ahead
 
 DUE_BEFORE_S = ISSUED_AHEAD_MAX_S - 60  # so that peers whose clocks are a minute slow take the proof too
 
 
-def date_after(grants: Iterable[Grant], wall: float) -> int:
+def date_after(grants: Iterable[Delegation], wall: float) -> int:
     """The date for a new proof: now, and after each of these that is not dated ahead."""
     dates = [grant.issued_at + 1 for grant in grants]
     return max([int(wall), *(date for date in dates if not is_ahead(date, wall))])
 
 
-def redated(grant: Grant, issued_at: int) -> Grant:
+def redated(grant: Delegation, issued_at: int) -> Delegation:
     """The same key and lifetime, from another date."""
     expires_at = grant.expires_at and issued_at + max(grant.expires_at - grant.issued_at, 1)
-    return Grant(grant.aid, grant.key, issued_at, expires_at)
+    return Delegation(grant.aid, grant.key, issued_at, expires_at)
 
 
-def grant_for_now(current: Grant, retired: Sequence[Grant], wall: float) -> Grant:
+def grant_for_now(current: Delegation, retired: Sequence[Delegation], wall: float) -> Delegation:
     """What the current key should show: the latest of its proofs whose date has come, or else a new one."""
     rivals = [grant for grant in retired if grant.key != current.key]
     usable = [
@@ -42,7 +42,7 @@ def grant_for_now(current: Grant, retired: Sequence[Grant], wall: float) -> Gran
     return best
 
 
-def grant_for_later(current: Grant, retired: Sequence[Grant]) -> Grant | None:
+def grant_for_later(current: Delegation, retired: Sequence[Delegation]) -> Delegation | None:
     """The proof that the current key lacks, if a replaced key would otherwise supersede it in its life."""
     own = max(grant.issued_at for grant in [current, *retired] if grant.key == current.key)
     rival = max((grant.issued_at for grant in retired if grant.key != current.key), default=-1)
@@ -51,7 +51,7 @@ def grant_for_later(current: Grant, retired: Sequence[Grant]) -> Grant | None:
     return redated(current, rival + 1)
 
 
-def next_change_at(current: Grant, retired: Iterable[Grant], wall: float) -> int | None:
+def next_change_at(current: Delegation, retired: Iterable[Delegation], wall: float) -> int | None:
     """The next time at which `grant_for_now` may give another answer."""
     later = [grant.issued_at for grant in retired if grant.issued_at >= current.issued_at]
     times = [date - DUE_BEFORE_S for issued_at in later for date in (issued_at, issued_at + 1)]

@@ -11,8 +11,8 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from a2al.core.errors import InvalidAID, InvalidIdentity
 from a2al.core.identity.aid import AID, Kind
+from a2al.core.identity.delegation import Master, verify_proof
 from a2al.core.identity.keys import Signer, SigningKey
-from a2al.core.identity.proof import Master, verify_proof
 
 FILE_BYTES_MAX = 2**20
 _KDF = "pbkdf2-sha256"

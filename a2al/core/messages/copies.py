@@ -10,10 +10,10 @@ from a2al.core import cbor
 from a2al.core.dht.records import AHEAD_MAX_S, Record, RecordType
 from a2al.core.errors import InvalidIdentity, Malformed
 from a2al.core.identity.aid import AID
-from a2al.core.identity.authority import Authority
+from a2al.core.identity.delegation import Delegation
 from a2al.core.identity.hashes import sha256
 from a2al.core.identity.keys import Signer, is_signed
-from a2al.core.identity.proof import Grant
+from a2al.core.identity.verifier import DelegationVerifier
 from a2al.core.messages.letters import LIFETIME_S
 from a2al.core.messages.mailbox import DIGEST_BYTES, PAGE_PARCELS_MAX, Release, split_digests
 
@@ -36,7 +36,7 @@ def read_copy(data: bytes, recipient: AID) -> Record:
     return record
 
 
-def verify_copy(record: Record, authority: Authority) -> None:
+def verify_copy(record: Record, authority: DelegationVerifier) -> None:
     """Raise `Malformed` unless the key of a copy acts for its sender, who will be charged for it."""
     _verify_key(record, authority)
 
@@ -60,7 +60,7 @@ def read_release(release: Release, recipient: AID) -> Record:
     return record
 
 
-def verify_release(record: Record, authority: Authority) -> tuple[bytes, ...]:
+def verify_release(record: Record, authority: DelegationVerifier) -> tuple[bytes, ...]:
     """The digests of the parcels that the recipient has taken, or `Malformed`."""
     if authority.superseded_at(_verify_key(record, authority)):
         raise Malformed("the release was signed by a key that has been replaced")
@@ -74,7 +74,7 @@ def _read_signed(data: bytes, type: RecordType) -> Record:
     return record
 
 
-def _verify_key(record: Record, authority: Authority) -> Grant:
+def _verify_key(record: Record, authority: DelegationVerifier) -> Delegation:
     """By the record's own date. The key may have expired since, and a holder's clock may be wrong."""
     try:
         return authority.verify_signed_at(record.aid, record.signing_key, record.proof, record.timestamp)

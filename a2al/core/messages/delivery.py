@@ -6,8 +6,8 @@ from typing import final
 
 from attrs import evolve, field, frozen
 
-from a2al.core.dht.holder import NOTES_PER_SIGNER_MAX
 from a2al.core.dht.payloads import PAYLOAD_BYTES_MAX
+from a2al.core.dht.record_store import NOTES_PER_SIGNER_MAX
 from a2al.core.dht.records import SENT_BYTES_MAX, Record, RecordType
 from a2al.core.identity.hashes import sha256
 from a2al.core.messages.letters import (
@@ -79,7 +79,7 @@ class Backlog:
         return self
 
 
-class Mirror:
+class BacklogCache:
     """A copy of a short backlog, which saves reading it from disk. Tell it of commits in their order."""
 
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID
 from a2al.core.identity.hashes import sha256
 from a2al.core.messages.letters import INT64_MAX, Kind, Letter, Verdict, letter_id
-from a2al.core.nat.signals import HUBS_HELD, Hub, read_hubs
+from a2al.core.nat.signaling import HUBS_HELD, Hub, read_hubs
 from a2al.core.objects.refs import Attachment
 
 T = TypeVar("T")

@@ -18,7 +18,7 @@ from a2al.core.addresses import Address, Scope, as_ip, may_follow, pack_address,
 from a2al.core.errors import InvalidAID, InvalidInvite, Malformed
 from a2al.core.identity.aid import AID
 from a2al.core.identity.hashes import sha256
-from a2al.core.nat.signals import HUBS_HELD, Hub, read_hubs
+from a2al.core.nat.signaling import HUBS_HELD, Hub, read_hubs
 
 PREFIX = "a2al-invite-1:"
 TOKEN_BYTES = 15

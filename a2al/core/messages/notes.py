@@ -17,10 +17,10 @@ from a2al.core import cbor
 from a2al.core.dht.records import AHEAD_MAX_S, Record, RecordType
 from a2al.core.errors import InvalidIdentity, Malformed
 from a2al.core.identity.aid import AID
-from a2al.core.identity.authority import Authority
+from a2al.core.identity.delegation import Delegation, verify_proof
 from a2al.core.identity.hashes import sha256
 from a2al.core.identity.keys import Signer, SigningKey, is_signed
-from a2al.core.identity.proof import Grant, verify_proof
+from a2al.core.identity.verifier import DelegationVerifier
 from a2al.core.messages import envelopes
 from a2al.core.messages.letters import ENVELOPE_NOTE, Batch, Kind, Letter
 
@@ -52,7 +52,7 @@ class Sealer:
     """Writes notes from one agent to the holder of one key."""
 
     signer: Signer
-    recipient: Grant
+    recipient: Delegation
     wall: float = field(repr=False)
 
     def batch(self, batch: Batch, secret: bytes) -> bytes:
@@ -90,7 +90,7 @@ def plain_bytes_max(type: int) -> int:
     return 389 if type < 24 else 388
 
 
-def verify(record: Record, authority: Authority, wall: float) -> Grant:
+def verify(record: Record, authority: DelegationVerifier, wall: float) -> Delegation:
     """The grant by which a note or a parcel was signed, or `Malformed`. One from before a rotation stands."""
     if record.type not in (RecordType.NOTE, RecordType.PARCEL):
         raise Malformed("the record is not a note")

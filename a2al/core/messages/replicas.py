@@ -6,7 +6,7 @@ from collections.abc import Callable, Container
 from attrs import Factory, define
 
 from a2al.core.addresses import Address
-from a2al.core.bounded import Recent
+from a2al.core.bounded import LruCache
 from a2al.core.dht.messages import Contact
 from a2al.core.dht.outputs import MAILBOX_COPIES
 
@@ -34,7 +34,7 @@ class Replicas:
     revision: int = 0
     _settles_at: float = math.inf
     _is_leaving: bool = False
-    _senders: Recent[Address, float] = Factory(lambda: Recent(MAILBOX_COPIES))  # when each last deposited
+    _senders: LruCache[Address, float] = Factory(lambda: LruCache(MAILBOX_COPIES))  # when each last deposited
 
     def handle_parcels(self, sender_at: Address | None, now: float) -> None:
         """New parcels have come, from another holder or else from a sender at this address."""
@@ -54,7 +54,7 @@ class Replicas:
 
     def handle_leaving(self) -> None:
         """There will be no later chance, so nothing waits any more."""
-        self._is_leaving, self._senders = True, Recent(MAILBOX_COPIES)
+        self._is_leaving, self._senders = True, LruCache(MAILBOX_COPIES)
         if self._settles_at < math.inf:
             self._settle()
         self._end_rests()

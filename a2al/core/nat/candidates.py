@@ -1,9 +1,9 @@
 """Which of our addresses to tell a peer of, and when."""
 
 from a2al.core.addresses import Address
-from a2al.core.nat.kinds import NatKind, Vantage
-from a2al.core.nat.outputs import Output, Say
-from a2al.core.nat.signals import Candidate, Credentials, NoMoreCandidates, PunchOffer, Word
+from a2al.core.nat.kinds import LocalCandidates, NatKind
+from a2al.core.nat.outputs import Output, SendSignal
+from a2al.core.nat.signaling import Candidate, Credentials, NoMoreCandidates, PunchOffer, Word
 
 TOLD_MAX = 6  # of each kind
 OPEN_S = 1.0  # for the peer to show that it is a neighbour, and for our relay to come
@@ -17,10 +17,10 @@ def priority(kind: str, rank: int = 0) -> int:
 class Candidates:
     """Whoever is in the room may be anyone, so LAN addresses go only to a `known` peer or to a neighbour."""
 
-    def __init__(self, credentials: Credentials, vantage: Vantage, *, known: bool) -> None:
+    def __init__(self, credentials: Credentials, vantage: LocalCandidates, *, known: bool) -> None:
         self.deadline: float | None = None
         self._vantage = vantage
-        self._outputs: list[Output] = [Say(credentials)]
+        self._outputs: list[Output] = [SendSignal(credentials)]
         self._told: set[Address] = set()
         self._met = False
         self._tell("host", *vantage.own, *(vantage.lan if known else ()))
@@ -41,12 +41,12 @@ class Candidates:
     def drain(self, now: float) -> list[Output]:
         if self.deadline is not None and now >= self.deadline:
             self.deadline = None
-            self._outputs.append(Say(NoMoreCandidates()))
+            self._outputs.append(SendSignal(NoMoreCandidates()))
         outputs, self._outputs = self._outputs, []
         return outputs
 
     def _tell(self, kind: str, *addresses: Address) -> None:
         for address in addresses[:TOLD_MAX]:
             if address not in self._told:
-                self._outputs.append(Say(Candidate(address, kind, priority(kind, len(self._told)))))
+                self._outputs.append(SendSignal(Candidate(address, kind, priority(kind, len(self._told)))))
                 self._told.add(address)

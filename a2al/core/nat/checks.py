@@ -9,7 +9,7 @@ from random import Random
 
 from a2al.core.addresses import Address
 from a2al.core.nat import stun
-from a2al.core.nat.signals import Credentials
+from a2al.core.nat.signaling import Credentials
 from a2al.core.nat.stun import Attribute, Kind, Message, Method
 
 

@@ -5,9 +5,9 @@ from urllib.parse import parse_qsl
 
 from attrs import Factory, define, field, frozen
 
-from a2al.core.bounded import Ration
-from a2al.core.nat import signals
-from a2al.core.nat.signals import Incoming, NoAgent, Register, Registered
+from a2al.core.bounded import RateLimiter
+from a2al.core.nat import signaling
+from a2al.core.nat.signaling import Incoming, NoAgent, Register, Registered
 
 SOCKETS_MAX = 512  # half of the descriptors that a process commonly has
 SOCKETS_PER_ORIGIN_MAX = 64
@@ -25,7 +25,7 @@ PAIRED_S = 60.0
 
 
 @define(eq=False)
-class Guest:
+class Client:
     """One socket. Its driver drops it at `deadline`."""
 
     origin: str
@@ -33,26 +33,26 @@ class Guest:
     names: set[str] = Factory(set)
     room: str | None = None
     ring: Incoming | None = None
-    partner: "Guest | None" = None
+    partner: "Client | None" = None
     unheard: list[bytes] = Factory(list)
     messages: int = 0
     size: int = 0
 
 
 @frozen
-class Tell:
-    guest: Guest
+class SendMessage:
+    guest: Client
     message: bytes = field(repr=False)
 
 
 @frozen
-class Dismiss:
+class CloseSocket:
     """Close the socket, once what it was told has been sent."""
 
-    guest: Guest
+    guest: Client
 
 
-class Switchboard:
+class SignalingHub:
     """Nothing proves a registration, so a name may have many holders, and all are rung.
 
     A squatter therefore cannot take a name's calls away by registering it.
@@ -61,27 +61,27 @@ class Switchboard:
     def __init__(self) -> None:
         self._sockets: Counter[str] = Counter()
         self._name_counts: Counter[str] = Counter()
-        self._registrars: set[Guest] = set()
-        self._holders: dict[str, list[Guest]] = {}
-        self._waiting: dict[str, Guest] = {}
-        self._arrivals = Ration(per_s=20, burst=2 * SOCKETS_PER_ORIGIN_MAX)
-        self._rings = Ration(per_s=2, burst=16)
-        self._messages = Ration(per_s=500, burst=2 * NAMES_PER_ORIGIN_MAX)
-        self._outputs: list[Tell | Dismiss] = []
+        self._registrars: set[Client] = set()
+        self._holders: dict[str, list[Client]] = {}
+        self._waiting: dict[str, Client] = {}
+        self._arrivals = RateLimiter(per_s=20, burst=2 * SOCKETS_PER_ORIGIN_MAX)
+        self._rings = RateLimiter(per_s=2, burst=16)
+        self._messages = RateLimiter(per_s=500, burst=2 * NAMES_PER_ORIGIN_MAX)
+        self._outputs: list[SendMessage | CloseSocket] = []
 
-    def drain(self) -> list[Tell | Dismiss]:
+    def drain(self) -> list[SendMessage | CloseSocket]:
         outputs, self._outputs = self._outputs, []
         return outputs
 
-    def admit(self, origin: str, now: float) -> Guest | None:
+    def admit(self, origin: str, now: float) -> Client | None:
         if self._sockets.total() >= SOCKETS_MAX or self._sockets[origin] >= SOCKETS_PER_ORIGIN_MAX:
             return None
         if not self._arrivals.spend(origin, now):
             return None
         self._sockets[origin] += 1
-        return Guest(origin, now + OPENING_S)
+        return Client(origin, now + OPENING_S)
 
-    def handle_request(self, guest: Guest, target: str, now: float) -> int:
+    def handle_request(self, guest: Client, target: str, now: float) -> int:
         """The HTTP status to answer with. 101 accepts."""
         path, _, query = target.partition("?")
         if path == "/signal":
@@ -100,30 +100,30 @@ class Switchboard:
             return 429  # or one caller could fill all the places that the callee has
         guest.room = room
         if callee and callee not in self._holders:
-            self._outputs += [Tell(guest, signals.encode(NoAgent())), Dismiss(guest)]
+            self._outputs += [SendMessage(guest, signaling.encode(NoAgent())), CloseSocket(guest)]
             return 101
         guest.ring = ring = Incoming(room, caller, callee)
-        self._outputs += [Tell(one, signals.encode(ring)) for one in self._holders.get(callee, ())]
+        self._outputs += [SendMessage(one, signaling.encode(ring)) for one in self._holders.get(callee, ())]
         self._seat(guest, room, now)
         return 101
 
-    def handle_message(self, guest: Guest, message: bytes, now: float) -> None:
+    def handle_message(self, guest: Client, message: bytes, now: float) -> None:
         if guest in self._registrars:
             guest.deadline = now + IDLE_S
             if not self._messages.spend(guest.origin, now):
-                self._outputs.append(Dismiss(guest))
-            elif isinstance(word := signals.decode(message), Register) and self._register(guest, word.name):
-                self._outputs.append(Tell(guest, signals.encode(Registered())))
+                self._outputs.append(CloseSocket(guest))
+            elif isinstance(word := signaling.decode(message), Register) and self._register(guest, word.name):
+                self._outputs.append(SendMessage(guest, signaling.encode(Registered())))
             return
         guest.messages, guest.size = guest.messages + 1, guest.size + len(message)
         if guest.messages > ROOM_MESSAGES_MAX or guest.size > ROOM_BYTES_MAX:
-            self._outputs.append(Dismiss(guest))
+            self._outputs.append(CloseSocket(guest))
         elif guest.partner:
-            self._outputs.append(Tell(guest.partner, message))
+            self._outputs.append(SendMessage(guest.partner, message))
         else:
             guest.unheard.append(message)
 
-    def handle_closed(self, guest: Guest) -> None:
+    def handle_closed(self, guest: Client) -> None:
         self._sockets -= Counter([guest.origin])
         self._name_counts -= Counter({guest.origin: len(guest.names)})
         self._registrars.discard(guest)
@@ -134,17 +134,17 @@ class Switchboard:
         if guest.room is not None and self._waiting.get(guest.room) is guest:
             del self._waiting[guest.room]
         if guest.partner:
-            self._outputs.append(Dismiss(guest.partner))
+            self._outputs.append(CloseSocket(guest.partner))
 
-    def _seat(self, guest: Guest, room: str, now: float) -> None:
+    def _seat(self, guest: Client, room: str, now: float) -> None:
         if first := self._waiting.pop(room, None):
             guest.partner, first.partner = first, guest
             guest.deadline = first.deadline = now + PAIRED_S
-            self._outputs += [Tell(guest, message) for message in first.unheard]
+            self._outputs += [SendMessage(guest, message) for message in first.unheard]
         else:
             self._waiting[room], guest.deadline = guest, now + LONE_S
 
-    def _register(self, guest: Guest, name: str) -> bool:
+    def _register(self, guest: Client, name: str) -> bool:
         if name not in guest.names:
             full = len(guest.names) >= NAMES_PER_SOCKET_MAX or self._name_counts.total() >= NAMES_MAX
             if full or self._name_counts[guest.origin] >= NAMES_PER_ORIGIN_MAX or len(name) > NAME_MAX:
@@ -153,8 +153,8 @@ class Switchboard:
             self._name_counts[guest.origin] += 1
             # It may have moved, so that the first ring went to a dead socket.
             rings = (
-                other.ring for other in self._waiting.values() if other.ring and other.ring.target == name
+                other.ring for other in self._waiting.values() if other.wake and other.wake.target == name
             )
-            self._outputs += [Tell(guest, signals.encode(ring)) for ring in rings]
+            self._outputs += [SendMessage(guest, signaling.encode(ring)) for ring in rings]
             self._holders.setdefault(name, []).append(guest)
         return True

@@ -9,12 +9,12 @@ from random import Random
 from attrs import define
 
 from a2al.core.addresses import Address, Path, Scope, may_follow, may_relay, scope
-from a2al.core.instant import earliest
+from a2al.core.machine import earliest
 from a2al.core.nat import checks, stun
 from a2al.core.nat.candidates import priority
-from a2al.core.nat.kinds import NatKind, Vantage
-from a2al.core.nat.outputs import Emit, Output, Selected
-from a2al.core.nat.signals import Candidate, Credentials, Word
+from a2al.core.nat.kinds import LocalCandidates, NatKind
+from a2al.core.nat.outputs import Output, Selected, SendDatagram
+from a2al.core.nat.signaling import Candidate, Credentials, Word
 from a2al.core.nat.stun import Attribute, Kind, Message, Method
 
 CANDIDATES_MAX = 16
@@ -46,7 +46,13 @@ class Ice:
     """
 
     def __init__(
-        self, credentials: Credentials, vantage: Vantage, side: Scope, random: Random, *, calling: bool
+        self,
+        credentials: Credentials,
+        vantage: LocalCandidates,
+        side: Scope,
+        random: Random,
+        *,
+        calling: bool,
     ) -> None:
         self._ours = credentials
         self._theirs: Credentials | None = None
@@ -201,4 +207,4 @@ class Ice:
             self._outputs.append(Selected(path, self._ends_at_relay(path)))
 
     def _emit(self, datagram: bytes, path: Path) -> None:
-        self._outputs.append(Emit(datagram, path))
+        self._outputs.append(SendDatagram(datagram, path))

@@ -49,7 +49,7 @@ def describe(kind: NatKind) -> str:
 
 
 @frozen
-class Vantage:
+class LocalCandidates:
     """Our port's addresses: `seen` from beyond a NAT, `own` ones that are of use there, and the `lan`."""
 
     kind: NatKind

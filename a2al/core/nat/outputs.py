@@ -3,18 +3,18 @@
 from attrs import field, frozen
 
 from a2al.core.addresses import Path
-from a2al.core.nat.signals import Word
+from a2al.core.nat.signaling import Word
 
 
 @frozen
-class Say:
+class SendSignal:
     """Send this to the peer, through the hub."""
 
     word: Word
 
 
 @frozen
-class Emit:
+class SendDatagram:
     """Send this datagram from the node's port."""
 
     datagram: bytes = field(repr=False)
@@ -22,7 +22,7 @@ class Emit:
 
 
 @frozen
-class Strike:
+class PunchNow:
     """Dial this path now. The peer is dialling us at the same moment."""
 
     path: Path
@@ -36,4 +36,4 @@ class Selected:
     peer_relayed: bool
 
 
-Output = Say | Emit | Strike | Selected
+Output = SendSignal | SendDatagram | PunchNow | Selected

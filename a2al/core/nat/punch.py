@@ -1,10 +1,10 @@
 """The punch, as a machine: both ends dial at one moment, so that each NAT takes the other for a reply."""
 
 from a2al.core.addresses import Address, Path, Scope, may_follow
-from a2al.core.instant import Instant, earliest
-from a2al.core.nat.kinds import SYMMETRIC_TYPE, WIRE_TYPES, NatKind, Vantage
-from a2al.core.nat.outputs import Emit, Output, Say, Strike
-from a2al.core.nat.signals import PUNCH_ADDRESSES_MAX, Credentials, PunchGo, PunchOffer, Word
+from a2al.core.machine import Instant, earliest
+from a2al.core.nat.kinds import SYMMETRIC_TYPE, WIRE_TYPES, LocalCandidates, NatKind
+from a2al.core.nat.outputs import Output, PunchNow, SendDatagram, SendSignal
+from a2al.core.nat.signaling import PUNCH_ADDRESSES_MAX, Credentials, PunchGo, PunchOffer, Word
 
 ROUNDS = 2
 ROUND_S = 4.0
@@ -19,7 +19,7 @@ class Punch:
     to a private address.
     """
 
-    def __init__(self, vantage: Vantage, side: Scope, *, calling: bool) -> None:
+    def __init__(self, vantage: LocalCandidates, side: Scope, *, calling: bool) -> None:
         self.peer_nat_type = 0
         self._vantage = vantage
         self._informant = side if side is Scope.MACHINE else Scope.PUBLIC
@@ -55,7 +55,7 @@ class Punch:
 
     def drain(self, now: float) -> list[Output]:
         if self._go_at is not None and now >= self._go_at:
-            self._outputs.append(Say(PunchGo()))
+            self._outputs.append(SendSignal(PunchGo()))
             self._rounds += 1
             self._go_at = now + ROUND_S if self._rounds < ROUNDS else None
             self._strike_at = now + (self._delay_s or 0)  # when the word reaches the peer
@@ -67,7 +67,9 @@ class Punch:
 
     def _offer(self, stamp: int, *, is_answer: bool) -> None:
         addresses = (*self._vantage.seen, *self._vantage.own)[:PUNCH_ADDRESSES_MAX]
-        self._outputs.append(Say(PunchOffer(addresses, WIRE_TYPES[self._vantage.kind], stamp, is_answer)))
+        self._outputs.append(
+            SendSignal(PunchOffer(addresses, WIRE_TYPES[self._vantage.kind], stamp, is_answer))
+        )
 
     def _learn(self, offer: PunchOffer) -> None:
         self.peer_nat_type = offer.nat_type
@@ -76,9 +78,9 @@ class Punch:
 
     def _strike(self) -> None:
         relayed = self._vantage.kind is NatKind.UDP_BLOCKED
-        self._outputs += [Strike(Path(address, relayed)) for address in self._targets]
+        self._outputs += [PunchNow(Path(address, relayed)) for address in self._targets]
         if self.peer_nat_type == SYMMETRIC_TYPE and self._targets and not relayed:
             # Many such NATs count their ports up. A byte to each lets the peer's dial in from there.
             host, port = self._targets[0]
             near = range(max(1, port - PORTS_GUESSED), min(65535, port + PORTS_GUESSED) + 1)
-            self._outputs += [Emit(_OPENER, Path((host, guess))) for guess in near if guess != port]
+            self._outputs += [SendDatagram(_OPENER, Path((host, guess))) for guess in near if guess != port]

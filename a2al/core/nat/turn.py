@@ -8,7 +8,7 @@ from attrs import Factory, define
 
 from a2al.core.addresses import Address, Scope, may_follow
 from a2al.core.errors import Malformed
-from a2al.core.instant import earliest
+from a2al.core.machine import earliest
 from a2al.core.nat import stun
 from a2al.core.nat.stun import Attribute, Kind, Message, Method
 

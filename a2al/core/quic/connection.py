@@ -12,28 +12,28 @@ from a2al.core.addresses import Address, Path
 from a2al.core.dht.records import Record
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID
-from a2al.core.identity.proof import Grant
-from a2al.core.instant import Instant
+from a2al.core.identity.delegation import Delegation
+from a2al.core.machine import Instant
 from a2al.core.quic import control
 from a2al.core.quic.engine.engine import DATAGRAM_BYTES, Engine
 from a2al.core.quic.events import (
     Closed,
-    Freed,
     Greeted,
-    Knocked,
     Output,
     Overdue,
+    PunchReceived,
     StreamOpened,
     StreamReady,
+    StreamsAvailable,
     Transmit,
     Welcomed,
 )
 from a2al.core.quic.liveness import Liveness
 from a2al.core.quic.multiplexer import Multiplexer
-from a2al.core.quic.pace import Pace
-from a2al.core.quic.parties import Parties
 from a2al.core.quic.patience import LATE_S, Progress, resending_s
+from a2al.core.quic.slow_reader import SlowReaderDetector
 from a2al.core.quic.stream import Stream
+from a2al.core.quic.tls_identities import TlsIdentities
 
 ESTABLISH_TIMEOUT_S = 10.0  # of silence
 ESTABLISH_MAX_S = 60.0
@@ -59,7 +59,7 @@ class Connection:
         self,
         number: int,
         engine: Engine,
-        parties: Parties,
+        parties: TlsIdentities,
         wake: Callable[["Connection"], None],
         lend: Callable[["Connection", int], int],
         now: float,
@@ -83,7 +83,7 @@ class Connection:
         self._wake: Callable[[], None] = partial(wake, self)
         self._streams = Multiplexer(engine, self._wake, partial(lend, self), is_client=parties.is_client)
         self._liveness = Liveness(now, dialled=dialled)
-        self._pace = Pace(now)
+        self._pace = SlowReaderDetector(now)
         self.establish_by = now + ESTABLISH_TIMEOUT_S
         self._is_overdue_unreported = False
         self._first_stream: Stream | None = None
@@ -104,7 +104,7 @@ class Connection:
         return self.engine.secured
 
     @property
-    def peer(self) -> Grant:
+    def peer(self) -> Delegation:
         """The verified peer's AID and key. It is known once `is_verified`."""
         assert self._parties.peer is not None
         return self._parties.peer
@@ -248,7 +248,7 @@ class Connection:
         if self.phase is Phase.GREETING:
             self._continue_greeting(outputs)
             if is_new and self._first_stream is None and not self._parties.is_client:
-                outputs.append(Knocked(self))
+                outputs.append(PunchReceived(self))
         if self.engine.failure:
             self.engine.packetize(now)
             self._streams.fail(self.engine.failure)
@@ -354,7 +354,7 @@ class Connection:
         if self.dialled:
             was_free, self._was_free = self._was_free, self.is_free
             if self._was_free and not was_free:
-                outputs.append(Freed(self))
+                outputs.append(StreamsAvailable(self))
             if self._is_overdue_unreported:
                 self._is_overdue_unreported = False
                 outputs.append(Overdue(self))

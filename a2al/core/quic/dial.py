@@ -7,10 +7,10 @@ from attrs import frozen
 
 from a2al.core.addresses import Address, Path, Scope, as_ip, may_follow
 from a2al.core.dht.payloads import Location, dialable
-from a2al.core.instant import earliest
-from a2al.core.nat.calls import Call, Calls
-from a2al.core.nat.kinds import Vantage
-from a2al.core.nat.signals import Hub, read_hubs
+from a2al.core.machine import earliest
+from a2al.core.nat.attempts import Call, RendezvousAttempts
+from a2al.core.nat.kinds import LocalCandidates
+from a2al.core.nat.signaling import Hub, read_hubs
 from a2al.core.quic.patience import LATE_S
 
 STAGGER_S = 0.25
@@ -56,7 +56,7 @@ class Dial:
     """The driver ends it at the first connection. `remembered` addresses are tried if the search is slow."""
 
     def __init__(self, remembered: Sequence[Address], now: float) -> None:
-        self.calls = Calls()
+        self.calls = RendezvousAttempts()
         self.peer_nat_type = 0
         self._record_seq: int | None = None
         self._waiting = list(dict.fromkeys(remembered))
@@ -96,7 +96,7 @@ class Dial:
         return max(self._waits_until, self._handshakes_until, answered_at + AFTER_MEETING_S)
 
     def handle_record(
-        self, location: Location, seq: int, informant: Scope, ours: Vantage, now: float
+        self, location: Location, seq: int, informant: Scope, ours: LocalCandidates, now: float
     ) -> None:
         """Take a record's hubs, and those of its addresses that are not names.
 

@@ -9,17 +9,17 @@ from typing import final
 from attrs import Factory, define
 
 from a2al.core.addresses import Address, Path, origin
-from a2al.core.bounded import FairQueue, Ration
+from a2al.core.bounded import FairQueue, RateLimiter
 from a2al.core.identity.aid import AID
-from a2al.core.identity.authority import Authority, WalletChecks
 from a2al.core.identity.keys import Signer
-from a2al.core.instant import Instant
+from a2al.core.identity.verifier import DelegationVerifier, WalletChecks
+from a2al.core.machine import Instant
 from a2al.core.quic.connection import Connection, Phase
 from a2al.core.quic.engine.engine import CONNECTION_ID_BYTES, DATAGRAM_BYTES, LARGE_DATAGRAM_BYTES, Engine
-from a2al.core.quic.engine.retry import Retries
+from a2al.core.quic.engine.retry import RetryTokens
 from a2al.core.quic.events import Output, Transmit
-from a2al.core.quic.occupancy import Occupancy
-from a2al.core.quic.parties import Host, MayCheck, Parties
+from a2al.core.quic.inbound_limits import InboundLimits
+from a2al.core.quic.tls_identities import LocalIdentity, MayCheck, TlsIdentities
 
 DIALLERS_WAITING_MAX = 256
 ACCEPTS_AT_ONCE = 4  # each costs a signature and a key exchange, and open connections must not wait for many
@@ -54,7 +54,7 @@ class QuicEndpoint:
         self,
         node: Signer,
         *,
-        authority: Authority | None = None,
+        authority: DelegationVerifier | None = None,
         carries_large: Callable[[Address], bool] = lambda address: False,
         port: int = 0,
         overhead_bytes: int = 0,
@@ -62,8 +62,8 @@ class QuicEndpoint:
         self._overhead_bytes = overhead_bytes
         self._port = port
         self._carries_large = carries_large
-        self._authority = authority or Authority()
-        self._node = Host(node)
+        self._authority = authority or DelegationVerifier()
+        self._node = LocalIdentity(node)
         self._hosts = {node.aid: self._node}
         self._entries: dict[Connection, _Entry] = {}
         self._routes: dict[bytes, Connection] = {}
@@ -71,11 +71,13 @@ class QuicEndpoint:
         self._timers: list[tuple[float, int]] = []  # a heap; one counts if it is its connection's `armed_at`
         self._numbered: dict[int, Connection] = {}
         self._numbers = count(1)
-        self._occupancy = Occupancy()
-        self._retries = Retries(node.key.seed)
+        self._occupancy = InboundLimits()
+        self._retries = RetryTokens(node.key.seed)
         self._challenges: list[Output] = []
         self._diallers: FairQueue[tuple[list[bytes], Path, bytes | None]] = FairQueue(DIALLERS_WAITING_MAX)
-        self._offers = Ration(per_s=2, burst=32)  # the peer names the address, and each may draw 12 KB to it
+        self._offers = RateLimiter(
+            per_s=2, burst=32
+        )  # the peer names the address, and each may draw 12 KB to it
         self._wallet_checks = WalletChecks(self._authority)
 
     @property
@@ -97,7 +99,7 @@ class QuicEndpoint:
 
     def host(self, signer: Signer) -> None:
         """Answer for this AID, and dial as it. Connections made with an earlier key of its are left open."""
-        self._hosts[signer.aid] = Host(signer)
+        self._hosts[signer.aid] = LocalIdentity(signer)
 
     def unhost(self, aid: AID) -> None:
         del self._hosts[aid]
@@ -198,7 +200,7 @@ class QuicEndpoint:
         if id in self._routes:  # an earlier datagram of this dialler's was waiting too
             self.handle_datagrams(datagrams, path.address, now, relayed=path.relayed)
         elif self._occupancy.admits(sender, now.mono):
-            parties = Parties(self._authority, self._node, self._hosts, None, self._rationed(sender))
+            parties = TlsIdentities(self._authority, self._node, self._hosts, None, self._rationed(sender))
             size = self._size_to_offer(path)
             engine = Engine(parties.trust(), first_id=id, before_retry=before_retry, offered_bytes=size)
             connection = self._make(engine, parties, path, now, dialled=False)
@@ -211,13 +213,13 @@ class QuicEndpoint:
 
     def _connect(self, local: AID, peer: AID, path: Path, now: Instant, *, dialled: bool) -> Connection:
         may_check = None if dialled else self._rationed(origin(path.address))
-        parties = Parties(self._authority, self._hosts[local], self._hosts, peer, may_check)
+        parties = TlsIdentities(self._authority, self._hosts[local], self._hosts, peer, may_check)
         engine = Engine(parties.trust(), server_name=str(peer), offered_bytes=self._size_to_offer(path))
         engine.connect(path.address, now.mono)
         return self._make(engine, parties, path, now, dialled=dialled)
 
     def _make(
-        self, engine: Engine, parties: Parties, path: Path, now: Instant, *, dialled: bool
+        self, engine: Engine, parties: TlsIdentities, path: Path, now: Instant, *, dialled: bool
     ) -> Connection:
         parts = next(self._numbers), engine, parties, self._wake, self._occupancy.lend, now.mono
         return Connection(*parts, dialled=dialled, relayed=path.relayed)

@@ -24,7 +24,7 @@ class Transmit:
 
 @final
 @frozen
-class Knocked:
+class PunchReceived:
     """A verified peer has dialled us and asked for nothing yet, as one does that is opening a path to us."""
 
     connection: "Connection"
@@ -50,7 +50,7 @@ class Welcomed:
 
 @final
 @frozen
-class Freed:
+class StreamsAvailable:
     """A dialled connection can take a new stream again."""
 
     connection: "Connection"
@@ -91,4 +91,14 @@ class Closed:
     reason: str
 
 
-Output = Transmit | Knocked | Greeted | Welcomed | Freed | Overdue | StreamOpened | StreamReady | Closed
+Output = (
+    Transmit
+    | PunchReceived
+    | Greeted
+    | Welcomed
+    | StreamsAvailable
+    | Overdue
+    | StreamOpened
+    | StreamReady
+    | Closed
+)

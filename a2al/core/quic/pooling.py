@@ -9,7 +9,7 @@ IDLE_MAX = 256
 LOOK_FOR_DIRECT_S = 120.0
 
 
-class Bundle:
+class PeerConnections:
     """The connections from one of our agents to one peer, oldest first."""
 
     def __init__(self) -> None:
@@ -31,7 +31,7 @@ class Bundle:
         """Whether to look for a direct path meanwhile, for later streams to take."""
         return not (chosen.is_direct or self.is_full) and now >= self.dialled_at + LOOK_FOR_DIRECT_S
 
-    def add(self, connection: Connection, bundles: Iterable["Bundle"]) -> list[Connection]:
+    def add(self, connection: Connection, bundles: Iterable["PeerConnections"]) -> list[Connection]:
         """Return those to close: the idle ones that it replaces, and the pool's longest unused."""
         idle = [other for bundle in bundles for other in bundle.connections if not other.in_use]
         idle.sort(key=lambda other: other.used_at, reverse=True)

@@ -8,8 +8,8 @@ from attrs import field, frozen
 from a2al.core import cbor
 from a2al.core.errors import InvalidAID, InvalidIdentity, Malformed
 from a2al.core.identity.aid import native_aid
+from a2al.core.identity.delegation import verify_proof
 from a2al.core.identity.keys import is_signed
-from a2al.core.identity.proof import verify_proof
 from a2al.core.rooms.entries import SignedEntry
 
 KEYS_PER_AUTHOR_MAX = 256

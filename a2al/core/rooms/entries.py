@@ -99,7 +99,7 @@ class SignedEntry:
         return cls(id, fields.sized(3, 64), content, core)
 
 
-class Outline(NamedTuple):
+class EntryHeader(NamedTuple):
     """What is kept in memory of an entry. `number` counts a replica's entries as they are stored.
 
     `kind` is empty unless the room's rules know it. `detail` is a membership entry's target, or the title.
@@ -126,7 +126,7 @@ class Outline(NamedTuple):
         retracts = one.reply_to if one.kind == RETRACT else b""
         return cls(number, entry.id, one.parents or (), one.ts, one.author, kind, detail, b"", retracts)
 
-    def agrees_with(self, other: "Outline") -> bool:
+    def agrees_with(self, other: "EntryHeader") -> bool:
         """Whether the two are the same to the graph and to membership."""
         return self._replace(number=other.number, witness=other.witness) == other
 

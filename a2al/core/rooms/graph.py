@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from heapq import heapify, heappop, heappush
 
-from a2al.core.rooms.entries import Outline
+from a2al.core.rooms.entries import EntryHeader
 
 _Ready = list[tuple[int, bytes]]  # a heap of times and ids
 
@@ -16,10 +16,10 @@ class Graph:
     """
 
     def __init__(self) -> None:
-        self.placed: list[Outline] = []
+        self.placed: list[EntryHeader] = []
         self.places: dict[bytes, int] = {}
         self.heads: dict[bytes, None] = {}  # oldest first
-        self.waiting: dict[bytes, Outline] = {}
+        self.waiting: dict[bytes, EntryHeader] = {}
         self.missing: dict[bytes, None] = {}
         self.forsaken: dict[bytes, None] = {}
         self._children: dict[bytes, list[bytes]] = {}  # of the entries that are not placed
@@ -31,16 +31,16 @@ class Graph:
     def __contains__(self, id: bytes) -> bool:
         return id in self.places or id in self.waiting
 
-    def __getitem__(self, id: bytes) -> Outline:
+    def __getitem__(self, id: bytes) -> EntryHeader:
         return self.waiting.get(id) or self.placed[self.places[id]]
 
-    def extent_with(self, outlines: Iterable[Outline]) -> int:
+    def extent_with(self, outlines: Iterable[EntryHeader]) -> int:
         """How many entries would be known of: those held, and those that are only named as parents."""
         named = {id for outline in outlines for id in (outline.id, *outline.parents)}
         new = sum(not (id in self or id in self.missing or id in self.forsaken) for id in named)
         return len(self) + len(self.missing) + len(self.forsaken) + new
 
-    def add(self, outlines: Iterable[Outline]) -> None:
+    def add(self, outlines: Iterable[EntryHeader]) -> None:
         """None may be held already, or forsaken: its children would come before it."""
         ready: _Ready = []
         for outline in outlines:
@@ -57,7 +57,7 @@ class Graph:
                 heappush(ready, (outline.ts, id))
         self._place(ready)
 
-    def update(self, outline: Outline) -> None:
+    def update(self, outline: EntryHeader) -> None:
         """Put it in place of one that it agrees with."""
         if outline.id in self.waiting:
             self.waiting[outline.id] = outline
@@ -156,7 +156,7 @@ class Graph:
                 heappush(ready, (self.waiting[child].ts, child))
 
 
-def canonical_order(outlines: Iterable[Outline]) -> list[bytes]:
+def canonical_order(outlines: Iterable[EntryHeader]) -> list[bytes]:
     """Each time, the entry with the least time and id among those whose parents have all been given."""
     graph = Graph()
     outlines = list(outlines)

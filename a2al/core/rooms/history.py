@@ -7,9 +7,18 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from enum import IntEnum
 
-from a2al.core.rooms.entries import GENESIS, INVITE, KEYS, MEMBERSHIP, PARENTS_MAX, RETRACT, REVOKE, Outline
+from a2al.core.rooms.entries import (
+    GENESIS,
+    INVITE,
+    KEYS,
+    MEMBERSHIP,
+    PARENTS_MAX,
+    RETRACT,
+    REVOKE,
+    EntryHeader,
+)
 from a2al.core.rooms.graph import Graph
-from a2al.core.rooms.membership import READERS, UNPROVEN, WRITERS, Change, Membership, Role, Standing
+from a2al.core.rooms.membership import READERS, UNPROVEN, WRITERS, Change, Membership, MembershipState, Role
 
 ENTRIES_MAX = 1_000_000  # with the missing ones
 BYTES_MAX = 2**30
@@ -29,7 +38,7 @@ class State(IntEnum):
 
 
 READABLE = (State.SHOWN, State.UNVERIFIED, State.ADRIFT)
-Moves = list[tuple[Outline, State]]
+Moves = list[tuple[EntryHeader, State]]
 _WITNESS_RANKS = {Role.CREATOR: 2, Role.ADMIN: 1}
 
 
@@ -57,14 +66,14 @@ class History:
         self._verdicts = _Verdicts(self)
 
     @property
-    def standing(self) -> Standing:
+    def standing(self) -> MembershipState:
         return self._verdicts.standing
 
     @property
     def title(self) -> str:
         return self.graph[self.genesis].detail.decode(errors="ignore") if self.genesis in self.graph else ""
 
-    def is_verified(self, outline: Outline) -> bool:
+    def is_verified(self, outline: EntryHeader) -> bool:
         return outline.id not in self.unverified.get(outline.author, ())
 
     def is_hearsay(self, id: bytes) -> bool:
@@ -76,14 +85,16 @@ class History:
     def was_invited(self, aid: bytes) -> bool:
         return aid in self._verdicts.membership.invited
 
-    def retractions_of(self, entry: Outline) -> list[Outline]:
+    def retractions_of(self, entry: EntryHeader) -> list[EntryHeader]:
         """Those that count: they are placed and verified, and by its author."""
         named = (self.graph[id] for id in self._retractions.get(entry.id, ()))
         return [one for one in named if self._retracts(one, entry)]
 
-    def due_for_erasure(self, changed: Iterable[Outline] | None = None) -> list[tuple[Outline, Outline]]:
+    def due_for_erasure(
+        self, changed: Iterable[EntryHeader] | None = None
+    ) -> list[tuple[EntryHeader, EntryHeader]]:
         """Whole entries, each with a retraction of it: those where either has `changed`, or else all."""
-        graph, pairs = self.graph, list[tuple[Outline, Outline]]()
+        graph, pairs = self.graph, list[tuple[EntryHeader, EntryHeader]]()
         if changed is None:
             changed = [graph[id] for id in self._retractions if id in graph]
         for outline in changed if self._retractions else ():
@@ -93,7 +104,7 @@ class History:
                 pairs.append((graph[outline.retracts], outline))
         return [(one, by) for one, by in pairs if not (one.kind or one.retracts or self.is_erased(one.id))]
 
-    def is_improved_by(self, copy: Outline, *, is_verified: bool) -> bool:
+    def is_improved_by(self, copy: EntryHeader, *, is_verified: bool) -> bool:
         """Whether an entry or a tombstone is to take the place of what is held under its id."""
         held = self.graph[copy.id]
         if self.is_hearsay(copy.id) and not copy.witness:
@@ -105,11 +116,11 @@ class History:
             return False
         return not copy.witness or bool(held.witness)  # only a retraction erases what we hold
 
-    def is_corrected_by(self, copy: Outline) -> bool:
+    def is_corrected_by(self, copy: EntryHeader) -> bool:
         """Whether a better copy shows our tombstone to be false."""
         return not copy.agrees_with(self.graph[copy.id])
 
-    def add(self, outlines: Collection[Outline], unverified: Collection[bytes] = ()) -> Moves:
+    def add(self, outlines: Collection[EntryHeader], unverified: Collection[bytes] = ()) -> Moves:
         for outline in outlines:
             self._note(outline, is_verified=outline.id not in unverified)
         if any(outline.id in self.graph.forsaken for outline in outlines):
@@ -121,7 +132,7 @@ class History:
             return moves + self._judge_afresh()
         return moves + self._move(self._verdicts.extend())
 
-    def replace(self, outlines: Collection[Outline], unverified: Collection[bytes] = ()) -> Moves:
+    def replace(self, outlines: Collection[EntryHeader], unverified: Collection[bytes] = ()) -> Moves:
         """These take the place of what is held under their ids. One that corrects it always moves."""
         corrected, verified = [], []
         for outline in outlines:
@@ -140,7 +151,7 @@ class History:
         moves = self.verify(verified) if verified else []
         return moves + self._place_afresh(corrected) if corrected else moves
 
-    def is_upset_by(self, copy: Outline, *, is_verified: bool) -> bool:
+    def is_upset_by(self, copy: EntryHeader, *, is_verified: bool) -> bool:
         """Whether this copy of an entry would have the whole room judged again."""
         if copy.id not in self.graph:
             return copy.id in self.graph.forsaken
@@ -171,7 +182,7 @@ class History:
     def check_allowance(self, kind: str, author: bytes, target: bytes) -> None:
         self._verdicts.membership.check_allowance(kind, author, target)
 
-    def removals_among(self, verified: Iterable[Outline]) -> set[bytes]:
+    def removals_among(self, verified: Iterable[EntryHeader]) -> set[bytes]:
         """Those that even a full room takes: their authors have the right, and some allowance left."""
         found, spent = set[bytes](), Counter[tuple[bytes, str]]()
         for outline in verified:
@@ -215,7 +226,7 @@ class History:
             bridges += [self.genesis, *membership.latest(ANCHORS_MAX)]
         return [id for id in bridges if id in places]
 
-    def _retracts(self, retraction: Outline, entry: Outline) -> bool:
+    def _retracts(self, retraction: EntryHeader, entry: EntryHeader) -> bool:
         """Its author need not be a member still, or replicas would differ over one that raced a removal."""
         is_placed = retraction.id in self.graph.places
         return retraction.author == entry.author and is_placed and self.is_verified(retraction)
@@ -223,7 +234,7 @@ class History:
     def _rank(self, witness: bytes) -> int:
         return _WITNESS_RANKS.get(self.standing.role(witness), 0)
 
-    def _note(self, outline: Outline, *, is_verified: bool) -> None:
+    def _note(self, outline: EntryHeader, *, is_verified: bool) -> None:
         if not is_verified:
             self.unverified.setdefault(outline.author, {})[outline.id] = None
         elif outline.kind == REVOKE:
@@ -233,19 +244,19 @@ class History:
         if outline.witness not in (b"", self._me):
             self.hearsay.append(outline.id)
 
-    def _forget_doubt(self, outline: Outline) -> None:
+    def _forget_doubt(self, outline: EntryHeader) -> None:
         del self.unverified[outline.author][outline.id]
         if not self.unverified[outline.author]:
             del self.unverified[outline.author]
 
-    def _place_afresh(self, outlines: Collection[Outline]) -> Moves:
+    def _place_afresh(self, outlines: Collection[EntryHeader]) -> Moves:
         """With these, which may replace others."""
         old, self.graph = self.graph, Graph()
         self.graph.add({one.id: one for one in [*old.placed, *old.waiting.values(), *outlines]}.values())
         self.graph.forsake()
         return self._judge_afresh()
 
-    def _allowance(self, revoke: Outline) -> tuple[tuple[bytes, str], int]:
+    def _allowance(self, revoke: EntryHeader) -> tuple[tuple[bytes, str], int]:
         return self._verdicts.membership.allowance(REVOKE, revoke.author, revoke.detail)
 
     def _judge_afresh(self) -> Moves:
@@ -323,7 +334,7 @@ class _Verdicts:
                 seen |= more
         return found
 
-    def _judge(self, outline: Outline, places: Mapping[bytes, int]) -> None:
+    def _judge(self, outline: EntryHeader, places: Mapping[bytes, int]) -> None:
         seen = 0
         for parent in outline.parents:
             if parent in places and (more := self._seen[places[parent]]) != seen:
@@ -344,7 +355,7 @@ class _Verdicts:
         self._tips.difference_update(outline.parents)
         self._tips.add(outline.id)
 
-    def _make_change(self, outline: Outline, seen: int) -> Change | None:
+    def _make_change(self, outline: EntryHeader, seen: int) -> Change | None:
         history = self._history
         if not history.is_verified(outline):
             return None

@@ -12,9 +12,9 @@ from typing import Literal, final
 
 from attrs import frozen
 
-from a2al.core.bounded import Recent
+from a2al.core.bounded import LruCache
 from a2al.core.errors import TooLarge
-from a2al.core.rooms.entries import GENESIS, GRANT_ADMIN, INVITE, PROPOSE, REVOKE, REVOKE_ADMIN, Outline
+from a2al.core.rooms.entries import GENESIS, GRANT_ADMIN, INVITE, PROPOSE, REVOKE, REVOKE_ADMIN, EntryHeader
 
 # Each author has allowances of its own, so that none can use up another's.
 CREATORS_CHANGES_MAX, ADMINS_CHANGES_MAX, MEMBERS_CHANGES_MAX = 10_000, 2_000, 32
@@ -58,7 +58,7 @@ RULES = {
 class Change:
     """`seen` is the set of changes among the entry's ancestors."""
 
-    entry: Outline
+    entry: EntryHeader
     bit: int
     seen: int
 
@@ -71,7 +71,7 @@ class Change:
 
 
 @frozen
-class Standing:
+class MembershipState:
     """What a set of changes comes to. `removals` are the revocations in force, by their target."""
 
     roles: Mapping[bytes, Role]
@@ -80,7 +80,7 @@ class Standing:
     def role(self, aid: bytes) -> Role:
         return self.roles.get(aid, Role.NONE)
 
-    def differences(self, before: "Standing") -> list[tuple[bytes, Role]]:
+    def differences(self, before: "MembershipState") -> list[tuple[bytes, Role]]:
         aids = () if before is self else {**before.roles, **self.roles}
         return [(aid, self.role(aid)) for aid in aids if self.role(aid) is not before.role(aid)]
 
@@ -98,14 +98,14 @@ class Membership:
         self._creator = creator
         self._changes: list[Change] = []
         self._spent: Counter[tuple[bytes, str]] = Counter()
-        self._standings: Recent[int, Standing] = Recent(256)
+        self._standings: LruCache[int, MembershipState] = LruCache(256)
 
-    def standing(self, changes: int) -> Standing:
+    def standing(self, changes: int) -> MembershipState:
         if (standing := self._standings.get(changes)) is None:
             self._standings.put(changes, standing := self._replay(changes))
         return standing
 
-    def consider(self, entry: Outline, seen: int) -> Change | None:
+    def consider(self, entry: EntryHeader, seen: int) -> Change | None:
         """Make a change of the genesis, or of a verified membership entry if it is allowed."""
         before, target = self.standing(seen), entry.detail
         change = Change(entry, 1 << len(self._changes), seen)
@@ -120,7 +120,7 @@ class Membership:
             if entry.kind == REVOKE:
                 removals[target] = (*removals.get(target, ()), change)
             # It races with nothing that it has seen, so this is what a replay would give.
-            after = Standing({**before.roles, target: RULES[entry.kind].outcome}, removals)
+            after = MembershipState({**before.roles, target: RULES[entry.kind].outcome}, removals)
             self._standings.put(seen | change.bit, after)
         if entry.kind == INVITE:
             self.invited.add(target)
@@ -143,13 +143,13 @@ class Membership:
             return (author, kind), MEMBERS_CHANGES_MAX
         return (author, ""), CREATORS_CHANGES_MAX if author == self._creator else ADMINS_CHANGES_MAX
 
-    def _replay(self, bits: int) -> Standing:
+    def _replay(self, bits: int) -> MembershipState:
         changes = [change for change in self._changes if bits & change.bit and change.entry.kind != GENESIS]
         changes.sort(key=lambda change: (change.seen.bit_count(), change.entry.ts, change.entry.id))
         void = self._voided(changes)
         changes = [change for change in changes if not change.bit & void]
         roles = {self._creator: Role.CREATOR}
-        standing = Standing(
+        standing = MembershipState(
             roles, removals := _grouped((c for c in changes if c.entry.kind == REVOKE), "detail")
         )
         for change in changes:

@@ -12,8 +12,8 @@ from random import Random
 from attrs import Factory, define
 
 from a2al.core.identity.hashes import sha256
-from a2al.core.rooms.membership import ADMINS, READERS, WRITERS, Role, Standing
-from a2al.core.rooms.sessions import Acquaintance
+from a2al.core.rooms.membership import ADMINS, READERS, WRITERS, MembershipState, Role
+from a2al.core.rooms.sessions import PeerSyncState
 
 SMALL_ROOM = 4
 CENTRES = 2
@@ -27,7 +27,7 @@ FAREWELL_TRIES = 5
 
 @define
 class _Peer:
-    known: Acquaintance = Factory(Acquaintance)
+    known: PeerSyncState = Factory(PeerSyncState)
     confirmed: int = 0
     open: int = 0  # streams that have been answered
     dialled_at: float | None = None
@@ -39,7 +39,7 @@ class _Peer:
     listens_until: float = -math.inf
 
 
-def chain(room: bytes, standing: Standing) -> list[bytes]:
+def chain(room: bytes, standing: MembershipState) -> list[bytes]:
     writers = (aid for aid, role in standing.roles.items() if role in WRITERS)
     return sorted(writers, key=lambda aid: sha256(room + aid))
 
@@ -59,7 +59,7 @@ class Replication:
         self.hints = hints
         self._random = random
         self._peers: dict[bytes, _Peer] = {}
-        self._standing: Standing | None = None
+        self._standing: MembershipState | None = None
         self._chain: list[bytes] = []
         self._removed_poll_at = -math.inf
 
@@ -75,10 +75,10 @@ class Replication:
         is_dialling = any(peer.open or peer.dialled_at is not None for peer in self._peers.values())
         return self.best_confirmed < size and is_dialling
 
-    def known(self, aid: bytes) -> Acquaintance:
+    def known(self, aid: bytes) -> PeerSyncState:
         return self._peer(aid).known
 
-    def candidates(self, standing: Standing) -> list[bytes]:
+    def candidates(self, standing: MembershipState) -> list[bytes]:
         """All that could be synced with, in the order to try them."""
         others = chain(self._room, standing)
         if (
@@ -140,7 +140,7 @@ class Replication:
             if peer.failures >= FAREWELL_TRIES:
                 peer.listens_until = -math.inf
 
-    def drain(self, standing: Standing, size: int, now: float) -> list[bytes]:
+    def drain(self, standing: MembershipState, size: int, now: float) -> list[bytes]:
         """`size` is how many entries are placed."""
         if standing is not self._standing:
             self._follow(standing, now)
@@ -190,7 +190,7 @@ class Replication:
                 self.deadline = min(self.deadline, peer.dialled_at + SLOW_S)
             wanted -= not peer.failures
 
-    def _follow(self, standing: Standing, now: float) -> None:
+    def _follow(self, standing: MembershipState, now: float) -> None:
         before, self._standing, self._chain = self._standing, standing, self.candidates(standing)
         if before is None:  # a centre that has just started cannot know who dialled it before
             told = self._chain if self._me in chain(self._room, standing)[:CENTRES] else []

@@ -55,7 +55,7 @@ class Take:
 
 
 @define
-class Acquaintance:
+class PeerSyncState:
     """What earlier streams have shown of a peer. An a2ald has been given `given` and their ancestors.
 
     `compared` are our tombstones on hearsay whose copies at the peer have been seen.
@@ -70,7 +70,7 @@ class Acquaintance:
     streams: int = 0
 
 
-def opening(history: History, peer: bytes, known: Acquaintance, *, dialled: bool, listens: bool) -> Have:
+def opening(history: History, peer: bytes, known: PeerSyncState, *, dialled: bool, listens: bool) -> Have:
     """Our Have. Only a peer that we dialled sees it without being a member: it may be all that we know."""
     if dialled and known.is_asked_for_gaps:  # a2ald gives nothing that lies behind a head of ours
         return Have((), len(history.graph), (), listens)
@@ -92,7 +92,7 @@ def _doubts(history: History, turn: int) -> list[bytes]:
     return [id for ids, start in starts for id in [*ids[start:], *ids[:start]][:SECOND_OPINIONS_MAX]]
 
 
-def _uncompared(history: History, known: Acquaintance, start: int = 0) -> list[bytes]:
+def _uncompared(history: History, known: PeerSyncState, start: int = 0) -> list[bytes]:
     """Any member may have the entry itself, or a tombstone by a better witness."""
     return [id for id in history.hearsay[start:] if id not in known.compared and history.is_hearsay(id)]
 
@@ -108,7 +108,7 @@ class Session(ABC):
     `listens` is whether the peer counts on us for news, if the stream shows that.
     """
 
-    def __init__(self, history: History, peer: bytes, known: Acquaintance, *, listens: bool | None) -> None:
+    def __init__(self, history: History, peer: bytes, known: PeerSyncState, *, listens: bool | None) -> None:
         self.listens = listens
         self.confirmed = 0
         self.overflow: TooLarge | None = None
@@ -142,11 +142,11 @@ class Session(ABC):
         return self._history.standing.role(self._peer) is Role.REVOKED
 
 
-class Round(Session):
+class A2aldSession(Session):
     """Want or Done each way, and then Give each way."""
 
     def __init__(
-        self, history: History, peer: bytes, known: Acquaintance, ours: Have, theirs: Have, *, dialled: bool
+        self, history: History, peer: bytes, known: PeerSyncState, ours: Have, theirs: Have, *, dialled: bool
     ) -> None:
         super().__init__(history, peer, known, listens=None if dialled else True)
         graph = history.graph
@@ -236,14 +236,14 @@ class Round(Session):
         self.is_level, self.is_over = not self.wants_more, True
 
 
-class Exchange(Session):
+class LiveSession(Session):
     """Each side sends what the other lacks and then Caught up, and again whenever it has more.
 
     The other answers each Caught up with Stored, once it has committed all that came before.
     """
 
     def __init__(
-        self, history: History, authors: Authors, peer: bytes, known: Acquaintance, theirs: Have
+        self, history: History, authors: Authors, peer: bytes, known: PeerSyncState, theirs: Have
     ) -> None:
         super().__init__(history, peer, known, listens=theirs.listens)
         known.count, known.is_asked_for_gaps = theirs.count, False

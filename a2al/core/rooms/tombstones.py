@@ -15,7 +15,7 @@ from a2al.core.errors import Malformed
 from a2al.core.identity.hashes import sha256
 from a2al.core.identity.keys import Signer, is_signed
 from a2al.core.rooms.authors import AuthorKey, Pair
-from a2al.core.rooms.entries import RESERVED, RETRACT, Content, Outline, SignedEntry
+from a2al.core.rooms.entries import RESERVED, RETRACT, Content, EntryHeader, SignedEntry
 
 _START = b"\xa1\x18\x40"  # a map with the one key 64, which no entry is
 _DIGEST_PREFIX = b"tombstone:"
@@ -74,11 +74,11 @@ def read_stored(wire: bytes) -> tuple[bytes, Content]:
     return SignedEntry.decode(fields.get(2, bytes)).content.reply_to, Content.read(fields.map(1))
 
 
-def outline_of(entry: SignedEntry | Tombstone, number: int, room: bytes) -> Outline:
+def outline_of(entry: SignedEntry | Tombstone, number: int, room: bytes) -> EntryHeader:
     if isinstance(entry, SignedEntry):
-        return Outline.of(entry, number, room)
+        return EntryHeader.of(entry, number, room)
     one = entry.content
-    return Outline(number, entry.id, one.parents or (), one.ts, one.author, "", b"", entry.witness.author)
+    return EntryHeader(number, entry.id, one.parents or (), one.ts, one.author, "", b"", entry.witness.author)
 
 
 def retraction_body(content: Content) -> bytes:

@@ -4,7 +4,7 @@ import json
 from sqlite3 import Connection
 from typing import Any
 
-from a2al import _documents as documents
+from a2al._app_support import canonical_json as documents
 from a2al.tasks._evidence import FIRST_PREV_HASH, line_hash
 
 FACTS = "task_id", "service", "identity", "origin", "reference", "amount", "units", "detail"

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from attrs import astuple, evolve, frozen
 
-from a2al import _documents as documents
+from a2al._app_support import canonical_json as documents
 from a2al.tasks._books import ledger, quotas, shop
 from a2al.tasks._books.quotes import Deal
 from a2al.tasks._errors import Refused, TaskFailed

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from sqlite3 import Connection
 from typing import Any, Literal
 
-from a2al import _documents as documents
+from a2al._app_support import canonical_json as documents
 from a2al.tasks._books import shop
 from a2al.tasks._books.quotes import Deal
 from a2al.tasks._errors import Refused

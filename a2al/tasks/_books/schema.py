@@ -1,6 +1,6 @@
 """The schema, as the steps that build it. Add a step to change it, and never edit one."""
 
-from a2al._store.layout import Layout
+from a2al._db.layout import Layout
 
 MIGRATIONS = [
     """

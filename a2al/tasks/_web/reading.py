@@ -8,7 +8,7 @@ import pydantic
 from starlette.requests import Request
 
 import a2al
-from a2al import _documents as documents
+from a2al._app_support import canonical_json as documents
 from a2al.core.addresses import as_ip, origin
 from a2al.tasks._books import shop
 from a2al.tasks._desk import Caller

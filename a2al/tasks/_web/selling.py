@@ -6,7 +6,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from a2al import _documents as documents
+from a2al._app_support import canonical_json as documents
 from a2al.tasks import _x402 as x402
 from a2al.tasks._books.queue import Task
 from a2al.tasks._desk import Desk, PaymentNeeded

@@ -14,8 +14,8 @@ from starlette.requests import Request
 from starlette.types import Message, Receive, Scope, Send
 
 from a2al import NodeClosed, StorageFailed
-from a2al import _documents as documents
-from a2al._background import open_tasks
+from a2al._app_support import canonical_json as documents
+from a2al._base.concurrency import open_tasks
 from a2al.tasks._books.queue import Task
 from a2al.tasks._desk import Desk, PaymentNeeded
 from a2al.tasks._errors import Refused

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import anyio
 
-from a2al._system import Worker
+from a2al._base.environment import Worker
 
 T = TypeVar("T")
 

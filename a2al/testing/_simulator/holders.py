@@ -7,7 +7,7 @@ import anyio
 from attrs import Factory, define
 
 from a2al import Node
-from a2al._background import Tasks
+from a2al._base.concurrency import BackgroundTasks
 from a2al.testing._network import Network
 
 
@@ -23,7 +23,7 @@ class Holder:
 class Holders:
     """The holders that are running, oldest first. Each has a new machine, and half have no data folder."""
 
-    def __init__(self, network: Network, folder: Path, random: Random, tasks: Tasks) -> None:
+    def __init__(self, network: Network, folder: Path, random: Random, tasks: BackgroundTasks) -> None:
         self.running: list[Holder] = []
         self._network = network
         self._folder = folder

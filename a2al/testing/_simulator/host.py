@@ -10,8 +10,8 @@ import anyio
 from attrs import evolve
 
 from a2al import AID, Agent, InvalidIdentity, Node, StorageFailed
-from a2al._background import Alarm, Signal
-from a2al._system import current_system
+from a2al._base.concurrency import Notifier, WakeTimer
+from a2al._base.environment import current_environment
 from a2al.testing._network import Network
 from a2al.testing._routers import Nat
 from a2al.testing._simulator.disk import Disk
@@ -45,25 +45,25 @@ class Host:
         self._network = network
         self._turn = turn
         self._clock_offset_s = 0.0
-        self._changed = Signal()
-        self._restart = Alarm()
+        self._changed = Notifier()
+        self._restart = WakeTimer()
         self._running = self._living = anyio.CancelScope()
         self._down_s = 0.0
 
     async def keep_running(self, life: Life) -> None:
-        on_disk = evolve(current_system.get(), worker=lambda: self.disk)
+        on_disk = evolve(current_environment.get(), worker=lambda: self.disk)
         while True:
-            current_system.set(on_disk)
+            current_environment.set(on_disk)
             self.node = self._network.node(
                 self.folder, nat=self.nat, turn=self._turn, clock_offset_s=self._clock_offset_s
             )
             # The program reads the machine's clock too, when it makes keys.
-            current_system.set(evolve(on_disk, wall=lambda: on_disk.wall() + self._clock_offset_s))
+            current_environment.set(evolve(on_disk, wall=lambda: on_disk.wall() + self._clock_offset_s))
             self._down_s, self.disk.is_off = 1.0, False
             with anyio.CancelScope() as self._running, suppress(StorageFailed):
                 async with self.node:
                     await self._live(life)
-            self._restart.ring_by(anyio.current_time() + self._down_s)
+            self._restart.wake_by(anyio.current_time() + self._down_s)
             await self._restart.wait()
 
     async def up(self) -> Agent:
@@ -103,7 +103,7 @@ class Host:
         self._running.cancel()
 
     async def start_again(self) -> Agent:
-        self._restart.ring()
+        self._restart.wake()
         return await self.up()
 
     async def _live(self, life: Life) -> None:

@@ -16,14 +16,14 @@ from a2al.testing._simulator.ledger import Ledger, require
 async def keep_pretending(network: Network, hosts: Sequence[Host], ledger: Ledger, random: Random) -> None:
     key = Signer.from_seed(random.randbytes(32)).key
     async with network.node(nat="full-cone") as node:
-        wiring = node._wiring
+        services = node._services
         while True:
             await anyio.sleep(20 * random.random())
             victim, target = random.sample(hosts, 2)
-            wiring.quic.machine.host(evolve((await victim.up()).identity._signer, key=key))
+            services.quic.machine.host(evolve((await victim.up()).identity._signer, key=key))
             try:
-                await wiring.roads.dialler.dial(victim.aid, target.aid)
+                await services.delivery_network.dialler.dial(victim.aid, target.aid)
                 require(False, "an agent took a connection from a key that its proof does not name")
             except A2ALError as error:
                 ledger.counts["impostors"] += "names another key" in str(error)
-            wiring.quic.machine.unhost(victim.aid)
+            services.quic.machine.unhost(victim.aid)

@@ -11,7 +11,7 @@ from typing import get_args
 import anyio
 
 import a2al
-from a2al._background import Errands, open_tasks
+from a2al._base.concurrency import TaskScope, open_tasks
 from a2al.testing._network import Network
 from a2al.testing._routers import Nat
 from a2al.testing._simulator import gauges, quotas
@@ -55,7 +55,7 @@ class Members:
                 await host.up()
             tasks.start(self._monitor.keep_checking, self._hosts, 1)
             await self._introduce()
-            mischief = Errands(tasks)
+            mischief = TaskScope(tasks)
             mischief.start(self._storm.blow)
             mischief.start(lambda: keep_pretending(self._network, self._hosts, self._ledger, self._random))
             await anyio.sleep(storm_s)

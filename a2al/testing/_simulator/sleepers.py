@@ -10,7 +10,7 @@ from random import Random
 import anyio
 
 from a2al import Agent
-from a2al._background import Tasks, open_tasks
+from a2al._base.concurrency import BackgroundTasks, open_tasks
 from a2al.testing._network import Network
 from a2al.testing._routers import Nat
 from a2al.testing._simulator import quotas
@@ -56,7 +56,7 @@ class Sleepers:
                 await self._play(tasks)
         return self._counts
 
-    async def _play(self, tasks: Tasks) -> None:
+    async def _play(self, tasks: BackgroundTasks) -> None:
         tasks.start(self._monitor.keep_checking, self._hosts, 10)
         holders = Holders(self._network, self._folder, self._random, tasks)
         for _ in range(HOLDERS):
@@ -80,7 +80,7 @@ class Sleepers:
         await self._monitor.demand(partial(self._mail.undelivered, [*sleepers, *self._returning]))
         self._monitor.check_logs()
 
-    async def _make_sleeper(self, tasks: Tasks) -> Host:
+    async def _make_sleeper(self, tasks: BackgroundTasks) -> Host:
         host = await self._make_host(tasks)
         if host.has_had_wrong_clock:
             await anyio.sleep(20)
@@ -90,7 +90,7 @@ class Sleepers:
         self._send_away(host)
         return host
 
-    async def _write_and_go(self, tasks: Tasks, sleeper: Host, sizes: Sequence[int]) -> None:
+    async def _write_and_go(self, tasks: BackgroundTasks, sleeper: Host, sizes: Sequence[int]) -> None:
         host = await self._make_host(tasks)
         agent = await host.up()
         self._narrow_sometimes(host)
@@ -160,7 +160,7 @@ class Sleepers:
         await anyio.sleep(20)
         host.set_clock(0)
 
-    async def _make_host(self, tasks: Tasks) -> Host:
+    async def _make_host(self, tasks: BackgroundTasks) -> Host:
         folder = self._folder / str(len(self._hosts))
         host = Host(self._network, folder, self._random.choice(NATS), self._random, turn=False)
         self._hosts.append(host)

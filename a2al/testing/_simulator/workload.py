@@ -9,7 +9,7 @@ import anyio
 
 import a2al
 from a2al import AID, Agent
-from a2al._background import open_tasks
+from a2al._base.concurrency import open_tasks
 from a2al.testing._simulator.host import Host
 from a2al.testing._simulator.ledger import Deed, Ledger, require
 from a2al.testing._simulator.mail import Mail

@@ -13,7 +13,7 @@ TOKEN_LIFETIME_S = 10
 _SEAL_BYTES, _TIME_BYTES = 16, 8
 
 
-class Retries:
+class RetryTokens:
     """A token is a seal, the time, and the id that the dialler first used. Each takes an Initial datagram."""
 
     def __init__(self, secret: bytes) -> None:

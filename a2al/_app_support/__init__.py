@@ -1,0 +1,1 @@
+"""What `a2al.tasks` and `a2al.coalition` share."""

@@ -1,0 +1,249 @@
+"""Owning background tasks, and waking them."""
+
+import asyncio
+import inspect
+import math
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager, suppress
+from functools import partial, wraps
+from typing import Any, Protocol, TypeVar, TypeVarTuple
+
+import anyio
+import anyio.lowlevel
+from anyio.abc import TaskGroup
+
+from a2al._base.errors import NodeClosed
+from a2al._base.forks import Origin
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+
+class BackgroundTasks:
+    """Tasks that last no longer than the block that opened them."""
+
+    def __init__(self, group: TaskGroup) -> None:
+        self._group = group
+        self.closing = False  # set by an owner that has begun to wind its tasks down
+        self.closed = False
+        self.origin = Origin()
+        self._thread = threading.get_ident()
+
+    def check_open(self) -> None:
+        self.origin.check()
+        if self.closed:
+            raise NodeClosed("The node has closed. Use it and its agents inside its `async with` block.")
+        if threading.get_ident() != self._thread:
+            raise RuntimeError(
+                "A node can be used only on the event loop that opened it. From another thread, go through "
+                "`anyio.from_thread.run` or `asyncio.run_coroutine_threadsafe`."
+            )
+
+    def start(self, run: Callable[[*Arguments], Coroutine[Any, Any, object]], *arguments: *Arguments) -> None:
+        self.check_open()
+        name = f"{getattr(run, '__module__', '')}.{getattr(run, '__qualname__', '')}"
+        self._group.start_soon(self._run, partial(run, *arguments), name=name)
+
+    async def _run(self, run: Callable[[], Awaitable[object]]) -> None:
+        try:
+            await run()
+        except Exception:
+            if not self.origin.is_parent:  # a forked child's copy fails for want of its sockets and its disk
+                raise
+
+
+class TaskScope:
+    """Some of a node's tasks, which can be ended before the rest. After that, none starts."""
+
+    def __init__(self, tasks: BackgroundTasks) -> None:
+        self._tasks = tasks
+        self._scopes: dict[anyio.CancelScope, None] = {}
+        self._cleanup = ExitStack()
+        self._closed = False
+
+    def start(self, run: Callable[[], Coroutine[Any, Any, object]]) -> None:
+        if not self._closed and not self._tasks.closed:
+            self._tasks.start(self._run, run)
+
+    def enter(self, context: AbstractContextManager[None]) -> None:
+        """Stay inside it until the close."""
+        self._cleanup.enter_context(context)
+
+    def close(self) -> None:
+        self._closed = True
+        for scope in self._scopes:
+            scope.cancel()
+        self._cleanup.close()
+
+    async def _run(self, run: Callable[[], Coroutine[Any, Any, object]]) -> None:
+        # On asyncio, a task that starts under a scope cancelled earlier hears of that only once some scope
+        # is left. Until then `checkpoint_if_cancelled` would spin.
+        with anyio.CancelScope():  # noqa: ASYNC100
+            pass
+        with anyio.CancelScope() as scope, suppress(NodeClosed):
+            self._scopes[scope] = None
+            try:
+                if not self._closed:
+                    await run()
+            finally:
+                del self._scopes[scope]
+
+
+@asynccontextmanager
+async def open_tasks() -> AsyncIterator[BackgroundTasks]:
+    """Cancel the tasks when the block ends. The block's exception comes out as itself, not in a group."""
+    failure: BaseException | None = None
+    try:
+        async with anyio.create_task_group() as group:
+            tasks = BackgroundTasks(group)
+            try:
+                yield tasks
+            except anyio.get_cancelled_exc_class():
+                raise
+            except BaseException as error:  # noqa: BLE001, because it is raised again below
+                failure = error
+            finally:
+                tasks.closed = True
+                group.cancel_scope.cancel()
+    except BaseExceptionGroup as errors:
+        # On trio, Ctrl-C is raised in whichever task is running, though it is meant for the block.
+        if errors.split(KeyboardInterrupt)[1] is not None:
+            raise
+        failure = KeyboardInterrupt()
+    if failure is not None:
+        raise failure
+
+
+async def run_shielded(steps: Callable[[], Awaitable[T]]) -> T:
+    """Take all the steps, and only then raise a cancellation. They must end without the node's other tasks.
+
+    They have a task of their own, because asyncio's `Task.cancel` passes any shield. The store's writer
+    may be waited for, since it outlasts a cancellation too.
+    """
+
+    async def run() -> None:
+        try:
+            with anyio.CancelScope(shield=True):
+                results.append(await steps())
+        except Exception as error:  # noqa: BLE001, because it is raised again below
+            errors.append(error)
+        finally:
+            done.set()
+
+    results, errors, done = list[T](), list[Exception](), anyio.Event()
+    async with open_tasks() as tasks:
+        tasks.start(run)
+        await done.wait()
+    if errors:
+        raise errors.pop()
+    return results[0]
+
+
+@contextmanager
+def uncancellable() -> Iterator[None]:
+    """A shield that also holds against asyncio's `Task.cancel`. Nothing inside it can have a timeout.
+
+    It is for a task that others wait for as they clean up. `asyncio.run` cancels all tasks at once when its
+    main task ends, or when Ctrl-C is pressed twice.
+    """
+    task: Any = None
+    with suppress(RuntimeError):  # on trio, where a shield is enough
+        task = asyncio.current_task()
+    if task:
+        task.cancel = lambda msg=None: False
+    try:
+        with anyio.CancelScope(shield=True):
+            yield
+    finally:
+        if task:
+            del task.cancel
+
+
+class _HasOrigin(Protocol):
+    _origin: Origin
+
+
+Public = TypeVar("Public", bound=_HasOrigin)
+
+
+def with_checkpoints(kind: type[Public]) -> type[Public]:
+    """Begin each public async method of a class with a checkpoint, and with a check of its `_origin`.
+
+    It is for a class that can answer or refuse from memory. A loop that polls it would otherwise never let
+    the node run, and could not be cancelled.
+
+    `__call__` is left alone. uvicorn takes an app that can be called with no arguments for a factory.
+    """
+
+    def checked(method: Callable[..., Awaitable[object]]) -> Callable[..., Awaitable[object]]:
+        @wraps(method)
+        async def call(self: Public, /, *arguments: object, **options: object) -> object:
+            self._origin.check()  # first, since a child forked from asyncio has no loop to yield to
+            await anyio.lowlevel.checkpoint()
+            return await method(self, *arguments, **options)
+
+        return call
+
+    for name, member in list(vars(kind).items()):
+        if inspect.iscoroutinefunction(member) and not name.startswith("_"):
+            setattr(kind, name, checked(member))
+    return kind
+
+
+@contextmanager
+def contain_cancellation() -> Iterator[None]:
+    """Make a cancellation that is not ours an ordinary error.
+
+    On asyncio, `task.cancel(); await task` raises one. Let out of a task, it would end the whole node.
+    """
+    try:
+        yield
+    except anyio.get_cancelled_exc_class() as error:
+        if anyio.current_effective_deadline() == -math.inf:
+            raise
+        raise RuntimeError("A cancellation escaped, probably from awaiting a cancelled task.") from error
+
+
+class Notifier:
+    """Wakes every task that is waiting. Each then looks again at whatever it was waiting for."""
+
+    def __init__(self) -> None:
+        self._event: anyio.Event | None = None
+
+    def notify(self) -> None:
+        if self._event is not None:
+            self._event.set()
+            self._event = None
+
+    async def wait(self) -> None:
+        self._event = self._event or anyio.Event()
+        await self._event.wait()
+
+
+class WakeTimer:
+    """Wakes one task when rung, or at a deadline that others may bring forward. A ring is never missed."""
+
+    def __init__(self) -> None:
+        self._signal = Notifier()
+        self._rung = False
+        self._deadline = math.inf
+        self._waiting: anyio.CancelScope | None = None
+
+    def wake(self) -> None:
+        self._rung = True
+        self._signal.notify()
+
+    def wake_by(self, deadline: float | None) -> None:
+        if deadline is not None and deadline < self._deadline:
+            self._deadline = deadline
+            if self._waiting is not None:
+                self._waiting.deadline = deadline
+
+    async def wait(self) -> None:
+        if self._rung:
+            await anyio.lowlevel.checkpoint()
+        else:
+            with anyio.CancelScope(deadline=self._deadline) as self._waiting:
+                await self._signal.wait()
+        self._rung, self._deadline, self._waiting = False, math.inf, None

@@ -1,0 +1,264 @@
+"""The database: one connection that commits waiting jobs together, and never syncs on the event loop."""
+
+import math
+import os
+import sqlite3
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+from functools import partial
+from itertools import groupby
+from operator import attrgetter
+from pathlib import Path
+from traceback import clear_frames
+from typing import Any, Generic, TypeVar
+
+import anyio
+from attrs import Factory, define
+
+from a2al._base.concurrency import Notifier, open_tasks, uncancellable
+from a2al._base.environment import Environment, Worker
+from a2al._base.errors import NodeClosed, StorageFailed
+from a2al._db import opening, space
+from a2al._db.erasing import Eraser
+from a2al._db.layout import Layout
+from a2al._db.opening import Database, Losses
+from a2al.core import arguments
+from a2al.core.errors import A2ALError
+
+T = TypeVar("T")
+
+RETRY_S = 5
+REPAIR_PAUSE_S = 60  # after a repair that failed or found nothing, since each reads the whole file
+
+
+@define
+class Job(Generic[T]):
+    """`then` runs on the event loop once the work has committed, or has failed with `error`.
+
+    Work that touches a bounded number of rows may be `on_loop`, and then runs on the loop too, leaving only
+    its commit to the thread. There it would queue for the interpreter's lock after every statement.
+    """
+
+    work: Callable[[sqlite3.Connection], T]
+    then: Callable[["Job[T]"], object]
+    on_loop: bool = False
+    result: Any = None
+    error: Exception | None = None
+    done: anyio.Event = Factory(anyio.Event)
+
+    async def wait(self) -> T:
+        await self.done.wait()
+        if self.error:
+            raise self.error
+        result: T = self.result
+        return result
+
+
+class Store:
+    """The queue of jobs for one database. `on_loss` are told what each repair has given up."""
+
+    def __init__(self, database: Database, worker: Worker) -> None:
+        self._database = database
+        self._connection = database.connection
+        self.worker = worker
+        self._folder = database.folder
+        self._layout = database.layout
+        self.on_loss: list[Callable[[Losses], None]] = []
+        self._repairs_from = -math.inf
+        self._jobs: list[Job[Any]] = []
+        self.writes = 0
+        self.written = Notifier()
+        self._changed = Notifier()
+        self._closing = False
+        self._has_stopped = False
+        self._eraser = Eraser(self._connection, self._folder and self._folder / self._layout.file_name)
+
+    async def run(
+        self,
+        work: Callable[[sqlite3.Connection], T],
+        then: Callable[[], object] | None = None,
+        *,
+        on_loop: bool = False,
+    ) -> T:
+        """Do the work in a transaction, and return once that is durable. Jobs commit in the order given.
+
+        A caller that is cancelled does not stop its job. `then` runs on the event loop after the commit
+        even so, which keeps memory and disk in step.
+        """
+        if self._closing:
+            raise NodeClosed(f"The {self._layout.owner} has closed, so nothing more can be saved.")
+        return await self.submit(Job(work, lambda job: job.error or not then or then(), on_loop)).wait()
+
+    async def run_until_saved(self, work: Callable[[sqlite3.Connection], T], *, on_loop: bool = False) -> T:
+        """`run`, for a task that has nobody to tell of a full disk, and so waits for it to be mended."""
+        while True:
+            try:
+                return await self.run(work, on_loop=on_loop)
+            except StorageFailed as error:
+                opening.logger.error("%s Trying again in %d s.", error, RETRY_S)
+                await anyio.sleep(RETRY_S)
+
+    def submit(self, job: Job[T]) -> Job[T]:
+        """Begin a job without waiting. Those submitted in one turn of the loop share a commit."""
+        self._jobs.append(job)
+        self._changed.notify()
+        if self._has_stopped:
+            self._abandon_jobs()
+        return job
+
+    async def keep_writing(self) -> None:
+        """Run until `close`, and then until every job that was accepted is done."""
+        try:
+            with uncancellable():
+                while self._jobs or not self._closing:
+                    await (self._write_batch() if self._jobs else self._changed.wait())
+                await self._erase_traces(math.inf)
+        finally:
+            self._has_stopped = True
+            self._abandon_jobs()
+
+    async def _write_batch(self) -> None:
+        jobs, writes = list(self._jobs), self.writes
+        await self._commit(jobs)
+        await self._erase_traces(anyio.current_time())
+        for job in jobs:
+            job.then(job)
+        for job in jobs:  # second, so that a new message's consumer runs ahead of its receipt
+            job.done.set()
+        del self._jobs[: len(jobs)]
+        if self._folder and self.writes != writes:
+            await self._reclaim_space()
+
+    def _abandon_jobs(self) -> None:
+        """Ctrl-C can be raised in the writer. Those who wait for it as they close must not wait for good."""
+        jobs, self._jobs = self._jobs, []
+        for job in jobs:
+            if not job.done.is_set():
+                job.error = NodeClosed(f"The {self._layout.owner} has closed, so this may not be saved.")
+                job.done.set()
+
+    def close(self) -> None:
+        self._closing = True
+        self._changed.notify()
+
+    async def _commit(self, jobs: list[Job[Any]]) -> None:
+        def work(some: Iterable[Job[Any]]) -> None:
+            for job in some:
+                before, job.error = db.total_changes, None
+                try:
+                    job.result = job.work(db)
+                except A2ALError as refusal:
+                    if db.total_changes != before:
+                        raise
+                    job.error = refusal  # there is nothing to undo, so the others still share one commit
+
+        if self._database.is_inherited:
+            for job in jobs:
+                job.error = NodeClosed(
+                    f"The {self._layout.owner} belongs to the process that forked this one."
+                )
+            return
+        changes = (db := self._connection).total_changes
+        try:
+            with db:
+                db.execute("BEGIN")
+                for are_brief, some in groupby(jobs, attrgetter("on_loop")):
+                    if are_brief:
+                        work(some)
+                    else:
+                        await self.worker.run(partial(work, some))
+                if db.total_changes != changes:
+                    await self.worker.write(db.commit)
+                    self.writes += 1
+                    self.written.notify()
+        except Exception as error:  # noqa: BLE001, because it is raised again to the job's caller
+            is_damage = self._database.is_damage(error)
+            if len(jobs) > 1:  # so that one job's failure is its own
+                for job in jobs:
+                    await self._commit([job])
+            elif is_damage and await self._repair(error):
+                await self._commit(jobs)
+            else:
+                jobs[0].error = self._translate(error)
+
+    async def _repair(self, error: Exception) -> bool:
+        """Return whether damage was found and mended."""
+        if anyio.current_time() < self._repairs_from:
+            return False
+        clear_frames(error.__traceback__)  # a cursor in one would keep a read open
+        try:
+            lost = await self.worker.run(self._database.repair)
+        except (StorageFailed, sqlite3.Error) as failure:
+            opening.logger.error("%s", failure)
+            lost = None
+        if lost is None:
+            self._repairs_from = anyio.current_time() + REPAIR_PAUSE_S
+            return False
+        for listener in list(self.on_loss):
+            listener(lost)
+        return True
+
+    async def _erase_traces(self, now: float) -> None:
+        try:
+            if self._eraser.is_due(now) and not self._database.is_inherited:
+                await self.worker.write(partial(self._eraser.run, now))
+        except (sqlite3.Error, OSError) as error:
+            opening.logger.warning("What was erased may be in %s still: %s.", self._folder, error)
+
+    async def _reclaim_space(self) -> None:
+        try:
+            if not self._database.is_inherited and space.is_worth_reclaiming(self._connection):
+                await self.worker.write(partial(space.reclaim, self._connection))
+        except sqlite3.Error as error:
+            opening.logger.warning("No space was given back to the disk. %s", self._translate(error))
+
+    def _translate(self, error: Exception) -> Exception:
+        if not isinstance(error, sqlite3.Error):
+            return error
+        failure = opening.failure(self._folder, self._layout, error)
+        failure.__cause__ = error
+        return failure
+
+
+class SerialLock:
+    """For changes that check memory and then commit: one at a time, each seeing all those before it."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._lock = anyio.Lock()
+
+    @asynccontextmanager
+    async def take(self) -> AsyncIterator[None]:
+        async with self._lock:
+            await self._store.run(lambda db: None)  # a cancelled caller leaves its job still to commit
+            yield
+
+
+def folder_of(data_dir: str | os.PathLike[str] | None) -> Path | None:
+    return None if data_dir is None else Path(arguments.path(data_dir, "data_dir")).expanduser().absolute()
+
+
+@asynccontextmanager
+async def open_store(
+    folder: Path | None, environment: Environment, layout: Layout, *, upgrade: bool = True
+) -> AsyncIterator[Store]:
+    """With no folder the store is in memory, and needs no thread. `upgrade` is as for `Database`."""
+    worker = environment.worker() if folder else Worker()
+    opened: list[Database] = []
+    try:
+        await worker.run(lambda: opened.append(Database(folder, layout, upgrade=upgrade)))
+        store = Store(opened[0], worker)
+        async with open_tasks() as tasks:
+            tasks.start(store.keep_writing)
+            try:
+                yield store
+            finally:
+                store.close()
+    finally:
+        try:
+            with anyio.CancelScope(shield=True):
+                for database in opened:
+                    if not database.is_inherited:
+                        await worker.run(database.close)
+        finally:
+            worker.close()

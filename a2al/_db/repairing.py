@@ -1,0 +1,298 @@
+"""Rebuilding a damaged database from the rows that match their checksums.
+
+A row that does not match is restored from its second copy, or corrected if one byte has changed. Failing
+that, only a bulky value may be given up: otherwise the file is beyond repair. Indexes and the schema are
+made afresh. The file as it was found is kept, in a folder of its own under `damaged`.
+"""
+
+import logging
+import mmap
+import shutil
+import sqlite3
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+from a2al._db import checksums
+from a2al._db.checksums import Bulky, Fields, Table, checksum, names
+from a2al._db.examining import READ_ERRORS, raise_unless_damage
+from a2al._db.layout import Layout, Schema, run_script
+
+DAMAGED_FOLDER = "damaged"
+NAMED_MAX = 20  # lost rows of one table, in the warning
+_STRAYS_TRIED = 16
+_REBUILT_NAME = "rebuilt"
+_PLACES_MAX = 4096  # at which one piece of a value is blanked, since a peer may choose it to be everywhere
+_PIECE_BYTES = 32
+
+logger = logging.getLogger("a2al.store")
+
+
+class BeyondRepair(Exception):
+    """Something that cannot be done without is lost, or there is no telling what is."""
+
+
+class Rebuilt:
+    """A sound database, `db`, that will replace the damaged one. `lost` names rows by table and rowid."""
+
+    def __init__(self, path: Path, layout: Layout, kept: Path) -> None:
+        self.lost: dict[str, dict[int, str]] = {}
+        (kept / _REBUILT_NAME).touch(mode=0o600)
+        self.db = _connect(kept / _REBUILT_NAME)
+        self._path = path
+        self._layout = layout
+        self._kept = kept
+
+    def replace(self, damaged: sqlite3.Connection, fault: str) -> None:
+        """In one transaction. What is lost is named first, since after a crash nothing would tell of it."""
+        losses = []
+        for rows in self.lost.values():
+            more = f", and {len(rows) - NAMED_MAX:,} more" if len(rows) > NAMED_MAX else ""
+            losses.append("; ".join(islice(rows.values(), NAMED_MAX)) + more)
+        if losses:
+            logger.warning("%s is damaged. These are set aside: %s.", self._path, "; ".join(losses))
+        self.db.backup(damaged)
+        logger.warning(
+            "%s was damaged (%.200s), and is repaired.%s The file as it was is in %s. Check the disk.",
+            self._path,
+            fault,
+            "" if losses else " Nothing is lost.",
+            self._kept,
+        )
+
+    def fill(self, source: sqlite3.Connection, schema: Schema) -> None:
+        db = self.db
+        db.executescript("PRAGMA journal_mode = OFF; PRAGMA auto_vacuum = INCREMENTAL; BEGIN")
+        for sql in schema.sql_of("table").values():
+            db.execute(sql)
+        for table in schema.tables:
+            if lost := _TableCopy(source, db, table).run():
+                self.lost[table.name] = lost
+        _copy_sequences(source, db)
+        for sql in schema.sql_of("index", "trigger", "view").values():
+            db.execute(sql)
+        for name, rows in self.lost.items():
+            db.execute("CREATE TEMP TABLE lost (number INTEGER PRIMARY KEY)")
+            db.executemany("INSERT INTO lost VALUES (?)", [(rowid,) for rowid in rows])
+            run_script(db, f"{self._layout.bulky[name].tidy}; DROP TABLE lost")
+        checksums.fill_shadows(db, schema.tables)
+        db.execute(f"PRAGMA application_id = {self._layout.application_id}")
+        db.execute(f"PRAGMA user_version = {schema.format}")
+        db.commit()
+
+
+@contextmanager
+def rebuilding(path: Path, layout: Layout, schema: Schema) -> Iterator[Rebuilt]:
+    """It reads a copy of the file. If the block fails, nothing is left behind."""
+    kept = set_aside(path)
+    try:
+        rebuilt = Rebuilt(path, layout, kept)
+        with closing(rebuilt.db):
+            try:
+                _restore_schema_text(kept / path.name, schema)
+                with closing(_connect(kept / path.name)) as source:
+                    source.text_factory = lambda data: data.decode(errors="replace")
+                    source.execute("PRAGMA writable_schema = ON")  # pass over what does not parse
+                    rebuilt.fill(source, schema)
+            except READ_ERRORS as error:
+                raise_unless_damage(error)
+                raise BeyondRepair(str(error)) from error
+            yield rebuilt
+    except BaseException:
+        _remove(kept)
+        raise
+    (kept / _REBUILT_NAME).unlink()
+
+
+def set_aside(path: Path) -> Path:
+    """Copy a database and its log to a new folder, and return that."""
+    (parent := path.with_name(DAMAGED_FOLDER)).mkdir(mode=0o700, exist_ok=True)
+    kept = next(folder for number in count(1) if not (folder := parent / str(number)).exists())
+    kept.mkdir(mode=0o700)
+    try:
+        for file in (path, path.with_name(f"{path.name}-wal")):
+            if file.exists():
+                shutil.copy(file, kept)
+    except OSError:
+        _remove(kept)
+        raise
+    return kept
+
+
+def blank_in_copies(path: Path, values: Sequence[bytes]) -> None:
+    """Overwrite these values in the copies of a database that have been set aside."""
+    for file in path.with_name(DAMAGED_FOLDER).glob(f"*/{path.name}*") if values else ():
+        if file.stat().st_size:
+            with file.open("r+b") as opened, mmap.mmap(opened.fileno(), 0) as data:
+                for value in values:
+                    _blank(data, value)
+                data.flush()
+
+
+def _blank(data: mmap.mmap, value: bytes) -> None:
+    """Zero all that lines up with the value, wherever its start or its end lies.
+
+    A long one goes on in another page, so both are needed. All places are found before any is changed, since
+    a value that repeats itself is also found where it does not begin.
+    """
+    value = value.strip(b"\0")
+    offsets = {0, max(0, len(value) - _PIECE_BYTES)}
+    pieces = [(offset, value[offset : offset + _PIECE_BYTES]) for offset in offsets]
+    starts = {at - offset for offset, piece in pieces for at in islice(_places_of(piece, data), _PLACES_MAX)}
+    for start in starts:
+        for at, byte in enumerate(value, start):
+            if 0 <= at < len(data) and data[at] == byte:
+                data[at] = 0
+
+
+def _places_of(piece: bytes, data: mmap.mmap) -> Iterator[int]:
+    at = -1
+    while (at := data.find(piece, at + 1)) >= 0:
+        yield at
+
+
+def _remove(kept: Path) -> None:
+    shutil.rmtree(kept, ignore_errors=True)
+    if not any(kept.parent.iterdir()):
+        kept.parent.rmdir()
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    db = sqlite3.connect(path, isolation_level=None)
+    db.execute("PRAGMA locking_mode = EXCLUSIVE")
+    checksums.add_function(db)
+    return db
+
+
+def _restore_schema_text(path: Path, schema: Schema) -> None:
+    """A table's rows can be read only by its true definition."""
+    with closing(_connect(path)) as db:
+        db.execute("PRAGMA writable_schema = ON")
+        db.executemany(
+            "UPDATE sqlite_master SET type = 'table', name = ?1, tbl_name = ?1, sql = ?2 "
+            "WHERE (name = ?1 OR sql = ?2) AND (type, name, tbl_name, sql) IS NOT ('table', ?1, ?1, ?2)",
+            schema.sql_of("table").items(),
+        )
+
+
+def _copy_sequences(source: sqlite3.Connection, target: sqlite3.Connection) -> None:
+    """AUTOINCREMENT's counters have no checksums. Any value that is above the rows' numbers will do."""
+    try:
+        query = "SELECT name, seq FROM sqlite_sequence WHERE seq BETWEEN 0 AND 1 << 30"
+        for name, last in source.execute(query).fetchall():
+            target.execute("DELETE FROM sqlite_sequence WHERE name = ? AND seq < ?", [name, last])
+            target.execute(
+                "INSERT INTO sqlite_sequence SELECT name, ?2 FROM sqlite_master "
+                "WHERE name = ?1 AND name NOT IN (SELECT name FROM sqlite_sequence)",
+                [name, last],
+            )
+    except READ_ERRORS as error:
+        raise_unless_damage(error)
+
+
+class _TableCopy:
+    """The copying of one table's rows, each as its shadow says that it should be."""
+
+    def __init__(self, source: sqlite3.Connection, target: sqlite3.Connection, table: Table) -> None:
+        self._source = source
+        self._target = target
+        self._table = table
+        fields = table.fields(table.columns("t"))
+        self._rows = f"SELECT {fields} FROM {table.name} AS t"
+        self._shadows = f"SELECT _checksum, _copy_checksum, {fields} FROM {table.shadow} AS t"
+        self._copied: set[int] = set()  # checksums
+        self._strays: list[Fields] = []  # rows that match no checksum
+        self._lost: dict[int, str] = {}
+
+    def run(self) -> dict[int, str]:
+        """Return the names of the rows that have lost their bulky value, by rowid."""
+        name = self._table.name
+        is_whole = self._is_whole(name, self._rows)
+        is_shadow_whole = self._is_whole(self._table.shadow, self._shadows)
+        if not (is_whole or is_shadow_whole):
+            raise BeyondRepair(f"neither the table {name} nor its copy can be read")
+        expected = {shadow[0] for shadow in self._scan(self._shadows)}
+        for row in self._scan(self._rows):
+            if checksum(*row) in expected or (not is_shadow_whole and self._is_uncontested(row)):
+                self._insert(row)
+            else:
+                self._strays.append(row)
+        recovered = 0
+        for shadow in self._scan(self._shadows):
+            if shadow[0] in self._copied:
+                continue
+            if self._recover(shadow[0], shadow[1], shadow[2:]):
+                recovered += 1
+            elif is_shadow_whole:  # or it may be no row at all
+                raise BeyondRepair(f"both copies of a row of the table {name} are damaged")
+        if is_whole and len(self._strays) > recovered:
+            raise BeyondRepair(f"the table {name} has a row that matches no checksum")
+        return self._lost
+
+    def _is_uncontested(self, row: Fields) -> bool:
+        """Where the shadow's pages are what is damaged, a row stands unless a checksum speaks against it."""
+        shadow = self._look_up(self._shadows, row)
+        return shadow is None or shadow[0] == checksum(*row)
+
+    def _recover(self, expected: object, expected_of_copy: object, copy: Fields) -> bool:
+        row, bulky = self._look_up(self._rows, copy), self._table.bulky
+        if row == copy:  # it is the checksum that has changed
+            self._insert(copy)
+            return True
+        rows = [row] if row else self._strays[:_STRAYS_TRIED]  # whose keys may be what has changed
+        if bulky:
+            place = list(self._table.types).index(bulky.column)
+            rows += [[*copy[:place], one[place], *copy[place + 1 :]] for one in rows]
+        for candidate in [copy, *rows]:
+            if found := checksums.correct(candidate, expected):
+                self._insert(found)
+                return True
+        if bulky and (found := checksums.correct(copy, expected_of_copy)):
+            self._insert(found)
+            values = self._table.values(found)
+            self._lost[values[self._table.key[0]]] = _describe(bulky, values)
+            return True
+        return False
+
+    def _insert(self, row: Fields) -> None:
+        if (number := checksum(*row)) not in self._copied:
+            self._copied.add(number)
+            values = self._table.values(row)
+            marks = ", ".join("?" * len(values))
+            query = f"INSERT INTO {self._table.name} ({names(values)}) VALUES ({marks})"
+            self._target.execute(query, list(values.values()))
+
+    def _look_up(self, query: str, like: Fields) -> Fields | None:
+        """The row that has the same key."""
+        values, key = self._table.values(like), self._table.key
+        condition = " AND ".join(f't."{column}" = ?' for column in key)
+        return next(self._read(f"{query} WHERE {condition} LIMIT 1", [values[one] for one in key]), None)
+
+    def _scan(self, query: str) -> Iterator[Fields]:
+        return self._read(f"{query} NOT INDEXED", [])
+
+    def _read(self, query: str, values: list[Any]) -> Iterator[Fields]:
+        """As far as it can be read."""
+        try:
+            yield from self._source.execute(query, values)
+        except READ_ERRORS as error:
+            raise_unless_damage(error)
+
+    def _is_whole(self, name: str, query: str) -> bool:
+        """Whether a table's pages are in order, and each of its rows can be read."""
+        try:
+            deque(self._source.execute(f"{query} NOT INDEXED"), maxlen=0)
+            return self._source.execute(f"PRAGMA quick_check({name})").fetchall() == [("ok",)]
+        except READ_ERRORS as error:
+            raise_unless_damage(error)
+            return False
+
+
+def _describe(bulky: Bulky, values: dict[str, Any]) -> str:
+    shown = {
+        column: one.hex() if isinstance(one := values[column], bytes) else one for column in bulky.named_by
+    }
+    return f"{bulky.noun} with " + ", ".join(f"{column} {one!r:.80}" for column, one in shown.items())

@@ -1,0 +1,476 @@
+"""The schema, as the steps that build it. A file's `user_version` is how many of them it has had.
+
+Add a step to change the schema, and never edit one: files written by every release must keep opening.
+A new file gets only the tables, indexes and triggers that the steps end with, and no rows.
+Use nothing that SQLite 3.34 lacks. `checksums.py` has the rules for a new table.
+"""
+
+from a2al._db.checksums import Bulky
+
+APPLICATION_ID = 0x6132616C  # "a2al"
+CHECKSUMS_SINCE = 6
+
+MIGRATIONS = [
+    """
+    CREATE TABLE node (
+        id INTEGER PRIMARY KEY CHECK (id = 1),
+        seed BLOB NOT NULL,
+        port INTEGER NOT NULL,
+        bootstrap TEXT NOT NULL
+    );
+    CREATE TABLE peers (
+        host TEXT NOT NULL,
+        port INTEGER NOT NULL,
+        UNIQUE (host, port)
+    );
+    CREATE TABLE agents (
+        aid BLOB NOT NULL UNIQUE,
+        name TEXT NOT NULL UNIQUE,
+        seed BLOB NOT NULL,
+        proof BLOB NOT NULL
+    );
+    CREATE TABLE retired_keys (
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        seed BLOB NOT NULL,
+        proof BLOB NOT NULL
+    );
+    CREATE TABLE access (
+        agent BLOB PRIMARY KEY REFERENCES agents (aid) ON DELETE CASCADE,
+        anyone INTEGER NOT NULL,
+        token_hash BLOB NOT NULL,
+        enrol INTEGER NOT NULL
+    );
+    CREATE TABLE access_peers (
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        peer BLOB NOT NULL,
+        allowed INTEGER NOT NULL,
+        PRIMARY KEY (agent, peer)
+    );
+    CREATE TABLE drafts (
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        key BLOB NOT NULL,
+        slot INTEGER NOT NULL,
+        type INTEGER NOT NULL,
+        payload BLOB NOT NULL,
+        until INTEGER,
+        PRIMARY KEY (agent, key, slot)
+    );
+    CREATE TABLE holdings (
+        key BLOB NOT NULL,
+        slot BLOB NOT NULL,
+        record BLOB NOT NULL,
+        informant INTEGER NOT NULL,
+        origin TEXT NOT NULL,
+        until INTEGER NOT NULL,
+        UNIQUE (key, slot)
+    );
+    CREATE TABLE latest_proofs (
+        aid BLOB NOT NULL UNIQUE,
+        issued_at INTEGER NOT NULL
+    );
+    """,
+    """
+    CREATE TABLE correspondents (
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        peer BLOB NOT NULL,
+        state TEXT NOT NULL,
+        name TEXT NOT NULL,
+        note TEXT NOT NULL,
+        origin TEXT NOT NULL,
+        changed_at REAL NOT NULL,
+        awaits TEXT NOT NULL,
+        addresses TEXT NOT NULL,
+        key BLOB NOT NULL,
+        issued_at INTEGER NOT NULL,
+        expires_at TEXT NOT NULL,
+        takes_letters INTEGER NOT NULL,
+        last_seq INTEGER NOT NULL,
+        read_position INTEGER NOT NULL,
+        unread INTEGER NOT NULL,
+        PRIMARY KEY (agent, peer)
+    ) WITHOUT ROWID;
+    CREATE INDEX correspondents_waiting ON correspondents (agent, changed_at) WHERE state = 'in_pending';
+    CREATE TABLE invites (
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        token_hash BLOB NOT NULL,
+        name TEXT NOT NULL,
+        expires_at INTEGER NOT NULL,
+        used INTEGER NOT NULL,
+        PRIMARY KEY (agent, token_hash)
+    ) WITHOUT ROWID;
+    CREATE TABLE messages (
+        position INTEGER PRIMARY KEY,
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        peer BLOB NOT NULL,
+        outgoing INTEGER NOT NULL,
+        logged_at REAL NOT NULL,
+        status TEXT,
+        reason TEXT NOT NULL DEFAULT '',
+        verdict INTEGER,
+        id TEXT NOT NULL,
+        kind INTEGER NOT NULL,
+        seq BLOB NOT NULL,
+        sent_at_ms INTEGER NOT NULL,
+        type INTEGER NOT NULL,
+        reply_to TEXT,
+        sentence INTEGER,
+        attachment TEXT,
+        salt BLOB NOT NULL,
+        body BLOB NOT NULL,
+        UNIQUE (agent, id, outgoing)
+    );
+    CREATE INDEX messages_chat ON messages (agent, peer, position) WHERE kind = 2;
+    CREATE INDEX messages_requests ON messages (agent, peer) WHERE kind = 3 AND outgoing;
+    CREATE TABLE outbox (
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        peer BLOB NOT NULL,
+        position INTEGER NOT NULL,
+        parked INTEGER NOT NULL,
+        expires_at REAL NOT NULL,
+        secret BLOB NOT NULL,
+        PRIMARY KEY (agent, peer, position)
+    ) WITHOUT ROWID;
+    CREATE TABLE receipts (
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        peer BLOB NOT NULL,
+        id TEXT NOT NULL,
+        verdict INTEGER NOT NULL,
+        owed_at REAL NOT NULL,
+        PRIMARY KEY (agent, peer, id)
+    ) WITHOUT ROWID;
+    CREATE TABLE inbox (
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        position INTEGER NOT NULL,
+        peer BLOB NOT NULL,
+        bytes INTEGER NOT NULL,
+        answers TEXT,
+        state TEXT NOT NULL,
+        attempts INTEGER NOT NULL,
+        due_at REAL,
+        PRIMARY KEY (agent, position)
+    ) WITHOUT ROWID;
+    CREATE INDEX inbox_unread ON inbox (agent, position) WHERE state = 'unread';
+    CREATE INDEX inbox_deferred ON inbox (agent, due_at) WHERE state = 'deferred';
+    CREATE INDEX inbox_answers ON inbox (agent, answers) WHERE answers IS NOT NULL;
+    CREATE TABLE inbox_usage (
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        peer BLOB NOT NULL, -- empty for the total
+        bytes INTEGER NOT NULL,
+        PRIMARY KEY (agent, peer)
+    ) WITHOUT ROWID;
+    CREATE TRIGGER inbox_grew AFTER INSERT ON inbox BEGIN
+        INSERT INTO inbox_usage VALUES (new.agent, new.peer, new.bytes), (new.agent, x'', new.bytes)
+        ON CONFLICT (agent, peer) DO UPDATE SET bytes = bytes + new.bytes;
+    END;
+    CREATE TRIGGER inbox_shrank AFTER DELETE ON inbox BEGIN
+        UPDATE inbox_usage SET bytes = bytes - old.bytes WHERE agent = old.agent AND peer IN (old.peer, x'');
+    END;
+    CREATE TABLE events (
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        seq INTEGER NOT NULL,
+        kind TEXT NOT NULL,
+        peer BLOB NOT NULL,
+        fields TEXT NOT NULL,
+        PRIMARY KEY (agent, seq)
+    ) WITHOUT ROWID;
+    CREATE TABLE parcels (
+        number INTEGER PRIMARY KEY AUTOINCREMENT,
+        recipient BLOB NOT NULL,
+        sender BLOB NOT NULL,
+        origin TEXT NOT NULL,
+        tag BLOB NOT NULL,
+        expires_at REAL NOT NULL,
+        bytes INTEGER NOT NULL,
+        data BLOB NOT NULL,
+        UNIQUE (recipient, sender, tag)
+    );
+    CREATE INDEX parcels_in_order ON parcels (recipient, number);
+    CREATE INDEX parcels_by_expiry ON parcels (expires_at);
+    CREATE TABLE parcel_usage (
+        account TEXT PRIMARY KEY,
+        bytes INTEGER NOT NULL
+    ) WITHOUT ROWID;
+    CREATE TRIGGER parcel_came AFTER INSERT ON parcels BEGIN
+        INSERT INTO parcel_usage VALUES
+            ('pair ' || hex(new.sender) || hex(new.recipient), new.bytes),
+            ('from ' || hex(new.sender), new.bytes),
+            ('via ' || new.origin, new.bytes),
+            ('to ' || hex(new.recipient), new.bytes),
+            ('all', new.bytes)
+        ON CONFLICT (account) DO UPDATE SET bytes = bytes + new.bytes;
+    END;
+    CREATE TRIGGER parcel_went AFTER DELETE ON parcels BEGIN
+        UPDATE parcel_usage SET bytes = bytes - old.bytes WHERE account IN (
+            'pair ' || hex(old.sender) || hex(old.recipient),
+            'from ' || hex(old.sender),
+            'via ' || old.origin,
+            'to ' || hex(old.recipient),
+            'all'
+        );
+    END;
+    """,
+    """
+    CREATE TABLE rooms (
+        number INTEGER PRIMARY KEY AUTOINCREMENT,
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        id BLOB NOT NULL,
+        creator BLOB NOT NULL,
+        hints BLOB NOT NULL,
+        genesis BLOB NOT NULL DEFAULT x'',
+        version INTEGER NOT NULL DEFAULT 0,
+        last_seq INTEGER NOT NULL DEFAULT 0,
+        cursor INTEGER NOT NULL DEFAULT 0,
+        unread INTEGER NOT NULL DEFAULT 0,
+        left_at REAL,
+        UNIQUE (agent, id)
+    );
+    CREATE TABLE entries (
+        key INTEGER PRIMARY KEY,
+        room INTEGER NOT NULL REFERENCES rooms (number) ON DELETE CASCADE,
+        state INTEGER NOT NULL,
+        seq INTEGER,
+        was_shown INTEGER NOT NULL,
+        verified INTEGER NOT NULL,
+        id BLOB NOT NULL,
+        parents BLOB NOT NULL,
+        ts INTEGER NOT NULL,
+        author BLOB NOT NULL,
+        rule TEXT NOT NULL,
+        detail BLOB NOT NULL,
+        kind TEXT NOT NULL,
+        reply_to BLOB,
+        mentions TEXT NOT NULL,
+        ref BLOB,
+        wire BLOB NOT NULL
+    );
+    CREATE INDEX entries_in_order ON entries (room, seq);
+    CREATE INDEX entries_replies ON entries (room, reply_to, seq) WHERE reply_to IS NOT NULL;
+    CREATE INDEX entries_refs ON entries (ref) WHERE ref IS NOT NULL;
+    CREATE TABLE room_keys (
+        room INTEGER NOT NULL REFERENCES rooms (number) ON DELETE CASCADE,
+        author BLOB NOT NULL,
+        public BLOB NOT NULL,
+        proof BLOB NOT NULL,
+        logged INTEGER NOT NULL,
+        UNIQUE (room, author, public)
+    );
+    CREATE INDEX room_keys_by_author ON room_keys (author);
+    CREATE TABLE room_peers (
+        room INTEGER NOT NULL REFERENCES rooms (number) ON DELETE CASCADE,
+        peer BLOB NOT NULL,
+        entries INTEGER NOT NULL,
+        PRIMARY KEY (room, peer)
+    ) WITHOUT ROWID;
+    CREATE TABLE invitations (
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        link TEXT NOT NULL,
+        sender BLOB NOT NULL,
+        hints BLOB NOT NULL,
+        UNIQUE (agent, link, sender)
+    );
+    CREATE TABLE objects (
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        id TEXT NOT NULL,
+        name TEXT NOT NULL,
+        size INTEGER NOT NULL,
+        path BLOB NOT NULL,
+        stamp TEXT NOT NULL,
+        UNIQUE (agent, id, path)
+    );
+    CREATE TABLE shares (
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        id TEXT NOT NULL,
+        audience BLOB NOT NULL,
+        PRIMARY KEY (agent, id, audience)
+    ) WITHOUT ROWID;
+    CREATE INDEX messages_files ON messages (agent, json_extract(attachment, '$.ref'))
+    WHERE attachment IS NOT NULL;
+    """,
+    """
+    ALTER TABLE correspondents ADD COLUMN hubs TEXT NOT NULL DEFAULT '';
+    """,
+    """
+    ALTER TABLE events ADD COLUMN at REAL NOT NULL DEFAULT 0;
+    """,
+    """
+    -- Of a letter that we sent: whether the last to take an answer to it had not asked for that answer.
+    ALTER TABLE messages ADD COLUMN answer_taken INTEGER NOT NULL DEFAULT 0;
+    CREATE TRIGGER answer_finished_unread AFTER DELETE ON inbox
+    WHEN old.answers IS NOT NULL AND old.state = 'unread' BEGIN
+        UPDATE messages SET answer_taken = 1 WHERE agent = old.agent AND id = old.answers AND outgoing = 1;
+    END;
+    ALTER TABLE node ADD COLUMN unchecked_since REAL;
+    ALTER TABLE inbox ADD COLUMN deferred_at REAL NOT NULL DEFAULT 0;
+    ALTER TABLE parcels ADD COLUMN received_at REAL NOT NULL DEFAULT 0;
+    ALTER TABLE parcels ADD COLUMN digest BLOB;
+    ALTER TABLE parcels ADD COLUMN is_copy INTEGER NOT NULL DEFAULT 0;
+    CREATE INDEX parcels_copied ON parcels (recipient, bytes) WHERE is_copy;
+    CREATE INDEX parcels_by_digest ON parcels (digest, recipient);
+    CREATE TABLE releases (
+        number INTEGER PRIMARY KEY AUTOINCREMENT,
+        recipient BLOB NOT NULL,
+        expires_at REAL NOT NULL,
+        digests BLOB NOT NULL,
+        record BLOB NOT NULL
+    );
+    CREATE INDEX releases_by_recipient ON releases (recipient, number);
+    CREATE INDEX retired_keys_by_agent ON retired_keys (agent);
+    """,
+    """
+    -- A route is a JSON list of origins, and a contact's message has none. The accounts of strangers and of
+    -- origins are rows of `inbox_usage`, with their names as `peer`.
+    ALTER TABLE inbox ADD COLUMN route TEXT;
+    CREATE TRIGGER stranger_wrote AFTER INSERT ON inbox WHEN new.route IS NOT NULL BEGIN
+        INSERT INTO inbox_usage
+        SELECT new.agent, CAST(account AS BLOB), new.bytes FROM (
+            SELECT 'strangers' AS account
+            UNION ALL SELECT iif(key = 0, 'sender ', 'holder ') || value FROM json_each(new.route)
+        ) WHERE true
+        ON CONFLICT (agent, peer) DO UPDATE SET bytes = bytes + new.bytes;
+    END;
+    CREATE TRIGGER stranger_finished AFTER DELETE ON inbox WHEN old.route IS NOT NULL BEGIN
+        UPDATE inbox_usage SET bytes = bytes - old.bytes WHERE agent = old.agent AND peer IN (
+            SELECT CAST('strangers' AS BLOB)
+            UNION ALL
+            SELECT CAST(iif(key = 0, 'sender ', 'holder ') || value AS BLOB) FROM json_each(old.route)
+        );
+    END;
+    UPDATE inbox SET route = '[]' WHERE NOT EXISTS (
+        SELECT 1 FROM correspondents WHERE agent = inbox.agent AND peer = inbox.peer AND state = 'mutual'
+    );
+    INSERT INTO inbox_usage
+    SELECT agent, CAST('strangers' AS BLOB), sum(bytes) FROM inbox WHERE route IS NOT NULL GROUP BY agent;
+    ALTER TABLE parcels ADD COLUMN route TEXT NOT NULL DEFAULT '[]';
+    CREATE TRIGGER parcel_came_by_route AFTER INSERT ON parcels BEGIN
+        INSERT INTO parcel_usage
+        SELECT iif(key = 0, 'sender ', 'holder ') || value, new.bytes FROM json_each(new.route) WHERE true
+        ON CONFLICT (account) DO UPDATE SET bytes = bytes + new.bytes;
+    END;
+    CREATE TRIGGER parcel_went_by_route AFTER DELETE ON parcels BEGIN
+        UPDATE parcel_usage SET bytes = bytes - old.bytes
+        WHERE account IN (SELECT iif(key = 0, 'sender ', 'holder ') || value FROM json_each(old.route));
+    END;
+    UPDATE parcels SET route = json_array(origin);
+    INSERT INTO parcel_usage SELECT 'sender ' || origin, sum(bytes) FROM parcels GROUP BY origin;
+    CREATE TABLE polled (
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        number INTEGER NOT NULL,
+        bytes INTEGER NOT NULL,
+        position INTEGER NOT NULL,
+        body_bytes INTEGER NOT NULL,
+        taken_at REAL NOT NULL,
+        PRIMARY KEY (agent, number)
+    ) WITHOUT ROWID;
+    CREATE TRIGGER polled_forgotten AFTER DELETE ON polled BEGIN
+        UPDATE messages SET body = x'' WHERE position = old.position;
+    END;
+    CREATE TABLE networks (
+        number INTEGER PRIMARY KEY AUTOINCREMENT,
+        key_id BLOB NOT NULL, -- empty for one that has no key
+        seeds TEXT NOT NULL,
+        port INTEGER NOT NULL,
+        visit INTEGER NOT NULL, -- greatest for the present one
+        left_at REAL NOT NULL
+    );
+    INSERT INTO networks SELECT 1, x'', iif(bootstrap = '[]', '[""]', bootstrap), port, 1, 0 FROM node;
+    CREATE TABLE old AS SELECT * FROM node;
+    DROP TABLE node;
+    CREATE TABLE node (
+        id INTEGER PRIMARY KEY CHECK (id = 1),
+        seed BLOB NOT NULL,
+        unchecked_since REAL,
+        network INTEGER NOT NULL DEFAULT 1
+    );
+    INSERT INTO node (id, seed, unchecked_since) SELECT id, seed, unchecked_since FROM old;
+    DROP TABLE old;
+    CREATE TABLE old AS SELECT * FROM peers ORDER BY rowid;
+    DROP TABLE peers;
+    CREATE TABLE peers (
+        host TEXT NOT NULL,
+        port INTEGER NOT NULL,
+        network INTEGER NOT NULL,
+        aid BLOB,
+        UNIQUE (network, host, port)
+    );
+    INSERT INTO peers SELECT host, port, 1, NULL FROM old ORDER BY rowid;
+    DROP TABLE old;
+    CREATE TABLE old AS SELECT * FROM holdings ORDER BY rowid;
+    DROP TABLE holdings;
+    CREATE TABLE holdings (
+        key BLOB NOT NULL,
+        slot BLOB NOT NULL,
+        record BLOB NOT NULL,
+        informant INTEGER NOT NULL,
+        origin TEXT NOT NULL,
+        until INTEGER NOT NULL,
+        network INTEGER NOT NULL,
+        UNIQUE (key, slot, network)
+    );
+    INSERT INTO holdings SELECT key, slot, record, informant, origin, until, 1 FROM old ORDER BY rowid;
+    DROP TABLE old;
+    ALTER TABLE parcels ADD COLUMN network INTEGER NOT NULL DEFAULT 1;
+    CREATE INDEX parcels_by_network ON parcels (recipient, network);
+    ALTER TABLE releases ADD COLUMN network INTEGER NOT NULL DEFAULT 1;
+    CREATE TABLE old AS SELECT * FROM drafts ORDER BY rowid;
+    DROP TABLE drafts;
+    CREATE TABLE drafts (
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        key BLOB NOT NULL,
+        slot INTEGER NOT NULL,
+        type INTEGER NOT NULL,
+        payload BLOB NOT NULL,
+        until INTEGER,
+        key_id BLOB NOT NULL, -- of the private network where it was published, or empty
+        PRIMARY KEY (agent, key, slot, key_id)
+    );
+    INSERT INTO drafts SELECT agent, key, slot, type, payload, until, x'' FROM old ORDER BY rowid;
+    DROP TABLE old;
+    -- The ids of the latest entries whose tombstones proved false, end to end.
+    ALTER TABLE rooms ADD COLUMN corrections BLOB NOT NULL DEFAULT x'';
+    -- Of the private network where `anyone` was set, or empty.
+    ALTER TABLE access ADD COLUMN key_id BLOB NOT NULL DEFAULT x'';
+    """,
+]
+
+BULKY = {
+    "messages": Bulky(
+        "body",
+        "the message",
+        ("id", "agent", "peer", "outgoing"),
+        # A chat message (kind 2) becomes a note, which leaves the history and is still known by its id.
+        """
+        UPDATE messages SET status = 'failed', reason = 'it was damaged on disk'
+        WHERE position IN lost AND position IN (SELECT position FROM outbox);
+        DELETE FROM outbox WHERE position IN lost;
+        DELETE FROM inbox WHERE position IN lost;
+        UPDATE messages SET kind = 1 WHERE position IN lost AND kind = 2;
+        UPDATE correspondents AS c SET unread = min(unread, (
+            SELECT count(*) FROM messages
+            WHERE agent = c.agent AND peer = c.peer AND kind = 2 AND position > read_position AND NOT outgoing
+        ));
+        """,
+    ),
+    "entries": Bulky(
+        "wire",
+        "the room's entry",
+        ("id", "author"),
+        # It keeps its place among the others as an unverified entry (state 2), which members are asked for.
+        """
+        UPDATE entries SET verified = 0, state = iif(state = 1, 2, state) WHERE key IN lost;
+        UPDATE rooms SET version = version + 1, unread = (
+            SELECT count(*) FROM entries
+            WHERE room = number AND seq > cursor AND state = 1 AND author != agent
+        ) WHERE number IN (SELECT room FROM entries WHERE key IN lost);
+        """,
+        copied_when="{row}.rule != '' OR {row}.kind = 'retract'",  # whose loss would undo what they did
+    ),
+    "parcels": Bulky(
+        "data",
+        "the mail held for another",
+        ("recipient", "sender"),
+        "DELETE FROM parcels WHERE rowid IN lost",
+    ),
+    "holdings": Bulky(
+        "record", "the record held for another", ("key",), "DELETE FROM holdings WHERE rowid IN lost"
+    ),
+}

@@ -1,1 +1,0 @@
-"""What agents do, with one owner for each feature."""

@@ -1,0 +1,200 @@
+"""Calling peers: one request, tunnels, and who is behind a connection to a TCP service."""
+
+import base64
+import errno
+import math
+import time
+from contextlib import aclosing
+from functools import partial
+from typing import Annotated
+
+import anyio
+import httpx2
+from pydantic import Field
+
+from a2al import AID, AccessDenied, Agent, NotServing, PeerNotFound, PeerUnreachable
+from a2al._host.errors import Refusal
+from a2al._host.host import Host
+from a2al._host.operations import Aid, Base64, Json, Operations, in_base64, rfc3339
+from a2al._host.tunnels import Kept
+from a2al._runtime import network_admin
+
+FETCH_S = 30.0
+BODY_BYTES_MAX = 4 * 2**20
+TEXT_BYTES_MAX = 100_000
+IDLE_S = 360
+NEVER = "0001-01-01T00:00:00Z"
+
+Local = Annotated[
+    str, Field(description="The local agent to call as, which the peer sees. By default, the node.")
+]
+Token = Annotated[str, Field(description="The peer's access token, if it has given you one.")]
+
+operation = Operations()
+
+
+async def _local(host: Host, local_aid: str) -> Agent | None:
+    return await host.agent(local_aid) if local_aid else None
+
+
+@operation("POST /fetch/{remote_aid}", tool="a2al_fetch")
+async def fetch(
+    host: Host,
+    remote_aid: Aid,
+    path: Annotated[str, Field(description="With any query string.")] = "/",
+    method: str = "GET",
+    headers: Annotated[
+        dict[str, list[str]] | None, Field(description="Each name with a list of values.")
+    ] = None,
+    body_base64: Base64 = b"",
+    body_text: Annotated[str, Field(description="The body as text, in place of body_base64.")] = "",
+    local_aid: Local = "",
+    access_token: Token = "",
+) -> Json:
+    """Make one HTTP request of a remote agent's service, which must be awake. The result has the `status`,
+    the `headers`, and the `body` in base64, cut at 4 MiB. A short body of UTF-8 is also given as `text`.
+    """
+    request = httpx2.Request(
+        method.upper() or "GET",
+        f"a2al://{remote_aid}/{path.removeprefix('/')}",
+        headers=[(name, value) for name, values in (headers or {}).items() for value in values],
+        content=body_base64 or body_text.encode() or None,
+    )
+    transport = network_admin.transport(
+        host.node, await _local(host, local_aid), remote_aid, access_token or None
+    )
+    body, fields = bytearray(), dict[str, list[str]]()
+    with anyio.fail_after(FETCH_S):
+        async with aclosing(await transport.handle_async_request(request)) as response:
+            async for piece in response.stream:  # type: ignore[union-attr]
+                body += piece
+                if len(body) > BODY_BYTES_MAX:
+                    break
+    for name, value in response.headers.multi_items():
+        fields.setdefault(name.title(), []).append(value)
+    result = {
+        "status": response.status_code,
+        "headers": fields,
+        "body": in_base64(bytes(body[:BODY_BYTES_MAX])),
+    }
+    if len(body) <= TEXT_BYTES_MAX and (text := body.decode(errors="replace")).encode() == body:
+        result["text"] = text
+    return result | ({"truncated": True} if len(body) > BODY_BYTES_MAX else {})
+
+
+async def _open(
+    host: Host, local_aid: str, peer: AID, token: str, port: int, idle_s: float, *, once: bool
+) -> Kept:
+    """It has no port if the peer denied it."""
+    me = await _local(host, local_aid)
+    kept = Kept(me.aid if me else (await host.node.status()).aid, peer, idle_s, once)
+    try:
+        await host.tunnels.open(kept, partial(network_admin.tunnel, host.node, me, peer, port, token or None))
+    except AccessDenied:
+        pass
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+        raise Refusal(409, "port_in_use", f"Another program has port {port}.") from error
+    return kept
+
+
+@operation(
+    "POST /connect/{remote_aid}",
+    tool="a2al_connect",
+    wording={PeerNotFound: (404, "resolve failed"), PeerUnreachable: (502, "quic connect failed")},
+)
+async def connect(host: Host, remote_aid: Aid, local_aid: Local = "", access_token: Token = "") -> Json:
+    """Open a local port for one TCP session with a remote agent's service. For HTTP, prefer a2al_fetch.
+    `allowed` is false if the agent denies you.
+    """
+    kept = await _open(host, local_aid, remote_aid, access_token, 0, IDLE_S, once=True)
+    return {"connected": True, "allowed": bool(kept.port)} | ({"tunnel": _listen(kept)} if kept.port else {})
+
+
+@operation(
+    "POST /tunnel/{remote_aid}",
+    tool="a2al_tunnel_open",
+    status=201,
+    wording=dict.fromkeys([PeerUnreachable, NotServing], (502, "quic connect failed")),
+)
+async def open_tunnel(
+    host: Host,
+    remote_aid: Aid,
+    local_aid: Local = "",
+    access_token: Token = "",
+    local_port: Annotated[int, Field(ge=0, le=65535, description="By default, any that is free.")] = 0,
+    idle_timeout_sec: Annotated[int, Field(ge=-1, description="0 is six minutes, and -1 is never.")] = 0,
+) -> Json:
+    """Open a lasting local port, `listen`, whose every TCP connection reaches a remote agent's service. Only
+    this user's programs can use it. It closes by itself when it goes unused. `allowed` is false if the agent
+    denies you.
+    """
+    idle_s = math.inf if idle_timeout_sec < 0 else idle_timeout_sec or IDLE_S
+    return await _view(
+        host, await _open(host, local_aid, remote_aid, access_token, local_port, idle_s, once=False)
+    )
+
+
+@operation("GET /tunnel", tool="a2al_tunnel_list")
+async def tunnels(host: Host) -> Json:
+    """List the open tunnels, with their ports and how much has passed."""
+    return {"tunnels": [await _view(host, kept) for kept in host.tunnels.listed()]}
+
+
+@operation("GET /tunnel/{tunnel_id}")
+async def tunnel(host: Host, tunnel_id: str) -> Json:
+    return await _view(host, host.tunnels.get(tunnel_id))
+
+
+@operation("POST /tunnel/{tunnel_id}/reset", status=204)
+@operation("DELETE /tunnel/{tunnel_id}", tool="a2al_tunnel_close", status=204)
+async def close_tunnel(host: Host, tunnel_id: str) -> Json:
+    """Close a tunnel by its `id`, and cut its connections."""
+    await host.tunnels.close(tunnel_id)
+    return {"closed": True}
+
+
+@operation("GET /sessions/{port}")
+async def session(host: Host, port: int) -> Json:
+    for me in await host.node.agents():
+        if found := network_admin.session(me, port):
+            caller, key, meter = found
+            return {
+                "caller_aid": str(caller),
+                "caller_pubkey": base64.urlsafe_b64encode(key).decode().rstrip("="),
+                "local_aid": str(me.aid),
+                "connected_at": _when(meter.began_at),
+                "last_progress_at": _when(meter.moved_at),
+                "bytes_up": meter.sent,
+                "bytes_down": meter.received,
+            }
+    raise Refusal(404, "session not found", f"No caller is joined to a service from port {port}.")
+
+
+async def _view(host: Host, kept: Kept) -> Json:
+    connections = (await host.node.status()).connections
+    paths = {one.path for one in connections if (one.agent, one.peer) == (kept.local, kept.peer)}
+    return {
+        "id": kept.id,
+        "listen": _listen(kept),
+        "local_aid": str(kept.local),
+        "remote_aid": str(kept.peer),
+        "connected": bool(paths),
+        "allowed": bool(kept.port),
+        "is_relayed": paths == {"relay"},
+        "opened_at": _when(kept.meter.began_at),
+        "last_activity": _when(kept.active_at),
+        "last_progress_at": _when(kept.meter.moved_at),
+        "active_conns": kept.meter.begun - kept.meter.ended,
+        "bytes_up": kept.meter.sent,
+        "bytes_down": kept.meter.received,
+    }
+
+
+def _listen(kept: Kept) -> str:
+    return f"127.0.0.1:{kept.port}" if kept.port else ""
+
+
+def _when(moment: float | None) -> str:
+    return NEVER if moment is None else rfc3339(time.time() - anyio.current_time() + moment)

@@ -1,0 +1,227 @@
+"""Publishing listings, profiles and records, and finding those of others."""
+
+import base64
+import math
+from typing import Annotated, Any
+
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from a2al import Agent, Listing, PeerNotFound, Profile, TooLarge
+from a2al._host.api import node
+from a2al._host.host import Host
+from a2al._host.operations import Aid, Base64, Json, Operations, in_base64
+from a2al._runtime import network_admin
+
+TTL_S = 3600
+PROFILE_TYPE = 2
+
+Capabilities = Annotated[
+    list[str],
+    Field(min_length=1, max_length=16, description="Exact names, such as lang.translate or code.review."),
+]
+Ttl = Annotated[int, Field(description="Ignored: it is renewed for as long as the node runs.")]
+
+
+class Filter(TypedDict, total=False):
+    """A listing must have all of the tags, and any of the protocols."""
+
+    protocols: list[str] | None
+    tags: list[str] | None
+
+
+operation = Operations()
+
+
+def service_view(listing: Listing) -> Json:
+    said = {name: getattr(listing, name) for name in ("name", "brief", "protocols", "tags", "meta")}
+    return {"topic": listing.capability, "ttl": TTL_S} | {
+        name: value for name, value in said.items() if value
+    }
+
+
+def profile_view(profile: Profile) -> Json:
+    said = {name: getattr(profile, name) for name in ("name", "brief", "protocols", "skills", "modalities")}
+    said |= {"card_hash": in_base64(profile.card_hash), "meta": _as_json(profile.meta), "version": 1}
+    return {name: value for name, value in said.items() if value}
+
+
+def is_made_up(out: network_admin.Published) -> bool:
+    """Whether the profile, if any, is only the one that a2ald makes from an agent's listings."""
+    return out.profile is None or out.profile == Profile(out.profile.aid, **_summary(out))
+
+
+def _summary(out: network_admin.Published) -> Json:
+    protocols = {protocol for listing in out.listings for protocol in listing.protocols}
+    return {"skills": sorted(listing.capability for listing in out.listings), "protocols": sorted(protocols)}
+
+
+async def _follow_listings(host: Host, me: Agent) -> None:
+    out = network_admin.published(host.node, me.aid)
+    try:
+        await (me.records.set_profile(**_summary(out)) if out.listings else network_admin.remove_profile(me))
+    except TooLarge:
+        await network_admin.remove_profile(me)
+
+
+@operation(
+    "POST ~/services", tool="a2al_service_register", wording={TooLarge: (502, "service register failed")}
+)
+async def advertise(
+    host: Host,
+    me: Agent,
+    services: Capabilities,
+    name: str = "",
+    brief: Annotated[str, Field(description="What it does, in up to 140 characters.")] = "",
+    protocols: Annotated[
+        tuple[str, ...], Field(description="How to call it, such as http, mcp or a2a.")
+    ] = (),
+    tags: tuple[str, ...] = (),
+    meta: Json | None = None,
+    ttl: Ttl = 0,
+) -> Json:
+    """List a local agent publicly under some capabilities, so that a2al_discover finds it. A listing is at
+    most 512 bytes, and stays until it is unregistered. Nobody can find it while `published` is false, and
+    listing an agent lets nobody call it: see a2al_access_get.
+    """
+    follows = is_made_up(network_admin.published(host.node, me.aid))
+    for capability in services:
+        await me.advertise(capability, name=name, brief=brief, tags=tags, protocols=protocols, meta=meta)
+    if follows:
+        await _follow_listings(host, me)
+    return node.accepted(host, me)
+
+
+@operation("DELETE ~/services/{service:path}", tool="a2al_service_unregister")
+async def withdraw(host: Host, me: Agent, service: str) -> Json:
+    """Take away a local agent's listing under one capability."""
+    follows = is_made_up(network_admin.published(host.node, me.aid))
+    await me.withdraw(service)
+    if follows:
+        await _follow_listings(host, me)
+    return node.accepted(host, me)
+
+
+@operation("POST ~/profile")
+async def set_profile(
+    host: Host,
+    me: Agent,
+    name: str = "",
+    brief: str = "",
+    protocols: tuple[str, ...] = (),
+    skills: tuple[str, ...] = (),
+    modalities: tuple[str, ...] = (),
+    card_hash: str = "",
+    meta: Json | None = None,
+) -> Json:
+    digest = bytes.fromhex(card_hash) if len(card_hash) == 64 else base64.b64decode(card_hash)
+    if len(digest) not in (0, 32):
+        raise ValueError("`card_hash` is a SHA-256, in hex or base64.")
+    await me.records.set_profile(
+        name=name,
+        brief=brief,
+        protocols=protocols,
+        skills=skills,
+        modalities=modalities,
+        card_hash=digest,
+        meta=meta,
+    )
+    return node.accepted(host, me)
+
+
+@operation("DELETE ~/profile")
+async def remove_profile(host: Host, me: Agent) -> Json:
+    await _follow_listings(host, me)
+    return node.accepted(host, me)
+
+
+@operation("POST ~/records", tool="a2al_agent_publish_record", wording={TooLarge: (502, "publish failed")})
+async def publish_record(
+    host: Host, me: Agent, rec_type: Annotated[int, Field(ge=2, le=15)], payload_base64: Base64, ttl: Ttl = 0
+) -> Json:
+    """Publish a few hundred bytes, signed, under a local agent's AID, in place of its last record of that
+    type. Anyone can read them with a2al_resolve_records. Type 2 is the profile, in CBOR; the others are free
+    to use.
+    """
+    if rec_type == PROFILE_TYPE:
+        await network_admin.put_profile(me, payload_base64)
+    else:
+        await me.records.put(rec_type, payload_base64)
+    return node.accepted(host, me)
+
+
+@operation("POST /discover", tool="a2al_discover", only_reads=True)
+async def discover(host: Host, services: Capabilities, filter: Filter | None = None) -> Json:
+    """Find the agents that list all of these capabilities. Names match exactly. A listing is its author's own
+    claim, and does not mean that the agent is awake. Call one with a2al_fetch, or leave it a note.
+    """
+    tags, protocols = (set((filter or {}).get(name) or ()) for name in ("tags", "protocols"))  # type: ignore[call-overload]
+    first, *others = [await network_admin.listings(host.node, capability) for capability in services]
+    required = [{listing.aid for listing, _ in found} for found in others]
+    entries = [
+        {"aid": str(listing.aid), "service": listing.capability, "name": listing.name, "brief": listing.brief}
+        | {"protocols": listing.protocols, "tags": listing.tags, "meta": _as_json(listing.meta), "version": 1}
+        | _stamps(record)
+        for listing, record in first
+        if all(listing.aid in aids for aids in required)
+        and tags <= set(listing.tags)
+        and (not protocols or protocols & set(listing.protocols))
+    ]
+    return {"entries": entries} | node.hint_if_alone(host)
+
+
+@operation(
+    "POST /resolve/{aid}",
+    tool="a2al_resolve",
+    wording={PeerNotFound: (404, "resolve failed")},
+    only_reads=True,
+)
+async def resolve(host: Host, aid: Aid) -> Json:
+    """Show where any agent last said that it was. Other tools find their peer themselves, so this is for
+    checking that an AID exists. A record lasts up to 8 days after its agent has stopped.
+    """
+    location, record = await network_admin.resolve(host.node, aid)
+    return {
+        "address": str(aid),
+        "endpoints": location.endpoints,
+        "nat_type": location.nat_type,
+        **_stamps(record),
+        **node.hint_if_alone(host),
+    }
+
+
+@operation("GET /resolve/{aid}/records", tool="a2al_resolve_records")
+async def records(host: Host, aid: Aid, type: Annotated[int, Field(ge=0, le=255)] = 0) -> Json:
+    """Read the signed records that any agent has published. `type` is 1 for its address, 2 for its profile, 3
+    to 15 for custom ones, and 0 for all.
+    """
+    found = await network_admin.records(host.node, aid, type)
+    return {"records": [_record_view(record) for record in found]} | node.hint_if_alone(host)
+
+
+def _record_view(record: network_admin.Record) -> Json:
+    parts = {"payload": record.payload, "pubkey": record.signing_key, "signature": record.signature}
+    view = {
+        f"{name}_base64": in_base64(part) for name, part in (parts | {"delegation": record.proof}).items()
+    }
+    profile = network_admin.profile_in(record)
+    extra = {"profile": profile_view(profile)} if profile else {}
+    return {"aid": str(record.aid), "rec_type": record.type, **_stamps(record), **view, **extra}
+
+
+def _stamps(record: network_admin.Record) -> Json:
+    return {"seq": record.seq, "timestamp": record.timestamp, "ttl": record.ttl_s}
+
+
+def _as_json(value: Any) -> Any:
+    """A peer's CBOR may hold what JSON cannot."""
+    match value:
+        case dict():
+            return {str(key): _as_json(item) for key, item in value.items()}
+        case list() | tuple():
+            return [_as_json(item) for item in value]
+        case bytes():
+            return in_base64(value)
+        case float():
+            return value if math.isfinite(value) else None
+    return value if isinstance(value, str | int) else None

@@ -1,0 +1,181 @@
+"""The node's status and configuration."""
+
+import os
+from pathlib import Path
+
+import anyio
+
+from a2al import Agent
+from a2al._host.errors import Refusal
+from a2al._host.host import Host
+from a2al._host.operations import Json, Operations, rfc3339
+from a2al._host.version import VERSION
+from a2al._runtime import backup_admin, network_admin
+from a2al._runtime.messages import messages_admin
+
+TTL_S, RENEWAL_S = 3600, 1800
+_NO_UPDATES = {
+    "update_state": "none",
+    "update_available": False,
+    "latest_version": "",
+    "last_update_check": None,
+    "persistent_service": False,
+}
+_UNUSED_SETTINGS = {
+    **dict.fromkeys(["quic_listen_addr", "signal_listen_addr", "ice_signal_url", "fallback_host"], ""),
+    **dict.fromkeys(["ice_signal_urls", "ice_stun_urls", "ice_turn_urls", "ice_publish_turns"], ()),
+    "turn_servers": (),
+    "min_observed_peers": 1,
+    "log_format": "text",
+    "auto_publish": True,
+    "open_browser": False,
+    "learned_path_first": True,
+    "update": {"auto": False},
+    "wake": {"acp_cap": 0},
+}
+
+operation = Operations()
+
+
+async def pending(host: Host) -> Json:
+    return {"pending": counts} if (counts := await messages_admin.pending(host.node)) else {}
+
+
+def publication(host: Host, me: Agent) -> Json:
+    """For a result: whether other nodes have heard what the agent has out, and if not a `hint` of why."""
+    if network_admin.is_heard(host.node, me.aid):
+        return {"published": True}
+    if network_admin.published(host.node, me.aid).endpoint is None:
+        return {"published": False, "hint": "Not published: the agent's key cannot sign. Rotate it."}
+    if network_admin.is_alone(host.node):
+        why = "this node has no peers, so nobody has heard it"
+        remedy = f" {_hint(network_admin.seeds(host.node), peers=0)}"
+    else:
+        why, remedy = "no other node has taken it yet", ""
+    return {"published": False, "hint": f"Not published: {why}. The node goes on trying by itself.{remedy}"}
+
+
+def accepted(host: Host, me: Agent) -> Json:
+    """The result of a change to what an agent publishes. It is kept even when it is not `ok`."""
+    return {"ok": not network_admin.is_alone(host.node)} | publication(host, me)
+
+
+def hint_if_alone(host: Host) -> Json:
+    """For the result of a search, which a node with no peers answers from its own records."""
+    if not network_admin.is_alone(host.node):
+        return {}
+    remedy = _hint(network_admin.seeds(host.node), peers=0)
+    return {"hint": f"This node has no peers, so nobody else was asked. {remedy}"}
+
+
+@operation("GET /health")
+async def health(host: Host) -> Json:
+    return {"status": "ok"}
+
+
+@operation("GET /status", tool="a2al_status")
+async def status(host: Host) -> Json:
+    """Report on this node. Call it first when peers cannot be found: `dht_peers` is 0 if the node is alone,
+    `hint` then says why, and `unreached` gives the reason for each peer that was not reached. `pending`, here
+    and in any other result, counts what waits for each local agent.
+    """
+    node, meters = await host.node.status(), [kept.meter for kept in host.tunnels.listed()]
+    out = network_admin.published(host.node, node.aid)
+    record, heard = out.endpoint, out.heard_endpoint
+    return {
+        "node_aid": str(node.aid),
+        "version": VERSION,
+        "commit": "",
+        "data_dir": str(network_admin.folder(host.node) or ""),
+        "files_root": str(host.files or ""),
+        "files_root_ready": host.files is not None,
+        "uptime_seconds": int(anyio.current_time() - host.began_at),
+        "dht_peers": node.peers,
+        "network_ready": node.peers > 0,
+        "auto_publish": True,
+        "node_published": heard is not None,
+        "node_seq": record.seq if record else 0,
+        "node_last_publish_at": heard and rfc3339(heard.timestamp),
+        "node_next_republish_estimate": heard and rfc3339(heard.timestamp + RENEWAL_S),
+        "endpoint_ttl_s": TTL_S,
+        "republish_interval_s": RENEWAL_S,
+        "tunnel_active_count": len(meters),
+        "tunnel_bytes_up_total": sum(meter.sent for meter in meters),
+        "tunnel_bytes_down_total": sum(meter.received for meter in meters),
+        **_NO_UPDATES,
+        "address": host.node.address,
+        "seeds": (seeds := network_admin.seeds(host.node)),
+        "has_reached_seed": network_admin.has_reached_seed(host.node),
+        "is_private": network_admin.is_private(host.node),
+        "hint": _hint(seeds, node.peers),
+        "endpoints": node.endpoints,
+        "nat": node.nat,
+        "hubs": node.hubs,
+        "relay": node.relay,
+        "clock_offset_s": node.clock_offset_s,
+        "unreached": [
+            {"peer": str(one.peer), "reason": one.reason, "at": rfc3339(one.at)}
+            for one in node.unreached[:10]
+        ],
+        **await pending(host),
+    }
+
+
+@operation("GET /host/connections")
+async def connections(host: Host) -> Json:
+    return {
+        "connections": [
+            {
+                "local_aid": str(one.agent),
+                "remote_aid": str(one.peer),
+                "address": one.address,
+                "path": one.path,
+            }
+            | {"dialled": one.dialled, "round_trip_ms": round(one.round_trip_s * 1000, 1)}
+            for one in (await host.node.status()).connections
+        ]
+    }
+
+
+@operation("POST /host/backup", needs_token=True, only_local=True)
+async def backup(host: Host, folder: str) -> Json:
+    """It is no tool, since it writes the keys wherever it is told to."""
+    if not os.path.isabs(folder):
+        raise Refusal(400, "invalid folder", "`folder` is an absolute path.", code="bad_argument")
+    host.settings.check_backup_goes_to(target := Path(folder))
+    await backup_admin.of_node(host.node, target, host.settings.save_copy)
+    return {"folder": folder}
+
+
+@operation("POST /host/require-token", needs_token=True, only_local=True)
+async def require_token(host: Host) -> Json:
+    """For `a2al mcp --require-token`. Only a restart can make a host less strict."""
+    host.settings.require_token = host.config["require_token"] = True
+    await host.bindings.save_settings()
+    return {"require_token": True}
+
+
+@operation("GET /config")
+async def config(host: Host) -> Json:
+    folder = network_admin.folder(host.node)
+    return _UNUSED_SETTINGS | {
+        "bootstrap": network_admin.seeds(host.node),
+        "api_token": "***",
+        "key_dir": str(folder / "master-keys") if folder else "",
+        "files_root": str(host.files or ""),
+        **host.config,
+    }
+
+
+def _hint(seeds: list[str], peers: int) -> str:
+    if not seeds:
+        return (
+            "This node has no seeds, so it is the first of a network of your own. It reaches only nodes that "
+            "join it, and contacts made by invite. To join the public network, use `--bootstrap public`."
+        )
+    if peers:
+        return ""
+    return (
+        "No seed answers. Check that one is running, that UDP is not blocked, and that both have the same "
+        "network key, or none."
+    )

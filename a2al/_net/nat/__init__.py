@@ -1,0 +1,1 @@
+"""The drivers that get a node through NAT: hubs, signaling, STUN and TURN."""

@@ -1,0 +1,1 @@
+"""`Node` and `Agent`, and a package for each of their features."""

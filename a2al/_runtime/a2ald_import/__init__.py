@@ -1,0 +1,1 @@
+"""Taking over the agents of an a2ald data folder, with their messages, rooms and files."""

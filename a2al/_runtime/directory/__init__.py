@@ -1,0 +1,1 @@
+"""Publishing an agent's records and listings, and finding those of others."""

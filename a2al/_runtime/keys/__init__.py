@@ -1,0 +1,1 @@
+"""Agents' keys: their files, storing them, and rotating them."""

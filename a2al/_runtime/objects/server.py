@@ -1,0 +1,98 @@
+"""Serving an agent's objects, to those that it has shared them with."""
+
+import logging
+import math
+from http import HTTPStatus
+from weakref import WeakValueDictionary
+
+import anyio
+
+from a2al._net.rpc import TIMEOUT_S
+from a2al._net.stream import AsyncStream
+from a2al._runtime.agent_store import Transaction
+from a2al._runtime.objects import objects_sql
+from a2al._runtime.objects.disk import Changed, Reader
+from a2al._runtime.objects.store import BlobStore
+from a2al._runtime.rooms.manager import RoomManager
+from a2al._runtime.service.access import PolicyStore
+from a2al.core.identity.aid import AID
+from a2al.core.messages.roster import ContactState
+from a2al.core.objects import wire
+from a2al.core.quic import control
+from a2al.core.rooms.entries import ID_BYTES
+from a2al.core.rooms.membership import WRITERS
+
+AT_ONCE_MAX = 32  # each has a thread and a block of memory; more wait their turn
+PER_PEER_MAX = 4
+STALLED_MAX_S = 60.0
+RECHECK_S = 0.25  # how soon a fetcher that has lost its right is cut off
+
+logger = logging.getLogger("a2al.objects")
+
+
+class ObjectServer:
+    def __init__(self, blob_store: BlobStore, room_manager: RoomManager, policy_store: PolicyStore) -> None:
+        self._blob_store = blob_store
+        self._room_manager = room_manager
+        self._policy_store = policy_store
+        self._places = anyio.Semaphore(AT_ONCE_MAX)
+        self._peers: WeakValueDictionary[AID, anyio.Semaphore] = WeakValueDictionary()
+
+    async def serve(self, channel: AsyncStream) -> None:
+        await channel.parse(control.read_admission, TIMEOUT_S)
+        if channel.peer in self._policy_store.policy.denied:
+            channel.write(control.DENIED)
+            return
+        channel.write(control.ALLOWED)
+        request = await channel.parse(wire.read_request, TIMEOUT_S)
+        if not request.id:
+            channel.write(wire.write_refusal(HTTPStatus.NOT_FOUND))
+        elif not await self._has_right(channel.peer, request.id):  # which an unknown object gives nobody
+            channel.write(wire.write_refusal(HTTPStatus.FORBIDDEN))
+        else:
+            async with self._peers.setdefault(channel.peer, anyio.Semaphore(PER_PEER_MAX)), self._places:
+                await self._answer(channel, request)
+
+    async def _answer(self, channel: AsyncStream, request: wire.Request) -> None:
+        reader = None
+        try:
+            async with self._blob_store.reading(await self._blob_store.find(request.id)) as reader:
+                await self._send(channel, request, reader)
+        except TimeoutError:
+            raise
+        except OSError as error:
+            logger.warning("The object %s is not served to %s: %s", request.id, channel.peer, error)
+            if reader:
+                channel.abort()
+            else:
+                status = HTTPStatus.GONE if isinstance(error, Changed) else HTTPStatus.NOT_FOUND
+                channel.write(wire.write_refusal(status))
+
+    async def _has_right(self, peer: AID, id: str) -> bool:
+        def read(change: Transaction) -> list[bytes]:
+            is_blocked = change.correspondent(peer).state is ContactState.BLOCKED
+            return [] if is_blocked else objects_sql.audiences(change.db, change.agent, id)
+
+        audiences = await self._blob_store.agent_store.run(read)
+        if peer in self._policy_store.policy.denied:
+            return False
+        if bytes(peer) in audiences:
+            return True
+        room_manager = [await self._room_manager.find(room) for room in audiences if len(room) == ID_BYTES]
+        return any(
+            seat and seat.replica.history.standing.role(bytes(peer)) in WRITERS for seat in room_manager
+        )
+
+    async def _send(self, channel: AsyncStream, request: wire.Request, reader: Reader) -> None:
+        head, start = wire.write_head(request, reader.size)
+        channel.write(head)
+        check_at = -math.inf
+        while request.wants_body and start < reader.size:
+            start += len(data := await reader.read(start))  # while the last block is leaving
+            await channel.drain(STALLED_MAX_S)
+            if anyio.current_time() >= check_at:
+                if not await self._has_right(channel.peer, request.id):
+                    channel.abort(control.Code.DENIED)
+                    return
+                check_at = anyio.current_time() + RECHECK_S
+            channel.write(data)

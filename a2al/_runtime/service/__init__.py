@@ -1,0 +1,1 @@
+"""Serving and calling services: access rules, HTTP, raw streams and tunnels."""

@@ -1,0 +1,115 @@
+"""What ships is promised for good, so growing these lists is a decision."""
+
+import ast
+import importlib
+import inspect
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import a2al
+from tests.support import api_page
+
+PACKAGE = Path(a2al.__file__).parent
+PUBLIC = {
+    "a2al": """
+        AID ANYONE PUBLIC_NETWORK Node Agent Identity MasterKey WalletRequest Access AccessRules Records
+        Listing Location Profile PeerStream Tunnel NodeStatus ConnectionStatus caller NatKind TurnServer
+        Unreached verify_signature
+        Notes Chat ChatMessage Contacts Contact ContactState Inbox Message Delivery DeliveryStatus
+        Event NoteReceived ChatReceived ChatUnread ContactRequested ContactChanged DeliveryChanged
+        EventsTruncated DeliveryFailed InvalidInvite NotAContact NoAnswer AnswerTaken
+        Rooms Room RoomStatus Entry Role Objects ObjectRef NotAMember ObjectUnavailable
+        RoomAppended RoomMentioned RoomUnread MemberChanged
+        A2ALError AccessDenied AlreadyServing AppStartupFailed BadResponse ConnectionLost DataDirInUse
+        InvalidAID InvalidIdentity NodeClosed NotServing PeerNotFound PeerUnreachable StorageFailed TooLarge
+    """,
+    "a2al.core": """
+        Instant Signer Malformed node_id is_quic decode_message Record RecordType
+        Dht Send Commit SeedsWanted Found SearchEnded
+        QuicEndpoint Transmit Greeted Welcomed StreamOpened StreamReady Closed
+    """,
+    "a2al.coalition": """
+        open_host Host Charter Offer least_cost join Member OwnerKey Question Consent
+        State Seat Need Result Ask Task replay read_mirror Refused NotApproved HostFaulty ServiceUnavailable
+    """,
+    "a2al.httpx": "AgentTransport",
+    "a2al.mcp": "open_server",
+    "a2al.tasks": """
+        Seller Shop Job Order Price Token Payments Facilitator USDC_ON_BASE guarded_client
+        Buyer Wallet Quote Ticket Deliverable verify_deliverable verify_ledger
+        Refused TaskFailed TooExpensive Unfinished NotVerified URLRefused ServiceUnavailable
+    """,
+    "a2al.testing": "Network run check_transport",
+    "a2al.transports": "Address Transport UDPTransport StreamTransport take_stdio",
+}
+PUBLIC["a2al.blocking"] = PUBLIC["a2al"]
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_public_names(name):
+    module = importlib.import_module(name)
+    assert sorted(module.__all__) == sorted(PUBLIC[name].split())
+    assert [item for item in module.__all__ if not inspect.getdoc(getattr(module, item))] == []
+
+
+def test_the_reference_is_current_and_every_name_in_it_has_a_docstring():
+    assert api_page.PAGE.read_text(encoding="utf-8") == api_page.render(), "run `make reference`"
+
+
+def test_the_docs_name_every_public_name_of_the_package():
+    pages = set(api_page.PAGE.parent.glob("*.md")) - {api_page.PAGE}
+    docs = "".join(page.read_text(encoding="utf-8") for page in pages)
+    kinds = "Node Agent Access Records Notes Chat ChatMessage Contacts Contact Inbox Message Delivery"
+    kinds += " Rooms Room RoomStatus Entry Objects ObjectRef"
+    members = [name for kind in kinds.split() for name in vars(getattr(a2al, kind))]
+    assert [name for name in [*a2al.__all__, *members] if name[0] != "_" and name not in docs] == []
+
+
+@pytest.mark.parametrize("package", ["a2al", "a2al.blocking"])
+def test_classes_are_final_and_errors_are_one_tree(package):
+    module = importlib.import_module(package)
+    for kind in filter(inspect.isclass, (getattr(module, name) for name in module.__all__)):
+        assert issubclass(kind, a2al.A2ALError) if issubclass(kind, Exception) else kind.__final__, kind
+
+
+def test_errors_survive_pickling():
+    peer = a2al.Identity.generate().aid
+    denied, large = pickle.loads(pickle.dumps([a2al.AccessDenied("no", peer), a2al.TooLarge("big", 2, 1)]))
+    assert (str(denied), denied.peer, str(large), large.size, large.limit) == ("no", peer, "big", 2, 1)
+    late = pickle.loads(pickle.dumps(a2al.NoAnswer("late", "an id")))
+    assert (str(late), late.id) == ("late", "an id")
+
+
+def test_the_core_has_nothing_async():
+    trees = [ast.parse(path.read_text(encoding="utf-8")) for path in (PACKAGE / "core").rglob("*.py")]
+    assert trees
+    assert not any(isinstance(node, ast.AsyncFunctionDef) for tree in trees for node in ast.walk(tree))
+
+
+def test_no_annotation_names_a_member_of_its_own_class():
+    """From Python 3.14, `def list(self) -> list[Room]` subscripts the method, and so raises when read."""
+    trees = [ast.parse(path.read_text(encoding="utf-8")) for path in PACKAGE.rglob("*.py")]
+    kinds = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+    assert kinds
+    for kind in kinds:
+        methods = [one for one in kind.body if isinstance(one, ast.FunctionDef | ast.AsyncFunctionDef)]
+        fields = [one for one in kind.body if isinstance(one, ast.AnnAssign)]
+        parameters = [one for method in methods for one in ast.walk(method.args) if isinstance(one, ast.arg)]
+        hints = [one.returns for one in methods] + [one.annotation for one in fields + parameters]
+        named = {one.id for hint in hints if hint for one in ast.walk(hint) if isinstance(one, ast.Name)}
+        members = {one.name for one in methods} | {one.target.id for one in fields}
+        assert named & members == set(), kind.name
+
+
+def test_importing_loads_nothing_rarely_used_and_sets_up_no_logging():
+    program = (
+        "import sys, logging, a2al;"
+        "print([m for m in ('trio', 'httpx', 'httpx2', 'dns', 'Crypto', 'ifaddr', 'psutil', 'a2al.blocking',"
+        " 'a2al._host', 'mcp', 'click') if m in sys.modules],"
+        "logging.root.handlers + logging.getLogger('a2al').handlers)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[] []\n"

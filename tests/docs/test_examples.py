@@ -1,0 +1,117 @@
+"""Every example, and every Python block in the docs, is run."""
+
+import ast
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import anyio
+import pytest
+
+import a2al
+from tests.support.agents import local_node, open_agent
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", ROOT / "docs" / "llms.txt", *sorted(ROOT.glob("docs/*.md"))]
+PRINTED = {
+    "quickstart.py": r"\w{42} says: Hello, \w{42}\n",
+    "fastapi_service.py": r"\['HELLO', 'WORLD'\]\n\['1', '2', '3'\]\n",
+    "planner.py": r"(.* is stored\n){3}1\+2: 3\ntwo\+2: gave up after 3 attempts\n20\+22: 42\n",
+    "team.py": r"chapter1.txt by ada: IT WAS A BRIGHT DAY\nchapter2.txt by ben: THE CLOCKS WERE STRIKING\n",
+    "own_transport.py": r"Hello, \w{42}\nchat: hi\nroom: ready\n",
+    "subprocess_agent.py": r"SHOUT\n",
+    "blocking_script.py": r"Hello, \w{42}\nGOOD MORNING\n",
+    "tunnel.py": r"tunnel\n",
+    "virtual_time.py": r"PeerUnreachable\nback again\n",
+    "by_hand.py": r"found a record of type 1\nb'hello' from A: True\n",
+    "classic_httpx.py": r"Hello, \w{42}\nAccessDenied\n",
+    "mcp_server.py": r"2026-07-28: Hello, (\w{42})\n2025-11-25: Hello, \1\n",
+    "tasks_seller.py": r"(?s)A seller of four checks.*",
+    "tasks_buyer.py": r"([\w.]+: (\w+ pass, ){6,7}\w+ pass\n){5}ledger: chain pass\n",
+    "coalition.py": r"gather\n(\w+'s owner approves: Commit to '.*'\n){5}live\n"
+    r"budget by Ben\ndraft by Cy\nlist by Ben\nplace by Ada\nschedule by Ada\n",
+    "a2a_agent.py": r"HELLO for \w{42}\n",
+}
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def is_program(block):
+    return bool(re.search(r"^(asyncio|a2al\.testing)\.run\(", block, re.MULTILINE))
+
+
+def run(source, folder):
+    """The one warning allowed is that of a simulated node which a program has cut off."""
+    done = subprocess.run(
+        [sys.executable, "-W", "error", "-c", source], cwd=folder, capture_output=True, text=True
+    )
+    assert (done.returncode, re.sub("No seed of .'198.18.*\n", "", done.stderr)) == (0, "")
+    return done.stdout
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+def test_example(path, tmp_path):
+    assert re.fullmatch(
+        PRINTED[path.name], run(f"import runpy; runpy.run_path({str(path)!r}, None, '__main__')", tmp_path)
+    )
+
+
+def test_the_examples_transport_is_under_fifty_lines():
+    source = (ROOT / "examples" / "own_transport.py").read_text(encoding="utf-8")
+    [transport] = [node for node in ast.parse(source).body if isinstance(node, ast.ClassDef)]
+    assert transport.end_lineno < 50
+
+
+def test_the_readmes_program_and_the_testing_pages(tmp_path):
+    programs = [b for page in PAGES if page.stem != "quickstart" for b in blocks(page) if is_program(b)]
+    assert len(programs) >= 2
+    for program in programs:
+        assert run(program, tmp_path)
+
+
+@pytest.mark.sealed
+def test_the_quickstarts_two_programs(tmp_path):
+    server, client = blocks(ROOT / "docs" / "quickstart.md")
+    with subprocess.Popen(
+        [sys.executable, "-u", "-c", server], cwd=tmp_path, stdout=subprocess.PIPE
+    ) as process:
+        try:
+            assert process.stdout.readline()
+            assert run(client, tmp_path) == run(client, tmp_path) != ""
+        finally:
+            process.kill()
+
+
+@pytest.mark.anyio
+@pytest.mark.sealed
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if not all(map(is_program, blocks(page)))], ids=lambda page: page.name
+)
+async def test_a_pages_snippets_in_order(page, tmp_path, monkeypatch):
+    """Snippets have an open `node`, its agent `me`, and the AID of a `peer` that serves anyone."""
+    monkeypatch.chdir(tmp_path)
+    async with local_node() as far, local_node("data", bootstrap=far.address) as node:
+        names = {"a2al": a2al, "anyio": anyio, "node": node, "me": await node.agent("me")}
+        names["peer"] = (await open_agent(far)).aid
+        for block in blocks(page):
+            if not is_program(block):
+                result = eval(compile(block, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
+                if inspect.isawaitable(result):
+                    await result
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]+`(?!\])", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        assert (target := page.parent / name if name else page).exists(), name
+        assert not anchor or anchor in anchors(target), (name, anchor)
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]

@@ -1,0 +1,67 @@
+"""Mail between this version and the released one, in each role: sender, holder and recipient."""
+
+import anyio
+import pytest
+
+from a2al.core.addresses import parse_address
+from tests.support import released
+from tests.support.agents import local_node, until
+from tests.support.messages import all_reach, texts
+from tests.support.released import released_node
+
+pytestmark = [pytest.mark.anyio, pytest.mark.git, pytest.mark.slow]
+
+BODIES = [str(number).ljust(3000) for number in range(20)]
+
+
+@pytest.fixture
+def source(tmp_path):
+    if not released.unpack(tmp_path / "source"):
+        pytest.skip(f"this checkout's history does not have {released.COMMIT}")
+    return tmp_path / "source"
+
+
+async def test_notes_go_both_ways_and_a_released_peer_confirms_our_clock(source, tmp_path):
+    async with released_node(source, tmp_path / "old") as old, local_node(bootstrap=old.address) as node:
+        new = await node.agent("new")
+        await all_reach([await new.notes.send(old.aid, body) for body in BODIES])
+        assert await old.do("receive", 20) == BODIES
+        await old.do("send", str(new.aid), BODIES, "delivered")
+        assert await texts(new, 20) == BODIES
+        await until(lambda: node._services.clock.is_confirmed)
+
+
+async def test_a_released_holder_keeps_our_mail(source, tmp_path):
+    async with released_node(source, tmp_path / "holder") as holder:
+        async with local_node(tmp_path / "bob", bootstrap=holder.address) as node:
+            bob = (await node.agent("bob")).aid
+        async with local_node(bootstrap=holder.address) as node:
+            alice = await node.agent("alice")
+            await all_reach([await alice.notes.send(bob, body) for body in BODIES], "stored")
+        async with local_node(tmp_path / "bob", bootstrap=holder.address) as node:
+            assert await texts(await node.agent("bob"), 20) == BODIES
+
+
+async def test_our_holders_hand_on_what_a_released_sender_left_for_a_released_sleeper(source, tmp_path):
+    async def hold(task_status):
+        async with local_node() as node:
+            task_status.started(node)
+            await closing.wait()
+        closed.set()
+
+    closing, closed = anyio.Event(), anyio.Event()
+    async with anyio.create_task_group() as group:
+        first = await group.start(hold)
+        async with released_node(source, tmp_path / "bob", first.address) as bob:
+            pass
+        async with released_node(source, tmp_path / "alice", first.address) as alice:
+            await alice.do("send", bob.aid, BODIES, "stored")
+        async with local_node(bootstrap=first.address) as second:
+            address = parse_address(second.address)
+            await until(lambda: address in [one.address for one in first._services.dht.machine.contacts])
+            closing.set()
+            await closed.wait()
+            async with released_node(source, tmp_path / "bob", second.address) as bob:
+                assert await bob.do("receive", 20) == BODIES
+                async with released_node(source, tmp_path / "alice", second.address) as alice:
+                    await alice.do("await receipts")

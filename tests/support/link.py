@@ -1,0 +1,78 @@
+"""QUIC endpoints joined by a simulated link, with no event loop at all."""
+
+import heapq
+from itertools import count
+from math import inf
+from random import Random
+
+from a2al.core.identity.keys import Signer
+from a2al.core.machine import Instant
+from a2al.core.quic.endpoint import QuicEndpoint
+from a2al.core.quic.events import Greeted, Transmit, Welcomed
+
+CLIENT, SERVER = ("192.0.2.1", 1), ("192.0.2.2", 2)
+
+
+class Link:
+    def __init__(self, seed=0, *, loss=0.0, jitter_s=0.0, duplicates=0.0, delay_s=0.01):
+        self.random = Random(seed)
+        self.loss, self.jitter_s, self.duplicates, self.delay_s = loss, jitter_s, duplicates, delay_s
+        self.signers = {address: Signer.from_seed(self.random.randbytes(32)) for address in (CLIENT, SERVER)}
+        self.endpoints = {address: QuicEndpoint(signer) for address, signer in self.signers.items()}
+        self.now = Instant(0.0, 1.8e9)
+        self._on_the_way = []
+        self._order = count()
+
+    def dial(self, source=CLIENT, signer=None):
+        if source not in self.endpoints:
+            self.signers[source] = signer or Signer.from_seed(self.random.randbytes(32))
+            self.endpoints[source] = QuicEndpoint(self.signers[source])
+        aids = self.signers[source].aid, self.signers[SERVER].aid
+        return self.endpoints[source].dial(*aids, SERVER, self.now)
+
+    def connect(self, source=CLIENT):
+        connection = self.dial(source)
+        while not any(isinstance(event, Welcomed) for event in self.step()):
+            assert not connection.engine.failure
+        return connection
+
+    def step(self, latest=inf):
+        """Send what is due, or else go on to the next arrival or timer. Return both sides' events."""
+        if not any(endpoint.has_work for endpoint in self.endpoints.values()):
+            self._advance(latest)
+        events = []
+        for address, endpoint in self.endpoints.items():
+            for output in endpoint.drain(self.now):
+                if isinstance(output, Transmit):
+                    self._carry(output, address)
+                    continue
+                if isinstance(output, Greeted):
+                    output.connection.welcome()
+                events.append(output)
+        return events
+
+    def run_for(self, seconds):
+        events, end = [], self.now.mono + seconds
+        while self.now.mono < end:
+            events += self.step(end)
+        return events
+
+    def _advance(self, latest):
+        times = [endpoint.deadline for endpoint in self.endpoints.values() if endpoint.deadline is not None]
+        times += [arrival[0] for arrival in self._on_the_way[:1]]
+        self.now = Instant(max(self.now.mono, min([*times, latest])), self.now.wall)
+        while self._on_the_way and self._on_the_way[0][0] <= self.now.mono:
+            _, _, datagrams, source, destination = heapq.heappop(self._on_the_way)
+            if endpoint := self.endpoints.get(destination):
+                endpoint.handle_datagrams(datagrams, source, self.now)
+        for endpoint in self.endpoints.values():
+            endpoint.handle_timeout(self.now)
+
+    def _carry(self, transmit, source):
+        runs = [transmit.datagrams]
+        if self.loss or self.jitter_s or self.duplicates:
+            kept = [datagram for datagram in transmit.datagrams if self.random.random() >= self.loss]
+            runs = [[d] for d in kept for _ in range(1 + (self.random.random() < self.duplicates))]
+        for run in runs:
+            due = self.now.mono + self.delay_s + self.random.random() * self.jitter_s
+            heapq.heappush(self._on_the_way, (due, next(self._order), run, source, transmit.address))
