@@ -1,1 +1,6 @@
-"""What every layer that does I/O builds on: tasks, clocks, errors and argument checks."""
+"""What every layer that does I/O builds on.
+
+`concurrency` has tasks and timers, and `driver` the loop that runs a machine of the core. `environment` has
+the clocks, randomness and threads that tests replace. `forks` keeps a forked child off its parent's nodes.
+The rest are the public errors and small checks.
+"""

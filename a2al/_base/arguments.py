@@ -1,4 +1,8 @@
-"""Checking what users pass, where a wrong type would otherwise fail late or obscurely."""
+"""Checking what users pass, where a wrong type would otherwise fail late or obscurely.
+
+A check raises `TypeError` or `ValueError` with the argument's name. This module has those of
+`a2al.core.arguments` too, so that code outside the core needs only one import.
+"""
 
 import inspect
 import math
@@ -12,14 +16,16 @@ __all__ = ["WHOLE_MAX", "as_bytes", "flag", "instance", "is_bare_key", "quoted",
 
 
 def texts(values: str | Iterable[str], name: str) -> list[str]:
-    """One text is a list of one, and never a list of its letters."""
+    """A list of texts. One text is a list of one, and never a list of its characters."""
     if not isinstance(values, Iterable) or isinstance(values, bytes | Mapping):
         raise TypeError(f"`{name}` is text or a list of texts, not {type(values).__name__}.")
-    return [text(value, name) for value in ([values] if isinstance(values, str) else values)]
+    if isinstance(values, str):
+        values = [values]
+    return [text(value, name) for value in values]
 
 
 def mapping(value: Mapping[Any, Any] | None, name: str) -> dict[Any, Any]:
-    """A copy, which is empty for None."""
+    """A copy of a mapping, which is empty for None."""
     instance(value, name, Mapping, None)
     return dict(value or {})
 
@@ -40,22 +46,27 @@ def function(value: Callable[..., object], name: str, *parameters: str) -> None:
 
 
 def body(value: str | bytes, what: str) -> bytes:
+    """The bytes of a body that was given as text or as bytes."""
     if not isinstance(value, str | bytes | bytearray | memoryview):
         raise TypeError(f"{what} is text or bytes, not {type(value).__name__}. Try `json.dumps`.")
     return value.encode() if isinstance(value, str) else bytes(value)
 
 
 def check_size(what: str, size: int, limit: int, advice: str) -> None:
+    """Raise `TooLarge`, with advice on what to do instead, if `size` is over the limit."""
     if size > limit:
         raise TooLarge(f"This {what} is {size} bytes and the limit is {limit}. {advice}", size, limit)
 
 
 def limit(value: int | None, name: str = "limit") -> int | None:
+    """A limit on a count, or None for no limit."""
     return None if value is None else whole(value, name)
 
 
 def timeout(value: float | None) -> float | None:
-    """None for no limit. One that has run out already, as the rest of a deadline may have, is 0."""
+    """Seconds, or None for no limit. A negative timeout, as what is left of a deadline may be, is 0."""
     if value is None or value == math.inf:
         return None
-    return 0 if isinstance(value, int | float) and value < 0 else seconds(value, "timeout")
+    if isinstance(value, int | float) and value < 0:
+        return 0
+    return seconds(value, "timeout")

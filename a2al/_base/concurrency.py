@@ -1,4 +1,4 @@
-"""Owning background tasks, and waking them."""
+"""Tools for tasks on asyncio and trio: owning background tasks, shielding work, and waking waiters."""
 
 import asyncio
 import inspect
@@ -14,23 +14,24 @@ import anyio.lowlevel
 from anyio.abc import TaskGroup
 
 from a2al._base.errors import NodeClosed
-from a2al._base.forks import Origin
+from a2al._base.forks import OwningProcess
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 
 class BackgroundTasks:
-    """Tasks that last no longer than the block that opened them."""
+    """A task group whose tasks are cancelled when the block that opened it ends. See `open_tasks`."""
 
     def __init__(self, group: TaskGroup) -> None:
         self._group = group
         self.closing = False  # set by an owner that has begun to wind its tasks down
         self.closed = False
-        self.origin = Origin()
+        self.origin = OwningProcess()
         self._thread = threading.get_ident()
 
     def check_open(self) -> None:
+        """Raise unless the block is open, and this is its process and its thread."""
         self.origin.check()
         if self.closed:
             raise NodeClosed("The node has closed. Use it and its agents inside its `async with` block.")
@@ -41,6 +42,7 @@ class BackgroundTasks:
             )
 
     def start(self, run: Callable[[*Arguments], Coroutine[Any, Any, object]], *arguments: *Arguments) -> None:
+        """Start a task. An exception that it lets out ends the whole block."""
         self.check_open()
         name = f"{getattr(run, '__module__', '')}.{getattr(run, '__qualname__', '')}"
         self._group.start_soon(self._run, partial(run, *arguments), name=name)
@@ -49,25 +51,26 @@ class BackgroundTasks:
         try:
             await run()
         except Exception:
-            if not self.origin.is_parent:  # a forked child's copy fails for want of its sockets and its disk
+            if not self.origin.is_another:  # a forked child's copy fails for want of its sockets and its disk
                 raise
 
 
 class TaskScope:
-    """Some of a node's tasks, which can be ended before the rest. After that, none starts."""
+    """A subset of a node's background tasks, such as one agent's, which can be ended before the rest."""
 
     def __init__(self, tasks: BackgroundTasks) -> None:
         self._tasks = tasks
-        self._scopes: dict[anyio.CancelScope, None] = {}
+        self._scopes: dict[anyio.CancelScope, None] = {}  # a set that keeps its order
         self._cleanup = ExitStack()
         self._closed = False
 
     def start(self, run: Callable[[], Coroutine[Any, Any, object]]) -> None:
+        """Start a task, unless the scope or the node has closed."""
         if not self._closed and not self._tasks.closed:
             self._tasks.start(self._run, run)
 
     def enter(self, context: AbstractContextManager[None]) -> None:
-        """Stay inside it until the close."""
+        """Enter a context manager, and leave it at `close`."""
         self._cleanup.enter_context(context)
 
     def close(self) -> None:
@@ -92,7 +95,10 @@ class TaskScope:
 
 @asynccontextmanager
 async def open_tasks() -> AsyncIterator[BackgroundTasks]:
-    """Cancel the tasks when the block ends. The block's exception comes out as itself, not in a group."""
+    """Open a group of background tasks, and cancel them when the block ends.
+
+    The block's exception comes out as itself, and not in an exception group.
+    """
     failure: BaseException | None = None
     try:
         async with anyio.create_task_group() as group:
@@ -108,7 +114,8 @@ async def open_tasks() -> AsyncIterator[BackgroundTasks]:
                 group.cancel_scope.cancel()
     except BaseExceptionGroup as errors:
         # On trio, Ctrl-C is raised in whichever task is running, though it is meant for the block.
-        if errors.split(KeyboardInterrupt)[1] is not None:
+        _, other_errors = errors.split(KeyboardInterrupt)
+        if other_errors is not None:
             raise
         failure = KeyboardInterrupt()
     if failure is not None:
@@ -131,13 +138,34 @@ async def run_shielded(steps: Callable[[], Awaitable[T]]) -> T:
         finally:
             done.set()
 
-    results, errors, done = list[T](), list[Exception](), anyio.Event()
+    results: list[T] = []
+    errors: list[Exception] = []
+    done = anyio.Event()
     async with open_tasks() as tasks:
         tasks.start(run)
         await done.wait()
     if errors:
         raise errors.pop()
     return results[0]
+
+
+async def wait_shielded(done: anyio.Event) -> None:
+    """Wait for the event, and only then raise a cancellation.
+
+    asyncio's own cancellations pass any shield, and there may be many, so each is caught and kept.
+    """
+    cancelled: BaseException | None = None
+    try:
+        await done.wait()
+    finally:
+        while not done.is_set():
+            try:
+                with anyio.CancelScope(shield=True):
+                    await done.wait()
+            except anyio.get_cancelled_exc_class() as error:
+                cancelled = error
+        if cancelled:
+            raise cancelled
 
 
 @contextmanager
@@ -161,7 +189,9 @@ def uncancellable() -> Iterator[None]:
 
 
 class _HasOrigin(Protocol):
-    _origin: Origin
+    """An object that knows which process made it."""
+
+    _origin: OwningProcess
 
 
 Public = TypeVar("Public", bound=_HasOrigin)
@@ -206,7 +236,7 @@ def contain_cancellation() -> Iterator[None]:
 
 
 class Notifier:
-    """Wakes every task that is waiting. Each then looks again at whatever it was waiting for."""
+    """A lockless condition variable. `notify` wakes each waiting task, which then checks its condition."""
 
     def __init__(self) -> None:
         self._event: anyio.Event | None = None
@@ -222,28 +252,34 @@ class Notifier:
 
 
 class WakeTimer:
-    """Wakes one task when rung, or at a deadline that others may bring forward. A ring is never missed."""
+    """What one task sleeps on, until it is woken or until a deadline that others may bring forward.
+
+    A `wake` that comes while the task is busy is remembered, so none is missed.
+    """
 
     def __init__(self) -> None:
-        self._signal = Notifier()
-        self._rung = False
+        self._notifier = Notifier()
+        self._is_woken = False
         self._deadline = math.inf
         self._waiting: anyio.CancelScope | None = None
 
     def wake(self) -> None:
-        self._rung = True
-        self._signal.notify()
+        self._is_woken = True
+        self._notifier.notify()
 
     def wake_by(self, deadline: float | None) -> None:
+        """End the present wait, or the next, no later than this. None asks for nothing."""
         if deadline is not None and deadline < self._deadline:
             self._deadline = deadline
             if self._waiting is not None:
                 self._waiting.deadline = deadline
 
     async def wait(self) -> None:
-        if self._rung:
+        if self._is_woken:
             await anyio.lowlevel.checkpoint()
         else:
             with anyio.CancelScope(deadline=self._deadline) as self._waiting:
-                await self._signal.wait()
-        self._rung, self._deadline, self._waiting = False, math.inf, None
+                await self._notifier.wait()
+        self._is_woken = False
+        self._deadline = math.inf
+        self._waiting = None

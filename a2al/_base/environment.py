@@ -1,4 +1,4 @@
-"""The seams to the machine: clocks, randomness, and how blocking work is run.
+"""What the node takes from the computer that it runs on: clocks, randomness, and threads for blocking work.
 
 The monotonic clock is the event loop's. `a2al.testing` replaces the rest through a context variable, so
 the code that runs in a simulation is the code that ships.
@@ -18,16 +18,17 @@ import anyio
 import anyio.lowlevel
 from attrs import frozen
 
-from a2al._base.forks import Origin
+from a2al._base.concurrency import wait_shielded
+from a2al._base.forks import OwningProcess
 from a2al.core.machine import Instant
 
 T = TypeVar("T")
 
-FORK_PATIENCE_S = 2.0
+FORK_TIMEOUT_S = 2.0  # how long a fork waits for the work in hand
 
 
 class Worker:
-    """Runs blocking work at once, on the event loop."""
+    """A way to run blocking work. This one runs it at once, on the event loop, which suits data in memory."""
 
     async def run(self, work: Callable[[], T]) -> T:
         return work()
@@ -41,7 +42,7 @@ class Worker:
 
 
 class ThreadWorker(Worker):
-    """Runs blocking work in order on its own thread, which, unlike the loop's pool, ends with `close`.
+    """A worker with a thread of its own, which works in order and, unlike the loop's pool, ends with `close`.
 
     A fork waits for the work in hand, so that the child finds no lock of SQLite's held for good. The child
     has no such thread, so all work fails there.
@@ -49,28 +50,29 @@ class ThreadWorker(Worker):
 
     def __init__(self) -> None:
         self._executor = ThreadPoolExecutor(1, thread_name_prefix="a2al-store")
-        self._origin = Origin()
+        self._origin = OwningProcess()
         self._loop_thread = threading.get_ident()
         self._working = threading.RLock()
         self._waits: set[anyio.Event] = set()
         _workers.add(self)
 
     async def run(self, work: Callable[[], T]) -> T:
-        """Work that has begun is waited for, even if cancelled."""
+        """Run it on the thread. Work that has begun is waited for, even by a caller that is cancelled."""
 
         def do() -> T:
             with self._working:
                 return work()
 
         def tell_loop() -> None:
-            """Without waiting for it: after Ctrl-C it may never run again, and Python joins this thread."""
+            """Wake the loop without waiting: after Ctrl-C it may never run, and Python joins this thread."""
             with self._working, suppress(RuntimeError):  # the loop has ended
                 call_soon(done.set)
 
         self._origin.check()
         loop: Any = anyio.lowlevel.current_token().native_token
         call_soon = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
-        self._waits.add(done := anyio.Event())
+        done = anyio.Event()
+        self._waits.add(done)
         try:
             result = self._executor.submit(do)
             self._executor.submit(tell_loop)
@@ -82,7 +84,7 @@ class ThreadWorker(Worker):
 
     def close(self) -> None:
         _workers.discard(self)
-        if not self._origin.is_parent:
+        if not self._origin.is_another:
             self._executor.shutdown()
 
 
@@ -91,8 +93,9 @@ _paused: dict[int, list[ThreadWorker]] = {}  # by the thread that is forking
 
 
 def _pause_workers() -> None:
-    deadline = time.monotonic() + FORK_PATIENCE_S
-    paused = _paused[threading.get_ident()] = []
+    deadline = time.monotonic() + FORK_TIMEOUT_S
+    paused: list[ThreadWorker] = []
+    _paused[threading.get_ident()] = paused
     for worker in list(_workers):
         if worker._working.acquire(timeout=max(deadline - time.monotonic(), 0)):
             paused.append(worker)
@@ -118,25 +121,12 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-async def wait_shielded(done: anyio.Event) -> None:
-    """Raise a cancellation only once the event is set. asyncio's own pass any shield, and may be many."""
-    cancelled: BaseException | None = None
-    try:
-        await done.wait()
-    finally:
-        while not done.is_set():
-            try:
-                with anyio.CancelScope(shield=True):
-                    await done.wait()
-            except anyio.get_cancelled_exc_class() as error:
-                cancelled = error
-        if cancelled:
-            raise cancelled
-
-
 @frozen
 class Environment:
-    """`trace`, if set, is shown every output of the core's machines."""
+    """The wall clock, the randomness and the workers that one node uses.
+
+    `trace`, if set, is shown every output of the core's machines.
+    """
 
     wall: Callable[[], float]
     random: Random

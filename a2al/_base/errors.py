@@ -7,8 +7,10 @@ from a2al.core.identity.aid import AID
 
 
 class _AboutPeer(A2ALError):
+    """An error that names the agent concerned in its attribute `peer`."""
+
     def __init__(self, message: str, peer: AID) -> None:
-        super().__init__(message, peer)
+        super().__init__(message, peer)  # pickle calls the class again with these
         self.peer = peer
 
     def __str__(self) -> str:
@@ -40,7 +42,7 @@ class BadResponse(_AboutPeer):
 
 
 class NotAContact(_AboutPeer):
-    """`peer` does not stand as this needs: chat is for contacts, and only a request can be accepted."""
+    """`peer` is not in the state that this needs: chat is for contacts, and only a request is accepted."""
 
 
 class DeliveryFailed(_AboutPeer):
@@ -52,6 +54,8 @@ class DeliveryFailed(_AboutPeer):
 
 
 class _AboutQuestion(A2ALError):
+    """An error that names the message which was to be answered in its attribute `id`."""
+
     def __init__(self, message: str, id: str = "") -> None:
         super().__init__(message)
         self.id = id
@@ -66,7 +70,7 @@ class AnswerTaken(_AboutQuestion):
 
 
 class NotAMember(A2ALError):
-    """An agent is not in the room: it was never invited, has been removed, or has left."""
+    """The agent is not in the room: it was never invited, has been removed, or has left."""
 
 
 class ObjectUnavailable(A2ALError):

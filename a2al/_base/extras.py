@@ -1,4 +1,4 @@
-"""Saying what to install."""
+"""Telling a user which optional dependencies to install."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def needing_extra(name: str) -> Iterator[None]:
+    """Have an import that fails in this block name the extra that would provide it."""
     try:
         yield
     except ModuleNotFoundError as error:

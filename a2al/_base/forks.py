@@ -2,7 +2,7 @@
 
 A child has a copy of every object and shares every descriptor. It may go on to run the parent's event loop,
 if only to exit. So its sockets are replaced by ones that lead nowhere, and whatever else could reach the
-network or the disk first checks its `Origin`.
+network or the disk first checks its `OwningProcess`.
 """
 
 import asyncio
@@ -27,6 +27,8 @@ FORKED = (
 
 
 class _HasDescriptor(Protocol):
+    """Anything that has a file descriptor."""
+
     def fileno(self) -> int: ...
 
 
@@ -35,22 +37,23 @@ Resource = TypeVar("Resource", bound=socket.socket | TypedAttributeProvider)
 _process = os.getpid()
 _sockets: WeakSet[socket.socket] = WeakSet()
 _stream_sockets: WeakKeyDictionary[TypedAttributeProvider, _HasDescriptor] = WeakKeyDictionary()
-_loops: set["HostLoop"] = set()
+_loops: set["EventLoopHandle"] = set()
 
 
-class Origin:
-    """The process in which something was made."""
+class OwningProcess:
+    """The process in which something was made, and which alone may use it."""
 
     def __init__(self) -> None:
         self._process = _process
 
     @property
-    def is_parent(self) -> bool:
-        """Whether that was not this process, but one that it was forked from."""
+    def is_another(self) -> bool:
+        """Whether that is not this process, but one that this was forked from."""
         return self._process != _process
 
     def check(self) -> None:
-        if self.is_parent:
+        """Raise `NodeClosed` in a forked child."""
+        if self.is_another:
             raise NodeClosed(FORKED)
 
 
@@ -63,11 +66,11 @@ def not_inherited(resource: Resource) -> Resource:
     return resource
 
 
-class HostLoop:
+class EventLoopHandle:
     """The event loop that a node runs on. Neither asyncio nor trio has a public way to what is done here."""
 
     def __init__(self) -> None:
-        self._origin = Origin()
+        self._origin = OwningProcess()
         self._asyncio: Any = None
         self._trio: Any = None
         try:
@@ -87,7 +90,7 @@ class HostLoop:
 
     def resume_in_child(self) -> None:
         """asyncio forgets its running loop at a fork. A child needs it in order to leave the node's block."""
-        if self._origin.is_parent and self._asyncio:
+        if self._origin.is_another and self._asyncio:
             asyncio._set_running_loop(self._asyncio)
 
     def _separate(self) -> None:
@@ -98,10 +101,14 @@ class HostLoop:
         """
         try:
             if loop := self._asyncio:
-                poller, reader, writer = loop._selector._selector, loop._ssock, loop._csock
+                poller = loop._selector._selector
+                reader = loop._ssock
+                writer = loop._csock
             else:
                 wakeup = self._trio.entry_queue.wakeup
-                poller, reader, writer = self._trio.io_manager._epoll, wakeup.wakeup_sock, wakeup.write_sock
+                poller = self._trio.io_manager._epoll
+                reader = wakeup.wakeup_sock
+                writer = wakeup.write_sock
         except AttributeError:  # another kind of loop, such as uvloop
             return
         if sys.platform == "linux" and isinstance(poller, select.epoll):
@@ -115,7 +122,7 @@ class HostLoop:
 
 
 def _replace(old: _HasDescriptor, new: _HasDescriptor) -> None:
-    """The descriptor keeps its number, since its owner may yet use it or close it."""
+    """Make `old` lead where `new` does. It keeps its number, since its owner may yet use or close it."""
     if old.fileno() >= 0:
         os.set_blocking(new.fileno(), False)
         os.dup2(new.fileno(), old.fileno(), inheritable=False)

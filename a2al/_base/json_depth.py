@@ -1,13 +1,17 @@
-"""How deep a peer's JSON may be. The parser's own limit differs between Pythons, and is far higher."""
+"""The limit on the depth of a peer's JSON. The parser's own differs between Pythons, and is far higher."""
 
 DEPTH_MAX = 32
-_NESTS = dict, list, tuple
 
 
 def is_shallow(value: object) -> bool:
+    """Whether a JSON value is nested no more than `DEPTH_MAX` deep. It does not recurse."""
     level = [value]
     for _ in range(DEPTH_MAX + 1):
-        if not (nests := {id(one): one for one in level if isinstance(one, _NESTS)}.values()):
+        # By id, so that a container which occurs many times is looked at once.
+        containers = {id(one): one for one in level if isinstance(one, dict | list | tuple)}
+        if not containers:
             return True
-        level = [inner for one in nests for inner in (one.values() if isinstance(one, dict) else one)]
+        level = []
+        for container in containers.values():
+            level.extend(container.values() if isinstance(container, dict) else container)
     return False

@@ -1,4 +1,9 @@
-"""One SQLite file: the database and its schema, and a module of queries for each feature."""
+"""SQLite databases, for the node and for sellers and coalitions. No feature's tables or queries are here.
+
+Start at `database`, whose `Store` runs jobs and commits them. `opening` locks, checks and migrates a file,
+as its `layout` describes. `checksums` and `damage` notice and repair what a disk has changed, and `vacuum`
+clears up after deletions.
+"""
 
 import sys
 import warnings

@@ -36,7 +36,7 @@ _CRC_BYTE_BY_TOP = {step >> 24: byte for byte, step in enumerate(_CRC_STEPS)}
 
 
 @frozen
-class Bulky:
+class BulkyColumn:
     """A blob column that has no second copy, except in rows that meet the SQL condition `copied_when`.
 
     A value that is lost becomes empty, and a warning names its row by `noun` and the columns `named_by`.
@@ -61,7 +61,7 @@ class Table:
     types: dict[str, str]
     key: tuple[str, ...]
     has_rowid: bool
-    bulky: Bulky | None
+    bulky: BulkyColumn | None
 
     @property
     def shadow(self) -> str:
@@ -108,10 +108,11 @@ def correct(fields: Fields, expected: object) -> Fields | None:
     if not isinstance(expected, int):
         return None
     difference = (checksum(*fields) + _SIGN) ^ (expected + _SIGN)
-    if difference.to_bytes(8).count(0) >= 7:
+    if difference.to_bytes(8).count(0) >= 7:  # it is the checksum that has changed
         return fields
     # The CRCs differ by the CRC of the error alone. Run that backwards until it is a single byte.
-    data, error = cbor2.dumps(fields), difference >> 32
+    data = cbor2.dumps(fields)
+    error = difference >> 32
     for position in reversed(range(len(data))):
         byte = _CRC_BYTE_BY_TOP[error >> 24]
         error = (error ^ _CRC_STEPS[byte]) << 8 | byte
@@ -123,7 +124,8 @@ def correct(fields: Fields, expected: object) -> Fields | None:
     return None
 
 
-def read_tables(db: Connection, bulky: Mapping[str, Bulky]) -> list[Table]:
+def read_tables(db: Connection, bulky: Mapping[str, BulkyColumn]) -> list[Table]:
+    """Describe the tables of a database, leaving out SQLite's own and the shadows."""
     tables = []
     for name, sql in db.execute("SELECT name, sql FROM sqlite_master WHERE type = 'table'").fetchall():
         if name.startswith(("sqlite_", SHADOW_PREFIX)):
@@ -133,12 +135,14 @@ def read_tables(db: Connection, bulky: Mapping[str, Bulky]) -> list[Table]:
         key = tuple(column for column, _, place in sorted(columns, key=lambda one: one[2]) if place)
         has_rowid = not sql.rstrip().upper().endswith("WITHOUT ROWID")
         if has_rowid and [types[column] for column in key] != ["INTEGER"]:
-            key, types = ("rowid",), {"rowid": "INTEGER", **types}
+            key = ("rowid",)
+            types = {"rowid": "INTEGER", **types}
         tables.append(Table(name, types, key, has_rowid, bulky.get(name)))
     return tables
 
 
 def add_function(db: Connection) -> None:
+    """Give a connection the SQL function `checksum`."""
     db.create_function("checksum", -1, checksum, deterministic=True)
 
 
@@ -166,7 +170,8 @@ def maintenance_script(tables: Iterable[Table]) -> str:
     """The triggers and views of one connection. A failed check calls the SQL function `mismatch`."""
     script = ["PRAGMA recursive_triggers = ON"]  # or a row that REPLACE deletes would keep its shadow
     for table in tables:
-        name, shadow = table.name, table.shadow
+        name = table.name
+        shadow = table.shadow
         insert = f"INSERT INTO {shadow} VALUES ({_shadow_row(table, 'new')})"
         delete = f"DELETE FROM {shadow} WHERE {table.same_key(shadow, 'old')}"
         update = (
@@ -189,6 +194,7 @@ def unchecked_script(tables: Iterable[Table]) -> str:
 
 
 def matches_shadow(db: Connection, table: Table) -> bool:
+    """Whether every row of a table has its checksum and its copy, and the shadow has no others."""
     same = [f"{_checksum_of(table, 't')} = s._checksum"]
     same += [f"{kept} IS {due}" for kept, due in zip(table.columns("s"), table.copy("t"), strict=True)]
     rows, sound = db.execute(
@@ -200,6 +206,7 @@ def matches_shadow(db: Connection, table: Table) -> bool:
 
 
 def names(columns: Iterable[str]) -> str:
+    """The SQL for a list of columns."""
     return ", ".join(f'"{column}"' for column in columns)
 
 

@@ -1,4 +1,4 @@
-"""The database: one connection that commits waiting jobs together, and never syncs on the event loop."""
+"""The store: a database that async code can use. It commits waiting jobs together, off the event loop."""
 
 import math
 import os
@@ -18,29 +18,31 @@ from attrs import Factory, define
 from a2al._base.concurrency import Notifier, open_tasks, uncancellable
 from a2al._base.environment import Environment, Worker
 from a2al._base.errors import NodeClosed, StorageFailed
-from a2al._db import opening, space
-from a2al._db.erasing import Eraser
+from a2al._db import opening, vacuum
 from a2al._db.layout import Layout
-from a2al._db.opening import Database, Losses
+from a2al._db.opening import Database, LostRows
+from a2al._db.vacuum import Eraser
 from a2al.core import arguments
 from a2al.core.errors import A2ALError
 
 T = TypeVar("T")
 
 RETRY_S = 5
-REPAIR_PAUSE_S = 60  # after a repair that failed or found nothing, since each reads the whole file
+REPAIR_INTERVAL_S = 60  # after a repair that failed or found nothing, since each reads the whole file
 
 
 @define
-class Job(Generic[T]):
-    """`then` runs on the event loop once the work has committed, or has failed with `error`.
+class StoreJob(Generic[T]):
+    """One piece of work for the store, and its outcome.
+
+    `then` runs on the event loop once the work has committed, or has failed with `error`.
 
     Work that touches a bounded number of rows may be `on_loop`, and then runs on the loop too, leaving only
-    its commit to the thread. There it would queue for the interpreter's lock after every statement.
+    its commit to the thread. On the thread it would queue for the interpreter's lock after every statement.
     """
 
     work: Callable[[sqlite3.Connection], T]
-    then: Callable[["Job[T]"], object]
+    then: Callable[["StoreJob[T]"], object]
     on_loop: bool = False
     result: Any = None
     error: Exception | None = None
@@ -55,7 +57,12 @@ class Job(Generic[T]):
 
 
 class Store:
-    """The queue of jobs for one database. `on_loss` are told what each repair has given up."""
+    """The queue of jobs for one database, and the task that runs them in order.
+
+    Jobs that wait at the same time share one commit, and so one sync of the disk. Each callback in `on_loss`
+    is told which rows a repair has given up. `writes` counts the commits that changed something, and
+    `written` is notified of each.
+    """
 
     def __init__(self, database: Database, worker: Worker) -> None:
         self._database = database
@@ -63,15 +70,16 @@ class Store:
         self.worker = worker
         self._folder = database.folder
         self._layout = database.layout
-        self.on_loss: list[Callable[[Losses], None]] = []
-        self._repairs_from = -math.inf
-        self._jobs: list[Job[Any]] = []
+        self.on_loss: list[Callable[[LostRows], None]] = []
+        self._next_repair_at = -math.inf
+        self._jobs: list[StoreJob[Any]] = []
         self.writes = 0
         self.written = Notifier()
         self._changed = Notifier()
         self._closing = False
         self._has_stopped = False
-        self._eraser = Eraser(self._connection, self._folder and self._folder / self._layout.file_name)
+        path = self._folder / self._layout.file_name if self._folder else None
+        self._eraser = Eraser(self._connection, path)
 
     async def run(
         self,
@@ -87,10 +95,15 @@ class Store:
         """
         if self._closing:
             raise NodeClosed(f"The {self._layout.owner} has closed, so nothing more can be saved.")
-        return await self.submit(Job(work, lambda job: job.error or not then or then(), on_loop)).wait()
+
+        def after_commit(job: StoreJob[T]) -> None:
+            if then and not job.error:
+                then()
+
+        return await self.submit(StoreJob(work, after_commit, on_loop)).wait()
 
     async def run_until_saved(self, work: Callable[[sqlite3.Connection], T], *, on_loop: bool = False) -> T:
-        """`run`, for a task that has nobody to tell of a full disk, and so waits for it to be mended."""
+        """Like `run`, but try again after a failure, for a task that has nobody to tell of a full disk."""
         while True:
             try:
                 return await self.run(work, on_loop=on_loop)
@@ -98,7 +111,7 @@ class Store:
                 opening.logger.error("%s Trying again in %d s.", error, RETRY_S)
                 await anyio.sleep(RETRY_S)
 
-    def submit(self, job: Job[T]) -> Job[T]:
+    def submit(self, job: StoreJob[T]) -> StoreJob[T]:
         """Begin a job without waiting. Those submitted in one turn of the loop share a commit."""
         self._jobs.append(job)
         self._changed.notify()
@@ -111,14 +124,18 @@ class Store:
         try:
             with uncancellable():
                 while self._jobs or not self._closing:
-                    await (self._write_batch() if self._jobs else self._changed.wait())
+                    if self._jobs:
+                        await self._write_batch()
+                    else:
+                        await self._changed.wait()
                 await self._erase_traces(math.inf)
         finally:
             self._has_stopped = True
             self._abandon_jobs()
 
     async def _write_batch(self) -> None:
-        jobs, writes = list(self._jobs), self.writes
+        jobs = list(self._jobs)
+        writes_before = self.writes
         await self._commit(jobs)
         await self._erase_traces(anyio.current_time())
         for job in jobs:
@@ -126,12 +143,13 @@ class Store:
         for job in jobs:  # second, so that a new message's consumer runs ahead of its receipt
             job.done.set()
         del self._jobs[: len(jobs)]
-        if self._folder and self.writes != writes:
+        if self._folder and self.writes != writes_before:
             await self._reclaim_space()
 
     def _abandon_jobs(self) -> None:
-        """Ctrl-C can be raised in the writer. Those who wait for it as they close must not wait for good."""
-        jobs, self._jobs = self._jobs, []
+        """Fail the jobs that are left. Ctrl-C can end the writer, and nobody must wait for it for good."""
+        jobs = self._jobs
+        self._jobs = []
         for job in jobs:
             if not job.done.is_set():
                 job.error = NodeClosed(f"The {self._layout.owner} has closed, so this may not be saved.")
@@ -141,10 +159,13 @@ class Store:
         self._closing = True
         self._changed.notify()
 
-    async def _commit(self, jobs: list[Job[Any]]) -> None:
-        def work(some: Iterable[Job[Any]]) -> None:
+    async def _commit(self, jobs: list[StoreJob[Any]]) -> None:
+        """Run the jobs in one transaction, and leave its result or its error in each."""
+
+        def work(some: Iterable[StoreJob[Any]]) -> None:
             for job in some:
-                before, job.error = db.total_changes, None
+                before = db.total_changes
+                job.error = None  # it may have failed beside others, and now be running alone
                 try:
                     job.result = job.work(db)
                 except A2ALError as refusal:
@@ -158,12 +179,13 @@ class Store:
                     f"The {self._layout.owner} belongs to the process that forked this one."
                 )
             return
-        changes = (db := self._connection).total_changes
+        db = self._connection
+        changes = db.total_changes
         try:
             with db:
                 db.execute("BEGIN")
-                for are_brief, some in groupby(jobs, attrgetter("on_loop")):
-                    if are_brief:
+                for are_on_loop, some in groupby(jobs, attrgetter("on_loop")):
+                    if are_on_loop:
                         work(some)
                     else:
                         await self.worker.run(partial(work, some))
@@ -183,7 +205,7 @@ class Store:
 
     async def _repair(self, error: Exception) -> bool:
         """Return whether damage was found and mended."""
-        if anyio.current_time() < self._repairs_from:
+        if anyio.current_time() < self._next_repair_at:
             return False
         clear_frames(error.__traceback__)  # a cursor in one would keep a read open
         try:
@@ -192,7 +214,7 @@ class Store:
             opening.logger.error("%s", failure)
             lost = None
         if lost is None:
-            self._repairs_from = anyio.current_time() + REPAIR_PAUSE_S
+            self._next_repair_at = anyio.current_time() + REPAIR_INTERVAL_S
             return False
         for listener in list(self.on_loss):
             listener(lost)
@@ -207,8 +229,8 @@ class Store:
 
     async def _reclaim_space(self) -> None:
         try:
-            if not self._database.is_inherited and space.is_worth_reclaiming(self._connection):
-                await self.worker.write(partial(space.reclaim, self._connection))
+            if not self._database.is_inherited and vacuum.is_worth_reclaiming(self._connection):
+                await self.worker.write(partial(vacuum.reclaim, self._connection))
         except sqlite3.Error as error:
             opening.logger.warning("No space was given back to the disk. %s", self._translate(error))
 
@@ -221,7 +243,7 @@ class Store:
 
 
 class SerialLock:
-    """For changes that check memory and then commit: one at a time, each seeing all those before it."""
+    """A lock for changes that check memory and then commit. Each sees the commits of all before it."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -235,6 +257,7 @@ class SerialLock:
 
 
 def folder_of(data_dir: str | os.PathLike[str] | None) -> Path | None:
+    """The absolute path for a user's `data_dir` argument."""
     return None if data_dir is None else Path(arguments.path(data_dir, "data_dir")).expanduser().absolute()
 
 
@@ -242,9 +265,12 @@ def folder_of(data_dir: str | os.PathLike[str] | None) -> Path | None:
 async def open_store(
     folder: Path | None, environment: Environment, layout: Layout, *, upgrade: bool = True
 ) -> AsyncIterator[Store]:
-    """With no folder the store is in memory, and needs no thread. `upgrade` is as for `Database`."""
+    """Open a database, and run its store until the block ends.
+
+    With no folder the store is in memory, and needs no thread. `upgrade` is as for `Database`.
+    """
     worker = environment.worker() if folder else Worker()
-    opened: list[Database] = []
+    opened: list[Database] = []  # filled by the worker, so that it is closed even if we are cancelled
     try:
         await worker.run(lambda: opened.append(Database(folder, layout, upgrade=upgrade)))
         store = Store(opened[0], worker)

@@ -8,32 +8,63 @@ from functools import cache, cached_property
 from attrs import Factory, frozen
 
 from a2al._db import checksums
-from a2al._db.checksums import Bulky, Table
+from a2al._db.checksums import BulkyColumn, Table
 
 
 @frozen
 class Layout:
-    """One kind of database. A file's format, its `user_version`, is how many `migrations` it has had."""
+    """The description of one kind of database: a node's, a seller's, or a coalition host's or member's.
+
+    Attributes:
+        owner: What opens it, as errors name that.
+        file_name: Its file in the data folder.
+        application_id: The mark by which SQLite tells its files from other programs'.
+        migrations: SQL scripts. The first builds `first_format`, and each later one the next format.
+        checksums_since: The first format whose rows have checksums.
+        first_format: The earliest format that can be opened.
+        bulky: By table, the column that is too large to keep twice.
+        last_resort: What an error advises for a damaged file that has no backup.
+        keys_folder: A folder beside the file, whose presence shows that the file has been in use.
+        find_fault: A further check for a file that has no checksums. It returns the fault in words.
+    """
 
     owner: str
     file_name: str
     application_id: int
     migrations: list[str]
-    checksums_since: int  # the first format whose rows have them
-    bulky: Mapping[str, Bulky] = Factory(dict)  # by table
-    last_resort: str = ""  # what to do with a damaged file that has no backup
-    keys_folder: str | None = None  # beside the file, and a sign that the file has been used
+    checksums_since: int
+    first_format: int = 1
+    bulky: Mapping[str, BulkyColumn] = Factory(dict)
+    last_resort: str = ""
+    keys_folder: str | None = None
     find_fault: Callable[[sqlite3.Connection], str | None] = lambda db: None
 
+    @property
+    def latest_format(self) -> int:
+        return self.first_format + len(self.migrations) - 1
+
+    def steps_after(self, format: int) -> list[str]:
+        """The scripts that bring a file of this format up to date."""
+        return self.migrations[self._count_steps(format) :]
+
     def schema(self, format: int | None = None) -> "Schema":
-        """By default, of the latest format."""
-        steps = tuple(self.migrations[:format])
-        return _build(steps, tuple(self.bulky.items()), has_shadows=len(steps) >= self.checksums_since)
+        """The schema of a format, by default of the latest. Format 0 is that of an empty file."""
+        if format is None:
+            format = self.latest_format
+        steps = tuple(self.migrations[: self._count_steps(format)])
+        return _build(format, steps, tuple(self.bulky.items()), has_shadows=format >= self.checksums_since)
+
+    def _count_steps(self, format: int) -> int:
+        """How many of the scripts a file of this format has had."""
+        return format - self.first_format + 1 if format else 0
 
 
 @frozen(slots=False)
 class Schema:
-    """`objects` has the SQL of each table, index and trigger by its type and name, in the order of making."""
+    """The tables, indexes and triggers of one format.
+
+    `objects` has the SQL of each by its type and name, in the order in which they were made.
+    """
 
     format: int
     objects: dict[tuple[str, str], str]
@@ -42,19 +73,22 @@ class Schema:
 
     @cached_property
     def maintenance_script(self) -> str:
+        """What each connection runs so that rows are checksummed as they change."""
         return checksums.maintenance_script(self.tables)
 
     def create(self, db: sqlite3.Connection, *, with_shadows: bool) -> None:
-        """In an empty database. It is quicker than the steps, some of which undo others."""
+        """Make it in an empty database. This is quicker than the steps, some of which undo others."""
         for (_, name), sql in self.objects.items():
             if with_shadows or not name.startswith(checksums.SHADOW_PREFIX):
                 db.execute(sql)
 
     def sql_of(self, *types: str) -> dict[str, str]:
+        """The SQL of the objects of these types, such as "table", by name."""
         return {name: sql for (type, name), sql in self.objects.items() if type in types}
 
 
 def read_objects(db: sqlite3.Connection) -> dict[tuple[str, str], str]:
+    """What a database really has, in the form of `Schema.objects`."""
     rows = db.execute(
         "SELECT type, name, sql FROM sqlite_master WHERE name NOT LIKE 'sqlite%' ORDER BY rowid"
     )
@@ -62,12 +96,13 @@ def read_objects(db: sqlite3.Connection) -> dict[tuple[str, str], str]:
 
 
 def run_script(db: sqlite3.Connection, script: str) -> None:
-    """Within the open transaction, which `executescript` would commit."""
+    """Run a script within the open transaction, which `executescript` would commit."""
     for statement in _statements(script):
         db.execute(statement).fetchall()
 
 
 def _statements(script: str) -> Iterator[str]:
+    """Split a script. A semicolon inside a trigger or a string ends no statement."""
     statement = ""
     for piece in script.split(";"):
         statement += piece + ";"
@@ -77,10 +112,13 @@ def _statements(script: str) -> Iterator[str]:
 
 
 @cache
-def _build(steps: Sequence[str], bulky: Sequence[tuple[str, Bulky]], *, has_shadows: bool) -> Schema:
+def _build(
+    format: int, steps: Sequence[str], bulky: Sequence[tuple[str, BulkyColumn]], *, has_shadows: bool
+) -> Schema:
+    """Run the steps in memory, and read back the schema that they leave."""
     with closing(sqlite3.connect(":memory:", isolation_level=None)) as model:
         model.executescript(";\n".join(steps))
         tables = checksums.read_tables(model, dict(bulky))
         if has_shadows:
             checksums.create_shadows(model, tables)
-        return Schema(len(steps), read_objects(model), tables, has_shadows)
+        return Schema(format, read_objects(model), tables, has_shadows)

@@ -14,50 +14,29 @@ from pathlib import Path
 from traceback import clear_frames
 
 from a2al._base.errors import DataDirInUse, StorageFailed
-from a2al._db import checksums, examining, repairing, space
+from a2al._db import checksums, damage, vacuum
 from a2al._db.layout import Layout, Schema, read_objects, run_script
 from a2al._db.lock import FileLock
-from a2al._db.schema import APPLICATION_ID, BULKY, CHECKSUMS_SINCE, MIGRATIONS
-from a2al._runtime.keys import keys_sql as agents
 from a2al.core.errors import A2ALError
 
-FILE_NAME = "node.db"
-MASTER_KEYS_FOLDER = "master-keys"
 SQLITE_VERSION_MIN = 3, 34
 
 _DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
 _SETTINGS = (
     "journal_mode = WAL",
-    f"journal_size_limit = {space.LOG_BYTES_KEPT}",
+    f"journal_size_limit = {vacuum.LOG_BYTES_KEPT}",
     "synchronous = FULL",
     "fullfsync = ON",  # without which macOS does not flush the drive
     "foreign_keys = ON",
     "secure_delete = ON",
 )
 
-Losses = Mapping[str, set[int]]
+LostRows = Mapping[str, set[int]]
 """The rowids, by table, of the rows whose bulky value a repair has given up."""
 
 logger = logging.getLogger("a2al.store")
 
 _open: set["Database"] = set()
-
-
-def _find_unsound_agent(db: sqlite3.Connection) -> str | None:
-    return (name := agents.find_unsound(db)) and f"the key of the agent {name!r} does not match its proof"
-
-
-NODE = Layout(
-    "node",
-    FILE_NAME,
-    APPLICATION_ID,
-    MIGRATIONS,
-    CHECKSUMS_SINCE,
-    BULKY,
-    " With no backup, move both files away, and bring each agent back from its key in `master-keys`.",
-    MASTER_KEYS_FOLDER,
-    _find_unsound_agent,
-)
 
 
 class Database:
@@ -88,20 +67,21 @@ class Database:
 
     def is_damage(self, error: Exception) -> bool:
         """Whether a job's error comes of a failed check, a bad page or bad text. Ask once for each error."""
-        has_failed_check, self._has_failed_check = self._has_failed_check, False
+        has_failed_check = self._has_failed_check
+        self._has_failed_check = False
         if self.folder is None or not isinstance(error, sqlite3.Error):
             return False
         if str(error).startswith("user-defined function") and not has_failed_check:
             # Nothing but a signal's handler raises within `checksum`, and sqlite3 discards what it raised.
             raise KeyboardInterrupt
         is_bad_text = str(error).startswith("Could not decode to UTF-8")
-        return has_failed_check or is_bad_text or examining.error_name(error).startswith(_DAMAGE)
+        return has_failed_check or is_bad_text or damage.error_name(error).startswith(_DAMAGE)
 
-    def repair(self) -> Losses | None:
-        """Between transactions. Return what is lost, or None if no damage is found."""
+    def repair(self) -> LostRows | None:
+        """Repair the file, between transactions. Return what is lost, or None if no damage is found."""
         assert self.folder
         schema = self.layout.schema()
-        if (fault := examining.find_damage(self.connection, schema)) is None:
+        if (fault := damage.find_damage(self.connection, schema)) is None:
             return None
         try:
             with self._rebuilding(self.folder, schema, fault) as rebuilt:
@@ -118,17 +98,22 @@ class Database:
 
     def _open_file(self, folder: Path, *, upgrade: bool) -> None:
         layout = self.layout
-        path, log = folder / layout.file_name, folder / f"{layout.file_name}-wal"
+        path = folder / layout.file_name
+        log = folder / f"{layout.file_name}-wal"
         _make_folder(folder, path)
         self._closing.callback(FileLock(_make_lock_file(path)).release)
         is_new = _make_file(folder, layout, path, log)
-        if has_crashed := log.exists():
+        has_crashed = log.exists()  # a clean close removes the log
+        if has_crashed:
             # Any connection that can write would fold the log into the file as it closed.
             with _reading_only(path) as reader:
                 schema, fault = _examine(reader, folder, layout)
         else:
             self._connect_exclusively(path)
-            schema, fault = (layout.schema(0), None) if is_new else _examine(self.connection, folder, layout)
+            if is_new:
+                schema, fault = layout.schema(0), None
+            else:
+                schema, fault = _examine(self.connection, folder, layout)
         with ExitStack() as stack:
             rebuilt = stack.enter_context(self._rebuilding(folder, schema, fault)) if fault else None
             if has_crashed:
@@ -141,15 +126,15 @@ class Database:
                     self.connection.execute(f"PRAGMA {setting}")
                 if rebuilt and fault:
                     rebuilt.replace(self.connection, fault)
-                elif upgrade and schema.format < len(layout.migrations):
+                elif upgrade and schema.format < layout.latest_format:
                     _renew_triggers(self.connection, schema)
         if upgrade:
             _migrate(self.connection, layout, schema)
-            space.start(self.connection, path, empty_log=has_crashed or schema.format > 0)
+            vacuum.enable_shrinking(self.connection, path, empty_log=has_crashed or schema.format > 0)
             self.connection.executescript(layout.schema().maintenance_script)
 
     def _connect_exclusively(self, path: Path) -> None:
-        """Other programs, and releases that know no lock file, go by SQLite's lock, so we hold that too."""
+        """Connect, holding SQLite's lock too: other programs, and release 0.1.0, know no lock file."""
         try:
             self._closing.callback(FileLock(path, against_sqlite=True).release)
             db = self._connect(f"{path.as_uri()}?vfs=unix-none", uri=True)
@@ -158,9 +143,10 @@ class Database:
         db.execute("PRAGMA locking_mode = EXCLUSIVE")
 
     def _connect(self, name: str, *, uri: bool = False) -> sqlite3.Connection:
-        self.connection = db = sqlite3.connect(
+        db = sqlite3.connect(
             name, timeout=0, isolation_level=None, check_same_thread=False, cached_statements=256, uri=uri
         )
+        self.connection = db
         _open.add(self)
         self._closing.callback(_open.discard, self)
         self._closing.callback(db.close)
@@ -169,21 +155,23 @@ class Database:
         return db
 
     def _fail_check(self) -> None:
+        """The SQL function `mismatch`. sqlite3 discards the exception, so the flag carries the cause."""
         self._has_failed_check = True
         raise ValueError("A row does not match its checksum.")
 
     @contextmanager
-    def _rebuilding(self, folder: Path, schema: Schema, fault: str) -> Iterator[repairing.Rebuilt]:
+    def _rebuilding(self, folder: Path, schema: Schema, fault: str) -> Iterator[damage.Rebuilt]:
         try:
-            with repairing.rebuilding(folder / self.layout.file_name, self.layout, schema) as rebuilt:
+            with damage.rebuilding(folder / self.layout.file_name, self.layout, schema) as rebuilt:
                 yield rebuilt
-        except repairing.BeyondRepair as error:
+        except damage.BeyondRepair as error:
             reason = fault if str(error) in fault else f"{fault:.90}, and {error}"
             raise _damaged(folder, self.layout, reason) from error
 
 
 def failure(folder: Path | None, layout: Layout, error: OSError | sqlite3.Error) -> A2ALError:
-    name = examining.error_name(error)
+    """The public error for one of SQLite's or the system's."""
+    name = damage.error_name(error)
     if name == "SQLITE_BUSY" or isinstance(error, BlockingIOError):
         return DataDirInUse(
             f"Another {layout.owner} has the data folder {folder} open. "
@@ -197,8 +185,11 @@ def failure(folder: Path | None, layout: Layout, error: OSError | sqlite3.Error)
 
 
 @contextmanager
-def decoding(folder: Path | None, layout: Layout = NODE) -> Iterator[None]:
-    """For reading rows at the start. One may have been damaged before its format had checksums."""
+def decoding(folder: Path | None, layout: Layout) -> Iterator[None]:
+    """Report a row that cannot be decoded as damage to the file.
+
+    It is for reading rows at the start. One may have been damaged before its format had checksums.
+    """
     try:
         yield
     except (A2ALError, ValueError, TypeError, LookupError) as error:
@@ -226,7 +217,10 @@ def _make_folder(folder: Path, path: Path) -> None:
 
 
 def _make_lock_file(database: Path) -> Path:
-    """One that root makes, as in `sudo a2al backup`, goes to the database's owner, or would lock them out."""
+    """Make the lock file if it is missing, and return its path.
+
+    One that root makes, as in `sudo a2al backup`, goes to the database's owner, or it would lock them out.
+    """
     path = database.with_name(f"{database.name}.lock")
     with suppress(FileExistsError), open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
         if sys.platform != "win32" and os.geteuid() == 0:
@@ -237,7 +231,7 @@ def _make_lock_file(database: Path) -> Path:
 
 
 def _make_file(folder: Path, layout: Layout, path: Path, log: Path) -> bool:
-    """Return whether it is new."""
+    """Make the database's file if it is missing, and return whether it was."""
     if log.exists() and not (path.exists() and path.stat().st_size):
         raise _damaged(folder, layout, f"it is missing or empty, and {log.name} is there")
     with suppress(FileExistsError):
@@ -250,7 +244,9 @@ def _make_file(folder: Path, layout: Layout, path: Path, log: Path) -> bool:
 
 @contextmanager
 def _reading_only(path: Path) -> Iterator[sqlite3.Connection]:
-    had_index = (index := path.with_name(f"{path.name}-shm")).exists()
+    """A connection that changes nothing, and leaves no file of SQLite's behind."""
+    index = path.with_name(f"{path.name}-shm")
+    had_index = index.exists()
     try:
         with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", timeout=0, uri=True)) as db:
             checksums.add_function(db)
@@ -282,32 +278,39 @@ def _examine(db: sqlite3.Connection, folder: Path, layout: Layout) -> tuple[Sche
             )
         if not objects and layout.keys_folder and (folder / layout.keys_folder).exists():
             raise _damaged(folder, layout, "it is empty")
-        if format > len(layout.migrations):
+        if format > layout.latest_format:
             raise StorageFailed(
                 f"The data folder {folder} is of format {format}, and this release reads up to "
-                f"{len(layout.migrations)}. Upgrade a2al-node."
+                f"{layout.latest_format}. Upgrade a2al-node."
             )
         if format < 0 or (objects and not format):
             raise _damaged(folder, layout, "it has no format number")
+        if 0 < format < layout.first_format:
+            raise _damaged(folder, layout, f"its format number is {format}, which no release has written")
         schema = layout.schema(format)
-        fault = examining.find_damage(db, schema)
-        if format and not schema.has_shadows and (fault := fault or layout.find_fault(db)):
-            raise _damaged(folder, layout, fault)
+        fault = damage.find_damage(db, schema)
+        if format and not schema.has_shadows:  # so there is nothing to repair it from
+            fault = fault or layout.find_fault(db)
+            if fault:
+                raise _damaged(folder, layout, fault)
         return schema, fault
 
 
 def _report_lost_commits(path: Path, log: Path) -> None:
-    if examining.count_lost_commits(log):
+    if damage.count_lost_commits(log):
         logger.warning(
             "%s is damaged, so its latest commits are lost: after a power cut, only one that was never "
             "acknowledged. The files as they were are in %s.",
             log,
-            repairing.set_aside(path),
+            damage.set_aside(path),
         )
 
 
 def _renew_triggers(db: sqlite3.Connection, schema: Schema) -> None:
-    """Replace those that earlier releases worded otherwise. DROP misses one that SQLite could not parse."""
+    """Replace the triggers that format 5 first had, which need SQLite 3.35.
+
+    DROP misses one that SQLite could not parse, so that one is deleted from the schema's own table.
+    """
     with db:
         db.execute("BEGIN")
         for name, sql in schema.sql_of("trigger").items():
@@ -319,8 +322,8 @@ def _renew_triggers(db: sqlite3.Connection, schema: Schema) -> None:
 
 
 def _migrate(db: sqlite3.Connection, layout: Layout, before: Schema) -> None:
-    """All steps in one transaction, with the shadows made afresh at its end."""
-    if before.format == len(layout.migrations):
+    """Bring the file up to date in one transaction, and make the shadow tables afresh at its end."""
+    if before.format == layout.latest_format:
         return
     after = layout.schema()
     with db:
@@ -332,7 +335,7 @@ def _migrate(db: sqlite3.Connection, layout: Layout, before: Schema) -> None:
                 checksums.drop_shadows(db, before.tables)
             else:
                 db.execute("REINDEX")  # nothing has checked that they agree with their tables
-            for script in layout.migrations[before.format :]:
+            for script in layout.steps_after(before.format):
                 run_script(db, script)
             checksums.create_shadows(db, after.tables)
             checksums.fill_shadows(db, after.tables)
@@ -348,12 +351,13 @@ def _damaged(folder: Path | None, layout: Layout, cause: object) -> StorageFaile
 
 
 def _disown_in_child() -> None:
-    """Closing a connection folds the log into the file and deletes it, under the parent that is using it.
+    """Keep a forked child from ever closing its parent's connections.
 
-    Python closes a connection as it frees it, at the latest on exit. A spare reference prevents that.
+    Closing one folds the log into the file and deletes it, under the parent that is using it. Python closes
+    a connection as it frees it, at the latest on exit. A spare reference prevents that.
     """
     for database in _open:
-        import ctypes
+        import ctypes  # here, since few programs fork
 
         database.is_inherited = True
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(database.connection))

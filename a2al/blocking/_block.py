@@ -34,7 +34,7 @@ class Block(Generic[T]):
             raise
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        if self._loop.origin.is_parent:
+        if self._loop.origin.is_another:
             return
         check_may_block()
         try:

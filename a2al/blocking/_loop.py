@@ -18,7 +18,7 @@ from typing import Any, Generic, TypeVar
 import anyio
 
 from a2al import ConnectionLost, NodeClosed
-from a2al._base.forks import Origin
+from a2al._base.forks import OwningProcess
 
 T = TypeVar("T")
 Errands = SimpleQueue[Callable[[], object]]  # what a caller's thread is to do while it waits
@@ -47,7 +47,7 @@ class Loop:
         self._posting = threading.RLock()  # a signal's handler may make a call in the middle of another
         self._stopping = asyncio.Event()
         self._is_open = False
-        self.origin = Origin()
+        self.origin = OwningProcess()
 
     def start(self) -> None:
         self._asyncio = asyncio.new_event_loop()
@@ -66,7 +66,7 @@ class Loop:
 
     def post(self, callback: Callable[[], object]) -> bool:
         """Have the loop run it, and say whether it will. A forked child has no loop."""
-        if self.origin.is_parent:  # not `is_alive`, which an interrupt can make false for good
+        if self.origin.is_another:  # not `is_alive`, which an interrupt can make false for good
             return False
         with self._posting:
             if self._is_open:  # the caller's context would say which async library the caller is in

@@ -79,7 +79,7 @@ class Node(Twin[a2al.Node]):
 
     def _close(self, error_type: type[BaseException] | None, *, is_urgent: bool) -> None:
         """After a second Ctrl-C, or one that comes during the close, a blocked loop is left behind."""
-        if self._loop.origin.is_parent:
+        if self._loop.origin.is_another:
             return
         check_may_block()
         with self._turn:

@@ -12,13 +12,13 @@ import pytest
 from attrs import evolve
 
 import a2al
-from a2al._db import opening
+from a2al._runtime import schema
 from tests.support import write_node_fixture
 from tests.support.agents import local_node, open_agent
 
 KEPT = Path(__file__).parents[1] / "folders"
 UNCHECKED = KEPT / "format-5"  # the last whose rows have no checksums
-LATEST = KEPT / f"format-{len(opening.MIGRATIONS)}"
+LATEST = KEPT / f"format-{schema.NODE.latest_format}"
 
 
 def connect(path):
@@ -76,6 +76,7 @@ DAMAGE = {
     "PRAGMA user_version = 99": "Upgrade a2al-node",
     "PRAGMA application_id = 1": "another program",
     "PRAGMA user_version = 0": "damaged",
+    "PRAGMA user_version = 4": "which no release has written",
     "DROP TABLE outbox": "damaged: the table outbox",
     "UPDATE agents SET seed = zeroblob(32) WHERE name = 'ada'": "damaged: the key of the agent 'ada'",
     "UPDATE agents SET proof = x'00'": "damaged",
@@ -175,49 +176,11 @@ async def test_the_loss_of_any_page_is_noticed_without_checksums(filling, anyio_
 
 
 @pytest.mark.anyio
-async def test_a_folder_of_format_1_opens_and_its_agent_takes_messages(tmp_path):
-    signer = a2al.Identity.generate()._signer
-    with connect(tmp_path / "node.db") as db:
-        db.executescript(opening.MIGRATIONS[0])
-        db.executescript(f"PRAGMA application_id = {opening.APPLICATION_ID}; PRAGMA user_version = 1")
-        db.execute(
-            "INSERT INTO agents VALUES (?, 'bob', ?, ?)", [bytes(signer.aid), signer.key.seed, signer.proof]
-        )
-    async with local_node(tmp_path) as node:
-        bob = await node.agent("bob")
-        await bob.notes.send(signer.aid, "to myself")
-        assert (await bob.inbox.receive(timeout=30)).sender == signer.aid
-
-
-def copy_into_format(format, source, target):
-    with closing(sqlite3.connect(target, isolation_level=None)) as db:
-        db.executescript(";".join(opening.MIGRATIONS[:format]))
-        db.executescript(f"PRAGMA application_id = {opening.APPLICATION_ID}; PRAGMA user_version = {format}")
-        db.execute("ATTACH ? AS new", [str(source)])
-        db.execute("INSERT INTO main.node SELECT id, seed, port, '[]' FROM new.node, new.networks")
-        for table in ("agents", "correspondents"):
-            columns = ", ".join(column[1] for column in db.execute(f"PRAGMA main.table_info({table})"))
-            db.execute(f"INSERT INTO main.{table} SELECT {columns} FROM new.{table}")
-
-
-@pytest.mark.anyio
-async def test_a_folder_of_format_3_opens_and_finds_its_contact_by_the_invites_address(tmp_path):
-    async with local_node() as far:
-        bob = await far.agent("bob")
-        async with local_node(tmp_path / "new") as node:
-            await (await node.agent("alice")).contacts.add(await bob.contacts.invite())
-        copy_into_format(3, tmp_path / "new" / "node.db", tmp_path / "node.db")
-        async with local_node(tmp_path) as node:
-            await (await node.agent("alice")).chat(bob.aid).send("hello")
-            assert (await bob.inbox.receive(timeout=30)).text == "hello"
-
-
-@pytest.mark.anyio
 async def test_a_migration_keeps_the_data_and_a_failed_one_changes_nothing(tmp_path, monkeypatch):
     async with local_node(tmp_path) as node:
         aid = (await node.agent("bob")).aid
-    steps = [*opening.MIGRATIONS, "DELETE FROM agents; NOT SQL"]
-    monkeypatch.setattr(opening, "NODE", evolve(opening.NODE, migrations=steps))
+    steps = [*schema.NODE.migrations, "DELETE FROM agents; NOT SQL"]
+    monkeypatch.setattr(schema, "NODE", evolve(schema.NODE, migrations=steps))
     with pytest.raises(a2al.StorageFailed):
         async with local_node(tmp_path):
             pass

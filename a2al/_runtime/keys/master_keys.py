@@ -6,10 +6,11 @@ from pathlib import Path
 
 from a2al._base.errors import StorageFailed
 from a2al._db.database import Store
-from a2al._db.opening import MASTER_KEYS_FOLDER
 from a2al._runtime.keys.identity import MasterKey
 from a2al.core.errors import InvalidIdentity
 from a2al.core.identity.aid import AID
+
+MASTER_KEYS_FOLDER = "master-keys"
 
 
 class MasterKeys:

@@ -1,14 +1,16 @@
-"""Rebuilding a damaged database from the rows that match their checksums.
+"""Finding damage in a database, and rebuilding it from the rows that match their checksums.
 
-A row that does not match is restored from its second copy, or corrected if one byte has changed. Failing
-that, only a bulky value may be given up: otherwise the file is beyond repair. Indexes and the schema are
-made afresh. The file as it was found is kept, in a folder of its own under `damaged`.
+Looking for damage writes to neither the file nor its write-ahead log. In a repair, a row that does not match
+is restored from its second copy, or corrected if one byte has changed. Failing that, only a bulky value may
+be given up: otherwise the file is beyond repair. Indexes and the schema are made afresh. The file as it was
+found is kept, in a folder of its own under `damaged`.
 """
 
 import logging
 import mmap
 import shutil
 import sqlite3
+import struct
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -17,13 +19,19 @@ from pathlib import Path
 from typing import Any
 
 from a2al._db import checksums
-from a2al._db.checksums import Bulky, Fields, Table, checksum, names
-from a2al._db.examining import READ_ERRORS, raise_unless_damage
-from a2al._db.layout import Layout, Schema, run_script
+from a2al._db.checksums import SHADOW_PREFIX, BulkyColumn, Fields, Table, checksum, names
+from a2al._db.layout import Layout, Schema, read_objects, run_script
+
+READ_ERRORS = (sqlite3.DatabaseError, UnicodeDecodeError, MemoryError)
+"""What reading a damaged file can raise: an error's text may quote the damage, and a length may be huge."""
+
+_NOT_DAMAGE = ("SQLITE_BUSY", "SQLITE_IOERR", "SQLITE_FULL", "SQLITE_CANTOPEN", "SQLITE_READONLY")
+_LOG_HEADER_BYTES = 32
+_FRAME_HEADER_BYTES = 24
 
 DAMAGED_FOLDER = "damaged"
 NAMED_MAX = 20  # lost rows of one table, in the warning
-_STRAYS_TRIED = 16
+_UNMATCHED_ROWS_TRIED = 16
 _REBUILT_NAME = "rebuilt"
 _PLACES_MAX = 4096  # at which one piece of a value is blanked, since a peer may choose it to be everywhere
 _PIECE_BYTES = 32
@@ -31,8 +39,92 @@ _PIECE_BYTES = 32
 logger = logging.getLogger("a2al.store")
 
 
+def error_name(error: Exception) -> str:
+    """SQLite's name for an error, such as "SQLITE_BUSY", or nothing for an error that is not SQLite's."""
+    return getattr(error, "sqlite_errorname", None) or ""
+
+
+def raise_unless_damage(error: Exception) -> None:
+    if error_name(error).startswith(_NOT_DAMAGE):
+        raise error
+
+
+def find_damage(db: sqlite3.Connection, schema: Schema) -> str | None:
+    """The first fault of the file, in words. It reads the whole file."""
+    try:
+        if schema.has_shadows:
+            return _find_damage(db, schema)
+        return _find_damage_without_checksums(db, schema)
+    except READ_ERRORS as error:
+        raise_unless_damage(error)
+        return str(error) or "a value has an impossible length"
+
+
+def count_lost_commits(log: Path) -> int:
+    """How many commits SQLite will drop from a log because they follow a frame whose checksum is wrong."""
+    # The offsets are those of "The WAL File Format" in SQLite's description of its files.
+    with log.open("rb") as file:
+        header = file.read(_LOG_HEADER_BYTES)
+        if len(header) < _LOG_HEADER_BYTES:
+            return 0
+        order = ">" if header[3] & 1 else "<"
+        sums = _log_checksum(order, header[:24], (0, 0))
+        if sums != struct.unpack(">2I", header[24:]):
+            return 1  # or more: nothing in it can be read
+        frame_bytes = _FRAME_HEADER_BYTES + int.from_bytes(header[8:12])
+        is_broken = False
+        lost = 0
+        while len(frame := file.read(frame_bytes)) == frame_bytes:
+            if not is_broken:
+                sums = _log_checksum(order, frame[:8] + frame[_FRAME_HEADER_BYTES:], sums)
+                is_broken = frame[8:16] != header[16:24] or sums != struct.unpack(">2I", frame[16:24])
+            # A frame that is left from an earlier use of the file differs in both salts.
+            is_current = frame[8:12] == header[16:20] or frame[12:16] == header[20:24]
+            is_commit = any(frame[4:8])
+            if is_broken and is_current and is_commit:
+                lost += 1
+    return lost
+
+
+def _log_checksum(order: str, data: bytes, sums: tuple[int, int]) -> tuple[int, int]:
+    first, second = sums
+    for one, other in struct.iter_unpack(f"{order}2I", data):
+        first = (first + one + second) & 0xFFFFFFFF
+        second = (second + other + first) & 0xFFFFFFFF
+    return first, second
+
+
+def _find_damage(db: sqlite3.Connection, schema: Schema) -> str | None:
+    found = read_objects(db)
+    for (type, name), sql in schema.objects.items():
+        # Versions of SQLite differ in how they quote a name that ALTER TABLE has changed.
+        if str(found.get((type, name))).replace('"', "") != sql.replace('"', ""):
+            return f"the {type} {name} is missing or altered"
+    if (verdict := db.execute("PRAGMA main.integrity_check(1)").fetchone()[0]) != "ok":
+        return str(verdict.splitlines()[-1])
+    for table in schema.tables:
+        if not checksums.matches_shadow(db, table):
+            return f"the table {table.name} does not match its checksums"
+    return None
+
+
+def _find_damage_without_checksums(db: sqlite3.Connection, schema: Schema) -> str | None:
+    if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+        return str(verdict.splitlines()[-1])
+    found = read_objects(db)
+    if any(name.startswith(SHADOW_PREFIX) for _, name in found):
+        return "its format number is wrong"
+    if missing := schema.objects.keys() - found.keys():
+        return "the {} {} is missing or altered".format(*min(missing))
+    for table in schema.tables:
+        columns = {name for (name,) in db.execute("SELECT name FROM pragma_table_info(?)", [table.name])}
+        if table.types.keys() - columns - {"rowid"}:
+            return f"the table {table.name} is missing or altered"
+    return None
+
+
 class BeyondRepair(Exception):
-    """Something that cannot be done without is lost, or there is no telling what is."""
+    """The error of a repair that has lost something essential, or cannot tell what it has lost."""
 
 
 class Rebuilt:
@@ -47,7 +139,10 @@ class Rebuilt:
         self._kept = kept
 
     def replace(self, damaged: sqlite3.Connection, fault: str) -> None:
-        """In one transaction. What is lost is named first, since after a crash nothing would tell of it."""
+        """Overwrite the damaged database, in one transaction.
+
+        What is lost is logged first, since after a crash nothing would tell of it.
+        """
         losses = []
         for rows in self.lost.values():
             more = f", and {len(rows) - NAMED_MAX:,} more" if len(rows) > NAMED_MAX else ""
@@ -64,6 +159,7 @@ class Rebuilt:
         )
 
     def fill(self, source: sqlite3.Connection, schema: Schema) -> None:
+        """Copy the rows that can be saved from the damaged database."""
         db = self.db
         db.executescript("PRAGMA journal_mode = OFF; PRAGMA auto_vacuum = INCREMENTAL; BEGIN")
         for sql in schema.sql_of("table").values():
@@ -86,7 +182,7 @@ class Rebuilt:
 
 @contextmanager
 def rebuilding(path: Path, layout: Layout, schema: Schema) -> Iterator[Rebuilt]:
-    """It reads a copy of the file. If the block fails, nothing is left behind."""
+    """Build a sound database from a copy of the damaged file. If the block fails, nothing is left behind."""
     kept = set_aside(path)
     try:
         rebuilt = Rebuilt(path, layout, kept)
@@ -109,8 +205,10 @@ def rebuilding(path: Path, layout: Layout, schema: Schema) -> Iterator[Rebuilt]:
 
 def set_aside(path: Path) -> Path:
     """Copy a database and its log to a new folder, and return that."""
-    (parent := path.with_name(DAMAGED_FOLDER)).mkdir(mode=0o700, exist_ok=True)
-    kept = next(folder for number in count(1) if not (folder := parent / str(number)).exists())
+    parent = path.with_name(DAMAGED_FOLDER)
+    parent.mkdir(mode=0o700, exist_ok=True)
+    numbered = (parent / str(number) for number in count(1))
+    kept = next(folder for folder in numbered if not folder.exists())
     kept.mkdir(mode=0o700)
     try:
         for file in (path, path.with_name(f"{path.name}-wal")):
@@ -124,7 +222,9 @@ def set_aside(path: Path) -> Path:
 
 def blank_in_copies(path: Path, values: Sequence[bytes]) -> None:
     """Overwrite these values in the copies of a database that have been set aside."""
-    for file in path.with_name(DAMAGED_FOLDER).glob(f"*/{path.name}*") if values else ():
+    if not values:
+        return
+    for file in path.with_name(DAMAGED_FOLDER).glob(f"*/{path.name}*"):
         if file.stat().st_size:
             with file.open("r+b") as opened, mmap.mmap(opened.fileno(), 0) as data:
                 for value in values:
@@ -168,7 +268,7 @@ def _connect(path: Path) -> sqlite3.Connection:
 
 
 def _restore_schema_text(path: Path, schema: Schema) -> None:
-    """A table's rows can be read only by its true definition."""
+    """Put back each table's true definition, without which its rows cannot be read."""
     with closing(_connect(path)) as db:
         db.execute("PRAGMA writable_schema = ON")
         db.executemany(
@@ -179,7 +279,7 @@ def _restore_schema_text(path: Path, schema: Schema) -> None:
 
 
 def _copy_sequences(source: sqlite3.Connection, target: sqlite3.Connection) -> None:
-    """AUTOINCREMENT's counters have no checksums. Any value that is above the rows' numbers will do."""
+    """Copy AUTOINCREMENT's counters. They have no checksums, but any value above the rows' will do."""
     try:
         query = "SELECT name, seq FROM sqlite_sequence WHERE seq BETWEEN 0 AND 1 << 30"
         for name, last in source.execute(query).fetchall():
@@ -204,7 +304,7 @@ class _TableCopy:
         self._rows = f"SELECT {fields} FROM {table.name} AS t"
         self._shadows = f"SELECT _checksum, _copy_checksum, {fields} FROM {table.shadow} AS t"
         self._copied: set[int] = set()  # checksums
-        self._strays: list[Fields] = []  # rows that match no checksum
+        self._unmatched: list[Fields] = []  # rows that match no checksum
         self._lost: dict[int, str] = {}
 
     def run(self) -> dict[int, str]:
@@ -219,7 +319,7 @@ class _TableCopy:
             if checksum(*row) in expected or (not is_shadow_whole and self._is_uncontested(row)):
                 self._insert(row)
             else:
-                self._strays.append(row)
+                self._unmatched.append(row)
         recovered = 0
         for shadow in self._scan(self._shadows):
             if shadow[0] in self._copied:
@@ -228,7 +328,7 @@ class _TableCopy:
                 recovered += 1
             elif is_shadow_whole:  # or it may be no row at all
                 raise BeyondRepair(f"both copies of a row of the table {name} are damaged")
-        if is_whole and len(self._strays) > recovered:
+        if is_whole and len(self._unmatched) > recovered:
             raise BeyondRepair(f"the table {name} has a row that matches no checksum")
         return self._lost
 
@@ -238,11 +338,13 @@ class _TableCopy:
         return shadow is None or shadow[0] == checksum(*row)
 
     def _recover(self, expected: object, expected_of_copy: object, copy: Fields) -> bool:
-        row, bulky = self._look_up(self._rows, copy), self._table.bulky
+        """Save a row that did not match its checksum, and return whether that could be done."""
+        row = self._look_up(self._rows, copy)
+        bulky = self._table.bulky
         if row == copy:  # it is the checksum that has changed
             self._insert(copy)
             return True
-        rows = [row] if row else self._strays[:_STRAYS_TRIED]  # whose keys may be what has changed
+        rows = [row] if row else self._unmatched[:_UNMATCHED_ROWS_TRIED]  # whose keys may be what has changed
         if bulky:
             place = list(self._table.types).index(bulky.column)
             rows += [[*copy[:place], one[place], *copy[place + 1 :]] for one in rows]
@@ -267,7 +369,8 @@ class _TableCopy:
 
     def _look_up(self, query: str, like: Fields) -> Fields | None:
         """The row that has the same key."""
-        values, key = self._table.values(like), self._table.key
+        values = self._table.values(like)
+        key = self._table.key
         condition = " AND ".join(f't."{column}" = ?' for column in key)
         return next(self._read(f"{query} WHERE {condition} LIMIT 1", [values[one] for one in key]), None)
 
@@ -275,7 +378,7 @@ class _TableCopy:
         return self._read(f"{query} NOT INDEXED", [])
 
     def _read(self, query: str, values: list[Any]) -> Iterator[Fields]:
-        """As far as it can be read."""
+        """The rows of a query, as far as they can be read."""
         try:
             yield from self._source.execute(query, values)
         except READ_ERRORS as error:
@@ -291,8 +394,11 @@ class _TableCopy:
             return False
 
 
-def _describe(bulky: Bulky, values: dict[str, Any]) -> str:
-    shown = {
-        column: one.hex() if isinstance(one := values[column], bytes) else one for column in bulky.named_by
-    }
-    return f"{bulky.noun} with " + ", ".join(f"{column} {one!r:.80}" for column, one in shown.items())
+def _describe(bulky: BulkyColumn, values: dict[str, Any]) -> str:
+    """How a warning names a row whose bulky value is lost."""
+    parts = []
+    for column in bulky.named_by:
+        value = values[column]
+        shown = value.hex() if isinstance(value, bytes) else value
+        parts.append(f"{column} {shown!r:.80}")
+    return f"{bulky.noun} with {', '.join(parts)}"

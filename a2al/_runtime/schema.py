@@ -1,16 +1,25 @@
-"""The schema, as the steps that build it. A file's `user_version` is how many of them it has had.
+"""The node's database: its schema, as the steps that build it, and what to do about a damaged value.
 
-Add a step to change the schema, and never edit one: files written by every release must keep opening.
-A new file gets only the tables, indexes and triggers that the steps end with, and no rows.
-Use nothing that SQLite 3.34 lacks. `checksums.py` has the rules for a new table.
+The first step builds format 5, which is the first that was released. Each later step makes the next format.
+A file's format is its `user_version`. The queries on these tables lie with the features that own them.
+
+To change the schema, add a step. Never edit one, even its spacing: a file is checked against the exact text
+of its format's schema, and files written by every release must keep opening. A new file gets only the
+tables, indexes and triggers that the steps end with, and no rows. Use nothing that SQLite 3.34 lacks.
+`a2al._db.checksums` has the rules for a new table.
 """
 
-from a2al._db.checksums import Bulky
+from sqlite3 import Connection
 
-APPLICATION_ID = 0x6132616C  # "a2al"
-CHECKSUMS_SINCE = 6
+from a2al._db.checksums import BulkyColumn
+from a2al._db.layout import Layout
+from a2al._runtime.keys import keys_sql
+from a2al._runtime.keys.master_keys import MASTER_KEYS_FOLDER
 
-MIGRATIONS = [
+FILE_NAME = "node.db"
+
+_MIGRATIONS = [
+    # Format 5.
     """
     CREATE TABLE node (
         id INTEGER PRIMARY KEY CHECK (id = 1),
@@ -68,8 +77,6 @@ MIGRATIONS = [
         aid BLOB NOT NULL UNIQUE,
         issued_at INTEGER NOT NULL
     );
-    """,
-    """
     CREATE TABLE correspondents (
         agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
         peer BLOB NOT NULL,
@@ -86,7 +93,7 @@ MIGRATIONS = [
         takes_letters INTEGER NOT NULL,
         last_seq INTEGER NOT NULL,
         read_position INTEGER NOT NULL,
-        unread INTEGER NOT NULL,
+        unread INTEGER NOT NULL, hubs TEXT NOT NULL DEFAULT '',
         PRIMARY KEY (agent, peer)
     ) WITHOUT ROWID;
     CREATE INDEX correspondents_waiting ON correspondents (agent, changed_at) WHERE state = 'in_pending';
@@ -170,7 +177,7 @@ MIGRATIONS = [
         seq INTEGER NOT NULL,
         kind TEXT NOT NULL,
         peer BLOB NOT NULL,
-        fields TEXT NOT NULL,
+        fields TEXT NOT NULL, at REAL NOT NULL DEFAULT 0,
         PRIMARY KEY (agent, seq)
     ) WITHOUT ROWID;
     CREATE TABLE parcels (
@@ -208,8 +215,6 @@ MIGRATIONS = [
             'all'
         );
     END;
-    """,
-    """
     CREATE TABLE rooms (
         number INTEGER PRIMARY KEY AUTOINCREMENT,
         agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
@@ -286,12 +291,7 @@ MIGRATIONS = [
     CREATE INDEX messages_files ON messages (agent, json_extract(attachment, '$.ref'))
     WHERE attachment IS NOT NULL;
     """,
-    """
-    ALTER TABLE correspondents ADD COLUMN hubs TEXT NOT NULL DEFAULT '';
-    """,
-    """
-    ALTER TABLE events ADD COLUMN at REAL NOT NULL DEFAULT 0;
-    """,
+    # Format 6: checksums, clocks that may be wrong, and the handover of mail.
     """
     -- Of a letter that we sent: whether the last to take an answer to it had not asked for that answer.
     ALTER TABLE messages ADD COLUMN answer_taken INTEGER NOT NULL DEFAULT 0;
@@ -316,6 +316,7 @@ MIGRATIONS = [
     CREATE INDEX releases_by_recipient ON releases (recipient, number);
     CREATE INDEX retired_keys_by_agent ON retired_keys (agent);
     """,
+    # Format 7: quotas for strangers, notes that a host has handed out, and separate networks.
     """
     -- A route is a JSON list of origins, and a contact's message has none. The accounts of strangers and of
     -- origins are rows of `inbox_usage`, with their names as `peer`.
@@ -432,8 +433,8 @@ MIGRATIONS = [
     """,
 ]
 
-BULKY = {
-    "messages": Bulky(
+_BULKY_COLUMNS = {
+    "messages": BulkyColumn(
         "body",
         "the message",
         ("id", "agent", "peer", "outgoing"),
@@ -450,7 +451,7 @@ BULKY = {
         ));
         """,
     ),
-    "entries": Bulky(
+    "entries": BulkyColumn(
         "wire",
         "the room's entry",
         ("id", "author"),
@@ -464,13 +465,34 @@ BULKY = {
         """,
         copied_when="{row}.rule != '' OR {row}.kind = 'retract'",  # whose loss would undo what they did
     ),
-    "parcels": Bulky(
+    "parcels": BulkyColumn(
         "data",
         "the mail held for another",
         ("recipient", "sender"),
         "DELETE FROM parcels WHERE rowid IN lost",
     ),
-    "holdings": Bulky(
+    "holdings": BulkyColumn(
         "record", "the record held for another", ("key",), "DELETE FROM holdings WHERE rowid IN lost"
     ),
 }
+
+
+def _find_damaged_key(db: Connection) -> str | None:
+    name = keys_sql.find_unsound(db)
+    return f"the key of the agent {name!r} does not match its proof" if name else None
+
+
+NODE = Layout(
+    owner="node",
+    file_name=FILE_NAME,
+    application_id=0x6132616C,  # "a2al"
+    migrations=_MIGRATIONS,
+    checksums_since=6,
+    first_format=5,
+    bulky=_BULKY_COLUMNS,
+    last_resort=(
+        " With no backup, move both files away, and bring each agent back from its key in `master-keys`."
+    ),
+    keys_folder=MASTER_KEYS_FOLDER,
+    find_fault=_find_damaged_key,
+)
