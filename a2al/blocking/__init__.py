@@ -62,13 +62,21 @@ from a2al import (
     caller,
     verify_signature,
 )
-from a2al.blocking._agent import Agent
-from a2al.blocking._messages import Chat, Contacts, Delivery, Inbox, Message, Notes
-from a2al.blocking._node import Node
-from a2al.blocking._objects import Objects
-from a2al.blocking._rooms import Room, Rooms
-from a2al.blocking._settings import Access, Records
-from a2al.blocking._streams import PeerStream
+from a2al.blocking._features import (
+    Access,
+    Chat,
+    Contacts,
+    Delivery,
+    Inbox,
+    Message,
+    Notes,
+    Objects,
+    PeerStream,
+    Records,
+    Room,
+    Rooms,
+)
+from a2al.blocking._node import Agent, Node
 
 __all__ = [
     "AID",

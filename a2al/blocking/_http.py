@@ -7,42 +7,46 @@ from functools import partial
 import httpx2
 
 from a2al import NodeClosed
-from a2al.blocking._loop import Errands, Loop
-from a2al.blocking._upload import Upload
+from a2al.blocking._portal import CallerQueue, Portal, SyncUpload
 
 
-def blocking_client(loop: Loop, inner: httpx2.AsyncClient) -> httpx2.Client:
-    transport = _Transport(loop, inner)
+def blocking_client(portal: Portal, inner: httpx2.AsyncClient) -> httpx2.Client:
+    transport = _Transport(portal, inner)
     return httpx2.Client(transport=transport, base_url=inner.base_url, timeout=inner.timeout, trust_env=False)
 
 
 class _Transport(httpx2.BaseTransport):
-    def __init__(self, loop: Loop, inner: httpx2.AsyncClient) -> None:
-        self._loop = loop
+    """A blocking transport that sends each request through an async client, on the node's loop."""
+
+    def __init__(self, portal: Portal, inner: httpx2.AsyncClient) -> None:
+        self._portal = portal
         self._inner = inner
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
-        body, task_scope = request.stream, Errands()
+        body = request.stream
+        caller_queue = CallerQueue()
         if not isinstance(body, httpx2.ByteStream):
             assert isinstance(body, Iterable)
-            body = _RequestBody(Upload(self._loop, body, task_scope))
+            body = _RequestBody(SyncUpload(self._portal, body, caller_queue))
         copy = httpx2.Request(
             request.method, request.url, headers=request.headers, stream=body, extensions=request.extensions
         )
         try:
-            answer = self._loop.call(
-                lambda: self._inner.send(copy, stream=True), httpx2.Response.aclose, task_scope
+            answer = self._portal.call(
+                lambda: self._inner.send(copy, stream=True), httpx2.Response.aclose, caller_queue
             )
         except NodeClosed as error:
             raise httpx2.ConnectError(str(error)) from error
-        stream = _ResponseBody(self._loop, answer, task_scope)
+        stream = _ResponseBody(self._portal, answer, caller_queue)
         return httpx2.Response(
             answer.status_code, headers=answer.headers, stream=stream, extensions=answer.extensions
         )
 
 
 class _RequestBody(httpx2.AsyncByteStream):
-    def __init__(self, upload: Upload) -> None:
+    """An upload in the form that httpx2 takes."""
+
+    def __init__(self, upload: SyncUpload) -> None:
         self._upload = upload
 
     def __aiter__(self) -> AsyncIterator[bytes]:
@@ -50,19 +54,21 @@ class _RequestBody(httpx2.AsyncByteStream):
 
 
 class _ResponseBody(httpx2.SyncByteStream):
-    def __init__(self, loop: Loop, answer: httpx2.Response, task_scope: Errands) -> None:
-        self._loop = loop
+    """An async response's body, read a piece at a time through the portal."""
+
+    def __init__(self, portal: Portal, answer: httpx2.Response, caller_queue: CallerQueue) -> None:
+        self._portal = portal
         self._answer = answer
-        self._task_scope = task_scope
+        self._caller_queue = caller_queue
 
     def __iter__(self) -> Iterator[bytes]:
         read = partial(anext, self._answer.aiter_raw(), b"")
         try:
-            while piece := self._loop.call(read, task_scope=self._task_scope):
+            while piece := self._portal.call(read, caller_queue=self._caller_queue):
                 yield piece
         except NodeClosed as error:
             raise httpx2.ReadError(str(error)) from error
 
     def close(self) -> None:
         with suppress(NodeClosed):
-            self._loop.call(self._answer.aclose)
+            self._portal.call(self._answer.aclose)

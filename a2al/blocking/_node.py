@@ -1,22 +1,40 @@
-"""The node: starting its loop, and ending both."""
+"""The blocking `Agent` and `Node`. A method is written out only where it needs more than `sync_method`."""
 
 import atexit
+import inspect
 import logging
 import math
 import sys
 import threading
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
-from typing import Any, Self, final
+from typing import TYPE_CHECKING, Any, Self, cast, final
 
 import a2al
-from a2al.blocking._agent import Agent
-from a2al.blocking._block import Block
-from a2al.blocking._crew import join_handlers
-from a2al.blocking._loop import Loop, check_may_block
-from a2al.blocking._twin import Twin, mirror, parameters_of
+from a2al import AID, Event, Identity, Tunnel
+from a2al._base import arguments
+from a2al.blocking._features import (
+    Access,
+    Chat,
+    Contacts,
+    Delivery,
+    Inbox,
+    Notes,
+    Objects,
+    PeerStream,
+    Records,
+    Rooms,
+)
+from a2al.blocking._portal import CallerQueue, Portal, SyncContext, SyncIterator, SyncUpload, check_may_block
+from a2al.blocking._serving import AsgiApp, HandlerThreads, WsgiApp, as_asgi, is_wsgi, join_handlers
+from a2al.blocking._wrapper import SyncWrapper, parameters_of, sync_method
 
-URGENT_PATIENCE_S = 1.0
+if TYPE_CHECKING:
+    import httpx2  # slow to import, so it is loaded at the first call that needs it
+
+
+URGENT_TIMEOUT_S = 1.0
 
 logger = logging.getLogger("a2al.serving")
 
@@ -24,26 +42,125 @@ _left_open: dict["Node", None] = {}
 
 
 @final
-class Node(Twin[a2al.Node]):
-    agent = mirror(a2al.Node.agent, Agent)
-    agents = mirror(a2al.Node.agents, list[Agent])
-    remove_agent = mirror(a2al.Node.remove_agent)
-    backup = mirror(a2al.Node.backup)
-    status = mirror(a2al.Node.status)
+class Agent(SyncWrapper[a2al.Agent]):
+    aid: AID
+    name: str
+    identity: Identity
+    access: Access
+    records: Records
+    notes: Notes
+    contacts: Contacts
+    inbox: Inbox
+    rooms: Rooms
+    objects: Objects
+
+    delivery = sync_method(a2al.Agent.delivery, Delivery)
+    outbox = sync_method(a2al.Agent.outbox, list[Delivery])
+    rotate = sync_method(a2al.Agent.rotate)
+    advertise = sync_method(a2al.Agent.advertise)
+    withdraw = sync_method(a2al.Agent.withdraw)
+    discover = sync_method(a2al.Agent.discover)
+    resolve = sync_method(a2al.Agent.resolve)
+    wait_for = sync_method(a2al.Agent.wait_for)
+    connect = sync_method(a2al.Agent.connect, PeerStream)
+    serve_tcp = sync_method(a2al.Agent.serve_tcp)
+    stop_serving = sync_method(a2al.Agent.stop_serving)
+
+    def chat(self, peer: AID | str) -> Chat:
+        return Chat(self._portal, self._inner.chat(peer))
+
+    def events(self, after: int | None = None) -> Iterator[Event]:
+        return SyncIterator(self._portal, lambda: self._inner.events(after))
+
+    @parameters_of(a2al.Agent.tunnel)
+    def tunnel(self, *args: Any, **options: Any) -> AbstractContextManager[Tunnel, None]:
+        return SyncContext(self._portal, self._inner.tunnel(*args, **options))
+
+    @parameters_of(a2al.Agent.http_client)
+    def http_client(self, **options: Any) -> "httpx2.Client":
+        from a2al.blocking._http import blocking_client
+
+        return blocking_client(self._portal, self._inner.http_client(**options))
+
+    def fetch(
+        self,
+        peer: AID | str,
+        path: str,
+        *,
+        method: str | None = None,
+        headers: Mapping[str, str] | Iterable[tuple[str, str]] | None = None,
+        params: Mapping[str, Any] | Iterable[tuple[str, Any]] | str | None = None,
+        content: str | bytes | Iterable[bytes] | None = None,
+        json: Any = None,
+        token: str | None = None,
+        timeout: float | None = 60,
+        max_bytes: int | None = 64 * 2**20,
+    ) -> "httpx2.Response":
+        caller_queue = CallerQueue()
+        body = (
+            content
+            if isinstance(content, str | bytes | None)
+            else SyncUpload(self._portal, content, caller_queue)
+        )
+        return self._portal.call(
+            lambda: self._inner.fetch(
+                peer,
+                path,
+                method=method,
+                headers=headers,
+                params=params,
+                content=body,
+                json=json,
+                token=token,
+                timeout=timeout,
+                max_bytes=max_bytes,
+            ),
+            caller_queue=caller_queue,
+        )
+
+    def serve(
+        self, app: AsgiApp | WsgiApp, *, lifespan: bool = True, state: Mapping[str, Any] | None = None
+    ) -> None:
+        async def begin() -> None:
+            served = as_asgi(app, self._portal) if is_wsgi(app) else cast(AsgiApp, app)
+            await self._inner.serve(served, lifespan=lifespan, state=state)
+
+        self._portal.call(begin)
+
+    def serve_streams(self, handler: Callable[[PeerStream], object]) -> None:
+        async def begin() -> None:
+            threads = HandlerThreads(self._portal)
+            await self._inner.serve_streams(
+                lambda stream: threads.run(lambda: handler(PeerStream(self._portal, stream)))
+            )
+
+        arguments.function(handler, "handler", "stream")
+        if inspect.iscoroutinefunction(handler):
+            raise TypeError("A stream handler is a plain function here, not an async one.")
+        self._portal.call(begin)
+
+
+@final
+class Node(SyncWrapper[a2al.Node]):
+    agent = sync_method(a2al.Node.agent, Agent)
+    agents = sync_method(a2al.Node.agents, list[Agent])
+    remove_agent = sync_method(a2al.Node.remove_agent)
+    backup = sync_method(a2al.Node.backup)
+    status = sync_method(a2al.Node.status)
 
     @parameters_of(a2al.Node.__init__)
     def __init__(self, *args: Any, **options: Any) -> None:
         inner = a2al.Node(*args, **options)
-        super().__init__(Loop(lambda: inner.address), inner)
-        self._block: Block[a2al.Node] | None = None
-        self._turn = threading.RLock()
+        super().__init__(Portal(lambda: inner.address), inner)
+        self._block: SyncContext[a2al.Node] | None = None
+        self._lock = threading.RLock()
 
     @property
     def address(self) -> str:
         async def read() -> str:
             return self._inner.address
 
-        return self._loop.call(read)
+        return self._portal.call(read)
 
     def open(self) -> Self:
         """Open the node without a `with` block, until `close` or the end of the program's main thread."""
@@ -56,20 +173,20 @@ class Node(Twin[a2al.Node]):
 
     def __enter__(self) -> Self:
         if self._block:
-            self._loop.origin.check()
+            self._portal.origin.check()
         check_may_block()
-        with self._turn:
+        with self._lock:
             if self._block:
                 raise RuntimeError("This node is open already.")
-            self._loop = Loop(self._loop.check_node)
+            self._portal = Portal(self._portal.check_node)
             try:
-                self._loop.start()
-                block = Block(self._loop, self._inner)
+                self._portal.start()
+                block = SyncContext(self._portal, self._inner)
                 block.__enter__()
                 self._block = block
             finally:
                 if not self._block:
-                    self._loop.stop(URGENT_PATIENCE_S)
+                    self._portal.stop(URGENT_TIMEOUT_S)
         return self
 
     def __exit__(
@@ -78,12 +195,13 @@ class Node(Twin[a2al.Node]):
         self._close(error_type, is_urgent=_is_second_interrupt(error))
 
     def _close(self, error_type: type[BaseException] | None, *, is_urgent: bool) -> None:
-        """After a second Ctrl-C, or one that comes during the close, a blocked loop is left behind."""
-        if self._loop.origin.is_another:
+        """Close the node. After a second Ctrl-C, or one during the close, a blocked loop is left behind."""
+        if self._portal.origin.is_another:
             return
         check_may_block()
-        with self._turn:
-            block, loop = self._block, self._loop
+        with self._lock:
+            block = self._block
+            portal = self._portal
             if not block:
                 return
             try:
@@ -95,10 +213,10 @@ class Node(Twin[a2al.Node]):
             finally:
                 self._block = None
                 _left_open.pop(self, None)
-                if not loop.stop(URGENT_PATIENCE_S if is_urgent else math.inf):
+                if not portal.stop(URGENT_TIMEOUT_S if is_urgent else math.inf):
                     logger.warning("The node was left to close by itself, since its event loop is busy.")
         if not is_urgent:
-            join_handlers(loop)
+            join_handlers(portal)
 
 
 def _is_second_interrupt(error: BaseException | None) -> bool:

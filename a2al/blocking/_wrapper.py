@@ -4,12 +4,13 @@ import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, get_args, get_origin, overload
 
-from a2al.blocking._loop import Loop
+from a2al.blocking._portal import Portal
 
 P = ParamSpec("P")
 R = TypeVar("R")
 Inner = TypeVar("Inner")
 
+# What an async docstring says, and what the blocking one says in its place.
 WORDING = {
     "async with": "with",
     "async for": "for",
@@ -19,11 +20,14 @@ WORDING = {
 }
 
 
-class Twin(Generic[Inner]):
-    """Subclasses get the docstrings of `Inner`, and a read-only property for each name that they annotate."""
+class SyncWrapper(Generic[Inner]):
+    """The base of every blocking class: an object of the async class `Inner`, and the portal to its loop.
 
-    def __init__(self, loop: Loop, inner: Inner) -> None:
-        self._loop = loop
+    A subclass gets the docstrings of `Inner`, and a read-only property for each name that it annotates.
+    """
+
+    def __init__(self, portal: Portal, inner: Inner) -> None:
+        self._portal = portal
         self._inner = inner
 
     def __init_subclass__(cls) -> None:
@@ -40,32 +44,33 @@ class Twin(Generic[Inner]):
         return repr(self._inner)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Twin) and bool(self._inner == other._inner)
+        return isinstance(other, SyncWrapper) and bool(self._inner == other._inner)
 
     def __hash__(self) -> int:
         return hash(self._inner)
 
-    async def _give_back(self) -> None:
+    async def _undo(self) -> None:
         """Undo the call that returned this, since an interrupt has kept it from its caller."""
 
 
 @overload
-def mirror(method: Callable[Concatenate[Any, P], Awaitable[R]]) -> Callable[Concatenate[Any, P], R]: ...
+def sync_method(method: Callable[Concatenate[Any, P], Awaitable[R]]) -> Callable[Concatenate[Any, P], R]: ...
 @overload
-def mirror(
+def sync_method(
     method: Callable[Concatenate[Any, P], Awaitable[object]], returns: type[R]
 ) -> Callable[Concatenate[Any, P], R]: ...
-def mirror(method: Callable[..., Awaitable[object]], returns: Any = None) -> Callable[..., object]:
-    """The blocking form of an async method. `returns` is the twin of its result, or a list of that."""
+def sync_method(method: Callable[..., Awaitable[object]], returns: Any = None) -> Callable[..., object]:
+    """The blocking form of an async method. `returns` is the wrapper for its result, or a list of that."""
 
-    def blocking(self: Twin[Any], /, *args: object, **options: object) -> object:
+    def blocking(self: SyncWrapper[Any], /, *args: object, **options: object) -> object:
         async def work() -> object:
-            return _as(returns, self._loop, await method(self._inner, *args, **options))
+            return _wrap(returns, self._portal, await method(self._inner, *args, **options))
 
-        return self._loop.call(work, give_back)
+        return self._portal.call(work, undo)
 
-    blocking.__name__, blocking.__qualname__ = method.__name__, method.__qualname__
-    _sign(blocking, method, returns or inspect.signature(method).return_annotation)
+    blocking.__name__ = method.__name__
+    blocking.__qualname__ = method.__qualname__
+    _copy_signature(blocking, method, returns or inspect.signature(method).return_annotation)
     return blocking
 
 
@@ -75,28 +80,31 @@ def parameters_of(
     """Give a method that passes its arguments on the parameters of the one that gets them."""
 
     def decorate(method: Callable[..., R]) -> Callable[Concatenate[Any, P], R]:
-        _sign(method, original, inspect.signature(method).return_annotation)
+        _copy_signature(method, original, inspect.signature(method).return_annotation)
         return method
 
     return decorate
 
 
-async def give_back(result: object) -> None:
-    if isinstance(result, Twin):
-        await result._give_back()
+async def undo(result: object) -> None:
+    """Undo a call whose result an interrupt has kept from its caller, if that result holds anything."""
+    if isinstance(result, SyncWrapper):
+        await result._undo()
 
 
-def _as(kind: Any, loop: Loop, value: Any) -> object:
+def _wrap(kind: Any, portal: Portal, value: Any) -> object:
     if get_origin(kind) is list:
-        return [_as(get_args(kind)[0], loop, item) for item in value]
-    return kind(loop, value) if inspect.isclass(kind) and issubclass(kind, Twin) else value
+        return [_wrap(get_args(kind)[0], portal, item) for item in value]
+    if inspect.isclass(kind) and issubclass(kind, SyncWrapper):
+        return kind(portal, value)
+    return value
 
 
 def _forward(name: str, kind: object) -> property:
-    return property(lambda self: _as(kind, self._loop, getattr(self._inner, name)))
+    return property(lambda self: _wrap(kind, self._portal, getattr(self._inner, name)))
 
 
-def _sign(method: Any, original: Callable[..., object], returns: object) -> None:
+def _copy_signature(method: Any, original: Callable[..., object], returns: object) -> None:
     method.__signature__ = inspect.signature(original).replace(return_annotation=returns)
     method.__annotations__ = {**inspect.get_annotations(original), "return": returns}
 

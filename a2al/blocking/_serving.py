@@ -1,15 +1,28 @@
-"""A WSGI app as an ASGI one. Each request has a thread, and its bodies stream with back-pressure."""
+"""Serving plain functions and WSGI apps, each call on a thread of its own.
+
+The threads are not a pool's, which the interpreter would wait for at exit, and which nothing here could join.
+"""
 
 import inspect
 import io
+import logging
 import sys
+import threading
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from typing import Any, TypeGuard
 from urllib.parse import unquote_to_bytes
 
-from a2al.blocking._crew import Crew
-from a2al.blocking._loop import Loop
+import anyio
+
+from a2al.blocking._portal import Portal
+
+THREADS_MAX = 64
+JOIN_TIMEOUT_S = 1.0
+
+logger = logging.getLogger("a2al.serving")
+
 
 AsgiApp = Callable[[Any, Any, Any], Awaitable[None]]
 WsgiApp = Callable[[Any, Any], Iterable[bytes]]
@@ -23,6 +36,59 @@ if sys.version_info >= (3, 14):
     _signature = partial(inspect.signature, annotation_format=annotationlib.Format.FORWARDREF)
 
 
+class HandlerThreads:
+    """The threads on which one service's plain handlers run, no more than `THREADS_MAX` at a time."""
+
+    def __init__(self, portal: Portal) -> None:
+        self._portal = portal
+        self._slots = anyio.Semaphore(THREADS_MAX)
+
+    async def run(self, handler: Callable[[], object]) -> None:
+        """Run a handler, and raise what it raises. If this is cancelled, it is left to end by itself."""
+
+        def work() -> None:
+            try:
+                handler()
+            except Exception as error:  # noqa: BLE001, because it is raised again below
+                failures.append(error)
+            else:
+                returned.set()
+            finally:
+                self._portal.post(ended.set)
+
+        failures: list[Exception] = []
+        returned = threading.Event()
+        ended = anyio.Event()
+        async with self._slots:
+            _HandlerThread(self._portal, work).start()
+            await ended.wait()
+        if failures:
+            raise failures[0]
+        if not returned.is_set():
+            raise RuntimeError("The handler ended its thread, as by `sys.exit`.")
+
+
+class _HandlerThread(threading.Thread):
+    """A thread that runs one handler, and knows its node's portal so that it can be joined."""
+
+    def __init__(self, portal: Portal, work: Callable[[], None]) -> None:
+        super().__init__(target=work, name="a2al-handler", daemon=True)
+        self.portal = portal
+
+
+def join_handlers(portal: Portal) -> None:
+    """Wait briefly for a closed node's handlers. Only one that is busy with something else can be left."""
+    others = set(threading.enumerate()) - {threading.current_thread()}
+    handlers = [thread for thread in others if isinstance(thread, _HandlerThread) and thread.portal is portal]
+    deadline = time.monotonic() + JOIN_TIMEOUT_S
+    for thread in handlers:
+        thread.join(max(deadline - time.monotonic(), 0))
+    if count := sum(thread.is_alive() for thread in handlers):
+        logger.warning(
+            "The node closed with %d of its handlers still running. A thread cannot be stopped.", count
+        )
+
+
 def is_wsgi(app: AsgiApp | WsgiApp) -> TypeGuard[WsgiApp]:
     """Whether it is a plain callable that takes two arguments. An ASGI app needs three."""
     try:
@@ -32,18 +98,20 @@ def is_wsgi(app: AsgiApp | WsgiApp) -> TypeGuard[WsgiApp]:
     return not any(map(inspect.iscoroutinefunction, (app, type(app).__call__)))
 
 
-def as_asgi(app: WsgiApp, loop: Loop) -> AsgiApp:
+def as_asgi(app: WsgiApp, portal: Portal) -> AsgiApp:
+    """A WSGI app as an ASGI one. Each request has a thread, and its bodies stream with back-pressure."""
+
     async def serve(
         scope: Event, receive: Callable[[], Awaitable[Event]], send: Callable[[Event], Awaitable[None]]
     ) -> None:
         if scope["type"] == "http":
-            environ = _environ(scope, io.BufferedReader(_Input(lambda: loop.call(receive))))
-            response = _Response(lambda event: loop.call(lambda: send(event)))
-            await crew.run(lambda: response.run(app, environ))
+            environ = _environ(scope, io.BufferedReader(_Input(lambda: portal.call(receive))))
+            response = _Response(lambda event: portal.call(lambda: send(event)))
+            await threads.run(lambda: response.run(app, environ))
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close"})
 
-    crew = Crew(loop)
+    threads = HandlerThreads(portal)
     return serve
 
 
@@ -69,18 +137,22 @@ def _environ(scope: Event, body: io.BufferedIOBase) -> dict[str, Any]:
     }
     for name, raw in scope["headers"]:
         if b"_" not in name:  # which could pass for the same name with a dash
-            key, value = name.decode("latin-1").upper().replace("-", "_"), raw.decode("latin-1")
-            key = key if key in ("CONTENT_TYPE", "CONTENT_LENGTH") else f"HTTP_{key}"
-            joint = "; " if key == "HTTP_COOKIE" else ","
-            environ[key] = f"{environ[key]}{joint}{value}" if key in environ else value
+            key = name.decode("latin-1").upper().replace("-", "_")
+            if key not in ("CONTENT_TYPE", "CONTENT_LENGTH"):
+                key = f"HTTP_{key}"
+            value = raw.decode("latin-1")
+            separator = "; " if key == "HTTP_COOKIE" else ","
+            environ[key] = f"{environ[key]}{separator}{value}" if key in environ else value
     return environ
 
 
 class ClientDisconnect(ConnectionResetError):
-    """By its name the server knows that this is not the app's fault, and logs nothing."""
+    """The caller has left. By this name the server knows that the app is not at fault, and logs nothing."""
 
 
 class _Input(io.RawIOBase):
+    """A request's body as the file `wsgi.input`."""
+
     def __init__(self, receive: Callable[[], Event]) -> None:
         self._receive = receive
         self._piece = io.BytesIO()
@@ -91,14 +163,16 @@ class _Input(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         while not (count := self._piece.readinto(buffer)) and self._has_more:
-            if (event := self._receive())["type"] == "http.disconnect":
+            event = self._receive()
+            if event["type"] == "http.disconnect":
                 raise ClientDisconnect("The caller left before its request was whole.")
-            self._piece, self._has_more = io.BytesIO(event["body"]), event["more_body"]
+            self._piece = io.BytesIO(event["body"])
+            self._has_more = event["more_body"]
         return count
 
 
 class _Response:
-    """The head waits for the first bytes of the body, so that until then the app can change it."""
+    """A WSGI app's response. Its head waits for the body's first bytes, so the app can still change it."""
 
     def __init__(self, send: Callable[[Event], None]) -> None:
         self._send = send

@@ -1,0 +1,227 @@
+"""The blocking forms of an agent's features. Each class gets its docstrings from the async one."""
+
+import builtins
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Literal, Self, final
+
+import anyio
+
+import a2al
+from a2al import AID, Entry, NodeClosed, ObjectRef
+from a2al._base import arguments
+from a2al._runtime.objects.objects import check_progress
+from a2al.blocking._portal import CallerQueue, Portal, SyncIterator
+from a2al.blocking._wrapper import SyncWrapper, parameters_of, sync_method
+
+
+@final
+class Access(SyncWrapper[a2al.Access]):
+    allow = sync_method(a2al.Access.allow)
+    deny = sync_method(a2al.Access.deny)
+    forget = sync_method(a2al.Access.forget)
+    set_token = sync_method(a2al.Access.set_token)
+    rules = sync_method(a2al.Access.rules)
+
+
+@final
+class Records(SyncWrapper[a2al.Records]):
+    set_profile = sync_method(a2al.Records.set_profile)
+    profile = sync_method(a2al.Records.profile)
+    put = sync_method(a2al.Records.put)
+    get = sync_method(a2al.Records.get)
+    remove = sync_method(a2al.Records.remove)
+
+
+@final
+class PeerStream(SyncWrapper[a2al.PeerStream]):
+    peer: AID
+
+    send = sync_method(a2al.PeerStream.send)
+    send_eof = sync_method(a2al.PeerStream.send_eof)
+
+    def __init__(self, portal: Portal, inner: a2al.PeerStream) -> None:
+        super().__init__(portal, inner)
+        self._unread = b""  # what an interrupted `receive` had taken
+
+    def receive(self, max_bytes: int = 65536) -> bytes:
+        arguments.whole(max_bytes, "max_bytes", least=1)
+        return self._portal.call(partial(self._receive, max_bytes), self._put_back)
+
+    def close(self) -> None:
+        """What was sent is still delivered, while the node stays open."""
+        self.__exit__(None, None, None)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> bytes:
+        try:
+            return self.receive()
+        except anyio.EndOfStream:
+            raise StopIteration from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._unread = b""
+        with suppress(NodeClosed):
+            self._portal.call(lambda: self._inner.__aexit__(error_type, error, traceback))
+
+    async def _receive(self, max_bytes: int) -> bytes:
+        if not self._unread:
+            return await self._inner.receive(max_bytes)
+        data = self._unread[:max_bytes]
+        self._unread = self._unread[max_bytes:]
+        return data
+
+    async def _put_back(self, data: bytes) -> None:
+        self._unread = data + self._unread
+
+    async def _undo(self) -> None:
+        await self._inner.__aexit__(KeyboardInterrupt, KeyboardInterrupt(), None)
+
+
+@final
+class Delivery(SyncWrapper[a2al.Delivery]):
+    id: str
+    peer: AID
+
+    status = sync_method(a2al.Delivery.status)
+    wait = sync_method(a2al.Delivery.wait)
+
+
+@final
+class Message(SyncWrapper[a2al.Message]):
+    id: str
+    sender: AID
+    channel: Literal["note", "chat"]
+    body: bytes
+    text: str
+    type: int
+    reply_to: str | None
+    sentence: int | None
+    sent_at: float
+    file: ObjectRef | None
+    room_link: str | None
+    state: Literal["unread", "taken", "held", "deferred"]
+    attempts: int
+
+    done = sync_method(a2al.Message.done)
+    defer = sync_method(a2al.Message.defer)
+    reply = sync_method(a2al.Message.reply, Delivery)
+
+    async def _undo(self) -> None:
+        await self._inner.defer(delay=0)
+
+
+@final
+class Inbox(SyncWrapper[a2al.Inbox]):
+    receive = sync_method(a2al.Inbox.receive, Message)
+    list = sync_method(a2al.Inbox.list, builtins.list[Message])
+
+    def __iter__(self) -> Self:
+        async def check_open() -> None:
+            aiter(self._inner)
+
+        self._portal.call(check_open)
+        return self
+
+    def __next__(self) -> Message:
+        self._portal.origin.check()
+        try:
+            return self.receive()
+        except NodeClosed:
+            raise StopIteration from None
+
+
+@final
+class Notes(SyncWrapper[a2al.Notes]):
+    send = sync_method(a2al.Notes.send, Delivery)
+    ask = sync_method(a2al.Notes.ask, Message)
+
+
+@final
+class Chat(SyncWrapper[a2al.Chat]):
+    peer: AID
+
+    send = sync_method(a2al.Chat.send, Delivery)
+    read = sync_method(a2al.Chat.read)
+    cursor = sync_method(a2al.Chat.cursor)
+    unread = sync_method(a2al.Chat.unread)
+    mark_read = sync_method(a2al.Chat.mark_read)
+
+
+@final
+class Contacts(SyncWrapper[a2al.Contacts]):
+    request = sync_method(a2al.Contacts.request)
+    accept = sync_method(a2al.Contacts.accept)
+    refuse = sync_method(a2al.Contacts.refuse)
+    remove = sync_method(a2al.Contacts.remove)
+    block = sync_method(a2al.Contacts.block)
+    unblock = sync_method(a2al.Contacts.unblock)
+    rename = sync_method(a2al.Contacts.rename)
+    invite = sync_method(a2al.Contacts.invite)
+    add = sync_method(a2al.Contacts.add)
+    list = sync_method(a2al.Contacts.list)
+
+
+@final
+class Room(SyncWrapper[a2al.Room]):
+    id: str
+    link: str
+    title: str
+
+    append = sync_method(a2al.Room.append)
+    read = sync_method(a2al.Room.read)
+    mark_read = sync_method(a2al.Room.mark_read)
+    cursor = sync_method(a2al.Room.cursor)
+    unread = sync_method(a2al.Room.unread)
+    retract = sync_method(a2al.Room.retract)
+    members = sync_method(a2al.Room.members)
+    invite = sync_method(a2al.Room.invite)
+    remove = sync_method(a2al.Room.remove)
+    grant_admin = sync_method(a2al.Room.grant_admin)
+    revoke_admin = sync_method(a2al.Room.revoke_admin)
+    sync = sync_method(a2al.Room.sync)
+    status = sync_method(a2al.Room.status)
+    leave = sync_method(a2al.Room.leave)
+
+    @parameters_of(a2al.Room.follow)
+    def follow(self, **options: Any) -> Iterator[Entry]:
+        return SyncIterator(self._portal, lambda: self._inner.follow(**options))
+
+
+@final
+class Rooms(SyncWrapper[a2al.Rooms]):
+    create = sync_method(a2al.Rooms.create, Room)
+    join = sync_method(a2al.Rooms.join, Room)
+    get = sync_method(a2al.Rooms.get, Room)
+    list = sync_method(a2al.Rooms.list, builtins.list[Room])
+
+
+@final
+class Objects(SyncWrapper[a2al.Objects]):
+    put = sync_method(a2al.Objects.put)
+    remove = sync_method(a2al.Objects.remove)
+    list = sync_method(a2al.Objects.list)
+
+    @parameters_of(a2al.Objects.get)
+    def get(self, *args: Any, progress: Any = None, **options: Any) -> Path:
+        # Progress is reported on the thread that asked for the object, and not on the loop.
+        def report(done: int, total: int | None) -> None:
+            caller_queue.put(partial(progress, done, total))
+
+        check_progress(progress)
+        caller_queue = CallerQueue()
+        options["progress"] = None if progress is None else report
+        return self._portal.call(lambda: self._inner.get(*args, **options), caller_queue=caller_queue)
