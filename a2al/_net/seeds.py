@@ -1,4 +1,4 @@
-"""Seeds: what `bootstrap` may say, and looking that up."""
+"""The seeds that a node joins by, and the other addresses in its settings: parsing and resolving them."""
 
 import logging
 import re
@@ -17,6 +17,7 @@ PUBLIC_NETWORK: Final = "public"
 """As `bootstrap`, joins the public A2AL network, whose seeds and backup nodes are listed in DNS."""
 
 LISTED_MAX = 32  # in one name's TXT records
+IPS_PER_HOST_MAX = 4
 _PUBLIC_SEEDS = "dns:_a2al-bootstrap.a2al.org"
 _PUBLIC_BACKUPS = "dns:_a2al-bootstrap.tngld.net"
 _DNS_SEED = re.compile(r"dns:(?![0-9]+$)[\w.-]{1,253}")
@@ -25,10 +26,13 @@ logger = logging.getLogger("a2al.dht")
 
 
 class Seeds:
-    """Only the public network has backup nodes, so any other contacts no public name."""
+    """The seeds that a user gave as `bootstrap`, and the addresses that they were last found at.
+
+    Only the public network has backup nodes, so a node of any other looks up no public name.
+    """
 
     def __init__(self, bootstrap: str | Iterable[str]) -> None:
-        self.given = sorted({_check(seed) for seed in _as_list(bootstrap)})
+        self.given = sorted({_canonical_seed(seed) for seed in _as_list(bootstrap)})
         self._seeds = [_PUBLIC_SEEDS if seed == PUBLIC_NETWORK else seed for seed in self.given]
         self._backups = [_PUBLIC_BACKUPS] if PUBLIC_NETWORK in self.given else []
         self._found: dict[str, list[Address]] = {}
@@ -43,18 +47,20 @@ class Seeds:
 
     @property
     def names(self) -> list[str]:
+        """Everything that is to be looked up, seeds and backups alike."""
         return self._seeds + self._backups
 
     def hub_at(self, address: Address) -> Hub:
-        """A seed's hub goes by the seed's name where that is what its certificate would bear."""
-        if (hub := Hub.at(address)).tls:
+        """Give the hub at a node's address. Under TLS a seed's goes by its name, as its certificate would."""
+        hub = Hub.at(address)
+        if hub.tls:
             for seed, addresses in self._found.items():
                 if address in addresses and not _DNS_SEED.fullmatch(seed):
                     return next(iter(read_hubs([f"wss://{seed}"])), hub)
         return hub
 
     async def look_up(self, seed: str, transport: Transport) -> None:
-        """Refresh one of `names`. If that fails, what it last gave still stands."""
+        """Refresh one of `names`. If that fails, what it last gave is kept."""
         try:
             if _DNS_SEED.fullmatch(seed):
                 addresses = _read_txt(await transport.resolve_txt(seed.removeprefix("dns:")))
@@ -67,7 +73,7 @@ class Seeds:
 
 
 async def resolve(addresses: list[Address], transport: Transport) -> list[Address]:
-    """Put IPs in the place of names, leaving out the names that have none."""
+    """Replace host names by their IP addresses, leaving out the names that have none."""
     ips = {host: [host] if as_ip(host) else [] for host, _ in addresses}
 
     async def resolve_one(name: str) -> None:
@@ -80,11 +86,12 @@ async def resolve(addresses: list[Address], transport: Transport) -> list[Addres
         async with anyio.create_task_group() as group:
             for name in names:
                 group.start_soon(resolve_one, name)
-    return [(ip, port) for host, port in addresses for ip in ips[host][:4]]
+    return [(ip, port) for host, port in addresses for ip in ips[host][:IPS_PER_HOST_MAX]]
 
 
 def announced_addresses(texts: str | Iterable[str]) -> list[Address]:
-    addresses = [_reachable(text) for text in _as_list(texts)]
+    """Parse a node's `announce` setting."""
+    addresses = [_parse_reachable(text) for text in _as_list(texts)]
     if len(addresses) > ENDPOINTS_MAX or len(encode_location(addresses)) > LOCATION_BYTES_MAX:
         raise ValueError(
             f"`announce` may have {ENDPOINTS_MAX} addresses, of {LOCATION_BYTES_MAX} bytes in all."
@@ -93,31 +100,34 @@ def announced_addresses(texts: str | Iterable[str]) -> list[Address]:
 
 
 def chosen_hubs(urls: str | Iterable[str]) -> list[Hub]:
+    """Parse a node's `hubs` setting."""
     return list(dict.fromkeys(map(Hub.parse, _as_list(urls))))
 
 
 def _as_list(texts: str | Iterable[str]) -> list[str]:
-    """One text may hold several, as a setting copied from a2ald's `--bootstrap` does."""
+    """Split a setting into its addresses. One text may hold several, as one copied from a2ald's `--bootstrap` does."""
     items = [texts] if isinstance(texts, str) or not isinstance(texts, Iterable) else list(texts)
     if not all(isinstance(item, str) for item in items):
         raise TypeError(f"Addresses are text, like '192.0.2.7:4121' or a `node.address`; {texts!r} is not.")
     return [piece for item in items for piece in re.findall(r"[^,;\s]+", item)]
 
 
-def _reachable(text: str) -> Address:
-    host, port = address = parse_address(text.removeprefix("quic://"))
+def _parse_reachable(text: str) -> Address:
+    host, port = parse_address(text.removeprefix("quic://"))
     if not host or not port or (as_ip(host) and scope(host) is Scope.NOWHERE):
         raise ValueError(f"{text!r} is not a place that can be reached. Give a real host and port.")
-    return address
+    return host, port
 
 
-def _check(seed: str) -> str:
-    return seed if seed == PUBLIC_NETWORK or _DNS_SEED.fullmatch(seed) else format_address(_reachable(seed))
+def _canonical_seed(seed: str) -> str:
+    if seed == PUBLIC_NETWORK or _DNS_SEED.fullmatch(seed):
+        return seed
+    return format_address(_parse_reachable(seed))
 
 
 def _read_txt(records: list[str]) -> list[Address]:
     addresses = []
     for piece in _as_list(records):
         with suppress(ValueError):
-            addresses.append(_reachable(piece))
+            addresses.append(_parse_reachable(piece))
     return addresses[:LISTED_MAX]

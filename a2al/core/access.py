@@ -1,4 +1,4 @@
-"""Who may use an agent's service. Nobody may, until a rule says so."""
+"""The rule that decides who may use an agent's service. Nobody may, until the agent's policy says so."""
 
 import hmac
 from enum import Enum, auto
@@ -17,7 +17,7 @@ ENROLLED_MAX = 10_000  # the size of allow list at which a token stops adding to
 
 @final
 class Anyone(Enum):
-    """The type of `ANYONE`."""
+    """The type of `ANYONE`, which stands for every caller in an agent's access rules."""
 
     ANYONE = "anyone"
 
@@ -30,66 +30,75 @@ ANYONE: Final = Anyone.ANYONE
 
 @frozen
 class Policy:
-    """One agent's rules. Only a hash of the token is kept."""
+    """One agent's access rules. Only a hash of its token is kept."""
 
     anyone: bool = False
     allowed: frozenset[AID] = frozenset()
     denied: frozenset[AID] = frozenset()
     token_hash: bytes = field(default=b"", repr=False)
-    enrol: bool = False
+    enrol: bool = False  # whether a caller who shows the token is added to `allowed`
 
 
-class Verdict(Enum):
+class AccessVerdict(Enum):
+    """What the access rules say of one call."""
+
     ALLOWED = auto()
     ENROLLED = auto()  # allowed, and to be added to the allow list
     DENIED = auto()
     NOT_SERVING = auto()
 
 
-def decide(policy: Policy, caller: AID, token: bytes, *, serving: bool) -> Verdict:
+def decide(policy: Policy, caller: AID, token: bytes, *, serving: bool) -> AccessVerdict:
+    """Apply the rules to one call. A caller on the deny list does not even learn whether there is a service."""
     if caller in policy.denied:
-        return Verdict.DENIED
+        return AccessVerdict.DENIED
     if not serving:
-        return Verdict.NOT_SERVING
+        return AccessVerdict.NOT_SERVING
     if caller in policy.allowed:
-        return Verdict.ALLOWED
+        return AccessVerdict.ALLOWED
     if is_known(policy, caller, token):
-        return Verdict.ENROLLED if policy.enrol and len(policy.allowed) < ENROLLED_MAX else Verdict.ALLOWED
-    return Verdict.ALLOWED if policy.anyone else Verdict.DENIED
+        may_enrol = policy.enrol and len(policy.allowed) < ENROLLED_MAX
+        return AccessVerdict.ENROLLED if may_enrol else AccessVerdict.ALLOWED
+    return AccessVerdict.ALLOWED if policy.anyone else AccessVerdict.DENIED
 
 
 def is_known(policy: Policy, caller: AID, token: bytes) -> bool:
-    """Whether the caller is more to us than anyone."""
-    return caller in policy.allowed or (bool(token) and hmac.compare_digest(sha256(token), policy.token_hash))
+    """Whether the caller is on the allow list, or has shown the right token."""
+    if caller in policy.allowed:
+        return True
+    return bool(token) and hmac.compare_digest(sha256(token), policy.token_hash)
 
 
 def encode_token(token: str | None) -> bytes:
+    """Check a token that a user gave, and give its wire form, which is empty for no token."""
     if token is None:
         return b""
     if not isinstance(token, str):
         raise TypeError(f"A token is text, not {type(token).__name__}.")
     if not token:
         raise ValueError("The token is empty. Pass None for no token.")
-    if (size := len(data := token.encode())) > TOKEN_BYTES_MAX:
+    data = token.encode()
+    size = len(data)
+    if size > TOKEN_BYTES_MAX:
         raise TooLarge(
             f"The token is {size} bytes and the limit is {TOKEN_BYTES_MAX}.", size, TOKEN_BYTES_MAX
         )
     return data
 
 
-class Guesses:
-    """Rations wrong tokens at one agent. Callers who need no token are never affected.
+class TokenGuessLimiter:
+    """A rate limit on wrong tokens at one agent. Callers who need no token are never affected.
 
     A caller runs out long before its origin does, so one AID cannot lock out those who share its IP.
     """
 
     def __init__(self) -> None:
-        self._callers = RateLimiter(per_s=1 / 10, burst=8, spenders_max=1024)
-        self._origins = RateLimiter(per_s=1, burst=64, spenders_max=1024)
+        self._callers = RateLimiter(per_s=1 / 10, burst=8, keys_max=1024)
+        self._origins = RateLimiter(per_s=1, burst=64, keys_max=1024)
 
     def allows(self, caller: AID, origin: str, now: float) -> bool:
         return self._callers.allows(caller, now) and self._origins.allows(origin, now)
 
     def handle_wrong(self, caller: AID, origin: str, now: float) -> None:
-        self._callers.spend(caller, now)
-        self._origins.spend(origin, now)
+        self._callers.try_acquire(caller, now)
+        self._origins.try_acquire(origin, now)

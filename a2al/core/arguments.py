@@ -1,6 +1,7 @@
 """Checking the type of what users pass, and naming a wrong value without repeating a secret.
 
-These are the checks that every layer needs. Features take them from `_features.arguments`, which has more.
+These are the checks that every layer needs. Those above the core take them from `a2al._base.arguments`, which
+has more. Each takes the value and the name of its parameter, and raises `TypeError` or `ValueError`.
 """
 
 import re
@@ -18,7 +19,7 @@ _BARE_KEY = re.compile(r"\s*(0x)?[0-9a-fA-F]{64,}\s*")
 
 
 def quoted(value: object) -> str:
-    """A wrong value as an error may show it. It may be a key or a token that was given in the wrong place."""
+    """Show a wrong value in an error, unless it may be a key or a token that was given in the wrong place."""
     if not isinstance(value, str | int | float | None):
         return type(value).__name__
     if isinstance(value, str) and _may_be_secret(value):
@@ -32,6 +33,7 @@ def is_bare_key(value: str) -> bool:
 
 
 def text(value: str, name: str) -> str:
+    """Check for text that can be encoded as UTF-8."""
     if not isinstance(value, str):
         raise TypeError(f"`{name}` is text, not {type(value).__name__}.")
     if not value.isascii() and _SURROGATE.search(value):
@@ -40,20 +42,21 @@ def text(value: str, name: str) -> str:
 
 
 def as_bytes(value: bytes, name: str) -> bytes:
-    """A copy, unless the value cannot change."""
+    """Check for bytes, and copy them unless they cannot change."""
     if not isinstance(value, bytes | bytearray | memoryview):
         raise TypeError(f"`{name}` is bytes, not {type(value).__name__}. Encode any text first.")
     return bytes(value)
 
 
 def flag(value: bool, name: str) -> bool:
-    """Text such as "false", as from the environment, would otherwise count as true."""
+    """Check for a bool. Text such as "false", as from the environment, would otherwise count as true."""
     if not isinstance(value, bool):
         raise TypeError(f"`{name}` is True or False, not {type(value).__name__}.")
     return value
 
 
 def whole(value: int, name: str, least: int = 0, most: int = WHOLE_MAX) -> int:
+    """Check for an int within these bounds. A bool does not count as one."""
     if not isinstance(value, int) or isinstance(value, bool):
         raise TypeError(f"`{name}` is a whole number, not {type(value).__name__}.")
     if not least <= value <= most:
@@ -62,6 +65,7 @@ def whole(value: int, name: str, least: int = 0, most: int = WHOLE_MAX) -> int:
 
 
 def seconds(value: float, name: str) -> float:
+    """Check for a finite duration that is not negative."""
     if not isinstance(value, int | float) or isinstance(value, bool):
         raise TypeError(f"`{name}` is a number of seconds, not {type(value).__name__}.")
     if not 0 <= value <= sys.float_info.max:
@@ -70,13 +74,14 @@ def seconds(value: float, name: str) -> float:
 
 
 def instance(value: object, name: str, *kinds: type | None) -> None:
+    """Check that the value is of one of these types. None among them allows None."""
     if not any(value is None if kind is None else isinstance(value, kind) for kind in kinds):
         wanted = " or ".join("None" if kind is None else kind.__name__ for kind in kinds)
         raise TypeError(f"`{name}` takes {wanted}, not {type(value).__name__}.")
 
 
 def path(value: object, name: str) -> str:
-    """The text of a path. A key file's content is refused here, since the system's error would repeat it."""
+    """Give the text of a path. A key file's content is refused, since the system's error would repeat it."""
     given = value.__fspath__() if hasattr(value, "__fspath__") else value
     if not isinstance(given, str):
         raise TypeError(f"`{name}` is a path, not {type(given).__name__}.")

@@ -12,12 +12,14 @@ T = TypeVar("T")
 DEPTH_MAX = 12
 ITEMS_MAX = 8192  # a full batch of letters has about 6,000
 LONG_BYTES = 32  # a string this long is not counted: it takes little more memory than it took on the wire
-UNMEASURED_BYTES_MAX = 2048  # a datagram, which can do little harm and must be quick
+UNCHECKED_BYTES_MAX = 2048  # a datagram, which can do little harm and must be quick
 UINT64_MAX = 2**64 - 1
-_BYTES, _TEXT, _ARRAY, _MAP, _TAG = range(2, 7)
+_BYTES, _TEXT, _ARRAY, _MAP, _TAG = range(2, 7)  # CBOR's major types
 
 
 class _NoTags(dict[int, Any]):
+    """A table of tag decoders for cbor2 that refuses every tag."""
+
     def __getitem__(self, tag: int) -> NoReturn:
         raise Malformed(f"CBOR tag {tag}")
 
@@ -27,14 +29,17 @@ def encode(value: object) -> bytes:
 
 
 def encode_in_order(fields: dict[int, Any]) -> bytes:
-    """The same bytes in a third of the time, given keys that ascend from 0, and no map or float inside."""
+    """Encode a map in a third of the time that `encode` takes.
+
+    The bytes are the same only if its keys ascend and are not negative, and it has no map or float inside.
+    """
     return cbor2.dumps(fields)
 
 
 def decode(data: bytes) -> object:
-    """One value, with no tags, repeated keys, indefinite lengths, deep nesting or trailing bytes."""
-    if len(data) > UNMEASURED_BYTES_MAX:
-        _measure(data)
+    """Decode one value, with no tags, repeated keys, indefinite lengths, deep nesting or trailing bytes."""
+    if len(data) > UNCHECKED_BYTES_MAX:
+        _check_cost(data)
     source = BytesIO(data)
     decoder = cbor2.CBORDecoder(
         source,
@@ -52,46 +57,57 @@ def decode(data: bytes) -> object:
     return value
 
 
-def _measure(data: bytes) -> None:
+def _check_cost(data: bytes) -> None:
     """Refuse, before anything is built, what would cost far more than its size.
 
     One byte can make an object of 80, and arrays as a map's keys can all be given the same hash.
     """
-    at, spare, left, in_map = 0, ITEMS_MAX, 1, False
-    outer: list[tuple[int, bool]] = []
-    while left or outer:
-        if not left:
-            left, in_map = outer.pop()
+    offset = 0
+    item_count = 0
+    remaining = 1  # of the items in the present array or map, where keys and values each count
+    in_map = False
+    enclosing: list[tuple[int, bool]] = []
+    while remaining or enclosing:
+        if not remaining:
+            remaining, in_map = enclosing.pop()
             continue
-        if at >= len(data):
+        if offset >= len(data):
             raise Malformed("bad CBOR: it is cut short")
-        major, size = data[at] >> 5, data[at] & 31
-        at, left = at + 1, left - 1
+        major = data[offset] >> 5
+        size = data[offset] & 31
+        offset += 1
+        remaining -= 1
         if size > 27 or major == _TAG:
             raise Malformed("bad CBOR: a tag, or a length that is not definite")
-        if size > 23:
-            start, at = at, at + (1 << size - 24)
-            size = int.from_bytes(data[start:at])
+        if size > 23:  # the size is in the next 1, 2, 4 or 8 bytes
+            end = offset + (1 << (size - 24))
+            size = int.from_bytes(data[offset:end])
+            offset = end
         if major in (_BYTES, _TEXT):
-            at += size
+            offset += size
             if size >= LONG_BYTES:
                 continue
         elif major in (_ARRAY, _MAP):
-            if in_map and left % 2:
+            if in_map and remaining % 2:
                 raise Malformed("bad CBOR: a key is an array or a map")
-            outer.append((left, in_map))
-            left, in_map = (2 * size, True) if major == _MAP else (size, False)
-        if (spare := spare - 1) < 0:
+            enclosing.append((remaining, in_map))
+            in_map = major == _MAP
+            remaining = 2 * size if in_map else size
+        item_count += 1
+        if item_count > ITEMS_MAX:
             raise Malformed("the CBOR has too many items")
 
 
 def sparse(fields: dict[int, Any]) -> dict[int, Any]:
-    """Optional fields, less the empty ones: a2ald drops a signed message that spells those out."""
+    """Leave out the empty ones of these optional fields: a2ald drops a signed message that has them."""
     return {key: value for key, value in fields.items() if value}
 
 
 class Fields:
-    """A map with integer keys, read field by field. Types are matched exactly, because `True == 1`."""
+    """A decoded map with integer keys, to be read field by field. Any wrong field raises `Malformed`.
+
+    Types are matched exactly, because `True == 1`.
+    """
 
     __slots__ = ("raw",)
 
@@ -108,7 +124,7 @@ class Fields:
         return key in self.raw
 
     def get(self, key: int, kind: type[T], default: T | None = None) -> T:
-        """The field, which is required unless there is a default. Null counts as absent."""
+        """Read a field, which is required unless there is a default. Null counts as absent."""
         value = self.raw.get(key)
         if value is None and default is not None:
             return default
@@ -117,16 +133,21 @@ class Fields:
         return value
 
     def uint(self, key: int, most: int = UINT64_MAX, default: int | None = None) -> int:
-        if not 0 <= (value := self.get(key, int, default)) <= most:
+        """Read an unsigned integer."""
+        value = self.get(key, int, default)
+        if not 0 <= value <= most:
             raise Malformed(f"field {key} is out of range")
         return value
 
     def sized(self, key: int, *sizes: int) -> bytes:
-        if len(value := self.get(key, bytes)) not in sizes:
+        """Read bytes that have one of these lengths."""
+        value = self.get(key, bytes)
+        if len(value) not in sizes:
             raise Malformed(f"field {key} has the wrong length")
         return value
 
     def items(self, key: int, kind: type[T]) -> list[T]:
+        """Read a list of one type, which is empty if it is absent."""
         values = self.get(key, list, [])
         if any(type(value) is not kind for value in values):
             raise Malformed(f"field {key} is not a list of {kind.__name__}")

@@ -31,7 +31,7 @@ _MAKE_ONE = 'Make one with: python -c "import secrets; print(secrets.token_urlsa
 
 
 class NetworkKey:
-    """The key that a user gave, as text. `id` tells keys apart, and does not reveal this one."""
+    """A private network's key, made from the text that a user gave. `id` names it without revealing it."""
 
     def __init__(self, text: str) -> None:
         if not isinstance(text, str):
@@ -46,6 +46,7 @@ class NetworkKey:
         self.id = self.derive(b"id")[:16]
 
     def derive(self, purpose: bytes, salt: bytes | None = None) -> bytes:
+        """Derive a key of 32 bytes for one purpose."""
         return HKDF(SHA256(), 32, salt, b"a2al network key 1: " + purpose).derive(self._secret)
 
 
@@ -67,7 +68,7 @@ class NetworkCipher:
         return encrypted
 
     def decrypt_datagrams(self, datagrams: Sequence[bytes]) -> list[bytes]:
-        """Leaves out those that another key made, and recent repeats of any that could draw a reply."""
+        """Decrypt, leaving out those that another key made, and recent repeats that could draw a reply."""
         decrypted = []
         for datagram in datagrams:
             plain = self._decrypt(datagram, _DATAGRAM)
@@ -76,23 +77,25 @@ class NetworkCipher:
         return decrypted
 
     def begin_link(self) -> tuple[bytes, bytes]:
-        """A new salt, and the hello that carries it to a hub."""
+        """Begin a link to a hub. Give a new salt, and the hello that carries it."""
         salt = self._random.randbytes(SALT_BYTES)
         return salt, self._encrypt(salt, _HELLO)
 
     def accept_link(self, hello: bytes) -> tuple[bytes, "LinkCipher"]:
-        """The hub's answer to a hello, and its end of the link. `Malformed` if it is to say nothing."""
-        theirs = self._decrypt(hello, _HELLO)
-        if theirs is None or not self._is_fresh(hello):
+        """Give the hub's answer to a hello, and its end of the link. On `Malformed`, it must send nothing."""
+        their_salt = self._decrypt(hello, _HELLO)
+        if their_salt is None or not self._is_fresh(hello):
             raise Malformed("the hello is not from this network")
-        ours = self._random.randbytes(SALT_BYTES)
-        return self._encrypt(ours, _ANSWER + theirs), LinkCipher(self._key, theirs + ours, is_hub=True)
+        our_salt = self._random.randbytes(SALT_BYTES)
+        answer = self._encrypt(our_salt, _ANSWER + their_salt)
+        return answer, LinkCipher(self._key, their_salt + our_salt, is_hub=True)
 
     def finish_link(self, salt: bytes, answer: bytes) -> "LinkCipher":
-        """Our end of the link that `begin_link` began, or `Malformed`."""
-        if (theirs := self._decrypt(answer, _ANSWER + salt)) is None:
+        """Give our end of the link that `begin_link` began, or raise `Malformed`."""
+        their_salt = self._decrypt(answer, _ANSWER + salt)
+        if their_salt is None:
             raise Malformed("the answer is not from this network")
-        return LinkCipher(self._key, salt + theirs, is_hub=False)
+        return LinkCipher(self._key, salt + their_salt, is_hub=False)
 
     def _encrypt(self, plain: bytes, purpose: bytes) -> bytes:
         nonce = self._random.randbytes(NONCE_BYTES)
@@ -107,6 +110,7 @@ class NetworkCipher:
             return None
 
     def _is_fresh(self, data: bytes) -> bool:
+        """Whether its nonce has not been seen lately. From now on it has."""
         nonce = data[:NONCE_BYTES]
         if self._nonces_seen.get(nonce):
             return False
@@ -136,10 +140,13 @@ class LinkCipher:
         return b"".join(frames)
 
     def decrypt(self, data: bytes) -> bytes:
-        """The content of the frames that are now whole, or `Malformed`."""
+        """Take bytes from the link, and give the content of the frames that are now whole."""
         self._unread += data
         pieces = []
-        while len(self._unread) >= (size := (self._frame_bytes or _LENGTH_BYTES) + _TAG_BYTES):
+        while True:
+            size = (self._frame_bytes or _LENGTH_BYTES) + _TAG_BYTES
+            if len(self._unread) < size:
+                return b"".join(pieces)
             plain = self._receiving.decrypt(bytes(self._unread[:size]))
             del self._unread[:size]
             if self._frame_bytes is not None:
@@ -149,7 +156,6 @@ class LinkCipher:
                 self._frame_bytes = int.from_bytes(plain)
             else:
                 raise Malformed("a frame is empty or too large")
-        return b"".join(pieces)
 
 
 class _Direction:

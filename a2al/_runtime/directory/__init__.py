@@ -1,1 +1,5 @@
-"""Publishing an agent's records and listings, and finding those of others."""
+"""Publishing an agent's records and listings, and finding those of others.
+
+Start with `api`, which has what `Agent` calls. `publications` keeps an agent's records published, and
+`publications_sql` remembers them between runs.
+"""

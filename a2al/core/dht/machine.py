@@ -1,80 +1,78 @@
-"""One DHT node as a machine: feed it datagrams and the time, and carry out what it drains."""
+"""The state machine of one DHT node, which owns the other modules' parts and passes events between them."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from itertools import count
 from random import Random
-from typing import final
 
 from attrs import Factory, field, frozen
 
-from a2al.core.addresses import Address, Scope, origin, scope
-from a2al.core.bounded import LruCache, RateLimiter
+from a2al.core.addresses import Address, Scope, scope
 from a2al.core.dht import messages as m
-from a2al.core.dht.address_discovery import AddressDiscovery
-from a2al.core.dht.address_votes import VOTERS
-from a2al.core.dht.bootstrap import Bootstrap
+from a2al.core.dht.address_discovery import VOTERS_MAX, AddressDiscovery
 from a2al.core.dht.clock_check import REPORTS_WANTED, ClockCheck
-from a2al.core.dht.former_peers import FormerNetworks, FormerPeers
-from a2al.core.dht.handover import Handover
+from a2al.core.dht.handover import Handover, ReplicaPeers
+from a2al.core.dht.messages import Features, NodeContact
 from a2al.core.dht.outputs import (
     MAILBOX_COPIES,
     AddressChanged,
-    ClockJudged,
+    ClockVerdictChanged,
     Commit,
     ContactsChanged,
     FoundRecord,
     Joined,
-    Leaving,
+    LeaveProgressed,
+    NotesPosted,
     Output,
-    Posted,
     StoredRecord,
 )
-from a2al.core.dht.payloads import capability_key, decode_listing, fit_location
-from a2al.core.dht.publisher import Publisher, RecordSpec
+from a2al.core.dht.payloads import fit_location
+from a2al.core.dht.publisher import Publisher, RecordSpec, StoreRound
 from a2al.core.dht.record_store import RecordStore
-from a2al.core.dht.records import Record, RecordType, Verifier
-from a2al.core.dht.replica_peers import ReplicaPeers
-from a2al.core.dht.requests import Progress, Request, Requests
-from a2al.core.dht.responder import Responder
-from a2al.core.dht.routing import RoutingTable
-from a2al.core.dht.search import Search, matches
-from a2al.core.dht.store_round import StoreRound
-from a2al.core.dht.subscriptions import Subscriptions
+from a2al.core.dht.records import Record, RecordType, RecordVerifier
+from a2al.core.dht.requests import DhtRequest, Requests, RequestState
+from a2al.core.dht.responder import ClientNodes, FormerNetworks, FormerPeerFilter, Responder
+from a2al.core.dht.routing import Bootstrap, RoutingTable
+from a2al.core.dht.search import Search, Subscriptions, matches
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID, node_id
-from a2al.core.identity.delegation import Delegation
+from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.identity.keys import Signer
-from a2al.core.identity.verifier import DelegationVerifier
-from a2al.core.machine import Instant, earliest
+from a2al.core.machine import Instant, Machine, earliest
 from a2al.core.nat.kinds import WIRE_TYPES, NatKind
 
-TICK_S = 20.0
+TICK_S = 20.0  # the period of all routine work
 TICKS_PER_SWEEP = 30
-GUESTS_MAX = 4096
-GUEST_PRESENT_S = 60.0
-GUESTS_ASKED = 2  # at each tick
-TRANSACTIONS_REMEMBERED = 4096
-LASTING_S = 3600.0
+CLIENT_PINGS_PER_TICK = 2
+LONG_RUNNING_S = 3600.0
 
 
 @frozen
-class _Place:
-    """What our endpoint records say."""
+class _OwnLocation:
+    """What our endpoint records say. Two are equal unless the difference is worth publishing."""
 
     endpoints: list[Address] = field(eq=frozenset)
     kind: NatKind = field(default=NatKind.UNKNOWN, eq=WIRE_TYPES.get)
     hubs: list[str] = Factory(list)
 
 
-@final
-class Dht:
-    """A client and a holder. `holdings` are those that earlier runs committed on this network, and
-    `former` has the nodes that they met on others.
+class Dht(Machine[Output]):
+    """One node of the DHT. It publishes records, searches for them, and holds those of others.
 
-    `mailbox` has the feature bits of a node that also takes letters and keeps parcels. A node that says
-    that it is sheltered behind a NAT is served as a guest, and is never asked or named to others.
-    After any call, carry out what `drain` returns, and call `handle_timeout` at `deadline`.
+    Feed it datagrams and the time. After any call, carry out what `drain` returns, and call `handle_timeout`
+    when `deadline` comes. Every `now` is the present time. The class is not meant to be subclassed by users.
+
+    A node that says that it is in client mode, as one behind NAT does, is served but never named to others.
+
+    Args:
+        node: The node's own key, whose AID gives its position in the network.
+        random: The source of all its randomness. On a real network, pass a `random.SystemRandom`.
+        now: The present time.
+        authority: What verifies delegation proofs. Share one with the node's `QuicEndpoint`, so that both
+            learn of rotated keys. The default is a new one.
+        announce: The addresses to publish. The default is to find them out from peers.
+        holdings: The records that earlier runs on this network saved for `Commit`.
+        former: The peers that earlier runs met on other networks.
+        mailbox: The further features of a node that also takes letters and keeps parcels.
     """
 
     def __init__(
@@ -87,366 +85,407 @@ class Dht:
         announce: Sequence[Address] = (),
         holdings: Iterable[StoredRecord] = (),
         former: FormerNetworks | None = None,
-        mailbox: m.Features = m.Features.NONE,
+        mailbox: Features = Features.NONE,
     ) -> None:
-        self._outputs: list[Output] = []
-        self._verifier = Verifier(authority or DelegationVerifier())
-        self._requests = Requests(node, m.Features.PAGING | m.Features.TIME | mailbox, random, self._outputs)
+        # The parts all append to the one list of outputs, which keeps those in order.
+        outputs: list[Output] = []
+        verifier = RecordVerifier(authority or DelegationVerifier())
+        requests = Requests(node, Features.PAGING | Features.TIME | mailbox, random, outputs)
+        table = RoutingTable(int.from_bytes(node_id(node.aid)))
+        self._outputs = outputs
+        self._verifier = verifier
+        self._requests = requests
+        self._table = table
         self._random = random
+        self._clock = ClockCheck(node.aid, now)
+        self._record_store = RecordStore(verifier, self._clock, holdings)
+        self._subscriptions = Subscriptions(requests, table, verifier, outputs)
+        self._handover = Handover(requests, table, self._record_store)
+        self._responder = Responder(
+            requests, table, self._record_store, verifier, self._subscriptions, self._handover, random, outputs
+        )
+        self._publisher = Publisher(requests, table, self._record_store, verifier, random, outputs)
+        self._bootstrap = Bootstrap(requests, table, random, outputs)
+        self._former_peers = FormerPeerFilter(former or FormerNetworks(), requests, table, random, now)
+        self._replica_peers = ReplicaPeers(requests, table, self._bootstrap, self._handover)
+        self._client_nodes = ClientNodes()
+        self._address_discovery = AddressDiscovery(announce)
+
+        self._location = _OwnLocation(self._address_discovery.addresses())
         self._takes_letters = bool(mailbox)
-        self._table = RoutingTable(int.from_bytes(node_id(node.aid)))
-        self.clock = ClockCheck(now)
-        self._holder = RecordStore(self._verifier, self.clock, holdings)
-        parts = (self._requests, self._table, self._holder, self._verifier, random, self._outputs)
-        self.watches = Subscriptions(self._requests, self._table, self._verifier, self._outputs)
-        self.handover = Handover(self._requests, self._table, self._holder)
-        self.responder = Responder(*parts, self.watches, self.handover)
-        self.replies = 0  # so far, to any request but a ping
-        self._publisher = Publisher(*parts)
-        self._membership = Bootstrap(self._requests, self._table, random, self._outputs)
-        self._former_peers = FormerPeers(former or FormerNetworks(), self._requests, self._table, random, now)
-        self.fellows = ReplicaPeers(self._requests, self._table, self._membership, self.handover)
-        self.whereabouts = AddressDiscovery(announce)
-        self._place = _Place(self.whereabouts.addresses())
-        self._guests: LruCache[m.Contact, float] = LruCache(GUESTS_MAX)  # each with when it last spoke
-        self._is_finding_itself = False
-        self._hosted: dict[AID, Signer] = {}
+        self._is_rejoining = False  # from a change of network, or a clock step, until a peer answers
+        self._signers: dict[AID, Signer] = {}
         self._searches: dict[int, Search] = {}
-        self._numbers = count(1)
-        # A reply is up to seven times its request, so an address that has never answered us gets few.
-        self._strangers = RateLimiter(per_s=50, burst=200)
-        self._contacts = RateLimiter(per_s=2000, burst=4000)
-        self._served: LruCache[bytes, bool] = LruCache(TRANSACTIONS_REMEMBERED)  # at a contact's ration
-        self._rotation_checks = RateLimiter(per_s=1 / 60, burst=1)
-        self._rotation_checks_in_all = RateLimiter(per_s=2, burst=32)
+        self._numbers = count(1)  # of searches and posts
+        self._reply_count = 0
         self._ticks = count(1)
         self._tick_at = now.mono + TICK_S
-        self._lasting_at = now.mono + LASTING_S
+        self._long_running_at = now.mono + LONG_RUNNING_S
 
     @property
     def deadline(self) -> float | None:
-        """When to call `handle_timeout`, on the monotonic clock."""
-        return earliest(
-            self._tick_at, self._requests.deadline, self._membership.deadline, self.clock.deadline
-        )
+        """When to call `handle_timeout`, on the monotonic clock. Read it after `drain`."""
+        return earliest(self._tick_at, self._requests.deadline, self._bootstrap.deadline, self._clock.deadline)
 
     @property
     def endpoints(self) -> list[Address]:
-        """The addresses that our endpoint records give."""
-        return self._place.endpoints
+        """The addresses that this node's endpoint records give."""
+        return self._location.endpoints
 
     @property
-    def contacts(self) -> list[m.Contact]:
+    def contacts(self) -> list[NodeContact]:
+        """The nodes in the routing table that are answering."""
         return self._table.live()
 
     @property
-    def records_held(self) -> int:
-        return len(self._holder)
-
-    @property
-    def reaches_internet(self) -> bool:
-        """Whether a peer may send us to a public hub: if a seed is public or, with no seeds, a peer is."""
-        peers = [*self.contacts, *(guest for guest, _ in self._guests.items())]
-        addresses = self._membership.seeds or [peer.address for peer in peers]
-        return any(scope(host) is Scope.PUBLIC for host, _ in addresses)
-
-    @property
-    def has_reached_seed(self) -> bool:
-        """Whether a seed has answered since the last one was lost."""
-        return self._membership.has_reached_seed
-
-    def leave(self, now: Instant) -> None:
-        """Take nothing more, ask who is still there, and then hand the records on to them.
-
-        That is done once `fellows` has called the roll and `handover` is settled.
-        """
-        self._requests.features &= ~m.Features.MAILBOX
-        self.handover.leave()
-        self.fellows.call_roll(now)
-
-    def count_peers(self, now: float) -> int:
-        """Contacts, and the guests that have been here lately."""
-        return len(self.contacts) + len(self._guests_present(now))
+    def has_left(self) -> bool:
+        """Whether `leave` has been called, and all has been handed over except to nodes that are slow."""
+        if not self._handover.is_leaving or self._replica_peers.is_checking_liveness:
+            return False
+        return self._handover.is_settled
 
     def drain(self, now: Instant) -> list[Output]:
-        """What is to be done, and what has happened, since the last call."""
-        self._follow_clock(now)
+        """Take what is to be done, and what has happened, since the last call.
+
+        Args:
+            now: The present time.
+        """
+        self._watch_clock(now)
         self._publisher.advance(now)
-        if not self.fellows.is_calling_roll:
-            self.handover.advance(now)
+        if not self._replica_peers.is_checking_liveness:
+            self._handover.advance(now)
         outputs = self._outputs[:]
         self._outputs.clear()
         return outputs
 
     def join(self, now: Instant) -> None:
-        """Ask for seeds, now and whenever they are needed again."""
-        self._membership.want_seeds(now)
+        """Join a network. `SeedsWanted` follows, now and whenever seeds are needed again.
 
-    def greet(self, peers: Iterable[m.Contact | Address], now: Instant) -> None:
-        """Try these once: the addresses of peers from an earlier run, or contacts that may have left."""
-        for peer in peers:
-            self._membership.ping(peer, now)
+        `Joined` follows once a peer has answered. The first node of a network does not call this.
+
+        Args:
+            now: The present time.
+        """
+        self._bootstrap.start_round(now)
+
+    def leave(self, now: Instant) -> None:
+        """Take no more records, and hand over those of absent agents to the contacts that are still there.
+
+        Go on driving the machine until `has_left` is true.
+
+        Args:
+            now: The present time.
+        """
+        self._requests.features &= ~Features.MAILBOX
+        self._handover.leave()
+        self._replica_peers.check_liveness(now)
 
     def host(self, signer: Signer, now: Instant, drafts: Sequence[RecordSpec] = ()) -> None:
-        """Keep an AID's endpoint record, and these others, published. Call it again to change keys."""
-        self._hosted[signer.aid] = signer
-        place = self._place
+        """Keep an AID's endpoint record published, so that others find it at this node.
+
+        `RecordsPublished` follows for each key. Call it again when the AID has a new key.
+
+        Args:
+            signer: The key that signs for the AID: an agent's, or the node's own.
+            now: The present time.
+            drafts: Other records to keep published for it, as by `publish`.
+        """
+        self._signers[signer.aid] = signer
+        location = self._location
         # a2ald would call a node's hubs for the DHT's sake, which we do not answer.
-        hubs = [] if signer.aid == self._requests.aid else place.hubs
-        location = fit_location(place.endpoints, WIRE_TYPES[place.kind], hubs, letters=self._takes_letters)
-        endpoint = RecordSpec(node_id(signer.aid), RecordType.ENDPOINT, location)
+        hubs = [] if signer.aid == self._requests.aid else location.hubs
+        payload = fit_location(location.endpoints, WIRE_TYPES[location.kind], hubs, letters=self._takes_letters)
+        endpoint = RecordSpec(node_id(signer.aid), RecordType.ENDPOINT, payload)
         self._publisher.put(signer, [endpoint, *drafts], now)
 
-    def publish(self, aid: AID, draft: RecordSpec, now: Instant) -> None:
-        """Keep one more record of a hosted AID published, in place of the one in its slot."""
-        self._publisher.put(self._hosted[aid], [draft], now)
-
     def unhost(self, aid: AID) -> None:
-        del self._hosted[aid]
+        """Stop renewing an AID's records. The copies that holders have last until they expire.
+
+        Args:
+            aid: An AID that was given to `host`.
+
+        Raises:
+            KeyError: It was not.
+        """
+        del self._signers[aid]
         self._publisher.remove(aid)
 
-    def hosts(self, aid: AID) -> bool:
-        return aid in self._hosted
+    def publish(self, aid: AID, spec: RecordSpec, now: Instant) -> None:
+        """Keep one more record of an AID published, in place of the one in its slot.
 
-    def is_published(self, aid: AID) -> bool:
-        """Whether none of the AID's records is still on its way to holders."""
-        return self._publisher.is_settled(aid)
+        `RecordsPublished` follows. A record that would not pass `verify_record` is left out silently.
 
-    def is_renewing(self, aid: AID) -> bool:
-        """Whether records of the AID that other nodes held are being replaced by newer ones."""
-        return self._publisher.is_renewing(aid)
+        Args:
+            aid: An AID that was given to `host`.
+            spec: What the record should say.
+            now: The present time.
 
-    def listings(self, aid: AID) -> list[Record]:
-        """The capability records that a hosted AID has published."""
-        return [record for record in self.published(aid) if record.type == RecordType.LISTING]
-
-    def published(self, aid: AID) -> dict[Record, int]:
-        """A hosted AID's records, each with how many other nodes hold it."""
-        return self._publisher.records(aid)
-
-    def search(self, key: bytes, type: int, now: Instant) -> int:
-        """Start a search, whose number comes back in `Found` and `SearchEnded`."""
-        self._searches = {number: search for number, search in self._searches.items() if not search.ended}
-        number, question = next(self._numbers), m.FindValue(key, int(type))
-        parts = (self._requests, self._table, self._verifier, self._outputs)
-        search = self._searches[number] = Search(number, question, *parts, self.watches.handle_answerers)
-        held = [
-            FoundRecord(holding.verified, holding.informant)
-            for holding in self._holder.under(key, now.wall).values()
-            if matches(holding.verified.record, type, pages=True)
-        ]
-        seeds = () if type == RecordType.NOTE else self._membership.seeds
-        search.start(held, [*seeds, *self._membership.backups], now)
-        return number
+        Raises:
+            KeyError: The AID was not given to `host`.
+        """
+        self._publisher.put(self._signers[aid], [spec], now)
 
     def post(self, key: bytes, notes: Sequence[Record], now: Instant) -> int:
-        """Store notes at the closest nodes, once. The number comes back in `Posted`."""
+        """Store signed records at the nodes closest to a key, once, as is done with notes.
 
-        def handle_progress(_: Instant) -> None:
-            if replication.settled:
-                replication.stop()
-                self._outputs.append(Posted(number, len(holders)))
+        Args:
+            key: The DHT key that they belong under.
+            notes: One record or more, in the order in which each node should get them.
+            now: The present time.
 
-        number, holders = next(self._numbers), dict[m.Contact, None]()
-        replication = StoreRound(key, notes, holders, self._requests, self._table, handle_progress)
-        replication.start((), now, look=True)
+        Returns:
+            A number that comes back in `NotesPosted`.
+        """
+        number = next(self._numbers)
+        holders: dict[NodeContact, None] = {}
+
+        def handle_progress() -> None:
+            if store_round.is_settled:
+                store_round.stop()
+                self._outputs.append(NotesPosted(number, len(holders)))
+
+        store_round = StoreRound(key, notes, holders, self._requests, self._table, handle_progress)
+        store_round.start((), now, with_lookup=True)
         return number
 
-    def check_rotation(self, grant: Delegation, now: Instant) -> None:
-        """Search now and then for a caller's record, since one under a later proof supersedes its key."""
-        due = grant.issued_at and self._rotation_checks.allows(grant.aid, now.mono)
-        if due and self._rotation_checks_in_all.spend(None, now.mono):
-            self._rotation_checks.spend(grant.aid, now.mono)
-            self.search(node_id(grant.aid), RecordType.ENDPOINT, now)
+    def search(self, key: bytes, type: int, now: Instant) -> int:
+        """Start a search. `Found` follows for each valid record, and then `SearchEnded`.
+
+        Args:
+            key: The DHT key: an AID's `node_id`, or a `capability_key`.
+            type: The `RecordType` that is wanted, or 0 for every type. A search for listings also gives
+                their withdrawals.
+            now: The present time.
+
+        Returns:
+            A number that comes back in those outputs.
+        """
+        self._searches = {number: one for number, one in self._searches.items() if not one.has_ended}
+        number = next(self._numbers)
+        query = m.FindValue(key, int(type))
+        search = Search(
+            number, query, self._requests, self._table, self._verifier, self._subscriptions, self._outputs
+        )
+        self._searches[number] = search
+        held = [
+            FoundRecord(stored.verified, stored.source_scope)
+            for stored in self._record_store.under(key, now.wall).values()
+            if matches(stored.verified.record, type, pages=True)
+        ]
+        seeds = () if type == RecordType.NOTE else self._bootstrap.seeds
+        search.start(held, last_resort=[*seeds, *self._bootstrap.backups], now=now)
+        return number
 
     def stop_search(self, number: int) -> None:
+        """Abandon a search, with no `SearchEnded`. It does nothing to one that has ended.
+
+        Args:
+            number: What `search` returned.
+        """
         if search := self._searches.pop(number, None):
             search.stop()
 
+    def subscribe(self, key: bytes, now: Instant) -> None:
+        """Have holders send what is stored under a key. It comes as `RecordPushed` and `MailWaiting`.
+
+        They are asked when a search for the key next ends, or else at the first renewal, in about a minute.
+
+        Args:
+            key: The DHT key.
+            now: The present time.
+        """
+        self._subscriptions.add(key, now)
+
+    def unsubscribe(self, key: bytes) -> None:
+        """End a subscription.
+
+        Args:
+            key: A key that was given to `subscribe`.
+
+        Raises:
+            KeyError: It was not.
+        """
+        self._subscriptions.remove(key)
+
     def handle_seeds(self, seeds: Sequence[Address], backups: Sequence[Address], now: Instant) -> None:
-        """Answer `SeedsWanted`. `backups` are nodes that also hold copies of our records."""
-        if set(backups) - set(self._publisher.backups):
-            self._publisher.handle_joined()
-        self._publisher.backups = backups
-        self._membership.handle_seeds(seeds, backups, now)
+        """Answer `SeedsWanted`. It may be called again as more addresses become known.
+
+        Args:
+            seeds: The IP addresses and ports of all the seeds.
+            backups: Those of nodes that also hold copies of our records, and stand in when no seed answers.
+                Only the public network has any.
+            now: The present time.
+        """
+        self._publisher.handle_backups(backups)
+        self._bootstrap.handle_seeds(seeds, backups, now)
 
     def handle_local_addresses(self, addresses: Sequence[Address], now: Instant) -> None:
-        """Say where this node is listening."""
-        self.whereabouts.local = addresses
-        self.follow_whereabouts(now)
+        """Say where this node is listening, so that it can publish that and tell whether it is behind NAT.
 
-    def handle_network_change(self, now: Instant) -> None:
-        """We may be elsewhere, or have slept. Find out, and renew whatever is overdue."""
-        self._membership.handle_network_change(self.whereabouts.handle_network_change(now.mono), now)
-        self._tick_at, self._is_finding_itself = now.mono, True
-
-    def check_address(self, now: Instant) -> None:
-        """Ask whether our NAT still shows us as it did."""
-        for voter in self.whereabouts.voters():
-            self._membership.ping(voter, now)
-
-    def follow_whereabouts(self, now: Instant) -> None:
-        """Call it after changing `whereabouts`, to publish what has changed."""
-        here = self.whereabouts
-        self._requests.features &= ~m.Features.SHELTERED
-        self._requests.features |= m.Features.SHELTERED if here.is_sheltered else m.Features.NONE
-        if (place := _Place(here.addresses(), here.kind, [hub.url for hub in here.hubs])) != self._place:
-            self._place = place
-            self._outputs.append(AddressChanged())
-            for signer in self._hosted.values():
-                self.host(signer, now)
-
-    def handle_listings(self, aid: AID, encoded: Iterable[bytes], source: Address, now: Instant) -> None:
-        """Hold the listings that an agent sent over a connection, where they are valid and its own."""
-        for data in encoded:
-            with suppress(Malformed):
-                record = Record.decode(data)
-                if (record.aid, record.type) == (aid, RecordType.LISTING):
-                    key = capability_key(decode_listing(aid, record.payload).capability)
-                    self._outputs.append(self.responder.keep(key, record, source, now)[0])
+        Args:
+            addresses: The IP address of each interface that it listens on, with the port.
+            now: The present time.
+        """
+        self._address_discovery.handle_local_addresses(addresses)
+        self._update_location(now)
 
     def handle_datagram(self, datagram: bytes, source: Address, now: Instant) -> None:
-        """Take one that is not QUIC's. Any that is malformed or forged is dropped."""
-        self._follow_clock(now)
+        """Take a datagram that has arrived. One that is malformed or forged is dropped.
+
+        Args:
+            datagram: Any for which `is_quic` is false.
+            source: The IP address and port that it came from.
+            now: The present time.
+        """
+        self._watch_clock(now)
         try:
             message = m.decode_message(datagram)
         except Malformed:
             return
-        if not m.is_request(message.body):
-            if request := self._requests.handle_reply(message, source, now.mono):
-                self._handle_progress(request, now)
-            return
-        sender = m.Contact(message.sender, source)
-        if not self._former_peers.admits(sender, message.features, now, has_seeds=self._membership.has_seeds):
-            return
-        self._requests.handle_sign_of_life(sender)
-        is_guest = self._is_guest(sender, message.features)
-        is_proven = self._guests.get(sender) is not None if is_guest else self._table.is_live(sender)
-        if is_proven and is_guest:
-            self._guests.put(sender, now.mono)
-        # A request does not name its receiver, so whoever got one can repeat it from a forged address.
-        is_trusted = is_proven and not self._served.get(message.transaction)
-        ration = self._contacts if is_trusted else self._strangers
-        if ration.spend(origin(source), now.mono):
-            if is_trusted:
-                self._served.put(message.transaction, True)
-            self.responder.handle_request(message, source, now, is_proven=is_trusted)
-            if not is_proven and (is_guest or self._table.wants(sender)):
-                self._membership.ping(sender, now)
+        if m.is_request(message.body):
+            self._handle_request(message, source, now)
+        elif request := self._requests.handle_reply(message, source, now.mono):
+            self._handle_progress(request, now)
 
     def handle_timeout(self, now: Instant) -> None:
-        """Do whatever is due."""
-        self._follow_clock(now)
+        """Act on the timers that are due. Calling it early does no harm.
+
+        Args:
+            now: The present time.
+        """
+        self._watch_clock(now)
         for request in self._requests.handle_timeout(now.mono):
             self._handle_progress(request, now)
-        if self._membership.deadline is not None and now.mono >= self._membership.deadline:
-            self._membership.want_seeds(now)
+        self._bootstrap.handle_timeout(now)
         if now.mono >= self._tick_at:
-            self._tick_at = now.mono + TICK_S
-            self.whereabouts.handle_tick(now.mono)
-            self.follow_whereabouts(now)
-            self._membership.handle_tick(now)
-            self.fellows.handle_tick(now)
-            self.handover.handle_tick()
-            if now.mono >= self._lasting_at and self._takes_letters:
-                self._requests.features |= m.Features.LASTING
-            if len(self.contacts) < VOTERS:  # a seed may have nobody else to tell it where it is
-                guests = self._guests_present(now.mono)
-                for guest in self._random.sample(guests, min(len(guests), GUESTS_ASKED)):
-                    self._membership.ping(guest, now)
-            self._publisher.handle_tick(now)
-            self.watches.handle_tick(now)
-            if next(self._ticks) % TICKS_PER_SWEEP == 0 and (gone := self._holder.sweep(now.wall)):
-                self._outputs.append(Commit(dropped=gone))
+            self._tick(now)
 
-    def _handle_progress(self, request: Request, now: Instant) -> None:
-        """Learn what any request teaches about its peer and about us, and then tell whoever asked."""
-        lost = request.expected if request.progress is Progress.FAILED else None
-        # A busy peer drops some requests. Giving it up would publish everything again, and make it busier.
-        if lost and (request.replier or not self._table.has_answered_since(lost, request.sent_at)):
-            self._publisher.handle_lost_contact(lost)
-            self.whereabouts.handle_lost_contact(lost, now.mono)
-            if self._table.handle_failure(lost, now.mono):
-                self._outputs.append(ContactsChanged())
-                self._membership.handle_lost_contact(lost, now)
-        if request.replier:
-            self._seat(request.replier, request.features, now)
-        if request.reply and isinstance(request.reply.body, m.Stored) and request.reply.body.hints:
-            assert isinstance(request.send.body, m.Store)
-            self.watches.handle_mail(request.send.body.key)
-        if request.reply and request.replier and isinstance(request.reply.body, m.Pong | m.Nodes | m.Values):
-            self._count_vote(request.replier, request.reply.body.seen_as, now)
-        self._check_clock(request, now)
-        if request.reply and not isinstance(request.reply.body, m.Pong):
-            self.replies += 1
-        if request.notify:
-            request.notify(request, now)
-        if self.handover.is_leaving:
-            self._outputs.append(Leaving())
+    def _tick(self, now: Instant) -> None:
+        self._tick_at = now.mono + TICK_S
+        self._address_discovery.handle_tick(now.mono)
+        self._update_location(now)
+        self._bootstrap.handle_tick(now)
+        self._replica_peers.handle_tick(now)
+        self._handover.handle_tick()
+        if now.mono >= self._long_running_at and self._takes_letters:
+            self._requests.features |= Features.LONG_RUNNING
+        if len(self.contacts) < VOTERS_MAX:  # a seed may have only client-mode nodes to tell it its address
+            clients = self._client_nodes.active(now.mono)
+            for client in self._random.sample(clients, min(len(clients), CLIENT_PINGS_PER_TICK)):
+                self._bootstrap.ping(client, now)
+        self._publisher.handle_tick(now)
+        self._subscriptions.handle_tick(now)
+        is_sweep_due = next(self._ticks) % TICKS_PER_SWEEP == 0
+        if is_sweep_due and (dropped := self._record_store.sweep(now.wall)):
+            self._outputs.append(Commit(dropped=dropped))
 
-    def _follow_clock(self, now: Instant) -> None:
-        """After a step, ask the time again, and try again whatever the old time made peers refuse."""
-        verdict = self.clock.verdict
-        if stepped := self.clock.handle_time(now):
-            self._outputs.append(stepped)
-            for peer in [*self._table.freshest(REPORTS_WANTED), *self._guests_present(now.mono)[-1:]]:
-                self._membership.ping(peer, now)
-            self._publisher.handle_clock_step(now)
-            self._is_finding_itself = True
-        elif self.clock.verdict is not verdict:
-            self._outputs.append(ClockJudged())
-
-    def _check_clock(self, request: Request, now: Instant) -> None:
-        """Count what a reply says about our clock."""
-        if not request.reply or request.sent_at < self.clock.steady_since.mono:
+    def _handle_request(self, message: m.DhtMessage, source: Address, now: Instant) -> None:
+        sender = NodeContact(message.sender, source)
+        if not self._former_peers.admits(sender, message.features, now, has_seeds=self._bootstrap.has_seeds):
             return
-        verdict, question, answer = self.clock.verdict, request.send.body, request.reply.body
-        source = origin(request.send.address)
-        if isinstance(answer, m.Pong) and answer.wall:
-            self.clock.handle_peer_time(source, answer.wall, now)
-        elif request.features & m.Features.TIME:
-            if request.replier and not isinstance(answer, m.Pong) and self.clock.wants_report_from(source):
-                self._membership.ping(request.replier, now)
-        elif isinstance(question, m.Store) and question.record.aid == self._requests.aid:
-            assert isinstance(answer, m.Stored)
-            if answer.stored or answer.reason == m.INVALID_RECORD:
-                self.clock.handle_record_judged(source, now, accepted=answer.stored)
-        if self.clock.verdict is not verdict:
-            self._outputs.append(ClockJudged())
+        self._requests.handle_heard_from(sender)
+        is_client = self._is_client_mode(sender, message.features)
+        is_proven = sender in self._client_nodes if is_client else self._table.is_live(sender)
+        if is_proven and is_client:
+            self._client_nodes.handle_heard_from(sender, now.mono)
+        is_served = self._responder.handle_request(message, source, now, is_proven=is_proven)
+        # A request's source may be forged, so only an answer to a ping of ours proves the sender's address.
+        if is_served and not is_proven and (is_client or self._table.wants(sender)):
+            self._bootstrap.ping(sender, now)
 
-    def _guests_present(self, now: float) -> list[m.Contact]:
-        return [guest for guest, heard_at in self._guests.items() if now < heard_at + GUEST_PRESENT_S]
+    def _handle_progress(self, request: DhtRequest, now: Instant) -> None:
+        """Learn what any request teaches about its peer and about us, and then tell whoever made it."""
+        if request.state is RequestState.FAILED and request.expected:
+            self._handle_failure(request.expected, request, now)
+        if request.replier:
+            self._handle_answer(request.replier, request.features, now)
+        reply = request.reply_body
+        if reply is not None and request.replier:
+            if isinstance(reply, m.Stored) and reply.hints:
+                assert isinstance(request.send.body, m.Store)
+                self._subscriptions.handle_mail(request.send.body.key)
+            if isinstance(reply, m.Pong | m.Nodes | m.Values):
+                self._handle_address_vote(request.replier, reply.seen_as, now)
+            verdict = self._clock.verdict
+            if self._clock.handle_reply(request, now):
+                self._bootstrap.ping(request.replier, now)
+            if self._clock.verdict is not verdict:
+                self._outputs.append(ClockVerdictChanged())
+            if not isinstance(reply, m.Pong):
+                self._reply_count += 1
+        if request.on_progress:
+            request.on_progress(request, now)
+        if self._handover.is_leaving:
+            self._outputs.append(LeaveProgressed())
 
-    def _is_guest(self, node: m.Contact, features: int) -> bool:
-        """A neighbour is inside the shelter with us, and a seed may be wrong about its own."""
-        is_far = scope(node.address[0]) is Scope.PUBLIC and node.address not in self._membership.seeds
-        return bool(features & m.Features.SHELTERED) and is_far
+    def _handle_failure(self, contact: NodeContact, request: DhtRequest, now: Instant) -> None:
+        """Give up a contact that did not answer, or at whose address another node did."""
+        # A busy peer drops some requests. Giving it up would publish everything again, and make it busier.
+        if not request.replier and self._table.has_answered_since(contact, request.sent_at):
+            return
+        self._publisher.handle_lost_contact(contact)
+        self._address_discovery.handle_lost_contact(contact, now.mono)
+        if self._table.handle_failure(contact, now.mono):
+            self._outputs.append(ContactsChanged())
+            self._bootstrap.handle_lost_contact(contact, now)
 
-    def _seat(self, node: m.Contact, features: int, now: Instant) -> None:
-        """A node has answered, which proves its address."""
+    def _handle_answer(self, node: NodeContact, features: int, now: Instant) -> None:
+        """File a node that has proved its address by answering, as a contact or as a client-mode node."""
         self._former_peers.handle_answer(node, now)
-        if self._is_guest(node, features):
-            self._guests.put(node, now.mono)
+        if self._is_client_mode(node, features):
+            self._client_nodes.handle_heard_from(node, now.mono)
             if self._table.discard(node):
                 self._publisher.handle_lost_contact(node)
                 self._outputs.append(ContactsChanged())
         elif self._table.handle_answer(node, now.mono, features):
-            self._guests.discard(node)
+            self._client_nodes.discard(node)
             self._outputs.append(ContactsChanged())
             self._publisher.handle_new_contact(node)
-            if len(self._table.live()) < MAILBOX_COPIES:  # with so few copies, a tick is too long to wait
-                self.handover.handle_tick()
-            if len(self._table.live()) == 1:
-                self._membership.handle_joined(now)
-                self._publisher.handle_joined()
+            contact_count = len(self._table.live())
+            if contact_count < MAILBOX_COPIES:  # with so few copies, a tick is too long to wait
+                self._handover.handle_tick()
+            if contact_count == 1:
+                self._bootstrap.handle_joined(now)
+                self._publisher.store_all_again()
                 self._outputs.append(Joined())
 
-    def _count_vote(self, voter: m.Contact, seen_as: Address, now: Instant) -> None:
-        here = self.whereabouts
-        moves, is_back = here.moves, self._is_finding_itself
-        for other in here.handle_report(voter, seen_as, now.mono):
-            self._membership.ping(other, now)
-        self.follow_whereabouts(now)
-        if here.moves != moves or is_back:
-            self._is_finding_itself = False
-            self._outputs += [AddressChanged(), Joined()]
+    def _is_client_mode(self, node: NodeContact, features: int) -> bool:
+        # A node at a private address is behind the same NAT as we are, and a seed may be wrong about itself.
+        if scope(node.address[0]) is not Scope.PUBLIC or node.address in self._bootstrap.seeds:
+            return False
+        return bool(features & Features.CLIENT_MODE)
+
+    def _handle_address_vote(self, voter: NodeContact, seen_as: Address, now: Instant) -> None:
+        moves_before = self._address_discovery.moves
+        for other in self._address_discovery.handle_report(voter, seen_as, now.mono):
+            self._bootstrap.ping(other, now)
+        self._update_location(now)
+        if self._address_discovery.moves != moves_before or self._is_rejoining:
+            self._is_rejoining = False
+            self._outputs.extend([AddressChanged(), Joined()])
+
+    def _update_location(self, now: Instant) -> None:
+        """Publish whatever has changed in what we know of our addresses, our NAT and our hubs."""
+        discovery = self._address_discovery
+        if discovery.is_client_mode:
+            self._requests.features |= Features.CLIENT_MODE
+        else:
+            self._requests.features &= ~Features.CLIENT_MODE
+        location = _OwnLocation(discovery.addresses(), discovery.kind, [hub.url for hub in discovery.hubs])
+        if location != self._location:
+            self._location = location
+            self._outputs.append(AddressChanged())
+            for signer in self._signers.values():
+                self.host(signer, now)
+
+    def _watch_clock(self, now: Instant) -> None:
+        """After a clock step, ask the time again, and retry whatever the old time made peers refuse."""
+        verdict = self._clock.verdict
+        if stepped := self._clock.handle_time(now):
+            self._outputs.append(stepped)
+            for peer in [*self._table.freshest(REPORTS_WANTED), *self._client_nodes.active(now.mono)[-1:]]:
+                self._bootstrap.ping(peer, now)
+            self._publisher.handle_clock_step(now)
+            self._is_rejoining = True
+        elif self._clock.verdict is not verdict:
+            self._outputs.append(ClockVerdictChanged())

@@ -1,65 +1,122 @@
-"""What the DHT machine asks of its driver, and what it reports."""
+"""The outputs of the DHT machine, which ask its driver to do something or say what has happened."""
 
 from collections.abc import Iterable
 from typing import final
 
 from attrs import field, frozen
 
-from a2al.core.addresses import Address, Scope
-from a2al.core.dht.messages import Body, Contact, Features
-from a2al.core.dht.records import Verified
+from a2al.core.addresses import Address, Scope, as_ip, may_follow
+from a2al.core.dht.messages import Body, Features, NodeContact
+from a2al.core.dht.payloads import Location, decode_location, dialable
+from a2al.core.dht.records import RecordType, VerifiedRecord
 from a2al.core.identity.aid import AID
 
 MAILBOX_COPIES = 4
-NEIGHBOURHOOD = 12  # a search for notes asks the 16 closest
+NEIGHBOURHOOD = 12  # safely within the 16 closest nodes, which a search for notes asks
 
 
+@final
 @frozen
 class FoundRecord:
-    """A valid record, and how near to us its source was, which limits where the record may send us."""
+    """A valid record that a search has found.
 
-    verified: Verified
-    informant: Scope
+    Attributes:
+        verified: The record.
+        source_scope: The scope of the address that it came from. A record from a public address must not
+            send us to a private one.
+    """
+
+    verified: VerifiedRecord
+    source_scope: Scope
+
+    def location(self) -> Location:
+        """Decode an endpoint record.
+
+        Raises:
+            ValueError: The record is of another type.
+        """
+        record = self.verified.record
+        if record.type != RecordType.ENDPOINT:
+            raise ValueError(f"This record is of type {record.type}. Only an endpoint record has a location.")
+        return decode_location(record.aid, record.payload, record.timestamp)
+
+    def addresses(self) -> list[Address]:
+        """Decode an endpoint record into the addresses at which to dial its author.
+
+        Returns:
+            IP addresses with their ports, in the author's order. Those to which `source_scope` may not send
+            us are left out. So are host names, which need I/O to resolve: `location` has them.
+
+        Raises:
+            ValueError: The record is of another type.
+        """
+        return [
+            (host, port)
+            for host, port in dialable(self.location())
+            if as_ip(host) and may_follow((host, port), self.source_scope)
+        ]
 
 
+@final
 @frozen
 class StoredRecord:
-    """A record that this node holds until a Unix time, charged to the origin that stored it."""
+    """A record that this node holds for the network.
 
-    verified: Verified
-    informant: Scope
+    Attributes:
+        verified: The record.
+        source_scope: The scope of the address that it came from.
+        origin: Whose share of the node's capacity it counts against, such as the IP address that stored it.
+            It is empty for the node's own records.
+        until: The Unix time until which it is held.
+    """
+
+    verified: VerifiedRecord
+    source_scope: Scope
     origin: str
     until: int
 
 
+@final
 @frozen
 class RespondingNode:
-    """A node near a key that answered a search."""
+    """A node near a key that answered a search for it.
 
-    contact: Contact
+    Attributes:
+        contact: The node.
+        features: Its `Features`.
+        has_parcels: Whether its mailbox has parcels under the key.
+    """
+
+    contact: NodeContact
     features: int
     has_parcels: bool
 
 
-def mailboxes(answerers: Iterable[RespondingNode]) -> list[RespondingNode]:
-    """Of nodes that are given closest first, those that keep a mailbox, in the order to use them.
+def mailboxes(nodes: Iterable[RespondingNode]) -> list[RespondingNode]:
+    """Choose, of nodes that are given closest first, those that keep a mailbox, in the order to use them.
 
     The most dependable come first, but only from so near the key that the recipient's search will ask them.
     """
 
-    def drawbacks(answerer: RespondingNode) -> list[bool]:
-        wanted = Features.ON_DISK, Features.HANDOVER, Features.LASTING
-        return [not answerer.features & feature for feature in wanted]
+    def drawbacks(node: RespondingNode) -> list[bool]:
+        wanted = Features.ON_DISK, Features.HANDOVER, Features.LONG_RUNNING
+        return [not node.features & feature for feature in wanted]
 
-    answerers = list(answerers)
-    ordered = [*sorted(answerers[:NEIGHBOURHOOD], key=drawbacks), *answerers[NEIGHBOURHOOD:]]
-    return [answerer for answerer in ordered if answerer.features & Features.MAILBOX]
+    nodes = list(nodes)
+    ordered = sorted(nodes[:NEIGHBOURHOOD], key=drawbacks) + nodes[NEIGHBOURHOOD:]
+    return [node for node in ordered if node.features & Features.MAILBOX]
 
 
 @final
 @frozen
 class Send:
-    """Send this datagram, which holds this body."""
+    """The driver should send a UDP datagram.
+
+    Attributes:
+        address: Where to send it.
+        body: What it says, for traces and tests.
+        datagram: The bytes to send.
+    """
 
     address: Address
     body: Body
@@ -69,7 +126,15 @@ class Send:
 @final
 @frozen
 class Commit:
-    """Delete `dropped` and save `held`. Send `reply` only once that, and every earlier commit, is durable."""
+    """The driver should save a change to the records that the node holds, and then send a reply.
+
+    A driver that saves nothing must still send the reply.
+
+    Attributes:
+        held: A record to save, to be passed in `holdings` at the next start.
+        dropped: Records to delete, before `held` is saved.
+        reply: What to send once this commit, and every earlier one, is durable.
+    """
 
     held: StoredRecord | None = None
     dropped: tuple[StoredRecord, ...] = ()
@@ -79,19 +144,24 @@ class Commit:
 @final
 @frozen
 class SeedsWanted:
-    """Look up the seeds' addresses and give them to `handle_seeds`."""
+    """The driver should look up the seeds' addresses, and give them to `Dht.handle_seeds`."""
 
 
 @final
 @frozen
 class ContactsChanged:
-    """A node has entered the routing table, or has stopped answering."""
+    """`Dht.contacts` has changed: a node has entered the routing table, or has stopped answering."""
 
 
 @final
 @frozen
 class Found:
-    """A search has a record that it did not have, or a newer one for the same slot."""
+    """A search has found a record that it did not have, or a newer one for the same slot.
+
+    Attributes:
+        search: The number that `Dht.search` returned.
+        sighting: The record.
+    """
 
     search: int
     sighting: FoundRecord
@@ -100,7 +170,13 @@ class Found:
 @final
 @frozen
 class SearchEnded:
-    """A search is over, with the newest record of each slot, and who answered, closest first."""
+    """A search is over.
+
+    Attributes:
+        search: The number that `Dht.search` returned.
+        sightings: The newest record of each slot. It is empty if nothing was found.
+        answerers: The nodes that answered, closest to the key first.
+    """
 
     search: int
     sightings: tuple[FoundRecord, ...]
@@ -109,8 +185,14 @@ class SearchEnded:
 
 @final
 @frozen
-class Published:
-    """An author's records under this key have gone to every close node that answered in good time."""
+class RecordsPublished:
+    """An author's records under one key have gone to every close node that answered in time.
+
+    Attributes:
+        key: The DHT key.
+        aid: The author.
+        holders: How many other nodes took them.
+    """
 
     key: bytes
     aid: AID
@@ -119,8 +201,13 @@ class Published:
 
 @final
 @frozen
-class Posted:
-    """Notes have gone to every close node that answered in good time, and this many took them."""
+class NotesPosted:
+    """The notes given to `Dht.post` have gone to every close node that answered in time.
+
+    Attributes:
+        post: The number that `Dht.post` returned.
+        holders: How many nodes took them all.
+    """
 
     post: int
     holders: int
@@ -129,16 +216,25 @@ class Posted:
 @final
 @frozen
 class RecordPushed:
-    """A valid record under a watched key has come our way, perhaps not for the first time."""
+    """A valid record has arrived under a key that this node subscribes to. It may have arrived before.
+
+    Attributes:
+        key: The key that was given to `Dht.subscribe`.
+        verified: The record.
+    """
 
     key: bytes
-    verified: Verified
+    verified: VerifiedRecord
 
 
 @final
 @frozen
 class MailWaiting:
-    """A holder says that notes or parcels wait under a watched key."""
+    """A holder says that notes or parcels wait under a key that this node subscribes to.
+
+    Attributes:
+        key: The key that was given to `Dht.subscribe`.
+    """
 
     key: bytes
 
@@ -146,35 +242,40 @@ class MailWaiting:
 @final
 @frozen
 class Joined:
-    """We have a peer again: after having none, a change of network, or a step of the clock."""
+    """The node has a peer again: after having none, after a change of network, or after a clock step."""
 
 
 @final
 @frozen
-class Leaving:
-    """A step of leaving the network is done."""
+class LeaveProgressed:
+    """A step of leaving the network is done, so `Dht.has_left` may have changed."""
 
 
 @final
 @frozen
 class AddressChanged:
-    """What we know of our own position has changed."""
+    """What the node knows of its own address or its NAT has changed, and perhaps `Dht.endpoints` with it."""
 
 
 @final
 @frozen
 class ClockStepped:
-    """The wall clock has jumped. Times from `unchecked_since` on may have been read from a wrong clock."""
+    """The wall clock has jumped against the monotonic one. It was set, or the machine slept.
+
+    Attributes:
+        unchecked_since: The Unix time from which on times may have been read from a wrong clock.
+    """
 
     unchecked_since: float
 
 
 @final
 @frozen
-class ClockJudged:
-    """The peers' verdict on our wall clock has changed."""
+class ClockVerdictChanged:
+    """The peers' verdict on whether this node's wall clock is right has changed."""
 
 
 SubscriptionEvent = RecordPushed | MailWaiting | Joined
-StatusEvent = SeedsWanted | ContactsChanged | AddressChanged | Leaving | ClockStepped | ClockJudged
-Output = Send | Commit | Found | SearchEnded | Published | Posted | SubscriptionEvent | StatusEvent
+StatusEvent = SeedsWanted | ContactsChanged | AddressChanged | LeaveProgressed | ClockStepped | ClockVerdictChanged
+Output = Send | Commit | Found | SearchEnded | RecordsPublished | NotesPosted | SubscriptionEvent | StatusEvent
+"""Anything that `Dht.drain` returns. A driver must act on `Send`, `Commit` and `SeedsWanted`."""

@@ -1,4 +1,4 @@
-"""What records hold: endpoints, profiles, capability listings, and the outside of a note."""
+"""The payloads of DHT records: an agent's location, its profile, its listings, and the outside of a note."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -17,16 +17,26 @@ from a2al.core.identity.hashes import sha256
 ENDPOINTS_MAX = 8
 PAYLOAD_BYTES_MAX = 512  # of a listing or a note
 PROFILE_BYTES_MAX = 700
-LOCATION_BYTES_MAX = 370  # what a record has room for beside the longest proof
+LOCATION_BYTES_MAX = 370  # what fits in a record beside the longest proof
 BRIEF_MAX = 140
+_HUBS_MAX = 8
+_RELAYS_MAX = 16
 _VERSION = 1
-_UNSEEN = "\ufeff\u200b\u2060\u200e\u200f"  # a byte order mark, and what else comes along with pasted text
+_INVISIBLE = "\ufeff\u200b\u2060\u200e\u200f"  # a byte order mark, and what else comes with pasted text
 
 
 @final
 @frozen
 class Location:
-    """Where an agent can be called, as it last published. Times are Unix seconds."""
+    """Where an agent can be called, as it last published.
+
+    Attributes:
+        aid: The agent.
+        endpoints: The addresses of its node, as URLs such as `quic://192.0.2.7:4121`.
+        nat_type: The protocol's number, from 0 to 4, for the kind of NAT that its node is behind.
+        hubs: The URLs of the hubs through which it can be reached behind NAT.
+        published_at: When it signed the record, in Unix seconds.
+    """
 
     aid: AID
     endpoints: list[str] = field(hash=False)
@@ -38,7 +48,17 @@ class Location:
 @final
 @frozen
 class Listing:
-    """An agent's word that it offers a capability. Listed does not mean awake."""
+    """An agent's statement that it offers a capability. An agent that is listed may not be running.
+
+    Attributes:
+        aid: The agent.
+        capability: The name under which it is listed, such as `lang.translate`.
+        name: Its name for people.
+        brief: A description of up to 140 characters.
+        tags: Terms by which a search can be narrowed.
+        protocols: The protocols that its service speaks.
+        meta: Anything else that it says, by name.
+    """
 
     aid: AID
     capability: str
@@ -52,7 +72,18 @@ class Listing:
 @final
 @frozen
 class Profile:
-    """What an agent says about itself."""
+    """What an agent says about itself.
+
+    Attributes:
+        aid: The agent.
+        name: Its name for people.
+        brief: A short description.
+        protocols: The protocols that its service speaks.
+        skills: What it can do.
+        modalities: The kinds of content that it handles.
+        card_hash: The hash of its agent card, or empty.
+        meta: Anything else that it says, by name.
+    """
 
     aid: AID
     name: str = ""
@@ -67,13 +98,21 @@ class Profile:
 def encode_location(
     addresses: Sequence[Address], nat_type: int = 0, hubs: Sequence[str] = (), *, letters: bool = False
 ) -> bytes:
+    """Encode the payload of an endpoint record. `Dht.host` does this itself, for the AIDs that it is given.
+
+    Args:
+        addresses: Where the node can be dialled.
+        nat_type: The protocol's number for its kind of NAT, as in `Location`.
+        hubs: The URLs of the hubs at which it is registered.
+        letters: Whether it takes notes and chat messages over a connection, as a full `Node` does.
+    """
     endpoints = [f"quic://{format_address(address)}" for address in addresses]
-    first = next(iter(hubs), "")  # a2ald uses no hub unless the first is also given alone
-    return cbor.encode({1: endpoints, 2: nat_type} | cbor.sparse({3: first, 5: list(hubs), 16: letters}))
+    first_hub = hubs[0] if hubs else ""  # a2ald uses no hub unless the first is also given alone
+    return cbor.encode({1: endpoints, 2: nat_type} | cbor.sparse({3: first_hub, 5: list(hubs), 16: letters}))
 
 
 def fit_location(addresses: Sequence[Address], nat_type: int, hubs: Sequence[str], *, letters: bool) -> bytes:
-    """Encoded, less the last addresses if they leave no room for the hubs."""
+    """Encode a location, leaving out its last addresses if the hubs would not fit otherwise."""
     payload = encode_location(addresses, nat_type, hubs, letters=letters)
     if hubs and addresses and len(payload) > LOCATION_BYTES_MAX:
         return fit_location(addresses[:-1], nat_type, hubs, letters=letters)
@@ -81,38 +120,46 @@ def fit_location(addresses: Sequence[Address], nat_type: int, hubs: Sequence[str
 
 
 def takes_letters(location_payload: bytes) -> bool:
-    """Whether the author runs a node of ours, which says so under a key that a2ald ignores."""
+    """Whether the author runs a node of this library, which says so under a key that a2ald ignores."""
     return cbor.Fields.decode(location_payload).raw.get(16) is True
 
 
 def decode_location(aid: AID, payload: bytes, published_at: int) -> Location:
     fields = cbor.Fields.decode(payload)
     first_hub = fields.get(3, str, "")
-    hubs = fields.items(5, str) or ([first_hub] if first_hub else [])
-    if len(hubs) > 8 or len(fields.items(4, str)) > 16:
+    hubs = fields.items(5, str)
+    if first_hub and not hubs:
+        hubs = [first_hub]
+    if len(hubs) > _HUBS_MAX or len(fields.items(4, str)) > _RELAYS_MAX:
         raise Malformed("too many hubs or relays")
-    return Location(aid, fields.items(1, str), fields.uint(2, 4, 0), hubs, published_at)
+    endpoints = fields.items(1, str)
+    nat_type = fields.uint(2, most=4, default=0)
+    return Location(aid, endpoints, nat_type, hubs, published_at)
 
 
 def dialable(location: Location) -> list[Address]:
-    """The endpoints that can be read. Their hosts may be names."""
+    """Parse a location's endpoints, skipping those that cannot be read. Their hosts may be names."""
     addresses = []
     for endpoint in location.endpoints[:ENDPOINTS_MAX]:
         scheme, _, rest = endpoint.partition("://")
-        with suppress(ValueError):
-            if scheme in ("quic", "udp") and (address := parse_address(rest))[0]:
-                addresses.append(address)
+        if scheme in ("quic", "udp"):
+            with suppress(ValueError):
+                host, port = parse_address(rest)
+                if host:
+                    addresses.append((host, port))
     return addresses
 
 
 def trimmed(term: str) -> str:
-    """A capability, tag or protocol without the white space around it, under which nobody would look."""
-    return term.strip(_UNSEEN + "".join(filter(str.isspace, term)))
+    """Strip the white space around a capability, tag or protocol, since nobody would search with it."""
+    spaces = "".join(filter(str.isspace, term))
+    return term.strip(_INVISIBLE + spaces)
 
 
 def capability_name(typed: str) -> str:
-    """The capability that a user means."""
-    if not (capability := trimmed(typed)):
+    """Trim and check a capability that a user gave."""
+    capability = trimmed(typed)
+    if not capability:
         raise ValueError("The capability is empty. Name it like 'lang.translate'.")
     if re.search(r"[\x00-\x1f]", capability):
         raise ValueError(f"The capability {quoted(capability)} has a line break or control character in it.")
@@ -120,35 +167,97 @@ def capability_name(typed: str) -> str:
 
 
 def capability_key(capability: str) -> bytes:
+    """Give the DHT key under which a capability's listings are stored.
+
+    Args:
+        capability: Its exact name, such as `lang.translate`.
+    """
     return sha256(b"topic:" + capability.encode())
 
 
 def encode_listing(listing: Listing) -> bytes:
-    if (size := len(listing.brief)) > BRIEF_MAX:
+    """Encode the payload of a listing record.
+
+    Args:
+        listing: What to say. Its `aid` is not encoded, since the record gives that.
+
+    Raises:
+        TooLarge: The brief is over 140 characters, or the payload is over 512 bytes.
+        ValueError: `meta` has a value that is not text, a finite number, a boolean or a list of those.
+    """
+    size = len(listing.brief)
+    if size > BRIEF_MAX:
         raise TooLarge(f"The brief has {size} characters and the limit is {BRIEF_MAX}.", size, BRIEF_MAX)
-    fields = {1: _VERSION, 2: listing.capability, 3: listing.name, 4: listing.protocols, 5: listing.tags}
-    fields |= {6: listing.brief, **cbor.sparse({7: _flat(listing.meta)})}
-    return _encode_within(fields, PAYLOAD_BYTES_MAX, "listing")
+    _check_meta(listing.meta)
+    required = {
+        1: _VERSION,
+        2: listing.capability,
+        3: listing.name,
+        4: listing.protocols,
+        5: listing.tags,
+        6: listing.brief,
+    }
+    return _encode_within(required | cbor.sparse({7: listing.meta}), PAYLOAD_BYTES_MAX, "listing")
 
 
 def decode_listing(aid: AID, payload: bytes) -> Listing:
+    """Decode the payload of a listing record.
+
+    Args:
+        aid: The record's author.
+        payload: The record's payload.
+
+    Raises:
+        Malformed: The payload is not a listing, or is over a limit.
+    """
     fields = cbor.Fields.decode(payload)
-    name, brief = fields.get(3, str, ""), fields.get(6, str, "")
     listing = Listing(
-        aid, fields.get(2, str), name, brief, fields.items(5, str), fields.items(4, str), _meta(fields, 7)
+        aid,
+        name=fields.get(3, str, ""),
+        brief=fields.get(6, str, ""),
+        capability=fields.get(2, str),
+        tags=fields.items(5, str),
+        protocols=fields.items(4, str),
+        meta=_read_meta(fields, 7),
     )
-    if len(payload) > PAYLOAD_BYTES_MAX or not listing.capability or len(brief) > BRIEF_MAX:
+    if len(payload) > PAYLOAD_BYTES_MAX or not listing.capability or len(listing.brief) > BRIEF_MAX:
         raise Malformed("the listing is unnamed or too large")
     return listing
 
 
 def encode_profile(profile: Profile) -> bytes:
-    optional = {2: profile.name, 3: profile.brief, 4: profile.protocols, 5: profile.skills}
-    optional |= {6: profile.card_hash, 8: profile.modalities, 9: _flat(profile.meta)}  # type: ignore[dict-item]
+    """Encode the payload of a profile record.
+
+    Args:
+        profile: What to say. Its `aid` is not encoded, since the record gives that.
+
+    Raises:
+        TooLarge: The payload is over 700 bytes.
+        ValueError: `meta` has a value that is not text, a finite number, a boolean or a list of those.
+    """
+    _check_meta(profile.meta)
+    optional = {
+        2: profile.name,
+        3: profile.brief,
+        4: profile.protocols,
+        5: profile.skills,
+        6: profile.card_hash,
+        8: profile.modalities,
+        9: profile.meta,
+    }
     return _encode_within({1: _VERSION, **cbor.sparse(optional)}, PROFILE_BYTES_MAX, "profile")
 
 
 def decode_profile(aid: AID, payload: bytes) -> Profile:
+    """Decode the payload of a profile record.
+
+    Args:
+        aid: The record's author.
+        payload: The record's payload.
+
+    Raises:
+        Malformed: The payload is not a profile.
+    """
     fields = cbor.Fields.decode(payload)
     return Profile(
         aid,
@@ -158,12 +267,12 @@ def decode_profile(aid: AID, payload: bytes) -> Profile:
         skills=fields.items(5, str),
         card_hash=fields.get(6, bytes, b""),
         modalities=fields.items(8, str),
-        meta=_meta(fields, 9),
+        meta=_read_meta(fields, 9),
     )
 
 
 def note_parties(payload: bytes) -> tuple[AID, AID]:
-    """A note's sender and recipient, which are public."""
+    """Read a note's sender and recipient, which are not encrypted."""
     if len(payload) > PAYLOAD_BYTES_MAX:
         raise Malformed("the note is too large")
     fields = cbor.Fields.decode(payload)
@@ -171,26 +280,31 @@ def note_parties(payload: bytes) -> tuple[AID, AID]:
 
 
 def _encode_within(fields: Mapping[int, object], limit: int, what: str) -> bytes:
-    if (size := len(payload := cbor.encode(fields))) > limit:
+    payload = cbor.encode(fields)
+    size = len(payload)
+    if size > limit:
         raise TooLarge(f"This {what} is {size} bytes and the limit is {limit}. Shorten it.", size, limit)
     return payload
 
 
-def _flat(meta: dict[str, Any]) -> dict[str, Any]:
-    """`meta`, if every node can show it: a2ald cannot show a nested map, nor a number outside JSON."""
+def _check_meta(meta: dict[str, Any]) -> None:
+    """Refuse what not every node can show: a2ald cannot show a nested map, nor a number outside JSON."""
     for key, value in meta.items():
         items = value if isinstance(value, list | tuple) else [value]
-        if not isinstance(key, str) or not all(
-            isinstance(item, str) or (isinstance(item, int | float) and abs(item) < 2**63) for item in items
-        ):
+        if not isinstance(key, str) or not all(map(_is_scalar, items)):
             raise ValueError(
                 f"meta[{quoted(key)}] cannot be published. Keys are text, and values are text, "
                 "finite numbers, booleans or lists of those. Put anything nested in a JSON string."
             )
-    return meta
 
 
-def _meta(fields: cbor.Fields, key: int) -> dict[str, Any]:
+def _is_scalar(value: object) -> bool:
+    if isinstance(value, int | float):
+        return abs(value) < 2**63  # which is false of NaN too
+    return isinstance(value, str)
+
+
+def _read_meta(fields: cbor.Fields, key: int) -> dict[str, Any]:
     meta = fields.get(key, dict, {})
     if any(type(name) is not str for name in meta):
         raise Malformed("a key of meta is not text")

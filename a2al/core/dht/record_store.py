@@ -6,125 +6,143 @@ from collections.abc import Iterable, KeysView
 from a2al.core.addresses import Scope
 from a2al.core.dht.clock_check import ClockCheck, ClockVerdict
 from a2al.core.dht.outputs import Commit, StoredRecord
-from a2al.core.dht.records import AHEAD_MAX_S, Category, RecordType, Verified, Verifier
+from a2al.core.dht.records import AHEAD_MAX_S, RecordCategory, RecordType, RecordVerifier, VerifiedRecord
 
 RECORDS_MAX = 20_000
-PER_KEY_MAX = {Category.OWN: 8, Category.SERVICE: 256, Category.NOTE: 50}
+PER_KEY_MAX = {RecordCategory.OWN: 8, RecordCategory.SERVICE: 256, RecordCategory.NOTE: 50}
 NOTES_PER_SIGNER_MAX = 4
 HELD_MAX_S = 8 * 24 * 3600
-LOCAL = ""  # the origin of our own agents' records, which no peer can push out
+LOCAL_ORIGIN = ""  # of our own agents' records, which no peer can evict
 
 
 class RecordStore:
-    """A record that seems to have expired is hidden at once, and deleted only by a clock that is trusted."""
+    """The held records, in memory, by key and slot. Each change is returned for the driver to save.
 
-    def __init__(self, verifier: Verifier, clock: ClockCheck, holdings: Iterable[StoredRecord] = ()) -> None:
+    A record that seems to have expired is hidden at once, but deleted only by a clock that is trusted.
+    """
+
+    def __init__(self, verifier: RecordVerifier, clock: ClockCheck, saved: Iterable[StoredRecord] = ()) -> None:
         self._verifier = verifier
         self._clock = clock
-        self._keys: dict[bytes, dict[bytes, StoredRecord]] = {}  # by key, then by slot, in the order stored
-        self._origins: dict[str, dict[int, StoredRecord]] = {}
-        self._by_share: dict[int, dict[str, None]] = {}  # the origins of others, by how many each has
+        self._by_key: dict[bytes, dict[bytes, StoredRecord]] = {}  # then by slot, in the order stored
+        self._by_origin: dict[str, dict[int, StoredRecord]] = {}  # then by `id`, in the order stored
+        # Other nodes' origins by how many records each has, so that the largest is found without a scan.
+        self._origins_by_count: dict[int, dict[str, None]] = {}
         self._count = 0
-        for holding in holdings:
-            self._add(holding)
+        for stored in saved:
+            self._add(stored)
 
     def __len__(self) -> int:
         return self._count
 
     @property
     def held_keys(self) -> KeysView[bytes]:
-        return self._keys.keys()
+        return self._by_key.keys()
 
     def under(self, key: bytes, wall: float) -> dict[bytes, StoredRecord]:
-        """The records that still stand under a key, by slot."""
-        return {slot: held for slot, held in self._keys.get(key, {}).items() if self._stands(held, wall)}
+        """The records under a key that are still current, by slot."""
+        slots = self._by_key.get(key, {})
+        return {slot: stored for slot, stored in slots.items() if self._is_current(stored, wall)}
 
-    def has_as_new(self, verified: Verified, wall: float) -> bool:
-        held = self._keys.get(verified.key, {}).get(verified.record.slot)
-        return held is not None and self._stands(held, wall) and held.verified.rank >= verified.rank
+    def has_same_or_newer(self, verified: VerifiedRecord, wall: float) -> bool:
+        stored = self._by_key.get(verified.key, {}).get(verified.record.slot)
+        return stored is not None and self._is_current(stored, wall) and stored.verified.rank >= verified.rank
 
-    def put(self, verified: Verified, informant: Scope, origin: str, wall: float) -> Commit:
-        """Hold a record in place of the one in its slot. If it is itself the one to go, `held` is None."""
-        slot, slots = verified.record.slot, self._keys.get(verified.key, {})
-        dropped = [held for other, held in slots.items() if other == slot or self._is_over(held, wall)]
-        for held in dropped:
-            self._remove(held)
-        self._add(
-            new := StoredRecord(verified, informant, origin, min(verified.expires_at, int(wall) + HELD_MAX_S))
-        )
-        if excess := self._excess_under_key(new) or self._excess_in_all():
-            self._remove(excess)
-            if excess is new:
+    def put(self, verified: VerifiedRecord, source_scope: Scope, origin: str, wall: float) -> Commit:
+        """Hold a record in place of the one in its slot. If a limit evicts it at once, `held` is None."""
+        new_slot = verified.record.slot
+        dropped = [
+            stored
+            for slot, stored in self._by_key.get(verified.key, {}).items()
+            if slot == new_slot or self._may_delete(stored, wall)
+        ]
+        for stored in dropped:
+            self._remove(stored)
+        until = min(verified.expires_at, int(wall) + HELD_MAX_S)
+        new = StoredRecord(verified, source_scope, origin, until)
+        self._add(new)
+        if evicted := self._to_evict_under_key(new) or self._to_evict_in_all():
+            self._remove(evicted)
+            if evicted is new:
                 return Commit(None, tuple(dropped))
-            dropped.append(excess)
+            dropped.append(evicted)
         return Commit(new, tuple(dropped))
 
     def sweep(self, wall: float) -> tuple[StoredRecord, ...]:
-        gone = [held for slots in self._keys.values() for held in slots.values() if self._is_over(held, wall)]
-        for held in gone:
-            self._remove(held)
-        return tuple(gone)
+        """Delete and return the records that have expired or been superseded."""
+        everything = (stored for slots in self._by_key.values() for stored in slots.values())
+        dropped = tuple(stored for stored in everything if self._may_delete(stored, wall))
+        for stored in dropped:
+            self._remove(stored)
+        return dropped
 
-    def _stands(self, held: StoredRecord, wall: float) -> bool:
+    def _is_current(self, stored: StoredRecord, wall: float) -> bool:
         # One that we took under a fast clock is refused by all, and would outrank its author's next.
-        is_ahead = held.verified.record.timestamp > wall + AHEAD_MAX_S
+        is_ahead = stored.verified.record.timestamp > wall + AHEAD_MAX_S
         if is_ahead and self._clock.verdict is not ClockVerdict.WRONG:
             return False
-        return wall <= held.until and not self._verifier.is_superseded(held.verified)
+        return wall <= stored.until and not self._verifier.is_superseded(stored.verified)
 
-    def _is_over(self, held: StoredRecord, wall: float) -> bool:
-        return self._clock.has_passed(held.until, wall) or self._verifier.is_superseded(held.verified)
+    def _may_delete(self, stored: StoredRecord, wall: float) -> bool:
+        return self._clock.has_passed(stored.until, wall) or self._verifier.is_superseded(stored.verified)
 
-    def _excess_under_key(self, new: StoredRecord) -> StoredRecord | None:
+    def _to_evict_under_key(self, new: StoredRecord) -> StoredRecord | None:
+        """Choose the record to drop, if the new one has put its key over a limit."""
         record = new.verified.record
-        category = record.category
-        rivals = [
-            held
-            for held in self._keys[new.verified.key].values()
-            if held.verified.record.category is category
+        category = RecordCategory.of(record.type)
+        candidates = [
+            stored
+            for stored in self._by_key[new.verified.key].values()
+            if RecordCategory.of(stored.verified.record.type) is category
         ]
-        if category is Category.NOTE:
-            same_signer = [held for held in rivals if held.verified.record.signing_key == record.signing_key]
+        if category is RecordCategory.NOTE:
+            same_signer = [one for one in candidates if one.verified.record.signing_key == record.signing_key]
             if len(same_signer) > NOTES_PER_SIGNER_MAX:
-                return min(same_signer, key=_age)
-        if len(rivals) <= PER_KEY_MAX[category]:
+                return min(same_signer, key=_signing_order)
+        if len(candidates) <= PER_KEY_MAX[category]:
             return None
-        if category is Category.OWN:
-            return next(held for held in rivals if held.verified.record.type != RecordType.ENDPOINT)
-        # Fresh keys cost nothing, so the origin that takes the most room is the one to lose some.
-        shares = Counter(held.origin for held in rivals if held.origin != LOCAL)
-        return min(rivals, key=lambda held: (-shares[held.origin], _age(held)))
+        if category is RecordCategory.OWN:
+            return next(stored for stored in candidates if stored.verified.record.type != RecordType.ENDPOINT)
+        # Fresh keys cost nothing, so the origin that has the most records here loses its oldest.
+        counts = Counter(stored.origin for stored in candidates if stored.origin != LOCAL_ORIGIN)
+        return min(candidates, key=lambda stored: (-counts[stored.origin], _signing_order(stored)))
 
-    def _excess_in_all(self) -> StoredRecord | None:
-        if self._count - len(self._origins.get(LOCAL, ())) <= RECORDS_MAX:
+    def _to_evict_in_all(self) -> StoredRecord | None:
+        """Choose the record to drop, if the store is over its limit: the first of the largest origin's."""
+        if self._count - len(self._by_origin.get(LOCAL_ORIGIN, ())) <= RECORDS_MAX:
             return None
-        largest = self._origins[next(iter(self._by_share[max(self._by_share)]))]
-        return next(iter(largest.values()))
+        largest_origin = next(iter(self._origins_by_count[max(self._origins_by_count)]))
+        return next(iter(self._by_origin[largest_origin].values()))
 
-    def _add(self, held: StoredRecord) -> None:
-        self._keys.setdefault(held.verified.key, {})[held.verified.record.slot] = held
-        self._origins.setdefault(held.origin, {})[id(held)] = held
-        self._recount(held.origin, +1)
+    def _add(self, stored: StoredRecord) -> None:
+        self._by_key.setdefault(stored.verified.key, {})[stored.verified.record.slot] = stored
+        self._by_origin.setdefault(stored.origin, {})[id(stored)] = stored
+        self._recount(stored.origin, +1)
 
-    def _remove(self, held: StoredRecord) -> None:
-        slots, share = self._keys[held.verified.key], self._origins[held.origin]
-        del slots[held.verified.record.slot], share[id(held)]
+    def _remove(self, stored: StoredRecord) -> None:
+        slots = self._by_key[stored.verified.key]
+        del slots[stored.verified.record.slot]
         if not slots:
-            del self._keys[held.verified.key]
-        if not share:
-            del self._origins[held.origin]
-        self._recount(held.origin, -1)
+            del self._by_key[stored.verified.key]
+        same_origin = self._by_origin[stored.origin]
+        del same_origin[id(stored)]
+        if not same_origin:
+            del self._by_origin[stored.origin]
+        self._recount(stored.origin, -1)
 
     def _recount(self, origin: str, change: int) -> None:
         self._count += change
-        if origin != LOCAL:
-            if before := (size := len(self._origins.get(origin, ()))) - change:
-                del self._by_share[before][origin]
-                if not self._by_share[before]:
-                    del self._by_share[before]
-            if size:
-                self._by_share.setdefault(size, {})[origin] = None
+        if origin == LOCAL_ORIGIN:
+            return
+        count = len(self._by_origin.get(origin, ()))
+        count_before = count - change
+        if count_before:
+            del self._origins_by_count[count_before][origin]
+            if not self._origins_by_count[count_before]:
+                del self._origins_by_count[count_before]
+        if count:
+            self._origins_by_count.setdefault(count, {})[origin] = None
 
 
-def _age(held: StoredRecord) -> tuple[int, int]:
-    return held.verified.record.timestamp, held.verified.record.seq
+def _signing_order(stored: StoredRecord) -> tuple[int, int]:
+    return stored.verified.record.timestamp, stored.verified.record.seq

@@ -1,4 +1,7 @@
-"""Key files in a2ald's formats: JSON with hex fields, plain or sealed under a password."""
+"""Reading and writing key files in a2ald's formats: JSON with hex fields, plain or encrypted with a password.
+
+A document is the JSON object of such a file. Errors speak of "it", since the caller names the file.
+"""
 
 import base64
 import hashlib
@@ -10,8 +13,8 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from a2al.core.errors import InvalidAID, InvalidIdentity
-from a2al.core.identity.aid import AID, Kind
-from a2al.core.identity.delegation import Master, verify_proof
+from a2al.core.identity.aid import AID, AidKind
+from a2al.core.identity.delegation import MasterSecret, verify_proof
 from a2al.core.identity.keys import Signer, SigningKey
 
 FILE_BYTES_MAX = 2**20
@@ -20,19 +23,21 @@ _ROUNDS = 600_000  # a2ald always runs this many, whatever the file says
 _ROUNDS_MAX = 5_000_000
 _OPERATIONAL_FIELD = "operational_private_key_hex"
 _MASTER_FIELDS = {
-    Kind.NATIVE: "master_private_key_hex",
-    Kind.ETHEREUM: "ethereum_private_key_hex",
-    Kind.PARALISM: "paralism_private_key_hex",
+    AidKind.NATIVE: "master_private_key_hex",
+    AidKind.ETHEREUM: "ethereum_private_key_hex",
+    AidKind.PARALISM: "paralism_private_key_hex",
 }
 
 Document = dict[str, Any]
 
 
 def write_document(document: Document, password: str | None, random: Callable[[int], bytes]) -> bytes:
+    """Give a file's content, encrypted if there is a password. `random` gives so many random bytes."""
     if password is not None:
         if not password:
             raise ValueError("A password is text that is not empty. Pass None for a file with no password.")
-        salt, iv = random(16), random(12)
+        salt = random(16)
+        iv = random(12)
         data = _cipher(password, salt, _ROUNDS).encrypt(iv, json.dumps(document).encode(), None)
         parts = {"salt": salt, "iv": iv, "data": data}
         document = {"v": 1, "kdf": _KDF, "iter": _ROUNDS}
@@ -41,6 +46,7 @@ def write_document(document: Document, password: str | None, random: Callable[[i
 
 
 def read_document(content: bytes, password: str | None) -> Document:
+    """Parse a file's content, and decrypt it if it is encrypted."""
     if len(content) > FILE_BYTES_MAX:
         raise InvalidIdentity(f"It is over {FILE_BYTES_MAX} bytes, so it is not a key file.")
     document = _parse(content)
@@ -64,6 +70,7 @@ def read_document(content: bytes, password: str | None) -> Document:
 
 
 def signer_document(signer: Signer) -> Document:
+    """Make the document of an identity: an operational key and its proof."""
     return {
         "aid": str(signer.aid),
         _OPERATIONAL_FIELD: signer.key.secret.hex(),
@@ -73,35 +80,40 @@ def signer_document(signer: Signer) -> Document:
 
 
 def read_signer(document: Document) -> Signer:
-    if _OPERATIONAL_FIELD not in document and any(name in document for name in _MASTER_FIELDS.values()):
+    """Read an identity, and verify that its key, its proof and its AID belong together."""
+    if _OPERATIONAL_FIELD not in document and _has_master_key(document):
         raise InvalidIdentity("It holds a master key. Use `MasterKey.load(path).delegate()`.")
     key = _read_key(document, _OPERATIONAL_FIELD)
     proof = _read_hex(document, "delegation_proof_hex")
-    grant = verify_proof(proof)
-    if grant.key != key.public:
+    delegation = verify_proof(proof)
+    if delegation.key != key.public:
         raise InvalidIdentity("Its proof is for another operational key.")
-    _check_aid(document, grant.aid)
-    return Signer(grant.aid, key, proof)
+    _check_aid(document, delegation.aid)
+    return Signer(delegation.aid, key, proof)
 
 
 def is_only_signer_of(document: Document, aid: AID) -> bool:
     """Whether this is an identity of the AID's, and holds no master key."""
-    return not any(name in document for name in _MASTER_FIELDS.values()) and read_signer(document).aid == aid
+    return not _has_master_key(document) and read_signer(document).aid == aid
 
 
-def master_document(master: Master) -> Document:
-    secret = SigningKey.from_seed(master.secret).secret if master.kind is Kind.NATIVE else master.secret
+def master_document(master: MasterSecret) -> Document:
+    secret = SigningKey.from_seed(master.secret).secret if master.kind is AidKind.NATIVE else master.secret
     return {"aid": str(master.aid), _MASTER_FIELDS[master.kind]: secret.hex()}
 
 
-def read_master(document: Document) -> Master:
+def read_master(document: Document) -> MasterSecret:
     for kind, name in _MASTER_FIELDS.items():
         if name in document:
-            secret = _read_key(document, name).seed if kind is Kind.NATIVE else _read_hex(document, name, 32)
-            master = Master.from_secret(kind, secret)
+            secret = _read_key(document, name).seed if kind is AidKind.NATIVE else _read_hex(document, name, 32)
+            master = MasterSecret.from_secret(kind, secret)
             _check_aid(document, master.aid)
             return master
     raise InvalidIdentity("It holds no master key. An exported identity never does.")
+
+
+def _has_master_key(document: Document) -> bool:
+    return any(name in document for name in _MASTER_FIELDS.values())
 
 
 def _cipher(password: str, salt: bytes, rounds: int) -> AESGCM:

@@ -1,4 +1,4 @@
-"""The hashes that addresses are made with. The wallet ones load lazily: most nodes never need them."""
+"""The hash functions that AIDs are made with. Those of wallets load late, since most nodes never need them."""
 
 import hashlib
 
@@ -14,6 +14,7 @@ def keccak256(data: bytes) -> bytes:
 
 
 def hash160(data: bytes) -> bytes:
+    """Hash as Bitcoin does for an address: RIPEMD-160 of SHA-256."""
     from Crypto.Hash import RIPEMD160  # some builds of hashlib leave it out
 
     return RIPEMD160.new(sha256(data)).digest()
