@@ -14,12 +14,12 @@ from a2al._net.mux import DatagramMux, Runs
 from a2al._net.seeds import Seeds
 from a2al.core.addresses import Address, Scope, origin, scope
 from a2al.core.bounded import FairQueue
-from a2al.core.dht.node_dht import NodeDht
 from a2al.core.dht.messages import RECEIVED_BYTES_MAX, NodeContact, is_request
+from a2al.core.dht.node_dht import NodeDht
 from a2al.core.dht.outputs import (
     AddressChanged,
-    ClockVerdictChanged,
     ClockStepped,
+    ClockVerdictChanged,
     Commit,
     ContactsChanged,
     Found,
@@ -27,10 +27,10 @@ from a2al.core.dht.outputs import (
     Joined,
     LeaveProgressed,
     MailWaiting,
-    Output,
     NotesPosted,
-    RecordsPublished,
+    Output,
     RecordPushed,
+    RecordsPublished,
     SearchEnded,
     SeedsWanted,
     Send,
@@ -311,7 +311,7 @@ class DhtDriver:
                     self.machine.handle_datagram(datagram, source, now)
 
     async def _keep_pinging_neighbours(self, expects_peers: bool) -> None:
-        """Ping the nodes that the transport itself knows of: at first those it has, and then each new one."""
+        """Ping the nodes that the transport itself knows of: those there at the start, and each new one."""
         wait = False
         while True:
             neighbours = await self._transport.neighbours(wait=wait)

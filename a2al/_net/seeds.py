@@ -105,7 +105,7 @@ def chosen_hubs(urls: str | Iterable[str]) -> list[Hub]:
 
 
 def _as_list(texts: str | Iterable[str]) -> list[str]:
-    """Split a setting into its addresses. One text may hold several, as one copied from a2ald's `--bootstrap` does."""
+    """Split a setting into addresses. One text may hold several, as a2ald's `--bootstrap` does."""
     items = [texts] if isinstance(texts, str) or not isinstance(texts, Iterable) else list(texts)
     if not all(isinstance(item, str) for item in items):
         raise TypeError(f"Addresses are text, like '192.0.2.7:4121' or a `node.address`; {texts!r} is not.")

@@ -49,7 +49,7 @@ class AccessVerdict(Enum):
 
 
 def decide(policy: Policy, caller: AID, token: bytes, *, serving: bool) -> AccessVerdict:
-    """Apply the rules to one call. A caller on the deny list does not even learn whether there is a service."""
+    """Apply the rules to one call. A caller on the deny list is not told whether there is a service."""
     if caller in policy.denied:
         return AccessVerdict.DENIED
     if not serving:

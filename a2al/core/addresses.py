@@ -56,7 +56,9 @@ _NETWORKS = {
     Scope.LINK: "169.254.0.0/16 fe80::/10",
     Scope.PRIVATE: "10.0.0.0/8 172.16.0.0/12 192.168.0.0/16 100.64.0.0/10 fc00::/7 2001::/32 2002::/16",
 }
-_RANGES = [(ip_network(network), scope) for scope, networks in _NETWORKS.items() for network in networks.split()]
+_RANGES = [
+    (ip_network(network), scope) for scope, networks in _NETWORKS.items() for network in networks.split()
+]
 
 
 @lru_cache(4096)

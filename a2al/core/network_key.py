@@ -142,7 +142,7 @@ class LinkCipher:
     def decrypt(self, data: bytes) -> bytes:
         """Take bytes from the link, and give the content of the frames that are now whole."""
         self._unread += data
-        pieces = []
+        pieces: list[bytes] = []
         while True:
             size = (self._frame_bytes or _LENGTH_BYTES) + _TAG_BYTES
             if len(self._unread) < size:

@@ -85,7 +85,9 @@ class Publications:
     def _forget_expired(self) -> float:
         """Drop the specs whose last record has expired. Return the `until` that such specs are before."""
         before = self._environment.wall() - TTL_S
-        self._specs = {slot: spec for slot, spec in self._specs.items() if spec.until is None or spec.until >= before}
+        self._specs = {
+            slot: spec for slot, spec in self._specs.items() if spec.until is None or spec.until >= before
+        }
         return before
 
     async def _find(self, key: bytes, type: int) -> RecordSpec | None:

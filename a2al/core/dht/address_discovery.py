@@ -54,7 +54,7 @@ class ObservedAddressVotes:
 
     @property
     def ports_vary(self) -> bool:
-        """Whether the voters that see the chosen host have no majority for any port, as with symmetric NAT."""
+        """Whether no port has a majority of the votes for the chosen host, as behind symmetric NAT."""
         seen = [vote.seen_as for vote in self._votes.values()]
         ports = Counter(port for host, port in seen if host == self.address[0])
         return ports.total() > 1 and 2 * max(ports.values()) <= ports.total()
@@ -136,13 +136,16 @@ class AddressDiscovery:
 
     Public and private peers see us differently, as do IPv4 and IPv6 ones, so each group votes separately.
     The first group decides the kind of NAT. Addresses that the user has `announced` override everything.
+    What the votes cannot show, such as a port mapping, is told to it by the node's NAT traversal.
     """
 
     def __init__(self, announced: Sequence[Address]) -> None:
         self.local: Sequence[Address] = ()  # of our own interfaces
         self.mapped: Address | None = None  # by our router, at our request
         self.hubs: Sequence[Hub] = ()  # at which we are registered
-        self.reached: Mapping[bool, bool] = {}  # by whether it is over IPv6: whether a stranger has reached us
+        self.reached: Mapping[
+            bool, bool
+        ] = {}  # by whether it is over IPv6: whether a stranger has reached us
         self.is_relayed = False  # everything goes through the relay, since UDP is blocked
         self.seems_blocked = False  # a seed answers over TCP, and nobody over UDP
         self.moves = 0  # how often the first group has found us at a new address
@@ -235,6 +238,21 @@ class AddressDiscovery:
 
     def handle_local_addresses(self, addresses: Sequence[Address]) -> None:
         self.local = addresses
+
+    def handle_port_mapping(self, address: Address | None) -> None:
+        self.mapped = address
+
+    def handle_hubs(self, hubs: Sequence[Hub]) -> None:
+        self.hubs = hubs
+
+    def handle_reached(self, reached: Mapping[bool, bool]) -> None:
+        self.reached = reached
+
+    def handle_relayed(self, is_relayed: bool) -> None:
+        self.is_relayed = is_relayed
+
+    def handle_seems_blocked(self, seems_blocked: bool) -> None:
+        self.seems_blocked = seems_blocked
 
     def handle_report(self, voter: NodeContact, seen_as: Address, now: float) -> list[NodeContact]:
         """Count where a peer saw us. If that differs from the chosen address, return those to ask again."""

@@ -80,7 +80,7 @@ class ClockCheck:
         return self.verdict is ClockVerdict.CONFIRMED and unix_time < wall
 
     def has_stepped(self, now: Instant) -> bool:
-        """Whether the clock has stepped since `handle_time`. A sleep looks the same as a clock that is set."""
+        """Whether the clock has stepped since `handle_time`. A sleep looks the same as setting it."""
         return abs(self._step_s(now)) >= STEP_MIN_S
 
     def handle_time(self, now: Instant) -> ClockStepped | None:

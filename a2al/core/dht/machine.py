@@ -102,7 +102,14 @@ class Dht(Machine[Output]):
         self._subscriptions = Subscriptions(requests, table, verifier, outputs)
         self._handover = Handover(requests, table, self._record_store)
         self._responder = Responder(
-            requests, table, self._record_store, verifier, self._subscriptions, self._handover, random, outputs
+            requests,
+            table,
+            self._record_store,
+            verifier,
+            self._subscriptions,
+            self._handover,
+            random,
+            outputs,
         )
         self._publisher = Publisher(requests, table, self._record_store, verifier, random, outputs)
         self._bootstrap = Bootstrap(requests, table, random, outputs)
@@ -125,7 +132,9 @@ class Dht(Machine[Output]):
     @property
     def deadline(self) -> float | None:
         """When to call `handle_timeout`, on the monotonic clock. Read it after `drain`."""
-        return earliest(self._tick_at, self._requests.deadline, self._bootstrap.deadline, self._clock.deadline)
+        return earliest(
+            self._tick_at, self._requests.deadline, self._bootstrap.deadline, self._clock.deadline
+        )
 
     @property
     def endpoints(self) -> list[Address]:
@@ -194,7 +203,9 @@ class Dht(Machine[Output]):
         location = self._location
         # a2ald would call a node's hubs for the DHT's sake, which we do not answer.
         hubs = [] if signer.aid == self._requests.aid else location.hubs
-        payload = fit_location(location.endpoints, WIRE_TYPES[location.kind], hubs, letters=self._takes_letters)
+        payload = fit_location(
+            location.endpoints, WIRE_TYPES[location.kind], hubs, letters=self._takes_letters
+        )
         endpoint = RecordSpec(node_id(signer.aid), RecordType.ENDPOINT, payload)
         self._publisher.put(signer, [endpoint, *drafts], now)
 

@@ -276,6 +276,10 @@ class ClockVerdictChanged:
 
 
 SubscriptionEvent = RecordPushed | MailWaiting | Joined
-StatusEvent = SeedsWanted | ContactsChanged | AddressChanged | LeaveProgressed | ClockStepped | ClockVerdictChanged
-Output = Send | Commit | Found | SearchEnded | RecordsPublished | NotesPosted | SubscriptionEvent | StatusEvent
+StatusEvent = (
+    SeedsWanted | ContactsChanged | AddressChanged | LeaveProgressed | ClockStepped | ClockVerdictChanged
+)
+Output = (
+    Send | Commit | Found | SearchEnded | RecordsPublished | NotesPosted | SubscriptionEvent | StatusEvent
+)
 """Anything that `Dht.drain` returns. A driver must act on `Send`, `Commit` and `SeedsWanted`."""

@@ -190,7 +190,7 @@ class Publisher:
         self._running: set[_Publication] = set()
 
     def put(self, signer: Signer, specs: Sequence[RecordSpec], now: Instant) -> None:
-        """Add specs in place of those in their slots. A new signer signs all of the author's records again."""
+        """Add specs in place of those in their slots. A new signer signs all the author's records again."""
         publications = self._authors.setdefault(signer.aid, {})
         for spec in specs:
             publication = publications.setdefault(spec.key, _Publication(spec.key, signer))
@@ -310,7 +310,7 @@ class Publisher:
         self._waiting[publication] = True
 
     def _sign(self, signer: Signer, spec: RecordSpec, wall: float) -> Record | None:
-        """Sign a record, and hold it here too. Give None if it is not valid, as when the proof has expired."""
+        """Sign a record, and hold it here too. Give None if it is invalid, as when the proof has expired."""
         # Counting on from our last record keeps the order even if the clock has gone back.
         held = (stored.verified.record for stored in self._record_store.under(spec.key, wall).values())
         last_seq = max((record.seq for record in held if record.signing_key == signer.key.public), default=0)

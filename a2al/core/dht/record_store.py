@@ -21,7 +21,9 @@ class RecordStore:
     A record that seems to have expired is hidden at once, but deleted only by a clock that is trusted.
     """
 
-    def __init__(self, verifier: RecordVerifier, clock: ClockCheck, saved: Iterable[StoredRecord] = ()) -> None:
+    def __init__(
+        self, verifier: RecordVerifier, clock: ClockCheck, saved: Iterable[StoredRecord] = ()
+    ) -> None:
         self._verifier = verifier
         self._clock = clock
         self._by_key: dict[bytes, dict[bytes, StoredRecord]] = {}  # then by slot, in the order stored

@@ -243,7 +243,7 @@ class RecordVerifier:
         return self._offer_limiter.allows(origin(source), record.aid, record.proof, now.mono)
 
     def is_superseded(self, verified: VerifiedRecord) -> bool:
-        """Whether its signing key has been replaced. A note that was sent before the rotation still counts."""
+        """Whether its signing key has been replaced. A note sent before the rotation still counts."""
         rotated_at = self._authority.superseded_at(verified.delegation)
         if rotated_at is None:
             return False

@@ -160,7 +160,9 @@ class Requests:
 
     def handle_timeout(self, now: float) -> Iterator[DhtRequest]:
         """Resend what is due, and yield each request whose state has changed."""
-        due = {transaction: request for transaction, request in self._pending.items() if request.wake_at <= now}
+        due = {
+            transaction: request for transaction, request in self._pending.items() if request.wake_at <= now
+        }
         for transaction, request in due.items():
             if now >= request.times_out_at:
                 del self._pending[transaction]

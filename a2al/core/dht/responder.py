@@ -285,7 +285,9 @@ class Responder:
     def _reply_after(self, commit: Commit, request: m.DhtMessage, source: Address, body: m.Body) -> None:
         self._outputs.append(evolve(commit, reply=self._requests.sign(source, body, request.transaction)))
 
-    def _contacts(self, key: bytes, asker: AID, source: Address, free_bytes: int) -> tuple[m.NodeContact, ...]:
+    def _contacts(
+        self, key: bytes, asker: AID, source: Address, free_bytes: int
+    ) -> tuple[m.NodeContact, ...]:
         """Choose the contacts for a reply: those closest to the key, as many as fit."""
         contacts = []
         for contact in self._table.closest(key, 2 * BUCKET_SIZE):

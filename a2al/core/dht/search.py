@@ -256,7 +256,9 @@ class Search:
                     return
         self.stop()
         # A later record may have shown that the key of an earlier one has been replaced.
-        current = [found for found in self._newest.values() if not self._verifier.is_superseded(found.verified)]
+        current = [
+            found for found in self._newest.values() if not self._verifier.is_superseded(found.verified)
+        ]
         target = int.from_bytes(self._query.key)
         nodes = sorted(self._responding.values(), key=lambda node: node.contact.position ^ target)
         self._outputs.append(SearchEnded(self._number, tuple(current), tuple(nodes)))

@@ -52,8 +52,9 @@ class AID:
     AIDs can be hashed and sorted, and all spellings of one compare equal.
 
     Args:
-        value: An AID, its 21 bytes, or its text. Text may be in any of the protocol's spellings, and as people
-            paste it: with white space, invisible characters, quotes or `a2al://` around it, or all in capitals.
+        value: An AID, its 21 bytes, or its text. Text may be in any of the protocol's spellings, and as
+            people paste it: with white space, invisible characters, quotes or `a2al://` around it, or all in
+            capitals.
 
     Raises:
         InvalidAID: The value is anything else. The message says what is wrong.

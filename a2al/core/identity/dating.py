@@ -44,7 +44,7 @@ def delegation_for_now(current: Delegation, retired: Sequence[Delegation], wall:
 
 
 def delegation_for_later(current: Delegation, retired: Sequence[Delegation]) -> Delegation | None:
-    """Give the proof that the current key lacks, if a replaced key would otherwise supersede it in its life."""
+    """Give the proof that the current key lacks, if a replaced key would supersede it before it expires."""
     own_date = max(one.issued_at for one in [current, *retired] if one.key == current.key)
     other_date = max((one.issued_at for one in retired if one.key != current.key), default=-1)
     if other_date < own_date or current.has_expired(other_date):

@@ -148,7 +148,7 @@ def verify_proof(proof: bytes) -> Delegation:
 
 @final
 class DelegationVerifier:
-    """A verifier of delegation proofs that remembers the date of each AID's latest, and so knows of rotations.
+    """A verifier of delegation proofs that remembers each AID's latest, and so knows of rotated keys.
 
     One node should have one, shared by its `Dht` and its `QuicEndpoint`.
 

@@ -105,7 +105,9 @@ def master_document(master: MasterSecret) -> Document:
 def read_master(document: Document) -> MasterSecret:
     for kind, name in _MASTER_FIELDS.items():
         if name in document:
-            secret = _read_key(document, name).seed if kind is AidKind.NATIVE else _read_hex(document, name, 32)
+            secret = (
+                _read_key(document, name).seed if kind is AidKind.NATIVE else _read_hex(document, name, 32)
+            )
             master = MasterSecret.from_secret(kind, secret)
             _check_aid(document, master.aid)
             return master

@@ -1,4 +1,4 @@
-"""The hash functions that AIDs are made with. Those of wallets load late, since most nodes never need them."""
+"""The hash functions that AIDs are made with. Those of wallets load late: most nodes never need them."""
 
 import hashlib
 

@@ -7,9 +7,9 @@ from a2al.core import cbor
 from a2al.core.arguments import quoted
 from a2al.core.errors import InvalidIdentity, Malformed
 from a2al.core.identity.aid import AID
+from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.identity.hashes import sha256
 from a2al.core.identity.keys import Signer, is_signed
-from a2al.core.identity.delegation import DelegationVerifier
 
 _TEXT = re.compile(r"[\w-]{1,2000}", re.ASCII)
 _PREFIX = b"a2al signature\0"  # which begins nothing else that an operational key signs
