@@ -1,4 +1,4 @@
-"""The node's one port: opening it, sending through the relay where need be, and sorting what arrives."""
+"""The node's one port, which QUIC, the DHT and STUN share."""
 
 import errno
 import logging
@@ -11,20 +11,22 @@ import anyio.lowlevel
 from anyio.abc import ByteStream, Listener
 
 from a2al._base.concurrency import WakeTimer
+from a2al._base.environment import Environment
 from a2al._net.nat.turn_client import TurnClient
-from a2al.core.addresses import Address, Path, format_address, may_relay
-from a2al.core.nat.reachability import InboundEvidence
+from a2al.core.addresses import Address, Path, format_address
+from a2al.core.machine import Instant
 from a2al.core.nat.stun import is_stun
+from a2al.core.nat.udp_probe import EvidenceChanged, InboundEvidence, ProbeRelay, SendCopy, UdpProbe
 from a2al.core.network_key import NetworkCipher
 from a2al.core.quic.endpoint import is_quic
 from a2al.transports import Transport
 from a2al.transports._interface import Unsupported
 
 Runs = list[tuple[list[bytes], Address]]
+"""Datagrams that arrived together, in runs that each have one source."""
 
-FREE_PORT_TRIES = 4
-TRY_UDP_S = 1.0  # at most this often, while it is blocked
-_TAKEN = (errno.EADDRINUSE, errno.EACCES)  # the second for the ports that Windows reserves
+FREE_PORT_TRIES = 4  # the port that the system picks for UDP may be taken for TCP
+_PORT_TAKEN = (errno.EADDRINUSE, errno.EACCES)  # the second for the ports that Windows reserves
 
 logger = logging.getLogger("a2al.nat")
 
@@ -33,21 +35,23 @@ logger = logging.getLogger("a2al.nat")
 async def listen(
     transport: Transport, address: Address, last_port: int, *, hub: bool
 ) -> AsyncIterator[tuple[Address, Listener[ByteStream] | None]]:
-    """The address taken, and for a hub a TCP listener with the same number.
+    """Open the transport. Give the address taken, and for a hub a TCP listener with the same port number.
 
     Port 0 takes `last_port` if that is free, so that the records which name it stay true.
     """
-    ports = [address[1]] if address[1] else [last_port] * bool(last_port) + [0] * FREE_PORT_TRIES
+    host, wanted_port = address
+    ports = _ports_to_try(wanted_port, last_port)
     while True:
         async with AsyncExitStack() as stack:
-            port, listener = ports.pop(0), None
+            port = ports.pop(0)
             try:
-                bound = await stack.enter_async_context(transport.open((address[0], port)))
+                bound = await stack.enter_async_context(transport.open((host, port)))
             except OSError as error:
-                if port != address[1]:
+                if port != wanted_port:
                     continue
                 reason = f"Cannot listen on {format_address(address)}: {error.strerror or error}"
                 raise OSError(error.errno, f"{reason}. Choose another `listen` address.") from error
+            listener = None
             try:
                 if hub:
                     listener = await transport.listen_tcp(bound)
@@ -55,7 +59,7 @@ async def listen(
             except Unsupported:
                 pass
             except OSError as error:
-                if error.errno in _TAKEN and not port and ports:
+                if error.errno in _PORT_TAKEN and port == 0 and ports:
                     continue
                 logger.warning(
                     "This node is no hub, since it cannot listen on TCP port %d: %s", bound[1], error
@@ -64,8 +68,15 @@ async def listen(
             return
 
 
+def _ports_to_try(wanted_port: int, last_port: int) -> list[int]:
+    if wanted_port:
+        return [wanted_port]
+    any_ports = [0] * FREE_PORT_TRIES
+    return [last_port, *any_ports] if last_port else any_ports
+
+
 class DatagramHandlers(NamedTuple):
-    """Who takes each kind of datagram."""
+    """The functions that take each protocol's datagrams. QUIC's is also told whether they were relayed."""
 
     quic: Callable[[Runs, bool], None]
     dht: Callable[[Runs], None]
@@ -73,10 +84,10 @@ class DatagramHandlers(NamedTuple):
 
 
 class DatagramMux:
-    """While it `is_blocked`, whatever the relay can reach is reached through it.
+    """Sends the node's datagrams, directly or through its relay, and sorts those that arrive by protocol.
 
-    Silence may only mean that the peers are down, so it is blocked once one answers through the relay alone.
-    `news` is rung for that, and when `exposure` changes. On a private network, all passes through `cipher`.
+    On a private network, everything passes through `cipher`. This is also the driver of `UdpProbe`, which
+    says when the relay must carry everything. `reachability_timer` is woken when `evidence` changes.
     """
 
     def __init__(
@@ -85,30 +96,35 @@ class DatagramMux:
         bound: Address,
         relay: TurnClient,
         cipher: NetworkCipher | None,
-        news: WakeTimer,
+        environment: Environment,
+        reachability_timer: WakeTimer,
     ) -> None:
         self.cipher = cipher
         self.bound = bound
         self.transport = transport
         self.relay = relay
-        self.exposure = InboundEvidence(anyio.current_time())
-        self.is_blocked = False
-        self._news = news
-        self._is_distrusted = False
-        self._proofs = 0
-        self._last_request: tuple[bytes, Address] | None = None
-        self._try_udp_at = 0.0
+        self.evidence = InboundEvidence(anyio.current_time())
+        self._probe = UdpProbe(self.evidence)
+        self._environment = environment
+        self._reachability_timer = reachability_timer
+        relay.on_address = self._probe.handle_relay
 
-    def distrust_udp(self, is_silent: bool) -> None:
-        """While UDP is silent, the DHT's requests go through the relay as well."""
-        if is_silent and not self._is_distrusted and self._last_request:
-            self._proofs = 0
-            self.relay.probe()  # it may have been over UDP too
-            self.send([self._last_request[0]], self._last_request[1], True)
-        self._is_distrusted, self.is_blocked = is_silent, self.is_blocked and is_silent
+    @property
+    def is_udp_blocked(self) -> bool:
+        return self._probe.is_blocked
 
     def needs_relay(self, address: Address) -> bool:
-        return self.is_blocked and may_relay(address, self.relay.address)
+        return self._probe.needs_relay(address)
+
+    def step_udp_probe(self, now: Instant) -> None:
+        """Let the probe judge the evidence. Call it whenever `reachability_timer` wakes."""
+        self._probe.handle_timeout(now)
+        self._drain_probe(now)
+        self._reachability_timer.wake_by(self._probe.deadline)
+
+    def trust_udp(self) -> None:
+        """Go back to plain UDP, since the network has changed."""
+        self._probe.handle_network_change()
 
     def send(self, datagrams: list[bytes], address: Address, relayed: bool) -> None:
         if self.cipher:
@@ -116,61 +132,70 @@ class DatagramMux:
         if relayed:
             self.relay.send(datagrams, address)
         else:
-            self.exposure.contacted.add(address[0])
+            self.evidence.add_contacted(address[0])
             self.transport.send(datagrams, address)
 
     def send_for_dht(self, datagram: bytes, address: Address, *, is_request: bool) -> None:
-        self.send([datagram], address, relayed := self.needs_relay(address))
+        """Send by whichever way works. Requests expect answers, so they also serve to test UDP."""
+        self.send([datagram], address, self._probe.needs_relay(address))
         if is_request:
-            now, self._last_request = anyio.current_time(), (datagram, address)
-            if self._is_distrusted and not relayed:
-                self.send([datagram], address, True)
-            elif relayed and now >= self._try_udp_at:
-                self._try_udp_at = now + TRY_UDP_S
-                self.send([datagram], address, False)
-            if self.exposure.handle_asked(address[0], now) and self.relay.address:
-                self._news.wake()
+            now = self._environment.now()
+            self._probe.handle_request_sent(datagram, address, now)
+            self._drain_probe(now)
 
-    async def keep_receiving(self, sorting: DatagramHandlers) -> None:
-        self.relay.on_datagrams = lambda runs: self._hand_out(self._decrypt(runs), sorting, relayed=True)
+    async def keep_receiving(self, handlers: DatagramHandlers) -> None:
+        """Hand what arrives, directly or through the relay, to `handlers`, until cancelled."""
+        self.relay.on_datagrams = lambda runs: self._dispatch(self._decrypt(runs), handlers, relayed=True)
         while True:
             runs = self._decrypt(await self.transport.receive())
             for _, source in runs:
-                if not self.exposure.is_familiar(source[0]):
-                    self._see(source[0])
-            self._hand_out(runs, sorting, relayed=False)
-            await anyio.lowlevel.checkpoint()  # those that it woke go first; listening again can wait
+                if not self.evidence.is_familiar(source[0]):
+                    now = self._environment.now()
+                    self._probe.handle_direct_datagram(source[0], now)
+                    self._drain_probe(now)
+            self._dispatch(runs, handlers, relayed=False)
+            await anyio.lowlevel.checkpoint()  # the tasks that it woke go first; listening again can wait
 
     def _decrypt(self, runs: Runs) -> Runs:
+        """On a private network, drop whatever was not encrypted with its key."""
         if not self.cipher:
             return runs
-        return [
-            (run, source) for datagrams, source in runs if (run := self.cipher.decrypt_datagrams(datagrams))
-        ]
+        decrypted = []
+        for datagrams, source in runs:
+            if run := self.cipher.decrypt_datagrams(datagrams):
+                decrypted.append((run, source))
+        return decrypted
 
-    def _see(self, host: str) -> None:
-        if self.exposure.handle_received(host, anyio.current_time()):
-            self._news.wake()
-
-    def _hand_out(self, runs: Runs, sorting: DatagramHandlers, *, relayed: bool) -> None:
+    def _dispatch(self, runs: Runs, handlers: DatagramHandlers, *, relayed: bool) -> None:
+        """Sort datagrams by protocol. QUIC's go first, so that a flood of others cannot hold them up."""
         for_quic: Runs = []
         others: list[tuple[bytes, Address]] = []
         for datagrams, source in runs:
-            if run := list(filter(is_quic, datagrams)):
+            run = list(filter(is_quic, datagrams))
+            if run:
                 for_quic.append((run, source))
             if len(run) < len(datagrams):
                 others += [(datagram, source) for datagram in datagrams if not is_quic(datagram)]
         if for_quic:
-            sorting.quic(for_quic, relayed)
+            handlers.quic(for_quic, relayed)
         for_dht: Runs = []
         for datagram, source in others:
             if is_stun(datagram):
-                sorting.stun(datagram, Path(source, relayed))
-            elif relayed == self.needs_relay(source):  # or its answer would take another way
+                handlers.stun(datagram, Path(source, relayed))
+            elif relayed == self._probe.needs_relay(source):  # or its answer would take another way
                 for_dht.append(([datagram], source))
-            elif relayed and self._is_distrusted and not self.is_blocked:
-                self._proofs += 1
-                self.is_blocked = self._proofs >= self.exposure.proofs_needed(source[0])
-                self._news.wake()
+            elif relayed:
+                self._probe.handle_relayed_answer(source[0])
+                self._drain_probe(self._environment.now())
         if for_dht:
-            sorting.dht(for_dht)
+            handlers.dht(for_dht)
+
+    def _drain_probe(self, now: Instant) -> None:
+        for output in self._probe.drain(now):
+            match output:
+                case SendCopy(datagram, path):
+                    self.send([datagram], path.address, path.relayed)
+                case ProbeRelay():
+                    self.relay.probe()
+                case EvidenceChanged():
+                    self._reachability_timer.wake()

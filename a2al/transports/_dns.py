@@ -12,6 +12,7 @@ TIMEOUT_S = 5.0
 
 
 async def resolve_host(name: str, nameservers: Sequence[Address] = ()) -> list[str]:
+    """Return the IPs of a host name, without repeats, or raise `OSError`."""
     if ip := as_ip(name):
         return [ip]
     if nameservers:
@@ -21,16 +22,18 @@ async def resolve_host(name: str, nameservers: Sequence[Address] = ()) -> list[s
             found = [info[4][0] for info in await anyio.getaddrinfo(name, None, type=socket.SOCK_DGRAM)]
         except UnicodeError as error:
             raise OSError(f"{name!r} is not a host name") from error
-    return list(dict.fromkeys(filter(None, map(as_ip, found))))
+    ips = [as_ip(host) for host in found]
+    return list(dict.fromkeys(ip for ip in ips if ip))
 
 
 async def resolve_txt(name: str, nameservers: Sequence[Address]) -> list[str]:
-    return [
-        b"".join(record.strings).decode(errors="replace") for record in await _query(name, "TXT", nameservers)
-    ]
+    """Return the TXT records of a name, each with its strings joined, or raise `OSError`."""
+    records = await _query(name, "TXT", nameservers)
+    return [b"".join(record.strings).decode(errors="replace") for record in records]
 
 
 async def _query(name: str, kind: str, nameservers: Sequence[Address]) -> list[Any]:
+    # Imported here so that a node which never needs dnspython does not wait for it to load.
     import dns.asyncbackend
     import dns.asyncresolver
     import dns.exception
@@ -39,7 +42,7 @@ async def _query(name: str, kind: str, nameservers: Sequence[Address]) -> list[A
     try:
         resolver = dns.asyncresolver.Resolver(configure=not nameservers)
         if nameservers:
-            resolver.nameservers = [dns.nameserver.Do53Nameserver(*server) for server in nameservers]
+            resolver.nameservers = [dns.nameserver.Do53Nameserver(host, port) for host, port in nameservers]
         # The default backend is whichever event loop the process used first.
         backend = dns.asyncbackend.get_backend(dns.asyncbackend.sniff())
         return list(

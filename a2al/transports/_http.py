@@ -11,20 +11,24 @@ TIMEOUT_S = 5.0
 async def request(
     method: str, url: str, headers: Mapping[str, str], body: bytes, bytes_max: int
 ) -> tuple[int, bytes]:
-    """The status and the body, or `OSError`. It follows no redirect and uses no proxy.
+    """Make a request, and return the status and the body, or raise `OSError`.
+
+    It follows no redirect and uses no proxy.
 
     The URL and the headers may hold a secret. So errors leave them out, and httpx2's client, which logs
-    each URL, is passed by.
+    each URL, is bypassed.
     """
-    answer, headers = b"", {"Accept-Encoding": "identity", **headers}
+    answer = b""
+    headers = {"Accept-Encoding": "identity", **headers}
     try:
-        asking = httpx2.Request(method, url, headers=headers, content=body)
+        outgoing = httpx2.Request(method, url, headers=headers, content=body)
         with anyio.fail_after(TIMEOUT_S):
-            async with httpx2.AsyncHTTPTransport(verify=asking.url.scheme == "https") as transport:
-                response = await transport.handle_async_request(asking)
+            async with httpx2.AsyncHTTPTransport(verify=outgoing.url.scheme == "https") as transport:
+                response = await transport.handle_async_request(outgoing)
                 with anyio.CancelScope() as reading:  # a `break` would strand httpx2's generators
                     async for piece in response.aiter_raw():
-                        if len(answer := answer + piece) > bytes_max:
+                        answer += piece
+                        if len(answer) > bytes_max:
                             reading.cancel()
     except Exception as error:  # noqa: BLE001, at the boundary of an exchange whose URL a router may choose
         raise OSError(f"an HTTP request failed with {type(error).__name__}") from None

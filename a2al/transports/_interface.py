@@ -1,4 +1,4 @@
-"""The seam between a node and its network."""
+"""The interface between a node and the network that it runs on."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -13,35 +13,60 @@ from a2al.core.addresses import Address
 class Transport(ABC):
     """Carries datagrams of up to 1,500 bytes for one node. It may lose, repeat or reorder them.
 
-    An address is `(ip, port)`, with the IP in the text that `ipaddress` gives it. Only `open`, `receive` and
-    `send` must be written. The rest are abilities, and a node does without those that its transport lacks.
+    Subclass it to run a node on a network of your own. An address is `(ip, port)`, with the IP in the text
+    that `ipaddress` gives it. Only `open`, `receive` and `send` must be written. The other methods are
+    optional abilities, and a node does without those that its transport lacks.
     """
 
     @abstractmethod
     def open(self, address: Address) -> AbstractAsyncContextManager[Address]:
-        """Listen for the length of the block, and give the address taken, or raise `OSError`.
+        """Listen for the length of an `async with` block.
 
-        An empty host asks for every interface, and port 0 for any port.
+        Args:
+            address: Where to listen. An empty host asks for every interface, and port 0 for any port.
+
+        Returns:
+            An async context manager that gives the address taken.
+
+        Raises:
+            OSError: It cannot listen there.
         """
 
     @abstractmethod
     async def receive(self) -> list[tuple[list[bytes], Address]]:
-        """Wait for datagrams, and return what has come, in runs from one sender. Always let others run."""
+        """Wait for datagrams. It must let other tasks run, even if some are there already.
+
+        Returns:
+            What has come, in runs. Each run is a list of datagrams and the address that sent them.
+        """
 
     @abstractmethod
     def send(self, datagrams: list[bytes], address: Address) -> None:
-        """Send without waiting and without raising. What cannot be sent is dropped."""
+        """Send datagrams, without waiting and without raising. What cannot be sent is dropped.
+
+        Args:
+            datagrams: The datagrams, in order.
+            address: Where they all go.
+        """
 
     def local_hosts(self) -> list[str]:
-        """The IPs at which a transport opened on every interface can be reached."""
+        """List the IPs at which a transport that was opened on every interface can be reached."""
         return []
 
     def carries_large(self, address: Address) -> bool:
-        """Whether datagrams of up to 32,000 bytes get there whole, and about as surely as small ones."""
+        """Say whether datagrams of up to 32,000 bytes arrive whole, and about as surely as small ones.
+
+        Args:
+            address: Where they would go.
+        """
         return False
 
     async def neighbours(self, *, wait: bool) -> list[Address]:
-        """Nodes to greet as if they were seeds: those there at the start, or with `wait` the next to come."""
+        """List nodes that the transport itself knows of, which the node then contacts as if they were seeds.
+
+        Args:
+            wait: If false, give those that are there at the start. If true, wait for the next to come.
+        """
         if wait:
             await anyio.sleep_forever()
         return []
@@ -51,27 +76,72 @@ class Transport(ABC):
         await anyio.sleep_forever()
 
     async def resolve_host(self, name: str) -> list[str]:
-        """The IPs of a host name, or `OSError`."""
+        """Look up the IPs of a host name.
+
+        Args:
+            name: The host name.
+
+        Raises:
+            OSError: The lookup failed, or the transport cannot look names up.
+        """
         raise self._cannot(f"look up {name}")
 
     async def resolve_txt(self, name: str) -> list[str]:
-        """The DNS TXT records of a name, each with its strings joined, or `OSError`."""
+        """Look up the DNS TXT records of a name.
+
+        Args:
+            name: The domain name.
+
+        Returns:
+            One text for each record, with the record's strings joined.
+
+        Raises:
+            OSError: The lookup failed, or the transport cannot look names up.
+        """
         raise self._cannot(f"look up {name}")
 
     async def connect_tcp(self, address: Address) -> ByteStream:
-        """A stream to a hub or to a TURN server, or `OSError`."""
+        """Open a stream to a hub or to a TURN server.
+
+        Args:
+            address: Its IP and TCP port.
+
+        Raises:
+            OSError: The connection failed, or the transport has no TCP.
+        """
         raise self._cannot("open TCP connections")
 
     async def listen_tcp(self, address: Address) -> Listener[ByteStream]:
-        """A listener for the node's hub, or `OSError`. Its streams have `SocketAttribute.remote_address`."""
+        """Listen for connections to the node's hub.
+
+        Args:
+            address: The address that `open` gave.
+
+        Returns:
+            A listener whose streams have `SocketAttribute.remote_address`.
+
+        Raises:
+            OSError: It cannot listen there, or the transport has no TCP.
+        """
         raise self._cannot("accept TCP connections")
 
     def another(self) -> "Transport":
-        """An unopened transport on the same network, for TURN over UDP, or `OSError`."""
+        """Make an unopened transport on the same network. The node uses it for TURN over UDP.
+
+        Raises:
+            OSError: The transport cannot open a second port.
+        """
         raise self._cannot("open a second port")
 
     async def keep_port_mapped(self, report: Callable[[Address | None], None]) -> None:
-        """Have the router forward our port until cancelled, and `report` each outside address."""
+        """Have the router forward the transport's port, until cancelled.
+
+        Args:
+            report: Is called with each outside address, and with None when the mapping is lost.
+
+        Raises:
+            OSError: The transport cannot map ports.
+        """
         raise self._cannot("map a port")
 
     def _cannot(self, what: str) -> "Unsupported":
@@ -79,4 +149,4 @@ class Transport(ABC):
 
 
 class Unsupported(OSError):
-    """The transport lacks this ability, so there is no use in trying again."""
+    """The transport lacks an ability, so there is no use in trying again."""

@@ -1,4 +1,4 @@
-"""Whether the program at the other end of a loopback TCP connection is this user's.
+"""Finding out whether the program at the other end of a loopback TCP connection is this user's.
 
 Linux names a socket's owner in one query of some microseconds. Elsewhere psutil searches the sockets of all
 processes, which takes milliseconds, and so runs in a thread.
@@ -40,7 +40,7 @@ class Connected(Protocol):
 
 
 class _Ends(NamedTuple):
-    """A connection, as the socket that made it sees it."""
+    """The two addresses of a connection, with their IPs in canonical text."""
 
     client: Address
     server: Address
@@ -51,7 +51,10 @@ class _Ends(NamedTuple):
 
 
 async def is_own_user(accepted: Connected) -> bool:
-    """False also where the owner cannot be told, as of a program that has already closed its socket."""
+    """Say whether an accepted connection was made by a program of this user's.
+
+    It is false also where the owner cannot be told, as of a program that has already closed its socket.
+    """
     try:
         ends = _Ends.of(accepted.getpeername(), accepted.getsockname())
         is_own = _ask_linux(ends)
@@ -64,21 +67,27 @@ async def is_own_user(accepted: Connected) -> bool:
 
 
 def _ask_linux(ends: _Ends) -> bool | None:
-    """None if this system takes no such query. The kernel answers within `send`, so nothing waits."""
+    """Ask the kernel whether the client's socket is this user's. Return None if it cannot say.
+
+    The kernel answers within `send`, so nothing waits.
+    """
     if sys.platform != "linux":
         return None
-    (client_ip, client_port), (server_ip, server_port) = ends
+    client_ip, client_port = ends.client
+    server_ip, server_port = ends.server
     family = socket.AF_INET6 if ":" in client_ip else socket.AF_INET
-    ips = socket.inet_pton(family, client_ip), socket.inet_pton(family, server_ip)
+    packed_client_ip = socket.inet_pton(family, client_ip)
+    packed_server_ip = socket.inet_pton(family, server_ip)
     query = _QUERY.pack(family, socket.IPPROTO_TCP, _ALL_STATES)
-    query += _SOCKET_ID.pack(client_port, server_port, *ips, _NO_COOKIE)
+    query += _SOCKET_ID.pack(client_port, server_port, packed_client_ip, packed_server_ip, _NO_COOKIE)
     try:
         with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
             kernel.send(_HEADER.pack(_HEADER.size + len(query), _SOCK_DIAG_BY_FAMILY, _IS_REQUEST) + query)
             answer = kernel.recv(4096, socket.MSG_DONTWAIT)
     except OSError:
         return None
-    if _HEADER.unpack_from(answer)[1] != _SOCK_DIAG_BY_FAMILY:  # no such socket, or no module to find it
+    _, answer_type, _ = _HEADER.unpack_from(answer)
+    if answer_type != _SOCK_DIAG_BY_FAMILY:  # no such socket, or no module to find it
         return None
     state, user, inode = _ANSWER.unpack_from(answer, _HEADER.size)
     is_ownerless = user == 0 and inode == 0  # a socket that its program has closed may read as root's
@@ -95,6 +104,7 @@ def _search_limiter() -> anyio.CapacityLimiter:
 
 
 def _search_processes(ends: _Ends) -> bool:
+    """Look for the client's socket among those of this user's processes. It blocks."""
     import psutil
 
     def is_sought(client: tuple[str, int] | tuple[()], server: tuple[str, int] | tuple[()]) -> bool:
@@ -108,8 +118,8 @@ def _search_processes(ends: _Ends) -> bool:
     user = psutil.Process().username()
     for process in processes:
         with suppress(psutil.Error):  # it has ended, or is not ours to look into
-            if process.username() == user and any(
-                is_sought(one.laddr, one.raddr) for one in process.net_connections("tcp")
-            ):
+            if process.username() != user:
+                continue
+            if any(is_sought(one.laddr, one.raddr) for one in process.net_connections("tcp")):
                 return True
     return False

@@ -20,14 +20,15 @@ from a2al.core.bounded import RateLimiter
 from a2al.transports._dns import resolve_host
 from a2al.transports._socket_owner import is_own_user
 
-ABANDONED_PATIENCE_S = 300.0
+ABANDONED_TIMEOUT_S = 300.0
+ACCEPT_AGAIN_S = 0.1
 _READ_BYTES = 256 * 1024
 
 logger = logging.getLogger("a2al.calling")
 
 
 class TcpSocket:
-    """A connection, whose calls raise `OSError`."""
+    """A TCP connection that can be closed with a reset. Its methods raise `OSError`."""
 
     def __init__(self, connected: socket.socket) -> None:
         self._socket = not_inherited(connected)
@@ -40,13 +41,15 @@ class TcpSocket:
         return int(self._socket.getsockname()[1])
 
     def close(self, *, reset: bool) -> None:
+        """Close it. With `reset`, the program gets an error, and not the end of the stream."""
         if reset:
-            with suppress(OSError):
+            with suppress(OSError):  # lingering for no time is how to ask for a reset
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self._socket.close()
 
     @classmethod
     async def connect(cls, host: str, port: int) -> Self:
+        """Try each IP of the host in turn, and raise the last one's error if all fail."""
         *others, last = await resolve_host(host) or [host]
         for ip in others:
             with suppress(OSError):
@@ -57,7 +60,8 @@ class TcpSocket:
     async def _connect_to(cls, ip: str, port: int) -> Self:
         with not_inherited(socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET)) as attempt:
             attempt.setblocking(False)
-            if (code := attempt.connect_ex((ip, port))) in (errno.EINPROGRESS, errno.EWOULDBLOCK):
+            code = attempt.connect_ex((ip, port))
+            if code in (errno.EINPROGRESS, errno.EWOULDBLOCK):
                 await anyio.wait_writable(attempt)
                 code = attempt.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
             if code:
@@ -65,22 +69,22 @@ class TcpSocket:
             return cls(socket.socket(fileno=attempt.detach()))
 
     async def receive(self) -> bytes:
-        """Some bytes, or none at the end."""
+        """Wait for some bytes. At the end of the stream, return none."""
         while True:
             await anyio.wait_readable(self._socket)
             with suppress(BlockingIOError):
                 return self._socket.recv(_READ_BYTES)
 
     async def send(self, data: bytes, *, abandoned: Callable[[], bool]) -> None:
-        """Wait for the program however slow it is, unless it takes nothing for long and is `abandoned`."""
+        """Send it all, however slow the program is, unless it takes nothing for long and is `abandoned`."""
         rest = memoryview(data)
         while rest:
             try:
                 rest = rest[self._socket.send(rest) :]
             except BlockingIOError:
-                with anyio.move_on_after(ABANDONED_PATIENCE_S) as patience:
+                with anyio.move_on_after(ABANDONED_TIMEOUT_S) as waiting:
                     await anyio.wait_writable(self._socket)
-                if patience.cancelled_caught and abandoned():
+                if waiting.cancelled_caught and abandoned():
                     raise TimeoutError("the program has stopped reading") from None
 
     def send_eof(self) -> None:
@@ -89,16 +93,17 @@ class TcpSocket:
 
 
 class TcpListener:
-    """A tunnel's port. It takes the connections of this user's programs, and resets all others."""
+    """A tunnel's listening socket. It takes connections from this user's programs, and resets others."""
 
     def __init__(self, listening: socket.socket) -> None:
         self._socket = not_inherited(listening)
         self.port: int = listening.getsockname()[1]
-        self._warnings = RateLimiter(per_s=1 / 60, burst=10)
+        self._warning_limiter = RateLimiter(per_s=1 / 60, burst=10)
 
     async def accept(self) -> TcpSocket:
         while True:
-            tcp, is_own = await self._accept_any(), False
+            tcp = await self._accept_any()
+            is_own = False
             try:
                 is_own = await is_own_user(tcp._socket)
             finally:
@@ -107,7 +112,7 @@ class TcpListener:
             if is_own:
                 return tcp
             logger.log(
-                logging.WARNING if self._warnings.spend(None, anyio.current_time()) else logging.DEBUG,
+                logging.WARNING if self._warning_limiter.spend(None, anyio.current_time()) else logging.DEBUG,
                 "A connection to the tunnel's port %d was refused: it is another user's, or its program "
                 "closed it before its user could be told.",
                 self.port,
@@ -121,11 +126,12 @@ class TcpListener:
             except (BlockingIOError, ConnectionAbortedError):
                 pass
             except OSError:  # out of descriptors, until some connection ends
-                await anyio.sleep(0.1)
+                await anyio.sleep(ACCEPT_AGAIN_S)
 
 
 @contextmanager
 def listen_on_loopback(port: int) -> Iterator[TcpListener]:
+    """Listen at 127.0.0.1 for the length of the block. Port 0 takes any that is free."""
     with socket.create_server(("127.0.0.1", port)) as listening:
         listening.setblocking(False)
         yield TcpListener(listening)

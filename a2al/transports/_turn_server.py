@@ -4,7 +4,7 @@ import base64
 import hmac
 import re
 from collections.abc import Iterable
-from typing import Literal, final
+from typing import Literal, NamedTuple, final
 from urllib.parse import unquote, urlsplit
 
 from attrs import asdict, field, frozen
@@ -12,7 +12,7 @@ from attrs import asdict, field, frozen
 from a2al.core import arguments
 from a2al.core.addresses import Address, parse_address, parse_host
 
-Protocol = Literal["udp", "tcp", "tls"]
+TurnProtocol = Literal["udp", "tcp", "tls"]
 
 HMAC_LIFETIME_S = 24 * 3600
 ANSWER_BYTES_MAX = 65_536
@@ -20,17 +20,36 @@ TEXT_MAX = 500
 _URL = re.compile(
     r"(turns?):(?://)?(\[[^\]]*\]|[\w.-]+)(:[0-9]+)?/?(?:\?transport=(udp|tcp))?", re.IGNORECASE
 )
-_BETWEEN = re.compile(r"(?<![,;\s])[,;\s]++(?=turns?:)")  # each run is tried once, from its start
-_USER = re.compile(r"(turns?:)(?://)?([^:@]*):(.*)@([^@]*)", re.IGNORECASE)
+# Each run of separators is tried once, from its start.
+_BETWEEN_URLS = re.compile(r"(?<![,;\s])[,;\s]++(?=turns?:)")
+_URL_WITH_USER = re.compile(r"(turns?:)(?://)?([^:@]*):(.*)@([^@]*)", re.IGNORECASE)
+_BAD_URL = (  # which does not repeat the URL, since it may have a password in it
+    "That is not a TURN URL that can be used. Write it like "
+    "turn:192.0.2.7:3478, turn:relay.example.org?transport=tcp or turns:relay.example.org:443, "
+    "with the credentials apart."
+)
 
 
 @final
 @frozen
 class TurnServer:
-    """A relay for `Node(turn=...)`, with one kind of credentials.
+    """A TURN server for `Node(turn=...)`, which relays datagrams where there is no direct path.
 
-    They are `username` and `password`; or the server's shared `secret`, and any `username`; or a
-    `credential_url` that answers a POST with them, which is sent `authorization` as that header.
+    Give exactly one of `password`, `secret` and `credential_url`.
+
+    Attributes:
+        url: Where it is, such as `turn:relay.example.org:3478`. A `turn:` URL tries UDP and then TCP, unless
+            `?transport=` picks one. A `turns:` URL uses TLS.
+        username: The user's name. A `password` needs one, and with a `secret` it is optional.
+        password: A fixed password.
+        secret: The server's shared secret, from which credentials are made for each allocation.
+        credential_url: An HTTP or HTTPS URL that answers an empty POST with credentials. The answer is JSON
+            with `username`, and `password` or `credential`.
+        authorization: The value of the `Authorization` header for `credential_url`.
+
+    Raises:
+        ValueError: A URL or `authorization` is malformed, there is not exactly one kind of credentials, or
+            `username` is missing or too long.
     """
 
     url: str
@@ -45,7 +64,7 @@ class TurnServer:
             arguments.text(value, name)
         if not (self.authorization.isascii() and self.authorization.isprintable()):
             raise ValueError("`authorization` is a header's value: printable ASCII, with no line break.")
-        ways(self)
+        endpoints(self)  # which checks the URL
         if [bool(self.password), bool(self.secret), bool(self.credential_url)].count(True) != 1:
             raise ValueError(
                 f"The TURN server {self.url} needs exactly one of `password`, `secret` and `credential_url`."
@@ -70,51 +89,70 @@ def _has_plain_host(url: str) -> bool:
 
 
 def turn_servers(given: TurnServer | str | Iterable[TurnServer | str] | None) -> list[TurnServer]:
-    """A text is a URL with static credentials in it: `turn:name:password@host`."""
-    servers = []
-    if isinstance(given, str | None):  # as it may come from the environment
-        given = _BETWEEN.split(given.strip()) if given else []
-    for one in given if isinstance(given, Iterable) and not isinstance(given, dict) else [given]:
-        if isinstance(one, str):
-            found = _USER.fullmatch(one.strip())
-            user = {"username": unquote(found[2]), "password": unquote(found[3])} if found else {}
-            one = TurnServer(found[1] + found[4] if found else one, **user)
-        if not isinstance(one, TurnServer):
-            raise TypeError(
-                f"`turn` takes URLs or `TurnServer(url, username=, password=)`, not {type(one).__name__}."
-            )
-        servers.append(one)
-    return servers
+    """Read the `turn` argument of a `Node`. A text is a URL with credentials: `turn:name:password@host`."""
+    items: Iterable[object]
+    if isinstance(given, str | None):  # which may list several, as it may come from the environment
+        items = _BETWEEN_URLS.split(given.strip()) if given else []
+    elif isinstance(given, Iterable) and not isinstance(given, dict):
+        items = given
+    else:
+        items = [given]
+    return [_turn_server(item) for item in items]
 
 
-def ways(server: TurnServer) -> list[tuple[Protocol, Address]]:
-    """How to reach it, in the order to try. The host may be a name."""
-    found = _URL.fullmatch(server.url.strip())
-    tls, asked = (found[1].lower() == "turns", (found[4] or "").lower()) if found else (False, "")
-    if not found or (tls and asked == "udp") or not 0 < int((found[3] or ":1")[1:7]) < 65536:
-        raise ValueError(  # which does not repeat it, since it may have a password in it
-            "That is not a TURN URL that can be used. Write it like "
-            "turn:192.0.2.7:3478, turn:relay.example.org?transport=tcp or turns:relay.example.org:443, "
-            "with the credentials apart."
+def _turn_server(given: object) -> TurnServer:
+    if isinstance(given, TurnServer):
+        return given
+    if not isinstance(given, str):
+        raise TypeError(
+            f"`turn` takes URLs or `TurnServer(url, username=, password=)`, not {type(given).__name__}."
         )
-    address = parse_address(found[2] + (found[3] or (":5349" if tls else ":3478")))
-    protocols: list[Protocol] = ["tls"] if tls else ["udp", "tcp"]
-    return [(protocol, address) for protocol in protocols if tls or asked in ("", protocol)]
+    if found := _URL_WITH_USER.fullmatch(given.strip()):
+        scheme, username, password, rest = found.groups()
+        return TurnServer(scheme + rest, username=unquote(username), password=unquote(password))
+    return TurnServer(given)
+
+
+class TurnEndpoint(NamedTuple):
+    """One way to reach a TURN server. The host of `address` may be a name."""
+
+    protocol: TurnProtocol
+    address: Address
+
+
+def endpoints(server: TurnServer) -> list[TurnEndpoint]:
+    """List the ways to reach a server, in the order to try them, or raise `ValueError` for a bad URL."""
+    found = _URL.fullmatch(server.url.strip())
+    if not found:
+        raise ValueError(_BAD_URL)
+    scheme, host, port, transport = found.groups(default="")
+    tls = scheme.lower() == "turns"
+    transport = transport.lower()
+    if not port:
+        port = ":5349" if tls else ":3478"
+    # Six digits are enough to show that a port is too high, and `int` refuses very long text.
+    if (tls and transport == "udp") or not 0 < int(port[1:7]) < 65536:
+        raise ValueError(_BAD_URL)
+    address = parse_address(host + port)
+    if tls:
+        return [TurnEndpoint("tls", address)]
+    protocols: list[TurnProtocol] = ["udp", "tcp"]
+    return [TurnEndpoint(protocol, address) for protocol in protocols if transport in ("", protocol)]
 
 
 async def credentials(server: TurnServer, wall: float) -> tuple[str, str]:
-    """A username and a password for a new allocation, or `OSError`."""
+    """Get a username and a password for a new allocation, or raise `OSError`."""
     if server.credential_url:
-        return await _fetch(server)
-    if server.secret:
+        return await _fetch_credentials(server)
+    if server.secret:  # as coturn's `use-auth-secret` expects
         username = f"{int(wall) + HMAC_LIFETIME_S}:{server.username or 'a2al'}"
-        return username, base64.b64encode(
-            hmac.digest(server.secret.encode(), username.encode(), "sha1")
-        ).decode()
+        digest = hmac.digest(server.secret.encode(), username.encode(), "sha1")
+        return username, base64.b64encode(digest).decode()
     return server.username, server.password
 
 
-async def _fetch(server: TurnServer) -> tuple[str, str]:
+async def _fetch_credentials(server: TurnServer) -> tuple[str, str]:
+    # Imported here so that a node which never needs an HTTP client does not wait for one to load.
     import json
 
     from a2al.transports._http import request
@@ -125,9 +163,10 @@ async def _fetch(server: TurnServer) -> tuple[str, str]:
         raise OSError(f"its credential URL answered with status {status}")
     try:
         fields = json.loads(body)
-        pair = fields["username"], fields.get("password") or fields["credential"]
-        if all(0 < len(text.encode()) <= TEXT_MAX for text in pair):
-            return pair
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        username = fields["username"]
+        password = fields.get("password") or fields["credential"]
+        if all(0 < len(text.encode()) <= TEXT_MAX for text in (username, password)):
+            return username, password
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):  # any other shape of answer
         pass
     raise OSError("its credential URL did not answer with a JSON username and password")

@@ -1,4 +1,4 @@
-"""UDP, with many datagrams to a system call where Linux offers that (GSO and GRO)."""
+"""The default transport: UDP, with many datagrams to a system call where Linux offers that (GSO and GRO)."""
 
 import errno
 import socket
@@ -19,23 +19,34 @@ from a2al.core.addresses import Address, Scope, as_ip, parse_address, scope
 from a2al.transports import _dns
 from a2al.transports._interface import Transport
 
-_LOOK_S = 1.0  # between looks at the interfaces
-_SLEPT_S = 5.0  # a pause this much longer than was asked for means that the machine slept
+_POLL_S = 1.0  # between checks of the interfaces
+_SLEPT_S = 5.0  # a sleep this much longer than was asked for means that the machine slept
 _BUFFER_BYTES = 4 * 2**20  # asked for; the system may allow less
 _READS_MAX = 64  # before other tasks get a turn
 _READ_BYTES_MAX = 512 * 1024
-_UDP_SEGMENT, _UDP_GRO = 103, 104
-_SEGMENTS_MAX, _SEGMENTED_BYTES_MAX = 64, 65_000
+# From linux/udp.h. With GSO the kernel splits one send into equal datagrams, and with GRO it joins them.
+_UDP_SEGMENT = 103
+_UDP_GRO = 104
+_SEGMENTS_MAX = 64
+_SEGMENTED_BYTES_MAX = 65_000
 _NO_OFFLOAD = (errno.EIO, errno.EINVAL, errno.EMSGSIZE, errno.ENOPROTOOPT, errno.EOPNOTSUPP)
 
 
 @final
 class UDPTransport(Transport):
-    """The default transport: one socket, for IPv4 and IPv6 together when it listens on every interface.
+    """The default transport, which is one UDP socket.
 
-    `nameservers`, each `ip:port`, replace the system's resolver. `offload=False` sends and receives one
-    datagram at a time, as on systems other than Linux. `large_datagrams=False` keeps to the internet's size
-    even with a node on this machine.
+    When it listens on every interface, that socket serves IPv4 and IPv6 together.
+
+    Args:
+        nameservers: DNS servers to use in place of the system's resolver, each as `ip:port`.
+        offload: Whether to pass many datagrams in one system call, which only Linux offers. If false, they
+            are sent and received one at a time.
+        large_datagrams: Whether to send larger datagrams to a node on this machine, on Linux. If false,
+            they keep to the internet's size.
+
+    Raises:
+        ValueError: One of `nameservers` is not an IP address and a port.
     """
 
     _socket: socket.socket
@@ -53,16 +64,18 @@ class UDPTransport(Transport):
             raise ValueError("Each of the nameservers must be an IP address and a port.")
         self._offload = offload and sys.platform == "linux"
         self._large = large_datagrams and sys.platform == "linux"  # macOS refuses any over 9,216 bytes
-        self._gso = self._gro = self._ipv6 = False
+        self._gso = False
+        self._gro = False
+        self._ipv6 = False
         self._ipv4 = True
         self._adapters: list[Any] = []
-        self._hosts: set[str] = set()  # as they were at the last look
+        self._hosts: set[str] = set()  # as they were at the last check
         self._origin = Origin()
 
     @asynccontextmanager
     async def open(self, address: Address) -> AsyncIterator[Address]:
         host, port = address
-        if host:
+        if host:  # which may be a name, whose IPv4 address is preferred
             host = min(await self.resolve_host(host), key=lambda ip: ":" in ip, default=host)
         self._ipv6 = ":" in host or (not host and socket.has_dualstack_ipv6())
         self._ipv4 = host == "::" or ":" not in host
@@ -81,7 +94,9 @@ class UDPTransport(Transport):
     async def receive(self) -> list[tuple[list[bytes], Address]]:
         await anyio.wait_readable(self._socket)
         runs: list[tuple[list[bytes], Address]] = []
-        total, last_sender = 0, None
+        total = 0
+        last_sender = None
+        run: list[bytes] = []
         for _ in range(_READS_MAX):
             try:
                 data, size, sender = self._read()
@@ -90,10 +105,13 @@ class UDPTransport(Transport):
             except OSError:  # some systems report an earlier send's failure here
                 continue
             if sender != last_sender:
-                runs.append(([], (sender[0].removeprefix("::ffff:").partition("%")[0], sender[1])))
                 last_sender = sender
-            runs[-1][0].extend([data[start : start + size] for start in range(0, len(data), size or 1)])
-            if (total := total + len(data)) >= _READ_BYTES_MAX:
+                host = sender[0].removeprefix("::ffff:").partition("%")[0]  # with no IPv6 mapping or zone
+                run = []
+                runs.append((run, (host, sender[1])))
+            run += [data[start : start + size] for start in range(0, len(data), size or 1)]
+            total += len(data)
+            if total >= _READ_BYTES_MAX:
                 break
         return runs
 
@@ -104,7 +122,8 @@ class UDPTransport(Transport):
             self._send_singly(datagrams, address)
             return
         for size, equals in groupby(datagrams, len):
-            run, step = list(equals), min(_SEGMENTS_MAX, _SEGMENTED_BYTES_MAX // size)
+            run = list(equals)
+            step = min(_SEGMENTS_MAX, _SEGMENTED_BYTES_MAX // size)
             if step < 3:  # joining them would cost more than it saves
                 self._send_singly(run, address)
                 continue
@@ -116,19 +135,24 @@ class UDPTransport(Transport):
 
         with suppress(OSError):  # the process is out of descriptors for now
             self._adapters = list(ifaddr.get_adapters())
-        ips = (ip for adapter in self._adapters for ip in adapter.ips)
-        hosts = (as_ip(ip.ip if isinstance(ip.ip, str) else ip.ip[0]) for ip in ips)
-        return [host for host in hosts if host and (self._ipv6 if ":" in host else self._ipv4)]
+        hosts = []
+        for adapter in self._adapters:
+            for ip in adapter.ips:
+                host = as_ip(ip.ip if isinstance(ip.ip, str) else ip.ip[0])  # ifaddr gives IPv6 as a tuple
+                if host and self._serves_family_of(host):
+                    hosts.append(host)
+        return hosts
 
     def carries_large(self, address: Address) -> bool:
         return self._large and (scope(address[0]) is Scope.MACHINE or address[0] in self._hosts)
 
     async def changed(self) -> None:
         while True:
-            before, wall = self._hosts, time.time()
-            await anyio.sleep(_LOOK_S)
+            before = self._hosts
+            wall = time.time()  # the monotonic clock may stop while the machine sleeps
+            await anyio.sleep(_POLL_S)
             self._hosts = set(self._served_hosts())
-            if self._hosts != before or time.time() - wall > _LOOK_S + _SLEPT_S:
+            if self._hosts != before or time.time() - wall > _POLL_S + _SLEPT_S:
                 return
 
     async def connect_tcp(self, address: Address) -> ByteStream:
@@ -136,16 +160,16 @@ class UDPTransport(Transport):
         return not_inherited(await anyio.connect_tcp(*address))
 
     async def listen_tcp(self, address: Address) -> Listener[ByteStream]:
-        family, both = self._socket.family, self._ipv4 and self._ipv6
-        listening = not_inherited(socket.create_server(address, family=family, dualstack_ipv6=both))
-        return _Listener(await SocketListener.from_socket(listening))
+        is_dual_stack = self._ipv4 and self._ipv6
+        listening = socket.create_server(address, family=self._socket.family, dualstack_ipv6=is_dual_stack)
+        return _Listener(await SocketListener.from_socket(not_inherited(listening)))
 
     def another(self) -> Transport:
         self._origin.check()
         return UDPTransport(offload=self._offload)
 
     async def keep_port_mapped(self, report: Callable[[Address | None], None]) -> None:
-        from a2al.transports._portmap.lease import keep_mapped
+        from a2al.transports._portmap import keep_mapped  # only now, since it loads an HTTP client
 
         await keep_mapped(self._served_hosts(), self._bound[1], report)
 
@@ -155,13 +179,20 @@ class UDPTransport(Transport):
     async def resolve_txt(self, name: str) -> list[str]:
         return await _dns.resolve_txt(name, self._nameservers)
 
+    def _serves_family_of(self, host: str) -> bool:
+        return self._ipv6 if ":" in host else self._ipv4
+
     def _served_hosts(self) -> list[str]:
-        """Link-local addresses come and go with containers, and say nothing of where we are."""
+        """List the IPs that the socket is bound to.
+
+        Link-local ones are left out. They come and go with containers, and say nothing of where we are.
+        """
         host = self._bound[0].partition("%")[0]
         hosts = self.local_hosts() if scope(host) is Scope.NOWHERE else [host]
         return [host for host in hosts if scope(host) is not Scope.LINK]
 
     def _tune(self) -> None:
+        """Ask for large buffers and for offloading, as far as the system allows."""
         for option in (socket.SO_RCVBUF, socket.SO_SNDBUF):
             with suppress(OSError):
                 self._socket.setsockopt(socket.SOL_SOCKET, option, _BUFFER_BYTES)
@@ -173,12 +204,15 @@ class UDPTransport(Transport):
                 self._gro = True
 
     def _read(self) -> tuple[bytes, int, Any]:
-        """Some datagrams from one sender, joined, and the size of each but the last."""
+        """Read once. Return some datagrams joined, the size of each but the last, and their sender."""
         if not self._gro:
             data, sender = self._socket.recvfrom(65_535)
             return data, len(data), sender
         data, ancillary, _, sender = self._socket.recvmsg(65_535, 32)
-        return data, int.from_bytes(ancillary[0][2], sys.byteorder) if ancillary else len(data), sender
+        if not ancillary:
+            return data, len(data), sender
+        _, _, segment_size = ancillary[0]
+        return data, int.from_bytes(segment_size, sys.byteorder), sender
 
     def _send_singly(self, datagrams: list[bytes], address: Address) -> None:
         for datagram in datagrams:

@@ -12,7 +12,11 @@ BROKEN = (OSError, anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.E
 
 
 class WriteQueue:
-    """A queue in front of a stream. `backlog` counts the bytes that the stream has not taken."""
+    """A queue in front of a byte stream, so that code which cannot wait can write to it.
+
+    A task must `run` it. It has no limit of its own: `backlog` counts the bytes that the stream has not
+    taken, and each user decides what to do when that is too many.
+    """
 
     def __init__(self, stream: ByteSendStream) -> None:
         self.backlog = 0
@@ -27,19 +31,22 @@ class WriteQueue:
         self._changed.notify()
 
     def finish(self) -> None:
+        """Have `run` return once everything has been written."""
         self._is_finishing = True
         self._changed.notify()
 
     async def emptied(self) -> None:
+        """Wait until the stream has taken everything."""
         while self.backlog:
             await self._changed.wait()
 
-    async def pour(self) -> None:
-        """Return when the stream breaks, or when all is written after `finish`."""
+    async def run(self) -> None:
+        """Write what is put, until the stream breaks or all is written after `finish`."""
         with suppress(*BROKEN):
             while self._pieces or not self._is_finishing:
                 if self._pieces:
-                    data, self._pieces = b"".join(self._pieces), []
+                    data = b"".join(self._pieces)
+                    self._pieces = []
                     await self._stream.send(data)
                     self.backlog -= len(data)
                     self._changed.notify()

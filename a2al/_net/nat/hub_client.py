@@ -1,133 +1,164 @@
-"""Being registered at hubs: the driver of `HubRegistration`, and of each link that it asks for."""
+"""The driver of `HubRegistration`: the links on which a node's agents are registered at hubs."""
 
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 import anyio
 from attrs import Factory, define
 
 from a2al._base.concurrency import BackgroundTasks, Notifier, WakeTimer
-from a2al._net.mux import DatagramMux
 from a2al._net.nat import tcp
 from a2al._net.nat.websocket import WebSocket, open_websocket
+from a2al._net.net_stack import NetStack
 from a2al.core.addresses import Scope
 from a2al.core.bounded import LruCache
 from a2al.core.identity.aid import AID
 from a2al.core.nat import signaling
-from a2al.core.nat.registration import HubRegistration, Join
+from a2al.core.nat.reachability import HubRegistration, JoinHub
 from a2al.core.nat.signaling import Hub, Incoming, Register, Registered
 from a2al.transports._interface import Unsupported
 from a2al.transports._write_queue import BROKEN
 
 RENEWAL_S = 30.0  # a hub drops a link after 60 s with no message
 ACK_TIMEOUT_S = 5.0
-FAILURES_TOLD = 4
-PATIENCE_S = 2.0  # that a new agent waits for its first hub
+FIRST_HUB_TIMEOUT_S = 2.0  # for which a new agent waits to be registered
+FAILURES_REPORTED = 4  # in the warning that there is no hub
 
 logger = logging.getLogger("a2al.nat")
 
 
 @define
 class _Link:
+    """One WebSocket to a hub. While registrations are unacknowledged, `scope` has a deadline."""
+
     scope: anyio.CancelScope = Factory(anyio.CancelScope)
     socket: WebSocket | None = None
     unacknowledged: int = 0
 
 
 class HubClient:
-    """`news` is rung when `step` should be called."""
+    """Keeps `agents` registered at hubs, and hands each call that a hub announces to `on_incoming`.
+
+    It has no loop of its own. It wakes `reachability_timer`, and the `ReachabilityMonitor` then calls `use`.
+    """
 
     def __init__(
         self,
-        port: DatagramMux,
+        net: NetStack,
         on_incoming: Callable[[Hub, Incoming], None],
         tasks: BackgroundTasks,
-        news: WakeTimer,
+        reachability_timer: WakeTimer,
     ) -> None:
-        self.machine = HubRegistration()
         self.agents: set[AID] = set()
-        self._port = port
+        self._machine = HubRegistration()
+        self._port = net.port
+        self._environment = net.environment
         self._on_incoming = on_incoming
         self._tasks = tasks
-        self._news = news
+        self._reachability_timer = reachability_timer
         self._links: dict[Hub, _Link] = {}
-        self._stepped = Notifier()
-        self._failures: LruCache[Hub, str] = LruCache(FAILURES_TOLD)
+        self._drained = Notifier()
+        self._failures: LruCache[Hub, str] = LruCache(FAILURES_REPORTED)
         self._has_warned = False
 
+    @property
+    def held(self) -> list[Hub]:
+        """The hubs that the node is registered at."""
+        return self._machine.held
+
     def add(self, aid: AID) -> None:
+        """Register an agent, on the links that are open and on all later ones."""
         self.agents.add(aid)
         for link in self._links.values():
             self._register(link, {aid})
-        self._news.wake()
+        self._reachability_timer.wake()
 
     def remove(self, aid: AID) -> None:
-        """A hub forgets a name only with its link, so until then its calls go unanswered."""
+        """Stop registering an agent. A hub forgets it only with the link; till then calls go unanswered."""
         self.agents.remove(aid)
-        self._news.wake()
+        self._reachability_timer.wake()
 
-    def step(self) -> None:
-        for output in self.machine.drain(anyio.current_time()):
-            if link := self._links.pop(output.hub, None):
-                link.scope.cancel()
-            if isinstance(output, Join):
-                self._links[output.hub] = link = _Link()
-                self._tasks.start(self._hold, output.hub, link)
-        self._news.wake_by(self.machine.deadline)
-        self._stepped.notify()
+    def use(self, candidates: Sequence[Hub]) -> None:
+        """Choose among these hubs, and open or close whichever links are due."""
+        self._machine.handle_candidates(candidates)
+        self._drain()
 
-    def warn_if_homeless(self) -> None:
-        """Once for each spell with no hub."""
-        if self.machine.held:
+    def handle_moved(self) -> None:
+        """Our address has changed, so the next `use` opens every link again."""
+        self._machine.handle_moved(self._environment.now())
+
+    def warn_if_no_hub(self) -> None:
+        """Log why every hub has failed, if so, once for each period with no hub."""
+        if self.held:
             self._has_warned = False
-        elif (
-            self.agents and not self._links and not self._has_warned and (failures := self._failures.items())
-        ):
+            return
+        if self._has_warned or self._links or not self.agents:
+            return
+        if failures := self._failures.items():
             self._has_warned = True
             reasons = "; ".join(f"{hub.url}: {reason}" for hub, reason in failures)
             logger.warning("No hub takes this node, so it cannot be called from beyond its NAT. %s", reasons)
 
     async def settled(self) -> None:
         """Wait a little for every agent to be registered at one hub, if hubs are wanted."""
-        with anyio.move_on_after(PATIENCE_S):
-            while self.machine.is_looking or (
-                (held := self.machine.held) and all(self._links[hub].unacknowledged for hub in held)
-            ):
-                await self._stepped.wait()
+        with anyio.move_on_after(FIRST_HUB_TIMEOUT_S):
+            while self._is_registering():
+                await self._drained.wait()
 
-    async def _hold(self, hub: Hub, link: _Link) -> None:
+    def _is_registering(self) -> bool:
+        if held := self.held:
+            return all(self._links[hub].unacknowledged for hub in held)
+        return self._machine.is_looking
+
+    def _drain(self) -> None:
+        for output in self._machine.drain(self._environment.now()):
+            if old_link := self._links.pop(output.hub, None):
+                old_link.scope.cancel()
+            if isinstance(output, JoinHub):
+                link = _Link()
+                self._links[output.hub] = link
+                self._tasks.start(self._run_link, output.hub, link)
+        self._reachability_timer.wake_by(self._machine.deadline)
+        self._drained.notify()
+
+    async def _run_link(self, hub: Hub, link: _Link) -> None:
+        """Open a link and keep the agents registered on it. Report its end, unless we closed it ourselves."""
         with link.scope:
             try:
-                transport, cipher = self._port.transport, self._port.cipher
-                opening = open_websocket(transport, hub, Scope.MACHINE, "/signal", cipher=cipher)
-                async with opening as (link.socket, _):
+                async with open_websocket(
+                    self._port.transport, hub, Scope.MACHINE, "/signal", cipher=self._port.cipher
+                ) as (socket, _):
+                    link.socket = socket
                     while True:
                         self._register(link, self.agents)
                         with anyio.move_on_after(RENEWAL_S):
-                            await self._listen(hub, link, link.socket)
+                            await self._keep_reading(hub, link, socket)
             except BROKEN as error:
-                logger.info("There is no link to the hub %s: %s", hub.url, tcp.why(error))
+                reason = tcp.describe_failure(error)
+                logger.info("There is no link to the hub %s: %s", hub.url, reason)
                 if not isinstance(error, Unsupported):
-                    self._failures.put(hub, tcp.why(error))
+                    self._failures.put(hub, reason)
             except Exception:  # a fault of ours that a hub can reach must cost no more than its link
                 logger.exception("The link to %s failed", hub.url)
         if self._links.get(hub) is link:
             del self._links[hub]
-            self.machine.handle_lost(hub, anyio.current_time())
-            self.step()
-            self._news.wake()
+            self._machine.handle_lost(hub, self._environment.now())
+            self._drain()
+            self._reachability_timer.wake()
 
-    async def _listen(self, hub: Hub, link: _Link, socket: WebSocket) -> None:
+    async def _keep_reading(self, hub: Hub, link: _Link, socket: WebSocket) -> None:
         while True:
-            match word := signaling.decode(await socket.receive()):
-                case Incoming():
-                    self._on_incoming(hub, word)
-                case Registered() if link.unacknowledged:
-                    link.unacknowledged -= 1
-                    if not link.unacknowledged:
-                        link.scope.deadline = float("inf")
-                        self.machine.handle_registered(hub, anyio.current_time())
-                        self._news.wake()
+            signal = signaling.decode(await socket.receive())
+            if isinstance(signal, Incoming):
+                self._on_incoming(hub, signal)
+            elif isinstance(signal, Registered) and link.unacknowledged:
+                # An acknowledgement does not say which agent it is for, so they are only counted.
+                link.unacknowledged -= 1
+                if not link.unacknowledged:
+                    link.scope.deadline = math.inf
+                    self._machine.handle_registered(hub, self._environment.now())
+                    self._reachability_timer.wake()
 
     def _register(self, link: _Link, aids: set[AID]) -> None:
         if link.socket and aids:

@@ -1,4 +1,4 @@
-"""Keeping the node reachable: acting on changes of address, on blocked UDP, and on the need for hubs."""
+"""The driver of `Reachability`, which keeps the node reachable as its address and its route change."""
 
 import logging
 from collections.abc import Sequence
@@ -7,53 +7,69 @@ import anyio
 
 from a2al._base.concurrency import WakeTimer
 from a2al._net.nat.hub_client import HubClient
-from a2al._net.nat.signaling import NetStack
 from a2al._net.nat.traversal import TraversalManager
+from a2al._net.net_stack import NetStack
 from a2al._net.seeds import Seeds
-from a2al.core.addresses import Address, scope
-from a2al.core.nat.registration import hub_hosts
+from a2al.core.addresses import Address
+from a2al.core.machine import Instant
+from a2al.core.nat.reachability import (
+    NodeSituation,
+    OfferRelay,
+    ProbeConnections,
+    PublishReachability,
+    Reachability,
+    Reconnect,
+    RediscoverAddress,
+    RemapPort,
+    RouteChanged,
+    TrustUdp,
+    UseHubs,
+    UseHubsOfNodes,
+    WarnIfNoHub,
+)
 from a2al.core.nat.signaling import Hub
 from a2al.core.quic.events import Greeted, Welcomed
 
-UNANSWERED_S = 1.0  # after which a node that nobody answers tries its seeds' hubs, to tell why
-UNPROVEN_S = 20.0  # after which a public node that no stranger has reached takes hubs
 SETTLE_S = 0.1  # between two changes of network
-TALKING_S = 60.0
-CHECK_S = 2.0  # while it is talking. A router that changes its address tells nobody
 
 logger = logging.getLogger("a2al.nat")
 
 
 class ReachabilityMonitor:
-    """Whatever might call for a step rings `news`. `hubs` are the user's choice, if any."""
+    """Tells `Reachability` how the node stands, and carries out what it decides.
+
+    The port, the relay, the hub client and the DHT all wake `timer` when something of theirs has changed.
+    Each waking is one step, which reads them all afresh. `own_hubs` are the user's choice, if any.
+    """
 
     def __init__(
         self,
         net: NetStack,
-        meetings: TraversalManager,
+        traversal: TraversalManager,
         hub_client: HubClient,
         seeds: Seeds,
-        hubs: Sequence[Hub],
-        news: WakeTimer,
+        own_hubs: Sequence[Hub],
+        timer: WakeTimer,
     ) -> None:
-        self._port, self._dht, self._quic = net.port, net.dht, net.quic
-        self._here = net.dht.machine.whereabouts
-        self._meetings = meetings
+        self._machine = Reachability(own_hubs, net.port.evidence, net.environment.now())
+        self._port = net.port
+        self._dht = net.dht
+        self._quic = net.quic
+        self._environment = net.environment
+        self._discovery = net.dht.machine.whereabouts
+        self._traversal = traversal
         self._hub_client = hub_client
         self._seeds = seeds
-        self._hubs = hubs
-        self._news = news
-        self._began_at = self._check_at = anyio.current_time()
-        self._moves = 0
-        self._relay: Address | None = None
-        self._mapping = anyio.CancelScope()
+        self._own_hubs = own_hubs
+        self._timer = timer
+        self._mapping_scope = anyio.CancelScope()
         net.quic.on(Greeted, self._handle_connection)
         net.quic.on(Welcomed, self._handle_connection)
 
     async def settled(self) -> None:
         """Wait a little for the hubs that the agents' records should name."""
         await self._dht.joined()
-        if self._hubs or self._dht.machine.contacts:
+        if self._own_hubs or self._dht.machine.contacts:
             self._step()
             await self._hub_client.settled()
             self._step()
@@ -61,30 +77,31 @@ class ReachabilityMonitor:
     async def keep_stepping(self) -> None:
         while True:
             self._step()
-            await self._news.wait()
+            await self._timer.wait()
 
     async def keep_following_network(self) -> None:
+        """Report each change of interfaces, and each waking from sleep."""
         while True:
             await self._port.transport.changed()
             logger.info("The network has changed, or the machine has slept")
-            self._port.exposure.handle_moved()
-            before = set(self._here.local)
-            self._port.distrust_udp(False)
-            self._mapping.cancel()
-            self._dht.handle_network_change()
-            self._reconnect()
-            if not before < set(self._here.local):  # one address more, such as a container's, breaks nothing
-                self._doubt_connections()
-            self._news.wake()
+            now = self._environment.now()
+            before = list(self._discovery.local)
+            self._machine.handle_network_change()
+            self._drain(now)  # which looks at the interfaces again
+            self._machine.handle_interfaces(before, self._discovery.local)
+            self._drain(now)
+            self._timer.wake()
             await anyio.sleep(SETTLE_S)
 
     async def keep_port_mapped(self) -> None:
+        """Have the router forward our port, and begin again at each `RemapPort`."""
+
         def report(address: Address | None) -> None:
-            self._here.mapped = address
-            self._news.wake()
+            self._discovery.mapped = address
+            self._timer.wake()
 
         while True:
-            with anyio.CancelScope() as self._mapping:
+            with anyio.CancelScope() as self._mapping_scope:
                 try:
                     await self._port.transport.keep_port_mapped(report)
                 except OSError as error:
@@ -92,68 +109,80 @@ class ReachabilityMonitor:
                 await anyio.sleep_forever()
 
     def _handle_connection(self, _: Greeted | Welcomed) -> None:
-        if self._here.is_translated:
-            self._news.wake()
+        """A new connection may make the node active, which matters only behind NAT."""
+        if self._discovery.is_translated:
+            self._timer.wake()
 
     def _step(self) -> None:
-        now, port, here = anyio.current_time(), self._port, self._here
-        if port.relay.address != self._relay:
-            self._relay = port.relay.address
-            self._meetings.handle_relay()
-        port.distrust_udp(self._relay is not None and self._is_silent(self._relay[0], now))
-        if port.is_blocked != here.is_relayed:
-            logger.info("UDP is blocked, so the relay carries all" if port.is_blocked else "Trying UDP again")
-            here.is_relayed = port.is_blocked
-            self._dht.handle_network_change()
-            self._doubt_connections()
-        if here.moves != self._moves:
-            self._moves, port.exposure.reached = here.moves, {}
-            self._reconnect()
-            self._doubt_connections()
-        port.exposure.contacted.update(host for host, _ in self._dht.machine.endpoints)  # a neighbour's too
-        self._hub_client.machine.handle_candidates(self._candidates(now) if self._hub_client.agents else [])
-        self._hub_client.step()
-        here.hubs, here.reached = self._hub_client.machine.held, port.exposure.reached
-        here.seems_blocked = not self._dht.machine.contacts and any(
-            self._seeds.hub_at(seed) in here.hubs and self._is_silent(seed[0], now)
-            for seed in self._seeds.seeds
+        now = self._environment.now()
+        self._port.step_udp_probe(now)
+        self._machine.handle_route(self._port.relay.address, is_udp_blocked=self._port.is_udp_blocked)
+        self._machine.handle_moves(self._discovery.moves)
+        self._drain(now)  # first, since a change of route or address alters the situation
+        self._machine.handle_situation(self._situation(), now)
+        self._drain(now)
+        self._timer.wake_by(self._machine.deadline)
+
+    def _situation(self) -> NodeSituation:
+        held = self._hub_client.held
+        return NodeSituation(
+            has_agents=bool(self._hub_client.agents),
+            is_behind_nat=self._discovery.is_translated,
+            needs_hubs=self._discovery.wants_hubs(in_doubt_too=False),
+            may_need_hubs=self._discovery.wants_hubs(in_doubt_too=True),
+            seeds=self._seeds.seeds,
+            registered_seeds=[seed for seed in self._seeds.seeds if self._seeds.hub_at(seed) in held],
+            contacts=[contact.address for contact in self._dht.machine.contacts],
+            local_addresses=self._discovery.local,
+            published_addresses=self._dht.machine.endpoints,
+            last_active_at=self._last_active_at(),
         )
-        if self._hubs or (here.is_translated and self._dht.machine.contacts):
-            self._hub_client.warn_if_homeless()
-        with self._dht.act() as instant:
-            self._dht.machine.follow_whereabouts(instant)
-            if self._is_talking(now):
-                if now >= self._check_at:
-                    self._check_at = now + CHECK_S
-                    self._dht.machine.check_address(instant)
-                self._news.wake_by(self._check_at)
 
-    def _is_talking(self, now: float) -> bool:
-        connections = self._quic.machine.connections if self._here.is_translated else ()
-        return any(c.local in self._hub_client.agents and now < c.used_at + TALKING_S for c in connections)
+    def _last_active_at(self) -> float | None:
+        if not self._discovery.is_translated:  # it is then not needed, and connections may be thousands
+            return None
+        agents = self._hub_client.agents
+        times = [one.used_at for one in self._quic.machine.connections if one.local in agents]
+        return max(times, default=None)
 
-    def _is_silent(self, host: str, now: float) -> bool:
-        if (at := self._port.exposure.blocked_at(scope(host))) is not None and now < at:
-            self._news.wake_by(at)
-        return at is not None and now >= at
+    def _drain(self, now: Instant) -> None:
+        for output in self._machine.drain(now):
+            match output:
+                case OfferRelay():
+                    self._traversal.handle_relay()
+                case RouteChanged(is_relayed):
+                    logger.info(
+                        "UDP is blocked, so the relay carries all" if is_relayed else "Trying UDP again"
+                    )
+                    self._discovery.is_relayed = is_relayed
+                case TrustUdp():
+                    self._port.trust_udp()
+                case RemapPort():
+                    self._mapping_scope.cancel()
+                case RediscoverAddress():
+                    self._dht.handle_network_change()
+                case Reconnect():
+                    self._hub_client.handle_moved()
+                    self._port.relay.probe()
+                    self._traversal.handle_moved()
+                case ProbeConnections():
+                    for connection in self._quic.machine.connections:
+                        connection.doubt(now.mono)
+                    self._quic.flush_soon()
+                case UseHubs(hubs):
+                    self._hub_client.use(hubs)
+                case UseHubsOfNodes(addresses):
+                    self._hub_client.use([self._seeds.hub_at(address) for address in addresses])
+                case WarnIfNoHub():
+                    self._hub_client.warn_if_no_hub()
+                case PublishReachability():
+                    self._publish(output)
 
-    def _candidates(self, now: float) -> Sequence[Hub]:
-        if self._hubs:
-            return self._hubs
-        contacts = [contact.address for contact in self._dht.machine.contacts]
-        if now < (doubt_at := self._began_at + (UNPROVEN_S if contacts else UNANSWERED_S)):
-            self._news.wake_by(doubt_at)
-        if not self._here.wants_hubs(in_doubt_too=now >= doubt_at):
-            return []
-        hosts = hub_hosts(self._seeds.seeds, contacts, [*self._here.local, *self._dht.machine.endpoints])
-        return [self._seeds.hub_at(address) for address in hosts]
-
-    def _reconnect(self) -> None:
-        self._hub_client.machine.handle_moved(anyio.current_time())
-        self._port.relay.probe()
-        self._meetings.handle_moved()
-
-    def _doubt_connections(self) -> None:
-        for connection in self._quic.machine.connections:
-            connection.doubt(anyio.current_time())
-        self._quic.flush_soon()
+    def _publish(self, output: PublishReachability) -> None:
+        self._discovery.hubs = self._hub_client.held
+        self._discovery.reached = self._port.evidence.reached
+        self._discovery.seems_blocked = output.seems_blocked
+        with self._dht.act() as now:
+            self._dht.machine.follow_whereabouts(now)
+            if output.check_address:
+                self._dht.machine.check_address(now)

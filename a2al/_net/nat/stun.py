@@ -1,4 +1,4 @@
-"""STUN on the node's port: handing checks to their meetings, answering the rest, and asking where we are."""
+"""STUN on the node's port: routing ICE checks to their rendezvous, and asking a hub where it sees us."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,60 +10,66 @@ from a2al._net.mux import DatagramMux
 from a2al.core.addresses import Address, Path, may_follow, origin, scope
 from a2al.core.bounded import RateLimiter
 from a2al.core.errors import Malformed
-from a2al.core.nat import checks, stun
-from a2al.core.nat.signaling import Credentials
-from a2al.core.nat.stun import Attribute, Kind, Message, Method
+from a2al.core.nat import stun
+from a2al.core.nat.ice import CheckKeys, binding_response
+from a2al.core.nat.signaling import IceCredentials
+from a2al.core.nat.stun import Attribute, StunKind, StunMessage, StunMethod
 
 STANDARD_PORT = 3478
-ASK_WAITS_S = (0.2, 0.3)
+FIRST_TIMEOUT_S = 0.2  # for a hub's own port to answer
+SECOND_TIMEOUT_S = 0.3  # for that or the standard port
 
-Listener = Callable[[Message, Path], None]
+StunListener = Callable[[StunMessage, Path], None]
 
 
 class StunDispatcher:
-    """A hub also tells anyone who asks where they were seen, since its callers may be of no network."""
+    """Takes every STUN message that reaches the node's port, and hands it on or answers it.
+
+    A hub also tells anyone who asks where they were seen, since its callers may be of no network.
+    """
 
     def __init__(self, port: DatagramMux, random: Random, *, is_hub: bool) -> None:
         self._port = port
         self._random = random
         self._is_hub = is_hub
-        self._keys = checks.CheckKeys(random)
-        self._checked: dict[str, Listener] = {}
-        self._answered: list[Listener] = []
-        self._answers = RateLimiter(per_s=50, burst=200)
+        self._keys = CheckKeys(random)
+        self._check_listeners: dict[str, StunListener] = {}  # by our username fragment
+        self._response_listeners: list[StunListener] = []
+        self._rate_limiter = RateLimiter(per_s=50, burst=200)
 
     @contextmanager
-    def checking(self, listener: Listener) -> Iterator[Credentials]:
-        """Hear the checks that are signed with these new credentials, and every response."""
-        self._checked[(credentials := self._keys.issue()).fragment] = listener
+    def checking(self, listener: StunListener) -> Iterator[IceCredentials]:
+        """Issue ICE credentials. In the block, `listener` gets the checks signed so, and every response."""
+        credentials = self._keys.issue()
+        self._check_listeners[credentials.fragment] = listener
         try:
-            with self._hearing(listener):
+            with self._receiving_responses(listener):
                 yield credentials
         finally:
-            del self._checked[credentials.fragment]
+            del self._check_listeners[credentials.fragment]
 
-    async def reflect(self, hub: Address) -> Address | None:
-        """Where a hub's host sees our port. Our hubs say; beside a2ald's there may be a STUN server."""
+    async def ask_our_address(self, hub: Address) -> Address | None:
+        """Ask a hub's host where it sees our port. Our hubs say, and a2ald's may be by a STUN server."""
+        hub_host, hub_port = hub
+        transaction = self._random.randbytes(stun.TRANSACTION_BYTES)
+        request = stun.encode(StunMethod.BINDING, StunKind.REQUEST, transaction, {})
+        answers: list[Address] = []
+        answered = anyio.Event()
 
-        def hear(response: Message, path: Path) -> None:
+        def handle_response(response: StunMessage, path: Path) -> None:
             with suppress(Malformed):
-                if response.transaction == transaction and path.address[0] == hub[0]:
-                    seen.append(response.address(Attribute.MAPPED_ADDRESS))
-                    done.set()
+                if response.transaction == transaction and path.address[0] == hub_host:
+                    answers.append(response.address(Attribute.MAPPED_ADDRESS))
+                    answered.set()
 
-        transaction, seen, done = (
-            self._random.randbytes(stun.TRANSACTION_BYTES),
-            list[Address](),
-            anyio.Event(),
-        )
-        request = stun.encode(Method.BINDING, Kind.REQUEST, transaction, {})
-        with self._hearing(hear):
-            for wait_s, ports in zip(ASK_WAITS_S, ([hub[1]], [hub[1], STANDARD_PORT]), strict=True):
+        tries = [(FIRST_TIMEOUT_S, [hub_port]), (SECOND_TIMEOUT_S, [hub_port, STANDARD_PORT])]
+        with self._receiving_responses(handle_response):
+            for timeout_s, ports in tries:
                 for port in ports:
-                    self._port.send([request], (hub[0], port), False)
-                with anyio.move_on_after(wait_s):
-                    await done.wait()
-                    return seen[0] if may_follow(seen[0], scope(hub[0])) else None
+                    self._port.send([request], (hub_host, port), relayed=False)
+                with anyio.move_on_after(timeout_s):
+                    await answered.wait()
+                    return answers[0] if may_follow(answers[0], scope(hub_host)) else None
         return None
 
     def handle_datagram(self, datagram: bytes, path: Path) -> None:
@@ -71,22 +77,28 @@ class StunDispatcher:
             message = stun.decode(datagram)
         except Malformed:
             return
-        if message.method != Method.BINDING or message.kind == Kind.INDICATION:
+        if message.method != StunMethod.BINDING or message.kind == StunKind.INDICATION:
             return
-        if message.kind != Kind.REQUEST:
-            for hear in self._answered:
-                hear(message, path)
-        elif self._answers.spend(origin(path.address), anyio.current_time()):
-            credentials = self._keys.verify(message)
-            if credentials and (listener := self._checked.get(credentials.fragment)):
+        if message.kind != StunKind.REQUEST:
+            for listener in self._response_listeners:  # each knows its own transactions
                 listener(message, path)
-            elif credentials or (self._is_hub and Attribute.USERNAME not in message.attributes):
-                self._port.send([checks.answer(message, path.address, credentials)], *path)
+        elif self._rate_limiter.spend(origin(path.address), anyio.current_time()):
+            self._handle_request(message, path)
+
+    def _handle_request(self, request: StunMessage, path: Path) -> None:
+        credentials = self._keys.verify(request)
+        is_plain_binding = Attribute.USERNAME not in request.attributes
+        if credentials and credentials.fragment in self._check_listeners:
+            self._check_listeners[credentials.fragment](request, path)
+        elif credentials or (self._is_hub and is_plain_binding):
+            # With credentials, it is a2ald's check of a path whose rendezvous is over.
+            response = binding_response(request, path.address, credentials)
+            self._port.send([response], path.address, path.relayed)
 
     @contextmanager
-    def _hearing(self, listener: Listener) -> Iterator[None]:
-        self._answered.append(listener)
+    def _receiving_responses(self, listener: StunListener) -> Iterator[None]:
+        self._response_listeners.append(listener)
         try:
             yield
         finally:
-            self._answered.remove(listener)
+            self._response_listeners.remove(listener)

@@ -1,1 +1,0 @@
-"""Asking the router to forward a port, by NAT-PMP or by UPnP."""
