@@ -49,7 +49,10 @@ class StunDispatcher:
             del self._check_listeners[credentials.fragment]
 
     async def ask_our_address(self, hub: Address) -> Address | None:
-        """Ask a hub's host where it sees our port. Our hubs say, and a2ald's may be by a STUN server."""
+        """Ask a hub's host where it sees our port.
+
+        Our own hubs answer. a2ald's do not, but a STUN server may run beside one, at the standard port.
+        """
         hub_host, hub_port = hub
         transaction = self._random.randbytes(stun.TRANSACTION_BYTES)
         request = stun.encode(StunMethod.BINDING, StunKind.REQUEST, transaction, {})
