@@ -1,4 +1,4 @@
-"""Saying why a peer was not reached, and what to do about it."""
+"""The errors of a failed dial, each of which says why the peer was not reached and what to do about it."""
 
 from a2al._base.errors import PeerNotFound, PeerUnreachable
 from a2al._net.dht import DhtDriver, key_advice
@@ -6,12 +6,13 @@ from a2al._net.nat.turn_client import TurnClient
 from a2al.core.addresses import format_address
 from a2al.core.identity.aid import AID
 from a2al.core.nat.kinds import SYMMETRIC_TYPE, NatKind, describe, describe_type
-from a2al.core.quic.dial import GaveUp
+from a2al.core.quic.dial import DialGaveUp
 
 _OVER_TCP = "a TURN server that it can reach over TCP, with `Node(turn=...)`"
 
 
 def not_found(peer: AID, dht: DhtDriver) -> PeerNotFound:
+    """Make the error for a peer that has no record."""
     advice = _why_alone(dht) or (
         "Check the AID, and that both nodes are on one network. It may have been off for 8 days; or UDP "
         f"is blocked where it is, and its node needs {_OVER_TCP}."
@@ -20,7 +21,7 @@ def not_found(peer: AID, dht: DhtDriver) -> PeerNotFound:
 
 
 def no_path(peer: AID, their_type: int, dht: DhtDriver) -> PeerUnreachable:
-    """The peer answered at a hub, and nothing got through."""
+    """Make the error for a peer that answered at a hub, when no datagram got through."""
     ours = dht.machine.whereabouts.apparent_kind
     fact = (
         f"{peer} is awake, but there is no path between this node, with {describe(ours)}, and its node, "
@@ -35,7 +36,8 @@ def no_path(peer: AID, their_type: int, dht: DhtDriver) -> PeerUnreachable:
     return PeerUnreachable(f"{fact} {advice}", peer)
 
 
-def unreachable(peer: AID, outcome: GaveUp, their_type: int, dht: DhtDriver) -> PeerUnreachable:
+def unreachable(peer: AID, outcome: DialGaveUp, their_type: int, dht: DhtDriver) -> PeerUnreachable:
+    """Make the error that lists why each of the peer's addresses and hubs failed."""
     reasons = [f"at {format_address(address)}, {reason}" for address, reason in outcome.reasons]
     reasons += [f"through the hub {url}, {reason}" for url, reason in outcome.hub_reasons]
     if their_type > 1 and not outcome.hub_reasons:
@@ -43,14 +45,12 @@ def unreachable(peer: AID, outcome: GaveUp, their_type: int, dht: DhtDriver) -> 
             f"it has {describe_type(their_type)} and names no hub, for a reason that its log gives"
         )
     advice = _why_alone(dht) or "Its node may be off; `wait_for` waits for it."
-    return PeerUnreachable(
-        f"{peer} cannot be reached: {'; '.join(reasons) or 'its record gives no address that we may use'}. "
-        f"{advice}",
-        peer,
-    )
+    why = "; ".join(reasons) or "its record gives no address that we may use"
+    return PeerUnreachable(f"{peer} cannot be reached: {why}. {advice}", peer)
 
 
 def _why_alone(dht: DhtDriver) -> str:
+    """Say why this node has no peers. It is empty if the node has some."""
     if dht.peers:
         return ""
     if not dht.machine.whereabouts.seems_blocked:
@@ -61,6 +61,7 @@ def _why_alone(dht: DhtDriver) -> str:
 
 
 def _state_of(relay: TurnClient) -> str:
+    """Say why our relay did not help. It is empty if we have no TURN server."""
     if relay.address:
         return f"Our TURN relay at {format_address(relay.address)} does not get through either."
     return f"Our TURN server gave no relay: {relay.failure}." if relay.is_configured else ""

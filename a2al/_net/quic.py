@@ -1,4 +1,4 @@
-"""The driver of the QUIC endpoint machine."""
+"""The driver of the node's `QuicEndpoint`: it feeds it, sends its datagrams and hands out its events."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -22,26 +22,28 @@ MOVING_BYTES_MIN = 1000  # more than keep-alives move
 SAME_NODE: Address = ("0.0.0.0", 1)
 """Where an agent of this node is dialled. Datagrams sent there never reach the transport."""
 
-CROWD = 3  # more outputs than this from one batch of datagrams means that several streams are moving
-BATCH = 8  # messages held back at most, so that the peer works on these while we make more
+BUSY_OUTPUTS = 3  # more outputs than this from one batch of datagrams means that several streams are moving
+HELD_PUSHES_MAX = 8  # messages held back at most, so that the peer works on these while we make more
 
 
 class QuicDriver:
-    """Tasks act on connections and streams directly, and then call `flush_soon`.
+    """Runs a `QuicEndpoint` on the event loop.
 
-    The sending is left to one task, so that all that they write in one turn of the loop shares datagrams.
+    Tasks act on connections and streams directly, and then call `flush_soon`. The sending is left to one
+    task, so that all that they write in one turn of the loop shares datagrams. It does not use `MachineLoop`,
+    because arriving datagrams and whole messages are flushed at once, without waiting for a turn.
     """
 
-    def __init__(self, machine: QuicEndpoint, port: DatagramMux, environment: Environment) -> None:
+    def __init__(self, machine: QuicEndpoint, mux: DatagramMux, environment: Environment) -> None:
         self.machine = machine
         self.waiters: dict[Stream, Notifier] = {}
-        self._port = port
+        self._mux = mux
         self._environment = environment
         self._timer = WakeTimer()
-        self._asked = Notifier()
-        self._stepped = Notifier()
-        self._crowded = False
-        self._pushes = 0
+        self._flush_wanted = Notifier()
+        self._flush_done = Notifier()
+        self._is_busy = False
+        self._held_pushes = 0
         self._listeners: dict[type, list[Callable[[Any], None]]] = {}
 
     def on(self, event: type[E], listener: Callable[[E], None]) -> None:
@@ -49,21 +51,22 @@ class QuicDriver:
         self._listeners.setdefault(event, []).append(listener)
 
     def offer(self, local: AID, peer: AID, path: Path) -> list[Connection]:
-        """Dial a peer that is calling us, unless there is no room or the agent has gone."""
-        connection = self.machine.hosts(local) and self.machine.offer(
-            local, peer, path, self._environment.now()
-        )
+        """Dial a peer that is calling us. Return nothing if a limit forbids it, or the agent has gone."""
+        connection = None
+        if self.machine.hosts(local):
+            connection = self.machine.offer(local, peer, path, self._environment.now())
         self.flush_soon()
         return [connection] if connection else []
 
     def flush_soon(self) -> None:
+        """Have any waiting work done in the next turn of the event loop."""
         if self.machine.has_work:
-            self._asked.notify()
+            self._flush_wanted.notify()
 
     def push(self) -> None:
-        """For a message that is whole: send it now, unless other streams are likely to add to it."""
-        self._pushes += 1
-        if self._crowded and self._pushes < BATCH:
+        """Send a whole message now, unless other streams are likely to add to it."""
+        self._held_pushes += 1
+        if self._is_busy and self._held_pushes < HELD_PUSHES_MAX:
             self.flush_soon()
         elif self.machine.has_work:
             self.flush()
@@ -71,24 +74,27 @@ class QuicDriver:
     async def pushed(self) -> None:
         """Like `push`, but return only when that step has been taken."""
         self.push()
-        if self._pushes and self.machine.has_work:
-            await self._stepped.wait()
+        if self._held_pushes and self.machine.has_work:
+            await self._flush_done.wait()
 
     def flush(self, arrived: Runs | None = None, relayed: bool = False) -> None:
-        """One step: feed the machine, carry out what comes of that, and set the alarm."""
-        machine, now, trace = self.machine, self._environment.now(), self._environment.trace
+        """Take one step: feed the machine, carry out its outputs, and set the timer."""
+        machine = self.machine
+        now = self._environment.now()
+        trace = self._environment.trace
         for datagrams, source in arrived or ():
             machine.handle_datagrams(datagrams, source, now, relayed=relayed)
         machine.handle_timeout(now)
-        outputs, self._pushes = machine.drain(now), 0
+        outputs = machine.drain(now)
+        self._held_pushes = 0
         if arrived:
-            self._crowded = len(outputs) > CROWD
+            self._is_busy = len(outputs) > BUSY_OUTPUTS
         for output in outputs:
             if type(output) is Transmit:
                 if output.address == SAME_NODE:
                     machine.handle_datagrams(output.datagrams, SAME_NODE, now)
                 else:
-                    self._port.send(output.datagrams, output.address, output.relayed)
+                    self._mux.send(output.datagrams, output.address, output.relayed)
                 continue
             if trace:
                 trace(output)
@@ -99,26 +105,26 @@ class QuicDriver:
                 waiter.notify()
         self.flush_soon()
         self._timer.wake_by(machine.deadline)
-        self._stepped.notify()
+        self._flush_done.notify()
 
     async def keep_time(self) -> None:
+        """Flush at each of the machine's deadlines, until cancelled."""
         while True:
             await self._timer.wait()
             self.flush()
 
     async def keep_flushing(self) -> None:
+        """Flush whenever `flush_soon` asks for it, until cancelled."""
         while True:
             if not self.machine.has_work:
-                await self._asked.wait()
-            await anyio.lowlevel.checkpoint()  # so that tasks woken along with this one have their say first
+                await self._flush_wanted.wait()
+            await anyio.lowlevel.checkpoint()  # so that tasks woken along with this one can write first
             if self.machine.has_work:
                 self.flush()
 
     def progress(self) -> dict[Connection, int]:
-        """The bytes moved so far on each connection that we dialled, and that has been answered."""
-        return {
-            one: one.engine.moved_bytes for one in self.machine.connections if one.dialled and one.has_heard
-        }
+        """Count the bytes moved so far on each open connection that we dialled."""
+        return {one: one.moved_bytes for one in self.machine.connections if one.dialled}
 
     def has_progressed(self, before: dict[Connection, int]) -> bool:
         """Whether a dial has been answered since, or more has moved than keep-alives account for."""
@@ -130,7 +136,7 @@ class QuicDriver:
     async def flushed(self) -> None:
         """Wait for what has been written to finished streams to arrive."""
         while any(connection.is_flushing for connection in self.machine.connections):
-            await self._stepped.wait()
+            await self._flush_done.wait()
 
     def close(self) -> None:
         self.machine.close("the node has closed")

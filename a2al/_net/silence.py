@@ -1,4 +1,4 @@
-"""Waiting for a closing node's outgoing work, for as long as the network answers it."""
+"""A timeout for a closing node's outgoing work, which lasts for as long as the network answers it."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -22,10 +22,12 @@ async def until_silence(
     """End the block once nothing has moved for a while, or after `max_s`, unless it `must_go_on`."""
 
     async def watch() -> None:
-        began, is_wanted = anyio.current_time(), True
+        began = anyio.current_time()
+        is_wanted = True
         while is_wanted:
-            progress, replies = quic.progress(), dht.machine.replies
-            round_trip_s = max((connection.engine.round_trip_s for connection in progress), default=0)
+            progress = quic.progress()
+            replies = dht.machine.replies
+            round_trip_s = max((connection.round_trip_s for connection in progress), default=0)
             await anyio.sleep(SILENCE_S + 2 * min(round_trip_s, ROUND_TRIP_MAX_S))
             has_moved = quic.has_progressed(progress) or dht.machine.replies != replies
             taken_s = anyio.current_time() - began

@@ -1,4 +1,4 @@
-"""Connections that peers dial: welcoming them, and handing each stream to the handler for its magic."""
+"""The router for connections that peers dial: it welcomes them, and hands each stream to a handler."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -20,7 +20,8 @@ from a2al.core.quic import control
 from a2al.core.quic.events import Greeted, StreamOpened
 
 OPENING_TIMEOUT_S = 5.0
-STRANGERS_HANDLERS_MAX = 5000  # a user's handler may outlive its connection, and then weighs on nobody
+# A user's handler may outlive its connection, and then the limits on connections no longer count it.
+UNTRUSTED_HANDLERS_MAX = 5000
 
 Handler = Callable[[AsyncStream], Awaitable[None]]
 
@@ -28,24 +29,28 @@ logger = logging.getLogger("a2al.serving")
 
 
 class StreamRouter:
-    """`handlers` has a table, by magic, for each AID of ours. A stream with no handler gets a bare FIN."""
+    """Runs each stream that a peer opens in a task of its own, with the handler for the stream's magic.
+
+    The magic is a stream's first four bytes. `handlers` has a table, by magic, for each AID of ours. A stream
+    with no handler is closed with nothing written.
+    """
 
     def __init__(
         self,
         node: AID,
         quic: QuicDriver,
         dht: DhtDriver,
-        authority: DelegationVerifier,
+        verifier: DelegationVerifier,
         tasks: BackgroundTasks,
         environment: Environment,
     ) -> None:
         self.handlers: dict[AID, dict[bytes, Handler]] = {
-            node: {control.SERVICE: _serve_nothing, control.LEGACY: self._take_dht_message}
+            node: {control.SERVICE_MAGIC: _serve_nothing, control.NO_MAGIC: self._take_dht_message}
         }
-        self.strangers = FairSlots(STRANGERS_HANDLERS_MAX)
+        self.untrusted_slots = FairSlots(UNTRUSTED_HANDLERS_MAX)
         self._quic = quic
         self._dht = dht
-        self._authority = authority
+        self._verifier = verifier
         self._tasks = tasks
         self._environment = environment
         # Any task may be the one to meet a new stream, and its context variables are not the handler's.
@@ -57,45 +62,45 @@ class StreamRouter:
         connection = event.connection
         takes_letters = letters.MAGIC in self.handlers.get(connection.local, ())
         connection.welcome(self._dht.machine.listings(connection.local), takes_letters=takes_letters)
-        connection.is_vouched = connection.address == SAME_NODE
+        connection.set_trusted(connection.address == SAME_NODE)
         if connection.address != SAME_NODE:
             with self._dht.act() as now:
                 self._dht.machine.check_rotation(connection.peer, now)
 
     def _handle_stream(self, event: StreamOpened) -> None:
         try:
-            self._authority.check_current(event.connection.peer, self._environment.wall())
+            self._verifier.check_current(event.connection.peer, self._environment.wall())
         except InvalidIdentity as error:
             event.connection.close(str(error))
             return
         if not self._tasks.closed:
-            self._context.copy().run(
-                self._tasks.start, self._run, AsyncStream(self._quic, event.connection, event.stream)
-            )
+            stream = AsyncStream(self._quic, event.connection, event.stream)
+            self._context.copy().run(self._tasks.start, self._run, stream)
 
-    async def _run(self, channel: AsyncStream) -> None:
+    async def _run(self, stream: AsyncStream) -> None:
         try:
-            with channel:
-                magic = await channel.parse(control.read_magic, OPENING_TIMEOUT_S)
-                channel.connection.carries_calls |= magic in (control.SERVICE, control.LEGACY)
-                if handler := self.handlers.get(channel.connection.local, {}).get(magic):
-                    await handler(channel)
-                channel.close()
+            with stream:
+                magic = await stream.parse(control.read_magic, OPENING_TIMEOUT_S)
+                if magic in (control.SERVICE_MAGIC, control.NO_MAGIC):
+                    stream.connection.allow_busy_peer()
+                if handler := self.handlers.get(stream.connection.local, {}).get(magic):
+                    await handler(stream)
+                stream.close()
         except (ConnectionLost, Malformed, NodeClosed, TimeoutError) as error:
-            logger.debug("A stream from %s ended early: %r", channel.peer, error)
+            logger.debug("A stream from %s ended early: %r", stream.peer, error)
         except StorageFailed as error:
-            logger.error("What %s sent was not taken. %s", channel.peer, error)
+            logger.error("What %s sent was not taken. %s", stream.peer, error)
         except Exception:  # a fault of ours that a peer can reach must cost no more than that stream
-            logger.exception("A stream from %s failed", channel.peer)
+            logger.exception("A stream from %s failed", stream.peer)
 
-    async def _take_dht_message(self, channel: AsyncStream) -> None:
-        """a2ald may send its node's DHT messages this way. The reply goes by datagram."""
-        datagram = await channel.parse(_read_whole, OPENING_TIMEOUT_S)
-        self._dht.handle_datagrams([([datagram], channel.connection.address)])
+    async def _take_dht_message(self, stream: AsyncStream) -> None:
+        """Take a DHT message, which a2ald may send on a stream. The reply goes by datagram."""
+        datagram = await stream.parse(_read_whole, OPENING_TIMEOUT_S)
+        self._dht.handle_datagrams([([datagram], stream.connection.address)])
 
 
-async def _serve_nothing(channel: AsyncStream) -> None:
-    channel.abort(control.Code.NOT_SERVING)
+async def _serve_nothing(stream: AsyncStream) -> None:
+    stream.abort(control.StreamErrorCode.NOT_SERVING)
 
 
 def _read_whole(data: bytes, ended: bool) -> tuple[bytes, int] | None:

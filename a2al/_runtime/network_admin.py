@@ -1,64 +1,68 @@
-"""Records as they travel, calls made as the node itself, and what passes over TCP."""
+"""The operations on a node and its DHT records that only the `a2al run` host needs.
 
-from contextlib import AbstractAsyncContextManager
+The host's API shows more than the library's does, such as records with their signatures. This module stands
+above the features, and so may look inside a `Node` or an `Agent`. The host does not.
+"""
+
 from pathlib import Path
 from typing import NamedTuple
 
-import httpx2
-
-from a2al import AID, Agent, Listing, Location, Node, Profile, Tunnel
+from a2al import AID, Agent, Listing, Location, Node, Profile
 from a2al._net.failures import not_found
 from a2al._runtime.service.client import ServiceClient
-from a2al._runtime.service.http.transport import AgentTransport
-from a2al._runtime.service.tcp_proxy import Meter
+from a2al._runtime.service.server import ServiceServer
+from a2al._runtime.service.service_admin import AdminClient
 from a2al.core import Malformed, Record, RecordType, node_id
-from a2al.core.access import encode_token
 from a2al.core.addresses import parse_address
 from a2al.core.dht import payloads
 
-__all__ = ["Meter", "Record", "parse_address"]
+__all__ = ["Record", "parse_address"]  # the host takes these from here, with the functions that use them
 
 
-class Published(NamedTuple):
-    """What one of our agents has out. `holders` counts the other nodes that have its `endpoint`.
+class PublishedRecords(NamedTuple):
+    """The records that one of our AIDs has published.
 
-    `heard_endpoint` is that record too, unless it has got no further than this node.
+    `holders` counts the other nodes that have its `endpoint`. `findable_endpoint` is that record too, unless
+    it has got no further than this node.
     """
 
     endpoint: Record | None
-    heard_endpoint: Record | None
+    findable_endpoint: Record | None
     holders: int
     listings: list[Listing]
     profile: Profile | None
 
 
 def folder(node: Node) -> Path | None:
+    """Return the node's data folder, or None if it keeps nothing on disk."""
     return node._services.folder
 
 
 def seeds(node: Node) -> list[str]:
+    """Return the node's seeds, as they were given."""
     return node._settings.seeds.given
 
 
-def published(node: Node, aid: AID) -> Published:
+def published(node: Node, aid: AID) -> PublishedRecords:
     dht = node._services.dht.machine
     own = dht.published(aid)
     endpoint = next((record for record in own if record.type == RecordType.ENDPOINT), None)
     holders = own[endpoint] if endpoint else 0
     is_renewing = bool(dht.contacts) and dht.is_renewing(aid)  # a renewal counts its holders afresh
-    return Published(
-        endpoint,
-        endpoint if holders or is_renewing or _has_guests(node) else None,
-        holders,
-        [payloads.decode_listing(aid, one.payload) for one in own if one.type == RecordType.LISTING],
-        next(filter(None, map(profile_in, own)), None),
+    is_shared = holders > 0 or is_renewing or _serves_client_mode_nodes(node)
+    return PublishedRecords(
+        endpoint=endpoint,
+        findable_endpoint=endpoint if is_shared else None,
+        holders=holders,
+        listings=[payloads.decode_listing(aid, one.payload) for one in own if one.type == RecordType.LISTING],
+        profile=next(filter(None, map(profile_in, own)), None),
     )
 
 
-def is_heard(node: Node, aid: AID) -> bool:
+def is_findable(node: Node, aid: AID) -> bool:
     """Whether other nodes can find all of the AID's records, as they now stand."""
     holders = node._services.dht.machine.published(aid).values()
-    return bool(holders) and (all(holders) or _has_guests(node))
+    return bool(holders) and (all(holders) or _serves_client_mode_nodes(node))
 
 
 def has_reached_seed(node: Node) -> bool:
@@ -66,25 +70,29 @@ def has_reached_seed(node: Node) -> bool:
 
 
 def is_private(node: Node) -> bool:
+    """Whether the node has a network key."""
     return node._settings.network_key is not None
 
 
 def is_alone(node: Node) -> bool:
+    """Whether the node has no peers in the DHT."""
     return not node._services.dht.peers
 
 
-def _has_guests(node: Node) -> bool:
-    """Guests are peers behind NAT. They hold no records, and ask this node for them."""
+def _serves_client_mode_nodes(node: Node) -> bool:
+    """Whether some peers are behind NAT. They hold no records, and ask this node for them."""
     return node._services.dht.peers > len(node._services.dht.machine.contacts)
 
 
 async def publish_again(node: Node, agent: Agent) -> None:
+    """Sign and publish the agent's records afresh, and wait for that to be done."""
     agent._services.agent_context.check_can_sign()
     node._services.key_manager.host(agent._services.agent_context, [])
     await agent._services.publications.settled()
 
 
 async def put_profile(agent: Agent, payload: bytes) -> None:
+    """Publish a profile that is already encoded."""
     await agent.records._put(RecordType.PROFILE, payload)
 
 
@@ -93,62 +101,50 @@ async def remove_profile(agent: Agent) -> None:
 
 
 def profile_in(record: Record) -> Profile | None:
+    """Decode a record as a profile, or return None if it is not a valid one."""
+    if record.type != RecordType.PROFILE:
+        return None
     try:
-        return (
-            payloads.decode_profile(record.aid, record.payload) if record.type == RecordType.PROFILE else None
-        )
+        return payloads.decode_profile(record.aid, record.payload)
     except Malformed:
         return None
 
 
 async def records(node: Node, aid: AID, type: int) -> list[Record]:
-    """The AID's own records of that type, or with 0 of any."""
-    found = (sighting.verified.record for sighting in await node._services.dht.search(node_id(aid), type))
-    return sorted(
-        (one for one in found if one.type < RecordType.LISTING and one.payload), key=lambda one: one.type
-    )
+    """Search for the AID's own records of that type, or with 0 of any. Listings and mail are left out."""
+    found = [one.verified.record for one in await node._services.dht.search(node_id(aid), type)]
+    own = [record for record in found if record.type < RecordType.LISTING and record.payload]
+    return sorted(own, key=lambda record: record.type)
 
 
 async def resolve(node: Node, aid: AID) -> tuple[Location, Record]:
-    for record in await records(node, aid, RecordType.ENDPOINT):
-        return payloads.decode_location(aid, record.payload, record.timestamp), record
-    raise not_found(aid, node._services.dht)
+    """Search for the AID's endpoint record, and return it decoded and as it is. Raise `PeerNotFound`."""
+    found = await records(node, aid, RecordType.ENDPOINT)
+    if not found:
+        raise not_found(aid, node._services.dht)
+    record = found[0]
+    return payloads.decode_location(aid, record.payload, record.timestamp), record
 
 
 async def listings(node: Node, capability: str) -> list[tuple[Listing, Record]]:
+    """Search for a capability's listings, and return each decoded and as it is, newest first."""
     key = payloads.capability_key(payloads.capability_name(capability))
-    sightings = await node._services.dht.search(key, RecordType.LISTING)
-    found = [one.verified.record for one in sightings if one.verified.record.type == RecordType.LISTING]
+    results = await node._services.dht.search(key, RecordType.LISTING)
+    found = [one.verified.record for one in results if one.verified.record.type == RecordType.LISTING]
     found.sort(key=lambda record: record.timestamp, reverse=True)
     return [(payloads.decode_listing(record.aid, record.payload), record) for record in found]
 
 
-def transport(node: Node, agent: Agent | None, peer: AID, token: str | None) -> httpx2.AsyncBaseTransport:
-    return AgentTransport(_caller(node, agent), {peer: encode_token(token)}, node._services.tasks)
+def service_server(agent: Agent) -> ServiceServer:
+    """Return the agent's server, which the functions of `service_admin` take."""
+    return agent._services.service
 
 
-def tunnel(
-    node: Node, agent: Agent | None, peer: AID, port: int, token: str | None, meter: Meter
-) -> AbstractAsyncContextManager[Tunnel]:
-    return _caller(node, agent).tunnel(peer, port, encode_token(token), meter)
-
-
-def service(agent: Agent) -> object:
-    """It is the same object for as long as the agent has the same service."""
-    return agent._services.service._handler
-
-
-def session(agent: Agent, port: int) -> tuple[AID, bytes, Meter] | None:
-    """The caller and its key, behind the connection that the agent's TCP service sees from that port."""
-    if found := agent._services.service.sessions.get(port):
-        return found[0].peer, found[0].connection.peer.key, found[1]
-    return None
-
-
-def _caller(node: Node, agent: Agent | None) -> ServiceClient:
+def calling_as(node: Node, agent: Agent | None) -> AdminClient:
+    """Make a client that calls as the agent, or with None as the node itself."""
     services = node._services
-    return (
-        agent._services.caller
-        if agent
-        else ServiceClient(services.aid, services.tasks.check_open, services.pools.calls)
-    )
+    if agent:
+        client = agent._services.caller
+    else:
+        client = ServiceClient(services.aid, services.tasks.check_open, services.pools.calls)
+    return AdminClient(client, services.tasks)

@@ -1,4 +1,4 @@
-"""Opening service streams to peers, and tunnels made of them."""
+"""The caller's side of a service: opening an admitted stream to a peer, and tunnels made of such streams."""
 
 import logging
 from collections.abc import AsyncIterator, Callable
@@ -17,16 +17,18 @@ from a2al._base.errors import (
     PeerNotFound,
     PeerUnreachable,
 )
-from a2al._net.pool import ANSWER_TIMEOUT_S, Pool
+from a2al._net.pool import Pool
 from a2al._net.stream import AsyncStream
-from a2al._runtime.service.tcp_proxy import Meter, TcpProxy
+from a2al._runtime.service.tcp_proxy import TcpProxy, TrafficMeter
+from a2al.core.backoff import Backoff
 from a2al.core.errors import A2ALError, Malformed
 from a2al.core.identity.aid import AID
 from a2al.core.quic import control
-from a2al.core.quic.control import Code
+from a2al.core.quic.control import StreamErrorCode
+from a2al.core.quic.pool_policy import ANSWER_TIMEOUT_S
 from a2al.transports._tcp import TcpListener, TcpSocket, listen_on_loopback
 
-WAIT_PAUSES_S = (0.1, 2.0)  # the first and the longest
+WAIT_FOR_BACKOFF = Backoff(first_s=0.1, max_s=2.0)
 
 logger = logging.getLogger("a2al.calling")
 
@@ -34,106 +36,115 @@ logger = logging.getLogger("a2al.calling")
 @final
 @frozen
 class Tunnel:
-    """A port on 127.0.0.1. Each TCP connection to it becomes a stream to the peer's service."""
+    """A port on 127.0.0.1, from `Agent.tunnel`. Each TCP connection to it becomes a stream to a service.
+
+    Attributes:
+        peer: The agent whose service it leads to.
+        port: The port to connect to.
+    """
 
     peer: AID
     port: int
 
 
 class ServiceClient:
-    """It calls as `local`. `check` raises if that may not call now."""
+    """Calls peers' services as the AID `local`. `check_may_call` raises if that AID may not call now."""
 
-    def __init__(self, local: AID, check: Callable[[], None], pool: Pool) -> None:
+    def __init__(self, local: AID, check_may_call: Callable[[], None], pool: Pool) -> None:
         self._local = local
-        self._check = check
+        self._check_may_call = check_may_call
         self._pool = pool
 
     async def open(self, peer: AID, token: bytes, early: bytes = b"") -> AsyncStream:
-        """An admitted stream. `early` goes out with the admission, so it must be safe to deliver twice."""
+        """Open an admitted stream. `early` goes out with the admission, so it must be safe to send twice."""
 
-        def opening(channel: AsyncStream) -> None:
-            self._check()
-            if channel.connection.takes_admission:
-                channel.write(control.Admission(token).encode() + early)
+        def opening(stream: AsyncStream) -> None:
+            self._check_may_call()
+            if stream.connection.takes_admission:
+                stream.write(control.AdmissionRequest(token).encode() + early)
 
-        self._check()
-        channel = await self._pool.ask(self._local, peer, opening)
-        if channel.connection.takes_admission:
-            await self._read_result(channel, token)
+        self._check_may_call()
+        stream = await self._pool.ask(self._local, peer, opening)
+        if stream.connection.takes_admission:
+            await self._read_result(stream, token)
         else:
-            channel.write(early)
-        channel.connection.carries_calls = True
-        return channel
+            stream.write(early)
+        stream.connection.allow_busy_peer()
+        return stream
 
     async def wait_for(self, peer: AID, timeout: float | None) -> None:
-        pause_s, last = WAIT_PAUSES_S[0], ""
+        """Dial the peer until it answers, or raise `TimeoutError`."""
+        last = ""
         with anyio.move_on_after(timeout):
-            while True:
-                self._check()
+            for delay_s in WAIT_FOR_BACKOFF.delays_s():
+                self._check_may_call()
                 try:
                     return await self._pool.reach(self._local, peer)
                 except (PeerNotFound, PeerUnreachable) as error:
                     last = f" At the last try: {error}"
-                await anyio.sleep(pause_s)
-                pause_s = min(2 * pause_s, WAIT_PAUSES_S[1])
+                await anyio.sleep(delay_s)
         raise TimeoutError(f"{peer} could not be reached in {timeout} s.{last}")
 
     @asynccontextmanager
     async def tunnel(
-        self, peer: AID, port: int, token: bytes, meter: Meter | None = None
+        self, peer: AID, port: int, token: bytes, meter: TrafficMeter | None = None
     ) -> AsyncIterator[Tunnel]:
-        async def carry(tcp: TcpSocket) -> None:
-            channel = None
+        """Listen on a loopback port for the length of the block, and forward its connections to the peer."""
+
+        async def forward(tcp: TcpSocket) -> None:
+            stream = None
             try:
-                channel = await self.open(peer, token)
+                stream = await self.open(peer, token)
             except A2ALError as error:
                 logger.warning("A connection to the tunnel's port %d was refused: %s", listener.port, error)
             finally:
-                if channel is None:
+                if stream is None:
                     tcp.close(reset=True)
-            if channel is not None:
-                await TcpProxy(channel, tcp, meter or Meter()).run()
+            if stream is not None:
+                await TcpProxy(stream, tcp, meter or TrafficMeter()).run()
 
         async def keep_accepting(listener: TcpListener) -> None:
             while True:
-                tasks.start(carry, await listener.accept())
+                tasks.start(forward, await listener.accept())
 
         with listen_on_loopback(port) as listener:
-            (await self.open(peer, token)).close()  # so that a refusal is raised here, where it can be seen
+            probe = await self.open(peer, token)  # so that a refusal is raised here, where it can be seen
+            probe.close()
             async with open_tasks() as tasks:
                 tasks.start(keep_accepting, listener)
                 yield Tunnel(peer, listener.port)
 
-    async def _read_result(self, channel: AsyncStream, token: bytes) -> None:
+    async def _read_result(self, stream: AsyncStream, token: bytes) -> None:
         allowed = False
         try:
-            allowed = await channel.parse(control.read_result, ANSWER_TIMEOUT_S)
+            allowed = await stream.parse(control.read_admission_result, ANSWER_TIMEOUT_S)
         except ConnectionLost as error:
-            raise refusal(channel) or error from None
+            raise refusal(stream) or error from None
         except (Malformed, TimeoutError) as error:
             raise BadResponse(
-                f"{channel.peer} did not answer our admission: {error!r}.", channel.peer
+                f"{stream.peer} did not answer our admission: {error!r}.", stream.peer
             ) from error
         finally:
             if not allowed:
-                channel.abort()
+                stream.abort()
         if not allowed:
-            raise _denial(channel, token)
+            raise _denial(stream, token)
 
 
-def refusal(channel: AsyncStream) -> AccessDenied | NotServing | None:
-    """What the peer's reset means, if it came in place of its admission or of its service."""
-    peer, fault = channel.peer, channel.stream.read_fault
-    code = fault and fault.code
-    if code == Code.SERVICE_DOWN:
+def refusal(stream: AsyncStream) -> AccessDenied | NotServing | None:
+    """Make the error for a reset that came in place of the peer's admission, or of its service."""
+    peer = stream.peer
+    fault = stream.raw.read_fault
+    code = fault.code if fault else None
+    if code == StreamErrorCode.SERVICE_DOWN:
         return NotServing(f"{peer} is awake, but the TCP service behind it is down. Tell its owner.", peer)
-    if channel.stream.received:
+    if stream.raw.received:
         return None
-    if code == Code.NOT_SERVING:
+    if code == StreamErrorCode.NOT_SERVING:
         return NotServing(f"{peer} is awake, but serves nothing. Its owner must call `serve`.", peer)
-    return _denial(channel) if code == Code.DENIED else None
+    return _denial(stream) if code == StreamErrorCode.DENIED else None
 
 
-def _denial(channel: AsyncStream, token: bytes = b"") -> AccessDenied:
+def _denial(stream: AsyncStream, token: bytes = b"") -> AccessDenied:
     advice = "It did not take the token." if token else "Ask its owner to allow that AID, or for a token."
-    return AccessDenied(f"{channel.peer} denied access to {channel.connection.local}. {advice}", channel.peer)
+    return AccessDenied(f"{stream.peer} denied access to {stream.connection.local}. {advice}", stream.peer)

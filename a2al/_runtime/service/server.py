@@ -1,10 +1,10 @@
-"""One agent's service: putting it in place, and admitting each stream to it."""
+"""The serving side of an agent's service: putting the service in place, and admitting each stream to it."""
 
 import logging
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import AsyncExitStack, nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 
@@ -15,46 +15,56 @@ from a2al._net.stream import AsyncStream
 from a2al._net.stream_router import OPENING_TIMEOUT_S, Handler
 from a2al._runtime.context import AgentContext
 from a2al._runtime.service.access import PolicyStore
-from a2al._runtime.service.http.lifespan import App, Lifespan
-from a2al._runtime.service.http.server import serve_http
+from a2al._runtime.service.asgi_http import serve_http
+from a2al._runtime.service.asgi_lifespan import App, Lifespan
 from a2al._runtime.service.streams import PeerStream
-from a2al._runtime.service.tcp_proxy import Meter, TcpProxy
+from a2al._runtime.service.tcp_proxy import TcpProxy, TrafficMeter
 from a2al.core.access import Guesses, Verdict, decide, is_known
 from a2al.core.addresses import origin, parse_host
 from a2al.core.bounded import FairSlots
 from a2al.core.quic import control
-from a2al.core.quic.control import Code
+from a2al.core.quic.control import StreamErrorCode
 from a2al.transports._tcp import TcpSocket
 
 TCP_CONNECT_TIMEOUT_S = 5.0
-STOP_PATIENCE_S = 2.0
+STOP_GRACE_S = 2.0  # for open streams to end by themselves, and again for their handlers once cancelled
 
 logger = logging.getLogger("a2al.serving")
 
 
+class _AdmittedStream(NamedTuple):
+    """The token that a stream's caller showed, and the scope in which its handler runs."""
+
+    token: bytes
+    scope: anyio.CancelScope
+
+
 class ServiceServer:
+    """Runs one agent's service, which is an ASGI app, a handler of raw streams or a TCP address.
+
+    `handlers` are its entry points for the stream router. Each applies the access rules first.
+    """
+
     def __init__(
         self,
         agent_context: AgentContext,
         policy_store: PolicyStore,
         tasks: BackgroundTasks,
-        strangers: FairSlots,
+        untrusted_slots: FairSlots,
     ) -> None:
         self.handlers: Mapping[bytes, Handler] = {
-            control.SERVICE: self._admit,
-            control.LEGACY: self._admit_legacy,
+            control.SERVICE_MAGIC: self._admit,
+            control.NO_MAGIC: self._admit_without_request,
         }
-        self.sessions: dict[int, tuple[AsyncStream, Meter]] = {}  # by the port that a TCP service sees
+        self.tcp_proxies: dict[int, TcpProxy] = {}  # by the port that a TCP service sees
         self._agent_context = agent_context
         self._policy_store = policy_store
         self._tasks = tasks
-        self._strangers = strangers
+        self._untrusted_slots = untrusted_slots
         self._guesses = Guesses()
         self._handler: Handler | None = None
         self._lifespan: Lifespan | None = None
-        self._admitted: dict[
-            AsyncStream, tuple[bytes, anyio.CancelScope]
-        ] = {}  # with the token that each showed
+        self._admitted: dict[AsyncStream, _AdmittedStream] = {}
         self._stream_ended = Notifier()
         policy_store.on_change = self._cut_those_now_denied
 
@@ -63,73 +73,78 @@ class ServiceServer:
         shared = arguments.mapping(state, "state")
         if arguments.flag(lifespan, "lifespan"):
             Lifespan.check_outside(app)
-        self._check_vacant()
+        self._check_can_serve()
         handler = partial(serve_http, app, shared)
         if not lifespan:
             self._handler = handler
             return
-        self._lifespan = started = Lifespan(app, shared)
+        self._lifespan = starting = Lifespan(app, shared)
         try:
-            await started.start(self._tasks)
+            await starting.start(self._tasks)
         finally:  # an app that has started is served, even if we were cancelled in the same turn
-            if self._lifespan is started:  # or it was stopped meanwhile
-                self._handler, self._lifespan = (handler, started) if started.has_started else (None, None)
+            if self._lifespan is starting:  # or it was stopped meanwhile
+                if starting.has_started:
+                    self._handler = handler
+                else:
+                    self._lifespan = None
 
     def serve_streams(self, handler: Callable[[PeerStream], Awaitable[object]]) -> None:
-        async def handle(channel: AsyncStream) -> None:
-            with suppress(
-                anyio.EndOfStream
-            ):  # a handler that reads until the caller is done, or is only probed
-                await handler(PeerStream(channel))
+        async def handle(stream: AsyncStream) -> None:
+            # A handler may read until the caller is done, or the caller may only have been probing.
+            with suppress(anyio.EndOfStream):
+                await handler(PeerStream(stream))
 
         arguments.function(handler, "handler", "stream")
-        self._check_vacant()
+        self._check_can_serve()
         self._handler = handle
 
     def serve_tcp(self, host: str, port: int) -> None:
-        async def handle(channel: AsyncStream) -> None:
+        async def handle(stream: AsyncStream) -> None:
             try:
                 with anyio.fail_after(TCP_CONNECT_TIMEOUT_S):
                     tcp = await TcpSocket.connect(host, port)
             except OSError as error:
                 logger.warning("The TCP service at %s port %d cannot be reached: %r", host, port, error)
-                channel.abort(Code.SERVICE_DOWN)
+                stream.abort(StreamErrorCode.SERVICE_DOWN)
             else:
-                self.sessions[source := tcp.port] = _, meter = channel, Meter()
+                source_port = tcp.port
+                self.tcp_proxies[source_port] = proxy = TcpProxy(stream, tcp, TrafficMeter())
                 try:
-                    await TcpProxy(channel, tcp, meter).run()
+                    await proxy.run()
                 finally:
-                    self.sessions.pop(source, None)
+                    self.tcp_proxies.pop(source_port, None)
 
         host = parse_host(arguments.text(host, "host"))
         arguments.whole(port, "port", 1, 65535)
-        self._check_vacant()
+        self._check_can_serve()
         self._handler = handle
 
-    async def stop(self, *, patience_s: float = STOP_PATIENCE_S) -> None:
+    async def stop(self, *, grace_s: float = STOP_GRACE_S) -> None:
         """Admit no more, let open streams end for a moment, cut the rest, and end the app's lifespan."""
-        self._handler, lifespan, self._lifespan = None, self._lifespan, None
+        lifespan = self._lifespan
+        self._lifespan = None
+        self._handler = None
         streams = dict(self._admitted)
         async with AsyncExitStack() as steps:  # each runs, in the reverse order, even if we are cancelled
             if lifespan:
                 steps.push_async_callback(lifespan.stop)
             steps.push_async_callback(self._cancel, streams)
-            with anyio.move_on_after(patience_s):
-                await self._ended(streams)
+            with anyio.move_on_after(grace_s):
+                await self._wait_until_ended(streams)
 
-    async def _cancel(self, streams: Mapping[AsyncStream, tuple[bytes, anyio.CancelScope]]) -> None:
-        for channel, (_, scope) in streams.items():
-            if channel in self._admitted:
-                _cut(channel, Code.NOT_SERVING)
-                scope.cancel()
-        with anyio.move_on_after(STOP_PATIENCE_S):
-            await self._ended(streams)
+    async def _cancel(self, streams: Mapping[AsyncStream, _AdmittedStream]) -> None:
+        for stream, admitted in streams.items():
+            if stream in self._admitted:
+                _cut(stream, StreamErrorCode.NOT_SERVING)
+                admitted.scope.cancel()
+        with anyio.move_on_after(STOP_GRACE_S):
+            await self._wait_until_ended(streams)
 
-    async def _ended(self, streams: Collection[AsyncStream]) -> None:
+    async def _wait_until_ended(self, streams: Collection[AsyncStream]) -> None:
         while not self._admitted.keys().isdisjoint(streams):
             await self._stream_ended.wait()
 
-    def _check_vacant(self) -> None:
+    def _check_can_serve(self) -> None:
         self._agent_context.check_present()
         if self._tasks.closing:
             raise NodeClosed("The node is closing, so it takes no new service.")
@@ -138,74 +153,87 @@ class ServiceServer:
                 f"{self._agent_context.name!r} has a service already. Call `stop_serving` first."
             )
 
-    async def _admit(self, channel: AsyncStream) -> None:
-        token = (await channel.parse(control.read_admission, OPENING_TIMEOUT_S)).token
-        verdict, token = self._judge(channel, token)
+    async def _admit(self, stream: AsyncStream) -> None:
+        token = (await stream.parse(control.read_admission_request, OPENING_TIMEOUT_S)).token
+        verdict, token = self._decide(stream, token)
         if verdict is Verdict.ENROLLED:
             with suppress(StorageFailed, NodeClosed):  # the token is right, whether or not that is remembered
-                await self._policy_store.enrol(channel.peer)
-            verdict, token = self._judge(channel, token)
+                await self._policy_store.enrol(stream.peer)
+            verdict, token = self._decide(stream, token)
         if verdict is Verdict.NOT_SERVING:
-            channel.abort(Code.NOT_SERVING)
+            stream.abort(StreamErrorCode.NOT_SERVING)
         elif verdict is Verdict.DENIED:
-            channel.write(control.DENIED)
+            stream.write(control.ADMISSION_DENIED)
         else:
-            await self._run(channel, token, control.ALLOWED)
+            await self._run(stream, token, control.ADMISSION_ALLOWED)
 
-    async def _admit_legacy(self, channel: AsyncStream) -> None:
-        verdict, _ = self._judge(channel, b"")
+    async def _admit_without_request(self, stream: AsyncStream) -> None:
+        """Admit a stream that has no magic. Its caller sends no token and expects no answer."""
+        verdict, _ = self._decide(stream, b"")
         if verdict is Verdict.DENIED:
-            channel.abort(Code.DENIED)
+            stream.abort(StreamErrorCode.DENIED)
         elif verdict is not Verdict.NOT_SERVING:
-            await self._run(channel, b"", b"")
+            await self._run(stream, b"", b"")
 
-    def _judge(self, channel: AsyncStream, token: bytes) -> tuple[Verdict, bytes]:
-        """The verdict, and the token if it was looked at."""
-        caller, serving = channel.peer, self._handler is not None
+    def _decide(self, stream: AsyncStream, token: bytes) -> tuple[Verdict, bytes]:
+        """Apply the access rules. Return the verdict, and the token unless it was ignored."""
+        caller = stream.peer
+        policy = self._policy_store.policy
+        serving = self._handler is not None
         if not token:
-            verdict = decide(self._policy_store.policy, caller, b"", serving=serving)
+            verdict = decide(policy, caller, b"", serving=serving)
         else:
-            guesser = caller, origin(channel.connection.address), anyio.current_time()
-            token = token if self._guesses.allows(*guesser) else b""
-            verdict = decide(self._policy_store.policy, caller, token, serving=serving)
+            sender = origin(stream.connection.address)
+            now = anyio.current_time()
+            if not self._guesses.allows(caller, sender, now):
+                token = b""  # after too many wrong ones, even the right one is not looked at
+            verdict = decide(policy, caller, token, serving=serving)
             if token and verdict is Verdict.DENIED:
-                self._guesses.handle_wrong(*guesser)
+                self._guesses.handle_wrong(caller, sender, now)
         if verdict is Verdict.DENIED:
-            channel.connection.is_vouched = False
-            why = "its token is wrong" if token else "it is not allowed; see `access.allow`"
-            why = "it is on the deny list" if caller in self._policy_store.policy.denied else why
+            stream.connection.set_trusted(False)
+            if caller in policy.denied:
+                why = "it is on the deny list"
+            elif token:
+                why = "its token is wrong"
+            else:
+                why = "it is not allowed; see `access.allow`"
             logger.info("%r denied %s: %s.", self._agent_context.name, caller, why)
         return verdict, token
 
-    async def _run(self, channel: AsyncStream, token: bytes, admission: bytes) -> None:
+    async def _run(self, stream: AsyncStream, token: bytes, admission: bytes) -> None:
+        """Write `admission` to the stream, and run the service on it."""
         assert self._handler is not None
-        connection, sender = channel.connection, origin(channel.connection.address)
-        connection.is_vouched |= is_known(self._policy_store.policy, channel.peer, token)
-        if not connection.is_vouched and not self._strangers.has_one_for(sender):
-            return channel.abort(Code.OVERLOADED)
-        channel.write(admission)
-        place = nullcontext() if connection.is_vouched else self._strangers.taking(sender)
+        connection = stream.connection
+        sender = origin(connection.address)
+        if is_known(self._policy_store.policy, stream.peer, token):
+            connection.set_trusted(True)
+        if not connection.is_trusted and not self._untrusted_slots.has_one_for(sender):
+            stream.abort(StreamErrorCode.OVERLOADED)
+            return
+        stream.write(admission)
+        slot = nullcontext() if connection.is_trusted else self._untrusted_slots.taking(sender)
         try:
-            with place, anyio.CancelScope() as scope, contain_cancellation():
-                self._admitted[channel] = token, scope
-                await self._handler(channel)
+            with slot, anyio.CancelScope() as scope, contain_cancellation():
+                self._admitted[stream] = _AdmittedStream(token, scope)
+                await self._handler(stream)
         except Exception as error:  # a handler's failure ends its stream and nothing else
-            if not (channel.is_broken and isinstance(error, ConnectionLost)):
+            if not (stream.is_broken and isinstance(error, ConnectionLost)):
                 logger.exception(
-                    "The service of %r failed on a stream from %s", self._agent_context.name, channel.peer
+                    "The service of %r failed on a stream from %s", self._agent_context.name, stream.peer
                 )
-            channel.abort(Code.HANDLER_FAILED)
+            stream.abort(StreamErrorCode.HANDLER_FAILED)
         finally:
-            del self._admitted[channel]
+            del self._admitted[stream]
             self._stream_ended.notify()
 
     def _cut_those_now_denied(self) -> None:
-        for channel, (token, _) in list(self._admitted.items()):
-            if decide(self._policy_store.policy, channel.peer, token, serving=True) is Verdict.DENIED:
-                _cut(channel, Code.DENIED)
+        for stream, admitted in list(self._admitted.items()):
+            if decide(self._policy_store.policy, stream.peer, admitted.token, serving=True) is Verdict.DENIED:
+                _cut(stream, StreamErrorCode.DENIED)
 
 
-def _cut(channel: AsyncStream, code: Code) -> None:
-    """A response that has all left is spared, though its app may still be at work."""
-    if channel.stream.unsent or not channel.stream.closed:
-        channel.cut(code)
+def _cut(stream: AsyncStream, code: StreamErrorCode) -> None:
+    """Abort a stream, unless its whole response has left. Its app may still be at work in that case."""
+    if stream.raw.unsent or not stream.raw.closed:
+        stream.cut(code)

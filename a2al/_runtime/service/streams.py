@@ -1,4 +1,4 @@
-"""Raw streams as users see them."""
+"""The raw stream that `Agent.connect` returns, and that a handler of `Agent.serve_streams` is given."""
 
 from types import TracebackType
 from typing import final
@@ -22,9 +22,9 @@ class PeerStream(ByteStream):
     Leaving `async with` by an exception cuts the stream, so the peer cannot take a part for the whole.
     """
 
-    def __init__(self, channel: AsyncStream) -> None:
-        self._channel = channel
-        channel.flush()  # the admission, which tells a caller to wait even if the handler blocks
+    def __init__(self, stream: AsyncStream) -> None:
+        self._stream = stream
+        stream.flush()  # the admission, which tells a caller to wait even if the handler blocks
         self._closed = False
         self._origin = Origin()
         self._receiving = anyio.ResourceGuard("reading from")
@@ -33,52 +33,77 @@ class PeerStream(ByteStream):
     @property
     def peer(self) -> AID:
         """Who is at the other end, as its certificate proved."""
-        return self._channel.peer
+        return self._stream.peer
 
     async def receive(self, max_bytes: int = 65536) -> bytes:
-        """Some bytes, as soon as there are any. Raise `anyio.EndOfStream` once the peer has sent its last."""
+        """Wait for bytes, and return them as soon as there are any.
+
+        Args:
+            max_bytes: The most to return. It is at least 1.
+
+        Raises:
+            anyio.EndOfStream: The peer has finished, and every byte has been read.
+            ConnectionLost: The stream was cut.
+            anyio.ClosedResourceError: We have closed the stream.
+            anyio.BusyResourceError: Another task is reading from it.
+            ValueError: `max_bytes` is less than 1.
+        """
         whole(max_bytes, "max_bytes", least=1)
         self._origin.check()
         with self._receiving:
-            if self._channel.stream.readable:
+            if self._stream.raw.readable:
                 await anyio.lowlevel.checkpoint()
-            await self._channel.wait_readable()
+            await self._stream.wait_readable()
             self._check_open()
-            if data := await self._channel.receive(max_bytes):
-                self._channel.stream.settle()
+            if data := await self._stream.receive(max_bytes):
+                self._stream.raw.mark_handled()
                 return data
         raise anyio.EndOfStream
 
     async def send(self, item: bytes) -> None:
-        """Wait while the peer is behind. If cancelled in that wait, the bytes are still sent."""
+        """Send bytes, and wait while the peer is behind. If cancelled in that wait, they are still sent.
+
+        Args:
+            item: The bytes.
+
+        Raises:
+            ConnectionLost: The stream was cut, or the peer has stopped reading.
+            anyio.ClosedResourceError: We have closed the stream, or have called `send_eof`.
+            anyio.BusyResourceError: Another task is writing to it.
+        """
         item = as_bytes(item, "item")
         self._origin.check()
         with self._sending:
             await anyio.lowlevel.checkpoint()
             self._check_open()
-            if self._channel.stream.finishing:
+            if self._stream.raw.finishing:
                 raise anyio.ClosedResourceError("Nothing can be sent after `send_eof`.")
-            if fault := self._channel.stream.read_fault:
-                raise self._channel.lost(fault)
-            self._channel.write(item)
+            if fault := self._stream.raw.read_fault:
+                raise self._stream.lost(fault)
+            self._stream.write(item)
             try:
-                await self._channel.drain()
+                await self._stream.drain()
             except ConnectionLost:
                 self._check_open()
                 raise
 
     async def send_eof(self) -> None:
-        """Say that no more will be sent. The other direction stays open."""
+        """Say that no more will be sent. The other direction stays open.
+
+        Raises:
+            anyio.ClosedResourceError: We have closed the stream.
+            anyio.BusyResourceError: Another task is writing to it.
+        """
         self._origin.check()
         with self._sending:
             await anyio.lowlevel.checkpoint()
             self._check_open()
-            self._channel.finish()
+            self._stream.finish()
 
     async def aclose(self) -> None:
-        """What was sent is still delivered, while the node stays open."""
+        """Close the stream. What was sent is still delivered, while the node stays open."""
         self._closed = True
-        self._channel.close()
+        self._stream.close()
         await anyio.lowlevel.checkpoint()
 
     async def __aexit__(
@@ -91,7 +116,7 @@ class PeerStream(ByteStream):
             await self.aclose()
         else:
             self._closed = True
-            self._channel.abort()
+            self._stream.abort()
 
     def __repr__(self) -> str:
         return f"<PeerStream with {self.peer}>"

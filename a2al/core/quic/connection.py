@@ -1,6 +1,7 @@
-"""The life of one connection between two AIDs: handshake, stream 0, keeping alive, and the end.
+"""The life of one connection between two AIDs: the handshake, stream 0, keeping alive, and the close.
 
-No stream but the first is reported or opened until both certificates are verified and stream 0 is done.
+On stream 0 the dialler sends a `Greeting` and the acceptor answers with a `Welcome`. No other stream is
+reported or opened until both certificates are verified and that exchange is done.
 """
 
 from collections.abc import Callable, Iterable
@@ -15,12 +16,13 @@ from a2al.core.identity.aid import AID
 from a2al.core.identity.delegation import Delegation
 from a2al.core.machine import Instant
 from a2al.core.quic import control
+from a2al.core.quic.certificates import TlsIdentities
 from a2al.core.quic.engine.engine import DATAGRAM_BYTES, Engine
 from a2al.core.quic.events import (
     Closed,
     Greeted,
     Output,
-    Overdue,
+    PeerOverdue,
     PunchReceived,
     StreamOpened,
     StreamReady,
@@ -28,22 +30,21 @@ from a2al.core.quic.events import (
     Transmit,
     Welcomed,
 )
-from a2al.core.quic.liveness import Liveness
 from a2al.core.quic.multiplexer import Multiplexer
-from a2al.core.quic.patience import LATE_S, Progress, resending_s
-from a2al.core.quic.slow_reader import SlowReaderDetector
 from a2al.core.quic.stream import Stream
-from a2al.core.quic.tls_identities import TlsIdentities
+from a2al.core.quic.timeouts import LATE_S, Liveness, SlowReaderDetector, StreamProgress, resend_allowance_s
 
 ESTABLISH_TIMEOUT_S = 10.0  # of silence
 ESTABLISH_MAX_S = 60.0
 UNUSED_MAX_S = 300.0
-EARLY_BYTES_MAX = 128 * 1024
+EARLY_BYTES_MAX = 128 * 1024  # on other streams, before stream 0 is done
 
 
-class Phase(Enum):
+class ConnectionPhase(Enum):
+    """How far a connection has come."""
+
     HANDSHAKE = auto()
-    GREETING = auto()
+    GREETING = auto()  # waiting for the peer's half of stream 0
     GREETED = auto()  # waiting for our own `welcome`
     OPEN = auto()
     CLOSED = auto()
@@ -51,15 +52,24 @@ class Phase(Enum):
 
 @final
 class Connection:
-    """Only the end that `dialled` opens streams, as with a2ald. That is the caller: in a punch, the one who
-    is called may be QUIC's client.
+    """One QUIC connection between an AID of ours and a peer. A `QuicEndpoint` makes and owns it.
+
+    Only the end that dialled opens streams, as with a2ald. That end is the caller, and is not always QUIC's
+    client: see `QuicEndpoint.offer`. Drain the endpoint after calling any method. Attributes are read-only.
+
+    Attributes:
+        dialled: Whether we are the caller.
+        takes_admission: Whether the peer that we dialled expects an `AdmissionRequest` on a service stream.
+            If it does not, the service's own bytes start the stream.
+        takes_letters: Whether the peer that we dialled takes this library's own format of messages.
+        is_trusted: What `set_trusted` last said.
     """
 
     def __init__(
         self,
         number: int,
         engine: Engine,
-        parties: TlsIdentities,
+        identities: TlsIdentities,
         wake: Callable[["Connection"], None],
         lend: Callable[["Connection", int], int],
         now: float,
@@ -67,24 +77,24 @@ class Connection:
         dialled: bool,
         relayed: bool,
     ) -> None:
-        self.number = number
         self.dialled = dialled
-        self.relayed = relayed
-        self.peer_relayed = False
-        self.has_heard = False
-        self.carries_calls = False  # the application sets this where a peer's own code may keep us waiting
-        self.is_vouched = False  # the application sets this for a caller that it knows
-        self.engine = engine
-        self.phase = Phase.HANDSHAKE
-        self.used_at = now
         self.takes_admission = True
         self.takes_letters = False
-        self._parties = parties
+        self.is_trusted = False
+        self._number = number
+        self._engine = engine
+        self._identities = identities
+        self._phase = ConnectionPhase.HANDSHAKE
+        self._relayed = relayed
+        self._peer_relayed = False
+        self._has_heard = False  # any datagram that was really from the peer
+        self._peer_may_be_busy = False
+        self._used_at = now
+        self._establish_by = now + ESTABLISH_TIMEOUT_S
         self._wake: Callable[[], None] = partial(wake, self)
-        self._streams = Multiplexer(engine, self._wake, partial(lend, self), is_client=parties.is_client)
+        self._streams = Multiplexer(engine, self._wake, partial(lend, self), is_client=identities.is_client)
         self._liveness = Liveness(now, dialled=dialled)
-        self._pace = SlowReaderDetector(now)
-        self.establish_by = now + ESTABLISH_TIMEOUT_S
+        self._slow_reader = SlowReaderDetector(now)
         self._is_overdue_unreported = False
         self._first_stream: Stream | None = None
         self._first_bytes = b""
@@ -93,219 +103,302 @@ class Connection:
         self._large_at: Address | None = None  # the one address that is known to carry large datagrams
 
     def __repr__(self) -> str:
-        return f"<connection {self.number}>"
+        return f"<connection {self._number}>"
 
     @property
     def local(self) -> AID:
-        return self._parties.local
+        """The AID at our end."""
+        return self._identities.local
 
     @property
     def is_verified(self) -> bool:
-        return self.engine.secured
+        """Whether the handshake is complete, so that `peer` is known."""
+        return self._engine.secured
 
     @property
     def peer(self) -> Delegation:
-        """The verified peer's AID and key. It is known once `is_verified`."""
-        assert self._parties.peer is not None
-        return self._parties.peer
+        """The peer's AID and key, as its certificate proved. Read it only once `is_verified` is true."""
+        assert self._identities.peer is not None
+        return self._identities.peer
 
     @property
     def address(self) -> Address:
-        return self.engine.peer_address
+        """Where the peer is now."""
+        return self._engine.peer_address
 
     @property
     def path(self) -> Path:
-        return Path(self.address, self.relayed)
-
-    @property
-    def was_left_behind(self) -> bool:
-        """Whether it died of a move while the peer was using it, which the peer cannot know."""
-        return self._liveness.is_dead and self._liveness.is_doubted and not self.dialled and self.in_use
-
-    @property
-    def is_greeted(self) -> bool:
-        return self._greeting is not None
+        """The peer's address, and whether we reach it through our relay."""
+        return Path(self.address, self._relayed)
 
     @property
     def is_direct(self) -> bool:
-        return not (self.relayed or self.peer_relayed)
+        """Whether neither end is known to use a relay."""
+        return not (self._relayed or self._peer_relayed)
 
     @property
-    def is_silent(self) -> bool:
-        """Whether the peer is overdue with an acknowledgement, as one that has restarted is."""
-        return self._liveness.is_silent
+    def is_greeted(self) -> bool:
+        """Whether `Greeted` has been reported for it."""
+        return self._greeting is not None
 
     @property
     def is_free(self) -> bool:
-        """Whether `open_stream` may be called, and the stream would move."""
-        usable = self.phase is Phase.OPEN and not self.engine.failure and not self._liveness.is_silent
-        return usable and self.engine.has_stream_credit and self._streams.is_clear
-
-    @property
-    def is_roomy(self) -> bool:
-        return self._streams.is_roomy
-
-    @property
-    def in_use(self) -> bool:
-        return self._streams.in_use
+        """Whether `open_stream` may be called, and the stream would move. See `StreamsAvailable`."""
+        if self._phase is not ConnectionPhase.OPEN or self._engine.failure or self._liveness.is_silent:
+            return False
+        return self._engine.has_stream_credit and self._streams.is_clear
 
     @property
     def is_flushing(self) -> bool:
-        return self.phase is Phase.OPEN and not self.is_silent and self._streams.is_flushing
+        """Whether a finished stream still has bytes on their way to a peer that is answering."""
+        return self._phase is ConnectionPhase.OPEN and not self._is_silent and self._streams.is_flushing
 
     @property
-    def weight(self) -> int:
-        """About how many bytes of memory the peer has made us hold, beyond an idle connection's."""
-        backlog = self._streams.unsent if self._pace.is_lagging else 0
-        return self._streams.weight + backlog + self.engine.undelivered + len(self._first_bytes)
+    def failure(self) -> str | None:
+        """Why the connection has ended, or None while it lasts."""
+        return self._engine.failure
 
     @property
-    def deadline(self) -> float:
-        deadline = self._liveness.deadline if self.phase is Phase.OPEN else self.establish_by
-        for other in (self.engine.deadline, self._streams.deadline):
-            if other is not None and other < deadline:
-                deadline = other
-        return deadline
+    def was_lost_in_move(self) -> bool:
+        """Whether it died under `probe_path` while the peer that dialled was using it.
 
-    def progress(self, stream: Stream) -> Progress:
-        engine = self.engine
-        is_sending = bool(stream.unsent) or engine.awaits_ack
-        return Progress(stream.sent + stream.received, engine.moved_bytes, engine.round_trip_s, is_sending)
+        The peer cannot know that. Dialling the peer makes it give up its end.
+        """
+        return self._liveness.is_dead and self._liveness.is_probing and not self.dialled and self._in_use
+
+    @property
+    def round_trip_s(self) -> float:
+        """The smoothed round-trip time."""
+        return self._engine.round_trip_s
+
+    @property
+    def moved_bytes(self) -> int:
+        """About how many bytes of content have arrived or have been acknowledged, in all."""
+        return self._engine.moved_bytes
 
     def open_stream(self) -> Stream:
+        """Open a stream on a connection that we dialled. The peer hears of it when something is written.
+
+        Check `is_free` first. If the peer allows no more streams, the connection fails.
+        """
         stream = self._streams.open()
-        self._was_free = self._was_free and self.is_free
+        if self._was_free:
+            self._was_free = self.is_free
         return stream
 
     def welcome(self, listings: Iterable[Record] = (), *, takes_letters: bool = False) -> None:
-        """Answer `Greeted`, with those of the local agent's listings that the peer does not have."""
-        if self.phase is not Phase.GREETED:
+        """Accept the peer, in answer to `Greeted`. At any other time it does nothing.
+
+        Args:
+            listings: The local agent's listings. Those that the peer lacks are sent to it.
+            takes_letters: Whether to say that the local agent takes this library's own format of messages.
+        """
+        if self._phase is not ConnectionPhase.GREETED:
             return
         greeting = self._greeting
         assert self._first_stream is not None and greeting is not None
         if not greeting.old_form:
-            newer = tuple(record.encode() for record in listings if record.seq > greeting.held_seq)
-            marks = greeting.stream_credit, takes_letters, self.relayed
-            welcome = control.Welcome(self.address, newer, True, *marks)
-            self._first_stream.write(welcome.encode())
+            welcome = control.Welcome(
+                seen_as=self.address,
+                listings=tuple(record.encode() for record in listings if record.seq > greeting.held_seq),
+                takes_admission=True,
+                stream_credit=greeting.stream_credit,
+                takes_letters=takes_letters,
+                relayed=self._relayed,
+            )
+            self._first_stream.write(welcome._encode())
         self._open(stream_credit=greeting.stream_credit)
 
-    def wake_streams(self) -> None:
+    def set_trusted(self, is_trusted: bool) -> None:
+        """Say whether the peer that dialled us is one that we know.
+
+        Untrusted connections share a limit on memory, and the heaviest are closed when it is passed.
+
+        Args:
+            is_trusted: True exempts this connection from that limit.
+        """
+        self.is_trusted = is_trusted
+
+    def allow_busy_peer(self) -> None:
+        """Say that the connection carries calls, so the peer's own code may block its event loop.
+
+        While streams are open, the peer may then be silent for 150 s instead of 30 s.
+        """
+        self._peer_may_be_busy = True
+
+    def handle_peer_relayed(self) -> None:
+        """Record that the peer's address is a relay's. a2ald does not say so on stream 0."""
+        self._peer_relayed = True
+
+    def probe_path(self, now: Instant) -> None:
+        """Ping the peer, and close within a few seconds if it is silent. Call it when either end has moved.
+
+        Args:
+            now: The current time.
+        """
+        if self._phase is ConnectionPhase.OPEN:
+            self._liveness.start_probing(now.mono)
+            self._engine.ping()
+            self._wake()
+
+    def close(self, reason: str) -> None:
+        """End the connection and all its streams at once. `Closed` follows.
+
+        Args:
+            reason: What the peer is told.
+        """
+        self._engine.close(reason)
+        self._wake()
+
+    # The rest is for the endpoint and the other modules of this package.
+
+    @property
+    def _is_silent(self) -> bool:
+        """Whether the peer is late with an acknowledgement, as one that has restarted is."""
+        return self._liveness.is_silent
+
+    @property
+    def _has_spare_window(self) -> bool:
+        return self._streams.has_spare_window
+
+    @property
+    def _in_use(self) -> bool:
+        return self._streams.in_use
+
+    @property
+    def _weight(self) -> int:
+        """About how many bytes of memory the peer has made us use, beyond an idle connection's."""
+        backlog = self._streams.unsent if self._slow_reader.is_lagging else 0
+        return self._streams.weight + backlog + self._engine.undelivered + len(self._first_bytes)
+
+    @property
+    def _deadline(self) -> float:
+        deadline = self._liveness.deadline if self._phase is ConnectionPhase.OPEN else self._establish_by
+        for other in (self._engine.deadline, self._streams.deadline):
+            if other is not None and other < deadline:
+                deadline = other
+        return deadline
+
+    def _progress(self, stream: Stream) -> StreamProgress:
+        engine = self._engine
+        is_sending = bool(stream.unsent) or engine.awaits_ack
+        stream_bytes = stream.sent + stream.received
+        return StreamProgress(stream_bytes, engine.moved_bytes, engine.round_trip_s, is_sending)
+
+    def _wake_streams(self) -> None:
         """Report every stream as ready, so that whoever waits on one looks again."""
         self._streams.wake_all()
         self._wake()
 
-    def doubt(self, now: float) -> None:
-        """One end has moved. Test the path, and give it up soon if it is silent."""
-        if self.phase is Phase.OPEN:
-            self._liveness.handle_doubt(now)
-            self.engine.ping()
-            self._wake()
-
-    def handle_peer_reached(self, now: float) -> None:
+    def _handle_peer_reached(self, now: Instant) -> None:
         """The peer has answered on another connection. If it is overdue on this one, it is not just busy."""
         if self._liveness.is_overdue:
-            self.carries_calls = False
-            if self.engine.room >= self.engine.datagram_bytes:  # or no ping could leave
-                self.doubt(now)
+            self._peer_may_be_busy = False
+            if self._engine.free_window >= self._engine.datagram_bytes:  # or no ping could leave
+                self.probe_path(now)
 
-    def close(self, reason: str) -> None:
-        """End the connection. The peer is told the reason."""
-        self.engine.close(reason)
-        self._wake()
+    def _handle_datagrams(self, datagrams: list[bytes], source: Address, now: Instant) -> bool:
+        """Return whether any of the datagrams was really from the peer."""
+        self._identities.now = now
+        if not self._engine.receive(datagrams, source, now.mono):
+            return False
+        self._has_heard = True
+        if self._phase is not ConnectionPhase.OPEN:
+            self._extend_handshake(now.mono)
+        if self._liveness.is_silent:
+            self._streams.wake_all()
+        self._liveness.handle_heard(now.mono)
+        return True
 
-    def handle_datagrams(self, datagrams: list[bytes], source: Address, now: Instant) -> bool:
-        self._parties.now = now
-        if heard := self.engine.receive(datagrams, source, now.mono):
-            self.has_heard = True
-            if self.phase is not Phase.OPEN:
-                self._extend_handshake(now.mono)
-            if self._liveness.is_silent:
-                self._streams.wake_all()
-            self._liveness.handle_heard(now.mono)
-        return heard
-
-    def handle_timeout(self, now: float, late_s: float) -> None:
-        self.engine.handle_timeout(now)
-        if self.phase is not Phase.OPEN:
-            if late_s > LATE_S:
-                self.used_at += late_s
+    def _handle_timeout(self, now: float, late_s: float) -> None:
+        self._engine.handle_timeout(now)
+        if self._phase is not ConnectionPhase.OPEN:
+            if late_s > LATE_S:  # our own event loop was blocked, which is not the peer's fault
+                self._used_at += late_s
                 self._extend_handshake(now)
-            if now >= self.establish_by:
+            if now >= self._establish_by:
                 self.close(f"there was no answer in {ESTABLISH_TIMEOUT_S:.0f} s")
         elif now >= self._liveness.deadline:
             self._check_health(now)
 
-    def step(self, now: float, outputs: list[Output]) -> None:
+    def _step(self, now: float, outputs: list[Output]) -> None:
         """Do all that can be done now, and add what comes of it to `outputs`."""
-        if is_new := self.phase is Phase.HANDSHAKE and self.engine.secured and not self.engine.is_ending:
+        engine = self._engine
+        is_newly_secured = (
+            self._phase is ConnectionPhase.HANDSHAKE and engine.secured and not engine.is_ending
+        )
+        if is_newly_secured:
             self._begin_greeting()
         if self._large_at and self.address != self._large_at:
             self.close("the peer has moved, and large datagrams may not follow it")
         self._streams.step(now)
-        if self._pace.is_due(now):
-            self._pace.look(self._streams.sent, self._streams.unsent, now)
-        if self.phase is Phase.GREETING:
+        if self._slow_reader.is_due(now):
+            self._slow_reader.check(self._streams.sent, self._streams.unsent, now)
+        if self._phase is ConnectionPhase.GREETING:
             self._continue_greeting(outputs)
-            if is_new and self._first_stream is None and not self._parties.is_client:
+            if is_newly_secured and self._first_stream is None and not self._identities.is_client:
                 outputs.append(PunchReceived(self))
-        if self.engine.failure:
-            self.engine.packetize(now)
-            self._streams.fail(self.engine.failure)
-        outputs += [Transmit(*batch, self.relayed) for batch in self.engine.take_datagrams()]
-        if self.phase is Phase.OPEN:
-            self._liveness.handle_sent(now, self.engine.awaits_ack, self.engine.round_trip_s)
+        if engine.failure:
+            engine.packetize(now)
+            self._streams.fail(engine.failure)
+        for datagrams, address in engine.take_datagrams():
+            outputs.append(Transmit(datagrams, address, self._relayed))
+        if self._phase is ConnectionPhase.OPEN:
+            self._liveness.handle_sent(now, engine.awaits_ack, engine.round_trip_s)
             self._report_streams(now, outputs)
-        if self.engine.failure:
-            self.release()
-            outputs.append(Closed(self, self.engine.failure))
+        if engine.failure:
+            self._release()
+            outputs.append(Closed(self, engine.failure))
 
-    def release(self) -> None:
-        """Leave no cycle, so that the engine's buffers go at once and not when the collector next runs."""
-        self._streams.release(was_open=self.phase is Phase.OPEN)
-        self.phase, self._wake = Phase.CLOSED, lambda: None
+    def _release(self) -> None:
+        """Break every cycle, so that the engine's buffers go at once and not when the collector next runs."""
+        self._streams.release(was_open=self._phase is ConnectionPhase.OPEN)
+        self._phase = ConnectionPhase.CLOSED
+        self._wake = lambda: None
 
     def _extend_handshake(self, now: float) -> None:
-        silence_s = ESTABLISH_TIMEOUT_S + resending_s(self.engine.measured_round_trip_s or 0)
-        self.establish_by = min(now + silence_s, self.used_at + ESTABLISH_MAX_S)
+        silence_s = ESTABLISH_TIMEOUT_S + resend_allowance_s(self._engine.measured_round_trip_s or 0)
+        self._establish_by = min(now + silence_s, self._used_at + ESTABLISH_MAX_S)
 
     def _check_health(self, now: float) -> None:
-        was_silent = self._liveness.is_silent
-        has_calls = self.carries_calls and self.in_use
-        if self._liveness.handle_timeout(now, may_be_busy=has_calls):
-            self.engine.ping()
-        self._is_overdue_unreported = (
-            has_calls and self._liveness.is_overdue and not self._liveness.is_doubted
-        )
-        if self._liveness.is_dead:
+        liveness = self._liveness
+        was_silent = liveness.is_silent
+        has_calls = self._peer_may_be_busy and self._in_use
+        if liveness.handle_timeout(now, may_be_busy=has_calls):
+            self._engine.ping()
+        self._is_overdue_unreported = has_calls and liveness.is_overdue and not liveness.is_probing
+        if liveness.is_dead:
             self.close("the peer has stopped answering")
-        elif self._liveness.is_silent and not was_silent:
+        elif liveness.is_silent and not was_silent:
             self._streams.wake_all()
-        elif self.in_use:
-            self.used_at = now
-        elif self.dialled and (now - self.used_at >= UNUSED_MAX_S or self._is_spent(now)):
+        elif self._in_use:
+            self._used_at = now
+        elif self.dialled and (now - self._used_at >= UNUSED_MAX_S or self._is_out_of_streams(now)):
             self.close("the connection is unused")
 
-    def _is_spent(self, now: float) -> bool:
+    def _is_out_of_streams(self, now: float) -> bool:
         # a2ald never returns the credit of some streams, so a connection to it can run out for good.
-        return not self.engine.has_stream_credit and now - self.used_at >= ESTABLISH_TIMEOUT_S
+        return not self._engine.has_stream_credit and now - self._used_at >= ESTABLISH_TIMEOUT_S
 
     def _begin_greeting(self) -> None:
-        self.phase = Phase.GREETING
-        self._large_at = self.address if self.engine.datagram_bytes > DATAGRAM_BYTES else None
-        if self.dialled:
-            if not self.engine.has_stream_credit:
-                self.close("the peer allows no streams")
-                return
-            self._first_stream = self._streams.open()
-            self._first_stream.write(control.Greeting(self.peer.aid, 0, True, relayed=self.relayed).encode())
-            self._first_stream.finish()
+        self._phase = ConnectionPhase.GREETING
+        self._large_at = self.address if self._engine.datagram_bytes > DATAGRAM_BYTES else None
+        if not self.dialled:
+            return
+        if not self._engine.has_stream_credit:
+            self.close("the peer allows no streams")
+            return
+        greeting = control.Greeting(self.peer.aid, stream_credit=True, relayed=self._relayed)
+        self._first_stream = self._streams.open()
+        self._first_stream.write(greeting._encode())
+        self._first_stream.finish()
 
     def _continue_greeting(self, outputs: list[Output]) -> None:
         if self._streams.unread > EARLY_BYTES_MAX:
             self.close("too much was sent before stream 0 was done")
-        stream = self._first_stream or next((s for s in self._streams.opened if s.id < 2), None)
-        if stream is None or self.engine.failure:
+        # The caller's first stream has the id 1 if the caller is QUIC's server.
+        stream = self._first_stream or next((one for one in self._streams.opened if one.id < 2), None)
+        if stream is None or self._engine.failure:
             return
         self._first_stream = stream
         self._first_bytes += stream.read()
@@ -315,11 +408,7 @@ class Connection:
             if not self.dialled:
                 self._take_greeting(control.read_greeting(self._first_bytes, stream.ended), outputs)
             elif stream.ended:
-                welcome = control.read_welcome(self._first_bytes)
-                self.takes_admission, self.takes_letters = welcome.takes_admission, welcome.takes_letters
-                self.peer_relayed |= welcome.relayed
-                self._open(stream_credit=welcome.stream_credit)
-                outputs.append(Welcomed(self, welcome))
+                self._take_welcome(control.read_welcome(self._first_bytes), outputs)
         except Malformed as error:
             self.close(str(error))
 
@@ -328,14 +417,23 @@ class Connection:
             return
         if greeting.target != self.local:
             raise Malformed("the route names another AID than the certificate that was served")
-        self.phase, self._greeting = Phase.GREETED, greeting
-        self.peer_relayed |= greeting.relayed
+        self._phase = ConnectionPhase.GREETED
+        self._greeting = greeting
+        self._peer_relayed |= greeting.relayed
         outputs.append(Greeted(self, greeting))
+
+    def _take_welcome(self, welcome: control.Welcome, outputs: list[Output]) -> None:
+        self.takes_admission = welcome.takes_admission
+        self.takes_letters = welcome.takes_letters
+        self._peer_relayed |= welcome.relayed
+        self._open(stream_credit=welcome.stream_credit)
+        outputs.append(Welcomed(self, welcome))
 
     def _open(self, *, stream_credit: bool) -> None:
         assert self._first_stream is not None
         self._first_stream.close()
-        self.phase, self._first_bytes = Phase.OPEN, b""
+        self._phase = ConnectionPhase.OPEN
+        self._first_bytes = b""
         if stream_credit:
             self._streams.use_stream_credit()
 
@@ -343,18 +441,20 @@ class Connection:
         streams = self._streams
         for stream in streams.opened:
             if self.dialled:
-                stream.abort()
+                stream.abort()  # only the caller may open streams
             elif stream is not self._first_stream:
                 outputs.append(StreamOpened(self, stream))
                 del streams.ready[stream]
         if streams.ready:
-            self.used_at = now
+            self._used_at = now
             outputs += [StreamReady(stream, stream.received) for stream in streams.ready]
-        streams.opened, streams.ready = [], {}
+        streams.opened = []
+        streams.ready = {}
         if self.dialled:
-            was_free, self._was_free = self._was_free, self.is_free
-            if self._was_free and not was_free:
+            is_free = self.is_free
+            if is_free and not self._was_free:
                 outputs.append(StreamsAvailable(self))
+            self._was_free = is_free
             if self._is_overdue_unreported:
                 self._is_overdue_unreported = False
-                outputs.append(Overdue(self))
+                outputs.append(PeerOverdue(self))

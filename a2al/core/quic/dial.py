@@ -1,195 +1,306 @@
-"""Reaching a peer, as a machine: searching for its record while racing its addresses and its hubs."""
+"""The rules for reaching a peer: search for its record, and meanwhile race its addresses and its hubs.
 
+`a2al._net.dialler` drives a `Dial` for each new connection.
+"""
+
+import math
 from collections.abc import Iterable, Sequence
 from typing import Self
 
 from attrs import frozen
 
 from a2al.core.addresses import Address, Path, Scope, as_ip, may_follow
+from a2al.core.backoff import Backoff
+from a2al.core.bounded import LruCache
 from a2al.core.dht.payloads import Location, dialable
-from a2al.core.machine import earliest
+from a2al.core.identity.aid import AID
+from a2al.core.machine import Instant, Machine, earliest
 from a2al.core.nat.attempts import Call, RendezvousAttempts
 from a2al.core.nat.kinds import LocalCandidates
+from a2al.core.nat.rendezvous import Left
 from a2al.core.nat.signaling import Hub, read_hubs
-from a2al.core.quic.patience import LATE_S
+from a2al.core.quic.connection import Connection, ConnectionPhase
+from a2al.core.quic.timeouts import LATE_S
 
-STAGGER_S = 0.25
-SEARCH_AGAIN_S = 0.5  # doubling; a peer that has just moved publishes its new address within moments
+STAGGER_S = 0.25  # between one address and the next
+# A peer that has just moved publishes its new address within moments. The dial's own timeout is the limit.
+SEARCH_BACKOFF = Backoff(first_s=0.5, max_s=math.inf)
 DIAL_TIMEOUT_S = 8.0  # unless a handshake is under way
-STALLED_S = 15.0  # after which a handshake's pauses between resendings are longer than a new one takes
-AFTER_MEETING_S = 6.0  # at least, from when the peer answers at a hub
-LAN_PATIENCE_S = 1.5
+STALLED_S = 15.0  # after which a handshake waits longer between resends than a new one takes
+AFTER_HUB_ANSWER_S = 6.0  # the least that a dial goes on once the peer has answered at a hub
+LAN_TIMEOUT_S = 1.5  # for a hub to show a way by the LAN, before an address on our own router is tried
 ADDRESSES_MAX = 24
-REVIVALS_MAX = 3
+RESTARTS_MAX = 3
 PATHS_MAX = 32
+ADDRESSES_REMEMBERED = 4096
 
 
 @frozen
 class StartSearch:
-    """Search for the peer's endpoint record."""
+    """Search the DHT for the peer's endpoint record."""
 
 
 @frozen
-class Attempt:
-    """`relayed` is None for an address that is to be reached in whichever way the node's port works."""
+class StartHandshake:
+    """Begin a connection to this address, and give it to `Dial.handle_handshake_started`.
+
+    `relayed` is None if the address is to be reached in whichever way the node's port works.
+    """
 
     address: Address
     relayed: bool | None = None
 
 
 @frozen
-class GaveUp:
-    """Why each address and each hub failed.
+class DialGaveUp:
+    """The dial has failed. `reasons` and `hub_reasons` say why, for each address and each hub's URL.
 
-    `found` is false if the peer has no record at all. `met` is true if it answered at a hub, and
+    `found` is false if the peer has no record at all. `answered_at_hub` is true if it answered at a hub, and
     `was_refused` if a handshake got through and failed.
     """
 
     found: bool
     reasons: tuple[tuple[Address, str], ...]
     hub_reasons: tuple[tuple[str, str], ...] = ()
-    met: bool = False
+    answered_at_hub: bool = False
     was_refused: bool = False
 
 
-class Dial:
-    """The driver ends it at the first connection. `remembered` addresses are tried if the search is slow."""
+DialOutput = StartSearch | StartHandshake | Call | DialGaveUp
 
-    def __init__(self, remembered: Sequence[Address], now: float) -> None:
-        self.calls = RendezvousAttempts()
+
+class Dial(Machine[DialOutput]):
+    """The machine for one attempt to connect to a peer. It ends at the first connection, or gives up.
+
+    The `remembered` addresses are tried if the search is slow. Wherever a method takes a `source_scope`,
+    that is the scope of whoever gave us the addresses, which limits where they may send us.
+    """
+
+    def __init__(self, remembered: Sequence[Address], now: Instant) -> None:
         self.peer_nat_type = 0
+        self._rendezvous = RendezvousAttempts()
         self._record_seq: int | None = None
+        self._is_connected = False
+        self._found = bool(remembered)
         self._waiting = list(dict.fromkeys(remembered))
         self._last_resort: list[Address] = []
-        self._opened: list[Path] = []
-        self._paths = 0
-        self._found = bool(remembered)
-        self._revivals = 0
-        self._tried: dict[Address, str | None] = {}  # None while the attempt runs
-        self._attempt_at = now + STAGGER_S
+        self._tried: dict[Address, str | None] = {}  # why each failed, or None while its handshake runs
+        self._new_paths: list[Path] = []
+        self._path_count = 0
+        self._restarts = 0
+        self._handshakes: list[Connection] = []
+        self._latest_handshakes: dict[Path, Connection] = {}
+        self._attempt_at = now.mono + STAGGER_S
         self._lookups = 0  # searches, and lookups of host names, that are running
-        self._search_at: float | None = now
-        self._search_pause_s = SEARCH_AGAIN_S
-        self._searched = False
-        self._began_at = now
-        self._waits_until = now + DIAL_TIMEOUT_S
-        self._handshakes_until = now
-        self._stalled_at = now + STALLED_S
+        self._search_at: float | None = now.mono
+        self._search_delays_s = SEARCH_BACKOFF.delays_s()
+        self._has_searched = False
+        self._began_at = now.mono
+        self._timeout_at = now.mono + DIAL_TIMEOUT_S
+        self._handshakes_until = now.mono
+        self._stalled_at = now.mono + STALLED_S
 
     @classmethod
-    def direct(cls, address: Address, now: float) -> Self:
-        """A dial of one known address, with no search."""
+    def direct(cls, address: Address, now: Instant) -> Self:
+        """Make a dial of one known address, with no search."""
         dial = cls([address], now)
-        dial._attempt_at, dial._search_at, dial._searched = now, None, True
+        dial._attempt_at = now.mono
+        dial._search_at = None
+        dial._has_searched = True
         return dial
 
     @property
     def deadline(self) -> float | None:
         attempt_at = self._attempt_at if self._waiting else None
-        last_resort_at = self._began_at + LAN_PATIENCE_S if self._last_resort else None
+        last_resort_at = self._began_at + LAN_TIMEOUT_S if self._last_resort else None
         ends_at = min(self._give_up_at, self._stalled_at)
-        return earliest(ends_at, self._search_at, attempt_at, last_resort_at, self.calls.deadline)
+        return earliest(ends_at, self._search_at, attempt_at, last_resort_at, self._rendezvous.deadline)
 
     @property
     def _give_up_at(self) -> float:
-        answered_at = self._began_at if self.calls.answered_at is None else self.calls.answered_at
-        return max(self._waits_until, self._handshakes_until, answered_at + AFTER_MEETING_S)
+        answered_at = self._rendezvous.answered_at
+        if answered_at is None:
+            answered_at = self._began_at
+        return max(self._timeout_at, self._handshakes_until, answered_at + AFTER_HUB_ANSWER_S)
 
     def handle_record(
-        self, location: Location, seq: int, informant: Scope, ours: LocalCandidates, now: float
+        self, location: Location, seq: int, source_scope: Scope, ours: LocalCandidates, now: Instant
     ) -> None:
         """Take a record's hubs, and those of its addresses that are not names.
 
         An address on our own router is tried only if no hub soon shows the way by the LAN.
         """
         if self._record_seq not in (None, seq):
-            self.calls.handle_sign_of_life(now)
-        self._record_seq, self.peer_nat_type = seq, location.nat_type
+            self._rendezvous.handle_sign_of_life(now)
+        self._record_seq = seq
+        self.peer_nat_type = location.nat_type
         hubs = read_hubs(location.hubs)
         is_open = location.nat_type < 2  # to strangers, so its addresses get a head start
-        self.calls.add(hubs, informant, now + STAGGER_S if is_open else now)
-        addresses = [a for a in dialable(location) if as_ip(a[0]) and may_follow(a, informant)]
-        self._last_resort = [address for address in addresses if hubs and ours.shares_router(address)]
-        self.handle_addresses([a for a in addresses if a not in self._last_resort], informant, now)
+        self._rendezvous.add(hubs, source_scope, now.mono + STAGGER_S if is_open else now.mono)
+        addresses = [one for one in dialable(location) if as_ip(one[0]) and may_follow(one, source_scope)]
+        self._last_resort = [one for one in addresses if hubs and ours.shares_router(one)]
+        self.handle_addresses([one for one in addresses if one not in self._last_resort], source_scope, now)
 
-    def handle_addresses(self, addresses: Iterable[Address], informant: Scope, now: float) -> None:
+    def handle_addresses(self, addresses: Iterable[Address], source_scope: Scope, now: Instant) -> None:
         """Take a record's addresses. A later record is a newer one, so they go first, and at once."""
         self._found = True
-        if new := [a for a in addresses if a not in self._tried and may_follow(a, informant)]:
-            room = max(0, ADDRESSES_MAX - len(self._tried))
-            self._waiting = list(dict.fromkeys([*new, *self._waiting]))[:room]
-            self._attempt_at = now
+        new = [one for one in addresses if one not in self._tried and may_follow(one, source_scope)]
+        if new:
+            capacity = max(0, ADDRESSES_MAX - len(self._tried))
+            self._waiting = list(dict.fromkeys([*new, *self._waiting]))[:capacity]
+            self._attempt_at = now.mono
 
-    def handle_invited_hubs(self, hubs: Sequence[Hub], informant: Scope, now: float) -> None:
+    def handle_invited_hubs(self, hubs: Sequence[Hub], source_scope: Scope, now: Instant) -> None:
         """Take the hubs that a contact's invite named."""
-        self._found |= bool(hubs)
-        self.calls.add(hubs, informant, now, is_invited=True)
+        if hubs:
+            self._found = True
+        self._rendezvous.add(hubs, source_scope, now.mono, is_invited=True)
 
-    def handle_path(self, path: Path) -> None:
-        """A path has just been opened, so it is dialled at once, even if it has been before."""
-        if path not in self._opened and self._paths < PATHS_MAX:
-            self._paths += 1
-            self._opened.append(path)
+    def handle_hub_answered(self, now: Instant) -> None:
+        """The peer has answered a `Call`."""
+        self._rendezvous.handle_answered(now)
+
+    def handle_hub_left(self, hub: Hub, left: Left, now: Instant) -> None:
+        """The signaling session of a `Call` has ended."""
+        self._rendezvous.handle_ended(hub, left, now)
+
+    def handle_path(self, path: Path) -> bool:
+        """Take a path that has just been opened through NAT, to be dialled at once.
+
+        It is dialled again even if it has been before, unless that handshake has been answered. In that
+        case, return False: there is nothing to drain.
+        """
+        earlier = self._latest_handshakes.get(path)
+        if earlier and earlier._has_heard:
+            return False
+        if path not in self._new_paths and self._path_count < PATHS_MAX:
+            self._path_count += 1
+            self._new_paths.append(path)
+        return True
 
     def handle_resolving(self) -> None:
-        """A record names hosts, which `handle_resolved` will give the addresses of."""
+        """A record has host names, whose addresses `handle_resolved` will give."""
         self._lookups += 1
 
-    def handle_resolved(self, addresses: Iterable[Address], informant: Scope, now: float) -> None:
+    def handle_resolved(self, addresses: Iterable[Address], source_scope: Scope, now: Instant) -> None:
         self._lookups -= 1
-        self.handle_addresses(addresses, informant, now)
+        self.handle_addresses(addresses, source_scope, now)
 
-    def handle_search_ended(self, now: float) -> None:
-        self._lookups, self._searched = self._lookups - 1, True
-        self._search_at = now + self._search_pause_s
-        self._search_pause_s *= 2
+    def handle_search_ended(self, now: Instant) -> None:
+        self._lookups -= 1
+        self._has_searched = True
+        self._search_at = now.mono + next(self._search_delays_s)
         if not self._tried:
-            self._attempt_at = now
+            self._attempt_at = now.mono
 
-    def handle_sign_of_life(self, addresses: Sequence[Address], now: float) -> None:
-        """The peer has just shown up, perhaps at these. An unanswered handshake is slow to try again."""
-        if (self._tried or self.calls.reasons) and self._revivals < REVIVALS_MAX:
-            self._revivals += 1
-            self.calls.handle_sign_of_life(now)
+    def handle_sign_of_life(self, addresses: Sequence[Address], now: Instant) -> None:
+        """The peer has just shown up, perhaps at these addresses, so try everything again.
+
+        An unanswered handshake would be slow to try again by itself.
+        """
+        if (self._tried or self._rendezvous.reasons) and self._restarts < RESTARTS_MAX:
+            self._restarts += 1
+            self._rendezvous.handle_sign_of_life(now)
             self._waiting = list(dict.fromkeys([*addresses, *self._waiting, *self._tried]))[:ADDRESSES_MAX]
-            self._attempt_at = now
-            self._search_at = None if self._search_at is None else now
+            self._attempt_at = now.mono
+            if self._search_at is not None:
+                self._search_at = now.mono
 
-    def handle_handshakes(self, deadlines: Iterable[float]) -> None:
-        """Take the deadlines of the handshakes that have been answered, which are all waited for."""
-        self._handshakes_until = max(deadlines, default=self._began_at)
+    def handle_handshake_started(self, path: Path, connection: Connection) -> None:
+        """Take the connection that was begun for a `StartHandshake`."""
+        self._handshakes.append(connection)
+        self._latest_handshakes[path] = connection
 
-    def handle_refusal(self, address: Address, reason: str, now: float) -> None:
+    def handle_handshake_failed(self, address: Address, reason: str, now: Instant) -> None:
         self._tried[address] = reason
-        self._attempt_at = now
+        self._attempt_at = now.mono
 
-    def drain(self, now: float) -> list[StartSearch | Attempt | Call | GaveUp]:
-        """Call it after each input, and at `deadline`."""
-        if now > self._give_up_at + LATE_S:  # our event loop was blocked, and the answer may lie unread
-            self._waits_until = now + DIAL_TIMEOUT_S
-        is_answered = now < self._handshakes_until
-        if now >= self._stalled_at:
-            self._stalled_at = now + STALLED_S
+    def handle_connected(self) -> None:
+        """One of the handshakes has ended in a welcome, so nothing more is to be tried."""
+        self._is_connected = True
+
+    def drain(self, now: Instant) -> list[DialOutput]:
+        if self._is_connected:
+            return []
+        self._handshakes_until = self._answered_handshakes_until()
+        if now.mono > self._give_up_at + LATE_S:  # our event loop was blocked, and the answer may lie unread
+            self._timeout_at = now.mono + DIAL_TIMEOUT_S
+        is_answered = now.mono < self._handshakes_until
+        if now.mono >= self._stalled_at:
+            self._stalled_at = now.mono + STALLED_S
             if is_answered:
                 self.handle_sign_of_life([], now)
-        outputs: list[StartSearch | Attempt | Call | GaveUp] = [Attempt(*path) for path in self._opened]
-        self._tried |= dict.fromkeys(path.address for path in self._opened)
-        self._opened = []
-        outputs += self.calls.drain(now)
-        if self._last_resort and (self.calls.are_over or now >= self._began_at + LAN_PATIENCE_S):
-            self._waiting += [address for address in self._last_resort if address not in self._tried]
-            self._last_resort = []
-        if self._waiting and now >= self._attempt_at:
-            self._tried[address := self._waiting.pop(0)] = None
-            self._attempt_at = now + STAGGER_S
-            outputs.append(Attempt(address))
-        is_trying = self._lookups or self._waiting or None in self._tried.values() or not self.calls.are_over
-        if (self._searched and not is_trying and not is_answered) or now >= self._give_up_at:
-            silence = f"no answer in {DIAL_TIMEOUT_S:.0f} s"
-            reasons = tuple((address, reason or silence) for address, reason in self._tried.items())
-            met, was_refused = self.calls.answered_at is not None, any(self._tried.values())
-            return [GaveUp(self._found, reasons, tuple(self.calls.reasons), met, was_refused)]
-        if self._search_at is not None and now >= self._search_at:
-            self._lookups, self._search_at = self._lookups + 1, None
+        outputs = self._due_attempts(now)
+        has_tried_all = self._has_searched and not self._is_trying and not is_answered
+        if has_tried_all or now.mono >= self._give_up_at:
+            return [self._failure()]
+        if self._search_at is not None and now.mono >= self._search_at:
+            self._lookups += 1
+            self._search_at = None
             outputs.append(StartSearch())
         return outputs
+
+    @property
+    def _is_trying(self) -> bool:
+        has_handshake = None in self._tried.values()
+        return bool(self._lookups or self._waiting or has_handshake or not self._rendezvous.are_over)
+
+    def _answered_handshakes_until(self) -> float:
+        """When the last of the handshakes that the peer has answered will time out. All are waited for."""
+        running = [one for one in self._handshakes if one._phase is not ConnectionPhase.CLOSED]
+        return max((one._establish_by for one in running if one._has_heard), default=self._began_at)
+
+    def _due_attempts(self, now: Instant) -> list[DialOutput]:
+        outputs: list[DialOutput] = []
+        for path in self._new_paths:
+            outputs.append(StartHandshake(path.address, path.relayed))
+            self._tried[path.address] = None
+        self._new_paths = []
+        outputs += self._rendezvous.drain(now)
+        if self._last_resort and (self._rendezvous.are_over or now.mono >= self._began_at + LAN_TIMEOUT_S):
+            self._waiting += [address for address in self._last_resort if address not in self._tried]
+            self._last_resort = []
+        if self._waiting and now.mono >= self._attempt_at:
+            address = self._waiting.pop(0)
+            self._tried[address] = None
+            self._attempt_at = now.mono + STAGGER_S
+            outputs.append(StartHandshake(address))
+        return outputs
+
+    def _failure(self) -> DialGaveUp:
+        silence = f"no answer in {DIAL_TIMEOUT_S:.0f} s"
+        return DialGaveUp(
+            found=self._found,
+            reasons=tuple((address, reason or silence) for address, reason in self._tried.items()),
+            hub_reasons=tuple(self._rendezvous.reasons),
+            answered_at_hub=self._rendezvous.answered_at is not None,
+            was_refused=any(self._tried.values()),
+        )
+
+
+class LastAddresses:
+    """Remembers where each peer was last reached, and notices from that when one has moved."""
+
+    def __init__(self, same_node: Address) -> None:
+        """`same_node` stands for the agents of this node, and is not worth remembering."""
+        self._same_node = same_node
+        self._addresses: LruCache[tuple[AID, AID], Address] = LruCache(ADDRESSES_REMEMBERED)
+
+    def get(self, local: AID, peer: AID) -> Address | None:
+        return self._addresses.get((local, peer))
+
+    def handle_connected(self, connection: Connection, others: Iterable[Connection], now: Instant) -> None:
+        """Take a new connection, and test those of the node's open ones that it calls into question.
+
+        A relayed address is not remembered, so that the next dial looks for a direct path first.
+        """
+        peer = connection.peer.aid
+        may_have_moved = self.get(connection.local, peer) not in (None, connection.address)
+        for other in others:
+            if (may_have_moved or other._is_silent) and other.peer.aid == peer:
+                if may_have_moved and other.address != connection.address:
+                    other.probe_path(now)
+                else:
+                    other._handle_peer_reached(now)
+        if connection.is_direct and connection.address != self._same_node:
+            self._addresses.put((connection.local, peer), connection.address)

@@ -1,4 +1,4 @@
-"""What the QUIC endpoint asks of its driver, and what it reports."""
+"""The outputs of `QuicEndpoint.drain`: what the endpoint asks of its driver, and what it reports."""
 
 from typing import TYPE_CHECKING, final
 
@@ -15,7 +15,13 @@ if TYPE_CHECKING:
 @final
 @frozen
 class Transmit:
-    """Send these datagrams: through the relay, on a connection that began as `relayed`."""
+    """Send these datagrams.
+
+    Attributes:
+        datagrams: The datagrams, in order.
+        address: Where they go.
+        relayed: Whether they go through our relay, as on a connection that began as `relayed`.
+    """
 
     datagrams: list[bytes] = field(repr=False)
     address: Address
@@ -25,7 +31,13 @@ class Transmit:
 @final
 @frozen
 class PunchReceived:
-    """A verified peer has dialled us and asked for nothing yet, as one does that is opening a path to us."""
+    """A verified peer has dialled us and has not yet sent a greeting.
+
+    A peer that is opening a path to us through its NAT does this. No answer is needed.
+
+    Attributes:
+        connection: The connection, whose `path` is open to us.
+    """
 
     connection: "Connection"
 
@@ -33,7 +45,12 @@ class PunchReceived:
 @final
 @frozen
 class Greeted:
-    """A verified peer has dialled us. Answer with `connection.welcome`."""
+    """A verified peer has dialled us. Answer with `connection.welcome`, or with `connection.close`.
+
+    Attributes:
+        connection: The connection.
+        greeting: What the peer said.
+    """
 
     connection: "Connection"
     greeting: Greeting
@@ -42,7 +59,12 @@ class Greeted:
 @final
 @frozen
 class Welcomed:
-    """The peer that we dialled is verified and has accepted us. Streams may be opened."""
+    """The peer that we dialled is verified and has accepted us, so streams may be opened.
+
+    Attributes:
+        connection: The connection.
+        welcome: What the peer said.
+    """
 
     connection: "Connection"
     welcome: Welcome
@@ -51,15 +73,25 @@ class Welcomed:
 @final
 @frozen
 class StreamsAvailable:
-    """A dialled connection can take a new stream again."""
+    """A connection that we dialled can take a new stream, which it could not before.
+
+    Attributes:
+        connection: The connection, whose `is_free` has become true.
+    """
 
     connection: "Connection"
 
 
 @final
 @frozen
-class Overdue:
-    """A peer that we are calling has been silent for some seconds. This comes again while that lasts."""
+class PeerOverdue:
+    """A peer that we are calling has been silent for some seconds. This comes again while that lasts.
+
+    It comes only after `Connection.allow_busy_peer`. A new dial shows whether the peer is busy or restarted.
+
+    Attributes:
+        connection: The silent connection.
+    """
 
     connection: "Connection"
 
@@ -67,7 +99,12 @@ class Overdue:
 @final
 @frozen
 class StreamOpened:
-    """The peer has opened a stream, whose first bytes may be there to read."""
+    """The peer has opened a stream.
+
+    Attributes:
+        connection: The connection.
+        stream: The new stream, whose first bytes may be there to read.
+    """
 
     connection: "Connection"
     stream: Stream
@@ -76,7 +113,12 @@ class StreamOpened:
 @final
 @frozen
 class StreamReady:
-    """Whoever waits on this stream should look again. `received` is its count of bytes so far."""
+    """A stream may have changed, so whoever waits to read it or to write to it should look again.
+
+    Attributes:
+        stream: The stream.
+        received: How many bytes it has received so far.
+    """
 
     stream: Stream
     received: int
@@ -85,7 +127,12 @@ class StreamReady:
 @final
 @frozen
 class Closed:
-    """The connection is over, and so is every stream on it."""
+    """The connection is over, and so is every stream on it.
+
+    Attributes:
+        connection: The connection. Its `peer` is known only if it `is_verified`.
+        reason: Why it ended, in words.
+    """
 
     connection: "Connection"
     reason: str
@@ -97,8 +144,9 @@ Output = (
     | Greeted
     | Welcomed
     | StreamsAvailable
-    | Overdue
+    | PeerOverdue
     | StreamOpened
     | StreamReady
     | Closed
 )
+"""Anything that `QuicEndpoint.drain` returns. A driver may ignore those that it has no use for."""

@@ -1,6 +1,7 @@
-"""The connections that others made: how many, what they cost, and which goes when there is no room.
+"""The limits on connections that others make: how many, how much memory, and which is closed for a new one.
 
-Keys cost nothing and addresses do, so wherever a limit is shared, the origin with the most loses some.
+An origin is a dialler's IP address, or its prefix in IPv6. Keys cost nothing and addresses do, so wherever a
+limit is shared, the origin with the most loses some.
 """
 
 from collections import Counter
@@ -13,10 +14,12 @@ ACCEPTED_MAX = 1024
 ACCEPTED_PER_ORIGIN_MAX = 256
 HANDSHAKES_MAX = 256
 UNPROVEN_MAX = 64  # handshakes, beyond which a dialler must first prove its address
-WEIGHT_BYTES_MAX = 48 * 2**20  # of the connections that are not vouched for
+WEIGHT_BYTES_MAX = 48 * 2**20  # of memory, for all untrusted connections together
 
 
 class InboundLimits:
+    """Counts an endpoint's inbound connections and their weight, the memory that they make us use."""
+
     def __init__(self) -> None:
         self.origins: dict[Connection, str] = {}
         self.handshaking: dict[Connection, None] = {}
@@ -26,28 +29,32 @@ class InboundLimits:
         self._arrivals = RateLimiter(per_s=100, burst=ACCEPTED_PER_ORIGIN_MAX)
         self._unproven = RateLimiter(per_s=50, burst=UNPROVEN_MAX)
 
-    def takes_on_trust(self, now: float) -> bool:
-        """Whether to begin a handshake with an address that may be forged. Such a one pushes nobody out."""
+    def allows_unproven(self, now: float) -> bool:
+        """Whether to begin a handshake with an address that may be forged. That must evict nobody."""
         is_quiet = len(self.handshaking) < UNPROVEN_MAX and len(self.origins) < ACCEPTED_MAX
         return is_quiet and self._unproven.spend(None, now)
 
     def admits(self, origin: str, now: float) -> bool:
+        """Whether this origin may begin one more handshake, which is then counted against its rate."""
         return self._counts[origin] < ACCEPTED_PER_ORIGIN_MAX and self._arrivals.spend(origin, now)
 
-    def enter(self, connection: Connection, origin: str) -> bool:
-        """Return whether there was room, or room could be made."""
+    def add(self, connection: Connection, origin: str) -> bool:
+        """Count a new connection, evicting another if need be. Return False if it cannot be taken."""
         if len(self.handshaking) >= HANDSHAKES_MAX:
             self._evict(self._of_commonest_origin(self.handshaking)[0], "too many handshakes")
         elif len(self.origins) >= ACCEPTED_MAX:
-            if (victim := self._most_expendable(origin)) is None:
+            victim = self._most_expendable(origin)
+            if victim is None:
                 return False
             self._evict(victim, "too many connections")
-        self.origins[connection], self.handshaking[connection] = origin, None
+        self.origins[connection] = origin
+        self.handshaking[connection] = None
         self._counts[origin] += 1
         return True
 
-    def leave(self, connection: Connection) -> None:
-        if (origin := self.origins.pop(connection, None)) is not None:
+    def remove(self, connection: Connection) -> None:
+        origin = self.origins.pop(connection, None)
+        if origin is not None:
             self.handshaking.pop(connection, None)
             self.weight -= self._weights.pop(connection, 0)
             self._counts[origin] -= 1
@@ -55,18 +62,18 @@ class InboundLimits:
                 del self._counts[origin]
 
     def weigh(self, connection: Connection) -> None:
-        """Call it after each of a connection's steps."""
+        """Weigh a connection after one of its steps, and close the heaviest if the limit is passed."""
         if connection in self.origins:
             self._reweigh(connection)
             if self.weight > WEIGHT_BYTES_MAX:
                 self._shed()
 
     def lend(self, connection: Connection, wanted: int) -> int:
-        """How much a stream's window may grow. Growth stops at half the limit, so it gets nobody cut.
+        """Return how much a stream's window may grow. Growth stops at half the limit, so it evicts nobody.
 
         A connection's own weight counts twice, so that it leaves as much to others as it takes.
         """
-        if connection.is_vouched or connection not in self.origins:
+        if connection.is_trusted or connection not in self.origins:
             return wanted
         own = self._weights.get(connection, 0)
         share = max(0, min(wanted, (WEIGHT_BYTES_MAX // 2 - self.weight - own) // 2))
@@ -75,12 +82,12 @@ class InboundLimits:
         return share
 
     def _reweigh(self, connection: Connection) -> None:
-        weight = 0 if connection.is_vouched else connection.weight
+        weight = 0 if connection.is_trusted else connection._weight
         self.weight += weight - self._weights.get(connection, 0)
         self._weights[connection] = weight
 
     def _shed(self) -> None:
-        """Go well under the limit, since weighing everything afresh takes a while."""
+        """Close connections until well under the limit, since weighing everything afresh takes a while."""
         shares: Counter[str] = Counter()
         for connection, origin in self.origins.items():
             self._reweigh(connection)
@@ -93,16 +100,19 @@ class InboundLimits:
             self._evict(victim, "too much in hand for callers that it does not know")
 
     def _most_expendable(self, newcomer: str) -> Connection | None:
-        if unused := [c for c in self.origins if c not in self.handshaking and not c.in_use]:
-            return min(unused, key=lambda connection: connection.used_at)
-        crowd = self._of_commonest_origin([c for c in self.origins if not c.is_vouched])
-        return crowd[0] if len(crowd) > self._counts[newcomer] + 1 else next(iter(self.handshaking), None)
+        """Choose the longest unused connection; or one of an origin with many more; or a handshake."""
+        if unused := [one for one in self.origins if one not in self.handshaking and not one._in_use]:
+            return min(unused, key=lambda connection: connection._used_at)
+        commonest = self._of_commonest_origin([one for one in self.origins if not one.is_trusted])
+        if len(commonest) > self._counts[newcomer] + 1:
+            return commonest[0]
+        return next(iter(self.handshaking), None)
 
     def _of_commonest_origin(self, connections: Collection[Connection]) -> list[Connection]:
-        """Oldest first."""
+        """Those of the connections that come from the origin with the most, oldest first."""
         commonest = dict(Counter(self.origins[connection] for connection in connections).most_common(1))
         return [connection for connection in connections if self.origins[connection] in commonest]
 
     def _evict(self, connection: Connection, excess: str) -> None:
         connection.close(f"the node has {excess}")
-        self.leave(connection)
+        self.remove(connection)

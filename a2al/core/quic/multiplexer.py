@@ -1,4 +1,4 @@
-"""The streams of one connection: sharing the window between them, and pushing back on a fast sender.
+"""The multiplexer shares one connection's window between its streams, and pushes back on a fast sender.
 
 The engine can withhold credit only from the whole connection. So two of our nodes grant each other credit
 for each stream, on a one-way stream of their own, and a slow reader holds up nobody else. Any other peer
@@ -9,7 +9,7 @@ if it keeps another reader waiting.
 import struct
 from collections.abc import Callable
 
-from a2al.core.quic.control import Code
+from a2al.core.quic.control import StreamErrorCode
 from a2al.core.quic.engine.engine import DATAGRAM_BYTES, Engine
 from a2al.core.quic.engine.events import Finished, Received, Reset, Stopped, StreamEvent
 from a2al.core.quic.stream import (
@@ -17,15 +17,15 @@ from a2al.core.quic.stream import (
     CREDIT_MAX_BYTES,
     FIRST_CREDIT_BYTES,
     UNLIMITED,
-    Fault,
     Stream,
+    StreamFault,
 )
 
 # For the connection: how much may be unread, or under stream credit how much its windows may grow in all.
 UNREAD_BYTES_MAX = 32 * 2**20
 BLOCKING_MAX_S = 5.0
-FIN_PATIENCE_S = 0.25
-ACCEPTED_MAX = 256  # streams in the application's hands, which a peer's resets do not free
+FIN_DELAY_MAX_S = 0.25
+UNCLOSED_MAX = 256  # streams that the application has not closed, which a peer's resets do not free
 STREAM_WEIGHT_BYTES = 16 * 1024  # a handler's task and its parser
 BURST_BYTES = 256 * 1024  # sent in one step, so that other connections get their turn
 _GRANT = struct.Struct(">QQ")  # a stream's id, and how many bytes may be sent on it in all
@@ -33,9 +33,10 @@ _BUSY_BYTES = 512 * 1024
 
 
 class Multiplexer:
-    """`wake` asks for `step` to be called, and `borrow` for the node's leave to widen a window.
+    """All the streams of one connection, and the flow control between them.
 
-    `opened` and `ready` collect news for the connection.
+    It calls `wake` when `step` has work to do, and `borrow` to ask how far the node lets a window grow.
+    `opened` and `ready` collect the streams that the connection has yet to report.
     """
 
     def __init__(
@@ -50,22 +51,22 @@ class Multiplexer:
         self._parity = 0 if is_client else 1
         self._live: dict[int, Stream] = {}  # those that the engine knows
         self._next_theirs = 1 - self._parity
-        self._overtaken: set[int] = set()  # by later ones; each uses up credit, so they are few
-        self._held: dict[Stream, None] = {}  # those that the application has not closed
+        self._overtaken: set[int] = set()  # ids that the peer skipped; each uses up credit, so they are few
+        self._unclosed: dict[Stream, None] = {}  # by the application
         self._sending: dict[Stream, None] = {}
         self._fins: dict[int, float | None] = {}  # held back, each since when
         self.unread = 0
         self.sent = 0
         self._lent = 0
         self._stalled = False
-        self._first_credit = UNLIMITED
+        self._first_credit = UNLIMITED  # until both ends agree on stream credit
         self._grants_out: Stream | None = None
         self._grants_in = b""
         self._is_released = False
 
     @property
     def in_use(self) -> bool:
-        return bool(self._held) or self.is_flushing
+        return bool(self._unclosed) or self.is_flushing
 
     @property
     def is_flushing(self) -> bool:
@@ -84,16 +85,17 @@ class Multiplexer:
         return self.unread + sum(stream.unsent for stream in self._sending) < _BUSY_BYTES
 
     @property
-    def is_roomy(self) -> bool:
+    def has_spare_window(self) -> bool:
         """Whether a new stream's window could grow to its full size."""
         return UNREAD_BYTES_MAX - self._lent >= 2 * CREDIT_MAX_BYTES
 
     @property
     def weight(self) -> int:
-        """A stream counts what has come and is not settled, or its window's growth."""
-        weight, first_credit = STREAM_WEIGHT_BYTES * len(self._held), self._first_credit
-        for stream in self._held:
-            weight += max(stream.received - stream.settled, stream.window - first_credit)
+        """About how much memory the streams use: each one's unhandled bytes, or its window's growth."""
+        weight = STREAM_WEIGHT_BYTES * len(self._unclosed)
+        first_credit = self._first_credit
+        for stream in self._unclosed:
+            weight += max(stream.received - stream._handled, stream._window - first_credit)
         return weight + (self._grants_out.unsent if self._grants_out else 0)
 
     @property
@@ -104,9 +106,10 @@ class Multiplexer:
         return stream_id & 1 == self._parity
 
     def use_stream_credit(self) -> None:
+        """Give each stream its own window, as both ends have agreed on stream 0."""
         self._first_credit = FIRST_CREDIT_BYTES
-        for stream in self._held:
-            stream.limit(FIRST_CREDIT_BYTES)
+        for stream in self._unclosed:
+            stream._limit(FIRST_CREDIT_BYTES)
 
     def open(self) -> Stream:
         return self._add(self.engine.open_stream())
@@ -116,17 +119,20 @@ class Multiplexer:
         self._wake()
 
     def send_fin(self, stream: Stream) -> None:
+        """End a stream whose bytes have all been fed, or put that off if the engine could lose the FIN."""
         if stream.sent and self.engine.could_lose_fin(stream.id):
             self._fins.setdefault(stream.id, None)
         else:
             self.engine.send(stream.id, b"", True)
 
     def lend(self, wanted: int) -> int:
-        """How much a stream's window may grow. None takes more than half of what is left."""
-        self._lent += (share := self._borrow(min(wanted, (UNREAD_BYTES_MAX - self._lent) // 2)))
+        """Return how much a stream's window may grow. No stream takes more than half of what is left."""
+        share = self._borrow(min(wanted, (UNREAD_BYTES_MAX - self._lent) // 2))
+        self._lent += share
         return share
 
     def grant(self, stream_id: int, limit: int) -> None:
+        """Tell the peer how many bytes it may send on a stream, in all."""
         if self.engine.failure:
             return
         if self._grants_out is None:
@@ -139,51 +145,60 @@ class Multiplexer:
             self._wake()
 
     def handle_closed(self, stream: Stream) -> None:
-        if stream in self._held:
-            del self._held[stream]
+        if stream in self._unclosed:
+            del self._unclosed[stream]
             self.unread -= stream.unread
-            self._lent -= stream.window - self._first_credit
+            self._lent -= stream._window - self._first_credit
         self._wake()
         if not self._is_released:
             self.ready[stream] = None
 
     def wake_all(self) -> None:
-        self.ready |= self._held
+        self.ready |= self._unclosed
 
     def fail(self, reason: str) -> None:
         self._sending.clear()
-        for stream in [*self._held, *self._live.values()]:
+        for stream in [*self._unclosed, *self._live.values()]:
             self.ready[stream] = None
-            stream.fail_reading(Fault(reason))
-            stream.fail_writing(Fault(reason))
+            stream._fail_reading(StreamFault(reason))
+            stream._fail_writing(StreamFault(reason))
 
     def release(self, *, was_open: bool) -> None:
         """After the end, keep only the streams that the application has yet to close."""
-        self._is_released, self._wake, self._borrow = True, lambda: None, lambda wanted: 0
-        self.opened, self.ready, self._live, self._grants_out = [], {}, {}, None
+        self._is_released = True
+        self._wake = lambda: None
+        self._borrow = lambda wanted: 0
+        self.opened = []
+        self.ready = {}
+        self._live = {}
+        self._grants_out = None
         if not was_open:
-            self._held = {}
+            self._unclosed = {}
         self.engine.release()
 
     def step(self, now: float) -> None:
         """Take the engine's events, and then give it what there is to send."""
         if self._stalled:
-            self._relieve(now)
-        news = False
+            self._check_stall(now)
+        has_events = False
         for event in self.engine.events(now, wanted=not self._stalled):
             self._handle(event)
-            news = True
+            has_events = True
             if self._stalled and not self.engine.is_ending:
                 self.deadline = now + BLOCKING_MAX_S
                 break
-        if news and self.ready and not self._sending:
+        if has_events and self.ready and not self._sending:
             self._wake()  # the credit that we now owe can ride with the application's answer
             return
         if self._fins:
             self._release_fins(now)
-        budget, datagram_bytes = BURST_BYTES, self.engine.datagram_bytes
-        while self._sending and budget > 0 and (room := min(self.engine.room, BURST_BYTES)) >= datagram_bytes:
-            fed = self._feed(room)
+        budget = BURST_BYTES
+        datagram_bytes = self.engine.datagram_bytes
+        while self._sending and budget > 0:
+            capacity = min(self.engine.free_window, BURST_BYTES)
+            if capacity < datagram_bytes:
+                break
+            fed = self._feed(capacity)
             self.engine.packetize(now)
             if not fed:
                 return
@@ -193,23 +208,29 @@ class Multiplexer:
             self._wake()
 
     def _release_fins(self, now: float) -> None:
-        """Once all before them is acknowledged, or has had time to be on a connection that is never still."""
+        """Send the FINs that were put off, once all before them is acknowledged.
+
+        A busy connection always has something unacknowledged, so they also go after a time.
+        """
         self.engine.packetize(now)
-        patience_s = max(FIN_PATIENCE_S, 8 * self.engine.round_trip_s)
+        delay_max_s = max(FIN_DELAY_MAX_S, 8 * self.engine.round_trip_s)
         for stream_id, since in list(self._fins.items()):
-            self._fins[stream_id] = since = now if since is None else since
-            if not self.engine.awaits_ack or now >= since + patience_s:
+            if since is None:
+                since = self._fins[stream_id] = now
+            if not self.engine.awaits_ack or now >= since + delay_max_s:
                 del self._fins[stream_id]
                 self.engine.send(stream_id, b"", True)
 
-    def _feed(self, room: int) -> int:
-        share, total = max(DATAGRAM_BYTES - 64, room // len(self._sending)), 0
+    def _feed(self, capacity: int) -> int:
+        """Give the engine about `capacity` bytes, in equal shares from each stream. Return how many."""
+        share = max(DATAGRAM_BYTES - 64, capacity // len(self._sending))
+        total = 0
         for stream in list(self._sending):
-            if total >= room:
+            if total >= capacity:
                 break
             del self._sending[stream]
             backed_up = stream.unsent > BACKLOG_BYTES
-            fed, more = stream.feed(share)
+            fed, more = stream._feed(share)
             total += fed
             self.sent += fed
             if more:
@@ -220,38 +241,42 @@ class Multiplexer:
 
     def _add(self, stream_id: int) -> Stream:
         self._live[stream_id] = stream = Stream(self, stream_id, self._first_credit)
-        self._held[stream] = None
+        self._unclosed[stream] = None
         return stream
 
     def _handle(self, event: StreamEvent) -> None:
-        if event.stream & 2:
+        if event.stream & 2:  # a one-way stream, which can only carry grants
             if isinstance(event, Received):
                 self._handle_grants(event)
             return
         if isinstance(event, Finished):
             self._live.pop(event.stream, None)
             return
-        if (stream := self._live.get(event.stream)) is None:
+        stream = self._live.get(event.stream)
+        if stream is None:
             if self.is_ours(event.stream) or not self._is_new(event.stream):
                 return
             stream = self._accept(event.stream)
         match event:
             case Received(_, data, fin):
                 before = stream.unread
-                stream.handle_data(data, fin)
+                stream._handle_data(data, fin)
                 self.unread += stream.unread - before
-                if stream.received > stream.granted:
+                if stream.received > stream._granted:
                     self.engine.close("a stream was sent more than its credit")
                 elif self._first_credit == UNLIMITED:
                     self._stalled = stream.unread > CREDIT_MAX_BYTES or self.unread > UNREAD_BYTES_MAX
             case Reset(_, code):
-                stream.fail_reading(Fault("the peer reset the stream", code))
+                stream._fail_reading(StreamFault("the peer reset the stream", code))
             case Stopped(_, code):
-                stream.fail_writing(Fault("the peer has stopped reading", code))
+                stream._fail_writing(StreamFault("the peer has stopped reading", code))
         self.ready[stream] = None
 
     def _is_new(self, stream_id: int) -> bool:
-        """The engine reports a repeated STOP_SENDING even for a stream that it has finished with."""
+        """Whether the peer is opening this stream now.
+
+        An unknown id is not enough: the engine reports a repeated STOP_SENDING even for a finished stream.
+        """
         if stream_id >= self._next_theirs:
             self._overtaken.update(range(self._next_theirs, stream_id + 4, 4))
             self._next_theirs = stream_id + 4
@@ -261,32 +286,36 @@ class Multiplexer:
 
     def _accept(self, stream_id: int) -> Stream:
         stream = self._add(stream_id)
-        if len(self._held) > ACCEPTED_MAX:
-            stream.abort(Code.OVERLOADED)
+        if len(self._unclosed) > UNCLOSED_MAX:
+            stream.abort(StreamErrorCode.OVERLOADED)
         else:
             self.opened.append(stream)
         return stream
 
     def _handle_grants(self, event: Received) -> None:
         if self._first_credit == UNLIMITED or event.stream > 3:
-            self.engine.stop(event.stream, Code.DONE)
+            self.engine.stop(event.stream, StreamErrorCode.DONE)
             return
         data = self._grants_in + event.data
         whole = len(data) - len(data) % _GRANT.size
         self._grants_in = data[whole:]
         for stream_id, limit in _GRANT.iter_unpack(data[:whole]):
-            if (stream := self._live.get(stream_id)) and limit > stream.credit:
-                stream.credit = limit
+            stream = self._live.get(stream_id)
+            if stream and limit > stream._credit:
+                stream._credit = limit
                 if stream.unsent:
                     self._sending[stream] = None
 
-    def _relieve(self, now: float) -> None:
+    def _check_stall(self, now: float) -> None:
         """End the stall if the reader has caught up, or has kept another waiting too long."""
-        fullest = max(self._held, key=lambda stream: stream.unread, default=None)
+        fullest = max(self._unclosed, key=lambda stream: stream.unread, default=None)
         if fullest and self.deadline is not None and now >= self.deadline:
             self.deadline = now + BLOCKING_MAX_S
-            if any(stream.awaited for stream in self._held if stream is not fullest):
-                fullest.abort(Code.UNREAD, "it was left unread while other streams waited behind it")
-                fullest = max(self._held, key=lambda stream: stream.unread)
+            if any(stream._awaited for stream in self._unclosed if stream is not fullest):
+                fullest.abort(
+                    StreamErrorCode.UNREAD, "it was left unread while other streams waited behind it"
+                )
+                fullest = max(self._unclosed, key=lambda stream: stream.unread)
         if not fullest or (fullest.unread <= CREDIT_MAX_BYTES and self.unread <= UNREAD_BYTES_MAX):
-            self._stalled, self.deadline = False, None
+            self._stalled = False
+            self.deadline = None

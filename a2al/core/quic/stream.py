@@ -1,11 +1,11 @@
-"""One stream's bytes in both directions, between the application and the engine."""
+"""One stream's buffers, which hold its bytes in both directions between the application and the engine."""
 
 from collections import deque
 from typing import TYPE_CHECKING, final
 
 from attrs import frozen
 
-from a2al.core.quic.control import Code
+from a2al.core.quic.control import StreamErrorCode
 
 if TYPE_CHECKING:
     from a2al.core.quic.multiplexer import Multiplexer
@@ -16,9 +16,15 @@ CREDIT_MAX_BYTES = 4 * 2**20
 UNLIMITED = 2**63
 
 
+@final
 @frozen
-class Fault:
-    """Why one direction ended early. `code` is the peer's, and None when it did not end the stream itself."""
+class StreamFault:
+    """Why one direction of a stream ended early.
+
+    Attributes:
+        reason: The cause, in words.
+        code: The peer's code, usually a `StreamErrorCode`. It is None unless the peer ended the stream.
+    """
 
     reason: str
     code: int | None = None
@@ -26,25 +32,42 @@ class Fault:
 
 @final
 class Stream:
-    """Nothing here waits. Where a call finds nothing to do, `StreamReady` says when to try again."""
+    """A stream of bytes in both directions, from `Connection.open_stream` or `StreamOpened`.
 
-    def __init__(self, owner: "Multiplexer", id: int, credit: int) -> None:
+    No method waits. Where a call finds nothing to do, `StreamReady` says when to try again. Drain the
+    endpoint after calling any method, and end every stream with `close` or `abort`. Attributes are read-only.
+
+    Attributes:
+        id: QUIC's number for the stream.
+        received: How many bytes have arrived in all.
+        unread: How many of those have not been read.
+        ended: Whether the peer has finished sending. Bytes may still be unread.
+        read_fault: Why no more will arrive, if the peer did not finish or the stream is closed.
+        sent: How many bytes have been handed to QUIC in all.
+        unsent: How many have been written and wait for their turn.
+        finishing: Whether `finish` or `close` has been called.
+        write_fault: Why no more can be sent, if that direction was cut.
+        closed: Whether `close` or `abort` has been called.
+    """
+
+    def __init__(self, multiplexer: "Multiplexer", id: int, credit: int) -> None:
         self.id = id
-        self._owner = owner
+        self._multiplexer = multiplexer
         self._incoming: deque[bytes] = deque()
         self.unread = 0
         self.received = 0
-        self.settled = 0
-        self.ended = False  # the peer's FIN has come, though bytes before it may be unread
-        self.read_fault: Fault | None = None
-        self.awaited = False  # the application is waiting to read; it sets this
+        self._handled = 0  # how many of the bytes received the application has finished with
+        self.ended = False
+        self.read_fault: StreamFault | None = None
+        self._awaited = False
         self.closed = False
-        self.window = self.granted = credit
+        self._window = credit  # how far ahead of the reader the peer may be
+        self._granted = credit  # how far the peer may send, in all
         self._outgoing: deque[bytes | memoryview] = deque()
         self.unsent = 0
         self.finishing = False
-        self.write_fault: Fault | None = None
-        self.credit = credit  # how far we may send, in all
+        self.write_fault: StreamFault | None = None
+        self._credit = credit  # how far we may send, in all
         self.sent = 0
 
     def __repr__(self) -> str:
@@ -56,7 +79,14 @@ class Stream:
         return bool(self._incoming or self.ended or self.read_fault)
 
     def read(self, max_bytes: int = UNLIMITED) -> bytes:
-        """What has arrived, which may be nothing. Bytes that came before a fault are still given."""
+        """Take bytes that have arrived. Those that came before a fault are still given.
+
+        Args:
+            max_bytes: The most to take. By default, all of them are taken.
+
+        Returns:
+            The bytes, which are empty if none is there. `ended` and `read_fault` say whether more can come.
+        """
         incoming = self._incoming
         if not incoming:
             return b""
@@ -69,65 +99,101 @@ class Stream:
                 incoming.appendleft(data[max_bytes:])
                 data = data[:max_bytes]
         self.unread -= len(data)
-        self._owner.handle_read(len(data))
+        self._multiplexer.handle_read(len(data))
         consumed = self.received - self.unread
-        if self.granted - consumed < self.window // 2 and self.window < UNLIMITED and not self.ended:
-            self.window += self._owner.lend(min(3 * self.window, CREDIT_MAX_BYTES - self.window))
-            self.granted = consumed + self.window
-            self._owner.grant(self.id, self.granted)
+        # Under stream credit, grant more once half the window is used. The window grows with each grant.
+        if self._granted - consumed < self._window // 2 and self._window < UNLIMITED and not self.ended:
+            self._window += self._multiplexer.lend(min(3 * self._window, CREDIT_MAX_BYTES - self._window))
+            self._granted = consumed + self._window
+            self._multiplexer.grant(self.id, self._granted)
         return data
 
     def put_back(self, data: bytes) -> None:
-        """Undo the reading of the last of what was read."""
+        """Return bytes to the stream, so that the next `read` gives them again.
+
+        Args:
+            data: The last of what was read.
+        """
         if data:
             self._incoming.appendleft(data)
             self.unread += len(data)
-            self._owner.handle_read(-len(data))
+            self._multiplexer.handle_read(-len(data))
 
-    def settle(self, keeping: int = 0) -> None:
-        """Say that what was read is dealt with, but for some. Until then it counts against a stranger."""
-        self.settled = self.received - self.unread - keeping
+    def mark_handled(self, keeping: int = 0) -> None:
+        """Say that the bytes read so far no longer take up memory.
+
+        Until then they count against the limit that untrusted diallers share, so call this while reading a
+        long stream from one. See `Connection.set_trusted`.
+
+        Args:
+            keeping: How many of them are still kept.
+        """
+        self._handled = self.received - self.unread - keeping
+
+    def set_awaited(self, is_awaited: bool) -> None:
+        """Say whether the application is waiting to read this stream.
+
+        With a peer that has no flow control for each stream, one unread stream can stall the connection.
+        That one is aborted if it keeps an awaited stream waiting for 5 s.
+
+        Args:
+            is_awaited: True at the start of a wait, and False at its end.
+        """
+        self._awaited = is_awaited
 
     def write(self, data: bytes) -> None:
-        """Queue bytes, without copying them. After a `write_fault` they are dropped."""
+        """Queue bytes to be sent. It must not be called after `finish`.
+
+        The queue has no limit, so stop writing while `unsent` is large.
+
+        Args:
+            data: The bytes, which are not copied. After a `write_fault` they are dropped.
+        """
         if data and not self.write_fault:
             assert not self.finishing
             self._outgoing.append(data)
             self.unsent += len(data)
-            self._owner.schedule(self)
+            self._multiplexer.schedule(self)
 
     def finish(self) -> None:
-        """Send FIN after what was written. With no drain in between, it shares the last frame."""
+        """End our direction after what was written. With no drain in between, the end shares its frame."""
         if not self.finishing and not self.write_fault:
-            self._owner.schedule(self)
+            self._multiplexer.schedule(self)
         self.finishing = True
 
     def close(self) -> None:
-        """Finish sending, and read no more."""
+        """Finish sending, and read no more. What was written is still delivered."""
         if self.closed:
             return
         self.finish()
         # A caller's FIN is usually on its way, so it is told to stop only if it sends more.
-        if not self.ended and (self.unread or self._owner.is_ours(self.id)):
-            self._owner.engine.stop(self.id, Code.DONE)
-        self._let_go("the stream was closed")
+        if not self.ended and (self.unread or self._multiplexer.is_ours(self.id)):
+            self._multiplexer.engine.stop(self.id, StreamErrorCode.DONE)
+        self._release("the stream was closed")
 
-    def abort(self, code: int = Code.CANCELLED, reason: str = "the stream was aborted") -> None:
-        """End both directions now, so that the peer cannot take what it got for the whole."""
-        self.fail_writing(Fault(reason))
-        self._owner.engine.reset(self.id, code)
+    def abort(self, code: int = StreamErrorCode.CANCELLED, reason: str = "the stream was aborted") -> None:
+        """End both directions now, so that the peer cannot take what it got for the whole.
+
+        Args:
+            code: What the peer is told, usually a `StreamErrorCode`.
+            reason: What this stream's own faults will say.
+        """
+        self._fail_writing(StreamFault(reason))
+        self._multiplexer.engine.reset(self.id, code)
         if not self.ended:
-            self._owner.engine.stop(self.id, code)
-        self._let_go(reason)
+            self._multiplexer.engine.stop(self.id, code)
+        self._release(reason)
 
-    def limit(self, credit: int) -> None:
+    # The rest is for the multiplexer.
+
+    def _limit(self, credit: int) -> None:
         """Put a stream that arrived before the greeting under the credit that the greeting agreed."""
-        self.window = self.granted = self.credit = credit
+        self._window = self._granted = self._credit = credit
 
-    def handle_data(self, data: bytes, fin: bool) -> None:
+    def _handle_data(self, data: bytes, fin: bool) -> None:
         if self.closed:
             if data and not fin:
-                self._owner.engine.stop(self.id, Code.DONE)
+                self._multiplexer.engine.stop(self.id, StreamErrorCode.DONE)
             return
         if data:
             self._incoming.append(data)
@@ -135,19 +201,20 @@ class Stream:
             self.received += len(data)
         self.ended = self.ended or fin
 
-    def fail_reading(self, fault: Fault) -> None:
+    def _fail_reading(self, fault: StreamFault) -> None:
         if not self.ended:
             self.read_fault = self.read_fault or fault
 
-    def fail_writing(self, fault: Fault) -> None:
+    def _fail_writing(self, fault: StreamFault) -> None:
         self.write_fault = self.write_fault or fault
         self._outgoing.clear()
         self.unsent = 0
 
-    def feed(self, budget: int) -> tuple[int, bool]:
+    def _feed(self, budget: int) -> tuple[int, bool]:
         """Give the engine up to `budget` bytes. Return how many, and whether to stay in the queue."""
-        engine, outgoing = self._owner.engine, self._outgoing
-        allowed = left = max(0, min(budget - engine.unsent(self.id), self.credit - self.sent))
+        engine = self._multiplexer.engine
+        outgoing = self._outgoing
+        allowed = left = max(0, min(budget - engine.unsent(self.id), self._credit - self.sent))
         taken = not self.write_fault
         while outgoing and left and taken:
             data = outgoing.popleft()
@@ -159,11 +226,13 @@ class Stream:
         self.sent += allowed - left
         self.unsent -= allowed - left
         if taken and self.finishing and not outgoing:
-            self._owner.send_fin(self)
-        return allowed - left, taken and bool(outgoing) and self.sent < self.credit
+            self._multiplexer.send_fin(self)
+        return allowed - left, taken and bool(outgoing) and self.sent < self._credit
 
-    def _let_go(self, reason: str) -> None:
-        self._owner.handle_closed(self)
-        self.closed, self.ended, self.read_fault = True, False, Fault(reason)
+    def _release(self, reason: str) -> None:
+        self._multiplexer.handle_closed(self)
+        self.closed = True
+        self.ended = False  # unread bytes are dropped, so a reader must not see a clean end
+        self.read_fault = StreamFault(reason)
         self._incoming.clear()
         self.unread = 0

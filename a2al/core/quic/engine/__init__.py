@@ -1,1 +1,5 @@
-"""The only code that knows qh3, whose private parts it uses. An upgrade of qh3 is a port of this package."""
+"""The only code that knows qh3, the QUIC library. It uses qh3's private parts, so an upgrade is a port.
+
+Start at `engine`, which wraps one connection and reports the `events`. `handshake` adds mutual TLS, and
+`retry` makes a dialler prove its address.
+"""

@@ -1,9 +1,9 @@
 """One QUIC connection on qh3's native core, behind the gate that makes that core safe under loss.
 
-The defect: a frame can wait for congestion window while its stream finishes, and taking the "finished"
-event deletes the stream from under it, which breaks the connection. If the window still had room when the
-core last sent all that it could, nothing is waiting. So events are taken only then, and the caller keeps
-its backlog to itself and hands over no more than `room`, so that the window does open.
+The gate works around a defect. A frame can wait for congestion window while its stream finishes, and taking
+the "finished" event deletes the stream from under it, which breaks the connection. If the window was not full
+when the core last sent all that it could, nothing is waiting. So events are taken only then, and the caller
+keeps its backlog to itself and hands over no more than `free_window`, so that the window does open.
 """
 
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ IDLE_TIMEOUT_S = 300.0  # beyond all that `Liveness` allows. The lesser of the t
 STREAM_WINDOW_BYTES = 4 * 2**20
 CONNECTION_WINDOW_BYTES = 6 * 2**20
 _TIMER_SLACK_S = 1e-6  # the core counts in whole nanoseconds, and must find its timer due when we do
-_ACK_SLACK_S = 0.01  # a lone acknowledgement waits for a ride; we tell peers that it may wait 25 ms
+_ACK_SLACK_S = 0.01  # a lone acknowledgement waits for data to go with; peers are told that it may wait 25 ms
 _FRAMING_BYTES = 80  # of a datagram: its header, its tag, an acknowledgement and a frame's head
 _FAULTS = (QuicConnectionError, RuntimeError, ValueError)
 
@@ -102,7 +102,10 @@ class _Facade(QuicConnection):
 
 
 class Engine:
-    """Any fault inside qh3 ends this connection, as `failure`, and nothing else."""
+    """One QUIC connection as qh3 runs it: datagrams go in and out, and stream events come out.
+
+    Any fault inside qh3 ends this connection, as `failure`, and nothing else.
+    """
 
     _core: QuicConnectionCore
 
@@ -115,7 +118,7 @@ class Engine:
         before_retry: bytes | None = None,
         offered_bytes: int = DATAGRAM_BYTES,
     ) -> None:
-        """A client, given the `server_name`; or a server, given the id that the first datagram bore.
+        """Make a client, given the `server_name`; or a server, given the id that the first datagram bore.
 
         Datagrams are larger than usual only if the peer offers exactly the same size.
         """
@@ -131,8 +134,8 @@ class Engine:
         self._undelivered = 0
 
     @property
-    def room(self) -> int:
-        """How many more bytes the congestion window has room for."""
+    def free_window(self) -> int:
+        """How many more bytes the congestion window can take."""
         return self._core.congestion_window - self._core.bytes_in_flight
 
     @property
@@ -206,7 +209,7 @@ class Engine:
             self._fail(error)
 
     def events(self, now: float, *, wanted: bool = True) -> Iterator[StreamEvent]:
-        """What has happened, if the gate is open. Taking data is what grants the peer credit for more.
+        """Yield what has happened, if the gate is open. Taking data is what grants the peer credit for more.
 
         Events that are not `wanted` are still given when the connection is ending.
         """
@@ -232,7 +235,7 @@ class Engine:
                 if transmit[1] != address:  # there are two while the peer is moving
                     outgoing.append((run := [], address := transmit[1]))
                 run.append(transmit[0])  # keeping the tuples would set off the garbage collector
-            self._gate_open = self.room >= self.datagram_bytes
+            self._gate_open = self.free_window >= self.datagram_bytes
         except _FAULTS as error:
             self._fail(error)
 
@@ -241,7 +244,7 @@ class Engine:
         return [(run, address[:2]) for run, address in outgoing]
 
     def open_stream(self, *, one_way: bool = False) -> int:
-        """The new stream's id. If the peer allows none the connection fails, and the stream with it."""
+        """Return a new stream's id. If the peer allows none the connection fails, and the stream with it."""
         stream = self._next_stream
         try:
             stream = self._core.open_stream(one_way)
@@ -252,8 +255,10 @@ class Engine:
         return stream
 
     def could_lose_fin(self, stream: int) -> bool:
-        """Another defect: a FIN in a frame of its own is not sent again if it is found to be lost while
-        earlier bytes of its stream are unacknowledged. That takes a path on which packets get lost.
+        """Whether a FIN that is sent now could meet another defect of the core.
+
+        A FIN in a frame of its own is not sent again if it is found to be lost while earlier bytes of its
+        stream are unacknowledged. That takes a path on which packets get lost.
         """
         return self._core.loss_total > 0 and self.awaits_ack and not self.unsent(stream)
 
@@ -261,7 +266,7 @@ class Engine:
         return self._core.get_send_buffer_size(stream)
 
     def send(self, stream: int, data: bytes | memoryview, fin: bool) -> bool:
-        """Return False if the stream takes no more, because the peer has stopped it."""
+        """Queue bytes. Return False if the stream takes no more, because the peer has stopped it."""
         try:
             self._core.send_stream(stream, data, fin)
         except _FAULTS:

@@ -1,9 +1,11 @@
-"""What the engine reports, in our own terms."""
+"""The events that the engine reports, translated from qh3's tuples."""
 
 from typing import NamedTuple
 
 
 class Received(NamedTuple):
+    """Bytes have arrived on the stream. `fin` says that they are its last."""
+
     stream: int
     data: bytes
     fin: bool

@@ -10,24 +10,29 @@ from a2al.core.quic.engine.engine import CONNECTION_ID_BYTES
 
 TOKEN_LIFETIME_S = 10
 
-_SEAL_BYTES, _TIME_BYTES = 16, 8
+_MAC_BYTES = 16
+_TIME_BYTES = 8
 
 
 class RetryTokens:
-    """A token is a seal, the time, and the id that the dialler first used. Each takes an Initial datagram."""
+    """Makes and checks the tokens of QUIC's Retry packets. Both methods take a dialler's Initial datagram.
+
+    A token is a MAC, the time, and the connection id that the dialler first used.
+    """
 
     def __init__(self, secret: bytes) -> None:
         self._key = hmac.digest(secret, b"a2al-retry", "sha256")
 
     def challenge(self, datagram: bytes, source: Address, wall: float) -> bytes | None:
-        """The answer, which is a tenth of the datagram's size."""
+        """Make the Retry packet that answers the datagram. It is a tenth of the datagram's size."""
         try:
             header = pull_quic_header(Buffer(data=datagram), CONNECTION_ID_BYTES)
         except ValueError:
             return None
         first_id = header.destination_cid
-        next_id, content = self._seal(source, first_id), int(wall).to_bytes(_TIME_BYTES) + first_id
-        token = self._seal(source, next_id + content) + content
+        next_id = self._mac(source, first_id)
+        content = int(wall).to_bytes(_TIME_BYTES) + first_id
+        token = self._mac(source, next_id + content) + content
         return encode_quic_retry(QuicProtocolVersion.VERSION_1, next_id, header.source_cid, first_id, token)
 
     def first_id(self, datagram: bytes, source: Address, wall: float) -> bytes | None:
@@ -36,12 +41,10 @@ class RetryTokens:
             header = pull_quic_header(Buffer(data=datagram), CONNECTION_ID_BYTES)
         except ValueError:
             return None
-        seal, content = header.token[:_SEAL_BYTES], header.token[_SEAL_BYTES:]
+        mac, content = header.token[:_MAC_BYTES], header.token[_MAC_BYTES:]
         is_recent = abs(wall - int.from_bytes(content[:_TIME_BYTES])) <= TOKEN_LIFETIME_S
-        is_ours = is_recent and hmac.compare_digest(
-            seal, self._seal(source, header.destination_cid + content)
-        )
+        is_ours = is_recent and hmac.compare_digest(mac, self._mac(source, header.destination_cid + content))
         return content[_TIME_BYTES:] if is_ours else None
 
-    def _seal(self, source: Address, content: bytes) -> bytes:
-        return hmac.digest(self._key, pack_address(source).ljust(18) + content, "sha256")[:_SEAL_BYTES]
+    def _mac(self, source: Address, content: bytes) -> bytes:
+        return hmac.digest(self._key, pack_address(source).ljust(18) + content, "sha256")[:_MAC_BYTES]

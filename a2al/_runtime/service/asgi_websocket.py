@@ -1,4 +1,4 @@
-"""WebSocket routes of an ASGI app, for clients that come through a tunnel or a raw stream."""
+"""The server for an ASGI app's WebSocket routes, whose clients come through a tunnel or a raw stream."""
 
 import logging
 from contextlib import suppress
@@ -13,7 +13,7 @@ from wsproto.utilities import RemoteProtocolError
 
 from a2al._base.errors import ConnectionLost
 from a2al._net.stream import AsyncStream
-from a2al._runtime.service.http.lifespan import App, Message
+from a2al._runtime.service.asgi_lifespan import App, AsgiMessage
 
 MESSAGE_SIZE_MAX = 16 * 2**20
 HOST_BYTES_MAX = 300  # wsproto reads it as IDNA, in quadratic time
@@ -37,8 +37,9 @@ def wants_websocket(request: h11.Request) -> bool:
 
 
 async def serve_websocket(
-    app: App, scope: dict[str, Any], request: h11.Request, channel: AsyncStream, trailing: bytes
+    app: App, scope: dict[str, Any], request: h11.Request, stream: AsyncStream, trailing: bytes
 ) -> None:
+    """Upgrade the stream and run the app on it. `trailing` is whatever came after the request's head."""
     socket = WSConnection(ConnectionType.SERVER)
     try:
         if len(dict(request.headers).get(b"host", b"")) > HOST_BYTES_MAX:
@@ -47,32 +48,35 @@ async def serve_websocket(
         if scope.pop("method") != "GET" or trailing:
             raise RemoteProtocolError("not a WebSocket handshake")
     except (RemoteProtocolError, h11.ProtocolError, UnicodeError):  # wsproto writes it anew, as HTTP/1.1
-        channel.write(b"HTTP/1.1 400 Bad Request\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
+        stream.write(b"HTTP/1.1 400 Bad Request\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
         return
     offer = next(socket.events())
     assert isinstance(offer, events.Request)
     scope |= {"type": "websocket", "scheme": "ws", "subprotocols": offer.subprotocols}
-    session = _Session(socket, channel)
+    session = _WebSocketSession(socket, stream)
     try:
         await app(scope, session.receive, session.send)
     except Exception as error:  # an app's failure ends its stream and nothing else
         if not is_disconnect(error):
-            logger.exception("The app failed on the WebSocket %r from %s", scope["path"], channel.peer)
+            logger.exception("The app failed on the WebSocket %r from %s", scope["path"], stream.peer)
         session.close(CloseReason.INTERNAL_ERROR, status=500)
     session.close(CloseReason.NORMAL_CLOSURE)
 
 
-class _Session:
-    """Frames are read, and pings answered, while the app is in `receive`."""
+class _WebSocketSession:
+    """One WebSocket, as the `receive` and `send` that an app is given.
 
-    def __init__(self, socket: WSConnection, channel: AsyncStream) -> None:
+    Frames are read, and pings are answered, only while the app is in `receive`.
+    """
+
+    def __init__(self, socket: WSConnection, stream: AsyncStream) -> None:
         self._socket = socket
-        self._channel = channel
+        self._stream = stream
         self._announced = False
         self._bytes = bytearray()
         self._close_code: int | None = None
 
-    async def receive(self) -> Message:
+    async def receive(self) -> AsgiMessage:
         await anyio.lowlevel.checkpoint()
         if not self._announced:
             self._announced = True
@@ -80,31 +84,33 @@ class _Session:
         while self._close_code is None:
             if self._socket.state is ConnectionState.CONNECTING:
                 await self._wait_for_acceptance()
-            elif (event := next(self._socket.events(), None)) is None:
+                continue
+            event = next(self._socket.events(), None)
+            if event is None:
                 await self._read()
             elif message := self._handle(event):
                 return message
         return {"type": "websocket.disconnect", "code": int(self._close_code)}
 
-    async def send(self, message: Message) -> None:
+    async def send(self, message: AsgiMessage) -> None:
         await anyio.lowlevel.checkpoint()
         if message["type"] == "websocket.close":
             self.close(message.get("code", CloseReason.NORMAL_CLOSURE), message.get("reason"))
             return
-        if self._close_code is not None or self._channel.stream.write_fault:
-            raise Disconnected(f"The WebSocket with {self._channel.peer} has closed.")
+        if self._close_code is not None or self._stream.raw.write_fault:
+            raise Disconnected(f"The WebSocket with {self._stream.peer} has closed.")
         if message["type"] == "websocket.accept":
             headers = list(message.get("headers") or ())
             self._write(events.AcceptConnection(message.get("subprotocol"), extra_headers=headers))
-            self._channel.notify()
+            self._stream.notify()
         elif message["type"] != "websocket.send":
             raise RuntimeError(f"The ASGI message {message['type']!r} is not expected here.")
-        elif (text := message.get("text")) is not None:
-            self._write(events.TextMessage(text))
+        elif message.get("text") is not None:
+            self._write(events.TextMessage(message["text"]))
         else:
             self._write(events.BytesMessage(message["bytes"]))
         with suppress(ConnectionLost):  # the next `send` says so
-            await self._channel.drain()
+            await self._stream.drain()
 
     def close(self, code: int, reason: str | None = None, *, status: int = 403) -> None:
         """End the session; before it was accepted, with an HTTP status."""
@@ -114,27 +120,27 @@ class _Session:
                 self._write(events.RejectConnection(status_code=status))
             elif self._socket.state is not ConnectionState.CLOSED:
                 self._write(events.CloseConnection(code, reason))
-            self._channel.close()
+            self._stream.close()
 
     def _write(self, event: events.Event) -> None:
-        self._channel.write(self._socket.send(event))
+        self._stream.write(self._socket.send(event))
 
     async def _wait_for_acceptance(self) -> None:
-        if self._channel.is_broken:
+        if self._stream.is_broken:
             self._close_code = CloseReason.ABNORMAL_CLOSURE
         else:
-            await self._channel.changed()
+            await self._stream.changed()
 
     async def _read(self) -> None:
-        self._channel.stream.settle(keeping=len(self._bytes))
+        self._stream.raw.mark_handled(keeping=len(self._bytes))
         data = b""
         with suppress(ConnectionLost):
-            await self._channel.drain()  # or a flood of pings would pile up pongs
-            data = await self._channel.receive(65_536)
+            await self._stream.drain()  # or a flood of pings would pile up pongs
+            data = await self._stream.receive(65_536)
         if self._close_code is None:
             self._socket.receive_data(data or None)
 
-    def _handle(self, event: events.Event) -> Message | None:
+    def _handle(self, event: events.Event) -> AsgiMessage | None:
         if isinstance(event, events.Ping) and self._socket.state is ConnectionState.OPEN:
             self._write(event.response())
         elif isinstance(event, events.CloseConnection):
@@ -144,7 +150,8 @@ class _Session:
             if len(self._bytes) > MESSAGE_SIZE_MAX:
                 self.close(CloseReason.MESSAGE_TOO_BIG)
             elif event.message_finished:
-                data, self._bytes = bytes(self._bytes), bytearray()
+                data = bytes(self._bytes)
+                self._bytes = bytearray()
                 content = {"text": data.decode()} if isinstance(event.data, str) else {"bytes": data}
                 return {"type": "websocket.receive", **content}
         return None

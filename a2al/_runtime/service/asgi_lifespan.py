@@ -1,4 +1,4 @@
-"""An ASGI app's lifespan: its start-up before any request, and its shutdown after the last."""
+"""The ASGI lifespan protocol, which starts an app before any request and shuts it down after the last."""
 
 import logging
 from collections.abc import Awaitable, Callable, MutableMapping
@@ -10,11 +10,11 @@ import anyio
 from a2al._base.concurrency import BackgroundTasks, Notifier, contain_cancellation
 from a2al._base.errors import AppStartupFailed
 
-Message = MutableMapping[str, Any]
+AsgiMessage = MutableMapping[str, Any]
 # Each framework has types of its own for the three arguments, and all must be accepted.
 App = Callable[[Any, Any, Any], Awaitable[None]]
 
-SHUTDOWN_PATIENCE_S = 10.0
+SHUTDOWN_TIMEOUT_S = 10.0
 NESTING_MAX = 2  # an app's start-up may serve another app, whose start-up may not
 _ADVICE = "If you call `serve` from inside the app's own lifespan, pass `lifespan=False`."
 _enclosing: ContextVar[tuple["Lifespan", ...]] = ContextVar("a2al_lifespans", default=())
@@ -23,7 +23,10 @@ logger = logging.getLogger("a2al.serving")
 
 
 class Lifespan:
-    """The app's task is shielded from the node's cancellation, so that it is always told to shut down."""
+    """Runs one app's lifespan in a task of its own.
+
+    The task is shielded from the node's cancellation, so that the app is always told to shut down.
+    """
 
     def __init__(self, app: App, state: dict[str, Any]) -> None:
         self.has_started = False
@@ -31,7 +34,10 @@ class Lifespan:
         self._state = state
         self._changed = Notifier()
         self._scope = anyio.CancelScope(shield=True)
-        self._asked = self._stopping = self._told_to_stop = self._ended = False
+        self._told_to_start = False
+        self._stopping = False
+        self._told_to_stop = False
+        self._ended = False
         self._failure: str | None = None
         self._error: Exception | None = None
 
@@ -43,7 +49,7 @@ class Lifespan:
             raise AppStartupFailed(f"The app is being served from inside its own lifespan. {_ADVICE}")
 
     async def start(self, tasks: BackgroundTasks) -> None:
-        """An app that ends without a word of the protocol has no lifespan, which is no error."""
+        """Wait for the app's start-up. One that ends without any message has no lifespan, and is served."""
         tasks.start(self._run)
         try:
             while not (self.has_started or self._ended):
@@ -59,9 +65,10 @@ class Lifespan:
                 self._scope.cancel()
 
     async def stop(self) -> None:
+        """Tell the app to shut down, and wait for that unless we are called from inside its lifespan."""
         self._stopping = True
         self._changed.notify()
-        self._scope.deadline = anyio.current_time() + (SHUTDOWN_PATIENCE_S if self.has_started else 0)
+        self._scope.deadline = anyio.current_time() + (SHUTDOWN_TIMEOUT_S if self.has_started else 0)
         while not self._ended and self not in _enclosing.get():
             await self._changed.wait()
 
@@ -79,16 +86,16 @@ class Lifespan:
             self._ended = True
             self._changed.notify()
 
-    async def _receive(self) -> Message:
-        if not self._asked:
-            self._asked = True
+    async def _receive(self) -> AsgiMessage:
+        if not self._told_to_start:
+            self._told_to_start = True
             return {"type": "lifespan.startup"}
         while self._told_to_stop or not self._stopping:
             await self._changed.wait()
         self._told_to_stop = True
         return {"type": "lifespan.shutdown"}
 
-    async def _send(self, message: Message) -> None:
+    async def _send(self, message: AsgiMessage) -> None:
         match message["type"]:
             case "lifespan.startup.complete":
                 self.has_started = True

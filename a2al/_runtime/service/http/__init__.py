@@ -1,1 +1,0 @@
-"""HTTP/1.1 on service streams: serving ASGI apps, and calling with httpx2's types."""
