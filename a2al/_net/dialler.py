@@ -154,7 +154,10 @@ def _name(connection: Connection) -> str:
 
 
 class _DialDriver:
-    """Drives one `Dial` until it has a connection or gives up. `cleanup` ends its searches and its losing handshakes."""
+    """Drives one `Dial` until it has a connection or gives up.
+
+    `cleanup` ends its searches and its losing handshakes.
+    """
 
     def __init__(
         self,

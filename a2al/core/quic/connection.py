@@ -63,6 +63,7 @@ class Connection:
             If it does not, the service's own bytes start the stream.
         takes_letters: Whether the peer that we dialled takes this library's own format of messages.
         is_trusted: What `set_trusted` last said.
+        used_at: About when one of its streams was last in use, on the monotonic clock.
     """
 
     def __init__(
@@ -81,6 +82,7 @@ class Connection:
         self.takes_admission = True
         self.takes_letters = False
         self.is_trusted = False
+        self.used_at = now
         self._number = number
         self._engine = engine
         self._identities = identities
@@ -89,7 +91,6 @@ class Connection:
         self._peer_relayed = False
         self._has_heard = False  # any datagram that was really from the peer
         self._peer_may_be_busy = False
-        self._used_at = now
         self._establish_by = now + ESTABLISH_TIMEOUT_S
         self._wake: Callable[[], None] = partial(wake, self)
         self._streams = Multiplexer(engine, self._wake, partial(lend, self), is_client=identities.is_client)
@@ -314,7 +315,7 @@ class Connection:
         self._engine.handle_timeout(now)
         if self._phase is not ConnectionPhase.OPEN:
             if late_s > LATE_S:  # our own event loop was blocked, which is not the peer's fault
-                self._used_at += late_s
+                self.used_at += late_s
                 self._extend_handshake(now)
             if now >= self._establish_by:
                 self.close(f"there was no answer in {ESTABLISH_TIMEOUT_S:.0f} s")
@@ -358,7 +359,7 @@ class Connection:
 
     def _extend_handshake(self, now: float) -> None:
         silence_s = ESTABLISH_TIMEOUT_S + resend_allowance_s(self._engine.measured_round_trip_s or 0)
-        self._establish_by = min(now + silence_s, self._used_at + ESTABLISH_MAX_S)
+        self._establish_by = min(now + silence_s, self.used_at + ESTABLISH_MAX_S)
 
     def _check_health(self, now: float) -> None:
         liveness = self._liveness
@@ -372,13 +373,13 @@ class Connection:
         elif liveness.is_silent and not was_silent:
             self._streams.wake_all()
         elif self._in_use:
-            self._used_at = now
-        elif self.dialled and (now - self._used_at >= UNUSED_MAX_S or self._is_out_of_streams(now)):
+            self.used_at = now
+        elif self.dialled and (now - self.used_at >= UNUSED_MAX_S or self._is_out_of_streams(now)):
             self.close("the connection is unused")
 
     def _is_out_of_streams(self, now: float) -> bool:
         # a2ald never returns the credit of some streams, so a connection to it can run out for good.
-        return not self._engine.has_stream_credit and now - self._used_at >= ESTABLISH_TIMEOUT_S
+        return not self._engine.has_stream_credit and now - self.used_at >= ESTABLISH_TIMEOUT_S
 
     def _begin_greeting(self) -> None:
         self._phase = ConnectionPhase.GREETING
@@ -446,7 +447,7 @@ class Connection:
                 outputs.append(StreamOpened(self, stream))
                 del streams.ready[stream]
         if streams.ready:
-            self._used_at = now
+            self.used_at = now
             outputs += [StreamReady(stream, stream.received) for stream in streams.ready]
         streams.opened = []
         streams.ready = {}

@@ -102,7 +102,7 @@ class InboundLimits:
     def _most_expendable(self, newcomer: str) -> Connection | None:
         """Choose the longest unused connection; or one of an origin with many more; or a handshake."""
         if unused := [one for one in self.origins if one not in self.handshaking and not one._in_use]:
-            return min(unused, key=lambda connection: connection._used_at)
+            return min(unused, key=lambda connection: connection.used_at)
         commonest = self._of_commonest_origin([one for one in self.origins if not one.is_trusted])
         if len(commonest) > self._counts[newcomer] + 1:
             return commonest[0]

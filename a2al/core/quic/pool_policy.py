@@ -148,7 +148,7 @@ class PoolPolicy(Machine[StartDial | PairChanged]):
             return False
         pooled = self._pairs[dial.local, dial.peer]
         idle = [one for others in self._pairs.values() for one in others.connections if not one._in_use]
-        idle.sort(key=lambda one: one._used_at, reverse=True)
+        idle.sort(key=lambda one: one.used_at, reverse=True)
         replaced = [one for one in idle if one in pooled.connections]
         pooled.connections.append(connection)
         for surplus in idle[IDLE_MAX:] + replaced:
