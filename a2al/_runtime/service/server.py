@@ -206,7 +206,7 @@ class ServiceServer:
         assert self._handler is not None
         connection = stream.connection
         sender = origin(connection.address)
-        if is_known(self._policy_store.policy, stream.peer, token):
+        if not connection.is_trusted and is_known(self._policy_store.policy, stream.peer, token):
             connection.set_trusted(True)
         if not connection.is_trusted and not self._untrusted_slots.has_one_for(sender):
             stream.abort(StreamErrorCode.OVERLOADED)

@@ -345,7 +345,8 @@ class Connection:
         for datagrams, address in engine.take_datagrams():
             outputs.append(Transmit(datagrams, address, self._relayed))
         if self._phase is ConnectionPhase.OPEN:
-            self._liveness.handle_sent(now, engine.awaits_ack, engine.round_trip_s)
+            if not self._liveness.awaits_ack and engine.awaits_ack:
+                self._liveness.handle_sent(now, engine.round_trip_s)
             self._report_streams(now, outputs)
         if engine.failure:
             self._release()

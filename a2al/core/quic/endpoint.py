@@ -99,6 +99,7 @@ class QuicEndpoint(Machine[Output]):
         self._retry_tokens = RetryTokens(node.key.seed)
         self._challenges: list[Output] = []
         self._diallers: FairQueue[_WaitingDialler] = FairQueue(DIALLERS_WAITING_MAX)
+        self._has_diallers = False  # `has_work` is read at every write, and this is quicker than the queue
         # The peer names the address, and each offer may send 12 KB to it.
         self._offer_limiter = RateLimiter(per_s=2, burst=32)
         self._wallet_checks = WalletChecks(self._verifier)
@@ -111,7 +112,7 @@ class QuicEndpoint(Machine[Output]):
     @property
     def has_work(self) -> bool:
         """Whether `drain` has more to do."""
-        return bool(self._due or self._challenges or self._diallers)
+        return bool(self._due or self._challenges or self._has_diallers)
 
     @property
     def deadline(self) -> float | None:
@@ -204,6 +205,7 @@ class QuicEndpoint(Machine[Output]):
             reason: What the peers are told.
         """
         self._diallers = FairQueue(DIALLERS_WAITING_MAX)
+        self._has_diallers = False
         for connection in self._states:
             connection.close(reason)
 
@@ -249,9 +251,10 @@ class QuicEndpoint(Machine[Output]):
         Returns:
             What the driver is to do, and what has happened since the last call.
         """
-        if self._diallers:
+        if self._has_diallers:
             for dialler in self._diallers.take(ACCEPTS_AT_ONCE):
                 self._accept(dialler, now)
+            self._has_diallers = bool(self._diallers)
         outputs, self._challenges = self._challenges, []
         due, self._due = self._due, {}
         for connection in due:
@@ -261,12 +264,11 @@ class QuicEndpoint(Machine[Output]):
             connection._step(now.mono, outputs)
             if connection._engine.routes:
                 self._update_routes(connection, state)
-            if connection._phase is ConnectionPhase.OPEN:
-                self._limits.handshaking.pop(connection, None)
             if connection._phase is ConnectionPhase.CLOSED:
                 self._forget(connection)
                 continue
-            self._limits.weigh(connection)
+            if not connection.dialled:
+                self._limits.handle_stepped(connection)
             deadline = connection._deadline
             if deadline < state.armed_at:  # a later one is set when the present timer goes off
                 self._arm(connection, state, deadline)
@@ -288,6 +290,7 @@ class QuicEndpoint(Machine[Output]):
         before_retry = self._retry_tokens.first_id(datagrams[0], path.address, now.wall)
         if before_retry is not None or self._limits.allows_unproven(now.mono):
             self._diallers.offer(origin(path.address), _WaitingDialler(datagrams, path, before_retry))
+            self._has_diallers = bool(self._diallers)
         elif challenge := self._retry_tokens.challenge(datagrams[0], path.address, now.wall):
             self._challenges.append(Transmit([challenge], path.address, path.relayed))
 

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection
 
 from a2al.core.bounded import RateLimiter
-from a2al.core.quic.connection import Connection
+from a2al.core.quic.connection import Connection, ConnectionPhase
 
 ACCEPTED_MAX = 1024
 ACCEPTED_PER_ORIGIN_MAX = 256
@@ -61,8 +61,10 @@ class InboundLimits:
             if not self._counts[origin]:
                 del self._counts[origin]
 
-    def weigh(self, connection: Connection) -> None:
+    def handle_stepped(self, connection: Connection) -> None:
         """Weigh a connection after one of its steps, and close the heaviest if the limit is passed."""
+        if connection._phase is ConnectionPhase.OPEN and connection in self.handshaking:
+            del self.handshaking[connection]
         if connection in self.origins:
             self._reweigh(connection)
             if self.weight > WEIGHT_BYTES_MAX:

@@ -46,7 +46,7 @@ class Liveness:
     def __init__(self, now: float, *, dialled: bool) -> None:
         # The acceptor waits longer, so that on a quiet connection only one side pings.
         self._keep_alive_s = KEEP_ALIVE_S if dialled else KEEP_ALIVE_S + 5
-        self._awaits_ack = False
+        self.awaits_ack = False
         self._silent_s = 0.0
         self._probe_pings = 0
         self.is_silent = False
@@ -60,7 +60,7 @@ class Liveness:
         return self._silent_s >= PING_S
 
     def handle_heard(self, now: float) -> None:
-        self._awaits_ack = self.is_silent = self.is_probing = False
+        self.awaits_ack = self.is_silent = self.is_probing = False
         self._silent_s = 0.0
         self._probe_pings = 0
         self.deadline = now + self._keep_alive_s
@@ -71,14 +71,14 @@ class Liveness:
             self.deadline = now + PROBE_PING_S
         self.is_probing = True
 
-    def handle_sent(self, now: float, awaits_ack: bool, round_trip_s: float) -> None:
-        if awaits_ack and not self._awaits_ack:
-            self._awaits_ack = True
-            self.deadline = now + max(SILENT_AFTER_S, 4 * round_trip_s)
+    def handle_sent(self, now: float, round_trip_s: float) -> None:
+        """Start counting silence, at the first packet since the peer was last heard."""
+        self.awaits_ack = True
+        self.deadline = now + max(SILENT_AFTER_S, 4 * round_trip_s)
 
     def handle_timeout(self, now: float, *, may_be_busy: bool) -> bool:
         """Count one more period of silence, at `deadline`. Return whether to ping."""
-        if not self._awaits_ack:
+        if not self.awaits_ack:
             self.deadline = now + self._keep_alive_s
             return True
         self.deadline = now + (PROBE_PING_S if self.is_probing else PING_S)
