@@ -1,1 +1,12 @@
-"""Objects: the files that an agent holds, serving them, and fetching them."""
+"""An agent's objects on a running node: storing their files, serving them, and fetching them.
+
+- `objects`: the public `Objects`. Start reading at `Objects.get`.
+- `store`: the files that the agent holds, and what this package asks of messages and rooms.
+- `client`: finding who may have an object, and fetching it.
+- `server`: serving objects to those that they are shared with.
+- `disk`: paths, and reading and writing files off the event loop.
+- `objects_sql`: the queries.
+- `objects_admin`: operations that only the `a2al run` host needs.
+
+`messages` and `rooms` build on this package, and it imports neither of them.
+"""

@@ -1,4 +1,4 @@
-"""Files, read and written a block at a time on a thread of their own."""
+"""Objects' files on disk: their paths, and reading and writing them by blocks on a thread of their own."""
 
 import os
 import stat
@@ -8,76 +8,108 @@ from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from io import FileIO
 from itertools import count
 from pathlib import Path
+from typing import TypeVar
 
 from a2al._base.environment import Environment, Worker
 from a2al._base.errors import StorageFailed
 from a2al._base.folder_sync import sync_folder
 from a2al._base.forks import Origin
-from a2al._runtime.objects.paths import for_system
-from a2al.core.objects.refs import NAME_BYTES_MAX
-from a2al.core.objects.transfer import Digest
+from a2al.core import arguments
+from a2al.core.objects.refs import NAME_BYTES_MAX, ObjectHasher
 
 BLOCK_BYTES = 2**20
 
+T = TypeVar("T")
 
-class Changed(OSError):
+
+def user_path(path: str | os.PathLike[str], name: str) -> Path:
+    """Return the absolute path that the argument `name` gives."""
+    return Path(path_text(path, name)).expanduser().absolute()
+
+
+def path_text(path: str | os.PathLike[str], name: str) -> str:
+    """Check the argument `name`, and return it as this system spells it."""
+    return for_system(arguments.path(path, name))
+
+
+def for_system(name: str) -> str:
+    """Spell a name for the disk: in UTF-8 if the locale cannot, as "C" spells only ASCII."""
+    try:
+        os.fsencode(name)
+    except UnicodeEncodeError:
+        return os.fsdecode(name.encode(errors="surrogateescape"))
+    return name
+
+
+def as_text(path: Path) -> str:
+    """Reverse `for_system`, for a path that must be valid Unicode, as in JSON."""
+    return str(path).encode(errors="surrogateescape").decode(errors="replace")
+
+
+class FileChanged(OSError):
     """A file is not as it was when it was hashed."""
 
 
 def stamp_of(status: os.stat_result) -> str:
+    """Make a file's *stamp*, which changes when the file does, and so can save hashing it again."""
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
 
 
-class Reader:
-    """Every read raises `Changed` if the file has been written to since it was opened."""
+class FileReader:
+    """An open file. Every read raises `FileChanged` if it has been written to since it was opened."""
 
     def __init__(self, file: FileIO, worker: Worker) -> None:
         self._file = file
         self._worker = worker
         status = os.fstat(file.fileno())
-        self.size, self.stamp = status.st_size, stamp_of(status)
+        self.size = status.st_size
+        self.stamp = stamp_of(status)
 
-    async def read(self, start: int, digest: Digest | None = None) -> bytes:
+    async def read(self, start: int, hasher: ObjectHasher | None = None) -> bytes:
+        """Read one block, which is empty at the end. A hasher is given it on the same thread."""
+
         def work() -> bytes:
             self._file.seek(start)
             data = self._file.read(BLOCK_BYTES)
             if stamp_of(os.fstat(self._file.fileno())) != self.stamp:
-                raise Changed("The file changed while it was being read.")
-            if digest:
-                digest.absorb(data)
+                raise FileChanged("The file changed while it was being read.")
+            if hasher:
+                hasher.update(data)
             return data
 
         return await self._worker.run(work)
 
-    async def digest(self) -> Digest:
-        digest = Digest()
-        while await self.read(digest.size, digest):
+    async def hash(self) -> ObjectHasher:
+        hasher = ObjectHasher()
+        while await self.read(hasher.size, hasher):
             pass
-        return digest
+        return hasher
 
 
 @asynccontextmanager
-async def reading(path: Path, environment: Environment) -> AsyncIterator[Reader]:
+async def reading(path: Path, environment: Environment) -> AsyncIterator[FileReader]:
+    """Open a regular file for reading."""
+    opened: list[FileIO] = []  # so that it is closed even if we are cancelled while it opens
+
     def work() -> None:
         if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for its writer
             raise OSError(f"{path} is not a regular file. Pass a file, or bytes.")
         opened.append(FileIO(path))
 
-    opened: list[FileIO] = []
     with closing(environment.worker()) as worker:
         try:
             await worker.run(work)
-            yield Reader(opened[0], worker)
+            yield FileReader(opened[0], worker)
         finally:
             for file in opened:
                 file.close()
 
 
-class Partial:
-    """A file that is on its way, under a name of its own. `digest` is of all that is in it."""
+class PartialFile:
+    """A file that is being written, under a temporary name. `hasher` has been given all that is in it."""
 
     def __init__(self, path: Path, file: FileIO, worker: Worker) -> None:
-        self.digest = Digest()
+        self.hasher = ObjectHasher()
         self._path = path
         self._file = file
         self._worker = worker
@@ -86,52 +118,56 @@ class Partial:
         """Take in what an earlier run left."""
 
         def read() -> bool:
-            self.digest.absorb(data := self._file.read(BLOCK_BYTES))
+            data = self._file.read(BLOCK_BYTES)
+            self.hasher.update(data)
             return bool(data)
 
         while await self._run(read):
             pass
-        if self.digest.size > size_max:
+        if self.hasher.size > size_max:
             await self.discard()
 
     async def write(self, pieces: list[bytes]) -> None:
-        def work() -> bool:
-            start = self.digest.size
+        def work() -> None:
+            start = self.hasher.size
             for piece in pieces:
                 rest = memoryview(piece)
                 while rest:
                     rest = rest[self._file.write(rest) :]
-                self.digest.absorb(piece)
+                self.hasher.update(piece)
             if sys.platform == "linux":  # the disk starts on it now, which leaves little for the final sync
                 os.posix_fadvise(self._file.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
-            return True
 
         await self._run(work)
 
     async def discard(self) -> None:
-        await self._run(lambda: self._file.seek(self._file.truncate(0)) == 0)
-        self.digest = Digest()
+        """Empty the file."""
+
+        def work() -> None:
+            self._file.truncate(0)
+            self._file.seek(0)
+
+        await self._run(work)
+        self.hasher = ObjectHasher()
 
     async def finish(self, name: str, *, replace: bool) -> tuple[Path, str]:
         """Give it its final name, durably, with a number if that is taken. Return the path and its stamp."""
 
-        def work() -> bool:
+        def work() -> tuple[Path, str]:
             with self._file as file:  # Windows renames no open file
                 os.fsync(file.fileno())
                 written = os.fstat(file.fileno())
-            path = self._path.with_name(for_system(name))
-            path = self._path.replace(path) if replace else _move_beside(self._path, path)
-            if not os.path.samestat(written, status := path.stat()):
-                raise Changed(f"another file has taken the place of {path.name}")
-            named.append((path, stamp_of(status)))
+            wanted = self._path.with_name(for_system(name))
+            path = self._path.replace(wanted) if replace else _move_beside(self._path, wanted)
+            status = path.stat()
+            if not os.path.samestat(written, status):
+                raise FileChanged(f"another file has taken the place of {path.name}")
             sync_folder(path.parent)
-            return True
+            return path, stamp_of(status)
 
-        named: list[tuple[Path, str]] = []
-        await self._run(work)
-        return named[0]
+        return await self._run(work)
 
-    async def _run(self, work: Callable[[], bool]) -> bool:
+    async def _run(self, work: Callable[[], T]) -> T:
         with as_storage_failure(self._path):
             return await self._worker.write(work)
 
@@ -139,24 +175,25 @@ class Partial:
 @asynccontextmanager
 async def writing(
     path: Path, environment: Environment, *, resumable: bool, private: bool
-) -> AsyncIterator[Partial]:
-    """What is unfinished at the end stays, if it is `resumable` and not empty."""
+) -> AsyncIterator[PartialFile]:
+    """Open a partial file. If left unfinished it is deleted, unless it is `resumable` and not empty."""
     origin = Origin()
     with as_storage_failure(path):
         file = _open_part(path, 0o600 if private else 0o666)
     try:
         with file, closing(environment.worker()) as worker:
-            yield Partial(path, file, worker)
+            yield PartialFile(path, file, worker)
     finally:
-        if not origin.is_parent:
+        if not origin.is_parent:  # a forked child leaves its parent's file alone
             _tidy(path, keep=resumable)
 
 
 def _open_part(path: Path, mode: int) -> FileIO:
-    """In a shared folder, anything else under its name may have been put there to be written through."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    # In a shared folder, a link under this name may have been put there to be written through.
     with suppress(FileNotFoundError):
-        if not stat.S_ISREG((found := path.lstat()).st_mode) or found.st_nlink != 1:
+        found = path.lstat()
+        if not stat.S_ISREG(found.st_mode) or found.st_nlink != 1:
             path.unlink()
     extra = os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)
     return FileIO(path, "r+", opener=lambda name, flags: os.open(name, flags | extra, mode))
@@ -178,9 +215,10 @@ def _move_beside(source: Path, wanted: Path) -> Path:
 
 
 def _numbered(wanted: Path, number: int) -> Path:
-    """The first has no number. A name that would be too long loses the end of its stem."""
+    """Number a name, unless it is the first. One that would be too long loses the end of its stem."""
     label = f" ({number})" if number > 1 else ""
-    stem, suffix = wanted.stem, wanted.suffix
+    stem = wanted.stem
+    suffix = wanted.suffix
     while len(os.fsencode(stem + label + suffix)) > NAME_BYTES_MAX:
         if len(stem) > 1:
             stem = stem[:-1]
@@ -197,6 +235,7 @@ def _tidy(path: Path, *, keep: bool) -> None:
 
 @contextmanager
 def as_storage_failure(path: Path) -> Iterator[None]:
+    """Turn an error in writing at this path into `StorageFailed`."""
     try:
         yield
     except OSError as error:

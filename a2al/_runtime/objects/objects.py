@@ -1,11 +1,11 @@
-"""An agent's objects, as its user manages them."""
+"""The public `Objects`, by which an agent puts, fetches, lists and removes its objects."""
 
 import builtins
 import inspect
 import os
 import shutil
-from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Self, final
 
@@ -18,45 +18,51 @@ from a2al._base.errors import StorageFailed
 from a2al._base.forks import Origin
 from a2al._net.pool import Pool
 from a2al._runtime.objects import disk, objects_sql
-from a2al._runtime.objects.client import Fetch
-from a2al._runtime.objects.disk import Partial
-from a2al._runtime.objects.objects_sql import Held
-from a2al._runtime.objects.paths import as_text, user_path
-from a2al._runtime.objects.sources import find_leads
+from a2al._runtime.objects.client import ObjectFetch, Progress, find_sources
+from a2al._runtime.objects.disk import PartialFile, as_text, user_path
+from a2al._runtime.objects.objects_sql import StoredObject
 from a2al._runtime.objects.store import BlobStore
-from a2al._runtime.rooms.manager import RoomManager
 from a2al._runtime.service.access import PolicyStore
 from a2al.core.objects.refs import ObjectRef, file_name, object_id
-
-UNDECLARED_BYTES_MAX = 2**30
+from a2al.core.objects.wire import UNDECLARED_BYTES_MAX
 
 StrPath = str | os.PathLike[str]
-Progress = Callable[[int, int | None], object]
 
 
 @final
 @with_checkpoints
 class Objects:
-    """`agent.objects`: files of any size, named by their hash. None is fetched until it is asked for."""
+    """The objects of one agent, which is `agent.objects`.
 
-    def __init__(
-        self, blob_store: BlobStore, room_manager: RoomManager, policy_store: PolicyStore, pool: Pool
-    ) -> None:
+    An object is a file of any size, named by its hash. None is fetched until it is asked for.
+    """
+
+    def __init__(self, blob_store: BlobStore, policy_store: PolicyStore, pool: Pool) -> None:
         self._origin = Origin()
         self._blob_store = blob_store
         self._agent_store = blob_store.agent_store
-        self._room_manager = room_manager
         self._policy_store = policy_store
         self._pool = pool
         self._locks = blob_store.locks
 
     async def put(self, source: StrPath | bytes, *, name: str | None = None) -> ObjectRef:
-        """Hash a file where it lies, or keep a copy of bytes. Nobody may fetch it until it is sent."""
+        """Make an object of a file or of bytes. Nobody may fetch it until it is sent.
+
+        Args:
+            source: A path, whose file is served from where it lies until it changes, or bytes to copy.
+            name: The name that peers see. By default it is the file's own.
+
+        Returns:
+            The reference to pass as `file=` when sending a message or appending an entry.
+
+        Raises:
+            OSError: The path is not that of a regular file that can be read.
+            StorageFailed: The object could not be saved.
+        """
         self._agent_store.check_open()
         if isinstance(source, bytes | bytearray | memoryview):
-            return await self._blob_store.put_copy(
-                bytes(source), file_name("" if name is None else name), is_users=True
-            )
+            safe_name = file_name("" if name is None else name)
+            return await self._blob_store.put_copy(bytes(source), safe_name, is_users=True)
         path = _source_path(source)
         return await self._blob_store.put_in_place(path, file_name(path.name if name is None else name))
 
@@ -68,83 +74,115 @@ class Objects:
         progress: Progress | None = None,
         max_bytes: int | None = None,
     ) -> Path:
-        """The path of the verified bytes, fetched if need be. A fetch that was cut short goes on.
+        """Fetch an object unless it is here already, and verify it. A fetch that was cut short goes on.
 
-        `dest` is a file to replace, or a folder to add it to. `progress(done, total)` is called as it comes.
+        Args:
+            ref: The `file` of a message or an entry, or an object's id.
+            dest: A file to replace, or a folder to add it to. By default it goes in the node's own folder.
+            progress: A plain function, called with `done` and `total` bytes as they come. The total may be
+                None.
+            max_bytes: The largest size to accept. By default it is the size in the reference, or else 1 GiB.
+
+        Returns:
+            The path of a file that has the object's bytes.
+
+        Raises:
+            ObjectUnavailable: No peer that is known to have it gave it.
+            TooLarge: Its size is over `max_bytes`.
+            StorageFailed: The disk is too full, or the file cannot be written.
+            ValueError: The id is malformed, or `dest` is neither a file nor a folder.
         """
         check_progress(progress)
-        return await self._get(ref, Target.of(dest), progress, arguments.limit(max_bytes, "max_bytes"))
+        return await self._get(ref, Destination.of(dest), progress, arguments.limit(max_bytes, "max_bytes"))
+
+    async def remove(self, ref: ObjectRef | str) -> None:
+        """Stop holding and serving an object. Our own copy is deleted, and never a file of the user's.
+
+        Args:
+            ref: The object, or its id. One that is not held is ignored.
+
+        Raises:
+            ValueError: The id is malformed.
+            StorageFailed: The change could not be saved, or the copy could not be deleted.
+        """
+        id = _ref(ref).id
+        async with self._locks.setdefault(id, anyio.Lock()):
+            await self._blob_store.remove(id)
+
+    async def list(self) -> builtins.list[ObjectRef]:
+        """Return the objects that the agent has put, attached or fetched, oldest first."""
+        found = await self._agent_store.run(lambda tx: objects_sql.listed(tx.db, tx.agent))
+        return [stored.ref for stored in found]
 
     async def _get(
-        self, ref: ObjectRef | str, target: "Target", progress: Progress | None, max_bytes: int | None
+        self,
+        ref: ObjectRef | str,
+        destination: "Destination",
+        progress: Progress | None,
+        max_bytes: int | None,
     ) -> Path:
-        async def settle() -> Path:
-            name = target.name or (wanted.name if target.folder else wanted.id)
-            path, stamp = await file.finish(name, replace=target.replaces)
-            kept = ObjectRef(wanted.id, wanted.name, file.digest.size)
-            await self._blob_store.keep(Held(kept, str(path) if target.folder else "", stamp), room)
-            return path
-
+        """Use a file that is in the right place already, or else copy one of ours, or else fetch it."""
+        store = self._blob_store
+        agent_context = self._agent_store.agent_context
         wanted = _ref(ref)
-        report: Progress = (lambda done, total: None) if progress is None else progress
+        report = _ignore_progress if progress is None else progress
         async with self._locks.setdefault(wanted.id, anyio.Lock()):
-            places, leads = (
-                await self._blob_store.find(wanted.id),
-                await find_leads(wanted, self._room_manager, self._policy_store),
-            )
+            places = await store.find(wanted.id)
+            known = await find_sources(wanted, store, self._policy_store)
             if isinstance(ref, str):
-                wanted = places[0].ref if places else leads.described
+                wanted = places[0].ref if places else known.described
             elif places:
                 wanted = evolve(wanted, size=places[0].ref.size)
             limit = _size_limit(wanted, max_bytes)
             fitting = [
-                held for held in places if target.is_met_by(self._blob_store.path(held), held.ref, wanted)
+                place for place in places if destination.is_met_by(store.path(place), place.ref, wanted)
             ]
-            if held := await self._blob_store.first_sound(fitting, hash_anyway=True):
+            if stored := await store.first_intact(fitting, hash_anyway=True):
                 report(limit, limit)
-                return self._blob_store.path(held)
-            target.check_free()
-            folder, room = target.folder or self._blob_store.folder, b""
-            draft = folder / f".{wanted.id}.{bytes(self._agent_store.agent_context.aid).hex()[-8:]}.part"
+                return store.path(stored)
+            destination.check_free()
+            folder = destination.folder or store.folder
+            # The name has part of the AID, since two agents may be fetching into one folder.
+            part = folder / f".{wanted.id}.{bytes(agent_context.aid).hex()[-8:]}.part"
+            environment = self._agent_store.environment
             async with disk.writing(
-                draft, self._agent_store.environment, resumable=True, private=target.folder is None
+                part, environment, resumable=True, private=destination.folder is None
             ) as file:
                 await file.resume(limit)
-                _check_room(wanted, folder, file.digest.size)
+                _check_free_space(wanted, folder, file.hasher.size)
                 await self._copy(places, file, report)
-                if file.digest.id != wanted.id:
-                    fetch = Fetch(wanted, file, self._agent_store.agent_context, self._pool, limit, report)
-                    room = leads.room if (await fetch.run(leads.sources)).room == leads.room else b""
+                room = b""
+                if file.hasher.id != wanted.id:
+                    fetch = ObjectFetch(wanted, file, self._agent_store, self._pool, limit, report)
+                    source = await fetch.run(known.sources)
+                    if source.room == known.room:
+                        room = known.room
                 else:  # an earlier call may have been cut short after the last byte
-                    report(file.digest.size, file.digest.size)
-                return await run_shielded(settle)
+                    report(file.hasher.size, file.hasher.size)
+                return await run_shielded(partial(self._finish, wanted, file, destination, room))
 
-    async def remove(self, ref: ObjectRef | str) -> None:
-        """Stop holding and serving an object. Our own copy is deleted, and never a file of the user's."""
-        async with self._locks.setdefault(id := _ref(ref).id, anyio.Lock()):
-            await self._blob_store.remove(id)
+    async def _finish(
+        self, ref: ObjectRef, file: PartialFile, destination: "Destination", room: bytes
+    ) -> Path:
+        """Give a whole file its name, and record it. `room` is the one that it was fetched for, if any."""
+        default_name = ref.name if destination.folder else ref.id
+        path, stamp = await file.finish(destination.name or default_name, replace=destination.replaces)
+        kept = ObjectRef(ref.id, ref.name, file.hasher.size)
+        await self._blob_store.keep(StoredObject(kept, str(path) if destination.folder else "", stamp), room)
+        return path
 
-    async def _copy(self, places: builtins.list[Held], file: Partial, report: Progress) -> None:
-        """Fill the file from one of our own, if any is sound."""
+    async def _copy(self, places: builtins.list[StoredObject], file: PartialFile, report: Progress) -> None:
+        """Fill the file from one of our own, if any is intact."""
         async with AsyncExitStack() as stack:
             try:
                 reader = await stack.enter_async_context(self._blob_store.reading(places))
             except OSError:
                 return
             await file.discard()
-            with suppress(disk.Changed):
-                while data := await reader.read(file.digest.size):
+            with suppress(disk.FileChanged):
+                while data := await reader.read(file.hasher.size):
                     await file.write([data])
-                    report(file.digest.size, reader.size)
-
-    async def list(self) -> builtins.list[ObjectRef]:
-        """What the agent has put, attached or fetched, oldest first."""
-        return [
-            held.ref
-            for held in await self._agent_store.run(
-                lambda change: objects_sql.listed(change.db, change.agent)
-            )
-        ]
+                    report(file.hasher.size, reader.size)
 
 
 def check_progress(progress: Progress | None) -> None:
@@ -152,6 +190,10 @@ def check_progress(progress: Progress | None) -> None:
         raise TypeError("`progress` is a plain function, not an async one.")
     if progress is not None:
         arguments.function(progress, "progress", "done", "total")
+
+
+def _ignore_progress(done: int, total: int | None) -> None:
+    pass
 
 
 def _source_path(source: StrPath) -> Path:
@@ -176,15 +218,17 @@ def _size_limit(ref: ObjectRef, max_bytes: int | None) -> int:
     return limit if ref.size is None else ref.size
 
 
-def _check_room(ref: ObjectRef, folder: Path, done: int) -> None:
-    if (needed := (ref.size or 0) - done) > (free := shutil.disk_usage(folder).free):
+def _check_free_space(ref: ObjectRef, folder: Path, done: int) -> None:
+    needed = (ref.size or 0) - done
+    free = shutil.disk_usage(folder).free
+    if needed > free:
         raise StorageFailed(
             f"The disk is too full: {ref.name!r} needs {needed:,} more bytes, and {folder} has {free:,}."
         )
 
 
 @frozen
-class Target:
+class Destination:
     """Where an object is wanted. With no `folder` any will do, and so with no `name`.
 
     Unless it `replaces`, no file is written over: the object gets a number if its name is taken.
@@ -198,7 +242,8 @@ class Target:
     def of(cls, dest: StrPath | None) -> Self:
         if dest is None:
             return cls()
-        if (path := user_path(dest, "dest")).exists() and not (path.is_dir() or path.is_file()):
+        path = user_path(dest, "dest")
+        if path.exists() and not (path.is_dir() or path.is_file()):
             raise ValueError(f"`dest` is a file or a folder, and {path} is neither.")
         if path.is_dir() or str(dest).endswith(("/", os.sep)):
             return cls(path, replaces=False)
@@ -211,7 +256,7 @@ class Target:
                 f"{as_text(self.folder / self.name)} exists, and is not replaced. Choose another name."
             )
 
-    def is_met_by(self, path: Path, held: ObjectRef, wanted: ObjectRef) -> bool:
-        """Equal bytes under two names make two files in a folder."""
-        is_named = path.name == self.name if self.name else held.name == wanted.name
+    def is_met_by(self, path: Path, stored: ObjectRef, wanted: ObjectRef) -> bool:
+        """Whether a file that we have will do. Equal bytes under two names make two files in a folder."""
+        is_named = path.name == self.name if self.name else stored.name == wanted.name
         return self.folder is None or (self.folder == path.parent and is_named)

@@ -1,21 +1,23 @@
-"""Where each of an agent's objects lies, and whom it is shared with: peers by AID, and rooms by id."""
+"""The queries on an agent's objects: where each lies, and whom it is shared with.
+
+An *audience* is one that an object is shared with: a peer by its AID, or a room by its id.
+"""
 
 import os
+from collections.abc import Collection
 from sqlite3 import Connection
 
 from attrs import frozen
 
 from a2al._db.erasing import erase_traces
-from a2al._runtime.rooms import entries_sql
-from a2al.core.identity.aid import AID
-from a2al.core.objects.refs import Attachment, ObjectRef
+from a2al.core.objects.refs import ObjectRef
 
 _WITHDRAWN = b""  # as an audience, it marks our own copy for deletion, so that a crash does not leave it
 _PUT = b"put"  # as an audience, it marks a copy that the user made, which no peer's retraction deletes
 
 
 @frozen
-class Held:
+class StoredObject:
     """One place where an object lies. With no `path` it is our own copy, in the agent's folder.
 
     `stamp` changes when the file does.
@@ -26,27 +28,28 @@ class Held:
     stamp: str
 
 
-def find(db: Connection, agent: bytes, id: str) -> list[Held]:
-    """Our own copy first, and then the latest."""
+def find(db: Connection, agent: bytes, id: str) -> list[StoredObject]:
+    """Find where an object lies: our own copy first, and then the latest."""
     return _select(db, "AND id = ? ORDER BY path != x'', rowid DESC", agent, id)
 
 
-def listed(db: Connection, agent: bytes) -> list[Held]:
+def listed(db: Connection, agent: bytes) -> list[StoredObject]:
+    """List each object once, oldest first."""
     return _select(
         db, "AND rowid IN (SELECT min(rowid) FROM objects GROUP BY agent, id) ORDER BY rowid", agent
     )
 
 
-def save(db: Connection, agent: bytes, held: Held) -> None:
-    row = [agent, held.ref.id, held.ref.name, held.ref.size, os.fsencode(held.path), held.stamp]
+def save(db: Connection, agent: bytes, stored: StoredObject) -> None:
+    row = [agent, stored.ref.id, stored.ref.name, stored.ref.size, os.fsencode(stored.path), stored.stamp]
     db.execute("INSERT OR REPLACE INTO objects VALUES (?, ?, ?, ?, ?, ?)", row)
-    if not held.path:
-        unshare(db, agent, held.ref.id, _WITHDRAWN)
+    if not stored.path:
+        unshare(db, agent, stored.ref.id, _WITHDRAWN)
 
 
-def restamp(db: Connection, agent: bytes, held: Held, stamp: str) -> None:
+def restamp(db: Connection, agent: bytes, stored: StoredObject, stamp: str) -> None:
     query = "UPDATE objects SET stamp = ? WHERE agent = ? AND id = ? AND path = ? AND stamp = ?"
-    db.execute(query, [stamp, agent, held.ref.id, os.fsencode(held.path), held.stamp])
+    db.execute(query, [stamp, agent, stored.ref.id, os.fsencode(stored.path), stored.stamp])
 
 
 def remove(db: Connection, agent: bytes, id: str) -> None:
@@ -59,6 +62,7 @@ def share(db: Connection, agent: bytes, id: str, audience: bytes) -> None:
 
 
 def mark_put(db: Connection, agent: bytes, id: str) -> None:
+    """Record that the user has put the object for its own sake."""
     share(db, agent, id, _PUT)
 
 
@@ -66,32 +70,36 @@ def unshare(db: Connection, agent: bytes, id: str, audience: bytes) -> None:
     db.execute("DELETE FROM shares WHERE agent = ? AND id = ? AND audience = ?", [agent, id, audience])
 
 
-def withdraw(db: Connection, agent: bytes, id: str, room: bytes, author: bytes) -> None:
-    """An entry that referred to the object has been erased.
+def unshare_all(db: Connection, agent: bytes, audience: bytes) -> None:
+    db.execute("DELETE FROM shares WHERE agent = ? AND audience = ?", [agent, audience])
 
-    If it was ours, only another of ours keeps the object shared with the room, since anyone can name an id.
+
+def withdraw(
+    db: Connection, agent: bytes, id: str, room: bytes, author: bytes, posters: Collection[bytes]
+) -> None:
+    """Mark an object for deletion, since an entry by `author` that referred to it has been erased.
+
+    `posters` are the authors of the room's entries that still refer to it. If the erased entry was ours, only
+    another of ours keeps the object shared with the room, since anyone can name an id.
     """
     if room not in audiences(db, agent, id):
         return
     if author == agent:
         unshare(db, agent, id, _PUT)
-    others = {
-        aid for where, aid in entries_sql.authors_referring(db, agent, bytes.fromhex(id)) if where == room
-    }
-    if agent not in others and (author == agent or not others):
+    if agent not in posters and (author == agent or not posters):
         unshare(db, agent, id, room)
     share(db, agent, id, _WITHDRAWN)
 
 
 def withdrawn(db: Connection, agent: bytes) -> list[str]:
+    """List the ids that are marked for deletion."""
     rows = db.execute("SELECT id FROM checked_shares WHERE agent = ? AND audience = ?", [agent, _WITHDRAWN])
     return [id for (id,) in rows]
 
 
 def forget_withdrawn(db: Connection, agent: bytes, id: str) -> bool:
-    """Forget our own copy, unless anything still shares it or refers to it. Return whether it is to go."""
-    is_referred_to = entries_sql.authors_referring(db, agent, bytes.fromhex(id)) or offers(db, agent, id)
-    if is_referred_to or audiences(db, agent, id) != [_WITHDRAWN]:
+    """Forget our own copy, unless it is still shared with anyone. Return whether its file is to go."""
+    if audiences(db, agent, id) != [_WITHDRAWN]:
         return False
     db.execute("DELETE FROM objects WHERE agent = ? AND id = ? AND path = x''", [agent, id])
     erase_traces(db, id.encode())  # which its name follows
@@ -104,28 +112,15 @@ def finish_withdrawal(db: Connection, agent: bytes, id: str) -> None:
 
 
 def audiences(db: Connection, agent: bytes, id: str) -> list[bytes]:
-    return [
-        one
-        for (one,) in db.execute(
-            "SELECT audience FROM checked_shares WHERE agent = ? AND id = ?", [agent, id]
-        )
-    ]
+    rows = db.execute("SELECT audience FROM checked_shares WHERE agent = ? AND id = ?", [agent, id])
+    return [audience for (audience,) in rows]
 
 
-def offers(db: Connection, agent: bytes, id: str) -> list[tuple[AID, Attachment]]:
-    """The senders of messages that had the object attached, earliest first."""
-    rows = db.execute(
-        "SELECT peer, (SELECT attachment FROM checked_messages WHERE rowid = messages.rowid) "
-        "FROM messages INDEXED BY messages_files WHERE agent = ? "
-        "AND json_extract(attachment, '$.ref') = ? AND attachment IS NOT NULL AND NOT outgoing "
-        "GROUP BY peer ORDER BY min(position) LIMIT 64",
-        [agent, id],
-    )
-    return [(AID(peer), attachment) for peer, text in rows if (attachment := Attachment.decode(text))]
-
-
-def _select(db: Connection, condition: str, *values: object) -> list[Held]:
+def _select(db: Connection, condition: str, *values: object) -> list[StoredObject]:
     rows = db.execute(
         f"SELECT id, name, size, path, stamp FROM checked_objects WHERE agent = ? {condition}", values
     )
-    return [Held(ObjectRef(*row[:3]), os.fsdecode(row[3]), row[4]) for row in rows]
+    return [
+        StoredObject(ObjectRef(id, name, size), os.fsdecode(path), stamp)
+        for id, name, size, path, stamp in rows
+    ]

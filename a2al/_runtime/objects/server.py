@@ -11,32 +11,30 @@ from a2al._net.rpc import TIMEOUT_S
 from a2al._net.stream import AsyncStream
 from a2al._runtime.agent_store import Transaction
 from a2al._runtime.objects import objects_sql
-from a2al._runtime.objects.disk import Changed, Reader
+from a2al._runtime.objects.disk import FileChanged, FileReader
 from a2al._runtime.objects.store import BlobStore
-from a2al._runtime.rooms.manager import RoomManager
 from a2al._runtime.service.access import PolicyStore
 from a2al.core.identity.aid import AID
-from a2al.core.messages.roster import ContactState
 from a2al.core.objects import wire
 from a2al.core.quic import control
 from a2al.core.rooms.entries import ID_BYTES
-from a2al.core.rooms.membership import WRITERS
 
-AT_ONCE_MAX = 32  # each has a thread and a block of memory; more wait their turn
+AT_ONCE_MAX = 32  # each has a thread and a block of memory; more wait for a slot
 PER_PEER_MAX = 4
-STALLED_MAX_S = 60.0
+STALL_TIMEOUT_S = 60.0
 RECHECK_S = 0.25  # how soon a fetcher that has lost its right is cut off
 
 logger = logging.getLogger("a2al.objects")
 
 
 class ObjectServer:
-    def __init__(self, blob_store: BlobStore, room_manager: RoomManager, policy_store: PolicyStore) -> None:
+    """The handler of the streams on which peers ask one agent for its objects."""
+
+    def __init__(self, blob_store: BlobStore, policy_store: PolicyStore) -> None:
         self._blob_store = blob_store
-        self._room_manager = room_manager
         self._policy_store = policy_store
-        self._places = anyio.Semaphore(AT_ONCE_MAX)
-        self._peers: WeakValueDictionary[AID, anyio.Semaphore] = WeakValueDictionary()
+        self._slots = anyio.Semaphore(AT_ONCE_MAX)
+        self._peer_slots: WeakValueDictionary[AID, anyio.Semaphore] = WeakValueDictionary()
 
     async def serve(self, channel: AsyncStream) -> None:
         await channel.parse(control.read_admission, TIMEOUT_S)
@@ -50,46 +48,51 @@ class ObjectServer:
         elif not await self._has_right(channel.peer, request.id):  # which an unknown object gives nobody
             channel.write(wire.write_refusal(HTTPStatus.FORBIDDEN))
         else:
-            async with self._peers.setdefault(channel.peer, anyio.Semaphore(PER_PEER_MAX)), self._places:
+            peer_slots = self._peer_slots.setdefault(channel.peer, anyio.Semaphore(PER_PEER_MAX))
+            async with peer_slots, self._slots:
                 await self._answer(channel, request)
 
-    async def _answer(self, channel: AsyncStream, request: wire.Request) -> None:
+    async def _answer(self, channel: AsyncStream, request: wire.ObjectRequest) -> None:
         reader = None
         try:
             async with self._blob_store.reading(await self._blob_store.find(request.id)) as reader:
                 await self._send(channel, request, reader)
-        except TimeoutError:
+        except TimeoutError:  # which is an OSError too, but is the peer's fault
             raise
         except OSError as error:
             logger.warning("The object %s is not served to %s: %s", request.id, channel.peer, error)
-            if reader:
+            if reader:  # the head has been sent
                 channel.abort()
             else:
-                status = HTTPStatus.GONE if isinstance(error, Changed) else HTTPStatus.NOT_FOUND
+                status = HTTPStatus.GONE if isinstance(error, FileChanged) else HTTPStatus.NOT_FOUND
                 channel.write(wire.write_refusal(status))
 
     async def _has_right(self, peer: AID, id: str) -> bool:
-        def read(change: Transaction) -> list[bytes]:
-            is_blocked = change.correspondent(peer).state is ContactState.BLOCKED
-            return [] if is_blocked else objects_sql.audiences(change.db, change.agent, id)
+        """Whether the object is shared with the peer, or with a room that it may write to."""
+
+        def read(tx: Transaction) -> list[bytes]:
+            if self._blob_store.blocked(tx, only=peer):
+                return []
+            return objects_sql.audiences(tx.db, tx.agent, id)
 
         audiences = await self._blob_store.agent_store.run(read)
         if peer in self._policy_store.policy.denied:
             return False
         if bytes(peer) in audiences:
             return True
-        room_manager = [await self._room_manager.find(room) for room in audiences if len(room) == ID_BYTES]
-        return any(
-            seat and seat.replica.history.standing.role(bytes(peer)) in WRITERS for seat in room_manager
-        )
+        for audience in audiences:
+            if len(audience) == ID_BYTES and bytes(peer) in await self._blob_store.members(audience):
+                return True
+        return False
 
-    async def _send(self, channel: AsyncStream, request: wire.Request, reader: Reader) -> None:
+    async def _send(self, channel: AsyncStream, request: wire.ObjectRequest, reader: FileReader) -> None:
         head, start = wire.write_head(request, reader.size)
         channel.write(head)
         check_at = -math.inf
         while request.wants_body and start < reader.size:
-            start += len(data := await reader.read(start))  # while the last block is leaving
-            await channel.drain(STALLED_MAX_S)
+            data = await reader.read(start)  # while the last block is leaving
+            start += len(data)
+            await channel.drain(STALL_TIMEOUT_S)
             if anyio.current_time() >= check_at:
                 if not await self._has_right(channel.peer, request.id):
                     channel.abort(control.Code.DENIED)

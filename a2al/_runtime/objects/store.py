@@ -4,10 +4,11 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 from weakref import WeakValueDictionary
 
 import anyio
@@ -17,12 +18,11 @@ from a2al._base.concurrency import run_shielded
 from a2al._base.errors import StorageFailed
 from a2al._runtime.agent_store import AgentStore, Transaction
 from a2al._runtime.objects import disk, objects_sql
-from a2al._runtime.objects.disk import Changed, Reader
-from a2al._runtime.objects.objects_sql import Held
-from a2al._runtime.objects.paths import user_path
-from a2al._runtime.rooms import entries_sql
+from a2al._runtime.objects.disk import FileChanged, FileReader, user_path
+from a2al._runtime.objects.objects_sql import StoredObject
 from a2al.core.bounded import LruCache
-from a2al.core.objects.refs import Attachment, ObjectRef
+from a2al.core.identity.aid import AID
+from a2al.core.objects.refs import Attachment, ObjectOffer, ObjectRef
 
 File = ObjectRef | os.PathLike[str] | bytes
 """What a `file=` option takes."""
@@ -37,24 +37,55 @@ def check_file(file: File) -> None:
         raise TypeError(f"`file` is an ObjectRef, a Path or bytes, not {type(file).__name__}.")
 
 
-class BlobStore:
-    """With no `folder`, copies go in a temporary one that is removed at the close.
+class ObjectReferrer(Protocol):
+    """A feature whose contents refer to objects, which messages and rooms do.
 
-    Whoever fetches or removes an object holds its lock in `locks`.
+    Those features build on this one, so it asks them through these methods and knows nothing else of them.
+    Each subclasses this, and overrides the questions that it has an answer to.
     """
 
-    def __init__(self, agent_store: AgentStore, folder: Path | None) -> None:
+    def offers(self, tx: Transaction, id: str) -> list[ObjectOffer]:
+        """List the first mention of an object by each agent, earliest first."""
+
+    def refers_to(self, tx: Transaction, id: str) -> bool:
+        """Whether there is any offer of an object."""
+        return bool(self.offers(tx, id))
+
+    def is_posted_in(self, tx: Transaction, id: str, room: bytes) -> bool:
+        """Whether an entry of a room refers to an object, even one that is unverified."""
+        return False
+
+    def blocked(self, tx: Transaction, only: AID | None = None) -> set[AID]:
+        """Find the peers that the agent has blocked, looking at all of them or at `only` one."""
+        return set()
+
+    async def members(self, room: bytes) -> list[bytes]:
+        """List the AIDs of those who may write to a room."""
+        return []
+
+
+class BlobStore:
+    """The files of one agent's objects, which it checks against their ids before they are used.
+
+    With no `folder`, copies go in a temporary one that is removed at the close. Whoever fetches or removes an
+    object holds its lock in `locks`.
+    """
+
+    def __init__(
+        self, agent_store: AgentStore, folder: Path | None, referrers: Sequence[ObjectReferrer]
+    ) -> None:
         self.agent_store = agent_store
         self.locks: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
         self._folder = folder
+        self._referrers = referrers
         self._is_temporary = folder is None
-        self._spoilt: LruCache[Held, str] = LruCache(
-            1024
-        )  # the stamp at which each was found to have changed
+        # The stamp at which each file was found to have changed, so that it is not hashed again in vain.
+        self._changed_at: LruCache[StoredObject, str] = LruCache(1024)
         self._copying: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
-        for draft in folder.glob("*.copy") if folder else ():  # which a crash has left
-            with suppress(OSError):
-                draft.unlink()
+        if folder:
+            for leftover in folder.glob("*.copy"):  # which a crash has left
+                with suppress(OSError):
+                    leftover.unlink()
 
     @property
     def folder(self) -> Path:
@@ -65,71 +96,82 @@ class BlobStore:
         if self._folder and (self._is_temporary or self.agent_store.agent_context.removed):
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def path(self, held: Held) -> Path:
-        return Path(held.path) if held.path else self.folder / held.ref.id
+    def path(self, stored: StoredObject) -> Path:
+        return Path(stored.path) if stored.path else self.folder / stored.ref.id
 
-    async def find(self, id: str) -> list[Held]:
-        return await self.agent_store.run(
-            lambda change: objects_sql.find(change.db, change.agent, id), on_loop=True
-        )
+    def offers(self, tx: Transaction, id: str) -> list[ObjectOffer]:
+        return [offer for referrer in self._referrers for offer in referrer.offers(tx, id)]
+
+    def blocked(self, tx: Transaction, only: AID | None = None) -> set[AID]:
+        return {peer for referrer in self._referrers for peer in referrer.blocked(tx, only)}
+
+    async def members(self, room: bytes) -> list[bytes]:
+        found = []
+        for referrer in self._referrers:
+            found += await referrer.members(room)
+        return found
+
+    async def find(self, id: str) -> list[StoredObject]:
+        """Find where an object lies: our own copy first, and then the latest. None has been checked."""
+        return await self.agent_store.run(lambda tx: objects_sql.find(tx.db, tx.agent, id), on_loop=True)
 
     async def put_in_place(self, path: Path, name: str) -> ObjectRef:
+        """Hash a user's file, which is then served from where it lies."""
         async with disk.reading(path, self.agent_store.environment) as reader:
-            ref = ObjectRef((await reader.digest()).id, name, reader.size)
-        await self.keep(Held(ref, str(path), reader.stamp))
+            ref = ObjectRef((await reader.hash()).id, name, reader.size)
+        await self.keep(StoredObject(ref, str(path), reader.stamp))
         return ref
 
     async def put_copy(self, source: Path | bytes, name: str, *, is_users: bool = False) -> ObjectRef:
-        """One that `is_users` was asked for by itself, and not as the file of a message or an entry."""
+        """Make a copy of our own. It `is_users` if it was put by itself, and not as an attachment."""
 
-        async def settle() -> None:
+        async def finish(stamp: str | None) -> None:
             if is_users:
-                await self.agent_store.run(
-                    lambda change: objects_sql.mark_put(change.db, change.agent, ref.id)
-                )
-            # To replace a sound copy would cut off those who are fetching it.
-            await self.keep(Held(ref, "", stamp or (await file.finish(ref.id, replace=True))[1]))
+                await self.agent_store.run(lambda tx: objects_sql.mark_put(tx.db, tx.agent, ref.id))
+            if stamp is None:  # to replace an intact copy would cut off those who are fetching it
+                _, stamp = await file.finish(ref.id, replace=True)
+            await self.keep(StoredObject(ref, "", stamp))
 
         self.agent_store.check_open()
         environment = self.agent_store.environment
-        draft = self.folder / f"{environment.random.randbytes(16).hex()}.copy"
-        async with disk.writing(draft, environment, resumable=False, private=True) as file:
+        temporary = self.folder / f"{environment.random.randbytes(16).hex()}.copy"
+        async with disk.writing(temporary, environment, resumable=False, private=True) as file:
             if isinstance(source, bytes):
                 await file.write([source])
             else:
                 async with disk.reading(source, environment) as reader:
-                    while data := await reader.read(file.digest.size):
+                    while data := await reader.read(file.hasher.size):
                         await file.write([data])
-            ref = ObjectRef(file.digest.id, name, file.digest.size)
+            ref = ObjectRef(file.hasher.id, name, file.hasher.size)
             async with self._copying.setdefault(ref.id, anyio.Lock()):
                 stamp = await self._own_stamp(ref.id)
-                await run_shielded(settle)
+                await run_shielded(partial(finish, stamp))
         return ref
 
     async def _own_stamp(self, id: str) -> str | None:
-        """That of our own copy, if it is sound."""
-        for held in await self.find(id):
-            if not held.path:
+        """Return the stamp of our own copy, if it is intact."""
+        for stored in await self.find(id):
+            if not stored.path:
                 with suppress(OSError):
-                    async with self._checked(held, hash_anyway=True) as reader:
+                    async with self._checked(stored, hash_anyway=True) as reader:
                         return reader.stamp
         return None
 
-    async def keep(self, held: Held, room: bytes = b"") -> None:
-        """`room` is the one that it was fetched for. Its entry may have been retracted meanwhile."""
+    async def keep(self, stored: StoredObject, room: bytes = b"") -> None:
+        """Record where an object lies, and share it with the `room` that it was fetched for, if any."""
 
-        def work(change: Transaction) -> None:
-            objects_sql.save(change.db, change.agent, held)
-            id = bytes.fromhex(held.ref.id)
-            referring = entries_sql.authors_referring(change.db, change.agent, id, unverified=True)
-            if any(where == room for where, _ in referring):
-                objects_sql.share(change.db, change.agent, held.ref.id, room)
+        def work(tx: Transaction) -> None:
+            id = stored.ref.id
+            objects_sql.save(tx.db, tx.agent, stored)
+            # Its entry may have been retracted while it was being fetched.
+            if room and any(referrer.is_posted_in(tx, id, room) for referrer in self._referrers):
+                objects_sql.share(tx.db, tx.agent, id, room)
 
         await self.agent_store.run(work)
 
     async def remove(self, id: str) -> None:
         async def forget_and_delete() -> None:
-            await self.agent_store.run(lambda change: objects_sql.remove(change.db, change.agent, id))
+            await self.agent_store.run(lambda tx: objects_sql.remove(tx.db, tx.agent, id))
             await self._delete(id)
 
         await run_shielded(forget_and_delete)
@@ -137,8 +179,8 @@ class BlobStore:
     async def delete_withdrawn(self, only: str | None = None) -> None:
         """Delete our copies of retracted entries' files, or `only` one, unless anything else needs them."""
 
-        def read(change: Transaction) -> list[str]:
-            return [id for id in objects_sql.withdrawn(change.db, change.agent) if only in (None, id)]
+        def read(tx: Transaction) -> list[str]:
+            return [id for id in objects_sql.withdrawn(tx.db, tx.agent) if only in (None, id)]
 
         try:
             ids = await self.agent_store.run(read, on_loop=True)
@@ -152,11 +194,14 @@ class BlobStore:
             logger.error("A retracted file is not served, and will be deleted at the next start. %s", error)
 
     async def _delete_if_unused(self, id: str) -> None:
-        if await self.agent_store.run(
-            lambda change: objects_sql.forget_withdrawn(change.db, change.agent, id)
-        ):
+        def forget(tx: Transaction) -> bool:
+            if any(referrer.refers_to(tx, id) for referrer in self._referrers):
+                return False
+            return objects_sql.forget_withdrawn(tx.db, tx.agent, id)
+
+        if await self.agent_store.run(forget):
             await self._delete(id)
-        await self.agent_store.run(lambda change: objects_sql.finish_withdrawal(change.db, change.agent, id))
+        await self.agent_store.run(lambda tx: objects_sql.finish_withdrawal(tx.db, tx.agent, id))
 
     async def _delete(self, id: str) -> None:
         def work(folder: Path) -> None:
@@ -169,37 +214,40 @@ class BlobStore:
                 await worker.run(partial(work, self._folder))
 
     async def attach(self, file: File | None) -> Attachment | None:
+        """Make sure that we hold what a `file=` option names. The caller must still share it."""
         if file is None:
             return None
         check_file(file)
         if isinstance(file, ObjectRef):
             async with self._copying.setdefault(file.id, anyio.Lock()):
-                held = await self.first_sound(await self.find(file.id), hash_anyway=False)
-            if held is None:
+                stored = await self.first_intact(await self.find(file.id), hash_anyway=False)
+            if stored is None:
                 advice = "or its file has changed. Call `objects.get` or `objects.put`"
                 raise LookupError(f"This agent does not hold {file.id}, {advice}.")
-            ref = evolve(file, size=held.ref.size, source=None)
+            ref = evolve(file, size=stored.ref.size, source=None)
         elif isinstance(file, os.PathLike):
-            ref = await self.put_copy(path := user_path(file, "file"), path.name)
+            path = user_path(file, "file")
+            ref = await self.put_copy(path, path.name)
         else:
             ref = await self.put_copy(bytes(file), "")
         return Attachment(ref, self.agent_store.environment.random.randbytes(32).hex())
 
-    async def first_sound(self, places: list[Held], *, hash_anyway: bool) -> Held | None:
-        for held in places:
+    async def first_intact(self, places: list[StoredObject], *, hash_anyway: bool) -> StoredObject | None:
+        """Return the first that still has the object's bytes."""
+        for stored in places:
             with suppress(OSError):
-                async with self._checked(held, hash_anyway=hash_anyway):
-                    return held
+                async with self._checked(stored, hash_anyway=hash_anyway):
+                    return stored
         return None
 
     @asynccontextmanager
-    async def reading(self, places: list[Held]) -> AsyncIterator[Reader]:
-        """The first that still has the object's bytes. Else raise `Changed`, or `OSError` if it has gone."""
+    async def reading(self, places: list[StoredObject]) -> AsyncIterator[FileReader]:
+        """Open the first that is intact. Else raise `FileChanged`, or `OSError` if the file has gone."""
         fault: OSError = FileNotFoundError("It has been removed.")
         async with AsyncExitStack() as stack:
-            for held in places:
+            for stored in places:
                 try:
-                    reader = await stack.enter_async_context(self._checked(held, hash_anyway=False))
+                    reader = await stack.enter_async_context(self._checked(stored, hash_anyway=False))
                 except OSError as error:
                     fault = error
                 else:
@@ -208,20 +256,22 @@ class BlobStore:
         raise fault
 
     @asynccontextmanager
-    async def _checked(self, held: Held, *, hash_anyway: bool) -> AsyncIterator[Reader]:
-        async with disk.reading(self.path(held), self.agent_store.environment) as reader:
+    async def _checked(self, stored: StoredObject, *, hash_anyway: bool) -> AsyncIterator[FileReader]:
+        """Open a file, or raise `FileChanged`. A large one is judged by its stamp, unless `hash_anyway`."""
+        async with disk.reading(self.path(stored), self.agent_store.environment) as reader:
             is_large = reader.size > ALWAYS_HASHED_BYTES
-            is_trusted = is_large and reader.stamp == held.stamp and not hash_anyway
-            is_spoilt = reader.size != held.ref.size or (is_large and self._spoilt.get(held) == reader.stamp)
-            if is_spoilt or not (is_trusted or (await reader.digest()).id == held.ref.id):
-                if not held.path and self._spoilt.get(held) != reader.stamp:
+            is_trusted = is_large and reader.stamp == stored.stamp and not hash_anyway
+            was_found_changed = self._changed_at.get(stored) == reader.stamp
+            has_changed = reader.size != stored.ref.size or (is_large and was_found_changed)
+            if has_changed or not (is_trusted or (await reader.hash()).id == stored.ref.id):
+                if not stored.path and self._changed_at.get(stored) != reader.stamp:
                     logger.warning(
-                        "%s is damaged, and is not used until it is put or fetched again.", self.path(held)
+                        "%s is damaged, and is not used until it is put or fetched again.", self.path(stored)
                     )
-                self._spoilt.put(held, reader.stamp)
-                raise Changed(f"{self.path(held)} has changed.")
-            if reader.stamp != held.stamp:  # it was only touched, or its folder was moved
+                self._changed_at.put(stored, reader.stamp)
+                raise FileChanged(f"{self.path(stored)} has changed.")
+            if reader.stamp != stored.stamp:  # it was only touched, or its folder was moved
                 await self.agent_store.run(
-                    lambda change: objects_sql.restamp(change.db, change.agent, held, reader.stamp)
+                    lambda tx: objects_sql.restamp(tx.db, tx.agent, stored, reader.stamp)
                 )
             yield reader

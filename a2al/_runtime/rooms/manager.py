@@ -17,17 +17,19 @@ from a2al._net.pool import Pool
 from a2al._net.rpc import TIMEOUT_S
 from a2al._net.stream import AsyncStream
 from a2al._runtime.agent_store import AgentStore, Transaction
-from a2al._runtime.rooms import rooms_sql
-from a2al._runtime.rooms.maintenance import Upkeep
-from a2al._runtime.rooms.replica import Loaded, Replica
-from a2al._runtime.rooms.replicator import Replicator
+from a2al._runtime.objects.store import ObjectReferrer
+from a2al._runtime.rooms import entries_sql, rooms_sql
+from a2al._runtime.rooms.replica import LoadedRoom, Replica
+from a2al._runtime.rooms.replicator import Replicator, RoomMaintenance
+from a2al._runtime.rooms.rooms_sql import RoomRow
 from a2al.core.dht.outputs import Joined, SubscriptionEvent
-from a2al.core.errors import Malformed
-from a2al.core.identity.aid import node_id
-from a2al.core.rooms.entries import ID_BYTES
-from a2al.core.rooms.links import Link
+from a2al.core.identity.aid import AID, node_id
+from a2al.core.objects.refs import Attachment, ObjectOffer
+from a2al.core.rooms.frames import read_room_id
+from a2al.core.rooms.values import RoomLink
 
-RELOAD_PAUSE_S = 5.0
+RELOAD_DELAY_S = 5.0  # after a failed load, and before a reloaded room dials anyone
+RELOAD_INTERVAL_S = 1.0  # between reloads
 LEAVING_MAX_S = 7 * 24 * 3600
 LEAVING_MIN_S = 3600  # after a restart, since the wall clock may have been slow when the agent left
 
@@ -36,14 +38,25 @@ logger = logging.getLogger("a2al.rooms")
 
 @define
 class OpenRoom:
-    """One open room. It is replaced after a failed commit, so look it up again after any wait."""
+    """One room's replica, with its drivers and their tasks.
+
+    It is replaced after a failed commit, so look it up again after any wait. `left_at` is the Unix time at
+    which the agent left, if it has. `joiners` counts the calls that are filling it, which keep it open.
+    """
 
     replica: Replica
     replicator: Replicator
-    upkeep: Upkeep
+    maintenance: RoomMaintenance
     task_scope: TaskScope
     left_at: float | None
     joiners: int = 0
+
+    @property
+    def has_entries(self) -> bool:
+        return len(self.replica.history.graph) > 0
+
+    def start_replicating(self, delay_s: float = 0.0) -> None:
+        self.task_scope.start(partial(self.replicator.run, delay_s))
 
     def close(self) -> None:
         self.task_scope.close()
@@ -51,7 +64,10 @@ class OpenRoom:
 
 
 class RoomManager:
-    """Each of `after_erasure` runs when an entry with a file has been erased, and at the start."""
+    """The owner of one agent's open rooms.
+
+    Each of `after_erasure` runs when an entry with a file has been erased, and at the start.
+    """
 
     def __init__(self, agent_store: AgentStore, pool: Pool, dht: DhtDriver, tasks: BackgroundTasks) -> None:
         self.agent_store = agent_store
@@ -60,192 +76,232 @@ class RoomManager:
         self._dht = dht
         self._tasks = tasks
         self._task_scope = TaskScope(tasks)
-        self._room_manager: dict[bytes, OpenRoom] = {}
+        self._rooms: dict[bytes, OpenRoom] = {}
         self._loading: set[bytes | None] = set()  # None is every room
         self._opening: list[bytes] = []  # once for each caller of `open`
         self._changed = Notifier()
-        self._rests_until = 0.0
+        self._next_reload_at = 0.0
 
     def start(self) -> None:
         self._loading.add(None)
         self._task_scope.start(partial(self._load, None, 0.0))
-        self._task_scope.enter(self._dht.watching(node_id(self.agent_store.agent_context.aid), self._hear))
+        key = node_id(self.agent_store.agent_context.aid)
+        self._task_scope.enter(self._dht.watching(key, self._handle_dht_event))
         self._handle_erasure()
 
     def close(self) -> None:
         self._task_scope.close()
-        for seat in self._room_manager.values():
-            seat.close()
+        for room in self._rooms.values():
+            room.close()
         self._changed.notify()
 
     async def find(self, id: bytes) -> OpenRoom | None:
-        """It may be one that the agent is leaving."""
+        """Return a room once it has loaded. It may be one that the agent is leaving."""
         while None in self._loading or id in self._loading:
             self.agent_store.check_open()
             await self._changed.wait()
         self.agent_store.check_open()
-        return self._room_manager.get(id)
+        return self._rooms.get(id)
 
     async def get(self, id: bytes) -> OpenRoom:
-        if (seat := await self.find(id)) is None or seat.left_at is not None:
-            raise NotAMember(
-                f"{self.agent_store.agent_context.aid} has not joined the room {id.hex()}, or has left it."
-            )
-        return seat
+        """Return a room that the agent has joined and not left, or raise `NotAMember`."""
+        room = await self.find(id)
+        if room is None or room.left_at is not None:
+            aid = self.agent_store.agent_context.aid
+            raise NotAMember(f"{aid} has not joined the room {id.hex()}, or has left it.")
+        return room
 
     async def listed(self) -> list[OpenRoom]:
-        for id in [b"", *filter(None, self._loading)]:
+        """Return the rooms that the agent has not left, oldest first."""
+        reloading = [id for id in self._loading if id]
+        await self.find(b"")  # which waits for the first load
+        for id in reloading:
             await self.find(id)
-        present = (seat for seat in self._room_manager.values() if seat.left_at is None)
-        return sorted(present, key=lambda seat: seat.replica.number)
+        present = (room for room in self._rooms.values() if room.left_at is None)
+        return sorted(present, key=lambda room: room.replica.number)
 
-    async def open(self, link: Link) -> OpenRoom:
-        """The room's seat, even if it is being left. A new one dials nobody until `keep_time` is started."""
+    async def open(self, link: RoomLink) -> OpenRoom:
+        """Return a room, even one that is being left, or make an empty one that dials nobody yet."""
 
         def drop_if_unwanted(job: Job[None]) -> None:
-            seat = self._room_manager.get(link.room) if self.agent_store.is_open else None
-            if seat and not (seat.replica.history.graph or seat.joiners or link.room in self._opening):
-                self.drop(seat)
+            room = self._rooms.get(link.room) if self.agent_store.is_open else None
+            if room and not (room.has_entries or room.joiners or link.room in self._opening):
+                self.drop(room)
 
         self._opening.append(link.room)
         try:
             return await self._open(link)
         except anyio.get_cancelled_exc_class():
-            self.agent_store.submit(
-                lambda change: None, drop_if_unwanted
-            )  # behind the job that makes the seat
+            # The job that makes the room goes on, so this empty one comes behind it to clean up.
+            self.agent_store.submit(lambda tx: None, drop_if_unwanted)
             raise
         finally:
             self._opening.remove(link.room)
 
-    async def _open(self, link: Link) -> OpenRoom:
-        def work(change: Transaction) -> tuple[rooms_sql.Row, Loaded | None]:
-            row = rooms_sql.add(change.db, change.agent, link)
-            return row, None if known and known.replica.number == row.number else Loaded.read(change, row)
+    def begin_join(self, room: OpenRoom) -> None:
+        """Keep a room open while it is filled. Call `end_join` afterwards, whatever happens."""
+        room.joiners += 1
 
-        def adopt(job: Job[tuple[rooms_sql.Row, Loaded | None]]) -> None:
-            if job.error is None:
-                row, loaded = job.result
-                if loaded and link.room not in self._room_manager:
-                    self._seat(loaded)
-                if (seat := self._room_manager.get(link.room)) and row.link == link:
-                    seat.replicator.machine.hints = row.hints
+    def end_join(self, room: OpenRoom, *, keep: bool) -> None:
+        """Start replicating a room, or else drop it unless another call is still joining."""
+        room.joiners -= 1
+        room.replicator.progressed.notify()
+        if keep:
+            room.start_replicating()
+        elif not room.joiners and not room.replica.is_closed:
+            self.drop(room)
 
+    def drop(self, room: OpenRoom) -> Job[None]:
+        """Close a room, and delete its replica."""
+        id = room.replica.link.room
+        if self._rooms.get(id) is room:
+            del self._rooms[id]
+        room.close()
+        return self.agent_store.submit(lambda tx: rooms_sql.remove(tx.db, room.replica.number))
+
+    def leave(self, room: OpenRoom) -> Job[None]:
+        """Hide the room now, and drop it once another member has all its entries."""
+        room.left_at = wall = self.agent_store.environment.wall()
+        self._begin_leaving(room, wall)
+        return self.agent_store.submit(lambda tx: rooms_sql.set_left(tx.db, room.replica.number, wall))
+
+    def stay(self, room: OpenRoom) -> Job[None]:
+        """Undo `leave`."""
+        room.left_at = None
+        room.replicator.machine.stay()
+        return self.agent_store.submit(lambda tx: rooms_sql.set_left(tx.db, room.replica.number, None))
+
+    async def flushed(self) -> None:
+        """Wait until what the agent has written lately is with another member, or cannot be."""
+        for room in list(self._rooms.values()):
+            while room.replicator.machine.is_delivering(room.replica.placed_at_last_write):
+                await room.replicator.progressed.wait()
+
+    async def accept(self, channel: AsyncStream) -> None:
+        """Hand a peer's sync stream to the room that it names."""
+        if room := await self.find(await channel.parse(read_room_id, TIMEOUT_S)):
+            with suppress(StorageFailed):  # which the replica has logged
+                await room.replicator.accept(channel)
+
+    async def _open(self, link: RoomLink) -> OpenRoom:
         known = await self.find(link.room)
+
+        def work(tx: Transaction) -> tuple[RoomRow, LoadedRoom | None]:
+            row = rooms_sql.add(tx.db, tx.agent, link)
+            if known and known.replica.number == row.number:
+                return row, None
+            return row, LoadedRoom.read(tx, row)
+
+        def adopt(job: Job[tuple[RoomRow, LoadedRoom | None]]) -> None:
+            if job.error is not None:
+                return
+            row, loaded = job.result
+            if loaded and link.room not in self._rooms:
+                self._add(loaded)
+            room = self._rooms.get(link.room)
+            if room and row.link == link:
+                room.replicator.machine.set_hints(row.hints)
+
         row, _ = await self.agent_store.run(work, adopt)
         if row.link != link:
             raise ValueError(f"This agent has that room as {row.link}, and {link} names another creator.")
         return await self.find(link.room) or await self._open(link)  # it was left, and has just been dropped
 
-    def drop(self, seat: OpenRoom) -> Job[None]:
-        if self._room_manager.get(id := seat.replica.link.room) is seat:
-            del self._room_manager[id]
-        seat.close()
-        return self.agent_store.submit(lambda change: rooms_sql.remove(change.db, seat.replica.number))
-
-    def leave(self, seat: OpenRoom) -> Job[None]:
-        """Hide the room now, and drop it once another member has all its entries."""
-        seat.left_at = wall = self.agent_store.environment.wall()
-        self._see_off(seat)
-        return self.agent_store.submit(
-            lambda change: rooms_sql.set_left(change.db, seat.replica.number, wall)
-        )
-
-    def stay(self, seat: OpenRoom) -> Job[None]:
-        """Undo `leave`."""
-        seat.left_at, seat.replicator.machine.is_leaving = None, False
-        return self.agent_store.submit(
-            lambda change: rooms_sql.set_left(change.db, seat.replica.number, None)
-        )
-
-    async def flushed(self) -> None:
-        """Wait until what the agent has written lately is with another member, or cannot be."""
-        for seat in list(self._room_manager.values()):
-            while seat.replicator.machine.is_pressing(seat.replica.written):
-                await seat.replicator.progressed.wait()
-
-    async def accept(self, channel: AsyncStream) -> None:
-        if seat := await self.find(await channel.parse(_read_id, TIMEOUT_S)):
-            with suppress(StorageFailed):  # which the replica has logged
-                await seat.replicator.accept(channel)
-
     async def _load(self, id: bytes | None, delay_s: float) -> None:
-        def read(change: Transaction) -> list[Loaded]:
-            return [Loaded.read(change, row) for row in rooms_sql.listed(change.db, change.agent, id)]
+        """Open one stored room, or all. Each starts to dial after `delay_s`."""
+
+        def read(tx: Transaction) -> list[LoadedRoom]:
+            return [LoadedRoom.read(tx, row) for row in rooms_sql.listed(tx.db, tx.agent, id)]
 
         if delay_s:  # a disk that goes on failing must not have us do nothing but reload
-            await anyio.sleep(max(0, self._rests_until - anyio.current_time()))
-            self._rests_until = anyio.current_time() + RELOAD_PAUSE_S / 5
+            await anyio.sleep(max(0, self._next_reload_at - anyio.current_time()))
+            self._next_reload_at = anyio.current_time() + RELOAD_INTERVAL_S
         while True:
             try:
                 found = await self.agent_store.run(read)
                 break
             except StorageFailed as error:
                 logger.error("%s", error)
-                await anyio.sleep(RELOAD_PAUSE_S)
+                await anyio.sleep(RELOAD_DELAY_S)
         for loaded in found:
-            seat = self._seat(loaded)
-            seat.task_scope.start(partial(seat.replicator.keep_time, delay_s))
-            if not seat.replica.history.graph:  # a join that was cut short
-                self.drop(seat)
-            elif seat.left_at is not None:
-                self._see_off(seat)
+            room = self._add(loaded)
+            room.start_replicating(delay_s)
+            if not room.has_entries:  # a join that was cut short
+                self.drop(room)
+            elif room.left_at is not None:
+                self._begin_leaving(room, room.left_at)
         self._loading.discard(id)
         self._changed.notify()
 
-    def _seat(self, loaded: Loaded) -> OpenRoom:
-        def reload() -> None:
-            self._room_manager.pop(room := loaded.row.link.room).close()
-            self._loading.add(room)
-            self._task_scope.start(partial(self._load, room, RELOAD_PAUSE_S))
+    def _reload(self, id: bytes) -> None:
+        self._rooms.pop(id).close()
+        self._loading.add(id)
+        self._task_scope.start(partial(self._load, id, RELOAD_DELAY_S))
 
-        id, task_scope, replica = (
-            loaded.row.link.room,
-            TaskScope(self._tasks),
-            Replica(loaded, self.agent_store, reload, self._handle_erasure),
-        )
-        replicator = Replicator(replica, loaded.row.hints, loaded.positions, self._pool, task_scope)
-        upkeep = Upkeep(replica, replicator, self._dht)
-        task_scope.start(upkeep.run)
-        self._room_manager[id] = seat = OpenRoom(replica, replicator, upkeep, task_scope, loaded.row.left_at)
+    def _add(self, loaded: LoadedRoom) -> OpenRoom:
+        id = loaded.row.link.room
+        task_scope = TaskScope(self._tasks)
+        replica = Replica(loaded, self.agent_store, partial(self._reload, id), self._handle_erasure)
+        replicator = Replicator(replica, loaded.row.hints, loaded.peer_counts, self._pool, task_scope)
+        maintenance = RoomMaintenance(replica, replicator, self._dht)
+        task_scope.start(maintenance.run)
+        room = self._rooms[id] = OpenRoom(replica, replicator, maintenance, task_scope, loaded.row.left_at)
         if not self.agent_store.is_open:
-            seat.close()
-        return seat
+            room.close()
+        return room
 
-    def _see_off(self, seat: OpenRoom) -> None:
-        async def wait_and_drop() -> None:
-            assert left_at is not None
-            clock, ends_at = self.agent_store.agent_context.clock, left_at + LEAVING_MAX_S
-            began = anyio.current_time()
-            while seat.replicator.machine.best_confirmed < size:
-                waited_s = anyio.current_time() - began
-                if waited_s >= LEAVING_MAX_S or (waited_s >= LEAVING_MIN_S and clock.has_passed(ends_at)):
-                    break
-                with anyio.move_on_after(LEAVING_MIN_S):
-                    await seat.replicator.progressed.wait()
-            while seat.joiners:
-                await seat.replicator.progressed.wait()
-            if seat.left_at == left_at:  # it has not joined again
-                self.drop(seat)
+    def _begin_leaving(self, room: OpenRoom, left_at: float) -> None:
+        placed = len(room.replica.history.graph.placed)
+        room.replicator.machine.leave()
+        room.replicator.step()
+        room.replica.committed.notify()  # so that its followers end
+        room.task_scope.start(partial(self._drop_when_delivered, room, left_at, placed))
 
-        left_at, size = seat.left_at, len(seat.replica.history.graph.placed)
-        seat.replicator.machine.is_leaving = True
-        seat.replicator.step()
-        seat.replica.committed.notify()
-        seat.task_scope.start(wait_and_drop)
+    async def _drop_when_delivered(self, room: OpenRoom, left_at: float, placed: int) -> None:
+        clock = self.agent_store.agent_context.clock
+        ends_at = left_at + LEAVING_MAX_S
+        began = anyio.current_time()
+        while room.replicator.machine.best_confirmed < placed:
+            waited_s = anyio.current_time() - began
+            if waited_s >= LEAVING_MAX_S or (waited_s >= LEAVING_MIN_S and clock.has_passed(ends_at)):
+                break
+            with anyio.move_on_after(LEAVING_MIN_S):
+                await room.replicator.progressed.wait()
+        while room.joiners:
+            await room.replicator.progressed.wait()
+        if room.left_at == left_at:  # it has not joined again
+            self.drop(room)
 
     def _handle_erasure(self) -> None:
-        for errand in self.after_erasure:
-            self._task_scope.start(errand)
+        for task in self.after_erasure:
+            self._task_scope.start(task)
 
-    def _hear(self, news: SubscriptionEvent) -> None:
-        if isinstance(news, Joined):
-            for seat in self._room_manager.values():
-                seat.replicator.machine.handle_back_online()
-                seat.replicator.step()
+    def _handle_dht_event(self, event: SubscriptionEvent) -> None:
+        if isinstance(event, Joined):
+            for room in self._rooms.values():
+                room.replicator.machine.handle_back_online()
+                room.replicator.step()
 
 
-def _read_id(data: bytes, ended: bool) -> tuple[bytes, int] | None:
-    if len(data) < ID_BYTES and ended:
-        raise Malformed("the room's id is cut short")
-    return (data[:ID_BYTES], ID_BYTES) if len(data) >= ID_BYTES else None
+class RoomAttachments(ObjectReferrer):
+    """What an agent's rooms can tell the objects feature: which entries refer to an object, and members."""
+
+    def __init__(self, room_manager: RoomManager) -> None:
+        self._room_manager = room_manager
+
+    def offers(self, tx: Transaction, id: str) -> list[ObjectOffer]:
+        offers = []
+        for room, content in entries_sql.referring(tx.db, tx.agent, bytes.fromhex(id)):
+            attachment, _ = Attachment.described(content.ref, content.body)
+            offers.append(ObjectOffer(AID(content.author), attachment, room))
+        return offers
+
+    def refers_to(self, tx: Transaction, id: str) -> bool:
+        return bool(entries_sql.rooms_referring(tx.db, tx.agent, bytes.fromhex(id), unverified=False))
+
+    def is_posted_in(self, tx: Transaction, id: str, room: bytes) -> bool:
+        return room in entries_sql.rooms_referring(tx.db, tx.agent, bytes.fromhex(id), unverified=True)
+
+    async def members(self, room: bytes) -> list[bytes]:
+        open_room = await self._room_manager.find(room)
+        return open_room.replica.history.membership.writers() if open_room else []

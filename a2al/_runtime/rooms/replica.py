@@ -1,186 +1,225 @@
-"""One agent's replica of one room: verifying what enters it, and keeping memory and disk in step.
+"""One agent's replica of one room, with its memory and its disk kept in step.
 
-Memory changes first, and the job that commits the change is submitted in the same turn. Whatever is sent or
-read comes from a later job, so it is on disk. If a commit fails, the replica is closed and loaded afresh.
+Memory changes first, and the job that commits the change is submitted before the next `await`. Whatever is
+sent or read comes from a later job, so it is on disk. If a commit fails, the replica is closed and loaded
+again. The rules for what may enter a replica are in `a2al.core.rooms.replica`.
 """
 
 import logging
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import cache
 from typing import Any, Self
 
 import anyio.lowlevel
 from attrs import frozen
 
 from a2al._base.concurrency import Notifier
-from a2al._base.errors import NodeClosed, StorageFailed
+from a2al._base.errors import NodeClosed, NotAMember, StorageFailed
 from a2al._db.database import Job
+from a2al._db.erasing import erase_traces
 from a2al._db.opening import Losses
 from a2al._runtime.agent_store import AgentStore, Transaction
+from a2al._runtime.objects import objects_sql
 from a2al._runtime.rooms import entries_sql, rooms_sql
-from a2al._runtime.rooms.entries_sql import Copy
-from a2al._runtime.rooms.erasing import Erasure, erase
+from a2al._runtime.rooms.entries_sql import Applied
+from a2al._runtime.rooms.rooms_sql import RoomRow
 from a2al.core.errors import Malformed, TooLarge
 from a2al.core.events import MemberChanged, RoomAppended, RoomMentioned, RoomUnread
 from a2al.core.identity.aid import AID
-from a2al.core.rooms import history as limits
-from a2al.core.rooms.authors import AuthorKey, Authors, Pair, read_pairs
-from a2al.core.rooms.entries import KEYS, REVOKE, EntryHeader, SignedEntry
-from a2al.core.rooms.history import History, Moves, State
-from a2al.core.rooms.membership import Role
+from a2al.core.identity.keys import Signer
+from a2al.core.machine import Instant
+from a2al.core.rooms.entries import (
+    AuthorKey,
+    EntryContent,
+    EntryHeader,
+    KeyAndProof,
+    SignedEntry,
+    is_tombstone,
+)
+from a2al.core.rooms.history import History
+from a2al.core.rooms.membership import WRITERS, Role
+from a2al.core.rooms.replica import (
+    Authors,
+    Erasure,
+    IncomingEntries,
+    ReplicaState,
+    ReplicaUpdate,
+    make_erasure,
+)
 from a2al.core.rooms.sessions import CORRECTIONS_MAX
-from a2al.core.rooms.tombstones import Tombstone, is_tombstone, outline_of
 
-SLICE = 32  # entries verified in one turn of the loop
+VERIFIED_AT_ONCE = 32  # entries, after which other tasks may run
 REJUDGED_PER_S = 20_000  # entries, which is about a fifth of what a core can do
-BRIEF_MAX = 64  # entries in a job that runs on the loop
+ON_LOOP_MAX = 64  # entries in a job that runs on the event loop, and not on the store's thread
+REVERIFIED_ENTRIES = 4096  # read from disk at once, to try a new key on
+REVERIFIED_BYTES = 2**20
 
-Checked = tuple[SignedEntry | Tombstone, bool]  # with whether its author is known to have signed it
+_WHY_NOT_A_MEMBER = {
+    Role.NONE: "no verified invitation for it is in the room. See `status` for entries that are hidden",
+    Role.REVOKED: "it has been removed. An admin must invite it again",
+    Role.PENDING: "it has only been proposed, and may read. An admin must invite it",
+}
+
+ExtraWork = Callable[[Transaction], object]  # done in the same transaction as an entry is stored
 
 logger = logging.getLogger("a2al.rooms")
 
 
 @frozen
-class Loaded:
-    row: rooms_sql.Row
-    history: History
-    authors: Authors
-    size_bytes: int
+class LoadedRoom:
+    """All that is read from the database to open a room. `peer_counts` are how many entries each had."""
+
+    row: RoomRow
+    state: ReplicaState
     last_seq: int
-    positions: dict[bytes, int]
+    peer_counts: dict[bytes, int]
 
     @classmethod
-    def read(cls, change: Transaction, row: rooms_sql.Row) -> Self:
-        db = change.db
-        history = History(row.link.room, bytes(row.link.creator), row.genesis, change.agent)
-        stored, keys = list(entries_sql.outlines(db, row.number)), rooms_sql.keys(db, row.number)
-        history.add([one[0] for one in stored], {one[0].id for one in stored if not one[2]})
-        if any(state is not State.WAITING and one.id in history.graph.waiting for one, state, *_ in stored):
-            history.forsake()
-        history.states = {one.id: state for one, state, *_ in stored if state is not State.WAITING}
-        history.corrections = rooms_sql.corrections(db, row.number)
-        authors = Authors(keys, [key for key in keys if keys[key]])
-        size_bytes, last_seq = sum(one[3] for one in stored), entries_sql.counts(db, row.number).last_seq
-        return cls(row, history, authors, size_bytes, last_seq, rooms_sql.positions(db, row.number))
+    def read(cls, tx: Transaction, row: RoomRow) -> Self:
+        stored = entries_sql.headers(tx.db, row.number)
+        keys = rooms_sql.keys(tx.db, row.number)
+        history = History(row.link.room, bytes(row.link.creator), row.genesis, tx.agent)
+        corrections = rooms_sql.corrections(tx.db, row.number)
+        history.restore(stored.headers, stored.unverified, stored.states, corrections)
+        authors = Authors(keys, logged=[key for key, is_logged in keys.items() if is_logged])
+        state = ReplicaState(row.link, tx.agent, history, authors, stored.size_bytes)
+        last_seq = entries_sql.counts(tx.db, row.number).last_seq
+        return cls(row, state, last_seq, rooms_sql.peer_counts(tx.db, row.number))
 
 
 class Replica:
-    """`on_growth` is called as memory changes, and `committed` is notified once the disk has.
+    """A `ReplicaState` whose every update is committed to the agent's store.
 
-    An entry is erased in the commit that shows its retraction. If it had a file, `on_withdrawal` is called.
+    Each of `on_change` is called as memory changes, and `committed` is notified once the disk has.
+    `on_failure` is called when the two may differ, and must have the room loaded again.
+
+    An entry is erased in the commit that shows its retraction. If it had a file, `on_file_erased` is called.
     """
 
     def __init__(
         self,
-        loaded: Loaded,
+        loaded: LoadedRoom,
         agent_store: AgentStore,
         on_failure: Callable[[], None],
-        on_withdrawal: Callable[[], None],
+        on_file_erased: Callable[[], None],
     ) -> None:
-        self.link, self.number = loaded.row.link, loaded.row.number
-        self.history, self.authors = loaded.history, loaded.authors
+        self.state = loaded.state
+        self.link = loaded.state.link
+        self.me = loaded.state.me
+        self.history = loaded.state.history
+        self.authors = loaded.state.authors
+        self.number = loaded.row.number
         self.agent_store = agent_store
-        self.me = bytes(agent_store.agent_context.aid)
-        self.on_growth: list[Callable[[], None]] = []
+        self.on_change: list[Callable[[], None]] = []
         self.committed = Notifier()
         self.is_closed = False
         self.last_seq = loaded.last_seq  # on disk
-        self.written = 0  # how many entries were placed when we last wrote one
-        self._version, self._size_bytes = loaded.row.version, loaded.size_bytes
-        self._standing = self.history.standing
-        self._latest: Job[Any] | None = None
-        self._rests_until = -math.inf
+        self.placed_at_last_write = 0  # how many entries were placed when we last wrote one
+        self._version = loaded.row.version
+        self._committed_membership = self.history.membership
+        self._last_commit: Job[Any] | None = None
+        self._next_rejudging_at = -math.inf
         self._on_failure = on_failure
-        self._on_withdrawal = on_withdrawal
+        self._on_file_erased = on_file_erased
         agent_store.on_loss.append(self._handle_loss)
         moves = self.history.review()
-        unerased = [entry for entry, _ in self.history.due_for_erasure()]  # as earlier releases left them
+        unerased = [entry for entry, _ in self.history.due_for_erasure()]  # as release 0.1.0 left them
         if agent_store.is_open and (moves or unerased):
-            self._commit(moves, unerased=unerased)
+            self._commit(ReplicaUpdate(moves), unerased=unerased)
 
     @property
     def role(self) -> Role:
-        return self.history.standing.role(self.me)
+        return self.state.role
 
     @property
     def is_settled(self) -> bool:
-        return self._latest is None or self._latest.done.is_set()
+        """Whether all that is in memory is on disk."""
+        return self._last_commit is None or self._last_commit.done.is_set()
 
-    @property
-    def is_half_full(self) -> bool:
-        extent = self.history.graph.extent_with(())
-        return 2 * self._size_bytes > limits.BYTES_MAX or 2 * extent > limits.ENTRIES_MAX
+    async def settled(self) -> None:
+        """Wait until all that is in memory is on disk."""
+        if self._last_commit:
+            await self._last_commit.wait()
+
+    def now(self) -> Instant:
+        return self.agent_store.environment.now()
 
     def close(self) -> None:
         if not self.is_closed:
             self.agent_store.on_loss.remove(self._handle_loss)
         self.is_closed = True
         self.committed.notify()
-        for listener in list(self.on_growth):
-            listener()
+        self._notify_change()
 
-    def add_own(self, entry: SignedEntry, key: AuthorKey, also: Callable[[Transaction], object]) -> Job[int]:
-        """The job gives the last `seq`. `also` joins its transaction."""
-        is_new = self.authors.add(key, is_listed=True)
-        carried = [self.authors.prove(pair) for pair in _carried(entry)]
-        self.authors.logged.update(carried)
-        job = self._add(
-            [(entry, True)], [*[key] * is_new, *carried], also, is_exempt=entry.content.kind == REVOKE
-        )
-        self.written = len(self.history.graph.placed)
-        return job
+    def check_open(self) -> None:
+        self.agent_store.check_open()
+        if self.is_closed:
+            raise NodeClosed(f"This replica of {self.link} has closed.")
+
+    def check_member(self) -> None:
+        if self.role not in WRITERS:
+            raise NotAMember(
+                f"{AID(self.me)} is not a member of {self.link}: {_WHY_NOT_A_MEMBER[self.role]}."
+            )
+
+    def write(self, draft: EntryContent, also: ExtraWork | None = None) -> tuple[SignedEntry, Job[int]]:
+        """Sign an entry of ours into the replica. The job commits it, and gives its `seq`."""
+        self.check_member()
+        self.agent_store.agent_context.check_can_queue()
+        self.check_open()
+        if update := self.state.log_own_key(self._signer, self.now().wall, draft.kind):
+            self._commit_own(update)
+        entry, update = self.state.write(draft, self._signer, self.now().wall)
+        return entry, self._commit_own(update, also)
+
+    def write_genesis(self, genesis: SignedEntry, signer: Signer) -> None:
+        """Begin a new room with its first entry, and with the key that has signed that."""
+        self.check_open()
+        self._commit_own(self.state.add_own(genesis, signer))
+        # The agent's key may have been rotated since the genesis was signed.
+        self.log_keys([] if signer == self._signer else [AuthorKey.of(signer)])
+
+    def log_keys(self, keys: Sequence[AuthorKey]) -> None:
+        self.check_open()
+        self._commit_own(self.state.log_keys(keys, self._signer, self.now().wall))
 
     async def take(
         self, wires: Sequence[bytes], overflow: TooLarge | None = None, *, more_follow: bool = False
     ) -> list[bytes]:
-        """Verify and commit what a peer has sent, and return the ids. One that is malformed is dropped.
+        """Verify and commit what a peer has sent, and return the ids. An entry that is malformed is dropped.
 
-        So is a tombstone, unless its retraction is verified and by one that has been a member.
         If they do not fit, or follow an `overflow`, only removals are kept, and `TooLarge` is raised.
         If `more_follow`, it waits only for earlier commits, so that the next are verified during this one.
         """
-        tried: list[tuple[SignedEntry | Tombstone, bool, int]] = []  # each with how many keys its author had
-        ids, history, authors, earlier = [], self.history, self.authors, self._latest
-        prove = cache(authors.prove)
-        for index, wire in enumerate(wires):
-            if index % SLICE == SLICE - 1 or is_tombstone(wire):  # a wallet's proof takes milliseconds
+        incoming = IncomingEntries(self.state, overflow)
+        earlier_commit = self._last_commit
+        for count, wire in enumerate(wires, start=1):
+            if count % VERIFIED_AT_ONCE == 0 or is_tombstone(wire):  # a wallet's proof takes milliseconds
                 await anyio.lowlevel.checkpoint()
             try:
-                entry = Tombstone.decode(wire, prove) if is_tombstone(wire) else SignedEntry.decode(wire)
+                entry = incoming.decode(wire)
             except Malformed as error:
                 logger.debug("An entry of %s is dropped: %s", self.link, error)
                 continue
-            ids.append(entry.id)
-            is_held = entry.id in history.graph and not history.is_hearsay(entry.id)
-            if is_held and history.is_verified(history.graph[entry.id]):
-                continue
-            if not is_held and entry.content.kind == KEYS:
-                await self.learn_pairs(_carried(entry), logged=True)
-            tried.append((entry, self._verifies(entry), len(authors.of(entry.content.author))))
-        await self._pace(tried)
-        # A key may have come since an entry was checked, and would not be tried on it later.
-        checked = [
-            (entry, is_good or (len(authors.of(entry.content.author)) > keys and self._verifies(entry)))
-            for entry, is_good, keys in tried
-        ]
-        if not overflow:
-            try:
-                self._add_received(checked)
-                if job := earlier if more_follow else self._latest:
-                    await job.wait()
-                return ids
-            except TooLarge as error:
-                overflow = error
-        await self._take_removals(
-            [one for one, is_good in checked if is_good and isinstance(one, SignedEntry)]
-        )
-        if any(id not in history.graph for id in ids):
-            raise overflow.with_traceback(None)
-        return ids
+            if entry:
+                if pairs := incoming.keys_in(entry):
+                    await self.learn_pairs(pairs, logged=True)
+                incoming.verify(entry)
+        await self._limit_rejudging(incoming)
+        if incoming.has_new:
+            self.check_open()
+        for update in incoming.add():
+            self._commit(update)
+        if incoming.overflow or not more_follow:
+            await self.settled()
+        elif earlier_commit:
+            await earlier_commit.wait()
+        incoming.check_all_kept()
+        return incoming.ids
 
-    async def learn_pairs(self, pairs: Iterable[Pair], *, logged: bool = False) -> None:
+    async def learn_pairs(self, pairs: Iterable[KeyAndProof], *, logged: bool = False) -> None:
+        """Check the proofs of keys, and `learn` those that are good."""
         keys = []
         for pair in pairs:
             with suppress(Malformed):
@@ -190,212 +229,152 @@ class Replica:
 
     async def learn(self, keys: Sequence[AuthorKey], *, logged: bool = False) -> None:
         """Keep keys, and try them on the entries that are unverified."""
-        roles = self.history.standing.roles
-        new = [key for key in keys if self.authors.add(key, is_listed=key.author in roles)]
-        now_logged = [
-            key for key in keys if logged and key not in self.authors.logged and self.authors.has(key)
-        ]
-        self.authors.logged.update(now_logged)
-        if new or now_logged:
-            self._commit([], keys=[*new, *now_logged])
-        await self.verify_again({key.author for key in new})
+        update, authors = self.state.learn(keys, logged=logged)
+        if update.keys:
+            self._commit(update)
+        await self.verify_again(authors)
 
     async def verify_again(self, authors: Iterable[bytes]) -> None:
-        ids = [id for author in authors for id in self.history.unverified.get(author, ())]
+        """Read these authors' unverified entries from disk, and take them as if a peer had sent them."""
+        ids = self.state.unverified_by(authors)
         while ids:
-            wires = await self.wires(ids[:4096], 2**20)
+            wires = await self.wires(ids[:REVERIFIED_ENTRIES], REVERIFIED_BYTES)
             await self.take(wires)
             del ids[: len(wires)]
 
-    def forsake(self) -> None:
-        self._commit(self.history.forsake())
+    def abandon_missing(self) -> None:
+        self._commit(self.state.abandon_missing())
 
     async def wires(self, ids: Sequence[bytes], bytes_max: int) -> list[bytes]:
+        """Read the wire forms of the first of these entries, as many as fit."""
         numbers = [self.history.graph[id].number for id in ids]
         found = await self.agent_store.run(
-            lambda change: entries_sql.wires(change.db, self.number, numbers, bytes_max),
-            on_loop=len(ids) <= BRIEF_MAX,
+            lambda tx: entries_sql.wires(tx.db, self.number, numbers, bytes_max),
+            on_loop=len(ids) <= ON_LOOP_MAX,
         )
         self.check_open()
         return found
 
-    async def settled(self) -> None:
-        """Wait until all that is in memory is on disk."""
-        if self._latest:
-            await self._latest.wait()
+    @property
+    def _signer(self) -> Signer:
+        return self.agent_store.agent_context.signer
 
-    def check_open(self) -> None:
-        self.agent_store.check_open()
-        if self.is_closed:
-            raise NodeClosed(f"This replica of {self.link} has closed.")
+    async def _limit_rejudging(self, incoming: IncomingEntries) -> None:
+        """Wait if need be. One small entry can have the whole room judged again, so those are spaced out."""
+        while incoming.needs_rejudging():
+            now = anyio.current_time()
+            if now >= self._next_rejudging_at:
+                self._next_rejudging_at = now + len(self.history.graph) / REJUDGED_PER_S
+                return
+            await anyio.sleep(max(self._next_rejudging_at - now, 0.001))
+
+    def _commit_own(self, update: ReplicaUpdate, also: ExtraWork | None = None) -> Job[int]:
+        job = self._commit(update, also)
+        self.placed_at_last_write = len(self.history.graph.placed)
+        return job
+
+    def _commit(
+        self, update: ReplicaUpdate, also: ExtraWork | None = None, *, unerased: Sequence[EntryHeader] = ()
+    ) -> Job[int]:
+        """Submit the job that stores an update. It gives the last `seq`."""
+        self.check_open()
+        # The job may run on another thread while memory changes again, so all that it needs is copied here.
+        self._version += 1
+        version = self._version
+        genesis = self.history.genesis
+        signer = self._signer
+        moves = update.final_moves()
+        due = self.history.due_for_erasure([*update.changed(), *unerased])
+        corrections = self.history.corrections[-CORRECTIONS_MAX:]
+        key_rows = [(key, key in self.authors.logged) for key in update.keys]
+        new_roles = self.history.membership.differences(self._committed_membership)
+        self._committed_membership = self.history.membership
+        erasures: list[Erasure] = []
+
+        def work(tx: Transaction) -> int:
+            if not rooms_sql.advance(tx.db, self.number, version, genesis):
+                raise StorageFailed(
+                    f"An earlier change to {self.link} was not saved, so neither is this one."
+                )
+            rooms_sql.add_keys(tx.db, self.number, key_rows)
+            entries_sql.rewrite(tx.db, self.number, update.replaced)
+            if update.corrected:
+                rooms_sql.save_corrections(tx.db, self.number, corrections)
+            applied = entries_sql.apply(tx.db, self.number, self.me, update.added, moves, update.corrected)
+            erasures[:] = self._erase(tx, due, signer)
+            self._add_events(tx, new_roles, applied)
+            if also:
+                also(tx)
+            return applied.after.last_seq
+
+        def finish(job: Job[int]) -> None:
+            if not job.error:
+                self.last_seq = job.result
+                if erasures:
+                    self._handle_erased(erasures)
+            elif not self.is_closed and self.agent_store.is_open:
+                logger.error("A change to %s was not saved. %s", self.link, job.error)
+                self._on_failure()
+            self.committed.notify()
+
+        is_small = len(moves) + len(update.added) + len(update.replaced) <= ON_LOOP_MAX
+        job = self._last_commit = self.agent_store.submit(work, finish, on_loop=is_small and not due)
+        self._notify_change()
+        return job
+
+    def _add_events(self, tx: Transaction, new_roles: list[tuple[bytes, Role]], applied: Applied) -> None:
+        room = self.link.room.hex()
+        tx.events += [MemberChanged(0, AID(aid), room, role) for aid, role in new_roles]
+        for header, mentions_me in applied.first_shown:
+            if header.author == self.me:
+                tx.events.append(RoomAppended(0, tx.aid, room, header.id.hex()))
+            elif mentions_me:
+                tx.events.append(RoomMentioned(0, AID(header.author), room, header.id.hex()))
+        if applied.after.unread and not applied.before.unread:
+            others = (header.author for header, _ in applied.first_shown if header.author != self.me)
+            tx.events.append(
+                RoomUnread(0, AID(next(others, self.history.creator)), room, applied.after.unread)
+            )
+
+    def _erase(
+        self, tx: Transaction, due: Iterable[tuple[EntryHeader, EntryHeader]], witness: Signer
+    ) -> list[Erasure]:
+        """Put tombstones in place of entries, each of which is given with a retraction of it."""
+        erasures = []
+        for header, retraction in due:
+            [wire] = entries_sql.wires(tx.db, self.number, [header.number], 0)
+            [retraction_wire] = entries_sql.wires(tx.db, self.number, [retraction.number], 0)
+            if is_tombstone(wire) or not retraction_wire:
+                continue
+            content = entries_sql.content_without_body(tx.db, self.number, header)
+            erasure = make_erasure(header, content, len(wire), retraction_wire, witness)
+            if erasure is None:
+                continue
+            entries_sql.rewrite(tx.db, self.number, [erasure.tombstone])
+            erase_traces(tx.db, wire, at_once=content.author == tx.agent)
+            if content.ref:
+                posters = entries_sql.authors_referring(tx.db, tx.agent, content.ref, self.link.room)
+                objects_sql.withdraw(
+                    tx.db, tx.agent, content.ref.hex(), self.link.room, content.author, posters
+                )
+            erasures.append(erasure)
+        return erasures
+
+    def _handle_erased(self, erasures: Sequence[Erasure]) -> None:
+        if not self.agent_store.is_open:
+            return
+        if not self.is_closed:
+            update = self.state.handle_erased(erasures)
+            if update.moves:
+                self._commit(update)
+        if any(erasure.had_file for erasure in erasures):
+            self._on_file_erased()
 
     def _handle_loss(self, lost: Losses) -> None:
         """A damaged entry is now unverified on disk. Once it is in memory too, members are asked for it."""
         if any(entries_sql.room_of(key) == self.number for key in lost.get("entries", ())):
             self._on_failure()
 
-    async def _take_removals(self, verified: Sequence[SignedEntry]) -> None:
-        history = self.history
-        new = (
-            EntryHeader.of(entry, 0, self.link.room) for entry in verified if entry.id not in history.graph
-        )
-        ids = history.removals_among(new)
-        ids_held = {one.id for one in verified if one.id in history.graph and not history.is_hearsay(one.id)}
-        if kept := [(entry, True) for entry in verified if entry.id in ids or entry.id in ids_held]:
-            self._add(kept, is_exempt=True)
-        if any(id in history.graph.waiting for id in ids):
-            self.forsake()  # there is no room for their parents
-        await self.settled()
-
-    def _verifies(self, entry: SignedEntry | Tombstone) -> bool:
-        return self.authors.verifies(entry.retraction if isinstance(entry, Tombstone) else entry)
-
-    async def _pace(self, tried: Sequence[tuple[SignedEntry | Tombstone, bool, int]]) -> None:
-        """One small entry can have the whole room judged again, so such entries take turns."""
-        history, room = self.history, self.link.room
-        while any(
-            history.is_upset_by(outline_of(entry, 0, room), is_verified=is_good)
-            for entry, is_good, _ in tried
-            if entry.id in history.graph or entry.id in history.graph.forsaken
-        ):
-            if (now := anyio.current_time()) >= self._rests_until:
-                self._rests_until = now + len(self.history.graph) / REJUDGED_PER_S
-                return
-            await anyio.sleep(max(self._rests_until - now, 0.001))
-
-    def _add_received(self, checked: Sequence[Checked]) -> None:
-        """The invitation of a tombstone's author may be among the others, or behind another tombstone."""
-        ready, tombstones = list[Checked](), list[Tombstone]()
-        for entry, is_good in checked:
-            if isinstance(entry, SignedEntry):
-                ready.append((entry, is_good))
-            elif is_good and entry.id != self.link.room:
-                tombstones.append(entry)
-        while True:
-            ready += [(one, True) for one in tombstones if self.history.was_invited(one.content.author)]
-            tombstones = [one for one in tombstones if not self.history.was_invited(one.content.author)]
-            if not ready:
-                return
-            self._add(ready)
-            ready = []
-
-    def _add(
-        self,
-        checked: Sequence[Checked],
-        keys: Sequence[AuthorKey] = (),
-        also: Callable[[Transaction], object] | None = None,
-        *,
-        is_exempt: bool = False,
-    ) -> Job[int]:
-        history, graph = self.history, self.history.graph
-        added: dict[bytes, Copy] = {}
-        better: dict[bytes, Copy] = {}  # than what is held under their ids
-        for entry, is_good in sorted(checked, key=lambda one: (isinstance(one[0], Tombstone), not one[1])):
-            if entry.id in added or entry.id in better:
-                continue
-            number = graph[entry.id].number if entry.id in graph else len(graph) + len(added)
-            copy = Copy(outline_of(entry, number, self.link.room), entry, entry.encode(), is_good)
-            if entry.id not in graph:
-                added[entry.id] = copy
-            elif history.is_improved_by(copy.outline, is_verified=is_good):
-                better[entry.id] = copy
-        # What replaces hearsay may be far larger than it, and name other parents.
-        counted = [*added.values(), *(copy for id, copy in better.items() if history.is_hearsay(id))]
-        size_bytes = sum(len(copy.wire) for copy in counted)
-        self.check_open()
-        for size, limit in (
-            (self._size_bytes + size_bytes, limits.BYTES_MAX),
-            (graph.extent_with(copy.outline for copy in counted), limits.ENTRIES_MAX),
-        ):
-            if size > limit and counted and not is_exempt:
-                fact = f"{self.link} is full: a room holds {limits.ENTRIES_MAX:,} entries or 1 GiB."
-                raise TooLarge(f"{fact} Make another.", size, limit)
-        self._size_bytes += size_bytes
-        corrected = [id for id, copy in better.items() if history.is_corrected_by(copy.outline)]
-        unverified = {id for id, copy in (added | better).items() if not copy.is_verified}
-        moves = history.replace([copy.outline for copy in better.values()], unverified)
-        moves += history.add([copy.outline for copy in added.values()], unverified)
-        return self._commit(moves, added, list(better.values()), keys, also, corrected=corrected)
-
-    def _commit(
-        self,
-        moves: Moves,
-        added: dict[bytes, Copy] | None = None,
-        better: Sequence[Copy] = (),
-        keys: Sequence[AuthorKey] = (),
-        also: Callable[[Transaction], object] | None = None,
-        *,
-        corrected: Collection[bytes] = (),
-        unerased: Sequence[EntryHeader] = (),
-    ) -> Job[int]:
-        def work(change: Transaction) -> int:
-            if not rooms_sql.advance(change.db, self.number, version, genesis):
-                raise StorageFailed(
-                    f"An earlier change to {self.link} was not saved, so neither is this one."
-                )
-            rooms_sql.add_keys(change.db, self.number, key_rows)
-            entries_sql.rewrite(change.db, self.number, better)
-            if corrected:
-                rooms_sql.save_corrections(change.db, self.number, latest_corrections)
-            news, before, after = entries_sql.apply(
-                change.db, self.number, self.me, added or {}, moves, corrected
-            )
-            erasures[:] = erase(change, self.number, self.link.room, due, signer)
-            change.events += [MemberChanged(0, AID(aid), room, role) for aid, role in roles]
-            for outline, mentions_me in news:
-                if outline.author == self.me:
-                    change.events.append(RoomAppended(0, change.aid, room, outline.id.hex()))
-                elif mentions_me:
-                    change.events.append(RoomMentioned(0, AID(outline.author), room, outline.id.hex()))
-            if after.unread and not before.unread:
-                author = next((one.author for one, _ in news if one.author != self.me), self.history.creator)
-                change.events.append(RoomUnread(0, AID(author), room, after.unread))
-            if also:
-                also(change)
-            return after.last_seq
-
-        def announce(job: Job[int]) -> None:
-            if job.error and not self.is_closed and self.agent_store.is_open:
-                logger.error("A change to %s was not saved. %s", self.link, job.error)
-                self._on_failure()
-            self.last_seq = self.last_seq if job.error else job.result
-            if erasures and not job.error:
-                self._handle_erased(erasures)
-            self.committed.notify()
-
-        self.check_open()
-        self._version = version = self._version + 1
-        room, genesis = self.link.room.hex(), self.history.genesis
-        moves = list({outline.id: (outline, state) for outline, state in moves}.values())
-        changed = [outline for outline, _ in moves] + [
-            copy.outline for copy in [*better, *(added or {}).values()]
-        ]
-        due, erasures = self.history.due_for_erasure([*changed, *unerased]), list[Erasure]()
-        latest_corrections = self.history.corrections[-CORRECTIONS_MAX:]
-        signer = self.agent_store.agent_context.signer
-        key_rows = [(key, key in self.authors.logged) for key in keys]
-        before, self._standing = self._standing, self.history.standing
-        roles = self._standing.differences(before)
-        self._latest = job = self.agent_store.submit(
-            work, announce, on_loop=len(moves) + len(added or ()) + len(better) <= BRIEF_MAX and not due
-        )
-        for listener in list(self.on_growth):
+    def _notify_change(self) -> None:
+        for listener in list(self.on_change):
             listener()
-        return job
-
-    def _handle_erased(self, erasures: Sequence[Erasure]) -> None:
-        """Here memory follows the disk, which alone shows whether a retraction fits its entry."""
-        if not self.agent_store.is_open:
-            return
-        self._size_bytes += sum(one.growth_bytes for one in erasures)
-        if not self.is_closed and (moves := self.history.replace([one.outline for one in erasures])):
-            self._commit(moves)
-        if any(one.had_file for one in erasures):
-            self._on_withdrawal()
-
-
-def _carried(entry: SignedEntry | Tombstone) -> list[Pair]:
-    """A pair proves itself, so it counts whoever wrote the entry."""
-    with suppress(Malformed):
-        return read_pairs(entry.content.body) if entry.content.kind == KEYS else []
-    return []

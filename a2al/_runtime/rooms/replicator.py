@@ -1,61 +1,90 @@
-"""The driver of one replica's `Replication`: the streams that it dials, and those that peers do."""
+"""The drivers of the machines in `a2al.core.rooms.scheduling`, which keep one replica in step with others.
+
+`Replicator` drives `Replication`, and drives a `SyncRound` when a user waits. `RoomMaintenance` drives
+`MaintenanceScheduler`.
+"""
 
 import logging
-import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 import anyio
 
-from a2al._base.concurrency import Notifier, TaskScope, WakeTimer
+from a2al._base.concurrency import Notifier, TaskScope, WakeTimer, open_tasks
+from a2al._base.errors import NodeClosed, PeerUnreachable, StorageFailed
+from a2al._net.dht import DhtDriver
 from a2al._net.pool import Pool
 from a2al._net.rpc import FAILURES
 from a2al._net.stream import AsyncStream
 from a2al._runtime.rooms import rooms_sql
 from a2al._runtime.rooms.replica import Replica
-from a2al._runtime.rooms.stream import IDLE_S, Refused, SyncStream
-from a2al.core.errors import TooLarge
-from a2al.core.identity.aid import AID
-from a2al.core.rooms import frames, sessions
-from a2al.core.rooms.replication import Replication
-from a2al.core.rooms.sessions import Session
+from a2al._runtime.rooms.stream import IDLE_S, SyncStream
+from a2al.core.dht.records import RecordType
+from a2al.core.errors import InvalidIdentity, TooLarge
+from a2al.core.identity.aid import AID, node_id
+from a2al.core.machine import Instant
+from a2al.core.rooms import frames
+from a2al.core.rooms.entries import AuthorKey
+from a2al.core.rooms.membership import WRITERS
+from a2al.core.rooms.scheduling import (
+    AbandonMissing,
+    AskForMissing,
+    LogKeys,
+    MaintenanceScheduler,
+    Replication,
+    SyncRound,
+)
+from a2al.core.rooms.sessions import SyncRefused, SyncSession, make_have
 
 STREAMS_MAX = 4  # that one peer has dialled; each may hold a whole frame, and a list of the whole room
+MAINTENANCE_RETRY_S = 60.0
+
+SyncOutcomes = dict[AID, Exception | None]  # for each peer, why a sync with it failed, or None if it did not
 
 logger = logging.getLogger("a2al.rooms")
 
 
 class Replicator:
-    """It dials nobody until `keep_time` runs. `progressed` is notified as peers confirm entries."""
+    """The owner of one replica's sync streams: those that it dials, and those that peers do.
+
+    It dials nobody of its own accord until `run` has started. `progressed` is notified as peers confirm
+    entries. Each of `on_synced` is called when a stream ends with the peer having no more to give.
+    """
 
     def __init__(
         self,
         replica: Replica,
         hints: Sequence[bytes],
-        positions: dict[bytes, int],
+        peer_counts: dict[bytes, int],
         pool: Pool,
         task_scope: TaskScope,
     ) -> None:
-        self.machine = Replication(
-            replica.link.room, replica.me, hints, replica.agent_store.environment.random
-        )
+        random = replica.agent_store.environment.random
+        self.machine = Replication(replica.link.room, replica.me, hints, random)
         self.progressed = Notifier()
-        self.levelled_at = -math.inf  # when a stream last ended with the peer having no more to give
+        self.on_synced: list[Callable[[Instant], None]] = []
         self._replica = replica
-        self._saved = positions
+        self._saved_counts = peer_counts
         self._pool = pool
         self._task_scope = task_scope
         self._streams: list[SyncStream] = []
-        self._lines: dict[bytes, list[AsyncStream]] = {}  # each peer's streams; the first few are served
+        self._accepted: dict[bytes, list[AsyncStream]] = {}  # by peer; the first few are served
         self._timer = WakeTimer()
         self._is_running = False
-        replica.on_growth.append(self.step)
+        replica.on_change.append(self.step)
 
-    def position(self, peer: bytes) -> int | None:
+    def peer_count(self, peer: bytes) -> int | None:
         """How many entries the peer's replica had when it last said."""
-        return self._saved.get(peer) if (count := self.machine.known(peer).count) is None else count
+        count = self.machine.sync_state(peer).count
+        return self._saved_counts.get(peer) if count is None else count
 
-    async def keep_time(self, delay_s: float = 0.0) -> None:
+    def candidates(self) -> list[bytes]:
+        """List all that could be synced with, in the order to try them."""
+        return self.machine.candidates(self._replica.history.membership)
+
+    async def run(self, delay_s: float = 0.0) -> None:
+        """Drive the machine until cancelled. If that is being done already, return."""
         if delay_s:
             await anyio.sleep(delay_s)
         if not self._is_running:
@@ -65,122 +94,253 @@ class Replicator:
                 await self._timer.wait()
 
     def step(self) -> None:
-        if self._is_running:
-            history = self._replica.history
-            for peer in self.machine.drain(history.standing, len(history.graph.placed), anyio.current_time()):
-                self._task_scope.start(partial(self._dial_unasked, peer))
-            accepted = {stream.peer for stream in self._streams if not stream.dialled}
-            for stream in self._streams:
-                is_crossed = stream.dialled and stream.peer in accepted
-                if not self.machine.keeps(stream.peer, said=stream.listens, is_crossed=is_crossed):
-                    stream.end_soon()
-            self._timer.wake_by(self.machine.deadline)
+        """Start the dials that are due, and end the streams that are not needed. Call it after any input."""
+        if not self._is_running:
+            return
+        history = self._replica.history
+        self.machine.handle_history(history.membership, len(history.graph.placed))
+        for output in self.machine.drain(self._replica.now()):
+            self._task_scope.start(partial(self._dial_in_background, output.peer))
+        diallers = {stream.peer for stream in self._streams if not stream.dialled}
+        for stream in self._streams:
+            is_crossed = stream.dialled and stream.peer in diallers
+            if not self.machine.keeps_stream(stream.peer, said_listens=stream.listens, is_crossed=is_crossed):
+                stream.end_soon()
+        self._timer.wake_by(self.machine.deadline)
 
     def ask_again(self) -> None:
-        self.machine.handle_doubt()
+        """Replace the streams with new ones, which ask for what is missing or unverified."""
+        self.machine.ask_again()
         for stream in self._streams:
             stream.end_soon()
         self.step()
 
-    async def accept(self, channel: AsyncStream) -> None:
-        """A peer with no right to the room gets no bytes, as if there were no such room."""
-        history, peer = self._replica.history, bytes(channel.peer)
-        if history.tips_for(peer) or peer == history.creator:
-            channel.connection.is_vouched |= peer in history.standing.roles
-            (line := self._lines.setdefault(peer, [])).append(channel)
+    async def sync_now(self, peers: Sequence[bytes], *, wanted: int | None = None) -> SyncOutcomes:
+        """Run a `SyncRound`, and say how it went with each peer that has finished.
+
+        A fault of our own node is raised, since no other peer would do better.
+        """
+        outcomes: SyncOutcomes = {}
+        machine = SyncRound(peers, self._replica.now(), wanted=wanted)
+        timer = WakeTimer()
+
+        def handle_answer(peer: bytes) -> None:
+            machine.handle_answer(peer)
+            timer.wake()
+
+        async def attempt(peer: bytes) -> None:
             try:
-                await self._wait_for_turn(channel, line)
-                stream = self._begin(channel, b"")
-                channel.push()
-                await self._run(stream, await stream.greet())
-            except Refused:
-                return
-            except TooLarge as error:
-                logger.debug("What %s sent was not taken. %s", channel.peer, error)
-                channel.abort()  # unless it was closed
-            finally:
-                line.remove(channel)
-                if len(line) >= STREAMS_MAX:
-                    line[STREAMS_MAX - 1].notify()
-                elif not line:
-                    del self._lines[peer]
+                await self._sync_with(peer, partial(handle_answer, peer))
+                outcomes[AID(peer)] = None
+            except FAILURES as error:
+                outcomes[AID(peer)] = error
+            machine.handle_ended(peer, is_synced=outcomes[AID(peer)] is None)
+            timer.wake()
 
-    async def dial(
-        self, peer: bytes, *, brief: bool, on_answer: Callable[[], None] = lambda: None
-    ) -> Session:
-        """Run one stream. Raise `Refused`, or one of `FAILURES`."""
+        async with open_tasks() as tasks:
+            while True:
+                for error in outcomes.values():
+                    if isinstance(error, NodeClosed | StorageFailed | InvalidIdentity | TooLarge):
+                        raise error
+                for output in machine.drain(self._replica.now()):
+                    tasks.start(attempt, output.peer)
+                if machine.is_over:
+                    return outcomes
+                timer.wake_by(machine.deadline)
+                await timer.wait()
 
+    async def accept(self, channel: AsyncStream) -> None:
+        """Serve a stream. A peer with no right to the room gets no bytes, as if there were no such room."""
+        history = self._replica.history
+        peer = bytes(channel.peer)
+        if not history.admits(peer):
+            return
+        channel.connection.is_vouched |= peer in history.membership.roles
+        queue = self._accepted.setdefault(peer, [])
+        queue.append(channel)
+        try:
+            await self._wait_for_slot(channel, queue)
+            stream = self._begin(channel, b"")
+            channel.push()
+            await self._run_stream(stream, await stream.greet())
+        except SyncRefused:
+            return
+        except TooLarge as error:
+            logger.debug("What %s sent was not taken. %s", channel.peer, error)
+            channel.abort()  # unless it was closed
+        finally:
+            queue.remove(channel)
+            if len(queue) >= STREAMS_MAX:
+                queue[STREAMS_MAX - 1].notify()
+            elif not queue:
+                del self._accepted[peer]
+
+    async def _sync_with(self, peer: bytes, on_answer: Callable[[], None]) -> None:
+        """Run as many streams as it takes to be synced with a peer."""
+        session = await self._dial(peer, ends_when_synced=True, on_answer=on_answer)
+        while session.wants_more:
+            session = await self._dial(peer, ends_when_synced=True, on_answer=on_answer)
+        if not session.is_synced:
+            raise PeerUnreachable(f"{AID(peer)} stopped part way.", AID(peer))
+
+    async def _dial_in_background(self, peer: bytes) -> None:
+        try:
+            session = await self._dial(peer, ends_when_synced=False)
+            failed = not (session.is_synced or session.wants_more)
+        except FAILURES as error:
+            logger.debug("%s is not synced with %s: %r", self._replica.link, AID(peer), error)
+            failed = True
+        self.machine.handle_dial_ended(peer, self._replica.now(), failed=failed)
+        self.progressed.notify()
+        self.step()
+
+    async def _dial(
+        self, peer: bytes, *, ends_when_synced: bool, on_answer: Callable[[], None] = lambda: None
+    ) -> SyncSession:
+        """Run one stream to its end, or raise one of `FAILURES`."""
         stream: SyncStream
 
         def opening(channel: AsyncStream) -> None:
             nonlocal stream
             stream = self._begin(channel, frames.MAGIC + self._replica.link.room)
 
-        (agent_context := self._replica.agent_store.agent_context).check_can_sign()
+        agent_context = self._replica.agent_store.agent_context
+        agent_context.check_can_sign()
         with await self._pool.ask(agent_context.aid, AID(peer), opening):
-            stream.is_brief = brief
+            stream.ends_when_synced = ends_when_synced
             session = await stream.greet()
             on_answer()
-            await self._run(stream, session)
+            await self._run_stream(stream, session)
         return session
 
-    async def _dial_unasked(self, peer: bytes) -> None:
-        try:
-            session = await self.dial(peer, brief=False)
-            failed = not (session.is_level or session.wants_more)
-        except (Refused, *FAILURES) as error:
-            logger.debug("%s is not synced with %s: %r", self._replica.link, AID(peer), error)
-            failed = True
-        self.machine.handle_dial_ended(peer, anyio.current_time(), failed=failed)
-        self.progressed.notify()
-        self.step()
-
-    async def _wait_for_turn(self, channel: AsyncStream, line: list[AsyncStream]) -> None:
-        if len(line) <= STREAMS_MAX:
+    async def _wait_for_slot(self, channel: AsyncStream, queue: list[AsyncStream]) -> None:
+        if len(queue) <= STREAMS_MAX:
             return
         for stream in self._streams:
             if stream.peer == bytes(channel.peer) and not stream.dialled:
                 stream.end_soon()  # it may be left over from before the peer restarted
         with anyio.fail_after(IDLE_S):
-            while channel not in line[:STREAMS_MAX]:
+            while channel not in queue[:STREAMS_MAX]:
                 if fault := channel.stream.read_fault or channel.stream.write_fault:
                     raise channel.lost(fault)
                 await channel.changed()
 
     def _begin(self, channel: AsyncStream, prefix: bytes) -> SyncStream:
-        known = self.machine.known(peer := bytes(channel.peer))
-        ours = sessions.opening(
-            self._replica.history, peer, known, dialled=bool(prefix), listens=peer in self.machine.targets
-        )
+        """Write our Have, after the prefix that only a dialler sends."""
+        peer = bytes(channel.peer)
+        known = self.machine.sync_state(peer)
+        listens = peer in self.machine.targets
+        ours = make_have(self._replica.history, peer, known, dialled=bool(prefix), listens=listens)
         channel.write(prefix + ours.encode())
         return SyncStream(self._replica, channel, known, ours)
 
-    async def _run(self, stream: SyncStream, session: Session) -> None:
-        def report() -> None:
+    async def _run_stream(self, stream: SyncStream, session: SyncSession) -> None:
+        peer = stream.peer
+
+        def report_progress() -> None:
             if self.machine.handle_confirmed(peer, session.confirmed):
                 self.progressed.notify()
 
-        peer = stream.peer
-        self.machine.handle_answer(peer, anyio.current_time(), listens=session.listens)
+        self.machine.handle_answer(peer, self._replica.now(), listens=session.listens)
         self._streams.append(stream)
         self.step()
         try:
-            await stream.run(session, report)
+            await stream.run(session, report_progress)
         finally:
-            report()
+            report_progress()
             self._streams.remove(stream)
-            now = anyio.current_time()
-            self.machine.handle_closed(peer, now, is_level=session.is_level, wants_more=session.wants_more)
-            if session.is_level:
-                self.levelled_at = now
-            self._save_position(peer)
+            now = self._replica.now()
+            self.machine.handle_closed(peer, now, is_synced=session.is_synced, wants_more=session.wants_more)
+            if session.is_synced:
+                for listener in self.on_synced:
+                    listener(now)
+            self._save_peer_count(peer)
             self.progressed.notify()
             self.step()
 
-    def _save_position(self, peer: bytes) -> None:
-        replica, count = self._replica, self.machine.known(peer).count
-        if count is not None and count != self._saved.get(peer) and replica.agent_store.is_open:
-            self._saved[peer] = count
+    def _save_peer_count(self, peer: bytes) -> None:
+        replica = self._replica
+        count = self.machine.sync_state(peer).count
+        if count is not None and count != self._saved_counts.get(peer) and replica.agent_store.is_open:
+            self._saved_counts[peer] = count
             replica.agent_store.submit(
-                lambda change: rooms_sql.set_position(change.db, replica.number, peer, count)
+                lambda tx: rooms_sql.set_peer_count(tx.db, replica.number, peer, count)
             )
+
+
+class RoomMaintenance:
+    """The task that finds and logs the keys of one replica's authors, and deals with its missing entries."""
+
+    def __init__(self, replica: Replica, replicator: Replicator, dht: DhtDriver) -> None:
+        self._machine = MaintenanceScheduler(replica.state, replica.agent_store.environment.random)
+        self._replica = replica
+        self._replicator = replicator
+        self._dht = dht
+        self._timer = WakeTimer()
+        self._lookup_lock = anyio.Lock()
+        replica.on_change.append(self._handle_change)
+        replicator.on_synced.append(self._machine.handle_synced)
+
+    async def run(self) -> None:
+        with suppress(*FAILURES):  # a crash may have come between keeping a key and trying it
+            await self._replica.verify_again(list(self._replica.history.unverified))
+        while True:
+            try:
+                await self.look_up_keys()
+                self._step()
+            except FAILURES as error:
+                logger.info("The maintenance of %s is put off: %r", self._replica.link, error)
+                await anyio.sleep(MAINTENANCE_RETRY_S)
+                continue
+            self._timer.wake_by(self._machine.deadline)
+            await self._timer.wait()
+
+    async def look_up_keys(self) -> None:
+        """Look for the keys of members whose entries are unverified. Each found may show more members."""
+        async with self._lookup_lock:
+            while authors := self._machine.due_key_lookups(self._replica.now()):
+                await self._look_up(authors)
+                self._timer.wake()  # the next lookup has a new time
+
+    async def search_dht(self, author: bytes, found: list[AuthorKey]) -> None:
+        """Add to `found` the key that has signed one of the author's records, if it has any."""
+        for type in (RecordType.ENDPOINT, RecordType.PROFILE):  # a2ald's holders often have only one of them
+            with suppress(NodeClosed):
+                for found_record in (await self._dht.survey(node_id(AID(author)), type)).sightings:
+                    record = found_record.verified.record
+                    found.append(AuthorKey(bytes(record.aid), record.signing_key, record.proof))
+                    return
+
+    async def _look_up(self, authors: list[bytes]) -> None:
+        """Try this node's own database, then the DHT, and then the other members."""
+        replica = self._replica
+        await replica.learn(
+            await replica.agent_store.run(lambda tx: rooms_sql.keys_elsewhere(tx.db, authors))
+        )
+        found: list[AuthorKey] = []
+        async with anyio.create_task_group() as group:
+            for author in authors:
+                if author in replica.history.unverified:
+                    group.start_soon(self.search_dht, author, found)
+        self._machine.handle_looked_up(authors, replica.now())
+        await replica.learn(found)
+        if any(author in replica.history.unverified for author in authors):
+            self._replicator.ask_again()
+
+    def _handle_change(self) -> None:
+        history = self._replica.history
+        if history.unverified or history.graph.missing or self._replica.authors.unlogged():
+            self._timer.wake()
+
+    def _step(self) -> None:
+        replica = self._replica
+        for job in self._machine.drain(replica.now()):
+            match job:
+                case AskForMissing():
+                    self._replicator.ask_again()
+                case AbandonMissing():
+                    count = len(replica.history.graph.missing)
+                    logger.warning("%s lacks %d entries that no member has given.", replica.link, count)
+                    replica.abandon_missing()
+                case LogKeys(keys) if replica.role in WRITERS:  # the job before may have placed our removal
+                    replica.log_keys(keys)

@@ -1,47 +1,55 @@
-"""One room, as its members use it."""
+"""The public `Room`, by which a member reads, follows, appends to and manages one room."""
 
-from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterable
-from typing import final
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Iterable
+from typing import Self, final
 
-import anyio
+import anyio.lowlevel
 from attrs import frozen
 
 from a2al._base import arguments
 from a2al._base.concurrency import with_checkpoints
-from a2al._base.errors import AccessDenied, NotAMember, PeerUnreachable
+from a2al._base.errors import AccessDenied, NodeClosed, NotAMember, PeerUnreachable
 from a2al._base.forks import Origin
 from a2al._runtime.agent_store import Transaction
 from a2al._runtime.messages.tx_outbox import Draft, queue
 from a2al._runtime.objects import objects_sql
 from a2al._runtime.objects.store import BlobStore, File
-from a2al._runtime.rooms import entries_sql, validation, writing
-from a2al._runtime.rooms.entries_sql import Line
+from a2al._runtime.rooms import entries_sql
+from a2al._runtime.rooms.arguments import entry_id, make_draft, make_filter, named_aid, with_file
+from a2al._runtime.rooms.entries_sql import EntryFilter, ReadCounts
 from a2al._runtime.rooms.manager import RoomManager
-from a2al._runtime.rooms.reading import Entry, Follower, entry_id, make_filter, named_aid, present
-from a2al._runtime.rooms.replica import BRIEF_MAX, Replica
-from a2al._runtime.rooms.stream import Refused
-from a2al._runtime.rooms.sync_round import sync_now
+from a2al._runtime.rooms.replica import ON_LOOP_MAX, ExtraWork, Replica
+from a2al._runtime.rooms.replicator import SyncOutcomes
 from a2al.core.identity.aid import AID
 from a2al.core.messages.letters import Kind
 from a2al.core.rooms import entries as kinds
-from a2al.core.rooms.entries import Content, target_body
+from a2al.core.rooms.entries import EntryContent, retraction_body, target_body
 from a2al.core.rooms.graph import canonical_order
-from a2al.core.rooms.history import State
-from a2al.core.rooms.links import INVITATION_NOTE, Link, write_invitation
+from a2al.core.rooms.history import EntryState
 from a2al.core.rooms.membership import READERS, RULES, WRITERS, Role
-from a2al.core.rooms.replication import CENTRES, SMALL_ROOM
-from a2al.core.rooms.tombstones import retraction_body
+from a2al.core.rooms.sessions import SyncRefused
+from a2al.core.rooms.values import INVITATION_NOTE, Entry, RoomLink, StoredEntry, write_invitation
 
-LEAVE_PATIENCE_S = 2.0
+LEAVE_TIMEOUT_S = 2.0  # for which `leave` waits for another member to hear of it
+FOLLOW_PAGE = 64  # how many values of `seq` a follower reads at once
 
 
 @final
 @frozen
 class RoomStatus:
-    """A replica at one moment. `entries` counts all that it holds, and `entries_at` what each member had.
+    """The state of an agent's replica of a room at one moment.
 
-    `hidden` counts entries by why they are not shown, and `keys_wanted` are the authors of unverified ones.
+    Attributes:
+        role: The agent's own role.
+        entries: How many entries the replica holds, shown or not.
+        last_seq: The highest `seq` so far.
+        cursor: The `seq` up to which the room is marked read.
+        unread: How many of others' entries are beyond the cursor.
+        hidden: How many entries are not shown, by the reason: `no_key`, `bad_signature`, `not_allowed`, `gap`
+            or `waiting`.
+        keys_wanted: The authors of the entries that are unverified.
+        entries_at: How many entries each member had when it last said.
     """
 
     role: Role
@@ -57,11 +65,15 @@ class RoomStatus:
 @final
 @with_checkpoints
 class Room:
-    """A replicated log that its members append to, from `agent.rooms`. `link` names it and grants nothing."""
+    """A replicated log that its members append to. Get one from `agent.rooms`.
+
+    Once the agent has left the room, the async methods raise `NotAMember`. Those that change it raise
+    `StorageFailed` if the change cannot be saved.
+    """
 
     def __init__(self, replica: Replica, room_manager: RoomManager, blob_store: BlobStore) -> None:
         self._origin = Origin()
-        self._link: Link = replica.link
+        self._link = replica.link
         self._history = replica.history
         self._room_manager = room_manager
         self._blob_store = blob_store
@@ -71,17 +83,17 @@ class Room:
 
     @property
     def id(self) -> str:
-        """In hexadecimal, and the same at every member."""
+        """The room's id in hexadecimal, which is the same at every member."""
         return self._link.room.hex()
 
     @property
     def link(self) -> str:
-        """What an invited agent passes to `rooms.join`."""
+        """What an invited agent passes to `rooms.join`. It names the room, and grants nothing."""
         return str(self._link)
 
     @property
     def title(self) -> str:
-        """As its creator gave it."""
+        """The title that the room's creator gave it."""
         return self._history.title
 
     async def append(
@@ -93,16 +105,32 @@ class Room:
         reply_to: str | None = None,
         file: File | None = None,
     ) -> Entry:
-        """Return once the entry is on our disk. `to` mentions members, and hides it from nobody."""
+        """Add an entry, and return it once it is on our disk. It goes to the others in the background.
 
-        def share(change: Transaction) -> None:
-            if attachment:
-                objects_sql.share(change.db, change.agent, attachment.ref.id, self._link.room)
+        Args:
+            body: What it says, in up to 2,048 bytes. With a `file` it is the caption, and must be text.
+            kind: What sort of entry it is. With a `file`, the default becomes `file`.
+            to: The members to mention. This hides the entry from nobody.
+            reply_to: The `id` of the entry that it answers.
+            file: An object, or a path or bytes to copy, which the members may then fetch.
 
-        draft = validation.entry(body, kind, to, reply_to, file)
-        writing.check_member(await self._replica())
+        Raises:
+            NotAMember: This agent may not write to the room.
+            TooLarge: The body or the kind is too long, or the room is full.
+            ValueError: The kind is one that the room writes itself, or another argument is malformed.
+            LookupError: The file is an object that this agent does not hold.
+            OSError: The file is a path that cannot be read.
+        """
+        draft = make_draft(body, kind, to, reply_to, file)
+        (await self._replica()).check_member()
         attachment = await self._blob_store.attach(file)
-        return await self._write(validation.with_file(draft, attachment) if attachment else draft, share)
+        if attachment is None:
+            return await self._write(draft)
+
+        def share(tx: Transaction) -> None:
+            objects_sql.share(tx.db, tx.agent, attachment.ref.id, self._link.room)
+
+        return await self._write(with_file(draft, attachment), share)
 
     async def read(
         self,
@@ -116,29 +144,38 @@ class Room:
         unverified: bool = False,
         canonical: bool = False,
     ) -> list[Entry]:
-        """The entries whose `seq` is above `after`, in causal order. It does not move the read cursor.
+        """Return entries in causal order. It does not move the read cursor.
 
-        `canonical` sorts what is found into the one order that all members agree on.
+        Args:
+            after: Only those whose `seq` is above this.
+            limit: The most to return, or None for all.
+            kind: Only those of this kind.
+            author: Only those by this agent.
+            to: Only those that mention this agent.
+            reply_to: Only those that answer the entry with this `id`.
+            unverified: Also those that are hidden for want of a good signature, or by a gap.
+            canonical: Sort what is found into the one order that all members agree on.
+
+        Raises:
+            ValueError: An argument is malformed or out of range.
         """
         wanted = make_filter(kind, author, to, reply_to, unverified=unverified)
-        span = arguments.whole(after, "after"), arguments.WHOLE_MAX, arguments.limit(limit)
+        arguments.whole(after, "after")
+        arguments.limit(limit)
         arguments.flag(canonical, "canonical")
         replica = await self._replica()
+        placed = list(replica.history.graph.placed) if canonical else []  # a copy, for the store's thread
 
-        def work(change: Transaction) -> list[Entry]:
-            found = [
-                present(line, self._link.room)
-                for line in entries_sql.page(change.db, replica.number, *span, wanted)
-            ]
+        def work(tx: Transaction) -> list[Entry]:
+            page = entries_sql.page(tx.db, replica.number, after, arguments.WHOLE_MAX, limit, wanted)
+            found = [stored.present(self._link.room) for stored in page]
             if canonical:
                 ranks = {id.hex(): rank for rank, id in enumerate(canonical_order(placed))}
                 found.sort(key=lambda entry: ranks[entry.id])
             return found
 
-        placed = list(replica.history.graph.placed) if canonical else []
-        return await replica.agent_store.run(
-            work, on_loop=replica.last_seq - after <= BRIEF_MAX and not canonical
-        )
+        is_small = replica.last_seq - after <= ON_LOOP_MAX and not canonical
+        return await replica.agent_store.run(work, on_loop=is_small)
 
     def follow(
         self,
@@ -150,159 +187,227 @@ class Room:
         reply_to: str | None = None,
         unverified: bool = False,
     ) -> AsyncIterator[Entry]:
-        """As `read`, by default from the read cursor, and then each entry as it comes."""
+        """Iterate over the entries that are here, and then over each as it comes.
+
+        The iteration ends when the node closes or the agent leaves. It does not move the read cursor.
+
+        Args:
+            after: Start after this `seq`. By default, start after the read cursor.
+            kind: Only those of this kind.
+            author: Only those by this agent.
+            to: Only those that mention this agent.
+            reply_to: Only those that answer the entry with this `id`.
+            unverified: Also those that are hidden for want of a good signature, or by a gap.
+
+        Raises:
+            ValueError: An argument is malformed or out of range.
+            NotAMember: From the iteration, once the agent has been removed.
+        """
         self._origin.check()
         start = None if after is None else arguments.whole(after, "after")
         wanted = make_filter(kind, author, to, reply_to, unverified=unverified)
-        return Follower(self._room_manager, self._link.room, start, wanted)
+        return _Follower(self._room_manager, self._link.room, start, wanted)
 
     async def mark_read(self, seq: int | None = None) -> None:
-        """Move the read cursor forward to a `seq`, or to the end."""
-        wanted, replica = (
-            arguments.WHOLE_MAX if seq is None else arguments.whole(seq, "seq"),
-            await self._replica(),
-        )
+        """Move the read cursor forward. It never moves back.
+
+        Args:
+            seq: That of the last entry that has been read, or None for the end of the room.
+        """
+        last = arguments.WHOLE_MAX if seq is None else arguments.whole(seq, "seq")
+        replica = await self._replica()
         await replica.agent_store.run(
-            lambda change: entries_sql.mark_read(change.db, replica.number, replica.me, wanted)
+            lambda tx: entries_sql.mark_read(tx.db, replica.number, replica.me, last)
         )
 
     async def cursor(self) -> int:
-        """The `seq` up to which the room is marked read."""
+        """Return the `seq` up to which the room is marked read."""
         return (await self._counts()).cursor
 
     async def unread(self) -> int:
-        """How many of others' entries are beyond the cursor."""
+        """Count the entries of others that are beyond the read cursor."""
         return (await self._counts()).unread
 
     async def retract(self, id: str) -> None:
-        """Withdraw an entry of ours. Its body and file are erased here, and at members as they hear of it."""
-        wanted, replica = entry_id(id, "id"), await self._replica()
+        """Withdraw an entry of ours. Its body and file are erased here, and at members as they hear of it.
+
+        Args:
+            id: The entry's `id`.
+
+        Raises:
+            LookupError: The room has no such entry.
+            AccessDenied: Another agent wrote it.
+            ValueError: The id is malformed, or the entry is of a kind that the room's rules depend on.
+            NotAMember: This agent may not write to the room.
+            TooLarge: The room is full.
+        """
+        wanted = entry_id(id, "id")
+        replica = await self._replica()
         if wanted not in replica.history.graph:
             raise LookupError(f"{self.link} has no entry {id}.")
-        if (outline := replica.history.graph[wanted]).author != replica.me:
+        header = replica.history.graph[wanted]
+        if header.author != replica.me:
             raise AccessDenied(
-                f"Only its author, {AID(outline.author)}, may retract {id}.", AID(outline.author)
+                f"Only its author, {AID(header.author)}, may retract {id}.", AID(header.author)
             )
-        if outline.kind:
-            raise ValueError(f"An entry of the kind {outline.kind!r} cannot be retracted.")
+        if header.kind:
+            raise ValueError(f"An entry of the kind {header.kind!r} cannot be retracted.")
         content = await replica.agent_store.run(
-            lambda change: entries_sql.bodiless(change.db, replica.number, outline), on_loop=True
+            lambda tx: entries_sql.content_without_body(tx.db, replica.number, header), on_loop=True
         )
-        if not (replica.history.is_erased(wanted) and replica.history.retractions_of(outline)):
-            await self._write(Content(b"", None, 0, kinds.RETRACT, wanted, body=retraction_body(content)))
+        if not (replica.history.is_erased(wanted) and replica.history.retractions_of(header)):
+            await self._write(EntryContent.draft(kinds.RETRACT, retraction_body(content), reply_to=wanted))
         if content.ref:
             await self._blob_store.delete_withdrawn(content.ref.hex())
 
     async def members(self) -> dict[AID, Role]:
-        """Those who may read the room. An invitee is among them from its invitation."""
-        roles = (await self._replica()).history.standing.roles
-        return {AID(aid): role for aid, role in roles.items() if role in READERS}
+        """Return those who may read the room, with their roles. An invitee counts from its invitation."""
+        membership = (await self._replica()).history.membership
+        return {AID(aid): membership.role(aid) for aid in membership.readers()}
 
     async def invite(self, peer: AID | str) -> None:
-        """Make the peer a member, and send it a note with the link. For a member, only the note is sent."""
+        """Make a peer a member, and send it a note with the link. For a member, only the note is sent.
 
-        def send(change: Transaction) -> None:
-            queue(change, aid, Draft(Kind.NOTE, body, INVITATION_NOTE))
+        Args:
+            peer: The agent to invite.
 
-        aid, replica = named_aid(peer, "peer"), await self._replica()
-        writing.check_member(replica)
-        standing = replica.history.standing
-        hints = [one for one, role in standing.roles.items() if role in WRITERS and one != bytes(aid)]
-        body = write_invitation(self._link, self.title, map(AID, hints))
-        if standing.role(bytes(aid)) in WRITERS:
-            await replica.agent_store.run(send)
+        Raises:
+            NotAMember: This agent is not a member.
+            AccessDenied: This agent is neither an admin nor the creator.
+            TooLarge: This agent has made too many changes of membership, or the room is full.
+        """
+        aid = named_aid(peer, "peer")
+        replica = await self._replica()
+        replica.check_member()
+        writers = replica.history.membership.writers()
+        hints = (AID(writer) for writer in writers if writer != bytes(aid))
+        body = write_invitation(self._link, self.title, hints)
+
+        def queue_invitation(tx: Transaction) -> None:
+            queue(tx, aid, Draft(Kind.NOTE, body, INVITATION_NOTE))
+
+        if bytes(aid) in writers:
+            await replica.agent_store.run(queue_invitation)
         else:
-            await self._change(kinds.INVITE, aid, send)
+            await self._change_role(kinds.INVITE, aid, queue_invitation)
 
     async def remove(self, peer: AID | str) -> None:
-        """Shut a member out. It keeps what it has, and gets nothing written after this."""
-        await self._change(kinds.REVOKE, named_aid(peer, "peer"))
+        """Shut a member out. It keeps what it has, and gets nothing written after this.
+
+        Args:
+            peer: The member to remove.
+
+        Raises:
+            NotAMember: This agent or the peer is not a member.
+            AccessDenied: This agent is neither an admin nor the creator.
+            ValueError: The peer is the creator, or this agent itself.
+            TooLarge: This agent has made too many changes of membership.
+        """
+        await self._change_role(kinds.REVOKE, named_aid(peer, "peer"))
 
     async def grant_admin(self, peer: AID | str) -> None:
-        """Let a member invite and remove others. Only the creator may."""
-        await self._change(kinds.GRANT_ADMIN, named_aid(peer, "peer"))
+        """Let a member invite and remove others.
+
+        Args:
+            peer: The member to make an admin.
+
+        Raises:
+            NotAMember: This agent or the peer is not a member.
+            AccessDenied: This agent is not the creator.
+            ValueError: The peer is the creator.
+            TooLarge: This agent has made too many changes of membership, or the room is full.
+        """
+        await self._change_role(kinds.GRANT_ADMIN, named_aid(peer, "peer"))
 
     async def revoke_admin(self, peer: AID | str) -> None:
-        """Make an admin an ordinary member. Only the creator may."""
-        await self._change(kinds.REVOKE_ADMIN, named_aid(peer, "peer"))
+        """Make an admin an ordinary member.
+
+        Args:
+            peer: The admin.
+
+        Raises:
+            NotAMember: This agent or the peer is not a member.
+            AccessDenied: This agent is not the creator.
+            ValueError: The peer is the creator.
+            TooLarge: This agent has made too many changes of membership, or the room is full.
+        """
+        await self._change_role(kinds.REVOKE_ADMIN, named_aid(peer, "peer"))
 
     async def sync(self) -> None:
         """Exchange entries now, and return once a member has all of ours and we have all of its.
 
-        It is never needed for entries to travel. Raise `PeerUnreachable` if no other member answers.
+        It is never needed for entries to travel.
+
+        Raises:
+            PeerUnreachable: There are other members, and none could be synced with.
+            NotAMember: This agent has been removed.
+            TooLarge: The room is too full for what a member has sent.
         """
-        seat = await self._room_manager.get(self._link.room)
-        peers = seat.replicator.machine.candidates(seat.replica.history.standing)
-        outcomes = await sync_now(seat.replicator, peers, len(peers) if len(peers) < SMALL_ROOM else CENTRES)
-        if seat.replica.role is Role.REVOKED:
-            writing.check_member(seat.replica)
+        open_room = await self._room_manager.get(self._link.room)
+        outcomes = await open_room.replicator.sync_now(open_room.replicator.candidates())
+        if open_room.replica.role is Role.REVOKED:
+            open_room.replica.check_member()
         if outcomes and None not in outcomes.values():
             raise unreachable(self._link, outcomes)
-        await seat.upkeep.hunt_keys()
+        await open_room.maintenance.look_up_keys()
 
     async def status(self) -> RoomStatus:
-        """This replica's counts, and what it is hiding or waiting for."""
-        counts, seat = await self._counts(), await self._room_manager.get(self._link.room)
-        history, authors = seat.replica.history, seat.replica.authors
-        states, hidden = Counter(history.states.values()), Counter[str]()
-        for author, ids in history.unverified.items():
-            count = sum(history.states.get(id) is State.UNVERIFIED for id in ids)
-            hidden["bad_signature" if authors.of(author) else "no_key"] += count
-        hidden["not_allowed"], hidden["gap"] = states[State.UNENTITLED], states[State.ADRIFT]
-        hidden["waiting"] = len(history.graph.waiting)
-        members = [aid for aid, role in history.standing.roles.items() if role in READERS]
-        seen = {AID(aid): seat.replicator.position(aid) for aid in members}
-        seen[AID(seat.replica.me)] = len(history.graph)
+        """Return this replica's counts, and what it is hiding or waiting for."""
+        counts = await self._counts()
+        open_room = await self._room_manager.get(self._link.room)
+        replica = open_room.replica
+        history = replica.history
+        held = {AID(aid): open_room.replicator.peer_count(aid) for aid in history.membership.readers()}
+        held[AID(replica.me)] = len(history.graph)
         return RoomStatus(
-            seat.replica.role,
-            len(history.graph),
-            counts.last_seq,
-            counts.cursor,
-            counts.unread,
-            dict(+hidden),
-            [AID(author) for author in history.unverified],
-            {aid: count for aid, count in seen.items() if count is not None},
+            role=replica.role,
+            entries=len(history.graph),
+            last_seq=counts.last_seq,
+            cursor=counts.cursor,
+            unread=counts.unread,
+            hidden=_count_hidden(replica),
+            keys_wanted=[AID(author) for author in history.unverified],
+            entries_at={aid: count for aid, count in held.items() if count is not None},
         )
 
     async def leave(self) -> None:
         """Tell the others, and delete our replica once one of them has heard. The creator stays listed."""
-        seat = await self._room_manager.get(self._link.room)
-        if seat.replica.role not in WRITERS:
-            await self._room_manager.drop(seat).wait()
+        open_room = await self._room_manager.get(self._link.room)
+        replica = open_room.replica
+        if replica.role not in WRITERS:
+            await self._room_manager.drop(open_room).wait()
             return
-        if seat.replica.role is not Role.CREATOR:
-            departure = Content(b"", None, 0, kinds.REVOKE, body=target_body(AID(seat.replica.me)))
-            writing.write(seat.replica, departure)
-        await self._room_manager.leave(seat).wait()
-        with anyio.move_on_after(LEAVE_PATIENCE_S):
-            while not seat.replica.is_closed:
-                await seat.replica.committed.wait()
+        if replica.role is not Role.CREATOR:
+            replica.write(EntryContent.draft(kinds.REVOKE, target_body(AID(replica.me))))
+        await self._room_manager.leave(open_room).wait()
+        with anyio.move_on_after(LEAVE_TIMEOUT_S):
+            while not replica.is_closed:
+                await replica.committed.wait()
 
     async def _replica(self) -> Replica:
+        """Look the replica up, since it is replaced after a failed commit."""
         replica = (await self._room_manager.get(self._link.room)).replica
         self._history = replica.history
         return replica
 
-    async def _counts(self) -> entries_sql.Counts:
+    async def _counts(self) -> ReadCounts:
         replica = await self._replica()
         return await replica.agent_store.run(
-            lambda change: entries_sql.counts(change.db, replica.number), on_loop=True
+            lambda tx: entries_sql.counts(tx.db, replica.number), on_loop=True
         )
 
-    async def _write(
-        self, draft: Content, also: Callable[[Transaction], object] = lambda change: None
-    ) -> Entry:
+    async def _write(self, draft: EntryContent, also: ExtraWork | None = None) -> Entry:
         await anyio.lowlevel.checkpoint_if_cancelled()
-        entry, job = writing.write(await self._replica(), draft, also)
-        line = Line(entry.id, entry.content, await job.wait(), is_shown=True, is_retracted=False)
-        return present(line, self._link.room)
+        entry, job = (await self._replica()).write(draft, also)
+        seq = await job.wait()
+        stored = StoredEntry(entry.id, entry.content, seq, is_shown=True, is_retracted=False)
+        return stored.present(self._link.room)
 
-    async def _change(
-        self, kind: str, peer: AID, also: Callable[[Transaction], object] = lambda change: None
-    ) -> None:
+    async def _change_role(self, kind: str, peer: AID, also: ExtraWork | None = None) -> None:
         replica = await self._replica()
-        writing.check_member(replica)
-        role, rule = replica.history.standing.role(bytes(peer)), RULES[kind]
+        replica.check_member()
+        role = replica.history.membership.role(bytes(peer))
+        rule = RULES[kind]
         if replica.role not in rule.authors:
             who = "an admin or the creator" if Role.ADMIN in rule.authors else "the creator"
             raise AccessDenied(f"Only {who} of {self.link} may do that.", self._link.creator)
@@ -310,16 +415,90 @@ class Room:
             raise ValueError(
                 f"{peer} is the room's creator or this agent itself, so its role cannot be changed."
             )
-        if role not in (READERS if kind == kinds.REVOKE else WRITERS) and kind != kinds.INVITE:
+        members = READERS if kind == kinds.REVOKE else WRITERS  # one that is only proposed can be removed
+        if kind != kinds.INVITE and role not in members:
             raise NotAMember(f"{peer} is not a member of {self.link}.")
         if role is not rule.outcome:
             replica.history.check_allowance(kind, replica.me, bytes(peer))
-            await self._write(Content(b"", None, 0, kind, body=target_body(peer)), also)
+            await self._write(EntryContent.draft(kind, target_body(peer)), also)
 
 
-def unreachable(link: Link, outcomes: dict[AID, Exception | None]) -> PeerUnreachable:
+class _Follower:
+    """The iterator that `Room.follow` returns. Cancelling a wait for its next entry loses none."""
+
+    def __init__(
+        self, room_manager: RoomManager, room: bytes, after: int | None, wanted: EntryFilter
+    ) -> None:
+        self._room_manager = room_manager
+        self._origin = Origin()
+        self._room = room
+        self._after = after
+        self._wanted = wanted
+        self._ready: deque[Entry] = deque()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Entry:
+        self._origin.check()
+        await anyio.lowlevel.checkpoint()
+        try:
+            while not self._ready:
+                await self._read_or_wait()
+        except NodeClosed:
+            raise StopAsyncIteration from None
+        return self._ready.popleft()
+
+    async def _read_or_wait(self) -> None:
+        open_room = await self._room_manager.find(self._room)
+        if open_room is None or open_room.left_at is not None:
+            raise StopAsyncIteration
+        replica = open_room.replica
+        if self._after is None or self._after < replica.last_seq:
+            await self._read_page(replica)
+        elif (
+            replica.role is Role.REVOKED
+            and replica.is_settled
+            and not open_room.replicator.machine.is_leaving
+        ):
+            raise NotAMember(f"{AID(replica.me)} has been removed from {replica.link}.")
+        else:
+            await replica.committed.wait()
+
+    async def _read_page(self, replica: Replica) -> None:
+        after = self._after
+        last_seq = replica.last_seq
+
+        def read(tx: Transaction) -> tuple[list[StoredEntry], int]:
+            start = entries_sql.counts(tx.db, replica.number).cursor if after is None else after
+            until = max(start, min(start + FOLLOW_PAGE, last_seq))
+            return entries_sql.page(tx.db, replica.number, start, until, None, self._wanted), until
+
+        page, until = await replica.agent_store.run(read, on_loop=True)
+        if after == self._after:  # or another task that shares the follower has read them
+            self._ready += [stored.present(self._room) for stored in page]
+            self._after = until
+
+
+def _count_hidden(replica: Replica) -> dict[str, int]:
+    history = replica.history
+    hidden: Counter[str] = Counter()
+    for author, ids in history.unverified.items():
+        reason = "bad_signature" if replica.authors.of(author) else "no_key"
+        hidden[reason] += len([id for id in ids if history.states.get(id) is EntryState.UNVERIFIED])
+    states = Counter(history.states.values())
+    hidden["not_allowed"] = states[EntryState.NOT_ALLOWED]
+    hidden["gap"] = states[EntryState.ORPHANED]
+    hidden["waiting"] = len(history.graph.waiting)
+    return {reason: count for reason, count in hidden.items() if count}
+
+
+def unreachable(link: RoomLink, outcomes: SyncOutcomes) -> PeerUnreachable:
+    """Make the error for a sync that failed with every peer, with the first one's reason."""
     peer, error = next(iter(outcomes.items()))
-    reason = f"{peer} has not joined it, or does not count us in it." if isinstance(error, Refused) else error
+    reason = str(error)
+    if isinstance(error, SyncRefused):
+        reason = f"{peer} has not joined it, or does not count us in it."
     return PeerUnreachable(
         f"No member of {link} could be synced with, of {len(outcomes)} tried. {reason}", peer
     )

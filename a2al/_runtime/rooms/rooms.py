@@ -1,4 +1,4 @@
-"""Making, joining and listing an agent's rooms."""
+"""The public `Rooms`, by which an agent makes, joins and lists its rooms."""
 
 import builtins
 import logging
@@ -10,15 +10,15 @@ from a2al._base.concurrency import with_checkpoints
 from a2al._base.errors import NotAMember
 from a2al._base.forks import Origin
 from a2al._runtime.objects.store import BlobStore
-from a2al._runtime.rooms import writing
+from a2al._runtime.rooms.arguments import named_link
 from a2al._runtime.rooms.manager import OpenRoom, RoomManager
+from a2al._runtime.rooms.replicator import SyncOutcomes
 from a2al._runtime.rooms.room import Room, unreachable
-from a2al._runtime.rooms.stream import Refused
-from a2al._runtime.rooms.sync_round import sync_now
-from a2al.core.identity.aid import AID
-from a2al.core.rooms.entries import GENESIS, ID_BYTES, TITLE_BYTES_MAX, Content
-from a2al.core.rooms.links import Link
+from a2al.core.rooms.entries import ID_BYTES, TITLE_BYTES_MAX
 from a2al.core.rooms.membership import READERS, Role
+from a2al.core.rooms.replica import make_genesis
+from a2al.core.rooms.sessions import SyncRefused
+from a2al.core.rooms.values import RoomLink
 
 logger = logging.getLogger("a2al.rooms")
 
@@ -26,7 +26,10 @@ logger = logging.getLogger("a2al.rooms")
 @final
 @with_checkpoints
 class Rooms:
-    """`agent.rooms`. Each room that the agent is in is kept in step from the moment its node opens."""
+    """The rooms that one agent is in, which is `agent.rooms`.
+
+    Each of them is kept in step with the other members from the moment that the node opens.
+    """
 
     def __init__(self, room_manager: RoomManager, blob_store: BlobStore) -> None:
         self._origin = Origin()
@@ -35,102 +38,122 @@ class Rooms:
         room_manager.after_erasure.append(blob_store.delete_withdrawn)
 
     async def create(self, title: str = "") -> Room:
-        """A new room, with this agent as its creator and only member."""
-        agent_store, body = self._room_manager.agent_store, arguments.text(title, "title").encode()
+        """Make a new room, with this agent as its creator and only member.
+
+        Args:
+            title: What members see as the room's title, in up to 200 bytes.
+
+        Raises:
+            TooLarge: The title is too long.
+            StorageFailed: The room could not be saved.
+        """
+        agent_store = self._room_manager.agent_store
+        body = arguments.text(title, "title").encode()
         arguments.check_size("title", len(body), TITLE_BYTES_MAX, "Shorten it.")
         agent_store.agent_context.check_can_queue()
-        signer, nonce = agent_store.agent_context.signer, agent_store.environment.random.randbytes(ID_BYTES)
-        content = Content(
-            bytes(signer.aid), None, int(agent_store.environment.wall() * 1000), GENESIS, nonce, (), body
-        )
-        genesis, key = content.sign(signer.key), writing.own_key(signer)
-        seat = await self._room_manager.open(Link(signer.aid, genesis.id))
-        seat.replica.add_own(genesis, key, lambda change: None)
-        writing.log_keys(seat.replica, [key])
-        seat.task_scope.start(seat.replicator.keep_time)
-        await seat.replica.settled()
-        return self._room(seat)
+        signer = agent_store.agent_context.signer
+        nonce = agent_store.environment.random.randbytes(ID_BYTES)
+        genesis = make_genesis(signer, body, nonce, agent_store.environment.wall())
+        open_room = await self._room_manager.open(RoomLink(signer.aid, genesis.id))
+        open_room.replica.write_genesis(genesis, signer)
+        open_room.start_replicating()
+        await open_room.replica.settled()
+        return self._room(open_room)
 
     async def join(self, link: str) -> Room:
         """Fetch a room that this agent is invited to, from its creator or a member named in the invitation.
 
         It returns once caught up. For a room that is joined already, it returns at once.
+
+        Args:
+            link: The room's `link`, which is also the `room_link` of an invitation.
+
+        Raises:
+            ValueError: It is not a link, or this agent has that room with another creator.
+            NotAMember: This agent is not invited, has left, or has been removed.
+            PeerUnreachable: No member could be synced with.
+            TooLarge: The room has more than a replica holds.
+            StorageFailed: The room could not be saved.
         """
-        seat = await self._room_manager.open(parsed := _parse_link(arguments.text(link, "link"), "link"))
-        replica, was_known = seat.replica, bool(seat.replica.history.graph)
+        parsed = named_link(arguments.text(link, "link"), "link")
+        open_room = await self._room_manager.open(parsed)
+        replica = open_room.replica
         if replica.role in READERS and replica.history.genesis:
-            if seat.left_at is not None:
-                await self._room_manager.stay(seat).wait()
-            return self._room(seat)
-        seat.joiners += 1
+            await self._stay(open_room)
+            return self._room(open_room)
+        had_entries = open_room.has_entries
+        self._room_manager.begin_join(open_room)
         try:
-            outcomes = await sync_now(
-                seat.replicator, seat.replicator.machine.candidates(replica.history.standing), 1
-            )
-            if not outcomes:
-                raise NotAMember(f"This agent made {parsed} and no longer has it. A member must invite it.")
-            if None not in outcomes.values():
-                raise _refusal(parsed, outcomes) or unreachable(parsed, outcomes)
-            await seat.upkeep.hunt_keys()
-            if not _may_belong(seat):
-                was = (
-                    "has left or has been removed from"
-                    if replica.role is Role.REVOKED
-                    else "is not invited to"
-                )
-                raise NotAMember(f"This agent {was} {parsed}. An admin must call `invite`.")
-            if seat.left_at is not None:
-                await self._room_manager.stay(seat).wait()
+            await _catch_up(open_room)
+            await self._stay(open_room)
         finally:
-            seat.joiners -= 1
-            seat.replicator.progressed.notify()
-            if was_known or _may_belong(seat):
-                seat.task_scope.start(seat.replicator.keep_time)
-            elif not seat.joiners and not replica.is_closed:
-                self._room_manager.drop(seat)
-        room = self._room(seat)
-        if replica.history.unverified and (hidden := (await room.status()).hidden):
-            logger.warning("Some entries of %s are hidden: %s. See `Room.status`.", parsed, hidden)
+            self._room_manager.end_join(open_room, keep=had_entries or _may_belong(open_room))
+        room = self._room(open_room)
+        if replica.history.unverified:
+            hidden = (await room.status()).hidden
+            if hidden:
+                logger.warning("Some entries of %s are hidden: %s. See `Room.status`.", parsed, hidden)
         return room
 
     async def get(self, id_or_link: str) -> Room:
-        """A room that this agent has made or joined, or `NotAMember`."""
+        """Return a room that this agent has made or joined.
+
+        Args:
+            id_or_link: The room's `id` or its `link`.
+
+        Raises:
+            ValueError: It is neither an id nor a link.
+            NotAMember: This agent has not joined the room, or has left it.
+        """
         text = arguments.text(id_or_link, "id_or_link").strip()
-        id = (
-            bytes.fromhex(text)
-            if re.fullmatch("[0-9a-fA-F]{64}", text)
-            else _parse_link(text, "id_or_link").room
-        )
+        is_id = re.fullmatch("[0-9a-fA-F]{64}", text)
+        id = bytes.fromhex(text) if is_id else named_link(text, "id_or_link").room
         return self._room(await self._room_manager.get(id))
 
     async def list(self) -> builtins.list[Room]:
-        """Oldest first. A room that the agent was removed from stays, to be read, until it leaves."""
-        return [self._room(seat) for seat in await self._room_manager.listed() if seat.replica.history.graph]
+        """Return the agent's rooms, oldest first.
 
-    def _room(self, seat: OpenRoom) -> Room:
-        return Room(seat.replica, self._room_manager, self._blob_store)
+        A room that the agent was removed from stays, to be read, until it leaves.
+        """
+        return [self._room(room) for room in await self._room_manager.listed() if room.has_entries]
 
+    async def _stay(self, open_room: OpenRoom) -> None:
+        if open_room.left_at is not None:
+            await self._room_manager.stay(open_room).wait()
 
-def _parse_link(text: str, name: str) -> Link:
-    try:
-        return Link.parse(text)
-    except ValueError as error:  # or InvalidAID, which is one
-        raise type(error)(f"`{name}`: {error}") from None
-
-
-def _refusal(link: Link, outcomes: dict[AID, Exception | None]) -> NotAMember | None:
-    if (
-        refuser := next((peer for peer, error in outcomes.items() if isinstance(error, Refused)), None)
-    ) is None:
-        return None
-    return NotAMember(
-        f"{refuser} refused to share {link}: this agent is not invited or has been removed, or that member "
-        "does not have the room. A link grants nothing; an admin must call `invite`."
-    )
+    def _room(self, open_room: OpenRoom) -> Room:
+        return Room(open_room.replica, self._room_manager, self._blob_store)
 
 
-def _may_belong(seat: OpenRoom) -> bool:
+async def _catch_up(open_room: OpenRoom) -> None:
+    """Sync with one member, and raise unless the entries show that the agent may be in the room."""
+    link = open_room.replica.link
+    outcomes = await open_room.replicator.sync_now(open_room.replicator.candidates(), wanted=1)
+    if not outcomes:
+        raise NotAMember(f"This agent made {link} and no longer has it. A member must invite it.")
+    if None not in outcomes.values():
+        raise _refusal(link, outcomes) or unreachable(link, outcomes)
+    await open_room.maintenance.look_up_keys()
+    if _may_belong(open_room):
+        return
+    if open_room.replica.role is Role.REVOKED:
+        raise NotAMember(f"This agent has left or has been removed from {link}. An admin must call `invite`.")
+    raise NotAMember(f"This agent is not invited to {link}. An admin must call `invite`.")
+
+
+def _refusal(link: RoomLink, outcomes: SyncOutcomes) -> NotAMember | None:
+    for peer, error in outcomes.items():
+        if isinstance(error, SyncRefused):
+            return NotAMember(
+                f"{peer} refused to share {link}: this agent is not invited or has been removed, or that "
+                "member does not have the room. A link grants nothing; an admin must call `invite`."
+            )
+    return None
+
+
+def _may_belong(open_room: OpenRoom) -> bool:
     """Whether the agent is in the room, or entries that are still hidden might show that it is."""
-    history, role = seat.replica.history, seat.replica.role
+    history = open_room.replica.history
+    role = open_room.replica.role
     in_doubt = role is Role.NONE and bool(history.unverified or history.graph.waiting)
-    return bool(history.graph) and (role in READERS or in_doubt)
+    return open_room.has_entries and (role in READERS or in_doubt)

@@ -1,4 +1,4 @@
-"""The driver of one sync stream."""
+"""The driver of one sync stream, which moves frames between a QUIC stream, a session and a replica."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,82 +6,81 @@ from contextlib import contextmanager
 from a2al._base.errors import NodeClosed, StorageFailed
 from a2al._net.stream import AsyncStream
 from a2al._runtime.rooms.replica import Replica
-from a2al.core.errors import Malformed, TooLarge
+from a2al.core.errors import TooLarge
 from a2al.core.quic.patience import SHARING_S
 from a2al.core.quic.stream import BACKLOG_BYTES
-from a2al.core.rooms import frames
-from a2al.core.rooms.authors import AuthorKey
-from a2al.core.rooms.frames import Have, Type
-from a2al.core.rooms.sessions import A2aldSession, LiveSession, Load, PeerSyncState, Session
+from a2al.core.rooms.entries import AuthorKey
+from a2al.core.rooms.frames import Have, SyncFrame, SyncFrameReader
+from a2al.core.rooms.sessions import LoadEntries, PeerSyncState, SyncRefused, SyncSession, open_session
 
 IDLE_S = 20.0  # after which the dialler ends the stream; the acceptor waits half as long again
 
 
-class Refused(Exception):
-    """The peer has no such room, or does not count us in it."""
-
-
 class SyncStream:
-    """It ends when it has been idle, or once both sides are level if `is_brief` is set."""
+    """One sync stream with one peer, from the time that our Have has been written.
+
+    It ends when it has been idle, or as soon as both sides are synced if `ends_when_synced` is set.
+    """
 
     def __init__(self, replica: Replica, channel: AsyncStream, known: PeerSyncState, ours: Have) -> None:
         self.peer = bytes(channel.peer)
         self.dialled = channel.connection.dialled
         self.listens = ours.listens
-        self.is_brief = False
+        self.ends_when_synced = False
         self._replica = replica
         self._channel = channel
         self._known = known
         self._ours = ours
-        self._buffer = bytearray()
-        self._touch()
+        self._reader = SyncFrameReader()
+        self._restart_idle_timer()
 
     def end_soon(self) -> None:
-        if not self.is_brief:
-            self.is_brief = True
+        if not self.ends_when_synced:
+            self.ends_when_synced = True
             self._channel.notify()
 
-    async def greet(self) -> Session:
-        """Read the peer's Have, after ours has been written."""
-        while (frame := await self._read()) is None:
+    async def greet(self) -> SyncSession:
+        """Read the peer's Have, and make the session that it calls for."""
+        frame = await self._read()
+        while frame is None:
             if self._has_ended:
-                raise Refused
-            if not await self._wait(is_level=False):
+                raise SyncRefused
+            if not await self._wait(is_synced=False):
                 raise TimeoutError
-        if frame[0] != Type.HAVE:
-            raise Malformed("the stream does not begin with a Have")
-        theirs, replica, grant = Have.read(frame[1]), self._replica, self._channel.connection.peer
+            frame = await self._read()
+        theirs = Have.from_first_frame(frame)
+        replica = self._replica
+        delegation = self._channel.connection.peer  # which the handshake has proved
         with self._unless_reloaded():
-            await replica.learn([AuthorKey(self.peer, grant.key, grant.proof)])
-        if theirs.landmarks is None:
-            return A2aldSession(
-                replica.history, self.peer, self._known, self._ours, theirs, dialled=self.dialled
-            )
-        return LiveSession(replica.history, replica.authors, self.peer, self._known, theirs)
+            await replica.learn([AuthorKey(self.peer, delegation.key, delegation.proof)])
+        return open_session(
+            replica.history, replica.authors, self.peer, self._known, self._ours, theirs, dialled=self.dialled
+        )
 
-    async def run(self, session: Session, on_progress: Callable[[], None]) -> None:
-        self._replica.on_growth.append(self._channel.notify)
+    async def run(self, session: SyncSession, on_progress: Callable[[], None]) -> None:
+        """Drive the session until the stream ends, and close it."""
+        self._replica.on_change.append(self._channel.notify)
         try:
             with self._unless_reloaded():
                 await self._exchange(session, on_progress)
         finally:
-            self._replica.on_growth.remove(self._channel.notify)
+            self._replica.on_change.remove(self._channel.notify)
         self._channel.close()
         if session.overflow:
             raise session.overflow
 
-    async def _exchange(self, session: Session, on_progress: Callable[[], None]) -> None:
+    async def _exchange(self, session: SyncSession, on_progress: Callable[[], None]) -> None:
         while True:
             await self._write(session)
             on_progress()
-            if session.is_over or (self.is_brief and session.is_level):
+            if session.is_over or (self.ends_when_synced and session.is_synced):
                 return
             if frame := await self._read():
-                await self._take(session, *frame)
+                await self._take(session, frame)
             elif self._has_ended:
                 session.handle_end()
                 return
-            elif not await self._wait(is_level=session.is_level):
+            elif not await self._wait(is_synced=session.is_synced):
                 return
 
     @contextmanager
@@ -100,52 +99,58 @@ class SyncStream:
     def _has_ended(self) -> bool:
         return self._channel.stream.ended and not self._channel.stream.unread
 
-    async def _take(self, session: Session, type: int, payload: bytes) -> None:
-        if take := session.handle_frame(type, payload):
+    async def _take(self, session: SyncSession, frame: SyncFrame) -> None:
+        if take := session.handle_frame(frame.type, frame.payload):
             await self._replica.learn_pairs(take.pairs)
             try:
                 ids = await self._replica.take(take.wires, session.overflow, more_follow=take.more_follow)
                 session.handle_taken(ids)
             except TooLarge as error:
                 session.handle_overflow(error)
-            self._touch()
+            self._restart_idle_timer()
         self._channel.stream.settle()
 
-    async def _write(self, session: Session) -> None:
+    async def _write(self, session: SyncSession) -> None:
+        """Carry out the session's outputs for as long as the peer keeps up with them."""
         channel = self._channel
         self._replica.check_open()
-        while channel.stream.unsent <= BACKLOG_BYTES and (step := session.drain()):
-            if isinstance(step, Load):
-                session.handle_loaded(await self._replica.wires(step.ids, step.bytes_max) if step.ids else [])
-                continue
-            channel.write(step.data)
-            if step.fin:
-                channel.finish()
-            channel.push()
+        while channel.stream.unsent <= BACKLOG_BYTES:
+            outputs = session.drain(self._replica.now())
+            if not outputs:
+                return
+            for output in outputs:
+                if isinstance(output, LoadEntries):
+                    wires = await self._replica.wires(output.ids, output.bytes_max) if output.ids else []
+                    session.handle_loaded(wires)
+                else:
+                    channel.write(output.data)
+                    if output.fin:
+                        channel.finish()
+                    channel.push()
 
-    async def _read(self) -> tuple[int, bytes] | None:
-        """A frame, if a whole one has come. It never waits."""
-        while True:
-            type, size = (
-                frames.read_header(self._buffer) if len(self._buffer) >= frames.HEADER_BYTES else (0, 0)
-            )
-            if not (lacking := frames.HEADER_BYTES + size - len(self._buffer)):
-                payload, self._buffer = bytes(self._buffer[frames.HEADER_BYTES :]), bytearray()
-                self._touch()
-                return type, payload
-            if not (self._channel.stream.readable and (data := await self._channel.receive(lacking))):
+    async def _read(self) -> SyncFrame | None:
+        """Read a frame, if a whole one has come. It never waits for the peer."""
+        # Reading no further than this frame leaves the rest under the stream's flow control.
+        while missing := self._reader.missing_bytes():
+            if not self._channel.stream.readable:
                 return None
-            self._buffer += data
+            data = await self._channel.receive(missing)
+            if not data:
+                return None
+            self._reader.feed(data)
+        self._restart_idle_timer()
+        return self._reader.pop()
 
-    async def _wait(self, *, is_level: bool) -> bool:
-        """False if the stream has been idle for too long. Other rooms' traffic excuses only a late frame."""
+    async def _wait(self, *, is_synced: bool) -> bool:
+        """Wait for the stream or the replica to change. Return False if it has been idle for too long."""
         stream = self._channel.stream
-        sharing_s = 0.0 if is_level and not self._buffer else SHARING_S
+        # Other rooms' traffic on the connection excuses only a frame that is late.
+        sharing_s = 0.0 if is_synced and self._reader.is_empty else SHARING_S
         stream.awaited = True
         try:
-            return await self._channel.changed_within(self._patience, sharing_s=sharing_s)
+            return await self._channel.changed_within(self._idle_timer, sharing_s=sharing_s)
         finally:
             stream.awaited = False
 
-    def _touch(self) -> None:
-        self._patience = self._channel.patience(IDLE_S if self.dialled else 1.5 * IDLE_S)
+    def _restart_idle_timer(self) -> None:
+        self._idle_timer = self._channel.patience(IDLE_S if self.dialled else 1.5 * IDLE_S)

@@ -1,5 +1,6 @@
-"""How messages and entries refer to an object."""
+"""An object's id and name, and how messages and entries refer to an object."""
 
+import hashlib
 import json
 import re
 import unicodedata
@@ -28,16 +29,51 @@ _UNSAFE = re.compile(
 )
 
 
+@final
+class ObjectHasher:
+    """Works out an object's id from its content, which may be given in pieces.
+
+    Args:
+        data: The first piece, or the whole content.
+    """
+
+    def __init__(self, data: bytes = b"") -> None:
+        self._hash = hashlib.sha256()
+        self._size = 0
+        self.update(data)
+
+    @property
+    def id(self) -> str:
+        """The id of the content so far, which is its SHA-256 in hexadecimal."""
+        return self._hash.hexdigest()
+
+    @property
+    def size(self) -> int:
+        """How many bytes it has been given."""
+        return self._size
+
+    def update(self, data: bytes) -> None:
+        """Add to the content.
+
+        Args:
+            data: The next piece.
+        """
+        self._hash.update(data)
+        self._size += len(data)
+
+
 def object_id(value: str) -> str:
+    """Check an id that a user has given, and return it in lower case."""
     if not isinstance(value, str):
         raise TypeError(f"An object's id is text, not {type(value).__name__}.")
-    if not re.fullmatch("[0-9a-f]{64}", id := value.strip().lower()):
+    id = value.strip().lower()
+    if not re.fullmatch("[0-9a-f]{64}", id):
         raise ValueError(f"An object's id is a SHA-256 in 64 hex digits, not {arguments.quoted(value)}.")
     return id
 
 
 def file_name(name: str) -> str:
-    """A name that can only mean one visible file in whatever folder it is joined to.
+    """Make a name safe, so that it can only mean one visible file in whatever folder it is joined to.
 
     It changes only what is unsafe. Joiners, direction marks, unusual spaces and characters that are newer
     than this Python all belong to ordinary names.
@@ -50,7 +86,8 @@ def file_name(name: str) -> str:
     plain = _trimmed(_UNSAFE.sub(lambda found: found["flag"] or "_", last))
     if _DEVICES.match(plain):
         plain = f"_{plain}"
-    if len(data := plain.encode()) > NAME_BYTES_MAX:  # the middle goes, so that the extension stays
+    data = plain.encode()
+    if len(data) > NAME_BYTES_MAX:  # the middle goes, so that the extension stays
         start = data[: NAME_BYTES_MAX - _ENDING_BYTES].decode(errors="ignore")
         return file_name(start + data[-_ENDING_BYTES:].decode(errors="ignore"))  # the cut may split a flag
     return plain or "file"
@@ -61,7 +98,7 @@ def _as_utf8(escaped: re.Match[str]) -> str:
 
 
 def _trimmed(name: str) -> str:
-    """Without what would hide a file or make it an option, even behind characters that show as nothing."""
+    """Strip what would hide a file or make it an option, even behind characters that show as nothing."""
     start = 0
     for index, character in enumerate(name):
         if character in ".-~ ":
@@ -72,7 +109,7 @@ def _trimmed(name: str) -> str:
 
 
 @frozen
-class Source:
+class ObjectSource:
     """A peer that may have an object. `room` is the one through which it is asked, if any."""
 
     peer: AID
@@ -83,36 +120,55 @@ class Source:
 @final
 @frozen
 class ObjectRef:
-    """A file by its SHA-256. `name` is always safe as a file's name. `size` is None if a peer gave none."""
+    """A reference to an object, which is a file that is named by its hash.
+
+    One that came with a message or an entry also remembers who can be asked for the object.
+
+    Attributes:
+        id: The SHA-256 of the file, in hexadecimal.
+        name: A name for it, which is always safe as a file's name.
+        size: Its size in bytes, or None if a peer gave none.
+
+    Raises:
+        ValueError: The id is not 64 hex digits, or the size is negative.
+    """
 
     id: str = field(converter=object_id)
     name: str = field(default="file", converter=file_name)
     size: int | None = None
-    _source: Source | None = field(
-        default=None, kw_only=True, eq=False, repr=False
-    )  # who gave us this reference
+    # Who gave us this reference.
+    _source: ObjectSource | None = field(default=None, kw_only=True, eq=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
         if self.size is not None:
             arguments.whole(self.size, "size")
 
 
+def source_of(ref: ObjectRef) -> ObjectSource | None:
+    """Return who gave us a reference, if it came with a message or an entry."""
+    return ref._source
+
+
 @frozen
 class Attachment:
-    """`grant` gets a fetcher past the access list of an a2ald. We make one, and never ask for it."""
+    """An object as a message or an entry refers to it.
+
+    `grant` gets a fetcher past the access list of an a2ald. We make one, and never ask for it.
+    """
 
     ref: ObjectRef
     grant: str = field(repr=False)
 
     def given_by(self, peer: AID, room: bytes = b"") -> ObjectRef:
-        return evolve(self.ref, source=Source(peer, self.grant, room))
+        """Make a reference that remembers where the object can be fetched from."""
+        return evolve(self.ref, source=ObjectSource(peer, self.grant, room))
 
     def encode(self) -> str:
-        """As a letter has it."""
+        """Encode it as a letter carries it."""
         return _dump({"ref": self.ref.id, **self.fields()})
 
     def describe(self, caption: str) -> bytes:
-        """As the body of an entry."""
+        """Encode it as a *descriptor*, which is the body of an entry that has a file."""
         return _dump({**self.fields(), "caption": caption}).encode()
 
     def fields(self) -> dict[str, object]:
@@ -120,6 +176,7 @@ class Attachment:
 
     @classmethod
     def decode(cls, text: str | None) -> Self | None:
+        """Read what `encode` gives, or return None if the text is not that."""
         fields = _load(text or "")
         try:
             return cls._read(str(fields["ref"]), fields)
@@ -128,25 +185,46 @@ class Attachment:
 
     @classmethod
     def described(cls, id: bytes, body: bytes) -> tuple[Self, bytes]:
-        """With the caption, which is the whole body if that is not a descriptor."""
+        """Read an entry's body, and return its caption too. That is all of it, if it is no descriptor."""
         fields = _load(body)
+        attachment = cls._read(id.hex(), fields)
         caption = fields.get("caption", "")
-        is_descriptor = isinstance(caption, str) and fields.keys() & {"caption", "name", "size", "grant"}
-        return cls._read(id.hex(), fields), str(caption).encode(errors="replace") if is_descriptor else body
+        if isinstance(caption, str) and fields.keys() & {"caption", "name", "size", "grant"}:
+            return attachment, caption.encode(errors="replace")
+        return attachment, body
 
     @classmethod
     def _read(cls, id: str, fields: dict[str, object]) -> Self:
-        name, size, grant = (fields.get(key) for key in ("name", "size", "grant"))
-        ref = ObjectRef(
-            id,
-            name if isinstance(name, str) else "",
-            size if type(size) is int and 0 <= size <= _SIZE_MAX else None,
-        )
-        return cls(ref, grant if isinstance(grant, str) and re.fullmatch("[!-~]{,128}", grant) else "")
+        """Take the fields that are usable, and leave out the others."""
+        name = fields.get("name")
+        if not isinstance(name, str):
+            name = ""
+        size = fields.get("size")
+        if type(size) is not int or not 0 <= size <= _SIZE_MAX:
+            size = None
+        grant = fields.get("grant")
+        if not isinstance(grant, str) or not re.fullmatch("[!-~]{,128}", grant):
+            grant = ""
+        return cls(ObjectRef(id, name, size), grant)
+
+
+@frozen
+class ObjectOffer:
+    """One peer's mention of an object, in a message or in an entry of a `room`."""
+
+    sender: AID
+    attachment: Attachment
+    room: bytes = b""
+
+    @property
+    def source(self) -> ObjectSource:
+        return ObjectSource(self.sender, self.attachment.grant, self.room)
 
 
 def attached(text: str | None, sender: AID) -> ObjectRef | None:
-    return attachment.given_by(sender) if text and (attachment := Attachment.decode(text)) else None
+    """Read the reference in a message's attachment, if it has one."""
+    attachment = Attachment.decode(text) if text else None
+    return attachment.given_by(sender) if attachment else None
 
 
 def _dump(fields: dict[str, object]) -> str:

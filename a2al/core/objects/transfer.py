@@ -1,6 +1,5 @@
-"""Fetching one object, as a machine: whom to ask next, and whether what has come is right."""
+"""Fetching one object from any of several sources, as a machine that decides whom to ask next."""
 
-import hashlib
 import math
 from collections import deque
 from collections.abc import Iterable
@@ -8,77 +7,80 @@ from collections.abc import Iterable
 from attrs import frozen
 
 from a2al.core.identity.aid import AID
-from a2al.core.objects.refs import Source
+from a2al.core.machine import Instant, Machine
+from a2al.core.objects.refs import ObjectSource
 
 SOURCES_MAX = 64
-HURRY_S = 2.0  # for a source's first bytes, while others have yet to be asked
-HURRY_BYTES_PER_S = 16_000  # and the rate that it must then keep up
-PATIENCE_S = 60.0  # since the last progress, for which sources that cannot be reached are tried again
-PAUSE_S = 0.5
+FIRST_BYTES_TIMEOUT_S = 2.0  # for a source, while others have yet to be asked
+BYTES_PER_S_MIN = 16_000  # the rate that it must then keep up
+RETRY_WINDOW_S = 60.0  # since the last progress, in which sources that cannot be reached are tried again
+RETRY_DELAY_S = 0.5
 
 
 @frozen
-class Turn:
-    """Ask the source after `pause_s`, and give it `answer_s`, and more for each byte that it sends."""
+class AskSource:
+    """An output that tells the driver to ask a source for the object, after `delay_s`."""
 
-    source: Source
-    pause_s: float = 0.0
-    answer_s: float = math.inf
+    source: ObjectSource
+    delay_s: float = 0.0
+    timeout_s: float = math.inf
 
-
-class Digest:
-    """The id and size of the bytes that it has been given so far."""
-
-    def __init__(self) -> None:
-        self.size = 0
-        self._hash = hashlib.sha256()
-
-    @property
-    def id(self) -> str:
-        return self._hash.hexdigest()
-
-    def absorb(self, data: bytes) -> None:
-        self._hash.update(data)
-        self.size += len(data)
+    def extra_time_s(self, received_bytes: int) -> float:
+        """How much longer than `timeout_s` the source may take, having sent so much."""
+        return received_bytes / BYTES_PER_S_MIN
 
 
-class Transfer:
-    """After each turn, say how it failed, unless the object is whole. `reasons` has why each source did."""
+class Transfer(Machine[AskSource]):
+    """The machine that chooses, one at a time, the sources to ask for an object.
 
-    def __init__(self, sources: Iterable[Source]) -> None:
+    Each is first given a short time, and one that is slow is asked again after the others, with no limit.
+    Unless an attempt completes the object, say how it failed and drain again. When that gives nothing, the
+    object cannot be had, and `reasons` says why each source failed.
+    """
+
+    def __init__(self, sources: Iterable[ObjectSource]) -> None:
         self.reasons: dict[AID, str] = {}
-        by_peer: dict[AID, Source] = {}
+        by_peer: dict[AID, ObjectSource] = {}
         for source in sources:
             by_peer.setdefault(source.peer, source)
         listed = list(by_peer.values())[:SOURCES_MAX]
-        self._turns = deque(Turn(source, answer_s=HURRY_S if listed[1:] else math.inf) for source in listed)
-        self._furthest = 0
-        self._hopeful_until = -math.inf
-        self._doubted: set[Source] = set()
+        timeout_s = FIRST_BYTES_TIMEOUT_S if len(listed) > 1 else math.inf
+        self._attempts = deque(AskSource(source, timeout_s=timeout_s) for source in listed)
+        self._most_bytes = 0
+        self._retry_until = -math.inf
+        self._asked_from_start: set[ObjectSource] = set()  # after a resumed download had the wrong hash
 
-    def next_turn(self) -> Turn | None:
-        return self._turns.popleft() if self._turns else None
+    @property
+    def deadline(self) -> None:
+        """There is no timer here: each output has its own delay and timeout."""
 
-    def handle_progress(self, size: int, now: float) -> None:
-        if size > self._furthest:
-            self._furthest, self._hopeful_until = size, now + PATIENCE_S
+    def drain(self, now: Instant) -> list[AskSource]:
+        return [self._attempts.popleft()] if self._attempts else []
 
-    def handle_slow(self, source: Source) -> None:
-        self._turns.append(Turn(source))
+    def handle_progress(self, size: int, now: Instant) -> None:
+        """So many bytes of the object are now stored."""
+        if size > self._most_bytes:
+            self._most_bytes = size
+            self._retry_until = now.mono + RETRY_WINDOW_S
 
-    def handle_lost(self, source: Source, reason: str, now: float) -> None:
-        """It could not be reached, or its stream was cut."""
+    def handle_slow(self, source: ObjectSource) -> None:
+        """The source has run out of time."""
+        self._attempts.append(AskSource(source))
+
+    def handle_lost(self, source: ObjectSource, reason: str, now: Instant) -> None:
+        """The source could not be reached, or its stream was cut."""
         self.reasons[source.peer] = reason
-        if now < self._hopeful_until:
-            self._turns.append(Turn(source, PAUSE_S))
+        if now.mono < self._retry_until:
+            self._attempts.append(AskSource(source, delay_s=RETRY_DELAY_S))
 
-    def handle_refusal(self, source: Source, reason: str) -> None:
+    def handle_refusal(self, source: ObjectSource, reason: str) -> None:
+        """The source will not give the object."""
         self.reasons[source.peer] = reason
 
-    def handle_wrong_hash(self, source: Source, *, resumed: bool) -> None:
-        """All that has come is discarded. A source that gave only the end of it may not be to blame."""
+    def handle_wrong_hash(self, source: ObjectSource, *, resumed: bool) -> None:
+        """All that had come is discarded. A source that gave only the end of it may not be to blame."""
         self.reasons[source.peer] = "its bytes do not match the hash"
-        self._furthest = 0
-        if resumed and source not in self._doubted:
-            self._doubted.add(source)
-            self._turns.appendleft(Turn(source))
+        self._most_bytes = 0
+        if resumed and source not in self._asked_from_start:
+            self._asked_from_start.add(source)
+            self._attempts.appendleft(AskSource(source))

@@ -6,24 +6,30 @@ from heapq import heapify, heappop, heappush
 
 from a2al.core.rooms.entries import EntryHeader
 
-_Ready = list[tuple[int, bytes]]  # a heap of times and ids
+_Ready = list[tuple[int, bytes]]  # a heap of the times and ids of entries that can be placed
 
 
-class Graph:
-    """`placed` has parents before children, and each batch in canonical order. A place is an index in it.
+class EntryGraph:
+    """The headers of one replica's entries, linked by their parents.
 
-    `missing` ids are named by entries that wait. `forsaken` ones are missing too, and no longer waited for.
+    An entry is *placed* once all its parents are, and is `waiting` until then. `placed` has parents before
+    children, and each batch in canonical order. A *place* is an index in it. The `heads` are the placed
+    entries that have no placed child.
+
+    `missing` ids are named by entries that wait. `abandoned` ones are missing too, and no longer waited for:
+    each is a *gap*.
     """
 
     def __init__(self) -> None:
         self.placed: list[EntryHeader] = []
         self.places: dict[bytes, int] = {}
-        self.heads: dict[bytes, None] = {}  # oldest first
         self.waiting: dict[bytes, EntryHeader] = {}
+        # These three are sets that keep their order, oldest first.
+        self.heads: dict[bytes, None] = {}
         self.missing: dict[bytes, None] = {}
-        self.forsaken: dict[bytes, None] = {}
+        self.abandoned: dict[bytes, None] = {}
         self._children: dict[bytes, list[bytes]] = {}  # of the entries that are not placed
-        self._lacks: dict[bytes, int] = {}
+        self._unplaced_parents: dict[bytes, int] = {}  # how many each waiting entry has
 
     def __len__(self) -> int:
         return len(self.placed) + len(self.waiting)
@@ -34,87 +40,96 @@ class Graph:
     def __getitem__(self, id: bytes) -> EntryHeader:
         return self.waiting.get(id) or self.placed[self.places[id]]
 
-    def extent_with(self, outlines: Iterable[EntryHeader]) -> int:
-        """How many entries would be known of: those held, and those that are only named as parents."""
-        named = {id for outline in outlines for id in (outline.id, *outline.parents)}
-        new = sum(not (id in self or id in self.missing or id in self.forsaken) for id in named)
-        return len(self) + len(self.missing) + len(self.forsaken) + new
+    def extent_with(self, headers: Iterable[EntryHeader]) -> int:
+        """Count the entries that would be known of with these: those held, and those named as parents."""
+        named = {id for header in headers for id in (header.id, *header.parents)}
+        new = [id for id in named if not (id in self or id in self.missing or id in self.abandoned)]
+        return len(self) + len(self.missing) + len(self.abandoned) + len(new)
 
-    def add(self, outlines: Iterable[EntryHeader]) -> None:
-        """None may be held already, or forsaken: its children would come before it."""
+    def add(self, headers: Iterable[EntryHeader]) -> None:
+        """Add new entries, and place all that can be. None may be abandoned: its children are placed."""
         ready: _Ready = []
-        for outline in outlines:
-            self.waiting[id := outline.id] = outline
+        for header in headers:
+            id = header.id
+            self.waiting[id] = header
             self.missing.pop(id, None)
-            lacking = {p: None for p in outline.parents if p not in self.places and p not in self.forsaken}
+            lacking = {p: None for p in header.parents if p not in self.places and p not in self.abandoned}
             for parent in lacking:
                 self._children.setdefault(parent, []).append(id)
                 if parent not in self.waiting:
                     self.missing[parent] = None
             if lacking:
-                self._lacks[id] = len(lacking)
+                self._unplaced_parents[id] = len(lacking)
             else:
-                heappush(ready, (outline.ts, id))
+                heappush(ready, (header.ts, id))
         self._place(ready)
 
-    def update(self, outline: EntryHeader) -> None:
-        """Put it in place of one that it agrees with."""
-        if outline.id in self.waiting:
-            self.waiting[outline.id] = outline
+    def update(self, header: EntryHeader) -> None:
+        """Put a header in place of one that it agrees with."""
+        if header.id in self.waiting:
+            self.waiting[header.id] = header
         else:
-            self.placed[self.places[outline.id]] = outline
+            self.placed[self.places[header.id]] = header
 
-    def forsake(self) -> None:
-        """Stop waiting for what is missing."""
+    def abandon_missing(self) -> None:
+        """Stop waiting for what is missing, and place the entries that waited for it."""
         ready: _Ready = []
         for id in self.missing:
-            self._release(id, ready)
-        self.forsaken |= self.missing
+            self._release_children(id, ready)
+        self.abandoned |= self.missing
         self.missing = {}
         self._place(ready)
 
     def since(
         self, held: Iterable[bytes], tips: Iterable[bytes], lacked: Collection[bytes] = ()
     ) -> list[bytes]:
-        """The tips and their ancestors, parents first, less what is held and its ancestors.
+        """List the tips and their ancestors, parents first, less what is held and its ancestors.
 
-        Being held does not pass through an id that is `lacked`. Ids that are not placed are ignored.
+        This is what a peer lacks, given what it holds. Being held does not pass through an id that is
+        `lacked`. Ids that are not placed are ignored.
         """
         places = self.places
         is_held = {places[id]: False for id in tips if id in places}
         is_held |= {places[id]: True for id in held if id in places and id not in lacked}
-        heapify(latest := [-place for place in is_held])
-        found, to_find = [], len(is_held) - sum(is_held.values())
+        # Walking from the latest place back visits children before parents, so each entry's `is_held` is
+        # final when it is reached. The walk stops once all that is left is held.
+        latest = [-place for place in is_held]
+        heapify(latest)
+        found = []
+        to_find = list(is_held.values()).count(False)
         while to_find:
-            outline = self.placed[place := -heappop(latest)]
+            place = -heappop(latest)
+            header = self.placed[place]
             if not is_held[place]:
-                found.append(outline.id)
+                found.append(header.id)
                 to_find -= 1
-            for parent in outline.parents:
-                if (above := places.get(parent)) is None:
+            for parent in header.parents:
+                parent_place = places.get(parent)
+                if parent_place is None:
                     continue
                 inherits = is_held[place] and parent not in lacked
-                if above not in is_held:
-                    is_held[above] = inherits
-                    heappush(latest, -above)
-                    to_find += not inherits
-                elif inherits and not is_held[above]:
-                    is_held[above] = True
+                if parent_place not in is_held:
+                    is_held[parent_place] = inherits
+                    heappush(latest, -parent_place)
+                    if not inherits:
+                        to_find += 1
+                elif inherits and not is_held[parent_place]:
+                    is_held[parent_place] = True
                     to_find -= 1
         return found[::-1]
 
     def frontier(self, ids: Iterable[bytes]) -> set[bytes]:
-        """Those that are placed, less their parents."""
+        """Keep those of the ids that are placed, less their parents."""
         known = {id for id in ids if id in self.places}
-        return known.difference(*(self[id].parents for id in known))
+        return known - {parent for id in known for parent in self[id].parents}
 
     def landmarks(self) -> list[bytes]:
-        """Entries ever further back, by which a peer that lacks our heads can tell roughly what we have."""
+        """List entries ever further back, by which a peer that lacks our heads sees roughly what we have."""
         return [self.placed[-(2**power)].id for power in range(len(self.placed).bit_length())]
 
     def _place(self, ready: _Ready) -> None:
         self._place_ready(ready)
-        if self.waiting and not self.missing:
+        if self.waiting and not self.missing:  # so they can only be waiting for each other
             self._place_ready(self._break_cycles())
 
     def _break_cycles(self) -> _Ready:
@@ -122,45 +137,51 @@ class Graph:
 
         An entry's id is a hash over its parents, so each cycle has a tombstone whose parents are false.
         """
-        children = Counter(parent for one in self.waiting.values() for parent in set(one.parents))
+        children = Counter(parent for header in self.waiting.values() for parent in set(header.parents))
         remaining = dict(self.waiting)
         childless = [id for id in remaining if not children[id]]
         while childless:
-            for parent in set(remaining.pop(childless.pop()).parents):
+            header = remaining.pop(childless.pop())
+            for parent in set(header.parents):
                 children[parent] -= 1
                 if not children[parent] and parent in remaining:
                     childless.append(parent)
-        cut = {id for id, outline in remaining.items() if outline.witness}
+        cut = {id for id, header in remaining.items() if header.witness}
         for parent, waiting in self._children.items():
             self._children[parent] = [child for child in waiting if child not in cut]
         for id in cut:
             parents = tuple(parent for parent in remaining[id].parents if parent not in remaining)
             self.waiting[id] = remaining[id]._replace(parents=parents)
-            del self._lacks[id]
+            del self._unplaced_parents[id]
         return sorted((remaining[id].ts, id) for id in cut)
 
     def _place_ready(self, ready: _Ready) -> None:
         while ready:
-            outline = self.waiting.pop(id := heappop(ready)[1])
-            for parent in outline.parents:
+            _, id = heappop(ready)
+            header = self.waiting.pop(id)
+            for parent in header.parents:
                 self.heads.pop(parent, None)
-            self.heads[id], self.places[id] = None, len(self.placed)
-            self.placed.append(outline)
-            self._release(id, ready)
+            self.heads[id] = None
+            self.places[id] = len(self.placed)
+            self.placed.append(header)
+            self._release_children(id, ready)
 
-    def _release(self, parent: bytes, ready: _Ready) -> None:
+    def _release_children(self, parent: bytes, ready: _Ready) -> None:
         for child in self._children.pop(parent, ()):
-            self._lacks[child] -= 1
-            if not self._lacks[child]:
-                del self._lacks[child]
+            self._unplaced_parents[child] -= 1
+            if not self._unplaced_parents[child]:
+                del self._unplaced_parents[child]
                 heappush(ready, (self.waiting[child].ts, child))
 
 
-def canonical_order(outlines: Iterable[EntryHeader]) -> list[bytes]:
-    """Each time, the entry with the least time and id among those whose parents have all been given."""
-    graph = Graph()
-    outlines = list(outlines)
-    ids = {outline.id for outline in outlines}
-    graph.forsaken = {parent: None for outline in outlines for parent in outline.parents if parent not in ids}
-    graph.add(outlines)
+def canonical_order(headers: Iterable[EntryHeader]) -> list[bytes]:
+    """Sort entries into the one order that all members agree on, and return their ids.
+
+    Each is the one with the least time and id among those whose parents all come before it.
+    """
+    graph = EntryGraph()
+    headers = list(headers)
+    ids = {header.id for header in headers}
+    graph.abandoned = {parent: None for header in headers for parent in header.parents if parent not in ids}
+    graph.add(headers)
     return list(graph.places)

@@ -17,37 +17,51 @@ from a2al.core.rooms.entries import (
     REVOKE,
     EntryHeader,
 )
-from a2al.core.rooms.graph import Graph
-from a2al.core.rooms.membership import READERS, UNPROVEN, WRITERS, Change, Membership, MembershipState, Role
+from a2al.core.rooms.graph import EntryGraph
+from a2al.core.rooms.membership import (
+    READERS,
+    UNPROVEN,
+    WRITERS,
+    ChangeAllowance,
+    MembershipChange,
+    MembershipLog,
+    MembershipState,
+    Role,
+)
 
 ENTRIES_MAX = 1_000_000  # with the missing ones
 BYTES_MAX = 2**30
 WAITING_MAX = 200_000  # entries; a catch-up from a2ald comes newest first
 MISSING_MAX = 10_000  # ids
 MERGED_MAX = 16  # heads that an ordinary entry names, or each would grow with the number of writers
-ANCHORS_MAX = 64
+NAMED_CHANGES_MAX = 64  # changes of membership that an entry names as parents, to be judged across a gap
 
 
-class State(IntEnum):
+class EntryState(IntEnum):
+    """Whether an entry is shown to readers, and if not, why. The numbers are stored."""
+
     WAITING = 0  # for its parents
     SHOWN = 1
-    UNVERIFIED = 2
-    ADRIFT = 3  # beyond a gap, so nothing shows that it is of this room
-    UNENTITLED = 4
-    PLUMBING = 5
+    UNVERIFIED = 2  # no key that we have for its author fits its signature
+    ORPHANED = 3  # beyond a gap, so nothing shows that it is of this room
+    NOT_ALLOWED = 4  # its author had no right to write it
+    INTERNAL = 5  # it only carries keys
 
 
-READABLE = (State.SHOWN, State.UNVERIFIED, State.ADRIFT)
-Moves = list[tuple[EntryHeader, State]]
+READABLE = (EntryState.SHOWN, EntryState.UNVERIFIED, EntryState.ORPHANED)  # by those who ask for unverified
+Moves = list[tuple[EntryHeader, EntryState]]  # entries whose state has changed, each with its new one
 _WITNESS_RANKS = {Role.CREATOR: 2, Role.ADMIN: 1}
 
 
 class History:
-    """Each call that changes it returns the entries whose state has moved, parents first.
+    """The graph of one replica, with the state of each entry and the membership that follow from it.
+
+    It sees only headers, and is told which are verified. Each call that changes it returns the `Moves`,
+    parents first.
 
     a2ald's room id says nothing of its history, so there the first verified `genesis` is kept for good.
 
-    A tombstone is hearsay unless its witness is `me`. Hearsay gives way to the entry itself, and to a
+    A tombstone is *hearsay* unless its witness is `me`. Hearsay gives way to the entry itself, and to a
     tombstone whose witness ranks higher. What we have seen for ourselves never gives way.
     """
 
@@ -55,26 +69,26 @@ class History:
         self.room = room
         self.creator = creator
         self.genesis = genesis
-        self.graph = Graph()
+        self.graph = EntryGraph()
         self.unverified: dict[bytes, dict[bytes, None]] = {}  # ids, by author
-        self.states: dict[bytes, State] = {}
+        self.states: dict[bytes, EntryState] = {}  # of the placed entries
         self.hearsay: list[bytes] = []  # ids, as they came; it only grows, so ask `is_hearsay` too
         self.corrections: list[bytes] = []  # ids whose tombstones have proved false
         self._me = me
         self._retractions: dict[bytes, list[bytes]] = {}  # the ids of all that name an entry, by its id
-        self._revokes: Counter[tuple[bytes, str]] = Counter()  # verified ones, in force or not, by account
+        self._revokes: Counter[ChangeAllowance] = Counter()  # verified ones, in force or not
         self._verdicts = _Verdicts(self)
 
     @property
-    def standing(self) -> MembershipState:
-        return self._verdicts.standing
+    def membership(self) -> MembershipState:
+        return self._verdicts.membership
 
     @property
     def title(self) -> str:
         return self.graph[self.genesis].detail.decode(errors="ignore") if self.genesis in self.graph else ""
 
-    def is_verified(self, outline: EntryHeader) -> bool:
-        return outline.id not in self.unverified.get(outline.author, ())
+    def is_verified(self, header: EntryHeader) -> bool:
+        return header.id not in self.unverified.get(header.author, ())
 
     def is_hearsay(self, id: bytes) -> bool:
         return id in self.graph and self.graph[id].witness not in (b"", self._me)
@@ -83,26 +97,29 @@ class History:
         return id in self.graph and bool(self.graph[id].witness)
 
     def was_invited(self, aid: bytes) -> bool:
-        return aid in self._verdicts.membership.invited
+        return aid in self._verdicts.changes.invited
 
     def retractions_of(self, entry: EntryHeader) -> list[EntryHeader]:
-        """Those that count: they are placed and verified, and by its author."""
+        """List an entry's retractions that count: they are placed and verified, and by its author."""
         named = (self.graph[id] for id in self._retractions.get(entry.id, ()))
-        return [one for one in named if self._retracts(one, entry)]
+        return [retraction for retraction in named if self._retracts(retraction, entry)]
 
     def due_for_erasure(
         self, changed: Iterable[EntryHeader] | None = None
     ) -> list[tuple[EntryHeader, EntryHeader]]:
-        """Whole entries, each with a retraction of it: those where either has `changed`, or else all."""
-        graph, pairs = self.graph, list[tuple[EntryHeader, EntryHeader]]()
+        """List whole entries, each with a retraction of it: those where either has `changed`, or else all."""
+        if not self._retractions:
+            return []
+        graph = self.graph
         if changed is None:
             changed = [graph[id] for id in self._retractions if id in graph]
-        for outline in changed if self._retractions else ():
-            if not outline.retracts:
-                pairs += [(outline, retraction) for retraction in self.retractions_of(outline)]
-            elif outline.retracts in graph and self._retracts(outline, graph[outline.retracts]):
-                pairs.append((graph[outline.retracts], outline))
-        return [(one, by) for one, by in pairs if not (one.kind or one.retracts or self.is_erased(one.id))]
+        pairs: list[tuple[EntryHeader, EntryHeader]] = []
+        for header in changed:
+            if not header.retracts:
+                pairs += [(header, retraction) for retraction in self.retractions_of(header)]
+            elif header.retracts in graph and self._retracts(header, graph[header.retracts]):
+                pairs.append((graph[header.retracts], header))
+        return [(entry, retraction) for entry, retraction in pairs if self._is_erasable(entry)]
 
     def is_improved_by(self, copy: EntryHeader, *, is_verified: bool) -> bool:
         """Whether an entry or a tombstone is to take the place of what is held under its id."""
@@ -120,248 +137,311 @@ class History:
         """Whether a better copy shows our tombstone to be false."""
         return not copy.agrees_with(self.graph[copy.id])
 
-    def add(self, outlines: Collection[EntryHeader], unverified: Collection[bytes] = ()) -> Moves:
-        for outline in outlines:
-            self._note(outline, is_verified=outline.id not in unverified)
-        if any(outline.id in self.graph.forsaken for outline in outlines):
-            return self._place_afresh(outlines)
-        self.graph.add(outlines)
-        is_too_much = len(self.graph.waiting) > WAITING_MAX or len(self.graph.missing) > MISSING_MAX
-        moves = self.forsake() if is_too_much else []
-        if self.genesis not in (b"", self.room) and any(outline.id == self.room for outline in outlines):
-            return moves + self._judge_afresh()
-        return moves + self._move(self._verdicts.extend())
-
-    def replace(self, outlines: Collection[EntryHeader], unverified: Collection[bytes] = ()) -> Moves:
-        """These take the place of what is held under their ids. One that corrects it always moves."""
-        corrected, verified = [], []
-        for outline in outlines:
-            held = self.graph[outline.id]
-            if self.is_corrected_by(outline):
-                if not self.is_verified(held):
-                    self._forget_doubt(held)
-                self._note(outline, is_verified=outline.id not in unverified)
-                self.states.pop(outline.id, None)
-                self.corrections.append(outline.id)
-                corrected.append(outline)
-                continue
-            self.graph.update(outline)
-            if not self.is_verified(held) and outline.id not in unverified:
-                verified.append(outline.id)
-        moves = self.verify(verified) if verified else []
-        return moves + self._place_afresh(corrected) if corrected else moves
-
-    def is_upset_by(self, copy: EntryHeader, *, is_verified: bool) -> bool:
+    def needs_rejudging_for(self, copy: EntryHeader, *, is_verified: bool) -> bool:
         """Whether this copy of an entry would have the whole room judged again."""
         if copy.id not in self.graph:
-            return copy.id in self.graph.forsaken
+            return copy.id in self.graph.abandoned
         is_better = self.is_improved_by(copy, is_verified=is_verified)
-        return is_better and (self.is_corrected_by(copy) or copy.kind not in ("", KEYS))
+        return is_better and (self.is_corrected_by(copy) or copy.affects_membership)
+
+    def add(self, headers: Collection[EntryHeader], unverified: Collection[bytes] = ()) -> Moves:
+        """Add entries that are not held yet. `unverified` has the ids of those that are not verified."""
+        for header in headers:
+            self._index(header, is_verified=header.id not in unverified)
+        if any(header.id in self.graph.abandoned for header in headers):
+            return self._place_again(headers)
+        self.graph.add(headers)
+        moves: Moves = []
+        if len(self.graph.waiting) > WAITING_MAX or len(self.graph.missing) > MISSING_MAX:
+            moves = self.abandon_missing()
+        if self.genesis not in (b"", self.room) and any(header.id == self.room for header in headers):
+            return moves + self._judge_again()  # the genesis that names the room replaces any other
+        return moves + self._update_states(self._verdicts.extend())
+
+    def replace(self, headers: Collection[EntryHeader], unverified: Collection[bytes] = ()) -> Moves:
+        """Put these in place of what is held under their ids. One that corrects it is always a move."""
+        corrected = []
+        verified = []
+        for header in headers:
+            held = self.graph[header.id]
+            if self.is_corrected_by(header):
+                if not self.is_verified(held):
+                    self._drop_unverified(held)
+                self._index(header, is_verified=header.id not in unverified)
+                self.states.pop(header.id, None)
+                self.corrections.append(header.id)
+                corrected.append(header)
+                continue
+            self.graph.update(header)
+            if not self.is_verified(held) and header.id not in unverified:
+                verified.append(header.id)
+        moves = self.verify(verified) if verified else []
+        if corrected:
+            moves += self._place_again(corrected)
+        return moves
 
     def verify(self, ids: Collection[bytes]) -> Moves:
-        """These entries' signatures have been found good after all."""
-        outlines = [self.graph[id] for id in ids]
-        for outline in outlines:
-            self._forget_doubt(outline)
-            if outline.kind == REVOKE:
-                self._revokes[self._allowance(outline)[0]] += 1
-        if any(outline.kind not in ("", KEYS) for outline in outlines):
-            return self._judge_afresh()
-        return self._move(sorted(self.graph.places[id] for id in ids if id in self.graph.places))
+        """Mark entries whose signatures have been found good after all."""
+        headers = [self.graph[id] for id in ids]
+        for header in headers:
+            self._drop_unverified(header)
+            if header.kind == REVOKE:
+                self._revokes[self._allowance(header)] += 1
+        if any(header.affects_membership for header in headers):
+            return self._judge_again()
+        return self._update_states(sorted(self.graph.places[id] for id in ids if id in self.graph.places))
 
-    def forsake(self) -> Moves:
+    def abandon_missing(self) -> Moves:
         """Stop waiting for missing parents. If one comes later, everything is placed again."""
-        had_gaps = bool(self.graph.forsaken)  # only the first can set earlier entries adrift
-        self.graph.forsake()
-        return self._move(self._verdicts.extend()) if had_gaps else self._judge_afresh()
+        had_gaps = bool(self.graph.abandoned)  # only the first can make orphans of earlier entries
+        self.graph.abandon_missing()
+        if had_gaps:
+            return self._update_states(self._verdicts.extend())
+        return self._judge_again()
+
+    def restore(
+        self,
+        headers: Collection[EntryHeader],
+        unverified: Collection[bytes],
+        states: dict[bytes, EntryState],
+        corrections: list[bytes],
+    ) -> None:
+        """Fill a new history from storage. `states` has those of the entries that were placed."""
+        self.add(headers, unverified)
+        if any(id in states for id in self.graph.waiting):  # so its missing parents had been abandoned
+            self.abandon_missing()
+        self.states = states
+        self.corrections = corrections
 
     def review(self) -> Moves:
-        """For when `states` have been read from disk."""
-        return self._move(range(len(self.graph.placed)))
+        """Find the entries whose restored state is not what the rules now give."""
+        return self._update_states(range(len(self.graph.placed)))
 
     def check_allowance(self, kind: str, author: bytes, target: bytes) -> None:
-        self._verdicts.membership.check_allowance(kind, author, target)
+        """Raise `TooLarge` if one more such change of membership would count for nothing."""
+        self._verdicts.changes.check_allowance(kind, author, target)
 
     def removals_among(self, verified: Iterable[EntryHeader]) -> set[bytes]:
-        """Those that even a full room takes: their authors have the right, and some allowance left."""
-        found, spent = set[bytes](), Counter[tuple[bytes, str]]()
-        for outline in verified:
-            if outline.kind == REVOKE and self.standing.permits(REVOKE, outline.author, outline.detail):
-                account, limit = self._allowance(outline)
-                if self._revokes[account] + spent[account] < limit:
-                    spent[account] += 1
-                    found.add(outline.id)
+        """Find the removals that even a full room takes: their authors have the right, and allowance left."""
+        found = set()
+        spent: Counter[ChangeAllowance] = Counter()
+        for header in verified:
+            if header.kind == REVOKE and self.membership.permits(REVOKE, header.author, header.detail):
+                allowance = self._allowance(header)
+                if self._revokes[allowance] + spent[allowance] < allowance.limit:
+                    spent[allowance] += 1
+                    found.add(header.id)
         return found
 
-    def anchored(self, parents: Iterable[bytes]) -> tuple[bytes, ...]:
-        """With the latest changes, by which a replica that has no room for the rest can judge a removal."""
-        return tuple(dict.fromkeys([*self._verdicts.membership.latest(ANCHORS_MAX), *parents]))[:PARENTS_MAX]
+    def with_latest_changes(self, parents: Iterable[bytes]) -> tuple[bytes, ...]:
+        """Add the latest changes to a removal's parents, so that a full replica can still judge it."""
+        return tuple(dict.fromkeys([*self._verdicts.changes.latest(NAMED_CHANGES_MAX), *parents]))[
+            :PARENTS_MAX
+        ]
 
     def tips_for(self, peer: bytes) -> list[bytes]:
-        """The entries that a peer may have, with their ancestors. A removed one may learn of its removal."""
-        if (role := self.standing.role(peer)) in READERS:
+        """List the entries that a peer may have, with their ancestors. A removed one may have its removal."""
+        role = self.membership.role(peer)
+        if role in READERS:
             return list(self.graph.heads)
-        removals = self.standing.removals.get(peer, ()) if role is Role.REVOKED else ()
-        before = self._verdicts.membership.standing
-        return [change.entry.id for change in removals if before(change.seen).role(peer) in READERS]
+        if role is not Role.REVOKED:
+            return []
+        return [
+            removal.entry.id
+            for removal in self.membership.removals.get(peer, ())
+            if self._verdicts.changes.state_after(removal.seen).role(peer) in READERS
+        ]
+
+    def admits(self, peer: bytes) -> bool:
+        """Whether a sync stream that a peer has opened is answered."""
+        return bool(self.tips_for(peer)) or peer == self.creator
 
     def parents_for(self, author: bytes, kind: str, reply_to: bytes) -> tuple[bytes, ...]:
-        """The heads or, of many, the oldest, with whatever else a new entry must be seen to follow."""
+        """Choose a new entry's parents: the heads or, of many, the oldest and all that it must follow."""
         parents = list(self.graph.heads)
         if len(parents) > MERGED_MAX:
-            needed = [*self._verdicts.essential(author), *[reply_to] * (reply_to in self.graph.places)]
-            parents = [*needed, *parents[: PARENTS_MAX if kind in MEMBERSHIP else MERGED_MAX]]
-        return tuple(dict.fromkeys([*parents, *self._bridges(kind, reply_to)]))[:PARENTS_MAX]
+            needed = self._verdicts.essential_parents(author)
+            if reply_to in self.graph.places:
+                needed.append(reply_to)
+            heads_max = PARENTS_MAX if kind in MEMBERSHIP else MERGED_MAX
+            parents = needed + parents[:heads_max]
+        return tuple(dict.fromkeys(parents + self._parents_across_gaps(kind, reply_to)))[:PARENTS_MAX]
 
-    def _bridges(self, kind: str, reply_to: bytes) -> list[bytes]:
-        """Ancestors that are named outright, for members to which an erased entry is a gap.
+    def _parents_across_gaps(self, kind: str, reply_to: bytes) -> list[bytes]:
+        """List ancestors to name outright, for members to which an erased entry is a gap.
 
         With the newest changes of membership among its parents, an entry is judged alike across any gap.
         """
-        membership, places = self._verdicts.membership, self.graph.places
-        bridges = [change.entry.id for change in membership.newest[-MERGED_MAX:]]
+        changes = self._verdicts.changes
+        places = self.graph.places
+        ancestors = [change.entry.id for change in changes.newest[-MERGED_MAX:]]
         if kind == RETRACT and reply_to in places:  # whose parents would otherwise stay heads there
-            bridges += self.graph[reply_to].parents
+            ancestors += self.graph[reply_to].parents
         if kind == INVITE and self._retractions:  # other writers' changes may lie beyond a gap
-            bridges += [self.genesis, *membership.latest(ANCHORS_MAX)]
-        return [id for id in bridges if id in places]
+            ancestors += [self.genesis, *changes.latest(NAMED_CHANGES_MAX)]
+        return [id for id in ancestors if id in places]
 
     def _retracts(self, retraction: EntryHeader, entry: EntryHeader) -> bool:
-        """Its author need not be a member still, or replicas would differ over one that raced a removal."""
+        # Its author need not be a member still, or replicas would differ over one that raced a removal.
         is_placed = retraction.id in self.graph.places
         return retraction.author == entry.author and is_placed and self.is_verified(retraction)
 
+    def _is_erasable(self, entry: EntryHeader) -> bool:
+        return not (entry.kind or entry.retracts or self.is_erased(entry.id))
+
     def _rank(self, witness: bytes) -> int:
-        return _WITNESS_RANKS.get(self.standing.role(witness), 0)
+        return _WITNESS_RANKS.get(self.membership.role(witness), 0)
 
-    def _note(self, outline: EntryHeader, *, is_verified: bool) -> None:
+    def _index(self, header: EntryHeader, *, is_verified: bool) -> None:
         if not is_verified:
-            self.unverified.setdefault(outline.author, {})[outline.id] = None
-        elif outline.kind == REVOKE:
-            self._revokes[self._allowance(outline)[0]] += 1
-        if outline.retracts:
-            self._retractions.setdefault(outline.retracts, []).append(outline.id)
-        if outline.witness not in (b"", self._me):
-            self.hearsay.append(outline.id)
+            self.unverified.setdefault(header.author, {})[header.id] = None
+        elif header.kind == REVOKE:
+            self._revokes[self._allowance(header)] += 1
+        if header.retracts:
+            self._retractions.setdefault(header.retracts, []).append(header.id)
+        if header.witness not in (b"", self._me):
+            self.hearsay.append(header.id)
 
-    def _forget_doubt(self, outline: EntryHeader) -> None:
-        del self.unverified[outline.author][outline.id]
-        if not self.unverified[outline.author]:
-            del self.unverified[outline.author]
+    def _drop_unverified(self, header: EntryHeader) -> None:
+        del self.unverified[header.author][header.id]
+        if not self.unverified[header.author]:
+            del self.unverified[header.author]
 
-    def _place_afresh(self, outlines: Collection[EntryHeader]) -> Moves:
-        """With these, which may replace others."""
-        old, self.graph = self.graph, Graph()
-        self.graph.add({one.id: one for one in [*old.placed, *old.waiting.values(), *outlines]}.values())
-        self.graph.forsake()
-        return self._judge_afresh()
+    def _allowance(self, revoke: EntryHeader) -> ChangeAllowance:
+        return self._verdicts.changes.allowance(REVOKE, revoke.author, revoke.detail)
 
-    def _allowance(self, revoke: EntryHeader) -> tuple[tuple[bytes, str], int]:
-        return self._verdicts.membership.allowance(REVOKE, revoke.author, revoke.detail)
+    def _place_again(self, headers: Collection[EntryHeader]) -> Moves:
+        """Build a new graph of all that is held and of these, which may replace others."""
+        by_id = {header.id: header for header in [*self.graph.placed, *self.graph.waiting.values(), *headers]}
+        self.graph = EntryGraph()
+        self.graph.add(by_id.values())
+        self.graph.abandon_missing()
+        return self._judge_again()
 
-    def _judge_afresh(self) -> Moves:
+    def _judge_again(self) -> Moves:
         self._verdicts = _Verdicts(self)
-        return self._move(self._verdicts.extend())
+        return self._update_states(self._verdicts.extend())
 
-    def _move(self, places: Iterable[int]) -> Moves:
+    def _update_states(self, places: Iterable[int]) -> Moves:
         moves = []
         for place in places:
-            outline, state = self.graph.placed[place], self._verdicts.state(place)
-            if self.states.get(outline.id) is not state:
-                self.states[outline.id] = state
-                moves.append((outline, state))
+            header = self.graph.placed[place]
+            state = self._verdicts.state(place)
+            if self.states.get(header.id) is not state:
+                self.states[header.id] = state
+                moves.append((header, state))
         return moves
 
 
 class _Verdicts:
-    """What follows from the placed entries, worked out place by place."""
+    """What follows from the placed entries, worked out place by place.
+
+    It can only be extended. When the past changes, `History` makes a new one.
+    """
 
     def __init__(self, history: History) -> None:
-        self.membership = Membership(history.creator)
-        self.standing = self.membership.standing(0)
+        self.changes = MembershipLog(history.creator)
+        self.membership = self.changes.state_after(0)
         self._history = history
-        self._seen: list[int] = []  # the changes among each entry's ancestors, and itself if it is one
-        self._entitled = bytearray()  # by those changes alone
-        self._written: dict[bytes, list[int]] = {}
-        self._tips: set[bytes] = set()
-        self._unseen: dict[Change, set[bytes]] = {}  # its target's earlier entries that each does not follow
-        self._removals: list[int] = []
+        self._seen: list[int] = []  # by place: the changes among its ancestors, and itself if it is one
+        self._allowed = bytearray()  # by place: whether those changes alone let its author write it
+        self._places_by_author: dict[bytes, list[int]] = {}
+        self._heads: set[bytes] = set()  # of the entries judged so far
+        # For each removal, its target's earlier entries that it does not follow.
+        self._unseen: dict[MembershipChange, set[bytes]] = {}
+        self._removal_places: list[int] = []
 
     def extend(self) -> Iterable[int]:
-        """Take in what has been placed. Return the places whose state may have moved."""
-        graph, start, before = self._history.graph, len(self._seen), self.standing
-        for outline in graph.placed[start:]:
-            self._judge(outline, graph.places)
-        now = self.standing = self.membership.standing(self.membership.everything)
-        moved = [
-            author
-            for author in (self._written if now is not before else ())
-            if (now.role(author), now.removals.get(author))
-            != (before.role(author), before.removals.get(author))
-        ]
-        earlier = {place for author in moved for place in self._written[author] if place < start}
-        earlier.update(place for place in (self._removals if now is not before else ()) if place < start)
-        return [*sorted(earlier), *range(start, len(self._seen))]
+        """Judge what has been placed since the last call. Return the places whose state may have moved."""
+        graph = self._history.graph
+        start = len(self._seen)
+        before = self.membership
+        for header in graph.placed[start:]:
+            self._judge(header, graph.places)
+        after = self.membership = self.changes.state_after(self.changes.everything)
+        affected: set[int] = set()
+        if after is not before:
+            affected.update(self._removal_places)
+            for author, places in self._places_by_author.items():
+                has_new_role = after.role(author) != before.role(author)
+                if has_new_role or after.removals.get(author) != before.removals.get(author):
+                    affected.update(places)
+        earlier = sorted(place for place in affected if place < start)
+        return [*earlier, *range(start, len(self._seen))]
 
-    def state(self, place: int) -> State:
+    def state(self, place: int) -> EntryState:
         history = self._history
-        outline, seen = history.graph.placed[place], self._seen[place]
-        if outline.kind == KEYS:
-            return State.PLUMBING
-        if not history.is_verified(outline):
-            return State.UNVERIFIED
-        role = self.standing.role(outline.author)
-        if not seen and history.graph.forsaken and role in WRITERS:
-            return State.ADRIFT
-        if outline.kind == REVOKE and self._entitled[place]:  # shown exactly while it is in force
-            in_force = any(one.entry is outline for one in self.standing.removals.get(outline.detail, ()))
-            return State.SHOWN if in_force else State.UNENTITLED
-        if not self._entitled[place] or role in UNPROVEN:
-            return State.UNENTITLED
-        for removal in self.standing.removals.get(outline.author, ()):
+        header = history.graph.placed[place]
+        seen = self._seen[place]
+        if header.kind == KEYS:
+            return EntryState.INTERNAL
+        if not history.is_verified(header):
+            return EntryState.UNVERIFIED
+        role = self.membership.role(header.author)
+        if not seen and history.graph.abandoned and role in WRITERS:
+            return EntryState.ORPHANED
+        if header.kind == REVOKE and self._allowed[place]:  # shown exactly while it is in force
+            removals = self.membership.removals.get(header.detail, ())
+            in_force = any(removal.entry is header for removal in removals)
+            return EntryState.SHOWN if in_force else EntryState.NOT_ALLOWED
+        if not self._allowed[place] or role in UNPROVEN:
+            return EntryState.NOT_ALLOWED
+        for removal in self.membership.removals.get(header.author, ()):  # an entry that races with one loses
             is_later = place > history.graph.places[removal.entry.id]
-            if not seen & removal.bit and (is_later or outline.id in self._unseen[removal]):
-                return State.UNENTITLED
-        return State.SHOWN
+            if not seen & removal.bit and (is_later or header.id in self._unseen[removal]):
+                return EntryState.NOT_ALLOWED
+        return EntryState.SHOWN
 
-    def essential(self, author: bytes) -> list[bytes]:
-        """The author's last entry, and heads that between them follow every change."""
-        graph, last = self._history.graph, self._written.get(author, [])[-1:]
-        found, seen = [graph.placed[place].id for place in last], sum(self._seen[place] for place in last)
+    def essential_parents(self, author: bytes) -> list[bytes]:
+        """List the author's last entry, and heads that between them follow every change."""
+        graph = self._history.graph
+        found = []
+        seen = 0
+        if places := self._places_by_author.get(author):
+            found.append(graph.placed[places[-1]].id)
+            seen = self._seen[places[-1]]
         for head in graph.heads:
-            if (more := self._seen[graph.places[head]]) & ~seen:
+            seen_by_head = self._seen[graph.places[head]]
+            if seen_by_head & ~seen:
                 found.append(head)
-                seen |= more
+                seen |= seen_by_head
         return found
 
-    def _judge(self, outline: EntryHeader, places: Mapping[bytes, int]) -> None:
+    def _judge(self, header: EntryHeader, places: Mapping[bytes, int]) -> None:
         seen = 0
-        for parent in outline.parents:
-            if parent in places and (more := self._seen[places[parent]]) != seen:
-                seen = seen | more if seen else more  # equal sets stay one object
-        if outline.kind in ("", KEYS):
-            entitled = bool(seen) and self.membership.standing(seen).role(outline.author) in WRITERS
-        elif (change := self._make_change(outline, seen)) is None:
-            entitled = False
+        for parent in header.parents:
+            if parent in places:
+                seen_by_parent = self._seen[places[parent]]
+                # Equal sets stay one object, which saves a large number for each entry.
+                if not seen:
+                    seen = seen_by_parent
+                elif seen_by_parent != seen:
+                    seen |= seen_by_parent
+        if not header.affects_membership:
+            is_allowed = bool(seen) and self.changes.state_after(seen).role(header.author) in WRITERS
+        elif change := self._make_change(header, seen):
+            is_allowed = True
+            seen |= change.bit
+            if header.kind == REVOKE:
+                graph = self._history.graph
+                unseen = graph.since(header.parents, self._heads)
+                self._unseen[change] = {id for id in unseen if graph[id].author == header.detail}
+                self._removal_places.append(len(self._seen))
         else:
-            entitled, seen = True, seen | change.bit
-            if outline.kind == REVOKE:
-                unseen = (graph := self._history.graph).since(outline.parents, self._tips)
-                self._unseen[change] = {id for id in unseen if graph[id].author == outline.detail}
-                self._removals.append(len(self._seen))
-        self._written.setdefault(outline.author, []).append(len(self._seen))
+            is_allowed = False
+        self._places_by_author.setdefault(header.author, []).append(len(self._seen))
         self._seen.append(seen)
-        self._entitled.append(entitled)
-        self._tips.difference_update(outline.parents)
-        self._tips.add(outline.id)
+        self._allowed.append(is_allowed)
+        self._heads.difference_update(header.parents)
+        self._heads.add(header.id)
 
-    def _make_change(self, outline: EntryHeader, seen: int) -> Change | None:
+    def _make_change(self, header: EntryHeader, seen: int) -> MembershipChange | None:
         history = self._history
-        if not history.is_verified(outline):
+        if not history.is_verified(header):
             return None
-        if outline.kind == GENESIS:
+        if header.kind == GENESIS:
             pinned = history.room if history.room in history.graph else history.genesis
-            if outline.author != history.creator or pinned not in (b"", outline.id):
+            if header.author != history.creator or pinned not in (b"", header.id):
                 return None
-            history.genesis = outline.id
-        return self.membership.consider(outline, seen)
+            history.genesis = header.id
+        return self.changes.consider(header, seen)

@@ -1,0 +1,33 @@
+"""What an agent's messages can tell the objects feature: who has sent an object, and who is blocked."""
+
+from a2al._runtime.agent_store import Transaction
+from a2al._runtime.messages import peers_sql
+from a2al._runtime.objects.store import ObjectReferrer
+from a2al.core.identity.aid import AID
+from a2al.core.messages.roster import ContactState
+from a2al.core.objects.refs import Attachment, ObjectOffer
+
+
+class MessageAttachments(ObjectReferrer):
+    """The `ObjectReferrer` for the files that came attached to messages."""
+
+    def offers(self, tx: Transaction, id: str) -> list[ObjectOffer]:
+        rows = tx.db.execute(
+            "SELECT peer, (SELECT attachment FROM checked_messages WHERE rowid = messages.rowid) "
+            "FROM messages INDEXED BY messages_files WHERE agent = ? "
+            "AND json_extract(attachment, '$.ref') = ? AND attachment IS NOT NULL AND NOT outgoing "
+            "GROUP BY peer ORDER BY min(position) LIMIT 64",
+            [tx.agent, id],
+        )
+        offers = []
+        for peer, text in rows:
+            if attachment := Attachment.decode(text):
+                offers.append(ObjectOffer(AID(peer), attachment))
+        return offers
+
+    def blocked(self, tx: Transaction, only: AID | None = None) -> set[AID]:
+        if only is None:
+            peers = peers_sql.contacts(tx.db, tx.agent)
+        else:
+            peers = [peers_sql.load(tx.db, tx.agent, only)]
+        return {known.peer for known in peers if known.state is ContactState.BLOCKED}
