@@ -1,71 +1,70 @@
-"""Changing one agent's messages: each change is a transaction, and nobody hears of it before its commit."""
+"""Transactions on one agent's data, which its messages, rooms and objects all use.
+
+A transaction's events are stored with it, and nobody hears of a change before its commit.
+"""
 
 from collections.abc import Callable
 from random import Random
 from sqlite3 import Connection
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import anyio.lowlevel
-from attrs import Factory, define
 
 from a2al._base.concurrency import Notifier
 from a2al._base.environment import Environment
 from a2al._base.errors import NodeClosed
 from a2al._db.database import Job, Store
 from a2al._db.opening import Losses
-from a2al._runtime import events_sql
+from a2al._runtime import events
 from a2al._runtime.clock import ClockReading
 from a2al._runtime.context import AgentContext
-from a2al._runtime.messages import peers_sql
-from a2al._runtime.messages.history_sql import Sent
-from a2al._runtime.messages.peers_sql import Correspondent
 from a2al.core.events import PeerEvent
 from a2al.core.identity.aid import AID
-from a2al.core.messages.delivery import Queued
 
 T = TypeVar("T")
 
 
-@define
 class Transaction:
-    """A transaction, which may run on the store's thread, and what it has done."""
+    """One transaction on an agent's data, which is passed to the function that does its work.
 
-    db: Connection
-    aid: AID
-    clock: ClockReading
-    random: Random
-    events: list[PeerEvent] = Factory(list)
-    queued: list[tuple[AID, Queued]] = Factory(list)  # at the end of a peer's outbox
-    stirred: set[AID] = Factory(set)  # peers that have something else to be sent
-    unparked: set[AID] = Factory(set)  # peers that have letters ahead of some that were sent
-    moved: dict[str, Sent] = Factory(dict)  # letters with a new status
-    saved: dict[AID, Correspondent] = Factory(dict)
-    logged: int = 0
-    made_room: bool = False  # in the inbox
-    last_seq: int = 0
-    _known: dict[AID, Correspondent] = Factory(dict)
+    That function may run on the store's thread. It may also run again with a new transaction, if another that
+    shared its commit has failed. So it leaves changes in memory until after the commit.
 
-    @property
-    def agent(self) -> bytes:
-        return bytes(self.aid)
+    Attributes:
+        db: The connection to run SQL on.
+        aid: The agent's AID.
+        agent: The same as bytes, which is how rows name the agent.
+        clock: The wall clock as it was when the work was submitted.
+        random: The node's source of randomness.
+        events: The events to store. The work appends to it.
+    """
+
+    def __init__(self, db: Connection, aid: AID, clock: ClockReading, random: Random) -> None:
+        self.db = db
+        self.aid = aid
+        self.agent = bytes(aid)
+        self.clock = clock
+        self.random = random
+        self.events: list[PeerEvent] = []
+        self._after_commit: list[Callable[[], None]] = []
 
     @property
     def wall(self) -> float:
         return self.clock.wall
 
-    def correspondent(self, peer: AID) -> Correspondent:
-        if peer not in self._known:
-            self._known[peer] = peers_sql.load(self.db, self.agent, peer)
-        return self._known[peer]
-
-    def save(self, one: Correspondent) -> None:
-        if one != self.correspondent(one.peer):
-            self._known[one.peer] = self.saved[one.peer] = one
-            peers_sql.save(self.db, self.agent, one)
+    def after_commit(self, callback: Callable[[], None]) -> None:
+        """Have this called on the event loop if the transaction commits, even if its caller is cancelled."""
+        self._after_commit.append(callback)
 
 
 class AgentStore:
-    """`listeners` hear of each change, in the order of their commits. `changed` also tells of the close."""
+    """Runs one agent's transactions on the node's database, in the order in which they are submitted.
+
+    Attributes:
+        last_seq: The number of the agent's last committed event.
+        changed: It is notified when `last_seq` rises, and at the close.
+        on_loss: Each is called with the rows that a repair of the database has given up.
+    """
 
     def __init__(
         self, agent_context: AgentContext, store: Store, environment: Environment, last_seq: int
@@ -73,9 +72,8 @@ class AgentStore:
         self.agent_context = agent_context
         self.environment = environment
         self.last_seq = last_seq
-        self.listeners: list[Callable[[Transaction], None]] = []
-        self.on_loss: list[Callable[[Losses], None]] = []
         self.changed = Notifier()
+        self.on_loss: list[Callable[[Losses], None]] = []
         self._store = store
         self._closed = False
         store.on_loss.append(self._handle_loss)
@@ -85,6 +83,7 @@ class AgentStore:
         return not self._closed
 
     def check_open(self) -> None:
+        """Raise `NodeClosed` if the node has closed or the agent has been removed."""
         self.agent_context.check_present()
         if self._closed:
             raise NodeClosed("The node has closed. Use it and its agents inside its `async with` block.")
@@ -95,10 +94,6 @@ class AgentStore:
         self._closed = True
         self.changed.notify()
 
-    def _handle_loss(self, lost: Losses) -> None:
-        for listener in list(self.on_loss):
-            listener(lost)
-
     async def run(
         self,
         work: Callable[[Transaction], T],
@@ -106,7 +101,7 @@ class AgentStore:
         *,
         on_loop: bool = False,
     ) -> T:
-        """Return once the work is durable. A caller that is cancelled meanwhile does not stop it."""
+        """Submit the work, and return its result once that is durable. Cancelling does not stop the work."""
         self.check_open()
         await anyio.lowlevel.checkpoint_if_cancelled()
         return await self.submit(work, then, on_loop=on_loop).wait()
@@ -118,29 +113,37 @@ class AgentStore:
         *,
         on_loop: bool = False,
     ) -> Job[T]:
-        change: Transaction
+        """Begin a transaction without waiting for it.
+
+        `then` is called on the event loop once the work has failed, or has committed and its `after_commit`
+        callbacks have run. `on_loop` is for work that touches a bounded number of rows: see `Job`.
+        """
+        tx: Transaction
+        last_seq = 0
         reading = self.agent_context.clock.read()
 
         def transact(db: Connection) -> T:
-            nonlocal change
-            change = Transaction(db, self.agent_context.aid, reading, self.environment.random)
-            result = work(change)
-            if change.events:
-                change.last_seq = events_sql.add(db, change.agent, change.events, change.wall)
+            nonlocal tx, last_seq
+            tx = Transaction(db, self.agent_context.aid, reading, self.environment.random)
+            result = work(tx)
+            last_seq = events.add(db, tx.agent, tx.events, tx.wall) if tx.events else 0
             return result
 
-        def announce(job: Job[Any]) -> None:
+        def finish(job: Job[T]) -> None:
             if self.agent_context.removed:
-                job.error = NodeClosed(
-                    f"The agent {self.agent_context.name!r} has been removed from its node."
-                )
+                name = self.agent_context.name
+                job.error = NodeClosed(f"The agent {name!r} has been removed from its node.")
             if not job.error:
-                if change.last_seq:
-                    self.last_seq = change.last_seq
+                if last_seq:
+                    self.last_seq = last_seq
                     self.changed.notify()
-                for listener in self.listeners:
-                    listener(change)
+                for callback in tx._after_commit:
+                    callback()
             if then:
                 then(job)
 
-        return self._store.submit(Job(transact, announce, on_loop))
+        return self._store.submit(Job(transact, finish, on_loop))
+
+    def _handle_loss(self, lost: Losses) -> None:
+        for listener in list(self.on_loss):
+            listener(lost)

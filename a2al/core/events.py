@@ -1,19 +1,40 @@
-"""What has happened to an agent. `seq` counts one agent's events from 1, and survives restarts."""
+"""The events that tell what has happened to an agent, which users read from `agent.events()`.
+
+To add a kind of event:
+
+1. Write its class here, with `seq` and `peer` as its first two fields, and add it to `PeerEvent` below.
+2. Record it with `tx.events.append(...)`, in the transaction that makes the change. Give 0 as its `seq`, since
+   the store numbers it at the commit.
+3. Export it beside the others, from `a2al/__init__.py` and `a2al/blocking/__init__.py`.
+
+Nothing else is needed to store it and read it back. A row holds the name of the class, and the fields after
+`peer` as a JSON list. So each of those must be a JSON value, or have a converter from one, as `state` has.
+A class cannot be renamed, nor its fields reordered, and a field that is added later needs a default.
+
+The host's a2ald-compatible API shows only the events that `a2al/_host/api/events.py` translates.
+"""
 
 from typing import final
 
 from attrs import field, frozen
 
 from a2al.core.identity.aid import AID
+from a2al.core.messages.contacts import ContactState
 from a2al.core.messages.delivery import DeliveryStatus
-from a2al.core.messages.roster import ContactState
 from a2al.core.rooms.membership import Role
 
 
 @final
 @frozen
 class NoteReceived:
-    """A note is in the inbox. `source` is `direct`, `dht` or `mailbox`."""
+    """A note has arrived in the inbox.
+
+    Attributes:
+        seq: The event's number. It counts one agent's events from 1, and survives restarts.
+        peer: Its sender.
+        id: The note's id.
+        source: How it came: `direct`, `dht` or `mailbox`.
+    """
 
     seq: int
     peer: AID
@@ -24,7 +45,14 @@ class NoteReceived:
 @final
 @frozen
 class ChatReceived:
-    """A chat message is in the inbox, and in the history at `position`."""
+    """A chat message has arrived in the inbox and in the chat's history.
+
+    Attributes:
+        seq: The event's number. It counts one agent's events from 1, and survives restarts.
+        peer: Its sender.
+        id: The message's id.
+        position: Its position in the history.
+    """
 
     seq: int
     peer: AID
@@ -35,7 +63,13 @@ class ChatReceived:
 @final
 @frozen
 class ChatUnread:
-    """A chat had nothing unread, and now has."""
+    """A chat that had nothing unread now has.
+
+    Attributes:
+        seq: The event's number. It counts one agent's events from 1, and survives restarts.
+        peer: The other side of the chat.
+        unread: How many messages are unread.
+    """
 
     seq: int
     peer: AID
@@ -45,7 +79,14 @@ class ChatUnread:
 @final
 @frozen
 class ContactRequested:
-    """A peer asks to be a contact. `waiting` counts all those that do."""
+    """A peer has asked to be a contact.
+
+    Attributes:
+        seq: The event's number. It counts one agent's events from 1, and survives restarts.
+        peer: The agent that asks.
+        note: The text that came with the request, which may be empty.
+        waiting: How many requests now wait for an answer, this one included.
+    """
 
     seq: int
     peer: AID
@@ -56,7 +97,13 @@ class ContactRequested:
 @final
 @frozen
 class ContactChanged:
-    """A peer's standing has changed, by its doing or by ours."""
+    """A peer's state as a contact has changed, by its action or by this agent's.
+
+    Attributes:
+        seq: The event's number. It counts one agent's events from 1, and survives restarts.
+        peer: The peer.
+        state: Its new state.
+    """
 
     seq: int
     peer: AID
@@ -66,7 +113,15 @@ class ContactChanged:
 @final
 @frozen
 class DeliveryChanged:
-    """A message that we sent has a new status. `reason` says why it failed or expired."""
+    """A message that this agent sent has a new status.
+
+    Attributes:
+        seq: The event's number. It counts one agent's events from 1, and survives restarts.
+        peer: Its recipient.
+        id: The message's id.
+        status: Its new status.
+        reason: Why it failed or expired. Otherwise it is empty.
+    """
 
     seq: int
     peer: AID
@@ -78,7 +133,14 @@ class DeliveryChanged:
 @final
 @frozen
 class RoomAppended:
-    """An entry of our own is in the room whose id is `room`."""
+    """An entry that this agent wrote has been added to a room.
+
+    Attributes:
+        seq: The event's number. It counts one agent's events from 1, and survives restarts.
+        peer: The entry's author, which is this agent.
+        room: The room's id.
+        entry: The entry's id.
+    """
 
     seq: int
     peer: AID
@@ -89,7 +151,14 @@ class RoomAppended:
 @final
 @frozen
 class RoomMentioned:
-    """An entry by `peer` names this agent in `to`. `room` and `entry` are ids."""
+    """An entry in a room names this agent in its `to`.
+
+    Attributes:
+        seq: The event's number. It counts one agent's events from 1, and survives restarts.
+        peer: The entry's author.
+        room: The room's id.
+        entry: The entry's id.
+    """
 
     seq: int
     peer: AID
@@ -100,7 +169,14 @@ class RoomMentioned:
 @final
 @frozen
 class RoomUnread:
-    """A room had nothing unread, and now has. `peer` wrote the first of it."""
+    """A room that had nothing unread now has.
+
+    Attributes:
+        seq: The event's number. It counts one agent's events from 1, and survives restarts.
+        peer: The author of the first unread entry.
+        room: The room's id.
+        unread: How many entries are unread.
+    """
 
     seq: int
     peer: AID
@@ -111,7 +187,14 @@ class RoomUnread:
 @final
 @frozen
 class MemberChanged:
-    """`peer`, which may be this agent, has a new role in a room."""
+    """An agent has a new role in a room.
+
+    Attributes:
+        seq: The event's number. It counts one agent's events from 1, and survives restarts.
+        peer: That agent, which may be this one.
+        room: The room's id.
+        role: Its new role.
+    """
 
     seq: int
     peer: AID
@@ -122,12 +205,19 @@ class MemberChanged:
 @final
 @frozen
 class EventsTruncated:
-    """`missed` events, up to and including `seq`, are no longer kept. Read the present state instead."""
+    """Some events are no longer kept, so read the present state instead.
+
+    Attributes:
+        seq: The number of the last event that was missed.
+        missed: How many were missed. It is 0 if the reader asked for events after a number that the agent has
+            not reached, as it may after a restore from a backup.
+    """
 
     seq: int
     missed: int
 
 
+# The events that are stored. `EventsTruncated` is made up by the reader.
 PeerEvent = (
     NoteReceived
     | ChatReceived

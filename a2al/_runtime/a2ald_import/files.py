@@ -1,4 +1,4 @@
-"""The files in which a2ald keeps its agents' contacts, chat, notes, rooms and objects. They are only read.
+"""Reading the files in which a2ald keeps its agents' contacts, chat, notes, rooms and objects.
 
     mailbox_store.cbor                  every agent's notes, as the signed records that arrived
     files/                              the objects that a2ald has fetched, or was given as bytes
@@ -7,7 +7,7 @@
     agents/AID/chat/peers/AID/log.cbor  both sides of one chat
     agents/AID/groups/ID/               a room's meta.cbor, entries.log and cursor
 
-Each reader returns what is sound, and counts the rest in a `Tally`.
+Nothing is written there. Each reader returns what is intact, and counts the rest in a `Tally`.
 """
 
 import json
@@ -22,14 +22,13 @@ import cbor2
 from attrs import Factory, define, frozen
 from pydantic import BaseModel
 
-from a2al import AID, InvalidAID
 from a2al.core.cbor import DEPTH_MAX, Fields
 from a2al.core.dht.records import Record
-from a2al.core.errors import Malformed
-from a2al.core.identity.aid import AID_BYTES
+from a2al.core.errors import InvalidAID, Malformed
+from a2al.core.identity.aid import AID, AID_BYTES
 from a2al.core.messages import envelopes
+from a2al.core.messages.contacts import ContactState
 from a2al.core.messages.letters import INT64_MAX, Letter
-from a2al.core.messages.roster import ContactState
 from a2al.core.objects.refs import object_id
 from a2al.core.rooms.entries import GENESIS, ID_BYTES, SignedEntry
 from a2al.core.rooms.links import Link
@@ -49,6 +48,7 @@ class Tally:
     left: Counter[tuple[str, str]] = Factory(Counter)
 
     def leave(self, kind: str, reason: str, count: int = 1) -> None:
+        """Count things that are left behind."""
         if count:
             self.left[kind, reason] += count
 
@@ -58,7 +58,7 @@ class Tally:
 
 @frozen
 class SavedContact:
-    """`read_count` is how many lines of the chat are marked read."""
+    """A contact as a2ald has stored it. `read_count` is how many lines of its chat are marked read."""
 
     peer: AID
     state: ContactState
@@ -88,7 +88,10 @@ class SavedNote:
 
 @frozen
 class SavedRoom:
-    """`wires` are the entries in the order that a2ald stored them, and `read_ids` those marked read."""
+    """A room as a2ald has stored it.
+
+    `wires` are its encoded entries in the order that a2ald stored them, and `read_ids` those marked read.
+    """
 
     link: Link
     wires: list[bytes]
@@ -105,24 +108,25 @@ class _Reference(BaseModel):
 
 
 class SavedObject(BaseModel):
-    """`path` is empty for one that a2ald has only heard of."""
+    """An object in a2ald's list. Its `path` is empty if a2ald has only heard of it."""
 
     path: str = ""
     resources: list[_Reference] | None = None
 
     def is_only_in(self, room_ids: set[str]) -> bool:
         """Whether some of these rooms refer to it, and nothing else does."""
-        places = self.resources or []
-        return bool(places) and all(one.kind == "group" and one.id in room_ids for one in places)
+        if not self.resources:
+            return False
+        return all(reference.kind == "group" and reference.id in room_ids for reference in self.resources)
 
 
 class AgentFiles:
-    """One agent's part of an a2ald data folder. Its methods block."""
+    """Reads one agent's part of an a2ald data folder. Its methods block, so run them on a thread."""
 
     def __init__(self, folder: Path, aid: AID, tally: Tally) -> None:
         self.folder = folder
         self._aid = aid
-        self._own = folder / "agents" / bytes(aid).hex()
+        self._agent_folder = folder / "agents" / bytes(aid).hex()
         self._tally = tally
 
     def contacts(self) -> list[SavedContact]:
@@ -130,63 +134,71 @@ class AgentFiles:
             note = fields.get(4, str, "")[: envelopes.REQUEST_NOTE_MAX]
             peer = AID(fields.sized(1, AID_BYTES))
             state = ContactState(fields.get(2, str))
-            return SavedContact(peer, state, fields.uint(3, INT64_MAX, 0), note, fields.uint(6, default=0))
+            return SavedContact(
+                peer,
+                state,
+                since=fields.uint(3, INT64_MAX, 0),
+                note=note,
+                read_count=fields.uint(6, default=0),
+            )
 
-        return self._items(self._own / "chat" / "roster.cbor", "contact", read, under=1)
+        return self._items(self._agent_folder / "chat" / "roster.cbor", "contact", read, under=1)
 
     def chats(self) -> dict[AID, list[SavedLine]]:
         found = {}
-        for folder in self._folders(self._own / "chat" / "peers"):
+        for folder in self._folders(self._agent_folder / "chat" / "peers"):
             with self._counting_damage(folder):
                 peer = AID(bytes.fromhex(folder.name))
                 found[peer] = self._chat(folder / "log.cbor", peer)
         return found
 
     def notes(self) -> list[SavedNote]:
-        """Oldest first."""
+        """The notes for this agent, oldest first. One file has those of all agents."""
 
         def read(number: int, fields: Fields) -> SavedNote | None:
             if fields.sized(1, AID_BYTES) != bytes(self._aid):
                 return None
-            return SavedNote(Record.from_fields(fields.map(2)), fields.uint(3), bool(fields.get(5, int, 0)))
+            return SavedNote(
+                Record.from_fields(fields.map(2)),
+                received_at=fields.uint(3),
+                is_read=bool(fields.get(5, int, 0)),
+            )
 
         found = filter(None, self._items(self.folder / "mailbox_store.cbor", "note", read))
         return sorted(found, key=lambda note: (note.received_at, note.record.seq))
 
     def room_folders(self) -> list[Path]:
-        return self._folders(self._own / "groups")
+        return self._folders(self._agent_folder / "groups")
 
     def room(self, folder: Path) -> SavedRoom | None:
-        """None if it has no entries, or if its creator cannot be told."""
+        """Read a room. Return None if it has no entries, or if its creator cannot be told."""
         entries: list[SignedEntry | None] = []
-        with self._counting_damage(path := folder / "entries.log"):
+        path = folder / "entries.log"
+        with self._counting_damage(path):
             entries = list(_read_entries(_content(path)))
-        sound = [entry for entry in entries if entry]
-        self._tally.leave("room entry", f"damaged in {self._name(path)}", len(entries) - len(sound))
-        link = self._link(folder, sound)
+        intact = [entry for entry in entries if entry]
+        self._tally.leave("room entry", f"damaged in {self._name(path)}", len(entries) - len(intact))
+        link = self._link(folder, intact)
         if link is None:
             self._tally.leave("room", f"it cannot be told who made {self._name(folder)}")
             return None
-        if not sound:
+        if not intact:
             self._tally.leave("room", f"no entry of {link} is there, so join it by that link")
             return None
-        read_count = 0
-        with self._counting_damage(path := folder / "cursor", may_be_absent=True):
-            if len(cursor := _content(path)) != 8:
-                raise Malformed("a cursor has 8 bytes")
-            read_count = int.from_bytes(cursor, "little")
+        read_count = self._read_count(folder / "cursor")
         return SavedRoom(
             link,
-            [entry.encode() for entry in sound],
-            {entry.content.author for entry in sound},
-            {entry.id.hex() for entry in entries[:read_count] if entry},
-            is_damaged=len(sound) < len(entries),
+            wires=[entry.encode() for entry in intact],
+            authors={entry.content.author for entry in intact},
+            read_ids={entry.id.hex() for entry in entries[:read_count] if entry},
+            is_damaged=len(intact) < len(entries),
         )
 
     def objects(self) -> dict[str, SavedObject] | None:
-        """By id. None if the list of them is damaged."""
+        """Read the objects by their ids. Return None if the list of them is damaged."""
         found: dict[str, SavedObject] = {}
-        with self._counting_damage(path := self._own / "cas-map.json"):
+        path = self._agent_folder / "cas-map.json"
+        with self._counting_damage(path):
             listed = json.loads(_content(path)) if path.exists() else {}
             if not isinstance(listed, dict):
                 raise Malformed("the list of objects is not a JSON object")
@@ -217,32 +229,47 @@ class AgentFiles:
             letter = envelopes.read_letter(b"chat.msg", json.dumps(body).encode(), sender, recipient, "", 0)
             if is_ours and (letter.seq >= INT64_MAX or letter.sent_at_ms < 0):
                 raise Malformed("the message's number or time is out of range")
-            return SavedLine(number, letter, is_ours, is_ours and fields.get(9, str) == "local")
+            return SavedLine(number, letter, is_ours, is_unsent=is_ours and fields.get(9, str) == "local")
 
         return self._items(path, "chat message", read, under=1)
 
+    def _read_count(self, path: Path) -> int:
+        """How many of a room's entries are marked read. It is 0 if its cursor is absent or damaged."""
+        with self._counting_damage(path, may_be_absent=True):
+            cursor = _content(path)
+            if len(cursor) != 8:
+                raise Malformed("a cursor has 8 bytes")
+            return int.from_bytes(cursor, "little")
+        return 0
+
     def _link(self, folder: Path, entries: list[SignedEntry]) -> Link | None:
-        """The entries name the creator only where meta.cbor is damaged. None if the two disagree."""
+        """Find a room's link in meta.cbor or, if that is damaged, from its entries and its folder's name.
+
+        Return None if neither tells, or if the two disagree on its creator.
+        """
         first = _first_author(entries)
-        with self._counting_damage(path := folder / "meta.cbor"):
+        path = folder / "meta.cbor"
+        with self._counting_damage(path):
             fields = Fields.decode(_content(path))
             link = Link(AID(fields.sized(3, AID_BYTES)), fields.sized(2, ID_BYTES))
             if link.room.hex() != folder.name:
                 raise Malformed("it is of another room")
             return link if first in (None, link.creator) else None
         with suppress(ValueError):
-            if first and len(room := bytes.fromhex(folder.name)) == ID_BYTES:
+            room = bytes.fromhex(folder.name)
+            if first and len(room) == ID_BYTES:
                 return Link(first, room)
         return None
 
     def _items(self, path: Path, kind: str, read: Callable[[int, Fields], T], under: int = 0) -> list[T]:
-        """The sound items of a CBOR list, which is the whole file, or is `under` that key of it."""
+        """Read the intact items of a CBOR list, which is the whole file, or is `under` that key of it."""
         items: list[object] = []
         with self._counting_damage(path, may_be_absent=True):
             value = cbor2.loads(_content(path), str_errors="replace", max_depth=DEPTH_MAX)
             if under and Fields(value).raw and under not in value:
                 raise Malformed("the list is missing")
-            items = Fields(value if under else {0: value}).get(under, list, [])
+            container = value if under else {0: value}  # so that `Fields` checks the type either way
+            items = Fields(container).get(under, list, [])
         found = []
         for number, item in enumerate(items, 1):
             try:
@@ -258,6 +285,7 @@ class AgentFiles:
 
     @contextmanager
     def _counting_damage(self, path: Path, *, may_be_absent: bool = False) -> Iterator[None]:
+        """End the block, and count the file as unreadable, if reading or parsing it fails."""
         try:
             yield
         except OSError as error:
@@ -281,11 +309,16 @@ def _first_author(entries: list[SignedEntry]) -> AID | None:
     ids = {entry.id for entry in entries}
     roots = [entry.content for entry in entries if not entry.content.parents]
     is_whole = all(ids.issuperset(entry.content.parents or ()) for entry in entries)
-    return AID(roots[0].author) if is_whole and len(roots) == 1 and roots[0].kind == GENESIS else None
+    if is_whole and len(roots) == 1 and roots[0].kind == GENESIS:
+        return AID(roots[0].author)
+    return None
 
 
 def _read_entries(log: bytes) -> Iterator[SignedEntry | None]:
-    """None stands for a damaged entry. Reading goes on at the next place where one seems to begin."""
+    """Yield each entry of a log, or None for a damaged one.
+
+    After damage, reading goes on at the next place where an entry seems to begin.
+    """
     start = 0
     while start < len(log):
         body_at = start + _FRAME_HEAD_BYTES

@@ -1,4 +1,4 @@
-"""Bringing an agent from a2ald, with its contacts, chat and notes, in one commit.
+"""Importing an agent from a2ald, with its contacts, chat and notes, in one commit.
 
 A running agent at once collects notes and answers its peers. So a new one starts only after that commit, or
 it would take again the notes that were read in a2ald, and refuse its contacts' chat.
@@ -13,33 +13,47 @@ from sqlite3 import Connection
 import anyio.lowlevel
 from attrs import evolve, frozen
 
-from a2al import AID, Agent, Identity, Node
 from a2al._base.concurrency import run_shielded
-from a2al._runtime import events_sql
+from a2al._runtime import events
 from a2al._runtime.a2ald_import.files import AgentFiles, SavedContact, SavedLine, SavedNote, Tally
+from a2al._runtime.agent import Agent
 from a2al._runtime.agent_store import Transaction
 from a2al._runtime.keys import keys_sql
-from a2al._runtime.messages import history_sql, maintenance, outbox_sql, tx_contacts, tx_receive
-from a2al._runtime.messages.tx_outbox import Draft, queue
-from a2al._runtime.messages.tx_receive import Arrival, Form
+from a2al._runtime.keys.identity import Identity
+from a2al._runtime.messages import history_sql, inbound, transactions
+from a2al._runtime.messages.history_sql import SentLetter
+from a2al._runtime.messages.inbound import Arrival, WireForm
+from a2al._runtime.messages.transactions import MessageTransaction
+from a2al._runtime.node import Node
 from a2al._runtime.objects import objects_sql
 from a2al._runtime.registry import _Saved
+from a2al._runtime.rooms import rooms_sql
 from a2al._runtime.service import access_sql
 from a2al.core.access import Policy
 from a2al.core.errors import Malformed
+from a2al.core.identity.aid import AID
 from a2al.core.identity.delegation import Delegation, read_proof
 from a2al.core.identity.keys import SigningKey
 from a2al.core.messages import envelopes, notes
-from a2al.core.messages.delivery import DeliveryStatus, Queued
-from a2al.core.messages.letters import LIFETIME_S, SALT_BYTES, Batch, Kind, Letter, Verdict, letter_id
-from a2al.core.messages.roster import WAITING_MAX_S, ContactState, Move
+from a2al.core.messages.contacts import WAITING_MAX_S, ContactState, Transition
+from a2al.core.messages.delivery import DeliveryStatus, QueuedLetter
+from a2al.core.messages.envelopes import ContactRequest
+from a2al.core.messages.letters import (
+    LIFETIME_S,
+    SALT_BYTES,
+    Batch,
+    Letter,
+    LetterKind,
+    LetterVerdict,
+    letter_id,
+)
 from a2al.core.objects.refs import Attachment
 
 _INBOX_FULL = "the inbox is full, so deal with what is in it and import again"
 
 
 @frozen
-class _Note:
+class _VerifiedNote:
     """A saved note that has been verified and opened."""
 
     saved: SavedNote
@@ -48,63 +62,69 @@ class _Note:
 
 
 @frozen
-class _History:
+class _SavedMessages:
     """What has been read of one agent's contacts, chat and notes."""
 
     contacts: list[SavedContact]
     chats: dict[AID, list[SavedLine]]
-    notes: list[_Note]
+    notes: list[_VerifiedNote]
 
 
-async def bring(node: Node, folder: Path, identity: Identity, policy: Policy) -> tuple[bool, Tally]:
-    """Return whether the agent is new. One that is here already keeps its key and rules, and gets only
-    the history that it lacks.
+async def import_agent(node: Node, folder: Path, identity: Identity, policy: Policy) -> tuple[bool, Tally]:
+    """Import one agent and its messages. Return whether it is new to the node, and what was imported.
+
+    An agent that is here already keeps its key and rules, and gets only the history that it lacks.
     """
-
-    def find() -> Agent | None:
-        return next((one for one in node._registry.agents.values() if one.aid == identity.aid), None)
-
     unreadable = Tally()
     files = AgentFiles(folder, identity.aid, unreadable)
     with closing(node._services.environment.worker()) as worker:
         contacts = await worker.run(files.contacts)
         chats = await worker.run(files.chats)
         saved_notes = await worker.run(files.notes)
-    keys = [identity._signer.key, *(known._services.agent_context.keys if (known := find()) else ())]
-    history = _History(contacts, chats, await _open_notes(node, identity.aid, keys, saved_notes, unreadable))
+    keys = [identity._signer.key]
+    if existing := _find_agent(node, identity.aid):
+        keys += existing._services.agent_context.keys
+    opened = await _open_notes(node, identity.aid, keys, saved_notes, unreadable)
     async with node._services.key_manager.turns.take():
-        known = find()
-        work = partial(_add_history, history, is_new=known is None)
-        if known:
-            tally = await known._services.messaging.agent_store.run(work)
+        existing = _find_agent(node, identity.aid)  # it may have come or gone meanwhile
+        work = partial(_add_messages, _SavedMessages(contacts, chats, opened), is_new=existing is None)
+        if existing:
+            tally = await existing._services.messaging.store.run(work)
         else:
             tally = await _add_agent(node, identity, policy, work)
-    if not known:
+    if not existing:
         await node.agent(str(identity.aid))  # which returns once it can be found
-    return known is None, unreadable + tally
+    return existing is None, unreadable + tally
+
+
+def _find_agent(node: Node, aid: AID) -> Agent | None:
+    return next((agent for agent in node._registry.agents.values() if agent.aid == aid), None)
 
 
 async def _add_agent(
-    node: Node, identity: Identity, policy: Policy, work: Callable[[Transaction], Tally]
+    node: Node, identity: Identity, policy: Policy, work: Callable[[MessageTransaction], Tally]
 ) -> Tally:
+    """Commit a new agent together with the work, and then start it, as if an earlier run had left it."""
+    services = node._services
+    signer = identity._signer
+    name = str(signer.aid)
+    reading = services.clock.read()
     saved = _Saved()
 
     def save(db: Connection) -> Tally:
         nonlocal saved
         keys_sql.add(db, name, signer)
         access_sql.save(db, signer.aid, Policy(), policy)
-        tally = work(change := Transaction(db, signer.aid, reading, services.environment.random))
-        events_sql.add(db, change.agent, change.events, change.wall)
+        # The agent has no store yet, and no running part to tell of the commit.
+        tx = MessageTransaction(Transaction(db, signer.aid, reading, services.environment.random))
+        tally = work(tx)
+        events.add(db, tx.agent, tx.events, tx.wall)
         saved = _Saved.load(db, signer.aid)
         return tally
 
     def start() -> None:
         node._registry._move_in(name, signer, saved)
 
-    services = node._services
-    signer = identity._signer
-    name = str(signer.aid)
-    reading = services.clock.read()
     if name in node._registry.agents:
         raise ValueError(f"Another agent of this node is named {name}. Remove that one first.")
     services.key_manager._check_usable(read_proof(signer.proof))
@@ -113,8 +133,8 @@ async def _add_agent(
 
 async def _open_notes(
     node: Node, aid: AID, keys: Sequence[SigningKey], saved_notes: Sequence[SavedNote], tally: Tally
-) -> list[_Note]:
-    """Each is checked as of when it was sent, since one that a2ald has taken does not expire by waiting."""
+) -> list[_VerifiedNote]:
+    """Verify each note as of when it was sent, since one that a2ald has taken does not expire by waiting."""
     opened = []
     for saved in saved_notes:
         await anyio.lowlevel.checkpoint()  # a wallet's proof takes milliseconds
@@ -125,136 +145,145 @@ async def _open_notes(
             if not content.is_plain:
                 raise Malformed("the note is not in a2ald's form")
         except Malformed as error:
-            tally.leave("note", str(error), not saved.is_read)
+            if not saved.is_read:
+                tally.leave("note", str(error))
         else:
-            opened.append(_Note(saved, sender, content.batch.letters[0]))
+            opened.append(_VerifiedNote(saved, sender, content.batch.letters[0]))
     return opened
 
 
-def _add_history(history: _History, change: Transaction, *, is_new: bool) -> Tally:
-    """Notes go before contacts, because a2ald's block does not refuse a peer's notes, and ours does."""
+def _add_messages(saved: _SavedMessages, tx: MessageTransaction, *, is_new: bool) -> Tally:
     tally = Tally()
-    for note in history.notes:
-        if note.letter.kind is Kind.NOTE:
-            _add_note(change, note, tally, is_new=is_new)
-    for contact in history.contacts:
-        _add_contact(change, contact, tally)
-    read_counts = {contact.peer: contact.read_count for contact in history.contacts}
-    for peer, lines in history.chats.items():
-        _add_chat(change, peer, lines, read_counts.get(peer, 0), tally)
-    for note in history.notes:
-        if note.letter.kind is not Kind.NOTE:
-            _add_note(change, note, tally, is_new=is_new)
+    # Notes go before contacts, because a2ald's block does not refuse a peer's notes, and ours does.
+    for note in saved.notes:
+        if note.letter.kind is LetterKind.NOTE:
+            _add_note(tx, note, tally, is_new=is_new)
+    for contact in saved.contacts:
+        _add_contact(tx, contact, tally)
+    read_counts = {contact.peer: contact.read_count for contact in saved.contacts}
+    for peer, lines in saved.chats.items():
+        _add_chat(tx, peer, lines, read_counts.get(peer, 0), tally)
+    # Chat and contact actions that came as notes go last, because they are judged by their sender's state.
+    for note in saved.notes:
+        if note.letter.kind is not LetterKind.NOTE:
+            _add_note(tx, note, tally, is_new=is_new)
     if tally.added:
-        maintenance.pull(change)
+        transactions.queue_pulls(tx)
     return tally
 
 
-def _add_note(change: Transaction, note: _Note, tally: Tally, *, is_new: bool) -> None:
-    """Of a note that was read only the id is kept, so that the copies which holders have are ignored."""
-    letter, peer = note.letter, note.sender.aid
-    if history_sql.earlier_verdict(change.db, change.agent, letter.id):
+def _add_note(tx: MessageTransaction, note: _VerifiedNote, tally: Tally, *, is_new: bool) -> None:
+    """Receive an unread note. Of one that was read only the id is kept, so that holders' copies are ignored."""
+    letter = note.letter
+    peer = note.sender.aid
+    if history_sql.earlier_verdict(tx.db, tx.agent, letter.id):
         return
     if note.saved.is_read:
-        if letter.kind is not Kind.CHAT:  # whose id the chat's own log gives
-            history_sql.add(
-                change.db, change.agent, peer, evolve(letter, body=b""), change.wall, Verdict.TAKEN
-            )
-    elif not is_new and note.saved.received_at < change.wall - notes.AGE_MAX_S:
+        if letter.kind is not LetterKind.CHAT:  # whose id the chat's own log gives
+            history_sql.add(tx.db, tx.agent, peer, evolve(letter, body=b""), tx.wall, LetterVerdict.TAKEN)
+    elif not is_new and note.saved.received_at < tx.wall - notes.AGE_MAX_S:
         tally.leave("note", "over 30 days old, so this agent may have had it and forgotten its id")
-    elif (verdict := _take(change, note.sender, letter, Form.NOTE)).acknowledges:
-        tally.added["note"] += letter.kind is Kind.NOTE
     else:
-        tally.leave("note", _INBOX_FULL if verdict is Verdict.LATER else "its sender is refused here")
-    if change.correspondent(peer).grant is None:
-        tx_contacts.learn_key(change, note.sender, takes_letters=False)
+        verdict = _receive(tx, note.sender, letter, WireForm.NOTE)
+        if verdict.acknowledges:
+            # A chat message or a contact action is not counted, but makes the tally non-empty.
+            tally.added["note"] += 1 if letter.kind is LetterKind.NOTE else 0
+        elif verdict is LetterVerdict.LATER:
+            tally.leave("note", _INBOX_FULL)
+        else:
+            tally.leave("note", "its sender is refused here")
+    if tx.peer(peer).delegation is None:
+        transactions.learn_key(tx, note.sender, takes_letters=False)
 
 
-def _add_contact(change: Transaction, saved: SavedContact, tally: Tally) -> None:
-    """What has been decided here stands. A request that waits is no decision, and yields to a block."""
-    ours, peer = change.correspondent(saved.peer), saved.peer
-    gives_way = ours.state is ContactState.IN_PENDING and saved.state is ContactState.BLOCKED
-    if (ours.changed_at and not gives_way) or saved.state is ContactState.NONE:
+def _add_contact(tx: MessageTransaction, saved: SavedContact, tally: Tally) -> None:
+    """Add a contact, unless its state has been decided here. A request that waits yields to a2ald's block."""
+    peer = saved.peer
+    ours = tx.peer(peer)
+    yields = ours.state is ContactState.IN_PENDING and saved.state is ContactState.BLOCKED
+    if (ours.changed_at and not yields) or saved.state is ContactState.NONE:
         return
-    if saved.state is ContactState.IN_PENDING and saved.since < change.wall - WAITING_MAX_S:
+    if saved.state is ContactState.IN_PENDING and saved.since < tx.wall - WAITING_MAX_S:
         tally.leave("contact", "a request waits only 30 days")
         return
-    tx_contacts.make_move(change, peer, Move(saved.state), min(saved.since, change.wall))
+    transactions.apply_transition(tx, peer, Transition(saved.state), at=min(saved.since, tx.wall))
     if saved.state is ContactState.IN_PENDING:
-        change.save(evolve(change.correspondent(peer), note=saved.note))
+        tx.save_peer(evolve(tx.peer(peer), note=saved.note))
     if saved.state is ContactState.OUT_PENDING:  # an acceptance that came while a2ald was stopped is lost
-        request = envelopes.Request().worked(change.aid, peer, int(change.wall))
-        queue(change, peer, Draft(Kind.REQUEST, request))
+        transactions.queue_request(tx, peer, ContactRequest())
     tally.added["contact"] += 1
 
 
-def _add_chat(change: Transaction, peer: AID, lines: list[SavedLine], read_count: int, tally: Tally) -> None:
-    chat = change.db, change.agent, peer
-    before = change.correspondent(peer)
+def _add_chat(
+    tx: MessageTransaction, peer: AID, lines: list[SavedLine], read_count: int, tally: Tally
+) -> None:
+    """Add the lines that the history lacks. A contact's unread ones go to the inbox too."""
+    before = tx.peer(peer)
     cursor = before.read_position
     kept = lines[-history_sql.HISTORY_MAX :]
     reason = f"a chat keeps only its latest {history_sql.HISTORY_MAX:,}"
     tally.leave("chat message", reason, len(lines) - len(kept))
+    keyless_sender = Delegation(peer, b"", 0)  # the log has no keys, and only the AID is read
     for index, line in enumerate(kept):
-        if _is_logged(change, peer, line):
+        if _is_logged(tx, peer, line):
             continue
         is_read = line.number <= read_count
         if line.is_ours:
-            _add_sent(change, peer, line)
+            _add_sent(tx, peer, line)
         elif is_read or before.state is not ContactState.MUTUAL:
-            history_sql.add(*chat, line.letter, change.wall, Verdict.TAKEN)
-        elif _take(change, Delegation(peer, b"", 0), line.letter, Form.ENVELOPE) is Verdict.LATER:
+            history_sql.add(tx.db, tx.agent, peer, line.letter, tx.wall, LetterVerdict.TAKEN)
+        elif _receive(tx, keyless_sender, line.letter, WireForm.ENVELOPE) is LetterVerdict.LATER:
             tally.leave("chat message", _INBOX_FULL, len(kept) - index)
             break
         tally.added["chat message"] += 1
         if is_read and not before.unread:  # or the cursor would pass what came here before the import
-            cursor = history_sql.last_position(*chat)
-    unread = history_sql.count_received(*chat, cursor)
-    change.save(evolve(change.correspondent(peer), read_position=cursor, unread=unread))
+            cursor = history_sql.last_position(tx.db, tx.agent, peer)
+    unread = history_sql.count_received(tx.db, tx.agent, peer, cursor)
+    tx.save_peer(evolve(tx.peer(peer), read_position=cursor, unread=unread))
 
 
-def _is_logged(change: Transaction, peer: AID, line: SavedLine) -> bool:
+def _is_logged(tx: MessageTransaction, peer: AID, line: SavedLine) -> bool:
     if not line.is_ours:
-        return history_sql.earlier_verdict(change.db, change.agent, line.letter.id) is not None
-    ids = line.letter.id, _sendable(change, peer, line.letter).id
-    return any(history_sql.find_sent(change.db, change.agent, id) for id in ids)
+        return history_sql.earlier_verdict(tx.db, tx.agent, line.letter.id) is not None
+    ids = line.letter.id, _sendable(tx, peer, line.letter).id  # an earlier import may have queued it
+    return any(history_sql.find_sent(tx.db, tx.agent, id) for id in ids)
 
 
-def _add_sent(change: Transaction, peer: AID, line: SavedLine) -> None:
-    """One that a2ald had yet to send is queued under its old number, by which a2ald knows a repeat."""
-    letter = _sendable(change, peer, line.letter) if line.is_unsent else line.letter
-    position = history_sql.add(change.db, change.agent, peer, letter, change.wall, None)
-    change.save(evolve(one := change.correspondent(peer), last_seq=max(one.last_seq, letter.seq)))
-    may_chat = one.state in (ContactState.MUTUAL, ContactState.OUT_PENDING)
-    if may_chat and (attachment := Attachment.decode(letter.attachment)):
-        objects_sql.share(change.db, change.agent, attachment.ref.id, bytes(peer))
-    sent = history_sql.Sent(letter.id, position, peer, Kind.CHAT, DeliveryStatus.DELIVERED, "", Verdict.TAKEN)
-    if line.is_unsent:
-        fits = len(envelopes.write_inner(letter, change.aid, peer, change.wall)) <= envelopes.INNER_BYTES_MAX
-        if may_chat and fits:
-            _put_in_outbox(change, peer, letter, position)
-            return
-        reason = "it is too large" if may_chat else "the recipient is not a contact"
-        sent = evolve(sent, status=DeliveryStatus.FAILED, reason=reason, verdict=None)
-    history_sql.set_status(change.db, sent, erase=False)
+def _add_sent(tx: MessageTransaction, peer: AID, line: SavedLine) -> None:
+    """Log a line of ours. One that is unsent is queued under its old number, by which a2ald knows a repeat."""
+    letter = _sendable(tx, peer, line.letter) if line.is_unsent else line.letter
+    position = history_sql.add(tx.db, tx.agent, peer, letter, tx.wall, verdict=None)
+    row = tx.peer(peer)
+    tx.save_peer(evolve(row, last_seq=max(row.last_seq, letter.seq)))
+    may_chat = row.state in (ContactState.MUTUAL, ContactState.OUT_PENDING)
+    attachment = Attachment.decode(letter.attachment)
+    if may_chat and attachment:
+        objects_sql.share(tx.db, tx.agent, attachment.ref.id, bytes(peer))
+
+    def end(status: DeliveryStatus, reason: str = "", verdict: LetterVerdict | None = None) -> None:
+        sent = SentLetter(letter.id, position, peer, LetterKind.CHAT, status, reason, verdict)
+        history_sql.set_status(tx.db, sent, erase=False)
+
+    if not line.is_unsent:
+        end(DeliveryStatus.DELIVERED, verdict=LetterVerdict.TAKEN)
+    elif not may_chat:
+        end(DeliveryStatus.FAILED, "the recipient is not a contact")
+    elif len(envelopes.write_inner(letter, tx.aid, peer, tx.wall)) > envelopes.INNER_BYTES_MAX:
+        end(DeliveryStatus.FAILED, "it is too large")
+    else:
+        secret = tx.random.randbytes(transactions.SECRET_BYTES)
+        transactions.add_to_outbox(
+            tx, peer, QueuedLetter(letter, position, tx.wall + LIFETIME_S, LIFETIME_S, secret)
+        )
 
 
-def _put_in_outbox(change: Transaction, peer: AID, letter: Letter, position: int) -> None:
-    one = change.correspondent(peer)
-    parked = one.state is ContactState.OUT_PENDING or bool(one.awaits)
-    queued = Queued(letter, position, change.wall + LIFETIME_S, LIFETIME_S, change.random.randbytes(32))
-    outbox_sql.add(change.db, change.agent, peer, queued, parked=parked)
-    if not parked:
-        change.queued.append((peer, queued))
-
-
-def _sendable(change: Transaction, peer: AID, letter: Letter) -> Letter:
-    """With the salt that our own nodes need of a letter, and which is the same at every import."""
+def _sendable(tx: MessageTransaction, peer: AID, letter: Letter) -> Letter:
+    """Give a letter the salt that our own nodes need. It is not random, so that every import gives one id."""
     salt = letter.sent_at_ms.to_bytes(SALT_BYTES)
-    return evolve(letter, id=letter_id(change.aid, peer, letter.seq, salt), salt=salt)
+    return evolve(letter, id=letter_id(tx.aid, peer, letter.seq, salt), salt=salt)
 
 
-def _take(change: Transaction, sender: Delegation, letter: Letter, form: Form) -> Verdict:
-    """As a letter from the peer itself is taken, within the inbox's limits."""
-    arrival = Arrival(sender, Batch((letter,)), form, tx_receive.DIRECT, route=())
-    return tx_receive._take_new(change, arrival, letter, denied=False)
+def _receive(tx: MessageTransaction, sender: Delegation, letter: Letter, form: WireForm) -> LetterVerdict:
+    """Take a letter as if the peer itself had brought it, within the inbox's limits."""
+    arrival = Arrival(sender, Batch((letter,)), form, inbound.DIRECT, route=())
+    return inbound.receive_new(tx, arrival, letter, rooms_sql.add_invitation, denied=False)

@@ -1,13 +1,12 @@
-"""Keeping the parcels that this node holds at the best mailboxes for them, as nodes come and go.
+"""Copying the parcels that this node holds to the best mailboxes for them, as nodes come and go.
 
-Their sender may have left for good, so holders copy them to each other: when one vanishes, when a better
-one joins, and when this node closes.
+Their sender may have left for good, so holders copy them to each other: when one vanishes, when a better one
+joins, and when this node closes. `a2al.core.messages.handover` decides to whom, and in what order.
 """
 
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from itertools import islice
 from sqlite3 import Connection
 
 import anyio
@@ -22,47 +21,49 @@ from a2al._net.quic import QuicDriver
 from a2al._net.rpc import FAILURES, request
 from a2al._net.silence import until_silence
 from a2al._runtime.clock import Clock
-from a2al._runtime.mailbox import parcels_sql, releases_sql
-from a2al._runtime.mailbox.parcels_sql import Entry
+from a2al._runtime.mailbox import mailbox_sql
+from a2al._runtime.mailbox.mailbox_sql import ListedParcel, StoredRelease
 from a2al._runtime.mailbox.server import MailboxServer, to_release
 from a2al.core.addresses import Address, origin
 from a2al.core.dht.messages import Contact
 from a2al.core.dht.outputs import MAILBOX_COPIES
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID, node_id
-from a2al.core.messages import copies, mailbox
-from a2al.core.messages.batch_size import BatchSize
+from a2al.core.messages import mailbox
+from a2al.core.messages.delivery import BatchSize
+from a2al.core.messages.handover import CloseStep, CopyTracker, HandoverState, read_copy, should_prolong_close
 from a2al.core.messages.letters import LIFETIME_S
-from a2al.core.messages.mailbox import Copy, Lacking, Offer, Parcel
-from a2al.core.messages.replicas import Replicas
+from a2al.core.messages.mailbox import CopyRequest, LackingReply, OfferRequest, Parcel
 
-FIRST_LOOK_S = 5.0  # after the start, for the routing table to fill
-SOON_S = 0.5
-LOOK_PAUSES_S = (10.0, 30.0)  # spread, so that holders do not all send a newcomer the same parcels
+FIRST_CHECK_S = 5.0  # after the start, for the routing table to fill
+PROMPT_CHECK_S = 0.5
+# The interval is drawn between these, so that holders do not all send a newcomer the same parcels.
+CHECK_INTERVAL_MIN_S = 10.0
+CHECK_INTERVAL_MAX_S = 30.0
 RECIPIENTS_AT_ONCE = 4
-RECIPIENTS_AT_ONCE_LEAVING = 32
+RECIPIENTS_AT_ONCE_CLOSING = 32
 FIRST_PAGE_BYTES = 16 * 1024
 PAGES_MAX = 1024  # to one mailbox for one recipient, before it counts as having failed
-LEAVING_S = 20.0
-LEAVING_MAX_S = 600.0
+CLOSE_S = 20.0  # that a close may take, unless some mail has no other copy
 
 logger = logging.getLogger("a2al.messages")
 
 
 @define
-class _Transfer:
-    """Bringing one other mailbox up to date: what it lacks, and the last parcel that it was offered."""
+class _CopyJob:
+    """One attempt to bring another mailbox up to date for one recipient, as of the tracker's `revision`."""
 
+    recipient: AID
     contact: Contact
-    replicas: Replicas
+    tracker: CopyTracker
     revision: int
-    offered_through: int
-    lacking: list[Entry] = Factory(list)
+    offered_through: int  # the number of the last parcel that it has been offered
+    lacking: list[ListedParcel] = Factory(list)
     has_failed: bool = False
 
 
 class MailHandover:
-    """The copier of this node's held mail. Run `keep_copying` while it is open, and `leave` as it closes."""
+    """Copies this node's held mail to others. Run `keep_copying` while it is open, and `leave` as it closes."""
 
     def __init__(
         self, mailbox: MailboxServer, node: AID, store: Store, dht: DhtDriver, pool: Pool, clock: Clock
@@ -73,28 +74,33 @@ class MailHandover:
         self._dht = dht
         self._pool = pool
         self._clock = clock
-        self._replicas: dict[AID, Replicas] = {}
-        self._copying = anyio.CancelScope()
-        self._avoids_slow = False
-        self._wants_look = WakeTimer()
+        self._state = HandoverState()
+        self._copying_scope = anyio.CancelScope()
+        self._check_timer = WakeTimer()
         dht.contact_listeners.append(self._handle_contacts)
         mailbox.listeners.append(self._handle_parcels)
 
-    async def keep_copying(self, draw_pause: Callable[[float, float], float]) -> None:
-        with self._copying:
-            version, looked_at = None, anyio.current_time()
-            self._wants_look.wake_by(looked_at + FIRST_LOOK_S)
+    async def keep_copying(self, uniform: Callable[[float, float], float]) -> None:
+        """Copy the mail that is due, and check all of it when the node's contacts have changed."""
+        with self._copying_scope:
+            contacts_version = None
+            checked_at = anyio.current_time()
+            self._check_timer.wake_by(checked_at + FIRST_CHECK_S)
             while True:
-                await self._wants_look.wait()
+                await self._check_timer.wait()
                 now = anyio.current_time()
-                due = [aid for aid, replicas in self._replicas.items() if replicas.due_at(looked_at) <= now]
-                if version != self._dht.machine.fellows.version:
-                    version, due = self._dht.machine.fellows.version, list(self._mailbox.recipients)
-                looked_at = now
+                if contacts_version == self._dht.machine.fellows.version:
+                    due = self._state.due(since=checked_at, now=now)
+                else:
+                    contacts_version = self._dht.machine.fellows.version
+                    due = list(self._mailbox.recipients)
+                checked_at = now
                 if due:
                     await self._copy_all(due, RECIPIENTS_AT_ONCE)
-                self._forget_spent()
-                self._wants_look.wake_by(anyio.current_time() + draw_pause(*LOOK_PAUSES_S))
+                self._state.keep_only(self._mailbox.recipients)
+                self._dht.machine.fellows.handle_mail_holders(self._state.other_holders())
+                interval_s = uniform(CHECK_INTERVAL_MIN_S, CHECK_INTERVAL_MAX_S)
+                self._check_timer.wake_by(anyio.current_time() + interval_s)
 
     async def leave(self, quic: QuicDriver) -> None:
         """Hand on the mail and the records that this node holds, for as long as others are taking them."""
@@ -102,175 +108,200 @@ class MailHandover:
         has_records = machine.handover.has_news_for_others(self._clock.read().wall)
         if not machine.contacts or not (has_records or self._with_parcels()):
             return
-        self._copying.cancel()
-        self._avoids_slow = True
-        async with until_silence(quic, self._dht, LEAVING_S, self._must_go_on):
-            await self._dht.leave()
-            await self._copy_before_leaving(self._with_parcels())
-            if self._without_other_copy():  # on a full link, those that are slow to answer are there too
-                await self._dht.roll_called()
-                self._avoids_slow = False
-                await self._copy_before_leaving(self._without_other_copy())
-            await self._dht.handed_over()
+        self._copying_scope.cancel()
+        async with until_silence(quic, self._dht, CLOSE_S, self._should_prolong_close):
+            for step in self._state.close_steps(self._has_sole_mail):
+                await self._carry_out(step)
         if count := len(self._without_other_copy()):
             # The last node of a network has nobody to hand on to, and nobody to serve.
             is_last = not any(map(machine.fellows.is_answering, machine.contacts))
             level = logging.INFO if self._mailbox.on_disk or is_last else logging.WARNING
             logger.log(level, "The node closed before it could hand on the mail of %d absent agents.", count)
 
-    async def _copy_before_leaving(self, recipients: list[AID]) -> None:
-        for recipient in recipients:
-            self._replicas.setdefault(recipient, Replicas()).handle_leaving()
-        await self._copy_all(recipients, RECIPIENTS_AT_ONCE_LEAVING)
+    async def _carry_out(self, step: CloseStep) -> None:
+        match step:
+            case CloseStep.LEAVE_DHT:
+                await self._dht.leave()
+            case CloseStep.COPY_ALL_MAIL:
+                await self._copy_before_closing(self._with_parcels())
+            case CloseStep.WAIT_FOR_SLOW_NODES:
+                await self._dht.roll_called()
+            case CloseStep.COPY_SOLE_MAIL:
+                await self._copy_before_closing(self._without_other_copy())
+            case CloseStep.WAIT_FOR_RECORDS:
+                await self._dht.handed_over()
 
-    def _must_go_on(self, taken_s: float) -> bool:
-        """A close waits long only for mail that may have no other copy. Each request still times out."""
-        return taken_s < LEAVING_MAX_S and bool(self._without_other_copy())
+    async def _copy_before_closing(self, recipients: list[AID]) -> None:
+        for recipient in recipients:
+            self._state.tracker(recipient).handle_closing()
+        await self._copy_all(recipients, RECIPIENTS_AT_ONCE_CLOSING)
+
+    def _should_prolong_close(self, taken_s: float) -> bool:
+        """Each request still has its own timeout, however long the close goes on."""
+        return should_prolong_close(taken_s, has_sole_mail=self._has_sole_mail())
+
+    def _has_sole_mail(self) -> bool:
+        return bool(self._without_other_copy())
 
     def _with_parcels(self) -> list[AID]:
-        return [
-            aid for aid in self._mailbox.recipients if node_id(aid) in self._dht.machine.responder.parcel_keys
-        ]
+        keys = self._dht.machine.responder.parcel_keys
+        return [recipient for recipient in self._mailbox.recipients if node_id(recipient) in keys]
 
     def _without_other_copy(self) -> list[AID]:
         machine = self._dht.machine
-        may_have_it = machine.fellows.is_answering if self._avoids_slow else machine.fellows.is_contact
-        return [
-            aid
-            for aid in self._with_parcels()
-            if aid not in self._replicas or not any(map(may_have_it, self._replicas[aid].current))
-        ]
+        return self._state.without_other_copy(
+            self._with_parcels(), machine.fellows.is_answering, machine.fellows.is_contact
+        )
 
     def _handle_contacts(self) -> None:
         if len(self._dht.machine.contacts) < MAILBOX_COPIES:  # with so few copies, do not wait
-            self._wants_look.wake_by(anyio.current_time() + SOON_S)
+            self._check_timer.wake_by(anyio.current_time() + PROMPT_CHECK_S)
 
     def _handle_parcels(self, recipient: AID, sender_at: Address | None) -> None:
-        self._replicas.setdefault(recipient, Replicas()).handle_parcels(sender_at, anyio.current_time())
-
-    def _forget_spent(self) -> None:
-        self._replicas = {aid: one for aid, one in self._replicas.items() if aid in self._mailbox.recipients}
-        others = (contact for replicas in self._replicas.values() for contact in replicas.others)
-        self._dht.machine.fellows.handle_mail_holders(others)
+        self._state.tracker(recipient).handle_parcels(sender_at, anyio.current_time())
 
     async def _copy_all(self, recipients: Sequence[AID], at_once: int) -> None:
-        async def work() -> None:
+        waiting = iter(recipients)  # shared by the workers
+
+        async def worker() -> None:
             for recipient in waiting:
                 await anyio.lowlevel.checkpoint()
                 await self._copy(recipient)
 
-        waiting = iter(recipients)
         async with anyio.create_task_group() as group:
             for _ in range(min(at_once, len(recipients))):
-                group.start_soon(work)
+                group.start_soon(worker)
 
     async def _copy(self, recipient: AID) -> None:
-        """All are asked before any is sent a parcel, since one of them may show that it has been taken."""
-        machine, replicas = self._dht.machine, self._replicas.setdefault(recipient, Replicas())
-        choose = partial(machine.fellows.mailboxes_for, node_id(recipient), avoid_slow=self._avoids_slow)
-        while behind := replicas.behind(choose, machine.fellows.is_contact, anyio.current_time()):
-            transfers = [
-                _Transfer(one, replicas, replicas.revision, replicas.others[one].parcel) for one in behind
+        """Copy one recipient's mail until no chosen mailbox is behind.
+
+        All get an offer before any is sent a parcel, since one of them may show that it has been taken.
+        """
+        machine = self._dht.machine
+        tracker = self._state.tracker(recipient)
+        choose = partial(
+            machine.fellows.mailboxes_for, node_id(recipient), avoid_slow=self._state.avoids_slow
+        )
+        while behind := tracker.behind(choose, machine.fellows.is_contact, anyio.current_time()):
+            jobs = [
+                _CopyJob(recipient, contact, tracker, tracker.revision, tracker.last_parcel(contact))
+                for contact in behind
             ]
             for step in (self._offer, self._send):
                 async with anyio.create_task_group() as group:
-                    for transfer in transfers:
-                        if not transfer.has_failed:
-                            group.start_soon(self._attempt, partial(step, recipient), transfer)
+                    for job in jobs:
+                        if not job.has_failed:
+                            group.start_soon(self._attempt, step, job)
 
-    async def _attempt(self, step: Callable[[_Transfer], Awaitable[bool]], transfer: _Transfer) -> None:
+    async def _attempt(self, step: Callable[[_CopyJob], Awaitable[bool]], job: _CopyJob) -> None:
+        """Run one step of a job. If it fails or returns False, the mailbox is left alone for a while."""
         try:
-            if await step(transfer):
+            if await step(job):
                 return
         except FAILURES as error:
-            logger.info("The mailbox at %s took no copies: %r", transfer.contact.aid, error)
+            logger.info("The mailbox at %s took no copies: %r", job.contact.aid, error)
             with self._dht.act() as now:
-                self._dht.machine.greet([transfer.contact], now)  # it may have left
-        transfer.has_failed = True
-        transfer.replicas.handle_failure(transfer.contact, anyio.current_time())
+                self._dht.machine.greet([job.contact], now)  # it may have left
+        job.has_failed = True
+        job.tracker.handle_failure(job.contact, anyio.current_time())
 
-    async def _offer(self, recipient: AID, transfer: _Transfer) -> bool:
-        """Learn what the other mailbox lacks, and exchange releases with it."""
+    async def _offer(self, job: _CopyJob) -> bool:
+        """Learn what the other mailbox lacks, and exchange releases with it. Return whether that finished."""
+        recipient = job.recipient
+        last_release = job.tracker.last_release(job.contact)
 
-        def read(db: Connection) -> tuple[list[Entry], list[releases_sql.Released]]:
-            signed = (one for one in releases_sql.load(db, recipient, replica.release) if one.record)
-            entries = parcels_sql.entries(db, recipient, transfer.offered_through, mailbox.OFFERED_MAX)
-            return entries, list(islice(signed, mailbox.RELEASES_MAX))
+        def read(db: Connection) -> tuple[list[ListedParcel], list[StoredRelease]]:
+            signed = [
+                stored for stored in mailbox_sql.load_releases(db, recipient, last_release) if stored.record
+            ]
+            parcels = mailbox_sql.list_parcels(db, recipient, job.offered_through, mailbox.OFFERED_MAX)
+            return parcels, signed[: mailbox.RELEASES_MAX]
 
-        replica = transfer.replicas.others[transfer.contact]
         for _ in range(PAGES_MAX):
-            entries, signed = await self._store.run(read)
-            if not entries and not signed:
+            parcels, releases = await self._store.run(read)
+            if not parcels and not releases:
                 return True
-            shown = tuple(to_release(one, self._clock.read()) for one in signed)
-            lacking = await self._ask(
-                transfer.contact, Offer(recipient, tuple(e.digest for e in entries), shown)
-            )
-            await self._mailbox.release(recipient, lacking.releases, origin(transfer.contact.address))
-            wanted = set(lacking.digests)
-            transfer.lacking += [entry for entry in entries if entry.digest in wanted]
-            if entries:
-                transfer.offered_through = entries[-1].number
-            if signed:
-                replica.release = signed[-1].number
+            digests = tuple(listed.digest for listed in parcels)
+            shown = tuple(to_release(stored, self._clock.read()) for stored in releases)
+            reply = await self._request(job.contact, OfferRequest(recipient, digests, shown))
+            await self._mailbox.apply_releases(recipient, reply.releases, origin(job.contact.address))
+            wanted = set(reply.digests)
+            job.lacking += [listed for listed in parcels if listed.digest in wanted]
+            if parcels:
+                job.offered_through = parcels[-1].number
+            if releases:
+                last_release = releases[-1].number
+                job.tracker.handle_releases_shown(job.contact, last_release)
         return False
 
-    async def _send(self, recipient: AID, transfer: _Transfer) -> bool:
-        """Return whether it took everything. A sender's parcels after a refused one would leave a gap."""
-        size, refused = BatchSize(FIRST_PAGE_BYTES, mailbox.PAGE_BYTES_MAX), set[AID]()
-        waiting = transfer.lacking
-        while waiting := [entry for entry in waiting if entry.sender not in refused]:
+    async def _send(self, job: _CopyJob) -> bool:
+        """Send what the other mailbox lacks, and return whether it took everything.
+
+        Once it refuses a parcel, the rest from that sender are not sent, since they would leave a gap.
+        """
+        page_size = BatchSize(FIRST_PAGE_BYTES, mailbox.PAGE_BYTES_MAX)
+        refused: set[AID] = set()
+        waiting = job.lacking
+        while waiting:
             wall = None if self._clock.is_wrong else self._clock.read().wall
-            read = partial(_read_page, waiting, size.bytes, wall)
-            parcels_read, count = await self._store.run(read)
-            page = tuple(
-                [one for sender, one in parcels_read if await self._is_genuine(one, sender, recipient)]
-            )
+            read, count = await self._store.run(partial(_read_page, waiting, page_size.bytes, wall))
+            page = [
+                parcel for sender, parcel in read if await self._is_genuine(parcel, sender, job.recipient)
+            ]
             if page:
                 began = anyio.current_time()
-                lacking = await self._ask(transfer.contact, Copy(recipient, page))
-                size.handle_done(sum(len(parcel.data) for parcel in page), anyio.current_time() - began)
-                refused |= {entry.sender for entry in waiting[:count] if entry.digest in lacking.digests}
-            waiting = waiting[count:]
-        if not refused:
-            transfer.replicas.handle_caught_up(transfer.contact, transfer.revision, transfer.offered_through)
-        return not refused
+                reply = await self._request(job.contact, CopyRequest(job.recipient, tuple(page)))
+                page_size.handle_done(sum(len(parcel.data) for parcel in page), anyio.current_time() - began)
+                refused |= {listed.sender for listed in waiting[:count] if listed.digest in reply.digests}
+            waiting = [listed for listed in waiting[count:] if listed.sender not in refused]
+        if refused:
+            return False
+        job.tracker.handle_caught_up(job.contact, job.revision, job.offered_through)
+        return True
 
     async def _is_genuine(self, parcel: Parcel, sender: AID, recipient: AID) -> bool:
-        """Deposits are not verified. One that every mailbox would refuse must not count against them."""
+        """Verify a parcel before it is copied, since it was not verified when it was deposited.
+
+        One that every mailbox would refuse must not count against them.
+        """
         await anyio.lowlevel.checkpoint()  # a wallet's proof takes milliseconds
         try:
-            record = copies.read_copy(parcel.data, recipient)
+            record = read_copy(parcel.data, recipient)
             self._mailbox.verify_copy(record)
         except Malformed:
             return False
         return record.aid == sender
 
-    async def _ask(self, contact: Contact, question: Offer | Copy) -> Lacking:
-        parties = self._pool, self._node, contact.aid
-        fields = await request(
-            *parties, mailbox.MAGIC, question.fields(), mailbox.FRAME_BYTES_MAX, contact.address
+    async def _request(self, contact: Contact, question: OfferRequest | CopyRequest) -> LackingReply:
+        fields = question.fields()
+        reply = await request(
+            self._pool,
+            self._node,
+            contact.aid,
+            mailbox.MAGIC,
+            fields,
+            mailbox.FRAME_BYTES_MAX,
+            contact.address,
         )
-        return Lacking.read(fields)
+        return LackingReply.read(reply)
 
 
 def _read_page(
-    entries: list[Entry], bytes_max: int, wall: float | None, db: Connection
+    waiting: list[ListedParcel], bytes_max: int, wall: float | None, db: Connection
 ) -> tuple[list[tuple[AID, Parcel]], int]:
-    """The first parcels that are still held, with their senders, and how many entries that deals with.
+    """Read the first of these parcels that are still held, with their senders. Also return how many that covers.
 
     `wall` is None if our clock is wrong. If it is wrong unknown to us, the receiver goes by the signed TTL.
     """
     page: list[tuple[AID, Parcel]] = []
-    frame_room = mailbox.PAGE_WITH_ROUTES_BYTES_MAX
-    for count, entry in enumerate(entries):
-        if not (row := parcels_sql.load(db, entry.number)):
+    budget = mailbox.PageBudget(bytes_max)
+    for index, listed in enumerate(waiting):
+        stored = mailbox_sql.load_parcel(db, listed.number)
+        if stored is None:
             continue
-        data, expires_at, route = row
-        bytes_max -= len(data)
-        frame_room -= mailbox.size_with_route(data, route)
-        if count and (bytes_max < 0 or frame_room < 0 or len(page) == mailbox.PAGE_PARCELS_MAX):
-            return page, count
-        ttl_s = LIFETIME_S if wall is None else min(max(int(expires_at - wall), 0), LIFETIME_S)
-        page.append((entry.sender, Parcel(entry.digest, ttl_s, data, route)))
-    return page, len(entries)
+        fits = budget.spend(stored.data, stored.route)
+        if not fits and index > 0:  # the first goes whatever its size
+            return page, index
+        ttl_s = LIFETIME_S if wall is None else min(max(int(stored.expires_at - wall), 0), LIFETIME_S)
+        page.append((listed.sender, Parcel(listed.digest, ttl_s, stored.data, stored.route)))
+    return page, len(waiting)

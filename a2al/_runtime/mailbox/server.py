@@ -1,11 +1,11 @@
-"""This node's mailbox: parcels that it keeps for agents that are away. It cannot read them."""
+"""The server of this node's mailbox, which holds parcels for agents that are away. It cannot read them."""
 
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from sqlite3 import Connection
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 import anyio
 import anyio.lowlevel
@@ -20,18 +20,28 @@ from a2al._net.quic import SAME_NODE
 from a2al._net.rpc import answer, read_frame
 from a2al._net.stream import AsyncStream
 from a2al._runtime.clock import Clock, ClockReading
-from a2al._runtime.mailbox import parcels_sql, releases_sql
-from a2al._runtime.mailbox.releases_sql import Released
+from a2al._runtime.mailbox import mailbox_sql
+from a2al._runtime.mailbox.mailbox_sql import StoredRelease
 from a2al.core import cbor
 from a2al.core.addresses import Address, origin
-from a2al.core.bounded import RateLimiter
 from a2al.core.dht.records import Record
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID, node_id
 from a2al.core.identity.verifier import DelegationVerifier, WalletChecks
-from a2al.core.messages import copies, mailbox, routes
+from a2al.core.messages import handover, mailbox, routes
+from a2al.core.messages.handover import ReleaseLimiter
 from a2al.core.messages.letters import LIFETIME_S
-from a2al.core.messages.mailbox import Collect, Copy, Deposit, Held, Lacking, Offer, Page, Parcel, Release
+from a2al.core.messages.mailbox import (
+    CollectRequest,
+    CopyRequest,
+    DepositReply,
+    DepositRequest,
+    LackingReply,
+    OfferRequest,
+    Parcel,
+    ParcelPage,
+    Release,
+)
 from a2al.core.messages.notes import AGE_MAX_S
 
 T = TypeVar("T")
@@ -43,229 +53,278 @@ logger = logging.getLogger("a2al.store")
 
 @frozen
 class _VerifiedRelease:
-    """Any fresh AID can sign one, so one that drops nothing here is kept only if it `is_within_ration`."""
+    """A release whose signature is good. One that drops nothing here is kept only if it `is_within_limit`."""
 
     release: Release
     digests: tuple[bytes, ...]
-    is_within_ration: bool
+    is_within_limit: bool
+
+
+@frozen
+class _CheckedCopy:
+    """A copy that another holder has brought. It has no `parcel` if it has failed verification."""
+
+    sender: AID
+    parcel: Parcel | None
+
+
+@frozen
+class _Recipients:
+    """The agents for which the mailbox has something, by what that is."""
+
+    with_parcels: list[AID]
+    with_other_networks_parcels: list[AID]
+    with_releases: list[AID]
+
+
+@frozen
+class _Committed(Generic[T]):
+    """The result of some work on one recipient's mail, and what the mailbox has for it afterwards."""
+
+    result: T
+    has_changed: bool
+    has_parcels: bool
+    has_other_networks_parcels: bool
 
 
 class MailboxServer:
-    """Serves senders, recipients and other holders.
+    """Answers the requests of senders, recipients and other holders.
 
-    `recipients` are those that it has parcels or signed releases for. `listeners` are told of each whose
-    parcels have grown, and of the address of their sender if it brought them itself.
+    Attributes:
+        recipients: The agents that it has parcels or signed releases for.
+        listeners: Each is called when a recipient's parcels have grown, with the recipient, and the address of
+            their sender if that brought them itself.
+        on_disk: Whether the node has a data folder.
     """
 
     def __init__(
-        self, store: Store, dht: DhtDriver, authority: DelegationVerifier, clock: Clock, *, on_disk: bool
+        self, store: Store, dht: DhtDriver, verifier: DelegationVerifier, clock: Clock, *, on_disk: bool
     ) -> None:
         self.recipients: dict[AID, None] = {}
         self.listeners: list[Callable[[AID, Address | None], None]] = []
+        self.on_disk = on_disk
         self._store = store
         self._dht = dht
-        self._authority = authority
-        self._wallet_checks = WalletChecks(authority)
-        self._releases_each = RateLimiter(per_s=0.2, burst=512)
-        self._releases_in_all = RateLimiter(per_s=2, burst=2048)
+        self._verifier = verifier
+        self._wallet_checks = WalletChecks(verifier)
+        self._release_limiter = ReleaseLimiter()
         self._clock = clock
-        self.on_disk = on_disk
-        self._wants_sweep = WakeTimer()
-        clock.listeners.append(self._wants_sweep.wake)
+        self._sweep_timer = WakeTimer()
+        clock.listeners.append(
+            self._sweep_timer.wake
+        )  # a confirmed clock may allow expiries that had to wait
 
     async def load(self) -> None:
-        await self._store.run(parcels_sql.fill_digests)
+        """Take up the mail that an earlier run has left."""
+        await self._store.run(mailbox_sql.fill_digests)
         await self._sweep()
 
     async def keep_sweeping(self) -> None:
         while True:
-            self._wants_sweep.wake_by(anyio.current_time() + SWEEP_INTERVAL_S)
-            await self._wants_sweep.wait()
+            self._sweep_timer.wake_by(anyio.current_time() + SWEEP_INTERVAL_S)
+            await self._sweep_timer.wait()
             try:
                 await self._sweep()
             except StorageFailed as error:
                 logger.error("%s", error)
 
-    async def serve(self, channel: AsyncStream) -> None:
-        """A request that gets no answer sends its asker to the next mailbox."""
-        request = mailbox.read_request(await read_frame(channel, mailbox.FRAME_BYTES_MAX))
-        source = origin(channel.connection.address)
-        reply: Held | Page | Lacking
+    async def serve(self, stream: AsyncStream) -> None:
+        """Answer one request. To refuse one, give no answer, which sends its asker to the next mailbox."""
+        request = mailbox.read_request(await read_frame(stream, mailbox.FRAME_BYTES_MAX))
+        peer_origin = origin(stream.connection.address)
+        reply: DepositReply | ParcelPage | LackingReply
         match request:
-            case Collect():
-                reply = await self._collect(request, channel.peer, source)
+            case CollectRequest():
+                reply = await self._collect(request, stream.peer, peer_origin)
             case _ if self._dht.machine.handover.is_leaving:
                 return  # it would not be handed on
-            case Offer(recipient) if self._dht.machine.hosts(recipient):
+            case OfferRequest(recipient) if self._dht.machine.hosts(recipient):
                 return  # the agent is fetching the same parcels, so another mailbox should have the copy
-            case Deposit():
-                reply = await self._deposit(request, channel.peer, channel.connection.address)
-            case Offer():
-                reply = await self._consider(request, source)
-            case Copy():
-                reply = await self._take_copies(request, source)
-        answer(channel, cbor.encode(reply.fields()))
+            case DepositRequest():
+                reply = await self._deposit(request, stream.peer, stream.connection.address)
+            case OfferRequest():
+                reply = await self._answer_offer(request, peer_origin)
+            case CopyRequest():
+                reply = await self._take_copies(request, peer_origin)
+        answer(stream, cbor.encode(reply.fields()))
 
-    async def release(self, recipient: AID, shown: Sequence[Release], source: str) -> None:
+    async def apply_releases(self, recipient: AID, releases: Sequence[Release], peer_origin: str) -> None:
         """Drop the parcels that another holder proves to have been taken."""
-        verified, wall = await self._verify_releases(recipient, shown, source), self._clock.read().wall
+        verified = await self._verify_releases(recipient, releases, peer_origin)
+        wall = self._clock.read().wall
         if verified:
-            await self._change(recipient, lambda db: _apply_releases(db, recipient, verified, wall))
+            await self._commit(recipient, lambda db: _apply_releases(db, recipient, verified, wall))
 
     def verify_copy(self, record: Record) -> None:
         """Raise `Malformed` unless a mailbox should take this parcel from another."""
-        copies.verify_copy(record, self._authority)
+        handover.verify_copy(record, self._verifier)
         if self._clock.has_passed(record.timestamp + AGE_MAX_S):
             raise Malformed("the parcel is too old for its recipient to take")
 
-    async def _sweep(self) -> None:
-        """Drop what has expired, and tell the DHT whom there are parcels for."""
-        reading = self._clock.read()
+    async def _deposit(self, request: DepositRequest, sender: AID, address: Address) -> DepositReply:
+        """Hold a sender's parcels, up to the first that a quota refuses."""
+        recipient = request.recipient
+        peer_origin = origin(address)
+        route = () if address == SAME_NODE else (peer_origin,)
+        wall = self._clock.read().wall
 
-        def sweep(db: Connection) -> tuple[list[AID], list[AID], list[AID]]:
-            if reading.can_expire(LIFETIME_S):
-                parcels_sql.expire(db, reading.wall)
-                releases_sql.expire(db, reading.wall)
-                networks_sql.expire_others(db, reading.wall)
-            elsewhere = parcels_sql.recipients(db, from_other_networks=True)
-            return parcels_sql.recipients(db), releases_sql.recipients(db), elsewhere
+        def hold(db: Connection, parcel: Parcel) -> bool:
+            if mailbox_sql.has_tag(db, recipient, sender, parcel.tag):
+                return True
+            if mailbox_sql.tag_copy(db, recipient, sender, parcel):
+                return True
+            usage = mailbox_sql.usage(db, recipient, sender, peer_origin, route)
+            copied_bytes = partial(mailbox_sql.copied_bytes, db, recipient)
+            if not usage.admits_deposit(parcel.data, copied_bytes, on_disk=self.on_disk):
+                return False
+            mailbox_sql.add_parcel(db, recipient, sender, peer_origin, parcel, wall, is_copy=False)
+            return True
 
-        def announce(job: Job[tuple[list[AID], list[AID], list[AID]]]) -> None:
-            if job.error is None:
-                with_parcels, with_releases, elsewhere = job.result
-                self._dht.machine.responder.parcel_keys = set(map(node_id, with_parcels))
-                self._dht.machine.responder.other_networks_parcel_keys = set(map(node_id, elsewhere))
-                self.recipients = dict.fromkeys([*with_parcels, *with_releases])
-
-        await self._store.submit(Job(sweep, announce)).wait()
-
-    async def _deposit(self, deposit: Deposit, sender: AID, address: Address) -> Held:
-        recipient, source, wall = deposit.recipient, origin(address), self._clock.read().wall
-        route = () if address == SAME_NODE else (source,)
-
-        def keep(db: Connection) -> Held:
-            is_count_right = deposit.known and deposit.known == parcels_sql.count(db, recipient, sender)
+        def work(db: Connection) -> DepositReply:
+            is_count_right = request.known > 0 and request.known == mailbox_sql.count_parcels(
+                db, recipient, sender
+            )
             held = []
-            for parcel in deposit.parcels:
-                if not self._take_deposit(db, recipient, sender, source, evolve(parcel, route=route), wall):
+            for parcel in request.parcels:
+                if not hold(db, evolve(parcel, route=route)):  # whatever route its sender claims
                     break
                 held.append(parcel.tag)
             if is_count_right:
-                return Held(tuple(held), is_partial=True)
-            return Held(tuple(parcels_sql.tags(db, recipient, sender)))
+                return DepositReply(tuple(held), is_partial=True)
+            return DepositReply(tuple(mailbox_sql.tags(db, recipient, sender)))
 
-        return await self._change(recipient, keep, partial(self._announce_parcels, recipient, address))
+        return await self._commit(recipient, work, partial(self._announce_parcels, recipient, address))
 
-    async def _collect(self, collect: Collect, recipient: AID, source: str) -> Page:
-        verified = await self._verify_releases(recipient, collect.releases, source)
+    async def _collect(self, request: CollectRequest, recipient: AID, peer_origin: str) -> ParcelPage:
+        """Drop what a recipient has taken, and give it the next page."""
+        verified = await self._verify_releases(recipient, request.releases, peer_origin)
         wall = self._clock.read().wall
 
-        def hand_over(db: Connection) -> Page:
+        def work(db: Connection) -> ParcelPage:
             _apply_releases(db, recipient, verified, wall)
-            if digests := parcels_sql.remove_numbered(db, recipient, collect.release):
-                releases_sql.add(db, recipient, digests, b"", wall + LIFETIME_S)
-            return parcels_sql.page(db, recipient, collect.after, collect.bytes_max)
+            if digests := mailbox_sql.remove_numbered(db, recipient, request.release):
+                mailbox_sql.add_release(db, recipient, digests, record=b"", expires_at=wall + LIFETIME_S)
+            return mailbox_sql.page(db, recipient, request.after, request.bytes_max)
 
-        return await self._change(recipient, hand_over)
+        return await self._commit(recipient, work)
 
-    async def _consider(self, offer: Offer, source: str) -> Lacking:
-        recipient, reading = offer.recipient, self._clock.read()
-        verified = await self._verify_releases(recipient, offer.releases, source)
+    async def _answer_offer(self, request: OfferRequest, peer_origin: str) -> LackingReply:
+        """Tell another holder which of its parcels we lack, and show it that some of the others were taken."""
+        recipient = request.recipient
+        reading = self._clock.read()
+        verified = await self._verify_releases(recipient, request.releases, peer_origin)
 
-        def compare(db: Connection) -> Lacking:
+        def work(db: Connection) -> LackingReply:
             _apply_releases(db, recipient, verified, reading.wall)
-            known, offered = releases_sql.load(db, recipient), set(offer.digests)
-            proofs = [one for one in known if one.record and not one.digests.isdisjoint(offered)]
-            shown = tuple(to_release(one, reading) for one in proofs[: mailbox.RELEASES_MAX])
-            return Lacking(_lacking(db, recipient, offer.digests, known), shown)
+            releases = mailbox_sql.load_releases(db, recipient)
+            offered = set(request.digests)
+            relevant = [
+                stored for stored in releases if stored.record and not stored.digests.isdisjoint(offered)
+            ]
+            shown = tuple(to_release(stored, reading) for stored in relevant[: mailbox.RELEASES_MAX])
+            return LackingReply(_lacking(db, recipient, request.digests, releases), shown)
 
-        return await self._change(recipient, compare)
+        return await self._commit(recipient, work)
 
-    async def _take_copies(self, copy: Copy, source: str) -> Lacking:
-        """A copy's tag is not signed, so it is held under its digest until its sender names it."""
-        recipient, wall = copy.recipient, self._clock.read().wall
-        offered: dict[bytes, tuple[AID, Parcel | None]] = {}
-        for parcel in copy.parcels:
-            record = copies.read_copy(parcel.data, recipient)
-            digest, ttl_s = (
-                copies.digest(record.aid, parcel.data),
-                copies.ttl_of_copy(record, parcel.ttl_s, wall),
-            )
-            try:
-                await self._take_turn_to_verify(record, source)
-                self.verify_copy(record)
-                route = routes.extend(parcel.route, source)[-routes.TOLD_MAX :]
-                offered[digest] = record.aid, Parcel(digest, ttl_s, parcel.data, route)
-            except Malformed:
-                offered[digest] = record.aid, None
+    async def _take_copies(self, request: CopyRequest, peer_origin: str) -> LackingReply:
+        """Hold another holder's copies. Once one from a sender is refused, so are the rest from that sender."""
+        recipient = request.recipient
+        wall = self._clock.read().wall
+        copies = await self._check_copies(request, peer_origin, wall)
 
-        def has_room(db: Connection, sender: AID, parcel: Parcel) -> bool:
-            usage = parcels_sql.usage(db, recipient, sender, source, parcel.route)
-            return mailbox.charge(parcel.data) <= usage.room_for_copy(on_disk=self.on_disk)
+        def can_hold(db: Connection, sender: AID, parcel: Parcel) -> bool:
+            usage = mailbox_sql.usage(db, recipient, sender, peer_origin, parcel.route)
+            has_space = usage.admits_copy(parcel.data, on_disk=self.on_disk)
+            return has_space and not mailbox_sql.has_tag(db, recipient, sender, parcel.tag)
 
-        def keep(db: Connection) -> Lacking:
-            refused_senders, refused = set[AID](), []
-            for digest in _lacking(db, recipient, list(offered), releases_sql.load(db, recipient)):
-                sender, parcel = offered[digest]
-                if (
-                    parcel is not None
-                    and sender not in refused_senders
-                    and has_room(db, sender, parcel)
-                    and not parcels_sql.has_tag(db, recipient, sender, digest)
-                ):
-                    parcels_sql.add(db, recipient, sender, source, parcel, wall, is_copy=True)
+        def work(db: Connection) -> LackingReply:
+            refused_senders: set[AID] = set()
+            refused = []
+            for digest in _lacking(db, recipient, list(copies), mailbox_sql.load_releases(db, recipient)):
+                sender, parcel = copies[digest].sender, copies[digest].parcel
+                if parcel is not None and sender not in refused_senders and can_hold(db, sender, parcel):
+                    mailbox_sql.add_parcel(db, recipient, sender, peer_origin, parcel, wall, is_copy=True)
                 else:
                     refused_senders.add(sender)
                     refused.append(digest)
-            return Lacking(tuple(refused))
+            return LackingReply(tuple(refused))
 
-        return await self._change(recipient, keep, partial(self._announce_parcels, recipient, None))
+        return await self._commit(recipient, work, partial(self._announce_parcels, recipient, None))
 
-    def _take_deposit(
-        self, db: Connection, recipient: AID, sender: AID, source: str, parcel: Parcel, wall: float
-    ) -> bool:
-        """Hold a parcel if every quota has room for it. Return whether it is held now."""
-        if parcels_sql.has_tag(db, recipient, sender, parcel.tag) or parcels_sql.tag_copy(
-            db, recipient, sender, parcel
-        ):
-            return True
-        usage, charge = (
-            parcels_sql.usage(db, recipient, sender, source, parcel.route),
-            mailbox.charge(parcel.data),
-        )
-        if charge > usage.room(on_disk=self.on_disk):
-            # Copies are spare, and must not keep out a parcel that may be held nowhere else.
-            usage = evolve(usage, recipient=usage.recipient - parcels_sql.copied_bytes(db, recipient))
-        if charge > usage.room(on_disk=self.on_disk):
-            return False
-        parcels_sql.add(db, recipient, sender, source, parcel, wall, is_copy=False)
-        return True
+    async def _check_copies(
+        self, request: CopyRequest, peer_origin: str, wall: float
+    ) -> dict[bytes, _CheckedCopy]:
+        """Verify each copy, and return them by their digests.
 
-    async def _change(
-        self, recipient: AID, work: Callable[[Connection], T], on_change: Callable[[], None] = lambda: None
+        A copy's tag is not signed, so the digest is its tag until its sender deposits the same parcel.
+        """
+        copies: dict[bytes, _CheckedCopy] = {}
+        for parcel in request.parcels:
+            record = handover.read_copy(parcel.data, request.recipient)
+            digest = handover.digest(record.aid, parcel.data)
+            try:
+                await self._limit_verifying(record, peer_origin)
+                self.verify_copy(record)
+            except Malformed:
+                copies[digest] = _CheckedCopy(record.aid, None)
+            else:
+                ttl_s = handover.ttl_of_copy(record, parcel.ttl_s, wall)
+                route = routes.extend(parcel.route, peer_origin)[-routes.ORIGINS_MAX :]
+                copies[digest] = _CheckedCopy(record.aid, Parcel(digest, ttl_s, parcel.data, route))
+        return copies
+
+    async def _verify_releases(
+        self, recipient: AID, releases: Sequence[Release], peer_origin: str
+    ) -> list[_VerifiedRelease]:
+        """Return the releases that verify. Ignoring another at worst leaves its parcels to be taken twice."""
+        verified = []
+        for release in releases:
+            with suppress(Malformed):
+                record = handover.read_release(release, recipient)
+                await self._limit_verifying(record, peer_origin)
+                digests = handover.verify_release(record, self._verifier)
+                is_within_limit = self._release_limiter.allows(peer_origin, anyio.current_time())
+                verified.append(_VerifiedRelease(release, digests, is_within_limit))
+        return verified
+
+    async def _limit_verifying(self, record: Record, peer_origin: str) -> None:
+        """Raise `Malformed` if an origin has brought too many wallets' proofs, which take milliseconds each."""
+        await anyio.lowlevel.checkpoint()
+        if not self._wallet_checks.allows(peer_origin, record.aid, record.proof, anyio.current_time()):
+            raise Malformed("there is no time to check its proof")
+
+    async def _commit(
+        self, recipient: AID, work: Callable[[Connection], T], on_change: Callable[[], None] | None = None
     ) -> T:
-        """Commit work on one recipient's parcels, and then say what there now is for it."""
+        """Commit work on one recipient's mail, and then tell the DHT what there now is for it.
 
-        def transact(db: Connection) -> tuple[T, bool, bool, bool]:
-            before = db.total_changes
+        `on_change` is called if the work has written anything and the recipient has parcels.
+        """
+
+        def transact(db: Connection) -> _Committed[T]:
+            changes_before = db.total_changes
             result = work(db)
-            has_others = parcels_sql.has_any(db, recipient, from_other_networks=True)
-            return result, db.total_changes != before, parcels_sql.has_any(db, recipient), has_others
+            return _Committed(
+                result,
+                has_changed=db.total_changes != changes_before,
+                has_parcels=mailbox_sql.has_parcels(db, recipient),
+                has_other_networks_parcels=mailbox_sql.has_parcels(db, recipient, from_other_networks=True),
+            )
 
-        def announce(job: Job[tuple[T, bool, bool, bool]]) -> None:
+        def announce(job: Job[_Committed[T]]) -> None:
             if job.error is not None:
                 return
-            _, has_changed, has_parcels, has_others = job.result
-            if not has_others:
-                self._dht.machine.responder.other_networks_parcel_keys.discard(node_id(recipient))
-            if has_changed:
+            committed: _Committed[T] = job.result
+            if not committed.has_other_networks_parcels:
+                self._dht.machine.responder.handle_other_networks_parcels_gone(node_id(recipient))
+            if committed.has_changed:
                 self.recipients[recipient] = None
-            if not has_parcels:
-                self._dht.machine.responder.parcel_keys.discard(node_id(recipient))
-            elif has_changed:
+            if not committed.has_parcels:
+                self._dht.machine.responder.handle_parcels_gone(node_id(recipient))
+            elif committed.has_changed and on_change:
                 on_change()
 
-        return (await self._store.submit(Job(transact, announce)).wait())[0]
+        return (await self._store.submit(Job(transact, announce)).wait()).result
 
     def _announce_parcels(self, recipient: AID, sender_at: Address | None) -> None:
         with self._dht.act() as now:
@@ -273,49 +332,61 @@ class MailboxServer:
         for listener in self.listeners:
             listener(recipient, sender_at)
 
-    async def _verify_releases(
-        self, recipient: AID, shown: Sequence[Release], source: str
-    ) -> list[_VerifiedRelease]:
-        """One that does not verify is ignored, which at worst leaves its parcels to be taken twice."""
-        verified = []
-        for release in shown:
-            with suppress(Malformed):
-                record = copies.read_release(release, recipient)
-                await self._take_turn_to_verify(record, source)
-                digests = copies.verify_release(record, self._authority)
-                verified.append(_VerifiedRelease(release, digests, self._may_keep_release(source)))
-        return verified
+    async def _sweep(self) -> None:
+        """Drop what has expired, and tell the DHT whom there are parcels for."""
+        reading = self._clock.read()
 
-    def _may_keep_release(self, source: str) -> bool:
-        now = anyio.current_time()
-        return self._releases_each.spend(source, now) and self._releases_in_all.spend(None, now)
+        def work(db: Connection) -> _Recipients:
+            if reading.can_expire(LIFETIME_S):
+                mailbox_sql.expire(db, reading.wall)
+                networks_sql.expire_others(db, reading.wall)
+            return _Recipients(
+                with_parcels=mailbox_sql.recipients_with_parcels(db),
+                with_other_networks_parcels=mailbox_sql.recipients_with_parcels(db, from_other_networks=True),
+                with_releases=mailbox_sql.recipients_with_releases(db),
+            )
 
-    async def _take_turn_to_verify(self, record: Record, source: str) -> None:
-        """A wallet's proof takes milliseconds, so an origin may bring only so many."""
-        await anyio.lowlevel.checkpoint()
-        if not self._wallet_checks.allows(source, record.aid, record.proof, anyio.current_time()):
-            raise Malformed("there is no time to check its proof")
+        def announce(job: Job[_Recipients]) -> None:
+            if job.error is None:
+                found: _Recipients = job.result
+                self._dht.machine.responder.handle_parcel_keys(
+                    map(node_id, found.with_parcels), map(node_id, found.with_other_networks_parcels)
+                )
+                self.recipients = dict.fromkeys([*found.with_parcels, *found.with_releases])
 
-
-def to_release(released: Released, reading: ClockReading) -> Release:
-    return Release(max(int(reading.remaining_s(released.expires_at, LIFETIME_S)), 0), released.record)
+        await self._store.submit(Job(work, announce)).wait()
 
 
-def _apply_releases(db: Connection, recipient: AID, verified: list[_VerifiedRelease], wall: float) -> None:
-    if not verified:
+def to_release(stored: StoredRelease, reading: ClockReading) -> Release:
+    """Make a stored release ready to show to another holder, with the time that it has left."""
+    return Release(max(int(reading.remaining_s(stored.expires_at, LIFETIME_S)), 0), stored.record)
+
+
+def _apply_releases(db: Connection, recipient: AID, releases: list[_VerifiedRelease], wall: float) -> None:
+    """Drop the parcels that these releases name, and keep each release that proves something new."""
+    if not releases:
         return
-    proven = set[bytes]().union(*(one.digests for one in releases_sql.load(db, recipient) if one.record))
-    for one in verified:
-        has_dropped_any = parcels_sql.remove_digests(db, recipient, one.digests)
-        if (has_dropped_any or one.is_within_ration) and not proven.issuperset(one.digests):
-            releases_sql.add(db, recipient, one.digests, one.release.data, wall + one.release.ttl_s)
-            proven.update(one.digests)
+    proven: set[bytes] = set()
+    for stored in mailbox_sql.load_releases(db, recipient):
+        if stored.record:
+            proven |= stored.digests
+    for verified in releases:
+        has_dropped_any = mailbox_sql.remove_digests(db, recipient, verified.digests)
+        if (has_dropped_any or verified.is_within_limit) and not proven.issuperset(verified.digests):
+            release = verified.release
+            mailbox_sql.add_release(db, recipient, verified.digests, release.data, wall + release.ttl_s)
+            proven.update(verified.digests)
 
 
 def _lacking(
-    db: Connection, recipient: AID, digests: Sequence[bytes], known: list[Released]
+    db: Connection, recipient: AID, digests: Sequence[bytes], releases: list[StoredRelease]
 ) -> tuple[bytes, ...]:
-    taken = set[bytes]().union(*(one.digests for one in known))
+    """Those of the digests whose parcels are neither held nor named by a release."""
+    taken: set[bytes] = set()
+    for stored in releases:
+        taken |= stored.digests
     return tuple(
-        one for one in digests if one not in taken and not parcels_sql.has_digest(db, recipient, one)
+        digest
+        for digest in digests
+        if digest not in taken and not mailbox_sql.has_digest(db, recipient, digest)
     )

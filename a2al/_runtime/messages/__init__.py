@@ -1,1 +1,26 @@
-"""Notes, chat and contacts for one agent. `post.py` puts the parts together."""
+"""One agent's notes, chat and contacts. `a2al.core.messages` has their formats and rules.
+
+Start reading at `messaging`, which puts the parts together and tells them of each commit.
+
+What users call:
+
+- `notes_and_chat`, `contacts`: `agent.notes`, `agent.chat(peer)` and `agent.contacts`.
+- `outbox`: checking a message, queueing it, and following its `Delivery`.
+- `inbox`: `agent.inbox`, and handing each message to one consumer.
+- `messages_admin`: the operations that only the host needs.
+
+What runs in the background:
+
+- `sending`: one task for each peer, which empties the outbox, directly if it can.
+- `store_and_forward`: leaving letters with holders, for a peer that is away.
+- `inbound`: receiving letters, by whatever path they came.
+- `polling`: finding and fetching what holders have for this agent.
+
+What is stored:
+
+- `transactions`: the transaction that all of these use, and the changes that it can make.
+- `history_sql`, `outbox_sql`, `inbox_sql`, `peers_sql`: the queries.
+
+A note is sent by these calls: `Notes.send`, `Outbox.send`, `MessageStore.run`, and after the commit
+`Messaging.handle_commit`, `DeliveryManager.handle_commit`, `_PeerSender.handle_work`, `DirectSender.send`.
+"""

@@ -1,49 +1,101 @@
-"""The streams on which letters arrive. An answer is written only after its commit."""
+"""Receiving letters: from streams, and from the notes and parcels that `polling` fetches.
+
+Every path makes an `Arrival`, and ends in `InboundHandlers.commit`, which calls `receive` in a transaction. A
+sender is answered only after that has committed.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
+from enum import Enum, auto
+from sqlite3 import Connection
+
+from attrs import evolve, frozen
 
 from a2al._net.dialler import Dialler
 from a2al._net.quic import SAME_NODE
 from a2al._net.rpc import TIMEOUT_S, answer, read_frame
 from a2al._net.stream import AsyncStream
 from a2al._net.stream_router import Handler
-from a2al._runtime.agent_store import AgentStore, Transaction
-from a2al._runtime.messages.tx_receive import DIRECT, Arrival, Form, take
+from a2al._runtime.messages import history_sql, inbox_sql, outbox_sql, peers_sql, transactions
+from a2al._runtime.messages.inbox import Dispatcher
+from a2al._runtime.messages.transactions import MessageStore, MessageTransaction
 from a2al._runtime.service.access import PolicyStore
 from a2al.core import cbor
-from a2al.core.addresses import origin
+from a2al.core.addresses import Address, origin
 from a2al.core.dht.clock_check import CONFIRMED_WITHIN_S
 from a2al.core.dht.records import Record
 from a2al.core.errors import Malformed
+from a2al.core.events import ChatReceived, ChatUnread, ContactRequested, NoteReceived
 from a2al.core.identity.aid import AID
+from a2al.core.identity.delegation import Delegation
+from a2al.core.identity.hashes import sha256
 from a2al.core.identity.verifier import DelegationVerifier
-from a2al.core.messages import envelopes, letters, notes
-from a2al.core.messages.letters import Batch, Receipt, Verdict
+from a2al.core.messages import contacts, envelopes, intake, letters, notes, routes
+from a2al.core.messages.contacts import ContactState, Introduction, Transition
+from a2al.core.messages.envelopes import ContactRequest
+from a2al.core.messages.intake import InboxUsage, IntakeFacts, RequestChecks
+from a2al.core.messages.letters import MESSAGE_KINDS, Batch, Letter, LetterKind, LetterReceipt, LetterVerdict
 from a2al.core.messages.routes import Route
+from a2al.core.nat.signaling import Hub
+from a2al.core.rooms.links import Invitation
+
+# The values of `Arrival.source`, which users see as `NoteReceived.source`.
+DIRECT = "direct"
+DHT = "dht"
+MAILBOX = "mailbox"
+
+_CONTACT_ACTIONS = (LetterKind.REQUEST, LetterKind.ACCEPT, LetterKind.REFUSE)
+
+AddInvitation = Callable[[Connection, bytes, AID, Invitation], None]
+"""Stores an invitation to a room, given the connection, the agent and the invitation's sender."""
+
+
+class WireForm(Enum):
+    """The format in which letters have arrived."""
+
+    LETTERS = auto()  # our batch
+    NOTE = auto()  # a2ald's sealed note, which may have an envelope in it
+    ENVELOPE = auto()  # a2ald's envelope, on a stream
+
+
+@frozen
+class Arrival:
+    """Letters and receipts from one verified sender, and how they came.
+
+    `address` is where the sender is, if it has connected to us from another node.
+    """
+
+    sender: Delegation
+    batch: Batch
+    form: WireForm
+    source: str
+    route: Route
+    address: Address | None = None
 
 
 class InboundHandlers:
-    """`on_arrival` is called once an arrival's job is submitted, so that what it adds shares the commit."""
+    """Takes in one agent's letters. `handlers` serve the streams on which they arrive, by their magic."""
 
     def __init__(
         self,
-        agent_store: AgentStore,
+        store: MessageStore,
+        dispatcher: Dispatcher,
         policy_store: PolicyStore,
-        authority: DelegationVerifier,
+        verifier: DelegationVerifier,
         dialler: Dialler,
-        on_arrival: Callable[[], None],
+        add_invitation: AddInvitation,
     ) -> None:
         self.handlers: Mapping[bytes, Handler] = {
-            letters.MAGIC: self._take_letters,
-            envelopes.MAGIC: self._take_envelope,
-            notes.MAGIC: self._take_note,
+            letters.MAGIC: self._serve_letters,
+            envelopes.MAGIC: self._serve_envelope,
+            notes.MAGIC: self._serve_note,
         }
-        self._agent_store = agent_store
-        self._agent_context = agent_store.agent_context
+        self._store = store
+        self._agent_context = store.agent_context
+        self._dispatcher = dispatcher
         self._policy_store = policy_store
-        self._authority = authority
+        self._verifier = verifier
         self._dialler = dialler
-        self._on_arrival = on_arrival
+        self._add_invitation = add_invitation
 
     def unseal(self, record: Record, source: str, route: Route = ()) -> Arrival:
         """Verify and open a note or a parcel, or raise `Malformed`.
@@ -51,74 +103,243 @@ class InboundHandlers:
         The error is `Untimely` if our clock may be to blame, and then the note must be left where it is.
         """
         try:
-            sender = notes.verify(record, self._authority, self._agent_store.environment.wall())
+            sender = notes.verify(record, self._verifier, self._store.environment.wall())
         except notes.Untimely as error:
             if self._agent_context.clock.is_confirmed and error.error_s > CONFIRMED_WITHIN_S:
                 raise Malformed(str(error)) from error
             raise
         opened = notes.open_note(record, self._agent_context.aid, self._agent_context.keys)
-        return Arrival(sender, opened.batch, Form.NOTE if opened.is_plain else Form.LETTERS, source, route)
+        form = WireForm.NOTE if opened.is_plain else WireForm.LETTERS
+        return Arrival(sender, opened.batch, form, source, route)
 
-    async def admit(self, arrivals: Sequence[Arrival], put_off: set[AID]) -> list[list[Receipt] | None]:
-        """Commit arrivals in order. Those of the senders in `put_off`, which it adds to, give None."""
+    async def commit(
+        self, arrivals: Sequence[Arrival], postponed: set[AID]
+    ) -> list[list[LetterReceipt] | None]:
+        """Receive arrivals in order, in one transaction, and return the receipts for each.
+
+        A sender that is told to try later is added to `postponed`. An arrival from such a sender is skipped
+        and gives None, so that none of its letters overtakes the one that did not fit.
+        """
         denied = self._policy_store.policy.denied
 
-        def work(change: Transaction) -> tuple[list[list[Receipt] | None], set[AID]]:
-            results: list[list[Receipt] | None] = []
-            full = set(put_off)
+        def work(tx: MessageTransaction) -> tuple[list[list[LetterReceipt] | None], set[AID]]:
+            results: list[list[LetterReceipt] | None] = []
+            skipped = set(postponed)  # the caller's set changes only after the commit
             for arrival in arrivals:
                 peer = arrival.sender.aid
-                results.append(None if peer in full else take(change, arrival, denied=peer in denied))
-                if any(receipt.verdict is Verdict.LATER for receipt in results[-1] or ()):
-                    full.add(peer)
-            return results, full
+                if peer in skipped:
+                    results.append(None)
+                    continue
+                receipts = receive(tx, arrival, self._add_invitation, denied=peer in denied)
+                results.append(receipts)
+                if not is_finished(receipts):
+                    skipped.add(peer)
+            return results, skipped
 
-        self._agent_store.check_open()
-        job = self._agent_store.submit(work, on_loop=True)
-        self._on_arrival()
-        results, full = await job.wait()
-        put_off |= full
+        self._store.check_open()
+        job = self._store.submit(work, on_loop=True)
+        self._dispatcher.wake()  # now, so that handing a message to its consumer shares the commit
+        results, skipped = await job.wait()
+        postponed |= skipped
         return results
 
-    async def _take_letters(self, channel: AsyncStream) -> None:
-        fields = await read_frame(channel, letters.BATCH_BYTES_MAX)
-        receipts = await self._admit(
-            channel, Batch.read(fields, channel.peer, self._agent_context.aid), Form.LETTERS
-        )
-        answer(channel, cbor.encode(Batch(receipts=tuple(receipts)).fields()))
+    async def _serve_letters(self, stream: AsyncStream) -> None:
+        fields = await read_frame(stream, letters.BATCH_BYTES_MAX)
+        batch = Batch.read(fields, stream.peer, self._agent_context.aid)
+        receipts = await self._commit_direct(stream, batch, WireForm.LETTERS)
+        answer(stream, cbor.encode(Batch(receipts=tuple(receipts)).fields()))
 
-    async def _take_envelope(self, channel: AsyncStream) -> None:
+    async def _serve_envelope(self, stream: AsyncStream) -> None:
         try:
-            inner, wall = (
-                await channel.parse(envelopes.split_inner, TIMEOUT_S),
-                self._agent_store.environment.wall(),
-            )
-            letter = envelopes.read_letter(*inner, channel.peer, self._agent_context.aid, "", wall)
+            name, body = await stream.parse(envelopes.split_inner, TIMEOUT_S)
+            wall = self._store.environment.wall()
+            letter = envelopes.read_letter(name, body, stream.peer, self._agent_context.aid, id="", wall=wall)
         except Malformed:
-            verdict = Verdict.DENIED
+            verdict = LetterVerdict.DENIED
         else:
-            verdict = (await self._admit(channel, Batch((letter,)), Form.ENVELOPE))[0].verdict
-        answer(channel, envelopes.write_result(verdict))
+            [receipt] = await self._commit_direct(stream, Batch((letter,)), WireForm.ENVELOPE)
+            verdict = receipt.verdict
+        answer(stream, envelopes.write_result(verdict))
 
-    async def _take_note(self, channel: AsyncStream) -> None:
+    async def _serve_note(self, stream: AsyncStream) -> None:
+        """This stream has no way to refuse, so a note that is not taken gets no answer."""
         try:
-            arrival = self.unseal(await channel.parse(notes.read_direct, TIMEOUT_S), DIRECT)
+            arrival = self.unseal(await stream.parse(notes.read_direct, TIMEOUT_S), DIRECT)
         except Malformed:
             return
-        if arrival.sender.aid == channel.peer:
-            receipts = await self._admit(channel, arrival.batch, arrival.form)
+        if arrival.sender.aid == stream.peer:
+            receipts = await self._commit_direct(stream, arrival.batch, arrival.form)
             if all(receipt.verdict.acknowledges for receipt in receipts):
-                answer(channel, notes.TAKEN)
+                answer(stream, notes.TAKEN)
 
-    async def _admit(self, channel: AsyncStream, batch: Batch, form: Form) -> list[Receipt]:
-        connection = channel.connection
+    async def _commit_direct(self, stream: AsyncStream, batch: Batch, form: WireForm) -> list[LetterReceipt]:
+        connection = stream.connection
         address = None if connection.address == SAME_NODE else connection.address
         route = (origin(address),) if address else ()
-        (receipts,) = await self.admit([Arrival(connection.peer, batch, form, DIRECT, route, address)], set())
-        self._dialler.handle_sign_of_life(channel.peer)
+        arrival = Arrival(connection.peer, batch, form, DIRECT, route, address)
+        [receipts] = await self.commit([arrival], postponed=set())
+        self._dialler.handle_sign_of_life(stream.peer)
         return receipts or []
 
 
-def is_finished(receipts: list[Receipt] | None) -> bool:
-    """Whether an arrival, by what `admit` made of it, need not come again."""
-    return receipts is not None and all(receipt.verdict is not Verdict.LATER for receipt in receipts)
+def is_finished(receipts: list[LetterReceipt] | None) -> bool:
+    """Whether an arrival need not come again, by what `InboundHandlers.commit` returned for it."""
+    return receipts is not None and all(receipt.verdict is not LetterVerdict.LATER for receipt in receipts)
+
+
+def receive(
+    tx: MessageTransaction, arrival: Arrival, add_invitation: AddInvitation, *, denied: bool
+) -> list[LetterReceipt]:
+    """Apply an arrival's receipts and take its letters. Return a receipt for each, until one must wait.
+
+    A repeat gets the verdict that it got the first time. `denied` says that access rules deny the sender.
+    """
+    peer = arrival.sender.aid
+    transactions.apply_receipts(tx, peer, arrival.batch.receipts)
+    receipts = []
+    for letter in arrival.batch.letters:
+        verdict = history_sql.earlier_verdict(tx.db, tx.agent, letter.id)
+        if verdict is None:
+            verdict = receive_new(tx, arrival, letter, add_invitation, denied=denied)
+        receipts.append(LetterReceipt(letter.id, verdict))
+        if verdict is LetterVerdict.LATER:
+            break
+    # There is no stream to answer on for what came through holders, so its receipts go through the outbox.
+    if arrival.form is WireForm.LETTERS and arrival.source != DIRECT:
+        final = [receipt for receipt in receipts if receipt.verdict is not LetterVerdict.LATER]
+        if final and outbox_sql.owe(tx.db, tx.agent, peer, final, tx.wall):
+            tx.dirty_peers.add(peer)
+    # A stranger that has left nothing else behind gets no row.
+    if tx.logged or peer in tx.dirty_peers or tx.peer(peer).state is not ContactState.NONE:
+        transactions.learn_key(tx, arrival.sender, takes_letters=arrival.form is WireForm.LETTERS)
+    if tx.peer(peer).introduction:
+        _remember_address(tx, arrival)
+    return receipts
+
+
+def receive_new(
+    tx: MessageTransaction, arrival: Arrival, letter: Letter, add_invitation: AddInvitation, *, denied: bool
+) -> LetterVerdict:
+    """Ask `intake.decide` about a letter that is not a repeat, and carry out its decision."""
+    peer = arrival.sender.aid
+    before = tx.peer(peer)
+    is_message = letter.kind in MESSAGE_KINDS
+    came_as_note = arrival.form is WireForm.NOTE
+    request = _IncomingRequest(tx, arrival, letter) if letter.kind is LetterKind.REQUEST else None
+    facts = IntakeFacts(
+        state=before.state,
+        changed_at=before.changed_at,
+        denied=denied,
+        usage=inbox_sql.usage(tx.db, tx.agent, peer, arrival.route) if is_message else InboxUsage(),
+        route=arrival.route,
+        may_be_stale=came_as_note,
+        request=request.checks if request else None,
+    )
+    transition = intake.decide(facts, letter)
+    verdict = transition.verdict
+    if not verdict.acknowledges:
+        return verdict
+    if is_message:
+        _add_to_inbox(tx, arrival, letter, add_invitation)
+        return verdict
+    if letter.kind in _CONTACT_ACTIONS and arrival.form is not WireForm.ENVELOPE:
+        _log(tx, peer, evolve(letter, body=b""), verdict)  # a copy may come by another path
+    # Notes come in any order, so the change is dated by its sender, for `decide` to tell later ones from stale.
+    at = min(letter.sent_at_ms / 1000, tx.wall) if came_as_note else None
+    transactions.apply_transition(tx, peer, transition, at)
+    if request and verdict is LetterVerdict.ADMITTED:
+        request.redeem_invite()
+    elif request and transition.state is ContactState.IN_PENDING and before.state is not transition.state:
+        request.put_on_waiting_list()
+    return verdict
+
+
+def _log(tx: MessageTransaction, peer: AID, letter: Letter, verdict: LetterVerdict) -> int:
+    tx.logged += 1
+    return history_sql.add(tx.db, tx.agent, peer, letter, tx.wall, verdict)
+
+
+def _add_to_inbox(
+    tx: MessageTransaction, arrival: Arrival, letter: Letter, add_invitation: AddInvitation
+) -> None:
+    peer = arrival.sender.aid
+    row = tx.peer(peer)
+    position = _log(tx, peer, letter, LetterVerdict.TAKEN)
+    question = history_sql.find_sent(tx.db, tx.agent, letter.reply_to) if letter.reply_to else None
+    answers = question.id if question and question.peer == peer else None  # only its recipient can answer it
+    stranger_route = None if row.state is ContactState.MUTUAL else arrival.route
+    inbox_sql.add(tx.db, tx.agent, peer, position, letter, answers, stranger_route)
+    if letter.kind is LetterKind.NOTE:
+        tx.events.append(NoteReceived(0, peer, letter.id, arrival.source))
+        if invitation := Invitation.read(letter.type, letter.body):
+            add_invitation(tx.db, tx.agent, peer, invitation)
+    else:
+        tx.save_peer(evolve(row, unread=row.unread + 1))
+        tx.events.append(ChatReceived(0, peer, letter.id, position))
+        if not row.unread:
+            tx.events.append(ChatUnread(0, peer, unread=1))
+
+
+def _remember_address(tx: MessageTransaction, arrival: Arrival, hubs: tuple[Hub, ...] = ()) -> None:
+    """Add the address that a contact has connected from to its introduction."""
+    if arrival.address:
+        row = tx.peer(arrival.sender.aid)
+        latest = Introduction((arrival.address,), hubs)
+        tx.save_peer(evolve(row, introduction=latest.merged_with(row.introduction)))
+
+
+class _IncomingRequest:
+    """A request to be contacts that is being received, and our invite whose token it has, if any."""
+
+    def __init__(self, tx: MessageTransaction, arrival: Arrival, letter: Letter) -> None:
+        self._tx = tx
+        self._arrival = arrival
+        self._peer = arrival.sender.aid
+        self._sent_at = letter.sent_at_ms / 1000
+        try:
+            self._request = ContactRequest.read(letter.body)
+        except Malformed:
+            self._request = ContactRequest()  # which has no proof of work
+        token = self._request.token or contacts.token_in(self._request.note)
+        self._token_hash = sha256(token)
+        self._invite = peers_sql.find_invite(tx.db, tx.agent, self._token_hash) if token else None
+        verdict: LetterVerdict | None = self._judge_invite()
+        if verdict is not LetterVerdict.ADMITTED and not self._request.token:
+            verdict = None  # a2ald's user, who could not be told what is wrong, makes an ordinary request
+        self.checks = RequestChecks(self._request.has_work(self._peer, tx.aid, self._sent_at), verdict)
+
+    def redeem_invite(self) -> None:
+        """Use up the invite, if it is what admitted the sender, and name the new contact."""
+        if self._invite and self.checks.invite is LetterVerdict.ADMITTED:
+            tx = self._tx
+            peers_sql.use_invite(tx.db, tx.agent, self._token_hash)
+            name = self._invite.name or tx.peer(self._peer).name or contacts.tidy_name(self._request.name)
+            transactions.name_contact(tx, self._peer, name)
+            _remember_address(tx, self._arrival, self._request.hubs)
+
+    def put_on_waiting_list(self) -> None:
+        """Keep the request for the user to answer, and drop another if too many wait."""
+        tx = self._tx
+        route = self._arrival.route
+        note = self._request.note
+        tx.save_peer(evolve(tx.peer(self._peer), note=note, request_route=routes.write(route)))
+        others = peers_sql.waiting(tx.db, tx.agent)
+        others.pop(self._peer, None)
+        index = contacts.displaced(list(others.values()), route)
+        if index is not None:
+            displaced = list(others)[index]
+            del others[displaced]
+            transactions.apply_transition(tx, displaced, Transition(ContactState.NONE))
+        tx.events.append(ContactRequested(0, self._peer, note, waiting=len(others) + 1))
+
+    def _judge_invite(self) -> LetterVerdict:
+        invite = self._invite
+        if invite is None:
+            return LetterVerdict.INVITE_UNKNOWN
+        if invite.is_used:
+            return LetterVerdict.INVITE_USED
+        if invite.expires_at >= self._tx.wall:
+            return LetterVerdict.ADMITTED
+        if self._tx.clock.is_checked or invite.expires_at < self._sent_at:
+            return LetterVerdict.INVITE_EXPIRED
+        return LetterVerdict.LATER  # only our clock says that it has expired, and that may be fast

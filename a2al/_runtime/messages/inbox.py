@@ -1,26 +1,49 @@
-"""The inbox and its messages, as users see them."""
+"""An agent's inbox: its messages as users see them, and the dispatcher that hands each to one consumer."""
 
 import builtins
+import logging
+import math
+from collections.abc import Sequence
+from functools import partial
 from typing import Literal, Self, final
 
-from attrs import field, frozen
+import anyio
+import anyio.lowlevel
+from attrs import Factory, define, evolve, field, frozen
 
 from a2al._base import arguments
-from a2al._base.errors import NoAnswer, NodeClosed
+from a2al._base.concurrency import Notifier, WakeTimer
+from a2al._base.errors import AnswerTaken, NoAnswer, NodeClosed, StorageFailed
 from a2al._base.forks import Origin
-from a2al._runtime.agent_store import AgentStore, Transaction
-from a2al._runtime.messages import inbox_sql, validation
-from a2al._runtime.messages.dispatch import Dispatcher
-from a2al._runtime.messages.inbox_sql import InboxState, Item
-from a2al._runtime.messages.outbox import Delivery, Outbox
+from a2al._db.database import Job
+from a2al._runtime.messages import history_sql, inbox_sql
+from a2al._runtime.messages.inbox_sql import InboxRow, InboxState
+from a2al._runtime.messages.outbox import (
+    Delivery,
+    Outbox,
+    chat_reply_draft,
+    checked_reply_to,
+    delivery_error,
+    note_draft,
+    unknown_id_error,
+)
+from a2al._runtime.messages.transactions import MessageStore, MessageTransaction
 from a2al._runtime.objects.store import File
+from a2al.core.backoff import Backoff
 from a2al.core.identity.aid import AID
-from a2al.core.messages.delivery import DeliveryStatus
-from a2al.core.messages.letters import TEXT_NOTE, Kind
+from a2al.core.messages.delivery import GIVEN_UP, DeliveryStatus
+from a2al.core.messages.letters import TEXT_NOTE, LetterKind
 from a2al.core.objects.refs import ObjectRef, attached
 from a2al.core.rooms.links import Invitation
 
-DEFER_PAUSES_S = (1.0, 3600.0)  # after the first attempt, and the longest; each is twice the last
+DEFER_BACKOFF = Backoff(first_s=1.0, max_s=3600.0)
+CLOCK_CHECK_S = 60.0  # a deferred message is due by the wall clock, which may jump
+
+logger = logging.getLogger("a2al.store")
+
+
+def _short_repr(body: bytes) -> str:
+    return repr(body) if len(body) <= 60 else f"{body[:60]!r}..."
 
 
 @final
@@ -28,14 +51,24 @@ DEFER_PAUSES_S = (1.0, 3600.0)  # after the first attempt, and the longest; each
 class Message:
     """A note or a chat message from a verified sender. It stays in the inbox until it is done.
 
-    `state` and `attempts`, which counts its takes, are as they were when it was taken or listed.
-    `sent_at` is Unix time by the sender's clock.
+    Attributes:
+        id: The message's id.
+        sender: The agent that sent it.
+        channel: `note` or `chat`.
+        body: Its content.
+        type: The number that a note's sender gave it.
+        reply_to: The id of the message that it answers, if any.
+        sentence: Which sentence of that message it answers, counted from 1, if it says.
+        sent_at: When it was sent, in Unix time by the sender's clock.
+        file: The object that it refers to, if any.
+        state: `unread`, `taken`, `held` or `deferred`, as it was when the message was taken or listed.
+        attempts: How many times it had been taken by then.
     """
 
     id: str
     sender: AID
     channel: Literal["note", "chat"]
-    body: bytes = field(repr=lambda body: f"{body[:60]!r}{'...' * (len(body) > 60)}")
+    body: bytes = field(repr=_short_repr)
     type: int = field(repr=False)
     reply_to: str | None
     sentence: int | None = field(repr=False)
@@ -47,61 +80,85 @@ class Message:
 
     @property
     def text(self) -> str:
-        """The body as UTF-8, with U+FFFD for what is not."""
+        """The body decoded as UTF-8, with U+FFFD in place of any bytes that are not."""
         return self.body.decode(errors="replace")
 
     @property
     def room_link(self) -> str | None:
-        """What to pass to `rooms.join`, if this is an invitation to a room."""
-        return str(invitation.link) if (invitation := Invitation.read(self.type, self.body)) else None
+        """What to pass to `rooms.join`, if this is an invitation to a room. Otherwise None."""
+        invitation = Invitation.read(self.type, self.body)
+        return str(invitation.link) if invitation else None
 
     async def done(self) -> None:
         """Take the message out of the inbox for good. Once this returns, no crash brings it back."""
-        await self._inbox._agent_store.run(self._finish, on_loop=True)
+        await self._inbox._store.run(self._finish, on_loop=True)
 
     async def defer(self, *, delay: float | None = None) -> None:
-        """Make it unread again after `delay` seconds, letting later messages pass.
+        """Make the message unread again after a delay, and let later messages pass it meanwhile.
 
-        By default that is 1 s after the first attempt, and doubles with each up to an hour. It does nothing
-        if the message has since been done or taken again.
+        This does nothing if the message has since been done or taken again.
+
+        Args:
+            delay: The seconds to wait. By default that is 1 s after the first attempt, and doubles with each
+                attempt up to an hour.
+
+        Raises:
+            ValueError: `delay` is negative or is not finite.
         """
         if delay is None:
-            delay = min(DEFER_PAUSES_S[0] * 2 ** min(max(self.attempts - 1, 0), 32), DEFER_PAUSES_S[1])
+            delay = DEFER_BACKOFF.delay_s(max(self.attempts - 1, 0))
         await self._inbox._defer(self, float(arguments.seconds(delay, "delay")))
 
     async def reply(
         self, body: str | bytes = "", *, file: File | None = None, done: bool = False
     ) -> Delivery:
-        """Answer on the same channel, naming this message. With `done`, both are one commit."""
+        """Answer on the same channel, with this message's id as `reply_to`.
+
+        Args:
+            body: The answer. For chat it must be text, or bytes of UTF-8.
+            file: An object, or a path or bytes to copy, which the sender may then fetch.
+            done: Whether to mark this message done in the same commit.
+
+        Returns:
+            A handle by which to follow the answer's progress.
+
+        Raises:
+            TooLarge: The body is over the channel's limit.
+            ValueError: The answer is to chat, and is not UTF-8.
+            NotAContact: The answer is to chat, and the sender is no longer a contact.
+            LookupError: `file` is an object that this agent does not hold.
+            OSError: `file` is a path that cannot be read.
+            InvalidIdentity: This agent's key has expired or has been replaced.
+        """
         arguments.flag(done, "done")
         if self.channel == "note":
-            draft = validation.note(body, self.id, TEXT_NOTE)
+            draft = note_draft(body, self.id, TEXT_NOTE)
         else:
-            draft = validation.chat_answer(body, self.id, has_file=file is not None)
-        return await self._inbox._outbox.send(
-            self.sender, draft, file, self._finish if done else lambda change: None
-        )
+            draft = chat_reply_draft(body, self.id, has_file=file is not None)
+        return await self._inbox._outbox.send(self.sender, draft, file, also=self._finish if done else None)
 
-    def _finish(self, change: Transaction) -> None:
-        change.made_room = True
-        inbox_sql.finish(change.db, change.agent, self.id, Kind.NOTE if self.channel == "note" else Kind.CHAT)
+    def _finish(self, tx: MessageTransaction) -> None:
+        kind = LetterKind.NOTE if self.channel == "note" else LetterKind.CHAT
+        inbox_sql.finish(tx.db, tx.agent, self.id, kind)
+        tx.has_freed_inbox_space = True
 
 
 @final
 class Inbox:
-    """`agent.inbox`: notes and chat in one queue. `async for` takes each in turn, until the node closes.
+    """One queue of the notes and chat messages that an agent has received. It is `agent.inbox`.
 
-    Each message goes to one consumer. One that was taken and is not done is unread again after a restart.
+    `async for` takes each message in turn, until the node closes. Each goes to one consumer. One that was
+    taken and is not done is unread again after a restart.
     """
 
-    def __init__(self, agent_store: AgentStore, dispatcher: Dispatcher, outbox: Outbox) -> None:
-        self._agent_store = agent_store
+    def __init__(self, store: MessageStore, dispatcher: "Dispatcher", outbox: Outbox) -> None:
+        self._store = store
         self._origin = Origin()
         self._dispatcher = dispatcher
         self._outbox = outbox
 
     def __aiter__(self) -> Self:
-        self._agent_store.check_open()
+        self._store.check_open()
         return self
 
     async def __anext__(self) -> Message:
@@ -114,49 +171,247 @@ class Inbox:
     async def receive(
         self, *, reply_to: str | None = None, hold: bool = False, timeout: float | None = None
     ) -> Message:
-        """Take the oldest unread message. `timeout=0` takes only what waits; a cancelled call takes nothing.
+        """Take the oldest unread message, waiting for one if need be. A cancelled call takes nothing.
 
-        With `reply_to`, the id of a delivery, take only its recipient's answers, ahead of other consumers.
-        That raises `AnswerTaken` at once if one of those has taken the answer, and `NoAnswer` at the timeout.
-        With `hold`, the message stays taken across restarts, until it is done or deferred.
+        Args:
+            reply_to: The id of a message that this agent sent. Only its recipient's answers are then taken,
+                ahead of other consumers.
+            hold: Whether the message stays taken across restarts, until it is done or deferred.
+            timeout: The most seconds to wait, or None for no limit. With 0, only what is there is taken.
+
+        Raises:
+            TimeoutError: The time ran out.
+            NoAnswer: The time ran out, and `reply_to` was given. It is a `TimeoutError` too.
+            AnswerTaken: Another consumer has already taken the answer to `reply_to`.
+            DeliveryFailed: The message that `reply_to` names has failed or expired.
+            LookupError: This agent has no record of sending that message.
+            ValueError: `reply_to` is not a message's id.
+            NodeClosed: The node has closed, or the agent has been removed.
         """
         arguments.flag(hold, "hold")
-        id = None if reply_to is None else validation.message_id(reply_to, "reply_to")
-        if item := await self._dispatcher.take(id, arguments.timeout(timeout), hold=hold):
-            return self._message(item)
+        id = checked_reply_to(reply_to)
+        if row := await self._dispatcher.take(id, arguments.timeout(timeout), hold=hold):
+            return self._message(row)
         if id is None:
             raise TimeoutError(f"No message came in {timeout} s.")
         sent = await self._outbox.find(id)
-        why = "" if sent.status is DeliveryStatus.DELIVERED else self._outbox.last_try(sent.peer)
+        why = "" if sent.status is DeliveryStatus.DELIVERED else self._outbox.describe_last_try(sent.peer)
         raise NoAnswer(f"No answer to {id} came in {timeout} s. The question is {sent.status}.{why}", id)
 
     async def list(self, *, limit: int | None = None) -> builtins.list[Message]:
-        """The messages that are not done, oldest first. It changes nothing."""
-        count = arguments.limit(limit)
-        items = await self._agent_store.run(
-            lambda change: inbox_sql.listed(change.db, change.agent, count, change.wall)
-        )
-        return [self._message(item) for item in items]
+        """Return the messages that are not done, oldest first, without taking any.
 
-    async def _defer(self, message: Message, delay: float) -> None:
-        def put_off(change: Transaction) -> None:
-            inbox_sql.defer(change.db, change.agent, message.id, message.attempts, change.wall, delay)
+        Args:
+            limit: The most to return, or None for all.
+        """
+        limit = arguments.limit(limit)
+        rows = await self._store.run(lambda tx: inbox_sql.listed(tx.db, tx.agent, limit, tx.wall))
+        return [self._message(row) for row in rows]
 
-        await self._agent_store.run(put_off, lambda job: self._dispatcher.stir())
+    async def _defer(self, message: Message, delay_s: float) -> None:
+        def work(tx: MessageTransaction) -> None:
+            inbox_sql.defer(tx.db, tx.agent, message.id, message.attempts, tx.wall, delay_s)
 
-    def _message(self, item: Item) -> Message:
-        letter = item.letter
+        await self._store.run(work, then=lambda job: self._dispatcher.wake())
+
+    def _message(self, row: InboxRow) -> Message:
+        letter = row.letter
         return Message(
-            letter.id,
-            item.sender,
-            "note" if letter.kind is Kind.NOTE else "chat",
-            letter.body,
-            letter.type,
-            letter.reply_to,
-            letter.sentence,
-            letter.sent_at_ms / 1000,
-            attached(letter.attachment, item.sender),
-            item.state,
-            item.attempts,
-            self,
+            id=letter.id,
+            sender=row.sender,
+            channel="note" if letter.kind is LetterKind.NOTE else "chat",
+            body=letter.body,
+            type=letter.type,
+            reply_to=letter.reply_to,
+            sentence=letter.sentence,
+            sent_at=letter.sent_at_ms / 1000,
+            file=attached(letter.attachment, row.sender),
+            state=row.state,
+            attempts=row.attempts,
+            inbox=self,
         )
+
+
+@define(eq=False)
+class _Consumer:
+    """One task that waits for a message or, with `reply_to`, for an answer."""
+
+    reply_to: str | None
+    hold: bool
+    has_had_round: bool = False  # whether a round has ended that began after it came
+    outcome: InboxRow | Exception | None = None
+    changed: Notifier = Factory(Notifier)
+
+
+@frozen
+class _RoundResult:
+    """What a round has for each consumer, and when the next deferred message is due in Unix time."""
+
+    outcomes: dict[_Consumer, InboxRow | Exception]
+    next_due_at: float | None = None
+
+
+class Dispatcher:
+    """Hands each unread message to one of the tasks that wait for one, after committing that it is taken.
+
+    It works in rounds. A round is one transaction for all who wait, so that many consumers cost one commit.
+    Only one round runs at a time.
+    """
+
+    def __init__(self, store: MessageStore) -> None:
+        self._store = store
+        self._consumers: dict[_Consumer, None] = {}  # in the order in which they came
+        self._is_running = False
+        self._needs_another_round = False
+        self._due_timer = WakeTimer()
+
+    @property
+    def awaited(self) -> list[str]:
+        """The ids of the messages whose answers are reserved, because a task waits for them."""
+        return [consumer.reply_to for consumer in self._consumers if consumer.reply_to]
+
+    async def take(self, reply_to: str | None, timeout: float | None, *, hold: bool) -> InboxRow | None:
+        """Wait for a message, or return None at the timeout. One that is there is taken however short that is.
+
+        No other task runs before the caller counts as waiting.
+        """
+        self._store.check_open()
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        deadline = math.inf if timeout is None else anyio.current_time() + timeout
+        consumer = _Consumer(reply_to, hold)
+        self._consumers[consumer] = None
+        try:
+            self.wake()
+            while consumer.outcome is None:
+                self._store.check_open()
+                if not consumer.has_had_round or deadline == math.inf:
+                    await consumer.changed.wait()
+                elif anyio.current_time() >= deadline:
+                    return None
+                else:
+                    with anyio.CancelScope(deadline=deadline):
+                        await consumer.changed.wait()
+            outcome = consumer.outcome
+            consumer.outcome = None
+        finally:
+            self._consumers.pop(consumer, None)
+            self._give_back([consumer.outcome])  # in case it was cancelled just as it got a message
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def wake(self) -> None:
+        """Begin a round, which sees every job submitted so far. If one is running, another follows it."""
+        self._needs_another_round = self._is_running
+        if self._is_running or not self._consumers or not self._store.agent_store.is_open:
+            return
+        self._is_running = True
+        consumers = list(self._consumers)
+
+        def work(tx: MessageTransaction) -> _RoundResult:
+            consumers[:] = self._consumers  # a task may have begun to wait for an answer since the submit
+            return _run_round(tx, consumers)
+
+        self._store.submit(work, then=partial(self._finish_round, consumers), on_loop=True)
+
+    async def keep_waking(self) -> None:
+        """Begin a round whenever a deferred message is due."""
+        while True:
+            await self._due_timer.wait()
+            self.wake()
+
+    def handle_commit(self, tx: MessageTransaction) -> None:
+        """Fail the tasks that wait for the answer to a message that has been given up."""
+        given_up = {id: sent for id, sent in tx.status_changes.items() if sent.status in GIVEN_UP}
+        if given_up:
+            for consumer in list(self._consumers):
+                if consumer.reply_to in given_up:
+                    self._notify(consumer, delivery_error(given_up[consumer.reply_to]))
+
+    def close(self) -> None:
+        for consumer in self._consumers:
+            consumer.changed.notify()
+
+    def _finish_round(self, consumers: list[_Consumer], job: Job[_RoundResult]) -> None:
+        result: _RoundResult = _RoundResult(dict.fromkeys(consumers, job.error)) if job.error else job.result
+        outcomes = result.outcomes
+        self._give_back([outcomes[consumer] for consumer in outcomes if consumer not in self._consumers])
+        for consumer in consumers:
+            if consumer in self._consumers and (consumer in outcomes or not consumer.has_had_round):
+                consumer.has_had_round = True
+                self._notify(consumer, outcomes.get(consumer))
+        if result.next_due_at is not None:
+            wait_s = min(max(result.next_due_at - self._store.environment.wall(), 0.001), CLOCK_CHECK_S)
+            self._due_timer.wake_by(anyio.current_time() + wait_s)
+        self._is_running = False
+        if self._needs_another_round:
+            self.wake()
+
+    def _notify(self, consumer: _Consumer, outcome: InboxRow | Exception | None) -> None:
+        if outcome is not None:
+            consumer.outcome = outcome
+            del self._consumers[consumer]
+        consumer.changed.notify()
+
+    def _give_back(self, outcomes: Sequence[InboxRow | Exception | None]) -> None:
+        """Make unread again the messages that were taken for consumers which have gone."""
+        rows = [outcome for outcome in outcomes if isinstance(outcome, InboxRow)]
+        if not rows:
+            return
+
+        def work(tx: MessageTransaction) -> None:
+            for row in rows:
+                inbox_sql.set_state(tx.db, tx.agent, row.position, "unread", row.attempts - 1)
+
+        def log_failure(job: Job[None]) -> None:
+            if isinstance(job.error, StorageFailed):
+                logger.error("%d messages stay taken, and `inbox.list` has them. %s", len(rows), job.error)
+
+        self._store.submit(work, then=log_failure)
+        self.wake()
+
+
+def _run_round(tx: MessageTransaction, consumers: list[_Consumer]) -> _RoundResult:
+    """Share out the unread messages. The consumers that wait for an answer go first."""
+    next_due_at = inbox_sql.wake_due(tx.db, tx.agent, tx.wall)
+    outcomes: dict[_Consumer, InboxRow | Exception] = {}
+    askers: dict[str, list[_Consumer]] = {}  # by the id of their question
+    for consumer in consumers:
+        if consumer.reply_to:
+            askers.setdefault(consumer.reply_to, []).append(consumer)
+    if askers:
+        for row in inbox_sql.unread_answers(tx.db, tx.agent, askers):
+            if row.answers and askers[row.answers]:
+                asker = askers[row.answers].pop(0)
+                outcomes[asker] = _mark_taken(tx, row, asker)
+    for id, unanswered in askers.items():
+        for asker in unanswered:
+            error = None if asker.has_had_round else _why_not_wait(tx, id)
+            if error:
+                outcomes[asker] = error
+    others = [consumer for consumer in consumers if not consumer.reply_to]
+    for consumer, row in zip(others, inbox_sql.unread(tx.db, tx.agent, len(others)), strict=False):
+        outcomes[consumer] = _mark_taken(tx, row, consumer)
+    return _RoundResult(outcomes, next_due_at)
+
+
+def _mark_taken(tx: MessageTransaction, row: InboxRow, consumer: _Consumer) -> InboxRow:
+    row = evolve(row, state="held" if consumer.hold else "taken", attempts=row.attempts + 1)
+    inbox_sql.set_state(tx.db, tx.agent, row.position, row.state, row.attempts)
+    if row.answers:
+        inbox_sql.set_answer_taken(tx.db, tx.agent, row.answers, by_other=not consumer.reply_to)
+    return row
+
+
+def _why_not_wait(tx: MessageTransaction, id: str) -> Exception | None:
+    """The error for a task that would wait in vain for an answer to this message."""
+    sent = history_sql.find_sent(tx.db, tx.agent, id)
+    if sent is None:
+        return unknown_id_error(id)
+    if inbox_sql.is_answer_taken(tx.db, tx.agent, id):
+        return AnswerTaken(
+            f"Another consumer of the inbox has taken the answer to {id}. "
+            "An answer is reserved only while `notes.ask` or `receive(reply_to=)` is waiting for it.",
+            id,
+        )
+    return delivery_error(sent) if sent.status in GIVEN_UP else None

@@ -1,7 +1,13 @@
-"""The messages that are not done. Triggers keep count of the room that they take."""
+"""The `inbox` table, which has the messages that are not done, and the `polled` table.
+
+Triggers keep count, in `inbox_usage`, of the space that the inbox's messages take.
+
+`polled` has the notes that the host's poll has taken out of the inbox. Their bodies are kept for a while, in
+case the host's answer was lost. A trigger erases the body of a note that is forgotten there.
+"""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from sqlite3 import Connection
 from typing import Literal
 
@@ -10,19 +16,25 @@ from attrs import frozen
 from a2al._runtime.messages.history_sql import LETTER, read_letter
 from a2al.core.identity.aid import AID
 from a2al.core.messages import routes
-from a2al.core.messages.intake import Usage, charge
-from a2al.core.messages.letters import Kind, Letter
+from a2al.core.messages.intake import InboxUsage, charge
+from a2al.core.messages.letters import Letter, LetterKind
 from a2al.core.messages.routes import Route
 
 InboxState = Literal["unread", "taken", "held", "deferred"]
 
+POLLED_KEPT_S = 7 * 24 * 3600
+POLLED_BYTES_MAX = 64 * 2**20  # for one agent, counted as in its inbox
+
+# In these fragments ?1 is the agent, and ?2 is a message's id or a JSON list of ids.
 _CHECKED_PEER = "(SELECT peer FROM checked_inbox AS c WHERE c.agent = ?1 AND c.position = inbox.position)"
 _POSITION = "(SELECT position FROM messages WHERE agent = ?1 AND id = ?2 AND outgoing = 0)"
+_UNRESERVED = "(answers IS NULL OR answers NOT IN (SELECT value FROM json_each(?2)))"
+_NOTE = f"kind = {int(LetterKind.NOTE)}"
 
 
 @frozen
-class Item:
-    """`answers` is the id of a message of ours to this sender, if the letter is a reply to one."""
+class InboxRow:
+    """A message in the inbox. `answers` is the id of our message to this sender that it replies to, if any."""
 
     letter: Letter
     sender: AID
@@ -30,6 +42,20 @@ class Item:
     state: InboxState
     attempts: int
     answers: str | None
+
+
+@frozen
+class PolledRow:
+    """A note that the host's poll has taken.
+
+    Its `number` is the previous note's plus that note's size, so the latest that fit the limit are a range of
+    numbers.
+    """
+
+    letter: Letter
+    sender: AID
+    number: int
+    taken_at: float
 
 
 def add(
@@ -41,35 +67,78 @@ def add(
     answers: str | None,
     route: Route | None = None,
 ) -> None:
-    """With a `route`, it is charged to the room that strangers share, and to each origin on that route."""
+    """Put a logged message in the inbox.
+
+    With a `route`, it is charged to the space that strangers share, and to each origin on that route.
+    """
     size = charge(letter.body, letter.attachment)
     row = [agent, position, bytes(peer), size, answers, None if route is None else json.dumps(route)]
     db.execute("INSERT INTO inbox VALUES (?, ?, ?, ?, ?, 'unread', 0, NULL, 0, ?)", row)
 
 
-def usage(db: Connection, agent: bytes, peer: AID, route: Route) -> Usage:
+def usage(db: Connection, agent: bytes, peer: AID, route: Route) -> InboxUsage:
+    """Read the accounts that a message from this peer, by this route, would be charged to."""
     accounts = routes.accounts(route)
     keys = [bytes(peer), b"", b"strangers", *(account.encode() for account in accounts)]
-    places = ", ".join("?" for _ in keys)
-    query = f"SELECT peer, bytes FROM checked_inbox_usage WHERE agent = ? AND peer IN ({places})"
+    placeholders = ", ".join("?" for _ in keys)
+    query = f"SELECT peer, bytes FROM checked_inbox_usage WHERE agent = ? AND peer IN ({placeholders})"
     used = dict(db.execute(query, [agent, *keys]).fetchall())
-    sender, total, strangers, *by_origin = (used.get(key, 0) for key in keys)
-    return Usage(sender, total, strangers, dict(zip(accounts, by_origin, strict=True)))
+    return InboxUsage(
+        sender=used.get(bytes(peer), 0),
+        total=used.get(b"", 0),
+        strangers=used.get(b"strangers", 0),
+        origins={account: used.get(account.encode(), 0) for account in accounts},
+    )
 
 
-def listed(db: Connection, agent: bytes, limit: int | None, wall: float) -> list[Item]:
+def listed(db: Connection, agent: bytes, limit: int | None, wall: float) -> list[InboxRow]:
+    """The oldest messages, in any state."""
     wake_due(db, agent, wall)
-    return select(db, "", "ORDER BY inbox.position LIMIT ?", agent, -1 if limit is None else limit)
+    return _select(db, "ORDER BY inbox.position LIMIT ?", [agent, -1 if limit is None else limit])
 
 
-def unread(db: Connection, agent: bytes, count: int) -> list[Item]:
+def unread(db: Connection, agent: bytes, count: int) -> list[InboxRow]:
+    """The oldest unread messages."""
     condition = "AND state = 'unread' ORDER BY inbox.position LIMIT ?"
-    return select(db, "INDEXED BY inbox_unread", condition, agent, count)
+    return _select(db, condition, [agent, count], index="inbox_unread")
 
 
-def unread_answers(db: Connection, agent: bytes, ids: Collection[str]) -> list[Item]:
+def unread_answers(db: Connection, agent: bytes, ids: Collection[str]) -> list[InboxRow]:
+    """The unread replies to these messages of ours, oldest first."""
     condition = "AND answers IN (SELECT value FROM json_each(?)) AND state = 'unread' ORDER BY inbox.position"
-    return select(db, "INDEXED BY inbox_answers", condition, agent, json.dumps(list(ids)))
+    return _select(db, condition, [agent, json.dumps(list(ids))], index="inbox_answers")
+
+
+def unread_notes(db: Connection, agent: bytes, awaited: Sequence[str], count: int) -> list[InboxRow]:
+    """The oldest unread notes, but for the replies to the messages in `awaited`."""
+    condition = f"AND state = 'unread' AND {_NOTE} AND {_UNRESERVED} ORDER BY inbox.position LIMIT ?3"
+    return _select(db, condition, [agent, json.dumps(awaited), count], index="inbox_unread")
+
+
+def untaken_notes(db: Connection, agent: bytes, awaited: Sequence[str], ids: Sequence[str]) -> list[InboxRow]:
+    """Those of these notes that are unread or deferred, but for the replies to the messages in `awaited`."""
+    condition = (
+        f"AND {_among_ids('?3')} AND {_UNRESERVED} AND {_NOTE} "
+        "AND state IN ('unread', 'deferred') ORDER BY inbox.position"
+    )
+    return _select(db, condition, [agent, json.dumps(awaited), json.dumps(ids)])
+
+
+def with_ids(db: Connection, agent: bytes, ids: Sequence[str]) -> list[InboxRow]:
+    return _select(db, f"AND {_among_ids('?2')}", [agent, json.dumps(ids)])
+
+
+def count_unread_notes(db: Connection, wall: float) -> dict[AID, int]:
+    """How many notes wait for each agent of the node that has any. Deferred ones count once they are due."""
+    query = f"""
+        SELECT waiting.agent, count(*) FROM (
+            SELECT agent, position FROM inbox INDEXED BY inbox_unread WHERE state = 'unread'
+            UNION ALL
+            SELECT agent, position FROM inbox INDEXED BY inbox_deferred
+            WHERE state = 'deferred' AND due_at <= ?
+        ) AS waiting CROSS JOIN messages USING (position) WHERE {_NOTE} GROUP BY 1
+    """
+    return {AID(agent): count for agent, count in db.execute(query, [wall])}
 
 
 def set_answer_taken(db: Connection, agent: bytes, question: str, *, by_other: bool) -> None:
@@ -94,6 +163,7 @@ def set_state(db: Connection, agent: bytes, position: int, state: InboxState, at
 
 
 def defer(db: Connection, agent: bytes, id: str, attempts: int, wall: float, delay_s: float) -> None:
+    """Put a message off, unless its count of `attempts` shows that it has been taken again since."""
     db.execute(
         "UPDATE inbox SET state = 'deferred', deferred_at = ?3, due_at = ?3 + ?4 "
         f"WHERE agent = ?1 AND position = {_POSITION} AND attempts = ?5",
@@ -102,7 +172,7 @@ def defer(db: Connection, agent: bytes, id: str, attempts: int, wall: float, del
 
 
 def wake_due(db: Connection, agent: bytes, wall: float) -> float | None:
-    """Make the deferred messages whose time has come unread. Return when the next one's does."""
+    """Make the deferred messages whose time has come unread. Return when the next one is due, if any is."""
     deferred = "agent = ? AND state = 'deferred'"
     query = f"SELECT min(due_at) FROM inbox INDEXED BY inbox_deferred WHERE {deferred}"
     due_at: float | None = db.execute(query, [agent]).fetchone()[0]
@@ -113,25 +183,77 @@ def wake_due(db: Connection, agent: bytes, wall: float) -> float | None:
     return wake_due(db, agent, wall)
 
 
-def finish(db: Connection, agent: bytes, id: str, kind: Kind) -> None:
+def finish(db: Connection, agent: bytes, id: str, kind: LetterKind) -> None:
+    """Take a message out of the inbox. A note's body is erased, and a chat message stays in its history."""
     db.execute(f"DELETE FROM inbox WHERE agent = ?1 AND position = {_POSITION}", [agent, id])
-    if kind is Kind.NOTE:
+    if kind is LetterKind.NOTE:
         db.execute(f"UPDATE messages SET body = x'' WHERE position = {_POSITION}", [agent, id])
 
 
+def finish_chat(db: Connection, agent: bytes, awaited: Sequence[str], peer: AID, position: int) -> None:
+    """Take out a chat's unread messages up to a position, but for the replies to those in `awaited`."""
+    db.execute(
+        f"DELETE FROM inbox WHERE agent = ?1 AND {_UNRESERVED} "
+        "AND peer = ?3 AND position <= ?4 AND state = 'unread' "
+        f"AND (SELECT kind FROM messages WHERE position = inbox.position) = {int(LetterKind.CHAT)}",
+        [agent, json.dumps(awaited), bytes(peer), position],
+    )
+
+
 def recover(db: Connection, agent: bytes) -> None:
-    """What an earlier run took and did not finish is unread again."""
+    """Make unread again what an earlier run took and did not finish."""
     db.execute("UPDATE inbox SET state = 'unread' WHERE agent = ? AND state = 'taken'", [agent])
 
 
-def prune(db: Connection, agent: bytes) -> None:
+def forget_empty_accounts(db: Connection, agent: bytes) -> None:
     db.execute("DELETE FROM inbox_usage WHERE agent = ? AND bytes = 0", [agent])
 
 
-def select(db: Connection, index: str, condition: str, *values: object) -> list[Item]:
+def move_to_polled(db: Connection, agent: bytes, position: int, letter: Letter, wall: float) -> None:
+    """Move a note from the inbox to `polled`, and forget the oldest there that no longer fit."""
+    db.execute("DELETE FROM inbox WHERE agent = ? AND position = ?", [agent, position])
+    query = "SELECT number + bytes FROM polled WHERE agent = ? ORDER BY number DESC LIMIT 1"
+    [number] = db.execute(query, [agent]).fetchone() or [1]
+    size = charge(letter.body, letter.attachment)
+    row = [agent, number, size, position, len(letter.body), wall]
+    db.execute("INSERT INTO polled VALUES (?, ?, ?, ?, ?, ?)", row)
+    db.execute("DELETE FROM polled WHERE agent = ? AND number < ?", [agent, number + size - POLLED_BYTES_MAX])
+
+
+def latest_polled(db: Connection, agent: bytes, before: int, count: int) -> list[PolledRow]:
+    """The last polled notes numbered below `before`, oldest first. One that has lost its body is left out."""
     rows = db.execute(
-        f"SELECT {LETTER}, {_CHECKED_PEER}, position, state, attempts, answers "
-        f"FROM inbox {index} CROSS JOIN messages USING (position) WHERE inbox.agent = ?1 {condition}",
+        f"SELECT peer, number, taken_at, {LETTER} FROM checked_polled AS polled "
+        "CROSS JOIN messages USING (position) "
+        "WHERE polled.agent = ? AND number < ? AND length(body) = body_bytes ORDER BY number DESC LIMIT ?",
+        [agent, before, count],
+    ).fetchall()
+    return [
+        PolledRow(read_letter(letter), AID(peer), number, taken_at)
+        for peer, number, taken_at, *letter in reversed(rows)
+    ]
+
+
+def forget_polled(db: Connection, agent: bytes, taken_before: float) -> None:
+    db.execute("DELETE FROM polled WHERE agent = ? AND taken_at < ?", [agent, taken_before])
+
+
+def _among_ids(parameter: str) -> str:
+    return (
+        "inbox.position IN (SELECT position FROM messages WHERE agent = ?1 "
+        f"AND id IN (SELECT value FROM json_each({parameter})))"
+    )
+
+
+def _select(db: Connection, condition: str, values: Sequence[object], *, index: str = "") -> list[InboxRow]:
+    """Read rows of the inbox with their letters. The first of the values is the agent."""
+    table = f"inbox INDEXED BY {index}" if index else "inbox"
+    rows = db.execute(
+        f"SELECT {_CHECKED_PEER}, position, state, attempts, answers, {LETTER} "
+        f"FROM {table} CROSS JOIN messages USING (position) WHERE inbox.agent = ?1 {condition}",
         values,
     )
-    return [Item(read_letter(row), AID(row[10]), *row[11:]) for row in rows]
+    return [
+        InboxRow(read_letter(letter), AID(peer), position, state, attempts, answers)
+        for peer, position, state, attempts, answers, *letter in rows
+    ]

@@ -1,33 +1,49 @@
-"""One agent's messages: putting the parts together, starting them and stopping them."""
+"""The owner of one agent's messages, which builds their parts, starts them, and tells them of commits."""
 
+import logging
 from collections.abc import Mapping
+from functools import partial
 from sqlite3 import Connection
 from typing import Self
 
+import anyio
 from attrs import Factory, frozen
 
-from a2al._base.concurrency import TaskScope
-from a2al._runtime import events_sql
-from a2al._runtime.agent_store import AgentStore, Transaction
-from a2al._runtime.messages import inbox_sql, maintenance, outbox_sql, peers_sql
+from a2al._base.concurrency import TaskScope, WakeTimer
+from a2al._base.errors import StorageFailed
+from a2al._runtime import events
+from a2al._runtime.agent_store import AgentStore
+from a2al._runtime.messages import history_sql, inbox_sql, outbox_sql, peers_sql, transactions
 from a2al._runtime.messages.contacts import Contacts
-from a2al._runtime.messages.dispatch import Dispatcher
-from a2al._runtime.messages.inbound import InboundHandlers
-from a2al._runtime.messages.inbox import Inbox
-from a2al._runtime.messages.notes import Notes
+from a2al._runtime.messages.inbound import AddInvitation, InboundHandlers
+from a2al._runtime.messages.inbox import Dispatcher, Inbox
+from a2al._runtime.messages.notes_and_chat import Chat, Notes
 from a2al._runtime.messages.outbox import Outbox
 from a2al._runtime.messages.polling import MailboxPoller
 from a2al._runtime.messages.sending import DeliveryManager, DeliveryNetwork
+from a2al._runtime.messages.transactions import MessageStore, MessageTransaction
 from a2al._runtime.objects.store import BlobStore
 from a2al._runtime.service.access import PolicyStore
 from a2al.core.dht.outputs import Joined, SubscriptionEvent
 from a2al.core.identity.aid import AID, node_id
-from a2al.core.messages.invites import Introduction
+from a2al.core.messages.contacts import WAITING_MAX_S, ContactState, Introduction, Transition
+from a2al.core.messages.letters import LIFETIME_S
+from a2al.core.messages.notes import AGE_MAX_S
+
+FIRST_SWEEP_S = 60.0
+SWEEP_INTERVAL_S = 3600.0
+SWEEP_AFTER_LETTERS = 100_000  # logged since the last sweep, which bring the next one forward
+IDS_KEPT_S = AGE_MAX_S + 24 * 3600
+
+logger = logging.getLogger("a2al.store")
 
 
 @frozen
-class Resumed:
-    """What an earlier run left. `waiting` says of each peer in the outbox whether a user waits on it."""
+class MessagingState:
+    """What an earlier run has left of an agent's messages.
+
+    `waiting` has each peer that there is something to send to, and whether that is urgent.
+    """
 
     last_seq: int = 0
     introductions: Mapping[AID, Introduction] = Factory(dict)
@@ -35,13 +51,21 @@ class Resumed:
 
     @classmethod
     def recover(cls, db: Connection, aid: AID) -> Self:
-        inbox_sql.recover(db, agent := bytes(aid))
+        """Read it, and make unread again the messages that the earlier run took and did not finish."""
+        agent = bytes(aid)
+        inbox_sql.recover(db, agent)
         return cls(
-            events_sql.last_seq(db, agent), peers_sql.introductions(db, agent), outbox_sql.peers(db, agent)
+            events.last_seq(db, agent), peers_sql.introductions(db, agent), outbox_sql.peers(db, agent)
         )
 
 
 class Messaging:
+    """All the parts that send, receive and keep one agent's messages.
+
+    `add_invitation` stores an invitation to a room, in the transaction that receives its note. It is handed
+    in because rooms are built on messages, so this package cannot import them.
+    """
+
     def __init__(
         self,
         agent_store: AgentStore,
@@ -49,57 +73,130 @@ class Messaging:
         blob_store: BlobStore,
         delivery_network: DeliveryNetwork,
         task_scope: TaskScope,
+        add_invitation: AddInvitation,
     ) -> None:
-        self.agent_store = agent_store
-        self.outbox = Outbox(agent_store, blob_store, delivery_network.dialler.failures)
-        self.contacts = Contacts(agent_store, self.outbox, delivery_network.dht)
-        self._dispatcher = Dispatcher(agent_store)
-        self.inbox = Inbox(agent_store, self._dispatcher, self.outbox)
-        self.notes = Notes(self.outbox, self.inbox)
-        self.doors = InboundHandlers(
-            agent_store,
-            policy_store,
-            delivery_network.authority,
-            delivery_network.dialler,
-            self._dispatcher.stir,
-        )
+        dht, dialler = delivery_network.dht, delivery_network.dialler
         self._delivery_network = delivery_network
         self._task_scope = task_scope
-        agent_store.listeners.append(self._introduce)  # before the couriers hear of the same change
-        self.delivery_manager = DeliveryManager(agent_store, delivery_network, task_scope)
-
-    def start(self, node: AID, resumed: Resumed) -> None:
-        agent_context = self.agent_store.agent_context
-        self._delivery_network.dialler.introduced[agent_context.aid] = dict(resumed.introductions)
-        collector = MailboxPoller(
-            self.agent_store,
-            self.doors,
-            self.delivery_manager,
-            self._delivery_network.dht,
-            self._delivery_network.pool,
-            node,
+        self._aid = agent_store.agent_context.aid
+        self.agent_store = agent_store
+        self.store = MessageStore(agent_store, self)
+        self.outbox = Outbox(self.store, blob_store, dialler.failures)
+        self.contacts = Contacts(self.store, self.outbox, dht)
+        self._dispatcher = Dispatcher(self.store)
+        self.inbox = Inbox(self.store, self._dispatcher, self.outbox)
+        self.notes = Notes(self.outbox, self.inbox)
+        self.inbound = InboundHandlers(
+            self.store, self._dispatcher, policy_store, delivery_network.authority, dialler, add_invitation
         )
-        for run in (collector.keep_listening, collector.keep_polling, self._dispatcher.keep_time):
-            self._task_scope.start(run)
-        self._task_scope.start(self.delivery_manager.keep_releasing)
-        self._task_scope.start(maintenance.Sweeper(self.agent_store).keep_sweeping)
-        self._task_scope.enter(self._delivery_network.dht.watching(node_id(agent_context.aid), self._hear))
-        for peer, pressing in resumed.waiting.items():
-            self.delivery_manager.resume(peer, pressing=pressing)
-        self.agent_store.submit(maintenance.pull)
+        self.delivery_manager = DeliveryManager(self.store, delivery_network, task_scope)
+        self._poller = MailboxPoller(
+            agent_store.agent_context, self.inbound, self.delivery_manager, dht, delivery_network.pool
+        )
+        self._sweeper = _Sweeper(self.store)
+
+    def chat(self, peer: AID) -> Chat:
+        return Chat(peer, self.store, self.outbox)
+
+    def start(self, node: AID, state: MessagingState) -> None:
+        """Start the background tasks, and go on sending what the earlier run left. `node` is our own."""
+        self._delivery_network.dialler.introduced[self._aid] = dict(state.introductions)
+        self._task_scope.start(self._poller.keep_listening)
+        self._task_scope.start(partial(self._poller.keep_polling, node))
+        self._task_scope.start(self._dispatcher.keep_waking)
+        self._task_scope.start(self.delivery_manager.keep_releasing_receipts)
+        self._task_scope.start(self._sweeper.keep_sweeping)
+        self._task_scope.enter(
+            self._delivery_network.dht.watching(node_id(self._aid), self._handle_dht_event)
+        )
+        for peer, urgent in state.waiting.items():
+            self.delivery_manager.wake(peer, urgent=urgent)
+        self.store.submit(transactions.queue_pulls)
+
+    def handle_commit(self, tx: MessageTransaction) -> None:
+        """Tell each part what a transaction has done. This runs on the event loop, in the order of commits.
+
+        It runs even if the transaction's caller has been cancelled, so memory and disk never disagree.
+        """
+        # Users who wait on a letter hear first, so that their tasks run ahead of any sending that starts below.
+        self.outbox.handle_commit(tx)
+        self._dispatcher.handle_commit(tx)
+        # An invite's addresses are committed with the request that redeems it. The dialler must have them
+        # before that request is sent, since its recipient may have no record to be found by.
+        self._share_introductions(tx)
+        # Sending starts only here, so nothing leaves before it is on disk.
+        self.delivery_manager.handle_commit(tx)
+        # These two only bring a timer forward, so their place in the order does not matter.
+        self._poller.handle_commit(tx)
+        self._sweeper.handle_commit(tx)
 
     def close(self) -> None:
         """Stop sending, and end every wait."""
-        for part in (self.agent_store, self._task_scope, self.outbox, self._dispatcher):
-            part.close()
-        self._delivery_network.dialler.introduced.pop(self.agent_store.agent_context.aid, None)
+        self.agent_store.close()  # first, so that the waiters which are woken below find it closed
+        self._task_scope.close()
+        self.outbox.close()
+        self._dispatcher.close()
+        self._delivery_network.dialler.introduced.pop(self._aid, None)
 
-    def _hear(self, news: SubscriptionEvent) -> None:
-        if isinstance(news, Joined):
+    def _handle_dht_event(self, event: SubscriptionEvent) -> None:
+        if isinstance(event, Joined):
             self.delivery_manager.handle_joined()
-            self.agent_store.submit(maintenance.pull)
+            self.store.submit(transactions.queue_pulls)
 
-    def _introduce(self, change: Transaction) -> None:
-        for peer, one in change.saved.items():
-            if one.introduction:
-                self._delivery_network.dialler.introduced.get(change.aid, {})[peer] = one.introduction
+    def _share_introductions(self, tx: MessageTransaction) -> None:
+        for peer, row in tx.saved_peers.items():
+            # The agent has no entry with the dialler once it has closed.
+            if row.introduction and self._aid in self._delivery_network.dialler.introduced:
+                self._delivery_network.dialler.introduced[self._aid][peer] = row.introduction
+
+
+class _Sweeper:
+    """Expires and deletes what is old, every hour, or sooner when many letters have been logged."""
+
+    def __init__(self, store: MessageStore) -> None:
+        self._store = store
+        self._timer = WakeTimer()
+        self._logged = 0
+
+    async def keep_sweeping(self) -> None:
+        delay_s = FIRST_SWEEP_S
+        while True:
+            self._timer.wake_by(anyio.current_time() + delay_s)
+            await self._timer.wait()
+            self._logged = 0
+            delay_s = SWEEP_INTERVAL_S
+            try:
+                await self._store.run(_sweep)
+            except StorageFailed as error:
+                logger.error("%s", error)
+
+    def handle_commit(self, tx: MessageTransaction) -> None:
+        self._logged += tx.logged
+        if self._logged >= SWEEP_AFTER_LETTERS:
+            self._timer.wake()
+
+
+def _sweep(tx: MessageTransaction) -> None:
+    rows = outbox_sql.overdue(tx.db, tx.agent, tx.wall)
+    overdue = [row.id for row in rows if transactions.is_overdue(tx.clock, row.kind, row.expires_at)]
+    transactions.expire(tx, overdue)
+    _drop_old_requests(tx)
+    inbox_sql.forget_polled(tx.db, tx.agent, tx.clock.cutoff(inbox_sql.POLLED_KEPT_S))
+    history_sql.prune(tx.db, tx.agent, tx.clock.cutoff(IDS_KEPT_S))
+    outbox_sql.forget_receipts(tx.db, tx.agent, tx.clock.cutoff(LIFETIME_S))
+    peers_sql.forget_invites(tx.db, tx.agent, tx.clock.cutoff(IDS_KEPT_S))
+    peers_sql.forget_strangers(tx.db, tx.agent)
+    inbox_sql.forget_empty_accounts(tx.db, tx.agent)
+
+
+def _drop_old_requests(tx: MessageTransaction) -> None:
+    """Make strangers of the peers whose request, or ours, has waited too long and has not been repeated."""
+    cutoff = tx.clock.cutoff(WAITING_MAX_S)
+    for row in peers_sql.contacts(tx.db, tx.agent):
+        is_pending = row.state in (ContactState.IN_PENDING, ContactState.OUT_PENDING)
+        if (
+            is_pending
+            and row.changed_at < cutoff
+            and not history_sql.has_asked(tx.db, tx.agent, row.peer, cutoff)
+        ):
+            transactions.apply_transition(tx, row.peer, Transition(ContactState.NONE))

@@ -1,5 +1,9 @@
-"""Following what an agent has sent."""
+"""The outbox as users meet it: checking a message, queueing it, and following its delivery.
 
+Nothing here touches the network. `sending` takes over once a letter is committed.
+"""
+
+import re
 from collections.abc import Callable
 from typing import final
 from weakref import WeakValueDictionary
@@ -11,23 +15,29 @@ from a2al._base import arguments
 from a2al._base.concurrency import Notifier
 from a2al._base.errors import DeliveryFailed
 from a2al._db.opening import Losses
-from a2al._runtime.agent_store import AgentStore, Transaction
-from a2al._runtime.messages import history_sql, outbox_sql
-from a2al._runtime.messages.history_sql import Sent
-from a2al._runtime.messages.tx_outbox import Draft, check_can_chat, queue
+from a2al._runtime.agent_store import Transaction
+from a2al._runtime.messages import history_sql, outbox_sql, transactions
+from a2al._runtime.messages.history_sql import SentLetter
+from a2al._runtime.messages.transactions import LetterDraft, MessageStore, MessageTransaction
 from a2al._runtime.objects.store import BlobStore, File
 from a2al.core.bounded import LruCache
 from a2al.core.identity.aid import AID
+from a2al.core.messages import envelopes
 from a2al.core.messages.delivery import GIVEN_UP, PROGRESS, DeliveryStatus
-from a2al.core.messages.letters import MESSAGES, Kind
+from a2al.core.messages.letters import ENVELOPE_NOTE, MESSAGE_KINDS, NOTE_BYTES_MAX, SENTENCE_MAX, LetterKind
+from a2al.core.objects.refs import JSON_BYTES_MAX
 
 
 @final
 @frozen
 class Delivery:
-    """A message that is on our disk, and is sent until `peer` acknowledges it or 7 days have passed.
+    """A handle on a message that an agent has sent, by which to follow its progress.
 
-    Between two nodes of this library, `id` is also the recipient's `message.id`.
+    The message is on the sender's disk, and is sent until its recipient acknowledges it or 7 days have passed.
+
+    Attributes:
+        id: The message's id. Between two nodes of this library, it is also the recipient's `message.id`.
+        peer: The recipient.
     """
 
     id: str
@@ -35,100 +45,135 @@ class Delivery:
     _outbox: "Outbox" = field(repr=False, eq=False)
 
     async def status(self) -> DeliveryStatus:
-        """How far the message has got."""
+        """Return how far the message has got.
+
+        Raises:
+            LookupError: The agent no longer has a record of it. A note's is kept for 31 days.
+        """
         return (await self._outbox.find(self.id)).status
 
     async def wait(
         self, *, until: DeliveryStatus | str = "delivered", timeout: float | None = None
     ) -> DeliveryStatus:
-        """Return the status once it is `until` or beyond. Raise `DeliveryFailed` if it never will be.
+        """Wait until the message has reached a status, or gone beyond it.
 
-        A `TimeoutError` withdraws nothing: the message is still on its way.
+        Args:
+            until: The status to wait for: `queued`, `stored` or `delivered`.
+            timeout: The most seconds to wait, or None for no limit.
+
+        Returns:
+            The status that the message has then.
+
+        Raises:
+            DeliveryFailed: The message has failed or expired.
+            TimeoutError: The time ran out. That withdraws nothing, and the message is still on its way.
+            ValueError: `until` is none of those three.
+            LookupError: The agent no longer has a record of the message.
         """
         if arguments.text(until, "until") not in PROGRESS:
             raise ValueError(f"`until` is 'queued', 'stored' or 'delivered', not {arguments.quoted(until)}.")
-        reached = PROGRESS[PROGRESS.index(until) :]
-        sent = await self._outbox.follow(
-            self.id, lambda status: status in reached, arguments.timeout(timeout)
-        )
+        wanted = PROGRESS[PROGRESS.index(until) :]
+        sent = await self._outbox.wait_for(self.id, wanted, arguments.timeout(timeout))
         if sent.status in GIVEN_UP:
-            raise failure(sent)
-        if sent.status not in reached:
+            raise delivery_error(sent)
+        if sent.status not in wanted:
             raise TimeoutError(
                 f"The message to {self.peer} is {sent.status} after {timeout} s, and stays in the outbox."
-                + self._outbox.last_try(self.peer)
+                + self._outbox.describe_last_try(self.peer)
             )
         return sent.status
 
 
 @define
-class _Watch:
-    latest: Sent | None = None
+class _StatusWatch:
+    """The latest status of one letter, shared by all the tasks that wait on it."""
+
+    latest: SentLetter | None = None
     changed: Notifier = Factory(Notifier)
 
 
 class Outbox:
+    """Queues an agent's messages, and tells those who wait on one when its status changes.
+
+    `dial_failures` is the dialler's table of why each peer was last not reached, for use in error messages.
+    """
+
     def __init__(
-        self, agent_store: AgentStore, blob_store: BlobStore, failures: LruCache[AID, tuple[str, float]]
+        self, store: MessageStore, blob_store: BlobStore, dial_failures: LruCache[AID, tuple[str, float]]
     ) -> None:
-        self._failures = failures
-        self._agent_store = agent_store
+        self._store = store
         self._blob_store = blob_store
-        self._watches: WeakValueDictionary[str, _Watch] = WeakValueDictionary()
-        agent_store.listeners.append(self._handle_change)
-        agent_store.on_loss.append(self._handle_loss)
+        self._dial_failures = dial_failures
+        self._watches: WeakValueDictionary[str, _StatusWatch] = WeakValueDictionary()
+        store.agent_store.on_loss.append(self._handle_loss)
 
     async def send(
         self,
         peer: AID,
-        draft: Draft,
+        draft: LetterDraft,
         file: File | None,
-        also: Callable[[Transaction], None] = lambda change: None,
+        also: Callable[[MessageTransaction], None] | None = None,
     ) -> Delivery:
-        """`also` joins the transaction."""
+        """Commit a message to the outbox, with any work in `also`. `Messaging.handle_commit` then sends it."""
 
-        def work(change: Transaction) -> str:
-            also(change)
-            return queue(change, peer, draft)
+        def work(tx: MessageTransaction) -> str:
+            if also:
+                also(tx)
+            return transactions.queue(tx, peer, draft)
 
-        self._agent_store.agent_context.check_can_queue()
+        self._store.agent_context.check_can_queue()
         if file is not None:
-            if draft.kind is Kind.CHAT:  # before a copy is made
-                await self._agent_store.run(lambda change: check_can_chat(change, peer))
+            if draft.kind is LetterKind.CHAT:  # so that no copy is made for a message that will be refused
+                await self._store.run(lambda tx: transactions.check_can_chat(tx, peer))
             draft = evolve(draft, attachment=await self._blob_store.attach(file))
-        return Delivery(await self._agent_store.run(work, on_loop=True), peer, self)
+        id = await self._store.run(work, on_loop=True)
+        return Delivery(id, peer, self)
+
+    def queue_note(self, tx: Transaction, peer: AID, body: bytes, type: int) -> None:
+        """Queue a note inside another feature's transaction. It is sent if that commits."""
+        transactions.queue(self._store.join(tx), peer, LetterDraft(LetterKind.NOTE, body, type))
 
     async def delivery(self, id: str) -> Delivery:
         return Delivery(id, (await self.find(id)).peer, self)
 
     async def listed(self) -> list[Delivery]:
-        rows = await self._agent_store.run(lambda change: outbox_sql.listed(change.db, change.agent))
-        return [Delivery(id, peer, self) for id, peer, kind in rows if kind in MESSAGES]
+        """The messages that are still in the outbox, oldest first."""
+        rows = await self._store.run(lambda tx: outbox_sql.listed(tx.db, tx.agent))
+        return [Delivery(row.id, row.peer, self) for row in rows if row.kind in MESSAGE_KINDS]
 
-    async def find(self, id: str) -> Sent:
-        def look(change: Transaction) -> Sent | None:
-            return history_sql.find_sent(change.db, change.agent, id)
+    async def find(self, id: str) -> SentLetter:
+        """Read what has become of a letter, or raise `LookupError`."""
+        sent = await self._store.run(lambda tx: history_sql.find_sent(tx.db, tx.agent, id), on_loop=True)
+        if sent is None:
+            raise unknown_id_error(id)
+        return sent
 
-        if sent := await self._agent_store.run(look, on_loop=True):
-            return sent
-        raise unknown(id)
-
-    async def follow(
-        self, id: str, is_enough: Callable[[DeliveryStatus], bool], timeout: float | None
-    ) -> Sent:
-        """The letter, once its status is enough or it is given up; or as it stands at the timeout."""
-        watch = self._watches.setdefault(id, _Watch())
+    async def wait_for(
+        self, id: str, wanted: tuple[DeliveryStatus, ...], timeout: float | None
+    ) -> SentLetter:
+        """Return the letter once it has a wanted status or is given up, or else as it is at the timeout."""
+        watch = self._watches.setdefault(id, _StatusWatch())  # before the read, so that no change is missed
         found = await self.find(id)
         with anyio.move_on_after(timeout):
-            while not is_enough(status := (watch.latest or found).status) and status not in GIVEN_UP:
-                self._agent_store.check_open()
+            while (watch.latest or found).status not in (*wanted, *GIVEN_UP):
+                self._store.check_open()
                 await watch.changed.wait()
         return watch.latest or found
 
-    def last_try(self, peer: AID) -> str:
-        """A sentence to append, if the last dial did not reach the peer."""
-        failure = dict(self._failures.items()).get(peer)  # `get` would disturb their order
-        return f" At the last try: {failure[0]}" if failure else ""
+    def describe_last_try(self, peer: AID) -> str:
+        """A sentence to append to an error, if the last dial did not reach the peer."""
+        failure = dict(self._dial_failures.items()).get(peer)  # the cache's own `get` would disturb its order
+        if failure is None:
+            return ""
+        reason, _ = failure
+        return f" At the last try: {reason}"
+
+    def handle_commit(self, tx: MessageTransaction) -> None:
+        """Wake the tasks that wait on a letter whose status has changed."""
+        for id, sent in tx.status_changes.items():
+            if watch := self._watches.get(id):
+                watch.latest = sent
+                watch.changed.notify()
 
     def close(self) -> None:
         for watch in self._watches.values():
@@ -136,28 +181,79 @@ class Outbox:
 
     def _handle_loss(self, lost: Losses) -> None:
         """Tell those who wait for a letter that a repair of the database has marked as failed."""
-
-        def work(change: Transaction) -> None:
-            for id in watched:
-                sent = history_sql.find_sent(change.db, change.agent, id)
-                if sent and sent.position in lost.get("messages", ()):
-                    change.moved[id] = sent
-
         watched = list(self._watches)
-        self._agent_store.submit(work)
 
-    def _handle_change(self, change: Transaction) -> None:
-        for id, sent in change.moved.items():
-            if watch := self._watches.get(id):
-                watch.latest = sent
-                watch.changed.notify()
+        def work(tx: MessageTransaction) -> None:
+            for id in watched:
+                sent = history_sql.find_sent(tx.db, tx.agent, id)
+                if sent and sent.position in lost.get("messages", ()):
+                    tx.status_changes[id] = sent
+
+        self._store.submit(work)
 
 
-def failure(sent: Sent) -> DeliveryFailed:
+def delivery_error(sent: SentLetter) -> DeliveryFailed:
     return DeliveryFailed(
         f"The message to {sent.peer} has {sent.status}: {sent.reason}.", sent.peer, sent.reason
     )
 
 
-def unknown(id: str) -> LookupError:
+def unknown_id_error(id: str) -> LookupError:
     return LookupError(f"This agent has no record of sending {id}. A note's is kept for 31 days.")
+
+
+def note_draft(body: str | bytes, reply_to: str | None, type: int) -> LetterDraft:
+    """Check a user's arguments for a note."""
+    data = _body(body)
+    if arguments.whole(type, "type", 0, 255) == ENVELOPE_NOTE:
+        raise ValueError(f"Notes of type {ENVELOPE_NOTE} carry chat. Choose another type.")
+    arguments.check_size("note", len(data), NOTE_BYTES_MAX, "Pass it as `file=`.")
+    return LetterDraft(LetterKind.NOTE, data, type=int(type), reply_to=checked_reply_to(reply_to))
+
+
+def chat_draft(text: str, reply_to: str | None, sentence: int | None, *, has_file: bool) -> LetterDraft:
+    """Check a user's arguments for a chat message."""
+    data = arguments.text(text, "text").encode()
+    limit = envelopes.TEXT_BYTES_MAX
+    if has_file:
+        limit -= JSON_BYTES_MAX  # the reference to it shares the envelope
+    advice = "A quote, backslash or line break counts as two. Split it, or send a note."
+    arguments.check_size("chat message", envelopes.text_size(data), limit, advice)
+    if sentence is not None:
+        arguments.whole(sentence, "sentence", 1, SENTENCE_MAX)
+        if reply_to is None:
+            raise ValueError("`sentence` counts within the message that `reply_to` names. Give that too.")
+    return LetterDraft(LetterKind.CHAT, data, reply_to=checked_reply_to(reply_to), sentence=sentence)
+
+
+def chat_reply_draft(body: str | bytes, reply_to: str, *, has_file: bool) -> LetterDraft:
+    """Check the arguments of `Message.reply` for a chat message, whose body must be text."""
+    try:
+        text = _body(body).decode()
+    except UnicodeDecodeError:
+        raise ValueError(
+            "`body` must be text or UTF-8 to answer chat. Send other bytes as `file=`."
+        ) from None
+    return chat_draft(text, reply_to, sentence=None, has_file=has_file)
+
+
+def message_id(value: str, name: str) -> str:
+    """Check that the argument of this name is a message's id, and return it in lower case."""
+    if not isinstance(value, str):
+        raise TypeError(f"`{name}` is the `id` of a message or a delivery, not {type(value).__name__}.")
+    id = value.strip().lower()
+    if not re.fullmatch("([0-9a-f]{32}){1,2}", id):
+        raise ValueError(
+            f"`{name}` is a message's id, which is 32 or 64 hex digits, not {arguments.quoted(value)}."
+        )
+    return id
+
+
+def checked_reply_to(value: str | None) -> str | None:
+    return None if value is None else message_id(value, "reply_to")
+
+
+def _body(body: str | bytes) -> bytes:
+    if isinstance(body, str):
+        body = arguments.text(body, "body")
+    return arguments.body(body, "`body`")

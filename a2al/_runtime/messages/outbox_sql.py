@@ -1,29 +1,39 @@
-"""The letters that are still to be acknowledged, and the receipts that we owe.
+"""The `outbox` table, which has the letters that await a receipt, and the `receipts` that the agent owes.
 
-A parked letter is chat for a peer that has yet to accept us. It holds up nothing behind it.
+A parked letter is chat for a peer that has yet to accept us. It is not sent, and holds up nothing behind it.
 """
 
 from collections.abc import Iterable
 from sqlite3 import Connection
+from typing import NamedTuple
 
 from a2al._runtime.messages.history_sql import LETTER, read_letter
 from a2al.core.identity.aid import AID
-from a2al.core.messages.delivery import Backlog, Queued
+from a2al.core.messages.delivery import Backlog, QueuedLetter
 from a2al.core.messages.letters import (
     BODIES_BYTES_MAX,
     LETTERS_MAX,
     LIFETIME_S,
-    MESSAGES,
-    Kind,
-    Receipt,
-    Verdict,
+    MESSAGE_KINDS,
+    LetterKind,
+    LetterReceipt,
+    LetterVerdict,
 )
 
 RECEIPTS_MAX = 20_000  # a sender that gets none sends again, and is then owed another
 _JOINED = "outbox CROSS JOIN messages USING (position) WHERE outbox.agent = ?"
 
 
-def add(db: Connection, agent: bytes, peer: AID, queued: Queued, *, parked: bool) -> None:
+class OutboxRow(NamedTuple):
+    """A letter in the outbox, without its content."""
+
+    id: str
+    peer: AID
+    kind: LetterKind
+    expires_at: float
+
+
+def add(db: Connection, agent: bytes, peer: AID, queued: QueuedLetter, *, parked: bool) -> None:
     row = [agent, bytes(peer), queued.position, parked, queued.expires_at, queued.secret]
     db.execute("INSERT INTO outbox VALUES (?, ?, ?, ?, ?, ?)", row)
 
@@ -34,34 +44,29 @@ def remove(db: Connection, agent: bytes, peer: AID, position: int) -> None:
 
 
 def unpark(db: Connection, agent: bytes, peer: AID) -> bool:
-    """Return whether anything was parked."""
+    """Let the peer's parked letters be sent, and return whether there were any."""
     query = "UPDATE outbox SET parked = 0 WHERE agent = ? AND peer = ? AND parked"
     return db.execute(query, [agent, bytes(peer)]).rowcount > 0
 
 
 def backlog(db: Connection, agent: bytes, peer: AID, after: int, count_max: int) -> Backlog:
-    """As much as goes in one batch. Each letter's `ttl_s` is left at a whole lifetime."""
-    receipts, room = owed(db, agent, peer, LETTERS_MAX), BODIES_BYTES_MAX
-    letters: list[Queued] = []
-    for row in db.execute(
-        f"SELECT {LETTER}, position, expires_at, secret, status = 'stored' "
+    """Read as much for the peer as goes in one batch. Each letter's `ttl_s` is left at a whole lifetime."""
+    receipts = owed(db, agent, peer, LETTERS_MAX)
+    rows = db.execute(
+        f"SELECT position, expires_at, secret, status = 'stored', {LETTER} "
         f"FROM checked_outbox AS {_JOINED} "
         "AND outbox.peer = ? AND outbox.position > ? AND NOT parked ORDER BY outbox.position",
         [agent, bytes(peer), after],
-    ):
-        letter = read_letter(row)
-        room -= letter.size
-        if len(letters) == count_max or room < 0:
+    )
+    letters: list[QueuedLetter] = []
+    size = 0
+    for position, expires_at, secret, is_stored, *columns in rows:
+        letter = read_letter(columns)
+        size += letter.size
+        if len(letters) == count_max or size > BODIES_BYTES_MAX:
             return Backlog(tuple(letters), receipts, has_last_letter=False)
-        position, expires_at, secret, is_stored = row[10:]
-        letters.append(Queued(letter, position, expires_at, LIFETIME_S, secret, bool(is_stored)))
+        letters.append(QueuedLetter(letter, position, expires_at, LIFETIME_S, secret, bool(is_stored)))
     return Backlog(tuple(letters), receipts, has_last_letter=True)
-
-
-def owed(db: Connection, agent: bytes, peer: AID, count_max: int = -1) -> tuple[Receipt, ...]:
-    query = "SELECT id, verdict FROM checked_receipts WHERE agent = ? AND peer = ? LIMIT ?"
-    rows = db.execute(query, [agent, bytes(peer), count_max])
-    return tuple(Receipt(id, Verdict(verdict)) for id, verdict in rows)
 
 
 def stored_after(db: Connection, agent: bytes, peer: AID, position: int) -> list[str]:
@@ -72,20 +77,23 @@ def stored_after(db: Connection, agent: bytes, peer: AID, position: int) -> list
     found = []
     query = f"SELECT id, status FROM {_JOINED} AND outbox.peer = ? AND outbox.position > ? AND NOT parked"
     rows = db.execute(f"{query} ORDER BY outbox.position", [agent, bytes(peer), position])
-    for count, (id, status) in enumerate(rows):
+    for index, (id, status) in enumerate(rows):
         if status == "stored":
             found.append(id)
-        elif count - len(found) > LETTERS_MAX:
+        elif index - len(found) > LETTERS_MAX:
             break
     return found
 
 
 def has_more_than_pulls(db: Connection, agent: bytes, peer: AID) -> bool:
+    """Whether the peer is to be sent a receipt, or a letter other than a pull."""
     query = f"SELECT 1 FROM {_JOINED} AND outbox.peer = ? AND kind != ? AND NOT parked"
-    return bool(db.execute(query, [agent, bytes(peer), Kind.PULL]).fetchone() or owed(db, agent, peer, 1))
+    if db.execute(query, [agent, bytes(peer), LetterKind.PULL]).fetchone():
+        return True
+    return bool(owed(db, agent, peer, 1))
 
 
-def has(db: Connection, agent: bytes, peer: AID, kind: Kind) -> bool:
+def has(db: Connection, agent: bytes, peer: AID, kind: LetterKind) -> bool:
     query = f"SELECT 1 FROM {_JOINED} AND outbox.peer = ? AND kind = ?"
     return db.execute(query, [agent, bytes(peer), kind]).fetchone() is not None
 
@@ -95,45 +103,58 @@ def ids(db: Connection, agent: bytes, peer: AID, *, parked_only: bool) -> list[s
     return [id for (id,) in db.execute(query, [agent, bytes(peer), parked_only])]
 
 
-def listed(db: Connection, agent: bytes) -> list[tuple[str, AID, Kind]]:
-    """The id, peer and kind of each letter, oldest first."""
-    query = f"SELECT id, outbox.peer, kind FROM {_JOINED} ORDER BY outbox.position"
-    return [(id, AID(peer), Kind(kind)) for id, peer, kind in db.execute(query, [agent])]
+def listed(db: Connection, agent: bytes) -> list[OutboxRow]:
+    """Every letter, oldest first."""
+    return _select(db, "ORDER BY outbox.position", [agent])
+
+
+def overdue(db: Connection, agent: bytes, wall: float) -> list[OutboxRow]:
+    """The letters that have expired, if the clock is right."""
+    return _select(db, "AND expires_at <= ?", [agent, wall])
 
 
 def count_unsent(db: Connection, agent: bytes) -> int:
-    """The messages and requests that no other node has."""
+    """How many messages and requests no other node has."""
     query = f"SELECT count(*) FROM {_JOINED} AND status = 'queued' AND kind IN (?, ?, ?)"
-    return int(db.execute(query, [agent, *MESSAGES, Kind.REQUEST]).fetchone()[0])
-
-
-def overdue(db: Connection, agent: bytes, wall: float) -> list[tuple[str, Kind, float]]:
-    """The id, kind and expiry of each letter that has expired, if the clock is right."""
-    rows = db.execute(f"SELECT id, kind, expires_at FROM {_JOINED} AND expires_at <= ?", [agent, wall])
-    return [(id, Kind(kind), expires_at) for id, kind, expires_at in rows]
+    return int(db.execute(query, [agent, *MESSAGE_KINDS, LetterKind.REQUEST]).fetchone()[0])
 
 
 def peers(db: Connection, agent: bytes) -> dict[AID, bool]:
-    """Those that there is something to send to, and for each whether that is more than a pull."""
-    debts = db.execute("SELECT DISTINCT peer, 0 FROM receipts WHERE agent = ?", [agent]).fetchall()
+    """The peers that there is something to send to, and for each whether it has a letter besides a pull."""
+    creditors = db.execute("SELECT DISTINCT peer FROM receipts WHERE agent = ?", [agent])
+    found = {AID(peer): False for (peer,) in creditors}
     query = f"SELECT outbox.peer, max(kind != ?) FROM {_JOINED} AND NOT parked GROUP BY outbox.peer"
-    return {AID(peer): bool(more) for peer, more in [*debts, *db.execute(query, [Kind.PULL, agent])]}
+    for peer, has_more in db.execute(query, [LetterKind.PULL, agent]):
+        found[AID(peer)] = bool(has_more)
+    return found
 
 
-def owe(db: Connection, agent: bytes, peer: AID, receipts: Iterable[Receipt], wall: float) -> bool:
-    """Keep as many as there is room for, and return whether there was any."""
-    count = db.execute("SELECT count(*) FROM receipts WHERE agent = ?", [agent]).fetchone()[0]
-    if (room := RECEIPTS_MAX - count) <= 0:
+def owe(db: Connection, agent: bytes, peer: AID, receipts: Iterable[LetterReceipt], wall: float) -> bool:
+    """Keep as many of these receipts as fit, until they are sent. Return whether there was any space."""
+    [count] = db.execute("SELECT count(*) FROM receipts WHERE agent = ?", [agent]).fetchone()
+    if count >= RECEIPTS_MAX:
         return False
     rows = [(agent, bytes(peer), receipt.id, receipt.verdict, wall) for receipt in receipts]
-    db.executemany("INSERT OR REPLACE INTO receipts VALUES (?, ?, ?, ?, ?)", rows[:room])
+    db.executemany("INSERT OR REPLACE INTO receipts VALUES (?, ?, ?, ?, ?)", rows[: RECEIPTS_MAX - count])
     return True
 
 
-def paid(db: Connection, agent: bytes, peer: AID, receipts: Iterable[Receipt]) -> None:
+def owed(db: Connection, agent: bytes, peer: AID, count_max: int = -1) -> tuple[LetterReceipt, ...]:
+    """The receipts that are to be sent to the peer. By default, all of them."""
+    query = "SELECT id, verdict FROM checked_receipts WHERE agent = ? AND peer = ? LIMIT ?"
+    rows = db.execute(query, [agent, bytes(peer), count_max])
+    return tuple(LetterReceipt(id, LetterVerdict(verdict)) for id, verdict in rows)
+
+
+def remove_receipts(db: Connection, agent: bytes, peer: AID, receipts: Iterable[LetterReceipt]) -> None:
     rows = [(agent, bytes(peer), receipt.id) for receipt in receipts]
     db.executemany("DELETE FROM receipts WHERE agent = ? AND peer = ? AND id = ?", rows)
 
 
 def forget_receipts(db: Connection, agent: bytes, before: float) -> None:
     db.execute("DELETE FROM receipts WHERE agent = ? AND owed_at < ?", [agent, before])
+
+
+def _select(db: Connection, condition: str, values: list[object]) -> list[OutboxRow]:
+    rows = db.execute(f"SELECT id, outbox.peer, kind, expires_at FROM {_JOINED} {condition}", values)
+    return [OutboxRow(id, AID(peer), LetterKind(kind), expires_at) for id, peer, kind, expires_at in rows]

@@ -1,14 +1,15 @@
-"""What an agent knows of each peer that it has exchanged letters with, and the invites that it has made."""
+"""The `correspondents` table, which has what an agent knows of each peer, and the `invites` it has made."""
 
 import json
+from collections.abc import Sequence
 from sqlite3 import Connection
+from typing import Any, NamedTuple
 
 from attrs import Factory, frozen
 
 from a2al.core.identity.aid import AID
 from a2al.core.identity.delegation import Delegation
-from a2al.core.messages.invites import Introduction
-from a2al.core.messages.roster import ContactState
+from a2al.core.messages.contacts import ContactState, Introduction
 from a2al.core.messages.routes import Route
 from a2al.core.nat.signaling import read_hubs
 
@@ -19,49 +20,76 @@ _COLUMNS = (
 
 
 @frozen
-class Correspondent:
-    """What an agent knows of one peer.
+class PeerRow:
+    """What an agent knows of one peer that it has exchanged letters with. The defaults are a stranger's.
 
-    Chat is parked until our acceptance `awaits` has left. Only an invite gives an `introduction`. `origin` is
-    the route by which its request came, as text.
+    Attributes:
+        peer: The peer's AID.
+        state: Its state as a contact.
+        name: The agent's name for it.
+        note: The note of its request, while that waits.
+        request_route: The route by which its request came, as text.
+        changed_at: When `state` last changed, in Unix time.
+        pending_accept: The id of our acceptance, if chat is parked until that has left the outbox.
+        introduction: Where to look for it, if the two met by an invite.
+        delegation: Its latest key that we have seen.
+        takes_letters: Whether it runs our node, and not a2ald.
+        last_seq: The number of our last chat message to it.
+        read_position: The position up to which its chat is marked read.
+        unread: How many of its chat messages are beyond that.
     """
 
     peer: AID
     state: ContactState = ContactState.NONE
     name: str = ""
     note: str = ""
-    origin: str = ""
+    request_route: str = ""
     changed_at: float = 0.0
-    awaits: str = ""
+    pending_accept: str = ""
     introduction: Introduction = Factory(Introduction)
-    grant: Delegation | None = None
+    delegation: Delegation | None = None
     takes_letters: bool = False
     last_seq: int = 0
     read_position: int = 0
     unread: int = 0
 
-
-def load(db: Connection, agent: bytes, peer: AID) -> Correspondent:
-    return next(iter(_select(db, "agent = ? AND peer = ?", agent, bytes(peer))), Correspondent(peer))
-
-
-def contacts(db: Connection, agent: bytes) -> list[Correspondent]:
-    return _select(db, "agent = ? AND state != 'none' ORDER BY changed_at", agent)
+    @property
+    def parks_chat(self) -> bool:
+        """Whether the peer might still deny our chat, which must therefore wait."""
+        return self.state is ContactState.OUT_PENDING or bool(self.pending_accept)
 
 
-def waiting(db: Connection, agent: bytes) -> list[tuple[AID, Route]]:
-    """The peer and the route of each request that waits, oldest first."""
+class InviteRow(NamedTuple):
+    """An invite that the agent has made. `name` is what it will call whoever redeems it."""
+
+    name: str
+    expires_at: int
+    is_used: bool
+
+
+def load(db: Connection, agent: bytes, peer: AID) -> PeerRow:
+    rows = _select(db, "agent = ? AND peer = ?", [agent, bytes(peer)])
+    return rows[0] if rows else PeerRow(peer)
+
+
+def contacts(db: Connection, agent: bytes) -> list[PeerRow]:
+    """Every peer that is not a stranger, the latest changed last."""
+    return _select(db, "agent = ? AND state != 'none' ORDER BY changed_at", [agent])
+
+
+def waiting(db: Connection, agent: bytes) -> dict[AID, Route]:
+    """The route of each request that waits, by its sender, oldest first."""
     rows = db.execute(
         "SELECT peer, origin FROM correspondents INDEXED BY correspondents_waiting "
         "WHERE agent = ? AND state = 'in_pending' ORDER BY changed_at",
         [agent],
     )
-    return [(AID(peer), tuple(origins.split())) for peer, origins in rows]
+    return {AID(peer): tuple(route.split()) for peer, route in rows}
 
 
 def introductions(db: Connection, agent: bytes) -> dict[AID, Introduction]:
-    found = _select(db, "agent = ? AND (addresses != '[]' OR hubs != '')", agent)
-    return {one.peer: one.introduction for one in found}
+    rows = _select(db, "agent = ? AND (addresses != '[]' OR hubs != '')", [agent])
+    return {row.peer: row.introduction for row in rows}
 
 
 def names(db: Connection, agent: bytes, besides: AID) -> set[str]:
@@ -69,19 +97,45 @@ def names(db: Connection, agent: bytes, besides: AID) -> set[str]:
     return {name for (name,) in db.execute(query, [agent, bytes(besides)])}
 
 
-def save(db: Connection, agent: bytes, one: Correspondent) -> None:
-    grant = one.grant or Delegation(one.peer, b"", 0)
-    standing = [str(one.state), one.name, one.note, one.origin, one.changed_at, one.awaits]
-    addresses, hubs = json.dumps(one.introduction.addresses), " ".join(h.url for h in one.introduction.hubs)
-    reach = [addresses, grant.key, grant.issued_at, str(grant.expires_at), one.takes_letters]
-    db.execute(
-        f"INSERT OR REPLACE INTO correspondents (agent, {_COLUMNS}) VALUES (?{', ?' * 16})",
-        [agent, bytes(one.peer), *standing, *reach, one.last_seq, one.read_position, one.unread, hubs],
-    )
+def count_requests(db: Connection) -> dict[AID, int]:
+    """How many requests wait for each agent of the node that has any."""
+    query = "SELECT agent, count(*) FROM correspondents WHERE state = 'in_pending' GROUP BY 1"
+    return {AID(agent): count for agent, count in db.execute(query)}
+
+
+def count_unread_chat(db: Connection) -> dict[AID, int]:
+    """How many chat messages from contacts are unread, for each agent of the node that has any."""
+    query = "SELECT agent, sum(unread) FROM correspondents WHERE state = 'mutual' AND unread GROUP BY 1"
+    return {AID(agent): count for agent, count in db.execute(query)}
+
+
+def save(db: Connection, agent: bytes, row: PeerRow) -> None:
+    delegation = row.delegation or Delegation(row.peer, b"", 0)
+    values = [
+        agent,
+        bytes(row.peer),
+        str(row.state),
+        row.name,
+        row.note,
+        row.request_route,
+        row.changed_at,
+        row.pending_accept,
+        json.dumps(row.introduction.addresses),
+        delegation.key,
+        delegation.issued_at,
+        str(delegation.expires_at),
+        row.takes_letters,
+        row.last_seq,
+        row.read_position,
+        row.unread,
+        " ".join(hub.url for hub in row.introduction.hubs),
+    ]
+    placeholders = ", ".join("?" for _ in values)
+    db.execute(f"INSERT OR REPLACE INTO correspondents (agent, {_COLUMNS}) VALUES ({placeholders})", values)
 
 
 def forget_strangers(db: Connection, agent: bytes) -> None:
-    """Those that no message refers to any more."""
+    """Delete the strangers that no message or receipt refers to any more."""
     db.execute(
         "DELETE FROM correspondents WHERE agent = ?1 AND state = 'none' AND peer NOT IN "
         "(SELECT peer FROM messages WHERE agent = ?1 UNION SELECT peer FROM receipts WHERE agent = ?1)",
@@ -93,11 +147,13 @@ def add_invite(db: Connection, agent: bytes, token_hash: bytes, name: str, expir
     db.execute("INSERT INTO invites VALUES (?, ?, ?, ?, 0)", [agent, token_hash, name, expires_at])
 
 
-def find_invite(db: Connection, agent: bytes, token_hash: bytes) -> tuple[str, int, bool] | None:
-    """Its name, its expiry, and whether it is used."""
+def find_invite(db: Connection, agent: bytes, token_hash: bytes) -> InviteRow | None:
     query = "SELECT name, expires_at, used FROM checked_invites WHERE agent = ? AND token_hash = ?"
-    row: tuple[str, int, bool] | None = db.execute(query, [agent, token_hash]).fetchone()
-    return row
+    row = db.execute(query, [agent, token_hash]).fetchone()
+    if row is None:
+        return None
+    name, expires_at, used = row
+    return InviteRow(name, expires_at, bool(used))
 
 
 def use_invite(db: Connection, agent: bytes, token_hash: bytes) -> None:
@@ -108,13 +164,43 @@ def forget_invites(db: Connection, agent: bytes, expired_before: float) -> None:
     db.execute("DELETE FROM invites WHERE agent = ? AND expires_at < ?", [agent, expired_before])
 
 
-def _select(db: Connection, condition: str, *values: object) -> list[Correspondent]:
-    found = []
-    for row in db.execute(f"SELECT {_COLUMNS} FROM checked_correspondents WHERE {condition}", values):
-        peer, state, name, note, origin, changed_at, awaits, listed, key, issued_at, expires_at = row[:11]
-        addresses = tuple((host, port) for host, port in json.loads(listed))
-        introduction = Introduction(addresses, read_hubs(row[15].split()))
-        grant = Delegation(AID(peer), key, issued_at, int(expires_at)) if key else None
-        standing = AID(peer), ContactState(state), name, note, origin, changed_at, awaits
-        found.append(Correspondent(*standing, introduction, grant, bool(row[11]), *row[12:15]))
-    return found
+def _select(db: Connection, condition: str, values: list[object]) -> list[PeerRow]:
+    rows = db.execute(f"SELECT {_COLUMNS} FROM checked_correspondents WHERE {condition}", values)
+    return [_read(row) for row in rows]
+
+
+def _read(columns: Sequence[Any]) -> PeerRow:
+    (
+        peer,
+        state,
+        name,
+        note,
+        request_route,
+        changed_at,
+        pending_accept,
+        addresses_json,
+        key,
+        issued_at,
+        expires_at,
+        takes_letters,
+        last_seq,
+        read_position,
+        unread,
+        hubs,
+    ) = columns
+    addresses = tuple((host, port) for host, port in json.loads(addresses_json))
+    return PeerRow(
+        peer=AID(peer),
+        state=ContactState(state),
+        name=name,
+        note=note,
+        request_route=request_route,
+        changed_at=changed_at,
+        pending_accept=pending_accept,
+        introduction=Introduction(addresses, read_hubs(hubs.split())),
+        delegation=Delegation(AID(peer), key, issued_at, int(expires_at)) if key else None,
+        takes_letters=bool(takes_letters),
+        last_seq=last_seq,
+        read_position=read_position,
+        unread=unread,
+    )

@@ -1,4 +1,8 @@
-"""Emptying an agent's outbox, with one sender for each peer."""
+"""Emptying an agent's outbox, with one task for each peer that has something to be sent.
+
+`DeliveryManager` hears of commits, and wakes that peer's `_PeerSender`. That drives a `RetryScheduler`, and
+starts the attempts that it asks for: `DirectSender` on a connection, and `StoreAndForward` through holders.
+"""
 
 import logging
 import math
@@ -14,23 +18,37 @@ from a2al._db.database import Job
 from a2al._net.dht import DhtDriver
 from a2al._net.dialler import Dialler
 from a2al._net.pool import Pool
-from a2al._net.rpc import FAILURES
-from a2al._runtime.agent_store import AgentStore, Transaction
-from a2al._runtime.messages import tx_contacts
-from a2al._runtime.messages.direct import DirectSender
-from a2al._runtime.messages.store_and_forward import Round, StoreAndForward
+from a2al._net.quic import MOVING_BYTES_MIN
+from a2al._net.rpc import FAILURES, ask, read_answer
+from a2al._net.stream import AsyncStream
+from a2al._runtime.messages import outbox_sql, transactions
+from a2al._runtime.messages.store_and_forward import HoldersOutcome, StoreAndForward
+from a2al._runtime.messages.transactions import MessageStore, MessageTransaction
+from a2al.core import cbor
 from a2al.core.addresses import Address
 from a2al.core.dht.outputs import RecordPushed, SubscriptionEvent
 from a2al.core.dht.records import RecordType
+from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID, node_id
+from a2al.core.identity.delegation import Delegation
 from a2al.core.identity.verifier import DelegationVerifier
-from a2al.core.messages.delivery import WAITING, Backlog, BacklogCache
-from a2al.core.messages.letters import Kind
-from a2al.core.messages.retry import DeliveryMethod, RetryScheduler
+from a2al.core.machine import Instant
+from a2al.core.messages import envelopes, letters, notes
+from a2al.core.messages.delivery import (
+    WAITING,
+    Backlog,
+    BacklogCache,
+    BatchSize,
+    DeliveryStatus,
+    QueuedLetter,
+    why_unfit_for_a2ald,
+)
+from a2al.core.messages.letters import BATCH_BYTES_MAX, Batch, LetterKind, LetterReceipt, LetterVerdict
+from a2al.core.messages.retry import CheckProgress, DeliveryMethod, RetryScheduler
 
-IDLE_S = 30.0  # that a courier waits for more work, knowing that its peer's outbox is empty
-RETRIES_AT_ONCE_MAX = 64  # on a node; a letter's first try does not wait for these
-ROUNDS_AT_ONCE_MAX = 16
+IDLE_S = 30.0  # that a peer's task waits for more work, and so goes on knowing that the outbox has none
+RETRIES_AT_ONCE_MAX = 64  # direct ones, on a node; a letter's first try does not wait for these
+HOLDER_ATTEMPTS_AT_ONCE_MAX = 16  # on a node
 RECEIPTS_HELD_MAX_S = 60.0
 
 logger = logging.getLogger("a2al.messages")
@@ -38,223 +56,354 @@ logger = logging.getLogger("a2al.messages")
 
 @frozen
 class DeliveryNetwork:
-    """What all of a node's couriers share."""
+    """The parts of the network, and the limits on attempts, that all of a node's agents share for letters."""
 
     dht: DhtDriver
     dialler: Dialler
     pool: Pool
     authority: DelegationVerifier
-    retries: anyio.Semaphore = Factory(lambda: anyio.Semaphore(RETRIES_AT_ONCE_MAX))
-    rounds: anyio.Semaphore = Factory(lambda: anyio.Semaphore(ROUNDS_AT_ONCE_MAX))
+    retry_slots: anyio.Semaphore = Factory(lambda: anyio.Semaphore(RETRIES_AT_ONCE_MAX))
+    holder_slots: anyio.Semaphore = Factory(lambda: anyio.Semaphore(HOLDER_ATTEMPTS_AT_ONCE_MAX))
 
 
 class DeliveryManager:
-    """One agent's couriers, each started when its peer has something to be sent."""
+    """Keeps a `_PeerSender` running for each peer that one agent has something to send to."""
 
-    def __init__(
-        self, agent_store: AgentStore, delivery_network: DeliveryNetwork, task_scope: TaskScope
-    ) -> None:
-        self._agent_store = agent_store
-        self._delivery_network = delivery_network
+    def __init__(self, store: MessageStore, network: DeliveryNetwork, task_scope: TaskScope) -> None:
+        self._store = store
+        self._network = network
         self._task_scope = task_scope
-        self._delivery_manager: dict[AID, _PeerSender] = {}
-        self._eased = Notifier()
-        self._holds = 0
+        self._senders: dict[AID, _PeerSender] = {}
+        self._urgency_ended = Notifier()
+        self._receipt_holds = 0
         self._held_back: dict[AID, None] = {}  # peers that are owed receipts
-        self._wants_release = WakeTimer()
-        agent_store.listeners.append(self._handle_change)
+        self._release_timer = WakeTimer()
 
-    def resume(self, peer: AID, *, pressing: bool) -> None:
-        """Look at what the outbox has for the peer."""
-        (courier := self._courier(peer)).mirror.forget()
-        courier.handle_work(pressing=pressing)
+    def handle_commit(self, tx: MessageTransaction) -> None:
+        """Start sending what a transaction has queued, and forget the letters that it has ended."""
+        for peer, queued in tx.queued:
+            self._sender(peer).handle_queued(queued)
+        for sent in tx.status_changes.values():
+            if sent.status not in WAITING and sent.peer in self._senders:
+                self._senders[sent.peer].handle_ended(sent.id)
+        for peer in tx.unparked:
+            self._sender(peer).handle_unparked()
+        for peer in tx.dirty_peers:
+            if self._receipt_holds and peer not in tx.unparked:
+                self._held_back[peer] = None
+                self._release_timer.wake_by(anyio.current_time() + RECEIPTS_HELD_MAX_S)
+            else:
+                self.wake(peer, urgent=True)
+
+    def wake(self, peer: AID, *, urgent: bool) -> None:
+        """Have the outbox read again for the peer, and send what is there."""
+        sender = self._sender(peer)
+        sender.invalidate_backlog()
+        sender.handle_work(urgent=urgent)
 
     def handle_joined(self) -> None:
         """We are back on the network, or our clock has been set, so each peer is worth another try."""
-        for peer, courier in list(self._delivery_manager.items()):
-            courier.mirror.forget()
-            self._delivery_network.dialler.handle_sign_of_life(peer)
+        for peer, sender in list(self._senders.items()):
+            sender.invalidate_backlog()
+            self._network.dialler.handle_sign_of_life(peer)
 
     @contextmanager
     def holding_receipts(self) -> Iterator[None]:
         """Gather receipts while mail is coming in page by page. A dial for each page would crowd it out."""
-        self._holds += 1
+        self._receipt_holds += 1
         try:
             yield
         finally:
-            self._holds -= 1
-            if not self._holds:
-                self._wants_release.wake()
+            self._receipt_holds -= 1
+            if not self._receipt_holds:
+                self._release_timer.wake()
 
-    async def keep_releasing(self) -> None:
+    async def keep_releasing_receipts(self) -> None:
+        """Send the gathered receipts when the last hold ends, or when they have waited long enough."""
         while True:
-            await self._wants_release.wait()
+            await self._release_timer.wait()
             self._release_receipts()
 
-    async def eased(self) -> None:
-        """Wait until each letter has left, or has been tried in every way."""
+    async def flushed(self) -> None:
+        """Wait until each letter has left, or has been tried by every method."""
         self._release_receipts()
-        while any(courier.schedule.is_pressing for courier in self._delivery_manager.values()):
-            await self._eased.wait()
-
-    def _handle_change(self, change: Transaction) -> None:
-        for peer, queued in change.queued:
-            (courier := self._courier(peer)).mirror.add(queued)
-            courier.handle_work(pressing=queued.letter.kind is not Kind.PULL)
-        for sent in change.moved.values():
-            if sent.status not in WAITING and (found := self._delivery_manager.get(sent.peer)):
-                found.handle_departure(sent.id)
-        for peer in change.unparked:
-            self._courier(peer).holders.deposits.forget()
-        for peer in change.stirred:
-            if self._holds and peer not in change.unparked:
-                self._held_back[peer] = None
-                self._wants_release.wake_by(anyio.current_time() + RECEIPTS_HELD_MAX_S)
-            else:
-                self.resume(peer, pressing=True)
+        while any(sender.is_urgent for sender in self._senders.values()):
+            await self._urgency_ended.wait()
 
     def _release_receipts(self) -> None:
         while self._held_back:
-            self.resume(self._held_back.popitem()[0], pressing=True)
+            peer, _ = self._held_back.popitem()
+            self.wake(peer, urgent=True)
 
-    def _courier(self, peer: AID) -> "_PeerSender":
-        async def run() -> None:
-            await self._delivery_manager[peer].run()
-            del self._delivery_manager[peer]
-
-        if peer not in self._delivery_manager:
-            self._delivery_manager[peer] = _PeerSender(
-                peer, self._agent_store, self._delivery_network, self._task_scope, self._eased
+    def _sender(self, peer: AID) -> "_PeerSender":
+        """The peer's sender, which is started if it is not running."""
+        if peer not in self._senders:
+            self._senders[peer] = _PeerSender(
+                peer, self._store, self._network, self._task_scope, self._urgency_ended
             )
-            self._task_scope.start(run)
-        return self._delivery_manager[peer]
+            self._task_scope.start(partial(self._run_sender, peer))
+        return self._senders[peer]
+
+    async def _run_sender(self, peer: AID) -> None:
+        await self._senders[peer].run()
+        del self._senders[peer]
 
 
 class _PeerSender:
-    """The task that sends one peer's letters and receipts, directly or by way of holders."""
+    """Drives one peer's `RetryScheduler`, and so sends its letters and receipts, directly or through holders.
+
+    It drains the scheduler as soon as it has fed it, where a `MachineLoop` would wait for the next turn of the
+    event loop. A letter's first attempt thus starts in the turn of its commit.
+    """
 
     def __init__(
         self,
         peer: AID,
-        agent_store: AgentStore,
-        delivery_network: DeliveryNetwork,
+        store: MessageStore,
+        network: DeliveryNetwork,
         task_scope: TaskScope,
-        eased: Notifier,
+        urgency_ended: Notifier,
     ) -> None:
-        self.schedule = RetryScheduler(agent_store.environment.random)
-        self.mirror = BacklogCache()
         self._peer = peer
-        self._agent_store = agent_store
-        self._delivery_network = delivery_network
+        self._store = store
+        self._network = network
         self._task_scope = task_scope
-        self._eased = eased
-        self._direct = DirectSender(agent_store, delivery_network.pool)
-        self.holders = StoreAndForward(
-            peer, agent_store, delivery_network.dht, delivery_network.pool, delivery_network.authority
-        )
+        self._urgency_ended = urgency_ended
+        self._scheduler = RetryScheduler(store.environment.random)
+        self._cache = BacklogCache()
+        self._direct = DirectSender(peer, store, network.pool)
+        self._holders = StoreAndForward(peer, store, network.dht, network.pool, network.authority)
+        self._holders_scope = anyio.CancelScope()
         self._timer = WakeTimer()
-        self._watch = ExitStack()
-        self._is_watching = False
-        self._round = anyio.CancelScope()
-        self._ends_at = math.inf
+        self._subscription = ExitStack()
+        self._is_subscribed = False
+        self._idle_until = math.inf
+
+    @property
+    def is_urgent(self) -> bool:
+        return self._scheduler.is_urgent
 
     async def run(self) -> None:
-        with self._watch, self._delivery_network.dialler.expecting(self._peer, self._handle_sign_of_life):
-            while not self.schedule.is_idle or anyio.current_time() < self._ends_at:
-                self._step(is_news=False)
+        """Serve the scheduler's deadlines, until there has been nothing to do for `IDLE_S`."""
+        with self._subscription, self._network.dialler.expecting(self._peer, self._handle_sign_of_life):
+            while not self._scheduler.is_idle or anyio.current_time() < self._idle_until:
+                self._scheduler.handle_timeout(self._now())
+                self._drain(is_activity=False)
                 await self._timer.wait()
 
-    def handle_work(self, *, pressing: bool) -> None:
-        self.schedule.handle_work(anyio.current_time(), pressing=pressing)
-        self._step()
+    def handle_queued(self, queued: QueuedLetter) -> None:
+        self._cache.add(queued)
+        self.handle_work(urgent=queued.letter.kind is not LetterKind.PULL)
 
-    def handle_departure(self, id: str) -> None:
-        """A letter has left the outbox. Unless that was our own doing, those behind it may now move."""
-        self.mirror.remove(id)
-        if not self.schedule.is_flowing:
-            self.handle_work(pressing=False)
+    def handle_ended(self, id: str) -> None:
+        """A letter has left the outbox. Unless our direct attempt did that, those behind it may now move."""
+        self._cache.remove(id)
+        if not self._scheduler.is_sending_directly:
+            self.handle_work(urgent=False)
 
-    def _step(self, *, is_news: bool = True) -> None:
-        now = anyio.current_time()
-        if self._is_watching and not self.schedule.wants_watch:
-            self._is_watching = False
-            self._watch.close()
-        if self.schedule.is_check_due(now):
-            self._check_direct(now)
-        for way in self.schedule.drain(now):
-            self._task_scope.start(self._go_direct if way is DeliveryMethod.DIRECT else self._go_round)
-        if is_news:
-            self._ends_at = now + IDLE_S
-        self._timer.wake_by(self._ends_at if self.schedule.is_idle else self.schedule.deadline)
-        if not self.schedule.is_pressing:
-            self._eased.notify()
+    def handle_unparked(self) -> None:
+        """Letters have entered the backlog ahead of some that mailboxes already have."""
+        self._holders.forget_deposits()
 
-    def _check_direct(self, now: float) -> None:
-        """While a batch is getting through, copies for holders would only take a slow link from it."""
-        has_moved = self._direct.has_moved()
-        self.schedule.handle_check(now, has_moved=has_moved)
-        if has_moved:
-            self._round.cancel()
+    def handle_work(self, *, urgent: bool) -> None:
+        self._scheduler.handle_work(self._now(), urgent=urgent)
+        self._drain()
 
-    async def _go_direct(self) -> None:
+    def invalidate_backlog(self) -> None:
+        self._cache.invalidate()
+
+    def _drain(self, *, is_activity: bool = True) -> None:
+        """Carry out what the scheduler asks for. With `is_activity`, the task lives for another `IDLE_S`."""
+        now = self._now()
+        if self._is_subscribed and not self._scheduler.wants_subscription:
+            self._is_subscribed = False
+            self._subscription.close()
+        while outputs := self._scheduler.drain(now):
+            for output in outputs:
+                match output:
+                    case DeliveryMethod.DIRECT:
+                        self._task_scope.start(self._attempt_direct)
+                    case DeliveryMethod.HOLDERS:
+                        self._task_scope.start(self._attempt_holders)
+                    case CheckProgress():
+                        self._check_progress(now)
+        if is_activity:
+            self._idle_until = now.mono + IDLE_S
+        self._timer.wake_by(self._idle_until if self._scheduler.is_idle else self._scheduler.deadline)
+        if not self._scheduler.is_urgent:
+            self._urgency_ended.notify()
+
+    def _check_progress(self, now: Instant) -> None:
+        has_progressed = self._direct.has_progressed()
+        self._scheduler.handle_progress_checked(now, has_progressed=has_progressed)
+        if has_progressed:
+            self._holders_scope.cancel()  # copies for holders would only take a slow link from the batch
+
+    async def _attempt_direct(self) -> None:
+        slot = nullcontext() if self._scheduler.is_urgent else self._network.retry_slots
         try:
-            async with nullcontext() if self.schedule.is_pressing else self._delivery_network.retries:
-                emptied = await self._hand_over_all()
-                if emptied:  # with no wait since the outbox was seen to be empty
-                    self.schedule.handle_all_sent()
+            async with slot:
+                # There must be no wait between finding the outbox empty and saying so, or a letter that was
+                # queued meanwhile would be forgotten.
+                if await self._send_backlog():
+                    self._scheduler.handle_all_sent()
                 else:
-                    self.schedule.handle_peer_full(anyio.current_time())
+                    self._scheduler.handle_peer_full(self._now())
         except FAILURES as error:
             logger.info("Messages to %s stay in the outbox: %s", self._peer, str(error) or "it is silent")
-            self.schedule.handle_unreachable(anyio.current_time())
-        self._step()
+            self._scheduler.handle_unreachable(self._now())
+        self._drain()
 
-    async def _hand_over_all(self) -> bool:
-        while (backlog := await self._backlog()).letters or backlog.receipts:
-            reading = self._agent_store.agent_context.clock.read()
-            if any(tx_contacts.is_overdue(reading, q.letter.kind, q.expires_at) for q in backlog.letters):
-                self.mirror.forget()  # so that they are read again, and expire
-            elif await self._direct.hand_over(self._peer, backlog):
-                self.schedule.handle_progress(anyio.current_time())
+    async def _send_backlog(self) -> bool:
+        """Send batch after batch. Return True once nothing is left, or False if the peer's inbox is full."""
+        while True:
+            backlog = await self._read_backlog()
+            if backlog.is_empty:
+                return True
+            if transactions.overdue_ids(backlog, self._store.agent_context.clock.read()):
+                self._cache.invalidate()  # so that they are read again, which expires them
+            elif await self._direct.send(backlog):
+                self._scheduler.handle_batch_sent(self._now())
             else:
                 return False
-        return True
 
-    async def _backlog(self) -> Backlog:
-        def remember(job: Job[Backlog]) -> None:
+    async def _read_backlog(self) -> Backlog:
+        """Return the next batch. An empty one comes only from the cache, which has heard of every commit."""
+
+        def fill_cache(job: Job[Backlog]) -> None:
             if job.error is None:
-                self.mirror.reset(job.result)
+                self._cache.reset(job.result)
 
-        while (backlog := self.mirror.backlog) is None:
-            backlog = await self._agent_store.run(
-                partial(tx_contacts.read_backlog, peer=self._peer), remember, on_loop=True
-            )
-            if backlog.letters or backlog.receipts:
-                break
-        return backlog
+        while True:
+            if cached := self._cache.backlog:
+                return cached
+            read = partial(transactions.read_backlog, peer=self._peer)
+            backlog = await self._store.run(read, then=fill_cache, on_loop=True)
+            if not backlog.is_empty:
+                return backlog
 
-    async def _go_round(self) -> None:
-        outcome = Round()
-        if self.schedule.wants_watch and not self._is_watching:
-            self._is_watching = True
-            self._watch.enter_context(self._delivery_network.dht.watching(node_id(self._peer), self._hear))
+    async def _attempt_holders(self) -> None:
+        outcome = HoldersOutcome()
+        if self._scheduler.wants_subscription and not self._is_subscribed:
+            self._is_subscribed = True
+            subscription = self._network.dht.watching(node_id(self._peer), self._handle_dht_event)
+            self._subscription.enter_context(subscription)
         try:
-            if not self._delivery_network.dialler.quic.machine.hosts(self._peer):
-                with anyio.CancelScope() as self._round:
-                    async with self._delivery_network.rounds:
-                        outcome = await self.holders.make_round()
+            if not self._network.dialler.quic.machine.hosts(self._peer):  # a local agent needs no holder
+                with anyio.CancelScope() as self._holders_scope:
+                    async with self._network.holder_slots:
+                        outcome = await self._holders.store()
         except FAILURES as error:
             logger.info("Messages to %s were not left with holders: %r", self._peer, error)
-        self.schedule.handle_left(anyio.current_time(), outcome.need, all_held=outcome.all_held)
-        self._step()
+        self._scheduler.handle_holders_done(self._now(), outcome.need, all_held=outcome.all_held)
+        self._drain()
 
-    def _hear(self, news: SubscriptionEvent) -> None:
-        if isinstance(news, RecordPushed) and news.verified.record.type == RecordType.ENDPOINT:
-            known = self.holders.endpoint
-            if known is None or news.verified.rank > known.rank:
-                self.holders.endpoint = news.verified
-                self._delivery_network.dialler.handle_sign_of_life(self._peer)
+    def _handle_dht_event(self, event: SubscriptionEvent) -> None:
+        """A newer record of the peer's address shows that it is back."""
+        if not isinstance(event, RecordPushed) or event.verified.record.type != RecordType.ENDPOINT:
+            return
+        if self._holders.learn_endpoint(event.verified):
+            self._network.dialler.handle_sign_of_life(self._peer)
 
     def _handle_sign_of_life(self, addresses: Sequence[Address]) -> None:
-        self.schedule.handle_sign_of_life(anyio.current_time())
-        self._step(is_news=False)
+        self._scheduler.handle_sign_of_life(self._now())
+        self._drain(is_activity=False)
+
+    def _now(self) -> Instant:
+        return self._store.environment.now()
+
+
+class _UnfitForA2ald(Exception):
+    """The recipient has turned out to run a2ald, which could never take this letter."""
+
+
+class DirectSender:
+    """Sends letters to one peer on a connection: to our nodes in batches that fit the link, to a2ald singly."""
+
+    def __init__(self, peer: AID, store: MessageStore, pool: Pool) -> None:
+        self._peer = peer
+        self._store = store
+        self._agent_context = store.agent_context
+        self._pool = pool
+        self._batch_size = BatchSize(first_bytes=BATCH_BYTES_MAX, bytes_max=BATCH_BYTES_MAX)
+        self._stream: AsyncStream | None = None  # of the batch that is on its way
+        self._moved_bytes = 0
+
+    def has_progressed(self) -> bool:
+        """Whether a batch is on its way, and the peer has taken more of it since this was last asked."""
+        if self._stream is None:
+            return False
+        before = self._moved_bytes
+        self._moved_bytes = self._stream.connection.engine.moved_bytes
+        return self._moved_bytes - before >= MOVING_BYTES_MIN
+
+    async def send(self, backlog: Backlog) -> bool:
+        """Send the start of the backlog, and commit the peer's receipts. Return False if its inbox is full."""
+        self._agent_context.check_can_sign()
+        backlog = backlog.head(self._batch_size.bytes)
+        write = partial(self._write, backlog)
+        began = anyio.current_time()
+        try:
+            with await self._pool.ask(self._agent_context.aid, self._peer, write) as stream:
+                receipts = await self._read_receipts(backlog, stream)
+        except _UnfitForA2ald as error:
+            ids = [backlog.letters[0].letter.id]
+            reason = str(error)
+            await self._store.run(lambda tx: transactions.give_up(tx, ids, DeliveryStatus.FAILED, reason))
+            return True
+        except FAILURES:
+            if self._stream:  # a dial that fails says nothing about the size of a batch
+                self._batch_size.handle_failure()
+            raise
+        finally:
+            self._stream = None
+        self._batch_size.handle_done(stream.stream.sent, anyio.current_time() - began)
+
+        def record(tx: MessageTransaction) -> None:
+            connection = stream.connection
+            transactions.learn_key(tx, connection.peer, takes_letters=connection.takes_letters)
+            transactions.apply_receipts(tx, self._peer, receipts)
+            if backlog.receipts:
+                outbox_sql.remove_receipts(tx.db, tx.agent, self._peer, backlog.receipts)
+
+        await self._store.run(record, on_loop=True)
+        return all(receipt.verdict is not LetterVerdict.LATER for receipt in receipts)
+
+    def _write(self, backlog: Backlog, stream: AsyncStream) -> None:
+        """Write the request. Only now that there is a connection is it known which form the peer takes."""
+        self._stream = stream
+        self._moved_bytes = stream.connection.engine.moved_bytes
+        if stream.connection.takes_letters:
+            batch = Batch(tuple(queued.letter for queued in backlog.letters), backlog.receipts)
+            ask(stream, letters.MAGIC + letters.frame(batch.fields()))
+        elif backlog.letters:
+            ask(stream, self._encode_for_a2ald(backlog.letters[0], stream.connection.peer))
+
+    def _encode_for_a2ald(self, queued: QueuedLetter, peer: Delegation) -> bytes:
+        letter = queued.letter
+        wall = self._store.environment.wall()
+        if reason := why_unfit_for_a2ald(letter):
+            raise _UnfitForA2ald(reason)
+        if letter.kind is not LetterKind.NOTE:
+            return envelopes.MAGIC + envelopes.write_inner(letter, self._agent_context.aid, peer.aid, wall)
+        sealer = notes.Sealer(self._agent_context.signer, peer, wall)
+        record = sealer.sign(RecordType.NOTE, sealer.seal_plain(letter, queued.secret), wall + queued.ttl_s)
+        return notes.write_direct(record)
+
+    async def _read_receipts(self, backlog: Backlog, stream: AsyncStream) -> Sequence[LetterReceipt]:
+        ids = [queued.letter.id for queued in backlog.letters]
+        if stream.connection.takes_letters:
+            fields = cbor.Fields.decode(await read_answer(stream, letters.ANSWER_BYTES_MAX))
+            receipts = Batch.read(fields, stream.peer, self._agent_context.aid).receipts
+            # The peer answers the letters in order, and may stop early, but not before the first.
+            if [receipt.id for receipt in receipts] != ids[: max(len(receipts), 1)]:
+                raise Malformed("the receipts are not for the letters that were sent")
+            return receipts
+        if not ids:
+            return []
+        if backlog.letters[0].letter.kind is LetterKind.NOTE:
+            answer = await read_answer(stream, len(notes.TAKEN))
+            verdict = LetterVerdict.TAKEN if answer == notes.TAKEN else LetterVerdict.LATER
+        else:
+            verdict = envelopes.read_result(await read_answer(stream, envelopes.RESULT_BYTES_MAX))
+        return [LetterReceipt(ids[0], verdict)]

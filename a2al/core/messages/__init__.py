@@ -1,1 +1,22 @@
-"""Notes, chat and contacts: their formats, and the rules for sending and taking them."""
+"""The formats and rules of notes, chat and contacts. `a2al._runtime.messages` does the I/O for them.
+
+A letter is the unit that an agent's outbox sends: a message (a note or a chat message) or a contact action.
+It goes directly to its recipient if it can. Otherwise it is left with holders, which are other nodes: as a
+parcel in their mailboxes, or as a small note in the DHT. Start reading at `letters`.
+
+Formats:
+
+- `letters`: letters, receipts and batches, as our nodes send them to each other.
+- `envelopes`: chat and contact actions, as a2ald sends them.
+- `notes`: sealing letters into signed, encrypted records, and opening those.
+- `mailbox`: the requests that a mailbox answers, and its quotas.
+
+Rules:
+
+- `delivery`: a letter's status, the backlog for one peer, and what is left with holders.
+- `retry`: the machine that says when to try a peer directly, and when to use holders.
+- `intake`: whether a letter that has arrived is taken.
+- `contacts`: the states of a contact, and invites.
+- `routes`: the origins that have handled a message, by which strangers' quotas are counted.
+- `handover`: how holders copy parcels to each other.
+"""

@@ -1,34 +1,35 @@
-"""The rule for a letter that has arrived from a verified sender, and is not a repeat."""
+"""The rule that says whether to take a letter which has arrived from a verified sender and is no repeat."""
 
 from collections.abc import Mapping
 
 from attrs import Factory, frozen
 
 from a2al.core.messages import routes
-from a2al.core.messages.letters import MESSAGES, Kind, Letter, Verdict
-from a2al.core.messages.roster import THEIRS, ContactState, Move
+from a2al.core.messages.contacts import BY_PEER, ContactState, Transition
+from a2al.core.messages.letters import MESSAGE_KINDS, Letter, LetterKind, LetterVerdict
 from a2al.core.messages.routes import Route
 
-# Of messages that are not done. Each counts as its body, its reference to a file and the overhead.
+# The quotas of an inbox count the messages that are not done. See `charge`.
 OVERHEAD_BYTES = 256
 SENDER_BYTES_MAX = 64 * 2**20
 ORIGIN_BYTES_MAX = 64 * 2**20  # of strangers, by way of holders; up to a quarter more when it is nearer
 STRANGERS_BYTES_MAX = 256 * 2**20  # all who are not contacts
 INBOX_BYTES_MAX = 2**30
-SKEW_S = 60
+
+SKEW_S = 60  # allowed between two clocks, before a contact action counts as stale
 
 
 @frozen
-class Inquiry:
-    """What is known of a request. `invite` is the verdict on the token that it shows, if it shows one."""
+class RequestChecks:
+    """What has been checked of a contact request. `invite` is the verdict on its token, if it has one."""
 
     has_work: bool
-    invite: Verdict | None
+    invite: LetterVerdict | None
 
 
 @frozen
-class Usage:
-    """Bytes in an inbox, by each account that a message is charged to."""
+class InboxUsage:
+    """The bytes in an inbox, by each account that a new message would be charged to."""
 
     sender: int = 0
     total: int = 0
@@ -37,63 +38,70 @@ class Usage:
 
 
 @frozen
-class View:
-    """What the rule needs to know of a letter's sender, and of the inbox.
+class IntakeFacts:
+    """What `decide` needs to know of a letter's sender and of the inbox.
 
-    `route` is empty for a sender on our own node. `may_be_stale` is for a2ald's notes, which come in any
-    order.
+    Attributes:
+        state: The sender's state as a contact.
+        changed_at: When that state last changed, in Unix time.
+        denied: Whether the agent's access rules deny the sender.
+        usage: How full the inbox is.
+        route: How the letter came. It is empty for a sender on our own node.
+        may_be_stale: Whether it came as one of a2ald's notes, which arrive in any order.
+        request: The checks of a contact request, if the letter is one.
     """
 
     state: ContactState
     changed_at: float
     denied: bool
-    usage: Usage
+    usage: InboxUsage
     route: Route = ()
     may_be_stale: bool = False
-    inquiry: Inquiry | None = None
+    request: RequestChecks | None = None
 
 
-def decide(view: View, letter: Letter) -> Move:
-    state, kind = view.state, letter.kind
-    move = THEIRS.get((ContactState.BLOCKED if view.denied else state, kind))
-    if move is None:
-        return Move(state, verdict=Verdict.DENIED)
-    if view.denied:
-        return Move(state, verdict=move.verdict)
-    if kind in MESSAGES:
-        return (
-            move
-            if _has_room(view, charge(letter.body, letter.attachment))
-            else Move(state, verdict=Verdict.LATER)
-        )
-    if view.may_be_stale and letter.sent_at_ms / 1000 < view.changed_at - SKEW_S:
-        return Move(state)
-    if kind is Kind.REQUEST:
-        assert view.inquiry is not None
-        return _decide_request(state, view.inquiry, move)
-    return move
+def decide(facts: IntakeFacts, letter: Letter) -> Transition:
+    """Return the verdict on the letter, and what it does to its sender's state."""
+    state = facts.state
+    transition = BY_PEER.get((ContactState.BLOCKED if facts.denied else state, letter.kind))
+    if transition is None:
+        return Transition(state, verdict=LetterVerdict.DENIED)
+    if facts.denied:  # it is answered as a blocked peer is, and its state stays
+        return Transition(state, verdict=transition.verdict)
+    if letter.kind in MESSAGE_KINDS:
+        if _has_space(facts, charge(letter.body, letter.attachment)):
+            return transition
+        return Transition(state, verdict=LetterVerdict.LATER)
+    if facts.may_be_stale and letter.sent_at_ms / 1000 < facts.changed_at - SKEW_S:
+        return Transition(state)  # a later action has overtaken it
+    if letter.kind is LetterKind.REQUEST:
+        assert facts.request is not None
+        return _decide_request(state, facts.request, transition)
+    return transition
 
 
 def charge(body: bytes, attachment: str | None = None) -> int:
+    """The bytes that a message counts as: its body, its reference to a file, and the overhead."""
     return len(body) + len((attachment or "").encode()) + OVERHEAD_BYTES
 
 
-def _has_room(view: View, size: int) -> bool:
-    rooms = [SENDER_BYTES_MAX - view.usage.sender, INBOX_BYTES_MAX - view.usage.total]
-    if view.state is not ContactState.MUTUAL:
-        rooms.append(STRANGERS_BYTES_MAX - view.usage.strangers)
-        if view.route:
-            rooms.append(
-                routes.room(view.route, view.usage.origins, ORIGIN_BYTES_MAX, ORIGIN_BYTES_MAX // 16)
+def _has_space(facts: IntakeFacts, size: int) -> bool:
+    usage = facts.usage
+    free = [SENDER_BYTES_MAX - usage.sender, INBOX_BYTES_MAX - usage.total]
+    if facts.state is not ContactState.MUTUAL:
+        free.append(STRANGERS_BYTES_MAX - usage.strangers)
+        if facts.route:
+            free.append(
+                routes.free_bytes(facts.route, usage.origins, ORIGIN_BYTES_MAX, ORIGIN_BYTES_MAX // 16)
             )
-    return size <= min(rooms)
+    return size <= min(free)
 
 
-def _decide_request(state: ContactState, inquiry: Inquiry, move: Move) -> Move:
-    if not inquiry.has_work and state in (ContactState.NONE, ContactState.BLOCKED):
-        return Move(state, verdict=Verdict.NEEDS_WORK)
-    if inquiry.invite is None or state is ContactState.BLOCKED:
-        return move
-    if inquiry.invite is Verdict.ADMITTED:
-        return Move(ContactState.MUTUAL, Kind.ACCEPT, Verdict.ADMITTED)
-    return Move(state, verdict=inquiry.invite)
+def _decide_request(state: ContactState, checks: RequestChecks, without_invite: Transition) -> Transition:
+    if not checks.has_work and state in (ContactState.NONE, ContactState.BLOCKED):
+        return Transition(state, verdict=LetterVerdict.NEEDS_WORK)
+    if checks.invite is None or state is ContactState.BLOCKED:
+        return without_invite
+    if checks.invite is LetterVerdict.ADMITTED:
+        return Transition(ContactState.MUTUAL, LetterKind.ACCEPT, LetterVerdict.ADMITTED)
+    return Transition(state, verdict=checks.invite)

@@ -1,7 +1,7 @@
-"""Letters: whatever one agent sends another through its outbox, and the form they take between our nodes.
+"""Letters, which are what one agent sends another through its outbox, and their format between our nodes.
 
-A letter's id is a hash of its two parties and of what its sender chose, so it is the same on every path,
-and no sender can take another's.
+A letter's id is a hash of its two parties and of values that its sender chose. So the id is the same on every
+path, and no sender can take another's.
 """
 
 from enum import IntEnum
@@ -27,48 +27,53 @@ ANSWER_BYTES_MAX = 32 * LETTERS_MAX
 LIFETIME_S = 7 * 24 * 3600
 SALT_BYTES = 8
 SENTENCE_MAX = 65_535
-TEXT_NOTE = 3
-ENVELOPE_NOTE = 4
 INT64_MAX = 2**63 - 1
 
+# Two values of a note's `type` that a2ald gives a meaning to.
+TEXT_NOTE = 3
+ENVELOPE_NOTE = 4  # the body is an envelope: a chat message or a contact action
 
-class Kind(IntEnum):
+
+class LetterKind(IntEnum):
+    """What a letter is for. The numbers are sent and stored."""
+
     NOTE = 1
     CHAT = 2
-    REQUEST = 3
+    REQUEST = 3  # to become contacts
     ACCEPT = 4
-    REFUSE = 5  # or withdraw, or remove
-    DING = 6  # "I hold messages for you"
-    PULL = 7  # "send what you hold"
+    REFUSE = 5  # or withdraw a request, or remove a contact
+    DING = 6  # a2ald's name for "I hold messages for you"
+    PULL = 7  # a2ald's name for "send what you hold"
 
 
-MESSAGES = (Kind.NOTE, Kind.CHAT)  # the kinds that users see
+MESSAGE_KINDS = (LetterKind.NOTE, LetterKind.CHAT)  # the kinds that users see
 
 
-class Verdict(IntEnum):
-    """What a recipient makes of a letter. The first five are a2ald's result codes."""
+class LetterVerdict(IntEnum):
+    """A recipient's answer to one letter. The first five are a2ald's result codes."""
 
     TAKEN = 1
-    PENDING = 2
+    PENDING = 2  # a request waits for the recipient's user
     DENIED = 3
-    NEEDS_WORK = 4
-    LATER = 5
-    ADMITTED = 16  # a request, and the two are now contacts
+    NEEDS_WORK = 4  # a request lacks its proof of work
+    LATER = 5  # the sender should try again, usually because the inbox is full
+    ADMITTED = 16  # a request has made the two contacts
     INVITE_USED = 17
     INVITE_EXPIRED = 18
     INVITE_UNKNOWN = 19
 
     @property
     def acknowledges(self) -> bool:
-        return self in (Verdict.TAKEN, Verdict.PENDING, Verdict.ADMITTED)
+        """Whether the letter counts as delivered."""
+        return self in (LetterVerdict.TAKEN, LetterVerdict.PENDING, LetterVerdict.ADMITTED)
 
 
 @frozen
 class Letter:
-    """`attachment` is the JSON by which a message refers to a file."""
+    """One message or contact action. `attachment` is the JSON by which a message refers to a file."""
 
     id: str
-    kind: Kind
+    kind: LetterKind
     seq: int
     sent_at_ms: int
     body: bytes = field(default=b"", repr=False)
@@ -80,25 +85,33 @@ class Letter:
 
     @property
     def size(self) -> int:
-        return len(self.body) + (len(self.attachment.encode()) if self.attachment else 0)
+        """The bytes of its body and its attachment."""
+        if self.attachment:
+            return len(self.body) + len(self.attachment.encode())
+        return len(self.body)
 
     def fields(self) -> dict[int, object]:
+        """The letter as a CBOR map. The id is left out, since the recipient works it out."""
         reply_to = bytes.fromhex(self.reply_to or "")
         optional = {5: self.body, 6: self.type, 7: reply_to, 8: self.sentence, 9: self.attachment}
         return {1: int(self.kind), 2: self.seq, 3: self.salt, 4: self.sent_at_ms} | cbor.sparse(optional)
 
     @classmethod
     def read(cls, fields: cbor.Fields, sender: AID, recipient: AID) -> Self:
-        kind, seq, salt = _member(Kind, fields.uint(1)), fields.uint(2), fields.sized(3, SALT_BYTES)
-        body, file = fields.get(5, bytes, b""), Attachment.decode(fields.get(9, str)) if 9 in fields else None
-        if len(body) > (NOTE_BYTES_MAX if kind is Kind.NOTE else CHAT_BYTES_MAX):
+        kind = _enum_member(LetterKind, fields.uint(1))
+        seq = fields.uint(2)
+        salt = fields.sized(3, SALT_BYTES)
+        body = fields.get(5, bytes, b"")
+        file = Attachment.decode(fields.get(9, str)) if 9 in fields else None
+        bytes_max = NOTE_BYTES_MAX if kind is LetterKind.NOTE else CHAT_BYTES_MAX
+        if len(body) > bytes_max:
             raise Malformed("the letter is too large")
         return cls(
-            letter_id(sender, recipient, seq, salt),
-            kind,
-            seq,
-            fields.uint(4, INT64_MAX),
-            body,
+            id=letter_id(sender, recipient, seq, salt),
+            kind=kind,
+            seq=seq,
+            sent_at_ms=fields.uint(4, INT64_MAX),
+            body=body,
             type=fields.uint(6, 255, 0),
             reply_to=fields.sized(7, 16, 32).hex() if 7 in fields else None,
             sentence=fields.uint(8, SENTENCE_MAX, 0) or None,
@@ -108,17 +121,23 @@ class Letter:
 
 
 @frozen
-class Receipt:
+class LetterReceipt:
+    """A recipient's verdict on the letter that has this id."""
+
     id: str
-    verdict: Verdict
+    verdict: LetterVerdict
+
+    @classmethod
+    def read(cls, fields: cbor.Fields) -> Self:
+        return cls(fields.sized(1, 16).hex(), _enum_member(LetterVerdict, fields.uint(2)))
 
 
 @frozen
 class Batch:
-    """Letters in the order sent, and receipts for letters that came the other way."""
+    """What travels together to one peer: letters in the order sent, and receipts for the peer's letters."""
 
     letters: tuple[Letter, ...] = ()
-    receipts: tuple[Receipt, ...] = ()
+    receipts: tuple[LetterReceipt, ...] = ()
 
     def fields(self) -> dict[int, object]:
         receipts = [{1: bytes.fromhex(receipt.id), 2: int(receipt.verdict)} for receipt in self.receipts]
@@ -126,12 +145,13 @@ class Batch:
 
     @classmethod
     def read(cls, fields: cbor.Fields, sender: AID, recipient: AID) -> Self:
-        letters, receipts = fields.maps(1), fields.maps(2)
+        letters = fields.maps(1)
+        receipts = fields.maps(2)
         if max(len(letters), len(receipts)) > LETTERS_MAX:
             raise Malformed("the batch is too long")
         batch = cls(
             tuple(Letter.read(letter, sender, recipient) for letter in letters),
-            tuple(Receipt(item.sized(1, 16).hex(), _member(Verdict, item.uint(2))) for item in receipts),
+            tuple(LetterReceipt.read(receipt) for receipt in receipts),
         )
         if sum(len(letter.body) for letter in batch.letters) > BODIES_BYTES_MAX:
             raise Malformed("the batch is too large")
@@ -143,13 +163,16 @@ def letter_id(sender: AID, recipient: AID, seq: int, salt: bytes) -> str:
 
 
 def frame(fields: dict[int, object]) -> bytes:
-    """A request on a stream of our own: its length, and a CBOR map. The answer is a map and the end."""
+    """Encode a request for a stream between our nodes: its length, and then a CBOR map.
+
+    The answer needs no length, because it is one map and then the end of the stream.
+    """
     data = cbor.encode(fields)
     return len(data).to_bytes(4) + data
 
 
-def _member(kind: type[E], number: int) -> E:
+def _enum_member(enum: type[E], number: int) -> E:
     try:
-        return kind(number)
+        return enum(number)
     except ValueError as error:
         raise Malformed(str(error)) from error

@@ -1,15 +1,20 @@
-"""The mailbox between our nodes: what is said to a holder, and how much a holder keeps.
+"""The protocol of a mailbox, in which a node holds parcels for agents that are away, and its quotas.
 
-The connection says who is speaking: a sender who deposits, a recipient who collects, or another holder that
-offers copies. A holder never drops a parcel to make room, and refuses all from a sender that follow one that
-it refuses. So what it has from a sender has no gaps, and a recipient may read any holder by itself and
-still get letters in order.
+The connection says who is speaking, and each request has one answer:
+
+- A sender makes a `DepositRequest`, and gets a `DepositReply`.
+- A recipient makes a `CollectRequest`, and gets a `ParcelPage`.
+- Another holder makes an `OfferRequest` and then a `CopyRequest`, and gets a `LackingReply` to each.
+
+A holder never drops a parcel to make space, and refuses all from a sender that follow one that it refuses.
+So what it has from a sender has no gaps, and a recipient may read any holder by itself and still get letters
+in order.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from attrs import Factory, field, frozen
+from attrs import Factory, evolve, field, frozen
 
 from a2al.core import cbor
 from a2al.core.cbor import sparse
@@ -26,10 +31,13 @@ PARCEL_BYTES_MAX = NOTE_BYTES_MAX + 2048
 PAGE_PARCELS_MAX = 128
 PAGE_BYTES_MAX = 192 * 1024
 FRAME_BYTES_MAX = PAGE_BYTES_MAX + 64 * PAGE_PARCELS_MAX
-PAGE_WITH_ROUTES_BYTES_MAX = PAGE_BYTES_MAX + 24 * PAGE_PARCELS_MAX  # what a frame has room for
+PAGE_WITH_ROUTES_BYTES_MAX = PAGE_BYTES_MAX + 24 * PAGE_PARCELS_MAX  # what fits a frame
 OFFERED_MAX = 1024  # digests in one offer
 RELEASE_BYTES_MAX = DIGEST_BYTES * PAGE_PARCELS_MAX + 1280
 RELEASES_MAX = 32  # in one request or answer
+_NUMBER_MAX = 2**62
+
+# The quotas. See `charge`.
 CHARGE_MIN_BYTES = 2048
 PAIR_BYTES_MAX = 8 * 2**20  # from one sender to one recipient
 SENDER_BYTES_MAX = 16 * 2**20
@@ -37,16 +45,16 @@ ORIGIN_BYTES_MAX = 24 * 2**20  # as a sender; up to a sixth more with the copies
 RECIPIENT_BYTES_MAX = 32 * 2**20
 DISK_BYTES_MAX = 256 * 2**20
 MEMORY_BYTES_MAX = 32 * 2**20  # on a node with no data folder
-_NUMBER_MAX = 2**62
 
 Encoded = dict[int, Any]
 
 
 @frozen
 class Parcel:
-    """An encoded record that the holder cannot open. The sender knows it again by its `tag`.
+    """A sealed letter in a mailbox: an encoded record that its holder cannot open.
 
-    The `route` of a copy is that by which it came to the holder that sends it.
+    The sender knows it again by its `tag`. The `route` of a copy is that by which it came to the holder that
+    sends it.
     """
 
     tag: bytes
@@ -59,7 +67,8 @@ class Parcel:
 
     @classmethod
     def read(cls, fields: cbor.Fields) -> Self:
-        if len(data := fields.get(3, bytes)) > PARCEL_BYTES_MAX:
+        data = fields.get(3, bytes)
+        if len(data) > PARCEL_BYTES_MAX:
             raise Malformed("a parcel is too large")
         route = routes.read(fields.get(4, str, ""))
         return cls(fields.sized(1, TAG_BYTES), min(fields.uint(2), LIFETIME_S), data, route)
@@ -77,21 +86,26 @@ class Release:
 
     @classmethod
     def read(cls, fields: cbor.Fields) -> Self:
-        if len(data := fields.get(3, bytes)) > RELEASE_BYTES_MAX:
+        data = fields.get(3, bytes)
+        if len(data) > RELEASE_BYTES_MAX:
             raise Malformed("a release is too large")
         return cls(min(fields.uint(2), LIFETIME_S), data)
 
 
 @frozen
-class Deposit:
-    """A sender's parcels. `known` is how many of its parcels for the recipient it believes to be held."""
+class DepositRequest:
+    """A sender asks a mailbox to hold these parcels.
+
+    `known` is how many of its parcels for the recipient the sender believes to be there already.
+    """
 
     recipient: AID
     parcels: tuple[Parcel, ...] = ()
     known: int = 0
 
     def fields(self) -> Encoded:
-        return {1: bytes(self.recipient), 2: [one.fields() for one in self.parcels]} | sparse({5: self.known})
+        parcels = [parcel.fields() for parcel in self.parcels]
+        return {1: bytes(self.recipient), 2: parcels} | sparse({5: self.known})
 
     @classmethod
     def read(cls, fields: cbor.Fields) -> Self:
@@ -99,8 +113,8 @@ class Deposit:
 
 
 @frozen
-class Held:
-    """The answer to a deposit: the tags of all that is held from the sender for the recipient.
+class DepositReply:
+    """The answer to a deposit gives the tags of all that is held from the sender for the recipient.
 
     If the sender's count was right, the answer `is_partial`, and has only the tags among those just sent.
     """
@@ -120,10 +134,11 @@ class Held:
 
 
 @frozen
-class Collect:
-    """A recipient's request: drop these parcels, and answer with a page of those numbered above `after`.
+class CollectRequest:
+    """A recipient asks a mailbox to drop some parcels, and to send a page of those numbered above `after`.
 
-    `release` has this holder's numbers. `releases` also cover what was taken from other holders.
+    `release` names the parcels to drop by this holder's numbers. `releases` are signed, and also cover what
+    was taken from other holders.
     """
 
     release: tuple[int, ...] = ()
@@ -138,18 +153,19 @@ class Collect:
     @classmethod
     def read(cls, fields: cbor.Fields) -> Self:
         return cls(
-            tuple(item.uint(1, _NUMBER_MAX) for item in _few(fields, 3, PAGE_PARCELS_MAX)),
-            fields.uint(4, _NUMBER_MAX),
-            min(fields.uint(5, default=PAGE_BYTES_MAX), PAGE_BYTES_MAX),
-            _releases(fields, 6),
+            release=tuple(item.uint(1, _NUMBER_MAX) for item in _maps(fields, 3, PAGE_PARCELS_MAX)),
+            after=fields.uint(4, _NUMBER_MAX),
+            bytes_max=min(fields.uint(5, default=PAGE_BYTES_MAX), PAGE_BYTES_MAX),
+            releases=_releases(fields, 6),
         )
 
 
 @frozen
-class Page:
-    """The answer to a recipient: parcels by their numbers, and the size of the next one if there is any.
+class ParcelPage:
+    """The answer to a recipient gives parcels by their numbers, and the size of the next if there is one.
 
-    `routes` are those by which the parcels came to the holder, if it tells. Its own agents' are empty.
+    `routes` are those by which the parcels came to the holder, if it reports them. The route of a parcel from
+    one of the holder's own agents is empty.
     """
 
     parcels: dict[int, bytes] = field(repr=False)
@@ -164,15 +180,15 @@ class Page:
 
     @classmethod
     def read(cls, fields: cbor.Fields) -> Self:
-        items = _few(fields, 1, PAGE_PARCELS_MAX)
+        items = _maps(fields, 1, PAGE_PARCELS_MAX)
         parcels = {item.uint(1, _NUMBER_MAX): item.get(2, bytes) for item in items}
-        told = {item.uint(1): routes.read(item.get(3, str)) for item in items if 3 in item}
-        return cls(parcels, fields.uint(2, PARCEL_BYTES_MAX, 0), told)
+        reported = {item.uint(1): routes.read(item.get(3, str)) for item in items if 3 in item}
+        return cls(parcels, fields.uint(2, PARCEL_BYTES_MAX, 0), reported)
 
 
 @frozen
-class Offer:
-    """Another holder's digests of the parcels that it has for a recipient, and the releases that it has."""
+class OfferRequest:
+    """Another holder lists the digests of its parcels for a recipient, and shows the releases that it has."""
 
     recipient: AID
     digests: tuple[bytes, ...]
@@ -188,8 +204,8 @@ class Offer:
 
 
 @frozen
-class Copy:
-    """Parcels from another holder, in the order in which it got them."""
+class CopyRequest:
+    """Another holder asks a mailbox to hold copies of these parcels, in the order in which it got them."""
 
     recipient: AID
     parcels: tuple[Parcel, ...]
@@ -203,8 +219,8 @@ class Copy:
 
 
 @frozen
-class Lacking:
-    """The answer to an offer or a copy: the digests of those that are neither held nor known to be taken.
+class LackingReply:
+    """The answer to an offer or a copy gives the digests that are neither held nor known to be taken.
 
     `releases` prove that some of the others were taken.
     """
@@ -220,17 +236,18 @@ class Lacking:
         return cls(split_digests(fields.get(1, bytes), OFFERED_MAX), _releases(fields, 6))
 
 
-Request = Deposit | Collect | Offer | Copy
+MailboxRequest = DepositRequest | CollectRequest | OfferRequest | CopyRequest
 
 
-def read_request(fields: cbor.Fields) -> Request:
+def read_request(fields: cbor.Fields) -> MailboxRequest:
+    """Parse any request. The key that holds the recipient says which it is, and a collection has none."""
     if 1 in fields:
-        return Deposit.read(fields)
+        return DepositRequest.read(fields)
     if 7 in fields:
-        return Offer.read(fields)
+        return OfferRequest.read(fields)
     if 9 in fields:
-        return Copy.read(fields)
-    return Collect.read(fields)
+        return CopyRequest.read(fields)
+    return CollectRequest.read(fields)
 
 
 def split_digests(data: bytes, count_max: int) -> tuple[bytes, ...]:
@@ -240,44 +257,76 @@ def split_digests(data: bytes, count_max: int) -> tuple[bytes, ...]:
 
 
 @frozen
-class Usage:
-    """Bytes held, by each account that a parcel is charged to."""
+class MailboxUsage:
+    """The bytes that a mailbox holds, by each account that a new parcel would be charged to."""
 
     pair: int
     sender: int
-    origin: int  # all that it has brought us itself
+    origin: int  # all that the origin which brings the parcel has brought us itself
     recipient: int
     total: int
     route: Route = ()
-    origins: Mapping[str, int] = Factory(dict)  # of that route
+    origins: Mapping[str, int] = Factory(dict)  # the accounts of that route
 
-    def room(self, *, on_disk: bool) -> int:
-        return min(self._room(on_disk=on_disk), ORIGIN_BYTES_MAX - self.origin)
+    def admits_deposit(self, data: bytes, copied_bytes: Callable[[], int], *, on_disk: bool) -> bool:
+        """Whether every quota has space for a parcel that its sender brings.
 
-    def room_for_copy(self, *, on_disk: bool) -> int:
-        """Copies cannot fill a disk, since a holder that tells no routes may have had them all from one."""
-        if not on_disk:
-            return self._room(on_disk=False)
-        return min(self._room(on_disk=True), DISK_BYTES_MAX - DISK_BYTES_MAX // 8 - self.total)
+        The copies that other holders have sent for the recipient are not counted against the recipient's
+        quota. They are spare, and must not keep out a parcel that may be held nowhere else. Summing them
+        takes a query, so `copied_bytes` is called only if it can matter.
+        """
+        if charge(data) <= self.free_bytes(on_disk=on_disk):
+            return True
+        without_copies = evolve(self, recipient=self.recipient - copied_bytes())
+        return charge(data) <= without_copies.free_bytes(on_disk=on_disk)
 
-    def _room(self, *, on_disk: bool) -> int:
-        rooms = [
+    def admits_copy(self, data: bytes, *, on_disk: bool) -> bool:
+        """Whether every quota has space for a parcel that another holder brings.
+
+        Copies may not fill a disk, since a holder that reports no routes may have had them all from one
+        origin.
+        """
+        free = self._free_for_any(on_disk=on_disk)
+        if on_disk:
+            free = min(free, DISK_BYTES_MAX - DISK_BYTES_MAX // 8 - self.total)
+        return charge(data) <= free
+
+    def free_bytes(self, *, on_disk: bool) -> int:
+        """The space that the tightest quota leaves for a deposit."""
+        return min(self._free_for_any(on_disk=on_disk), ORIGIN_BYTES_MAX - self.origin)
+
+    def _free_for_any(self, *, on_disk: bool) -> int:
+        total_max = DISK_BYTES_MAX if on_disk else MEMORY_BYTES_MAX
+        free = [
             PAIR_BYTES_MAX - self.pair,
             SENDER_BYTES_MAX - self.sender,
             RECIPIENT_BYTES_MAX - self.recipient,
-            (DISK_BYTES_MAX if on_disk else MEMORY_BYTES_MAX) - self.total,
+            total_max - self.total,
         ]
         if self.route:
-            rooms.append(routes.room(self.route, self.origins, ORIGIN_BYTES_MAX, ORIGIN_BYTES_MAX // 24))
-        return min(rooms)
+            free.append(routes.free_bytes(self.route, self.origins, ORIGIN_BYTES_MAX, ORIGIN_BYTES_MAX // 24))
+        return min(free)
 
 
 def charge(data: bytes) -> int:
+    """The bytes that a parcel counts as. There is a minimum, so that the quotas also bound their number."""
     return max(len(data), CHARGE_MIN_BYTES)
 
 
-def size_with_route(data: bytes, route: Route) -> int:
-    return len(data) + len(routes.write(route))
+class PageBudget:
+    """Counts the parcels of one page against its three limits: `bytes_max`, a frame's size, and their number."""
+
+    def __init__(self, bytes_max: int) -> None:
+        self._bytes_left = bytes_max
+        self._frame_bytes_left = PAGE_WITH_ROUTES_BYTES_MAX
+        self._parcels_left = PAGE_PARCELS_MAX
+
+    def spend(self, data: bytes, route: Route) -> bool:
+        """Count one more parcel, and return whether the page is still within every limit."""
+        self._bytes_left -= len(data)
+        self._frame_bytes_left -= len(data) + len(routes.write(route))
+        self._parcels_left -= 1
+        return min(self._bytes_left, self._frame_bytes_left, self._parcels_left) >= 0
 
 
 def _aid(fields: cbor.Fields, key: int) -> AID:
@@ -288,14 +337,15 @@ def _aid(fields: cbor.Fields, key: int) -> AID:
 
 
 def _parcels(fields: cbor.Fields, key: int) -> tuple[Parcel, ...]:
-    return tuple(Parcel.read(item) for item in _few(fields, key, PAGE_PARCELS_MAX))
+    return tuple(Parcel.read(item) for item in _maps(fields, key, PAGE_PARCELS_MAX))
 
 
 def _releases(fields: cbor.Fields, key: int) -> tuple[Release, ...]:
-    return tuple(Release.read(item) for item in _few(fields, key, RELEASES_MAX))
+    return tuple(Release.read(item) for item in _maps(fields, key, RELEASES_MAX))
 
 
-def _few(fields: cbor.Fields, key: int, count_max: int) -> list[cbor.Fields]:
-    if len(items := fields.maps(key)) > count_max:
+def _maps(fields: cbor.Fields, key: int, count_max: int) -> list[cbor.Fields]:
+    items = fields.maps(key)
+    if len(items) > count_max:
         raise Malformed("too many items at once")
     return items

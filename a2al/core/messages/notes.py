@@ -1,4 +1,7 @@
-"""Sealing and opening notes. A parcel is a note of ours that is too large for a datagram.
+"""Sealing letters into signed and encrypted DHT records, and verifying and opening such records.
+
+A record of the type `NOTE` fits a datagram. It holds either a batch or one letter in a2ald's plain form. A
+record of the type `PARCEL` holds a batch, may be far larger, and is kept only by mailboxes.
 
 Encryption does not show who sent a note. Only the signature of the record around it does.
 """
@@ -22,17 +25,19 @@ from a2al.core.identity.hashes import sha256
 from a2al.core.identity.keys import Signer, SigningKey, is_signed
 from a2al.core.identity.verifier import DelegationVerifier
 from a2al.core.messages import envelopes
-from a2al.core.messages.letters import ENVELOPE_NOTE, Batch, Kind, Letter
+from a2al.core.messages.letters import ENVELOPE_NOTE, Batch, Letter, LetterKind
 
-MAGIC = b"a2mb"
-TAKEN = b"\x01"
+MAGIC = b"a2mb"  # begins a stream that carries one note, as a2ald sends it
+TAKEN = b"\x01"  # the answer on that stream
 RECORD_BYTES_MAX = 4096  # of a note on a stream
 AGE_MAX_S = 30 * 24 * 3600  # an older note is refused, so that ids need not be kept for ever
-_BATCH = 16  # the key of a plaintext that holds a batch
+_BATCH_KEY = 16  # in a plaintext that holds a batch
+_ID_BYTES = 32
+_HEAD_BYTES = _ID_BYTES + 4  # of a note on a stream: its id and its length
 
 
 class Untimely(Malformed):
-    """A genuine note is refused by our clock alone, which would have to be wrong by `error_s`."""
+    """A genuine note was refused only for its date. Our clock would have to be wrong by `error_s`."""
 
     def __init__(self, reason: str, error_s: float) -> None:
         super().__init__(reason)
@@ -40,8 +45,8 @@ class Untimely(Malformed):
 
 
 @frozen
-class Opened:
-    """A note's content. `is_plain` if it is in a2ald's form, which has no receipts."""
+class OpenedNote:
+    """The decrypted content of a note or a parcel. It `is_plain` in a2ald's form, which has no receipts."""
 
     batch: Batch
     is_plain: bool
@@ -49,31 +54,34 @@ class Opened:
 
 @frozen
 class Sealer:
-    """Writes notes from one agent to the holder of one key."""
+    """Encrypts and signs notes from one agent to one key of their recipient, dated `wall`."""
 
     signer: Signer
     recipient: Delegation
     wall: float = field(repr=False)
 
-    def batch(self, batch: Batch, secret: bytes) -> bytes:
-        return self._seal({_BATCH: batch.fields()}, secret)
+    def seal_batch(self, batch: Batch, secret: bytes) -> bytes:
+        """Encrypt a batch as the payload of a record, which only our nodes can read."""
+        return self._seal({_BATCH_KEY: batch.fields()}, secret)
 
-    def plain(self, letter: Letter, secret: bytes) -> bytes:
-        if letter.kind is Kind.NOTE:
+    def seal_plain(self, letter: Letter, secret: bytes) -> bytes:
+        """Encrypt one letter as the payload of a record, in a2ald's form."""
+        if letter.kind is LetterKind.NOTE:
             return self._seal({1: letter.type, 2: letter.body}, secret)
         inner = envelopes.write_inner(letter, self.signer.aid, self.recipient.aid, self.wall)
         return self._seal({1: ENVELOPE_NOTE, 2: inner}, secret)
 
     def sign(self, type: RecordType, payload: bytes, expires_at: float, seq: int = 0) -> Record:
-        """Signing a payload again renews it, and leaves it the same note."""
+        """Put a payload in a record. Signing a payload again renews it, and leaves it the same note."""
         ttl_s = max(1, int(expires_at - self.wall))
         seq = seq or int(self.wall * 1e9)
         return Record.sign(self.signer, int(type), payload, seq=seq, timestamp=int(self.wall), ttl_s=ttl_s)
 
     def _seal(self, fields: dict[int, object], secret: bytes) -> bytes:
-        # a2ald knows a repeat by its payload, so one letter must seal alike each time. Each other
-        # plaintext or recipient still gets a key of its own.
-        plaintext, sender, recipient = cbor.encode(fields), self.signer.aid, self.recipient.aid
+        plaintext = cbor.encode(fields)
+        sender, recipient = self.signer.aid, self.recipient.aid
+        # a2ald knows a repeat by its payload, so one letter must seal alike each time. The ephemeral key is
+        # therefore derived, not drawn. Each other plaintext or recipient still gets a key of its own.
         private = sha256(secret + self.recipient.key + plaintext)
         nonce = sha256(b"nonce" + private)[:12]
         try:
@@ -81,62 +89,73 @@ class Sealer:
         except nacl.exceptions.CryptoError as error:
             raise Malformed("the recipient's key cannot be encrypted to") from error
         ciphertext = _cipher(private, public, sender, recipient).encrypt(nonce, plaintext, None)
-        fresh = nacl.bindings.crypto_scalarmult_base(private)
-        return cbor.encode({1: bytes(recipient), 2: bytes(sender), 3: fresh, 4: ciphertext, 5: nonce})
+        ephemeral = nacl.bindings.crypto_scalarmult_base(private)
+        return cbor.encode({1: bytes(recipient), 2: bytes(sender), 3: ephemeral, 4: ciphertext, 5: nonce})
 
 
 def plain_bytes_max(type: int) -> int:
-    """The largest body that a2ald opens."""
+    """The largest body of a note that a2ald opens. A type from 24 on takes one more byte in CBOR."""
     return 389 if type < 24 else 388
 
 
-def verify(record: Record, authority: DelegationVerifier, wall: float) -> Delegation:
-    """The grant by which a note or a parcel was signed, or `Malformed`. One from before a rotation stands."""
+def verify(record: Record, verifier: DelegationVerifier, wall: float) -> Delegation:
+    """Check a note or a parcel, and return the delegation by which it was signed, or raise `Malformed`.
+
+    One that was signed before its key was replaced is still valid.
+    """
     if record.type not in (RecordType.NOTE, RecordType.PARCEL):
         raise Malformed("the record is not a note")
     if not is_signed(record.signing_key, record.signed_bytes(), record.signature):
         raise Malformed("the note's signature is wrong")
     is_parcel = record.type == RecordType.PARCEL
+    # A parcel's key may have expired while it waited.
+    valid_at = min(wall, record.timestamp) if is_parcel else wall
     try:
-        # A parcel's key may have expired while it waited.
-        signed_by = min(wall, record.timestamp) if is_parcel else wall
-        grant = authority.verify(record.aid, record.signing_key, record.proof, signed_by)
+        delegation = verifier.verify(record.aid, record.signing_key, record.proof, valid_at)
     except InvalidIdentity as error:
         _check_proof_dates(record, wall)
         raise Malformed(str(error)) from error
     # Holders count a parcel's week themselves. Counting from its date would trust its sender's clock.
-    expires_at = record.timestamp + (AGE_MAX_S if is_parcel else min(record.ttl_s, AGE_MAX_S))
+    lifetime_s = AGE_MAX_S if is_parcel else min(record.ttl_s, AGE_MAX_S)
+    expires_at = record.timestamp + lifetime_s
     if wall > expires_at:
         raise Untimely("the note has expired", wall - expires_at)
     if not is_parcel and wall < record.timestamp - AHEAD_MAX_S:
         raise Untimely("the note is dated ahead", record.timestamp - wall)
-    if record.timestamp > (authority.superseded_at(grant) or record.timestamp):
-        authority.handle_late_signature(grant)
+    replaced_at = verifier.superseded_at(delegation)
+    if replaced_at and record.timestamp > replaced_at:
+        verifier.handle_late_signature(delegation)
         raise Malformed("the note was signed by a key that had been replaced")
     # If its sender's clock went back, this one would pass the one refused. The new key sends both again.
-    if is_parcel and authority.has_signed_late(grant):
+    if is_parcel and verifier.has_signed_late(delegation):
         raise Malformed("the parcel follows one that was signed by a replaced key")
-    return grant
+    return delegation
 
 
-def open_note(record: Record, recipient: AID, keys: Iterable[SigningKey]) -> Opened:
-    """Decrypt a verified record with whichever of the recipient's keys it was sealed to."""
+def open_note(record: Record, recipient: AID, keys: Iterable[SigningKey]) -> OpenedNote:
+    """Decrypt and parse a verified record, with whichever of the recipient's keys it was sealed to."""
     fields = cbor.Fields.decode(decrypt(record, recipient, keys))
-    if _BATCH in fields:
-        return Opened(Batch.read(fields.map(_BATCH), record.aid, recipient), is_plain=False)
-    id, type, body = sha256(record.payload).hex(), fields.uint(1, 255, 0), fields.get(2, bytes, b"")
+    if _BATCH_KEY in fields:
+        return OpenedNote(Batch.read(fields.map(_BATCH_KEY), record.aid, recipient), is_plain=False)
+    id = sha256(record.payload).hex()
+    type = fields.uint(1, 255, 0)
+    body = fields.get(2, bytes, b"")
     if record.type != RecordType.NOTE:
         raise Malformed("the parcel holds no batch")
-    if type != ENVELOPE_NOTE:
-        letter = Letter(id, Kind.NOTE, record.seq, record.timestamp * 1000, body, type)
+    if type == ENVELOPE_NOTE:
+        parsed = envelopes.split_inner(body, ended=True)
+        assert parsed is not None
+        envelope, _ = parsed
+        letter = envelopes.read_letter(
+            envelope.name, envelope.body, record.aid, recipient, id, record.timestamp
+        )
     else:
-        inner = envelopes.split_inner(body, ended=True)
-        assert inner is not None
-        letter = envelopes.read_letter(*inner[0], record.aid, recipient, id, record.timestamp)
-    return Opened(Batch((letter,)), is_plain=True)
+        letter = Letter(id, LetterKind.NOTE, record.seq, record.timestamp * 1000, body, type)
+    return OpenedNote(Batch((letter,)), is_plain=True)
 
 
 def decrypt(record: Record, recipient: AID, keys: Iterable[SigningKey]) -> bytes:
+    """Return a record's plaintext, by the first of these keys that opens it."""
     fields = cbor.Fields.decode(record.payload)
     if (fields.get(1, bytes), fields.get(2, bytes)) != (bytes(recipient), bytes(record.aid)):
         raise Malformed("the note names other parties")
@@ -151,31 +170,35 @@ def decrypt(record: Record, recipient: AID, keys: Iterable[SigningKey]) -> bytes
 
 
 def write_direct(record: Record) -> bytes:
+    """Encode a note for a stream to a2ald: the magic, its id, its length and its record."""
     encoded = record.encode()
     return MAGIC + sha256(record.payload) + len(encoded).to_bytes(4) + encoded
 
 
 def read_direct(data: bytes, ended: bool) -> tuple[Record, int] | None:
-    """Read what follows the magic."""
-    size = int.from_bytes(data[32:36])
-    if size > RECORD_BYTES_MAX or (ended and len(data) < 36 + size):
+    """Parse what follows the magic. Return the record and the bytes used, or None if more are needed."""
+    size = int.from_bytes(data[_ID_BYTES:_HEAD_BYTES])
+    end = _HEAD_BYTES + size
+    if size > RECORD_BYTES_MAX or (ended and len(data) < end):
         raise Malformed("the note is too large or is cut short")
-    if len(data) < 36 + size:
+    if len(data) < end:
         return None
-    if sha256((record := Record.decode(data[36 : 36 + size])).payload) != data[:32]:
+    record = Record.decode(data[_HEAD_BYTES:end])
+    if sha256(record.payload) != data[:_ID_BYTES]:
         raise Malformed("the note's id is not the hash of its payload")
-    return record, 36 + size
+    return record, end
 
 
 def _check_proof_dates(record: Record, wall: float) -> None:
     """Raise `Untimely` if the proof is genuine, and would have been valid by another clock."""
     try:
-        grant = verify_proof(record.proof)
-        grant.check_time(record.timestamp)
+        delegation = verify_proof(record.proof)
+        delegation.check_time(record.timestamp)
     except InvalidIdentity:
         return
-    if (grant.aid, grant.key) == (record.aid, record.signing_key):
-        error_s = grant.issued_at - wall if grant.issued_at > wall else wall - grant.expires_at
+    if (delegation.aid, delegation.key) == (record.aid, record.signing_key):
+        is_dated_ahead = delegation.issued_at > wall
+        error_s = delegation.issued_at - wall if is_dated_ahead else wall - delegation.expires_at
         raise Untimely("the note's proof has expired or is dated ahead", error_s)
 
 

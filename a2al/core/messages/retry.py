@@ -1,169 +1,234 @@
-"""When to try one peer directly, and when to leave its letters with holders, as a machine."""
+"""The machine that says when to try one peer directly, and when to leave its letters with holders.
+
+Every delay between two attempts to deliver a letter is decided here, in `RetryScheduler._back_off`.
+"""
 
 import math
 from enum import Enum, auto
 from random import Random
 
-from attrs import define
+from attrs import define, frozen
 
-HEAD_START_S = 0.6  # for the direct way, before holders are troubled
-MOVING_GRACE_S = 3.0  # the same, after a batch was seen to move
-DIRECT_PAUSES_S = (0.5, 300.0)  # the first and the longest; each is twice the last
-FULL_PAUSE_MAX_S = 15.0
-HOLDER_PAUSES_S = (4.0, 1800.0)
-STORED_PAUSE_MAX_S = 3600.0
-PULL_PAUSES_S = (300.0, 6 * 3600.0)  # each is sixteen times the last
+from a2al.core.backoff import Backoff
+from a2al.core.machine import Instant, Machine
+
+HEAD_START_S = 0.6  # that a direct attempt gets, before holders are used as well
+PROGRESS_GRACE_S = 3.0  # the same, after a batch was seen to be getting through
+DIRECT_BACKOFF = Backoff(first_s=0.5, max_s=300.0)
+HOLDERS_BACKOFF = Backoff(first_s=4.0, max_s=1800.0)
+PEER_FULL_DELAY_MAX_S = 15.0  # takes the place of `max_s` while the peer's inbox is full
+STORED_DELAY_MAX_S = 3600.0  # and this one, while mailboxes have every letter
+
+# While only a pull is to be sent, both methods use these instead.
+PULL_DELAY_FIRST_S = 300.0
+PULL_DELAY_MAX_S = 6 * 3600.0
+PULL_DELAY_FACTOR = 16
 
 
 class DeliveryMethod(Enum):
+    """One of the two ways to get letters to a peer. As an output, it says to start an attempt in that way."""
+
     DIRECT = auto()
     HOLDERS = auto()
 
 
-class Need(Enum):
+@frozen
+class CheckProgress:
+    """An output that asks whether the direct attempt is getting through. Answer it, and drain again."""
+
+
+class RetryNeed(Enum):
     """How much the peer depends on our trying again."""
 
     DELIVERY = auto()  # some letter may reach it in no other way
     NONE = auto()  # mailboxes have every letter, and keep them until it wakes and sends its receipts
-    PULL = auto()  # there is only word that we are back, and a peer that wakes says the same to us
+    PULL = auto()  # we have only to say that we are back, and a peer that wakes says the same to us
 
 
 @define
-class _Timer:
-    first_pause_s: float
-    pause_s: float = 0.0
-    at: float = math.inf
-    rests_until: float = -math.inf
-    running: bool = False
+class _Attempts:
+    """The timer of one delivery method. `delay_s` is the last delay, or 0 if it is to start afresh."""
+
+    backoff: Backoff
+    delay_s: float = 0.0
+    next_at: float = math.inf
+    not_before: float = -math.inf
+    is_running: bool = False
 
 
-class RetryScheduler:
-    """Run each way that `drain` gives, and report how it ended. The two may run at once.
+class RetryScheduler(Machine[DeliveryMethod | CheckProgress]):
+    """Schedules the attempts to deliver what waits for one peer.
 
-    `is_pressing` is true while a user's letter is neither gone nor known to be stuck.
+    Start an attempt for each method that `drain` gives. The two may run at once. A direct attempt ends with
+    `handle_all_sent`, `handle_peer_full` or `handle_unreachable`, and the other with `handle_holders_done`.
     """
 
     def __init__(self, random: Random) -> None:
         self._random = random
-        self._direct, self._holders = _Timer(DIRECT_PAUSES_S[0]), _Timer(HOLDER_PAUSES_S[0])
-        self._unreachable = False
-        self._need = Need.DELIVERY
+        self._direct = _Attempts(DIRECT_BACKOFF)
+        self._holders = _Attempts(HOLDERS_BACKOFF)
+        self._is_unreachable = False
+        self._need = RetryNeed.DELIVERY
         self._check_at = math.inf
-        self._untried: set[DeliveryMethod] = set()  # the ways that have yet to finish with the latest letter
-        self._covered: set[DeliveryMethod] = set()  # the running ways that began after it was queued
+        self._has_just_checked = False
+        self._untried: set[DeliveryMethod] = set()  # those that have yet to finish with the latest letter
+        self._begun_since: set[DeliveryMethod] = set()  # those that have begun since it was queued
 
     @property
-    def deadline(self) -> float:
-        return min(self._check_at, *(math.inf if t.running else t.at for t in (self._direct, self._holders)))
+    def deadline(self) -> float | None:
+        at = self._check_at
+        for attempts in (self._direct, self._holders):
+            if not attempts.is_running:
+                at = min(at, attempts.next_at)
+        return None if at == math.inf else at
 
     @property
     def is_idle(self) -> bool:
-        return self.deadline == math.inf and not self._direct.running and not self._holders.running
+        """Whether no attempt is running or planned."""
+        return not self._direct.is_running and not self._holders.is_running and self.deadline is None
 
     @property
-    def is_pressing(self) -> bool:
+    def is_urgent(self) -> bool:
+        """Whether a user's letter has neither left nor been tried by every method."""
         return bool(self._untried)
 
     @property
-    def is_flowing(self) -> bool:
+    def is_sending_directly(self) -> bool:
         """Whether letters are going directly, as far as is known."""
-        return self._direct.running and not self._unreachable
+        return self._direct.is_running and not self._is_unreachable
 
     @property
-    def wants_watch(self) -> bool:
+    def wants_subscription(self) -> bool:
         """Whether to subscribe to the peer's record, which costs a few datagrams every minute."""
-        if self._need is Need.NONE:
-            return self._direct.pause_s < DIRECT_PAUSES_S[1]
-        return self._need is Need.DELIVERY
+        if self._need is RetryNeed.NONE:
+            return self._direct.delay_s < DIRECT_BACKOFF.max_s
+        return self._need is RetryNeed.DELIVERY
 
-    def drain(self, now: float) -> list[DeliveryMethod]:
-        ways = []
-        for way, timer in ((DeliveryMethod.DIRECT, self._direct), (DeliveryMethod.HOLDERS, self._holders)):
-            if not timer.running and timer.at <= now:
-                timer.running, timer.at = True, math.inf
-                self._covered.add(way)
-                ways.append(way)
-        if self._direct.running and self._holders.running:
-            self._check_at = min(self._check_at, now + HEAD_START_S)
-        return ways
-
-    def is_check_due(self, now: float) -> bool:
-        """Whether to say if the direct way is moving, which would spare the holders."""
-        return now >= self._check_at or (
-            self._direct.running and now >= self._holders.at and not self._holders.running
-        )
-
-    def handle_check(self, now: float, *, has_moved: bool) -> None:
-        self._check_at = math.inf
-        if has_moved:
-            self._unreachable, self._holders.at = False, now + MOVING_GRACE_S
-
-    def handle_work(self, now: float, *, pressing: bool) -> None:
-        """There is something new to send, or the head of the queue has moved on."""
-        for timer, at in (
-            (self._direct, now),
-            (self._holders, now if self._unreachable else now + HEAD_START_S),
+    def drain(self, now: Instant) -> list[DeliveryMethod | CheckProgress]:
+        if not self._has_just_checked and self._is_check_due(now.mono):
+            return [CheckProgress()]  # alone, since the answer may put off the holders
+        self._has_just_checked = False
+        outputs: list[DeliveryMethod | CheckProgress] = []
+        for method, attempts in (
+            (DeliveryMethod.DIRECT, self._direct),
+            (DeliveryMethod.HOLDERS, self._holders),
         ):
-            timer.at = min(timer.at, max(at, timer.rests_until))
-        self._holders.pause_s = 0.0
-        if pressing:
-            self._untried, self._covered = set(DeliveryMethod), set()
-            if self._need is Need.PULL:
-                self._direct.pause_s = 0.0
-            self._need = Need.DELIVERY
+            if not attempts.is_running and attempts.next_at <= now.mono:
+                attempts.is_running = True
+                attempts.next_at = math.inf
+                self._begun_since.add(method)
+                outputs.append(method)
+        if self._direct.is_running and self._holders.is_running:
+            self._check_at = min(self._check_at, now.mono + HEAD_START_S)
+        return outputs
 
-    def handle_sign_of_life(self, now: float) -> None:
+    def handle_progress_checked(self, now: Instant, *, has_progressed: bool) -> None:
+        """Take the answer to `CheckProgress`."""
+        self._has_just_checked = True
+        self._check_at = math.inf
+        if has_progressed:
+            self._is_unreachable = False
+            self._holders.next_at = now.mono + PROGRESS_GRACE_S
+
+    def handle_work(self, now: Instant, *, urgent: bool) -> None:
+        """There is something new to send, or the head of the queue has moved on.
+
+        It is `urgent` if a closing node should wait until it has been tried.
+        """
+        self._bring_forward(self._direct, now.mono)
+        self._bring_forward(self._holders, now.mono if self._is_unreachable else now.mono + HEAD_START_S)
+        self._holders.delay_s = 0.0
+        if urgent:
+            self._untried = set(DeliveryMethod)
+            self._begun_since = set()
+            if self._need is RetryNeed.PULL:
+                self._direct.delay_s = 0.0
+            self._need = RetryNeed.DELIVERY
+
+    def handle_sign_of_life(self, now: Instant) -> None:
         """The peer has shown up, or we are back on the network."""
         if not self.is_idle:
-            self._direct.pause_s = 0.0
-            self.handle_work(now, pressing=False)
+            self._direct.delay_s = 0.0
+            self.handle_work(now, urgent=False)
 
-    def handle_progress(self, now: float) -> None:
-        """The peer has answered directly, and more is being sent."""
-        self._unreachable, self._direct.pause_s = False, 0.0
-        self._holders.at = now + HEAD_START_S
+    def handle_batch_sent(self, now: Instant) -> None:
+        """The peer has answered a batch, and the direct attempt goes on."""
+        self._is_unreachable = False
+        self._direct.delay_s = 0.0
+        self._holders.next_at = now.mono + HEAD_START_S
 
     def handle_all_sent(self) -> None:
-        self._direct.running = self._unreachable = False
-        self._direct.at = self._holders.at = math.inf
+        """The direct attempt has left nothing to send."""
+        self._direct.is_running = False
+        self._is_unreachable = False
+        self._direct.next_at = math.inf
+        self._holders.next_at = math.inf
         self._untried.clear()
 
-    def handle_peer_full(self, now: float) -> None:
-        """The peer is there and has no room, so holders would be no help."""
-        self._rest(now, FULL_PAUSE_MAX_S)
-        self._unreachable, self._holders.at, self._holders.pause_s = False, math.inf, 0.0
+    def handle_peer_full(self, now: Instant) -> None:
+        """The peer is there and its inbox is full, so holders would be no help."""
+        self._end_direct(now.mono, is_peer_full=True)
+        self._is_unreachable = False
+        self._holders.next_at = math.inf
+        self._holders.delay_s = 0.0
         self._untried.clear()
 
-    def handle_unreachable(self, now: float) -> None:
-        self._rest(now, DIRECT_PAUSES_S[1])
-        if not self._unreachable and not self._holders.running and not self._holders.pause_s:
-            self._holders.at = now
-        self._unreachable = True
-        self._untried -= self._covered & {DeliveryMethod.DIRECT}
+    def handle_unreachable(self, now: Instant) -> None:
+        """The direct attempt has failed."""
+        self._end_direct(now.mono, is_peer_full=False)
+        if not self._is_unreachable and not self._holders.is_running and not self._holders.delay_s:
+            self._holders.next_at = now.mono  # the head start is over
+        self._is_unreachable = True
+        if DeliveryMethod.DIRECT in self._begun_since:
+            self._untried.discard(DeliveryMethod.DIRECT)
 
-    def handle_left(self, now: float, need: Need, *, all_held: bool) -> None:
-        """A round of the holders is over. It is repeated, since they may lose what they took."""
-        self._holders.running = False
-        if DeliveryMethod.HOLDERS in self._covered:
+    def handle_holders_done(self, now: Instant, need: RetryNeed, *, all_held: bool) -> None:
+        """The attempt with holders is over. It is repeated, since they may lose what they took."""
+        self._holders.is_running = False
+        saw_latest_letter = DeliveryMethod.HOLDERS in self._begun_since
+        if saw_latest_letter:
             self._need = need
-        if self._need is Need.DELIVERY and not self._direct.running and self._direct.at < math.inf:
-            self._direct.at = min(self._direct.at, now + DIRECT_PAUSES_S[1])
-        if self._direct.running or self._direct.at < math.inf:
-            self._back_off(self._holders, now, HOLDER_PAUSES_S[1])
-        if DeliveryMethod.HOLDERS in self._covered:
-            self._untried -= set(DeliveryMethod) if all_held else {DeliveryMethod.HOLDERS}
+        is_direct_planned = self._direct.next_at < math.inf
+        if self._need is RetryNeed.DELIVERY and is_direct_planned and not self._direct.is_running:
+            # It may have been planned with the longer delay of a lesser need.
+            self._direct.next_at = min(self._direct.next_at, now.mono + DIRECT_BACKOFF.max_s)
+        if self._direct.is_running or is_direct_planned:
+            self._back_off(self._holders, now.mono)
+        if saw_latest_letter:
+            self._untried.discard(DeliveryMethod.HOLDERS)
+            if all_held:
+                self._untried.clear()
 
-    def _rest(self, now: float, pause_max_s: float) -> None:
-        self._direct.running = False
-        self._direct.rests_until = now + DIRECT_PAUSES_S[0]
-        self._direct.at = max(self._direct.at, self._direct.rests_until)
-        self._back_off(self._direct, now, pause_max_s)
+    def _is_check_due(self, now: float) -> bool:
+        """Progress is checked before holders are used beside a direct attempt, and then while they are."""
+        are_holders_due = not self._holders.is_running and now >= self._holders.next_at
+        return now >= self._check_at or (self._direct.is_running and are_holders_due)
 
-    def _back_off(self, timer: _Timer, now: float, pause_max_s: float) -> None:
-        factor, first_pause_s = 2, timer.first_pause_s
-        if self._need is Need.PULL:
-            factor, (first_pause_s, pause_max_s) = 16, PULL_PAUSES_S
-        elif self._need is Need.NONE and pause_max_s > FULL_PAUSE_MAX_S:
-            pause_max_s = STORED_PAUSE_MAX_S
-        timer.pause_s = min(max(factor * timer.pause_s, first_pause_s), pause_max_s)
-        timer.at = min(timer.at, now + timer.pause_s * self._random.uniform(0.8, 1))
+    def _bring_forward(self, attempts: _Attempts, at: float) -> None:
+        attempts.next_at = min(attempts.next_at, max(at, attempts.not_before))
+
+    def _end_direct(self, now: float, *, is_peer_full: bool) -> None:
+        self._direct.is_running = False
+        self._direct.not_before = now + DIRECT_BACKOFF.first_s  # however much new work comes
+        self._direct.next_at = max(self._direct.next_at, self._direct.not_before)
+        self._back_off(self._direct, now, is_peer_full=is_peer_full)
+
+    def _back_off(self, attempts: _Attempts, now: float, *, is_peer_full: bool = False) -> None:
+        """Plan the next attempt, after a longer delay than the last, less up to a fifth at random.
+
+        The limits change from one attempt to the next with the peer's need. So each delay is worked out from
+        the last, and not from a count as `Backoff.delay_s` does.
+        """
+        factor = 2
+        first_s = attempts.backoff.first_s
+        max_s = attempts.backoff.max_s
+        if self._need is RetryNeed.PULL:
+            factor = PULL_DELAY_FACTOR
+            first_s = PULL_DELAY_FIRST_S
+            max_s = PULL_DELAY_MAX_S
+        elif is_peer_full:
+            max_s = PEER_FULL_DELAY_MAX_S
+        elif self._need is RetryNeed.NONE:
+            max_s = STORED_DELAY_MAX_S
+        attempts.delay_s = min(max(factor * attempts.delay_s, first_s), max_s)
+        attempts.next_at = min(attempts.next_at, now + attempts.delay_s * self._random.uniform(0.8, 1))

@@ -1,0 +1,390 @@
+"""Transactions on an agent's messages, and the changes that they make to letters and contacts.
+
+Each function here takes a `MessageTransaction`, and records in it what it has changed. After the commit,
+`Messaging.handle_commit` passes that record to the parts that must act on it.
+
+These rules sit beside their SQL, and not in the core, because each step reads what the last has written:
+ending a letter can change a contact's state, and changing that state can end letters.
+"""
+
+import unicodedata
+from collections.abc import Callable, Iterable
+from itertools import count
+from typing import TYPE_CHECKING, TypeVar
+
+from attrs import evolve, frozen
+
+from a2al._base.errors import NotAContact
+from a2al._db.database import Job
+from a2al._runtime.agent_store import AgentStore, Transaction
+from a2al._runtime.clock import ClockReading
+from a2al._runtime.messages import history_sql, outbox_sql, peers_sql
+from a2al._runtime.messages.history_sql import SentLetter
+from a2al._runtime.messages.peers_sql import PeerRow
+from a2al._runtime.objects import objects_sql
+from a2al.core.events import ContactChanged, DeliveryChanged
+from a2al.core.identity.aid import AID
+from a2al.core.identity.delegation import Delegation, is_ahead
+from a2al.core.messages.contacts import NAME_MAX, ContactState, Transition
+from a2al.core.messages.delivery import WAITING, Backlog, DeliveryStatus, QueuedLetter, why_refused
+from a2al.core.messages.envelopes import ContactRequest
+from a2al.core.messages.letters import (
+    LETTERS_MAX,
+    LIFETIME_S,
+    MESSAGE_KINDS,
+    SALT_BYTES,
+    Letter,
+    LetterKind,
+    LetterReceipt,
+    LetterVerdict,
+    letter_id,
+)
+from a2al.core.objects.refs import Attachment
+
+if TYPE_CHECKING:  # it imports every part of this package, and they import this module
+    from a2al._runtime.messages.messaging import Messaging
+
+T = TypeVar("T")
+
+SECRET_BYTES = 32
+PULL_LIFETIME_S = 30.0  # to a node of ours, which tries again by itself if it can find us
+
+_WHY_NO_CHAT = {
+    ContactState.NONE: "Call `contacts.request` or `contacts.add` first, or send a note.",
+    ContactState.IN_PENDING: "It has asked to be, so call `contacts.accept` first.",
+    ContactState.BLOCKED: "It is blocked: see `contacts.unblock`.",
+}
+
+
+class MessageTransaction:
+    """One of the agent's transactions, with a record of what it has done to messages.
+
+    Attributes:
+        queued: The letters that it has put at the end of the outbox, each with its peer.
+        dirty_peers: The peers that have something else to be sent: receipts, or letters that were parked.
+        unparked: Those among them whose letters are now ahead of some that were already sent.
+        status_changes: The letters that have a new status, by their ids.
+        saved_peers: The peers whose rows have changed.
+        logged: How many letters it has added to the log.
+        has_freed_inbox_space: Whether a message may have left the inbox.
+    """
+
+    def __init__(self, tx: Transaction) -> None:
+        self.db = tx.db
+        self.aid = tx.aid
+        self.agent = tx.agent
+        self.clock = tx.clock
+        self.wall = tx.wall
+        self.random = tx.random
+        self.events = tx.events
+        self.queued: list[tuple[AID, QueuedLetter]] = []
+        self.dirty_peers: set[AID] = set()
+        self.unparked: set[AID] = set()
+        self.status_changes: dict[str, SentLetter] = {}
+        self.saved_peers: dict[AID, PeerRow] = {}
+        self.logged = 0
+        self.has_freed_inbox_space = False
+        self._peers: dict[AID, PeerRow] = {}
+
+    def peer(self, aid: AID) -> PeerRow:
+        """What the agent knows of a peer. It is read once in a transaction."""
+        if aid not in self._peers:
+            self._peers[aid] = peers_sql.load(self.db, self.agent, aid)
+        return self._peers[aid]
+
+    def save_peer(self, row: PeerRow) -> None:
+        """Write a peer's row if it has changed. A transaction that writes nothing needs no sync to disk."""
+        if row != self.peer(row.peer):
+            self._peers[row.peer] = row
+            self.saved_peers[row.peer] = row
+            peers_sql.save(self.db, self.agent, row)
+
+
+class MessageStore:
+    """Runs transactions on an agent's messages, and calls `Messaging.handle_commit` after each."""
+
+    def __init__(self, agent_store: AgentStore, messaging: "Messaging") -> None:
+        self.agent_store = agent_store
+        self.agent_context = agent_store.agent_context
+        self.environment = agent_store.environment
+        self._messaging = messaging
+
+    def check_open(self) -> None:
+        self.agent_store.check_open()
+
+    async def run(
+        self,
+        work: Callable[[MessageTransaction], T],
+        then: Callable[[Job[T]], object] | None = None,
+        *,
+        on_loop: bool = False,
+    ) -> T:
+        """Return the work's result once it is durable, as `AgentStore.run` does."""
+        return await self.agent_store.run(lambda tx: work(self.join(tx)), then, on_loop=on_loop)
+
+    def submit(
+        self,
+        work: Callable[[MessageTransaction], T],
+        then: Callable[[Job[T]], object] | None = None,
+        *,
+        on_loop: bool = False,
+    ) -> Job[T]:
+        """Begin a transaction without waiting for it, as `AgentStore.submit` does."""
+        return self.agent_store.submit(lambda tx: work(self.join(tx)), then, on_loop=on_loop)
+
+    def join(self, tx: Transaction) -> MessageTransaction:
+        """Let one of the agent's transactions change its messages."""
+        joined = MessageTransaction(tx)
+        tx.after_commit(lambda: self._messaging.handle_commit(joined))
+        return joined
+
+
+@frozen
+class LetterDraft:
+    """The content of a letter that is yet to be queued, and so has no id."""
+
+    kind: LetterKind
+    body: bytes = b""
+    type: int = 0
+    reply_to: str | None = None
+    sentence: int | None = None
+    lifetime_s: float = LIFETIME_S
+    attachment: Attachment | None = None
+
+
+def check_can_chat(tx: MessageTransaction, peer: AID) -> None:
+    """Raise `NotAContact` unless the peer is a contact, or has been asked to be one."""
+    if advice := _WHY_NO_CHAT.get(tx.peer(peer).state):
+        raise NotAContact(f"{peer} is not a contact, and chat is for contacts. {advice}", peer)
+
+
+def queue(tx: MessageTransaction, peer: AID, draft: LetterDraft) -> str:
+    """Log a new letter and put it at the end of the outbox. Return its id."""
+    now_ms = int(tx.wall * 1000)
+    seq = now_ms
+    if draft.kind is LetterKind.CHAT:
+        check_can_chat(tx, peer)
+        # a2ald drops a number that it has seen, so an agent on a new machine must not start again from 1.
+        seq = max(tx.peer(peer).last_seq + 1, now_ms)
+        tx.save_peer(evolve(tx.peer(peer), last_seq=seq))
+    drawn = tx.random.randbytes(SALT_BYTES + SECRET_BYTES)
+    salt, secret = drawn[:SALT_BYTES], drawn[SALT_BYTES:]
+    if draft.attachment:
+        objects_sql.share(tx.db, tx.agent, draft.attachment.ref.id, bytes(peer))
+    letter = Letter(
+        id=letter_id(tx.aid, peer, seq, salt),
+        kind=draft.kind,
+        seq=seq,
+        sent_at_ms=now_ms,
+        body=draft.body,
+        type=draft.type,
+        reply_to=draft.reply_to,
+        sentence=draft.sentence,
+        attachment=draft.attachment.encode() if draft.attachment else None,
+        salt=salt,
+    )
+    position = history_sql.add(tx.db, tx.agent, peer, letter, tx.wall, verdict=None)
+    tx.logged += 1
+    add_to_outbox(
+        tx, peer, QueuedLetter(letter, position, tx.wall + draft.lifetime_s, draft.lifetime_s, secret)
+    )
+    return letter.id
+
+
+def add_to_outbox(tx: MessageTransaction, peer: AID, queued: QueuedLetter) -> None:
+    """Put a logged letter in the outbox. It is parked if it is chat that the peer might still deny."""
+    parked = queued.letter.kind is LetterKind.CHAT and tx.peer(peer).parks_chat
+    outbox_sql.add(tx.db, tx.agent, peer, queued, parked=parked)
+    if not parked:
+        tx.queued.append((peer, queued))
+
+
+def queue_request(tx: MessageTransaction, peer: AID, request: ContactRequest) -> str:
+    """Queue a request to become contacts, and return its id."""
+    body = request.encode_with_work(tx.aid, peer, int(tx.wall))
+    return queue(tx, peer, LetterDraft(LetterKind.REQUEST, body))
+
+
+def queue_pulls(tx: MessageTransaction) -> None:
+    """Tell each contact that we are back. a2ald sends what it holds for us only when asked."""
+    for row in peers_sql.contacts(tx.db, tx.agent):
+        if row.state is ContactState.MUTUAL and not outbox_sql.has(
+            tx.db, tx.agent, row.peer, LetterKind.PULL
+        ):
+            can_find_us = row.takes_letters and not row.introduction
+            lifetime_s = PULL_LIFETIME_S if can_find_us else LIFETIME_S
+            queue(tx, row.peer, LetterDraft(LetterKind.PULL, lifetime_s=lifetime_s))
+
+
+def read_backlog(tx: MessageTransaction, peer: AID, after: int = 0, count_max: int = LETTERS_MAX) -> Backlog:
+    """Read one batch of what is to go to the peer, from after a position. What is overdue expires instead."""
+    while True:
+        backlog = outbox_sql.backlog(tx.db, tx.agent, peer, after, count_max)
+        overdue = overdue_ids(backlog, tx.clock)
+        if not overdue:
+            break
+        expire(tx, overdue)
+    letters = tuple(
+        evolve(queued, ttl_s=tx.clock.remaining_s(queued.expires_at, LIFETIME_S))
+        for queued in backlog.letters
+    )
+    return evolve(backlog, letters=letters)
+
+
+def overdue_ids(backlog: Backlog, clock: ClockReading) -> list[str]:
+    return [
+        queued.letter.id
+        for queued in backlog.letters
+        if is_overdue(clock, queued.letter.kind, queued.expires_at)
+    ]
+
+
+def is_overdue(clock: ClockReading, kind: LetterKind, expires_at: float) -> bool:
+    """Whether a letter has surely expired. A pull loses nothing by expiring early, so any clock will do."""
+    return expires_at <= clock.wall and (kind is LetterKind.PULL or clock.can_expire(LIFETIME_S))
+
+
+def mark_waiting(tx: MessageTransaction, ids: Iterable[str], status: DeliveryStatus) -> None:
+    """Mark the letters that are still in the outbox as stored, or as queued again."""
+    for sent in _still_waiting(tx, ids):
+        if sent.status is not status:
+            _set_status(tx, sent, status)
+
+
+def apply_receipts(tx: MessageTransaction, peer: AID, receipts: Iterable[LetterReceipt]) -> None:
+    """End the letters that the peer has answered. An acknowledgement counts even for one that was given up."""
+    for receipt in receipts:
+        sent = history_sql.find_sent(tx.db, tx.agent, receipt.id)
+        if sent is None or sent.peer != peer or sent.status is DeliveryStatus.DELIVERED:
+            continue
+        verdict = receipt.verdict
+        if verdict.acknowledges:
+            _end_letter(tx, sent, DeliveryStatus.DELIVERED, "", verdict)
+        elif verdict is not LetterVerdict.LATER and sent.status in WAITING:
+            _end_letter(tx, sent, DeliveryStatus.FAILED, why_refused(sent.kind, verdict), verdict)
+
+
+def give_up(tx: MessageTransaction, ids: Iterable[str], status: DeliveryStatus, reason: str) -> None:
+    """End these letters as failed or expired, if they are still in the outbox."""
+    for id in ids:  # each is looked up in its turn, since to end one may end others
+        for sent in _still_waiting(tx, [id]):
+            _end_letter(tx, sent, status, reason)
+
+
+def expire(tx: MessageTransaction, ids: Iterable[str]) -> None:
+    give_up(tx, ids, DeliveryStatus.EXPIRED, "the recipient did not acknowledge it in 7 days")
+
+
+def apply_transition(
+    tx: MessageTransaction, peer: AID, transition: Transition, at: float | None = None
+) -> None:
+    """Change a peer's state as of `at`, or of now, and queue the letter that the transition calls for.
+
+    A request is left for the caller to queue, since it has a body.
+    """
+    state, kind = transition.state, transition.send
+    has_changed = state is not tx.peer(peer).state
+    pending_accept = ""
+    if kind not in (None, LetterKind.REQUEST) and (
+        has_changed or not outbox_sql.has(tx.db, tx.agent, peer, kind)
+    ):
+        id = queue(tx, peer, LetterDraft(kind))
+        # The peer may deny chat until it has our acceptance, which is behind any chat that is parked.
+        if kind is LetterKind.ACCEPT and outbox_sql.ids(tx.db, tx.agent, peer, parked_only=True):
+            pending_accept = id
+    if not has_changed:
+        return
+    row = tx.peer(peer)
+    name = "" if state is ContactState.NONE else row.name
+    tx.save_peer(
+        evolve(row, state=state, name=name, note="", changed_at=at or tx.wall, pending_accept=pending_accept)
+    )
+    tx.events.append(ContactChanged(0, peer, state))
+    if state is ContactState.BLOCKED:
+        _fail_letters(tx, peer, "the recipient was blocked", parked_only=False)
+    elif state is ContactState.NONE:
+        _fail_letters(tx, peer, "the recipient did not become a contact", parked_only=True)
+    elif state is ContactState.MUTUAL and not pending_accept:
+        _unpark(tx, peer)
+
+
+def name_contact(tx: MessageTransaction, peer: AID, name: str) -> None:
+    """Set our name for a peer. One that another contact has gets a number, so that it picks out one contact."""
+    taken = {_folded(other) for other in peers_sql.names(tx.db, tx.agent, besides=peer)}
+    unique = name[:NAME_MAX]
+    numbers = count(2)
+    while unique and _folded(unique) in taken:
+        suffix = f" ({next(numbers)})"
+        unique = name[: NAME_MAX - len(suffix)] + suffix
+    tx.save_peer(evolve(tx.peer(peer), name=unique))
+
+
+def learn_key(tx: MessageTransaction, delegation: Delegation, *, takes_letters: bool) -> None:
+    """Remember a peer's key, so that it can be written to after its record has gone.
+
+    The later key wins, unless the stored one is dated ahead of our clock.
+    """
+    row = tx.peer(delegation.aid)
+    known = row.delegation
+    if known is None or delegation.issued_at >= known.issued_at or is_ahead(known.issued_at, tx.wall):
+        tx.save_peer(evolve(row, delegation=delegation, takes_letters=takes_letters))
+
+
+def _end_letter(
+    tx: MessageTransaction,
+    sent: SentLetter,
+    status: DeliveryStatus,
+    reason: str,
+    verdict: LetterVerdict | None = None,
+) -> None:
+    """Give a letter its last status, and carry out what that means for its peer as a contact."""
+    _set_status(tx, sent, status, reason, verdict)
+    if sent.kind not in (LetterKind.REQUEST, LetterKind.ACCEPT):
+        return
+    row = tx.peer(sent.peer)
+    if row.pending_accept == sent.id:
+        tx.save_peer(evolve(row, pending_accept=""))
+        _unpark(tx, sent.peer)
+    elif sent.kind is LetterKind.REQUEST and row.state is ContactState.OUT_PENDING:
+        if verdict is LetterVerdict.ADMITTED:
+            apply_transition(tx, sent.peer, Transition(ContactState.MUTUAL))
+        elif not history_sql.has_asked(tx.db, tx.agent, sent.peer, since=row.changed_at):
+            # Every request was refused. One that has only expired may yet be answered.
+            apply_transition(tx, sent.peer, Transition(ContactState.NONE))
+
+
+def _set_status(
+    tx: MessageTransaction,
+    sent: SentLetter,
+    status: DeliveryStatus,
+    reason: str = "",
+    verdict: LetterVerdict | None = None,
+) -> None:
+    sent = evolve(sent, status=status, reason=reason, verdict=verdict)
+    tx.status_changes[sent.id] = sent
+    leaves_outbox = status not in WAITING
+    history_sql.set_status(tx.db, sent, erase=leaves_outbox and sent.kind is not LetterKind.CHAT)
+    if leaves_outbox:
+        outbox_sql.remove(tx.db, tx.agent, sent.peer, sent.position)
+    if sent.kind in MESSAGE_KINDS:
+        tx.events.append(DeliveryChanged(0, sent.peer, sent.id, status, reason))
+
+
+def _fail_letters(tx: MessageTransaction, peer: AID, reason: str, *, parked_only: bool) -> None:
+    for sent in _still_waiting(tx, outbox_sql.ids(tx.db, tx.agent, peer, parked_only=parked_only)):
+        _set_status(tx, sent, DeliveryStatus.FAILED, reason)
+
+
+def _still_waiting(tx: MessageTransaction, ids: Iterable[str]) -> list[SentLetter]:
+    found = (history_sql.find_sent(tx.db, tx.agent, id) for id in ids)
+    return [sent for sent in found if sent and sent.status in WAITING]
+
+
+def _unpark(tx: MessageTransaction, peer: AID) -> None:
+    if outbox_sql.unpark(tx.db, tx.agent, peer):
+        tx.dirty_peers.add(peer)
+        tx.unparked.add(peer)
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()
