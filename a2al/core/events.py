@@ -3,8 +3,8 @@
 To add a kind of event:
 
 1. Write its class here, with `seq` and `peer` as its first two fields, and add it to `PeerEvent` below.
-2. Record it with `tx.events.append(...)`, in the transaction that makes the change. Give 0 as its `seq`, since
-   the store numbers it at the commit.
+2. Record it with `tx.events.append(...)`, in the transaction that makes the change. Give 0 as its `seq`,
+   since the store numbers it at the commit.
 3. Export it beside the others, from `a2al/__init__.py` and `a2al/blocking/__init__.py`.
 
 Nothing else is needed to store it and read it back. A row holds the name of the class, and the fields after

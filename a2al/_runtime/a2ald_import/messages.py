@@ -173,7 +173,7 @@ def _add_messages(saved: _SavedMessages, tx: MessageTransaction, *, is_new: bool
 
 
 def _add_note(tx: MessageTransaction, note: _VerifiedNote, tally: Tally, *, is_new: bool) -> None:
-    """Receive an unread note. Of one that was read only the id is kept, so that holders' copies are ignored."""
+    """Receive an unread note. Of a read one only the id is kept, so that holders' copies are ignored."""
     letter = note.letter
     peer = note.sender.aid
     if history_sql.earlier_verdict(tx.db, tx.agent, letter.id):
@@ -186,7 +186,7 @@ def _add_note(tx: MessageTransaction, note: _VerifiedNote, tally: Tally, *, is_n
     else:
         verdict = _receive(tx, note.sender, letter, WireForm.NOTE)
         if verdict.acknowledges:
-            # A chat message or a contact action is not counted, but makes the tally non-empty.
+            # Chat and contact actions are not counted as notes. Adding 0 still has the pulls queued.
             tally.added["note"] += 1 if letter.kind is LetterKind.NOTE else 0
         elif verdict is LetterVerdict.LATER:
             tally.leave("note", _INBOX_FULL)
@@ -250,7 +250,7 @@ def _is_logged(tx: MessageTransaction, peer: AID, line: SavedLine) -> bool:
 
 
 def _add_sent(tx: MessageTransaction, peer: AID, line: SavedLine) -> None:
-    """Log a line of ours. One that is unsent is queued under its old number, by which a2ald knows a repeat."""
+    """Log a line of ours. An unsent one is queued under its old number, by which a2ald knows a repeat."""
     letter = _sendable(tx, peer, line.letter) if line.is_unsent else line.letter
     position = history_sql.add(tx.db, tx.agent, peer, letter, tx.wall, verdict=None)
     row = tx.peer(peer)

@@ -63,7 +63,7 @@ class _CopyJob:
 
 
 class MailHandover:
-    """Copies this node's held mail to others. Run `keep_copying` while it is open, and `leave` as it closes."""
+    """Copies held mail to other nodes. Run `keep_copying` while ours is open, and `leave` as it closes."""
 
     def __init__(
         self, mailbox: MailboxServer, node: AID, store: Store, dht: DhtDriver, pool: Pool, clock: Clock
@@ -289,7 +289,7 @@ class MailHandover:
 def _read_page(
     waiting: list[ListedParcel], bytes_max: int, wall: float | None, db: Connection
 ) -> tuple[list[tuple[AID, Parcel]], int]:
-    """Read the first of these parcels that are still held, with their senders. Also return how many that covers.
+    """Return a page of those that are still held, with their senders, and how many of `waiting` it covers.
 
     `wall` is None if our clock is wrong. If it is wrong unknown to us, the receiver goes by the signed TTL.
     """
@@ -299,7 +299,7 @@ def _read_page(
         stored = mailbox_sql.load_parcel(db, listed.number)
         if stored is None:
             continue
-        fits = budget.spend(stored.data, stored.route)
+        fits = budget.add(stored.data, stored.route)
         if not fits and index > 0:  # the first goes whatever its size
             return page, index
         ttl_s = LIFETIME_S if wall is None else min(max(int(stored.expires_at - wall), 0), LIFETIME_S)

@@ -134,7 +134,7 @@ def add_parcel(
 
 
 def tag_copy(db: Connection, recipient: AID, sender: AID, parcel: Parcel) -> bool:
-    """Give the sender's tag to the copy of this parcel, which has had its digest for one. Return if it exists."""
+    """Give the sender's tag to the copy of this parcel, and return whether there is one."""
     query = "UPDATE parcels SET tag = ? WHERE recipient = ? AND sender = ? AND tag = ? AND is_copy"
     values = [parcel.tag, bytes(recipient), bytes(sender), handover.digest(sender, parcel.data)]
     return db.execute(query, values).rowcount > 0
@@ -150,7 +150,7 @@ def page(db: Connection, recipient: AID, after: int, bytes_max: int) -> ParcelPa
     budget = mailbox.PageBudget(bytes_max)
     for number, data, route_json in db.execute(query, [bytes(recipient), after]):
         route = tuple(json.loads(route_json))
-        if not budget.spend(data, route):
+        if not budget.add(data, route):
             return ParcelPage(parcels, next_bytes=len(data), routes=their_routes)
         parcels[number] = data
         their_routes[number] = route

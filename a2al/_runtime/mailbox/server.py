@@ -92,8 +92,8 @@ class MailboxServer:
 
     Attributes:
         recipients: The agents that it has parcels or signed releases for.
-        listeners: Each is called when a recipient's parcels have grown, with the recipient, and the address of
-            their sender if that brought them itself.
+        listeners: Each is called when a recipient's parcels have grown, with the recipient, and the address
+            of their sender if that brought them itself.
         on_disk: Whether the node has a data folder.
     """
 
@@ -110,9 +110,8 @@ class MailboxServer:
         self._release_limiter = ReleaseLimiter()
         self._clock = clock
         self._sweep_timer = WakeTimer()
-        clock.listeners.append(
-            self._sweep_timer.wake
-        )  # a confirmed clock may allow expiries that had to wait
+        # Expiry waits for a clock that can be trusted, so each new verdict on it calls for a sweep.
+        clock.listeners.append(self._sweep_timer.wake)
 
     async def load(self) -> None:
         """Take up the mail that an earlier run has left."""
@@ -209,7 +208,7 @@ class MailboxServer:
         return await self._commit(recipient, work)
 
     async def _answer_offer(self, request: OfferRequest, peer_origin: str) -> LackingReply:
-        """Tell another holder which of its parcels we lack, and show it that some of the others were taken."""
+        """Tell another holder which of its parcels we lack, and prove that some others were taken."""
         recipient = request.recipient
         reading = self._clock.read()
         verified = await self._verify_releases(recipient, request.releases, peer_origin)
@@ -227,7 +226,7 @@ class MailboxServer:
         return await self._commit(recipient, work)
 
     async def _take_copies(self, request: CopyRequest, peer_origin: str) -> LackingReply:
-        """Hold another holder's copies. Once one from a sender is refused, so are the rest from that sender."""
+        """Hold another holder's copies. Once one from a sender is refused, so are that sender's others."""
         recipient = request.recipient
         wall = self._clock.read().wall
         copies = await self._check_copies(request, peer_origin, wall)
@@ -288,7 +287,7 @@ class MailboxServer:
         return verified
 
     async def _limit_verifying(self, record: Record, peer_origin: str) -> None:
-        """Raise `Malformed` if an origin has brought too many wallets' proofs, which take milliseconds each."""
+        """Raise `Malformed` if an origin has brought too many wallets' proofs, which are slow to check."""
         await anyio.lowlevel.checkpoint()
         if not self._wallet_checks.allows(peer_origin, record.aid, record.proof, anyio.current_time()):
             raise Malformed("there is no time to check its proof")

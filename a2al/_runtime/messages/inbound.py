@@ -244,7 +244,7 @@ def receive_new(
         return verdict
     if letter.kind in _CONTACT_ACTIONS and arrival.form is not WireForm.ENVELOPE:
         _log(tx, peer, evolve(letter, body=b""), verdict)  # a copy may come by another path
-    # Notes come in any order, so the change is dated by its sender, for `decide` to tell later ones from stale.
+    # Notes come in any order. The change takes its sender's date, by which `decide` will know a stale one.
     at = min(letter.sent_at_ms / 1000, tx.wall) if came_as_note else None
     transactions.apply_transition(tx, peer, transition, at)
     if request and verdict is LetterVerdict.ADMITTED:

@@ -271,7 +271,7 @@ class Dispatcher:
         return [consumer.reply_to for consumer in self._consumers if consumer.reply_to]
 
     async def take(self, reply_to: str | None, timeout: float | None, *, hold: bool) -> InboxRow | None:
-        """Wait for a message, or return None at the timeout. One that is there is taken however short that is.
+        """Take a message, or return None at the timeout. One that is there is taken however short that is.
 
         No other task runs before the caller counts as waiting.
         """

@@ -34,7 +34,7 @@ _NOTE = f"kind = {int(LetterKind.NOTE)}"
 
 @frozen
 class InboxRow:
-    """A message in the inbox. `answers` is the id of our message to this sender that it replies to, if any."""
+    """A message in the inbox. `answers` is the id of our message to its sender that it replies to."""
 
     letter: Letter
     sender: AID

@@ -118,7 +118,7 @@ class Messaging:
 
         It runs even if the transaction's caller has been cancelled, so memory and disk never disagree.
         """
-        # Users who wait on a letter hear first, so that their tasks run ahead of any sending that starts below.
+        # Users who wait on a letter hear first, so that their tasks are woken ahead of those that send.
         self.outbox.handle_commit(tx)
         self._dispatcher.handle_commit(tx)
         # An invite's addresses are committed with the request that redeems it. The dialler must have them

@@ -33,7 +33,7 @@ from a2al.core.objects.refs import JSON_BYTES_MAX
 class Delivery:
     """A handle on a message that an agent has sent, by which to follow its progress.
 
-    The message is on the sender's disk, and is sent until its recipient acknowledges it or 7 days have passed.
+    The message is on the sender's disk. It is sent until its recipient acknowledges it, for up to 7 days.
 
     Attributes:
         id: The message's id. Between two nodes of this library, it is also the recipient's `message.id`.
@@ -114,7 +114,7 @@ class Outbox:
         file: File | None,
         also: Callable[[MessageTransaction], None] | None = None,
     ) -> Delivery:
-        """Commit a message to the outbox, with any work in `also`. `Messaging.handle_commit` then sends it."""
+        """Commit a message to the outbox, with any work in `also`. `Messaging.handle_commit` sends it."""
 
         def work(tx: MessageTransaction) -> str:
             if also:

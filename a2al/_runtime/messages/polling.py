@@ -120,7 +120,7 @@ class MailboxPoller:
                 await self._take_notes(pushed.values())
 
     async def keep_polling(self, node: AID) -> None:
-        """Poll ever more rarely, and whenever a holder says so. `node` is our own, which has a mailbox too."""
+        """Poll ever more rarely, and whenever a holder says so. `node` is ours, which has a mailbox too."""
         delay_s = POLL_DELAY_FIRST_S
         async with anyio.create_task_group() as group:  # so that a slow mailbox holds up no other
             while True:
@@ -232,7 +232,7 @@ class MailboxReader:
         self._is_released: LruCache[bytes, bool] = LruCache(2 * mailbox.PAGE_PARCELS_MAX)  # by digest
 
     async def read(self, holder: _Mailbox, state: _ReadState) -> None:
-        """Read one mailbox. A parcel is released only after our commit, and stays if it cannot be taken yet."""
+        """Read one mailbox. A parcel is released only after our commit, so one that must wait stays."""
         try:
             with ExitStack() as visit:
                 await self._read_pages(holder, state, visit)

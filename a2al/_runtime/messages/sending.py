@@ -152,8 +152,8 @@ class DeliveryManager:
 class _PeerSender:
     """Drives one peer's `RetryScheduler`, and so sends its letters and receipts, directly or through holders.
 
-    It drains the scheduler as soon as it has fed it, where a `MachineLoop` would wait for the next turn of the
-    event loop. A letter's first attempt thus starts in the turn of its commit.
+    It drains the scheduler as soon as it has fed it, where a `MachineLoop` would wait for the next turn of
+    the event loop. A letter's first attempt thus starts in the turn of its commit.
     """
 
     def __init__(
@@ -318,7 +318,7 @@ class _UnfitForA2ald(Exception):
 
 
 class DirectSender:
-    """Sends letters to one peer on a connection: to our nodes in batches that fit the link, to a2ald singly."""
+    """Sends letters to one peer on a connection: to our nodes in batches, and to a2ald one by one."""
 
     def __init__(self, peer: AID, store: MessageStore, pool: Pool) -> None:
         self._peer = peer
@@ -338,7 +338,7 @@ class DirectSender:
         return self._moved_bytes - before >= MOVING_BYTES_MIN
 
     async def send(self, backlog: Backlog) -> bool:
-        """Send the start of the backlog, and commit the peer's receipts. Return False if its inbox is full."""
+        """Send the start of the backlog and commit the receipts. Return False if the peer's inbox is full."""
         self._agent_context.check_can_sign()
         backlog = backlog.head(self._batch_size.bytes)
         write = partial(self._write, backlog)

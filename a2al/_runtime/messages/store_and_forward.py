@@ -135,11 +135,11 @@ class StoreAndForward:
 
     async def _find_recipient(self) -> _Recipient | None:
         """Find the peer's key in its record or, if that has gone, in what we remember."""
-        found = (await self._dht.survey(self._key, RecordType.ENDPOINT)).sightings
-        if found:
-            endpoint = found[0].verified
-            self._endpoint = endpoint
-            return _Recipient(endpoint.grant, takes_letters(endpoint.record.payload))
+        result = await self._dht.survey(self._key, RecordType.ENDPOINT)
+        if result.sightings:
+            found = result.sightings[0]
+            self._endpoint = found.verified
+            return _Recipient(found.verified.grant, takes_letters(found.verified.record.payload))
         row = await self._store.run(lambda tx: tx.peer(self._peer))
         if row.delegation and not row.introduction:  # a contact from an invite may be of another network
             with suppress(InvalidIdentity):
@@ -192,7 +192,7 @@ class StoreAndForward:
     def _record(
         self, tx: MessageTransaction, through: int, posted: Collection[str], receipts: Sequence[LetterReceipt]
     ) -> None:
-        """Record that mailboxes have the letters up to a position, the DHT those posted, and nobody the rest."""
+        """Record that mailboxes have the letters up to `through`, the DHT those posted, and no one more."""
         lost = [
             id for id in outbox_sql.stored_after(tx.db, tx.agent, self._peer, through) if id not in posted
         ]

@@ -252,7 +252,7 @@ def mark_waiting(tx: MessageTransaction, ids: Iterable[str], status: DeliverySta
 
 
 def apply_receipts(tx: MessageTransaction, peer: AID, receipts: Iterable[LetterReceipt]) -> None:
-    """End the letters that the peer has answered. An acknowledgement counts even for one that was given up."""
+    """End the letters that the peer has answered. An acknowledgement counts even after we gave up."""
     for receipt in receipts:
         sent = history_sql.find_sent(tx.db, tx.agent, receipt.id)
         if sent is None or sent.peer != peer or sent.status is DeliveryStatus.DELIVERED:
@@ -309,7 +309,7 @@ def apply_transition(
 
 
 def name_contact(tx: MessageTransaction, peer: AID, name: str) -> None:
-    """Set our name for a peer. One that another contact has gets a number, so that it picks out one contact."""
+    """Set our name for a peer. One that another contact has gets a number, so that names are unique."""
     taken = {_folded(other) for other in peers_sql.names(tx.db, tx.agent, besides=peer)}
     unique = name[:NAME_MAX]
     numbers = count(2)

@@ -73,7 +73,7 @@ class ContactAction(Enum):
 
 @frozen
 class Transition:
-    """A peer's next state, the letter to send it, and the verdict to answer with if its letter caused this."""
+    """A peer's next state, the letter to send it, and the verdict on its letter if one caused this."""
 
     state: ContactState
     send: LetterKind | None = None

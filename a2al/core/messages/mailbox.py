@@ -314,14 +314,14 @@ def charge(data: bytes) -> int:
 
 
 class PageBudget:
-    """Counts the parcels of one page against its three limits: `bytes_max`, a frame's size, and their number."""
+    """Counts the parcels of one page against `bytes_max`, the size of a frame, and `PAGE_PARCELS_MAX`."""
 
     def __init__(self, bytes_max: int) -> None:
         self._bytes_left = bytes_max
         self._frame_bytes_left = PAGE_WITH_ROUTES_BYTES_MAX
         self._parcels_left = PAGE_PARCELS_MAX
 
-    def spend(self, data: bytes, route: Route) -> bool:
+    def add(self, data: bytes, route: Route) -> bool:
         """Count one more parcel, and return whether the page is still within every limit."""
         self._bytes_left -= len(data)
         self._frame_bytes_left -= len(data) + len(routes.write(route))
