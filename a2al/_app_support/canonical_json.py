@@ -1,4 +1,8 @@
-"""JSON that is signed or hashed: read so that it has one meaning, and written in its canonical form."""
+"""Reading and writing JSON that is signed or hashed.
+
+A signature is worth little if two parsers can disagree on what was signed. So `read` accepts only JSON that
+has one meaning, and `encode` gives each value exactly one spelling.
+"""
 
 import hashlib
 import json
@@ -13,16 +17,20 @@ from a2al._base.json_depth import DEPTH_MAX, is_shallow
 
 
 class BadDocument(ValueError):
-    pass
+    """Some text is not JSON, or a value has no canonical form."""
 
 
 def read(data: bytes | str) -> Any:
-    """A value that has a canonical form: no repeated key, deep nesting, lone surrogate or vast number."""
+    """Parse JSON, or raise `BadDocument` if it has no canonical form.
+
+    That rules out a repeated key, deep nesting, a lone surrogate and a number too large to be exact.
+    """
     try:
         value = json.loads(
             data, object_pairs_hook=_unique, parse_int=_whole, parse_float=_finite, parse_constant=_finite
         )
         _check_depth(value)
+        # This fails on a lone surrogate, which `loads` lets through.
         json.dumps(value, ensure_ascii=False).encode()
     except UnicodeEncodeError:
         raise BadDocument("a text has a lone surrogate") from None
@@ -33,8 +41,8 @@ def read(data: bytes | str) -> Any:
     return value
 
 
-def canonical(value: Any) -> bytes:
-    """The form of RFC 8785."""
+def encode(value: Any) -> bytes:
+    """Write a value in the canonical form of RFC 8785, or raise `BadDocument`."""
     _check_depth(value)
     try:
         return rfc8785.dumps(value)
@@ -43,20 +51,23 @@ def canonical(value: Any) -> bytes:
 
 
 def digest(value: Any) -> str:
-    return hashlib.sha256(canonical(value)).hexdigest()
+    """The SHA-256 of a value's canonical form, in hexadecimal."""
+    return hashlib.sha256(encode(value)).hexdigest()
 
 
 def timestamp(wall: float) -> str:
+    """Write a Unix time as RFC 3339 does, in UTC and to the millisecond."""
     return datetime.fromtimestamp(wall, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-def complaint(error: pydantic.ValidationError) -> str:
-    """The first few faults, without the values that caused them."""
-    faults = error.errors(include_url=False, include_input=False)[:5]
-    places = [".".join(f"{step!s:.40}" for step in fault["loc"]) for fault in faults]
-    return "; ".join(
-        f"{place}{': ' * bool(place)}{fault['msg']:.200}" for place, fault in zip(places, faults, strict=True)
-    )
+def describe_errors(error: pydantic.ValidationError) -> str:
+    """Describe the first few faults of a document, without the values that caused them."""
+    descriptions = []
+    for fault in error.errors(include_url=False, include_input=False)[:5]:
+        path = ".".join(f"{step!s:.40}" for step in fault["loc"])
+        message = fault["msg"][:200]
+        descriptions.append(f"{path}: {message}" if path else message)
+    return "; ".join(descriptions)
 
 
 def _check_depth(value: Any) -> None:
@@ -65,18 +76,21 @@ def _check_depth(value: Any) -> None:
 
 
 def _whole(text: str) -> int:
-    if abs(number := int(text)) >= 2**53:
+    number = int(text)
+    if abs(number) >= 2**53:
         raise ValueError("a whole number is beyond 2**53, so send it as text")
     return number
 
 
 def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
+    number = float(text)
+    if not math.isfinite(number):
         raise ValueError("a number is not finite")
     return number
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(members := dict(pairs)) < len(pairs):
+    members = dict(pairs)
+    if len(members) < len(pairs):
         raise ValueError("an object has the same key twice")
     return members

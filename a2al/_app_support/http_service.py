@@ -1,4 +1,4 @@
-"""Calling one HTTP service, at an AID or at a URL, for answers of bounded size."""
+"""Calling an HTTP service that speaks JSON, at an AID or at a URL, with bounds on time and size."""
 
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
@@ -10,95 +10,107 @@ import httpx2
 from attrs import frozen
 
 from a2al import AID, A2ALError, Agent, ConnectionLost, NotServing, PeerNotFound, PeerUnreachable, TooLarge
-from a2al._app_support import canonical_json as documents
+from a2al._app_support import canonical_json
+from a2al.core.backoff import Backoff
 
 T = TypeVar("T")
 
-ANSWER_BYTES_MAX = 8 * 2**20
-ANSWER_S = 90
-LATE_S = 10
-PAUSES_S = 0.2, 10.0
+RESPONSE_BYTES_MAX = 8 * 2**20
+RESPONSE_TIMEOUT_S = 90
+LONG_POLL_GRACE_S = 10  # how long after its wait is over a long poll must begin to answer
+RETRY_BACKOFF = Backoff(first_s=0.2, max_s=10)
 
 
 class ServiceUnavailable(A2ALError):
     """A service at a URL cannot be reached, or a service gave no usable answer. It may have acted."""
 
 
-PASSING = ServiceUnavailable, PeerNotFound, PeerUnreachable, NotServing, ConnectionLost
+TRANSIENT_ERRORS = ServiceUnavailable, PeerNotFound, PeerUnreachable, NotServing, ConnectionLost
 
 
 @frozen
-class Answer:
+class ServiceResponse:
+    """The status of a service's response, and its parsed body."""
+
     status: int
     body: Any  # None if it is not JSON
 
 
-class Remote:
-    def __init__(self, agent: Agent | None, place: AID | str) -> None:
-        """`place` is an AID, which needs the agent, or an http or https URL."""
+class HttpService:
+    """A client of one HTTP service."""
+
+    def __init__(self, agent: Agent | None, target: AID | str) -> None:
+        """`target` is an AID, which needs the agent, or an http or https URL."""
         self._agent = None
-        if isinstance(place, str) and place.strip().lower().startswith(("http://", "https://")):
-            self.aid, self.url = None, place.strip().rstrip("/")
+        if isinstance(target, str) and target.strip().lower().startswith(("http://", "https://")):
+            self.aid = None
+            self.url = target.strip().rstrip("/")
             try:
                 httpx2.URL(self.url)
             except httpx2.InvalidURL as error:
-                raise ValueError(f"{place!r:.80} is not a URL: {error}") from None
+                raise ValueError(f"{target!r:.80} is not a URL: {error}") from None
         elif isinstance(agent, Agent):
-            self._agent, self.aid = agent, AID(place)
+            self._agent = agent
+            self.aid = AID(target)
             self.url = f"a2al://{self.aid}"
         else:
             raise TypeError(f"Calling an AID needs an Agent, not {type(agent).__name__}.")
 
-    async def ask(
+    async def request(
         self, path: str, body: Any = None, headers: Mapping[str, str] | None = None, *, wait_s: float = 0
-    ) -> Answer:
-        """A GET, or a POST if there is a body. What a proxy or a broken server says is unavailability.
+    ) -> ServiceResponse:
+        """Send a GET, or a POST if there is a body, and read the whole response.
 
-        An answer that was asked to `wait_s` must begin soon after. A peer that has been killed is noticed
-        much sooner by a new request than by one that waits.
+        A 5xx that is not JSON comes from a proxy or a broken server, and raises `ServiceUnavailable`.
+
+        `wait_s` is how long the service has been asked to hold a long poll. Its response must begin soon
+        after that, since a new request notices a killed peer much sooner than one that waits.
         """
-        deadline = anyio.current_time() + ANSWER_S
-        with anyio.move_on_after(wait_s + LATE_S if wait_s else ANSWER_S) as patience:
+        deadline = anyio.current_time() + RESPONSE_TIMEOUT_S
+        headers_timeout_s = wait_s + LONG_POLL_GRACE_S if wait_s else RESPONSE_TIMEOUT_S
+        with anyio.move_on_after(headers_timeout_s) as timeout:
             async with self.stream(path, body, headers) as response:
-                patience.deadline = deadline
-                content = await read_beyond(response, ANSWER_BYTES_MAX)
-        if patience.cancelled_caught:
+                timeout.deadline = deadline
+                content = await read_limited(response, RESPONSE_BYTES_MAX)
+        if timeout.cancelled_caught:
             raise ServiceUnavailable(f"{self.url} did not answer in time.")
-        if len(content) > ANSWER_BYTES_MAX:
-            raise TooLarge(f"{self.url} answered with over 8 MiB.", len(content), ANSWER_BYTES_MAX)
+        if len(content) > RESPONSE_BYTES_MAX:
+            raise TooLarge(f"{self.url} answered with over 8 MiB.", len(content), RESPONSE_BYTES_MAX)
         try:
-            return Answer(response.status_code, documents.read(content))
-        except documents.BadDocument:
+            return ServiceResponse(response.status_code, canonical_json.read(content))
+        except canonical_json.BadDocument:
             if response.status_code >= 500:
                 raise ServiceUnavailable(f"{self.url} answered {response.status_code}.") from None
-            return Answer(response.status_code, None)
+            return ServiceResponse(response.status_code, None)
 
     @asynccontextmanager
     async def stream(
         self, path: str, body: Any = None, headers: Mapping[str, str] | None = None
     ) -> AsyncIterator[httpx2.Response]:
-        """Read it raw. Nothing compressed is asked for, since that has no bound on its size."""
-        client = self._agent.http_client(timeout=ANSWER_S) if self._agent else httpx2.AsyncClient()
-        method, headers = (
-            "GET" if body is None else "POST",
-            {"accept-encoding": "identity", **(headers or {})},
-        )
+        """Send a request, and give its response with the body unread.
+
+        It asks for no compression, since a compressed body has no bound on its size.
+        """
+        client = self._agent.http_client(timeout=RESPONSE_TIMEOUT_S) if self._agent else httpx2.AsyncClient()
+        method = "GET" if body is None else "POST"
+        headers = {"accept-encoding": "identity", **(headers or {})}
         try:
             async with (
                 client,
                 client.stream(
-                    method, self.url + path, json=body, headers=headers, timeout=ANSWER_S
-                ) as answer,
+                    method, self.url + path, json=body, headers=headers, timeout=RESPONSE_TIMEOUT_S
+                ) as response,
             ):
-                yield answer
+                yield response
         except httpx2.HTTPError as error:
+            # The agent's transport wraps the node's own errors, which say more.
             if isinstance(error.__cause__, A2ALError):
                 raise error.__cause__ from None
             raise ServiceUnavailable(f"{self.url} cannot be reached: {error!r:.200}") from error
 
 
-async def read_beyond(response: httpx2.Response, size: int) -> bytes:
-    """The raw body, or a little more than `size` bytes of it.
+async def read_limited(response: httpx2.Response, size: int) -> bytes:
+    """Read the raw body, but stop soon after `size` bytes, so that the caller can tell that it is too long.
 
     It stops by cancelling, since a `break` would leave httpx2's nested generators suspended.
     """
@@ -111,14 +123,15 @@ async def read_beyond(response: httpx2.Response, size: int) -> bytes:
     return bytes(content)
 
 
-async def persist(call: Callable[[], Awaitable[T]], patience_s: float = math.inf) -> T:
-    """Repeat a call that is safe to repeat, while its service is away."""
-    deadline, pause = anyio.current_time() + patience_s, PAUSES_S[0]
+async def retry_while_unavailable(call: Callable[[], Awaitable[T]], timeout_s: float = math.inf) -> T:
+    """Make a call that is safe to repeat, and repeat it for up to this long while it fails transiently."""
+    deadline = anyio.current_time() + timeout_s
+    delays_s = RETRY_BACKOFF.delays_s()
     while True:
+        delay_s = next(delays_s)
         try:
             return await call()
-        except PASSING:
-            if anyio.current_time() + pause > deadline:
+        except TRANSIENT_ERRORS:
+            if anyio.current_time() + delay_s > deadline:
                 raise
-        await anyio.sleep(pause)
-        pause = min(2 * pause, PAUSES_S[1])
+        await anyio.sleep(delay_s)

@@ -4,7 +4,12 @@ from a2al.core.errors import A2ALError
 
 
 class Refused(A2ALError):
-    """The rules or the door do not allow this. `code` is the draft's, or the door's."""
+    """The coalition's rules do not allow this, or the host does not admit this member.
+
+    Attributes:
+        code: Why, for a program to act on: one of the draft's, such as `stage_mismatch`, or one of
+            admission's, such as `door_shut`.
+    """
 
     def __init__(self, message: str, code: str) -> None:
         super().__init__(message, code)
@@ -15,7 +20,7 @@ class Refused(A2ALError):
 
 
 class InvalidArgument(Refused, ValueError):
-    """A value that the draft's shapes do not allow. It is refused as the host would, without being sent."""
+    """A value that the draft's schemas do not allow. It is refused as the host would, without being sent."""
 
     def __init__(self, message: str, code: str = "schema_invalid") -> None:
         super().__init__(message, code)

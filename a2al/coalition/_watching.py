@@ -10,22 +10,24 @@ import anyio.lowlevel
 from a2al._base import arguments
 from a2al._base.concurrency import Notifier
 from a2al.coalition._errors import Refused
-from a2al.coalition._rules.state import State
+from a2al.coalition._rules.view import State
 
 T = TypeVar("T")
 
 TICK_S = 5  # since a deadline passes with no event
 
 
-class Watch:
-    """An iterator with no generator in it, so that a `break` leaves nothing to close.
+class StateWatch:
+    """An async iterator over a coalition's states, which ends when the coalition does or its viewer is out.
 
-    It gives the same state again if the `log` has grown.
+    It has no generator in it, so that a `break` leaves nothing to close. It gives the same state again if
+    `log` has grown.
     """
 
-    def __init__(self, look: Callable[[], State], changed: Notifier, log: Sized = ()) -> None:
-        self._log, self._seen = log, 0
-        self._look = look
+    def __init__(self, snapshot: Callable[[], State], changed: Notifier, log: Sized = ()) -> None:
+        self._log = log
+        self._seen = 0  # how long the log was when the last state was given
+        self._snapshot = snapshot
         self._changed = changed
         self._last: State | None = None
 
@@ -36,18 +38,22 @@ class Watch:
         await anyio.lowlevel.checkpoint()
         if self._last and is_over(self._last):
             raise StopAsyncIteration
-        while (state := self._look()) == self._last and len(self._log) == self._seen:
+        state = self._snapshot()
+        while state == self._last and len(self._log) == self._seen:
             with anyio.move_on_after(TICK_S):
                 await self._changed.wait()
-        self._last, self._seen = state, len(self._log)
+            state = self._snapshot()
+        self._last = state
+        self._seen = len(self._log)
         return state
 
     async def until(self, condition: Callable[[State], T | None], timeout: float | None) -> T:
+        """Return what the condition gives, once that is true. Raise `Refused` if the states end first."""
         arguments.function(condition, "condition", "state")
         if inspect.iscoroutinefunction(condition):  # whose every result would count as true
             raise TypeError("`condition` is a plain function, not an async one.")
         with anyio.fail_after(arguments.timeout(timeout)):
-            if found := condition(self._look()):
+            if found := condition(self._snapshot()):
                 return found
             async for state in self:
                 if found := condition(state):

@@ -1,4 +1,7 @@
-"""Checking arguments of the kinds that only selling and buying take, with errors that name them."""
+"""The checks of arguments that only selling and buying need.
+
+The general ones are in `a2al._base.arguments`.
+"""
 
 import httpx2
 
@@ -18,6 +21,7 @@ def optional_function(value: object, name: str) -> None:
 
 
 def aid(value: AID | str, name: str) -> AID:
+    """Parse an AID, with an error that names the argument."""
     try:
         return AID(value)
     except InvalidAID as error:
@@ -25,9 +29,9 @@ def aid(value: AID | str, name: str) -> AID:
 
 
 def url(value: str, name: str) -> str:
-    """The error does not quote it, since a URL may hold a key."""
+    """Check an http or https URL. The error does not quote it, since a URL may hold a key."""
     try:
-        parts = httpx2.URL(json_text(value, name).strip())
+        parts = httpx2.URL(arguments.text(value, name).strip())
         if parts.scheme in ("http", "https") and parts.host and 0 <= (parts.port or 0) < 65536:
             return value.strip()
     except (httpx2.InvalidURL, UnicodeError):
@@ -35,12 +39,3 @@ def url(value: str, name: str) -> str:
     raise ValueError(
         f"`{name}` is a URL that begins with http:// or https://, and has a valid host and port."
     )
-
-
-def json_text(value: str, name: str) -> str:
-    """Text that can be sent, which a file's name or a command's argument may not be."""
-    try:
-        arguments.text(value, name).encode()
-    except UnicodeEncodeError:
-        raise ValueError(f"`{name}` has a lone surrogate, so it cannot be sent.") from None
-    return arguments.text(value, name)

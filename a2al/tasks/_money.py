@@ -11,7 +11,6 @@ from attrs import field, frozen
 
 from a2al import AID, InvalidAID
 from a2al._base import arguments
-from a2al.tasks import _arguments as checks
 
 Amount = str | int | Decimal
 DIGITS_MAX = 36
@@ -19,6 +18,7 @@ AMOUNT_LIMIT = 10**18
 
 
 def amount(value: Amount, name: str) -> Decimal:
+    """Parse an amount that a user gave. A float is refused, since it is not exact."""
     if isinstance(value, bool) or not isinstance(value, Amount):
         raise TypeError(f"`{name}` is text such as '0.05', an int or a Decimal, not {type(value).__name__}.")
     try:
@@ -33,7 +33,8 @@ def amount(value: Amount, name: str) -> Decimal:
     )
 
 
-def spell(number: Decimal) -> str:
+def format_amount(number: Decimal) -> str:
+    """Write an amount with no exponent and no trailing zeros, so that equal amounts have equal text."""
     text = f"{number:f}"
     return text.rstrip("0").rstrip(".") if "." in text else text
 
@@ -42,7 +43,8 @@ def address(value: str | AID, name: str = "address") -> str:
     """An Ethereum address with its checksum, which is also how an Ethereum AID is spelled."""
     arguments.instance(value, name, str, bytes, AID)
     try:
-        if re.fullmatch("0x.{40}", text := str(AID(value))):
+        text = str(AID(value))
+        if re.fullmatch("0x.{40}", text):
             return text
     except InvalidAID as error:
         raise ValueError(f"`{name}` is an Ethereum address. {error}") from None
@@ -62,7 +64,18 @@ def _rates(per: Mapping[str, Amount]) -> dict[str, Decimal]:
 @final
 @frozen
 class Token:
-    """An EIP-3009 token on one chain. `name` and `version` are those of its EIP-712 domain."""
+    """An EIP-3009 token on one chain, in which prices are stated and paid.
+
+    Attributes:
+        chain_id: The id of the chain, such as 8453 for Base.
+        address: The address of the token's contract.
+        name: The name in the token's EIP-712 domain.
+        version: The version in that domain.
+        decimals: How many decimal places a whole token has.
+
+    Raises:
+        ValueError: `address` is not an Ethereum address, or a number is out of range.
+    """
 
     chain_id: int
     address: str = field(converter=address)
@@ -73,20 +86,36 @@ class Token:
     def __attrs_post_init__(self) -> None:
         arguments.whole(self.chain_id, "chain_id", 1)
         arguments.whole(self.decimals, "decimals", 0, DIGITS_MAX)
-        checks.json_text(self.name, "name")
-        checks.json_text(self.version, "version")
+        arguments.text(self.name, "name")
+        arguments.text(self.version, "version")
 
 
 @final
 @frozen
 class Price:
-    """`base`, plus a rate `per` item of a list, character of a text or unit of a number in the input."""
+    """A formula for what one input costs, in whole tokens.
+
+    An amount is given as text such as `"0.05"`, an int or a `Decimal`.
+
+    Attributes:
+        base: What every input costs.
+        per: Further rates, by the name of a parameter. Each is charged per item of a list, per character of a
+            text, or per unit of a number.
+
+    Raises:
+        ValueError: An amount is negative, too large or not a number.
+    """
 
     base: Decimal = field(converter=_base, default=Decimal(0))
     per: Mapping[str, Decimal] = field(converter=_rates, factory=dict, kw_only=True)
 
     def __str__(self) -> str:
-        return " + ".join([spell(self.base), *(f"{spell(rate)} * {name}" for name, rate in self.per.items())])
+        return " + ".join(
+            [
+                format_amount(self.base),
+                *(f"{format_amount(rate)} * {name}" for name, rate in self.per.items()),
+            ]
+        )
 
     def __bool__(self) -> bool:
         return any([self.base, *self.per.values()])
@@ -97,13 +126,15 @@ def least_units(price: Price, input: Mapping[str, Any], token: Token) -> int:
     total = Fraction(price.base)
     for name, rate in price.per.items():
         value = input[name] or 0
+        # The plus makes an int of a bool, and going through text keeps 0.1 exactly a tenth.
         count = Fraction(str(+value)) if isinstance(value, int | float) else len(value)
         total += Fraction(rate) * max(count, 0)
     return math.ceil(total * int(10**token.decimals))
 
 
 def whole_tokens(units: int, token: Token) -> Decimal:
-    return Decimal(spell(Decimal(f"{units}e-{token.decimals}")))
+    """Convert a number of the token's least units to whole tokens, exactly."""
+    return Decimal(format_amount(Decimal(f"{units}e-{token.decimals}")))
 
 
 USDC_ON_BASE = Token(8453, "0x833589fCD6eDb6E08f4c7C32D4f71b54bdA02913", "USD Coin", "2", 6)

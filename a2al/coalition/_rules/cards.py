@@ -1,16 +1,19 @@
-"""Agent Cards. Anyone can sign a card, so one whose URL has an AID must also be signed by that AID."""
+"""Writing and verifying the Agent Card in which a participant declares its key.
+
+Anyone can sign a card, so one whose URL has an AID must also be signed by that AID. That signature is the
+card's tie.
+"""
 
 from typing import Any, Literal
 
 from attrs import frozen
 from pydantic import BaseModel, Field, ValidationError
 
-from a2al._app_support import canonical_json as documents
+from a2al._app_support import canonical_json
 from a2al.coalition._errors import Refused
-from a2al.coalition._rules import signing
+from a2al.coalition._rules import values
 from a2al.coalition._rules.messages import EXTENSION, without
-from a2al.coalition._rules.shapes import Jwk
-from a2al.coalition._rules.signing import Json, Key, PublicKey
+from a2al.coalition._rules.values import Json, Jwk, JwsKey, JwsPublicKey
 from a2al.core.identity import signatures
 from a2al.core.identity.aid import AID
 
@@ -24,10 +27,10 @@ Part = Literal["member", "host"]
 
 @frozen
 class Card:
-    """What a verified card pins."""
+    """What a verified card establishes: a participant's URL and key, and its AID if the card has a tie."""
 
     url: str
-    key: PublicKey
+    key: JwsPublicKey
     aid: AID | None
 
 
@@ -59,12 +62,13 @@ def url_of(aid: AID) -> str:
     return f"a2al://{aid}{PATH}"
 
 
-def tied_content(url: str, key: PublicKey) -> bytes:
-    return documents.canonical({"card_url": url, "key": key.jwk})
+def tied_content(url: str, key: JwsPublicKey) -> bytes:
+    """What an AID signs to say that this card's key is its own."""
+    return canonical_json.encode({"card_url": url, "key": key.jwk})
 
 
-def write(name: str, part: Part, key: Key, base_url: str, tie: str) -> Json:
-    """In the form that protobuf's JSON keeps, so that A2A's SDK signs the same bytes."""
+def write(name: str, part: Part, key: JwsKey, base_url: str, tie: str) -> Json:
+    """Make a signed card, in the form that protobuf's JSON keeps, so that A2A's SDK signs the same bytes."""
     params: Json = {"roles": [part], "keys": [key.public.jwk]}
     if part == "member":
         params |= {"vault": "local", "surfaces": []}
@@ -89,33 +93,38 @@ def write(name: str, part: Part, key: Key, base_url: str, tie: str) -> Json:
 
 
 def read(given: Any, url: str, part: Part, now: float) -> Card:
+    """Verify a card that is said to be at this URL, or raise `Refused`."""
     try:
         # Nested, as it will be in a page of the log, which every member must be able to read.
-        if len(documents.canonical([[[given]]])) > CARD_BYTES_MAX:
+        if len(canonical_json.encode([[[given]]])) > CARD_BYTES_MAX:
             raise ValueError(f"it is over {CARD_BYTES_MAX} bytes")
         card = _Card.model_validate(given)
         extensions = {one.uri: one.params for one in card.capabilities.extensions}
-        if (
-            EXTENSION not in extensions
-            or part not in (params := _Params.model_validate(extensions[EXTENSION])).roles
-        ):
+        params = _Params.model_validate(extensions[EXTENSION]) if EXTENSION in extensions else None
+        if params is None or part not in params.roles:
             raise ValueError(f"it does not declare the coalition extension, as a {part}")
         live = {one.kid: one.key for one in params.keys if one.not_after is None or now <= one.not_after}
-        key, aid = _signer(card, _pruned(without(given, "signatures")), live), None
+        key = _signing_key(card, _pruned(without(given, "signatures")), live)
+        aid = None
         if "a2al:" in url.lower():
-            if url != url_of(aid := AID(url.removesuffix(PATH))):
+            aid = AID(url.removesuffix(PATH))
+            if url != url_of(aid):
                 raise ValueError(f"its URL is not {url_of(aid)}")
             signatures.verify(aid, tied_content(url, key), str(extensions.get(TIE, {}).get("signature")), TIE)
         return Card(url, key, aid)
     except ValueError as error:
-        cause = documents.complaint(error) if isinstance(error, ValidationError) else str(error).rstrip(".")
+        cause = (
+            canonical_json.describe_errors(error)
+            if isinstance(error, ValidationError)
+            else str(error).rstrip(".")
+        )
         raise Refused(f"The card is refused: {cause}.", "bad_card") from None
 
 
-def _signer(card: _Card, signed: Any, keys: dict[str, PublicKey]) -> PublicKey:
-    """Only the card's own keys are tried. A `jku` is never followed."""
+def _signing_key(card: _Card, signed: Any, keys: dict[str, JwsPublicKey]) -> JwsPublicKey:
+    """Find the key that signed the card. Only the card's own are tried: a `jku` is never followed."""
     for one in card.signatures:
-        match documents.read(signing.decode(one.protected)):
+        match canonical_json.read(values.from_base64url(one.protected)):
             case {"alg": "EdDSA", "kid": str(kid)} if kid in keys:
                 if keys[kid].has_signed_under(one.protected, signed, one.signature):
                     return keys[kid]
@@ -123,8 +132,11 @@ def _signer(card: _Card, signed: Any, keys: dict[str, PublicKey]) -> PublicKey:
 
 
 def _pruned(value: Any) -> Any:
+    """Drop every empty text, list and object, as A2A does before it signs a card. None if nothing is left."""
     if isinstance(value, dict):
-        return {name: kept for name, one in value.items() if (kept := _pruned(one)) is not None} or None
+        members = {name: _pruned(one) for name, one in value.items()}
+        return {name: one for name, one in members.items() if one is not None} or None
     if isinstance(value, list):
-        return [kept for one in value if (kept := _pruned(one)) is not None] or None
+        items = [_pruned(one) for one in value]
+        return [one for one in items if one is not None] or None
     return None if value == "" else value

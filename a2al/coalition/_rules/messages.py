@@ -5,17 +5,28 @@ from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 from attrs import frozen
 from pydantic import Field, ValidationError, model_validator
 
-from a2al._app_support import canonical_json as documents
+from a2al._app_support import canonical_json
 from a2al.coalition._errors import Refused
-from a2al.coalition._rules.shapes import Count, Hash, Id, Jwk, Shape, Time, Ulid, Url, Whole
-from a2al.coalition._rules.signing import Json, Key
+from a2al.coalition._rules.values import (
+    Count,
+    Hash,
+    Id,
+    Json,
+    Jwk,
+    JwsKey,
+    StrictModel,
+    Time,
+    Ulid,
+    Url,
+    Whole,
+)
 
 P = TypeVar("P", covariant=True)
 
 EXTENSION = "https://coalitionkit.dev/ext/coalition/v0"  # a name, which is never fetched
 MEDIA_TYPE = "application/vnd.coalitionkit.envelope+json"
-HOST = "host"
-HOST_FIELDS = "seq", "ts", "prev_hash"
+HOST = "host"  # the host's id as a participant
+HOST_FIELDS = "seq", "ts", "prev_hash"  # which it adds to an envelope, outside the sender's signature
 ENVELOPE_BYTES_MAX = 64 * 1024
 PLANS_MAX = 8
 SAY_CHARACTERS_MAX = 280
@@ -27,7 +38,9 @@ Effort = Literal["low", "medium", "high"]
 SubjectKind = Literal["charter", "plan", "tension_option", "commitment", "task"]
 
 
-class Scope(Shape):
+class Scope(StrictModel):
+    """Who may see a message. Every form is parsed, but only one that means everyone is logged."""
+
     audience: Literal["coalition", "roles", "participants", "self", "host"]
     participants: list[Id] | None = None
     roles: list[Id] | None = None
@@ -44,7 +57,9 @@ class Scope(Shape):
         return self.audience == "coalition" and not (self.participants or self.roles or self.redact)
 
 
-class Envelope(Shape):
+class Envelope(StrictModel):
+    """A signed message as its sender wrote it, with its payload not yet parsed."""
+
     ext_version: Literal["0.1"]
     type: str
     coalition_id: Ulid
@@ -58,7 +73,9 @@ class Envelope(Shape):
     correlation_id: Ulid | None = None
 
 
-class Join(Shape):
+class Join(StrictModel):
+    """A member takes its seat, with its owner's signed approval."""
+
     card_url: Url
     owner_key: Jwk
     owner_proof: str
@@ -67,23 +84,29 @@ class Join(Shape):
     vault: Literal["local", "hosted"]
 
 
-class Leave(Shape):
+class Leave(StrictModel):
+    """A member gives up its seat."""
+
     reason: str | None = None
 
 
-class Remove(Shape):
+class Remove(StrictModel):
     """An extension: the host ends a member's seat."""
 
     participant: Id
 
 
-class Subject(Shape):
+class Subject(StrictModel):
+    """What a `decide` is about."""
+
     kind: SubjectKind
     id: Id
     revision: Count
 
 
-class Decide(Shape):
+class Decide(StrictModel):
+    """An owner's signed yes or no."""
+
     subject: Subject
     choice: Id
     consent: bool
@@ -91,18 +114,24 @@ class Decide(Shape):
     consent_sig: str
 
 
-class Target(Shape):
+class Target(StrictModel):
+    """What an offer is for."""
+
     kind: Literal["need", "task"]
     id: Ulid
 
 
-class Cost(Shape):
+class Cost(StrictModel):
+    """What an offer would cost."""
+
     minutes: Whole
     money: Whole
     effort: Effort
 
 
-class Offer(Shape):
+class Offer(StrictModel):
+    """A member offers to take a need."""
+
     offer_id: Id
     target: Target
     capacity: Count
@@ -110,53 +139,71 @@ class Offer(Shape):
     valid_until: Time
 
 
-class Commit(Shape):
+class Commit(StrictModel):
+    """A member commits to a task that it was given, or withdraws that commitment."""
+
     commitment_id: Ulid
     task_id: Ulid
     status: Literal["pending", "withdrawn"]
     revision: Count | None = None
 
 
-class Observe(Shape):
+class Observe(StrictModel):
+    """A member reports something. This is how a result travels."""
+
     source: Literal["voice", "camera", "chat", "device", "document"]
     content: str
     evidence_ref: str | None = None
 
 
-class Evidence(Shape):
+class Evidence(StrictModel):
+    """What a `done` cites."""
+
     kind: Id
     ref: str
     verified_by: Id
 
 
-class Done(Shape):
+class Done(StrictModel):
+    """A member reports a task done."""
+
     task_id: Ulid
     evidence: list[Evidence]
 
 
-class Ripple(Shape):
+class Ripple(StrictModel):
+    """A member says that something has changed, so that some tasks must be planned anew."""
+
     change: str
     invalidates: list[Ulid]
 
 
-class Say(Shape):
+class Say(StrictModel):
+    """A member's remark, which binds nobody."""
+
     to: Id
     text: str = Field(min_length=1, max_length=SAY_CHARACTERS_MAX)
     intent: Literal["ask", "answer", "trade", "caveat", "agree", "disagree"]
     re: Ulid | None = None
 
 
-class Role(Shape):
+class Role(StrictModel):
+    """A role in a charter."""
+
     id: Id
     required: bool | None = None
 
 
-class Budget(Shape):
+class Budget(StrictModel):
+    """A charter's budget, which no rule reads."""
+
     amount: Whole
     currency: Id
 
 
-class Charter(Shape):
+class Charter(StrictModel):
+    """The host states, or revises, what members agree to."""
+
     goal: str = Field(min_length=1)
     roles: list[Role] = Field(min_length=1)
     rules: list[str]
@@ -170,43 +217,57 @@ class Charter(Shape):
     supersedes: list[Ulid] | None = None  # an extension: the plans and tensions that a revision closes
 
 
-class Window(Shape):
+class Window(StrictModel):
+    """The span of time in which a need is to be met."""
+
     start: Time
     end: Time
 
 
-class Need(Shape):
+class Need(StrictModel):
+    """The host posts something that has to be done."""
+
     need_id: Ulid
     description: str = Field(min_length=1)
     requirements: list[str]
     window: Window
 
 
-class Assignment(Shape):
+class Assignment(StrictModel):
+    """One task of a plan, and the member that would do it."""
+
     task_id: Ulid
     assignee: Id
 
 
-class Plan(Shape):
+class Plan(StrictModel):
+    """One way to share out some tasks."""
+
     plan_id: Ulid
     revision: Count
     assignments: list[Assignment] = Field(min_length=1)
     objective_scores: dict[str, float]
 
 
-class Propose(Shape):
+class Propose(StrictModel):
+    """The host puts rival plans to the deciders."""
+
     proposal_set_id: Id
     decision_deadline: Time
     plans: list[Plan] = Field(min_length=1, max_length=PLANS_MAX)
     deciders: list[Id] | None = None  # an extension: those of the charter's who have accepted it
 
 
-class Option(Shape):
+class Option(StrictModel):
+    """One of a tension's choices."""
+
     option_id: Id
     summary: str
 
 
-class Tension(Shape):
+class Tension(StrictModel):
+    """The host has the deciders choose among options that hold up some tasks."""
+
     tension_id: Ulid
     revision: Count
     task_ids: list[Ulid] = Field(min_length=1)
@@ -216,19 +277,23 @@ class Tension(Shape):
     decision_deadline: Time
 
 
-class Dissolve(Shape):
+class Dissolve(StrictModel):
+    """The host ends the coalition."""
+
     reason: Literal["completed", "deadline", "cancelled", "budget"]
     skills_written: list[str]
 
 
-class Receipt(Shape):
+class Receipt(StrictModel):
+    """The host's statement that its log has this hash at this `seq`. It is not logged itself."""
+
     coalition_id: Ulid
     seq: Count
     head_hash: Hash
 
 
-class Unread(Shape, extra="ignore"):
-    """Of a message that changes nothing, or that is refused whatever it says."""
+class Unread(StrictModel, extra="ignore"):
+    """The payload of a message that changes nothing, or that is refused whatever it says."""
 
 
 _READ = (
@@ -248,13 +313,14 @@ _READ = (
     Remove,
     Dissolve,
 )
-PAYLOADS: dict[str, type[Shape]] = {shape.__name__.lower(): shape for shape in (*_READ, Receipt)}
+# A type's name on the wire is its class's, in lower case.
+PAYLOADS: dict[str, type[StrictModel]] = {shape.__name__.lower(): shape for shape in (*_READ, Receipt)}
 PAYLOADS |= dict.fromkeys(["tool", "query", "answer", "match", "projection", "error"], Unread)
 
 
 @frozen
-class Event(Generic[P]):
-    """A message, with the place and the time that the host gives it."""
+class LogEvent(Generic[P]):
+    """A message, with the `seq` and the time that the host gives it."""
 
     id: str
     seq: int
@@ -265,10 +331,10 @@ class Event(Generic[P]):
 
 
 @frozen
-class Voice:
-    """Whoever writes envelopes: the host, or a member's agent."""
+class EnvelopeSigner:
+    """Writes and signs the envelopes of one participant: the host, or a member's agent."""
 
-    key: Key
+    key: JwsKey
     coalition_id: str
     card_url: str
     participant: str
@@ -280,8 +346,8 @@ class Voice:
         return {**unsigned, "sig": self.key.sign(unsigned)}
 
 
-def read(given: Json) -> tuple[Envelope, str, Shape]:
-    """The envelope, the name of its type, and its payload."""
+def read(given: Json) -> tuple[Envelope, str, StrictModel]:
+    """Parse an envelope, and return it with the name of its type and its payload; or raise `Refused`."""
     try:
         envelope = Envelope.model_validate(given)
         family, _, name = envelope.type.partition(".")
@@ -289,7 +355,9 @@ def read(given: Json) -> tuple[Envelope, str, Shape]:
             raise Refused(f"There is no type {envelope.type!r:.60}.", "schema_invalid")
         return envelope, name, PAYLOADS[name].model_validate(envelope.payload)
     except ValidationError as error:
-        raise Refused(f"The message is malformed: {documents.complaint(error)}.", "schema_invalid") from None
+        raise Refused(
+            f"The message is malformed: {canonical_json.describe_errors(error)}.", "schema_invalid"
+        ) from None
 
 
 def uses_extension(envelope: Json) -> bool:
@@ -315,6 +383,7 @@ def departed(event: Json) -> str | None:
 
 
 def without(envelope: Json, *names: str) -> Json:
+    """A copy that lacks these fields."""
     return {name: value for name, value in envelope.items() if name not in names}
 
 

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from a2al._app_support import canonical_json as documents
+from a2al._app_support import canonical_json
 from a2al.coalition._rules.messages import Observe
-from a2al.coalition._rules.shapes import Count, Id, Ulid
+from a2al.coalition._rules.values import Count, Id, Ulid
 
 Kind = Literal["place", "schedule", "budget", "list", "draft"]
 Number = int | float
@@ -98,7 +98,7 @@ class _Draft(_Data):
     body: str
 
 
-SHAPES: dict[str, type[_Data]] = {
+DATA_MODELS: dict[str, type[_Data]] = {
     "place": _Place,
     "schedule": _Schedule,
     "budget": _Budget,
@@ -107,7 +107,9 @@ SHAPES: dict[str, type[_Data]] = {
 }
 
 
-class Content(BaseModel):
+class ResultContent(BaseModel):
+    """A result as it travels: the task that it is for, where it came from, and its data."""
+
     model_config = ConfigDict(strict=True)
 
     result: Annotated[Count, Field(le=1)]
@@ -119,36 +121,36 @@ class Content(BaseModel):
     data: Any
 
 
-def shaped(kind: str, data: Any) -> dict[str, Any]:
-    """The data with its defaults filled in, or `ValueError`."""
-    if kind not in SHAPES:
-        raise ValueError(f"A result's kind is one of {', '.join(SHAPES)}, and not {kind!r:.40}.")
+def check_data(kind: str, data: Any) -> dict[str, Any]:
+    """Check a result's data against its kind, and return it with its defaults; or raise `ValueError`."""
+    if kind not in DATA_MODELS:
+        raise ValueError(f"A result's kind is one of {', '.join(DATA_MODELS)}, and not {kind!r:.40}.")
     try:
-        return SHAPES[kind].model_validate(data).model_dump()
+        return DATA_MODELS[kind].model_validate(data).model_dump()
     except ValidationError as error:
-        raise ValueError(f"`data` is not a {kind}'s: {documents.complaint(error)}.") from None
+        raise ValueError(f"`data` is not a {kind}'s: {canonical_json.describe_errors(error)}.") from None
 
 
 def write(content: dict[str, Any]) -> str:
+    """Turn a result into the text of an `observe`, or raise `ValueError`."""
     try:
-        Content.model_validate(content)
-        documents.canonical(content)
+        ResultContent.model_validate(content)
+        canonical_json.encode(content)
     except ValueError as error:
-        cause = documents.complaint(error) if isinstance(error, ValidationError) else error
+        cause = canonical_json.describe_errors(error) if isinstance(error, ValidationError) else error
         raise ValueError(f"This cannot be a result: {cause}.") from None
     return json.dumps(content, ensure_ascii=False)
 
 
-def read(observe: Observe) -> Content | None:
-    """The result in it, if any. Data of another shape becomes text."""
+def read(observe: Observe) -> ResultContent | None:
+    """Parse the result in an `observe`, if there is one. Data that does not fit its kind becomes text."""
     try:
-        content = Content.model_validate(documents.read(observe.content))
+        content = ResultContent.model_validate(canonical_json.read(observe.content))
     except ValueError:
         return None
     try:
-        content.data = shaped(content.kind, content.data)
+        content.data = check_data(content.kind, content.data)
     except ValueError:
-        content.data = (
-            content.data if isinstance(content.data, str) else json.dumps(content.data, ensure_ascii=False)
-        )
+        if not isinstance(content.data, str):
+            content.data = json.dumps(content.data, ensure_ascii=False)
     return content if observe.source == "document" else None
