@@ -10,6 +10,7 @@ import importlib
 import inspect
 import re
 import sys
+import types
 import typing
 from collections.abc import Iterator
 from typing import Any
@@ -74,6 +75,12 @@ def is_class(value: object) -> bool:
     return inspect.isclass(value) and typing.get_origin(value) is None
 
 
+def is_constructed(package: str, name: str, kind: type) -> bool:
+    if package.startswith("a2al.core"):
+        return not issubclass(kind, BaseException | enum.Enum)
+    return name in CONSTRUCTED.get(package, "").split()
+
+
 def require_docstring(path: str, docstring: str | None) -> None:
     if not docstring:
         logger.warning("%s is public, and has no docstring", path)
@@ -91,6 +98,8 @@ def members_of(kind: type, path: str) -> list[str]:
         member = inspect.getattr_static(kind, name, None)
         if inspect.isfunction(member) or isinstance(member, property | classmethod | staticmethod):
             docstring = inspect.getdoc(getattr(kind, name))
+            if not docstring and any(hasattr(base, name) for base in kind.__mro__ if not is_ours(base)):
+                continue  # it implements another library's interface
             require_docstring(f"{path}.{name}", docstring)
             if ":meta private:" in (docstring or ""):
                 continue
@@ -107,7 +116,9 @@ def section(kind: type, title: str) -> str:
 def describe_class(package: str, name: str, kind: type) -> Iterator[str]:
     require_docstring(f"{package}.{name}", kind.__doc__)
     is_error = issubclass(kind, BaseException)
-    yield f".. {'autoexception' if is_error else 'autoclass'}:: {name}"
+    directive = "autoexception" if is_error else "autoclass"
+    signature = "" if is_constructed(package, name, kind) else "()"  # an explicit one hides the real one
+    yield f".. {directive}:: {name}{signature}"
     if members := members_of(kind, f"{package}.{name}"):
         yield f"   :members: {', '.join(members)}"
         yield "   :undoc-members:"
@@ -123,7 +134,7 @@ def describe_value(name: str, value: object) -> Iterator[str]:
         if module_name.startswith("a2al.") and vars(module).get(name) is value:
             docstring = ModuleAnalyzer.for_module(module_name).find_attr_docs().get(("", name), docstring)
     choices = [kind for kind in typing.get_args(value) if is_class(kind) and is_exported(kind)]
-    if choices and isinstance(value, type(int | str)):
+    if choices and isinstance(value, types.UnionType):
         links = (f":class:`~{home_of(kind.__name__, kind)}.{kind.__name__}`" for kind in choices)
         docstring = [*docstring, "", f"Its classes: {', '.join(links)}."]
     require_docstring(name, "".join(docstring))
@@ -161,18 +172,6 @@ class PublicApi(SphinxDirective):
         return self.parse_text_to_nodes("\n".join(lines))
 
 
-def hide_constructor(app: Sphinx, what: str, path: str, kind: Any, *_: object) -> tuple[str, None] | None:
-    """Give an empty signature to a class that users do not construct."""
-    if what not in ("class", "exception"):
-        return None
-    package, _, name = path.rpartition(".")
-    if name in CONSTRUCTED.get(package, "").split():
-        return None
-    if package.startswith("a2al.core") and not issubclass(kind, BaseException | enum.Enum):
-        return None
-    return "", None
-
-
 def show_public_bases(app: Sphinx, path: str, kind: type, options: object, bases: list[Any]) -> None:
     """Put the nearest public classes in the place of a private base."""
     public = [base for base in kind.__mro__[1:] if is_exported(base) or not is_ours(base)]
@@ -185,6 +184,5 @@ def show_public_bases(app: Sphinx, path: str, kind: type, options: object, bases
 
 def setup(app: Sphinx) -> dict[str, bool]:
     app.add_directive("public-api", PublicApi)
-    app.connect("autodoc-process-signature", hide_constructor)
     app.connect("autodoc-process-bases", show_public_bases)
     return {"parallel_read_safe": True}
