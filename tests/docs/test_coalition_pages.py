@@ -13,7 +13,7 @@ from tests.docs.test_examples import ROOT, blocks
 def test_the_two_programs_survive_a_restart_and_end_cleanly(tmp_path):
     @contextmanager
     def running(side, *arguments):
-        program = blocks(ROOT / "docs" / f"coalition-{side}.md")[0]
+        program = blocks(ROOT / "docs" / "how-to" / f"coalition-{side}.md")[0]
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
         command = [sys.executable, "-u", "-W", "error", "-c", program, *arguments]
         with subprocess.Popen(command, cwd=tmp_path, text=True, **pipes) as process:

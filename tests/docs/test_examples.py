@@ -14,7 +14,8 @@ import a2al
 from tests.support.agents import local_node, open_agent
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "docs" / "llms.txt", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "docs" / "llms.txt", *sorted(ROOT.glob("docs/**/*.md"))]
+TUTORIAL = ROOT / "docs" / "tutorial"
 PRINTED = {
     "quickstart.py": r"\w{42} says: Hello, \w{42}\n",
     "fastapi_service.py": r"\['HELLO', 'WORLD'\]\n\['1', '2', '3'\]\n",
@@ -44,10 +45,14 @@ def is_program(block):
     return bool(re.search(r"^(asyncio|a2al\.testing)\.run\(", block, re.MULTILINE))
 
 
-def run(source, folder):
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def run(source, folder, *arguments):
     """The one warning allowed is that of a simulated node which a program has cut off."""
     done = subprocess.run(
-        [sys.executable, "-W", "error", "-c", source], cwd=folder, capture_output=True, text=True
+        [sys.executable, "-W", "error", "-c", source, *arguments], cwd=folder, capture_output=True, text=True
     )
     assert (done.returncode, re.sub("No seed of .'198.18.*\n", "", done.stderr)) == (0, "")
     return done.stdout
@@ -67,7 +72,7 @@ def test_the_examples_transport_is_under_fifty_lines():
 
 
 def test_the_readmes_program_and_the_testing_pages(tmp_path):
-    programs = [b for page in PAGES if page.stem != "quickstart" for b in blocks(page) if is_program(b)]
+    programs = [b for page in PAGES if page.parent != TUTORIAL for b in blocks(page) if is_program(b)]
     assert len(programs) >= 2
     for program in programs:
         assert run(program, tmp_path)
@@ -75,7 +80,7 @@ def test_the_readmes_program_and_the_testing_pages(tmp_path):
 
 @pytest.mark.sealed
 def test_the_quickstarts_two_programs(tmp_path):
-    server, client = blocks(ROOT / "docs" / "quickstart.md")
+    server, client = blocks(TUTORIAL / "quickstart.md")
     with subprocess.Popen(
         [sys.executable, "-u", "-c", server], cwd=tmp_path, stdout=subprocess.PIPE
     ) as process:
@@ -86,10 +91,26 @@ def test_the_quickstarts_two_programs(tmp_path):
             process.kill()
 
 
+@pytest.mark.sealed
+def test_the_tutorial_on_messages(tmp_path):
+    seed, worker, send, collect = blocks(TUTORIAL / "first-messages.md")
+    with subprocess.Popen(
+        [sys.executable, "-u", "-c", seed], cwd=tmp_path, stdout=subprocess.PIPE
+    ) as process:
+        try:
+            assert process.stdout.readline()
+            [aid] = run(worker, tmp_path).split()
+            assert run(send, tmp_path, aid) == "stored\n"
+            assert run(worker, tmp_path) == f"{aid}\nWorking on: water the plants\n"
+            assert run(collect, tmp_path) == "WATER THE PLANTS\n"
+        finally:
+            process.kill()
+
+
 @pytest.mark.anyio
 @pytest.mark.sealed
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if not all(map(is_program, blocks(page)))], ids=lambda page: page.name
+    "page", [page for page in PAGES if not all(map(is_program, blocks(page)))], ids=name_of
 )
 async def test_a_pages_snippets_in_order(page, tmp_path, monkeypatch):
     """Snippets have an open `node`, its agent `me`, and the AID of a `peer` that serves anyone."""
@@ -104,8 +125,9 @@ async def test_a_pages_snippets_in_order(page, tmp_path, monkeypatch):
                     await result
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "SECURITY.md", ROOT / "CHANGELOG.md"], ids=name_of)
 def test_links_lead_somewhere(page):
+    """`make docs` checks the site. This checks the pages as they are read in the repository."""
     prose = re.sub(r"```.*?```|`[^`\n]+`(?!\])", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
     for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         assert (target := page.parent / name if name else page).exists(), name

@@ -18,12 +18,12 @@ pytestmark = pytest.mark.sealed
 
 BLOCKS = {
     "README": 1,  # `.ci/run` runs these
-    "command": 3,
-    "from-a2ald": 1,
-    "host": 2,
+    "a2ald": 1,
+    "command": 2,
+    "host": 3,
     "mcp": 1,
-    "page": 1,
     "testing": 1,
+    "web-page": 1,
 }
 NOT_TYPED = ("pip install", "systemctl")  # `make check-install` does the one; the other needs a user's login
 
@@ -46,7 +46,7 @@ class Terminal(ExitStack):
 
     def type(self, page, number=0, lines=slice(None), **variables):
         """Return what each line printed."""
-        block = blocks(ROOT / "docs" / f"{page}.md")[number]
+        block = blocks(ROOT / "docs" / "how-to" / f"{page}.md")[number]
         for theirs, ours in self.places.items():
             block = block.replace(theirs, ours)
         typed = [line for line in block.splitlines() if line and not line.startswith(NOT_TYPED)]
@@ -74,7 +74,7 @@ def bob(tmp_path):
 
 
 def test_no_block_is_left_out():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*")]
+    pages = [ROOT / "README.md", ROOT / "docs" / "llms.txt", *ROOT.glob("docs/**/*.md")]
     assert {page.stem: len(blocks(page)) for page in pages if blocks(page)} == BLOCKS
 
 
@@ -114,14 +114,14 @@ def test_moving_from_a2ald(tmp_path):
     with Terminal(tmp_path / "me") as terminal, Reference() as daemon:
         aid, terminal.places["PATH/TO/ITS/DATA/FOLDER"] = daemon.agent(), str(daemon.data_dir)
         daemon.stop()
-        terminal.type("from-a2ald")
+        terminal.type("a2ald")
         assert terminal.shell("agents", "--quiet") == str(aid)
 
 
 def test_the_blocks_that_need_no_peer(tmp_path):
     with Terminal(tmp_path / "me") as terminal:
-        terminal.type("command", 2)
+        terminal.type("host", 2)
         assert "ExecStart=" in (terminal.home / ".config/systemd/user/a2al-node.service").read_text()
         assert "alice" in json.dumps(json.loads(terminal.type("mcp")[0]))
         assert terminal.type("testing")[0].endswith("1 passed, 0 failed\n")
-        assert terminal.type("page")[0].startswith("http://127.0.0.1:")
+        assert terminal.type("web-page")[0].startswith("http://127.0.0.1:")

@@ -1,4 +1,4 @@
-"""Each row of the table of limits is shown by a test."""
+"""Each limit on the page of limits is shown by a test."""
 
 import importlib
 import re
@@ -8,9 +8,8 @@ TESTS = Path(__file__).parents[1]
 
 
 def test_the_rows_and_the_marks_agree():
-    rows = re.findall(
-        r"^\| ([^|*]+) \| [^|]+ \|$", (TESTS.parent / "docs" / "limits.md").read_text(), re.MULTILINE
-    )
+    page = (TESTS.parent / "docs" / "reference" / "limits.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^- \*\*(.+?)\*\*:", page, re.MULTILINE)
     paths = TESTS.glob("*/test_*.py")
     modules = [importlib.import_module(f"tests.{path.parent.name}.{path.stem}") for path in paths]
     tests = [value for module in modules for name, value in vars(module).items() if name.startswith("test_")]
