@@ -182,7 +182,17 @@ def show_public_bases(app: Sphinx, path: str, kind: type, options: object, bases
     ]
 
 
+def keep_colons(app: Sphinx, what: str, path: str, value: object, options: object, lines: list[str]) -> None:
+    """Start a property's docstring with an empty comment.
+
+    Napoleon takes whatever precedes a colon in the first line for a type. Our types are annotations.
+    """
+    if what in ("attribute", "property") and lines:
+        lines[:0] = ["..", ""]
+
+
 def setup(app: Sphinx) -> dict[str, bool]:
     app.add_directive("public-api", PublicApi)
+    app.connect("autodoc-process-docstring", keep_colons, priority=400)  # before napoleon
     app.connect("autodoc-process-bases", show_public_bases)
     return {"parallel_read_safe": True}
