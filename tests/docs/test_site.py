@@ -4,8 +4,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 DOCS = Path(__file__).parents[2] / "docs"
 GOOD_LINKS = "[Top](#a-page), [the index](index.md#index) and [a file](../example.py)."
 
