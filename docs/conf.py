@@ -19,7 +19,6 @@ default_role = "code"  # single backticks in a docstring
 highlight_language = "text"
 napoleon_numpy_docstring = False
 napoleon_use_ivar = True
-autodoc_preserve_defaults = True
 add_module_names = False
 python_use_unqualified_type_names = True
 maximum_signature_line_length = 88

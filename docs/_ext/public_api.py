@@ -40,7 +40,7 @@ PACKAGES = [
 ]
 
 # Outside the core, users construct only these. They are handed all other classes, whose constructors
-# are not shown. Whoever drives the core constructs nearly everything in it.
+# are not shown.
 CONSTRUCTED = {
     "a2al": "AID Node ObjectRef TurnServer WalletRequest",
     "a2al.blocking": "Node",
@@ -50,6 +50,8 @@ CONSTRUCTED = {
     "a2al.testing": "Network",
     "a2al.httpx": "AgentTransport",
 }
+# Whoever drives the core may construct anything in it but these.
+HANDED_OUT_BY_CORE = ["Connection", "Stream"]
 
 
 @functools.cache
@@ -77,7 +79,7 @@ def is_class(value: object) -> bool:
 
 def is_constructed(package: str, name: str, kind: type) -> bool:
     if package.startswith("a2al.core"):
-        return not issubclass(kind, BaseException | enum.Enum)
+        return name not in HANDED_OUT_BY_CORE and not issubclass(kind, BaseException | enum.Enum)
     return name in CONSTRUCTED.get(package, "").split()
 
 
