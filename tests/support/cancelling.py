@@ -255,7 +255,7 @@ class Stage:
         locks = [self.node._services.key_manager.turns._lock, parts.publications._turns._lock]
         locks += [*parts.objects._locks.values(), *parts.blob_store._copying.values()]
         assert not any(lock.locked() for lock in locks)
-        assert not parts.post._dispatcher._takers
+        assert not parts.messaging._dispatcher._takers
         assert not any(seat.joiners for seat in parts.room_manager._room_manager.values())
 
     async def _check_idle(self):
