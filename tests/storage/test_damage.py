@@ -8,7 +8,7 @@ from random import Random
 
 import anyio
 import pytest
-from a2al.coalition._room_manager import fingerprint
+from a2al.coalition._seats import fingerprint
 
 import a2al
 from a2al._db import checksums, opening, repairing
