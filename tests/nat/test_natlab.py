@@ -77,10 +77,10 @@ def test_a_conversation_goes_on_after_a_change_of_address(lab, kind):
 
 def test_a_node_that_wakes_elsewhere_publishes_its_new_address(lab):
     seeds, alice, bob = network_of(lab, lab.host("port-restricted"), lab.host("port-restricted"), seeds=1)
-    bob.process.send_signal(signal.SIGSTOP)
+    os.kill(bob.process.pid, signal.SIGSTOP)
     lab.renumber(bob.host.router)
     time.sleep(6.5)  # the sleep that is being tested
-    bob.process.send_signal(signal.SIGCONT)
+    os.kill(bob.process.pid, signal.SIGCONT)
     # Its next keep-alive would show the same, but not for ten seconds more.
     wait_until(lambda: alice.resolve(bob.aid)["endpoints"] == [f"quic://{bob.host.router.address}:{PORT}"], 8)
     assert alice.fetch(bob.aid).get("path") == "direct"
@@ -91,7 +91,7 @@ def test_an_invite_from_behind_nat_works_for_a_node_of_no_network_through_a_wss_
     seed, authority = Remote(lab.host()), trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     authority.issue_cert(seed.host.address).private_key_and_cert_chain_pem.write_to_path(tmp_path / "hub.pem")
-    trusting = {**os.environ, "SSL_CERT_FILE": str(tmp_path / "ca.pem")}
+    trusting = {"SSL_CERT_FILE": str(tmp_path / "ca.pem")}
     bob, alice = (Remote(lab.host("port-restricted"), backend, trusting) for backend in ("trio", "asyncio"))
     doubter = Remote(lab.host("port-restricted"))
     seed.start(port=443, certificate=tmp_path / "hub.pem", agent=False)

@@ -1,7 +1,6 @@
 """TURN, against coturn in the NAT lab."""
 
 import json
-import os
 
 import pytest
 import trustme
@@ -40,7 +39,7 @@ def test_one_ends_relay_joins_two_symmetric_nats(lab, tmp_path, credentials, pro
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     authority.issue_cert(server.address).private_key_and_cert_chain_pem.write_to_path(certificate)
     coturn(server, tmp_path, hmac=credentials == "hmac", certificate=certificate)
-    alice = Remote(lab.host("symmetric"), "trio", {**os.environ, "SSL_CERT_FILE": str(tmp_path / "ca.pem")})
+    alice = Remote(lab.host("symmetric"), "trio", {"SSL_CERT_FILE": str(tmp_path / "ca.pem")})
     seeds, bob, carol = network_of(lab, lab.host("symmetric"), lab.host("full-cone"), seeds=1)
     with web_server(alice.host, issue) as port:
         turn = {

@@ -1,20 +1,19 @@
 """What runs in the NAT lab: our nodes, a2ald, coturn and miniupnpd. Every call here blocks."""
 
 import json
+import multiprocessing
 import socket
 import subprocess
-import sys
 import threading
 import time
 from contextlib import contextmanager
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
+from tests.support.procs import remote_node
 from tests.support.reference import Reference
 
 PORT = 4121
-ROOT = Path(__file__).parents[2]
 USER, PASSWORD, SECRET = "lab", "sesame", "shared-secret"
 
 
@@ -28,14 +27,17 @@ def wait_until(condition, timeout=30):
 
 
 class Remote:
-    """One of our nodes on a host. Its methods are those of `Puppet`."""
+    """One of our nodes, in a process of its own on a host. Its methods are those of `RemoteNode`.
+
+    `env` has variables to add to the process's environment.
+    """
 
     def __init__(self, host, backend="asyncio", env=None):
         self.host, self.address = host, f"{host.public_address}:{PORT}"
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self.process = host.spawn(
-            sys.executable, "-m", "tests.support.procs.remote_node", backend, cwd=ROOT, env=env, **pipes
-        )
+        self._pipe, far_end = multiprocessing.Pipe()
+        host.call_at_close(self._pipe.close)
+        with far_end:
+            self.process = host.fork(remote_node.run, far_end, backend, env or {})
 
     def __getattr__(self, name):
         return partial(self._call, name)
@@ -47,13 +49,13 @@ class Remote:
 
     def begin(self, name, *arguments, **options):
         """Start a call, whose result `finish` waits for."""
-        self.process.stdin.write(json.dumps([name, arguments, options], default=str) + "\n")
-        self.process.stdin.flush()
+        self._pipe.send(json.dumps([name, arguments, options], default=str))
 
     def finish(self):
-        line = self.process.stdout.readline()
-        assert line, "the node's process has ended"
-        return json.loads(line)
+        try:
+            return json.loads(self._pipe.recv())
+        except EOFError:
+            raise AssertionError("the node's process has ended") from None
 
     def _call(self, name, *arguments, **options):
         self.begin(name, *arguments, **options)

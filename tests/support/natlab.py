@@ -5,6 +5,7 @@ before a packet is sent.
 """
 
 import ctypes
+import multiprocessing
 import os
 import shutil
 import subprocess
@@ -16,6 +17,11 @@ from tests.support.netns import Unavailable, is_sealed
 KINDS = ["none", "full-cone", "port-restricted", "symmetric", "udp-blocked"]
 PUBLIC = "198.51.100"  # set aside for documentation, and public to us and to a2ald
 _NEW_NETWORK = 0x40000000
+
+# A lab has about five nodes, and importing this library costs each more than all else that it does. So they
+# are forked from a server that has done the imports. The tests' own process has threads, and cannot fork.
+_FORK_SERVER = multiprocessing.get_context("forkserver")
+_FORK_SERVER.set_forkserver_preload([__name__, "tests.support.procs.remote_node", "trio"])
 
 
 def program(name):
@@ -50,6 +56,17 @@ def _rules(kind, inner):
 def _stop(process):
     with process:
         process.kill()
+
+
+def _stop_forked(process):
+    process.kill()
+    process.join()
+    process.close()
+
+
+def _run_inside(pid, function, *arguments):
+    with inside(pid):
+        function(*arguments)
 
 
 def _enter(namespace):
@@ -99,6 +116,16 @@ class Host:
             process = subprocess.Popen([program(name), *map(str, arguments)], **options)
         self._cleanup.callback(_stop, process)
         return process
+
+    def fork(self, function, *arguments):
+        """Call a function in a new process, which is killed when the lab closes."""
+        process = _FORK_SERVER.Process(target=_run_inside, args=[self.pid, function, *arguments])
+        process.start()
+        self._cleanup.callback(_stop_forked, process)
+        return process
+
+    def call_at_close(self, function):
+        self._cleanup.callback(function)
 
     def ip(self, *commands):
         self.run("ip", "-batch", "-", stdin="\n".join(commands) + "\n")

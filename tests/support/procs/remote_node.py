@@ -1,11 +1,11 @@
-"""A node in a process of its own, which does as its standard input says, a line of JSON at a time."""
+"""A node in a process of its own, which takes calls from a pipe and answers them, in JSON."""
 
 import hashlib
 import json
+import os
 import ssl
-import sys
 import time
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 import anyio
 from attrs import asdict
@@ -15,7 +15,9 @@ from tests.support.agents import open_agent
 from tests.support.rooms import hears
 
 
-class Puppet:
+class RemoteNode:
+    """The calls that a test can make."""
+
     def __init__(self, stack):
         self._stack = stack
 
@@ -88,13 +90,15 @@ def _plain(value):
     return str(value) if isinstance(value, a2al.AID) else value
 
 
-async def main():
+async def _serve(pipe):
     async with AsyncExitStack() as stack:
-        puppet = Puppet(stack)
-        while line := await anyio.to_thread.run_sync(sys.stdin.readline):
-            name, arguments, options = json.loads(line)
-            print(json.dumps(await getattr(puppet, name)(*arguments, **options)), flush=True)
+        remote = RemoteNode(stack)
+        with suppress(EOFError):  # the test's process has ended
+            while True:
+                name, arguments, options = json.loads(await anyio.to_thread.run_sync(pipe.recv))
+                pipe.send(json.dumps(await getattr(remote, name)(*arguments, **options)))
 
 
-if __name__ == "__main__":
-    anyio.run(main, backend=sys.argv[1])
+def run(pipe, backend, env):
+    os.environ.update(env)
+    anyio.run(_serve, pipe, backend=backend)
