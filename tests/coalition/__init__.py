@@ -1,0 +1,1 @@
+"""Tests of coalitions: their rules, their host and their members."""

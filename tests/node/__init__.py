@@ -1,0 +1,1 @@
+"""Tests of a node's life: its agents, identity, seeds, directory, restarts and shutdown."""

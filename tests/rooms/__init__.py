@@ -1,0 +1,1 @@
+"""Tests of rooms, the logs that their members share."""

@@ -1,0 +1,1 @@
+"""Tests of serving and calling: HTTP, streams, access rules and slow peers."""

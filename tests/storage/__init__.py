@@ -1,0 +1,1 @@
+"""Tests of the data folder: its formats, lock, backups, damage and crashes."""

@@ -1,1 +1,1 @@
-"""Real peers for the tests and benchmarks, and the network namespace that they run in."""
+"""Helpers for the tests and benchmarks: nodes, real peers, and the network namespaces that they run in."""

@@ -1,0 +1,1 @@
+"""Tests of selling and buying tasks, and of paying for them."""
