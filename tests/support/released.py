@@ -25,7 +25,8 @@ def unpack(folder):
     archive = subprocess.run(["git", "archive", COMMIT, "a2al"], cwd=root, capture_output=True, check=False)
     if archive.returncode == 0:
         with tarfile.open(fileobj=BytesIO(archive.stdout)) as files:
-            files.extractall(folder, filter="data")
+            files.extraction_filter = getattr(tarfile, "data_filter", None)  # which is new in Python 3.11.4
+            files.extractall(folder)
     return archive.returncode == 0
 
 
