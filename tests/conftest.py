@@ -1,4 +1,8 @@
-"""The whole run is sealed in a namespace with only loopback, where the system allows that."""
+"""Prepares a run of the tests, and runs each async test on both event loops.
+
+A run fetches a2ald and anvil if it lacks them, and is then sealed in a network namespace that has only
+loopback, where the system allows that. A run of `tests/core` alone does neither.
+"""
 
 import gc
 import inspect
@@ -6,16 +10,20 @@ import os
 import shutil
 import zlib
 from functools import partial
+from pathlib import Path
 
 import pytest
 
 import a2al.testing
-from tests.support import chain, natlab, netns, reference
+from tests.support import chain, natlab, netns, reference, signature_cache
 
 pytest.register_assert_rewrite("tests.support.calls", "tests.support.cancelling")
 
 BACKENDS = ["asyncio", "trio"]
-LACKS = pytest.StashKey[dict]()
+LACKS = pytest.StashKey[dict]()  # why a marker's need cannot be met, by the marker's name
+PURE_TESTS = Path(__file__).resolve().with_name("core")
+SEALED_MARKERS = {"sealed", "a2ald", "chain", "natlab", "chromium"}
+GC_THRESHOLD = 10_000  # allocations. At Python's 700, collections take 3% of a test in virtual time
 
 
 def pytest_addoption(parser):
@@ -27,9 +35,22 @@ def find(program):
         raise netns.Unavailable(f"{program} is not on PATH")
 
 
+def is_pure_run(config):
+    """Whether every path on the command line is in `tests/core`.
+
+    The markers would say more, but are known only after collection, which is too late to seal the process.
+    """
+    paths = [config.invocation_params.dir / argument.split("::")[0] for argument in config.args]
+    return bool(paths) and all(path.resolve().is_relative_to(PURE_TESTS) for path in paths)
+
+
 def pytest_configure(config):
+    signature_cache.install()
     lacks = config.stash[LACKS] = {}
-    needs = {
+    if is_pure_run(config):
+        lacks["sealed"] = "a run of tests/core is not sealed, so this test belongs in another folder"
+        return
+    needs = {  # in this order, because nothing can be fetched once the process is sealed
         "a2ald": reference.install,
         "chain": chain.install,
         "sealed": netns.seal,
@@ -47,8 +68,10 @@ def pytest_configure(config):
 
 def pytest_runtest_setup(item):
     needs = {marker.name for marker in item.iter_markers()}
+    if needs & SEALED_MARKERS:
+        needs.add("sealed")
     for need, reason in item.config.stash[LACKS].items():
-        if need in needs or (need == "sealed" and needs & {"a2ald", "chain", "natlab", "chromium"}):
+        if need in needs:
             (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
@@ -72,9 +95,10 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
-    """Or every full collection would walk all that the test modules import."""
+    """Make garbage collection cheap. Unless it is frozen, all that the tests import is walked each time."""
     gc.collect()
     gc.freeze()
+    gc.set_threshold(GC_THRESHOLD)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

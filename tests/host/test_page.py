@@ -14,6 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import a2al
 from tests.support.hosted import eventually, hosted
+from tests.support.netns import is_sealed
 
 pytestmark = pytest.mark.chromium
 
@@ -37,6 +38,7 @@ Promise.all([
 @pytest.fixture(scope="module")
 def tab():
     """One for all the tests, since opening one takes longer than most of them do."""
+    assert is_sealed(), "Chromium must run in a namespace that has only loopback"
     expect.set_options(timeout=PATIENCE_MS)
     with (
         sync_playwright() as playwright,

@@ -23,6 +23,7 @@ from a2al.tasks import USDC_ON_BASE, Buyer, Payments, TooExpensive, Wallet, veri
 from a2al.tasks._x402 import header
 from tests.support import chain as chains
 from tests.support.agents import local_node, until
+from tests.support.netns import is_sealed
 from tests.support.process import Process
 from tests.support.reference import free_port
 from tests.support.tasks_fixtures import ADMIN, bearer, events, market, refusal, stall, stranger, verdict
@@ -52,6 +53,7 @@ async def on_chain(chain, folder):
 
 
 def sdk_client(key):
+    assert is_sealed(), "the x402 SDK must run in a namespace that has only loopback"
     from eth_account import Account
     from x402 import x402Client
     from x402.mechanisms.evm.exact.register import register_exact_evm_client
