@@ -8,11 +8,11 @@ from random import Random
 
 import anyio
 import pytest
-from a2al.coalition._seats import fingerprint
 
 import a2al
 from a2al._db import checksums, opening, repairing
 from a2al._runtime.objects import store as blob_store
+from a2al.coalition._seats import fingerprint
 from a2al.coalition._storage import HOST
 from tests.storage.test_data_folder import KEPT, connect, contents
 from tests.support import flips
