@@ -28,7 +28,7 @@ from tests.support.agents import mirror
 if typing.TYPE_CHECKING:
     from wsgiref.types import StartResponse, WSGIEnvironment
 
-PATIENCE_S = 30
+TIMEOUT_S = 30
 TWINS = [name for name in a2al.__all__ if getattr(blocking, name) is not getattr(a2al, name)]
 RENAMED = {
     "aclose": "close",
@@ -168,11 +168,11 @@ def test_notes_chat_and_events_between_two_nodes(node, bob, tmp_path):
         message = next(iter(bob.inbox))
         assert (message.id, message.sender, message.text) == (delivery.id, alice.aid, "hi")
         assert isinstance(next(events), a2al.NoteReceived)
-        assert message.reply("ho", done=True).wait(timeout=PATIENCE_S) == "delivered"
-        assert alice.inbox.receive(reply_to=delivery.id, timeout=PATIENCE_S).text == "ho"
+        assert message.reply("ho", done=True).wait(timeout=TIMEOUT_S) == "delivered"
+        assert alice.inbox.receive(reply_to=delivery.id, timeout=TIMEOUT_S).text == "ho"
         assert alice.delivery(delivery.id) == delivery and bob.inbox.list() == []
         befriend(alice, bob)
-        alice.chat(bob.aid).send("chat").wait(timeout=PATIENCE_S)
+        alice.chat(bob.aid).send("chat").wait(timeout=TIMEOUT_S)
         assert [line.text for line in bob.chat(alice.aid).read()] == ["chat"]
         with pytest.raises(AttributeError):
             message.text = "changed"
@@ -207,7 +207,7 @@ def test_errors_come_out_as_themselves(node, alice, tmp_path):
 def test_a_room_is_followed(alice, bob):
     room = alice.rooms.create("plans")
     room.invite(bob.aid)
-    theirs = bob.rooms.join(bob.inbox.receive(timeout=PATIENCE_S).room_link)
+    theirs = bob.rooms.join(bob.inbox.receive(timeout=TIMEOUT_S).room_link)
     entries = theirs.follow(kind="msg")
     room.append("first")
     assert (next(entries).text, [one.title for one in bob.rooms.list()]) == ("first", ["plans"])
@@ -219,7 +219,7 @@ def test_progress_runs_on_the_callers_thread_and_may_call(node, alice, bob):
 
     data, seen = os.urandom(300_000), []
     alice.notes.send(bob.aid, file=data)
-    ref = bob.inbox.receive(timeout=PATIENCE_S).file
+    ref = bob.inbox.receive(timeout=TIMEOUT_S).file
     with pytest.raises(ZeroDivisionError):
         bob.objects.get(ref, progress=lambda done, total: 1 / 0)
     assert bob.objects.get(ref, progress=progress).read_bytes() == data
@@ -228,7 +228,7 @@ def test_progress_runs_on_the_callers_thread_and_may_call(node, alice, bob):
 
 def test_progress_is_reported_when_nothing_is_left_to_fetch(alice, bob, tmp_path):
     alice.notes.send(bob.aid, file=b"whole")
-    ref, seen = bob.inbox.receive(timeout=PATIENCE_S).file, []
+    ref, seen = bob.inbox.receive(timeout=TIMEOUT_S).file, []
     (tmp_path / f".{ref.id}.{bytes(bob.aid).hex()[-8:]}.part").write_bytes(b"whole")
     bob.objects.get(ref, tmp_path, progress=lambda *counts: seen.append(counts))
     assert seen == [(5, 5)]
@@ -237,7 +237,7 @@ def test_progress_is_reported_when_nothing_is_left_to_fetch(alice, bob, tmp_path
 def test_threads_share_an_inbox(alice, bob, pool):
     def relay(number):
         alice.notes.send(bob.aid, str(number))
-        return int(bob.inbox.receive(timeout=PATIENCE_S).text)
+        return int(bob.inbox.receive(timeout=TIMEOUT_S).text)
 
     assert sorted(pool.map(relay, range(40))) == list(range(40))
 
@@ -277,7 +277,7 @@ def test_the_client_and_a_wsgi_app_stream_both_ways(alice, bob):
         start_response("200 OK", [])
         for line in environ["wsgi.input"]:
             yield line.upper()
-            assert heard.get(timeout=PATIENCE_S) == line.upper()
+            assert heard.get(timeout=TIMEOUT_S) == line.upper()
 
     heard = queue.Queue()
     bob.serve(app)
@@ -368,7 +368,7 @@ def test_an_exit_on_the_loop_closes_the_node_and_leaves_nobody_waiting(pool):
     me = node.agent("me")
     me.access.allow(me.aid)
     me.serve(app, lifespan=False)
-    assert isinstance(pool.submit(me.fetch, me.aid, "/").exception(PATIENCE_S), a2al.A2ALError)
+    assert isinstance(pool.submit(me.fetch, me.aid, "/").exception(TIMEOUT_S), a2al.A2ALError)
     with pytest.raises(BaseExceptionGroup) as raised:
         node.close()
     assert raised.group_contains(SystemExit)
@@ -414,8 +414,8 @@ def test_closing_ends_every_wait_and_leaves_nothing(tmp_path, pool):
         while len(node._loop.calls) < len(loops + waits) + 2:  # the node and the tunnel are calls too
             node.status()
         node.close()
-        assert [loop.result(PATIENCE_S) for loop in loops] == [[], [], []]
-        assert [type(wait.exception(PATIENCE_S)) for wait in waits] == [a2al.NodeClosed] * 3
+        assert [loop.result(TIMEOUT_S) for loop in loops] == [[], [], []]
+        assert [type(wait.exception(TIMEOUT_S)) for wait in waits] == [a2al.NodeClosed] * 3
         node.close(), stream.close(), tunnel.__exit__(None, None, None)
         for call in (node.status, me.outbox, me.events, lambda: iter(me.inbox), lambda: node.address):
             with pytest.raises(a2al.NodeClosed):
@@ -436,7 +436,7 @@ def test_a_busy_handler_is_left_with_a_warning(monkeypatch, caplog):
         me.access.allow(me.aid)
         me.serve_streams(lambda stream: (began.put(threading.current_thread()), release.wait()))
         me.connect(me.aid)
-        thread = began.get(timeout=PATIENCE_S)
+        thread = began.get(timeout=TIMEOUT_S)
         raise ZeroDivisionError
     release.set()
     thread.join()
@@ -469,7 +469,7 @@ def test_a_real_sigint_and_then_an_exit_with_the_node_left_open(tmp_path):
         try:
             assert process.stdout.readline() == "waiting\n"
             process.send_signal(signal.SIGINT)
-            assert process.communicate(timeout=PATIENCE_S) == ("still works\n[]\n", "")
+            assert process.communicate(timeout=TIMEOUT_S) == ("still works\n[]\n", "")
             assert process.returncode == 0
         finally:
             process.kill()
@@ -487,7 +487,7 @@ def test_an_interrupted_wait_is_cancelled(node, alice, pool):
         pool.submit(interrupt)
         alice.inbox.receive()
     signal.signal(signal.SIGINT, previous)
-    alice.notes.send(alice.aid, "later").wait(timeout=PATIENCE_S)
+    alice.notes.send(alice.aid, "later").wait(timeout=TIMEOUT_S)
     assert [(message.state, message.attempts) for message in alice.inbox.list()] == [("unread", 0)]
 
 
@@ -508,7 +508,7 @@ def interrupted_too_late(call):
 def test_what_was_taken_at_the_moment_of_an_interrupt_goes_back(alice, bob):
     events, inbox = bob.events(), iter(bob.inbox)
     sent = [alice.notes.send(bob.aid, text) for text in "ab"]
-    sent[-1].wait(timeout=PATIENCE_S)
+    sent[-1].wait(timeout=TIMEOUT_S)
     for call in (lambda: next(inbox), lambda: bob.inbox.receive(hold=True), lambda: next(events)):
         interrupted_too_late(call)
     assert [bob.inbox.receive(timeout=0).text for _ in sent] == ["a", "b"]

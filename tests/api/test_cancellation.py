@@ -51,15 +51,15 @@ def test_every_public_call_that_can_wait_has_a_scenario():
 
 @pytest.mark.scaled
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("sequel", ["again", "reopen", "close"])
+@pytest.mark.parametrize("follow_up", ["again", "reopen", "close"])
 @pytest.mark.parametrize("part", SCENARIOS)
-def test_a_call_may_be_cancelled_at_any_await(part, sequel, scale, tmp_path, caplog):
+def test_a_call_may_be_cancelled_at_any_await(part, follow_up, scale, tmp_path, caplog):
     async def story(network):
         async with open_stage(network, tmp_path / f"{backend} {way}", App()) as stage:
-            return await stage.play(chosen, way, sequel)
+            return await stage.play(chosen, way, follow_up)
 
     for backend, way in WAYS:
-        usual = [one for one in SCENARIOS[part] if is_usual(one.__name__, backend, way, sequel)]
+        usual = [one for one in SCENARIOS[part] if is_usual(one.__name__, backend, way, follow_up)]
         if chosen := scale(usual, SCENARIOS[part]):
             print(f"{backend} {way}: {a2al.testing.run(story, backend=backend)} cancellations")
     assert [record.getMessage() for record in caplog.records if record.levelno >= logging.ERROR] == []

@@ -18,7 +18,7 @@ from tests.support.netns import is_sealed
 
 pytestmark = pytest.mark.chromium
 
-PATIENCE_MS = 30_000
+TIMEOUT_MS = 30_000
 FLAGS = ["--disable-gpu", "--disable-quic"]  # Playwright turns off the background networking itself
 MARKUP = "<img src=x onerror=alert(1)><i>é</i>"
 CONTENT = b"<script>alert(1)</script>\xff" * 4000
@@ -39,13 +39,13 @@ Promise.all([
 def tab():
     """One for all the tests, since opening one takes longer than most of them do."""
     assert is_sealed(), "Chromium must run in a namespace that has only loopback"
-    expect.set_options(timeout=PATIENCE_MS)
+    expect.set_options(timeout=TIMEOUT_MS)
     with (
         sync_playwright() as playwright,
         playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS) as browser,
     ):
         context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
-        context.set_default_timeout(PATIENCE_MS)
+        context.set_default_timeout(TIMEOUT_MS)
         yield context.new_page()
 
 

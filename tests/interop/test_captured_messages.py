@@ -8,7 +8,7 @@ import pytest
 from tests.core.test_message_vectors import identity
 from tests.support.agents import local_node
 from tests.support.aioquic_peer import Aioquic, credentials_of
-from tests.support.messages import clock_at, standing
+from tests.support.messages import clock_at, contact_state
 from tests.vectors import CHAT, CONNECTIONS, each
 
 STRICTER = {"zero/chat.msg": "030000"}  # a message needs a number
@@ -58,9 +58,9 @@ async def test_envelopes_are_answered_as_a2ald_answered_them(cases, history):
     peer = identity(CHAT, "python").aid
     async with replay(CHAT, "python", "alice") as (agent, answer):
         for case in cases:
-            if (state := case["state_before"]) != await standing(agent, peer):
+            if (state := case["state_before"]) != await contact_state(agent, peer):
                 await agent.contacts.request(peer)
-            assert await standing(agent, peer) == state, case["name"]
+            assert await contact_state(agent, peer) == state, case["name"]
             assert await answer(case["sent"]) == STRICTER.get(case["name"], case["received"]), case["name"]
             if case["name"] == "good/chat.invite":
                 assert (await agent.contacts.list())[0].note == "é" * 80

@@ -24,7 +24,16 @@ from a2al.core.messages.retry import DeliveryMethod, Need, RetryScheduler
 from tests.messages.test_mailbox import ask_mailbox
 from tests.support.agents import nodes, until
 from tests.support.limits import lower
-from tests.support.messages import CONFIRMED_S, DAY, all_reach, befriend, collect, reaches, sleeper, standing
+from tests.support.messages import (
+    CONFIRMED_S,
+    DAY,
+    all_reach,
+    befriend,
+    collect,
+    contact_state,
+    reaches,
+    sleeper,
+)
 
 KIB, MIB = 2**10, 2**20
 ALICE, BOB = a2al.Identity.generate(), a2al.Identity.generate()
@@ -241,7 +250,7 @@ async def test_a_request_waits_for_thirty_days(network, tmp_path):
         await anyio.sleep(seconds)
         async with network.node(), network.node(tmp_path) as node:
             await anyio.sleep(SWEPT_S)
-            assert await standing(await node.agent("bob"), alice.aid) == state
+            assert await contact_state(await node.agent("bob"), alice.aid) == state
 
 
 @pytest.mark.limit("Acknowledgements owed")

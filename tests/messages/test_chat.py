@@ -11,10 +11,10 @@ from tests.support.messages import (
     all_reach,
     befriend,
     collect,
+    contact_state,
     past_events,
     reaches,
     sleeper,
-    standing,
     texts,
 )
 
@@ -106,7 +106,10 @@ async def test_blocking_is_silent_refuses_everything_and_can_be_undone(network):
         await alice.contacts.remove(bob.aid)
         await alice.contacts.request(bob.aid)
         await anyio.sleep(60)
-        assert (await standing(alice, bob.aid), await standing(bob, alice.aid)) == ("out_pending", "blocked")
+        assert (await contact_state(alice, bob.aid), await contact_state(bob, alice.aid)) == (
+            "out_pending",
+            "blocked",
+        )
         with pytest.raises(a2al.NotAContact, match="unblock"):
             await bob.contacts.request(alice.aid)
         await bob.contacts.unblock(alice.aid)

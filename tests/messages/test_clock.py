@@ -10,7 +10,16 @@ from tests.messages.test_mailbox import leave
 from tests.support.agents import nodes
 from tests.support.crowd import crowd_of
 from tests.support.dht import Bench
-from tests.support.messages import CONFIRMED_S, DAY, all_reach, befriend, collect, sleeper, standing, texts
+from tests.support.messages import (
+    CONFIRMED_S,
+    DAY,
+    all_reach,
+    befriend,
+    collect,
+    contact_state,
+    sleeper,
+    texts,
+)
 
 HOUR = 3600
 SWEPT_S = 61
@@ -77,7 +86,7 @@ async def test_a_fast_clock_expires_no_note_request_or_id(network, tmp_path, pee
         await anyio.sleep(HOUR + SWEPT_S)
         network.set_clock(node, 0)
         assert [await done.status(), await waiting.status()] == ["delivered", "queued"]
-        assert await standing(carol, alice.aid) == "in_pending"
+        assert await contact_state(carol, alice.aid) == "in_pending"
         assert await texts(await node.agent("absent", identity=absent), 1, timeout=400) == ["waiting"]
 
 

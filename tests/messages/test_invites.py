@@ -8,7 +8,7 @@ import pytest
 
 import a2al
 from tests.support.agents import local_node, nodes, pair, until
-from tests.support.messages import DAY, reaches, standing, texts
+from tests.support.messages import DAY, contact_state, reaches, texts
 from tests.support.reference import free_port
 
 
@@ -106,7 +106,7 @@ async def test_a_used_expired_or_damaged_invite_says_which(network):
             with pytest.raises(a2al.InvalidInvite, match=words) as error:
                 await agent.contacts.add(invite)
             assert error.value.reason == reason
-        assert (await carol.contacts.list(), await standing(alice, carol.aid)) == ([], "none")
+        assert (await carol.contacts.list(), await contact_state(alice, carol.aid)) == ([], "none")
         await exchange_words(alice, bob)
         assert (await carol.contacts.add(fresh)).state == "mutual"
 
@@ -156,7 +156,7 @@ async def test_a_blocked_peer_gains_nothing_by_an_invite_and_does_not_spend_it(n
         invite = await alice.contacts.invite()
         await alice.contacts.block(bob.aid)
         assert (await bob.contacts.add(invite)).state == "out_pending"
-        assert await standing(alice, bob.aid) == "blocked"
+        assert await contact_state(alice, bob.aid) == "blocked"
         await alice.contacts.unblock(bob.aid)
         assert (await bob.contacts.add(invite)).state == "mutual"
         await until(lambda: alice.contacts.list())

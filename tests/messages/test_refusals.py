@@ -14,7 +14,7 @@ from a2al.core.messages import envelopes, intake, letters, mailbox, notes
 from a2al.core.messages.letters import Batch, Kind, Letter, Receipt, Verdict
 from tests.support.agents import local_node
 from tests.support.aioquic_peer import Aioquic, credentials_of
-from tests.support.messages import clock_at, collect, standing
+from tests.support.messages import clock_at, collect, contact_state
 
 pytestmark = pytest.mark.anyio
 TAKEN, PENDING, DENIED, LATER = (bytes([code, 0, 0]) for code in (1, 2, 3, 5))
@@ -136,7 +136,7 @@ async def test_a_stranger_cannot_chat_or_accept_its_own_request(eve):
         Verdict.DENIED,
     ]
     assert await eve.envelope(b"chat.msg", message) == DENIED
-    assert (await standing(eve.bob, eve.aid), await eve.bob.inbox.list()) == ("in_pending", [])
+    assert (await contact_state(eve.bob, eve.aid), await eve.bob.inbox.list()) == ("in_pending", [])
 
 
 async def test_a_request_needs_work_and_a_guessed_token_admits_nobody(eve):

@@ -14,7 +14,7 @@ from a2al import blocking
 from tests.support.agents import local_node
 from tests.support.hosted import ENV
 
-PATIENCE_S = 30
+TIMEOUT_S = 30
 
 PRELUDE = """
 import asyncio, logging, signal, sys, time
@@ -104,9 +104,9 @@ def check_two_presses_end(program, folder, *arguments, pause_s=0.3):
             process.wait(pause_s)
         except subprocess.TimeoutExpired:
             process.send_signal(signal.SIGINT)
-        assert process.wait(PATIENCE_S) != 0
+        assert process.wait(TIMEOUT_S) != 0
     with blocking.Node(folder, listen="127.0.0.1:0") as node:
-        assert node.agent("me").inbox.receive(timeout=PATIENCE_S).text == "accepted"
+        assert node.agent("me").inbox.receive(timeout=TIMEOUT_S).text == "accepted"
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from a2al._base.concurrency import open_tasks
 from a2al.core.quic.stream import BACKLOG_BYTES
 from tests.support.agents import echo, mirror, read_all
 from tests.support.cancelling import check_database
-from tests.support.messages import reaches, standing
+from tests.support.messages import contact_state, reaches
 from tests.support.rooms import admit, said
 
 SCENARIOS = defaultdict(list)  # by the class of the first call that each covers
@@ -28,8 +28,8 @@ def covers(*calls):
     return add
 
 
-def plainly(name, call, prepare=None):
-    """A scenario that is only a call on the stage, or on what `prepare` makes of it."""
+def covers_call(name, call, prepare=None):
+    """Add a scenario that is only a call on the stage, or on what `prepare` makes of it."""
 
     async def scenario(stage):
         made = [await prepare(stage)] if prepare else []
@@ -134,8 +134,8 @@ async def backup(stage):
     assert ((target / "node.db").exists(), list(target.parent.glob(".*"))) == (True, [])
 
 
-plainly("Node.agents", lambda s: s.node.agents())
-plainly("Node.status", lambda s: s.node.status())
+covers_call("Node.agents", lambda s: s.node.agents())
+covers_call("Node.status", lambda s: s.node.status())
 
 
 # Keys, the directory and access
@@ -163,9 +163,9 @@ async def withdraw(stage):
     assert await stage.bob.discover("test.one") == []
 
 
-plainly("Agent.discover", lambda s: s.me.discover("test.one"))
-plainly("Agent.resolve", lambda s: s.me.resolve(s.bob.aid))
-plainly("Agent.wait_for", lambda s: s.me.wait_for(s.bob.aid))
+covers_call("Agent.discover", lambda s: s.me.discover("test.one"))
+covers_call("Agent.resolve", lambda s: s.me.resolve(s.bob.aid))
+covers_call("Agent.wait_for", lambda s: s.me.wait_for(s.bob.aid))
 
 
 @covers("Records.put")
@@ -181,9 +181,9 @@ async def remove_record(stage):
     assert await stage.bob.records.get(stage.me.aid, 3) is None
 
 
-plainly("Records.set_profile", lambda s: s.me.records.set_profile(name=s.fresh()))
-plainly("Records.profile", lambda s: s.me.records.profile(s.bob.aid))
-plainly("Records.get", lambda s: s.me.records.get(s.bob.aid, 3))
+covers_call("Records.set_profile", lambda s: s.me.records.set_profile(name=s.fresh()))
+covers_call("Records.profile", lambda s: s.me.records.profile(s.bob.aid))
+covers_call("Records.get", lambda s: s.me.records.get(s.bob.aid, 3))
 
 
 async def allowed(stage):
@@ -191,11 +191,13 @@ async def allowed(stage):
     return peer
 
 
-plainly("Access.allow", lambda s: s.me.access.allow(a2al.Identity.generate().aid))
-plainly("Access.deny", lambda s, peer: s.me.access.deny(peer), allowed)
-plainly("Access.forget", lambda s, peer: s.me.access.forget(peer), allowed)
-plainly("Access.set_token", lambda s, _: s.me.access.set_token("open"), lambda s: s.me.access.set_token(None))
-plainly("Access.rules", lambda s: s.me.access.rules())
+covers_call("Access.allow", lambda s: s.me.access.allow(a2al.Identity.generate().aid))
+covers_call("Access.deny", lambda s, peer: s.me.access.deny(peer), allowed)
+covers_call("Access.forget", lambda s, peer: s.me.access.forget(peer), allowed)
+covers_call(
+    "Access.set_token", lambda s, _: s.me.access.set_token("open"), lambda s: s.me.access.set_token(None)
+)
+covers_call("Access.rules", lambda s: s.me.access.rules())
 
 
 # Calling and serving
@@ -265,8 +267,8 @@ async def stop_serving(stage):
         assert (app.running, stage.me._services.service._admitted) == (0, {})
 
 
-plainly("Agent.serve_streams", lambda s: s.me.serve_streams(echo))
-plainly("Agent.serve_tcp", lambda s: s.me.serve_tcp("127.0.0.1", 8000))  # which nobody calls
+covers_call("Agent.serve_streams", lambda s: s.me.serve_streams(echo))
+covers_call("Agent.serve_tcp", lambda s: s.me.serve_tcp("127.0.0.1", 8000))  # which nobody calls
 
 
 @asynccontextmanager
@@ -354,16 +356,16 @@ async def send_file(stage):
     assert (await stage.bob.objects.get(message.file)).read_text() == text
 
 
-plainly("Agent.delivery", lambda s, delivery: s.me.delivery(delivery.id), sent)
-plainly("Agent.outbox", lambda s, _: s.me.outbox(), sent)
-plainly("Delivery.status", lambda s, delivery: delivery.status(), sent)
-plainly("Delivery.wait", lambda s, delivery: delivery.wait(), sent)
-plainly("Chat.send", lambda s: s.me.chat(s.bob.aid).send("hello"))
-plainly("Chat.read", lambda s: s.me.chat(s.bob.aid).read())
-plainly("Chat.cursor", lambda s: s.me.chat(s.bob.aid).cursor())
-plainly("Chat.unread", lambda s: s.me.chat(s.bob.aid).unread())
-plainly("Chat.mark_read", lambda s, chat: chat.mark_read(), chatted)
-plainly("Inbox.list", lambda s: s.me.inbox.list())
+covers_call("Agent.delivery", lambda s, delivery: s.me.delivery(delivery.id), sent)
+covers_call("Agent.outbox", lambda s, _: s.me.outbox(), sent)
+covers_call("Delivery.status", lambda s, delivery: delivery.status(), sent)
+covers_call("Delivery.wait", lambda s, delivery: delivery.wait(), sent)
+covers_call("Chat.send", lambda s: s.me.chat(s.bob.aid).send("hello"))
+covers_call("Chat.read", lambda s: s.me.chat(s.bob.aid).read())
+covers_call("Chat.cursor", lambda s: s.me.chat(s.bob.aid).cursor())
+covers_call("Chat.unread", lambda s: s.me.chat(s.bob.aid).unread())
+covers_call("Chat.mark_read", lambda s, chat: chat.mark_read(), chatted)
+covers_call("Inbox.list", lambda s: s.me.inbox.list())
 
 
 async def take_first(stage, take, first):
@@ -464,7 +466,7 @@ def contact_move(name, prepare, ours, theirs=None):
     async def scenario(stage):
         peer = await prepare(stage)
         await stage.cancel(lambda: getattr(stage.me.contacts, name)(peer))
-        assert await standing(stage.me, peer) == ours
+        assert await contact_state(stage.me, peer) == ours
         if theirs:
             await reaches(stage.carol, stage.me.aid, theirs)
 
@@ -485,12 +487,12 @@ async def add_contact(stage):
     await stranger(stage)
     invite = await stage.carol.contacts.invite()
     await stage.cancel(lambda: stage.me.contacts.add(invite), if_done=a2al.InvalidInvite)
-    assert await standing(stage.me, stage.carol.aid) == "mutual"
+    assert await contact_state(stage.me, stage.carol.aid) == "mutual"
 
 
-plainly("Contacts.rename", lambda s: s.me.contacts.rename(s.bob.aid, s.fresh()))
-plainly("Contacts.invite", lambda s: s.me.contacts.invite())
-plainly("Contacts.list", lambda s: s.me.contacts.list())
+covers_call("Contacts.rename", lambda s: s.me.contacts.rename(s.bob.aid, s.fresh()))
+covers_call("Contacts.invite", lambda s: s.me.contacts.invite())
+covers_call("Contacts.list", lambda s: s.me.contacts.list())
 
 
 # Rooms
@@ -574,11 +576,11 @@ def role_change(name, outcome, *, from_admin=False):
 role_change("remove", None)
 role_change("grant_admin", a2al.Role.ADMIN)
 role_change("revoke_admin", a2al.Role.MEMBER, from_admin=True)
-plainly("Rooms.get", lambda s, room: s.me.rooms.get(room.id), own_room)
-plainly("Rooms.list", lambda s: s.me.rooms.list())
-plainly("Room.sync", lambda s, room: room.sync(), shared_room)
+covers_call("Rooms.get", lambda s, room: s.me.rooms.get(room.id), own_room)
+covers_call("Rooms.list", lambda s: s.me.rooms.list())
+covers_call("Room.sync", lambda s, room: room.sync(), shared_room)
 for name in ("read", "mark_read", "cursor", "unread", "members", "status"):
-    plainly(f"Room.{name}", lambda s, room, name=name: getattr(room, name)(), own_room)
+    covers_call(f"Room.{name}", lambda s, room, name=name: getattr(room, name)(), own_room)
 
 
 # Objects
@@ -620,4 +622,4 @@ async def remove_object(stage):
     assert await stage.me.objects.list() == []
 
 
-plainly("Objects.list", lambda s: s.me.objects.list())
+covers_call("Objects.list", lambda s: s.me.objects.list())

@@ -17,11 +17,11 @@ from tests.support.agents import open_agent
 from tests.support.messages import befriend
 
 WORK_S = 0.0004
-PATIENCE_S = 300
+SCENARIO_TIMEOUT_S = 300
 HUB_TASKS = ("a2al._net.nat.hub_server", "a2al._net.nat.hub_client", "a2al.transports._write_queue")
 
 
-class Cut:
+class Canceller:
     """Cancels a call at its suspension number `at`.
 
     `scope` cancels an anyio scope, and `task` calls asyncio's `Task.cancel`, which no shield stops. With
@@ -29,7 +29,7 @@ class Cut:
     """
 
     def __init__(self, way, at):
-        self.was_made = False
+        self.has_cancelled = False
         self._way = way
         self._points = range(at, at + (3 if way == "task-thrice" else 1))
         self._scope = anyio.CancelScope()
@@ -44,14 +44,14 @@ class Cut:
         try:
             yield
         except asyncio.CancelledError:
-            if not self.was_made:
+            if not self.has_cancelled:
                 raise
             while asyncio.current_task().uncancel():
                 pass
 
     async def run(self, call):
         result = await self._drive(call().__await__())
-        if self.was_made:
+        if self.has_cancelled:
             assert self._way.startswith("scope"), "the cancellation was swallowed"
         return result
 
@@ -64,7 +64,7 @@ class Cut:
             except StopIteration as end:
                 return end.value
             if is_due := number in self._points:
-                self.was_made = True
+                self.has_cancelled = True
                 self._before_waiting(awaited)
             try:
                 resume, value = steps.send, (yield awaited)
@@ -131,7 +131,7 @@ class Stage:
         self._workers = workers
         self._numbers = count()
         self._known = set()  # every AID that the node has had
-        self._cut = self._sequel = self._seen = None
+        self._canceller = self._follow_up = self._seen = None
 
     def fresh(self):
         return f"fresh{next(self._numbers)}"
@@ -141,40 +141,40 @@ class Stage:
 
         `if_done` is what it may then raise, if the first took effect.
         """
-        if self._sequel == "close":
-            result = await self._cut.run(call)
-            if not self._cut.was_made:
+        if self._follow_up == "close":
+            result = await self._canceller.run(call)
+            if not self._canceller.has_cancelled:
                 return result
             await anyio.lowlevel.checkpoint()
-        with self._cut.caught():
-            return await self._cut.run(call)
-        if self._sequel == "reopen":
+        with self._canceller.caught():
+            return await self._canceller.run(call)
+        if self._follow_up == "reopen":
             raise _Abandoned
         with suppress(if_done):
             return await call()
 
-    async def play(self, scenarios, way, sequel):
+    async def play(self, scenarios, way, follow_up):
         """Cancel each scenario's call at every suspension in turn. Return how many there were.
 
-        The `sequel` is that the call is made `again` at once; or that the node is looked at and then made
+        The `follow_up` is that the call is made `again` at once; or that the node is looked at and then made
         to `reopen`; or that the same cancellation makes the node `close`.
         """
-        self._sequel, left, at, total = sequel, list(scenarios), 0, 0
+        self._follow_up, left, at, total = follow_up, list(scenarios), 0, 0
         try:
             while left:
-                self._cut = Cut(way, at)
-                with self._cut.caught() if sequel == "close" else suppress(_Abandoned):
+                self._canceller = Canceller(way, at)
+                with self._canceller.caught() if follow_up == "close" else suppress(_Abandoned):
                     async with self._opened():
                         while left:
                             await self._play_once(left[0])
-                            if not self._cut.was_made:
+                            if not self._canceller.has_cancelled:
                                 del left[0]
                                 at = 0
                             else:
                                 at, total = at + 1, total + 1
-                            if sequel == "close":
+                            if follow_up == "close":
                                 break
-                            self._cut = Cut(way, at)
+                            self._canceller = Canceller(way, at)
                     continue
                 at, total = at + 1, total + 1
             async with self._opened():
@@ -184,7 +184,7 @@ class Stage:
             raise
 
     async def _play_once(self, scenario):
-        with anyio.fail_after(PATIENCE_S):
+        with anyio.fail_after(SCENARIO_TIMEOUT_S):
             try:
                 await scenario(self)
             except _Abandoned:
@@ -260,8 +260,8 @@ class Stage:
 
     async def _check_idle(self):
         """Upkeep shows for a moment, and a leak for good."""
-        for pause_s in (0.1, 1, 3, 10, 30, 60):
-            await anyio.sleep(pause_s)
+        for delay_s in (0.1, 1, 3, 10, 30, 60):
+            await anyio.sleep(delay_s)
             held = [*leftovers(self.node), *(_tasks() - self._tasks)]
             held += ["a worker"] * (len(self._workers) - 1)
             held += ["a file or socket"] * (len(os.listdir("/dev/fd")) - self._descriptors)

@@ -20,15 +20,15 @@ async def befriend(asker, asked):
     await reaches(asker, asked.aid, "mutual")
 
 
-async def standing(agent, peer):
+async def contact_state(agent, peer):
     return next((one.state for one in await agent.contacts.list() if one.aid == a2al.AID(peer)), "none")
 
 
 async def reaches(agent, peer, state, timeout=30):
-    """Wait until the peer stands so with the agent."""
+    """Wait until the peer is a contact of the agent in that state."""
     events = agent.events()
     with anyio.fail_after(timeout):
-        while await standing(agent, peer) != state:
+        while await contact_state(agent, peer) != state:
             await anext(events)
 
 

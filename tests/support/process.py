@@ -1,4 +1,4 @@
-"""Other processes: running one of ours, and weighing any."""
+"""Running one of our programs in another process, and measuring the memory of any process."""
 
 import ctypes
 import gc

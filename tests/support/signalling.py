@@ -1,4 +1,4 @@
-"""A hub's guest, written apart from the node's own."""
+"""A client of a hub, written apart from the node's own."""
 
 from contextlib import asynccontextmanager
 
@@ -10,7 +10,7 @@ from a2al.core.addresses import parse_address
 from a2al.core.nat.signaling import room_of
 
 
-class Guest:
+class RawHubClient:
     def __init__(self, stream):
         self.stream, self._protocol, self._events = stream, WSConnection(ConnectionType.CLIENT), []
 
@@ -45,7 +45,9 @@ async def guest(hub, target, transport=None):
     """`answer` is the hub's answer to the request. With no transport, it uses real TCP."""
     address = parse_address(hub.address)
     async with await (transport.connect_tcp(address) if transport else anyio.connect_tcp(*address)) as stream:
-        await (one := Guest(stream)).put(events.Request(hub.address, target, subprotocols=["a2al.ice.v1"]))
+        await (one := RawHubClient(stream)).put(
+            events.Request(hub.address, target, subprotocols=["a2al.ice.v1"])
+        )
         one.answer = await one.event()
         yield one
 
