@@ -14,10 +14,11 @@ from playwright.sync_api import expect, sync_playwright
 
 import a2al
 from tests.support.hosted import eventually, hosted
+from tests.support.netns import is_sealed
 
 pytestmark = pytest.mark.chromium
 
-PATIENCE_MS = 30_000
+TIMEOUT_MS = 30_000
 FLAGS = ["--disable-gpu", "--disable-quic"]  # Playwright turns off the background networking itself
 MARKUP = "<img src=x onerror=alert(1)><i>é</i>"
 CONTENT = b"<script>alert(1)</script>\xff" * 4000
@@ -37,13 +38,14 @@ Promise.all([
 @pytest.fixture(scope="module")
 def tab():
     """One for all the tests, since opening one takes longer than most of them do."""
-    expect.set_options(timeout=PATIENCE_MS)
+    assert is_sealed(), "Chromium must run in a namespace that has only loopback"
+    expect.set_options(timeout=TIMEOUT_MS)
     with (
         sync_playwright() as playwright,
         playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS) as browser,
     ):
         context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
-        context.set_default_timeout(PATIENCE_MS)
+        context.set_default_timeout(TIMEOUT_MS)
         yield context.new_page()
 
 
