@@ -8,7 +8,7 @@ FUZZ_SECONDS ?= 600
 # Packages are compiled as they are first used, and the tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint soak simulate fuzz bench reference check-install check-versions
+.PHONY: demo test lint soak simulate fuzz bench docs check-install check-versions
 
 demo: .venv-demo/installed
 	$(DEMO)/python examples/quickstart.py
@@ -36,8 +36,9 @@ fuzz: .venv/installed
 bench: .venv/installed
 	$(DEV)/python -m benchmarks
 
-reference: .venv/installed
-	$(DEV)/python -m tests.support.api_page
+# The site, in build/docs. A cached page would not repeat its warnings, so every page is read afresh.
+docs: .venv/installed
+	$(DEV)/python -m sphinx --quiet --fresh-env --fail-on-warning docs build/docs
 
 check-install: .venv/installed
 	$(DEV)/python tests/support/check_install.py

@@ -21,21 +21,19 @@ from a2al._base.errors import (
 )
 from a2al._net.seeds import PUBLIC_NETWORK
 from a2al._runtime.agent import Agent
-from a2al._runtime.directory.records import Records
+from a2al._runtime.directory.api import Records
 from a2al._runtime.keys.identity import Identity, MasterKey, WalletRequest, verify_signature
-from a2al._runtime.messages.chat import Chat, ChatMessage
 from a2al._runtime.messages.contacts import Contact, Contacts
 from a2al._runtime.messages.inbox import Inbox, Message
-from a2al._runtime.messages.notes import Notes
+from a2al._runtime.messages.notes_and_chat import Chat, ChatMessage, Notes
 from a2al._runtime.messages.outbox import Delivery
 from a2al._runtime.node import ConnectionStatus, Node, NodeStatus, Unreached
 from a2al._runtime.objects.objects import Objects
-from a2al._runtime.rooms.reading import Entry
 from a2al._runtime.rooms.room import Room, RoomStatus
 from a2al._runtime.rooms.rooms import Rooms
 from a2al._runtime.service.access import Access, AccessRules
+from a2al._runtime.service.asgi_http import caller
 from a2al._runtime.service.client import Tunnel
-from a2al._runtime.service.http.scope import caller
 from a2al._runtime.service.streams import PeerStream
 from a2al.core.access import ANYONE
 from a2al.core.dht.payloads import Listing, Location, Profile
@@ -55,11 +53,12 @@ from a2al.core.events import (
     RoomUnread,
 )
 from a2al.core.identity.aid import AID
+from a2al.core.messages.contacts import ContactState
 from a2al.core.messages.delivery import DeliveryStatus
-from a2al.core.messages.roster import ContactState
 from a2al.core.nat.kinds import NatKind
 from a2al.core.objects.refs import ObjectRef
 from a2al.core.rooms.membership import Role
+from a2al.core.rooms.values import Entry
 from a2al.transports._turn_server import TurnServer
 
 __all__ = [

@@ -12,7 +12,7 @@ import anyio.lowlevel
 import httpx2
 
 from a2al._runtime.agent import Agent
-from a2al._runtime.service.http.transport import refuse_location
+from a2al._runtime.service.http_transport import refuse_location
 from a2al.core.identity.aid import AID
 
 try:

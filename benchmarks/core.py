@@ -5,10 +5,10 @@ from random import Random
 
 from a2al.core.dht.messages import FindNode, decode_message, encode_message
 from a2al.core.dht.payloads import encode_location
-from a2al.core.dht.records import Record, RecordType, Verifier
+from a2al.core.dht.records import Record, RecordType, RecordVerifier
 from a2al.core.identity.aid import node_id
+from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.identity.keys import Signer
-from a2al.core.identity.verifier import DelegationVerifier
 from a2al.core.quic.events import StreamOpened, StreamReady
 from benchmarks.workload import BLOCK, BODY, CALLERS
 from tests.support.link import Link
@@ -26,7 +26,7 @@ def rate(step):
 
 def one_round():
     random, link = Random(0), Link()
-    signer, verifier = Signer.from_seed(random.randbytes(32)), Verifier(DelegationVerifier())
+    signer, verifier = Signer.from_seed(random.randbytes(32)), RecordVerifier(DelegationVerifier())
     payload, connection = encode_location([("192.0.2.1", 4121)]), link.connect()
 
     def message():

@@ -54,7 +54,7 @@ class Swarm:
 
     def unsigned(self):
         def encode(key, transaction, body, features):
-            return m.Message(self._aids[key.public], transaction, body, features)
+            return m.DhtMessage(self._aids[key.public], transaction, body, features)
 
         return mock.patch.object(requests, "encode_message", encode), mock.patch.object(
             m, "decode_message", lambda it: it

@@ -15,7 +15,7 @@ from a2al import Agent, Identity
 from a2al._base.environment import current_environment
 from a2al._runtime.clock import Clock
 from a2al._runtime.keys import identity as key_files
-from a2al._runtime.service.http.lifespan import App
+from a2al._runtime.service.asgi_lifespan import App
 from a2al.core.identity import signatures
 from a2al.core.identity.delegation import is_ahead
 

@@ -7,6 +7,7 @@ import anyio
 from a2al import Agent, AlreadyServing, Node
 from a2al._host.settings import Settings
 from a2al._runtime import network_admin
+from a2al._runtime.service import service_admin
 
 logger = logging.getLogger("a2al.host")
 
@@ -24,7 +25,9 @@ class Bindings:
     def of(self, agent: Agent) -> str:
         """Empty also if the program has since stopped that service, or put its own there."""
         address, service = self._serving.get(agent, ("", None))
-        return address if service is network_admin.service(agent) else ""
+        return (
+            address if service is service_admin.current_service(network_admin.service_server(agent)) else ""
+        )
 
     def check(self, service: str) -> str:
         """Return it as `host:port`, or empty for none."""
@@ -76,4 +79,4 @@ class Bindings:
     async def _serve(self, agent: Agent, address: str) -> None:
         if address:
             await agent.serve_tcp(*network_admin.parse_address(address))
-            self._serving[agent] = address, network_admin.service(agent)
+            self._serving[agent] = address, service_admin.current_service(network_admin.service_server(agent))

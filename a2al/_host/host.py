@@ -14,9 +14,8 @@ from a2al._host.errors import Refusal
 from a2al._host.settings import Settings
 from a2al._host.tunnels import Tunnels
 from a2al._host.waiting import until
-from a2al._runtime import network_admin
+from a2al._runtime import network_admin, node_admin
 from a2al._runtime.lifetime_admin import open_task_group
-from a2al._runtime.messages import messages_admin
 from a2al._runtime.objects.objects_admin import path_text
 
 FILES_FOLDER = "files"
@@ -70,7 +69,7 @@ class Host:
         """Wait until the node has stored something since that count of `writes`, or the host is stopping."""
         async with until(self.stopping.wait):
             with anyio.move_on_after(patience_s):
-                await messages_admin.written(self.node, since)
+                await node_admin.written(self.node, since)
 
 
 def _is_own(path: Path, data: Path) -> bool:

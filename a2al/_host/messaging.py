@@ -105,7 +105,7 @@ async def get_messages(host: Host, me: Agent, limit: Limit = 20, wait_seconds: W
 @operation(tool="mark_processed")
 async def mark_processed(host: Host, me: Agent, wire_ids: WireIds) -> Json:
     """Say that you have dealt with these messages, which takes them out of the inbox for good."""
-    found = await messages_admin.in_inbox(me, wire_ids)
+    found = await messages_admin.in_inbox(me.inbox, wire_ids)
     for message in found:
         await message.done()
     return _outcome("processed", found, wire_ids)
@@ -116,7 +116,7 @@ async def defer_messages(
     host: Host, me: Agent, wire_ids: WireIds, delay_seconds: Annotated[float, Field(ge=0, le=10**8)] = 0
 ) -> Json:
     """Put messages back, so that get_messages hands them out again, at once or after a delay."""
-    found = await messages_admin.in_inbox(me, wire_ids)
+    found = await messages_admin.in_inbox(me.inbox, wire_ids)
     for message in found:
         await message.defer(delay=delay_seconds)
     return _outcome("deferred", found, wire_ids)

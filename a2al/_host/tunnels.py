@@ -10,7 +10,7 @@ from attrs import Factory, define
 
 from a2al import AID, Tunnel
 from a2al._host.errors import Refusal
-from a2al._runtime.network_admin import Meter
+from a2al._runtime.service.service_admin import TrafficMeter
 
 TUNNELS_MAX = 256
 LOOK_S = 1.0
@@ -26,7 +26,7 @@ class Kept:
     one_session: bool
     id: str = Factory(lambda: secrets.token_hex(8))
     port: int = 0
-    meter: Meter = Factory(Meter)
+    meter: TrafficMeter = Factory(TrafficMeter)
     scope: anyio.CancelScope = Factory(anyio.CancelScope)
     closed: anyio.Event = Factory(anyio.Event)
 
@@ -55,7 +55,9 @@ class Tunnels:
             raise Refusal(404, "tunnel not found", "It has been closed, or went unused for too long.")
         return self._open[id]
 
-    async def open(self, kept: Kept, make: Callable[[Meter], AbstractAsyncContextManager[Tunnel]]) -> None:
+    async def open(
+        self, kept: Kept, make: Callable[[TrafficMeter], AbstractAsyncContextManager[Tunnel]]
+    ) -> None:
         async def keep(task_status: TaskStatus[None]) -> None:
             try:
                 with kept.scope:

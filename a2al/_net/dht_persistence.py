@@ -7,7 +7,7 @@ import anyio
 
 from a2al._base.concurrency import WakeTimer
 from a2al._base.errors import StorageFailed
-from a2al._db.database import Job, Store
+from a2al._db.database import Store, StoreJob
 from a2al._net import node_state_sql
 from a2al._net.mux import DatagramMux
 from a2al.core.dht.messages import NodeContact
@@ -84,7 +84,9 @@ class DhtPersistence:
         try:
             if holdings or proofs or peers:
                 # A row costs far less than verifying it did, and on the thread a flood would outrun it.
-                await self._store.submit(Job(write, lambda job: None, on_loop=not self._has_failed)).wait()
+                await self._store.submit(
+                    StoreJob(write, lambda job: None, on_loop=not self._has_failed)
+                ).wait()
         except StorageFailed as error:
             logger.error("%s", error)
             self._holdings = holdings | self._holdings

@@ -9,8 +9,8 @@ from a2al._base.concurrency import BackgroundTasks, open_tasks
 from a2al._base.driver import MachineLoop
 from a2al._base.errors import NodeClosed, PeerNotFound, PeerUnreachable
 from a2al._net import failures
-from a2al._net.nat.signaling import NetStack
 from a2al._net.nat.traversal import TraversalManager
+from a2al._net.net_stack import NetStack
 from a2al._net.quic import SAME_NODE
 from a2al._net.seeds import resolve
 from a2al.core.addresses import Address, Path, Scope, as_ip, format_address
@@ -20,9 +20,9 @@ from a2al.core.dht.payloads import decode_location, dialable
 from a2al.core.dht.records import RecordType
 from a2al.core.errors import A2ALError
 from a2al.core.identity.aid import AID, node_id
-from a2al.core.messages.invites import Introduction
-from a2al.core.nat.attempts import Call
-from a2al.core.nat.rendezvous import Answered, Left
+from a2al.core.messages.contacts import Introduction
+from a2al.core.nat.calls import CallThroughHub
+from a2al.core.nat.rendezvous import PeerAnswered, SessionEnded
 from a2al.core.nat.signaling import Hub
 from a2al.core.quic.connection import Connection
 from a2al.core.quic.dial import Dial, DialGaveUp, DialOutput, LastAddresses, StartHandshake, StartSearch
@@ -106,7 +106,7 @@ class Dialler:
         if last := self._last_addresses.get(local, peer):
             remembered.insert(0, last)
         machine = Dial(remembered, now)
-        machine.handle_invited_hubs(introduction.hubs, introduction.informant, now)
+        machine.handle_invited_hubs(introduction.hubs, introduction.source_scope, now)
         return machine
 
     def _handle_greeting(self, event: Greeted) -> None:
@@ -211,14 +211,14 @@ class _DialDriver:
                 if relayed is None:
                     relayed = self._net.port.needs_relay(address)
                 self._start_handshake(Path(address, relayed))
-            case Call(hub):
+            case CallThroughHub(hub):
                 report = partial(self._handle_hub_event, hub)
                 self._tasks.start(self._dialler.traversal.call, (self._local, self._peer), output, report)
             case DialGaveUp():
                 raise self._failure(output)
 
-    def _handle_hub_event(self, hub: Hub, event: Answered | Left) -> None:
-        if isinstance(event, Answered):
+    def _handle_hub_event(self, hub: Hub, event: PeerAnswered | SessionEnded) -> None:
+        if isinstance(event, PeerAnswered):
             self._machine.handle_hub_answered(self._net.environment.now())
         else:
             self._machine.handle_hub_left(hub, event, self._net.environment.now())
@@ -230,12 +230,12 @@ class _DialDriver:
             self._machine.handle_search_ended(now)
         else:
             record = output.sighting.verified.record
-            source_scope = output.sighting.informant
+            source_scope = output.sighting.source_scope
             location = decode_location(record.aid, record.payload, record.timestamp)
             if named := [(host, port) for host, port in dialable(location) if not as_ip(host)]:
                 self._machine.handle_resolving()
                 self._tasks.start(self._resolve, named, source_scope)
-            ours = self._net.dht.machine.whereabouts.vantage(source_scope)
+            ours = self._net.dht.machine.address_discovery.local_candidates(source_scope)
             self._machine.handle_record(location, record.seq, source_scope, ours, now)
         self._loop.wake()
 

@@ -22,14 +22,14 @@ def not_found(peer: AID, dht: DhtDriver) -> PeerNotFound:
 
 def no_path(peer: AID, their_type: int, dht: DhtDriver) -> PeerUnreachable:
     """Make the error for a peer that answered at a hub, when no datagram got through."""
-    ours = dht.machine.whereabouts.apparent_kind
+    ours = dht.machine.address_discovery.apparent_kind
     fact = (
         f"{peer} is awake, but there is no path between this node, with {describe(ours)}, and its node, "
         f"with {describe_type(their_type)}."
     )
     if ours not in (NatKind.SYMMETRIC, NatKind.UDP_BLOCKED) and their_type != SYMMETRIC_TYPE:
         fact += " One of them may well be symmetric, which takes two public peers to see."
-    advice = _state_of(dht.port.relay) or (
+    advice = _state_of(dht.mux.relay) or (
         "Give either node a TURN server, with `Node(turn=...)`; or forward a UDP port to one of them, and "
         "`announce` it."
     )
@@ -53,10 +53,10 @@ def _why_alone(dht: DhtDriver) -> str:
     """Say why this node has no peers. It is empty if the node has some."""
     if dht.peers:
         return ""
-    if not dht.machine.whereabouts.seems_blocked:
+    if not dht.machine.address_discovery.seems_blocked:
         advice = "Give it a `bootstrap` seed that is running, or `wait_for` one."
-        return f"This node has no peers to ask. {advice} {key_advice(dht.port)}"
-    advice = _state_of(dht.port.relay) or f"If it is here, give this node {_OVER_TCP}."
+        return f"This node has no peers to ask. {advice} {key_advice(dht.mux)}"
+    advice = _state_of(dht.mux.relay) or f"If it is here, give this node {_OVER_TCP}."
     return f"UDP is blocked here, or at the seed, which answers over TCP alone. {advice}"
 
 

@@ -19,7 +19,7 @@ from a2al._net.stream import AsyncStream
 from a2al.core.addresses import Address
 from a2al.core.errors import A2ALError
 from a2al.core.identity.aid import AID
-from a2al.core.identity.verifier import DelegationVerifier
+from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.machine import Instant
 from a2al.core.quic.events import Closed, StreamsAvailable, Welcomed
 from a2al.core.quic.pool_policy import (

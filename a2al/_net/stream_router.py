@@ -14,7 +14,7 @@ from a2al.core.bounded import FairSlots
 from a2al.core.dht.messages import RECEIVED_BYTES_MAX
 from a2al.core.errors import InvalidIdentity, Malformed
 from a2al.core.identity.aid import AID
-from a2al.core.identity.verifier import DelegationVerifier
+from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.messages import letters
 from a2al.core.quic import control
 from a2al.core.quic.events import Greeted, StreamOpened

@@ -9,28 +9,25 @@ from attrs import Factory, frozen
 
 from a2al._base import arguments
 from a2al._base.concurrency import BackgroundTasks
-from a2al._base.forks import Origin
+from a2al._base.forks import OwningProcess
 from a2al._runtime.context import AgentContext
-from a2al._runtime.directory.discovery import Directory
+from a2al._runtime.directory.api import Directory, Records
 from a2al._runtime.directory.publications import Publications
-from a2al._runtime.directory.records import Records
-from a2al._runtime.events import Listener
+from a2al._runtime.events import EventIterator
 from a2al._runtime.keys.identity import Identity, MasterKey, check_lifetime
 from a2al._runtime.keys.manager import KeyManager
-from a2al._runtime.messages.chat import Chat
 from a2al._runtime.messages.contacts import Contacts
 from a2al._runtime.messages.inbox import Inbox
 from a2al._runtime.messages.messaging import Messaging
-from a2al._runtime.messages.notes import Notes
-from a2al._runtime.messages.outbox import Delivery
-from a2al._runtime.messages.validation import message_id
+from a2al._runtime.messages.notes_and_chat import Chat, Notes
+from a2al._runtime.messages.outbox import Delivery, message_id
 from a2al._runtime.objects.objects import Objects
 from a2al._runtime.objects.store import BlobStore
 from a2al._runtime.rooms.manager import RoomManager
 from a2al._runtime.rooms.rooms import Rooms
 from a2al._runtime.service.access import Access
+from a2al._runtime.service.asgi_lifespan import App
 from a2al._runtime.service.client import ServiceClient, Tunnel
-from a2al._runtime.service.http.lifespan import App
 from a2al._runtime.service.server import ServiceServer
 from a2al._runtime.service.streams import PeerStream
 from a2al.core.access import encode_token
@@ -58,12 +55,12 @@ class AgentServices:
     room_manager: RoomManager
     rooms: Rooms
     objects: Objects
-    origin: Origin = Factory(Origin)
+    origin: OwningProcess = Factory(OwningProcess)
 
     def close(self) -> None:
         self.messaging.close()
         self.room_manager.close()
-        if not self.origin.is_parent:  # whose files these are
+        if not self.origin.is_another:  # whose files these are
             self.blob_store.close()
 
 
@@ -131,7 +128,7 @@ class Agent:
 
     def chat(self, peer: AID | str) -> Chat:
         """Its conversation with one contact."""
-        return Chat(AID(peer), self._services.messaging.agent_store, self._services.messaging.outbox)
+        return self._services.messaging.chat(AID(peer))
 
     async def delivery(self, id: str) -> Delivery:
         """A message that this agent has sent, in this run or an earlier one; or `LookupError`."""
@@ -146,7 +143,7 @@ class Agent:
 
         None starts at this call, and 0 replays what is kept. A gap shows as `EventsTruncated`.
         """
-        return Listener(self._services.messaging.agent_store, after)
+        return EventIterator(self._services.messaging.agent_store, after)
 
     async def rotate(
         self, source: MasterKey | Identity | None = None, *, lifetime: float | None = None
@@ -224,7 +221,7 @@ class Agent:
         None lifts either limit. A larger response raises `TooLarge` and is never cut. Only GET, HEAD and
         OPTIONS are ever sent twice, and only if the peer seems to have restarted.
         """
-        from a2al._runtime.service.http.fetch import build_request, fetch
+        from a2al._runtime.service.http_fetch import build_request, fetch
 
         self._tasks.origin.check()
         request = build_request(aid := AID(peer), path, method, headers, params, content, json)
@@ -249,7 +246,7 @@ class Agent:
 
         `tokens` maps peers to their access tokens. The client raises httpx2's errors, caused by ours.
         """
-        from a2al._runtime.service.http.transport import AgentTransport, checked_base_url, checked_timeout
+        from a2al._runtime.service.http_transport import AgentTransport, checked_base_url, checked_timeout
 
         self._tasks.origin.check()
         tokens = arguments.mapping(tokens, "tokens")

@@ -13,8 +13,8 @@ import anyio.lowlevel
 from a2al._base.concurrency import Notifier
 from a2al._base.environment import Environment
 from a2al._base.errors import NodeClosed
-from a2al._db.database import Job, Store
-from a2al._db.opening import Losses
+from a2al._db.database import Store, StoreJob
+from a2al._db.opening import LostRows
 from a2al._runtime import events
 from a2al._runtime.clock import ClockReading
 from a2al._runtime.context import AgentContext
@@ -73,7 +73,7 @@ class AgentStore:
         self.environment = environment
         self.last_seq = last_seq
         self.changed = Notifier()
-        self.on_loss: list[Callable[[Losses], None]] = []
+        self.on_loss: list[Callable[[LostRows], None]] = []
         self._store = store
         self._closed = False
         store.on_loss.append(self._handle_loss)
@@ -97,7 +97,7 @@ class AgentStore:
     async def run(
         self,
         work: Callable[[Transaction], T],
-        then: Callable[[Job[T]], object] | None = None,
+        then: Callable[[StoreJob[T]], object] | None = None,
         *,
         on_loop: bool = False,
     ) -> T:
@@ -109,14 +109,14 @@ class AgentStore:
     def submit(
         self,
         work: Callable[[Transaction], T],
-        then: Callable[[Job[T]], object] | None = None,
+        then: Callable[[StoreJob[T]], object] | None = None,
         *,
         on_loop: bool = False,
-    ) -> Job[T]:
+    ) -> StoreJob[T]:
         """Begin a transaction without waiting for it.
 
         `then` is called on the event loop once the work has failed, or has committed and its `after_commit`
-        callbacks have run. `on_loop` is for work that touches a bounded number of rows: see `Job`.
+        callbacks have run. `on_loop` is for work that touches a bounded number of rows: see `StoreJob`.
         """
         tx: Transaction
         last_seq = 0
@@ -129,7 +129,7 @@ class AgentStore:
             last_seq = events.add(db, tx.agent, tx.events, tx.wall) if tx.events else 0
             return result
 
-        def finish(job: Job[T]) -> None:
+        def finish(job: StoreJob[T]) -> None:
             if self.agent_context.removed:
                 name = self.agent_context.name
                 job.error = NodeClosed(f"The agent {name!r} has been removed from its node.")
@@ -142,8 +142,8 @@ class AgentStore:
             if then:
                 then(job)
 
-        return self._store.submit(Job(transact, finish, on_loop))
+        return self._store.submit(StoreJob(transact, finish, on_loop))
 
-    def _handle_loss(self, lost: Losses) -> None:
+    def _handle_loss(self, lost: LostRows) -> None:
         for listener in list(self.on_loss):
             listener(lost)

@@ -16,7 +16,9 @@ from a2al._base.errors import StorageFailed
 from a2al._base.folder_sync import sync_folder
 from a2al._db import opening
 from a2al._db.database import Store
+from a2al._runtime import schema
 from a2al._runtime.backup_staging import Staging
+from a2al._runtime.keys import master_keys
 
 OBJECTS_FOLDER = "objects"
 BLOCK_BYTES = 2**20
@@ -77,7 +79,7 @@ class _Copy:
 
     def update_files(self) -> Generator[bool, None, None]:
         """Bring the keys and objects up to date, yielding after each block. No such file ever changes."""
-        names = set(self._list(Path(opening.MASTER_KEYS_FOLDER), r".*\.json"))
+        names = set(self._list(Path(master_keys.MASTER_KEYS_FOLDER), r".*\.json"))
         for agent in self._list(Path(OBJECTS_FOLDER), "[0-9a-f]+"):
             names.update(self._list(agent, "[0-9a-f]{64}"))  # and so no file that is still on its way
         for name in self._copied - names:
@@ -95,13 +97,13 @@ class _Copy:
         """
         for _ in self.update_files():
             pass
-        for name in (opening.FILE_NAME, f"{opening.FILE_NAME}-wal"):
-            for _ in self._copy_file(Path(name), skip=_SQLITE_LOCKS if name == opening.FILE_NAME else None):
+        for name in (schema.FILE_NAME, f"{schema.FILE_NAME}-wal"):
+            for _ in self._copy_file(Path(name), skip=_SQLITE_LOCKS if name == schema.FILE_NAME else None):
                 pass
 
     def finish(self) -> None:
         # Opening the copy checks it, and closing folds the log into it.
-        opening.Database(self.draft, opening.NODE, upgrade=False).close()
+        opening.Database(self.draft, schema.NODE, upgrade=False).close()
         for folder, _, names in os.walk(self.draft, topdown=False):
             for name in names:
                 with Path(folder, name).open("r+b") as file:

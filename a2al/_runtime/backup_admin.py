@@ -5,9 +5,8 @@ from pathlib import Path
 
 from a2al import Node, StorageFailed
 from a2al._base.environment import current_environment
-from a2al._db import opening
 from a2al._db.database import open_store
-from a2al._runtime import backup
+from a2al._runtime import backup, schema
 
 
 async def of_node(node: Node, target: Path, add_to: Callable[[Path], object]) -> None:
@@ -16,11 +15,9 @@ async def of_node(node: Node, target: Path, add_to: Callable[[Path], object]) ->
 
 async def of_folder(folder: Path, target: Path, add_to: Callable[[Path], object]) -> None:
     """It opens only the database, so nothing is sent or received. An earlier release can open both still."""
-    if not (folder / opening.FILE_NAME).exists():
-        raise StorageFailed(
-            f"{folder} is not a data folder: it has no {opening.FILE_NAME}. Check --data-dir."
-        )
+    if not (folder / schema.FILE_NAME).exists():
+        raise StorageFailed(f"{folder} is not a data folder: it has no {schema.FILE_NAME}. Check --data-dir.")
     async with open_store(
-        folder, environment := current_environment.get(), opening.NODE, upgrade=False
+        folder, environment := current_environment.get(), schema.NODE, upgrade=False
     ) as store:
         await backup.back_up(store, folder, target, environment, add_to)

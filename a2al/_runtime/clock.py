@@ -15,11 +15,11 @@ from attrs import frozen
 
 from a2al._base.concurrency import Notifier, WakeTimer
 from a2al._base.environment import Environment
-from a2al._db.database import Job, Store
+from a2al._db.database import Store, StoreJob
 from a2al._net.dht import DhtDriver
 from a2al._runtime import clock_sql
 from a2al.core.dht.clock_check import ClockVerdict
-from a2al.core.dht.outputs import ClockJudged, ClockStepped
+from a2al.core.dht.outputs import ClockStepped, ClockVerdictChanged
 
 WARNING_DELAY_S = 0.5  # for the other peers to answer, since the first may be the one that is wrong
 
@@ -154,7 +154,7 @@ class Clock:
             with self._dht.act():
                 pass  # the machine is shown the time, and answers with `ClockStepped`
 
-    def _handle_news(self, news: ClockStepped | ClockJudged) -> None:
+    def _handle_news(self, news: ClockStepped | ClockVerdictChanged) -> None:
         verdict = self._check.verdict
         if isinstance(news, ClockStepped):
             self._doubt(news.unchecked_since)
@@ -175,7 +175,7 @@ class Clock:
         """Jobs commit in order, so this is on disk before any time that it casts doubt on."""
         self._is_checked, self._marked_since = False, since
         self._store.submit(
-            Job(partial(clock_sql.mark_unchecked, since=since), lambda job: None, on_loop=True)
+            StoreJob(partial(clock_sql.mark_unchecked, since=since), lambda job: None, on_loop=True)
         )
 
     def _tell(self) -> None:

@@ -9,9 +9,8 @@ from a2al._runtime.clock import Clock
 from a2al._runtime.keys import keys_sql
 from a2al.core.errors import InvalidIdentity
 from a2al.core.identity import signatures
-from a2al.core.identity.delegation import EXPIRY_GRACE_S, Delegation, is_ahead, read_proof
+from a2al.core.identity.delegation import EXPIRY_GRACE_S, Delegation, DelegationVerifier, is_ahead, read_proof
 from a2al.core.identity.keys import Signer, SigningKey
-from a2al.core.identity.verifier import DelegationVerifier
 
 
 class AgentContext:

@@ -15,7 +15,7 @@ from attrs import astuple
 
 from a2al._base import arguments
 from a2al._base.errors import NodeClosed
-from a2al._base.forks import Origin
+from a2al._base.forks import OwningProcess
 from a2al.core.events import Event, EventsTruncated, PeerEvent
 from a2al.core.identity.aid import AID
 
@@ -34,7 +34,7 @@ class EventIterator:
     def __init__(self, agent_store: "AgentStore", after: int | None) -> None:
         agent_store.check_open()
         self._agent_store = agent_store
-        self._origin = Origin()
+        self._origin = OwningProcess()
         self._after = agent_store.last_seq if after is None else arguments.whole(after, "after")
         self._ready: deque[Event] = deque()
         if self._after > agent_store.last_seq:

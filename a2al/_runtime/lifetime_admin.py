@@ -7,7 +7,7 @@ from pathlib import Path
 from anyio.abc import TaskGroup
 
 from a2al._base.concurrency import open_tasks
-from a2al._db.opening import FILE_NAME
+from a2al._runtime.schema import FILE_NAME
 
 
 def is_in_use(folder: Path) -> bool:

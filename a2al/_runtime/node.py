@@ -14,14 +14,14 @@ from attrs import frozen
 from a2al._base.concurrency import run_shielded, with_checkpoints
 from a2al._base.environment import current_environment
 from a2al._base.errors import NodeClosed, StorageFailed
-from a2al._base.forks import HostLoop, Origin
+from a2al._base.forks import EventLoopHandle, OwningProcess
 from a2al._db.database import folder_of
 from a2al._net.quic import SAME_NODE
 from a2al._net.seeds import PUBLIC_NETWORK, Seeds, announced_addresses, chosen_hubs
 from a2al._runtime.agent import Agent
 from a2al._runtime.backup import back_up
 from a2al._runtime.keys.identity import Identity
-from a2al._runtime.objects.paths import user_path
+from a2al._runtime.objects.disk import user_path
 from a2al._runtime.registry import AgentRegistry
 from a2al._runtime.startup import NodeServices, Settings, start_services
 from a2al.core.addresses import Scope, format_address, parse_address, scope
@@ -147,7 +147,7 @@ class Node:
             port_mapping,
             key,
         )
-        self._origin = Origin()
+        self._origin = OwningProcess()
         self._block: AbstractAsyncContextManager[None] | None = None
         self._open: tuple[NodeServices, AgentRegistry] | None = None
 
@@ -155,7 +155,7 @@ class Node:
         if self._block is not None:
             self._origin.check()
             raise RuntimeError("This node is open already.")
-        self._origin, self._loop = Origin(), HostLoop()
+        self._origin, self._loop = OwningProcess(), EventLoopHandle()
         self._block = self._run()
         try:
             await self._block.__aenter__()
@@ -221,8 +221,8 @@ class Node:
             services.dht.peers,
             dht.records_held,
             [_status_of(connection) for connection in services.quic.machine.connections],
-            dht.whereabouts.apparent_kind,
-            [hub.url for hub in dht.whereabouts.hubs],
+            dht.address_discovery.apparent_kind,
+            [hub.url for hub in dht.address_discovery.hubs],
             format_address(relay) if relay else None,
             [
                 Unreached(peer, *failure)
@@ -260,7 +260,7 @@ class Node:
                     self._open, clean = (services, registry), False
                     try:
                         yield
-                        clean = not services.tasks.origin.is_parent
+                        clean = not services.tasks.origin.is_another
                     finally:
                         await run_shielded(lambda: registry.stop_serving(gently=clean))
                     if clean:
@@ -275,6 +275,6 @@ def _status_of(connection: Connection) -> ConnectionStatus:
         connection.peer.aid,
         None if is_local else format_address(connection.address),
         connection.dialled,
-        connection.engine.round_trip_s,
+        connection.round_trip_s,
         "local" if is_local else "direct" if connection.is_direct else "relay",
     )

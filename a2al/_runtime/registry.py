@@ -16,28 +16,28 @@ from a2al._base.environment import current_environment
 from a2al._base.errors import NodeClosed, StorageFailed
 from a2al._db.opening import decoding
 from a2al._net.silence import until_silence
-from a2al._runtime import backup_staging
+from a2al._runtime import backup_staging, schema
 from a2al._runtime.agent import Agent, AgentServices
 from a2al._runtime.agent_store import AgentStore
 from a2al._runtime.backup import OBJECTS_FOLDER
 from a2al._runtime.context import AgentContext
 from a2al._runtime.directory import publications_sql as drafts
-from a2al._runtime.directory.discovery import Directory
+from a2al._runtime.directory.api import Directory, Records
 from a2al._runtime.directory.publications import Publications
-from a2al._runtime.directory.records import Records
 from a2al._runtime.keys import keys_sql
 from a2al._runtime.keys.identity import Identity
 from a2al._runtime.messages import outbox_sql
-from a2al._runtime.messages.messaging import Messaging, Resumed
+from a2al._runtime.messages.attachments import MessageAttachments
+from a2al._runtime.messages.messaging import Messaging, MessagingState
 from a2al._runtime.objects.objects import Objects
 from a2al._runtime.objects.server import ObjectServer
 from a2al._runtime.objects.store import BlobStore
-from a2al._runtime.rooms.manager import RoomManager
+from a2al._runtime.rooms import rooms_sql
+from a2al._runtime.rooms.manager import RoomAttachments, RoomManager
 from a2al._runtime.rooms.rooms import Rooms
-from a2al._runtime.service import access_sql
-from a2al._runtime.service.access import Access, PolicyStore
+from a2al._runtime.service.access import Access, PolicyStore, load_policy
 from a2al._runtime.service.client import ServiceClient
-from a2al._runtime.service.server import STOP_PATIENCE_S, ServiceServer
+from a2al._runtime.service.server import STOP_GRACE_S, ServiceServer
 from a2al._runtime.startup import NodeServices
 from a2al.core.access import Policy
 from a2al.core.arguments import quoted, text
@@ -59,15 +59,15 @@ class _Saved:
     policy: Policy = Factory(Policy)
     drafts: list[RecordSpec] = Factory(list)
     retired_keys: list[SigningKey] = Factory(list)
-    messages: Resumed = Factory(Resumed)
+    messages: MessagingState = Factory(MessagingState)
 
     @classmethod
     def load(cls, db: Connection, aid: AID) -> Self:
         return cls(
-            access_sql.load(db, aid),
+            load_policy(db, aid),
             drafts.load(db, aid),
             keys_sql.retired_keys(db, aid),
-            Resumed.recover(db, aid),
+            MessagingState.recover(db, aid),
         )
 
 
@@ -85,7 +85,7 @@ class AgentRegistry:
 
         if folder := self._services.folder:
             await self._services.store.worker.run(lambda: backup_staging.remove_abandoned(folder))
-        with decoding(self._services.folder):
+        with decoding(self._services.folder, schema.NODE):
             for row in await self._services.store.run(read):
                 self._move_in(*row)
 
@@ -102,7 +102,7 @@ class AgentRegistry:
                     self.agents[name]._services.agent_context, identity, None
                 )
             agent = self.agents[name]
-        await self._services.traversal.watch.settled()
+        await self._services.traversal.monitor.settled()
         await agent._services.publications.settled()
         if agent.aid not in self._checked:
             await self._services.key_manager.check_rotation(agent._services.agent_context)
@@ -122,7 +122,7 @@ class AgentRegistry:
 
         def move_out() -> None:
             del self.agents[name], self._services.stream_router.handlers[parts.agent_context.aid]
-            del self._services.traversal.meetings.policies[parts.agent_context.aid]
+            del self._services.traversal.manager.policies[parts.agent_context.aid]
             self._services.traversal.hub_client.remove(parts.agent_context.aid)
             parts.close()
 
@@ -136,7 +136,7 @@ class AgentRegistry:
 
     async def stop_serving(self, *, gently: bool) -> None:
         async def stop(service: ServiceServer) -> None:
-            await service.stop(patience_s=STOP_PATIENCE_S if gently else 0)
+            await service.stop(grace_s=STOP_GRACE_S if gently else 0)
 
         self._services.tasks.closing = True
         async with anyio.create_task_group() as group:
@@ -148,7 +148,7 @@ class AgentRegistry:
         services = self._services
         async with until_silence(services.quic, services.dht, LINGER_MAX_S):
             for agent in list(self.agents.values()):
-                await agent._services.messaging.delivery_manager.eased()
+                await agent._services.messaging.delivery_manager.flushed()
                 await agent._services.room_manager.flushed()
             await services.quic.flushed()
 
@@ -205,34 +205,44 @@ class AgentRegistry:
         )
         policy_store = PolicyStore(agent_context, saved.policy, services.store)
         agent_store = AgentStore(agent_context, services.store, services.environment, saved.messages.last_seq)
-        blob_store = BlobStore(
-            agent_store, services.folder and services.folder / OBJECTS_FOLDER / bytes(signer.aid).hex()
-        )
         room_manager = RoomManager(agent_store, services.pools.rooms, services.dht, services.tasks)
+        blob_store = BlobStore(
+            agent_store,
+            services.folder and services.folder / OBJECTS_FOLDER / bytes(signer.aid).hex(),
+            [MessageAttachments(), RoomAttachments(room_manager)],
+        )
+        messaging = Messaging(
+            agent_store,
+            policy_store,
+            blob_store,
+            services.delivery_network,
+            TaskScope(services.tasks),
+            rooms_sql.add_invitation,
+        )
         parts = AgentServices(
             agent_context,
             publications,
             Directory(agent_context, publications, services.dht),
             Records(agent_context, publications, services.dht),
             Access(policy_store),
-            ServiceServer(agent_context, policy_store, services.tasks, services.stream_router.strangers),
-            ServiceClient(agent_context.aid, agent_context.check_can_sign, services.pools.calls),
-            Messaging(
-                agent_store, policy_store, blob_store, services.delivery_network, TaskScope(services.tasks)
+            ServiceServer(
+                agent_context, policy_store, services.tasks, services.stream_router.untrusted_slots
             ),
+            ServiceClient(agent_context.aid, agent_context.check_can_sign, services.pools.calls),
+            messaging,
             blob_store,
             room_manager,
-            Rooms(room_manager, blob_store),
-            Objects(blob_store, room_manager, policy_store, services.pools.objects),
+            Rooms(room_manager, blob_store, messaging.outbox),
+            Objects(blob_store, policy_store, services.pools.objects),
         )
         self.agents[name] = Agent(parts, services.key_manager, services.tasks)
         services.stream_router.handlers[signer.aid] = {
             **parts.service.handlers,
-            **parts.messaging.doors.handlers,
+            **parts.messaging.inbound.handlers,
             frames.MAGIC: room_manager.accept,
-            wire.MAGIC: ObjectServer(blob_store, room_manager, policy_store).serve,
+            wire.MAGIC: ObjectServer(blob_store, policy_store).serve,
         }
-        services.traversal.meetings.policies[signer.aid] = lambda: policy_store.policy
+        services.traversal.manager.policies[signer.aid] = lambda: policy_store.policy
         services.traversal.hub_client.add(signer.aid)
         services.key_manager.host(agent_context, saved.drafts)
         parts.messaging.start(services.aid, saved.messages)

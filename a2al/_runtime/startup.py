@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
+from sqlite3 import Connection
 from typing import NamedTuple
 
 import anyio
@@ -16,7 +17,7 @@ from a2al._base.environment import Environment
 from a2al._base.errors import NodeClosed
 from a2al._db import opening
 from a2al._db.database import Store, open_store
-from a2al._net import networks_sql, node_state_sql
+from a2al._net import node_state_sql
 from a2al._net.dht import DhtDriver
 from a2al._net.dht_persistence import DhtPersistence
 from a2al._net.dialler import Dialler
@@ -24,24 +25,25 @@ from a2al._net.mux import DatagramHandlers, DatagramMux, listen
 from a2al._net.nat.hub_client import HubClient
 from a2al._net.nat.hub_server import HubServer
 from a2al._net.nat.reachability import ReachabilityMonitor
-from a2al._net.nat.signaling import NetStack
 from a2al._net.nat.stun import StunDispatcher
 from a2al._net.nat.traversal import TraversalManager
 from a2al._net.nat.turn_client import TurnClient
+from a2al._net.net_stack import NetStack
 from a2al._net.pool import Pool
 from a2al._net.quic import SAME_NODE, QuicDriver
 from a2al._net.seeds import Seeds
 from a2al._net.stream_router import StreamRouter
+from a2al._runtime import clock_sql, schema
 from a2al._runtime.clock import Clock
 from a2al._runtime.keys.manager import KeyManager
 from a2al._runtime.mailbox.handover import MailHandover
 from a2al._runtime.mailbox.server import MailboxServer
 from a2al._runtime.messages.sending import DeliveryNetwork
 from a2al.core.addresses import Address
-from a2al.core.dht.machine import Dht
 from a2al.core.dht.messages import Features
+from a2al.core.dht.node_dht import NodeDht
 from a2al.core.identity.aid import AID
-from a2al.core.identity.verifier import DelegationVerifier
+from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.messages import mailbox
 from a2al.core.nat.signaling import Hub
 from a2al.core.network_key import OVERHEAD_BYTES, NetworkCipher, NetworkKey
@@ -69,9 +71,9 @@ class Traversal(NamedTuple):
     """The parts that get a node through NAT."""
 
     relay: TurnClient
-    meetings: TraversalManager
+    manager: TraversalManager
     hub_client: HubClient
-    watch: ReachabilityMonitor
+    monitor: ReachabilityMonitor
 
 
 class Pools(NamedTuple):
@@ -107,11 +109,11 @@ class NodeServices:
 async def start_services(settings: Settings) -> AsyncIterator[NodeServices]:
     environment = settings.environment
     async with AsyncExitStack() as stack:
-        store = await stack.enter_async_context(open_store(settings.folder, environment, opening.NODE))
-        past = await _remember(settings, store)
-        authority, news = DelegationVerifier(past.latest_proofs), WakeTimer()
+        store = await stack.enter_async_context(open_store(settings.folder, environment, schema.NODE))
+        past, unchecked_since = await _load_state(settings, store)
+        authority, reachability_timer = DelegationVerifier(past.latest_proofs), WakeTimer()
         port, listener = await stack.enter_async_context(
-            _open_port(settings, store, past.entered.network.port, news)
+            _open_port(settings, store, past.network.port, reachability_timer)
         )
         archive = DhtPersistence(store, authority, port)
         stack.push_async_callback(_save_last, archive)
@@ -125,21 +127,21 @@ async def start_services(settings: Settings) -> AsyncIterator[NodeServices]:
         quic = QuicDriver(endpoint, port, environment)
         stack.callback(quic.close)
         tasks = await stack.enter_async_context(open_tasks())
-        machine = Dht(
+        machine = NodeDht(
             past.node,
             environment.random,
             environment.now(),
             authority=authority,
             announce=settings.announce,
             holdings=past.holdings,
-            former=past.entered.former(port.bound[1]),
+            former=past.former(port.bound[1]),
             mailbox=Features.MAILBOX
             | Features.HANDOVER
             | (Features.ON_DISK if settings.folder else Features.NONE),
         )
-        dht = DhtDriver(machine, port, settings.seeds, archive, tasks, environment, news)
+        dht = DhtDriver(machine, port, settings.seeds, archive, tasks, environment, reachability_timer)
         stack.callback(dht.close)
-        clock = Clock(dht, store, environment, past.unchecked_since)
+        clock = Clock(dht, store, environment, unchecked_since)
         stack.callback(clock.warn_if_wrong)
         net = NetStack(
             port,
@@ -148,8 +150,8 @@ async def start_services(settings: Settings) -> AsyncIterator[NodeServices]:
             quic,
             environment,
         )
-        traversal = _start_traversal(settings, net, listener, tasks, news)
-        dialler = Dialler(net, traversal.meetings, tasks)
+        traversal = _start_traversal(settings, net, listener, tasks, reachability_timer)
+        dialler = Dialler(net, traversal.manager, tasks)
         pools = Pools(*(Pool(quic, dht, dialler, authority, tasks, environment) for _ in Pools._fields))
         delivery_network = DeliveryNetwork(dht, dialler, pools.letters, authority)
         stream_router = StreamRouter(past.node.aid, quic, dht, authority, tasks, environment)
@@ -171,7 +173,7 @@ async def start_services(settings: Settings) -> AsyncIterator[NodeServices]:
             port.keep_receiving,
             DatagramHandlers(quic.flush, dht.handle_datagrams, net.stun.handle_datagram),
         )
-        dht.start(past.node, list(past.entered.network.peers))
+        dht.start(past.node, list(past.network.peers))
         aid = past.node.aid
         del past  # or the records that it lists would stay in memory after they expire
         parts = (
@@ -190,19 +192,23 @@ async def start_services(settings: Settings) -> AsyncIterator[NodeServices]:
         yield NodeServices(aid, settings.folder, port.bound, environment, tasks, *parts)
 
 
-async def _remember(settings: Settings, store: Store) -> node_state_sql.Remembered:
+async def _load_state(settings: Settings, store: Store) -> tuple[node_state_sql.NodeState, float | None]:
+    """Read the node's state, and the earliest time that it stored under an unconfirmed clock."""
     fresh_seed = settings.environment.random.randbytes(32)
     wall = settings.environment.wall()
     key_id = settings.network_key.id if settings.network_key else b""
-    with opening.decoding(settings.folder):
-        return await store.run(
-            lambda db: node_state_sql.load(db, fresh_seed, settings.seeds.given, key_id, wall)
-        )
+
+    def load(db: Connection) -> tuple[node_state_sql.NodeState, float | None]:
+        state = node_state_sql.load(db, fresh_seed, settings.seeds.given, key_id, wall)
+        return state, clock_sql.unchecked_since(db)
+
+    with opening.decoding(settings.folder, schema.NODE):
+        return await store.run(load)
 
 
 @asynccontextmanager
 async def _open_port(
-    settings: Settings, store: Store, last_port: int, news: WakeTimer
+    settings: Settings, store: Store, last_port: int, reachability_timer: WakeTimer
 ) -> AsyncIterator[tuple[DatagramMux, Listener[ByteStream] | None]]:
     """The port with its relay running, and the listener of the node's hub."""
     transport, environment = settings.transport, settings.environment
@@ -210,12 +216,17 @@ async def _open_port(
         listening = listen(transport, settings.listen, last_port, hub=bool(settings.serve_hub))
         bound, listener = await stack.enter_async_context(listening)
         if bound[1] != last_port:
-            await store.run(partial(networks_sql.save_port, port=bound[1]))
+            await store.run(partial(node_state_sql.save_port, port=bound[1]))
         cipher = NetworkCipher(settings.network_key, environment.random) if settings.network_key else None
         port = DatagramMux(
-            transport, bound, TurnClient(settings.turn, transport, environment, news), cipher, news
+            transport,
+            bound,
+            TurnClient(settings.turn, transport, environment, reachability_timer),
+            cipher,
+            environment,
+            reachability_timer,
         )
-        # The relay outlasts the other tasks, to carry the connections' last words.
+        # The relay outlasts the other tasks, to carry the connections' last datagrams.
         (await stack.enter_async_context(open_tasks())).start(port.relay.keep_allocated)
         stack.push_async_callback(port.relay.flush)
         yield port, listener
@@ -226,19 +237,19 @@ def _start_traversal(
     net: NetStack,
     listener: Listener[ByteStream] | None,
     tasks: BackgroundTasks,
-    news: WakeTimer,
+    reachability_timer: WakeTimer,
 ) -> Traversal:
-    meetings = TraversalManager(net, settings.hubs, tasks)
-    hub_client = HubClient(net.port, meetings.handle_incoming, tasks, news)
-    watch = ReachabilityMonitor(net, meetings, hub_client, settings.seeds, settings.hubs, news)
-    tasks.start(watch.keep_stepping)
-    tasks.start(watch.keep_following_network)
+    manager = TraversalManager(net, settings.hubs, tasks)
+    hub_client = HubClient(net, manager.handle_incoming, tasks, reachability_timer)
+    monitor = ReachabilityMonitor(net, manager, hub_client, settings.seeds, settings.hubs, reachability_timer)
+    tasks.start(monitor.keep_stepping)
+    tasks.start(monitor.keep_following_network)
     if settings.port_mapping:
-        tasks.start(watch.keep_port_mapped)
+        tasks.start(monitor.keep_port_mapped)
     if listener:
         tls = None if isinstance(settings.serve_hub, bool) else settings.serve_hub
-        tasks.start(HubServer(tls, net.port.cipher).serve, listener)
-    return Traversal(net.port.relay, meetings, hub_client, watch)
+        tasks.start(HubServer(net.environment, tls, net.port.cipher).serve, listener)
+    return Traversal(net.port.relay, manager, hub_client, monitor)
 
 
 async def _save_last(archive: DhtPersistence) -> None:

@@ -26,6 +26,7 @@ class Anyone(Enum):
 
 
 ANYONE: Final = Anyone.ANYONE
+"""In an access rule, every caller that no other rule names."""
 
 
 @frozen

@@ -138,5 +138,6 @@ def whole_tokens(units: int, token: Token) -> Decimal:
 
 
 USDC_ON_BASE = Token(8453, "0x833589fCD6eDb6E08f4c7C32D4f71b54bdA02913", "USD Coin", "2", 6)
+"""The `Token` for USDC on the Base chain."""
 # Nobody can deploy a contract at this address, so an authorization for it is worth nothing anywhere.
 SANDBOX_TOKEN = Token(31337, "0x" + "5a4d".zfill(40), "Sandbox", "1", 6)

@@ -19,8 +19,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from a2al._app_support import canonical_json
 from a2al._app_support.http_service import HttpService, ServiceUnavailable
 from a2al._base import arguments
-from a2al.core.identity import secp256k1
-from a2al.core.identity.aid import Kind
+from a2al.core.identity import wallets
+from a2al.core.identity.aid import AidKind
 from a2al.core.identity.hashes import keccak256
 from a2al.core.identity.wallets import wallet_aid
 from a2al.tasks import _arguments as checks
@@ -185,10 +185,10 @@ class Payment(_Model):
         authorization = self.payload.authorization
         signature = bytes.fromhex(self.payload.signature[2:])  # r, s and v
         # A token such as USDC refuses a signature whose s is in the upper half, so it would never settle.
-        if int.from_bytes(signature[32:64]) <= secp256k1.ORDER // 2:
-            point = secp256k1.recover(authorization.digest(asked), signature[:64], signature[64] - 27)
+        if int.from_bytes(signature[32:64]) <= wallets.CURVE_ORDER // 2:
+            point = wallets.recover_point(authorization.digest(asked), signature[:64], signature[64] - 27)
             if point:
-                payer = str(wallet_aid(Kind.ETHEREUM, point))
+                payer = str(wallet_aid(AidKind.ETHEREUM, point))
                 if payer.lower() == authorization.payer.lower():
                     return payer
         raise BadPayment(
@@ -241,12 +241,12 @@ class Wallet:
         if isinstance(private_key, str):
             digits = re.fullmatch(r"""[\s"'\ufeff]*(?:0[xX])?([0-9a-fA-F]{64})[\s"']*""", private_key)
             private_key = bytes.fromhex(digits[1]) if digits else b""
-        if len(private_key) != 32 or not 0 < int.from_bytes(private_key) < secp256k1.ORDER:
+        if len(private_key) != 32 or not 0 < int.from_bytes(private_key) < wallets.CURVE_ORDER:
             raise ValueError("`private_key` is 32 bytes, or 64 hexadecimal digits. An address has only 40.")
         arguments.instance(token, "token", Token)
         self._secret = bytes(private_key)
         self.token = token
-        self.address = str(wallet_aid(Kind.ETHEREUM, secp256k1.public_point(self._secret)))
+        self.address = str(wallet_aid(AidKind.ETHEREUM, wallets.public_point(self._secret)))
 
     def __repr__(self) -> str:
         return f"<Wallet {self.address}>"
@@ -270,7 +270,7 @@ class Wallet:
                 "nonce": "0x" + self._derive(f"a2al nonce {quote_id}"),
             }
         )
-        pair, recovery_id = secp256k1.sign(self._secret, authorization.digest(asked))
+        pair, recovery_id = wallets.sign_digest(self._secret, authorization.digest(asked))
         signed = Signed(signature=f"0x{pair.hex()}{27 + recovery_id:02x}", authorization=authorization)
         return header({"x402Version": 2, "accepted": asked.model_dump(), "payload": signed.model_dump()})
 

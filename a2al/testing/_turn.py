@@ -7,7 +7,7 @@ from anyio.abc import ByteStream
 
 from a2al.core.addresses import Address
 from a2al.core.nat import stun
-from a2al.core.nat.stun import Attribute, Kind, Message, Method
+from a2al.core.nat.stun import Attribute, StunKind, StunMessage, StunMethod
 from a2al.testing._fabric import Fabric
 from a2al.testing._routers import Machine
 from a2al.testing._streams import stream_pair
@@ -45,14 +45,14 @@ class _Allocation:
             del self._fabric.ports[self._place]
         frames, self._unread = stun.split(self._unread + data)
         for message in map(stun.decode, frames):
-            if message.method != Method.SEND:
+            if message.method != StunMethod.SEND:
                 answer = self._grant(message, due)
-                self._stream.write(stun.encode(message.method, Kind.SUCCESS, message.transaction, answer))
+                self._stream.write(stun.encode(message.method, StunKind.SUCCESS, message.transaction, answer))
             elif self._permits(peer := message.address(Attribute.PEER_ADDRESS)):
                 self._fabric.carry([message.attributes[Attribute.DATA]], *self._place, peer)
 
-    def _grant(self, request: Message, now: float) -> stun.Attributes:
-        if request.method == Method.CREATE_PERMISSION:
+    def _grant(self, request: StunMessage, now: float) -> stun.Attributes:
+        if request.method == StunMethod.CREATE_PERMISSION:
             self._permitted_until[request.address(Attribute.PEER_ADDRESS)[0]] = now + PERMISSION_S
             return {}
         self._expires_at = now + int.from_bytes(request.attributes[Attribute.LIFETIME])
@@ -62,7 +62,7 @@ class _Allocation:
         if self._permits(arrival[1]):
             content: stun.Attributes = {Attribute.PEER_ADDRESS: arrival[1], Attribute.DATA: arrival[0]}
             self._stream.write(
-                stun.encode(Method.DATA, Kind.INDICATION, bytes(stun.TRANSACTION_BYTES), content)
+                stun.encode(StunMethod.DATA, StunKind.INDICATION, bytes(stun.TRANSACTION_BYTES), content)
             )
 
     def _permits(self, peer: Address) -> bool:

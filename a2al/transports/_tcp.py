@@ -112,7 +112,9 @@ class TcpListener:
             if is_own:
                 return tcp
             logger.log(
-                logging.WARNING if self._warning_limiter.spend(None, anyio.current_time()) else logging.DEBUG,
+                logging.WARNING
+                if self._warning_limiter.try_acquire(None, anyio.current_time())
+                else logging.DEBUG,
                 "A connection to the tunnel's port %d was refused: it is another user's, or its program "
                 "closed it before its user could be told.",
                 self.port,

@@ -13,7 +13,7 @@ from typing import Any, final
 import anyio
 from anyio.abc import ByteStream, Listener, SocketListener, TaskGroup
 
-from a2al._base.forks import Origin, not_inherited
+from a2al._base.forks import OwningProcess, not_inherited
 from a2al.core import arguments
 from a2al.core.addresses import Address, Scope, as_ip, parse_address, scope
 from a2al.transports import _dns
@@ -70,7 +70,7 @@ class UDPTransport(Transport):
         self._ipv4 = True
         self._adapters: list[Any] = []
         self._hosts: set[str] = set()  # as they were at the last check
-        self._origin = Origin()
+        self._origin = OwningProcess()
 
     @asynccontextmanager
     async def open(self, address: Address) -> AsyncIterator[Address]:
@@ -79,7 +79,7 @@ class UDPTransport(Transport):
             host = min(await self.resolve_host(host), key=lambda ip: ":" in ip, default=host)
         self._ipv6 = ":" in host or (not host and socket.has_dualstack_ipv6())
         self._ipv4 = host == "::" or ":" not in host
-        self._origin = Origin()
+        self._origin = OwningProcess()
         family = socket.AF_INET6 if self._ipv6 else socket.AF_INET
         with not_inherited(socket.socket(family, socket.SOCK_DGRAM)) as self._socket:
             if self._ipv6:

@@ -22,14 +22,14 @@ import pytest
 
 import a2al
 from a2al import blocking
-from a2al.blocking import _crew, _loop, _twin
+from a2al.blocking import _portal, _serving, _wrapper
 from tests.support.agents import mirror
 
 if typing.TYPE_CHECKING:
     from wsgiref.types import StartResponse, WSGIEnvironment
 
 TIMEOUT_S = 30
-TWINS = [name for name in a2al.__all__ if getattr(blocking, name) is not getattr(a2al, name)]
+WRAPPED = [name for name in a2al.__all__ if getattr(blocking, name) is not getattr(a2al, name)]
 RENAMED = {
     "aclose": "close",
     "__aenter__": "__enter__",
@@ -96,41 +96,41 @@ def spelled(annotation):
 
 
 def reworded(doc):
-    for old, new in _twin.WORDING.items():
+    for old, new in _wrapper.WORDING.items():
         doc = doc and doc.replace(old, new)
     return doc
 
 
-def test_every_class_with_async_methods_has_a_twin_and_the_rest_are_shared():
+def test_every_class_with_async_methods_has_a_wrapper_and_the_rest_are_shared():
     def is_async(kind):
         return inspect.isclass(kind) and inspect.getmembers(kind, inspect.iscoroutinefunction)
 
     assert blocking.__all__ == a2al.__all__
-    assert [name for name in a2al.__all__ if is_async(getattr(a2al, name))] == TWINS
+    assert [name for name in a2al.__all__ if is_async(getattr(a2al, name))] == WRAPPED
 
 
-@pytest.mark.parametrize("name", TWINS)
-def test_a_twin_has_the_same_members(name, alice):
-    original, twin = getattr(a2al, name), getattr(blocking, name)
+@pytest.mark.parametrize("name", WRAPPED)
+def test_a_wrapper_has_the_same_members(name, alice):
+    original, wrapper = getattr(a2al, name), getattr(blocking, name)
     expected = members(original) - ONLY_ASYNC.get(name, set())
     if name == "Chat":
         expected |= {field for field in vars(alice.chat(alice.aid)._inner) if field[0] != "_"}
-    assert members(twin) == {RENAMED.get(one, one) for one in expected} | ONLY_BLOCKING.get(name, set())
-    assert twin.__doc__ == reworded(original.__doc__)
+    assert members(wrapper) == {RENAMED.get(one, one) for one in expected} | ONLY_BLOCKING.get(name, set())
+    assert wrapper.__doc__ == reworded(original.__doc__)
 
 
-@pytest.mark.parametrize("name", TWINS)
-def test_a_twins_members_have_the_same_signatures_types_and_docstrings(name):
-    original, twin = getattr(a2al, name), getattr(blocking, name)
+@pytest.mark.parametrize("name", WRAPPED)
+def test_a_wrappers_members_have_the_same_signatures_types_and_docstrings(name):
+    original, wrapper = getattr(a2al, name), getattr(blocking, name)
     for member in members(original) - ONLY_ASYNC.get(name, set()):
         if member.startswith("__"):
             continue
-        theirs, ours = getattr(original, member), getattr(twin, RENAMED.get(member, member))
+        theirs, ours = getattr(original, member), getattr(wrapper, RENAMED.get(member, member))
         assert ours.__doc__ == reworded(theirs.__doc__), member
         if not callable(theirs):
             is_field = not isinstance(theirs, property)
             kind = original.__annotations__[member] if is_field else theirs.fget.__annotations__["return"]
-            declared = twin.__annotations__.get(member) or ours.fget.__annotations__["return"]
+            declared = wrapper.__annotations__.get(member) or ours.fget.__annotations__["return"]
             assert spelled(declared) == spelled(kind), member
             assert_not_async(declared)
             continue
@@ -145,7 +145,7 @@ def test_a_twins_members_have_the_same_signatures_types_and_docstrings(name):
 
 
 def assert_not_async(annotation):
-    assert annotation not in [getattr(a2al, name) for name in TWINS]
+    assert annotation not in [getattr(a2al, name) for name in WRAPPED]
     assert "Async" not in str(annotation) and "Awaitable" not in str(annotation)
     for argument in typing.get_args(annotation):
         assert_not_async(argument)
@@ -378,7 +378,7 @@ def test_handlers_are_bounded_and_starve_nothing(alice, bob):
     bob.serve_streams(echo)
     alice.access.allow(bob.aid)
     alice.serve_streams(echo)
-    *busy, last = streams = [alice.connect(bob.aid) for _ in range(_crew.THREADS_MAX + 1)]
+    *busy, last = streams = [alice.connect(bob.aid) for _ in range(_serving.THREADS_MAX + 1)]
     for stream in streams:
         stream.send(b"x")
     assert {stream.receive() for stream in busy} == {b"x"}
@@ -411,7 +411,7 @@ def test_closing_ends_every_wait_and_leaves_nothing(tmp_path, pool):
         loops = [pool.submit(list, iter(feed.__next__, None)) for feed in feeds]
         absent = a2al.Identity.generate().aid
         waits = [pool.submit(me.inbox.receive), pool.submit(stream.receive), pool.submit(me.wait_for, absent)]
-        while len(node._loop.calls) < len(loops + waits) + 2:  # the node and the tunnel are calls too
+        while len(node._portal.calls) < len(loops + waits) + 2:  # the node and the tunnel are calls too
             node.status()
         node.close()
         assert [loop.result(TIMEOUT_S) for loop in loops] == [[], [], []]
@@ -429,7 +429,7 @@ def test_closing_ends_every_wait_and_leaves_nothing(tmp_path, pool):
 
 
 def test_a_busy_handler_is_left_with_a_warning(monkeypatch, caplog):
-    monkeypatch.setattr(_crew, "JOIN_PATIENCE_S", 0)
+    monkeypatch.setattr(_serving, "JOIN_TIMEOUT_S", 0)
     began, release = queue.Queue(), threading.Event()
     with pytest.raises(ZeroDivisionError), local_node() as node:
         me = node.agent("me")
@@ -477,7 +477,7 @@ def test_a_real_sigint_and_then_an_exit_with_the_node_left_open(tmp_path):
 
 def test_an_interrupted_wait_is_cancelled(node, alice, pool):
     def interrupt():
-        while not any(call._work.__name__ == "work" for call in list(node._loop.calls)):
+        while not any(call._work.__name__ == "work" for call in list(node._portal.calls)):
             assert node.address
         _thread.interrupt_main()
 
@@ -495,7 +495,7 @@ def interrupted_too_late(call):
     """Strike once the work is done, as its result is about to be returned."""
 
     def strike(frame, event, argument):
-        if frame.f_code is _loop.Call.result.__code__:
+        if frame.f_code is _portal.PortalCall.result.__code__:
             raise KeyboardInterrupt  # which also ends the tracing
 
     previous = sys.gettrace()

@@ -12,7 +12,7 @@ from a2al.core.dht.publisher import RecordSpec
 from a2al.core.dht.records import RecordType
 from a2al.core.nat.signaling import Hub
 from a2al.transports import UDPTransport
-from a2al.transports._turn_server import ways
+from a2al.transports._turn_server import endpoints
 from tests.support.agents import local_node, pair
 
 
@@ -45,7 +45,7 @@ def test_padded_numbers_are_decimal_in_every_address(host):
     address = "192.0.2.10", 4121
     assert parse_address(f"{host}:4121") == address
     assert Hub.parse("ws://192.000.002.010:4121").address == address
-    assert ways(a2al.TurnServer(f"turn:{host}:4121", secret="s"))[0][1] == address
+    assert endpoints(a2al.TurnServer(f"turn:{host}:4121", secret="s"))[0][1] == address
     assert UDPTransport(nameservers=f"{host}:4121")._nameservers == [address]
 
 

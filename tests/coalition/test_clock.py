@@ -9,7 +9,7 @@ from attrs import evolve
 
 from a2al._base.environment import current_environment
 from a2al.coalition import Refused, replay
-from a2al.coalition._rules import shapes
+from a2al.coalition._rules import values
 from tests.support.agents import nodes, until
 from tests.support.coalition_fixtures import CHARTER, Owner, circle, hosting, seated
 
@@ -27,7 +27,7 @@ def ending_in(seconds):
 
 
 def last_date(host):
-    return shapes.seconds(host.log[-1]["envelope"]["ts"])
+    return values.seconds(host.log[-1]["envelope"]["ts"])
 
 
 @asynccontextmanager

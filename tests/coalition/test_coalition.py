@@ -21,12 +21,12 @@ from a2al.coalition import (
     OwnerKey,
     Question,
     Refused,
-    _hearsay,
     join,
     open_host,
     read_mirror,
     replay,
 )
+from a2al.coalition._member import sources
 from a2al.coalition._storage import HOST_MIGRATIONS, MEMBER_MIGRATIONS
 from a2al.testing._virtual_time import EPOCH
 from tests.support.agents import elsewhere, local_node, nodes
@@ -214,7 +214,13 @@ async def test_a_member_that_talks_too_fast_is_slowed(network):
         for _ in range(7):
             await member.ripple("Rain", [])
         assert 20 <= round(anyio.current_time() - start) <= 22
-        assert sum(host._clerk._messages.spend(1, anyio.current_time() + 100) for _ in range(300)) == 200
+        assert (
+            sum(
+                host._sequencer._message_limiter.try_acquire(1, anyio.current_time() + 100)
+                for _ in range(300)
+            )
+            == 200
+        )
 
 
 async def test_the_mirror_outlives_the_host_with_its_large_records(network, tmp_path):
@@ -444,12 +450,12 @@ async def test_a_host_that_promises_more_and_gives_none_is_not_asked_for_ever(ne
 @pytest.mark.parametrize("seat", ["p1", "p2"])
 async def test_a_receipt_for_another_members_join_gives_no_seat(network, seat):
     async def log_nothing(*arguments):
-        token = first._source._line.welcome.token
+        token = first._source._client.welcome.token
         proxy.headers = [(b"authorization", f"Bearer {token}".encode())]
         return 2
 
     async with circle(network, 1, wrap=(proxy := Proxy()).wrap) as (host, first):
-        host._clerk.submit = log_nothing
+        host._sequencer.submit = log_nothing
         proxy.change = lambda path, answer: answer | {"participant": seat}
         with anyio.fail_after(30), pytest.raises(HostFaulty, match="lacks this member"):
             async with seated(await host.node.agent("second"), host.agent.aid, host.code):
@@ -495,8 +501,8 @@ async def test_a_feed_that_nests_without_end_is_the_hosts_fault(network, is_comp
 
 @pytest.mark.limit("Reads of the feed and the log")
 async def test_a_feed_that_grows_without_end_is_the_hosts_fault(network, monkeypatch):
-    assert _hearsay.STREAM_CHARACTERS_MAX == 256 * 2**20
-    monkeypatch.setattr(_hearsay, "STREAM_CHARACTERS_MAX", 20_000)
+    assert sources.STREAM_CHARACTERS_MAX == 256 * 2**20
+    monkeypatch.setattr(sources, "STREAM_CHARACTERS_MAX", 20_000)
     async with circle(network, 0) as (host,):
         me = await host.node.agent("easy")
         async with join(me, host.agent.aid, host.code, None, owner=Owner().ask, trust_feed=True) as member:

@@ -11,11 +11,11 @@ import pytest
 from ag_ui.core import Event
 
 from a2al.coalition import Charter, OwnerKey, Question, replay
-from a2al.coalition import _a2a as a2a
-from a2al.coalition._joining import _introduction
-from a2al.coalition._rules import cards, shapes
-from a2al.coalition._rules.messages import EXTENSION, MEDIA_TYPE, Voice
-from a2al.coalition._rules.signing import Key
+from a2al.coalition import _wire as a2a
+from a2al.coalition._member.startup import _introduction
+from a2al.coalition._rules import cards, values
+from a2al.coalition._rules.messages import EXTENSION, MEDIA_TYPE, EnvelopeSigner
+from a2al.coalition._rules.values import JwsKey
 from tests.support.agents import pair
 from tests.support.coalition_fixtures import LIST, assign, circle, hosting
 
@@ -27,7 +27,7 @@ class Visitor:
     """An agent that speaks to the host by hand."""
 
     def __init__(self, agent, host):
-        self.agent, self.host, self.key = agent, host, Key.from_seed("agent", os.urandom(32))
+        self.agent, self.host, self.key = agent, host, JwsKey.from_seed("agent", os.urandom(32))
         self.request, self.owner = _introduction(agent, self.key, "Visitor"), OwnerKey.generate()
 
     async def knock(self, path="/v1/door/join", headers=None, **changes):
@@ -35,17 +35,21 @@ class Visitor:
         answer = await self.agent.fetch(self.host.agent.aid, path, json=request, headers=headers)
         if answer.is_success:
             self.seat = answer.json()
-            self.voice = Voice(self.key, self.host.id, self.request["card_url"], self.seat["participant"])
+            self.signer = EnvelopeSigner(
+                self.key, self.host.id, self.request["card_url"], self.seat["participant"]
+            )
             self.headers = {"authorization": f"Bearer {self.seat['token']}", **a2a.HEADERS}
         return answer.status_code
 
     def write(self, type, payload, **more):
-        return self.voice.write(type, payload, shapes.ulid(0, os.urandom(10)), **more)
+        return self.signer.write(type, payload, values.ulid(0, os.urandom(10)), **more)
 
     def joining(self, role=None):
-        question = Question("join", "", {}, "", 1, self.host.id, self.voice.participant, self.voice.card_url)
+        question = Question(
+            "join", "", {}, "", 1, self.host.id, self.signer.participant, self.signer.card_url
+        )
         payload = {
-            "card_url": self.voice.card_url,
+            "card_url": self.signer.card_url,
             "roles_requested": [role or self.seat["role"]],
             "surfaces": [],
             "vault": "local",
@@ -59,7 +63,7 @@ class Visitor:
 
     async def send(self, envelope, **headers):
         """The envelopes of the answer."""
-        status = (await self.post(a2a.call(envelope), **headers)).json()["result"]["task"]["status"]
+        status = (await self.post(a2a.write_call(envelope), **headers)).json()["result"]["task"]["status"]
         parts = [part["data"] for part in status["message"]["parts"]]
         assert status["state"] == ("TASK_STATE_COMPLETED" if parts[1:] else "TASK_STATE_REJECTED")
         return parts
@@ -82,7 +86,7 @@ def outsider(host, url="https://host.example"):
 async def test_the_door_holds_a_seat_for_five_minutes_and_spends_none_on_a_bad_card(network):
     async with circle(network, 0) as (host,), outsider(host) as outside:
         one, two, three, late = await visitors(host, 4)
-        card, stolen = one.request["card"], Key.from_seed("agent", bytes(32))
+        card, stolen = one.request["card"], JwsKey.from_seed("agent", bytes(32))
         tie = card["capabilities"]["extensions"][1]["params"]["signature"]
         for changes in [
             {"card": card | {"name": "Other"}},
@@ -103,7 +107,7 @@ async def test_the_door_holds_a_seat_for_five_minutes_and_spends_none_on_a_bad_c
         await anyio.sleep(290)
         await two.send(two.joining())
         await anyio.sleep(20)
-        assert (await three.post(a2a.call(three.joining()))).status_code == 401
+        assert (await three.post(a2a.write_call(three.joining()))).status_code == 401
         assert (await late.knock(), late.seat["participant"], await two.knock()) == (200, "p4", 400)
         door = (await outside.get(f"/v1/door/{host.code}")).json()
         assert (door["seats"], door["filled"], [role["open"] for role in door["roles"]]) == (3, 2, [0, 1])
@@ -123,7 +127,7 @@ async def test_the_door_holds_a_seat_for_five_minutes_and_spends_none_on_a_bad_c
 async def test_no_other_site_may_knock_and_a_card_with_no_aid_may_on_a_port(network):
     request = {
         "card_url": "https://one.example/card",
-        "card": cards.write("One", "member", Key.from_seed("k", bytes(32)), "", ""),
+        "card": cards.write("One", "member", JwsKey.from_seed("k", bytes(32)), "", ""),
     }
     async with circle(network, 0) as (host,):
         for url, origin, status in [
@@ -174,7 +178,7 @@ async def test_a_message_is_answered_as_the_draft_says(network):
             await one.refusal(envelope | {"sender": host.log[1]["envelope"]["sender"]}) == "sender_mismatch"
         )
         assert await one.refusal(envelope | {"on_behalf_of": "p7"}) == "unknown_participant"
-        for key in (Key.from_seed("agent", bytes(32)), Key("other", one.key._key)):
+        for key in (JwsKey.from_seed("agent", bytes(32)), JwsKey("other", one.key._key)):
             signed = {name: value for name, value in envelope.items() if name != "sig"}
             assert await one.refusal(signed | {"sig": key.sign(signed)}) == "bad_signature"
         logged, receipt = await one.send(envelope)  # so a refusal has not used up its id
@@ -182,7 +186,7 @@ async def test_a_message_is_answered_as_the_draft_says(network):
         assert await one.send(envelope) == await one.send(logged) == [logged, receipt]
         [error] = await one.send(envelope | {"scope": {"audience": "host"}})
         assert error["payload"] == {"code": "duplicate_mismatch", "detail": {}, "ref": envelope["event_id"]}
-        call = a2a.call(envelope)
+        call = a2a.write_call(envelope)
         for request, headers, code in [
             (call, {"a2a-version": "0.3"}, -32009),
             (call | {"method": "GetTask"}, {}, -32601),
@@ -278,7 +282,7 @@ async def test_the_feed_is_ag_ui_and_its_patches_keep_up_with_the_state(network)
         assert patched() == {"events": events, "room": member.state.model_dump()}
 
     async with circle(network) as (host, lead, member), anyio.create_task_group() as group:
-        frames, headers, agent = [], member._source._line._headers, await host.node.agent("reader")
+        frames, headers, agent = [], member._source._client._headers, await host.node.agent("reader")
         group.start_soon(listen)
         await check()
         await member.commit(task := await assign(host, lead, member))
@@ -314,7 +318,7 @@ async def test_the_feed_is_ag_ui_and_its_patches_keep_up_with_the_state(network)
 @pytest.mark.slow
 async def test_a_member_that_reads_without_pause_is_slowed_and_nobody_else(network):
     async def seconds_for(count, member):
-        began, headers = anyio.current_time(), member._source._line._headers
+        began, headers = anyio.current_time(), member._source._client._headers
         for _ in range(count):
             assert (await agent.fetch(host.agent.aid, "/v1/log", headers=headers)).is_success
         return anyio.current_time() - began
@@ -328,7 +332,7 @@ async def test_a_member_that_reads_without_pause_is_slowed_and_nobody_else(netwo
 
 async def test_a_held_seat_is_not_lost_to_another_card_that_names_its_url(network):
     async def redeem(seed):
-        card = cards.write("One", "member", Key.from_seed("k", seed * 32), "", "")
+        card = cards.write("One", "member", JwsKey.from_seed("k", seed * 32), "", "")
         request = {"invitation": invitation, "card_url": "https://one.example/card", "card": card}
         return (await outside.post("/invitations/redeem", json=request)).status_code
 

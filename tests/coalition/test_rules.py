@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 
 from a2al.coalition import HostFaulty, Offer, OwnerKey, Refused, least_cost, replay
 from a2al.coalition._rules import chain as chains
-from a2al.coalition._rules import steering, working
+from a2al.coalition._rules import transitions
 from a2al.coalition._rules.chain import Chain
-from a2al.coalition._rules.signing import Key
+from a2al.coalition._rules.values import JwsKey
 from tests.support.coalition_chain import Table
 
 NARROW = {"audience": "participants", "participants": ["p1"]}
@@ -37,14 +37,14 @@ def agents_key(table, by):
 
 
 def test_a_signature_is_the_known_one_and_has_one_spelling():
-    key, value = Key.from_seed("k", b"\1" * 32), {"n": 7.0, "a": "é"}
+    key, value = JwsKey.from_seed("k", b"\1" * 32), {"n": 7.0, "a": "é"}
     signature = key.sign(value)
     assert signature == (
         "eyJhbGciOiJFZERTQSIsImtpZCI6ImsiLCJ0eXAiOiJKT1NFIn0..iB7jSUHUaqLfSJo4GA7SjNAppZREVTH31DifT5PlxG2Rd4o2A3N23"
         "Z46L3Rlti8zbphsHwnkMlobOo1kD-cyBw"
     )
     assert key.public.has_signed({"a": "é", "n": 7}, signature)
-    for other in (signature[:-1] + "x", signature + "==", Key.from_seed("j", b"\1" * 32).sign(value)):
+    for other in (signature[:-1] + "x", signature + "==", JwsKey.from_seed("j", b"\1" * 32).sign(value)):
         assert not key.public.has_signed(value, other)
 
 
@@ -127,7 +127,7 @@ def changed(table, task):
 
 
 def reused(table, task):
-    table.submit(table.people["p2"].voice.write("leave", {}, table.result("p2", task)))
+    table.submit(table.people["p2"].signer.write("leave", {}, table.result("p2", task)))
 
 
 SAY = {"to": "room", "text": "hi", "intent": "ask"}
@@ -258,7 +258,7 @@ def test_a_plan_needs_all_deciders_in_time_and_supersedes_its_set():
     table.now += 101
     assert (
         table.statuses() == ["decided", "no offers", "no offers"]
-        and table.board.tasks[three].status == "proposed"
+        and table.log_state.tasks[three].status == "proposed"
     )
     with refused("deadline_exceeded"):
         table.decide("p1", "plan", other)
@@ -266,7 +266,7 @@ def test_a_plan_needs_all_deciders_in_time_and_supersedes_its_set():
     with refused("stale_subject"):
         table.decide("p1", "plan", other, 1)
     table.decide("p1", "plan", other, 2, yes=False)
-    assert table.board.tasks[three].status == "negotiating"
+    assert table.log_state.tasks[three].status == "negotiating"
 
 
 def test_a_tension_decides_a_plan_only_if_all_choose_it():
@@ -282,7 +282,7 @@ def test_a_tension_decides_a_plan_only_if_all_choose_it():
         tension = table.tension([task], [plan, "other"], ["p1", "p2"])
         for by, choice in zip(("p1", "p2"), choices, strict=True):
             table.decide(by, "tension_option", tension, choice=choice or plan)
-        assert table.board.tasks[task].status == status and not table.board.undecided
+        assert table.log_state.tasks[task].status == status and not table.log_state.undecided
 
 
 @pytest.mark.parametrize("cause", ["refusal", "withdrawal", "ripple", "leaving", "task"])
@@ -297,7 +297,7 @@ def test_a_setback_reopens_its_own_task_alone(cause):
         "leaving": lambda: table.send("p2", "leave", {}),
         "task": lambda: table.decide("p2", "task", task, 4, yes=False),
     }[cause]()
-    assert [one.status for one in table.board.tasks.values()] == ["committed", "negotiating"]
+    assert [one.status for one in table.log_state.tasks.values()] == ["committed", "negotiating"]
     table.assigned("p1", task)
     with refused({"refusal": "not_authorized", "leaving": "unknown_participant"}.get(cause, "stale_subject")):
         table.decide("p2", "commitment", commitment)
@@ -319,9 +319,9 @@ def test_an_offer_counts_until_it_lapses_moves_or_is_suspended():
 @pytest.mark.limit("An envelope; a card", "A coalition's log", "Seats; participants; needs; plans")
 def test_a_log_has_limits_and_can_always_be_left(monkeypatch):
     assert (chains.FOR_A_MEMBER_MAX, chains.IN_ALL_MAX) == ((5000, 2**23), (100_000, 2**27))
-    assert working.PEOPLE_MAX == steering.NEEDS_MAX == 1000
-    monkeypatch.setattr(working, "PEOPLE_MAX", 3)
-    monkeypatch.setattr(steering, "NEEDS_MAX", 1)
+    assert transitions.PARTICIPANTS_MAX == transitions.NEEDS_MAX == 1000
+    monkeypatch.setattr(transitions, "PARTICIPANTS_MAX", 3)
+    monkeypatch.setattr(transitions, "NEEDS_MAX", 1)
     table = Table()
     task = table.need()
     for act in (table.need, lambda: table.send("p4", "join", table.joining("p4"))):
@@ -339,12 +339,12 @@ def test_a_log_has_limits_and_can_always_be_left(monkeypatch):
     for name, limits in (
         ("FOR_A_MEMBER_MAX", (2, 2**23)),
         ("FOR_A_MEMBER_MAX", (9, 2000)),
-        ("IN_ALL_MAX", (8, 2**27)),
+        ("COOKIES_MAX", (8, 2**27)),
     ):
         with monkeypatch.context() as patch, refused("budget_exhausted"):
             patch.setattr(chains, name, limits)
             table.send("p1", "say", SAY)
-    monkeypatch.setattr(chains, "IN_ALL_MAX", (0, 0))
+    monkeypatch.setattr(chains, "COOKIES_MAX", (0, 0))
     table.send("p1", "leave", {})
     table.send("host", "remove", {"participant": "p2"})
 
@@ -371,7 +371,7 @@ def test_a_replay_exposes_a_log_that_is_not_the_hosts_own():
     table = Table()
     table.committed()
     log, host = table.chain.records, table.people["host"]
-    receipt = host.voice.write(
+    receipt = host.signer.write(
         "receipt",
         {"coalition_id": table.id, "seq": len(log), "head_hash": table.chain.hashes[-1]},
         table.new_id(),
@@ -403,15 +403,15 @@ def test_a_replay_exposes_a_log_that_is_not_the_hosts_own():
 
 def any_move(table, random):
     """Mostly what somebody might really send, with a part of it wrong now and then."""
-    board, by = table.board, random.choice(["p1", "p2", "p3"])
-    id = random.choice(list(board.tasks))
-    task, wrong = board.tasks[id], lambda: random.random() < 0.1
+    log_state, by = table.log_state, random.choice(["p1", "p2", "p3"])
+    id = random.choice(list(log_state.tasks))
+    task, wrong = log_state.tasks[id], lambda: random.random() < 0.1
     holder = by if wrong() or not task.assignee else task.assignee
     asks = table.state(by).mine.asks
     subjects = [(ask.kind, ask.id, ask.revision) for ask in asks] * 9 + [("task", id, task.revision)]
-    subjects += [("commitment", one, 1) for one in list(board.commitments)[-2:]]
+    subjects += [("commitment", one, 1) for one in list(log_state.commitments)[-2:]]
     kind, subject, revision = random.choice(subjects)
-    choice = random.choice(list(board.decisions[subject].options)) if kind == "tension_option" else None
+    choice = random.choice(list(log_state.decisions[subject].options)) if kind == "tension_option" else None
     owner = random.choice([agents_key(table, by), table.people["p1"].owner]) if wrong() else None
     moves = {
         lambda: table.decide(
@@ -419,19 +419,21 @@ def any_move(table, random):
         ): 40,
         lambda: table.offer(by, id, random.choice("abc")): 4,
         lambda: table.propose(
-            *(dict.fromkeys([id, random.choice(list(board.tasks))], by) for _ in range(2))
+            *(dict.fromkeys([id, random.choice(list(log_state.tasks))], by) for _ in range(2))
         ): 10,
         lambda: table.tension([id], [*task.decisions[:1], "a", "b"]): 1,
         lambda: table.commit(holder, id): 15,
         lambda: table.commit(holder, id, task.commitment, status="withdrawn", revision=1): 1,
         lambda: table.result(holder, id): 10,
-        lambda: table.done(holder, id, board.results[-1].id if board.results else "x"): 5,
+        lambda: table.done(holder, id, log_state.results[-1].id if log_state.results else "x"): 5,
         lambda: table.send(by, "ripple", {"change": "", "invalidates": [id]}): 1,
-        lambda: table.send("host", "charter", table.charter | {"revision": board.charter.revision + 1}): 0.5,
+        lambda: table.send(
+            "host", "charter", table.charter | {"revision": log_state.charter.revision + 1}
+        ): 0.5,
         lambda: table.submit(random.choice(table.chain.records)["envelope"]): 1,
         lambda: table.send(by, "leave", {}): 0.3,
         lambda: table.send("host", "remove", {"participant": by}): 0.2,
-        lambda: table.propose({id: by}, deciders=board.deciders()): 2,
+        lambda: table.propose({id: by}, deciders=log_state.deciders()): 2,
         table.need: 1,
     }
     random.choices(list(moves), list(moves.values()))[0]()
@@ -461,26 +463,32 @@ def test_any_messages_leave_host_and_replica_alike_and_approve_nothing_unsigned(
         replica = Chain.of(table.chain.records)
         for _ in range(120):
             table.now += random.choice([0] * 20 + [1, 60])
-            table.board.expire(table.now)  # as a refused message makes the host do, and never a replica
-            before = copy.copy(table.board.tally), [task.revision for task in table.board.tasks.values()]
+            table.log_state.expire(table.now)  # as a refused message makes the host do, and never a replica
+            before = (
+                copy.copy(table.log_state.status_counts),
+                [task.revision for task in table.log_state.tasks.values()],
+            )
             try:
                 any_move(table, random)
             except Refused as refusal:
                 seen[refusal.code] += 1
-                assert before == (table.board.tally, [task.revision for task in table.board.tasks.values()])
+                assert before == (
+                    table.log_state.status_counts,
+                    [task.revision for task in table.log_state.tasks.values()],
+                )
             for record in table.chain.records[len(replica.records) :]:
                 replica.take(json.loads(json.dumps(record)))
             assert replica.state(by := random.choice(["p1", "p2", "p3"]), table.now, {}) == table.state(by)
-            for task in table.board.tasks.values():
+            for task in table.log_state.tasks.values():
                 assert (task.status == "proposed") == bool(task.decisions)
                 if task.status in ("committed", "done") and task.commitment not in checked:
                     envelopes = [one["envelope"] for one in table.chain.records]
                     [answer] = [one for one in envelopes if one["payload"].get("choice") == task.commitment]
                     assert answer["on_behalf_of"] == task.assignee and is_owners(table, answer)
                     checked.add(task.commitment)
-        replica.board.expire(table.now)
-        assert replica.board == table.board and replica.hashes == table.chain.hashes
-        seen.update(+table.board.tally)
+        replica.log_state.expire(table.now)
+        assert replica.log_state == table.log_state and replica.hashes == table.chain.hashes
+        seen.update(+table.log_state.status_counts)
 
     seen, checked = Counter(), set()
     play()

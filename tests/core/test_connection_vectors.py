@@ -5,8 +5,8 @@ from cryptography import x509
 
 import a2al
 from a2al.core import Malformed, Record, Signer
+from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.identity.keys import SigningKey
-from a2al.core.identity.verifier import DelegationVerifier
 from a2al.core.quic import control
 from a2al.core.quic.certificates import make_certificate, read_certificate
 from tests.support.dht import PUBLIC, Bench
@@ -39,25 +39,30 @@ def test_our_certificate_has_a2alds_extension():
 
 def test_stream_zero():
     dialler = STREAM_ZERO["dialler"]
-    assert control.Greeting(PYTHON.aid).encode() == dialler
+    assert control.Greeting(PYTHON.aid)._encode() == dialler
     assert control.read_greeting(dialler, ended=True) == control.Greeting(PYTHON.aid)
     assert all(control.read_greeting(dialler[:end], ended=False) is None for end in range(len(dialler) + 1))
     for name, count in [("acceptor", 0), ("acceptor_with_topic", 1)]:
         welcome = control.read_welcome(STREAM_ZERO[name])
         assert (welcome.seen_as, welcome.takes_admission) == (("127.0.0.1", 54766), True)
         assert [Record.decode(listing).aid for listing in welcome.listings] == [WEB.aid] * count
-        assert welcome.encode() == STREAM_ZERO[name]
+        assert welcome._encode() == STREAM_ZERO[name]
 
 
 def test_an_admission_is_read_however_it_is_split_and_only_an_exact_yes_admits():
-    data = control.Admission(b"open sesame").encode()[4:]
-    assert all(control.read_admission(data[:end], False) is None for end in range(len(data)))
-    assert control.read_admission(data + b"GET", False) == (control.Admission(b"open sesame"), len(data))
+    data = control.AdmissionRequest(b"open sesame").encode()[4:]
+    assert all(control.read_admission_request(data[:end], False) is None for end in range(len(data)))
+    assert control.read_admission_request(data + b"GET", False) == (
+        control.AdmissionRequest(b"open sesame"),
+        len(data),
+    )
     for payload in (b"", b"\x02", b"\x01\x01", b"\x01"):
-        assert control.read_result(bytes([5, 0, len(payload)]) + payload, False)[0] == (payload == b"\x01")
+        assert control.read_admission_result(bytes([5, 0, len(payload)]) + payload, False)[0] == (
+            payload == b"\x01"
+        )
     for endless in (b"\x7f\0\0" * 65, b"\x7f\x10\x01"):
         with pytest.raises(Malformed):
-            control.read_admission(endless, False)
+            control.read_admission_request(endless, False)
 
 
 @pytest.mark.parametrize("case", ["its own", "another's", "damaged"])

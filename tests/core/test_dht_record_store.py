@@ -12,9 +12,9 @@ from a2al import Identity, Listing, MasterKey
 from a2al.core import Commit, Malformed, SearchEnded, Send, cbor, node_id
 from a2al.core.dht import messages as m
 from a2al.core.dht import payloads, record_store
-from a2al.core.dht.records import Verifier
+from a2al.core.dht.records import RecordVerifier
+from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.identity.hashes import sha256
-from a2al.core.identity.verifier import DelegationVerifier
 from tests.support.dht import PUBLIC, Bench
 from tests.vectors import DHT
 
@@ -45,7 +45,7 @@ def test_a_contact_enters_or_moves_only_by_answering_at_its_address(bench):
     bench.wait(3)
     assert [contact.address for contact in bench.dht._table.closest(KEY, 9, failing_too=True)] == [PUBLIC]
     bench.befriend(friend, ELSEWHERE)
-    assert bench.dht.contacts == [m.Contact(friend.aid, ELSEWHERE)]
+    assert bench.dht.contacts == [m.NodeContact(friend.aid, ELSEWHERE)]
 
 
 @pytest.mark.parametrize("forgery", [None, "source", "signer", "record"])
@@ -82,7 +82,7 @@ def test_a_public_peer_cannot_send_us_inwards(informant, follows_private):
         bench = Bench()
         friend = bench.signer()
         [question] = [message for message, _ in bench.befriend(friend, informant)]
-        contacts = tuple(m.Contact(bench.signer().aid, address) for address in [(host, 9), ELSEWHERE])
+        contacts = tuple(m.NodeContact(bench.signer().aid, address) for address in [(host, 9), ELSEWHERE])
         sends = bench.tell(
             m.Nodes(contacts, PUBLIC), informant, signer=friend, transaction=question.transaction
         )
@@ -217,7 +217,7 @@ def test_replies_to_an_unproven_address_are_rationed(bench):
 def test_our_published_address_follows_the_majority(bench):
     def vote(number, seen_as):
         address, friend = (f"203.0.113.{number}", 1), bench.signer()
-        bench.dht.greet([address], bench.now)
+        bench.dht.ping([address], bench.now)
         [ping] = [message for message, to in bench.sent() if to == address]
         bench.tell(m.Pong(friend.aid, seen_as), address, signer=friend, transaction=ping.transaction)
         return bench.dht.endpoints
@@ -267,7 +267,7 @@ def test_a_signed_message_with_any_field_changed_does_no_harm(case, outer, inner
 def test_peers_that_disagree_on_our_address_do_not_keep_us_publishing(bench, seen_as):
     friends = {(f"203.0.113.{number}", 1): bench.signer() for number in range(1, 21)}
     bench.dht.host(bench.node, bench.now)
-    bench.dht.greet(friends, bench.now)
+    bench.dht.ping(friends, bench.now)
     waiting, stored = bench.sent(), []
     while waiting:
         message, address = waiting.pop(bench.random.randrange(len(waiting)))
@@ -308,10 +308,13 @@ def test_new_wallet_proofs_are_rationed():
 def test_so_are_those_in_one_holders_answers():
     def outcome(holder):
         with pytest.raises(Malformed) as refusal:
-            verifier.verify_answer(node_id(signer.aid), forged, holder, bench.now)
+            verifier.verify_reply(node_id(signer.aid), forged, holder, bench.now)
         return "no time" in str(refusal.value)
 
-    signer, verifier = MasterKey.generate(kind="ethereum").delegate()._signer, Verifier(DelegationVerifier())
+    signer, verifier = (
+        MasterKey.generate(kind="ethereum").delegate()._signer,
+        RecordVerifier(DelegationVerifier()),
+    )
     record = (bench := Bench(int(time.time()))).record(signer, 3, b"x")
     forged = evolve(record, proof=signer.proof.replace(b"Authorize", b"authorize"))
     assert [outcome(PUBLIC) for _ in range(257)] == [False] * 256 + [True]

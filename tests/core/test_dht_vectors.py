@@ -5,8 +5,8 @@ from a2al import AID, Listing, Profile
 from a2al.core import Record, RecordType, Signer, decode_message
 from a2al.core.dht import messages as m
 from a2al.core.dht import payloads
-from a2al.core.dht.records import Verifier
-from a2al.core.identity.verifier import DelegationVerifier
+from a2al.core.dht.records import RecordVerifier
+from a2al.core.identity.delegation import DelegationVerifier
 from tests.support.dht import Bench
 from tests.vectors import DHT, each
 
@@ -45,14 +45,14 @@ def test_a2alds_datagrams_are_read_and_rebuilt_byte_for_byte(case):
     datagram = bytes.fromhex(case["datagram"])
     message = decode_message(datagram)
     assert (message.sender, message.transaction.hex()) == (A2ALD.aid, case["tx_id"])
-    assert in_hex(message.body.fields()) == case["body"]
+    assert in_hex(message.body._to_fields()) == case["body"]
     assert m.encode_message(A2ALD.key, message.transaction, message.body) == datagram
 
 
 @each(DHT["records"])
 def test_a2alds_records_verify(case):
     record = Record.decode(bytes.fromhex(case["record"]))
-    Verifier(DelegationVerifier()).verify(bytes.fromhex(case["key"]), record, case["now"])
+    RecordVerifier(DelegationVerifier()).verify(bytes.fromhex(case["key"]), record, case["now"])
     assert record.encode().hex() == case["record"]
     assert record.signed_bytes().hex() == case["signed_bytes"]
     expected = (AID(case["aid"]), case["rec_type"], case["seq"], case["timestamp"], case["ttl"])

@@ -5,10 +5,10 @@ import pytest
 
 import a2al
 from a2al.core import Malformed, Record, Signer
+from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.identity.keys import SigningKey
-from a2al.core.identity.verifier import DelegationVerifier
 from a2al.core.messages import envelopes, notes
-from a2al.core.messages.letters import Kind
+from a2al.core.messages.letters import LetterKind
 from tests.vectors import CHAT, DHT, each
 
 
@@ -38,7 +38,7 @@ def test_envelopes_that_came_as_notes(case):
     plaintext = cbor2.loads(notes.decrypt(record, signer.aid, [signer.key]))
     assert plaintext == {1: 4, 2: bytes.fromhex(case["note_body"])}
     [letter] = notes.open_note(record, signer.aid, [signer.key]).batch.letters
-    assert letter.kind is {"ding": Kind.DING, "invite": Kind.REQUEST}[case["name"]]
+    assert letter.kind is {"ding": LetterKind.DING, "invite": LetterKind.REQUEST}[case["name"]]
 
 
 @each(CHAT["proof_of_work"])

@@ -3,7 +3,7 @@
 import pytest
 
 from a2al.core.errors import A2ALError
-from a2al.core.identity.verifier import DelegationVerifier
+from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.quic import StreamOpened, pool_policy
 from a2al.core.quic.pool_policy import (
     DialFailed,

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from a2al.core.rooms.entries import MEMBERSHIP
 from a2al.core.rooms.graph import canonical_order
-from a2al.core.rooms.history import State
+from a2al.core.rooms.history import EntryState
 from tests.support.history import Copy, signer, write
 
 PEOPLE = BOSS, ANN, BEN, CAT, DAN = [signer(name) for name in ("boss", "ann", "ben", "cat", "dan")]
@@ -32,7 +32,7 @@ def copy(entries=BASE):
 
 def outcome(replica):
     history = replica.history
-    return dict(history.standing.roles), history.states, canonical_order(history.graph.placed)
+    return dict(history.membership.roles), history.states, canonical_order(history.graph.placed)
 
 
 def in_every_order(*entries):
@@ -80,10 +80,10 @@ def test_any_delivery_of_the_same_entries_and_keys_comes_to_the_same(seed):
             replica.history.verify(found)
             late -= found
             if random.random() < 0.1:
-                replica.history.forsake()
+                replica.history.abandon_missing()
         replica.history.verify(late)
         assert outcome(replica) == outcome(whole)
-    assert not any(whole.history.states[id] is State.SHOWN for id in never)
+    assert not any(whole.history.states[id] is EntryState.SHOWN for id in never)
 
 
 @settings(max_examples=200, deadline=None, derandomize=True)
@@ -112,7 +112,7 @@ def test_backdating_does_not_save_a_demoted_admins_changes(demotion):
 def test_two_admins_that_remove_each_other_are_both_out():
     replica = in_every_order(write(ANN, "revoke", TIP, about=BEN), write(BEN, "revoke", TIP, about=ANN))
     assert replica.role(ANN) == replica.role(BEN) == "revoked"
-    assert set(replica.history.states.values()) == {State.SHOWN}
+    assert set(replica.history.states.values()) == {EntryState.SHOWN}
 
 
 @pytest.mark.parametrize("ruling", [("invite", ANN), ("invite", DAN)], ids=["asks her back", "any change"])
@@ -138,7 +138,7 @@ def test_a_flood_of_changes_uses_up_only_its_authors_allowance():
         [*BASE, *flood, write(CAT, "revoke", TIP, about=CAT), write(BOSS, "invite", TIP, about=DAN)]
     )
     assert (sum(map(replica.shows, flood)), replica.role(CAT), replica.role(DAN)) == (0, "revoked", "member")
-    assert list(copy([*BASE, *flood]).history.standing.roles.values()).count("pending") == 32
+    assert list(copy([*BASE, *flood]).history.membership.roles.values()).count("pending") == 32
 
 
 def test_a_removed_members_entries_stand_only_if_the_removal_follows_them():
@@ -172,6 +172,6 @@ def test_a_gap_that_is_given_up_holds_nothing_back_and_can_still_be_filled():
     beyond = write(BEN, "msg", [lost])
     replica = copy().take([beyond, merged := write(CAT, "msg", [beyond, *TIP])])
     assert (list(replica.history.graph.missing), replica.shows(merged)) == ([lost.id], False)
-    replica.history.forsake()
-    assert (replica.history.states[beyond.id], replica.shows(merged)) == (State.ADRIFT, True)
+    replica.history.abandon_missing()
+    assert (replica.history.states[beyond.id], replica.shows(merged)) == (EntryState.ORPHANED, True)
     assert outcome(replica.take([lost])) == outcome(copy([*BASE, lost, beyond, merged]))

@@ -8,18 +8,18 @@ import pytest
 import a2al
 from a2al.core import Malformed, Signer
 from a2al.core.identity.keys import SigningKey
+from a2al.core.machine import Instant
 from a2al.core.objects import wire
-from a2al.core.objects.refs import Attachment
-from a2al.core.objects.transfer import Digest
+from a2al.core.objects.refs import Attachment, ObjectHasher
 from a2al.core.quic import control
 from a2al.core.rooms import frames
-from a2al.core.rooms.authors import AuthorKey, Authors
-from a2al.core.rooms.entries import Content, EntryHeader, SignedEntry
+from a2al.core.rooms.entries import AuthorKey, EntryContent, EntryHeader, SignedEntry
 from a2al.core.rooms.graph import canonical_order
-from a2al.core.rooms.links import Invitation, Link
 from a2al.core.rooms.membership import MembershipState, Role
-from a2al.core.rooms.replication import Replication
-from a2al.core.rooms.sessions import A2aldSession, Load, PeerSyncState, opening
+from a2al.core.rooms.replica import Authors
+from a2al.core.rooms.scheduling import Replication
+from a2al.core.rooms.sessions import A2aldSession, LoadEntries, PeerSyncState, make_have
+from a2al.core.rooms.values import Invitation, RoomLink
 from tests.support.history import Copy
 from tests.vectors import ROOMS, each
 
@@ -57,7 +57,7 @@ def test_an_entry_is_rebuilt_to_the_byte_and_verifies(case):
     parents = fields["parents"] and tuple(map(unhex, fields["parents"]))
     reply_to, body, ref = (unhex(fields[name] or "") for name in ("reply_to", "body", "ref"))
     to = tuple(map(unhex, fields["to"]))
-    entry = Content(
+    entry = EntryContent(
         unhex(fields["author"]), parents, fields["ts"], fields["kind"], reply_to, to, body, ref
     ).sign(signer.key)
     assert [part.hex() for part in (entry.core, entry.id, entry.signature, entry.encode())] == [
@@ -85,7 +85,7 @@ def test_we_keep_and_relay_what_a2ald_does(case):
 def test_membership(case):
     replica = Copy(bytes(32), unhex(case["creator"])).take(map(decode, case["base"]))
     for step in case["steps"]:
-        roles = replica.take([decode(step["wire"])]).history.standing.roles
+        roles = replica.take([decode(step["wire"])]).history.membership.roles
         expected = step["roles_after"]
         if "invitation first" in case["about"] and step is case["steps"][-1]:
             expected = ROOMS["membership"][1]["steps"][-1]["roles_after"]  # here the order does not matter
@@ -99,7 +99,7 @@ def test_canonical_order_and_heads(case):
         "order"
     ]
     graph = Copy(bytes(32), b"").take(entries).history.graph
-    graph.forsake()
+    graph.abandon_missing()
     assert sorted(id.hex() for id in graph.heads) == sorted(case["heads"])
 
 
@@ -107,14 +107,15 @@ def test_canonical_order_and_heads(case):
 def test_we_dial_whom_a2ald_dialled(case):
     standing = MembershipState(dict.fromkeys(map(unhex, case["members"]), Role.MEMBER), {})
     machine = Replication(unhex(case["room_id"]), unhex(case["self"]), (), None)
-    machine.drain(standing, 1, 0.0)
+    machine.handle_history(standing, 1)
+    machine.drain(Instant(0, 0))
     assert machine.targets == set(map(unhex, case["dialled"]))
 
 
 def test_links_invitations_and_object_ids():
     for case in ROOMS["links"]:
-        link = Link(a2al.AID(case["creator"]), unhex(case["room_id"]))
-        assert (Link.parse(case["link"]), str(link)) == (link, case["link"])
+        link = RoomLink(a2al.AID(case["creator"]), unhex(case["room_id"]))
+        assert (RoomLink.parse(case["link"]), str(link)) == (link, case["link"])
     for case in ROOMS["invitation_notes"]:
         read, parsed = Invitation.read(case["msg_type"], unhex(case["body"])), case["parsed"]
         assert (str(read.link), [str(hint) for hint in read.hints]) == (
@@ -122,7 +123,7 @@ def test_links_invitations_and_object_ids():
             parsed["member_hints"],
         )
     for case in ROOMS["object_ids"]:
-        (digest := Digest()).absorb(unhex(case["bytes"]))
+        (digest := ObjectHasher()).update(unhex(case["bytes"]))
         assert digest.id == case["id"]
 
 
@@ -136,7 +137,7 @@ def test_a_round_asks_for_and_gives_what_the_captured_peer_did(case):
     )
     everything = {entry.id: entry for entry in map(decode, (one["wire"] for one in ROOMS["entries"]))}
     for type, payload in [*ours, *theirs]:
-        given = frames.read_entries(payload) if type == frames.Type.GIVE else ()
+        given = frames.read_entries(payload) if type == frames.FrameType.GIVE else ()
         everything |= {entry.id: entry for entry in map(SignedEntry.decode, given)}
     held = list(frames.Have.read(ours[0][1]).heads)
     for id in held:
@@ -152,14 +153,15 @@ def test_a_round_asks_for_and_gives_what_the_captured_peer_did(case):
         PeerSyncState(),
     )
     known.was_kept_waiting = True
-    have = opening(replica.history, peer, known, dialled=dialled, listens=False)
+    have = make_have(replica.history, peer, known, dialled=dialled, listens=False)
     session, written = (
         A2aldSession(replica.history, peer, known, have, frames.Have.read(theirs[0][1]), dialled=dialled),
         b"",
     )
     for frame in [*theirs[1:], None]:
-        while step := session.drain():
-            if isinstance(step, Load):
+        while steps := session.drain(Instant(0, 0)):
+            [step] = steps
+            if isinstance(step, LoadEntries):
                 session.handle_loaded([everything[id].encode() for id in step.ids])
             else:
                 written += step.data
@@ -168,12 +170,12 @@ def test_a_round_asks_for_and_gives_what_the_captured_peer_did(case):
     session.handle_end()
 
     def meaning(sent):
-        read = {frames.Type.WANT: frames.read_want, frames.Type.GIVE: frames.read_entries}
+        read = {frames.FrameType.WANT: frames.read_want, frames.FrameType.GIVE: frames.read_entries}
         return {
             type: set(read[type](payload)) for type, payload in sent if type in read and read[type](payload)
         }
 
-    assert (meaning(split(written)), session.is_level) == (meaning(ours), True)
+    assert (meaning(split(written)), session.is_synced) == (meaning(ours), True)
     assert all(id in replica.history.graph.places for id in frames.Have.read(theirs[0][1]).heads)
 
 
@@ -181,12 +183,12 @@ def test_a_round_asks_for_and_gives_what_the_captured_peer_did(case):
 def test_object_streams(case):
     fetcher = case["steps"][0]["from"]
     asked, answered = sent_by(case, fetcher), sent_by(case, *{"peer", "a2ald"} - {fetcher})
-    admission, end = control.read_admission(asked.removeprefix(wire.MAGIC), True)
+    admission, end = control.read_admission_request(asked.removeprefix(wire.MAGIC), True)
     request, _ = wire.read_request(asked[4 + end :], True)
     assert wire.write_request(request.id, admission.token.decode(), 0).startswith(asked[: 4 + end + 80])
-    response, answered = wire.Response(0, None, 1000), answered.removeprefix(control.ALLOWED)
+    response, answered = wire.ObjectResponse(0, None, 1000), answered.removeprefix(control.ADMISSION_ALLOWED)
     if b" 403 " in answered:
-        with pytest.raises(wire.Refused, match="does not share"):
+        with pytest.raises(wire.ObjectRefused, match="does not share"):
             response.feed(answered)
     else:
         body = b"".join(piece for byte in answered for piece in response.feed(bytes([byte])))

@@ -5,8 +5,8 @@ import json
 
 from a2al._app_support import canonical_json as documents
 from a2al.coalition import HostFaulty, Refused
-from a2al.coalition import _a2a as a2a
-from a2al.coalition._hearsay import MALFORMED, Hearsay
+from a2al.coalition import _wire as a2a
+from a2al.coalition._member.sources import MALFORMED, UnverifiedFeed
 from a2al.coalition._rules import cards
 from a2al.coalition._rules.chain import Chain
 from a2al.coalition._rules.messages import HOST_FIELDS, summary, without
@@ -55,7 +55,7 @@ def coalition_envelope(data):
     if not isinstance(given := documents.read(data), dict):
         raise documents.BadDocument("it is not an object")
     sender = TABLE.people.get(str(given.get("on_behalf_of")), MEMBER)
-    given["sig"] = sender.voice.key.sign(without(given, "sig"))
+    given["sig"] = sender.signer.key.sign(without(given, "sig"))
     chain = _BEFORE.get(str(given.get("event_id")), TABLE.chain)
     if not chain.repeated(given):
         chain.check(given, TABLE.time(), sender.card)
@@ -67,14 +67,14 @@ def coalition_envelope(data):
 @target(*_encoded(MEMBER.card), errors=_ERRORS)
 def coalition_card(data):
     def read(card):
-        return cards.read(card, MEMBER.voice.card_url, "member", TABLE.now)
+        return cards.read(card, MEMBER.signer.card_url, "member", TABLE.now)
 
     try:
         read(card := documents.read(data))
     except Refused:
         if not isinstance(card, dict):
             raise
-        header, _, mark = MEMBER.voice.key.sign(cards._pruned(without(card, "signatures"))).partition("..")
+        header, _, mark = MEMBER.signer.key.sign(cards._pruned(without(card, "signatures"))).partition("..")
         read(card | {"signatures": [{"protected": header, "signature": mark}]})
 
 
@@ -98,6 +98,6 @@ _STEPS = [
 
 @target(*_encoded(_SNAPSHOT, *({"type": "STATE_DELTA", "delta": [one]} for one in _STEPS)), errors=MALFORMED)
 def coalition_feed(data):
-    feed = Hearsay(None, None)
+    feed = UnverifiedFeed(None, None)
     feed._document = json.loads(json.dumps(_STATE))
     feed._take(documents.read(data))

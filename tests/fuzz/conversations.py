@@ -8,13 +8,15 @@ from aioquic.quic.crypto import CryptoContext
 from qh3 import tls
 from qh3.quic.tls_bridge import QuicTlsBridge
 
-from a2al._runtime.rooms.stream import Refused, SyncStream
+from a2al._runtime.rooms.stream import SyncStream
 from a2al.core.errors import Malformed
+from a2al.core.machine import Instant
 from a2al.core.quic.events import Closed, StreamOpened, StreamReady
 from a2al.core.rooms import frames, sessions
-from a2al.core.rooms.authors import AuthorKey, Authors, write_pairs
-from a2al.core.rooms.entries import SignedEntry
-from a2al.core.rooms.frames import Have, Type
+from a2al.core.rooms.entries import AuthorKey, SignedEntry, write_pairs
+from a2al.core.rooms.frames import FrameType, Have
+from a2al.core.rooms.replica import Authors
+from a2al.core.rooms.sessions import SyncRefused
 from tests.fuzz.registry import target
 from tests.fuzz.stage import ScriptedChannel, run
 from tests.support.history import Copy, signer, write
@@ -31,7 +33,7 @@ class _Replica(Copy):
 
     def __init__(self):
         super().__init__(_GENESIS.id, _BOSS.aid)
-        self.authors, self.on_growth = Authors(), []
+        self.authors, self.on_change = Authors(), []
         super().take([_GENESIS, _INVITE])
 
     async def take(self, wires, overflow, *, more_follow=False):
@@ -50,6 +52,9 @@ class _Replica(Copy):
 
     learn_pairs = learn
 
+    def now(self):
+        return Instant(0, 0)
+
     def check_open(self):
         pass
 
@@ -58,7 +63,7 @@ async def _sync(data, dialled):
     replica, channel, known = _Replica(), ScriptedChannel(data), sessions.PeerSyncState()
     channel.connection.peer = SimpleNamespace(aid=_ANN.aid, key=_ANN.key.public, proof=b"")
     channel.connection.dialled = dialled
-    ours = sessions.opening(replica.history, bytes(_ANN.aid), known, dialled=dialled, listens=True)
+    ours = sessions.make_have(replica.history, bytes(_ANN.aid), known, dialled=dialled, listens=True)
     stream = SyncStream(replica, channel, known, ours)
     await stream.run(session := await stream.greet(), lambda: None)
     assert session.confirmed <= len(replica.history.graph.placed)
@@ -91,7 +96,7 @@ def _quic(data, dialled):
     link.run_for(0.1)
     bystander = None if dialled else link.connect(_BYSTANDER)
     del link.endpoints[theirs]
-    id, events = victim.engine._facade.host_cid, []
+    id, events = victim._engine._facade.host_cid, []
     for number, payload in enumerate(data.split(_NEXT_PACKET)[:8], start=100):
         packet = crypto.encrypt_packet(b"\x43" + id + number.to_bytes(4), payload[:1400], number)
         endpoint.handle_datagrams([packet], theirs, link.now)
@@ -108,31 +113,31 @@ def _quic(data, dialled):
     assert not bystander or b"still here" in heard
     if closed := [event.connection for event in events if isinstance(event, Closed)]:
         assert closed == [victim] and victim not in endpoint._routes.values()
-        raise Malformed(victim.engine.failure)
+        raise Malformed(victim.failure)
 
 
 def _exchange(have):
     return [
         have.encode(),
         frames.write_want([_INVITE.id]),
-        frames.frame(Type.KEYS, write_pairs([AuthorKey(b"", _ANN.key.public, b"")])),
-        frames.write_entries(Type.ENTRIES, [entry.encode() for entry in _NEWS]),
-        frames.write_count(Type.CAUGHT_UP, 4),
-        frames.write_count(Type.STORED, 4),
+        frames.frame(FrameType.KEYS, write_pairs([AuthorKey(b"", _ANN.key.public, b"")])),
+        frames.write_entries(FrameType.ENTRIES, [entry.encode() for entry in _NEWS]),
+        frames.write_count(FrameType.CAUGHT_UP, 4),
+        frames.write_count(FrameType.STORED, 4),
     ]
 
 
-_GIVE = frames.write_entries(Type.GIVE, [_NEWS[0].encode()])
+_GIVE = frames.write_entries(FrameType.GIVE, [_NEWS[0].encode()])
 _SYNCS = [
     b"".join(_exchange(Have((_NEWS[0].id,), 3, (_GENESIS.id,), True))),
     b"".join(_exchange(Have((), 0, ()))[i] for i in (0, 5, 4, 3, 1, 4, 5)) + b"\x7f\0\0\0\0",
     Have((), 0).encode() + frames.write_want([_INVITE.id]) + _GIVE,
-    Have((_NEWS[0].id,), 3).encode() + frames.frame(Type.DONE) + _GIVE,
+    Have((_NEWS[0].id,), 3).encode() + frames.frame(FrameType.DONE) + _GIVE,
     Have((), 0).encode() + _GIVE,
     Have((), 0, ()).encode() + _GIVE[:-1],
     b"\1\0\x40\0\0" + _GIVE,
-    Have((_INVITE.id,), 2).encode() + frames.frame(Type.DONE),
-    Have((_INVITE.id,), 2, ()).encode() + frames.frame(Type.CAUGHT_UP),
+    Have((_INVITE.id,), 2).encode() + frames.frame(FrameType.DONE),
+    Have((_INVITE.id,), 2, ()).encode() + frames.frame(FrameType.CAUGHT_UP),
 ]
 _CREDIT = f"10 {4:016x} {2**20:016x}"  # on a one-way stream
 _TICKET = "06 00 12 04 00000e 00000001 00000000 00 0001 aa 0000"
@@ -153,7 +158,7 @@ def _packets(new_stream, last):
     *(bytes([dialled]) + sync for sync in _SYNCS for dialled in (0, 1)),
     b"\2" + _packets("08", f"0a 02 {_CREDIT} 19 01"),
     b"\3" + _packets("01", f"0a 03 {_CREDIT} {_TICKET} 07 01 aa 1e 02 01 00 00 00 1c 0a 00 03 627965"),
-    errors=(Malformed, Refused),
+    errors=(Malformed, SyncRefused),
 )
 def conversation(data):
     """The first byte chooses the protocol, and which end dialled."""

@@ -16,21 +16,22 @@ import httpx2
 from wsproto.utilities import generate_accept_token
 
 import a2al
-from a2al._base.forks import Origin
+from a2al._base.environment import current_environment
+from a2al._base.forks import OwningProcess
 from a2al._net import rpc, seeds
 from a2al._net.nat.hub_server import HubServer
-from a2al._net.nat.turn_transports import _StreamLink
+from a2al._net.nat.turn_client import _StreamLink
 from a2al._net.nat.websocket import open_websocket
-from a2al._runtime.service.http.fetch import build_request, fetch
-from a2al._runtime.service.http.server import serve_http
-from a2al._runtime.service.http.transport import AgentTransport
+from a2al._runtime.service.asgi_http import serve_http
+from a2al._runtime.service.http_fetch import build_request, fetch
+from a2al._runtime.service.http_transport import AgentTransport
 from a2al.core.addresses import Scope, may_follow, pack_address
 from a2al.core.errors import Malformed
+from a2al.core.machine import Instant
 from a2al.core.messages.letters import frame
 from a2al.core.nat import signaling, stun, turn
 from a2al.core.quic.engine.events import Received
-from a2al.transports import StreamTransport, _http, _stream, _turn_server
-from a2al.transports._portmap import pmp, upnp
+from a2al.transports import StreamTransport, _http, _portmap, _stream, _turn_server
 from a2al.transports._write_queue import BROKEN
 from tests.fuzz.registry import target
 from tests.fuzz.stage import PEER, PLACE, Script, ScriptedChannel, multiplexer, run
@@ -64,7 +65,7 @@ _OURS, _THEIRS, _THIRD = (b"\xfd" + bytes([number]) * 15 for number in (1, 2, 3)
 
 
 async def _hub(data):
-    await HubServer(None)._handle(stream := Script(data))
+    await HubServer(current_environment.get(), None)._handle(stream := Script(data))
     return stream.sent.startswith(b"HTTP/1.1 101") or None
 
 
@@ -119,10 +120,10 @@ async def _credit(data):
     streams = multiplexer([Received(3, piece, False) for piece in (data[:5], data[5:])])
     streams.use_stream_credit()
     (stream := streams.open()).write(b"waiting")
-    before = stream.credit
+    before = stream._credit
     streams.step(0)
-    assert stream.credit >= before
-    return stream.credit > before or None
+    assert stream._credit >= before
+    return stream._credit > before or None
 
 
 @target(
@@ -135,7 +136,7 @@ async def _credit(data):
     _stream.HELLO
     + _THEIRS
     + b"".join(b"\0\4" + a + b + b"data" for a, b in [(_THEIRS, _OURS), (_THIRD, _OURS), (_THEIRS, _THEIRS)]),
-    stun.encode(7, stun.Kind.INDICATION, bytes(12), {0x13: b"data"}, None) * 2,
+    stun.encode(7, stun.StunKind.INDICATION, bytes(12), {0x13: b"data"}, None) * 2,
     frame({1: b"field"}),
     struct.pack(">4Q", 0, 2**20, 4, 2**63),
 )
@@ -179,13 +180,19 @@ async def _upnp(data):
         assert re.match(r"http://192\.168\.1\.1(:[0-9]+)?/", url), "it was led to another host"
         return 500 if b"errorCode" in data and b"AddPortMapping" in body else 200, data[:bytes_max]
 
-    with patch.multiple(upnp, ask=_asked((_ROUTER, 1900), data, _SSDP), request=request), suppress(OSError):
-        return await _mapped(await upnp.UpnpRouter.find(_LOCAL))
+    with (
+        patch.multiple(_portmap, ask=_asked((_ROUTER, 1900), data, _SSDP), request=request),
+        suppress(OSError),
+    ):
+        return await _mapped(await _portmap.UpnpRouter.find(_LOCAL))
 
 
 async def _pmp(data):
-    with patch.object(pmp, "ask", _asked((_ROUTER, pmp.PORT), data[:12], data[12:])), suppress(OSError):
-        return await _mapped(pmp.PmpRouter(_LOCAL, _ROUTER))
+    with (
+        patch.object(_portmap, "ask", _asked((_ROUTER, _portmap.PMP_PORT), data[:12], data[12:])),
+        suppress(OSError),
+    ):
+        return await _mapped(_portmap.PmpRouter(_LOCAL, _ROUTER))
 
 
 async def _small_http(data):
@@ -200,10 +207,13 @@ async def _small_http(data):
 async def _allocation(server):
     """The request in which the credentials are first used."""
     user = await _turn_server.credentials(server, 0)
-    allocation = turn.Allocation(*user, Random(0), 0, reliable=True, patience_s=1)
+    allocation = turn.Allocation(*user, Random(0), Instant(0, 0), reliable=True, first_timeout_s=1)
     challenge = {**stun.error(401, "no"), 0x14: b"realm", 0x15: b"nonce"}
-    allocation.handle_frame(stun.encode(3, stun.Kind.ERROR, allocation.drain(0)[0][8:20], challenge, None), 0)
-    return allocation.drain(0)
+    allocation.handle_frame(
+        stun.encode(3, stun.StunKind.ERROR, allocation.drain(Instant(0, 0))[0][8:20], challenge, None),
+        Instant(0, 0),
+    )
+    return allocation.drain(Instant(0, 0))
 
 
 _FETCHING = a2al.TurnServer("turn:192.0.2.7", credential_url="http://192.0.2.7/")
@@ -223,7 +233,7 @@ async def _turn_urls(data):
     except ValueError as error:  # ours are sentences, and a library's are not
         assert type(error) is ValueError and str(error)[-1] == "."
         return None
-    return [(_turn_server.ways(server), await _allocation(server)) for server in servers] or None
+    return [(_turn_server.endpoints(server), await _allocation(server)) for server in servers] or None
 
 
 async def _txt_seeds(data):
@@ -296,7 +306,7 @@ async def _fetched(data):
 
 async def _redirected(data):
     caller = _caller(data, *[b"HTTP/1.1 204 OK\r\n\r\n"] * 2)
-    transport = AgentTransport(caller, {}, SimpleNamespace(origin=Origin()))
+    transport = AgentTransport(caller, {}, SimpleNamespace(origin=OwningProcess()))
     async with transport.client(follow_redirects=True) as client:
         with suppress(httpx2.HTTPError), warnings.catch_warnings(action="error"):
             response = await client.get(url := f"a2al://{PEER}/a/b")

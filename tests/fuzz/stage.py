@@ -11,7 +11,7 @@ from anyio.abc import ByteStream, SocketAttribute
 from a2al._net.stream import AsyncStream
 from a2al.core import Signer
 from a2al.core.quic.multiplexer import Multiplexer
-from a2al.core.quic.patience import Progress
+from a2al.core.quic.timeouts import StreamProgress
 
 PEER = Signer.from_seed(bytes(32)).aid
 PLACE = ("198.51.100.1", 4121)
@@ -101,7 +101,9 @@ def _nothing(*arguments):
 
 def multiplexer(events=()):
     """The real one, on an engine that has these events and no room to send."""
-    engine = SimpleNamespace(events=lambda now, wanted: events, open_stream=_nothing, room=0, failure=None)
+    engine = SimpleNamespace(
+        events=lambda now, wanted: events, open_stream=_nothing, free_window=0, failure=None
+    )
     engine.stop = engine.reset = engine.packetize = _nothing
     engine.datagram_bytes = 1280
     return Multiplexer(engine, _nothing, _nothing, is_client=True)
@@ -114,15 +116,15 @@ class ScriptedChannel(AsyncStream):
         driver = SimpleNamespace(waiters={}, flush=_nothing, flush_soon=_nothing, push=_nothing)
         driver.pushed = anyio.lowlevel.checkpoint
         connection = SimpleNamespace(peer=SimpleNamespace(aid=PEER), local=PEER, dialled=True)
-        connection.progress = lambda stream: Progress(stream.received, stream.received, 0, False)
+        connection._progress = lambda stream: StreamProgress(stream.received, stream.received, 0, False)
         super().__init__(driver, connection, multiplexer().open())
         self.sent, self._lines = b"", [*pieces(data), b""]
 
     async def changed(self):
         if not self._lines:
             await anyio.sleep_forever()
-        self.stream.handle_data(line := self._lines.pop(0), not line)
+        self.raw._handle_data(line := self._lines.pop(0), not line)
 
     def write(self, data):
-        assert self.stream.write_fault or not (data and self.stream.finishing)
+        assert self.raw.write_fault or not (data and self.raw.finishing)
         self.sent += data

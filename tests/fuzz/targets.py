@@ -15,17 +15,17 @@ from a2al.core.dht import payloads
 from a2al.core.errors import A2ALError, Malformed
 from a2al.core.identity import delegation as proof
 from a2al.core.identity import files
+from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.identity.hashes import sha256
-from a2al.core.identity.verifier import DelegationVerifier
-from a2al.core.messages import copies, envelopes, invites, letters, mailbox, notes
-from a2al.core.nat import checks, hub, signaling, stun, turn
+from a2al.core.messages import contacts, envelopes, handover, letters, mailbox, notes
+from a2al.core.nat import hub, ice, signaling, stun, turn
 from a2al.core.nat.kinds import LocalCandidates, NatKind
 from a2al.core.nat.rendezvous import Rendezvous
 from a2al.core.network_key import NetworkCipher, NetworkKey
 from a2al.core.objects import wire
 from a2al.core.objects.refs import Attachment
 from a2al.core.quic import certificates, control
-from a2al.core.rooms import authors, entries, frames, links, tombstones
+from a2al.core.rooms import entries, frames, values
 from tests.fuzz.registry import each, target
 from tests.support.link import CLIENT, SERVER, Link
 
@@ -50,7 +50,7 @@ def fed(*datagrams):
     return dht
 
 
-_KEY, _CONTACTS = node_id(ALICE.aid), (m.Contact(ALICE.aid, PLACE),)
+_KEY, _CONTACTS = node_id(ALICE.aid), (m.NodeContact(ALICE.aid, PLACE),)
 _LOCATION = payloads.encode_location([PLACE], 2, ["ws://hub.example:80"], letters=True)
 _RECORD = signed(1, _LOCATION)
 _BODIES = [
@@ -120,10 +120,15 @@ def key_file(data):
     each(document, files.read_signer, files.read_master, errors=(a2al.InvalidIdentity,))
 
 
-_INVITE = invites.Invite(
-    bytes(15), ALICE.aid, 1, "name", invites.Introduction((PLACE,), (signaling.Hub.at(PLACE),))
+_INVITE = contacts.Invite(
+    bytes(15), ALICE.aid, 1, "name", contacts.Introduction((PLACE,), (signaling.Hub.at(PLACE),))
 )
-_TEXTS = [_INVITE.encode(), str(links.Link(ALICE.aid, _KEY)), "wss://[2001:db8::1]:443/x", "example.org:4121"]
+_TEXTS = [
+    _INVITE.encode(),
+    str(values.RoomLink(ALICE.aid, _KEY)),
+    "wss://[2001:db8::1]:443/x",
+    "example.org:4121",
+]
 
 
 @target(*(text.encode() for text in [*_TEXTS, *(str(one.aid) for one in DELEGATES)]), errors=(ValueError,))
@@ -138,8 +143,8 @@ def pasted_text(data):
 
         return strictly
 
-    invites.token_in(text := data.decode(errors="surrogateescape"))
-    parsers = a2al.AID, invites.Invite.decode, links.Link.parse, signaling.Hub.parse, parse_address
+    contacts.token_in(text := data.decode(errors="surrogateescape"))
+    parsers = a2al.AID, contacts.Invite.decode, values.RoomLink.parse, signaling.Hub.parse, parse_address
     each(text, *map(parsed_by, parsers), errors=(ValueError,))
 
 
@@ -150,29 +155,43 @@ def pasted_text(data):
 def invite_content(data):
     whole = bytes(15) + data[:600]
     text = base64.b32encode(whole + sha256(whole)[:4]).decode().rstrip("=").lower()
-    invites.Invite._read(text, len(text)).introduction.informant  # noqa: B018
+    contacts.Invite._read(text, len(text)).introduction.source_scope  # noqa: B018
 
 
 @target(
-    control.Greeting(ALICE.aid, 1, True, relayed=True).encode(),
-    control.Welcome(PLACE, (_RECORD.encode(),), True, True, True, True).encode(),
-    control.Admission(b"token").encode()[4:],
-    control.ALLOWED,
+    control.Greeting(ALICE.aid, 1, True, relayed=True)._encode(),
+    control.Welcome(PLACE, (_RECORD.encode(),), True, True, True, True)._encode(),
+    control.AdmissionRequest(b"token").encode()[4:],
+    control.ADMISSION_ALLOWED,
 )
 def stream_opening(data):
-    readers = control.read_greeting, control.read_admission, control.read_result, notes.read_direct
+    readers = (
+        control.read_greeting,
+        control.read_admission_request,
+        control.read_admission_result,
+        notes.read_direct,
+    )
     control.read_magic(data, False)
     each(data, control.read_welcome, *(lambda d, r=r, e=e: r(d, e) for r in readers for e in (False, True)))
 
 
 _FILE = Attachment(a2al.ObjectRef(_KEY.hex(), "name", 1), "grant")
 _CHAT = letters.Letter(
-    "00" * 16, letters.Kind.CHAT, 1, 1, b"hi", 0, "11" * 16, 1, _FILE.encode(), bytes(letters.SALT_BYTES)
+    "00" * 16,
+    letters.LetterKind.CHAT,
+    1,
+    1,
+    b"hi",
+    0,
+    "11" * 16,
+    1,
+    _FILE.encode(),
+    bytes(letters.SALT_BYTES),
 )
-_REQUEST = envelopes.Request("note", bytes(15), "name", hubs=_INVITE.introduction.hubs).worked(
-    ALICE.aid, BOB.aid, 1
-)
-_BATCH = letters.Batch((_CHAT,), (letters.Receipt("22" * 16, letters.Verdict.TAKEN),))
+_REQUEST = envelopes.ContactRequest(
+    "note", bytes(15), "name", hubs=_INVITE.introduction.hubs
+).encode_with_work(ALICE.aid, BOB.aid, 1)
+_BATCH = letters.Batch((_CHAT,), (letters.LetterReceipt("22" * 16, letters.LetterVerdict.TAKEN),))
 _INNER = envelopes.write_inner(_CHAT, ALICE.aid, BOB.aid, NOW.wall)
 
 
@@ -193,20 +212,20 @@ def sealed_note(data):
     _REQUEST,
     _INNER,
     _FILE.encode().encode(),
-    links.write_invitation(links.Link(ALICE.aid, _KEY), "t", [BOB.aid]),
+    values.write_invitation(values.RoomLink(ALICE.aid, _KEY), "t", [BOB.aid]),
 )
 def json_body(data):
     def request(body):
-        read = envelopes.Request.read(body)
+        read = envelopes.ContactRequest.read(body)
         return read.has_work(ALICE.aid, BOB.aid, 1), read.note.encode(), read.name.encode()
 
-    links.Invitation.read(links.INVITATION_NOTE, data)
+    values.Invitation.read(values.INVITATION_NOTE, data)
     Attachment.described(_KEY, data)[0].encode().encode()
     chat = lambda body: envelopes.read_letter(b"chat.msg", body, ALICE.aid, BOB.aid, "", 0).size  # noqa: E731
     each(data, chat, request, lambda inner: envelopes.split_inner(inner, True))
 
 
-_RELEASE = copies.sign_release(BOB, [bytes(mailbox.DIGEST_BYTES)], 1)
+_RELEASE = handover.sign_release(BOB, [bytes(mailbox.DIGEST_BYTES)], 1)
 _PARCEL = Record.sign(
     ALICE, 0x81, cbor.encode({1: bytes(BOB.aid), 2: bytes(ALICE.aid)}), seq=1, timestamp=1, ttl_s=1
 )
@@ -216,56 +235,56 @@ _PARCEL = Record.sign(
     *map(
         cbor.encode,
         [
-            mailbox.Deposit(BOB.aid, (mailbox.Parcel(bytes(mailbox.TAG_BYTES), 1, b"data"),)).fields(),
-            mailbox.Collect((1,), 1, releases=(_RELEASE,)).fields(),
-            mailbox.Offer(BOB.aid, (bytes(mailbox.DIGEST_BYTES),), (_RELEASE,)).fields(),
-            mailbox.Copy(BOB.aid, (mailbox.Parcel(bytes(mailbox.TAG_BYTES), 1, b"data"),)).fields(),
-            mailbox.Page({1: b"data"}, 1).fields(),
-            mailbox.Held((bytes(mailbox.TAG_BYTES),), True).fields(),
-            mailbox.Lacking((bytes(mailbox.DIGEST_BYTES),), (_RELEASE,)).fields(),
+            mailbox.DepositRequest(BOB.aid, (mailbox.Parcel(bytes(mailbox.TAG_BYTES), 1, b"data"),)).fields(),
+            mailbox.CollectRequest((1,), 1, releases=(_RELEASE,)).fields(),
+            mailbox.OfferRequest(BOB.aid, (bytes(mailbox.DIGEST_BYTES),), (_RELEASE,)).fields(),
+            mailbox.CopyRequest(BOB.aid, (mailbox.Parcel(bytes(mailbox.TAG_BYTES), 1, b"data"),)).fields(),
+            mailbox.ParcelPage({1: b"data"}, 1).fields(),
+            mailbox.DepositReply((bytes(mailbox.TAG_BYTES),), True).fields(),
+            mailbox.LackingReply((bytes(mailbox.DIGEST_BYTES),), (_RELEASE,)).fields(),
             _BATCH.fields(),
         ],
     )
 )
 def mail_frame(data):
     batch = lambda fields: letters.Batch.read(fields, ALICE.aid, BOB.aid)  # noqa: E731
-    answers = mailbox.Page.read, mailbox.Held.read, mailbox.Lacking.read
+    answers = mailbox.ParcelPage.read, mailbox.DepositReply.read, mailbox.LackingReply.read
     each(cbor.Fields.decode(data), mailbox.read_request, *answers, batch)
 
 
 @target(_RELEASE.data, _PARCEL.encode(), bytes(2 * mailbox.DIGEST_BYTES))
 def mail_copy(data):
     def copy(data):
-        copies.verify_copy(record := copies.read_copy(data, BOB.aid), DelegationVerifier())
-        return copies.ttl_of_copy(record, 1, 1)
+        handover.verify_copy(record := handover.read_copy(data, BOB.aid), DelegationVerifier())
+        return handover.ttl_of_copy(record, 1, 1)
 
     def release(data):
-        return copies.verify_release(
-            copies.read_release(mailbox.Release(1, data), BOB.aid), DelegationVerifier()
+        return handover.verify_release(
+            handover.read_release(mailbox.Release(1, data), BOB.aid), DelegationVerifier()
         )
 
     def signed_release(payload):
         return release(Record.sign(BOB, 0x82, payload, seq=0, timestamp=1, ttl_s=0).encode())
 
-    copies.digest(ALICE.aid, data)
+    handover.digest(ALICE.aid, data)
     each(data, copy, release, signed_release)
 
 
-_ENTRY = entries.Content(
+_ENTRY = entries.EntryContent(
     bytes(ALICE.aid), (_KEY,), 1, "invite", _KEY, (bytes(BOB.aid),), entries.target_body(BOB.aid), _KEY
 )
-_ERASED = entries.Content(bytes(ALICE.aid), (_KEY,), 1, "task", _KEY, (bytes(BOB.aid),))
-_RETRACTION = entries.Content(
-    bytes(ALICE.aid), (_KEY,), 2, "retract", _KEY, body=tombstones.retraction_body(_ERASED)
+_ERASED = entries.EntryContent(bytes(ALICE.aid), (_KEY,), 1, "task", _KEY, (bytes(BOB.aid),))
+_RETRACTION = entries.EntryContent(
+    bytes(ALICE.aid), (_KEY,), 2, "retract", _KEY, body=entries.retraction_body(_ERASED)
 ).sign(ALICE.key)
 
 
 @target(
     _ENTRY.sign(ALICE.key).encode(),
-    tombstones.Tombstone.sign(_ERASED, _RETRACTION, DELEGATES[0]).encode(),
+    entries.Tombstone.sign(_ERASED, _RETRACTION, DELEGATES[0]).encode(),
     frames.Have((_KEY,), 1, (_KEY,), True).encode()[5:],
-    frames.write_entries(frames.Type.GIVE, [b"entry"])[5:],
-    authors.write_pairs(authors.AuthorKey(b"", one.key.public, one.proof) for one in (ALICE, DELEGATES[0])),
+    frames.write_entries(frames.FrameType.GIVE, [b"entry"])[5:],
+    entries.write_pairs(entries.AuthorKey(b"", one.key.public, one.proof) for one in (ALICE, DELEGATES[0])),
 )
 def room_frame(data):
     def entry(wire):
@@ -276,12 +295,12 @@ def room_frame(data):
             entries.SignedEntry.decode(cbor.encode(fields | {1: sha256(cbor.encode(core))})), 1, _KEY
         )
 
-    keys = lambda payload: [authors.AuthorKey.proven(*pair) for pair in authors.read_pairs(payload)[:3]]  # noqa: E731
+    keys = lambda payload: [entries.AuthorKey.proven(*pair) for pair in entries.read_pairs(payload)[:3]]  # noqa: E731
     each(
         data,
         entry,
         entries.SignedEntry.decode,
-        lambda wire: tombstones.Tombstone.decode(wire, lambda pair: authors.AuthorKey.proven(*pair)),
+        lambda wire: entries.Tombstone.decode(wire, lambda pair: entries.AuthorKey.proven(*pair)),
         frames.Have.read,
         frames.read_entries,
         frames.read_count,
@@ -294,17 +313,22 @@ def room_frame(data):
     b"GET /cas/%b HTTP/1.1\r\nHost: cas\r\nRange: bytes=5-\r\n\r\n" % _KEY.hex().encode(),
     b"HTTP/1.1 206 Partial\r\nContent-Range: bytes 2-5/6\r\nContent-Length: 4\r\n\r\nbody",
     b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n4\r\nbody\r\n0\r\n\r\n",
-    errors=(wire.Refused, Malformed),
+    errors=(wire.ObjectRefused, Malformed),
 )
 def object_http(data):
     def response(answer):
-        reader = wire.Response(2, None, 1000)
+        reader = wire.ObjectResponse(2, None, 1000)
         for piece in (answer[:20], answer[20:], b""):
             if not reader.is_whole:
                 reader.feed(piece)
         return reader
 
-    each(data, response, lambda request: wire.read_request(request, True), errors=(wire.Refused, Malformed))
+    each(
+        data,
+        response,
+        lambda request: wire.read_request(request, True),
+        errors=(wire.ObjectRefused, Malformed),
+    )
 
 
 def _stun(method, kind, attributes, key=None):
@@ -312,36 +336,40 @@ def _stun(method, kind, attributes, key=None):
 
 
 @target(
-    _stun(1, stun.Kind.REQUEST, {6: b"a:b", 0x24: bytes(4), 0x25: b"", 0x802A: bytes(8)}, b"key"),
-    _stun(3, stun.Kind.ERROR, {**stun.error(401, "no"), 0x14: b"realm", 0x15: b"nonce"}),
-    _stun(3, stun.Kind.SUCCESS, {0x16: PLACE, 0x20: ("2001:db8::1", 1)}),
-    _stun(7, stun.Kind.INDICATION, {0x12: PLACE, 0x13: b"data"}),
+    _stun(1, stun.StunKind.REQUEST, {6: b"a:b", 0x24: bytes(4), 0x25: b"", 0x802A: bytes(8)}, b"key"),
+    _stun(3, stun.StunKind.ERROR, {**stun.error(401, "no"), 0x14: b"realm", 0x15: b"nonce"}),
+    _stun(3, stun.StunKind.SUCCESS, {0x16: PLACE, 0x20: ("2001:db8::1", 1)}),
+    _stun(7, stun.StunKind.INDICATION, {0x12: PLACE, 0x13: b"data"}),
 )
 def stun_message(data):
-    allocation = turn.Allocation("user", "password", Random(0), 0, reliable=True, patience_s=1)
+    allocation = turn.Allocation(
+        "user", "password", Random(0), Instant(0, 0), reliable=True, first_timeout_s=1
+    )
     for _ in range(2):
-        for request in allocation.drain(0):
-            allocation.handle_frame(data[:8] + request[8:20] + data[20:], 0)
+        for request in allocation.drain(Instant(0, 0)):
+            allocation.handle_frame(data[:8] + request[8:20] + data[20:], Instant(0, 0))
     stun.split(data)
-    checks.CheckKeys(Random(0)).verify(message := stun.decode(data))
+    ice.CheckKeys(Random(0)).verify(message := stun.decode(data))
     meeting = _meeting()
-    meeting.handle_stun(message, Path(PLACE), 0)
-    meeting.drain(0)
+    meeting.handle_stun(message, Path(PLACE), Instant(0, 0))
+    meeting.drain(Instant(0, 0))
 
 
 def _meeting():
     vantage, ours = (
         LocalCandidates(NatKind.RESTRICTED, (PLACE,), (), (("10.0.0.1", 1),)),
-        signaling.Credentials("u", "p"),
+        signaling.IceCredentials("u", "p"),
     )
-    meeting = Rendezvous(ours, vantage, Scope.PUBLIC, Random(0), 0, known=False, opening_s=0, patience_s=1)
-    meeting.handle_relay(("198.51.100.2", 1), 0)
-    meeting.handle_word(ours, NOW)
+    meeting = Rendezvous(
+        ours, vantage, Scope.PUBLIC, Random(0), Instant(0, 0), known=False, opening_s=0, answer_timeout_s=1
+    )
+    meeting.handle_relay(("198.51.100.2", 1), Instant(0, 0))
+    meeting.handle_signal(ours, NOW)
     return meeting
 
 
 _WORDS = [
-    *(signaling.Register("name"), signaling.Incoming("room", "a", "b"), signaling.Credentials("u", "p")),
+    *(signaling.Register("name"), signaling.Incoming("room", "a", "b"), signaling.IceCredentials("u", "p")),
     signaling.Candidate(("192.0.2.1", 1), "srflx", 1),
     *(signaling.PunchOffer((("192.0.2.1", 1),), 4, 1, is_answer) for is_answer in (False, True)),
 ]
@@ -350,15 +378,15 @@ _WORDS = [
 @target(*map(signaling.encode, _WORDS), b"/ice?room=r&target=a&caller=b")
 def hub_message(data):
     board, meeting = hub.SignalingHub(), _meeting()
-    board.handle_request(link := board.admit("one", 0), "/signal", 0)
-    board.handle_message(link, data, 0)
-    board.handle_request(caller := board.admit("other", 0), data.decode("latin-1"), 0)
+    board.handle_request(link := board.admit("one", Instant(0, 0)), "/signal", Instant(0, 0))
+    board.handle_message(link, data, Instant(0, 0))
+    board.handle_request(caller := board.admit("other", Instant(0, 0)), data.decode("latin-1"), Instant(0, 0))
     for guest in (link, caller):
         board.handle_closed(guest)
-    meeting.handle_word(word := signaling.decode(data), NOW)
-    for output in [*meeting.drain(0), *meeting.drain(1)]:
-        if hasattr(output, "word"):
-            signaling.encode(output.word)
+    meeting.handle_signal(word := signaling.decode(data), NOW)
+    for output in [*meeting.drain(Instant(0, 0)), *meeting.drain(Instant(1, 0))]:
+        if hasattr(output, "signal"):
+            signaling.encode(output.signal)
     if word is None:
         raise Malformed("it is ignored")
 

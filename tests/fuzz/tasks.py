@@ -6,7 +6,7 @@ import json
 import a2al
 from a2al._app_support import canonical_json as documents
 from a2al.tasks import USDC_ON_BASE, NotVerified, Wallet, verify_deliverable, verify_ledger
-from a2al.tasks._evidence import FIRST_PREV_HASH, PURPOSE, line_hash, seal
+from a2al.tasks._verify import FIRST_PREV_HASH, PURPOSE, line_hash, sign_deliverable
 from a2al.tasks._x402 import BadPayment, Payment, Requirement
 from tests.fuzz.registry import each, target
 
@@ -23,7 +23,7 @@ def x402_payment(data):
     payment = Payment.read(base64.b64encode(data).decode())
     payment.check_terms(ASKED)
     payment.check_times(NOW, 60)
-    documents.canonical(payment.for_facilitator(ASKED))
+    documents.encode(payment.for_facilitator(ASKED))
     if payment.payload.model_dump() != _SECOND["payload"]:  # to spare milliseconds on one known to pass
         payment.check_signature(ASKED)
 
@@ -31,7 +31,7 @@ def x402_payment(data):
 _ERRORS = NotVerified, a2al.InvalidIdentity, documents.BadDocument
 _LINE = {"seq": 1, "event": "checked", "units": 0.5, "prev_hash": FIRST_PREV_HASH}
 _FACTS = dict.fromkeys(["task_id", "service", "input_hash", "ledger_hash"], "a")
-_DELIVERABLE = seal(SELLER, {**_FACTS, "sandbox": False, "output": [{"é": 1}]}, SELLER.issued_at)
+_DELIVERABLE = sign_deliverable(SELLER, {**_FACTS, "sandbox": False, "output": [{"é": 1}]}, SELLER.issued_at)
 
 
 @target(
@@ -48,7 +48,7 @@ def task_evidence(data):
     def resigned(data):
         if isinstance(facts := documents.read(data), dict):
             facts.pop("signature", None)
-            return verify_deliverable(seal(SELLER, facts, SELLER.issued_at), SELLER.aid)
+            return verify_deliverable(sign_deliverable(SELLER, facts, SELLER.issued_at), SELLER.aid)
         return verify_ledger(facts) if isinstance(facts, list) else None
 
     def as_given(data):

@@ -18,8 +18,8 @@ import a2al
 from a2al._host import api as a2ald
 from a2al._host.host import open_host
 from a2al._host.settings import Settings
+from a2al._runtime import node_admin
 from a2al._runtime.messages import history_sql as log
-from a2al._runtime.messages import messages_admin as underside
 from a2al.core.messages import intake
 from a2al.core.objects.refs import Attachment
 from a2al.testing._virtual_time import EPOCH
@@ -238,7 +238,7 @@ def copy(old, tmp_path):
 @pytest.mark.slow
 async def test_an_import_that_is_cut_short_is_finished_by_the_next(network, old, tmp_path):
     async def cut_short(commits):
-        await underside.written(node, underside.writes(node) + commits)
+        await node_admin.written(node, node_admin.writes(node) + commits)
         group.cancel_scope.cancel()
 
     async with node_of_today(network) as node:

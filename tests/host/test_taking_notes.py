@@ -10,7 +10,8 @@ import anyio
 import pytest
 
 from a2al._host.cli import command, notes
-from a2al._runtime.messages import messages_admin, polled_sql
+from a2al._runtime import node_admin
+from a2al._runtime.messages import inbox_sql, messages_admin
 from a2al.core.messages import intake
 from tests.support.agents import local_node
 from tests.support.hosted import eventually, hosted
@@ -70,7 +71,7 @@ def full_disk():
 
 
 async def taken(agent):
-    return [note.body for note in await messages_admin.taken_notes(agent, 2**62, 100)]
+    return [note.body for note in await messages_admin.taken_notes(agent.inbox, 2**62, 100)]
 
 
 @pytest.mark.sealed
@@ -150,18 +151,18 @@ async def test_notes_of_a_command_that_was_killed_wait_again_after_a_minute(netw
     async with network.node() as node:
         alice, bob = await node.agent("alice"), await node.agent("bob")
         await all_reach([sent := await alice.notes.send(bob.aid, "one")])
-        assert [note.id for note in await messages_admin.reserve_notes(bob)] == [sent.id]
+        assert [note.id for note in await messages_admin.reserve_notes(bob.inbox)] == [sent.id]
         await anyio.sleep(59)
         assert (
-            await messages_admin.reserve_notes(bob)
-            == await messages_admin.unread_notes(bob, finish=True)
+            await messages_admin.reserve_notes(bob.inbox)
+            == await messages_admin.unread_notes(bob.inbox, finish=True)
             == []
         )
         await anyio.sleep(2)
-        assert await messages_admin.pending(node) == {str(bob.aid): {"mailbox": 1}}
-        assert [note.id for note in await messages_admin.reserve_notes(bob)] == [sent.id]
+        assert await node_admin.pending(node) == {str(bob.aid): {"mailbox": 1}}
+        assert [note.id for note in await messages_admin.reserve_notes(bob.inbox)] == [sent.id]
         assert (await bob.inbox.receive(timeout=61)).id == sent.id
-        assert await messages_admin.finish_notes(bob, [sent.id]) == []
+        assert await messages_admin.finish_notes(bob.inbox, [sent.id]) == []
 
 
 @pytest.mark.limit(POLLED)
@@ -172,7 +173,7 @@ async def test_polled_notes_are_kept_for_a_week_within_a_size_and_then_erased(ne
         return [text for text in texts if text in data]
 
     texts = [b"secret %d" % number for number in range(3)]
-    lower(monkeypatch, polled_sql, "BYTES_MAX", 64 * 2**20, to=2 * intake.charge(texts[0]))
+    lower(monkeypatch, inbox_sql, "POLLED_BYTES_MAX", 64 * 2**20, to=2 * intake.charge(texts[0]))
     async with network.node() as other, network.node(tmp_path) as node:
         alice, bob = await other.agent("alice"), await node.agent("bob")
         await all_reach([await alice.notes.send(bob.aid, text) for text in texts])
@@ -180,7 +181,7 @@ async def test_polled_notes_are_kept_for_a_week_within_a_size_and_then_erased(ne
     await anyio.sleep(30 * DAY)  # so that the week outlasts their ids
     async with network.node(), network.node(tmp_path) as node:
         await anyio.sleep(CONFIRMED_S)
-        assert len(await messages_admin.unread_notes(await node.agent("bob"), finish=True)) == 3
+        assert len(await messages_admin.unread_notes((await node.agent("bob")).inbox, finish=True)) == 3
     for seconds, kept in [(7 * DAY - 120, texts[1:]), (120, [])]:
         await anyio.sleep(seconds)
         async with network.node(), network.node(tmp_path) as node:

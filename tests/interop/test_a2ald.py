@@ -218,7 +218,7 @@ async def test_an_unread_stream_from_it_is_stopped_once_it_blocks_another():
         ours, theirs = await node.agent("ours"), await daemon.agent(port)
         async with await ours.connect(theirs) as unread, await ours.connect(theirs) as waiting:
             await unread.send(b"GET /bytes/100000000 ")
-            await until(lambda: unread._channel.stream.unread > 4 * 2**20)
+            await until(lambda: unread._stream.raw.unread > 4 * 2**20)
             await waiting.send(b"GET / ")
             assert (await read_all(waiting)).endswith(b"ok")
             with pytest.raises(a2al.ConnectionLost, match="left unread"):

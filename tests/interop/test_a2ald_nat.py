@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 import anyio
 import pytest
 
-from a2al.core.nat.signaling import room_of
+from a2al.core.nat.signaling import session_id_of
 from tests.support.internet import PASSWORD, PORT, USER, Away, Remote, coturn, wait_until
 from tests.support.reference import Refused
 from tests.support.signalling import guest
@@ -123,7 +123,7 @@ def test_two_of_ours_meet_at_its_hub_though_a_dead_socket_is_in_their_room(lab, 
     alice, bob = (node.start(seed) for node in nodes)
 
     async def come_and_go():
-        async with guest(seed, f"/ice?room={room_of(alice.aid, bob.aid)}") as room:
+        async with guest(seed, f"/ice?room={session_id_of(alice.aid, bob.aid)}") as room:
             await room.say("cred", u="stale", p="stale")
 
     with alice.host.inside():

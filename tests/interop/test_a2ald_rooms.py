@@ -10,7 +10,7 @@ import anyio
 import pytest
 
 import a2al
-from a2al.core.rooms import maintenance
+from a2al.core.rooms import scheduling
 from tests.support.agents import local_node, until
 from tests.support.daemon import Theirs, daemon_at, mixed
 from tests.support.rooms import admit, said
@@ -103,7 +103,7 @@ async def test_a_gap_from_an_a2ald_that_is_stuck_is_filled_later_and_mended_for_
     async def is_stuck():
         return (await stuck.tool("head"))["entry_count"] >= 200
 
-    monkeypatch.setattr(maintenance, "GAP_PATIENCE_S", 0.5)
+    monkeypatch.setattr(scheduling, "GAP_TIMEOUT_S", 0.5)
     async with mixed() as (node, first), daemon_at(node.address) as second:
         ours = await node.agent("ours")
         creator, member = [await Theirs.on(daemon, found_by=ours) for daemon in (first, second)]

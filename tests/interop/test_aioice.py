@@ -9,7 +9,7 @@ import a2al
 from a2al.core import is_quic
 from a2al.core.addresses import parse_address
 from a2al.core.errors import Malformed
-from a2al.core.messages.invites import Introduction, Invite
+from a2al.core.messages.contacts import Introduction, Invite
 from a2al.core.nat import stun
 from a2al.core.nat.signaling import Hub
 from tests.support.agents import local_node
@@ -24,7 +24,7 @@ def anyio_backend(monkeypatch):
 
 @pytest.mark.parametrize("address", [("192.0.2.7", 4121), ("2001:db8::7", 65535)])
 def test_each_reads_and_verifies_the_others_messages(address):
-    ours = stun.encode(1, stun.Kind.SUCCESS, b"t" * 12, {0x20: address, 0x06: b"odd:size!"}, b"key")
+    ours = stun.encode(1, stun.StunKind.SUCCESS, b"t" * 12, {0x20: address, 0x06: b"odd:size!"}, b"key")
     read = theirs.parse_message(ours)
     assert read.check_message_integrity(b"key") and not read.check_message_integrity(b"other")
     assert (read.attributes["XOR-MAPPED-ADDRESS"], read.attributes["USERNAME"]) == (address, "odd:size!")

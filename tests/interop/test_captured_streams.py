@@ -67,7 +67,7 @@ async def test_a2alds_requests_reach_the_app(case):
                 stream = peer.send(data[start : start + 3], stream=4)
                 await peer.until(lambda: True)
             await peer.until(lambda: stream in peer.ended)
-    assert peer.received[stream].startswith(control.ALLOWED + b"HTTP/1.1 200 OK")
+    assert peer.received[stream].startswith(control.ADMISSION_ALLOWED + b"HTTP/1.1 200 OK")
     seen = json.loads(peer.received[stream].split(b"\r\n\r\n")[1].split(b"\r\n")[1])
     expected = {"fetch_get": ("GET", "/p", "q=1", ""), "fetch_post": ("POST", "/p", "", "hi")}
     assert (seen["method"], seen["path"], seen["query"], seen["body"]) == expected.get(
@@ -128,7 +128,7 @@ async def test_our_welcome_has_the_listings_that_the_dialler_lacks(held_seq, exp
         await web.advertise("lab.echo")
         with Aioquic(*credentials_of(a2al.Identity.generate())) as peer:
             peer.dial(node.address, str(web.aid))
-            peer.send(control.Greeting(web.aid, held_seq).encode(), fin=True)
+            peer.send(control.Greeting(web.aid, held_seq)._encode(), fin=True)
             await peer.until(lambda: 0 in peer.ended)
     welcome = control.read_welcome(peer.received[0])
     assert welcome.seen_as == ("127.0.0.1", int(peer.address.split(":")[1]))

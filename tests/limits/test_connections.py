@@ -7,14 +7,15 @@ import pytest
 from wsproto import ConnectionType, WSConnection, events
 
 import a2al
-from a2al._runtime.service.http import websocket
+from a2al._runtime.service import asgi_websocket
 from a2al.core import Malformed, access
 from a2al.core.addresses import Scope
 from a2al.core.dht.payloads import Location
+from a2al.core.machine import Instant
 from a2al.core.nat.kinds import LocalCandidates, NatKind
-from a2al.core.quic import control, multiplexer, pooling
-from a2al.core.quic.connection import Phase
-from a2al.core.quic.dial import Attempt, Dial, GaveUp
+from a2al.core.quic import control, multiplexer, pool_policy
+from a2al.core.quic.connection import ConnectionPhase
+from a2al.core.quic.dial import Dial, DialGaveUp, StartHandshake
 from a2al.core.quic.events import StreamOpened
 from a2al.transports._tcp import TcpSocket
 from tests.support.agents import echo, open_agent, pair, read_all
@@ -52,20 +53,20 @@ def accept(link, connection):
 def test_a_dial_tries_eight_endpoints_in_turn_and_gives_up(answered_at, ends_at):
     endpoints = [f"quic://192.0.2.{number}:1" for number in range(1, 12)]
     location = Location(a2al.Identity.generate().aid, endpoints, 1, [], 0)
-    dial, now, attempts = Dial([], 0), 0, []
-    dial.handle_record(location, 1, Scope.PUBLIC, LocalCandidates(NatKind.NONE), 0)
+    dial, now, attempts = Dial([], Instant(0, 0)), 0, []
+    dial.handle_record(location, 1, Scope.PUBLIC, LocalCandidates(NatKind.NONE), Instant(0, 0))
     if answered_at:
-        dial.calls.handle_answered(answered_at)
-    while GaveUp not in map(type, outputs := dial.drain(now)):
-        attempts += [now for output in outputs if isinstance(output, Attempt)]
+        dial.handle_hub_answered(Instant(answered_at, 0))
+    while DialGaveUp not in map(type, outputs := dial.drain(Instant(now, 0))):
+        attempts += [now for output in outputs if isinstance(output, StartHandshake)]
         now = dial.deadline
     assert (attempts, now) == ([number / 4 for number in range(8)], ends_at)
 
 
 @limit("Dialled")
 async def test_an_agent_dials_a_peer_only_so_often_and_further_streams_wait(network, monkeypatch):
-    assert pooling.PER_PAIR_MAX == 16
-    monkeypatch.setattr(pooling, "PER_PAIR_MAX", 1)
+    assert pool_policy.PER_PAIR_MAX == 16
+    monkeypatch.setattr(pool_policy, "PER_PAIR_MAX", 1)
     async with network.node() as far, network.node() as near:
         alice, bob, streams = await near.agent("alice"), await open_agent(far, app=None), []
         await bob.serve_streams(echo)
@@ -79,7 +80,7 @@ async def test_an_agent_dials_a_peer_only_so_often_and_further_streams_wait(netw
 
 
 async def test_busy_connections_to_a_superseded_key_leave_room_for_a_new_one(network, monkeypatch):
-    monkeypatch.setattr(pooling, "PER_PAIR_MAX", 1)
+    monkeypatch.setattr(pool_policy, "PER_PAIR_MAX", 1)
     async with network.node() as far, network.node() as near:
         identity = a2al.Identity.generate()
         alice, bob = await near.agent("alice"), await open_agent(far, app=None, identity=identity)
@@ -95,8 +96,8 @@ async def test_busy_connections_to_a_superseded_key_leave_room_for_a_new_one(net
 
 @limit("Dialled")
 async def test_unused_connections_are_few_and_closed_after_five_minutes(network, monkeypatch):
-    assert pooling.IDLE_MAX == 256
-    monkeypatch.setattr(pooling, "IDLE_MAX", 1)
+    assert pool_policy.IDLE_MAX == 256
+    monkeypatch.setattr(pool_policy, "IDLE_MAX", 1)
     async with network.node() as far, network.node() as near:
         alice, peers = await near.agent("alice"), [(await open_agent(far, name)).aid for name in "abc"]
         for peer in peers:
@@ -143,13 +144,13 @@ def test_control_messages_are_few_and_small():
 @limit("Stream 0; control messages")
 @pytest.mark.parametrize("size", [64 * KIB, 64 * KIB + 1])
 def test_a_longer_stream_zero_closes_the_connection(size, monkeypatch):
-    encode, padding = control.Greeting.encode, (b"\x70\x10\x00" + bytes(4096)) * 16
-    monkeypatch.setattr(control.Greeting, "encode", lambda greeting: (encode(greeting) + padding)[:size])
+    encode, padding = control.Greeting._encode, (b"\x70\x10\x00" + bytes(4096)) * 16
+    monkeypatch.setattr(control.Greeting, "_encode", lambda greeting: (encode(greeting) + padding)[:size])
     link = Link()
     connection = link.dial()
-    while connection.phase not in (Phase.OPEN, Phase.CLOSED):
+    while connection._phase not in (ConnectionPhase.OPEN, ConnectionPhase.CLOSED):
         link.step()
-    assert ("too long" in (connection.engine.failure or "")) == (size > 64 * KIB)
+    assert ("too long" in (connection.failure or "")) == (size > 64 * KIB)
 
 
 @limit("A stream's first bytes; its admission")
@@ -182,7 +183,7 @@ def test_a_streams_unread_bytes_grow_only_as_it_is_read():
     link = Link()
     connection = link.connect()
     assert fill(link, accept(link, connection), 0) == 128 * KIB
-    assert 2 * MIB <= fill(link, ends := accept(link, connection), 5 * MIB) <= ends[1].window == 4 * MIB
+    assert 2 * MIB <= fill(link, ends := accept(link, connection), 5 * MIB) <= ends[1]._window == 4 * MIB
 
 
 @limit("Unread bytes", "A connection whose streams have used up that growth")
@@ -228,7 +229,7 @@ def test_wrong_tokens_are_rationed(callers, allowed):
             guesses.handle_wrong(caller, "192.0.2.1", now)
         return is_heard
 
-    guesses = access.Guesses()
+    guesses = access.TokenGuessLimiter()
     assert [sum(guess(caller, now) for caller in callers) for now in (0, 9, 10)] == allowed
 
 
@@ -284,8 +285,8 @@ async def test_a_larger_websocket_message_closes_the_socket_though_it_comes_in_p
         client.receive_data(await stream.receive())
         return next(client.events())
 
-    assert websocket.MESSAGE_SIZE_MAX == 16 * MIB
-    monkeypatch.setattr(websocket, "MESSAGE_SIZE_MAX", 1000)
+    assert asgi_websocket.MESSAGE_SIZE_MAX == 16 * MIB
+    monkeypatch.setattr(asgi_websocket, "MESSAGE_SIZE_MAX", 1000)
     client, half = (
         WSConnection(ConnectionType.CLIENT),
         events.BytesMessage(bytes(500), message_finished=False),

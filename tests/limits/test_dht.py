@@ -9,10 +9,10 @@ import pytest
 from a2al import Identity, InvalidIdentity
 from a2al._net.seeds import Seeds
 from a2al.core import Commit, Malformed, SearchEnded, Send, cbor, node_id
-from a2al.core.dht import machine, payloads, record_store, responder, search
 from a2al.core.dht import messages as m
+from a2al.core.dht import payloads, record_store, responder, search
 from a2al.core.dht.routing import RoutingTable
-from a2al.core.identity import verifier
+from a2al.core.identity import delegation
 from a2al.core.identity.delegation import Delegation, read_proof
 from tests.core.test_dht_record_store import ELSEWHERE, KEY, listing, note
 from tests.support.dht import PUBLIC, Bench
@@ -52,10 +52,10 @@ def pings(bench, signer, number, features=0):
     return [request(bench, m.Ping(signer.aid), signer, features) for _ in range(number)]
 
 
-def become_guest(bench, signer, address):
-    sends = bench.feed(*pings(bench, signer, 1, m.Features.SHELTERED), address)
+def become_client(bench, signer, address):
+    sends = bench.feed(*pings(bench, signer, 1, m.Features.CLIENT_MODE), address)
     [ping] = [message for message, _ in sends if isinstance(message.body, m.Ping)]
-    options = {"signer": signer, "transaction": ping.transaction, "features": m.Features.SHELTERED}
+    options = {"signer": signer, "transaction": ping.transaction, "features": m.Features.CLIENT_MODE}
     bench.tell(m.Pong(signer.aid, PUBLIC), address, **options)
 
 
@@ -112,22 +112,22 @@ def test_a_strangers_requests_are_rationed_by_the_second(bench):
 def test_a_contacts_requests_are_rationed_too(bench):
     bench.befriend(friend := bench.signer(), PUBLIC)
     for _ in range(3990):  # as that many requests would, without the signatures
-        bench.dht._contacts.spend(PUBLIC[0], 0)
+        bench.dht.responder._proven_limiter.try_acquire(PUBLIC[0], 0)
     assert replies(bench, pings(bench, friend, 20), PUBLIC) == 10
     bench.wait(1 / 16)
     assert replies(bench, pings(bench, friend, 130), PUBLIC) == 2000 / 16
 
 
 @limit("Requests")
-def test_only_the_latest_guests_have_a_contacts_ration(monkeypatch):
-    assert machine.GUESTS_MAX == 4096
-    monkeypatch.setattr(machine, "GUESTS_MAX", 2)
+def test_only_the_latest_client_nodes_have_a_contacts_ration(monkeypatch):
+    assert responder.CLIENT_NODES_MAX == 4096
+    monkeypatch.setattr(responder, "CLIENT_NODES_MAX", 2)
     bench = Bench()
-    guests = [(bench.signer(), place(number)) for number in range(3)]
-    for guest in guests:
-        become_guest(bench, *guest)
+    clients = [(bench.signer(), place(number)) for number in range(3)]
+    for client in clients:
+        become_client(bench, *client)
     bench.wait(1)
-    served = [replies(bench, pings(bench, one, 210, m.Features.SHELTERED), at) for one, at in guests[:2]]
+    served = [replies(bench, pings(bench, one, 210, m.Features.CLIENT_MODE), at) for one, at in clients[:2]]
     assert served == [200, 210]
 
 
@@ -171,7 +171,7 @@ def test_notes_are_shared_out_by_signing_key_and_by_origin(bench):
 def test_a_buckets_seats(bench, address, seats):
     table = RoutingTable(0)
     for number in range(80):
-        if (contact := m.Contact(bench.signer().aid, address(number))).place >> 255:
+        if (contact := m.NodeContact(bench.signer().aid, address(number))).position >> 255:
             table.handle_answer(contact, 0)
     assert len(table.live()) == seats
 
@@ -180,7 +180,7 @@ def test_a_buckets_seats(bench, address, seats):
 def test_a_lookup_that_is_always_told_of_a_closer_node_ends(bench):
     def answer(question):
         signer = signers[number := numbers[question.address]]
-        closer = m.Contact(signers[number + 1].aid, place(number + 1))
+        closer = m.NodeContact(signers[number + 1].aid, place(number + 1))
         return signer, m.Values((closer,), PUBLIC)
 
     signers = [bench.signer() for _ in range(140)]
@@ -273,16 +273,16 @@ def test_a_proofs_size_and_date():
     with pytest.raises(InvalidIdentity, match="over 1024 bytes"):
         read_proof(padded(1025))
     claim = signer.aid, signer.key.public, signer.proof
-    verifier.DelegationVerifier().verify(*claim, identity.issued_at - 300)
+    delegation.DelegationVerifier().verify(*claim, identity.issued_at - 300)
     with pytest.raises(InvalidIdentity, match="ahead"):
-        verifier.DelegationVerifier().verify(*claim, identity.issued_at - 301)
+        delegation.DelegationVerifier().verify(*claim, identity.issued_at - 301)
 
 
 @limit("Proof; AIDs whose latest proof is remembered")
 def test_the_rotation_that_was_used_longest_ago_is_forgotten(bench, monkeypatch):
-    assert verifier.AIDS_REMEMBERED == 50_000
-    monkeypatch.setattr(verifier, "AIDS_REMEMBERED", 2)
-    memory, identities = verifier.DelegationVerifier(), [Identity.generate() for _ in range(3)]
+    assert delegation.AIDS_REMEMBERED == 50_000
+    monkeypatch.setattr(delegation, "AIDS_REMEMBERED", 2)
+    memory, identities = delegation.DelegationVerifier(), [Identity.generate() for _ in range(3)]
     for one in identities:
         memory.verify(one.aid, one._signer.key.public, one._signer.proof, one.issued_at)
     earlier = [Delegation(one.aid, bench.asker.key.public, 1) for one in identities]

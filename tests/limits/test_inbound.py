@@ -63,7 +63,7 @@ class HalfOpen:
 
 
 def handshakes(link):
-    return len(link.endpoints[SERVER]._occupancy.handshaking)
+    return len(link.endpoints[SERVER]._limits.handshaking)
 
 
 @pytest.fixture
@@ -85,7 +85,7 @@ def test_forged_addresses_get_few_handshakes_and_little_traffic():
 def test_a_silent_dialler_gets_at_most_three_times_its_bytes_and_is_forgotten():
     server, dialler = (link := Link()).endpoints[SERVER], HalfOpen(link)
     answer = dialler.knock(CLIENT)
-    while server._entries:
+    while server._states:
         link.now = Instant(server.deadline, link.now.wall)
         server.handle_timeout(link.now)
         answer += dialler._sent_by(server, CLIENT)
@@ -233,7 +233,7 @@ def test_the_heaviest_origin_loses_its_heaviest_connection(size, monkeypatch):
     for source, streams in [(CLIENT, 16), ((CROWD, 1), 8), ((CROWD, 2), 12), ((CROWD, 3), 8)]:
         connections.append(hoard(link, source, streams, size))
         link.run_for(2)
-    assert [SHED in (one.engine.failure or "") for one in connections] == [False, False, True, False]
+    assert [SHED in (one.failure or "") for one in connections] == [False, False, True, False]
 
 
 @pytest.mark.limit("In hand for strangers")
@@ -247,9 +247,7 @@ def test_bytes_that_wait_behind_a_gap_are_weighed_too(monkeypatch):
     link._carry = drop_the_first_bytes
     events = link.run_for(30)
     assert not any(isinstance(event, StreamOpened) for event in events)
-    assert any(isinstance(event, Closed) and SHED in event.reason for event in events), (
-        connection.engine.failure
-    )
+    assert any(isinstance(event, Closed) and SHED in event.reason for event in events), connection.failure
 
 
 def test_a_closed_connection_is_freed_without_the_collector():
@@ -260,12 +258,12 @@ def test_a_closed_connection_is_freed_without_the_collector():
         theirs.connection.close("enough")
         link.run_for(1)
         theirs.stream.abort()
-        remains = [weakref.ref(part) for part in (theirs.connection, theirs.connection.engine._facade)]
+        remains = [weakref.ref(part) for part in (theirs.connection, theirs.connection._engine._facade)]
         del theirs
         assert [part() for part in remains] == [None, None]
     finally:
         gc.enable()
-    assert "enough" in connection.engine.failure
+    assert "enough" in connection.failure
 
 
 @pytest.mark.limit("In hand for strangers")
@@ -324,7 +322,7 @@ async def test_one_origin_takes_only_half_the_handlers_and_none_from_a_friend(ne
                 return count
         return "all"
 
-    lower(monkeypatch, stream_router, "STRANGERS_HANDLERS_MAX", 5000, 4)
+    lower(monkeypatch, stream_router, "UNTRUSTED_HANDLERS_MAX", 5000, 4)
     async with nodes(network, 6) as (far, *others):
         bob, callers = await open_agent(far, app=None), [await node.agent("caller") for node in others]
         await bob.serve_streams(echo)
@@ -378,4 +376,4 @@ def test_one_origin_brings_only_so_many_new_wallets_to_handshakes():
     connections = [link.dial(source, signer) for source, signer in zip(sources, signers, strict=True)]
     welcomed = {event.connection for event in link.run_for(1) if isinstance(event, Welcomed)}
     assert [connection in welcomed for connection in connections] == [True, True, False, True]
-    assert "busy checking" in connections[2].engine.failure
+    assert "busy checking" in connections[2].failure

@@ -11,16 +11,16 @@ from attrs import evolve
 import a2al
 from a2al._runtime.keys import keys_sql
 from a2al._runtime.mailbox.server import MailboxServer
-from a2al._runtime.messages import history_sql, outbox_sql, pickup, polling
-from a2al._runtime.messages.direct import DirectSender
+from a2al._runtime.messages import history_sql, outbox_sql, polling
+from a2al._runtime.messages.sending import DirectSender
 from a2al.core import Malformed, Record, RecordType, cbor
 from a2al.core.dht import payloads
 from a2al.core.dht.records import check_fits
-from a2al.core.identity.delegation import read_proof
-from a2al.core.identity.verifier import DelegationVerifier
-from a2al.core.messages import envelopes, intake, mailbox, notes, roster
-from a2al.core.messages.letters import Batch, Kind, Letter, Receipt, Verdict
-from a2al.core.messages.retry import DeliveryMethod, Need, RetryScheduler
+from a2al.core.identity.delegation import DelegationVerifier, read_proof
+from a2al.core.machine import Instant
+from a2al.core.messages import contacts, envelopes, intake, mailbox, notes
+from a2al.core.messages.letters import Batch, Letter, LetterKind, LetterReceipt, LetterVerdict
+from a2al.core.messages.retry import DeliveryMethod, RetryNeed, RetryScheduler
 from tests.messages.test_mailbox import ask_mailbox
 from tests.support.agents import nodes, until
 from tests.support.limits import lower
@@ -44,12 +44,12 @@ MAIL = "Mail held for others, each message counted as at least 2 KiB"
 
 
 def note(size=0, **fields):
-    return Letter("", Kind.NOTE, 1, 1, bytes(size), salt=bytes(8), **fields)
+    return Letter("", LetterKind.NOTE, 1, 1, bytes(size), salt=bytes(8), **fields)
 
 
 def sealed(recipient, wall, ttl_s=3600):
     sealer = notes.Sealer(ALICE._signer, read_proof(recipient._signer.proof), wall)
-    return sealer.sign(RecordType.NOTE, sealer.plain(note(), bytes(32)), wall + ttl_s)
+    return sealer.sign(RecordType.NOTE, sealer.seal_plain(note(), bytes(32)), wall + ttl_s)
 
 
 def junk(count, size):
@@ -140,24 +140,24 @@ async def test_a_contacts_name_keeps_to_its_limit_even_with_a_number(network):
 
 @pytest.mark.limit("Request's note; contact's name")
 def test_a_peers_long_note_is_cut():
-    assert envelopes.Request.read(json.dumps({"note": "é" * 81}).encode()).note == "é" * 80
+    assert envelopes.ContactRequest.read(json.dumps({"note": "é" * 81}).encode()).note == "é" * 80
 
 
 @pytest.mark.limit("Time in the outbox")
 @pytest.mark.parametrize(
     ("need", "direct_s", "holders_s"),
-    [(Need.DELIVERY, 300, 1800), (Need.NONE, 3600, 3600), (Need.PULL, 21_600, 21_600)],
+    [(RetryNeed.DELIVERY, 300, 1800), (RetryNeed.NONE, 3600, 3600), (RetryNeed.PULL, 21_600, 21_600)],
 )
 def test_the_pauses_between_tries_stop_growing(need, direct_s, holders_s):
     schedule, tries = RetryScheduler(Random(0)), {way: [] for way in DeliveryMethod}
-    schedule.handle_work(0, pressing=True)
+    schedule.handle_work(Instant(0, 0), urgent=True)
     while (now := schedule.deadline) < DAY:
-        for way in schedule.drain(now):
+        for way in schedule.drain(Instant(now, now)):
             tries[way].append(now)
             if way is DeliveryMethod.DIRECT:
-                schedule.handle_unreachable(now)
+                schedule.handle_unreachable(Instant(now, now))
             else:
-                schedule.handle_left(now, need, all_held=True)
+                schedule.handle_holders_done(Instant(now, now), need, all_held=True)
     direct, holders = (max(b - a for a, b in pairwise(tries[way])) for way in DeliveryMethod)
     assert 0.8 * direct_s < direct <= direct_s
     assert 0.8 * holders_s < holders <= holders_s
@@ -175,9 +175,12 @@ def test_the_pauses_between_tries_stop_growing(need, direct_s, holders_s):
     ],
 )
 def test_an_inbox_fills_to_the_byte(state, account, limit):
-    usages = [intake.Usage(**{account: limit - 1256 + more}) for more in (0, 1)]
-    views = [intake.View(a2al.ContactState(state), 0, False, usage) for usage in usages]
-    assert [intake.decide(view, note(1000)).verdict for view in views] == [Verdict.TAKEN, Verdict.LATER]
+    usages = [intake.InboxUsage(**{account: limit - 1256 + more}) for more in (0, 1)]
+    views = [intake.IntakeFacts(a2al.ContactState(state), 0, False, usage) for usage in usages]
+    assert [intake.decide(view, note(1000)).verdict for view in views] == [
+        LetterVerdict.TAKEN,
+        LetterVerdict.LATER,
+    ]
 
 
 @pytest.mark.limit(INBOX)
@@ -240,7 +243,7 @@ def test_a_note_is_refused_before_its_id_can_be_forgotten():
 
 @pytest.mark.limit("Requests waiting")
 async def test_a_request_waits_for_thirty_days(network, tmp_path):
-    assert (roster.WAITING_MAX, roster.WAITING_PER_ORIGIN_MAX) == (256, 32)
+    assert (contacts.WAITING_MAX, contacts.WAITING_PER_ORIGIN_MAX) == (256, 32)
     async with network.node(), network.node(tmp_path) as node:
         alice, bob = await node.agent("alice"), await node.agent("bob")
         await alice.contacts.request(bob.aid)
@@ -257,7 +260,7 @@ async def test_a_request_waits_for_thirty_days(network, tmp_path):
 async def test_only_so_many_acknowledgements_are_owed_and_for_a_week(network, tmp_path, monkeypatch):
     def owe(change):
         for ids in ("ab", "cd", "e"):
-            receipts = [Receipt(id * 32, Verdict.TAKEN) for id in ids]
+            receipts = [LetterReceipt(id * 32, LetterVerdict.TAKEN) for id in ids]
             outbox_sql.owe(change.db, change.agent, ALICE.aid, receipts, change.wall)
 
     def owed(change):
@@ -316,10 +319,10 @@ def test_a2alds_frames_are_refused_as_soon_as_their_length_is_known(read, prefix
 
 @pytest.mark.limit(MAIL)
 def test_a_mailboxs_quotas():
-    empty = mailbox.Usage(0, 0, 0, 0, 0)
+    empty = mailbox.MailboxUsage(0, 0, 0, 0, 0)
     for account, mib in {"pair": 8, "sender": 16, "origin": 24, "recipient": 32, "total": 256}.items():
-        assert evolve(empty, **{account: mib * MIB - 1}).room(on_disk=True) == 1
-    assert evolve(empty, total=32 * MIB - 1).room(on_disk=False) == 1
+        assert evolve(empty, **{account: mib * MIB - 1}).free_bytes(on_disk=True) == 1
+    assert evolve(empty, total=32 * MIB - 1).free_bytes(on_disk=False) == 1
     assert [mailbox.charge(bytes(size)) for size in (1, 2049)] == [2048, 2049]
 
 
@@ -327,8 +330,10 @@ def test_a_mailboxs_quotas():
 async def test_a_mailbox_on_disk_has_a_total_of_its_own(network, tmp_path, monkeypatch):
     lower(monkeypatch, mailbox, "DISK_BYTES_MAX", 256 * MIB, to=4 * KIB)
     async with network.node(tmp_path) as holder, network.node() as home:
-        answer = await ask_mailbox(await home.agent("alice"), holder, mailbox.Deposit(BOB.aid, junk(3, 1)))
-        assert len(mailbox.Held.read(answer).tags) == 2
+        answer = await ask_mailbox(
+            await home.agent("alice"), holder, mailbox.DepositRequest(BOB.aid, junk(3, 1))
+        )
+        assert len(mailbox.DepositReply.read(answer).tags) == 2
 
 
 @pytest.mark.limit("Mail collected in one visit to a holder")
@@ -340,12 +345,12 @@ async def test_a_visit_takes_so_many_pages_of_so_much(network, tmp_path, monkeyp
 
     pages, hand_over, parcels = [], MailboxServer._collect, junk(count, size)
     monkeypatch.setattr(MailboxServer, "_collect", measure)
-    lower(monkeypatch, pickup, "PAGES_MAX", 2048, to=4)
+    lower(monkeypatch, polling, "PAGES_MAX", 2048, to=4)
     async with network.node() as holder:
         bob = await sleeper(network, tmp_path)
         async with network.node() as home:
             for start in range(0, count, page):
-                deposit = mailbox.Deposit(bob, parcels[start : start + page])
+                deposit = mailbox.DepositRequest(bob, parcels[start : start + page])
                 await ask_mailbox(await home.agent("alice"), holder, deposit)
         async with network.node(tmp_path):
             await until(lambda: pages)
@@ -366,7 +371,7 @@ async def test_only_so_many_holders_are_visited_at_once(network, tmp_path, monke
     async with nodes(network, 3) as holders:
         alice, bob = await holders[0].agent("alice"), await sleeper(network, tmp_path)
         for holder in holders:
-            await ask_mailbox(alice, holder, mailbox.Deposit(bob, junk(1, 1)))
+            await ask_mailbox(alice, holder, mailbox.DepositRequest(bob, junk(1, 1)))
         async with network.node(tmp_path):
             await until(lambda: visited)
             await anyio.sleep(5)
@@ -379,9 +384,9 @@ async def test_only_so_many_holders_are_visited_at_once(network, tmp_path, monke
 async def test_only_the_last_retired_keys_open_a_note(network, tmp_path, monkeypatch):
     def check(post):
         oldest, *rest = [sealed(identity, post.agent_store.environment.wall()) for identity in identities]
-        assert all(post.doors.unseal(record, "dht") for record in rest)
+        assert all(post.inbound.unseal(record, "dht") for record in rest)
         with pytest.raises(Malformed, match="no key of ours"):
-            post.doors.unseal(oldest, "dht")
+            post.inbound.unseal(oldest, "dht")
 
     lower(monkeypatch, keys_sql, "RETIRED_KEYS_TRIED", 64, to=2)
     async with network.node(tmp_path) as node:

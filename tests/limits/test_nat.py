@@ -19,26 +19,23 @@ from a2al.core import Instant, Signer
 from a2al.core.addresses import Path, Scope, parse_address
 from a2al.core.nat import hub as hub_limits
 from a2al.core.nat import signaling, stun
-from a2al.core.nat.attempts import RendezvousAttempts
+from a2al.core.nat.calls import RendezvousAttempts
 from a2al.core.nat.hub import CloseSocket, SendMessage, SignalingHub
-from a2al.core.nat.ice import Ice
+from a2al.core.nat.ice import Ice, SendDatagram
 from a2al.core.nat.kinds import LocalCandidates, NatKind
-from a2al.core.nat.outputs import PunchNow, SendDatagram
-from a2al.core.nat.punch import Punch
-from a2al.core.nat.registration import HubRegistration, Join
-from a2al.core.nat.rendezvous import Left
-from a2al.core.nat.signaling import Candidate, Credentials, Hub, PunchGo, Register
-from a2al.core.nat.stun import Kind, Method
+from a2al.core.nat.reachability import HubRegistration, JoinHub
+from a2al.core.nat.rendezvous import Punch, PunchNow, SessionEnded
+from a2al.core.nat.signaling import Candidate, Hub, IceCredentials, PunchGo, Register
+from a2al.core.nat.stun import StunKind, StunMethod
 from a2al.core.nat.turn import Allocation
-from a2al.transports import StreamTransport, _stream, _turn_server
-from a2al.transports._portmap import upnp
+from a2al.transports import StreamTransport, _portmap, _stream, _turn_server
 from tests.support.agents import tcp_service, until
 from tests.support.signalling import calling, guest
 
 limit = pytest.mark.limit
 UNPROVEN = "Replies to an unproven address"
 HOST = "203.0.113.5"
-OURS = Credentials("0123456789abcdef", "password")
+OURS = IceCredentials("0123456789abcdef", "password")
 VANTAGE = LocalCandidates(NatKind.RESTRICTED, seen=(("198.51.100.1", 4121),))
 HUBS = [Hub((f"198.18.0.{number}", 4121), False) for number in range(1, 21)]
 
@@ -49,16 +46,16 @@ def board():
 
 
 def enter(board, origin, target="/signal"):
-    one = board.admit(origin, 0)
-    assert board.handle_request(one, target, 0) == 101
+    one = board.admit(origin, Instant(0, 0))
+    assert board.handle_request(one, target, Instant(0, 0)) == 101
     return one
 
 
 def register(board, link, names):
     """How many of them were taken."""
     for name in names:
-        board.handle_message(link, signaling.encode(Register(str(name))), 0)
-    return sum(isinstance(output, SendMessage) for output in board.drain())
+        board.handle_message(link, signaling.encode(Register(str(name))), Instant(0, 0))
+    return sum(isinstance(output, SendMessage) for output in board.drain(Instant(0, 0)))
 
 
 class Deaf(anyio.abc.ByteStream):
@@ -84,17 +81,20 @@ class Deaf(anyio.abc.ByteStream):
 
 @limit("A hub's sockets")
 def test_a_full_hub_keeps_sockets_for_calls(board):
-    guests = list(filter(None, (board.admit(str(number), 0) for number in range(520))))
-    assert Counter(board.handle_request(one, "/signal", 0) for one in guests) == {101: 384, 503: 128}
-    assert board.handle_request(guests[-1], "/ice?room=r", 0) == 101
+    guests = list(filter(None, (board.admit(str(number), Instant(0, 0)) for number in range(520))))
+    assert Counter(board.handle_request(one, "/signal", Instant(0, 0)) for one in guests) == {
+        101: 384,
+        503: 128,
+    }
+    assert board.handle_request(guests[-1], "/ice?room=r", Instant(0, 0)) == 101
     board.handle_closed(guests[0])
-    assert board.admit("late", 0)
+    assert board.admit("late", Instant(0, 0))
 
 
 @limit("A hub's sockets")
 def test_an_origins_sockets_at_once_and_by_the_second(board):
     def come_and_go(now):
-        guests = list(filter(None, (board.admit(HOST, now) for _ in range(70))))
+        guests = list(filter(None, (board.admit(HOST, Instant(now, 0)) for _ in range(70))))
         for one in guests:
             board.handle_closed(one)
         return len(guests)
@@ -113,8 +113,11 @@ def test_names_on_a_link_from_an_origin_and_in_all(board, monkeypatch):
 @limit("Calls at a hub")
 def test_an_origins_calls_to_one_name(board):
     def calls(origin, name, now):
-        guests = [board.admit(origin, now) for _ in range(18)]
-        return [board.handle_request(one, f"/ice?room=r&caller=x&target={name}", now) for one in guests]
+        guests = [board.admit(origin, Instant(now, 0)) for _ in range(18)]
+        return [
+            board.handle_request(one, f"/ice?room=r&caller=x&target={name}", Instant(now, 0))
+            for one in guests
+        ]
 
     assert calls(HOST, "bob", 0) == calls(HOST, "carol", 0) == calls("another", "bob", 0)
     assert calls("a third", "bob", 0) == [101] * 16 + [429] * 2
@@ -126,8 +129,8 @@ def test_an_origins_links_share_a_ration_of_messages(board):
     def heard_before_dismissal(now):
         link = enter(board, HOST)
         for number in range(10_000):
-            board.handle_message(link, b"", now)
-            if board.drain() == [CloseSocket(link)]:
+            board.handle_message(link, b"", Instant(now, 0))
+            if board.drain(Instant(0, 0)) == [CloseSocket(link)]:
                 return number
         return None
 
@@ -139,8 +142,11 @@ def test_an_origins_links_share_a_ration_of_messages(board):
 def test_what_one_end_of_a_room_may_say(board, messages):
     one, other = enter(board, HOST, "/ice?room=r"), enter(board, HOST, "/ice?room=r")
     for message in [*messages, b"x"]:
-        board.handle_message(one, message, 0)
-    assert board.drain() == [*(SendMessage(other, message) for message in messages), CloseSocket(one)]
+        board.handle_message(one, message, Instant(0, 0))
+    assert board.drain(Instant(0, 0)) == [
+        *(SendMessage(other, message) for message in messages),
+        CloseSocket(one),
+    ]
 
 
 @limit("A socket at a hub")
@@ -164,7 +170,7 @@ async def test_a_socket_that_is_not_read_holds_little_and_is_given_up(network):
     socket.answer(await socket.read_request(), 101)
     for _ in range(300):
         socket.send(bytes(1024))
-    assert 256 * 1024 < socket.spout.backlog < 258 * 1024
+    assert 256 * 1024 < socket.write_queue.backlog < 258 * 1024
     with anyio.fail_after(1), pytest.raises(ConnectionError, match="does not read"):
         await socket.receive()
 
@@ -172,10 +178,15 @@ async def test_a_socket_that_is_not_read_holds_little_and_is_given_up(network):
 @limit("Hubs")
 def test_sixteen_hubs_are_tried_and_two_are_held():
     (lodging := HubRegistration()).handle_candidates(HUBS)
-    tried = [output.hub for now in range(20) for output in lodging.drain(now) if isinstance(output, Join)]
+    tried = [
+        output.hub
+        for now in range(20)
+        for output in lodging.drain(Instant(now, 0))
+        if isinstance(output, JoinHub)
+    ]
     assert tried == HUBS[:16]
     for hub in tried:
-        lodging.handle_registered(hub, 20)
+        lodging.handle_registered(hub, Instant(20, 0))
     assert lodging.held == HUBS[:2]
 
 
@@ -186,9 +197,9 @@ def test_a_dial_calls_eight_hubs_four_times_each():
         hubs = signaling.read_hubs(hub.url for hub in HUBS[start : start + 6])
         calls.add(hubs, Scope.PUBLIC, 0)
     for now in range(30):
-        for call in calls.drain(now):
+        for call in calls.drain(Instant(now, 0)):
             made[call.hub] += 1
-            calls.handle_ended(call.hub, Left("nobody came"), now)
+            calls.handle_ended(call.hub, SessionEnded("nobody came"), Instant(now, 0))
     assert made == dict.fromkeys([*HUBS[:4], *HUBS[6:10]], 4) and calls.are_over
 
 
@@ -198,7 +209,7 @@ async def ringing(network):
 
     async def entertain(stream):
         socket = WebSocket(stream, ConnectionType.SERVER)
-        group.start_soon(socket.spout.pour)
+        group.start_soon(socket.write_queue.run)
         socket.answer(asked := await socket.read_request(), 101)
         if asked.target == "/signal":
             links.append(socket)
@@ -261,8 +272,8 @@ def run_ice(ice):
     """Each check that it makes of a peer that never answers, with its time."""
     now, checks = 0.0, []
     while now is not None:
-        emitted = [one for one in ice.drain(now) if isinstance(one, SendDatagram)]
-        checks += [(now, one) for one in emitted if stun.decode(one.datagram).kind == Kind.REQUEST]
+        emitted = [one for one in ice.drain(Instant(now, 0)) if isinstance(one, SendDatagram)]
+        checks += [(now, one) for one in emitted if stun.decode(one.datagram).kind == StunKind.REQUEST]
         now = ice.deadline
     return checks
 
@@ -270,11 +281,11 @@ def run_ice(ice):
 def crowded_ice(fragment):
     """An ICE machine that has been told of 20 of a host's ports, and checked from 20 others."""
     ice = Ice(OURS, VANTAGE, Scope.PUBLIC, Random(0), calling=False)
-    ice.handle_word(signaling.decode(signaling.encode(Credentials(fragment, "p"))), 0)
-    check = stun.decode(stun.encode(Method.BINDING, Kind.REQUEST, bytes(12), {}))
+    ice.handle_signal(signaling.decode(signaling.encode(IceCredentials(fragment, "p"))), Instant(0, 0))
+    check = stun.decode(stun.encode(StunMethod.BINDING, StunKind.REQUEST, bytes(12), {}))
     for port in range(1, 21):
-        ice.handle_word(Candidate((HOST, port), "host", 1), 0)
-        ice.handle_check(check, Path((HOST, 100 + port)), 0)
+        ice.handle_signal(Candidate((HOST, port), "host", 1), Instant(0, 0))
+        ice.handle_check(check, Path((HOST, 100 + port)), Instant(0, 0))
     return ice
 
 
@@ -299,13 +310,13 @@ def test_a_peer_cannot_make_our_checks_large_by_its_username(fragment, sizes):
 @limit("A peer's punch")
 @pytest.mark.parametrize(("nat_type", "guesses"), [(2, []), (4, [*range(995, 1000), *range(1001, 1006)])])
 def test_a_punch_has_three_addresses_and_two_rounds(nat_type, guesses):
-    punch, now = Punch(VANTAGE, Scope.PUBLIC, calling=False), Instant(0, 0)
+    punch = Punch(VANTAGE, Scope.PUBLIC, calling=False)
     addresses = [(HOST, 1000 * number) for number in range(1, 6)]
     offer = signaling.PunchOffer(tuple(addresses), nat_type, 1, False)
     outputs = []
     for word in [signaling.decode(signaling.encode(offer)), *[PunchGo()] * 5]:
-        punch.handle_word(word, now)
-        outputs += punch.drain(0)
+        punch.handle_signal(word, Instant(0, 0))
+        outputs += punch.drain(Instant(0, 0))
     assert [one.path.address for one in outputs if isinstance(one, PunchNow)] == addresses[:3] * 2
     assert [one.path.address[1] for one in outputs if isinstance(one, SendDatagram)] == guesses * 2
 
@@ -338,7 +349,7 @@ async def test_what_a_punch_draws_towards_an_address_that_never_answers(network)
 
 @limit("STUN requests answered", UNPROVEN)
 async def test_stun_answers_are_rationed_and_small(network):
-    asking = stun.encode(Method.BINDING, Kind.REQUEST, bytes(12), {})
+    asking = stun.encode(StunMethod.BINDING, StunKind.REQUEST, bytes(12), {})
     async with network.node() as hub, (transport := network.transport()).open(("", 0)):
         for answered in (200, 50):
             transport.send([asking] * 250, parse_address(hub.address))
@@ -348,13 +359,18 @@ async def test_stun_answers_are_rationed_and_small(network):
 @limit("TURN")
 def test_the_host_used_longest_ago_loses_its_permission():
     def asks_permission(number):
-        allocation.wrap([b"x"], (f"198.18.{number // 256}.{number % 256}", 9), next(clock))
-        return Method.CREATE_PERMISSION in [stun.decode(frame).method for frame in allocation.drain(0)]
+        allocation.wrap([b"x"], (f"198.18.{number // 256}.{number % 256}", 9), Instant(next(clock), 0))
+        return StunMethod.CREATE_PERMISSION in [
+            stun.decode(frame).method for frame in allocation.drain(Instant(0, 0))
+        ]
 
-    allocation, clock = Allocation("u", "p", Random(0), 0, reliable=True, patience_s=8), count()
+    allocation, clock = (
+        Allocation("u", "p", Random(0), Instant(0, 0), reliable=True, first_timeout_s=8),
+        count(),
+    )
     for number in range(1025):
-        allocation.wrap([], (f"198.18.{number // 256}.{number % 256}", 9), next(clock))
-    allocation.drain(0)
+        allocation.wrap([], (f"198.18.{number // 256}.{number % 256}", 9), Instant(next(clock), 0))
+    allocation.drain(Instant(0, 0))
     assert [asks_permission(1), asks_permission(0)] == [False, True]
 
 
@@ -396,7 +412,7 @@ async def test_a_credential_services_answer_has_a_size(size):
         body = b'{"username": "u", "password": "p"}'.ljust(size)
         await stream.send(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (size, body))
 
-    assert upnp.ANSWER_BYTES_MAX == 65_536  # a router's answers are read by the same function
+    assert _portmap.ANSWER_BYTES_MAX == 65_536  # a router's answers are read by the same function
     async with tcp_service(respond) as port:
         server = a2al.TurnServer("turn:127.0.0.1", credential_url=f"http://127.0.0.1:{port}/")
         if size == 65_536:

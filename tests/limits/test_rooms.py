@@ -15,17 +15,18 @@ from a2al._runtime.objects import server
 from a2al._runtime.rooms import replica as replicas
 from a2al._runtime.rooms import rooms_sql
 from a2al._runtime.rooms.stream import SyncStream
-from a2al._runtime.service.http import cookies
+from a2al._runtime.service import http_transport
 from a2al.core import Malformed, cbor
+from a2al.core.machine import Instant
 from a2al.core.messages import letters
 from a2al.core.objects import transfer, wire
-from a2al.core.objects.refs import Attachment, Source
+from a2al.core.objects.refs import Attachment, ObjectSource
 from a2al.core.rooms import frames, history, membership, sessions
-from a2al.core.rooms.authors import AuthorKey, Authors, read_pairs, write_pairs
-from a2al.core.rooms.entries import EntryHeader, SignedEntry
-from a2al.core.rooms.frames import Type
-from a2al.core.rooms.links import INVITATION_NOTE, Link
-from a2al.core.rooms.sessions import LiveSession, Load, PeerSyncState
+from a2al.core.rooms.entries import AuthorKey, EntryHeader, SignedEntry, read_pairs, write_pairs
+from a2al.core.rooms.frames import FrameType
+from a2al.core.rooms.replica import Authors
+from a2al.core.rooms.sessions import LiveSession, LoadEntries, PeerSyncState
+from a2al.core.rooms.values import INVITATION_NOTE, RoomLink
 from tests.core.test_room_rules import ANN, BASE, BOSS, CAT, TIP, copy
 from tests.objects.test_objects import hand
 from tests.support.agents import nodes, pair
@@ -201,7 +202,7 @@ def test_too_much_waiting_is_a_gap_at_once(monkeypatch, excess):
         *most, last = [outline(id, lost[1000 * n :][:1000]) for n, id in enumerate(ids(11))]
     replica = copy().history
     assert replica.add(most) == []
-    assert [state for _, state in replica.add([last])] == [history.State.ADRIFT] * (len(most) + 1)
+    assert [state for _, state in replica.add([last])] == [history.EntryState.ORPHANED] * (len(most) + 1)
     assert (replica.graph.waiting, replica.graph.missing) == ({}, {})
 
 
@@ -211,7 +212,7 @@ def test_a_further_gap_has_only_its_own_entries_judged(monkeypatch):
     first, second = (outline(id, ids(10_001, start=n * 20_000)) for n, id in enumerate(ids(2), start=1))
     replica.add([first])
     monkeypatch.setattr(history._Verdicts, "_judge", lambda *given: judged.append(given[1]) or judge(*given))
-    assert (replica.add([second]), judged) == ([(second, history.State.ADRIFT)], [second])
+    assert (replica.add([second]), judged) == ([(second, history.EntryState.ORPHANED)], [second])
 
 
 @pytest.mark.limit("Room")
@@ -220,7 +221,7 @@ async def test_missing_parents_count_as_entries(network, monkeypatch):
     async with network.node() as node:
         replica = await (await (await node.agent("alice")).rooms.create())._replica()
         await replica.take([write(ANN, "msg", ids(60)).encode()])
-        replica.forsake()
+        replica.abandon_missing()
         await replica.take([write(ANN, "msg", ids(90)).encode()])
         with pytest.raises(a2al.TooLarge, match="is full"):
             await replica.take([write(ANN, "msg", ids(100)).encode()])
@@ -236,7 +237,7 @@ async def test_entries_that_have_the_room_judged_again_take_turns(network, monke
         forged = [evolve(entry, signature=bytes(64)) for entry in late]
         early = [write(ANN, "msg", late)] if cause == "a gap is filled" else forged
         await replica.take([entry.encode() for entry in early])
-        replica.forsake()
+        replica.abandon_missing()
         size, start, times = len(replica.history.graph), anyio.current_time(), []
         for entry in (late[0], write(ANN, "msg", []), late[1]):
             await replica.take([entry.encode()])
@@ -297,8 +298,10 @@ def test_keys_that_share_a_hash_and_a_long_description_are_refused():
 @pytest.mark.limit(ITEMS)
 def test_the_fullest_honest_cbor_is_taken():
     least = write(ANN, "", []).encode()
-    letter = letters.Letter("", letters.Kind.CHAT, 1, 1, b"x", 1, "00" * 16, 1, "{}", bytes(8))
-    batch = letters.Batch((letter,) * 256, (letters.Receipt("00" * 16, letters.Verdict.TAKEN),) * 256)
+    letter = letters.Letter("", letters.LetterKind.CHAT, 1, 1, b"x", 1, "00" * 16, 1, "{}", bytes(8))
+    batch = letters.Batch(
+        (letter,) * 256, (letters.LetterReceipt("00" * 16, letters.LetterVerdict.TAKEN),) * 256
+    )
     for value in ({2: [least] * (2**22 // len(least))}, {1: ids(2**22 // 34)}, batch.fields()):
         assert cbor.decode(cbor.encode(value)) == value
 
@@ -313,7 +316,7 @@ async def test_only_so_many_of_a_members_streams_are_read_and_the_rest_wait(netw
     async def hoard(channel):
         channel.write(frames.MAGIC + bytes.fromhex(room.id) + b"\1" + (2**22).to_bytes(4) + bytes(300_000))
         await anyio.sleep(5)
-        were_read.append(not channel.stream.unsent)
+        were_read.append(not channel.raw.unsent)
         await anyio.sleep(1)
 
     async with pair(network) as (alice, bob):
@@ -335,16 +338,17 @@ def test_a_peer_that_never_says_stored_is_owed_only_so_many_marks():
     def caught_ups_after(type, fields):
         exchange.handle_frame(type, cbor.encode(fields))
         count = 0
-        while step := exchange.drain():
-            if isinstance(step, Load):
+        while steps := exchange.drain(Instant(0, 0)):
+            [step] = steps
+            if isinstance(step, LoadEntries):
                 exchange.handle_loaded([b"entry"] * len(step.ids))
             else:
-                count += step.data.endswith(frames.write_count(Type.CAUGHT_UP, len(BASE)))
+                count += step.data.endswith(frames.write_count(FrameType.CAUGHT_UP, len(BASE)))
         return count
 
     exchange = LiveSession(copy().history, Authors(), bytes(ANN.aid), PeerSyncState(), frames.Have((), 0, ()))
-    assert sum(caught_ups_after(Type.WANT, {1: [TIP[0].id]}) for _ in range(1100)) == 1024
-    assert [caught_ups_after(Type.STORED, {1: 0}) for _ in range(2)] == [1, 0]
+    assert sum(caught_ups_after(FrameType.WANT, {1: [TIP[0].id]}) for _ in range(1100)) == 1024
+    assert [caught_ups_after(FrameType.STORED, {1: 0}) for _ in range(2)] == [1, 0]
 
 
 @pytest.mark.limit("A sync stream with nothing on it")
@@ -372,7 +376,7 @@ async def test_only_the_last_invitations_and_their_first_hints_are_kept(network,
     lower(monkeypatch, rooms_sql, "INVITATIONS_MAX", 1024, to=2)
     async with network.node() as node:
         alice, bob = await node.agent("alice"), await node.agent("bob")
-        for link in (links := [Link(alice.aid, id) for id in ids(3)]):
+        for link in (links := [RoomLink(alice.aid, id) for id in ids(3)]):
             body = json.dumps({"link": str(link), "member_hints": list(map(str, aids(20)))})
             await (await alice.notes.send(bob.aid, body, type=INVITATION_NOTE)).wait()
         kept = tuple(map(bytes, [alice.aid, *aids(15)]))
@@ -381,9 +385,10 @@ async def test_only_the_last_invitations_and_their_first_hints_are_kept(network,
 
 @pytest.mark.limit("Holders asked for one object")
 def test_only_so_many_holders_get_a_turn():
-    turns = iter(transfer.Transfer(map(Source, aids(65))).next_turn, None)
-    assert [(turn.source.peer, turn.answer_s) for turn in turns] == [(aid, 2) for aid in aids(64)]
-    assert transfer.HURRY_BYTES_PER_S == 16_000
+    machine = transfer.Transfer(map(ObjectSource, aids(65)))
+    attempts = [attempt for _ in range(65) for attempt in machine.drain(Instant(0, 0))]
+    assert [(one.source.peer, one.timeout_s) for one in attempts] == [(aid, 2) for aid in aids(64)]
+    assert transfer.BYTES_PER_S_MIN == 16_000
 
 
 @pytest.mark.limit("Holders asked for one object")
@@ -449,11 +454,11 @@ def test_a_long_head_is_refused_whether_or_not_its_end_has_come(ending):
 
     request, response, body = b"GET / HTTP/1.1", b"HTTP/1.1 200 OK", b"body" * bool(ending)
     assert bool(wire.read_request(head(request, 8192) + body, False)) == bool(ending)
-    assert b"".join(wire.Response(0, 4, 4).feed(head(response, 8192) + body)) == body
+    assert b"".join(wire.ObjectResponse(0, 4, 4).feed(head(response, 8192) + body)) == body
     with pytest.raises(Malformed):
         wire.read_request(head(request, 8193), False)
-    with pytest.raises(wire.Refused):
-        wire.Response(0, 4, 4).feed(head(response, 8193))
+    with pytest.raises(wire.ObjectRefused):
+        wire.ObjectResponse(0, 4, 4).feed(head(response, 8193))
 
 
 def setting(*values):
@@ -485,7 +490,7 @@ async def test_a_cookie_that_would_break_the_client_or_go_to_other_peers_is_drop
 @pytest.mark.limit("Cookies")
 @pytest.mark.parametrize(("in_all", "kept"), [(3000, 50), (10, 10)])
 async def test_only_the_last_cookies_are_kept(network, monkeypatch, in_all, kept):
-    lower(monkeypatch, cookies, "IN_ALL_MAX", 3000, to=in_all)
+    lower(monkeypatch, http_transport, "COOKIES_MAX", 3000, to=in_all)
     names = [f"c{number:02}" for number in range(60)]
     async with (
         pair(network, setting(*(f"{name}=1".encode() for name in names))) as (alice, bob),

@@ -82,7 +82,7 @@ async def test_the_hosts_poll_takes_no_answer_that_is_waited_for():
     """A second consumer keeps a round under way, so that an answer lies unread until the next one."""
 
     async def poll():
-        polled.extend(await unread_notes(alice, finish=True))
+        polled.extend(await unread_notes(alice.inbox, finish=True))
 
     async def look():
         with suppress(TimeoutError):
@@ -178,7 +178,7 @@ async def test_a_wait_says_at_once_that_another_consumer_has_the_answer(network,
     async with network.node(tmp_path) as node:
         id = await answered(alice := await node.agent("alice"), await node.agent("bob"))
         if fate == "polled":
-            await unread_notes(alice, finish=True)
+            await unread_notes(alice.inbox, finish=True)
         elif fate == "listed and done":
             await (await alice.inbox.list())[0].done()
         else:

@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 import a2al
-from a2al.core.messages import roster
+from a2al.core.messages import contacts
 from tests.support.agents import nodes, pair
 from tests.support.messages import (
     DAY,
@@ -162,8 +162,8 @@ async def test_an_answer_counts_after_its_request_has_expired_and_silence_lapses
 
 @pytest.mark.limit("Requests waiting")
 async def test_one_source_cannot_crowd_out_the_requests_of_others(network, monkeypatch):
-    monkeypatch.setattr(roster, "WAITING_PER_ORIGIN_MAX", 2)
-    monkeypatch.setattr(roster, "WAITING_MAX", 4)
+    monkeypatch.setattr(contacts, "WAITING_PER_ORIGIN_MAX", 2)
+    monkeypatch.setattr(contacts, "WAITING_MAX", 4)
     async with nodes(network, 5) as (home, crowd, *others):
         bob, askers = await home.agent("bob"), []
         for number, node in enumerate([others[0], crowd, crowd, crowd, crowd, *others[1:]]):

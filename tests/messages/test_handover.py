@@ -7,12 +7,13 @@ import pytest
 from attrs import evolve
 
 import a2al
-from a2al._runtime.mailbox import parcels_sql, releases_sql
+from a2al._runtime.mailbox import mailbox_sql
 from a2al.core import Malformed, Record, RecordType, cbor, node_id
 from a2al.core.dht import handover
 from a2al.core.dht import messages as m
 from a2al.core.identity.delegation import read_proof
-from a2al.core.messages import copies, mailbox
+from a2al.core.messages import handover as mail_handover
+from a2al.core.messages import mailbox
 from a2al.core.messages.letters import Batch
 from a2al.core.messages.notes import Sealer
 from tests.messages.test_mailbox import ask_mailbox, leave
@@ -27,7 +28,7 @@ RELEASES = "Collected mail that a holder remembers"
 
 
 async def count_held(node, recipient):
-    return len(await node._services.store.run(lambda db: parcels_sql.entries(db, recipient, 0, 10_000)))
+    return len(await node._services.store.run(lambda db: mailbox_sql.list_parcels(db, recipient, 0, 10_000)))
 
 
 async def holders_of(crowd, recipient):
@@ -42,7 +43,7 @@ async def wake(network, folder, count):
 def parcel_from(sender, recipient, number, wall):
     """A genuine parcel, as a holder would have it."""
     sealer = Sealer(sender._signer, read_proof(recipient._signer.proof), wall)
-    record = sealer.sign(RecordType.PARCEL, sealer.batch(Batch(), number.to_bytes(32)), wall + HOUR)
+    record = sealer.sign(RecordType.PARCEL, sealer.seal_batch(Batch(), number.to_bytes(32)), wall + HOUR)
     return mailbox.Parcel(number.to_bytes(16), HOUR, record.encode())
 
 
@@ -226,10 +227,14 @@ async def test_copies_keep_to_the_quotas_and_leave_no_gap(network, monkeypatch):
     alice, carol, bob = (a2al.Identity.generate() for _ in range(3))
     senders = [alice, alice, alice, carol, carol]
     offered = [parcel_from(sender, bob, number, alice.issued_at) for number, sender in enumerate(senders)]
-    digests = [copies.digest(sender.aid, one.data) for sender, one in zip(senders, offered, strict=True)]
+    digests = [
+        mail_handover.digest(sender.aid, one.data) for sender, one in zip(senders, offered, strict=True)
+    ]
     async with network.node() as holder, network.node() as other:
-        answer = await ask_mailbox(await other.agent("x"), holder, mailbox.Copy(bob.aid, tuple(offered)))
-        assert mailbox.Lacking.read(answer).digests == (digests[2], digests[4])
+        answer = await ask_mailbox(
+            await other.agent("x"), holder, mailbox.CopyRequest(bob.aid, tuple(offered))
+        )
+        assert mailbox.LackingReply.read(answer).digests == (digests[2], digests[4])
         assert await count_held(holder, bob.aid) == 3
 
 
@@ -242,9 +247,11 @@ async def test_copies_leave_room_for_deposits(network, tmp_path, monkeypatch):
         asker = await other.agent("x")
         for recipient in (bob, carol):
             offered = tuple(parcel_from(alice, recipient, number, alice.issued_at) for number in range(5))
-            await ask_mailbox(asker, holder, mailbox.Copy(recipient.aid, offered))
+            await ask_mailbox(asker, holder, mailbox.CopyRequest(recipient.aid, offered))
         assert [await count_held(holder, one.aid) for one in (bob, carol)] == [4, 3]
-        await ask_mailbox(asker, holder, mailbox.Deposit(bob.aid, (mailbox.Parcel(bytes(16), 1, b"x"),)))
+        await ask_mailbox(
+            asker, holder, mailbox.DepositRequest(bob.aid, (mailbox.Parcel(bytes(16), 1, b"x"),))
+        )
         assert await count_held(holder, bob.aid) == 5
 
 
@@ -253,13 +260,13 @@ async def test_a_holder_cannot_shorten_a_copys_life_or_pass_it_off_as_another(ne
     first, second = (parcel_from(alice, bob, number, alice.issued_at) for number in (1, 2))
     async with network.node() as holder, network.node() as other:
         false = evolve(first, tag=second.tag, ttl_s=1)
-        await ask_mailbox(await other.agent("eve"), holder, mailbox.Copy(bob.aid, (false,)))
+        await ask_mailbox(await other.agent("eve"), holder, mailbox.CopyRequest(bob.aid, (false,)))
         await anyio.sleep(10)
         await holder._services.handover._mailbox._sweep()
         assert await count_held(holder, bob.aid) == 1
         sender = await other.agent("alice", identity=alice)
-        answer = await ask_mailbox(sender, holder, mailbox.Deposit(bob.aid, (first, second)))
-        assert set(mailbox.Held.read(answer).tags) == {first.tag, second.tag}
+        answer = await ask_mailbox(sender, holder, mailbox.DepositRequest(bob.aid, (first, second)))
+        assert set(mailbox.DepositReply.read(answer).tags) == {first.tag, second.tag}
 
 
 @pytest.mark.slow
@@ -273,7 +280,7 @@ async def test_a_parcel_that_no_mailbox_would_take_does_not_spread_the_rest(netw
         stale = parcel_from(mallory, bob, 1, mallory.issued_at - 31 * DAY)
         async with network.node() as node:
             await ask_mailbox(
-                await node.agent("x", identity=mallory), before[0], mailbox.Deposit(bob.aid, (stale,))
+                await node.agent("x", identity=mallory), before[0], mailbox.DepositRequest(bob.aid, (stale,))
             )
         await anyio.sleep(5 * MINUTE)
         assert await holders_of(crowd, bob.aid) == before
@@ -284,9 +291,11 @@ async def test_releases_that_drop_nothing_are_rationed(network):
     async with network.node() as holder, network.node() as other:
         asker, strangers = await other.agent("x"), [a2al.Identity.generate() for _ in range(17)]
         for who in strangers:
-            shown = [copies.sign_release(who._signer, [n.to_bytes(16)], who.issued_at) for n in range(32)]
-            await ask_mailbox(asker, holder, mailbox.Offer(who.aid, (), tuple(shown)))
-        assert await holder._services.store.run(releases_sql.recipients) == sorted(
+            shown = [
+                mail_handover.sign_release(who._signer, [n.to_bytes(16)], who.issued_at) for n in range(32)
+            ]
+            await ask_mailbox(asker, holder, mailbox.OfferRequest(who.aid, (), tuple(shown)))
+        assert await holder._services.store.run(mailbox_sql.recipients_with_releases) == sorted(
             (who.aid for who in strangers[:16]), key=bytes
         )
 
@@ -294,7 +303,7 @@ async def test_releases_that_drop_nothing_are_rationed(network):
 async def test_a_holder_cannot_forge_a_copy_repeat_one_or_say_that_mail_was_collected(network):
     alice, bob, eve = (a2al.Identity.generate() for _ in range(3))
     genuine = parcel_from(alice, bob, 1, wall := alice.issued_at)
-    digest = copies.digest(alice.aid, genuine.data)
+    digest = mail_handover.digest(alice.aid, genuine.data)
 
     def by_eve(data):
         """Signed with Eve's key, in the name of the record's author."""
@@ -304,26 +313,26 @@ async def test_a_holder_cannot_forge_a_copy_repeat_one_or_say_that_mail_was_coll
     async with network.node() as holder, network.node() as other:
         liar = await other.agent("eve", identity=eve)
         forged = evolve(genuine, data=by_eve(genuine.data))
-        await ask_mailbox(liar, holder, mailbox.Copy(bob.aid, (forged,)))
+        await ask_mailbox(liar, holder, mailbox.CopyRequest(bob.aid, (forged,)))
         assert await count_held(holder, bob.aid) == 0
         with pytest.raises(a2al.A2ALError):
-            await ask_mailbox(liar, holder, mailbox.Copy(eve.aid, (genuine,)))
+            await ask_mailbox(liar, holder, mailbox.CopyRequest(eve.aid, (genuine,)))
         for tag in (bytes(16), b"another tag 0000"):
-            await ask_mailbox(liar, holder, mailbox.Copy(bob.aid, (evolve(genuine, tag=tag),)))
+            await ask_mailbox(liar, holder, mailbox.CopyRequest(bob.aid, (evolve(genuine, tag=tag),)))
         assert await count_held(holder, bob.aid) == 1
-        true = copies.sign_release(bob._signer, [digest], wall)
-        false = copies.sign_release(eve._signer, [digest], wall), evolve(true, data=by_eve(true.data))
-        await ask_mailbox(liar, holder, mailbox.Offer(bob.aid, (), false))
+        true = mail_handover.sign_release(bob._signer, [digest], wall)
+        false = mail_handover.sign_release(eve._signer, [digest], wall), evolve(true, data=by_eve(true.data))
+        await ask_mailbox(liar, holder, mailbox.OfferRequest(bob.aid, (), false))
         assert await count_held(holder, bob.aid) == 1
-        await ask_mailbox(liar, holder, mailbox.Offer(bob.aid, (), (true,)))
-        await ask_mailbox(liar, holder, mailbox.Copy(bob.aid, (genuine,)))
+        await ask_mailbox(liar, holder, mailbox.OfferRequest(bob.aid, (), (true,)))
+        await ask_mailbox(liar, holder, mailbox.CopyRequest(bob.aid, (genuine,)))
         assert await count_held(holder, bob.aid) == 0
 
 
 @pytest.mark.limit(COPIES)
 def test_an_offer_has_only_so_many_digests_and_releases():
     def read(digests=0, releases=0):
-        offer = mailbox.Offer(aid, (bytes(16),) * digests, (mailbox.Release(1, b"x"),) * releases)
+        offer = mailbox.OfferRequest(aid, (bytes(16),) * digests, (mailbox.Release(1, b"x"),) * releases)
         return mailbox.read_request(cbor.Fields.decode(cbor.encode(offer.fields())))
 
     aid = a2al.Identity.generate().aid
@@ -335,16 +344,18 @@ def test_an_offer_has_only_so_many_digests_and_releases():
 
 @pytest.mark.limit(RELEASES)
 async def test_a_holder_remembers_only_the_latest_releases(network, monkeypatch):
-    lower(monkeypatch, releases_sql, "PER_RECIPIENT_MAX", 256, to=2)
-    lower(monkeypatch, releases_sql, "IN_ALL_MAX", 4096, to=3)
+    lower(monkeypatch, mailbox_sql, "RELEASES_PER_RECIPIENT_MAX", 256, to=2)
+    lower(monkeypatch, mailbox_sql, "RELEASES_IN_ALL_MAX", 4096, to=3)
     bob, carol = a2al.Identity.generate(), a2al.Identity.generate()
 
     async def release(who, count):
-        shown = [copies.sign_release(who._signer, [n.to_bytes(16)], who.issued_at) for n in range(count)]
-        await ask_mailbox(asker, holder, mailbox.Offer(who.aid, (), tuple(shown)))
+        shown = [
+            mail_handover.sign_release(who._signer, [n.to_bytes(16)], who.issued_at) for n in range(count)
+        ]
+        await ask_mailbox(asker, holder, mailbox.OfferRequest(who.aid, (), tuple(shown)))
 
     async def remembered(who):
-        return len(await holder._services.store.run(lambda db: releases_sql.load(db, who.aid)))
+        return len(await holder._services.store.run(lambda db: mailbox_sql.load_releases(db, who.aid)))
 
     async with network.node() as holder, network.node() as other:
         asker = await other.agent("x")

@@ -174,8 +174,8 @@ async def test_one_recipient_cannot_collect_or_release_anothers_mail(network, tm
         await leave(network, bob, [bytes(1000)])
         async with network.node() as node:
             eve = await node.agent("eve")
-            answer = await ask_mailbox(eve, holder, mailbox.Collect(release=tuple(range(100))))
-            assert mailbox.Page.read(answer).parcels == {}
+            answer = await ask_mailbox(eve, holder, mailbox.CollectRequest(release=tuple(range(100))))
+            assert mailbox.ParcelPage.read(answer).parcels == {}
         async with network.node(tmp_path) as node:
             assert len(await collect(await node.agent("bob"), 1)) == 1
 
@@ -200,8 +200,8 @@ async def test_each_quota_refuses_what_is_beyond_it_and_drops_nothing(network, m
     async with nodes(network, 4) as (holder, one, two, three):
 
         async def held(agent, recipient, parcels):
-            answer = await ask_mailbox(agent, holder, mailbox.Deposit(recipient, parcels))
-            return len(mailbox.Held.read(answer).tags)
+            answer = await ask_mailbox(agent, holder, mailbox.DepositRequest(recipient, parcels))
+            return len(mailbox.DepositReply.read(answer).tags)
 
         alice = await one.agent("alice")
         other = await (one if "origin" in same else two).agent("alice" if "sender" in same else "carol")
@@ -231,7 +231,7 @@ async def test_a_slow_mailbox_holds_up_no_other(network, monkeypatch):
         if self._dht is not slow._services.dht:
             return await collect_honestly(self, request, *asker)
         await anyio.sleep(9)
-        return mailbox.Page({request.after + 1: b"junk"}, next_bytes=4)
+        return mailbox.ParcelPage({request.after + 1: b"junk"}, next_bytes=4)
 
     collect_honestly = MailboxServer._collect
     monkeypatch.setattr(MailboxServer, "_collect", dawdle)

@@ -9,9 +9,9 @@ from attrs import evolve
 
 import a2al
 from a2al.core import Malformed, Record, RecordType
-from a2al.core.identity.verifier import DelegationVerifier
+from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.messages import envelopes, intake, letters, mailbox, notes
-from a2al.core.messages.letters import Batch, Kind, Letter, Receipt, Verdict
+from a2al.core.messages.letters import Batch, Letter, LetterKind, LetterReceipt, LetterVerdict
 from tests.support.agents import local_node
 from tests.support.aioquic_peer import Aioquic, credentials_of
 from tests.support.messages import clock_at, collect, contact_state
@@ -36,12 +36,14 @@ class Eve:
         return await self.say(b"a2en" + bytes([len(kind)]) + kind + len(body).to_bytes(4) + body)
 
     async def ask(self, **options):
-        request = envelopes.Request(**options).worked(self.aid, self.bob.aid, int(time.time()))
+        request = envelopes.ContactRequest(**options).encode_with_work(
+            self.aid, self.bob.aid, int(time.time())
+        )
         return await self.envelope(b"chat.invite", request)
 
     async def letters(self, *batch, receipts=()):
         answer = await self.say(letters.MAGIC + letters.frame(Batch(batch, receipts).fields()))
-        return [Verdict(receipt[2]) for receipt in cbor2.loads(answer).get(2, [])]
+        return [LetterVerdict(receipt[2]) for receipt in cbor2.loads(answer).get(2, [])]
 
     def sealer(self, signer=None, wall=None):
         bob = self.bob.identity._signer
@@ -50,7 +52,7 @@ class Eve:
 
     def note(self, body, signer=None, wall=None):
         sealer = self.sealer(signer, wall)
-        payload = sealer.plain(letter(Kind.NOTE, body), body.ljust(32))
+        payload = sealer.seal_plain(letter(LetterKind.NOTE, body), body.ljust(32))
         return sealer.sign(RecordType.NOTE, payload, sealer.wall + 3600)
 
 
@@ -84,13 +86,13 @@ async def test_a_forged_note_is_not_acknowledged_or_kept(eve):
 async def test_a_forged_parcel_in_a_mailbox_is_dropped_and_hides_nothing_behind_it(eve):
     def parcel(body, signer=None):
         sealer = eve.sealer(signer)
-        payload = sealer.batch(Batch((letter(Kind.NOTE, body, seq=len(body)),)), body)
+        payload = sealer.seal_batch(Batch((letter(LetterKind.NOTE, body, seq=len(body)),)), body)
         return sealer.sign(RecordType.PARCEL, payload, sealer.wall + 60).encode()
 
     victim, own = a2al.Identity.generate()._signer, eve.identity._signer
     datas = [parcel(b"forged", evolve(victim, key=own.key)), b"junk", parcel(b"Eve's own")]
     parcels = tuple(mailbox.Parcel(bytes([number]) * 16, 60, data) for number, data in enumerate(datas))
-    deposit = mailbox.MAGIC + letters.frame(mailbox.Deposit(eve.bob.aid, parcels).fields())
+    deposit = mailbox.MAGIC + letters.frame(mailbox.DepositRequest(eve.bob.aid, parcels).fields())
     assert len(cbor2.loads(await eve.say(deposit, (await eve.node.status()).aid))[1]) == 3
     assert [(one.sender, one.text) for one in await collect(eve.bob, 1)] == [(eve.aid, "Eve's own")]
     assert await eve.bob.inbox.list() == []
@@ -99,7 +101,7 @@ async def test_a_forged_parcel_in_a_mailbox_is_dropped_and_hides_nothing_behind_
 async def test_no_parcel_passes_one_that_was_refused_for_its_replaced_key(eve):
     def parcel(number, identity, wall):
         sealer, body = eve.sealer(identity._signer, wall), b"%d" % number
-        payload = sealer.batch(Batch((letter(Kind.NOTE, body, seq=number),)), body)
+        payload = sealer.seal_batch(Batch((letter(LetterKind.NOTE, body, seq=number),)), body)
         return sealer.sign(RecordType.PARCEL, payload, now + 600).encode()
 
     master, now = a2al.MasterKey.generate(), time.time()
@@ -114,7 +116,7 @@ async def test_no_parcel_passes_one_that_was_refused_for_its_replaced_key(eve):
         parcel(3, new, now),
     ]
     parcels = tuple(mailbox.Parcel(bytes([number]) * 16, 60, data) for number, data in enumerate(datas))
-    deposit = mailbox.MAGIC + letters.frame(mailbox.Deposit(eve.bob.aid, parcels).fields())
+    deposit = mailbox.MAGIC + letters.frame(mailbox.DepositRequest(eve.bob.aid, parcels).fields())
     await eve.say(deposit, (await eve.node.status()).aid)
     assert [one.text for one in await collect(eve.bob, 3)] == ["1", "2", "3"]
 
@@ -131,9 +133,9 @@ async def test_a_stranger_cannot_chat_or_accept_its_own_request(eve):
     assert await eve.envelope(b"chat.msg", message) == DENIED
     assert await eve.ask() == PENDING
     assert await eve.envelope(b"chat.accept") == TAKEN
-    assert await eve.letters(letter(Kind.ACCEPT), letter(Kind.CHAT, b"hi", 2)) == [
-        Verdict.TAKEN,
-        Verdict.DENIED,
+    assert await eve.letters(letter(LetterKind.ACCEPT), letter(LetterKind.CHAT, b"hi", 2)) == [
+        LetterVerdict.TAKEN,
+        LetterVerdict.DENIED,
     ]
     assert await eve.envelope(b"chat.msg", message) == DENIED
     assert (await contact_state(eve.bob, eve.aid), await eve.bob.inbox.list()) == ("in_pending", [])
@@ -141,7 +143,7 @@ async def test_a_stranger_cannot_chat_or_accept_its_own_request(eve):
 
 async def test_a_request_needs_work_and_a_guessed_token_admits_nobody(eve):
     lazy = json.dumps({"ts": 1, "nonce": "", "bits": 8}).encode()
-    assert await eve.letters(letter(Kind.REQUEST, lazy)) == [Verdict.NEEDS_WORK]
+    assert await eve.letters(letter(LetterKind.REQUEST, lazy)) == [LetterVerdict.NEEDS_WORK]
     await eve.bob.contacts.invite()
     assert await eve.ask(token=bytes(15)) == DENIED
     assert await eve.bob.contacts.list() == []
@@ -149,7 +151,7 @@ async def test_a_request_needs_work_and_a_guessed_token_admits_nobody(eve):
 
 async def test_nobody_acknowledges_a_message_but_its_recipient(eve):
     delivery = await eve.bob.notes.send(a2al.Identity.generate().aid, "not for Eve")
-    assert await eve.letters(receipts=(Receipt(delivery.id, Verdict.TAKEN),)) == []
+    assert await eve.letters(receipts=(LetterReceipt(delivery.id, LetterVerdict.TAKEN),)) == []
     assert await delivery.status() == "queued"
 
 
@@ -167,7 +169,7 @@ async def test_a_full_inbox_gives_a2ald_no_acknowledgement(eve, monkeypatch):
 
 @pytest.mark.limit("Note; chat message", "Batch on a stream")
 async def test_malformed_and_oversized_frames_cost_only_their_stream(eve):
-    note = letter(Kind.NOTE).fields()
+    note = letter(LetterKind.NOTE).fields()
     for data in [
         b"\xff\xff\xff\xff",
         b"\0\0\0\5abc",
@@ -181,4 +183,4 @@ async def test_malformed_and_oversized_frames_cost_only_their_stream(eve):
     assert await eve.envelope(b"chat.invite", b"[" * 10_000) == bytes([4, 0, 1, 8])
     assert await eve.say(b"a2en\x08chat.msg\xff\xff\xff\xff") == DENIED
     assert await eve.bob.inbox.list() == []
-    assert await eve.letters(letter(Kind.NOTE, b"fine", seq=2**64 - 1)) == [Verdict.TAKEN]
+    assert await eve.letters(letter(LetterKind.NOTE, b"fine", seq=2**64 - 1)) == [LetterVerdict.TAKEN]

@@ -10,12 +10,12 @@ import pytest
 from attrs import evolve
 
 import a2al
-from a2al._runtime.mailbox import parcels_sql
+from a2al._runtime.mailbox import mailbox_sql
 from a2al.core import Malformed, cbor
-from a2al.core.dht.messages import Contact
-from a2al.core.messages import intake, mailbox, roster, routes
-from a2al.core.messages.letters import Kind, Letter, Verdict
-from a2al.core.messages.replicas import Replicas
+from a2al.core.dht.messages import NodeContact
+from a2al.core.messages import contacts, intake, mailbox, routes
+from a2al.core.messages.handover import CopyTracker
+from a2al.core.messages.letters import Letter, LetterKind, LetterVerdict
 from tests.messages.test_handover import count_held, parcel_from
 from tests.messages.test_mailbox import ask_mailbox
 from tests.support.agents import nodes
@@ -100,16 +100,16 @@ def test_no_story_about_routes_gets_one_address_more_or_shuts_out_a_sender_that_
     def fill(route):
         """Return how many notes of 1 MiB are taken by this route."""
         count = 0
-        while count < 256 and intake.decide(view(route), letter).verdict is Verdict.TAKEN:
+        while count < 256 and intake.decide(view(route), letter).verdict is LetterVerdict.TAKEN:
             count += 1
             for account in [f"sender {route[0]}", *(f"holder {origin}" for origin in route[1:])]:
                 used[account] = used.get(account, 0) + MIB
         return count
 
     def view(route):
-        return intake.View(a2al.ContactState.NONE, 0, False, intake.Usage(origins=used), route)
+        return intake.IntakeFacts(a2al.ContactState.NONE, 0, False, intake.InboxUsage(origins=used), route)
 
-    letter, used = Letter("", Kind.NOTE, 1, 1, bytes(MIB - 256)), {}
+    letter, used = Letter("", LetterKind.NOTE, 1, 1, bytes(MIB - 256)), {}
     assert [fill(("liar", holder)) for holder in ("first", "second")] == [64, 0]
     assert [fill(("victim", "liar", "first")), fill(("first", "liar")), fill(("liar",))] == [12, 0, 4]
     assert [fill(("honest", "first")), fill(("victim",))] == [4, 68]
@@ -120,8 +120,8 @@ def test_no_story_about_routes_gets_one_address_more_or_shuts_out_a_sender_that_
 @pytest.mark.limit("Requests waiting")
 @pytest.mark.slow
 async def test_requests_left_with_holders_push_out_only_their_own_address(network, tmp_path, monkeypatch):
-    lower(monkeypatch, roster, "WAITING_PER_ORIGIN_MAX", 32, to=2)
-    lower(monkeypatch, roster, "WAITING_MAX", 256, to=4)
+    lower(monkeypatch, contacts, "WAITING_PER_ORIGIN_MAX", 32, to=2)
+    lower(monkeypatch, contacts, "WAITING_MAX", 256, to=4)
     async with nodes(network, 2):
         bob = await sleeper(network, tmp_path)
         async with network.node() as node:
@@ -140,11 +140,11 @@ async def test_requests_left_with_holders_push_out_only_their_own_address(networ
 def test_a_holder_that_makes_up_routes_pushes_out_only_its_own_requests():
     honest = [("10.0.0.1", "holder"), ("10.0.0.2", "holder"), ("dht",)]
     made_up = [(f"made up {number}", "liar", "holder") for number in range(253)]
-    assert roster.displaced(honest + made_up[:-1], made_up[-1]) is None
-    assert roster.displaced(honest + made_up, ("another", "liar", "holder")) == 3
-    assert roster.displaced(honest + [("dht",)] * 253, ("10.0.0.3",)) == 2
+    assert contacts.displaced(honest + made_up[:-1], made_up[-1]) is None
+    assert contacts.displaced(honest + made_up, ("another", "liar", "holder")) == 3
+    assert contacts.displaced(honest + [("dht",)] * 253, ("10.0.0.3",)) == 2
     in_its_name = ("10.0.0.1", "liar", "holder")
-    assert roster.displaced(honest + [in_its_name] * 31, in_its_name) == 3
+    assert contacts.displaced(honest + [in_its_name] * 31, in_its_name) == 3
 
 
 @pytest.mark.limit(COPIES)
@@ -154,8 +154,8 @@ async def test_mail_left_at_several_holders_leaves_room_for_copies_of_others(net
         """Return how many are refused."""
         senders = [a2al.Identity.generate() for _ in range(count)]
         offered = tuple(evolve(parcel_from(one, bob, 1, one.issued_at), route=route) for one in senders)
-        answer = await ask_mailbox(await bringer.agent("x"), holder, mailbox.Copy(bob.aid, offered))
-        return len(mailbox.Lacking.read(answer).digests)
+        answer = await ask_mailbox(await bringer.agent("x"), holder, mailbox.CopyRequest(bob.aid, offered))
+        return len(mailbox.LackingReply.read(answer).digests)
 
     lower(monkeypatch, mailbox, "ORIGIN_BYTES_MAX", 24 * MIB, to=24 * mailbox.CHARGE_MIN_BYTES)
     lower(monkeypatch, mailbox, "RECIPIENT_BYTES_MAX", 32 * MIB, to=32 * mailbox.CHARGE_MIN_BYTES)
@@ -166,7 +166,9 @@ async def test_mail_left_at_several_holders_leaves_room_for_copies_of_others(net
         assert [await copy(first, (address,), 25), await copy(second, (address,), 1)] == [1, 1]
         assert await copy(crowd, ("192.0.2.1",), 5) == 1
         await ask_mailbox(
-            await crowd.agent("x"), holder, mailbox.Deposit(bob.aid, (mailbox.Parcel(bytes(16), 9, b"x"),))
+            await crowd.agent("x"),
+            holder,
+            mailbox.DepositRequest(bob.aid, (mailbox.Parcel(bytes(16), 9, b"x"),)),
         )
         assert await count_held(holder, bob.aid) == 28
         assert await copy(first, ("192.0.2.2",), 4) == 0
@@ -176,8 +178,8 @@ def test_holders_that_refused_some_mail_are_tried_again_as_soon_as_another_vanis
     def best_but(addresses):
         return [None, *(one for one in live if one.address not in addresses)][:4]
 
-    live = [Contact(a2al.Identity.generate().aid, ("10.0.0.1", port)) for port in range(1, 6)]
-    replicas = Replicas()
+    live = [NodeContact(a2al.Identity.generate().aid, ("10.0.0.1", port)) for port in range(1, 6)]
+    replicas = CopyTracker()
     for contact in live:
         replicas.handle_failure(contact, now=0)
     assert replicas.behind(best_but, live.__contains__, now=1) == []
@@ -193,16 +195,16 @@ async def test_a_holder_keeps_the_nearest_origins_and_its_pages_fit_a_frame(netw
         asker, size = await other.agent("bob", identity=bob), mailbox.PAGE_BYTES_MAX // 128
         junk = tuple(mailbox.Parcel(number.to_bytes(16), 9, bytes(size), told) for number in range(128))
         copy = evolve(parcel_from(alice, bob, 1, alice.issued_at), route=told)
-        await ask_mailbox(asker, holder, mailbox.Copy(bob.aid, (copy,)))
-        await ask_mailbox(asker, holder, mailbox.Deposit(bob.aid, junk[:2]))
-        page = mailbox.Page.read(await ask_mailbox(asker, holder, mailbox.Collect()))
+        await ask_mailbox(asker, holder, mailbox.CopyRequest(bob.aid, (copy,)))
+        await ask_mailbox(asker, holder, mailbox.DepositRequest(bob.aid, junk[:2]))
+        page = mailbox.ParcelPage.read(await ask_mailbox(asker, holder, mailbox.CollectRequest()))
         address = other.address.split(":")[0]
         assert list(page.routes.values()) == [(*told[1:], address), (address,), (address,)]
 
         def fill(db):
             for parcel in junk:
-                parcels_sql.add(db, alice.aid, bob.aid, address, parcel, 0, is_copy=True)
-            return parcels_sql.page(db, alice.aid, 0, mailbox.PAGE_BYTES_MAX)
+                mailbox_sql.add_parcel(db, alice.aid, bob.aid, address, parcel, 0, is_copy=True)
+            return mailbox_sql.page(db, alice.aid, 0, mailbox.PAGE_BYTES_MAX)
 
         page = await holder._services.store.run(fill)
         assert page.next_bytes == size and len(cbor.encode(page.fields())) <= 192 * 1024 + 64 * 128

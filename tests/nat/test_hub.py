@@ -20,7 +20,7 @@ def test_a_rooms_name_and_a2alds_messages():
     aids = map(
         a2al.AID, ["A0e6513accc42c84eB319DfDe359a050Ef411DB94a", "A0F3c796813dead8895E73D4f3ba734f7B26BC4b4D"]
     )
-    assert signaling.room_of(*aids) == "41f4e552f034f6a48d7a508adddd5ddf"
+    assert signaling.session_id_of(*aids) == "41f4e552f034f6a48d7a508adddd5ddf"
     for word, captured in [
         (signaling.Registered(), "a161746361636b"),
         (signaling.NoAgent(), "a16174676e6f6167656e74"),
@@ -96,7 +96,7 @@ async def test_bad_requests_and_large_messages(network):
             await one.put(events.BytesMessage(bytes(signaling.MESSAGE_BYTES_MAX + 1)))
             assert (await one.event()).code == 1009
         async with guest(hub, "/ice?room=r", transport) as one:
-            for _ in range(limits.ROOM_MESSAGES_MAX + 1):
+            for _ in range(limits.SESSION_MESSAGES_MAX + 1):
                 await one.say("eoc")
             with anyio.fail_after(1):
                 assert await one.hear() is None

@@ -8,7 +8,7 @@ import pytest
 import a2al
 import a2al.testing
 from a2al.core.dht.address_discovery import AddressDiscovery
-from a2al.core.dht.messages import Contact
+from a2al.core.dht.messages import NodeContact
 from a2al.testing._streams import stream_pair
 from tests.support.agents import elsewhere, nodes, open_agent, until
 from tests.support.messages import befriend, texts
@@ -306,12 +306,12 @@ def test_one_voter_cannot_put_a_public_node_behind_nat():
     own, lie = ("198.51.100.7", 4121), ("198.51.100.66", 9)
     here, voters = (
         AddressDiscovery([]),
-        [Contact(a2al.Identity.generate().aid, (f"192.0.2.{n}", 1)) for n in (1, 2)],
+        [NodeContact(a2al.Identity.generate().aid, (f"192.0.2.{n}", 1)) for n in (1, 2)],
     )
     here.local = [own]
     for second in range(0, 100, 11):
         here.handle_report(voters[0], (lie[0], second + 1), second)
-    assert (here.kind, here.is_sheltered, here.moves, own in here.addresses()) == ("none", False, 0, True)
+    assert (here.kind, here.is_client_mode, here.moves, own in here.addresses()) == ("none", False, 0, True)
     here.handle_report(voters[1], (lie[0], 100), 100)
     assert here.kind == "restricted"
 

@@ -75,7 +75,7 @@ def test_a_neighbour_that_passes_on_a_public_record_lends_it_no_trust(source, fe
     answer = holder.ask(question.body, ("192.168.0.3", 4121), features=features)
     seeker.tell(answer, lan, signer=holder.node, transaction=question.transaction, features=features)
     [found] = [output for output in seeker.others if isinstance(output, Found)]
-    assert found.sighting.informant is (Scope.PRIVATE if features and source != PUBLIC else Scope.PUBLIC)
+    assert found.sighting.source_scope is (Scope.PRIVATE if features and source != PUBLIC else Scope.PUBLIC)
 
 
 async def words_to(room):
@@ -127,7 +127,7 @@ async def test_whoever_answers_in_the_room_is_not_taken_for_the_peer(network):
         async with network.node(nat="port-restricted") as there, network.node() as impostor:
             alice, bob = await here.agent("alice"), await there.agent("bob")
             await anyio.sleep(1)
-            room_name = signaling.room_of(alice.aid, bob.aid)
+            room_name = signaling.session_id_of(alice.aid, bob.aid)
             async with guest(first, f"/ice?room={room_name}", network.transport()) as room:
                 await room.say("cred", u="user", p="password")
                 await room.say("punch-ack", addrs=[impostor.address], nt=1)

@@ -7,8 +7,7 @@ import pytest
 
 import a2al
 from a2al._base.environment import current_environment
-from a2al.core.identity.delegation import read_proof
-from a2al.core.identity.verifier import DelegationVerifier
+from a2al.core.identity.delegation import DelegationVerifier, read_proof
 from tests.support.agents import nodes, open_agent, until
 from tests.support.messages import clock_at
 
@@ -199,10 +198,8 @@ async def test_a_peer_that_met_the_key_under_the_same_fast_clock_takes_the_mende
                 await anyio.sleep(120)
                 await check_reach(bob, carol)
                 await (await carol.notes.send(bob.aid, "hello")).wait(timeout=60)
-                known = await carol._services.messaging.agent_store.run(
-                    lambda change: change.correspondent(bob.aid)
-                )
-                assert known.grant.issued_at == bob.identity.issued_at  # for when its record has gone
+                known = await carol._services.messaging.store.run(lambda tx: tx.peer(bob.aid))
+                assert known.delegation.issued_at == bob.identity.issued_at  # for when its record has gone
                 return
         await anyio.sleep(120)
         async with network.node(tmp_path) as away:
@@ -253,7 +250,7 @@ def test_forgetting_a_proof_that_is_dated_ahead_keeps_the_rotations_before_it():
     grants = [shown(first, now), shown(second, now), shown(ahead, now + DAY)]
     authority.forget_dated_ahead(now)
     assert [authority.superseded_at(grant) for grant in grants[:2]] == [second.issued_at, None]
-    assert authority.drain() == {master.aid: second.issued_at}
+    assert authority.take_unsaved() == {master.aid: second.issued_at}
 
 
 async def test_a_key_that_only_looks_expired_is_kept_and_notes_wait(network):

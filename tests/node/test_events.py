@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 import a2al
-from a2al._runtime import events_sql as stored_events
+from a2al._runtime import events as stored_events
 from tests.support.agents import pair
 from tests.support.limits import lower
 from tests.support.messages import all_reach, befriend, past_events

@@ -7,9 +7,8 @@ import pytest
 from a2al import AID, Identity, InvalidIdentity, MasterKey, WalletRequest
 from a2al.core import Signer, node_id
 from a2al.core.identity import files, wallets
-from a2al.core.identity.delegation import Delegation, read_proof
+from a2al.core.identity.delegation import Delegation, DelegationVerifier, read_proof
 from a2al.core.identity.keys import is_signed
-from a2al.core.identity.verifier import DelegationVerifier
 from tests.vectors import IDENTITY, each
 
 FILES = IDENTITY["files"]

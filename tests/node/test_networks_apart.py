@@ -7,11 +7,11 @@ import anyio
 import pytest
 
 import a2al
-from a2al._db import schema
 from a2al._net import node_state_sql as remembering
-from a2al._net.networks_sql import NETWORKS_MAX
-from a2al.core.dht.former_peers import QUARANTINE_S
-from a2al.core.dht.messages import Contact
+from a2al._net.node_state_sql import NETWORKS_MAX
+from a2al._runtime import schema
+from a2al.core.dht.messages import NodeContact
+from a2al.core.dht.responder import QUARANTINE_S
 from a2al.core.identity.aid import node_id
 from tests.support.agents import elsewhere, local_node, open_agent, until
 
@@ -83,7 +83,7 @@ async def test_when_a_seed_moves_its_network_goes_on_and_mail_still_reaches_its_
         network.node(tmp_path / "holder", bootstrap=seed.address) as holder,
     ):
         await until(lambda: seed._services.dht.peers)
-        survey = await seed._services.dht.survey(node_id(sleeper), 0)
+        survey = await seed._services.dht.search_in_full(node_id(sleeper), 0)
         assert [one.has_parcels for one in survey.answerers] == [False]
         async with network.node(tmp_path / "sleeper", bootstrap=seed.address) as node:
             assert (await (await node.agent("sleeper")).inbox.receive(timeout=120)).text == "wake up"
@@ -175,13 +175,11 @@ async def test_each_network_has_its_own_port(tmp_path):
 def test_only_the_latest_networks_are_remembered():
     aid = a2al.Identity.generate().aid
     with closing(sqlite3.connect(":memory:")) as db:
-        db.executescript(";".join(schema.MIGRATIONS))
+        db.executescript(";".join(schema.NODE.migrations))
         for number in range(NETWORKS_MAX + 5):
             remembered = remembering.load(db, bytes(32), [f"192.0.2.1:{number + 1}"], b"", 0)
-            remembering.save_peers(db, [Contact(aid, ("192.0.2.2", number))])
-    assert remembered.entered.former(0).addresses == {
-        ("192.0.2.2", port) for port in range(5, NETWORKS_MAX + 4)
-    }
+            remembering.save_peers(db, [NodeContact(aid, ("192.0.2.2", number))])
+    assert remembered.former(0).addresses == {("192.0.2.2", port) for port in range(5, NETWORKS_MAX + 4)}
 
 
 @pytest.mark.parametrize("is_named", [False, True])

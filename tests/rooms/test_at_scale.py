@@ -10,9 +10,8 @@ from attrs import evolve
 import a2al
 from a2al._runtime.rooms import entries_sql
 from a2al._runtime.rooms.replica import Replica
-from a2al.core.rooms.authors import AuthorKey, write_pairs
-from a2al.core.rooms.entries import SignedEntry
-from a2al.core.rooms.replication import AUDIENCE_S, chain
+from a2al.core.rooms.entries import AuthorKey, SignedEntry, write_pairs
+from a2al.core.rooms.scheduling import LISTENER_TTL_S, chain
 from tests.support.agents import nodes, pair
 from tests.support.history import signer, write
 from tests.support.messages import befriend, texts
@@ -61,7 +60,7 @@ async def test_replicas_agree_after_loss_partitions_and_racing_changes(network, 
 async def test_a_room_goes_on_without_its_centres_which_then_catch_up(network):
     async with nodes(network, 7) as homes:
         rooms = await team(agents := await agents_on(homes))
-        ranked = chain(bytes.fromhex(rooms[0].id), rooms[0]._history.standing)
+        ranked = chain(bytes.fromhex(rooms[0].id), rooms[0]._history.membership)
         order = sorted(range(7), key=lambda number: ranked.index(bytes(agents[number].aid)))
         network.partition(*(homes[number] for number in order[:2]))
         await anyio.sleep(200)
@@ -84,7 +83,7 @@ async def test_traffic_for_each_entry_grows_with_the_members_and_no_faster(netwo
         async with nodes(network, members) as homes:
             rooms = await team(await agents_on(homes))
             await anyio.sleep(
-                AUDIENCE_S + 60
+                LISTENER_TTL_S + 60
             )  # for so long, those who were centres as it grew pass news on too
             for turn in range(4):
                 if turn == 1:  # after each has logged its key

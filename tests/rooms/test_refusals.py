@@ -9,13 +9,13 @@ from attrs import evolve
 
 import a2al
 from a2al.core.messages import letters
-from a2al.core.messages.letters import Batch, Kind, Letter
+from a2al.core.messages.letters import Batch, Letter, LetterKind
 from a2al.core.objects import wire
 from a2al.core.objects.refs import Attachment
 from a2al.core.quic import control
-from a2al.core.rooms import frames, maintenance
-from a2al.core.rooms.authors import AuthorKey, write_pairs
-from a2al.core.rooms.frames import Have, Type
+from a2al.core.rooms import frames, scheduling
+from a2al.core.rooms.entries import AuthorKey, write_pairs
+from a2al.core.rooms.frames import FrameType, Have
 from tests.support.agents import local_node, until
 from tests.support.aioquic_peer import Aioquic, credentials_of
 from tests.support.history import write
@@ -37,8 +37,8 @@ class Scene:
     async def push(self, identity, *entries, wires=()):
         """As an a2ald would."""
         have = Have((entries[-1].id, b"?" * 32), 1).encode()
-        give = frames.write_entries(Type.GIVE, [*wires, *(entry.encode() for entry in entries)])
-        return await self.say(identity, self.prefix + have + frames.frame(Type.DONE) + give)
+        give = frames.write_entries(FrameType.GIVE, [*wires, *(entry.encode() for entry in entries)])
+        return await self.say(identity, self.prefix + have + frames.frame(FrameType.DONE) + give)
 
     async def head(self):
         return [bytes.fromhex((await self.room.read())[-1].id)]
@@ -109,14 +109,14 @@ async def test_an_entry_that_is_verified_later_is_not_missed(scene, way):
 
 
 async def test_a_key_that_the_log_lacks_is_put_there(scene, monkeypatch):
-    monkeypatch.setattr(maintenance, "LOG_DELAY_S", (0, 0.01))
+    monkeypatch.setattr(scheduling, "LOG_DELAY_S", (0, 0.01))
     await scene.push(scene.eve, write(scene.eve._signer, "msg", await scene.head()))
     before = (await scene.room.read())[-1]
 
     async def log_has_key():
         want = Have((), 0).encode() + frames.write_want(scene.room._history.graph.heads)
         return scene.eve._signer.proof in await scene.say(
-            scene.vic, scene.prefix + want + frames.write_entries(Type.GIVE, [])
+            scene.vic, scene.prefix + want + frames.write_entries(FrameType.GIVE, [])
         )
 
     await until(log_has_key)
@@ -155,12 +155,12 @@ async def test_malformed_frames_cost_only_their_stream(scene):
     ours, plain = Have((), 0, ()).encode(), Have((), 0).encode()
     for data in [
         b"\x01\xff\xff\xff\xff",
-        frames.frame(Type.GIVE),
-        frames.frame(Type.HAVE, b"junk"),
-        plain + frames.frame(Type.GIVE),
-        ours + frames.frame(Type.KEYS, b"\xa1\x01\x81\x80"),
-        ours + frames.frame(Type.ENTRIES, b"\xa1\x02\x01"),
-        ours + b"\x7f\0\0\0\0" + frames.frame(Type.STORED, b"junk"),
+        frames.frame(FrameType.GIVE),
+        frames.frame(FrameType.HAVE, b"junk"),
+        plain + frames.frame(FrameType.GIVE),
+        ours + frames.frame(FrameType.KEYS, b"\xa1\x01\x81\x80"),
+        ours + frames.frame(FrameType.ENTRIES, b"\xa1\x02\x01"),
+        ours + b"\x7f\0\0\0\0" + frames.frame(FrameType.STORED, b"junk"),
     ]:
         await scene.say(scene.eve, scene.prefix + data)
     await scene.push(scene.eve, write(scene.eve._signer, "msg", await scene.head(), body=b"fine"))
@@ -168,7 +168,7 @@ async def test_malformed_frames_cost_only_their_stream(scene):
 
 
 async def test_a_gap_that_nobody_fills_is_reported_and_holds_nothing_back(scene, monkeypatch):
-    monkeypatch.setattr(maintenance, "GAP_PATIENCE_S", 0.2)
+    monkeypatch.setattr(scheduling, "GAP_TIMEOUT_S", 0.2)
     eve = scene.eve._signer
     adrift = write(eve, "msg", [b"x" * 32], body=b"adrift")
     entries = adrift, write(eve, "msg", [adrift, *await scene.head()], body=b"behind it")
@@ -184,9 +184,9 @@ async def holder_that_sends(response, ref, *, endless=False):
 
     async def serve():
         await peer.until(lambda: 0 in peer.ended)
-        peer.send(control.Welcome().encode(), fin=True, stream=0)
+        peer.send(control.Welcome()._encode(), fin=True, stream=0)
         await peer.until(lambda: 4 in peer.ended)
-        peer.send(control.ALLOWED + response, fin=not endless, stream=4)
+        peer.send(control.ADMISSION_ALLOWED + response, fin=not endless, stream=4)
         while endless and not (4 in peer.stops or peer.closed):
             peer.send(bytes(10_000), stream=4)
             await peer.until(lambda: peer.quic._streams[4].sender.buffer_is_empty or 4 in peer.stops)
@@ -194,7 +194,12 @@ async def holder_that_sends(response, ref, *, endless=False):
 
     identity = a2al.Identity.generate()
     offer = Letter(
-        "", Kind.NOTE, 1, 1, attachment=Attachment(ref, "").encode().replace('"x"', '"../x"'), salt=bytes(8)
+        "",
+        LetterKind.NOTE,
+        1,
+        1,
+        attachment=Attachment(ref, "").encode().replace('"x"', '"../x"'),
+        salt=bytes(8),
     )
     with Aioquic(*credentials_of(identity)) as peer, Aioquic(*credentials_of(identity)) as sender:
         async with peer.published_as(identity) as alice, anyio.create_task_group() as group:

@@ -10,7 +10,7 @@ import anyio
 import pytest
 
 import a2al
-from a2al._db import erasing
+from a2al._db import vacuum
 from tests.interop.test_a2ald_rooms import TheirRoom
 from tests.support import released, released_member
 from tests.support.agents import local_node, nodes, until
@@ -190,14 +190,14 @@ async def test_a_copy_that_sqlite_left_in_a_pages_unused_space_goes_too(network,
         room = await (await node.agent("ada")).rooms.create()
         entries = [await room.append(f"secret {number}") for number in range(3)]
     leave_copies()
-    monkeypatch.setattr(erasing, "ALWAYS_SEARCHED_BYTES", 0)
+    monkeypatch.setattr(vacuum, "ALWAYS_SEARCHED_BYTES", 0)
     async with network.node(tmp_path) as node:
         [room] = await (await node.agent("ada")).rooms.list()
         await room.retract(entries[0].id)
         assert holding(tmp_path, "secret 0") == []
         assert await said(room) == ["", "secret 1", "secret 2"]
     leave_copies()
-    monkeypatch.setattr(erasing, "SEARCHED_BYTES_PER_S", 1)
+    monkeypatch.setattr(vacuum, "SEARCHED_BYTES_PER_S", 1)
     async with network.node() as other:
         async with network.node(tmp_path) as node:
             [room] = await (await node.agent("ada")).rooms.list()

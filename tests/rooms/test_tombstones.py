@@ -6,9 +6,8 @@ from attrs import evolve
 
 import a2al
 from a2al.core.rooms import frames, history
-from a2al.core.rooms.authors import AuthorKey, write_pairs
-from a2al.core.rooms.frames import Have, Type
-from a2al.core.rooms.tombstones import Tombstone, retraction_body
+from a2al.core.rooms.entries import AuthorKey, Tombstone, retraction_body, write_pairs
+from a2al.core.rooms.frames import FrameType, Have
 from tests.rooms.test_refusals import Scene, scene
 from tests.support.agents import local_node
 from tests.support.history import write
@@ -31,7 +30,7 @@ def claim(id, content, author, *, witness=None, signed_by=None, **changes):
 async def introduce(scene):
     """Bob learns a member's key as it connects."""
     for member in (scene.eve, scene.vic):
-        await scene.say(member, scene.prefix + Have((), 0).encode() + frames.frame(Type.DONE))
+        await scene.say(member, scene.prefix + Have((), 0).encode() + frames.frame(FrameType.DONE))
     return scene.eve._signer, scene.vic._signer
 
 
@@ -128,7 +127,7 @@ async def test_an_entry_counts_against_the_size_of_the_room_when_it_replaces_a_t
     await scene.push(scene.eve, claim(entry.id, entry.content, eve)[1])
     replica = (await scene.room._room_manager.get(bytes.fromhex(scene.room.id))).replica
     with monkeypatch.context() as patch:
-        patch.setattr(history, "BYTES_MAX", replica._size_bytes + 1000)
+        patch.setattr(history, "BYTES_MAX", replica.state.size_bytes + 1000)
         await scene.push(scene.eve, entry)
         assert await said(scene.room) == [""]
     await scene.push(scene.eve, entry)

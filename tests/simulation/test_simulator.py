@@ -9,20 +9,22 @@ from collections import Counter
 
 import pytest
 
-from a2al._net.nat.traversal import TraversalManager
 from a2al._runtime.clock import ClockReading
 from a2al._runtime.mailbox.handover import MailHandover
-from a2al._runtime.messages import tx_receive
+from a2al._runtime.messages import inbound
 from a2al._runtime.messages.inbound import InboundHandlers
 from a2al._runtime.messages.messaging import Messaging
-from a2al._runtime.messages.pickup import Pickup
+from a2al._runtime.messages.polling import MailboxReader
 from a2al.core.dht.handover import Handover
-from a2al.core.identity.verifier import DelegationVerifier
+from a2al.core.identity.delegation import DelegationVerifier
+from a2al.core.nat.calls import IncomingCalls
 from a2al.testing import __main__ as command
 from a2al.testing._simulator.world import simulate
 
 SEEDS_TRIED_MAX = 20
-ACKNOWLEDGE_ALL = "[[Receipt(x.id, Verdict.TAKEN) for x in one.batch.letters] for one in arrivals], set()"
+ACKNOWLEDGE_ALL = (
+    "[[LetterReceipt(x.id, LetterVerdict.TAKEN) for x in one.batch.letters] for one in arrivals], set()"
+)
 
 # These are known to reach every rare branch between them. If a change undoes that, more seeds are run.
 FIRST_SEEDS = {"members": (7, 6), "sleepers": (1, 11)}
@@ -78,25 +80,29 @@ def plant(monkeypatch, function, old, new):
 BUGS = {
     "an acknowledgement before its commit": (
         9,
-        (InboundHandlers.admit, "await job.wait()", ACKNOWLEDGE_ALL),
+        (InboundHandlers.commit, "await job.wait()", ACKNOWLEDGE_ALL),
         "is not on its recipient's disk|has not arrived",
     ),
     "a batch taken in reverse": (
         10,
-        (tx_receive.take, "in arrival.batch.letters:", "in arrival.batch.letters[::-1]:"),
+        (inbound.receive, "in arrival.batch.letters:", "in arrival.batch.letters[::-1]:"),
         "came after",
     ),
     "a proof for another key": (
         1,
-        (DelegationVerifier.verify_signed_at, "grant.key != key", "False"),
+        (DelegationVerifier.verify_signed_at, "delegation.key != key", "False"),
         "does not name",
     ),
     "an outbox forgotten at the start": (
         42,
-        (Messaging.start, "for peer, pressing in", "return\n    for peer, pressing in"),
+        (Messaging.start, "for peer, urgent in", "return\n    for peer, urgent in"),
         "has not arrived|has not drained",
     ),
-    "a place that is never given back": (3, (TraversalManager._answer, "-= 1", "-= 0"), "still has meetings"),
+    "a place that is never given back": (
+        3,
+        (IncomingCalls.handle_answer_ended, "-= 1", "-= 0"),
+        "still has signaling sessions",
+    ),
 }
 SLEEPERS_BUGS = {
     "holders that never hand mail on": (
@@ -111,7 +117,7 @@ SLEEPERS_BUGS = {
     ),
     "mail released on the word of a wrong clock": (
         0,
-        (Pickup._take, "except Untimely:", "except ():"),
+        (MailboxReader._take_page, "except Untimely:", "except ():"),
         "was accepted and has not arrived",
     ),
     "mail expired on the word of a wrong clock": (

@@ -8,11 +8,12 @@ from random import Random
 
 import anyio
 import pytest
+from a2al.coalition._seats import fingerprint
 
 import a2al
-from a2al._db import checksums, opening, repairing
+from a2al._db import checksums, damage, opening
+from a2al._runtime import schema
 from a2al._runtime.objects import store as blob_store
-from a2al.coalition._seats import fingerprint
 from a2al.coalition._storage import HOST
 from tests.storage.test_data_folder import KEPT, connect, contents
 from tests.support import flips
@@ -156,12 +157,12 @@ async def test_a_repair_names_its_losses_before_it_commits_and_keeps_its_files_p
         assert "set aside: the message" in caplog.text and "is repaired" not in caplog.text
         real_replace(rebuilt, damaged, fault)
 
-    modes, kept, real_replace = set(), tmp_path / "damaged" / "1", repairing.Rebuilt.replace
-    monkeypatch.setattr(repairing.Rebuilt, "replace", replace)
+    modes, kept, real_replace = set(), tmp_path / "damaged" / "1", damage.Rebuilt.replace
+    monkeypatch.setattr(damage.Rebuilt, "replace", replace)
     async with network.node(tmp_path) as node:
         await (await node.agent("ada")).notes.send(a2al.Identity.generate().aid, "pay 100 today")
     replace_bytes(tmp_path / "node.db", b"pay 100 today", SCRIBBLE)
-    opening.Database(tmp_path, opening.NODE).close()
+    opening.Database(tmp_path, schema.NODE).close()
     assert (modes, [path.name for path in kept.iterdir()]) == ({0o600}, ["node.db"])
 
 
@@ -252,14 +253,18 @@ async def test_damage_undoes_no_denial_removal_or_retraction(network, tmp_path, 
 
 async def test_damage_to_an_invitation_gives_no_other_role(network, tmp_path):
     async with network.node() as node, hosting(agent := await node.agent("host"), tmp_path) as host:
-        invitation, store, path = await host.invite(role="help"), host._door._store, tmp_path / HOST.file_name
+        invitation, store, path = (
+            await host.invite(role="help"),
+            host._admission._store,
+            tmp_path / HOST.file_name,
+        )
         await store.run(lambda db: db.executescript("PRAGMA wal_checkpoint(TRUNCATE)"), on_loop=True)
         with path.open("r+b") as file:
             file.seek(path.read_bytes().index(fingerprint(invitation) + b"help") + 32)
             file.write(b"lead")
         await store.run(lambda db: db.execute("PRAGMA shrink_memory"), on_loop=True)
         async with seated(await node.agent("member"), agent.aid, invitation):
-            assert [seat.role for seat in host.state.room_manager] == ["help"]
+            assert [seat.role for seat in host.state.seats] == ["help"]
 
 
 async def test_a_file_with_both_copies_of_a_key_damaged_is_refused_and_untouched(network, tmp_path):
@@ -274,7 +279,7 @@ async def test_a_file_with_both_copies_of_a_key_damaged_is_refused_and_untouched
 
 
 def test_a_file_whose_list_of_tables_is_damaged_is_refused_with_the_reason_given_once(tmp_path):
-    flips.read_rows(tmp_path, opening.NODE)
+    flips.read_rows(tmp_path, schema.NODE)
     data, refusals = (tmp_path / "node.db").read_bytes(), []
     page = data.index(b"CREATE TABLE agents") // 4096 * 4096
     for position in range(page, page + 12):  # the page's header, and where its first rows are
@@ -282,7 +287,7 @@ def test_a_file_whose_list_of_tables_is_damaged_is_refused_with_the_reason_given
         (damaged := bytearray(data))[position] ^= 0x10
         (folder / "node.db").write_bytes(damaged)
         try:
-            flips.read_rows(folder, opening.NODE)
+            flips.read_rows(folder, schema.NODE)
         except a2al.StorageFailed as error:
             refusals.append(str(error))
     assert max(refusal.count("database disk image is malformed") for refusal in refusals) == 1
@@ -291,14 +296,14 @@ def test_a_file_whose_list_of_tables_is_damaged_is_refused_with_the_reason_given
 @pytest.mark.scaled
 def test_no_lost_page_changes_a_row_silently(scale, tmp_path, caplog):
     sound = shutil.copytree(KEPT / "format-5" / "ada", tmp_path / "sound")
-    rows, data = flips.read_rows(sound, opening.NODE), (sound / "node.db").read_bytes()
+    rows, data = flips.read_rows(sound, schema.NODE), (sound / "node.db").read_bytes()
     repaired = 0
     for start in (starts := range(0, len(data), 4096 * scale(5, 1))):
         (folder := tmp_path / str(start)).mkdir()
         (folder / "node.db").write_bytes(data[:start] + bytes(4096) + data[start + 4096 :])
         caplog.clear()
         try:
-            assert flips.read_rows(folder, opening.NODE) == rows or "set aside" in caplog.text
+            assert flips.read_rows(folder, schema.NODE) == rows or "set aside" in caplog.text
             repaired += "is repaired" in caplog.text
         except a2al.StorageFailed:
             assert not (folder / "damaged").exists()

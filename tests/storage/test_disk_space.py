@@ -6,7 +6,8 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from a2al._db import opening, space
+from a2al._db import opening, vacuum
+from a2al._runtime import schema
 from tests.storage.test_data_folder import KEPT, connect
 from tests.support.agents import until
 
@@ -56,20 +57,20 @@ def files_limited_to(limit):
 
 
 def test_a_rewrite_that_finds_no_room_gives_back_what_it_took(tmp_path, caplog):
-    opening.Database(tmp_path, opening.NODE).close()
+    opening.Database(tmp_path, schema.NODE).close()
     with connect(path := tmp_path / "node.db") as db:
         db.executescript("PRAGMA auto_vacuum = NONE; VACUUM; CREATE TABLE filler (data)")
         db.executemany("INSERT INTO filler VALUES (?)", [(os.urandom(MIB),), (bytes(2 * MIB),)])
         db.executescript("DELETE FROM filler WHERE rowid = 2")
-    with files_limited_to(MIB), closing(opening.Database(tmp_path, opening.NODE)) as database:
+    with files_limited_to(MIB), closing(opening.Database(tmp_path, schema.NODE)) as database:
         assert size(tmp_path) == path.stat().st_size
-        assert not space.is_worth_reclaiming(database.connection)  # or every commit would try in vain
+        assert not vacuum.is_worth_reclaiming(database.connection)  # or every commit would try in vain
     assert "cannot give space back" in caplog.text
-    opening.Database(tmp_path, opening.NODE).close()
+    opening.Database(tmp_path, schema.NODE).close()
     assert size(tmp_path) < 2 * MIB
 
 
 def test_a_database_on_a_full_disk_can_be_read_and_so_backed_up(tmp_path):
-    opening.Database(tmp_path, opening.NODE).close()
-    with files_limited_to(0), closing(opening.Database(tmp_path, opening.NODE)) as database:
+    opening.Database(tmp_path, schema.NODE).close()
+    with files_limited_to(0), closing(opening.Database(tmp_path, schema.NODE)) as database:
         assert database.connection.execute("SELECT count(*) FROM agents").fetchone() == (0,)

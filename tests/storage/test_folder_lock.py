@@ -12,6 +12,7 @@ import pytest
 import a2al
 from a2al import blocking
 from a2al._db import opening
+from a2al._runtime import schema
 from tests.support import flips, released
 
 ROOT = Path(__file__).parents[2]
@@ -93,7 +94,7 @@ def test_a_node_that_copies_its_folder_keeps_out_ours_and_released_ones(release,
         assert run(OPEN_NODE, folder) == run(OPEN_NODE, folder, release) == "DataDirInUse"
         node.agent("ada").notes.send(peer, "after")
         crashed = shutil.copytree(folder, tmp_path / "crashed")
-    with closing(opening.Database(crashed, opening.NODE)) as database:
+    with closing(opening.Database(crashed, schema.NODE)) as database:
         assert database.connection.execute("SELECT count(*) FROM outbox").fetchone() == (2,)
 
 
@@ -115,14 +116,14 @@ def test_a_forked_child_neither_keeps_the_lock_nor_harms_the_file_as_it_exits(tm
     command = [sys.executable, "-c", FORK_AND_CRASH, str(tmp_path)]
     with subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE) as parent:
         assert parent.wait() == 0
-        with closing(opening.Database(tmp_path, opening.NODE)) as database:
+        with closing(opening.Database(tmp_path, schema.NODE)) as database:
             assert database.connection.execute("SELECT port FROM peers").fetchall() == [(1,), (2,)]
 
 
 @pytest.mark.skipif(not hasattr(os, "geteuid") or os.geteuid() != 0, reason="only root gives files away")
 def test_a_lock_file_that_root_makes_belongs_to_the_owner_of_the_database(tmp_path):
-    opening.Database(tmp_path, opening.NODE).close()
+    opening.Database(tmp_path, schema.NODE).close()
     (lock := tmp_path / "node.db.lock").unlink()
     os.chown(tmp_path / "node.db", 1234, 5678)
-    opening.Database(tmp_path, opening.NODE).close()
+    opening.Database(tmp_path, schema.NODE).close()
     assert (lock.stat().st_uid, lock.stat().st_gid) == (1234, 5678)

@@ -11,7 +11,8 @@ import anyio
 import anyio.lowlevel
 from attrs import evolve
 
-from a2al._base.environment import Worker, current_environment, wait_shielded
+from a2al._base.concurrency import wait_shielded
+from a2al._base.environment import Worker, current_environment
 from a2al.testing._simulator.gauges import leftovers
 from tests.support.agents import open_agent
 from tests.support.messages import befriend
@@ -217,7 +218,7 @@ class Stage:
                 await self.node.remove_agent(agent.name)
         await self.me.stop_serving()
         for agent in (self.me, self.bob, self.carol):
-            for seat in list(agent._services.room_manager._room_manager.values()):
+            for seat in list(agent._services.room_manager._rooms.values()):
                 await agent._services.room_manager.drop(seat).wait()  # one that is left would stay for days
             for delivery in await agent.outbox():
                 await delivery.wait()
@@ -241,7 +242,7 @@ class Stage:
         parts = self.me._services
         rooms = await query(self.node, "SELECT count(*) FROM rooms")
         assert [
-            (sum(bool(seat.replica.history.graph) for seat in parts.room_manager._room_manager.values()),)
+            (sum(bool(seat.replica.history.graph) for seat in parts.room_manager._rooms.values()),)
         ] == rooms
         kept = await query(self.node, "SELECT id, path FROM objects")
         assert {path for path in self._files() if path.suffix != ".part"} == {
@@ -255,8 +256,8 @@ class Stage:
         locks = [self.node._services.key_manager.turns._lock, parts.publications._turns._lock]
         locks += [*parts.objects._locks.values(), *parts.blob_store._copying.values()]
         assert not any(lock.locked() for lock in locks)
-        assert not parts.messaging._dispatcher._takers
-        assert not any(seat.joiners for seat in parts.room_manager._room_manager.values())
+        assert not parts.messaging._dispatcher._consumers
+        assert not any(seat.joiners for seat in parts.room_manager._rooms.values())
 
     async def _check_idle(self):
         """Upkeep shows for a moment, and a leak for good."""
@@ -266,7 +267,7 @@ class Stage:
             held += ["a worker"] * (len(self._workers) - 1)
             held += ["a file or socket"] * (len(os.listdir("/dev/fd")) - self._descriptors)
             held += ["a stream at the peer"] * len(self.bob._services.service._admitted)
-            held += ["a listener"] * (len(self.node._services.dht._listeners) - 1)
+            held += ["a listener"] * (len(self.node._services.dht._subscribers) - 1)
             if not held:
                 return
         raise AssertionError(f"The node still has {held}.")

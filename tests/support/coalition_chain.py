@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import a2al
 from a2al._app_support import canonical_json as documents
 from a2al.coalition import OwnerKey, Question
-from a2al.coalition._rules import cards, messages, shapes
+from a2al.coalition._rules import cards, messages, values
 from a2al.coalition._rules.chain import Chain
-from a2al.coalition._rules.signing import Key
+from a2al.coalition._rules.values import JwsKey
 
 LIST = {"items": [{"label": "bread"}]}
 
@@ -27,46 +27,48 @@ class Table:
         envelope = self.write("host", "charter", self.charter)
         self.chain = Chain(host.card, envelope, self.now)
         self.submit(envelope)
-        self.board = self.chain.board
+        self.log_state = self.chain.log_state
         for number in range(1, members + 1):
             self.send(by := f"p{number}", "join", self.joining(by, "help" if number > 1 else "lead"))
             self.decide(by, "charter", self.id)
 
     def new_id(self):
-        return shapes.ulid(self.now, self.random.randbytes(10))
+        return values.ulid(self.now, self.random.randbytes(10))
 
     def time(self, ahead=0):
         return documents.timestamp(self.now + ahead)
 
     def person(self, name):
         identity, is_host, seed = a2al.Identity.generate(), name == "host", self.random.randbytes(32)
-        key, url = Key.from_seed("host" if is_host else "agent", seed), cards.url_of(identity.aid)
+        key, url = JwsKey.from_seed("host" if is_host else "agent", seed), cards.url_of(identity.aid)
         tie = identity.sign(cards.tied_content(url, key.public), purpose=cards.TIE)
         card = cards.write(name, "host" if is_host else "member", key, "", tie)
-        voice, owner = messages.Voice(key, self.id, url, name), OwnerKey(self.random.randbytes(32))
-        self.people[name] = SimpleNamespace(aid=identity.aid, seed=seed, voice=voice, card=card, owner=owner)
+        signer, owner = messages.EnvelopeSigner(key, self.id, url, name), OwnerKey(self.random.randbytes(32))
+        self.people[name] = SimpleNamespace(
+            aid=identity.aid, seed=seed, signer=signer, card=card, owner=owner
+        )
         return self.people[name]
 
     def question(self, by, kind, id, revision=1, choice=None):
         content = {"options": [{"option_id": choice}]}
-        return Question(kind, "", content, id, revision, self.id, by, self.people[by].voice.card_url)
+        return Question(kind, "", content, id, revision, self.id, by, self.people[by].signer.card_url)
 
     def joining(self, by, role="help", owner=None):
         person = self.people.get(by) or self.person(by)
         proof = (owner or person.owner).approve(self.question(by, "join", self.id)).signed
         return {
-            "card_url": person.voice.card_url,
+            "card_url": person.signer.card_url,
             "roles_requested": [role],
             "surfaces": [],
             "vault": "local",
         } | proof
 
     def write(self, by, type, payload, **more):
-        return self.people[by].voice.write(type, payload, self.new_id(), **more)
+        return self.people[by].signer.write(type, payload, self.new_id(), **more)
 
     def submit(self, envelope):
         card = next(
-            (one.card for one in self.people.values() if one.voice.card_url == envelope["sender"]), None
+            (one.card for one in self.people.values() if one.signer.card_url == envelope["sender"]), None
         )
         if not self.chain.repeated(envelope):
             self.chain.append(self.chain.check(envelope, self.time(), card))

@@ -4,9 +4,10 @@ from random import Random
 
 import anyio
 
-from a2al.core import Commit, Dht, Instant, Record, Send, Signer, decode_message
+from a2al.core import Commit, Instant, Record, Send, Signer, decode_message
 from a2al.core.addresses import parse_address
 from a2al.core.dht import messages as m
+from a2al.core.dht.node_dht import NodeDht
 
 PUBLIC = ("198.51.100.1", 4121)
 
@@ -28,7 +29,7 @@ class Bench:
         self.random = Random(0)
         self.now = Instant(0.0, wall)
         self.node = node or self.signer()
-        self.dht = Dht(self.node, self.random, self.now)
+        self.dht = NodeDht(self.node, self.random, self.now)
         self.asker = self.signer()
         self.others = []  # outputs that are not datagrams
 

@@ -13,13 +13,14 @@ import anyio
 import a2al
 import a2al.testing
 from a2al._db import opening
+from a2al._runtime import schema
 from a2al.coalition._storage import HOST, MEMBER
 from a2al.tasks import Buyer, Ticket
-from a2al.tasks._books.schema import LAYOUT as BOOKS
+from a2al.tasks._db.schema import LAYOUT as BOOKS
 from tests.support import coalition_fixtures, write_node_fixture, write_seller_fixture
 from tests.support.tasks_fixtures import stall, trading
 
-LAYOUTS = {layout.file_name: layout for layout in (opening.NODE, BOOKS, HOST, MEMBER)}
+LAYOUTS = {layout.file_name: layout for layout in (schema.NODE, BOOKS, HOST, MEMBER)}
 SHARES = {"node.db": 10, "tasks.db": 3, "coalition-*.db": 3, "objects/*/*": 2, "master-keys/*": 2}
 
 

@@ -1,8 +1,8 @@
 """Writing a room's entries by hand, and replicas of them with no node."""
 
 from a2al.core import Signer
-from a2al.core.rooms.entries import Content, EntryHeader, target_body
-from a2al.core.rooms.history import History, State
+from a2al.core.rooms.entries import EntryContent, EntryHeader, target_body
+from a2al.core.rooms.history import EntryState, History
 
 
 def signer(name):
@@ -12,7 +12,7 @@ def signer(name):
 def write(author, kind, parents, *, about=None, ts=0, signed_by=None, **fields):
     fields |= {"body": target_body(about.aid)} if about else {}
     ids = tuple(getattr(parent, "id", parent) for parent in parents) or None
-    return Content(bytes(author.aid), ids, ts, kind, **fields).sign((signed_by or author).key)
+    return EntryContent(bytes(author.aid), ids, ts, kind, **fields).sign((signed_by or author).key)
 
 
 class Copy:
@@ -30,7 +30,7 @@ class Copy:
         return self
 
     def role(self, who):
-        return self.history.standing.role(bytes(who.aid))
+        return self.history.membership.role(bytes(who.aid))
 
     def shows(self, entry):
-        return self.history.states.get(entry.id) is State.SHOWN
+        return self.history.states.get(entry.id) is EntryState.SHOWN

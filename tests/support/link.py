@@ -33,7 +33,7 @@ class Link:
     def connect(self, source=CLIENT):
         connection = self.dial(source)
         while not any(isinstance(event, Welcomed) for event in self.step()):
-            assert not connection.engine.failure
+            assert not connection.failure
         return connection
 
     def step(self, latest=inf):

@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from a2al.core import cbor
 from a2al.core.identity import wallets
-from a2al.core.identity.aid import Kind
+from a2al.core.identity.aid import AidKind
 from tests.support.hosted import eventually
 
 HI = base64.b64encode(b"hi").decode()
@@ -141,7 +141,7 @@ def wallets_and_keys(a, b, names, address):
         call("proof", "a2al_ethereum_proof", ethereum_private_key_hex=secret, **times)
         message = call("delegation-message", "a2al_ethereum_delegation_message", **grant, **times)["message"]
         for text in ("something else", message):
-            signature = wallets.sign(Kind.ETHEREUM, bytes.fromhex(secret), text).hex()
+            signature = wallets.sign(AidKind.ETHEREUM, bytes.fromhex(secret), text).hex()
             call(
                 "register",
                 "a2al_ethereum_register",

@@ -7,7 +7,7 @@ import cbor2
 from wsproto import ConnectionType, WSConnection, events
 
 from a2al.core.addresses import parse_address
-from a2al.core.nat.signaling import room_of
+from a2al.core.nat.signaling import session_id_of
 
 
 class RawHubClient:
@@ -53,4 +53,4 @@ async def guest(hub, target, transport=None):
 
 
 def calling(caller, callee):
-    return f"/ice?room={room_of(caller, callee)}&target={callee}&caller={caller}"
+    return f"/ice?room={session_id_of(caller, callee)}&target={callee}&caller={caller}"

@@ -67,7 +67,7 @@ async def converse(ada, bob, eve):
     await (await ada.inbox.receive(reply_to=question.id)).done()
     await ada.chat(bob.aid).mark_read()
     await (await eve.notes.send(ada.aid, "polled")).wait()
-    await messages_admin.unread_notes(ada, finish=True)
+    await messages_admin.unread_notes(ada.inbox, finish=True)
     for text in ("held", "deferred", "unread"):
         await (await eve.notes.send(ada.aid, text, type=7)).wait()
     await ada.inbox.receive(hold=True)

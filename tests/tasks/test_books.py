@@ -14,8 +14,8 @@ import pytest
 
 import a2al
 from a2al.tasks import Buyer, NotVerified, Refused, Ticket, verify_ledger
-from a2al.tasks._books.schema import MIGRATIONS
-from a2al.tasks._evidence import line_hash
+from a2al.tasks._db.schema import MIGRATIONS
+from a2al.tasks._verify import line_hash
 from tests.support import write_seller_fixture
 from tests.support.agents import pair
 from tests.support.tasks_fixtures import ADMIN, events, market, refusal, stall, stranger, trading, verdict
@@ -130,7 +130,7 @@ async def test_admin_routes_need_the_token_and_strangers_need_a_key(network):
 
 
 async def test_the_ledger_is_exported_whole_and_a_change_to_it_is_detected(network, tmp_path, monkeypatch):
-    monkeypatch.setattr("a2al.tasks._books.ledger.PAGE_LINES", 7)
+    monkeypatch.setattr("a2al.tasks._db.shop.LEDGER_PAGE_LINES", 7)
     references = ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", "\r=1", " =1", 'a;=1,"b"\né']
     async with market(network, stall(), tmp_path) as m:
         assert (await m.http.get("/v1/ledger/export?format=json", headers=ADMIN)).json() == []

@@ -7,7 +7,7 @@ import pytest
 
 import a2al
 from a2al.tasks import Buyer, Ticket
-from a2al.tasks._books import quotes
+from a2al.tasks._db import quotas
 from tests.support.agents import nodes, until
 from tests.support.limits import lower
 from tests.support.tasks_fixtures import events, refusal, stall, trading
@@ -89,7 +89,7 @@ async def test_a_quote_lasts_its_15_minutes_whatever_the_clock_does(network):
 
 
 async def test_quotes_from_under_a_fast_clock_do_not_shut_their_caller_out(network, tmp_path, monkeypatch):
-    lower(monkeypatch, quotes, "FOR_ONE_MAX", 256, to=1)
+    lower(monkeypatch, quotas, "QUOTES_FOR_ONE_MAX", 256, to=1)
     async with network.node() as node:
         alice, bob = await node.agent("alice"), await node.agent("bob")
         network.set_clock(node, 365 * DAY)

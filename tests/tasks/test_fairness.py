@@ -7,8 +7,9 @@ from contextlib import asynccontextmanager
 import anyio
 import pytest
 
-from a2al.tasks import Buyer, Price, Seller, _desk
-from a2al.tasks._books import quotes
+from a2al.tasks import Buyer, Price, Seller
+from a2al.tasks._db import quotas
+from a2al.tasks._seller import intake
 from a2al.tasks._x402 import Payment, Requirement
 from tests.support.agents import local_node, until
 from tests.support.limits import lower
@@ -134,7 +135,7 @@ async def test_paid_tasks_go_first_and_free_ones_leave_them_places(network):
 
 @limit("A task")
 async def test_crashes_beside_a_free_task_do_not_count_against_a_paid_one(network, tmp_path, monkeypatch):
-    monkeypatch.setattr("a2al.tasks._books.queue.put_back_all", lambda db: None)  # as after a crash
+    monkeypatch.setattr("a2al.tasks._db.queue.requeue_running", lambda db: None)  # as after a crash
     async with network.node() as node:
         seller, bob = stall(sandbox=True), await node.agent("bob")
         for life in range(3):
@@ -151,8 +152,8 @@ async def test_crashes_beside_a_free_task_do_not_count_against_a_paid_one(networ
 
 @limit("Quotes")
 async def test_quotes_that_others_hold_do_not_keep_out_a_paid_one(network, monkeypatch):
-    lower(monkeypatch, quotes, "FOR_ONE_MAX", 256, to=2)
-    lower(monkeypatch, quotes, "IN_ALL_MAX", 100_000, to=3)
+    lower(monkeypatch, quotas, "QUOTES_FOR_ONE_MAX", 256, to=2)
+    lower(monkeypatch, quotas, "COOKIES_MAX", 100_000, to=3)
     async with selling(network, stall(sandbox=True)) as m, stranger(m.shop) as http:
         oldest = await m.other.quote("text.paid", HELLO)
         free = [await m.buyer.quote("text.shout", HELLO) for _ in range(2)]
@@ -196,7 +197,7 @@ async def test_one_caller_cannot_take_every_place_for_checking_payments(monkeypa
 
     release, real, statuses = threading.Event(), Payment.check_signature, []
     monkeypatch.setattr(Payment, "check_signature", slow)
-    lower(monkeypatch, _desk, "CHECKS_AT_ONCE", 256, to=2)
+    lower(monkeypatch, intake, "CHECKS_AT_ONCE", 256, to=2)
     async with (
         local_node() as node,
         stall(sandbox=True).open(await node.agent("bob"), None) as shop,

@@ -17,8 +17,8 @@ import pytest
 from attrs import evolve
 
 import a2al.httpx
-from a2al._app_support.http_service import persist
-from a2al.core.identity.secp256k1 import ORDER
+from a2al._app_support.http_service import retry_while_unavailable
+from a2al.core.identity.wallets import CURVE_ORDER
 from a2al.tasks import USDC_ON_BASE, Buyer, Payments, TooExpensive, Wallet, verify_deliverable, verify_ledger
 from a2al.tasks._x402 import header
 from tests.support import chain as chains
@@ -133,7 +133,7 @@ async def test_a_payment_that_is_not_exactly_right_is_refused(chain, tmp_path):
         good, high = await signed(), await signed()
         raw = bytes.fromhex(high["payload"]["signature"][2:])
         high["payload"]["signature"] = (
-            f"0x{raw[:32].hex()}{ORDER - int.from_bytes(raw[32:64]):064x}{55 - raw[64]:x}"
+            f"0x{raw[:32].hex()}{CURVE_ORDER - int.from_bytes(raw[32:64]):064x}{55 - raw[64]:x}"
         )
         for payment, words in [
             (await signed({"amount": str(PRICE - 1)}), "exactly"),
@@ -268,7 +268,7 @@ async def test_a_kill_with_a_task_at_each_stage_loses_none_and_charges_each_once
 async def test_kills_at_any_moment_charge_once_for_each_result(chain, tmp_path, scale):
     async def keep_buying():
         while lives:
-            quote = await persist(lambda: buyer.quote("echo", {"number": len(done)}))
+            quote = await retry_while_unavailable(lambda: buyer.quote("echo", {"number": len(done)}))
             done.append(await buyer.collect(await buyer.order(quote, max_price=1)))
 
     chain.fund((wallet := new_wallet(chain.token)).address, 10**9)

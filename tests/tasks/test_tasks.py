@@ -17,7 +17,7 @@ from attrs import evolve
 import a2al
 from a2al import tasks
 from a2al.tasks import Buyer, Job, NotVerified, Price, Seller, TaskFailed, Ticket, verify_deliverable
-from a2al.tasks._books import quotes
+from a2al.tasks._db import quotas
 from tests.support.agents import local_node, pair, until
 from tests.support.tasks_fixtures import (
     ADMIN_TOKEN,
@@ -236,9 +236,9 @@ async def test_a_quote_is_for_one_input_one_caller_and_fifteen_minutes(network, 
         assert await m.buyer.order(quote) == ticket and seller.runs == ["hello"]
         assert await refusal(Buyer(m.bob.aid, agent=m.bob).order(quote)) == "wrong_caller"
 
-        assert (quotes.FOR_ONE_MAX, quotes.IN_ALL_MAX) == (256, 100_000)
-        monkeypatch.setattr(quotes, "FOR_ONE_MAX", 2)
-        monkeypatch.setattr(quotes, "IN_ALL_MAX", 3)
+        assert (quotas.QUOTES_FOR_ONE_MAX, quotas.QUOTES_IN_ALL_MAX) == (256, 100_000)
+        monkeypatch.setattr(quotas, "QUOTES_FOR_ONE_MAX", 2)
+        monkeypatch.setattr(quotas, "COOKIES_MAX", 3)
         for buyer, count in ((m.buyer, 2), (Buyer(m.bob.aid, agent=m.bob), 1)):
             for _ in range(count):
                 await buyer.quote("text.shout", HELLO)
@@ -390,7 +390,7 @@ async def test_a_buyer_waits_out_a_restart_and_a_withdrawn_service_fails_its_tas
 
 @limit("A task")
 async def test_a_task_that_keeps_crashing_its_seller_is_given_up(network, tmp_path, monkeypatch):
-    monkeypatch.setattr("a2al.tasks._books.queue.put_back_all", lambda db: None)  # as after a crash
+    monkeypatch.setattr("a2al.tasks._db.queue.requeue_running", lambda db: None)  # as after a crash
     async with pair(network, None) as agents:
         async with trading(seller := stall(), *agents, tmp_path) as m:
             ticket = await m.buyer.order(await m.buyer.quote("text.shout", {"text": "", "seconds": 50}))
@@ -456,8 +456,8 @@ async def test_a_seller_that_is_set_up_wrongly_does_not_start(tmp_path, monkeypa
         monkeypatch.setenv("A2AL_ADMIN_TOKEN", ADMIN_TOKEN)
         async with plain.open(bob, tmp_path):
             await fails(plain, bob, tmp_path, a2al.DataDirInUse, "Another seller")
-        await fails(plain, await node.agent("eve"), tmp_path, ValueError, "has the books of")
-        await fails(stall(sandbox=True), bob, tmp_path, ValueError, "has real books")
+        await fails(plain, await node.agent("eve"), tmp_path, ValueError, "has the database of")
+        await fails(stall(sandbox=True), bob, tmp_path, ValueError, "has real sales")
         payments = tasks.Payments(
             token=tasks.USDC_ON_BASE, pay_to="0x" + "1" * 40, facilitator="http://127.0.0.1:9"
         )

@@ -13,7 +13,7 @@ from a2al._host import audience
 from a2al._host.errors import Refusal
 from a2al._host.host import Host
 from a2al._host.operations import Aid, Json, Operations
-from a2al._runtime.service.access_admin import Policy, policy_of
+from a2al._runtime.service.service_admin import Policy, policy_of
 
 SECRET_ID = "0" * 16
 
@@ -54,7 +54,7 @@ class ExportedRules(BaseModel, extra="forbid"):
 
 def exported_rules(me: Agent) -> Json:
     """What `ExportedRules` reads."""
-    policy = policy_of(me)
+    policy = policy_of(me.access)
     return {
         "default": "public" if policy.anyone else "deny",
         "allow": [*map(str, sorted(policy.allowed))],

@@ -14,7 +14,7 @@ from a2al._host.host import Host
 from a2al._host.operations import Json, Operations, rfc3339
 from a2al._runtime import network_admin
 from a2al._runtime.keys import keys_admin
-from a2al._runtime.service.access_admin import Policy, policy_of, replace_policy
+from a2al._runtime.service.service_admin import Policy, policy_of, replace_policy
 
 PROBE_S = 2.0
 
@@ -55,13 +55,13 @@ async def move_in(
         except InvalidIdentity as error:
             raise Refusal(409, str(error), code="invalid_identity") from error
         if rules and not known:
-            await replace_policy(me, rules)
-        has_other_rules = rules is not None and rules != policy_of(me)
+            await replace_policy(me.access, rules)
+        has_other_rules = rules is not None and rules != policy_of(me.access)
         await _change_service(host, me, None if has_other_rules else service or None, public)
     result = {
         "aid": str(me.aid),
         "status": "registered",
-        "published": network_admin.is_heard(host.node, me.aid),
+        "published": network_admin.is_findable(host.node, me.aid),
     }
     result |= await access.reach(host, me)
     return result | ({"kept_own_rules": True} if has_other_rules else {})
@@ -138,7 +138,7 @@ async def register_tool(
 
 async def _view(host: Host, me: Agent) -> Json:
     out = network_admin.published(host.node, me.aid)
-    record, heard = out.endpoint, out.heard_endpoint
+    record, heard = out.endpoint, out.findable_endpoint
     return {
         "aid": str(me.aid),
         "name": me.name,
@@ -225,7 +225,7 @@ async def probe(host: Host, me: Agent) -> Json:
     found: Json = {}
     if network_admin.published(
         host.node, me.aid
-    ).heard_endpoint:  # or the search would find only our own copy
+    ).findable_endpoint:  # or the search would find only our own copy
         with suppress(PeerNotFound):
             found = await finding.resolve(host, me.aid)
     return {

@@ -18,6 +18,7 @@ from a2al._host.host import Host
 from a2al._host.operations import Aid, Base64, Json, Operations, in_base64, rfc3339
 from a2al._host.tunnels import Kept
 from a2al._runtime import network_admin
+from a2al._runtime.service import service_admin
 
 FETCH_S = 30.0
 BODY_BYTES_MAX = 4 * 2**20
@@ -60,8 +61,8 @@ async def fetch(
         headers=[(name, value) for name, values in (headers or {}).items() for value in values],
         content=body_base64 or body_text.encode() or None,
     )
-    transport = network_admin.transport(
-        host.node, await _local(host, local_aid), remote_aid, access_token or None
+    transport = network_admin.calling_as(host.node, await _local(host, local_aid)).transport(
+        remote_aid, access_token or None
     )
     body, fields = bytearray(), dict[str, list[str]]()
     with anyio.fail_after(FETCH_S):
@@ -89,7 +90,9 @@ async def _open(
     me = await _local(host, local_aid)
     kept = Kept(me.aid if me else (await host.node.status()).aid, peer, idle_s, once)
     try:
-        await host.tunnels.open(kept, partial(network_admin.tunnel, host.node, me, peer, port, token or None))
+        await host.tunnels.open(
+            kept, partial(network_admin.calling_as(host.node, me).tunnel, peer, port, token or None)
+        )
     except AccessDenied:
         pass
     except OSError as error:
@@ -158,7 +161,7 @@ async def close_tunnel(host: Host, tunnel_id: str) -> Json:
 @operation("GET /sessions/{port}")
 async def session(host: Host, port: int) -> Json:
     for me in await host.node.agents():
-        if found := network_admin.session(me, port):
+        if found := service_admin.tcp_caller(network_admin.service_server(me), port):
             caller, key, meter = found
             return {
                 "caller_aid": str(caller),

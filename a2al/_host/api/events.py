@@ -6,7 +6,7 @@ import a2al
 from a2al import Agent
 from a2al._host.host import Host
 from a2al._host.operations import Count, Json, Operations, Wait
-from a2al._runtime.messages import messages_admin
+from a2al._runtime import node_admin
 
 PAGE = 256
 
@@ -15,9 +15,9 @@ operation = Operations()
 
 async def page(me: Agent, after: int) -> Json:
     """`last_seq` is where the next page starts. A cursor that is not known gives the oldest events kept."""
-    found = await messages_admin.event_page(me, after, PAGE)
+    found = await node_admin.event_page(me, after, PAGE)
     if truncated := after > found.last_seq or 0 < after < found.oldest_seq - 1:
-        found = await messages_admin.event_page(me, after := 0, PAGE)
+        found = await node_admin.event_page(me, after := 0, PAGE)
     events = [
         {"seq": event.seq, "ts": int(at * 1000), "type": named[0], "data": named[1]}
         for event, at in found.events
@@ -36,11 +36,11 @@ async def poll(host: Host, me: Agent, after_seq: Count = 0, wait_seconds: Wait =
     """
     deadline = anyio.current_time() + wait_seconds
     while True:
-        writes, result = messages_admin.writes(host.node), await page(me, after_seq)
+        writes, result = node_admin.writes(host.node), await page(me, after_seq)
         after_seq, left_s = result["last_seq"], deadline - anyio.current_time()
         if result["events"] or result["truncated"]:
             return result
-        if after_seq == messages_admin.last_event(me):
+        if after_seq == node_admin.last_event(me):
             if left_s <= 0 or host.stopping.is_set():
                 return result
             await host.changed(writes, left_s)

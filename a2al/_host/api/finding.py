@@ -46,12 +46,12 @@ def profile_view(profile: Profile) -> Json:
     return {name: value for name, value in said.items() if value}
 
 
-def is_made_up(out: network_admin.Published) -> bool:
+def is_made_up(out: network_admin.PublishedRecords) -> bool:
     """Whether the profile, if any, is only the one that a2ald makes from an agent's listings."""
     return out.profile is None or out.profile == Profile(out.profile.aid, **_summary(out))
 
 
-def _summary(out: network_admin.Published) -> Json:
+def _summary(out: network_admin.PublishedRecords) -> Json:
     protocols = {protocol for listing in out.listings for protocol in listing.protocols}
     return {"skills": sorted(listing.capability for listing in out.listings), "protocols": sorted(protocols)}
 

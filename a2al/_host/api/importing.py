@@ -30,7 +30,7 @@ async def agent(
     source, aid = _folder(folder), str(identity.aid)
     if identity.aid not in [one.aid for one in await host.node.agents()]:
         await _save_unfinished(host, {*host.settings.unfinished_imports, aid})
-    is_new, tally = await messages.bring(host.node, source, identity, acl.policy())
+    is_new, tally = await messages.import_agent(host.node, source, identity, acl.policy())
     return {"is_new": is_new, "is_unfinished": aid in host.settings.unfinished_imports, **_view(tally)}
 
 
@@ -44,7 +44,7 @@ async def finished(host: Host, me: Agent) -> Json:
 @operation("POST /host/import/rooms", needs_token=True, only_local=True)
 async def rooms(host: Host, me: Agent, folder: str) -> Json:
     """Give a local agent the rooms and files that it had in a2ald."""
-    tally, hidden = await importing_rooms.bring(host.node, me, _folder(folder))
+    tally, hidden = await importing_rooms.import_rooms(host.node, me, _folder(folder))
     return {"hidden": hidden, **_view(tally)}
 
 

@@ -10,8 +10,7 @@ from a2al._host.errors import Refusal
 from a2al._host.host import Host
 from a2al._host.operations import Json, Operations, rfc3339
 from a2al._host.version import VERSION
-from a2al._runtime import backup_admin, network_admin
-from a2al._runtime.messages import messages_admin
+from a2al._runtime import backup_admin, network_admin, node_admin
 
 TTL_S, RENEWAL_S = 3600, 1800
 _NO_UPDATES = {
@@ -38,12 +37,12 @@ operation = Operations()
 
 
 async def pending(host: Host) -> Json:
-    return {"pending": counts} if (counts := await messages_admin.pending(host.node)) else {}
+    return {"pending": counts} if (counts := await node_admin.pending(host.node)) else {}
 
 
 def publication(host: Host, me: Agent) -> Json:
     """For a result: whether other nodes have heard what the agent has out, and if not a `hint` of why."""
-    if network_admin.is_heard(host.node, me.aid):
+    if network_admin.is_findable(host.node, me.aid):
         return {"published": True}
     if network_admin.published(host.node, me.aid).endpoint is None:
         return {"published": False, "hint": "Not published: the agent's key cannot sign. Rotate it."}
@@ -81,7 +80,7 @@ async def status(host: Host) -> Json:
     """
     node, meters = await host.node.status(), [kept.meter for kept in host.tunnels.listed()]
     out = network_admin.published(host.node, node.aid)
-    record, heard = out.endpoint, out.heard_endpoint
+    record, heard = out.endpoint, out.findable_endpoint
     return {
         "node_aid": str(node.aid),
         "version": VERSION,

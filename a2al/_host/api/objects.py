@@ -10,7 +10,6 @@ from a2al._host.errors import Refusal
 from a2al._host.host import Host
 from a2al._host.operations import Base64, Json, Operations
 from a2al._runtime.objects import objects_admin
-from a2al._runtime.rooms import rooms_admin as rooms
 
 InFiles = Annotated[str, Field(description="A path inside a2al_status's `files_root`, or relative to it.")]
 Holder = Annotated[str, Field(description="An agent that has it. By default, whoever sent or posted it.")]
@@ -31,8 +30,8 @@ def view(me: Agent, ref: ObjectRef) -> Json:
 async def attachment(host: Host, me: Agent, path: str, id: str, name: str) -> ObjectRef | None:
     if path:
         return await me.objects.put(host.path(path), name=name or None)
-    if id and (held := await rooms.held(me, id)):
-        return ObjectRef(id, name or held[0].name)
+    if id and (held := await objects_admin.find_local(me.objects, id)):
+        return ObjectRef(id, name or held.ref.name)
     if id:
         raise Refusal(400, "object not held", "Put the object, or get it, before you refer to it.")
     return None
@@ -55,14 +54,14 @@ async def locate(host: Host, me: Agent, object_id: str, hint_aid: Holder = "") -
     """Say where an object is, without fetching it: available here, pending with a peer, or expired if nobody
     is known to have it.
     """
-    if held := await rooms.held(me, object_id):
+    if held := await objects_admin.find_local(me.objects, object_id):
         found = {
             "status": "available",
-            "path": objects_admin.as_text(held[1]),
-            "size": held[0].size,
+            "path": objects_admin.as_text(held.path),
+            "size": held.ref.size,
             "url": url(me.aid, object_id),
         }
-    elif holders := [AID(hint_aid)] if hint_aid else await rooms.holders(me, object_id):
+    elif holders := [AID(hint_aid)] if hint_aid else await objects_admin.sources(me.objects, object_id):
         found = {"status": "pending", "url": url(holders[0], object_id)}
     else:
         found = {"status": "expired"}
@@ -87,14 +86,14 @@ async def get(
     file, or a folder to use in place of received. No file is ever replaced.
     """
     holder = AID(hint_aid) if hint_aid else None
-    sender, ref = await objects_admin.named_by(me, object_id, holder, access_token)
+    sender, ref = await objects_admin.named_by(me.objects, object_id, holder, access_token)
     place = host.path(dest) if dest else host.files
     if place is None:
         path = await me.objects.get(ref)
     elif place == host.files:
-        path = await objects_admin.get_into(me, ref, host.path(f"{RECEIVED_FOLDER}/{sender}"))
+        path = await objects_admin.get_into(me.objects, ref, host.path(f"{RECEIVED_FOLDER}/{sender}"))
     elif place.is_dir() or dest.endswith(("/", os.sep)):
-        path = await objects_admin.get_into(me, ref, host.path(f"{place}/{sender}"))
+        path = await objects_admin.get_into(me.objects, ref, host.path(f"{place}/{sender}"))
     else:
-        path = await objects_admin.get_into(me, ref, place.parent, place.name)
+        path = await objects_admin.get_into(me.objects, ref, place.parent, place.name)
     return {"object_id": object_id, "path": objects_admin.as_text(path), "size": path.stat().st_size}

@@ -10,6 +10,7 @@ from a2al._host.api import objects
 from a2al._host.errors import Refusal
 from a2al._host.host import Host
 from a2al._host.operations import Aid, Base64, Count, Json, Operations, in_base64
+from a2al._runtime.objects import objects_admin
 from a2al._runtime.rooms import rooms_admin
 
 REST_PAGE_MAX, PAGE_MAX = 50, 500
@@ -39,10 +40,10 @@ async def _summary(room: Room) -> Json:
     return {
         "group_id": room.id,
         "title": room.title,
-        "creator": str(rooms_admin.read_link(room.link)[0]),
+        "creator": str(rooms_admin.link_creator(room.link)),
         "entry_count": status.entries,
         "member_count": len(await room.members()),
-        "last_activity_ms": (await rooms_admin.edge(room))[2],
+        "last_activity_ms": (await rooms_admin.graph_summary(room)).last_activity_ms,
         "unread_count": status.unread,
     }
 
@@ -86,10 +87,11 @@ async def join(
     """Join a room that a local agent was invited to, and fetch its history. A member must be awake. Check
     `is_member`: if it is false, `sync_error` says why, and nothing was joined.
     """
-    _, id = rooms_admin.read_link(link := link or f"a2al://{creator_aid}/groups/{group_id}")
+    link = link or f"a2al://{creator_aid}/groups/{group_id}"
+    id = rooms_admin.link_id(link)
     before = [(await room.status()).entries for room in await me.rooms.list() if room.id == id]
     if hints := [*map(AID, filter(None, [peer_aid, inviter_aid])), *member_hints]:
-        await rooms_admin.suggest_members(me, link, hints)
+        await rooms_admin.suggest_members(me.rooms, link, hints)
     try:
         status = await (await me.rooms.join(link)).status()
     except (NotAMember, PeerUnreachable) as error:
@@ -119,7 +121,7 @@ async def append(
 ) -> Json:
     """Write an entry in a room. It reaches each member when two of you are awake together."""
     room, body = await me.rooms.get(group_id), body or text.encode()
-    name, body = rooms_admin.read_descriptor(ref, body) if ref else ("", body)
+    name, body = objects_admin.read_descriptor(ref, body) if ref else ("", body)
     file = await objects.attachment(host, me, "", ref, name)
     entry = await room.append(body, kind=kind or "msg", to=to, reply_to=reply_to or None, file=file)
     return {"entry_id": entry.id, "seq": entry.seq}
@@ -183,7 +185,7 @@ async def entries(host: Host, me: Agent, group_id: GroupId, after_seq: Count = 0
 async def head(host: Host, me: Agent, group_id: GroupId) -> Json:
     """Show how far a room has got, without its content: its size, `max_seq`, and what is unread."""
     status = await (room := await me.rooms.get(group_id)).status()
-    heads, missing, _ = await rooms_admin.edge(room)
+    heads, missing, _ = await rooms_admin.graph_summary(room)
     counts = {"entry_count": status.entries, "max_seq": status.last_seq, "wanted_count": missing}
     return {"heads": heads, **counts, "read_cursor": status.cursor, "unread_count": status.unread}
 
@@ -248,7 +250,7 @@ def _view(entry: Entry, parents: list[str]) -> Json:
     body, file = entry.body, entry.file
     described = file and {"name": file.name, "size": file.size}
     if file and described and entry.kind == "file":
-        body = json.dumps(described | {"grant": rooms_admin.grant(file)}).encode()
+        body = json.dumps(described | {"grant": objects_admin.grant(file)}).encode()
     optional = {
         "parents": parents,
         "body": {"target_aid": str(entry.target)} if entry.target else in_base64(body),

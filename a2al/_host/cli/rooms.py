@@ -24,7 +24,7 @@ def _room_id(context: click.Context, parameter: click.Parameter, text: str | Non
     if "/" not in text:
         raise click.BadParameter("A room's id has 64 hexadecimal digits, as `a2al group list` shows it.")
     try:
-        return rooms_admin.read_link(text)[1]
+        return rooms_admin.link_id(text)
     except ValueError as error:
         raise click.BadParameter(str(error)) from error
 

@@ -16,7 +16,7 @@ from a2al._host.api import events
 from a2al._host.errors import Refusal, refusing
 from a2al._host.host import Host
 from a2al._host.operations import Json, rfc3339
-from a2al._runtime.messages import messages_admin
+from a2al._runtime import node_admin
 
 KEEPALIVE_S = 15.0
 CHANGES_APART_S = 0.2
@@ -33,38 +33,38 @@ async def _of_one(host: Host, request: Request) -> Response:
     cursor = request.headers.get("last-event-id") or request.query_params.get("last_event_id") or "0"
     if "after_seq" in request.query_params or not re.fullmatch("[0-9]{1,18}", cursor):
         raise Refusal(400, "bad cursor", "Give an event's number as `last_event_id`, or as Last-Event-ID.")
-    after = int(cursor) or messages_admin.last_event(me)
+    after = int(cursor) or node_admin.last_event(me)
 
     async def look() -> str:
         nonlocal after
         aiter(me.inbox)  # which raises once the agent has been removed
         frames = ""
-        while not frames and after != messages_admin.last_event(me):
+        while not frames and after != node_admin.last_event(me):
             after = (page := await events.page(me, after))["last_seq"]
             frames = _frame("log.truncated", {"oldest_seq": page["oldest_seq"]}) * page["truncated"]
             frames += "".join(f"id: {one['seq']}\n{_event(one)}" for one in _wanted(request, page))
         return frames
 
-    waiting = (await messages_admin.pending(host.node)).get(str(me.aid))
+    waiting = (await node_admin.pending(host.node)).get(str(me.aid))
     return _stream(
         host, "retry: 3000\n\n" + (_frame("pending", {str(me.aid): waiting}) if waiting else ""), look
     )
 
 
 async def _of_all(host: Host, request: Request) -> Response:
-    cursors = {me: messages_admin.last_event(me) for me in await host.node.agents()}
+    cursors = {me: node_admin.last_event(me) for me in await host.node.agents()}
 
     async def look() -> str:
         nonlocal cursors
         cursors, frames = {me: cursors.get(me, 0) for me in await host.node.agents()}, ""
         for me in cursors:
             with suppress(NodeClosed):
-                while cursors[me] < messages_admin.last_event(me):
+                while cursors[me] < node_admin.last_event(me):
                     cursors[me] = (page := await events.page(me, cursors[me]))["last_seq"]
                     frames += "".join(_event(one, aid=str(me.aid)) for one in _wanted(request, page))
         return frames
 
-    waiting = await messages_admin.pending(host.node)
+    waiting = await node_admin.pending(host.node)
     return _stream(host, _frame("pending", waiting) if waiting else "", look)
 
 
@@ -73,10 +73,10 @@ async def _changes(host: Host, request: Request) -> Response:
 
     async def look() -> str:
         nonlocal seen
-        if seen == messages_admin.writes(host.node):
+        if seen == node_admin.writes(host.node):
             return ""
         await anyio.sleep(CHANGES_APART_S)
-        return _frame("changed", {"writes": (seen := messages_admin.writes(host.node))})
+        return _frame("changed", {"writes": (seen := node_admin.writes(host.node))})
 
     return _stream(host, "", look)
 
@@ -89,7 +89,7 @@ def _stream(host: Host, opening: str, look: Callable[[], Awaitable[str]]) -> Res
         keepalive_at = anyio.current_time() + KEEPALIVE_S
         with suppress(NodeClosed):
             while not host.stopping.is_set():
-                writes = messages_admin.writes(host.node)
+                writes = node_admin.writes(host.node)
                 if due := await look():
                     yield due
                 elif (left_s := keepalive_at - anyio.current_time()) > 0:

@@ -15,7 +15,7 @@ from a2al._host.errors import Refusal, refusing
 from a2al._host.host import Host
 from a2al._host.web.rest import while_connected
 from a2al._runtime import network_admin
-from a2al._runtime.rooms import rooms_admin
+from a2al._runtime.objects import objects_admin
 
 UPLOAD_PREFIX = ".upload-"
 
@@ -38,7 +38,9 @@ async def _upload(host: Host, request: Request) -> Response:
             async for piece in request.stream():
                 await file.write(piece)
         return JSONResponse(
-            objects.view(me, await rooms_admin.put_copy(me, draft, request.query_params.get("name", "")))
+            objects.view(
+                me, await objects_admin.put_copy(me.objects, draft, request.query_params.get("name", ""))
+            )
         )
 
 
@@ -52,7 +54,9 @@ async def _download_from(host: Host, request: Request) -> Response:
     with refusing({}):
         holder, id = AID(request.path_params["holder"]), _id(request)
         for me in await host.node.agents():
-            if await rooms_admin.held(me, id) or holder in await rooms_admin.holders(me, id):
+            if await objects_admin.find_local(me.objects, id) or holder in await objects_admin.sources(
+                me.objects, id
+            ):
                 return await _send(request, me, id)
     raise Refusal(403, "forbidden", f"{holder} has offered that object to none of this node's agents.")
 
@@ -68,9 +72,9 @@ async def _send(request: Request, me: Agent, id: str) -> Response:
     """As a download, since the bytes may be a peer's page."""
 
     async def respond() -> Response:
-        if not (held := await rooms_admin.held(me, id)):
+        if not (held := await objects_admin.find_local(me.objects, id)):
             await me.objects.get(id)
-        if not (held := held or await rooms_admin.held(me, id)):
+        if not (held := held or await objects_admin.find_local(me.objects, id)):
             raise ObjectUnavailable(f"{id} was removed as it came.")
         headers = {
             "etag": f'"{id}"',
@@ -78,7 +82,7 @@ async def _send(request: Request, me: Agent, id: str) -> Response:
             "content-security-policy": "sandbox",
         }
         return FileResponse(
-            held[1], headers=headers, media_type="application/octet-stream", filename=held[0].name
+            held.path, headers=headers, media_type="application/octet-stream", filename=held.ref.name
         )
 
     return await while_connected(request, respond)

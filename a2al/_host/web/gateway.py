@@ -62,7 +62,11 @@ class _Relayed(StreamingResponse):
 
 async def _forward(host: Host, request: Request) -> Response:
     async def respond() -> Response:
-        answer = await network_admin.transport(host.node, None, peer, None).handle_async_request(outgoing)
+        answer = (
+            await network_admin.calling_as(host.node, None)
+            .transport(peer, None)
+            .handle_async_request(outgoing)
+        )
         if answer.status_code > 599:
             await answer.aclose()
             raise BadResponse(f"{peer} answered with the status {answer.status_code}.", peer)

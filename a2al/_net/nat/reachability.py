@@ -56,7 +56,7 @@ class ReachabilityMonitor:
         self._dht = net.dht
         self._quic = net.quic
         self._environment = net.environment
-        self._discovery = net.dht.machine.whereabouts
+        self._discovery = net.dht.machine.address_discovery
         self._traversal = traversal
         self._hub_client = hub_client
         self._seeds = seeds
@@ -97,7 +97,7 @@ class ReachabilityMonitor:
         """Have the router forward our port, and begin again at each `RemapPort`."""
 
         def report(address: Address | None) -> None:
-            self._discovery.mapped = address
+            self._discovery.handle_port_mapping(address)
             self._timer.wake()
 
         while True:
@@ -154,7 +154,7 @@ class ReachabilityMonitor:
                     logger.info(
                         "UDP is blocked, so the relay carries all" if is_relayed else "Trying UDP again"
                     )
-                    self._discovery.is_relayed = is_relayed
+                    self._discovery.handle_relayed(is_relayed)
                 case TrustUdp():
                     self._port.trust_udp()
                 case RemapPort():
@@ -167,7 +167,7 @@ class ReachabilityMonitor:
                     self._traversal.handle_moved()
                 case ProbeConnections():
                     for connection in self._quic.machine.connections:
-                        connection.doubt(now.mono)
+                        connection.probe_path(now)
                     self._quic.flush_soon()
                 case UseHubs(hubs):
                     self._hub_client.use(hubs)
@@ -179,10 +179,10 @@ class ReachabilityMonitor:
                     self._publish(output)
 
     def _publish(self, output: PublishReachability) -> None:
-        self._discovery.hubs = self._hub_client.held
-        self._discovery.reached = self._port.evidence.reached
-        self._discovery.seems_blocked = output.seems_blocked
+        self._discovery.handle_hubs(self._hub_client.held)
+        self._discovery.handle_reached(self._port.evidence.reached)
+        self._discovery.handle_seems_blocked(output.seems_blocked)
         with self._dht.act() as now:
-            self._dht.machine.follow_whereabouts(now)
+            self._dht.machine.update_location(now)
             if output.check_address:
                 self._dht.machine.check_address(now)

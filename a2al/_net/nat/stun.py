@@ -85,7 +85,7 @@ class StunDispatcher:
         if message.kind != StunKind.REQUEST:
             for listener in self._response_listeners:  # each knows its own transactions
                 listener(message, path)
-        elif self._rate_limiter.spend(origin(path.address), anyio.current_time()):
+        elif self._rate_limiter.try_acquire(origin(path.address), anyio.current_time()):
             self._handle_request(message, path)
 
     def _handle_request(self, request: StunMessage, path: Path) -> None:

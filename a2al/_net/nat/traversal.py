@@ -195,7 +195,8 @@ class TraversalManager:
     def _handle_connection(self, event: Greeted | Welcomed) -> None:
         connection = event.connection
         pair = connection.local, connection.peer.aid
-        connection.peer_relayed |= self._peer_relays.get(pair) == connection.address
+        if self._peer_relays.get(pair) == connection.address:
+            connection.handle_peer_relayed()
         self._incoming.handle_connected(pair, dialled=connection.dialled)
 
 
@@ -308,7 +309,7 @@ class SignalingSession:
     async def _gather_candidates(self, hub_address: Address) -> LocalCandidates:
         """Collect our addresses. If none is known in the hub's address family, ask the hub for one."""
         hub_host, _ = hub_address
-        candidates = self._net.dht.machine.whereabouts.vantage(scope(hub_host))
+        candidates = self._net.dht.machine.address_discovery.local_candidates(scope(hub_host))
         hub_is_ipv6 = ":" in hub_host
         if any((":" in host) == hub_is_ipv6 for host, _ in candidates.seen + candidates.own):
             return candidates

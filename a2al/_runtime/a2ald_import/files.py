@@ -23,7 +23,7 @@ from attrs import Factory, define, frozen
 from pydantic import BaseModel
 
 from a2al.core.cbor import DEPTH_MAX, Fields
-from a2al.core.dht.records import Record
+from a2al.core.dht.records import Record, record_from_fields
 from a2al.core.errors import InvalidAID, Malformed
 from a2al.core.identity.aid import AID, AID_BYTES
 from a2al.core.messages import envelopes
@@ -31,7 +31,7 @@ from a2al.core.messages.contacts import ContactState
 from a2al.core.messages.letters import INT64_MAX, Letter
 from a2al.core.objects.refs import object_id
 from a2al.core.rooms.entries import GENESIS, ID_BYTES, SignedEntry
-from a2al.core.rooms.links import Link
+from a2al.core.rooms.values import RoomLink
 
 T = TypeVar("T")
 
@@ -93,7 +93,7 @@ class SavedRoom:
     `wires` are its encoded entries in the order that a2ald stored them, and `read_ids` those marked read.
     """
 
-    link: Link
+    link: RoomLink
     wires: list[bytes]
     authors: set[bytes]
     read_ids: set[str]
@@ -159,7 +159,7 @@ class AgentFiles:
             if fields.sized(1, AID_BYTES) != bytes(self._aid):
                 return None
             return SavedNote(
-                Record.from_fields(fields.map(2)),
+                record_from_fields(fields.map(2)),
                 received_at=fields.uint(3),
                 is_read=bool(fields.get(5, int, 0)),
             )
@@ -242,7 +242,7 @@ class AgentFiles:
             return int.from_bytes(cursor, "little")
         return 0
 
-    def _link(self, folder: Path, entries: list[SignedEntry]) -> Link | None:
+    def _link(self, folder: Path, entries: list[SignedEntry]) -> RoomLink | None:
         """Find a room's link in meta.cbor or, if that is damaged, from its entries and its folder's name.
 
         Return None if neither tells, or if the two disagree on its creator.
@@ -251,14 +251,14 @@ class AgentFiles:
         path = folder / "meta.cbor"
         with self._counting_damage(path):
             fields = Fields.decode(_content(path))
-            link = Link(AID(fields.sized(3, AID_BYTES)), fields.sized(2, ID_BYTES))
+            link = RoomLink(AID(fields.sized(3, AID_BYTES)), fields.sized(2, ID_BYTES))
             if link.room.hex() != folder.name:
                 raise Malformed("it is of another room")
             return link if first in (None, link.creator) else None
         with suppress(ValueError):
             room = bytes.fromhex(folder.name)
             if first and len(room) == ID_BYTES:
-                return Link(first, room)
+                return RoomLink(first, room)
         return None
 
     def _items(self, path: Path, kind: str, read: Callable[[int, Fields], T], under: int = 0) -> list[T]:

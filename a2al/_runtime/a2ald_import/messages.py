@@ -28,7 +28,7 @@ from a2al._runtime.node import Node
 from a2al._runtime.objects import objects_sql
 from a2al._runtime.registry import _Saved
 from a2al._runtime.rooms import rooms_sql
-from a2al._runtime.service import access_sql
+from a2al._runtime.service.access import save_policy
 from a2al.core.access import Policy
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID
@@ -114,7 +114,7 @@ async def _add_agent(
     def save(db: Connection) -> Tally:
         nonlocal saved
         keys_sql.add(db, name, signer)
-        access_sql.save(db, signer.aid, Policy(), policy)
+        save_policy(db, signer.aid, Policy(), policy)
         # The agent has no store yet, and no running part to tell of the commit.
         tx = MessageTransaction(Transaction(db, signer.aid, reading, services.environment.random))
         tally = work(tx)

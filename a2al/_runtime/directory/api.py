@@ -6,7 +6,7 @@ from typing import Any, final
 from a2al._base import arguments
 from a2al._base.arguments import as_bytes, mapping, quoted, text, texts
 from a2al._base.concurrency import with_checkpoints
-from a2al._base.forks import Origin
+from a2al._base.forks import OwningProcess
 from a2al._net.dht import DhtDriver
 from a2al._net.failures import not_found
 from a2al._runtime.context import AgentContext
@@ -94,7 +94,7 @@ class Records:
     """
 
     def __init__(self, agent_context: AgentContext, publications: Publications, dht: DhtDriver) -> None:
-        self._origin = Origin()
+        self._origin = OwningProcess()
         self._agent_context = agent_context
         self._publications = publications
         self._dht = dht

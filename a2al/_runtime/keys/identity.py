@@ -17,8 +17,8 @@ from a2al._base.folder_sync import sync_folder
 from a2al.core import arguments
 from a2al.core.errors import InvalidIdentity
 from a2al.core.identity import files, signatures
-from a2al.core.identity.aid import AID, Kind
-from a2al.core.identity.delegation import Delegation, Master, read_proof, verify_proof
+from a2al.core.identity.aid import AID, AidKind
+from a2al.core.identity.delegation import Delegation, MasterSecret, read_proof, verify_proof
 from a2al.core.identity.keys import Signer, SigningKey
 from a2al.core.identity.wallets import SIGNATURE_BYTES
 
@@ -107,10 +107,10 @@ def verify_signature(signer: AID | str, content: bytes, signature: str, *, purpo
 class MasterKey:
     """The key that an AID is made from. It is needed only to issue identities, so it can live offline."""
 
-    _master: Master
+    _master: MasterSecret
 
     def __attrs_post_init__(self) -> None:
-        if not isinstance(self._master, Master):
+        if not isinstance(self._master, MasterSecret):
             raise TypeError("A MasterKey comes from `MasterKey.generate` or `MasterKey.load`.")
 
     @classmethod
@@ -118,7 +118,9 @@ class MasterKey:
         """A new key, and so a new AID of that kind."""
         if kind not in ("native", "ethereum", "paralism"):
             raise ValueError(f"The kind {arguments.quoted(kind)} is not 'native', 'ethereum' or 'paralism'.")
-        return cls(Master.from_secret(Kind[kind.upper()], current_environment.get().random.randbytes(32)))
+        return cls(
+            MasterSecret.from_secret(AidKind[kind.upper()], current_environment.get().random.randbytes(32))
+        )
 
     @classmethod
     def load(cls, path: StrPath, *, password: str | None = None) -> Self:
@@ -160,7 +162,7 @@ class WalletRequest:
         self, wallet: AID | str, *, lifetime: float | None = None, replacing: Identity | None = None
     ) -> None:
         self._key, self._grant = _draft_grant(AID(wallet), lifetime, replacing)
-        if self._grant.kind is Kind.NATIVE:
+        if self._grant.kind is AidKind.NATIVE:
             raise InvalidIdentity(f"{self._grant.aid} is not a wallet's address. Use its `MasterKey`.")
 
     @property

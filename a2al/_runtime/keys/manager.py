@@ -23,8 +23,7 @@ from a2al.core.dht.records import RecordType
 from a2al.core.errors import InvalidIdentity
 from a2al.core.identity import dating
 from a2al.core.identity.aid import node_id
-from a2al.core.identity.delegation import Delegation, is_ahead, read_proof
-from a2al.core.identity.verifier import DelegationVerifier
+from a2al.core.identity.delegation import Delegation, DelegationVerifier, is_ahead, read_proof
 
 logger = logging.getLogger("a2al.agents")
 
@@ -98,7 +97,7 @@ class KeyManager:
                 issued_at = dating.date_after(known, self._environment.wall())
                 signer = proved(signer, dating.redated(read_proof(signer.proof), issued_at), master)
         self._check_usable(grant := read_proof(signer.proof), known)
-        later = dating.grant_for_later(grant, known)
+        later = dating.delegation_for_later(grant, known)
         spare = proved(signer, later, master) if later and master else None
         await self.redater.switch(agent_context, signer, spare, known)
         if later:

@@ -19,9 +19,8 @@ from a2al._runtime.keys.identity import MasterKey
 from a2al._runtime.keys.master_keys import MasterKeys
 from a2al.core.errors import InvalidIdentity
 from a2al.core.identity import dating
-from a2al.core.identity.delegation import Delegation, is_ahead
+from a2al.core.identity.delegation import Delegation, DelegationVerifier, is_ahead
 from a2al.core.identity.keys import Signer
-from a2al.core.identity.verifier import DelegationVerifier
 
 VERDICT_S = 10.0  # how long peers are given, from a start or a step, to judge our clock
 LOOK_S = 60.0  # a proof's date arrives by the wall clock, which runs on while the machine sleeps
@@ -98,14 +97,14 @@ class Redater:
     async def redate(self, agent_context: AgentContext) -> None:
         """Call it in a turn. Peers that dispute our clock can stop all but a move to a later proof."""
         current, *retired = known = await self.known(agent_context)
-        wanted = dating.grant_for_now(current, retired, self._wall())
+        wanted = dating.delegation_for_now(current, retired, self._wall())
         if wanted.issued_at < current.issued_at:
             await self.await_verdict()
             if self._clock.is_wrong:
                 return
         wall = self._wall()
         try:
-            await self._move_to(agent_context, dating.grant_for_now(current, retired, wall), known)
+            await self._move_to(agent_context, dating.delegation_for_now(current, retired, wall), known)
         except (InvalidIdentity, OSError) as error:
             self._warn(agent_context, known, error)
             return  # to be tried again, since the master key may be put back
@@ -153,7 +152,7 @@ class Redater:
             )
         elif wanted != agent_context.grant:
             await self.switch(agent_context, evolve(agent_context.signer, proof=wanted.proof), None, known)
-        if later := dating.grant_for_later(wanted, known):
+        if later := dating.delegation_for_later(wanted, known):
             spare = proved(agent_context.signer, later, await self._masters.find(agent_context.aid))
             await self._store.run(partial(proofs_sql.switch, signer=agent_context.signer, spare=spare))
             known.append(later)

@@ -25,7 +25,7 @@ from a2al._runtime.mailbox import mailbox_sql
 from a2al._runtime.mailbox.mailbox_sql import ListedParcel, StoredRelease
 from a2al._runtime.mailbox.server import MailboxServer, to_release
 from a2al.core.addresses import Address, origin
-from a2al.core.dht.messages import Contact
+from a2al.core.dht.messages import NodeContact
 from a2al.core.dht.outputs import MAILBOX_COPIES
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID, node_id
@@ -54,7 +54,7 @@ class _CopyJob:
     """One attempt to bring another mailbox up to date for one recipient, as of the tracker's `revision`."""
 
     recipient: AID
-    contact: Contact
+    contact: NodeContact
     tracker: CopyTracker
     revision: int
     offered_through: int  # the number of the last parcel that it has been offered
@@ -89,23 +89,23 @@ class MailHandover:
             while True:
                 await self._check_timer.wait()
                 now = anyio.current_time()
-                if contacts_version == self._dht.machine.fellows.version:
+                if contacts_version == self._dht.machine.replica_peers.version:
                     due = self._state.due(since=checked_at, now=now)
                 else:
-                    contacts_version = self._dht.machine.fellows.version
+                    contacts_version = self._dht.machine.replica_peers.version
                     due = list(self._mailbox.recipients)
                 checked_at = now
                 if due:
                     await self._copy_all(due, RECIPIENTS_AT_ONCE)
                 self._state.keep_only(self._mailbox.recipients)
-                self._dht.machine.fellows.handle_mail_holders(self._state.other_holders())
+                self._dht.machine.replica_peers.handle_mail_holders(self._state.other_holders())
                 interval_s = uniform(CHECK_INTERVAL_MIN_S, CHECK_INTERVAL_MAX_S)
                 self._check_timer.wake_by(anyio.current_time() + interval_s)
 
     async def leave(self, quic: QuicDriver) -> None:
         """Hand on the mail and the records that this node holds, for as long as others are taking them."""
         machine = self._dht.machine
-        has_records = machine.handover.has_news_for_others(self._clock.read().wall)
+        has_records = machine.handover.has_records_to_hand_over(self._clock.read().wall)
         if not machine.contacts or not (has_records or self._with_parcels()):
             return
         self._copying_scope.cancel()
@@ -114,7 +114,7 @@ class MailHandover:
                 await self._carry_out(step)
         if count := len(self._without_other_copy()):
             # The last node of a network has nobody to hand on to, and nobody to serve.
-            is_last = not any(map(machine.fellows.is_answering, machine.contacts))
+            is_last = not any(map(machine.replica_peers.is_answering, machine.contacts))
             level = logging.INFO if self._mailbox.on_disk or is_last else logging.WARNING
             logger.log(level, "The node closed before it could hand on the mail of %d absent agents.", count)
 
@@ -125,7 +125,7 @@ class MailHandover:
             case CloseStep.COPY_ALL_MAIL:
                 await self._copy_before_closing(self._with_parcels())
             case CloseStep.WAIT_FOR_SLOW_NODES:
-                await self._dht.roll_called()
+                await self._dht.liveness_checked()
             case CloseStep.COPY_SOLE_MAIL:
                 await self._copy_before_closing(self._without_other_copy())
             case CloseStep.WAIT_FOR_RECORDS:
@@ -150,7 +150,7 @@ class MailHandover:
     def _without_other_copy(self) -> list[AID]:
         machine = self._dht.machine
         return self._state.without_other_copy(
-            self._with_parcels(), machine.fellows.is_answering, machine.fellows.is_contact
+            self._with_parcels(), machine.replica_peers.is_answering, machine.replica_peers.is_contact
         )
 
     def _handle_contacts(self) -> None:
@@ -180,9 +180,9 @@ class MailHandover:
         machine = self._dht.machine
         tracker = self._state.tracker(recipient)
         choose = partial(
-            machine.fellows.mailboxes_for, node_id(recipient), avoid_slow=self._state.avoids_slow
+            machine.replica_peers.mailboxes_for, node_id(recipient), avoid_slow=self._state.avoids_slow
         )
-        while behind := tracker.behind(choose, machine.fellows.is_contact, anyio.current_time()):
+        while behind := tracker.behind(choose, machine.replica_peers.is_contact, anyio.current_time()):
             jobs = [
                 _CopyJob(recipient, contact, tracker, tracker.revision, tracker.last_parcel(contact))
                 for contact in behind
@@ -201,7 +201,7 @@ class MailHandover:
         except FAILURES as error:
             logger.info("The mailbox at %s took no copies: %r", job.contact.aid, error)
             with self._dht.act() as now:
-                self._dht.machine.greet([job.contact], now)  # it may have left
+                self._dht.machine.ping([job.contact], now)  # it may have left
         job.has_failed = True
         job.tracker.handle_failure(job.contact, anyio.current_time())
 
@@ -272,7 +272,7 @@ class MailHandover:
             return False
         return record.aid == sender
 
-    async def _request(self, contact: Contact, question: OfferRequest | CopyRequest) -> LackingReply:
+    async def _request(self, contact: NodeContact, question: OfferRequest | CopyRequest) -> LackingReply:
         fields = question.fields()
         reply = await request(
             self._pool,

@@ -13,7 +13,7 @@ from sqlite3 import Connection
 
 from attrs import field, frozen
 
-from a2al._net.networks_sql import PRESENT
+from a2al._net.node_state_sql import PRESENT
 from a2al.core.identity.aid import AID
 from a2al.core.messages import handover, mailbox, routes
 from a2al.core.messages.mailbox import PAGE_PARCELS_MAX, MailboxUsage, Parcel, ParcelPage

@@ -13,8 +13,8 @@ from attrs import evolve, frozen
 
 from a2al._base.concurrency import WakeTimer
 from a2al._base.errors import StorageFailed
-from a2al._db.database import Job, Store
-from a2al._net import networks_sql
+from a2al._db.database import Store, StoreJob
+from a2al._net import node_state_sql
 from a2al._net.dht import DhtDriver
 from a2al._net.quic import SAME_NODE
 from a2al._net.rpc import answer, read_frame
@@ -27,7 +27,7 @@ from a2al.core.addresses import Address, origin
 from a2al.core.dht.records import Record
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID, node_id
-from a2al.core.identity.verifier import DelegationVerifier, WalletChecks
+from a2al.core.identity.delegation import DelegationVerifier, WalletProofLimiter
 from a2al.core.messages import handover, mailbox, routes
 from a2al.core.messages.handover import ReleaseLimiter
 from a2al.core.messages.letters import LIFETIME_S
@@ -106,7 +106,7 @@ class MailboxServer:
         self._store = store
         self._dht = dht
         self._verifier = verifier
-        self._wallet_checks = WalletChecks(verifier)
+        self._wallet_checks = WalletProofLimiter(verifier)
         self._release_limiter = ReleaseLimiter()
         self._clock = clock
         self._sweep_timer = WakeTimer()
@@ -310,7 +310,7 @@ class MailboxServer:
                 has_other_networks_parcels=mailbox_sql.has_parcels(db, recipient, from_other_networks=True),
             )
 
-        def announce(job: Job[_Committed[T]]) -> None:
+        def announce(job: StoreJob[_Committed[T]]) -> None:
             if job.error is not None:
                 return
             committed: _Committed[T] = job.result
@@ -323,7 +323,7 @@ class MailboxServer:
             elif committed.has_changed and on_change:
                 on_change()
 
-        return (await self._store.submit(Job(transact, announce)).wait()).result
+        return (await self._store.submit(StoreJob(transact, announce)).wait()).result
 
     def _announce_parcels(self, recipient: AID, sender_at: Address | None) -> None:
         with self._dht.act() as now:
@@ -338,14 +338,14 @@ class MailboxServer:
         def work(db: Connection) -> _Recipients:
             if reading.can_expire(LIFETIME_S):
                 mailbox_sql.expire(db, reading.wall)
-                networks_sql.expire_others(db, reading.wall)
+                node_state_sql.expire_other_networks(db, reading.wall)
             return _Recipients(
                 with_parcels=mailbox_sql.recipients_with_parcels(db),
                 with_other_networks_parcels=mailbox_sql.recipients_with_parcels(db, from_other_networks=True),
                 with_releases=mailbox_sql.recipients_with_releases(db),
             )
 
-        def announce(job: Job[_Recipients]) -> None:
+        def announce(job: StoreJob[_Recipients]) -> None:
             if job.error is None:
                 found: _Recipients = job.result
                 self._dht.machine.responder.handle_parcel_keys(
@@ -353,7 +353,7 @@ class MailboxServer:
                 )
                 self.recipients = dict.fromkeys([*found.with_parcels, *found.with_releases])
 
-        await self._store.submit(Job(work, announce)).wait()
+        await self._store.submit(StoreJob(work, announce)).wait()
 
 
 def to_release(stored: StoredRelease, reading: ClockReading) -> Release:

@@ -4,7 +4,7 @@ from a2al._runtime.agent_store import Transaction
 from a2al._runtime.messages import peers_sql
 from a2al._runtime.objects.store import ObjectReferrer
 from a2al.core.identity.aid import AID
-from a2al.core.messages.roster import ContactState
+from a2al.core.messages.contacts import ContactState
 from a2al.core.objects.refs import Attachment, ObjectOffer
 
 

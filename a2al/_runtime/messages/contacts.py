@@ -249,7 +249,7 @@ class Contacts:
     @property
     def _is_private(self) -> bool:
         """Whether this node has a network key."""
-        return self._dht.port.cipher is not None
+        return self._dht.mux.cipher is not None
 
     @property
     def _own_name(self) -> str:
@@ -257,7 +257,9 @@ class Contacts:
 
     @property
     def _own_introduction(self) -> Introduction:
-        return Introduction(tuple(self._dht.machine.endpoints), tuple(self._dht.machine.whereabouts.hubs))
+        return Introduction(
+            tuple(self._dht.machine.endpoints), tuple(self._dht.machine.address_discovery.hubs)
+        )
 
     def _check_redeemable(self, invite: Invite) -> None:
         """Raise `InvalidInvite` for the faults that can be told without asking the invite's maker."""

@@ -26,9 +26,8 @@ from a2al.core.dht.records import Record
 from a2al.core.errors import Malformed
 from a2al.core.events import ChatReceived, ChatUnread, ContactRequested, NoteReceived
 from a2al.core.identity.aid import AID
-from a2al.core.identity.delegation import Delegation
+from a2al.core.identity.delegation import Delegation, DelegationVerifier
 from a2al.core.identity.hashes import sha256
-from a2al.core.identity.verifier import DelegationVerifier
 from a2al.core.messages import contacts, envelopes, intake, letters, notes, routes
 from a2al.core.messages.contacts import ContactState, Introduction, Transition
 from a2al.core.messages.envelopes import ContactRequest
@@ -36,7 +35,7 @@ from a2al.core.messages.intake import InboxUsage, IntakeFacts, RequestChecks
 from a2al.core.messages.letters import MESSAGE_KINDS, Batch, Letter, LetterKind, LetterReceipt, LetterVerdict
 from a2al.core.messages.routes import Route
 from a2al.core.nat.signaling import Hub
-from a2al.core.rooms.links import Invitation
+from a2al.core.rooms.values import Invitation
 
 # The values of `Arrival.source`, which users see as `NoteReceived.source`.
 DIRECT = "direct"

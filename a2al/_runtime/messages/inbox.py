@@ -14,8 +14,8 @@ from attrs import Factory, define, evolve, field, frozen
 from a2al._base import arguments
 from a2al._base.concurrency import Notifier, WakeTimer
 from a2al._base.errors import AnswerTaken, NoAnswer, NodeClosed, StorageFailed
-from a2al._base.forks import Origin
-from a2al._db.database import Job
+from a2al._base.forks import OwningProcess
+from a2al._db.database import StoreJob
 from a2al._runtime.messages import history_sql, inbox_sql
 from a2al._runtime.messages.inbox_sql import InboxRow, InboxState
 from a2al._runtime.messages.outbox import (
@@ -34,7 +34,7 @@ from a2al.core.identity.aid import AID
 from a2al.core.messages.delivery import GIVEN_UP, DeliveryStatus
 from a2al.core.messages.letters import TEXT_NOTE, LetterKind
 from a2al.core.objects.refs import ObjectRef, attached
-from a2al.core.rooms.links import Invitation
+from a2al.core.rooms.values import Invitation
 
 DEFER_BACKOFF = Backoff(first_s=1.0, max_s=3600.0)
 CLOCK_CHECK_S = 60.0  # a deferred message is due by the wall clock, which may jump
@@ -153,7 +153,7 @@ class Inbox:
 
     def __init__(self, store: MessageStore, dispatcher: "Dispatcher", outbox: Outbox) -> None:
         self._store = store
-        self._origin = Origin()
+        self._origin = OwningProcess()
         self._dispatcher = dispatcher
         self._outbox = outbox
 
@@ -332,7 +332,7 @@ class Dispatcher:
         for consumer in self._consumers:
             consumer.changed.notify()
 
-    def _finish_round(self, consumers: list[_Consumer], job: Job[_RoundResult]) -> None:
+    def _finish_round(self, consumers: list[_Consumer], job: StoreJob[_RoundResult]) -> None:
         result: _RoundResult = _RoundResult(dict.fromkeys(consumers, job.error)) if job.error else job.result
         outcomes = result.outcomes
         self._give_back([outcomes[consumer] for consumer in outcomes if consumer not in self._consumers])
@@ -363,7 +363,7 @@ class Dispatcher:
             for row in rows:
                 inbox_sql.set_state(tx.db, tx.agent, row.position, "unread", row.attempts - 1)
 
-        def log_failure(job: Job[None]) -> None:
+        def log_failure(job: StoreJob[None]) -> None:
             if isinstance(job.error, StorageFailed):
                 logger.error("%d messages stay taken, and `inbox.list` has them. %s", len(rows), job.error)
 

@@ -107,7 +107,7 @@ class Messaging:
         self._task_scope.start(self.delivery_manager.keep_releasing_receipts)
         self._task_scope.start(self._sweeper.keep_sweeping)
         self._task_scope.enter(
-            self._delivery_network.dht.watching(node_id(self._aid), self._handle_dht_event)
+            self._delivery_network.dht.subscribed(node_id(self._aid), self._handle_dht_event)
         )
         for peer, urgent in state.waiting.items():
             self.delivery_manager.wake(peer, urgent=urgent)

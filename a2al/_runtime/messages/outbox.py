@@ -14,7 +14,7 @@ from attrs import Factory, define, evolve, field, frozen
 from a2al._base import arguments
 from a2al._base.concurrency import Notifier
 from a2al._base.errors import DeliveryFailed
-from a2al._db.opening import Losses
+from a2al._db.opening import LostRows
 from a2al._runtime.agent_store import Transaction
 from a2al._runtime.messages import history_sql, outbox_sql, transactions
 from a2al._runtime.messages.history_sql import SentLetter
@@ -179,7 +179,7 @@ class Outbox:
         for watch in self._watches.values():
             watch.changed.notify()
 
-    def _handle_loss(self, lost: Losses) -> None:
+    def _handle_loss(self, lost: LostRows) -> None:
         """Tell those who wait for a letter that a repair of the database has marked as failed."""
         watched = list(self._watches)
 

@@ -112,7 +112,7 @@ class MailboxPoller:
 
     async def keep_listening(self) -> None:
         """Subscribe to the agent's key, and take the notes that holders push."""
-        with self._dht.watching(self._key, self._handle_dht_event):
+        with self._dht.subscribed(self._key, self._handle_dht_event):
             while True:
                 await self._push_timer.wait()
                 pushed = self._pushed
@@ -145,8 +145,8 @@ class MailboxPoller:
         if anyio.current_time() >= self._reread_at:
             self._read_states = {}
             self._reread_at = math.inf
-        async with self._dht.polls:
-            result = await self._dht.survey(self._key, RecordType.NOTE)
+        async with self._dht.poll_slots:
+            result = await self._dht.search_in_full(self._key, RecordType.NOTE)
         await self._take_notes(found.verified.record for found in result.sightings)
         holders = [
             _Mailbox(other.contact.aid, other.contact.address, bool(other.features & Features.HANDOVER))

@@ -14,7 +14,7 @@ import anyio
 from attrs import Factory, frozen
 
 from a2al._base.concurrency import Notifier, TaskScope, WakeTimer
-from a2al._db.database import Job
+from a2al._db.database import StoreJob
 from a2al._net.dht import DhtDriver
 from a2al._net.dialler import Dialler
 from a2al._net.pool import Pool
@@ -30,8 +30,7 @@ from a2al.core.dht.outputs import RecordPushed, SubscriptionEvent
 from a2al.core.dht.records import RecordType
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID, node_id
-from a2al.core.identity.delegation import Delegation
-from a2al.core.identity.verifier import DelegationVerifier
+from a2al.core.identity.delegation import Delegation, DelegationVerifier
 from a2al.core.machine import Instant
 from a2al.core.messages import envelopes, letters, notes
 from a2al.core.messages.delivery import (
@@ -270,7 +269,7 @@ class _PeerSender:
     async def _read_backlog(self) -> Backlog:
         """Return the next batch. An empty one comes only from the cache, which has heard of every commit."""
 
-        def fill_cache(job: Job[Backlog]) -> None:
+        def fill_cache(job: StoreJob[Backlog]) -> None:
             if job.error is None:
                 self._cache.reset(job.result)
 
@@ -286,7 +285,7 @@ class _PeerSender:
         outcome = HoldersOutcome()
         if self._scheduler.wants_subscription and not self._is_subscribed:
             self._is_subscribed = True
-            subscription = self._network.dht.watching(node_id(self._peer), self._handle_dht_event)
+            subscription = self._network.dht.subscribed(node_id(self._peer), self._handle_dht_event)
             self._subscription.enter_context(subscription)
         try:
             if not self._network.dialler.quic.machine.hosts(self._peer):  # a local agent needs no holder
@@ -334,7 +333,7 @@ class DirectSender:
         if self._stream is None:
             return False
         before = self._moved_bytes
-        self._moved_bytes = self._stream.connection.engine.moved_bytes
+        self._moved_bytes = self._stream.connection.moved_bytes
         return self._moved_bytes - before >= MOVING_BYTES_MIN
 
     async def send(self, backlog: Backlog) -> bool:
@@ -357,7 +356,7 @@ class DirectSender:
             raise
         finally:
             self._stream = None
-        self._batch_size.handle_done(stream.stream.sent, anyio.current_time() - began)
+        self._batch_size.handle_done(stream.raw.sent, anyio.current_time() - began)
 
         def record(tx: MessageTransaction) -> None:
             connection = stream.connection
@@ -372,7 +371,7 @@ class DirectSender:
     def _write(self, backlog: Backlog, stream: AsyncStream) -> None:
         """Write the request. Only now that there is a connection is it known which form the peer takes."""
         self._stream = stream
-        self._moved_bytes = stream.connection.engine.moved_bytes
+        self._moved_bytes = stream.connection.moved_bytes
         if stream.connection.takes_letters:
             batch = Batch(tuple(queued.letter for queued in backlog.letters), backlog.receipts)
             ask(stream, letters.MAGIC + letters.frame(batch.fields()))

@@ -18,14 +18,13 @@ from a2al._net.pool import Pool
 from a2al._net.rpc import FAILURES, request
 from a2al._runtime.messages import outbox_sql, transactions
 from a2al._runtime.messages.transactions import MessageStore, MessageTransaction
-from a2al.core.dht.messages import Contact
+from a2al.core.dht.messages import NodeContact
 from a2al.core.dht.outputs import MAILBOX_COPIES, mailboxes
 from a2al.core.dht.payloads import takes_letters
-from a2al.core.dht.records import RecordType, Verified
+from a2al.core.dht.records import RecordType, VerifiedRecord
 from a2al.core.errors import InvalidIdentity, Malformed
 from a2al.core.identity.aid import AID, node_id
-from a2al.core.identity.delegation import Delegation
-from a2al.core.identity.verifier import DelegationVerifier
+from a2al.core.identity.delegation import Delegation, DelegationVerifier
 from a2al.core.messages import delivery, mailbox
 from a2al.core.messages.delivery import (
     Backlog,
@@ -75,11 +74,13 @@ class StoreAndForward:
         self._dht = dht
         self._verifier = verifier
         self._depositor = _Depositor(peer, store, pool)
-        self._endpoint: Verified | None = None  # the newest record of the peer's address that has been seen
+        self._endpoint: VerifiedRecord | None = (
+            None  # the newest record of the peer's address that has been seen
+        )
         self._rotation = 0  # see `dht_notes_for_a2ald`
         self._posted_at: float | None = None
 
-    def learn_endpoint(self, endpoint: Verified) -> bool:
+    def learn_endpoint(self, endpoint: VerifiedRecord) -> bool:
         """Take a record of the peer's address, and return whether it is newer than any seen before."""
         if self._endpoint is None or endpoint.rank > self._endpoint.rank:
             self._endpoint = endpoint
@@ -111,7 +112,7 @@ class StoreAndForward:
         recipient = await self._find_recipient()
         if recipient is None:
             return HoldersOutcome()
-        nearest = (await self._dht.survey(self._key, RecordType.NOTE)).answerers
+        nearest = (await self._dht.search_in_full(self._key, RecordType.NOTE)).answerers
         await self._store.run(
             lambda tx: transactions.learn_key(
                 tx, recipient.delegation, takes_letters=recipient.takes_letters
@@ -135,11 +136,11 @@ class StoreAndForward:
 
     async def _find_recipient(self) -> _Recipient | None:
         """Find the peer's key in its record or, if that has gone, in what we remember."""
-        result = await self._dht.survey(self._key, RecordType.ENDPOINT)
+        result = await self._dht.search_in_full(self._key, RecordType.ENDPOINT)
         if result.sightings:
             found = result.sightings[0]
             self._endpoint = found.verified
-            return _Recipient(found.verified.grant, takes_letters(found.verified.record.payload))
+            return _Recipient(found.verified.delegation, takes_letters(found.verified.record.payload))
         row = await self._store.run(lambda tx: tx.peer(self._peer))
         if row.delegation and not row.introduction:  # a contact from an invite may be of another network
             with suppress(InvalidIdentity):
@@ -147,7 +148,7 @@ class StoreAndForward:
                 return _Recipient(row.delegation, row.takes_letters)
         return None
 
-    async def _store_for_ours(self, sealer: Sealer, contacts: list[Contact]) -> HoldersOutcome:
+    async def _store_for_ours(self, sealer: Sealer, contacts: list[NodeContact]) -> HoldersOutcome:
         """Deposit in these mailboxes. The oldest letter goes to the DHT if none of them has taken it."""
         deposited = await self._depositor.deposit(sealer, contacts)
         if deposited.is_complete:
@@ -213,7 +214,7 @@ class _Deposited:
 class _MailboxState:
     """What one mailbox is known to have: parcels with these `tags`, and so each letter up to `through`."""
 
-    contact: Contact
+    contact: NodeContact
     tags: set[bytes] = Factory(set)
     through: int = 0
     is_full: bool = False
@@ -230,13 +231,13 @@ class _Depositor:
         self._peer = peer
         self._store = store
         self._pool = pool
-        self._states: dict[Contact, _MailboxState] = {}
+        self._states: dict[NodeContact, _MailboxState] = {}
         self._keys = b""  # of both parties, as they were when the remembered tags were made
 
     def forget(self) -> None:
         self._states = {}
 
-    async def deposit(self, sealer: Sealer, contacts: list[Contact]) -> _Deposited:
+    async def deposit(self, sealer: Sealer, contacts: list[NodeContact]) -> _Deposited:
         """Give the first of these mailboxes what they lack, and commit each letter as one takes it.
 
         When a mailbox fails, the next on the list takes its place.
@@ -276,7 +277,7 @@ class _Depositor:
             )
         return _Deposited(max((state.through for state in answered), default=0), is_complete)
 
-    def _states_of(self, sealer: Sealer, contacts: list[Contact]) -> list[_MailboxState]:
+    def _states_of(self, sealer: Sealer, contacts: list[NodeContact]) -> list[_MailboxState]:
         """Return what is known of these mailboxes, and forget the others. A new key makes all of it void."""
         keys = sealer.recipient.key + sealer.signer.key.public
         if keys != self._keys:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, TypeVar
 from attrs import evolve, frozen
 
 from a2al._base.errors import NotAContact
-from a2al._db.database import Job
+from a2al._db.database import StoreJob
 from a2al._runtime.agent_store import AgentStore, Transaction
 from a2al._runtime.clock import ClockReading
 from a2al._runtime.messages import history_sql, outbox_sql, peers_sql
@@ -115,7 +115,7 @@ class MessageStore:
     async def run(
         self,
         work: Callable[[MessageTransaction], T],
-        then: Callable[[Job[T]], object] | None = None,
+        then: Callable[[StoreJob[T]], object] | None = None,
         *,
         on_loop: bool = False,
     ) -> T:
@@ -125,10 +125,10 @@ class MessageStore:
     def submit(
         self,
         work: Callable[[MessageTransaction], T],
-        then: Callable[[Job[T]], object] | None = None,
+        then: Callable[[StoreJob[T]], object] | None = None,
         *,
         on_loop: bool = False,
-    ) -> Job[T]:
+    ) -> StoreJob[T]:
         """Begin a transaction without waiting for it, as `AgentStore.submit` does."""
         return self.agent_store.submit(lambda tx: work(self.join(tx)), then, on_loop=on_loop)
 

@@ -150,18 +150,18 @@ class ObjectFetch:
         file = self._file
         first_deadline = timeout.deadline
         response = wire.ObjectResponse(file.hasher.size, self._ref.size, self._bytes_max)
-        wire.check_admitted(await channel.parse(control.read_result, TIMEOUT_S))
+        wire.check_admitted(await channel.parse(control.read_admission_result, TIMEOUT_S))
         pieces: list[bytes] = []
         write_at = -math.inf
-        head_timer = channel.patience(HEAD_TIMEOUT_S)
+        head_timer = channel.progress_timeout(HEAD_TIMEOUT_S)
         body_timer = None
         while not response.is_whole:
-            if not channel.stream.readable:
+            if not channel.raw.readable:
                 if response.has_begun and body_timer is None:
-                    body_timer = channel.patience(BODY_TIMEOUT_S)
+                    body_timer = channel.progress_timeout(BODY_TIMEOUT_S)
                 await channel.wait_readable_within(body_timer or head_timer)
             pieces += response.feed(await channel.receive())
-            timeout.deadline = first_deadline + attempt.extra_time_s(channel.stream.received)
+            timeout.deadline = first_deadline + attempt.extra_time_s(channel.raw.received)
             is_due = response.is_whole or anyio.current_time() >= write_at
             if pieces and (is_due or sum(map(len, pieces)) >= WRITE_BYTES):
                 await file.write(pieces)

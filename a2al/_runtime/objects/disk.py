@@ -13,7 +13,7 @@ from typing import TypeVar
 from a2al._base.environment import Environment, Worker
 from a2al._base.errors import StorageFailed
 from a2al._base.folder_sync import sync_folder
-from a2al._base.forks import Origin
+from a2al._base.forks import OwningProcess
 from a2al.core import arguments
 from a2al.core.objects.refs import NAME_BYTES_MAX, ObjectHasher
 
@@ -177,14 +177,14 @@ async def writing(
     path: Path, environment: Environment, *, resumable: bool, private: bool
 ) -> AsyncIterator[PartialFile]:
     """Open a partial file. If left unfinished it is deleted, unless it is `resumable` and not empty."""
-    origin = Origin()
+    origin = OwningProcess()
     with as_storage_failure(path):
         file = _open_part(path, 0o600 if private else 0o666)
     try:
         with file, closing(environment.worker()) as worker:
             yield PartialFile(path, file, worker)
     finally:
-        if not origin.is_parent:  # a forked child leaves its parent's file alone
+        if not origin.is_another:  # a forked child leaves its parent's file alone
             _tidy(path, keep=resumable)
 
 

@@ -15,7 +15,7 @@ from attrs import evolve, frozen
 from a2al._base import arguments
 from a2al._base.concurrency import run_shielded, with_checkpoints
 from a2al._base.errors import StorageFailed
-from a2al._base.forks import Origin
+from a2al._base.forks import OwningProcess
 from a2al._net.pool import Pool
 from a2al._runtime.objects import disk, objects_sql
 from a2al._runtime.objects.client import ObjectFetch, Progress, find_sources
@@ -38,7 +38,7 @@ class Objects:
     """
 
     def __init__(self, blob_store: BlobStore, policy_store: PolicyStore, pool: Pool) -> None:
-        self._origin = Origin()
+        self._origin = OwningProcess()
         self._blob_store = blob_store
         self._agent_store = blob_store.agent_store
         self._policy_store = policy_store

@@ -9,7 +9,7 @@ from sqlite3 import Connection
 
 from attrs import frozen
 
-from a2al._db.erasing import erase_traces
+from a2al._db.vacuum import erase_traces
 from a2al.core.objects.refs import ObjectRef
 
 _WITHDRAWN = b""  # as an audience, it marks our own copy for deletion, so that a crash does not leave it

@@ -37,11 +37,11 @@ class ObjectServer:
         self._peer_slots: WeakValueDictionary[AID, anyio.Semaphore] = WeakValueDictionary()
 
     async def serve(self, channel: AsyncStream) -> None:
-        await channel.parse(control.read_admission, TIMEOUT_S)
+        await channel.parse(control.read_admission_request, TIMEOUT_S)
         if channel.peer in self._policy_store.policy.denied:
-            channel.write(control.DENIED)
+            channel.write(control.ADMISSION_DENIED)
             return
-        channel.write(control.ALLOWED)
+        channel.write(control.ADMISSION_ALLOWED)
         request = await channel.parse(wire.read_request, TIMEOUT_S)
         if not request.id:
             channel.write(wire.write_refusal(HTTPStatus.NOT_FOUND))
@@ -95,7 +95,7 @@ class ObjectServer:
             await channel.drain(STALL_TIMEOUT_S)
             if anyio.current_time() >= check_at:
                 if not await self._has_right(channel.peer, request.id):
-                    channel.abort(control.Code.DENIED)
+                    channel.abort(control.StreamErrorCode.DENIED)
                     return
                 check_at = anyio.current_time() + RECHECK_S
             channel.write(data)

@@ -11,7 +11,7 @@ from attrs import define
 
 from a2al._base.concurrency import BackgroundTasks, Notifier, TaskScope
 from a2al._base.errors import NotAMember, StorageFailed
-from a2al._db.database import Job
+from a2al._db.database import StoreJob
 from a2al._net.dht import DhtDriver
 from a2al._net.pool import Pool
 from a2al._net.rpc import TIMEOUT_S
@@ -86,7 +86,7 @@ class RoomManager:
         self._loading.add(None)
         self._task_scope.start(partial(self._load, None, 0.0))
         key = node_id(self.agent_store.agent_context.aid)
-        self._task_scope.enter(self._dht.watching(key, self._handle_dht_event))
+        self._task_scope.enter(self._dht.subscribed(key, self._handle_dht_event))
         self._handle_erasure()
 
     def close(self) -> None:
@@ -123,7 +123,7 @@ class RoomManager:
     async def open(self, link: RoomLink) -> OpenRoom:
         """Return a room, even one that is being left, or make an empty one that dials nobody yet."""
 
-        def drop_if_unwanted(job: Job[None]) -> None:
+        def drop_if_unwanted(job: StoreJob[None]) -> None:
             room = self._rooms.get(link.room) if self.agent_store.is_open else None
             if room and not (room.has_entries or room.joiners or link.room in self._opening):
                 self.drop(room)
@@ -151,7 +151,7 @@ class RoomManager:
         elif not room.joiners and not room.replica.is_closed:
             self.drop(room)
 
-    def drop(self, room: OpenRoom) -> Job[None]:
+    def drop(self, room: OpenRoom) -> StoreJob[None]:
         """Close a room, and delete its replica."""
         id = room.replica.link.room
         if self._rooms.get(id) is room:
@@ -159,13 +159,13 @@ class RoomManager:
         room.close()
         return self.agent_store.submit(lambda tx: rooms_sql.remove(tx.db, room.replica.number))
 
-    def leave(self, room: OpenRoom) -> Job[None]:
+    def leave(self, room: OpenRoom) -> StoreJob[None]:
         """Hide the room now, and drop it once another member has all its entries."""
         room.left_at = wall = self.agent_store.environment.wall()
         self._begin_leaving(room, wall)
         return self.agent_store.submit(lambda tx: rooms_sql.set_left(tx.db, room.replica.number, wall))
 
-    def stay(self, room: OpenRoom) -> Job[None]:
+    def stay(self, room: OpenRoom) -> StoreJob[None]:
         """Undo `leave`."""
         room.left_at = None
         room.replicator.machine.stay()
@@ -192,7 +192,7 @@ class RoomManager:
                 return row, None
             return row, LoadedRoom.read(tx, row)
 
-        def adopt(job: Job[tuple[RoomRow, LoadedRoom | None]]) -> None:
+        def adopt(job: StoreJob[tuple[RoomRow, LoadedRoom | None]]) -> None:
             if job.error is not None:
                 return
             row, loaded = job.result

@@ -16,9 +16,9 @@ from attrs import frozen
 
 from a2al._base.concurrency import Notifier
 from a2al._base.errors import NodeClosed, NotAMember, StorageFailed
-from a2al._db.database import Job
-from a2al._db.erasing import erase_traces
-from a2al._db.opening import Losses
+from a2al._db.database import StoreJob
+from a2al._db.opening import LostRows
+from a2al._db.vacuum import erase_traces
 from a2al._runtime.agent_store import AgentStore, Transaction
 from a2al._runtime.objects import objects_sql
 from a2al._runtime.rooms import entries_sql, rooms_sql
@@ -118,7 +118,7 @@ class Replica:
         self.placed_at_last_write = 0  # how many entries were placed when we last wrote one
         self._version = loaded.row.version
         self._committed_membership = self.history.membership
-        self._last_commit: Job[Any] | None = None
+        self._last_commit: StoreJob[Any] | None = None
         self._next_rejudging_at = -math.inf
         self._on_failure = on_failure
         self._on_file_erased = on_file_erased
@@ -163,7 +163,7 @@ class Replica:
                 f"{AID(self.me)} is not a member of {self.link}: {_WHY_NOT_A_MEMBER[self.role]}."
             )
 
-    def write(self, draft: EntryContent, also: ExtraWork | None = None) -> tuple[SignedEntry, Job[int]]:
+    def write(self, draft: EntryContent, also: ExtraWork | None = None) -> tuple[SignedEntry, StoreJob[int]]:
         """Sign an entry of ours into the replica. The job commits it, and gives its `seq`."""
         self.check_member()
         self.agent_store.agent_context.check_can_queue()
@@ -268,14 +268,14 @@ class Replica:
                 return
             await anyio.sleep(max(self._next_rejudging_at - now, 0.001))
 
-    def _commit_own(self, update: ReplicaUpdate, also: ExtraWork | None = None) -> Job[int]:
+    def _commit_own(self, update: ReplicaUpdate, also: ExtraWork | None = None) -> StoreJob[int]:
         job = self._commit(update, also)
         self.placed_at_last_write = len(self.history.graph.placed)
         return job
 
     def _commit(
         self, update: ReplicaUpdate, also: ExtraWork | None = None, *, unerased: Sequence[EntryHeader] = ()
-    ) -> Job[int]:
+    ) -> StoreJob[int]:
         """Submit the job that stores an update. It gives the last `seq`."""
         self.check_open()
         # The job may run on another thread while memory changes again, so all that it needs is copied here.
@@ -307,7 +307,7 @@ class Replica:
                 also(tx)
             return applied.after.last_seq
 
-        def finish(job: Job[int]) -> None:
+        def finish(job: StoreJob[int]) -> None:
             if not job.error:
                 self.last_seq = job.result
                 if erasures:
@@ -370,7 +370,7 @@ class Replica:
         if any(erasure.had_file for erasure in erasures):
             self._on_file_erased()
 
-    def _handle_loss(self, lost: Losses) -> None:
+    def _handle_loss(self, lost: LostRows) -> None:
         """A damaged entry is now unverified on disk. Once it is in memory too, members are asked for it."""
         if any(entries_sql.room_of(key) == self.number for key in lost.get("entries", ())):
             self._on_failure()

@@ -155,7 +155,8 @@ class Replicator:
         peer = bytes(channel.peer)
         if not history.admits(peer):
             return
-        channel.connection.is_vouched |= peer in history.membership.roles
+        if peer in history.membership.roles:
+            channel.connection.set_trusted(True)
         queue = self._accepted.setdefault(peer, [])
         queue.append(channel)
         try:
@@ -221,7 +222,7 @@ class Replicator:
                 stream.end_soon()  # it may be left over from before the peer restarted
         with anyio.fail_after(IDLE_S):
             while channel not in queue[:STREAMS_MAX]:
-                if fault := channel.stream.read_fault or channel.stream.write_fault:
+                if fault := channel.raw.read_fault or channel.raw.write_fault:
                     raise channel.lost(fault)
                 await channel.changed()
 
@@ -306,7 +307,7 @@ class RoomMaintenance:
         """Add to `found` the key that has signed one of the author's records, if it has any."""
         for type in (RecordType.ENDPOINT, RecordType.PROFILE):  # a2ald's holders often have only one of them
             with suppress(NodeClosed):
-                for found_record in (await self._dht.survey(node_id(AID(author)), type)).sightings:
+                for found_record in (await self._dht.search_in_full(node_id(AID(author)), type)).sightings:
                     record = found_record.verified.record
                     found.append(AuthorKey(bytes(record.aid), record.signing_key, record.proof))
                     return

@@ -10,9 +10,9 @@ from attrs import frozen
 from a2al._base import arguments
 from a2al._base.concurrency import with_checkpoints
 from a2al._base.errors import AccessDenied, NodeClosed, NotAMember, PeerUnreachable
-from a2al._base.forks import Origin
+from a2al._base.forks import OwningProcess
 from a2al._runtime.agent_store import Transaction
-from a2al._runtime.messages.tx_outbox import Draft, queue
+from a2al._runtime.messages.outbox import Outbox
 from a2al._runtime.objects import objects_sql
 from a2al._runtime.objects.store import BlobStore, File
 from a2al._runtime.rooms import entries_sql
@@ -22,7 +22,6 @@ from a2al._runtime.rooms.manager import RoomManager
 from a2al._runtime.rooms.replica import ON_LOOP_MAX, ExtraWork, Replica
 from a2al._runtime.rooms.replicator import SyncOutcomes
 from a2al.core.identity.aid import AID
-from a2al.core.messages.letters import Kind
 from a2al.core.rooms import entries as kinds
 from a2al.core.rooms.entries import EntryContent, retraction_body, target_body
 from a2al.core.rooms.graph import canonical_order
@@ -71,12 +70,15 @@ class Room:
     `StorageFailed` if the change cannot be saved.
     """
 
-    def __init__(self, replica: Replica, room_manager: RoomManager, blob_store: BlobStore) -> None:
-        self._origin = Origin()
+    def __init__(
+        self, replica: Replica, room_manager: RoomManager, blob_store: BlobStore, outbox: Outbox
+    ) -> None:
+        self._origin = OwningProcess()
         self._link = replica.link
         self._history = replica.history
         self._room_manager = room_manager
         self._blob_store = blob_store
+        self._outbox = outbox
 
     def __repr__(self) -> str:
         return f"<Room {self.title!r} {self.id}>"
@@ -284,7 +286,7 @@ class Room:
         body = write_invitation(self._link, self.title, hints)
 
         def queue_invitation(tx: Transaction) -> None:
-            queue(tx, aid, Draft(Kind.NOTE, body, INVITATION_NOTE))
+            self._outbox.queue_note(tx, aid, body, INVITATION_NOTE)
 
         if bytes(aid) in writers:
             await replica.agent_store.run(queue_invitation)
@@ -430,7 +432,7 @@ class _Follower:
         self, room_manager: RoomManager, room: bytes, after: int | None, wanted: EntryFilter
     ) -> None:
         self._room_manager = room_manager
-        self._origin = Origin()
+        self._origin = OwningProcess()
         self._room = room
         self._after = after
         self._wanted = wanted

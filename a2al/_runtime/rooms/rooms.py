@@ -8,7 +8,8 @@ from typing import final
 from a2al._base import arguments
 from a2al._base.concurrency import with_checkpoints
 from a2al._base.errors import NotAMember
-from a2al._base.forks import Origin
+from a2al._base.forks import OwningProcess
+from a2al._runtime.messages.outbox import Outbox
 from a2al._runtime.objects.store import BlobStore
 from a2al._runtime.rooms.arguments import named_link
 from a2al._runtime.rooms.manager import OpenRoom, RoomManager
@@ -31,10 +32,11 @@ class Rooms:
     Each of them is kept in step with the other members from the moment that the node opens.
     """
 
-    def __init__(self, room_manager: RoomManager, blob_store: BlobStore) -> None:
-        self._origin = Origin()
+    def __init__(self, room_manager: RoomManager, blob_store: BlobStore, outbox: Outbox) -> None:
+        self._origin = OwningProcess()
         self._room_manager = room_manager
         self._blob_store = blob_store
+        self._outbox = outbox
         room_manager.after_erasure.append(blob_store.delete_withdrawn)
 
     async def create(self, title: str = "") -> Room:
@@ -122,7 +124,7 @@ class Rooms:
             await self._room_manager.stay(open_room).wait()
 
     def _room(self, open_room: OpenRoom) -> Room:
-        return Room(open_room.replica, self._room_manager, self._blob_store)
+        return Room(open_room.replica, self._room_manager, self._blob_store, self._outbox)
 
 
 async def _catch_up(open_room: OpenRoom) -> None:

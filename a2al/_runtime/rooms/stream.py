@@ -7,8 +7,8 @@ from a2al._base.errors import NodeClosed, StorageFailed
 from a2al._net.stream import AsyncStream
 from a2al._runtime.rooms.replica import Replica
 from a2al.core.errors import TooLarge
-from a2al.core.quic.patience import SHARING_S
 from a2al.core.quic.stream import BACKLOG_BYTES
+from a2al.core.quic.timeouts import SHARING_S
 from a2al.core.rooms.entries import AuthorKey
 from a2al.core.rooms.frames import Have, SyncFrame, SyncFrameReader
 from a2al.core.rooms.sessions import LoadEntries, PeerSyncState, SyncRefused, SyncSession, open_session
@@ -97,7 +97,7 @@ class SyncStream:
 
     @property
     def _has_ended(self) -> bool:
-        return self._channel.stream.ended and not self._channel.stream.unread
+        return self._channel.raw.ended and not self._channel.raw.unread
 
     async def _take(self, session: SyncSession, frame: SyncFrame) -> None:
         if take := session.handle_frame(frame.type, frame.payload):
@@ -108,13 +108,13 @@ class SyncStream:
             except TooLarge as error:
                 session.handle_overflow(error)
             self._restart_idle_timer()
-        self._channel.stream.settle()
+        self._channel.raw.mark_handled()
 
     async def _write(self, session: SyncSession) -> None:
         """Carry out the session's outputs for as long as the peer keeps up with them."""
         channel = self._channel
         self._replica.check_open()
-        while channel.stream.unsent <= BACKLOG_BYTES:
+        while channel.raw.unsent <= BACKLOG_BYTES:
             outputs = session.drain(self._replica.now())
             if not outputs:
                 return
@@ -132,7 +132,7 @@ class SyncStream:
         """Read a frame, if a whole one has come. It never waits for the peer."""
         # Reading no further than this frame leaves the rest under the stream's flow control.
         while missing := self._reader.missing_bytes():
-            if not self._channel.stream.readable:
+            if not self._channel.raw.readable:
                 return None
             data = await self._channel.receive(missing)
             if not data:
@@ -143,14 +143,14 @@ class SyncStream:
 
     async def _wait(self, *, is_synced: bool) -> bool:
         """Wait for the stream or the replica to change. Return False if it has been idle for too long."""
-        stream = self._channel.stream
+        stream = self._channel.raw
         # Other rooms' traffic on the connection excuses only a frame that is late.
         sharing_s = 0.0 if is_synced and self._reader.is_empty else SHARING_S
-        stream.awaited = True
+        stream.set_awaited(True)
         try:
             return await self._channel.changed_within(self._idle_timer, sharing_s=sharing_s)
         finally:
-            stream.awaited = False
+            stream.set_awaited(False)
 
     def _restart_idle_timer(self) -> None:
-        self._idle_timer = self._channel.patience(IDLE_S if self.dialled else 1.5 * IDLE_S)
+        self._idle_timer = self._channel.progress_timeout(IDLE_S if self.dialled else 1.5 * IDLE_S)

@@ -12,9 +12,9 @@ import anyio.lowlevel
 from attrs import evolve, frozen
 
 from a2al._base import arguments
-from a2al._base.forks import Origin
+from a2al._base.forks import OwningProcess
 from a2al._db.database import Store
-from a2al._net.networks_sql import PRESENT_KEY
+from a2al._net.node_state_sql import PRESENT_KEY
 from a2al._runtime.context import AgentContext
 from a2al.core.access import ANYONE, Anyone, Policy, encode_token
 from a2al.core.identity.aid import AID
@@ -87,7 +87,7 @@ class Access:
 
     def __init__(self, policy_store: PolicyStore) -> None:
         self._policy_store = policy_store
-        self._origin = Origin()
+        self._origin = OwningProcess()
 
     async def allow(self, peer: AID | str | Anyone) -> None:
         """Let a peer in, lifting any denial.

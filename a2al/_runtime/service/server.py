@@ -19,7 +19,7 @@ from a2al._runtime.service.asgi_http import serve_http
 from a2al._runtime.service.asgi_lifespan import App, Lifespan
 from a2al._runtime.service.streams import PeerStream
 from a2al._runtime.service.tcp_proxy import TcpProxy, TrafficMeter
-from a2al.core.access import Guesses, Verdict, decide, is_known
+from a2al.core.access import AccessVerdict, TokenGuessLimiter, decide, is_known
 from a2al.core.addresses import origin, parse_host
 from a2al.core.bounded import FairSlots
 from a2al.core.quic import control
@@ -61,7 +61,7 @@ class ServiceServer:
         self._policy_store = policy_store
         self._tasks = tasks
         self._untrusted_slots = untrusted_slots
-        self._guesses = Guesses()
+        self._guesses = TokenGuessLimiter()
         self._handler: Handler | None = None
         self._lifespan: Lifespan | None = None
         self._admitted: dict[AsyncStream, _AdmittedStream] = {}
@@ -156,13 +156,13 @@ class ServiceServer:
     async def _admit(self, stream: AsyncStream) -> None:
         token = (await stream.parse(control.read_admission_request, OPENING_TIMEOUT_S)).token
         verdict, token = self._decide(stream, token)
-        if verdict is Verdict.ENROLLED:
+        if verdict is AccessVerdict.ENROLLED:
             with suppress(StorageFailed, NodeClosed):  # the token is right, whether or not that is remembered
                 await self._policy_store.enrol(stream.peer)
             verdict, token = self._decide(stream, token)
-        if verdict is Verdict.NOT_SERVING:
+        if verdict is AccessVerdict.NOT_SERVING:
             stream.abort(StreamErrorCode.NOT_SERVING)
-        elif verdict is Verdict.DENIED:
+        elif verdict is AccessVerdict.DENIED:
             stream.write(control.ADMISSION_DENIED)
         else:
             await self._run(stream, token, control.ADMISSION_ALLOWED)
@@ -170,12 +170,12 @@ class ServiceServer:
     async def _admit_without_request(self, stream: AsyncStream) -> None:
         """Admit a stream that has no magic. Its caller sends no token and expects no answer."""
         verdict, _ = self._decide(stream, b"")
-        if verdict is Verdict.DENIED:
+        if verdict is AccessVerdict.DENIED:
             stream.abort(StreamErrorCode.DENIED)
-        elif verdict is not Verdict.NOT_SERVING:
+        elif verdict is not AccessVerdict.NOT_SERVING:
             await self._run(stream, b"", b"")
 
-    def _decide(self, stream: AsyncStream, token: bytes) -> tuple[Verdict, bytes]:
+    def _decide(self, stream: AsyncStream, token: bytes) -> tuple[AccessVerdict, bytes]:
         """Apply the access rules. Return the verdict, and the token unless it was ignored."""
         caller = stream.peer
         policy = self._policy_store.policy
@@ -188,9 +188,9 @@ class ServiceServer:
             if not self._guesses.allows(caller, sender, now):
                 token = b""  # after too many wrong ones, even the right one is not looked at
             verdict = decide(policy, caller, token, serving=serving)
-            if token and verdict is Verdict.DENIED:
+            if token and verdict is AccessVerdict.DENIED:
                 self._guesses.handle_wrong(caller, sender, now)
-        if verdict is Verdict.DENIED:
+        if verdict is AccessVerdict.DENIED:
             stream.connection.set_trusted(False)
             if caller in policy.denied:
                 why = "it is on the deny list"
@@ -208,11 +208,11 @@ class ServiceServer:
         sender = origin(connection.address)
         if not connection.is_trusted and is_known(self._policy_store.policy, stream.peer, token):
             connection.set_trusted(True)
-        if not connection.is_trusted and not self._untrusted_slots.has_one_for(sender):
+        if not connection.is_trusted and not self._untrusted_slots.has_slot_for(sender):
             stream.abort(StreamErrorCode.OVERLOADED)
             return
         stream.write(admission)
-        slot = nullcontext() if connection.is_trusted else self._untrusted_slots.taking(sender)
+        slot = nullcontext() if connection.is_trusted else self._untrusted_slots.occupy(sender)
         try:
             with slot, anyio.CancelScope() as scope, contain_cancellation():
                 self._admitted[stream] = _AdmittedStream(token, scope)
@@ -229,7 +229,10 @@ class ServiceServer:
 
     def _cut_those_now_denied(self) -> None:
         for stream, admitted in list(self._admitted.items()):
-            if decide(self._policy_store.policy, stream.peer, admitted.token, serving=True) is Verdict.DENIED:
+            if (
+                decide(self._policy_store.policy, stream.peer, admitted.token, serving=True)
+                is AccessVerdict.DENIED
+            ):
                 _cut(stream, StreamErrorCode.DENIED)
 
 

@@ -9,7 +9,7 @@ from anyio.abc import ByteStream
 
 from a2al._base.arguments import as_bytes, whole
 from a2al._base.errors import ConnectionLost
-from a2al._base.forks import Origin
+from a2al._base.forks import OwningProcess
 from a2al._net.stream import AsyncStream
 from a2al.core.identity.aid import AID
 
@@ -26,7 +26,7 @@ class PeerStream(ByteStream):
         self._stream = stream
         stream.flush()  # the admission, which tells a caller to wait even if the handler blocks
         self._closed = False
-        self._origin = Origin()
+        self._origin = OwningProcess()
         self._receiving = anyio.ResourceGuard("reading from")
         self._sending = anyio.ResourceGuard("writing to")
 

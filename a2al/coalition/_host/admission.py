@@ -82,7 +82,7 @@ class SeatAdmission:
     def count_try(self, source: str) -> None:
         """Count a try at a code or an invitation, and raise `Refused` if this source makes too many."""
         require(
-            self._try_limiter.spend(source, anyio.current_time()),
+            self._try_limiter.try_acquire(source, anyio.current_time()),
             "Too many tries. Wait a minute.",
             "rate_limited",
         )
@@ -157,7 +157,7 @@ class SeatAdmission:
         is_right = self.code and hmac.compare_digest(as_code(code) or "", self.code)
         require(is_right and self._is_open(), _NOT_ADMITTED, "door_shut")
         require(
-            self._code_limiter.spend(self.code, anyio.current_time()),
+            self._code_limiter.try_acquire(self.code, anyio.current_time()),
             "Too many tries. Wait a minute.",
             "rate_limited",
         )

@@ -13,7 +13,7 @@ from a2al._app_support import canonical_json
 from a2al._app_support.agent_internals import App
 from a2al._base import arguments
 from a2al._base.concurrency import with_checkpoints
-from a2al._base.forks import Origin
+from a2al._base.forks import OwningProcess
 from a2al.coalition import _arguments as checks
 from a2al.coalition import _storage as storage
 from a2al.coalition._errors import InvalidArgument, Refused
@@ -52,7 +52,7 @@ class Host:
         app: App,
         invitations_only: bool,
     ) -> None:
-        self._origin = Origin()
+        self._origin = OwningProcess()
         self._invitations_only = invitations_only
         self._sequencer = sequencer
         self._admission = admission

@@ -275,7 +275,7 @@ class HostRoutes:
 
     async def _throttle(self, seat: AssignedSeat) -> None:
         """Slow a member that reads too often. It is not refused, since its pages only grow longer."""
-        while not self._read_limiter.spend(seat.number, anyio.current_time()):
+        while not self._read_limiter.try_acquire(seat.number, anyio.current_time()):
             with self._reading(seat):
                 await anyio.sleep(1 / READS_PER_S)
 

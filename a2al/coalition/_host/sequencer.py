@@ -79,9 +79,9 @@ class Sequencer:
             if seq := self.chain.repeated(given):
                 return seq
             now = anyio.current_time()
-            require(self._message_limiter.spend(seat.number, now), "Too many.", "rate_limited")
+            require(self._message_limiter.try_acquire(seat.number, now), "Too many.", "rate_limited")
             if given.get("type") == "coalition.ripple":
-                require(self._ripple_limiter.spend(seat.number, now), "Too many.", "rate_limited")
+                require(self._ripple_limiter.try_acquire(seat.number, now), "Too many.", "rate_limited")
             if id := _event_id(given):
                 self.time.handle_member_time(values.ulid_seconds(id))
             is_seated = seat.is_live(now) and given.get("on_behalf_of") == seat.participant

@@ -12,7 +12,7 @@ from a2al._app_support.agent_internals import Clock
 from a2al._base import arguments
 from a2al._base.concurrency import with_checkpoints
 from a2al._base.environment import Environment
-from a2al._base.forks import Origin
+from a2al._base.forks import OwningProcess
 from a2al.coalition import _arguments as checks
 from a2al.coalition import _wire as wire
 from a2al.coalition._errors import HostFaulty, Refused
@@ -110,7 +110,7 @@ class Member:
     def __init__(
         self, sender: EnvelopeSender, source: StateSource, owner: Owner, mirror_verifier: MirrorVerifier
     ) -> None:
-        self._origin = Origin()
+        self._origin = OwningProcess()
         self._sender = sender
         self._source = source
         self._owner = owner

@@ -17,15 +17,14 @@ from attrs import define
 from a2al.core import cbor
 from a2al.core.addresses import Address
 from a2al.core.bounded import LruCache, RateLimiter
-from a2al.core.dht.messages import Contact
+from a2al.core.dht.messages import NodeContact
 from a2al.core.dht.outputs import MAILBOX_COPIES
 from a2al.core.dht.records import AHEAD_MAX_S, Record, RecordType
 from a2al.core.errors import InvalidIdentity, Malformed
 from a2al.core.identity.aid import AID
-from a2al.core.identity.delegation import Delegation
+from a2al.core.identity.delegation import Delegation, DelegationVerifier
 from a2al.core.identity.hashes import sha256
 from a2al.core.identity.keys import Signer, is_signed
-from a2al.core.identity.verifier import DelegationVerifier
 from a2al.core.messages.letters import LIFETIME_S
 from a2al.core.messages.mailbox import DIGEST_BYTES, PAGE_PARCELS_MAX, Release, split_digests
 
@@ -119,7 +118,7 @@ class ReleaseLimiter:
 
     def allows(self, origin: str, now: float) -> bool:
         """Count one release from this origin, and return whether it is within the limits."""
-        return self._per_origin.spend(origin, now) and self._overall.spend(None, now)
+        return self._per_origin.try_acquire(origin, now) and self._overall.try_acquire(None, now)
 
 
 @define
@@ -141,26 +140,26 @@ class CopyTracker:
 
     def __init__(self) -> None:
         self.revision = 0
-        self._others: dict[Contact, _OtherMailbox] = {}
+        self._others: dict[NodeContact, _OtherMailbox] = {}
         self._settles_at = math.inf
         self._is_closing = False
         self._deposited_at: LruCache[Address, float] = LruCache(MAILBOX_COPIES)  # by the sender's address
 
     @property
-    def others(self) -> Iterable[Contact]:
+    def others(self) -> Iterable[NodeContact]:
         """The mailboxes that have been chosen, whether or not they have caught up."""
         return self._others.keys()
 
     @property
-    def up_to_date(self) -> list[Contact]:
+    def up_to_date(self) -> list[NodeContact]:
         """The mailboxes that are known to have everything, but for parcels that have yet to settle."""
         return [contact for contact, other in self._others.items() if other.revision == self.revision]
 
-    def last_parcel(self, contact: Contact) -> int:
+    def last_parcel(self, contact: NodeContact) -> int:
         """The number of the last parcel that a chosen mailbox is known to have."""
         return self._others[contact].last_parcel
 
-    def last_release(self, contact: Contact) -> int:
+    def last_release(self, contact: NodeContact) -> int:
         """The number of the last release that a chosen mailbox has been shown."""
         return self._others[contact].last_release
 
@@ -171,10 +170,10 @@ class CopyTracker:
 
     def behind(
         self,
-        choose: Callable[[Container[Address]], list[Contact | None]],
-        is_live: Callable[[Contact], bool],
+        choose: Callable[[Container[Address]], list[NodeContact | None]],
+        is_live: Callable[[NodeContact], bool],
         now: float,
-    ) -> list[Contact]:
+    ) -> list[NodeContact]:
         """Choose the mailboxes to bring up to date now.
 
         `choose` gives the best mailboxes that are not at the given addresses, with None for this node.
@@ -206,17 +205,17 @@ class CopyTracker:
             self._deposited_at.put(sender_at, now)
         self._settles_at = min(self._settles_at, now + SETTLING_S)
 
-    def handle_releases_shown(self, contact: Contact, last_release: int) -> None:
+    def handle_releases_shown(self, contact: NodeContact, last_release: int) -> None:
         self._other(contact).last_release = last_release
 
-    def handle_caught_up(self, contact: Contact, revision: int, last_parcel: int) -> None:
+    def handle_caught_up(self, contact: NodeContact, revision: int, last_parcel: int) -> None:
         """The mailbox has taken everything that there was at this revision."""
         other = self._other(contact)
         other.revision = revision
         other.last_parcel = last_parcel
         other.delay_s = 0.0
 
-    def handle_failure(self, contact: Contact, now: float) -> None:
+    def handle_failure(self, contact: NodeContact, now: float) -> None:
         """The mailbox was silent or is full. The next best stands in for it until it is tried again."""
         other = self._other(contact)
         other.delay_s = min(max(4 * other.delay_s, RETRY_FIRST_S), RETRY_MAX_S)
@@ -230,7 +229,7 @@ class CopyTracker:
             self._settle()
         self._end_delays()
 
-    def _other(self, contact: Contact) -> _OtherMailbox:
+    def _other(self, contact: NodeContact) -> _OtherMailbox:
         return self._others.setdefault(contact, _OtherMailbox())
 
     def _end_delays(self) -> None:
@@ -275,15 +274,15 @@ class HandoverState:
         """Forget the recipients for which nothing is held any more."""
         self._trackers = {aid: tracker for aid, tracker in self._trackers.items() if aid in recipients}
 
-    def other_holders(self) -> Iterator[Contact]:
+    def other_holders(self) -> Iterator[NodeContact]:
         for tracker in self._trackers.values():
             yield from tracker.others
 
     def without_other_copy(
         self,
         recipients: Iterable[AID],
-        is_answering: Callable[[Contact], bool],
-        is_known: Callable[[Contact], bool],
+        is_answering: Callable[[NodeContact], bool],
+        is_known: Callable[[NodeContact], bool],
     ) -> list[AID]:
         """Those of these recipients whose mail may be at no other node."""
         counts = is_answering if self.avoids_slow else is_known

@@ -20,10 +20,9 @@ from a2al.core import cbor
 from a2al.core.dht.records import AHEAD_MAX_S, Record, RecordType
 from a2al.core.errors import InvalidIdentity, Malformed
 from a2al.core.identity.aid import AID
-from a2al.core.identity.delegation import Delegation, verify_proof
+from a2al.core.identity.delegation import Delegation, DelegationVerifier, verify_proof
 from a2al.core.identity.hashes import sha256
 from a2al.core.identity.keys import Signer, SigningKey, is_signed
-from a2al.core.identity.verifier import DelegationVerifier
 from a2al.core.messages import envelopes
 from a2al.core.messages.letters import ENVELOPE_NOTE, Batch, Letter, LetterKind
 

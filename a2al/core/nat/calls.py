@@ -221,7 +221,7 @@ class IncomingCalls(Machine[AnswerCall]):
             return
         if self.answering >= ANSWERING_MAX or len(sessions) >= ANSWERING_PER_PAIR_MAX:
             return
-        if self._rate_limiter.spend(hub, now.mono):
+        if self._rate_limiter.try_acquire(hub, now.mono):
             self.answering += 1
             self._outputs.append(AnswerCall(pair, hub))
 

@@ -87,7 +87,7 @@ class SignalingHub(Machine[SendMessage | CloseSocket]):
             return None
         if self._sockets_by_origin[origin] >= SOCKETS_PER_ORIGIN_MAX:
             return None
-        if not self._socket_limiter.spend(origin, now.mono):
+        if not self._socket_limiter.try_acquire(origin, now.mono):
             return None
         self._sockets_by_origin[origin] += 1
         return HubSocket(origin, now.mono + OPENING_TIMEOUT_S)
@@ -142,7 +142,7 @@ class SignalingHub(Machine[SendMessage | CloseSocket]):
             return 400
         if max(len(session_id), len(callee), len(caller)) > NAME_MAX:
             return 400
-        if callee and not self._call_limiter.spend((client.origin, callee), now):
+        if callee and not self._call_limiter.try_acquire((client.origin, callee), now):
             return 429  # or one caller could fill all the slots that the callee has
         client.session_id = session_id
         if callee and callee not in self._registered:
@@ -178,7 +178,7 @@ class SignalingHub(Machine[SendMessage | CloseSocket]):
 
     def _take_registration(self, client: HubSocket, message: bytes, now: float) -> None:
         client.deadline = now + IDLE_TIMEOUT_S
-        if not self._message_limiter.spend(client.origin, now):
+        if not self._message_limiter.try_acquire(client.origin, now):
             self._outputs.append(CloseSocket(client))
             return
         signal = signaling.decode(message)

@@ -37,7 +37,7 @@ class ObjectRequest:
 
 def write_request(id: str, grant: str, start: int) -> bytes:
     """Write all that a fetcher sends, to ask for an object from the byte `start`."""
-    admission = MAGIC + control.Admission(grant.encode()).encode().removeprefix(control.SERVICE)
+    admission = MAGIC + control.AdmissionRequest(grant.encode()).encode().removeprefix(control.SERVICE_MAGIC)
     resume = f'Range: bytes={start}-\r\nIf-Range: "{id}"\r\n' if start else ""
     return admission + f"GET /cas/{id} HTTP/1.1\r\nHost: cas\r\n{resume}Connection: close\r\n\r\n".encode()
 
@@ -226,7 +226,7 @@ class ObjectDownload:
         """
         if not self._is_admitted:
             self._admission += data
-            result = control.read_result(self._admission, ended)
+            result = control.read_admission_result(self._admission, ended)
             if result is None:
                 return b""
             is_admitted, used = result

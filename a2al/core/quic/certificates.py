@@ -17,9 +17,8 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from a2al.core import cbor
 from a2al.core.errors import InvalidAID, InvalidIdentity
 from a2al.core.identity.aid import AID, native_aid
-from a2al.core.identity.delegation import Delegation
+from a2al.core.identity.delegation import Delegation, DelegationVerifier
 from a2al.core.identity.keys import Signer
-from a2al.core.identity.verifier import DelegationVerifier
 from a2al.core.machine import Instant
 from a2al.core.quic.engine.handshake import Credentials, Trust
 

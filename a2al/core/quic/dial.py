@@ -15,9 +15,9 @@ from a2al.core.bounded import LruCache
 from a2al.core.dht.payloads import Location, dialable
 from a2al.core.identity.aid import AID
 from a2al.core.machine import Instant, Machine, earliest
-from a2al.core.nat.attempts import Call, RendezvousAttempts
+from a2al.core.nat.calls import CallThroughHub, RendezvousAttempts
 from a2al.core.nat.kinds import LocalCandidates
-from a2al.core.nat.rendezvous import Left
+from a2al.core.nat.rendezvous import SessionEnded
 from a2al.core.nat.signaling import Hub, read_hubs
 from a2al.core.quic.connection import Connection, ConnectionPhase
 from a2al.core.quic.timeouts import LATE_S
@@ -66,7 +66,7 @@ class DialGaveUp:
     was_refused: bool = False
 
 
-DialOutput = StartSearch | StartHandshake | Call | DialGaveUp
+DialOutput = StartSearch | StartHandshake | CallThroughHub | DialGaveUp
 
 
 class Dial(Machine[DialOutput]):
@@ -157,11 +157,11 @@ class Dial(Machine[DialOutput]):
         self._rendezvous.add(hubs, source_scope, now.mono, is_invited=True)
 
     def handle_hub_answered(self, now: Instant) -> None:
-        """The peer has answered a `Call`."""
+        """The peer has answered a `CallThroughHub`."""
         self._rendezvous.handle_answered(now)
 
-    def handle_hub_left(self, hub: Hub, left: Left, now: Instant) -> None:
-        """The signaling session of a `Call` has ended."""
+    def handle_hub_left(self, hub: Hub, left: SessionEnded, now: Instant) -> None:
+        """The signaling session of a `CallThroughHub` has ended."""
         self._rendezvous.handle_ended(hub, left, now)
 
     def handle_path(self, path: Path) -> bool:

@@ -11,8 +11,8 @@ from attrs import Factory, define
 from a2al.core.addresses import Address, Path, origin
 from a2al.core.bounded import FairQueue, RateLimiter
 from a2al.core.identity.aid import AID
+from a2al.core.identity.delegation import DelegationVerifier, WalletProofLimiter
 from a2al.core.identity.keys import Signer
-from a2al.core.identity.verifier import DelegationVerifier, WalletChecks
 from a2al.core.machine import Instant, Machine
 from a2al.core.quic.certificates import LocalIdentity, MayCheck, TlsIdentities
 from a2al.core.quic.connection import Connection, ConnectionPhase
@@ -102,7 +102,7 @@ class QuicEndpoint(Machine[Output]):
         self._has_diallers = False  # `has_work` is read at every write, and this is quicker than the queue
         # The peer names the address, and each offer may send 12 KB to it.
         self._offer_limiter = RateLimiter(per_s=2, burst=32)
-        self._wallet_checks = WalletChecks(self._verifier)
+        self._wallet_checks = WalletProofLimiter(self._verifier)
 
     @property
     def connections(self) -> list[Connection]:
@@ -189,7 +189,7 @@ class QuicEndpoint(Machine[Output]):
             KeyError: The endpoint does not answer for `local`.
         """
         sender = origin(path.address)
-        if not (self._offer_limiter.spend(sender, now.mono) and self._limits.admits(sender, now.mono)):
+        if not (self._offer_limiter.try_acquire(sender, now.mono) and self._limits.admits(sender, now.mono)):
             return None
         connection = self._connect(local, peer, path, now, dialled=False)
         if not self._limits.add(connection, sender):

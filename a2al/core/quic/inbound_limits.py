@@ -32,11 +32,11 @@ class InboundLimits:
     def allows_unproven(self, now: float) -> bool:
         """Whether to begin a handshake with an address that may be forged. That must evict nobody."""
         is_quiet = len(self.handshaking) < UNPROVEN_MAX and len(self.origins) < ACCEPTED_MAX
-        return is_quiet and self._unproven.spend(None, now)
+        return is_quiet and self._unproven.try_acquire(None, now)
 
     def admits(self, origin: str, now: float) -> bool:
         """Whether this origin may begin one more handshake, which is then counted against its rate."""
-        return self._counts[origin] < ACCEPTED_PER_ORIGIN_MAX and self._arrivals.spend(origin, now)
+        return self._counts[origin] < ACCEPTED_PER_ORIGIN_MAX and self._arrivals.try_acquire(origin, now)
 
     def add(self, connection: Connection, origin: str) -> bool:
         """Count a new connection, evicting another if need be. Return False if it cannot be taken."""

@@ -9,7 +9,7 @@ from attrs import Factory, define, frozen
 from a2al.core.addresses import Address
 from a2al.core.errors import A2ALError, InvalidIdentity
 from a2al.core.identity.aid import AID
-from a2al.core.identity.verifier import DelegationVerifier
+from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.machine import Instant, Machine
 from a2al.core.quic.connection import Connection, ConnectionPhase
 from a2al.core.quic.stream import Stream

@@ -125,7 +125,7 @@ class OrderIntake:
                 return earlier, self._context.environment.wall() + QUOTE_LIFETIME_S
             return await self._make_deal(caller, name, input, payer)
         except Refused:
-            self._refusal_limiter.spend(spender, anyio.current_time())
+            self._refusal_limiter.try_acquire(spender, anyio.current_time())
             raise
 
     async def _find_uncollected(self, caller: Caller, name: str, input: Any) -> StoredTask | None:
@@ -249,10 +249,10 @@ class OrderIntake:
             self._check_times(payment, timeout_s + SETTLE_MARGIN_S)
         if self._is_closed:
             raise NodeClosed("The seller has closed.")
-        has_slot = self._check_slots.has_one_for(caller.source)
-        if not has_slot or not self._check_limiter.spend(caller.source, anyio.current_time()):
+        has_slot = self._check_slots.has_slot_for(caller.source)
+        if not has_slot or not self._check_limiter.try_acquire(caller.source, anyio.current_time()):
             raise Refused("Too many payments are being checked. Try again in a second.", "rate_limited", 429)
-        with self._check_slots.taking(caller.source):
+        with self._check_slots.occupy(caller.source):
             payer = await self._worker.run(lambda: payment.check_signature(asked))
         _check_payer(deal, payer)
         nonce = f"{asked.network} {asked.asset} {payer} {payment.payload.authorization.nonce}"

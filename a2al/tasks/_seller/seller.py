@@ -190,7 +190,7 @@ class Seller:
                     yield Shop(context, runner, partial(make_app, context, intake, delivery, token))
             finally:
                 # A task that the next start finds running is taken to have met a crash.
-                store.submit(database.Job(queue.requeue_running, lambda job: None))
+                store.submit(database.StoreJob(queue.requeue_running, lambda job: None))
 
     def _check_ready(self, agent: Agent, data_dir: object) -> str:
         """Check that the seller can open, and return the admin's token."""

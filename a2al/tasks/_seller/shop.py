@@ -11,7 +11,7 @@ import anyio.lowlevel
 from a2al._app_support.agent_internals import App
 from a2al._base import arguments
 from a2al._base.concurrency import with_checkpoints
-from a2al._base.forks import Origin
+from a2al._base.forks import OwningProcess
 from a2al.tasks._db import queue, quotas, shop
 from a2al.tasks._seller.context import SellerContext
 from a2al.tasks._seller.runner import TaskRunner
@@ -27,7 +27,7 @@ class Shop:
     """
 
     def __init__(self, context: SellerContext, runner: TaskRunner, make_app: Callable[["Shop"], App]) -> None:
-        self._origin = Origin()
+        self._origin = OwningProcess()
         self._context = context
         self._runner = runner
         self._app = make_app(self)

@@ -3,9 +3,9 @@
 from collections import Counter
 
 from a2al import Node
-from a2al._net.nat import traversal
+from a2al.core.nat.calls import ANSWERING_MAX
 from a2al.core.nat.signaling import HUBS_HELD
-from a2al.core.quic import inbound_limits, multiplexer, pooling, stream
+from a2al.core.quic import inbound_limits, multiplexer, pool_policy, stream
 from a2al.testing._simulator.ledger import require
 
 
@@ -13,11 +13,11 @@ def check_limits(node: Node) -> None:
     services = node._services
     quic = services.quic.machine
     plexers = [connection._streams for connection in quic.connections]
-    streams = [one for plexer in plexers for one in plexer._held]
-    pairs = [pair for one in services.pools for pair in one._pairs.values()]
-    room_manager = quic._occupancy
+    streams = [one for plexer in plexers for one in plexer._unclosed]
+    pairs = [pair for one in services.pools for pair in one._policy._pairs.values()]
+    room_manager = quic._limits
     origins = Counter(
-        origin for connection, origin in room_manager.origins.items() if connection in quic._entries
+        origin for connection, origin in room_manager.origins.items() if connection in quic._states
     )
     require(origins == room_manager._counts, "the count of connections from each origin has drifted")
     require(
@@ -28,11 +28,11 @@ def check_limits(node: Node) -> None:
         ("handshakes", [len(room_manager.handshaking)], inbound_limits.HANDSHAKES_MAX),
         ("connections from one origin", origins.values(), inbound_limits.ACCEPTED_PER_ORIGIN_MAX),
         ("bytes in hand for strangers", [room_manager.weight], inbound_limits.WEIGHT_BYTES_MAX),
-        ("connections to one peer", [len(pair.connections) for pair in pairs], pooling.PER_PAIR_MAX),
+        ("connections to one peer", [len(pair.connections) for pair in pairs], pool_policy.PER_PAIR_MAX),
         ("unread bytes of a connection", [plexer.unread for plexer in plexers], multiplexer.UNREAD_BYTES_MAX),
         ("unread bytes of a stream", [one.unread for one in streams], stream.CREDIT_MAX_BYTES),
-        ("calls being answered", [services.traversal.meetings._answering], traversal.ANSWERING_MAX),
-        ("hubs", [len(services.dht.machine.whereabouts.hubs)], HUBS_HELD),
+        ("calls being answered", [services.traversal.manager._incoming.answering], ANSWERING_MAX),
+        ("hubs", [len(services.dht.machine.address_discovery.hubs)], HUBS_HELD),
     ]:
         require((most := max(sizes, default=0)) <= limit, f"a node has {most} {name}, of at most {limit}")
 
@@ -42,13 +42,13 @@ def leftovers(node: Node) -> list[str]:
     services = node._services
     quic, dialler = services.quic.machine, services.delivery_network.dialler
     tables = {
-        "handshakes": len(quic._entries) - len(quic.connections),
-        "streams": sum(len(connection._streams._held) for connection in quic.connections),
+        "handshakes": len(quic._states) - len(quic.connections),
+        "streams": sum(len(connection._streams._unclosed) for connection in quic.connections),
         "waiters on streams": len(services.quic.waiters),
-        "dials": len(dialler.attempts) + len(dialler.meetings._listeners),
+        "dials": len(dialler.attempts) + len(dialler.traversal._listeners),
         "couriers": len(dialler._expecting),
-        "meetings": len(dialler.meetings._visits) + dialler.meetings._answering,
-        "searches": len(services.dht._watchers) + len(services.dht._posts),
+        "signaling sessions": len(dialler.traversal._sessions) + dialler.traversal._incoming.answering,
+        "searches": len(services.dht._search_listeners) + len(services.dht._posts),
         "requests": len(services.dht.machine._requests._pending),
         "jobs": len(services.store._jobs),
     }

@@ -12,13 +12,13 @@ QUOTA_BYTES = 20_000  # room for one of the largest messages that a simulation s
 
 @contextmanager
 def small_inboxes(counts: Counter[str]) -> Iterator[None]:
-    def counted(view: intake.View, size: int) -> bool:
-        fits = has_room(view, size)
+    def counted(view: intake.IntakeFacts, size: int) -> bool:
+        fits = has_space(view, size)
         counts["refusals by a full inbox"] += not fits
         return fits
 
-    has_room = intake._has_room
-    with patch.object(intake, "SENDER_BYTES_MAX", QUOTA_BYTES), patch.object(intake, "_has_room", counted):
+    has_space = intake._has_space
+    with patch.object(intake, "SENDER_BYTES_MAX", QUOTA_BYTES), patch.object(intake, "_has_space", counted):
         yield
 
 
