@@ -57,9 +57,12 @@ from a2al.core.messages.contacts import ContactState
 from a2al.core.messages.delivery import DeliveryStatus
 from a2al.core.nat.kinds import NatKind
 from a2al.core.objects.refs import ObjectRef
+from a2al.core.public_names import set_public_module
 from a2al.core.rooms.membership import Role
 from a2al.core.rooms.values import Entry
 from a2al.transports._turn_server import TurnServer
+
+__version__ = "0.2.0.dev0"
 
 __all__ = [
     "AID",
@@ -137,3 +140,5 @@ __all__ = [
     "caller",
     "verify_signature",
 ]
+
+set_public_module(__name__)

@@ -1,14 +1,15 @@
 """How Sphinx builds this folder as a site. `make docs` runs it, and any warning fails the build."""
 
 import sys
-from importlib.metadata import version as installed_version
 from pathlib import Path
+
+import a2al
 
 DOCS = Path(__file__).parent
 sys.path[:0] = [str(DOCS.parent), str(DOCS / "_ext")]
 
 project = "a2al-node"
-release = installed_version("a2al-node")
+release = a2al.__version__
 
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "plain_pages", "public_api"]
 

@@ -52,7 +52,7 @@ class AgentInternals:
 
 def sign_at(identity: Identity, content: bytes, purpose: str, wall: float) -> str:
     """Sign as `Identity.sign` does, but date the signature with the given time."""
-    return signatures.sign(identity._signer, content, purpose, wall)
+    return signatures.sign(identity.signer, content, purpose, wall)
 
 
 def load_key_file(path: str, password: str | None, parse: Callable[[dict[str, Any]], T]) -> T:

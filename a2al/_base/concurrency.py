@@ -27,12 +27,12 @@ class BackgroundTasks:
         self._group = group
         self.closing = False  # set by an owner that has begun to wind its tasks down
         self.closed = False
-        self.origin = OwningProcess()
+        self.process = OwningProcess()
         self._thread = threading.get_ident()
 
     def check_open(self) -> None:
         """Raise unless the block is open, and this is its process and its thread."""
-        self.origin.check()
+        self.process.check()
         if self.closed:
             raise NodeClosed("The node has closed. Use it and its agents inside its `async with` block.")
         if threading.get_ident() != self._thread:
@@ -51,7 +51,9 @@ class BackgroundTasks:
         try:
             await run()
         except Exception:
-            if not self.origin.is_another:  # a forked child's copy fails for want of its sockets and its disk
+            if (
+                not self.process.is_another
+            ):  # a forked child's copy fails for want of its sockets and its disk
                 raise
 
 
@@ -188,17 +190,17 @@ def uncancellable() -> Iterator[None]:
             del task.cancel
 
 
-class _HasOrigin(Protocol):
+class _HasProcess(Protocol):
     """An object that knows which process made it."""
 
-    _origin: OwningProcess
+    _process: OwningProcess
 
 
-Public = TypeVar("Public", bound=_HasOrigin)
+Public = TypeVar("Public", bound=_HasProcess)
 
 
 def with_checkpoints(kind: type[Public]) -> type[Public]:
-    """Begin each public async method of a class with a checkpoint, and with a check of its `_origin`.
+    """Begin each public async method of a class with a checkpoint, and with a check of its `_process`.
 
     It is for a class that can answer or refuse from memory. A loop that polls it would otherwise never let
     the node run, and could not be cancelled.
@@ -209,7 +211,7 @@ def with_checkpoints(kind: type[Public]) -> type[Public]:
     def checked(method: Callable[..., Awaitable[object]]) -> Callable[..., Awaitable[object]]:
         @wraps(method)
         async def call(self: Public, /, *arguments: object, **options: object) -> object:
-            self._origin.check()  # first, since a child forked from asyncio has no loop to yield to
+            self._process.check()  # first, since a child forked from asyncio has no loop to yield to
             await anyio.lowlevel.checkpoint()
             return await method(self, *arguments, **options)
 

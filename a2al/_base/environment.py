@@ -50,7 +50,7 @@ class ThreadWorker(Worker):
 
     def __init__(self) -> None:
         self._executor = ThreadPoolExecutor(1, thread_name_prefix="a2al-store")
-        self._origin = OwningProcess()
+        self._process = OwningProcess()
         self._loop_thread = threading.get_ident()
         self._working = threading.RLock()
         self._waits: set[anyio.Event] = set()
@@ -68,7 +68,7 @@ class ThreadWorker(Worker):
             with self._working, suppress(RuntimeError):  # the loop has ended
                 call_soon(done.set)
 
-        self._origin.check()
+        self._process.check()
         loop: Any = anyio.lowlevel.current_token().native_token
         call_soon = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
         done = anyio.Event()
@@ -79,12 +79,12 @@ class ThreadWorker(Worker):
             await wait_shielded(done)
         finally:
             self._waits.remove(done)
-        self._origin.check()
+        self._process.check()
         return result.result()
 
     def close(self) -> None:
         _workers.discard(self)
-        if not self._origin.is_another:
+        if not self._process.is_another:
             self._executor.shutdown()
 
 

@@ -34,7 +34,7 @@ class _HasDescriptor(Protocol):
 
 Resource = TypeVar("Resource", bound=socket.socket | TypedAttributeProvider)
 
-_process = os.getpid()
+_current_pid = os.getpid()
 _sockets: WeakSet[socket.socket] = WeakSet()
 _stream_sockets: WeakKeyDictionary[TypedAttributeProvider, _HasDescriptor] = WeakKeyDictionary()
 _loops: set["EventLoopHandle"] = set()
@@ -44,12 +44,12 @@ class OwningProcess:
     """The process in which something was made, and which alone may use it."""
 
     def __init__(self) -> None:
-        self._process = _process
+        self._pid = _current_pid
 
     @property
     def is_another(self) -> bool:
         """Whether that is not this process, but one that this was forked from."""
-        return self._process != _process
+        return self._pid != _current_pid
 
     def check(self) -> None:
         """Raise `NodeClosed` in a forked child."""
@@ -70,7 +70,7 @@ class EventLoopHandle:
     """The event loop that a node runs on. Neither asyncio nor trio has a public way to what is done here."""
 
     def __init__(self) -> None:
-        self._origin = OwningProcess()
+        self._process = OwningProcess()
         self._asyncio: Any = None
         self._trio: Any = None
         try:
@@ -90,7 +90,7 @@ class EventLoopHandle:
 
     def resume_in_child(self) -> None:
         """asyncio forgets its running loop at a fork. A child needs it in order to leave the node's block."""
-        if self._origin.is_another and self._asyncio:
+        if self._process.is_another and self._asyncio:
             asyncio._set_running_loop(self._asyncio)
 
     def _separate(self) -> None:
@@ -129,8 +129,8 @@ def _replace(old: _HasDescriptor, new: _HasDescriptor) -> None:
 
 
 def _separate_child() -> None:
-    global _process
-    _process = os.getpid()
+    global _current_pid
+    _current_pid = os.getpid()
     if sockets := [*_sockets, *_stream_sockets.values()]:
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as unconnected:
             for one in sockets:

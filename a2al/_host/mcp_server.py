@@ -9,8 +9,8 @@ from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 from starlette.requests import Request
 
+from a2al import __version__
 from a2al._host.errors import BadCall, Refusal
-from a2al._host.version import VERSION
 from a2al._host.waiting import disconnected, until
 
 Context = ServerRequestContext[Any]
@@ -54,7 +54,7 @@ async def serve_tools(
 
     return Server(
         "a2al",
-        version=VERSION,
+        version=__version__,
         instructions=(await tools.catalogue())["instructions"],
         on_list_tools=list_tools,
         on_call_tool=call_tool,

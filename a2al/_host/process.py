@@ -13,6 +13,7 @@ from pathlib import Path
 import httpx2
 from attrs import field, frozen
 
+from a2al import __version__
 from a2al._host import version as contract
 from a2al._runtime import lifetime_admin
 from a2al._runtime.keys import keys_admin
@@ -38,13 +39,13 @@ class Found:
 
     def check(self) -> "Found":
         """Refuse another contract, and warn of another version."""
-        theirs = f"The running host is a2al-node {self.version}, and this is {contract.VERSION}"
+        theirs = f"The running host is a2al-node {self.version}, and this is {__version__}"
         if self.contract != contract.CONTRACT:
             raise HostError(
                 f"{theirs}. They cannot work together: its contract is {self.contract}, and ours is "
                 f"{contract.CONTRACT}. Run `a2al stop`, and try again."
             )
-        if self.version != contract.VERSION:
+        if self.version != __version__:
             print(f"{theirs}. They work together; `a2al stop` lets this version take over.", file=sys.stderr)
         return self
 

@@ -5,10 +5,8 @@ any release can find and stop any other.
 """
 
 import hmac
-from importlib.metadata import version
 
 CONTRACT = 2  # raise it when a proxy or a command of an earlier release could no longer work
-VERSION = version("a2al-node")
 
 
 def proof(token: str, api: str, nonce: str) -> str:

@@ -110,7 +110,7 @@ class DhtDriver:
 
     @property
     def peers(self) -> int:
-        return self.machine.count_peers(anyio.current_time())
+        return self.machine.count_peers(self._environment.now())
 
     def start(self, node: Signer, saved_peers: list[Address]) -> None:
         """Publish the node's own record, and join by the seeds and by the peers of the last run."""

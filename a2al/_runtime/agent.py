@@ -55,12 +55,12 @@ class AgentServices:
     room_manager: RoomManager
     rooms: Rooms
     objects: Objects
-    origin: OwningProcess = Factory(OwningProcess)
+    process: OwningProcess = Factory(OwningProcess)
 
     def close(self) -> None:
         self.messaging.close()
         self.room_manager.close()
-        if not self.origin.is_another:  # whose files these are
+        if not self.process.is_another:  # whose files these are
             self.blob_store.close()
 
 
@@ -223,7 +223,7 @@ class Agent:
         """
         from a2al._runtime.service.http_fetch import build_request, fetch
 
-        self._tasks.origin.check()
+        self._tasks.process.check()
         request = build_request(aid := AID(peer), path, method, headers, params, content, json)
         return await fetch(
             request,
@@ -248,7 +248,7 @@ class Agent:
         """
         from a2al._runtime.service.http_transport import AgentTransport, checked_base_url, checked_timeout
 
-        self._tasks.origin.check()
+        self._tasks.process.check()
         tokens = arguments.mapping(tokens, "tokens")
         by_peer = {AID(peer): encode_token(token) for peer, token in tokens.items()}
         transport = AgentTransport(self._services.caller, by_peer, self._tasks)
@@ -286,10 +286,10 @@ class Agent:
 
     async def stop_serving(self) -> None:
         """Take no new streams, give open ones two seconds, and then shut the service down."""
-        self._tasks.origin.check()
+        self._tasks.process.check()
         await self._services.service.stop()
         await anyio.lowlevel.checkpoint()  # last, since a cancelled caller still stops the service
 
     async def _checkpoint(self) -> None:
-        self._tasks.origin.check()
+        self._tasks.process.check()
         await anyio.lowlevel.checkpoint()

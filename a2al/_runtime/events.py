@@ -34,7 +34,7 @@ class EventIterator:
     def __init__(self, agent_store: "AgentStore", after: int | None) -> None:
         agent_store.check_open()
         self._agent_store = agent_store
-        self._origin = OwningProcess()
+        self._process = OwningProcess()
         self._after = agent_store.last_seq if after is None else arguments.whole(after, "after")
         self._ready: deque[Event] = deque()
         if self._after > agent_store.last_seq:
@@ -46,7 +46,7 @@ class EventIterator:
         return self
 
     async def __anext__(self) -> Event:
-        self._origin.check()
+        self._process.check()
         await anyio.lowlevel.checkpoint()
         try:
             while not self._ready:

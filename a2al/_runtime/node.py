@@ -147,15 +147,15 @@ class Node:
             port_mapping,
             key,
         )
-        self._origin = OwningProcess()
+        self._process = OwningProcess()
         self._block: AbstractAsyncContextManager[None] | None = None
         self._open: tuple[NodeServices, AgentRegistry] | None = None
 
     async def __aenter__(self) -> Self:
         if self._block is not None:
-            self._origin.check()
+            self._process.check()
             raise RuntimeError("This node is open already.")
-        self._origin, self._loop = OwningProcess(), EventLoopHandle()
+        self._process, self._loop = OwningProcess(), EventLoopHandle()
         self._block = self._run()
         try:
             await self._block.__aenter__()
@@ -260,7 +260,7 @@ class Node:
                     self._open, clean = (services, registry), False
                     try:
                         yield
-                        clean = not services.tasks.origin.is_another
+                        clean = not services.tasks.process.is_another
                     finally:
                         await run_shielded(lambda: registry.stop_serving(gently=clean))
                     if clean:

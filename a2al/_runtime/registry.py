@@ -191,7 +191,7 @@ class AgentRegistry:
         if identity.master_key:
             self._checked.add(identity.aid)
         await self._services.key_manager.add(
-            name, identity, lambda: self._move_in(name, identity._signer, _Saved())
+            name, identity, lambda: self._move_in(name, identity.signer, _Saved())
         )
 
     def _move_in(self, name: str, signer: Signer, saved: _Saved) -> None:

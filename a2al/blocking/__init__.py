@@ -77,6 +77,7 @@ from a2al.blocking._features import (
     Rooms,
 )
 from a2al.blocking._node import Agent, Node
+from a2al.core.public_names import set_public_module
 
 __all__ = [
     "AID",
@@ -154,3 +155,5 @@ __all__ = [
     "caller",
     "verify_signature",
 ]
+
+set_public_module(__name__)

@@ -137,7 +137,7 @@ class Inbox(SyncWrapper[a2al.Inbox]):
         return self
 
     def __next__(self) -> Message:
-        self._portal.origin.check()
+        self._portal.process.check()
         try:
             return self.receive()
         except NodeClosed:

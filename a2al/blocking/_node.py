@@ -173,7 +173,7 @@ class Node(SyncWrapper[a2al.Node]):
 
     def __enter__(self) -> Self:
         if self._block:
-            self._portal.origin.check()
+            self._portal.process.check()
         check_may_block()
         with self._lock:
             if self._block:
@@ -196,7 +196,7 @@ class Node(SyncWrapper[a2al.Node]):
 
     def _close(self, error_type: type[BaseException] | None, *, is_urgent: bool) -> None:
         """Close the node. After a second Ctrl-C, or one during the close, a blocked loop is left behind."""
-        if self._portal.origin.is_another:
+        if self._portal.process.is_another:
             return
         check_may_block()
         with self._lock:

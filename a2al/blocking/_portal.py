@@ -60,7 +60,7 @@ class Portal:
         self._posting = threading.RLock()  # a signal's handler may make a call in the middle of another
         self._stopping = asyncio.Event()
         self._is_open = False
-        self.origin = OwningProcess()
+        self.process = OwningProcess()
 
     def start(self) -> None:
         self._asyncio = asyncio.new_event_loop()
@@ -79,7 +79,7 @@ class Portal:
 
     def post(self, callback: Callable[[], object]) -> bool:
         """Have the loop run it, and say whether it will. A forked child has no loop."""
-        if self.origin.is_another:  # not `is_alive`, which an interrupt can make false for good
+        if self.process.is_another:  # not `is_alive`, which an interrupt can make false for good
             return False
         with self._posting:
             if self._is_open:  # the caller's context would say which async library the caller is in
@@ -141,7 +141,7 @@ class PortalCall(Generic[T]):
         self._error: BaseException | None = None
 
     def start(self) -> None:
-        self._portal.origin.check()
+        self._portal.process.check()
         check_may_block()
         if not self._portal.post(self._begin):
             raise NodeClosed(CLOSED)
@@ -246,7 +246,7 @@ class SyncContext(Generic[T]):
             raise
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        if self._portal.origin.is_another:
+        if self._portal.process.is_another:
             return
         check_may_block()
         try:
@@ -280,7 +280,7 @@ class SyncIterator(Iterator[T]):
         self._unread: deque[T] = deque()
 
     def __next__(self) -> T:
-        self._portal.origin.check()
+        self._portal.process.check()
         try:
             return self._portal.call(self._take, self._undo)
         except (StopAsyncIteration, NodeClosed):

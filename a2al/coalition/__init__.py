@@ -10,6 +10,7 @@ anything.
 # `_mirror` (the log's copy in a room, and checking a log offline), `_watching` (waiting for a state),
 # `_errors` and `_arguments`.
 from a2al._base.extras import needing_extra
+from a2al.core.public_names import set_public_module
 
 with needing_extra("coalition"):
     from a2al._app_support.http_service import ServiceUnavailable
@@ -47,3 +48,5 @@ __all__ = [
     "read_mirror",
     "replay",
 ]
+
+set_public_module(__name__)

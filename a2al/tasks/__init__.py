@@ -10,6 +10,7 @@ x402 if it has a price, and gets a `Deliverable` that the seller's AID has signe
 # (signed results and the ledger), `_errors` and `_arguments`. `_safe_http` is for handlers that fetch a
 # buyer's URL.
 from a2al._base.extras import needing_extra
+from a2al.core.public_names import set_public_module
 
 with needing_extra("tasks"):
     from a2al._app_support.http_service import ServiceUnavailable
@@ -51,3 +52,5 @@ __all__ = [
     "verify_deliverable",
     "verify_ledger",
 ]
+
+set_public_module(__name__)

@@ -15,8 +15,11 @@ A transport lies below QUIC and the DHT, so a new one inherits encryption, ident
 #   _write_queue                writing to a byte stream without waiting
 
 from a2al.core.addresses import Address
+from a2al.core.public_names import set_public_module
 from a2al.transports._interface import Transport
 from a2al.transports._stream import StreamTransport, take_stdio
 from a2al.transports._udp import UDPTransport
 
 __all__ = ["Address", "StreamTransport", "Transport", "UDPTransport", "take_stdio"]
+
+set_public_module(__name__)

@@ -85,7 +85,7 @@ async def _keep_renewing(
     router: "PmpRouter | UpnpRouter", port: int, report: Callable[[Address | None], None]
 ) -> None:
     """Hold a mapping on one router until that fails with `OSError`, and then give the port back."""
-    origin = OwningProcess()
+    process = OwningProcess()
     outside, lifetime_s = await router.map(port, LIFETIME_S)
     try:
         while may_follow(outside, Scope.PUBLIC):
@@ -95,7 +95,7 @@ async def _keep_renewing(
         raise OSError(f"the router's own address, {outside[0]}, is behind another NAT")
     finally:
         report(None)
-        if not origin.is_another:  # in a forked child, the parent still needs the port
+        if not process.is_another:  # in a forked child, the parent still needs the port
             with anyio.move_on_after(UNMAP_TIMEOUT_S, shield=True), suppress(OSError):
                 await router.unmap(outside[1])
 

@@ -72,7 +72,7 @@ class StreamTransport(Transport):
         self._changed = Notifier()
         self._is_open = False
         self._was_opened = False
-        self._origin = OwningProcess()
+        self._process = OwningProcess()
 
     @asynccontextmanager
     async def open(self, address: Address) -> AsyncIterator[Address]:
@@ -82,7 +82,7 @@ class StreamTransport(Transport):
             given, self._given = self._given, []
             self._is_open = True
             self._was_opened = True
-            self._origin = OwningProcess()
+            self._process = OwningProcess()
             self._changed.notify()
             try:
                 self._awaiting_hello += len(given)
@@ -123,7 +123,7 @@ class StreamTransport(Transport):
     def send(self, datagrams: list[bytes], address: Address) -> None:
         host, port = address
         destination = pack_host(host)
-        if len(destination) != 16 or port != PORT or self._origin.is_another:
+        if len(destination) != 16 or port != PORT or self._process.is_another:
             return
         frames = b"".join(_HEADER.pack(len(data), self._host, destination) + data for data in datagrams)
         link = self._links.get(destination) or self._links.get(self._routes.get(destination) or b"")

@@ -70,7 +70,7 @@ class UDPTransport(Transport):
         self._ipv4 = True
         self._adapters: list[Any] = []
         self._hosts: set[str] = set()  # as they were at the last check
-        self._origin = OwningProcess()
+        self._process = OwningProcess()
 
     @asynccontextmanager
     async def open(self, address: Address) -> AsyncIterator[Address]:
@@ -79,7 +79,7 @@ class UDPTransport(Transport):
             host = min(await self.resolve_host(host), key=lambda ip: ":" in ip, default=host)
         self._ipv6 = ":" in host or (not host and socket.has_dualstack_ipv6())
         self._ipv4 = host == "::" or ":" not in host
-        self._origin = OwningProcess()
+        self._process = OwningProcess()
         family = socket.AF_INET6 if self._ipv6 else socket.AF_INET
         with not_inherited(socket.socket(family, socket.SOCK_DGRAM)) as self._socket:
             if self._ipv6:
@@ -156,7 +156,7 @@ class UDPTransport(Transport):
                 return
 
     async def connect_tcp(self, address: Address) -> ByteStream:
-        self._origin.check()
+        self._process.check()
         return not_inherited(await anyio.connect_tcp(*address))
 
     async def listen_tcp(self, address: Address) -> Listener[ByteStream]:
@@ -165,7 +165,7 @@ class UDPTransport(Transport):
         return _Listener(await SocketListener.from_socket(not_inherited(listening)))
 
     def another(self) -> Transport:
-        self._origin.check()
+        self._process.check()
         return UDPTransport(offload=self._offload)
 
     async def keep_port_mapped(self, report: Callable[[Address | None], None]) -> None:

@@ -2,16 +2,18 @@
 
 import ast
 import importlib
+import importlib.metadata
 import inspect
 import pickle
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import pytest
 
 import a2al
-from tests.support import api_page
+import a2al.blocking
 
 PACKAGE = Path(a2al.__file__).parent
 PUBLIC = {
@@ -31,6 +33,27 @@ PUBLIC = {
         Instant Signer Malformed node_id is_quic decode_message Record RecordType
         Dht Send Commit SeedsWanted Found SearchEnded
         QuicEndpoint Transmit Greeted Welcomed StreamOpened StreamReady Closed
+        Machine Address Path Scope SigningKey Delegation DelegationVerifier AidKind
+    """,
+    "a2al.core.dht": """
+        AddressChanged Body ClockStepped ClockVerdictChanged Commit ContactsChanged Dht DhtMessage Echo
+        Features FindNode FindValue FormerNetworks Found FoundRecord Hint Joined LeaveProgressed MailWaiting
+        NodeContact Nodes NotesPosted Output Ping Pong Probe Push Pushed Record RecordPushed RecordSpec
+        RecordType RecordsPublished RespondingNode SearchEnded SeedsWanted Send Store Stored StoredRecord
+        Values VerifiedRecord capability_key decode_listing decode_message decode_profile encode_listing
+        encode_location encode_message encode_profile verify_record
+    """,
+    "a2al.core.quic": """
+        ADMISSION_ALLOWED ADMISSION_DENIED SERVICE_MAGIC AdmissionRequest Closed Connection Greeted Greeting
+        Output PeerOverdue PunchReceived QuicEndpoint Stream StreamErrorCode StreamFault StreamOpened
+        StreamReady StreamsAvailable Transmit Welcome Welcomed is_quic read_admission_request
+        read_admission_result read_magic
+    """,
+    "a2al.core.rooms": """
+        MemoryReplica RoomLink RoomSync SyncRefused SyncWrite
+    """,
+    "a2al.core.objects": """
+        ObjectDownload ObjectHasher ObjectRefused
     """,
     "a2al.coalition": """
         open_host Host Charter Offer least_cost join Member OwnerKey Question Consent
@@ -56,12 +79,27 @@ def test_the_public_names(name):
     assert [item for item in module.__all__ if not inspect.getdoc(getattr(module, item))] == []
 
 
-def test_the_reference_is_current_and_every_name_in_it_has_a_docstring():
-    assert api_page.PAGE.read_text(encoding="utf-8") == api_page.render(), "run `make reference`"
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_public_class_or_function_names_a_public_module(name):
+    module = importlib.import_module(name)
+    for value in (getattr(module, item) for item in module.__all__):
+        if inspect.isfunction(value) or inspect.isclass(value):
+            assert value.__module__ in PUBLIC, value
+            assert pickle.loads(pickle.dumps(value)) is value
+
+
+def test_a_traceback_shows_the_public_name():
+    error = a2al.PeerNotFound("gone", a2al.Identity.generate().aid)
+    assert traceback.format_exception_only(error) == ["a2al.PeerNotFound: gone\n"]
+    assert a2al.blocking.Node.__module__ == "a2al.blocking"
+
+
+def test_the_version_is_that_of_the_installed_package():
+    assert a2al.__version__ == importlib.metadata.version("a2al-node")
 
 
 def test_the_docs_name_every_public_name_of_the_package():
-    pages = set(api_page.PAGE.parent.glob("*.md")) - {api_page.PAGE}
+    pages = (PACKAGE.parent / "docs").rglob("*.md")
     docs = "".join(page.read_text(encoding="utf-8") for page in pages)
     kinds = "Node Agent Access Records Notes Chat ChatMessage Contacts Contact Inbox Message Delivery"
     kinds += " Rooms Room RoomStatus Entry Objects ObjectRef"

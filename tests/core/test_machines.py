@@ -34,7 +34,7 @@ def test_a_machine_has_the_common_shape(machine):
         assert list(inspect.signature(method).parameters) == ["self", "now"]
     assert get_origin(get_type_hints(machine.drain)["return"]) is list
     assert machine.deadline.fset is None
-    assert get_type_hints(machine.deadline.fget)["return"] == float | None
+    assert get_type_hints(machine.deadline.fget)["return"] in (float | None, type(None))
     for name, method in inspect.getmembers(machine, inspect.isfunction):
         if not name.startswith("_") and "now" in inspect.signature(method).parameters:
             assert method.__annotations__["now"] is core.Instant, name

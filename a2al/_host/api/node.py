@@ -5,11 +5,10 @@ from pathlib import Path
 
 import anyio
 
-from a2al import Agent
+from a2al import Agent, __version__
 from a2al._host.errors import Refusal
 from a2al._host.host import Host
 from a2al._host.operations import Json, Operations, rfc3339
-from a2al._host.version import VERSION
 from a2al._runtime import backup_admin, network_admin, node_admin
 
 TTL_S, RENEWAL_S = 3600, 1800
@@ -83,7 +82,7 @@ async def status(host: Host) -> Json:
     record, heard = out.endpoint, out.findable_endpoint
     return {
         "node_aid": str(node.aid),
-        "version": VERSION,
+        "version": __version__,
         "commit": "",
         "data_dir": str(network_admin.folder(host.node) or ""),
         "files_root": str(host.files or ""),

@@ -7,13 +7,12 @@ from typing import Any, NoReturn
 
 import click
 
-from a2al import A2ALError
-from a2al._host import version as contract
+from a2al import A2ALError, __version__
 from a2al._host.cli import output
 from a2al._host.cli.flags import Command, Group
 from a2al._host.process import HostError
 
-VERSION = {"version": contract.VERSION, "commit": ""}
+VERSION = {"version": __version__, "commit": ""}
 
 
 class Root(Group):
@@ -23,7 +22,7 @@ class Root(Group):
             "a2al", commands, help=help, context_settings={"help_option_names": ["-h", "--help"]}
         )
         self._sections = sections
-        click.version_option(contract.VERSION, message="a2al-node %(version)s")(self)
+        click.version_option(__version__, message="a2al-node %(version)s")(self)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, commands in self._sections.items():
@@ -65,7 +64,7 @@ def _fail(reason: str, status: int = 1) -> NoReturn:
 @click.command(cls=Command)
 def version() -> None:
     """Print this command's version."""
-    output.done(VERSION, f"a2al-node {contract.VERSION}", contract.VERSION)
+    output.done(VERSION, f"a2al-node {__version__}", __version__)
 
 
 @click.command("help", cls=Command)

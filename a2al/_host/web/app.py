@@ -11,6 +11,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from a2al import __version__
 from a2al._host import api, version
 from a2al._host.errors import Refusal
 from a2al._host.host import Host
@@ -29,7 +30,7 @@ async def open_app(host: Host) -> AsyncIterator[ASGIApp]:
     async def identify(request: Request) -> Response:
         proof = version.proof(host.settings.token, host.settings.api, request.query_params.get("nonce", ""))
         return JSONResponse(
-            {"contract": version.CONTRACT, "version": version.VERSION, "pid": os.getpid(), "proof": proof}
+            {"contract": version.CONTRACT, "version": __version__, "pid": os.getpid(), "proof": proof}
         )
 
     async def stop(request: Request) -> Response:

@@ -81,7 +81,7 @@ async def import_agent(node: Node, folder: Path, identity: Identity, policy: Pol
         contacts = await worker.run(files.contacts)
         chats = await worker.run(files.chats)
         saved_notes = await worker.run(files.notes)
-    keys = [identity._signer.key]
+    keys = [identity.signer.key]
     if existing := _find_agent(node, identity.aid):
         keys += existing._services.agent_context.keys
     opened = await _open_notes(node, identity.aid, keys, saved_notes, unreadable)
@@ -106,7 +106,7 @@ async def _add_agent(
 ) -> Tally:
     """Commit a new agent together with the work, and then start it, as if an earlier run had left it."""
     services = node._services
-    signer = identity._signer
+    signer = identity.signer
     name = str(signer.aid)
     reading = services.clock.read()
     saved = _Saved()

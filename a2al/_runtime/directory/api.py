@@ -94,7 +94,7 @@ class Records:
     """
 
     def __init__(self, agent_context: AgentContext, publications: Publications, dht: DhtDriver) -> None:
-        self._origin = OwningProcess()
+        self._process = OwningProcess()
         self._agent_context = agent_context
         self._publications = publications
         self._dht = dht

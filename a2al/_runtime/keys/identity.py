@@ -43,7 +43,7 @@ class Identity:
     def generate(cls, *, lifetime: float | None = None) -> Self:
         """A new native AID. Its proof expires after `lifetime` seconds, if that is given."""
         master_key = MasterKey.generate()
-        return cls(master_key.delegate(lifetime=lifetime)._signer, master_key)
+        return cls(master_key.delegate(lifetime=lifetime).signer, master_key)
 
     @classmethod
     def load(cls, path: StrPath, *, password: str | None = None) -> Self:
@@ -72,6 +72,11 @@ class Identity:
     def aid(self) -> AID:
         """The AID that the key acts for."""
         return self._signer.aid
+
+    @property
+    def signer(self) -> Signer:
+        """The key and its proof in the form that `a2al.core` takes. It holds the private key."""
+        return self._signer
 
     @property
     def issued_at(self) -> int:

@@ -28,7 +28,7 @@ def read_master(document: Document) -> MasterKey:
 def document_of(key: Identity | MasterKey) -> Document:
     if isinstance(key, MasterKey):
         return files.master_document(key._master)
-    return {name: value for name, value in files.signer_document(key._signer).items() if value}
+    return {name: value for name, value in files.signer_document(key.signer).items() if value}
 
 
 async def keep_master(node: Node, master: MasterKey) -> Path | None:

@@ -70,13 +70,13 @@ class KeyManager:
 
     async def add(self, name: str, identity: Identity, then: Callable[[], object]) -> None:
         """The master key, if the identity has it, is on disk before the agent is."""
-        self._check_usable(read_proof(identity._signer.proof))
+        self._check_usable(read_proof(identity.signer.proof))
         await run_shielded(partial(self._save, name, identity, then))
 
     async def _save(self, name: str, identity: Identity, then: Callable[[], object]) -> None:
         if master := identity.master_key:
             await self._masters.save(master)
-        await self._store.run(partial(keys_sql.add, name=name, signer=identity._signer), then)
+        await self._store.run(partial(keys_sql.add, name=name, signer=identity.signer), then)
 
     async def rotate(
         self, agent_context: AgentContext, source: Identity | MasterKey | None, lifetime: float | None
@@ -86,7 +86,7 @@ class KeyManager:
         if any(is_ahead(one.issued_at, self._environment.wall()) for one in known):
             await self.redater.await_verdict()
         if isinstance(source, Identity):
-            master, signer = None, source._signer
+            master, signer = None, source.signer
             if signer.proof in [one.proof for one in known if one.key == agent_context.grant.key]:
                 return
             self._check_replaces(agent_context, source, known)

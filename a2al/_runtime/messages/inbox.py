@@ -153,7 +153,7 @@ class Inbox:
 
     def __init__(self, store: MessageStore, dispatcher: "Dispatcher", outbox: Outbox) -> None:
         self._store = store
-        self._origin = OwningProcess()
+        self._process = OwningProcess()
         self._dispatcher = dispatcher
         self._outbox = outbox
 
@@ -162,7 +162,7 @@ class Inbox:
         return self
 
     async def __anext__(self) -> Message:
-        self._origin.check()
+        self._process.check()
         try:
             return await self.receive()
         except NodeClosed:

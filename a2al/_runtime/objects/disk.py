@@ -177,14 +177,14 @@ async def writing(
     path: Path, environment: Environment, *, resumable: bool, private: bool
 ) -> AsyncIterator[PartialFile]:
     """Open a partial file. If left unfinished it is deleted, unless it is `resumable` and not empty."""
-    origin = OwningProcess()
+    process = OwningProcess()
     with as_storage_failure(path):
         file = _open_part(path, 0o600 if private else 0o666)
     try:
         with file, closing(environment.worker()) as worker:
             yield PartialFile(path, file, worker)
     finally:
-        if not origin.is_another:  # a forked child leaves its parent's file alone
+        if not process.is_another:  # a forked child leaves its parent's file alone
             _tidy(path, keep=resumable)
 
 

@@ -38,7 +38,7 @@ class Objects:
     """
 
     def __init__(self, blob_store: BlobStore, policy_store: PolicyStore, pool: Pool) -> None:
-        self._origin = OwningProcess()
+        self._process = OwningProcess()
         self._blob_store = blob_store
         self._agent_store = blob_store.agent_store
         self._policy_store = policy_store

@@ -73,7 +73,7 @@ class Room:
     def __init__(
         self, replica: Replica, room_manager: RoomManager, blob_store: BlobStore, outbox: Outbox
     ) -> None:
-        self._origin = OwningProcess()
+        self._process = OwningProcess()
         self._link = replica.link
         self._history = replica.history
         self._room_manager = room_manager
@@ -205,7 +205,7 @@ class Room:
             ValueError: An argument is malformed or out of range.
             NotAMember: From the iteration, once the agent has been removed.
         """
-        self._origin.check()
+        self._process.check()
         start = None if after is None else arguments.whole(after, "after")
         wanted = make_filter(kind, author, to, reply_to, unverified=unverified)
         return _Follower(self._room_manager, self._link.room, start, wanted)
@@ -432,7 +432,7 @@ class _Follower:
         self, room_manager: RoomManager, room: bytes, after: int | None, wanted: EntryFilter
     ) -> None:
         self._room_manager = room_manager
-        self._origin = OwningProcess()
+        self._process = OwningProcess()
         self._room = room
         self._after = after
         self._wanted = wanted
@@ -442,7 +442,7 @@ class _Follower:
         return self
 
     async def __anext__(self) -> Entry:
-        self._origin.check()
+        self._process.check()
         await anyio.lowlevel.checkpoint()
         try:
             while not self._ready:

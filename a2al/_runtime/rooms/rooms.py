@@ -33,7 +33,7 @@ class Rooms:
     """
 
     def __init__(self, room_manager: RoomManager, blob_store: BlobStore, outbox: Outbox) -> None:
-        self._origin = OwningProcess()
+        self._process = OwningProcess()
         self._room_manager = room_manager
         self._blob_store = blob_store
         self._outbox = outbox

@@ -87,7 +87,7 @@ class Access:
 
     def __init__(self, policy_store: PolicyStore) -> None:
         self._policy_store = policy_store
-        self._origin = OwningProcess()
+        self._process = OwningProcess()
 
     async def allow(self, peer: AID | str | Anyone) -> None:
         """Let a peer in, lifting any denial.
@@ -149,7 +149,7 @@ class Access:
 
     async def rules(self) -> AccessRules:
         """Return the rules as they now stand."""
-        self._origin.check()
+        self._process.check()
         await anyio.lowlevel.checkpoint()
         policy = self._policy_store.policy
         return AccessRules(

@@ -56,7 +56,7 @@ class AgentTransport(httpx2.AsyncBaseTransport):
         except ValueError as error:
             raise httpx2.LocalProtocolError(str(error)) from error
         timeouts = request.extensions.get("timeout", {})
-        self._tasks.origin.check()
+        self._tasks.process.check()
         with _httpx_errors(), anyio.move_on_after(timeouts.get("connect")) as connecting:
             await exchange.start(self._service_client, self._tokens.get(peer, b""), self._tasks)
         if connecting.cancelled_caught:

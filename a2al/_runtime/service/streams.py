@@ -26,7 +26,7 @@ class PeerStream(ByteStream):
         self._stream = stream
         stream.flush()  # the admission, which tells a caller to wait even if the handler blocks
         self._closed = False
-        self._origin = OwningProcess()
+        self._process = OwningProcess()
         self._receiving = anyio.ResourceGuard("reading from")
         self._sending = anyio.ResourceGuard("writing to")
 
@@ -49,7 +49,7 @@ class PeerStream(ByteStream):
             ValueError: `max_bytes` is less than 1.
         """
         whole(max_bytes, "max_bytes", least=1)
-        self._origin.check()
+        self._process.check()
         with self._receiving:
             if self._stream.raw.readable:
                 await anyio.lowlevel.checkpoint()
@@ -72,7 +72,7 @@ class PeerStream(ByteStream):
             anyio.BusyResourceError: Another task is writing to it.
         """
         item = as_bytes(item, "item")
-        self._origin.check()
+        self._process.check()
         with self._sending:
             await anyio.lowlevel.checkpoint()
             self._check_open()
@@ -94,7 +94,7 @@ class PeerStream(ByteStream):
             anyio.ClosedResourceError: We have closed the stream.
             anyio.BusyResourceError: Another task is writing to it.
         """
-        self._origin.check()
+        self._process.check()
         with self._sending:
             await anyio.lowlevel.checkpoint()
             self._check_open()

@@ -52,7 +52,7 @@ class Host:
         app: App,
         invitations_only: bool,
     ) -> None:
-        self._origin = OwningProcess()
+        self._process = OwningProcess()
         self._invitations_only = invitations_only
         self._sequencer = sequencer
         self._admission = admission
@@ -64,7 +64,7 @@ class Host:
         """The link of the room that has a copy of the log."""
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        self._origin.check()
+        self._process.check()
         await anyio.lowlevel.checkpoint()
         await self._app(scope, receive, send)
 

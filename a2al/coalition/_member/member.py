@@ -110,7 +110,7 @@ class Member:
     def __init__(
         self, sender: EnvelopeSender, source: StateSource, owner: Owner, mirror_verifier: MirrorVerifier
     ) -> None:
-        self._origin = OwningProcess()
+        self._process = OwningProcess()
         self._sender = sender
         self._source = source
         self._owner = owner

@@ -72,9 +72,9 @@ class NodeDht(Dht):
         """Whether a seed has answered since the last one was lost."""
         return self._bootstrap.has_reached_seed
 
-    def count_peers(self, now: float) -> int:
+    def count_peers(self, now: Instant) -> int:
         """Count the contacts, and the client-mode nodes that have been heard from lately."""
-        return len(self.contacts) + len(self._client_nodes.active(now))
+        return len(self.contacts) + len(self._client_nodes.active(now.mono))
 
     def ping(self, peers: Iterable[NodeContact | Address], now: Instant) -> None:
         """Try these once: the addresses of peers from an earlier run, or contacts that may have left."""

@@ -30,8 +30,6 @@ stream is for. After `SERVICE_MAGIC`, `read_admission_request` gives the caller'
 #
 # These modules use each other's underscored names. The underscore only keeps a name out of the public API.
 
-from a2al.core.addresses import Path
-from a2al.core.identity.delegation import Delegation
 from a2al.core.quic.connection import Connection
 from a2al.core.quic.control import (
     ADMISSION_ALLOWED,
@@ -67,11 +65,9 @@ __all__ = [
     "AdmissionRequest",
     "Closed",
     "Connection",
-    "Delegation",
     "Greeted",
     "Greeting",
     "Output",
-    "Path",
     "PeerOverdue",
     "PunchReceived",
     "QuicEndpoint",

@@ -27,13 +27,13 @@ class Shop:
     """
 
     def __init__(self, context: SellerContext, runner: TaskRunner, make_app: Callable[["Shop"], App]) -> None:
-        self._origin = OwningProcess()
+        self._process = OwningProcess()
         self._context = context
         self._runner = runner
         self._app = make_app(self)
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        self._origin.check()
+        self._process.check()
         await anyio.lowlevel.checkpoint()
         await self._app(scope, receive, send)
 

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Callable
-from importlib import metadata, resources
+from importlib import resources
 from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
+from a2al import __version__
 from a2al._app_support.http_serving import PRIVATE_HEADERS
 from a2al.tasks import _wire as wire
 from a2al.tasks._db import quotas
@@ -17,7 +18,6 @@ from a2al.tasks._seller.context import SellerContext
 from a2al.tasks._services import SellerTerms, Service
 from a2al.tasks._web import buying
 
-VERSION = metadata.version("a2al-node")
 BINDING = "urn:a2al:tasks:1"
 LINKS = {
     "catalog": "/v1/catalog.json",
@@ -86,7 +86,7 @@ def routes(context: SellerContext) -> list[Route]:
         document("/.well-known/agent.json", _manifest),
         document(LINKS["card"], _card),
         document(LINKS["llms"], _for_models),
-        document(LINKS["openapi"], lambda context, base: _openapi(context.terms, base, VERSION)),
+        document(LINKS["openapi"], lambda context, base: _openapi(context.terms, base, __version__)),
         document("/robots.txt", lambda context, base: _ROBOTS),
         Route(LINKS["slots"], slots),
         _file("/", "index.html", "text/html"),
@@ -165,7 +165,7 @@ def _card(context: SellerContext, base: str) -> dict[str, Any]:
     return {
         "name": context.terms.name,
         "description": context.terms.description or context.terms.name,
-        "version": VERSION,
+        "version": __version__,
         "documentationUrl": base + LINKS["llms"],
         "supportedInterfaces": [{"url": base, "protocolBinding": BINDING, "protocolVersion": "1.0"}],
         "capabilities": {"streaming": False},

@@ -16,7 +16,7 @@ from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from starlette.requests import Request
 from starlette.types import Message, Receive, Scope, Send
 
-from a2al import NodeClosed, StorageFailed
+from a2al import NodeClosed, StorageFailed, __version__
 from a2al._app_support import canonical_json
 from a2al._app_support.http_serving import cancel_on_disconnect
 from a2al._base.concurrency import open_tasks
@@ -51,7 +51,7 @@ class McpTools:
         self._services = {service.tool_name: service for service in context.terms.services.values()}
         self._server: Server[Any] = Server(
             context.terms.name,
-            version=catalogue.VERSION,
+            version=__version__,
             instructions=context.terms.description or None,
             on_list_tools=self._list,
             on_call_tool=self._call,

@@ -20,7 +20,7 @@ async def keep_pretending(network: Network, hosts: Sequence[Host], ledger: Ledge
         while True:
             await anyio.sleep(20 * random.random())
             victim, target = random.sample(hosts, 2)
-            services.quic.machine.host(evolve((await victim.up()).identity._signer, key=key))
+            services.quic.machine.host(evolve((await victim.up()).identity.signer, key=key))
             try:
                 await services.delivery_network.dialler.dial(victim.aid, target.aid)
                 require(False, "an agent took a connection from a key that its proof does not name")
