@@ -11,7 +11,7 @@ import anyio
 
 async def main(seed):
     import a2al
-    from a2al.core.rooms import maintenance
+    from a2al.core.rooms import chores
 
     async def join(link):
         rooms.append(await agent.rooms.join(link))
@@ -27,7 +27,7 @@ async def main(seed):
         members = sorted(str(aid) for aid in await rooms[-1].members())
         return {"said": said, "members": members, "hidden": (await rooms[-1].status()).hidden}
 
-    maintenance.GAP_PATIENCE_S = 0.5  # in place of a minute
+    chores.GAP_PATIENCE_S = 0.5  # in place of a minute
     rooms, commands = [], {"join": join, "append": append, "retract": retract, "view": view}
     async with a2al.Node(listen="127.0.0.1:0", bootstrap=seed) as node:
         agent = await node.agent("old")
