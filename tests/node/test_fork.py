@@ -93,8 +93,8 @@ async def main():
         kept = await alice.objects.put(b"in a temporary folder")
         await (await alice.notes.send(bob.aid, "before")).wait()
         for start in (chatter, lambda: bob.objects.put(bytes(2**24))):
-            node._wiring.tasks.start(start)
-        await until(lambda: node._wiring.store._jobs)
+            node._services.tasks.start(start)
+        await until(lambda: node._services.store._jobs)
         if not (child := os.fork()):
             if sys.argv[3] == "exit":
                 sys.exit(0)
@@ -185,7 +185,7 @@ def test_a_worker_process_opens_a_node_of_its_own(tmp_path):
 
 EVERY_CALL = """
 import a2al.testing
-from tests import test_checkpoints as calls
+from tests.api import test_checkpoints as calls
 
 async def main(network):
     async with calls.lone_node(network) as stage:

@@ -50,7 +50,7 @@ async def main():
         elif where == "task":
             group.start_soon(handler)
         elif where == "writer":
-            await node._wiring.store.run(lambda db: block(), brief=True)
+            await node._services.store.run(lambda db: block(), on_loop=True)
         await anyio.sleep_forever()
 
 anyio.run(main, backend=sys.argv[3])
@@ -73,15 +73,15 @@ with node:
 
 HOST = """
 from pathlib import Path
-from a2al._host import running
+from a2al._host import server
 
 async def use(node):
     me = await node.agent("me")
     await me.notes.send(me.aid, "accepted")
     block()
 
-options = running.Options(Path(folder), listen="127.0.0.1:0", api_addr="127.0.0.1:0")
-anyio.run(running.run, options, lambda host: host.node._wiring.tasks.start(use, host.node))
+options = server.Options(Path(folder), listen="127.0.0.1:0", api_addr="127.0.0.1:0")
+anyio.run(server.run, options, lambda host: host.node._services.tasks.start(use, host.node))
 """
 
 

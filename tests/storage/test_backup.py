@@ -180,7 +180,7 @@ def test_a_closed_folder_of_an_earlier_release_and_its_copy_keep_their_format(tm
 CRASH = """
 import os, sys
 from a2al import blocking
-from a2al._store import backup
+from a2al._runtime import backup
 backup._Copy.finish = lambda self: os._exit(9)
 with blocking.Node(sys.argv[1], listen="127.0.0.1:0") as node:
     node.agent("me")

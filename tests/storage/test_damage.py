@@ -259,7 +259,7 @@ async def test_damage_to_an_invitation_gives_no_other_role(network, tmp_path):
             file.write(b"lead")
         await store.run(lambda db: db.execute("PRAGMA shrink_memory"), on_loop=True)
         async with seated(await node.agent("member"), agent.aid, invitation):
-            assert [seat.role for seat in host.state.room_manager] == ["help"]
+            assert [seat.role for seat in host.state.seats] == ["help"]
 
 
 async def test_a_file_with_both_copies_of_a_key_damaged_is_refused_and_untouched(network, tmp_path):

@@ -32,7 +32,7 @@ except sqlite3.Error as error:
 FORK_AND_CRASH = """
 import gc, os, sys
 from pathlib import Path
-from a2al._store import opening
+from a2al._db import opening
 
 def add_peer(port):
     database.connection.execute("INSERT INTO peers VALUES ('192.0.2.1', ?, 1, NULL)", [port])

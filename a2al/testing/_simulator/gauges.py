@@ -15,19 +15,19 @@ def check_limits(node: Node) -> None:
     plexers = [connection._streams for connection in quic.connections]
     streams = [one for plexer in plexers for one in plexer._held]
     pairs = [pair for one in services.pools for pair in one._pairs.values()]
-    room_manager = quic._occupancy
+    occupancy = quic._occupancy
     origins = Counter(
-        origin for connection, origin in room_manager.origins.items() if connection in quic._entries
+        origin for connection, origin in occupancy.origins.items() if connection in quic._entries
     )
-    require(origins == room_manager._counts, "the count of connections from each origin has drifted")
+    require(origins == occupancy._counts, "the count of connections from each origin has drifted")
     require(
-        room_manager.weight == sum(room_manager._weights.values()),
+        occupancy.weight == sum(occupancy._weights.values()),
         "the weight of strangers' connections has drifted",
     )
     for name, sizes, limit in [
-        ("handshakes", [len(room_manager.handshaking)], inbound_limits.HANDSHAKES_MAX),
+        ("handshakes", [len(occupancy.handshaking)], inbound_limits.HANDSHAKES_MAX),
         ("connections from one origin", origins.values(), inbound_limits.ACCEPTED_PER_ORIGIN_MAX),
-        ("bytes in hand for strangers", [room_manager.weight], inbound_limits.WEIGHT_BYTES_MAX),
+        ("bytes in hand for strangers", [occupancy.weight], inbound_limits.WEIGHT_BYTES_MAX),
         ("connections to one peer", [len(pair.connections) for pair in pairs], pooling.PER_PAIR_MAX),
         ("unread bytes of a connection", [plexer.unread for plexer in plexers], multiplexer.UNREAD_BYTES_MAX),
         ("unread bytes of a stream", [one.unread for one in streams], stream.CREDIT_MAX_BYTES),
