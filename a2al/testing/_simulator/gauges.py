@@ -16,9 +16,7 @@ def check_limits(node: Node) -> None:
     streams = [one for plexer in plexers for one in plexer._unclosed]
     pairs = [pair for one in services.pools for pair in one._policy._pairs.values()]
     limits = quic._limits
-    origins = Counter(
-        origin for connection, origin in limits.origins.items() if connection in quic._states
-    )
+    origins = Counter(origin for connection, origin in limits.origins.items() if connection in quic._states)
     require(origins == limits._counts, "the count of connections from each origin has drifted")
     require(
         limits.weight == sum(limits._weights.values()),
