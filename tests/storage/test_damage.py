@@ -8,13 +8,13 @@ from random import Random
 
 import anyio
 import pytest
-from a2al.coalition._seats import fingerprint
 
 import a2al
 from a2al._db import checksums, damage, opening
 from a2al._runtime import schema
 from a2al._runtime.objects import store as blob_store
 from a2al.coalition._storage import HOST
+from a2al.coalition._wire import fingerprint
 from tests.storage.test_data_folder import KEPT, connect, contents
 from tests.support import flips
 from tests.support.agents import elsewhere, until
