@@ -9,5 +9,7 @@ Start at `pool` for a stream that we open, and at `stream_router` for one that a
 - `rpc` carries one request and one answer on a stream.
 - `silence` bounds how long a closing node waits for the network.
 - `dht` drives the DHT, and `seeds` finds the nodes to join it by.
+- `dht_persistence` saves what the DHT learns, by the SQL in `node_state_sql`.
 - `nat` has the drivers for hubs, hole punching and relays.
+- `net_stack` passes the port and its three protocols around as one value.
 """

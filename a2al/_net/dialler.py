@@ -221,7 +221,7 @@ class _DialDriver:
         if isinstance(event, PeerAnswered):
             self._machine.handle_hub_answered(self._net.environment.now())
         else:
-            self._machine.handle_hub_left(hub, event, self._net.environment.now())
+            self._machine.handle_session_ended(hub, event, self._net.environment.now())
         self._loop.wake()
 
     def _handle_search(self, output: Found | SearchEnded) -> None:

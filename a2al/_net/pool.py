@@ -111,7 +111,7 @@ class Pool:
 
     async def _open(self, request: StreamRequest) -> AsyncStream:
         while not isinstance(output := self._step(request), UseConnection):
-            self._tasks.check_open()
+            self._tasks.check_open()  # on a closed node, nothing would end the wait
             await self._changed(request.pair)
         return AsyncStream(self._quic, output.connection, output.connection.open_stream())
 

@@ -36,7 +36,7 @@ logger = logging.getLogger("a2al.nat")
 
 
 class ReachabilityMonitor:
-    """Tells `Reachability` how the node stands, and carries out what it decides.
+    """Tells `Reachability` the state of the node, and carries out what it decides.
 
     The port, the relay, the hub client and the DHT all wake `timer` when something of theirs has changed.
     Each waking is one step, which reads them all afresh. `own_hubs` are the user's choice, if any.

@@ -109,8 +109,8 @@ class _Current(NamedTuple):
 class TurnClient:
     """Holds one allocation, on the first of the node's TURN servers that will give one, and relays by it.
 
-    `address` is the relay's, and `failure` says why there is none. When it changes, `on_address` is called
-    and `reachability_timer` is woken. `on_datagrams` is given what peers send to the relay.
+    `address` is the relay's, and `failure` says why there is none. When `address` changes, `on_address` is
+    called and `reachability_timer` is woken. `on_datagrams` is given what peers send to the relay.
     """
 
     def __init__(

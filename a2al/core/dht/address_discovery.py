@@ -143,9 +143,7 @@ class AddressDiscovery:
         self.local: Sequence[Address] = ()  # of our own interfaces
         self.mapped: Address | None = None  # by our router, at our request
         self.hubs: Sequence[Hub] = ()  # at which we are registered
-        self.reached: Mapping[
-            bool, bool
-        ] = {}  # by whether it is over IPv6: whether a stranger has reached us
+        self.reached: Mapping[bool, bool] = {}  # where strangers have got in, as `InboundEvidence` has it
         self.is_relayed = False  # everything goes through the relay, since UDP is blocked
         self.seems_blocked = False  # a seed answers over TCP, and nobody over UDP
         self.moves = 0  # how often the first group has found us at a new address

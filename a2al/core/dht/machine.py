@@ -299,7 +299,7 @@ class Dht(Machine[Output]):
     def subscribe(self, key: bytes, now: Instant) -> None:
         """Have holders send what is stored under a key. It comes as `RecordPushed` and `MailWaiting`.
 
-        They are asked when a search for the key next ends, or else at the first renewal, in about a minute.
+        They are asked when a search for the key next ends, or else at the first renewal, within a minute.
 
         Args:
             key: The DHT key.

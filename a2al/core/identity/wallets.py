@@ -17,9 +17,8 @@ _FLAG = 27
 _COMPRESSED_KEY_FLAG = 31
 
 Point = tuple[int, int]
-_Jacobian = tuple[
-    int, int, int
-]  # (x, y, z) stands for (x / z**2, y / z**3), which spares a division per step
+# (x, y, z) stands for (x / z**2, y / z**3), which spares a division per step.
+_Jacobian = tuple[int, int, int]
 
 CURVE_ORDER = 0xFFFFFFFFFFFFFFFFFFFFFFFFFFFFFFFEBAAEDCE6AF48A03BBFD25E8CD0364141
 _PRIME = 2**256 - 2**32 - 977

@@ -39,7 +39,7 @@ class NodeSituation:
         contacts: The addresses of the nodes in the routing table.
         local_addresses: Our port on each of our interfaces.
         published_addresses: The addresses that our records give.
-        last_active_at: When an agent last used a connection, if any did.
+        last_active_at: When an agent last used a connection, if any did. It is read only behind NAT.
     """
 
     has_agents: bool

@@ -132,7 +132,7 @@ class UdpProbe(Machine[UdpProbeOutput]):
     go through the relay as well. UDP `is_blocked` once answers come by the relay alone. From then on a
     request is copied to plain UDP now and then, and any datagram that comes back that way ends the block.
 
-    Suspicion begins and ends only in `handle_timeout`.
+    Silence is judged only in `handle_timeout`, so no datagram begins or ends a suspicion by itself.
     """
 
     def __init__(self, evidence: InboundEvidence) -> None:

@@ -157,12 +157,12 @@ class Dial(Machine[DialOutput]):
         self._rendezvous.add(hubs, source_scope, now.mono, is_invited=True)
 
     def handle_hub_answered(self, now: Instant) -> None:
-        """The peer has answered a `CallThroughHub`."""
+        """Somebody has answered a `CallThroughHub`. Only a handshake will show that it is the peer."""
         self._rendezvous.handle_answered(now)
 
-    def handle_hub_left(self, hub: Hub, left: SessionEnded, now: Instant) -> None:
+    def handle_session_ended(self, hub: Hub, ended: SessionEnded, now: Instant) -> None:
         """The signaling session of a `CallThroughHub` has ended."""
-        self._rendezvous.handle_ended(hub, left, now)
+        self._rendezvous.handle_ended(hub, ended, now)
 
     def handle_path(self, path: Path) -> bool:
         """Take a path that has just been opened through NAT, to be dialled at once.

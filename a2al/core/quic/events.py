@@ -149,4 +149,4 @@ Output = (
     | StreamReady
     | Closed
 )
-"""Anything that `QuicEndpoint.drain` returns. A driver may ignore those that it has no use for."""
+"""Anything that `QuicEndpoint.drain` returns. A driver must act on `Transmit` and `Greeted`."""

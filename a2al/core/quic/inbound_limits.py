@@ -99,7 +99,7 @@ class InboundLimits:
             theirs = (connection for connection, origin in self.origins.items() if origin == heaviest)
             victim = max(theirs, key=self._weights.__getitem__)
             shares[heaviest] -= self._weights[victim]
-            self._evict(victim, "too much in hand for callers that it does not know")
+            self._evict(victim, "too much memory in use for callers that it does not know")
 
     def _most_expendable(self, newcomer: str) -> Connection | None:
         """Choose the longest unused connection; or one of an origin with many more; or a handshake."""

@@ -22,7 +22,7 @@ from qh3.quic.packet import (
 from qh3.quic.tls_bridge import QuicTlsBridge, QuicTlsBridgeError
 
 from a2al.core.addresses import Address
-from a2al.core.quic.engine.events import Finished, Received, Reset, RouteChanged, Stopped, StreamEvent
+from a2al.core.quic.engine.events import ConnectionIdChanged, Finished, Received, Reset, Stopped, StreamEvent
 from a2al.core.quic.engine.handshake import MutualTls, Trust
 
 DATAGRAM_BYTES = 1280
@@ -127,7 +127,7 @@ class Engine:
         self._outgoing: list[tuple[list[bytes], Address]] = []
         self._next_stream = 0
         self._gate_open = False
-        self.routes = [RouteChanged(self._facade.host_cid, True)]
+        self.routes = [ConnectionIdChanged(self._facade.host_cid, True)]
         self.failure: str | None = None
         self.secured = False
         self.moved_bytes = 0  # about how much content has arrived, or has been acknowledged
@@ -322,10 +322,10 @@ class Engine:
             case ("handshake_done", *_):
                 self._core.handshake_confirmed()
             case ("connection_id_issued" | "connection_id_retired" as change, connection_id, *_):
-                self.routes.append(RouteChanged(connection_id, change == "connection_id_issued"))
+                self.routes.append(ConnectionIdChanged(connection_id, change == "connection_id_issued"))
             case ("peer_closed", _, code, _, reason):
-                words = reason[:200].decode(errors="replace")
-                self.failure = self.failure or f"the peer closed the connection: {words or hex(code)!r}"
+                text = reason[:200].decode(errors="replace")
+                self.failure = self.failure or f"the peer closed the connection: {text or hex(code)!r}"
             case ("protocol_error", _, _, reason):
                 self.failure = self.failure or f"the peer broke the QUIC protocol: {reason}"
             case ("connection_terminated", *_):

@@ -31,7 +31,7 @@ class Finished(NamedTuple):
     stream: int
 
 
-class RouteChanged(NamedTuple):
+class ConnectionIdChanged(NamedTuple):
     """Datagrams with this connection id are ours from now on, or no longer are."""
 
     connection_id: bytes

@@ -31,10 +31,14 @@ _CLIENT_CONTEXT = b"TLS 1.3, client CertificateVerify"
 
 
 class _AlertCertificateRequired(tls.Alert):
+    """The TLS alert for a peer that presents no certificate."""
+
     description = tls.AlertDescription.certificate_required
 
 
 class _AlertNoApplicationProtocol(tls.Alert):
+    """The TLS alert for a client that does not offer our `ALPN`."""
+
     description = tls.AlertDescription.no_application_protocol
 
 
