@@ -12,7 +12,7 @@ import h11
 from attrs import frozen
 
 from a2al.core import arguments
-from a2al.core.errors import A2ALError, Malformed
+from a2al.core.errors import A2ALError, Malformed, TooLarge
 from a2al.core.objects.refs import ObjectHasher, ObjectRef, source_of
 from a2al.core.quic import control
 
@@ -187,13 +187,22 @@ class ObjectDownload:
 
     Args:
         ref: The object, such as the `file` of an entry. The peer must have shared it with us.
-        max_bytes: The most to accept, if the reference gives no size. The default is 1 GiB.
+        max_bytes: The largest size to accept. By default it is the size in the reference, which a peer may
+            have chosen, or else 1 GiB.
+
+    Raises:
+        TooLarge: The size in the reference is over `max_bytes`.
+        ValueError: `max_bytes` is negative.
     """
 
-    def __init__(self, ref: ObjectRef, *, max_bytes: int = UNDECLARED_BYTES_MAX) -> None:
+    def __init__(self, ref: ObjectRef, *, max_bytes: int | None = None) -> None:
         arguments.instance(ref, "ref", ObjectRef)
+        limit = UNDECLARED_BYTES_MAX if max_bytes is None else arguments.whole(max_bytes, "max_bytes")
+        if max_bytes is not None and ref.size is not None and ref.size > limit:
+            fact = f"This object is {ref.size} bytes and the limit is {limit}."
+            raise TooLarge(f"{fact} Raise `max_bytes` to fetch it.", ref.size, limit)
         self._ref = ref
-        self._response = ObjectResponse(0, ref.size, arguments.whole(max_bytes, "max_bytes"))
+        self._response = ObjectResponse(0, ref.size, limit)
         self._hasher = ObjectHasher()
         self._admission = b""
         self._is_admitted = False
@@ -224,6 +233,12 @@ class ObjectDownload:
                 Discard the pieces that have come.
             Malformed: The peer has broken the protocol before its response.
         """
+        try:
+            return self._feed(arguments.as_bytes(data, "data"), ended=ended)
+        except ObjectRefused as error:  # whose message is only the reason
+            raise ObjectRefused(f"The peer did not give {self._ref.id}: {error}.") from error
+
+    def _feed(self, data: bytes, *, ended: bool) -> bytes:
         if not self._is_admitted:
             self._admission += data
             result = control.read_admission_result(self._admission, ended)

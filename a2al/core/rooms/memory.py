@@ -41,6 +41,7 @@ from a2al.core.rooms.replica import (
     make_genesis,
 )
 from a2al.core.rooms.sessions import (
+    LiveSession,
     LoadEntries,
     PeerSyncState,
     SyncRefused,
@@ -51,6 +52,8 @@ from a2al.core.rooms.sessions import (
 )
 from a2al.core.rooms.values import Entry, RoomLink, StoredEntry
 
+_WALL_MAX = 2**53  # an entry has the time in milliseconds, in 63 bits
+
 
 @final
 class MemoryReplica:
@@ -59,13 +62,23 @@ class MemoryReplica:
     A new one is empty, and a `RoomSync` with a member fills it. It verifies each entry that comes, and shows
     only those whose authors had the right to write them. An entry whose parents never come stays hidden.
 
+    Like a node's, it holds at most 1,000,000 entries or 1 GiB of them, shown or not, and takes several times
+    that much memory. A peer that it syncs with can fill it.
+
     Args:
         link: The room.
         signer: The agent that this replica belongs to. A member must invite it before it can sync.
+
+    Raises:
+        ValueError: The link's `room` is not 32 bytes.
     """
 
     def __init__(self, link: RoomLink, signer: Signer) -> None:
         arguments.instance(link, "link", RoomLink)
+        arguments.instance(link.creator, "link.creator", AID)
+        arguments.instance(link.room, "link.room", bytes)
+        if len(link.room) != ID_BYTES:
+            raise ValueError(f"A room's id is {ID_BYTES} bytes, not {len(link.room)}. Use `RoomLink.parse`.")
         arguments.instance(signer, "signer", Signer)
         me = bytes(signer.aid)
         self._signer = signer
@@ -88,7 +101,11 @@ class MemoryReplica:
 
         Raises:
             TooLarge: The title is too long.
+            ValueError: `now.wall` is not a Unix time in seconds.
         """
+        arguments.instance(signer, "signer", Signer)
+        arguments.instance(random, "random", Random)
+        _check_time(now)
         body = arguments.text(title, "title").encode()
         _check_size("title", body, TITLE_BYTES_MAX)
         genesis = make_genesis(signer, body, random.randbytes(ID_BYTES), now.wall)
@@ -117,7 +134,11 @@ class MemoryReplica:
 
         Args:
             after: Return only those whose `seq` is above this.
+
+        Raises:
+            ValueError: `after` is negative.
         """
+        arguments.whole(after, "after")
         return [self._read(id, seq) for id, seq in self._shown.items() if seq > after]
 
     def append(self, body: bytes, now: Instant, *, kind: str = "msg") -> Entry:
@@ -129,7 +150,8 @@ class MemoryReplica:
             kind: What sort of entry it is.
 
         Raises:
-            ValueError: This agent is not a member, or the kind is one that the room writes itself.
+            ValueError: This agent is not a member, the replica is still empty, the kind is one that the room
+                writes itself, or `now.wall` is not a Unix time in seconds.
             TooLarge: The body or the kind is too long, or the room is full.
         """
         draft = EntryContent.draft(arguments.text(kind, "kind"), arguments.as_bytes(body, "body"))
@@ -149,7 +171,8 @@ class MemoryReplica:
             now: The time.
 
         Raises:
-            ValueError: This agent is not an admin or the creator, or the peer is a member already.
+            ValueError: This agent is not an admin or the creator, the peer is a member already, the replica
+                is still empty, or `now.wall` is not a Unix time in seconds.
             TooLarge: This agent has made too many changes of membership, or the room is full.
         """
         arguments.instance(peer, "peer", AID)
@@ -177,6 +200,10 @@ class MemoryReplica:
         self._learn([AuthorKey.proven(public_key, arguments.as_bytes(proof, "proof"))])
 
     def _write(self, draft: EntryContent, now: Instant) -> Entry:
+        _check_time(now)
+        # The link alone makes the creator a member, but an entry that does not follow the genesis is hidden.
+        if not self._history.genesis:
+            raise ValueError(f"This replica of {self.link} is still empty. Sync with a member first.")
         if update := self._state.log_own_key(self._signer, now.wall, draft.kind):
             self._store(update)
         entry, update = self._state.write(draft, self._signer, now.wall)
@@ -260,6 +287,9 @@ class RoomSync(Machine[SyncWrite]):
     With one of our nodes the stream stays open once it `is_synced`, and carries new entries both ways, until
     either side closes it. With an a2ald it is a single round.
 
+    A frame from the peer is at most 4 MiB. What the peer asks for is loaded at once, and may be the whole
+    room, so stop reading from the stream while it cannot take what `drain` has given.
+
     Args:
         replica: Our replica of the room.
         peer: The agent at the other end.
@@ -271,8 +301,7 @@ class RoomSync(Machine[SyncWrite]):
         arguments.instance(peer, "peer", AID)
         self._replica = replica
         self._peer = bytes(peer)
-        self._dialled = dialled
-        self._known = replica._peers.setdefault(self._peer, PeerSyncState())
+        self._dialled = arguments.flag(dialled, "dialled")
         self._prefix = frames.MAGIC + replica.link.room
         self._received_prefix = b""
         self._reader = SyncFrameReader()
@@ -318,15 +347,22 @@ class RoomSync(Machine[SyncWrite]):
             Malformed: The peer has broken the protocol.
             TooLarge: The replica is too full for what the peer has sent.
         """
+        data = arguments.as_bytes(data, "data")
         if self._ours is None and not self._is_refusing:
             data = self._read_prefix(data, ended=ended)
         if self._ours is None or self.is_over:
             return
         self._reader.feed(data)
         while not self.is_over and (frame := self._reader.pop()):
+            was_live = isinstance(self._session, LiveSession)
             self._handle_frame(frame)
-            self._collect_outputs(now)
+            # A live session merges the Wants that come together, so repeating one multiplies nothing.
+            if not was_live:
+                self._collect_outputs(now)
+        self._collect_outputs(now)
         if self._session is None:
+            if ended and not (self._dialled and self._reader.is_empty):
+                raise Malformed("the stream ended before its first frame")
             if ended:
                 raise SyncRefused(f"{AID(self._peer)} does not share {self._replica.link} with this agent.")
             return
@@ -345,6 +381,11 @@ class RoomSync(Machine[SyncWrite]):
         outputs = self._outputs
         self._outputs = []
         return outputs
+
+    @property
+    def _known(self) -> PeerSyncState:
+        """It is made only for a peer that is dialled or admitted, so that strangers leave nothing behind."""
+        return self._replica._peers.setdefault(self._peer, PeerSyncState())
 
     def _read_prefix(self, data: bytes, *, ended: bool) -> bytes:
         """Read which room the dialler wants, answer or refuse it, and return the bytes that follow."""
@@ -394,6 +435,13 @@ class RoomSync(Machine[SyncWrite]):
                     self._session.handle_loaded(self._replica._load(output))
                 else:
                     self._outputs.append(output)
+
+
+def _check_time(now: Instant) -> None:
+    """Refuse a time that no replica could read back from an entry, such as one in nanoseconds."""
+    arguments.instance(now, "now", Instant)
+    if arguments.seconds(now.wall, "now.wall") > _WALL_MAX:
+        raise ValueError(f"`now.wall` is a Unix time in seconds, not {now.wall}.")
 
 
 def _check_size(what: str, data: bytes, limit: int) -> None:

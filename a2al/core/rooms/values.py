@@ -8,7 +8,7 @@ from typing import Self, final
 
 from attrs import field, frozen
 
-from a2al.core.arguments import quoted
+from a2al.core.arguments import instance, quoted
 from a2al.core.errors import InvalidAID
 from a2al.core.identity.aid import AID
 from a2al.core.objects.refs import Attachment, ObjectRef
@@ -49,6 +49,7 @@ class RoomLink:
             ValueError: The text has no whole link in it.
             InvalidAID: The link's creator is not an AID.
         """
+        instance(text, "text", str)
         cleaned = re.sub("[^0-9A-Za-z:/]", "", text[:PASTED_MAX])
         found = re.search("(?i)a2al://(?P<creator>[0-9a-z]+)/groups/(?P<id>[0-9a-f]{0,64})", cleaned)
         if not found or len(found["id"]) < 64:
