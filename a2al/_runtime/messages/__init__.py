@@ -19,6 +19,7 @@ What runs in the background:
 What is stored:
 
 - `transactions`: the transaction that all of these use, and the changes that it can make.
+- `attachments`: what messages can tell the objects feature.
 - `history_sql`, `outbox_sql`, `inbox_sql`, `peers_sql`: the queries.
 
 A note is sent by these calls: `Notes.send`, `Outbox.send`, `MessageStore.run`, and after the commit

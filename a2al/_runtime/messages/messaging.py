@@ -87,7 +87,7 @@ class Messaging:
         self.inbox = Inbox(self.store, self._dispatcher, self.outbox)
         self.notes = Notes(self.outbox, self.inbox)
         self.inbound = InboundHandlers(
-            self.store, self._dispatcher, policy_store, delivery_network.authority, dialler, add_invitation
+            self.store, self._dispatcher, policy_store, delivery_network.verifier, dialler, add_invitation
         )
         self.delivery_manager = DeliveryManager(self.store, delivery_network, task_scope)
         self._poller = MailboxPoller(

@@ -121,8 +121,8 @@ def count_unsent(db: Connection, agent: bytes) -> int:
 
 def peers(db: Connection, agent: bytes) -> dict[AID, bool]:
     """The peers that there is something to send to, and for each whether it has a letter besides a pull."""
-    creditors = db.execute("SELECT DISTINCT peer FROM receipts WHERE agent = ?", [agent])
-    found = {AID(peer): False for (peer,) in creditors}
+    owed_to = db.execute("SELECT DISTINCT peer FROM receipts WHERE agent = ?", [agent])
+    found = {AID(peer): False for (peer,) in owed_to}
     query = f"SELECT outbox.peer, max(kind != ?) FROM {_JOINED} AND NOT parked GROUP BY outbox.peer"
     for peer, has_more in db.execute(query, [LetterKind.PULL, agent]):
         found[AID(peer)] = bool(has_more)

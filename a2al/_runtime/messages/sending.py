@@ -60,7 +60,7 @@ class DeliveryNetwork:
     dht: DhtDriver
     dialler: Dialler
     pool: Pool
-    authority: DelegationVerifier
+    verifier: DelegationVerifier
     retry_slots: anyio.Semaphore = Factory(lambda: anyio.Semaphore(RETRIES_AT_ONCE_MAX))
     holder_slots: anyio.Semaphore = Factory(lambda: anyio.Semaphore(HOLDER_ATTEMPTS_AT_ONCE_MAX))
 
@@ -171,7 +171,7 @@ class _PeerSender:
         self._scheduler = RetryScheduler(store.environment.random)
         self._cache = BacklogCache()
         self._direct = DirectSender(peer, store, network.pool)
-        self._holders = StoreAndForward(peer, store, network.dht, network.pool, network.authority)
+        self._holders = StoreAndForward(peer, store, network.dht, network.pool, network.verifier)
         self._holders_scope = anyio.CancelScope()
         self._timer = WakeTimer()
         self._subscription = ExitStack()

@@ -74,9 +74,7 @@ class StoreAndForward:
         self._dht = dht
         self._verifier = verifier
         self._depositor = _Depositor(peer, store, pool)
-        self._endpoint: VerifiedRecord | None = (
-            None  # the newest record of the peer's address that has been seen
-        )
+        self._endpoint: VerifiedRecord | None = None  # the newest that has been seen
         self._rotation = 0  # see `dht_notes_for_a2ald`
         self._posted_at: float | None = None
 
@@ -95,9 +93,8 @@ class StoreAndForward:
         """Give the holders whatever they lack, and commit which letters they hold."""
 
         def read(tx: MessageTransaction) -> tuple[bool, bool]:
-            return outbox_sql.has_more_than_pulls(tx.db, tx.agent, self._peer), tx.peer(
-                self._peer
-            ).takes_letters
+            has_more = outbox_sql.has_more_than_pulls(tx.db, tx.agent, self._peer)
+            return has_more, tx.peer(self._peer).takes_letters
 
         self._store.agent_context.check_can_sign()
         has_more_than_pulls, runs_our_node = await self._store.run(read, on_loop=True)

@@ -123,8 +123,8 @@ class ObjectFetch:
         try:
             with anyio.move_on_after(attempt.timeout_s) as timeout:
                 opening = partial(ask, request=wire.write_request(self._ref.id, source.grant, start))
-                with await self._pool.ask(self._agent_context.aid, source.peer, opening) as channel:
-                    await self._read(channel, attempt, transfer, timeout)
+                with await self._pool.ask(self._agent_context.aid, source.peer, opening) as stream:
+                    await self._read(stream, attempt, transfer, timeout)
         except (wire.ObjectRefused, Malformed) as error:
             if not start:
                 await file.discard()
@@ -145,23 +145,23 @@ class ObjectFetch:
         return False
 
     async def _read(
-        self, channel: AsyncStream, attempt: AskSource, transfer: Transfer, timeout: anyio.CancelScope
+        self, stream: AsyncStream, attempt: AskSource, transfer: Transfer, timeout: anyio.CancelScope
     ) -> None:
         file = self._file
         first_deadline = timeout.deadline
         response = wire.ObjectResponse(file.hasher.size, self._ref.size, self._bytes_max)
-        wire.check_admitted(await channel.parse(control.read_admission_result, TIMEOUT_S))
+        wire.check_admitted(await stream.parse(control.read_admission_result, TIMEOUT_S))
         pieces: list[bytes] = []
         write_at = -math.inf
-        head_timer = channel.progress_timeout(HEAD_TIMEOUT_S)
+        head_timer = stream.progress_timeout(HEAD_TIMEOUT_S)
         body_timer = None
         while not response.is_whole:
-            if not channel.raw.readable:
+            if not stream.raw.readable:
                 if response.has_begun and body_timer is None:
-                    body_timer = channel.progress_timeout(BODY_TIMEOUT_S)
-                await channel.wait_readable_within(body_timer or head_timer)
-            pieces += response.feed(await channel.receive())
-            timeout.deadline = first_deadline + attempt.extra_time_s(channel.raw.received)
+                    body_timer = stream.progress_timeout(BODY_TIMEOUT_S)
+                await stream.wait_readable_within(body_timer or head_timer)
+            pieces += response.feed(await stream.receive())
+            timeout.deadline = first_deadline + attempt.extra_time_s(stream.raw.received)
             is_due = response.is_whole or anyio.current_time() >= write_at
             if pieces and (is_due or sum(map(len, pieces)) >= WRITE_BYTES):
                 await file.write(pieces)
@@ -169,4 +169,4 @@ class ObjectFetch:
                 write_at = anyio.current_time() + WRITE_INTERVAL_S
                 transfer.handle_progress(file.hasher.size, self._now())
                 self._progress(file.hasher.size, response.size)
-        channel.close()
+        stream.close()

@@ -36,36 +36,36 @@ class ObjectServer:
         self._slots = anyio.Semaphore(AT_ONCE_MAX)
         self._peer_slots: WeakValueDictionary[AID, anyio.Semaphore] = WeakValueDictionary()
 
-    async def serve(self, channel: AsyncStream) -> None:
-        await channel.parse(control.read_admission_request, TIMEOUT_S)
-        if channel.peer in self._policy_store.policy.denied:
-            channel.write(control.ADMISSION_DENIED)
+    async def serve(self, stream: AsyncStream) -> None:
+        await stream.parse(control.read_admission_request, TIMEOUT_S)
+        if stream.peer in self._policy_store.policy.denied:
+            stream.write(control.ADMISSION_DENIED)
             return
-        channel.write(control.ADMISSION_ALLOWED)
-        request = await channel.parse(wire.read_request, TIMEOUT_S)
+        stream.write(control.ADMISSION_ALLOWED)
+        request = await stream.parse(wire.read_request, TIMEOUT_S)
         if not request.id:
-            channel.write(wire.write_refusal(HTTPStatus.NOT_FOUND))
-        elif not await self._has_right(channel.peer, request.id):  # which an unknown object gives nobody
-            channel.write(wire.write_refusal(HTTPStatus.FORBIDDEN))
+            stream.write(wire.write_refusal(HTTPStatus.NOT_FOUND))
+        elif not await self._has_right(stream.peer, request.id):  # which an unknown object gives nobody
+            stream.write(wire.write_refusal(HTTPStatus.FORBIDDEN))
         else:
-            peer_slots = self._peer_slots.setdefault(channel.peer, anyio.Semaphore(PER_PEER_MAX))
+            peer_slots = self._peer_slots.setdefault(stream.peer, anyio.Semaphore(PER_PEER_MAX))
             async with peer_slots, self._slots:
-                await self._answer(channel, request)
+                await self._answer(stream, request)
 
-    async def _answer(self, channel: AsyncStream, request: wire.ObjectRequest) -> None:
+    async def _answer(self, stream: AsyncStream, request: wire.ObjectRequest) -> None:
         reader = None
         try:
             async with self._blob_store.reading(await self._blob_store.find(request.id)) as reader:
-                await self._send(channel, request, reader)
+                await self._send(stream, request, reader)
         except TimeoutError:  # which is an OSError too, but is the peer's fault
             raise
         except OSError as error:
-            logger.warning("The object %s is not served to %s: %s", request.id, channel.peer, error)
+            logger.warning("The object %s is not served to %s: %s", request.id, stream.peer, error)
             if reader:  # the head has been sent
-                channel.abort()
+                stream.abort()
             else:
                 status = HTTPStatus.GONE if isinstance(error, FileChanged) else HTTPStatus.NOT_FOUND
-                channel.write(wire.write_refusal(status))
+                stream.write(wire.write_refusal(status))
 
     async def _has_right(self, peer: AID, id: str) -> bool:
         """Whether the object is shared with the peer, or with a room that it may write to."""
@@ -85,17 +85,17 @@ class ObjectServer:
                 return True
         return False
 
-    async def _send(self, channel: AsyncStream, request: wire.ObjectRequest, reader: FileReader) -> None:
+    async def _send(self, stream: AsyncStream, request: wire.ObjectRequest, reader: FileReader) -> None:
         head, start = wire.write_head(request, reader.size)
-        channel.write(head)
+        stream.write(head)
         check_at = -math.inf
         while request.wants_body and start < reader.size:
             data = await reader.read(start)  # while the last block is leaving
             start += len(data)
-            await channel.drain(STALL_TIMEOUT_S)
+            await stream.drain(STALL_TIMEOUT_S)
             if anyio.current_time() >= check_at:
-                if not await self._has_right(channel.peer, request.id):
-                    channel.abort(control.StreamErrorCode.DENIED)
+                if not await self._has_right(stream.peer, request.id):
+                    stream.abort(control.StreamErrorCode.DENIED)
                     return
                 check_at = anyio.current_time() + RECHECK_S
-            channel.write(data)
+            stream.write(data)

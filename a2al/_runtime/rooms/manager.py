@@ -177,11 +177,11 @@ class RoomManager:
             while room.replicator.machine.is_delivering(room.replica.placed_at_last_write):
                 await room.replicator.progressed.wait()
 
-    async def accept(self, channel: AsyncStream) -> None:
+    async def accept(self, quic_stream: AsyncStream) -> None:
         """Hand a peer's sync stream to the room that it names."""
-        if room := await self.find(await channel.parse(read_room_id, TIMEOUT_S)):
+        if room := await self.find(await quic_stream.parse(read_room_id, TIMEOUT_S)):
             with suppress(StorageFailed):  # which the replica has logged
-                await room.replicator.accept(channel)
+                await room.replicator.accept(quic_stream)
 
     async def _open(self, link: RoomLink) -> OpenRoom:
         known = await self.find(link.room)

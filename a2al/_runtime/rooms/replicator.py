@@ -149,28 +149,28 @@ class Replicator:
                 timer.wake_by(machine.deadline)
                 await timer.wait()
 
-    async def accept(self, channel: AsyncStream) -> None:
+    async def accept(self, quic_stream: AsyncStream) -> None:
         """Serve a stream. A peer with no right to the room gets no bytes, as if there were no such room."""
         history = self._replica.history
-        peer = bytes(channel.peer)
+        peer = bytes(quic_stream.peer)
         if not history.admits(peer):
             return
         if peer in history.membership.roles:
-            channel.connection.set_trusted(True)
+            quic_stream.connection.set_trusted(True)
         queue = self._accepted.setdefault(peer, [])
-        queue.append(channel)
+        queue.append(quic_stream)
         try:
-            await self._wait_for_slot(channel, queue)
-            stream = self._begin(channel, b"")
-            channel.push()
-            await self._run_stream(stream, await stream.greet())
+            await self._wait_for_slot(quic_stream, queue)
+            stream = self._begin(quic_stream, b"")
+            quic_stream.push()
+            await self._run_stream(stream, await stream.receive_have())
         except SyncRefused:
             return
         except TooLarge as error:
-            logger.debug("What %s sent was not taken. %s", channel.peer, error)
-            channel.abort()  # unless it was closed
+            logger.debug("What %s sent was not taken. %s", quic_stream.peer, error)
+            quic_stream.abort()  # unless it was closed
         finally:
-            queue.remove(channel)
+            queue.remove(quic_stream)
             if len(queue) >= STREAMS_MAX:
                 queue[STREAMS_MAX - 1].notify()
             elif not queue:
@@ -201,39 +201,39 @@ class Replicator:
         """Run one stream to its end, or raise one of `FAILURES`."""
         stream: SyncStream
 
-        def opening(channel: AsyncStream) -> None:
+        def opening(quic_stream: AsyncStream) -> None:
             nonlocal stream
-            stream = self._begin(channel, frames.MAGIC + self._replica.link.room)
+            stream = self._begin(quic_stream, frames.MAGIC + self._replica.link.room)
 
         agent_context = self._replica.agent_store.agent_context
         agent_context.check_can_sign()
         with await self._pool.ask(agent_context.aid, AID(peer), opening):
             stream.ends_when_synced = ends_when_synced
-            session = await stream.greet()
+            session = await stream.receive_have()
             on_answer()
             await self._run_stream(stream, session)
         return session
 
-    async def _wait_for_slot(self, channel: AsyncStream, queue: list[AsyncStream]) -> None:
+    async def _wait_for_slot(self, quic_stream: AsyncStream, queue: list[AsyncStream]) -> None:
         if len(queue) <= STREAMS_MAX:
             return
         for stream in self._streams:
-            if stream.peer == bytes(channel.peer) and not stream.dialled:
+            if stream.peer == bytes(quic_stream.peer) and not stream.dialled:
                 stream.end_soon()  # it may be left over from before the peer restarted
         with anyio.fail_after(IDLE_S):
-            while channel not in queue[:STREAMS_MAX]:
-                if fault := channel.raw.read_fault or channel.raw.write_fault:
-                    raise channel.lost(fault)
-                await channel.changed()
+            while quic_stream not in queue[:STREAMS_MAX]:
+                if fault := quic_stream.raw.read_fault or quic_stream.raw.write_fault:
+                    raise quic_stream.lost(fault)
+                await quic_stream.changed()
 
-    def _begin(self, channel: AsyncStream, prefix: bytes) -> SyncStream:
+    def _begin(self, quic_stream: AsyncStream, prefix: bytes) -> SyncStream:
         """Write our Have, after the prefix that only a dialler sends."""
-        peer = bytes(channel.peer)
+        peer = bytes(quic_stream.peer)
         known = self.machine.sync_state(peer)
         listens = peer in self.machine.targets
         ours = make_have(self._replica.history, peer, known, dialled=bool(prefix), listens=listens)
-        channel.write(prefix + ours.encode())
-        return SyncStream(self._replica, channel, known, ours)
+        quic_stream.write(prefix + ours.encode())
+        return SyncStream(self._replica, quic_stream, known, ours)
 
     async def _run_stream(self, stream: SyncStream, session: SyncSession) -> None:
         peer = stream.peer

@@ -67,7 +67,8 @@ class Room:
     """A replicated log that its members append to. Get one from `agent.rooms`.
 
     Once the agent has left the room, the async methods raise `NotAMember`. Those that change it raise
-    `StorageFailed` if the change cannot be saved.
+    `StorageFailed` if the change cannot be saved. Those that write an entry raise `InvalidIdentity` if the
+    agent's key has expired or has been replaced.
     """
 
     def __init__(

@@ -47,6 +47,7 @@ class Rooms:
 
         Raises:
             TooLarge: The title is too long.
+            InvalidIdentity: This agent's key has expired or has been replaced.
             StorageFailed: The room could not be saved.
         """
         agent_store = self._room_manager.agent_store

@@ -22,13 +22,13 @@ class SyncStream:
     It ends when it has been idle, or as soon as both sides are synced if `ends_when_synced` is set.
     """
 
-    def __init__(self, replica: Replica, channel: AsyncStream, known: PeerSyncState, ours: Have) -> None:
-        self.peer = bytes(channel.peer)
-        self.dialled = channel.connection.dialled
+    def __init__(self, replica: Replica, quic_stream: AsyncStream, known: PeerSyncState, ours: Have) -> None:
+        self.peer = bytes(quic_stream.peer)
+        self.dialled = quic_stream.connection.dialled
         self.listens = ours.listens
         self.ends_when_synced = False
         self._replica = replica
-        self._channel = channel
+        self._quic_stream = quic_stream
         self._known = known
         self._ours = ours
         self._reader = SyncFrameReader()
@@ -37,9 +37,9 @@ class SyncStream:
     def end_soon(self) -> None:
         if not self.ends_when_synced:
             self.ends_when_synced = True
-            self._channel.notify()
+            self._quic_stream.notify()
 
-    async def greet(self) -> SyncSession:
+    async def receive_have(self) -> SyncSession:
         """Read the peer's Have, and make the session that it calls for."""
         frame = await self._read()
         while frame is None:
@@ -50,7 +50,7 @@ class SyncStream:
             frame = await self._read()
         theirs = Have.from_first_frame(frame)
         replica = self._replica
-        delegation = self._channel.connection.peer  # which the handshake has proved
+        delegation = self._quic_stream.connection.peer  # which the handshake has proved
         with self._unless_reloaded():
             await replica.learn([AuthorKey(self.peer, delegation.key, delegation.proof)])
         return open_session(
@@ -59,13 +59,13 @@ class SyncStream:
 
     async def run(self, session: SyncSession, on_progress: Callable[[], None]) -> None:
         """Drive the session until the stream ends, and close it."""
-        self._replica.on_change.append(self._channel.notify)
+        self._replica.on_change.append(self._quic_stream.notify)
         try:
             with self._unless_reloaded():
                 await self._exchange(session, on_progress)
         finally:
-            self._replica.on_change.remove(self._channel.notify)
-        self._channel.close()
+            self._replica.on_change.remove(self._quic_stream.notify)
+        self._quic_stream.close()
         if session.overflow:
             raise session.overflow
 
@@ -97,7 +97,7 @@ class SyncStream:
 
     @property
     def _has_ended(self) -> bool:
-        return self._channel.raw.ended and not self._channel.raw.unread
+        return self._quic_stream.raw.ended and not self._quic_stream.raw.unread
 
     async def _take(self, session: SyncSession, frame: SyncFrame) -> None:
         if take := session.handle_frame(frame.type, frame.payload):
@@ -108,13 +108,13 @@ class SyncStream:
             except TooLarge as error:
                 session.handle_overflow(error)
             self._restart_idle_timer()
-        self._channel.raw.mark_handled()
+        self._quic_stream.raw.mark_handled()
 
     async def _write(self, session: SyncSession) -> None:
         """Carry out the session's outputs for as long as the peer keeps up with them."""
-        channel = self._channel
+        quic_stream = self._quic_stream
         self._replica.check_open()
-        while channel.raw.unsent <= BACKLOG_BYTES:
+        while quic_stream.raw.unsent <= BACKLOG_BYTES:
             outputs = session.drain(self._replica.now())
             if not outputs:
                 return
@@ -123,18 +123,18 @@ class SyncStream:
                     wires = await self._replica.wires(output.ids, output.bytes_max) if output.ids else []
                     session.handle_loaded(wires)
                 else:
-                    channel.write(output.data)
+                    quic_stream.write(output.data)
                     if output.fin:
-                        channel.finish()
-                    channel.push()
+                        quic_stream.finish()
+                    quic_stream.push()
 
     async def _read(self) -> SyncFrame | None:
         """Read a frame, if a whole one has come. It never waits for the peer."""
         # Reading no further than this frame leaves the rest under the stream's flow control.
         while missing := self._reader.missing_bytes():
-            if not self._channel.raw.readable:
+            if not self._quic_stream.raw.readable:
                 return None
-            data = await self._channel.receive(missing)
+            data = await self._quic_stream.receive(missing)
             if not data:
                 return None
             self._reader.feed(data)
@@ -143,14 +143,14 @@ class SyncStream:
 
     async def _wait(self, *, is_synced: bool) -> bool:
         """Wait for the stream or the replica to change. Return False if it has been idle for too long."""
-        stream = self._channel.raw
+        stream = self._quic_stream.raw
         # Other rooms' traffic on the connection excuses only a frame that is late.
         sharing_s = 0.0 if is_synced and self._reader.is_empty else SHARING_S
         stream.set_awaited(True)
         try:
-            return await self._channel.changed_within(self._idle_timer, sharing_s=sharing_s)
+            return await self._quic_stream.changed_within(self._idle_timer, sharing_s=sharing_s)
         finally:
             stream.set_awaited(False)
 
     def _restart_idle_timer(self) -> None:
-        self._idle_timer = self._channel.progress_timeout(IDLE_S if self.dialled else 1.5 * IDLE_S)
+        self._idle_timer = self._quic_stream.progress_timeout(IDLE_S if self.dialled else 1.5 * IDLE_S)

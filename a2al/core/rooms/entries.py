@@ -259,7 +259,7 @@ class Tombstone:
 
     An entry's id is a hash over its body, so once that is erased nothing proves who wrote the entry or where
     it stood. A tombstone therefore has two signatures: the author's, on the retraction, and that of a
-    *witness*, a member that checked the whole entry before erasing it. `History` decides whose word counts.
+    *witness*, a member that checked the whole entry before erasing it. `History` decides which to trust.
 
     `content` is the entry's, less its body and file. The witness's signature is known to be good. The
     retraction is known to fit the content, and its own signature is unchecked.

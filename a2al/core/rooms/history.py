@@ -235,9 +235,8 @@ class History:
 
     def with_latest_changes(self, parents: Iterable[bytes]) -> tuple[bytes, ...]:
         """Add the latest changes to a removal's parents, so that a full replica can still judge it."""
-        return tuple(dict.fromkeys([*self._verdicts.changes.latest(NAMED_CHANGES_MAX), *parents]))[
-            :PARENTS_MAX
-        ]
+        latest = self._verdicts.changes.latest(NAMED_CHANGES_MAX)
+        return tuple(dict.fromkeys([*latest, *parents]))[:PARENTS_MAX]
 
     def tips_for(self, peer: bytes) -> list[bytes]:
         """List the entries that a peer may have, with their ancestors. A removed one may have its removal."""
