@@ -65,7 +65,7 @@ async def _sync(data, dialled):
     channel.connection.dialled = dialled
     ours = sessions.make_have(replica.history, bytes(_ANN.aid), known, dialled=dialled, listens=True)
     stream = SyncStream(replica, channel, known, ours)
-    await stream.run(session := await stream.greet(), lambda: None)
+    await stream.run(session := await stream.receive_have(), lambda: None)
     assert session.confirmed <= len(replica.history.graph.placed)
 
 

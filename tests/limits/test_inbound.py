@@ -25,7 +25,7 @@ from tests.support.limits import lower
 from tests.support.link import CLIENT, SERVER, Link
 
 CROWD = "203.0.113.1"
-SHED = "too much in hand"
+SHED = "too much memory in use"
 
 
 def is_retry(datagram):
@@ -224,7 +224,7 @@ def hoard(link, source, streams, size):
     return connection
 
 
-@pytest.mark.limit("In hand for strangers")
+@pytest.mark.limit("Memory for untrusted callers")
 @pytest.mark.parametrize("size", [1, 100_000])
 def test_the_heaviest_origin_loses_its_heaviest_connection(size, monkeypatch):
     assert inbound_limits.WEIGHT_BYTES_MAX == 48 * 2**20
@@ -236,7 +236,7 @@ def test_the_heaviest_origin_loses_its_heaviest_connection(size, monkeypatch):
     assert [SHED in (one.failure or "") for one in connections] == [False, False, True, False]
 
 
-@pytest.mark.limit("In hand for strangers")
+@pytest.mark.limit("Memory for untrusted callers")
 def test_bytes_that_wait_behind_a_gap_are_weighed_too(monkeypatch):
     def drop_the_first_bytes(transmit, source):
         # A packet that repeats them comes first in its flight.
@@ -266,7 +266,7 @@ def test_a_closed_connection_is_freed_without_the_collector():
     assert "enough" in connection.failure
 
 
-@pytest.mark.limit("In hand for strangers")
+@pytest.mark.limit("Memory for untrusted callers")
 @pytest.mark.parametrize("is_allowed_by_name", [False, True])
 async def test_only_strangers_are_weighed(network, is_allowed_by_name, monkeypatch):
     async def hold(stream):
@@ -330,7 +330,7 @@ async def test_one_origin_takes_only_half_the_handlers_and_none_from_a_friend(ne
         assert [await streams_admitted(caller) for caller in callers] == [2, 1, 1, 0, "all"]
 
 
-@pytest.mark.limit("In hand for strangers")
+@pytest.mark.limit("Memory for untrusted callers")
 @pytest.mark.parametrize("does_read", [True, False])
 async def test_what_waits_to_be_sent_counts_only_against_one_who_lags(network, does_read, monkeypatch):
     async def pour(stream):

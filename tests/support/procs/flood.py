@@ -98,7 +98,7 @@ class Flood:
                     output.connection.open_stream().write(next(self._openings))
                 self.sent["idle streams"] += STREAMS
             elif isinstance(output, Closed) and self._callers.pop(udp, None):
-                self.sent["shed"] += "too much in hand" in output.reason
+                self.sent["shed"] += "too much memory in use" in output.reason
                 self._close(udp)
 
     def _socket(self, on_readable=None):
