@@ -51,9 +51,8 @@ class BackgroundTasks:
         try:
             await run()
         except Exception:
-            if (
-                not self.process.is_another
-            ):  # a forked child's copy fails for want of its sockets and its disk
+            # A forked child's copy of a task fails for want of its sockets and its disk, which is no error.
+            if not self.process.is_another:
                 raise
 
 

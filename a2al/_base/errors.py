@@ -30,7 +30,7 @@ class AccessDenied(_AboutPeer):
 
 
 class NotServing(_AboutPeer):
-    """`peer` is awake and has no service, or its TCP service is down."""
+    """`peer` is online and has no service, or its TCP service is down."""
 
 
 class ConnectionLost(_AboutPeer, anyio.BrokenResourceError):
@@ -86,11 +86,11 @@ class AppStartupFailed(A2ALError):
 
 
 class NodeClosed(A2ALError):
-    """The node is not open, or the agent has been removed from it."""
+    """The node is not open, or the agent has been removed from it, or a seller or coalition has closed."""
 
 
 class DataDirInUse(A2ALError):
-    """Another node has this data folder open."""
+    """Another node has this data folder open, or another seller, host or member has its database there."""
 
 
 class StorageFailed(A2ALError):

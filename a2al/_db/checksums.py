@@ -9,7 +9,7 @@ A new table or column is covered as it is. What remains to do:
 
 - Give each table a primary key or an index, or VACUUM would renumber its rows.
 - If a column is too bulky to keep twice, describe it in `Layout.bulky`, with what to do once a value is lost.
-- To check rows as they are read, select from the view `checked_t` in place of `t`. It has the same columns,
+- To check rows as they are read, select from the view `checked_t` in index of `t`. It has the same columns,
   and `rowid`. Do so wherever a row's content goes to a user or a peer.
 """
 
@@ -75,8 +75,8 @@ class Table:
         """The SQL for each value of a row's copy."""
         values = self.columns(row)
         if self.bulky:
-            place = list(self.types).index(self.bulky.column)
-            values[place] = f"iif({self.bulky.copied_when.format(row=row)}, {values[place]}, x'')"
+            index = list(self.types).index(self.bulky.column)
+            values[index] = f"iif({self.bulky.copied_when.format(row=row)}, {values[index]}, x'')"
         return values
 
     def fields(self, values: Sequence[str]) -> str:
@@ -132,7 +132,8 @@ def read_tables(db: Connection, bulky: Mapping[str, BulkyColumn]) -> list[Table]
             continue
         columns = db.execute("SELECT name, upper(type), pk FROM pragma_table_info(?)", [name]).fetchall()
         types = {column: type for column, type, _ in columns}
-        key = tuple(column for column, _, place in sorted(columns, key=lambda one: one[2]) if place)
+        key_columns = {position: column for column, _, position in columns if position}  # 0 if not in the key
+        key = tuple(key_columns[position] for position in sorted(key_columns))
         has_rowid = not sql.rstrip().upper().endswith("WITHOUT ROWID")
         if has_rowid and [types[column] for column in key] != ["INTEGER"]:
             key = ("rowid",)

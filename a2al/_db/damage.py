@@ -100,7 +100,8 @@ def _find_damage(db: sqlite3.Connection, schema: Schema) -> str | None:
         # Versions of SQLite differ in how they quote a name that ALTER TABLE has changed.
         if str(found.get((type, name))).replace('"', "") != sql.replace('"', ""):
             return f"the {type} {name} is missing or altered"
-    if (verdict := db.execute("PRAGMA main.integrity_check(1)").fetchone()[0]) != "ok":
+    [verdict] = db.execute("PRAGMA main.integrity_check(1)").fetchone()
+    if verdict != "ok":
         return str(verdict.splitlines()[-1])
     for table in schema.tables:
         if not checksums.matches_shadow(db, table):
@@ -109,13 +110,15 @@ def _find_damage(db: sqlite3.Connection, schema: Schema) -> str | None:
 
 
 def _find_damage_without_checksums(db: sqlite3.Connection, schema: Schema) -> str | None:
-    if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+    [verdict] = db.execute("PRAGMA quick_check(1)").fetchone()
+    if verdict != "ok":
         return str(verdict.splitlines()[-1])
     found = read_objects(db)
     if any(name.startswith(SHADOW_PREFIX) for _, name in found):
         return "its format number is wrong"
     if missing := schema.objects.keys() - found.keys():
-        return "the {} {} is missing or altered".format(*min(missing))
+        type, name = min(missing)
+        return f"the {type} {name} is missing or altered"
     for table in schema.tables:
         columns = {name for (name,) in db.execute("SELECT name FROM pragma_table_info(?)", [table.name])}
         if table.types.keys() - columns - {"rowid"}:
@@ -124,7 +127,7 @@ def _find_damage_without_checksums(db: sqlite3.Connection, schema: Schema) -> st
 
 
 class BeyondRepair(Exception):
-    """The error of a repair that has lost something essential, or cannot tell what it has lost."""
+    """A repair would lose something essential, or cannot tell what it would lose."""
 
 
 class Rebuilt:
@@ -240,8 +243,10 @@ def _blank(data: mmap.mmap, value: bytes) -> None:
     """
     value = value.strip(b"\0")
     offsets = {0, max(0, len(value) - _PIECE_BYTES)}
-    pieces = [(offset, value[offset : offset + _PIECE_BYTES]) for offset in offsets]
-    starts = {at - offset for offset, piece in pieces for at in islice(_places_of(piece, data), _PLACES_MAX)}
+    starts: set[int] = set()
+    for offset in offsets:
+        places = _places_of(value[offset : offset + _PIECE_BYTES], data)
+        starts.update(at - offset for at in islice(places, _PLACES_MAX))
     for start in starts:
         for at, byte in enumerate(value, start):
             if 0 <= at < len(data) and data[at] == byte:
@@ -249,9 +254,10 @@ def _blank(data: mmap.mmap, value: bytes) -> None:
 
 
 def _places_of(piece: bytes, data: mmap.mmap) -> Iterator[int]:
-    at = -1
-    while (at := data.find(piece, at + 1)) >= 0:
+    at = data.find(piece, 0)
+    while at >= 0:
         yield at
+        at = data.find(piece, at + 1)
 
 
 def _remove(kept: Path) -> None:
@@ -314,17 +320,17 @@ class _TableCopy:
         is_shadow_whole = self._is_whole(self._table.shadow, self._shadows)
         if not (is_whole or is_shadow_whole):
             raise BeyondRepair(f"neither the table {name} nor its copy can be read")
-        expected = {shadow[0] for shadow in self._scan(self._shadows)}
+        expected = {stored for stored, *_ in self._scan(self._shadows)}
         for row in self._scan(self._rows):
             if checksum(*row) in expected or (not is_shadow_whole and self._is_uncontested(row)):
                 self._insert(row)
             else:
                 self._unmatched.append(row)
         recovered = 0
-        for shadow in self._scan(self._shadows):
-            if shadow[0] in self._copied:
+        for stored, stored_of_copy, *copy in self._scan(self._shadows):
+            if stored in self._copied:
                 continue
-            if self._recover(shadow[0], shadow[1], shadow[2:]):
+            if self._recover(stored, stored_of_copy, tuple(copy)):  # a tuple, to compare with a row
                 recovered += 1
             elif is_shadow_whole:  # or it may be no row at all
                 raise BeyondRepair(f"both copies of a row of the table {name} are damaged")
@@ -346,8 +352,9 @@ class _TableCopy:
             return True
         rows = [row] if row else self._unmatched[:_UNMATCHED_ROWS_TRIED]  # whose keys may be what has changed
         if bulky:
-            place = list(self._table.types).index(bulky.column)
-            rows += [[*copy[:place], one[place], *copy[place + 1 :]] for one in rows]
+            # The copy may lack the bulky value, so it is also tried with that of each row.
+            index = list(self._table.types).index(bulky.column)
+            rows += [[*copy[:index], one[index], *copy[index + 1 :]] for one in rows]
         for candidate in [copy, *rows]:
             if found := checksums.correct(candidate, expected):
                 self._insert(found)

@@ -63,7 +63,10 @@ else:
     import fcntl
 
     def _set_lock(descriptor: int, *, is_locked: bool, against_sqlite: bool) -> None:
-        """On macOS and the BSDs, `flock` excludes record locks too. Linux keeps the two kinds apart."""
+        """Take or release the lock, without waiting.
+
+        On macOS and the BSDs, `flock` excludes record locks too. Linux keeps the two kinds apart.
+        """
         if sys.platform == "linux" and against_sqlite:
             if not hasattr(fcntl, "F_OFD_SETLK"):
                 raise NotImplementedError
@@ -81,7 +84,7 @@ else:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if is_locked else fcntl.LOCK_UN)
 
     def _close_in_child() -> None:
-        """Without unlocking, which would unlock for the parent too."""
+        """Close a forked child's copies of the descriptors. Unlocking would unlock for the parent too."""
         for lock in list(_held):
             lock._close()
 

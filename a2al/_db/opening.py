@@ -81,7 +81,8 @@ class Database:
         """Repair the file, between transactions. Return what is lost, or None if no damage is found."""
         assert self.folder
         schema = self.layout.schema()
-        if (fault := damage.find_damage(self.connection, schema)) is None:
+        fault = damage.find_damage(self.connection, schema)
+        if fault is None:
             return None
         try:
             with self._rebuilding(self.folder, schema, fault) as rebuilt:
@@ -111,7 +112,8 @@ class Database:
         else:
             self._connect_exclusively(path)
             if is_new:
-                schema, fault = layout.schema(0), None
+                schema = layout.schema(0)
+                fault = None
             else:
                 schema, fault = _examine(self.connection, folder, layout)
         with ExitStack() as stack:
@@ -201,7 +203,7 @@ def decoding(folder: Path | None, layout: Layout) -> Iterator[None]:
 
 def _check_sqlite() -> None:
     if sqlite3.sqlite_version_info < SQLITE_VERSION_MIN:
-        needed = "{}.{}".format(*SQLITE_VERSION_MIN)
+        needed = ".".join(str(part) for part in SQLITE_VERSION_MIN)
         raise StorageFailed(
             f"This Python has SQLite {sqlite3.sqlite_version}, and a2al needs {needed} or later. "
             "Upgrade the system's SQLite, or use a Python that brings its own, as uv's and conda's do."

@@ -71,9 +71,9 @@ class Eraser:
         self._committed: list[bytes] = []
         self._unsearched: set[bytes] = set()  # the starts of values
         self._next_search_at = -math.inf
-        db.create_function("erase_traces", 2, self._note)
+        db.create_function("erase_traces", 2, self._remember)
 
-    def _note(self, value: bytes, at_once: int) -> None:
+    def _remember(self, value: bytes, at_once: int) -> None:
         if self._path:
             self._committed.append(value)
             if at_once:
@@ -113,8 +113,11 @@ def _unused_space(path: Path, page_bytes: int) -> Iterator[bytes]:
     """What lies between the rows of a table's page and its pointers to them, wherever that is not zeros."""
     with path.open("rb", buffering=0) as file:
         for position in range(page_bytes, path.stat().st_size, page_bytes):
+            if position == _LOCK_PAGE_AT:
+                continue
             file.seek(position)
-            if position != _LOCK_PAGE_AT and (page := file.read(page_bytes))[0] == _TABLE_LEAF:
+            page = file.read(page_bytes)
+            if page[0] == _TABLE_LEAF:
                 rows = int.from_bytes(page[3:5])
                 first_row_at = int.from_bytes(page[5:7])
                 unused = page[_LEAF_HEADER_BYTES + 2 * rows : first_row_at]

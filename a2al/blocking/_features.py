@@ -52,7 +52,7 @@ class PeerStream(SyncWrapper[a2al.PeerStream]):
         return self._portal.call(partial(self._receive, max_bytes), self._put_back)
 
     def close(self) -> None:
-        """What was sent is still delivered, while the node stays open."""
+        """Close the stream. What was sent is still delivered, while the node stays open."""
         self.__exit__(None, None, None)
 
     def __iter__(self) -> Self:

@@ -162,12 +162,14 @@ class _Input(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        while not (count := self._piece.readinto(buffer)) and self._has_more:
+        count = self._piece.readinto(buffer)
+        while not count and self._has_more:
             event = self._receive()
             if event["type"] == "http.disconnect":
                 raise ClientDisconnect("The caller left before its request was whole.")
             self._piece = io.BytesIO(event["body"])
             self._has_more = event["more_body"]
+            count = self._piece.readinto(buffer)
         return count
 
 

@@ -16,6 +16,8 @@ WORDING = {
     "async for": "for",
     "An anyio byte stream": "A byte stream",
     "an ASGI app": "an ASGI or WSGI app",
+    "the async methods": "the methods",
+    "Another task is": "Another thread is",
     "in a task of its own": "on a thread of its own",
 }
 

@@ -356,7 +356,7 @@ class Buyer:
             quote_id = await self._client.mark_collected(ticket)
         purchase.ticket = None
         if quote_id:
-            self._claims.note_collected(quote_id)
+            self._claims.remember_collected(quote_id)
         return quote_id
 
     def _check_sandbox(self, is_sandbox: bool) -> None:

@@ -148,7 +148,7 @@ class PurchaseClaims:
             self._quotes[key] = quote_id
             return True
 
-    def note_collected(self, quote_id: str) -> None:
+    def remember_collected(self, quote_id: str) -> None:
         with self._lock:
             self._collected.put(quote_id, True)
 

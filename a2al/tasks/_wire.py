@@ -26,6 +26,8 @@ Hash = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
 class _Request(BaseModel):
+    """The base of every request's body. It converts no type, and refuses an unknown field."""
+
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
@@ -47,8 +49,9 @@ class ExecuteRequest(_Request):
     )
 
 
-# The body of `POST /v1/admin/keys`.
 class KeyRequest(_Request):
+    """The body of `POST /v1/admin/keys`."""
+
     name: str
     on_account: bool = False
 
@@ -72,6 +75,8 @@ class CollectedAnswer(BaseModel):
 
 
 class _AboutTask(BaseModel):
+    """The fields that a task's ticket and its status both have."""
+
     task_id: Id
     service: str
     state: Literal["queued", "running", "settling", "done", "failed"]

@@ -55,6 +55,8 @@ class BadPayment(ValueError):
 
 
 class _Model(BaseModel):
+    """The base of x402's messages, which are frozen and are written with x402's field names."""
+
     model_config = ConfigDict(frozen=True, serialize_by_alias=True, validate_by_name=True)
 
 

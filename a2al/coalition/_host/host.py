@@ -40,6 +40,9 @@ class Host:
 
     A call that the rules do not allow raises `Refused`. One that writes raises `StorageFailed` if the
     database fails, and `NodeClosed` once the host has closed.
+
+    Attributes:
+        mirror: The link of the room that has a copy of the log.
     """
 
     def __init__(
@@ -61,7 +64,6 @@ class Host:
         self._readers = readers
         self._log_state = sequencer.chain.log_state
         self.mirror = mirror
-        """The link of the room that has a copy of the log."""
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         self._process.check()

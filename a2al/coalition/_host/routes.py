@@ -54,13 +54,15 @@ _STATUS = {"unauthorized": 401, "forbidden": 403, "door_shut": 404, "full": 409,
 
 KEEP_ALIVE_S = 15
 FEED_LIFETIME_S = 600
-_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-store")]
+_FEED_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-store")]
 
 
 logger = logging.getLogger("a2al.coalition")
 
 
 class _JoinBody(pydantic.BaseModel):
+    """What the body of every request for a seat has."""
+
     card_url: Url
     card: dict[str, Any]
     display_name: str | None = pydantic.Field(None, max_length=LABEL_CHARACTERS_MAX)
@@ -68,10 +70,14 @@ class _JoinBody(pydantic.BaseModel):
 
 
 class _WithCode(_JoinBody):
+    """The body of `POST /v1/door/join`."""
+
     code: str
 
 
 class _WithInvitation(_JoinBody):
+    """The body of `POST /invitations/redeem`."""
+
     invitation: str
 
 
@@ -346,7 +352,7 @@ class FeedResponse:
             await send_text(f"data: {json.dumps({'type': type, **fields})}")
 
         run = {"threadId": self._sequencer.chain.log_state.coalition_id, "runId": self._sequencer.new_id()}
-        await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+        await send({"type": "http.response.start", "status": 200, "headers": _FEED_HEADERS})
         async with open_tasks() as tasks:
             with anyio.move_on_after(FEED_LIFETIME_S + 60) as streaming:  # for a reader that has stalled
                 tasks.start(cancel_on_disconnect, receive, streaming)

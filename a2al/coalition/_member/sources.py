@@ -183,7 +183,7 @@ class VerifiedLog(StateSource):
             self._labels = facts.get("labels", {})
             self.mirror = facts.get("mirror")
             self.chain = Chain.of(records) if records else None
-        self._note(records)
+        self._show(records)
         self._awaited = [read_receipt(one) for one in self.receipts.values()]
         try:
             self._confirm()
@@ -258,11 +258,9 @@ class VerifiedLog(StateSource):
         if not self.chain:
             chain = Chain.begun_by(next(records, None))
             is_our_coalition = chain.log_state.coalition_id == self._client.welcome.coalition_id
-            is_our_host = chain.host.key == self._client.host_key and self._client.http.aid in (
-                None,
-                chain.host.aid,
-            )
-            if not (is_our_coalition and is_our_host):
+            has_our_key = chain.host.key == self._client.host_key
+            has_our_aid = self._client.http.aid in (None, chain.host.aid)  # None if we call a URL
+            if not (is_our_coalition and has_our_key and has_our_aid):
                 raise HostFaulty("The log is not that of the host and the coalition that gave this seat.")
             self.chain = chain
         for record in records:
@@ -288,10 +286,11 @@ class VerifiedLog(StateSource):
             }
             if is_moved:
                 self.mirror = page.mirror
-            self._note(new)
+            self._show(new)
             await self._store.run_until_saved(write, on_loop=True)
 
-    def _note(self, records: list[Json]) -> None:
+    def _show(self, records: list[Json]) -> None:
+        """Add verified records to what the member's program can see."""
         self.records += records
         self.host = self.chain.host.aid if self.chain else None
         self.events |= {one["envelope"]["event_id"]: summary(one["envelope"]) for one in records}
@@ -353,7 +352,8 @@ class UnverifiedFeed(StateSource):
         """Apply one of the feed's events. A malformed one raises one of `MALFORMED`."""
         match event:
             case {"type": "STATE_SNAPSHOT", "snapshot": snapshot}:
-                self._document, self.events = snapshot, {}
+                self._document = snapshot
+                self.events = {}
             case {"type": "STATE_DELTA", "delta": list(delta)}:
                 if any(step["op"] == "copy" for step in delta):
                     raise ValueError("a patch that copies could grow without bound")

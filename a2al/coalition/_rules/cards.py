@@ -35,25 +35,35 @@ class Card:
 
 
 class _Extension(BaseModel):
+    """An extension that a card declares."""
+
     uri: str
     params: dict[str, Any] = Field(default_factory=dict)
 
 
 class _Capabilities(BaseModel):
+    """A card's capabilities, of which only the extensions are read."""
+
     extensions: list[_Extension]
 
 
 class _Signature(BaseModel):
+    """One of a card's signatures: a JWS header and the signature under it."""
+
     protected: str
     signature: str
 
 
 class _Card(BaseModel):
+    """The fields of an Agent Card that are read here. Any others are ignored."""
+
     capabilities: _Capabilities
     signatures: list[_Signature] = Field(max_length=SIGNATURES_MAX)
 
 
 class _Params(BaseModel):
+    """The parameters of the coalition extension: the parts that an agent can play, and its keys."""
+
     roles: list[str]
     keys: list[Jwk]
 

@@ -71,9 +71,8 @@ class Chain:
         self.first_extension: int | None = None  # the `seq` from which the draft's rules are not enough
         self.clock = now  # expiry has been applied up to here, so no later event may be dated before it
         origin = {"coalition_id": envelope.coalition_id, "host_card_url": envelope.sender}
-        self.hashes = [
-            canonical_json.digest({**origin, "created_at": envelope.payload["created_at"]})
-        ]  # by `seq`
+        origin["created_at"] = envelope.payload["created_at"]
+        self.hashes = [canonical_json.digest(origin)]  # by `seq`
         self._seqs: dict[str, int] = {}  # by the event's id
         # What each participant has logged, and under None what all have.
         self._events = Counter[str | None]()
@@ -121,7 +120,8 @@ class Chain:
         Even if it is refused, what was due by then has expired. `card` and `role` are those of a joiner's
         seat.
         """
-        self.clock = now = values.seconds(ts)
+        now = values.seconds(ts)
+        self.clock = now
         self.log_state.expire(now)
         envelope, name, payload = messages.read(given)
         logged = {**given, "seq": len(self.records) + 1, "ts": ts, "prev_hash": self.hashes[-1]}
@@ -270,11 +270,11 @@ class Chain:
     def _check_capacity(self, by: str, name: str, size: int) -> None:
         if name in ("leave", "remove", "dissolve"):
             return
-        require(self._fits(None, size, IN_ALL_MAX), "The log has no more room.", "budget_exhausted")
+        require(self._fits(None, size, IN_ALL_MAX), "The log is full.", "budget_exhausted")
         if by != HOST:
             require(
                 self._fits(by, size, FOR_A_MEMBER_MAX),
-                f"The log has no more room for {by}.",
+                f"The log takes no more from {by}.",
                 "budget_exhausted",
             )
 

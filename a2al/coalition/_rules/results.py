@@ -15,7 +15,8 @@ Kind = Literal["place", "schedule", "budget", "list", "draft"]
 Number = int | float
 
 # What `fromisoformat` takes beyond this differs between Pythons, and all members must agree.
-_HOUR, _SIXTY = "([01][0-9]|2[0-3])", "(:?[0-5][0-9])"
+_HOUR = "([01][0-9]|2[0-3])"
+_SIXTY = "(:?[0-5][0-9])"  # minutes or seconds
 _CLOCK = f"{_HOUR}({_SIXTY}({_SIXTY}([.,][0-9]+)?)?)?(Z|[+-]{_HOUR}{_SIXTY}?)?"
 _TIME = re.compile(f"[0-9]{{4}}-?[0-9]{{2}}-?[0-9]{{2}}([Tt ]{_CLOCK})?")
 
@@ -28,10 +29,14 @@ def _iso(text: str) -> str:
 
 
 class _Data(BaseModel):
+    """The base of every part of a result's data. It converts no type, and refuses an unknown field."""
+
     model_config = ConfigDict(strict=True, extra="forbid", defer_build=True)
 
 
-class _Spot(_Data):
+class _PlaceOption(_Data):
+    """One place that could be chosen."""
+
     name: str
     why: str = ""
     check: str = ""
@@ -39,7 +44,9 @@ class _Spot(_Data):
 
 
 class _Place(_Data):
-    options: list[_Spot]
+    """The data of a `place`: the options, and the one that is chosen."""
+
+    options: list[_PlaceOption]
     chosen: str | None = None
 
     @model_validator(mode="after")
@@ -49,7 +56,9 @@ class _Place(_Data):
         return self
 
 
-class _Slot(_Data):
+class _ScheduleItem(_Data):
+    """One thing that happens between two times."""
+
     title: str
     start: Annotated[str, AfterValidator(_iso)]
     end: Annotated[str, AfterValidator(_iso)]
@@ -57,21 +66,29 @@ class _Slot(_Data):
 
 
 class _Schedule(_Data):
-    items: list[_Slot]
+    """The data of a `schedule`."""
+
+    items: list[_ScheduleItem]
     steps: list[str] = []
 
 
 class _Item(_Data):
+    """One item of a list."""
+
     label: str
     who: str = ""
     provenance: str = ""
 
 
-class _Row(_Item):
+class _MoneyRow(_Item):
+    """A row of a budget, with an amount of money."""
+
     amount: Number
 
 
-class _Spell(_Data):
+class _TimeRow(_Data):
+    """A row of a budget, with an amount of time."""
+
     label: str
     amount: Number
     provenance: str = ""
@@ -79,21 +96,27 @@ class _Spell(_Data):
 
 
 class _Budget(_Data):
+    """The data of a `budget`."""
+
     currency: str
     amount: Number = 0
-    rows: list[_Row]
+    rows: list[_MoneyRow]
     how_shared: str = ""
-    time: list[_Spell] = []
+    time: list[_TimeRow] = []
     time_total: Number = 0
-    suggested: list[_Row] = []
+    suggested: list[_MoneyRow] = []
     total: Number
 
 
 class _List(_Data):
+    """The data of a `list`."""
+
     items: list[_Item]
 
 
 class _Draft(_Data):
+    """The data of a `draft`, which is a text with a subject."""
+
     subject: str
     body: str
 

@@ -307,7 +307,7 @@ def _decide_charter(state: LogState, event: LogEvent[m.Decide]) -> Effect:
     revision = state.charter.revision
     require(answer.subject.id == state.coalition_id, _UNKNOWN)
     require(answer.choice == answer.subject.id, _NO_OPTION)
-    require(not member.answered == answer.subject.revision == revision, _AGAIN)
+    require(answer.subject.revision != revision or member.answered != revision, _AGAIN)
     _check_current(event, revision)
 
     def apply() -> None:

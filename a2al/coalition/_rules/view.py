@@ -15,6 +15,8 @@ Phase = Literal["gather", "brief", "work", "decide", "commit", "make", "live", "
 
 
 class _View(BaseModel):
+    """The base of a state and of its parts, which are frozen."""
+
     model_config = ConfigDict(frozen=True)
 
 

@@ -5,6 +5,6 @@
 - `quotas` has the open quotes, and the daily counts that limit what is accepted.
 - `shop` has the ledger, the API keys, and whether the seller is paused.
 
-Each function is part of one transaction, and touches a bounded number of rows. A `checked_*` view is its
-table with each row's checksum verified as it is read.
+Each function is part of one transaction. A `checked_*` view is its table with each row's checksum verified as
+it is read.
 """

@@ -70,7 +70,7 @@ async def _explain(request: Request, error: Exception) -> Response:
             return Response(status_code=400)
         case _:
             logger.error("A request could not be served: %s", error)
-            return _problem(503, "unavailable", "The seller cannot reach its books. Try again.")
+            return _problem(503, "unavailable", "The seller cannot reach its database. Try again.")
 
 
 def _problem(status: int, code: str, message: str, more_headers: Mapping[str, str] | None = None) -> Response:

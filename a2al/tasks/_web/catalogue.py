@@ -248,7 +248,8 @@ def _schemas(terms: SellerTerms) -> Json:
     signed = dict.fromkeys(
         ["task_id", "seller", "input_hash", "finished_at", "ledger_hash", "signature"], text
     )
-    requests, results = [], []
+    requests = []
+    results = []
     for name in terms.services:
         input = {"$ref": f"{_SCHEMAS}{name}.input"}
         output = {"$ref": f"{_SCHEMAS}{name}.output"}

@@ -120,7 +120,7 @@ class McpTools:
             )
         except (NodeClosed, StorageFailed) as error:
             logger.error("A call of the tool %s could not be served: %s", call.name, error)
-            advice = "The seller cannot reach its books. Repeat this call later. It is not charged twice."
+            advice = "The seller cannot reach its database. Repeat this call later. It is not charged twice."
             return _result({"error": "unavailable", "message": advice}, is_error=True)
         except Exception:  # whose text the SDK would show to the buyer
             logger.exception("A call of the tool %s failed.", call.name)
