@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from contextlib import suppress
 
 
 def set_public_module(package: str) -> None:
@@ -17,4 +18,13 @@ def set_public_module(package: str) -> None:
             "a2al."
         )
         if is_ours and value.__module__.count(".") > package.count("."):
+            if inspect.isclass(value):
+                _resolve_annotations(value)
             value.__module__ = package
+
+
+def _resolve_annotations(cls: type) -> None:
+    """Evaluate a class's quoted annotations now. Later they would be looked up in the wrong module."""
+    if any(isinstance(hint, str) for hint in inspect.get_annotations(cls).values()):
+        with suppress(NameError):  # a name that is imported only for type checkers
+            cls.__annotations__ = inspect.get_annotations(cls, eval_str=True)

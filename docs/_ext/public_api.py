@@ -115,6 +115,14 @@ def section(kind: type, title: str) -> str:
     return found[1] if found else ""
 
 
+def keep_order(kind: type, members: list[str]) -> None:
+    """Tell autodoc the order of a class's members. It would look in `__module__`, and not find them."""
+    analyzer = ModuleAnalyzer.for_module(kind.__module__)
+    analyzer.analyze()
+    for index, member in enumerate(members):
+        analyzer.tagorder[f"{kind.__qualname__}.{member}"] = index
+
+
 def describe_class(package: str, name: str, kind: type) -> Iterator[str]:
     require_docstring(f"{package}.{name}", kind.__doc__)
     is_error = issubclass(kind, BaseException)
@@ -122,6 +130,7 @@ def describe_class(package: str, name: str, kind: type) -> Iterator[str]:
     signature = "" if is_constructed(package, name, kind) else "()"  # an explicit one hides the real one
     yield f".. {directive}:: {name}{signature}"
     if members := members_of(kind, f"{package}.{name}"):
+        keep_order(kind, members)
         yield f"   :members: {', '.join(members)}"
         yield "   :undoc-members:"
         yield "   :member-order: bysource"

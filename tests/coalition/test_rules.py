@@ -339,12 +339,12 @@ def test_a_log_has_limits_and_can_always_be_left(monkeypatch):
     for name, limits in (
         ("FOR_A_MEMBER_MAX", (2, 2**23)),
         ("FOR_A_MEMBER_MAX", (9, 2000)),
-        ("COOKIES_MAX", (8, 2**27)),
+        ("IN_ALL_MAX", (8, 2**27)),
     ):
         with monkeypatch.context() as patch, refused("budget_exhausted"):
             patch.setattr(chains, name, limits)
             table.send("p1", "say", SAY)
-    monkeypatch.setattr(chains, "COOKIES_MAX", (0, 0))
+    monkeypatch.setattr(chains, "IN_ALL_MAX", (0, 0))
     table.send("p1", "leave", {})
     table.send("host", "remove", {"participant": "p2"})
 

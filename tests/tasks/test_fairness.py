@@ -153,7 +153,7 @@ async def test_crashes_beside_a_free_task_do_not_count_against_a_paid_one(networ
 @limit("Quotes")
 async def test_quotes_that_others_hold_do_not_keep_out_a_paid_one(network, monkeypatch):
     lower(monkeypatch, quotas, "QUOTES_FOR_ONE_MAX", 256, to=2)
-    lower(monkeypatch, quotas, "COOKIES_MAX", 100_000, to=3)
+    lower(monkeypatch, quotas, "QUOTES_IN_ALL_MAX", 100_000, to=3)
     async with selling(network, stall(sandbox=True)) as m, stranger(m.shop) as http:
         oldest = await m.other.quote("text.paid", HELLO)
         free = [await m.buyer.quote("text.shout", HELLO) for _ in range(2)]

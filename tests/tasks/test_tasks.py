@@ -238,7 +238,7 @@ async def test_a_quote_is_for_one_input_one_caller_and_fifteen_minutes(network, 
 
         assert (quotas.QUOTES_FOR_ONE_MAX, quotas.QUOTES_IN_ALL_MAX) == (256, 100_000)
         monkeypatch.setattr(quotas, "QUOTES_FOR_ONE_MAX", 2)
-        monkeypatch.setattr(quotas, "COOKIES_MAX", 3)
+        monkeypatch.setattr(quotas, "QUOTES_IN_ALL_MAX", 3)
         for buyer, count in ((m.buyer, 2), (Buyer(m.bob.aid, agent=m.bob), 1)):
             for _ in range(count):
                 await buyer.quote("text.shout", HELLO)
