@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-from contextlib import suppress
 
 
 def set_public_module(package: str) -> None:
@@ -14,17 +13,20 @@ def set_public_module(package: str) -> None:
     namespace = vars(sys.modules[package])
     for name in namespace["__all__"]:
         value = namespace[name]
-        is_ours = (inspect.isclass(value) or inspect.isfunction(value)) and value.__module__.startswith(
-            "a2al."
-        )
-        if is_ours and value.__module__.count(".") > package.count("."):
-            if inspect.isclass(value):
-                _resolve_annotations(value)
+        has_module = inspect.isclass(value) or inspect.isfunction(value)
+        if not has_module or not value.__module__.startswith("a2al."):
+            continue
+        if inspect.isclass(value):
+            _unquote_annotations(value, namespace | vars(sys.modules[value.__module__]))
+        if value.__module__.count(".") > package.count("."):
             value.__module__ = package
 
 
-def _resolve_annotations(cls: type) -> None:
-    """Evaluate a class's quoted annotations now. Later they would be looked up in the wrong module."""
-    if any(isinstance(hint, str) for hint in inspect.get_annotations(cls).values()):
-        with suppress(NameError):  # a name that is imported only for type checkers
-            cls.__annotations__ = inspect.get_annotations(cls, eval_str=True)
+def _unquote_annotations(kind: type, names: dict[str, object]) -> None:
+    """Put the classes in the place of a class's quoted annotations, such as `"Connection"`.
+
+    `typing.get_type_hints` would look for them in the class's `__module__`, where they may not be.
+    """
+    for field, annotation in inspect.get_annotations(kind).items():
+        if isinstance(annotation, str) and annotation in names:
+            kind.__annotations__[field] = names[annotation]
