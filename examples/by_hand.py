@@ -20,9 +20,10 @@ def carry_out(here, output):
             quics[there].handle_datagrams(datagrams, here, now)
         case core.SeedsWanted():
             dhts[here].handle_seeds([B], [], now)
-        case core.SearchEnded(sightings=[sighting]):
-            print("found a record of type", sighting.verified.record.type)
-            quics[A].dial(signers[A].aid, signers[B].aid, B, now)
+        case core.SearchEnded(sightings=[found]):
+            [address] = found.addresses()
+            print("found B at", address)
+            quics[A].dial(signers[A].aid, signers[B].aid, address, now)
         case core.Greeted(connection):
             connection.welcome()
         case core.Welcomed(connection):

@@ -5,15 +5,20 @@ import importlib
 import importlib.metadata
 import inspect
 import pickle
+import re
+import runpy
 import subprocess
 import sys
 import traceback
+import typing
 from pathlib import Path
 
+import httpx2
 import pytest
 
 import a2al
 import a2al.blocking
+import a2al.core.quic
 
 PACKAGE = Path(a2al.__file__).parent
 PUBLIC = {
@@ -70,6 +75,10 @@ PUBLIC = {
     "a2al.transports": "Address Transport UDPTransport StreamTransport take_stdio",
 }
 PUBLIC["a2al.blocking"] = PUBLIC["a2al"]
+FOR_TYPE_CHECKERS = {"httpx2": httpx2, "Connection": a2al.core.quic.Connection}
+REFERENCE = runpy.run_path(
+    str(PACKAGE.parent / "docs" / "_ext" / "public_api.py")
+)  # it chooses what is shown
 
 
 @pytest.mark.parametrize("name", PUBLIC)
@@ -86,6 +95,117 @@ def test_a_public_class_or_function_names_a_public_module(name):
         if inspect.isfunction(value) or inspect.isclass(value):
             assert value.__module__ in PUBLIC, value
             assert pickle.loads(pickle.dumps(value)) is value
+
+
+def exported():
+    """Every public value, by a name under which it can be imported."""
+    modules = {name: importlib.import_module(name) for name in PUBLIC}
+    return {f"{name}.{item}": getattr(one, item) for name, one in modules.items() for item in one.__all__}
+
+
+def is_class(value):
+    return inspect.isclass(value) and typing.get_origin(value) is None
+
+
+def is_ours(value):
+    return value.__module__.partition(".")[0] == "a2al"
+
+
+def functions_of(kind, *, with_constructor):
+    """The public methods and properties that a class has from us, such as `send` and `__aenter__`."""
+    for name in dir(kind):
+        member = inspect.getattr_static(kind, name, None)
+        function = getattr(member, "fget", None) or getattr(member, "__func__", member)
+        is_public = with_constructor if name == "__init__" else name[0] != "_" or name.endswith("__")
+        if is_public and inspect.isfunction(function) and is_ours(function):
+            yield name, function
+
+
+def hints_of(value):
+    """Read the annotations. A quoted one may name what its module imports only for type checkers."""
+    if is_class(value):
+        return typing.get_type_hints(value)
+    return typing.get_type_hints(value, FOR_TYPE_CHECKERS | inspect.unwrap(value).__globals__)
+
+
+def types_in(hint):
+    """The classes that an annotation is made of."""
+    if is_class(hint):
+        yield hint
+    elif isinstance(hint, typing.TypeVar):
+        yield from types_in([hint.__bound__, *hint.__constraints__])
+    elif isinstance(hint, list):  # such as the parameters of a Callable
+        for part in hint:
+            yield from types_in(part)
+    elif typing.get_args(hint):
+        yield from types_in([typing.get_origin(hint), *typing.get_args(hint)])
+
+
+def hints_shown_by(path, value):
+    """Yield each place where a user meets a type through one public name, with its annotation."""
+    if inspect.isfunction(value):
+        yield path, list(hints_of(value).values())
+    elif is_class(value):
+        package, _, name = path.rpartition(".")
+        # A base whose name has no underscore looks like one to catch or to subclass.
+        bases = [*value.__mro__, *getattr(value, "__orig_bases__", ())]
+        yield f"{path}'s bases", [base for base in bases if not re.match("_|SyncWrapper$", base.__name__)]
+        for field, hint in hints_of(value).items():
+            if not field.startswith("_"):
+                yield f"{path}.{field}", hint
+        is_constructed = REFERENCE["is_constructed"](package, name, value)
+        for member, function in functions_of(value, with_constructor=is_constructed):
+            yield f"{path}.{member}", list(hints_of(function).values())
+    else:  # a type alias, such as an `Output` union, or a constant
+        yield path, [value, type(value)]
+
+
+def unimportable(public):
+    """The types of ours that a user of these names meets and cannot import, each with where it is met."""
+    importable = [value for value in public.values() if is_class(value)]
+    return {
+        f"{kind.__name__} in {place}"
+        for path, value in public.items()
+        for place, hint in hints_shown_by(path, value)
+        for kind in types_in(hint)
+        if is_ours(kind) and kind not in importable
+    }
+
+
+def test_every_type_in_a_public_signature_or_output_can_be_imported():
+    assert unimportable(exported()) == set()
+
+
+@pytest.mark.parametrize(
+    ("name", "place"),
+    [
+        ("FormerNetworks", "dht.Dht.__init__"),
+        ("Stream", "quic.Connection.open_stream"),
+        ("Path", "quic.Connection.path"),
+        ("RespondingNode", "dht.SearchEnded.answerers"),
+        ("VerifiedRecord", "dht.verify_record"),
+        ("Machine", "rooms.RoomSync's bases"),
+        ("Joined", "dht.Output"),
+    ],
+)
+def test_a_type_that_is_not_exported_is_noticed(name, place):
+    public = {path: value for path, value in exported().items() if not path.endswith(f".{name}")}
+    assert f"{name} in a2al.core.{place}" in unimportable(public)
+
+
+def test_the_type_hints_of_public_names_can_be_read():
+    """A class's quoted annotations are looked up in its `__module__`, and were written in another."""
+    unreadable = set()
+    for value in exported().values():
+        if not (is_class(value) or inspect.isfunction(value)):
+            continue
+        members = dict(functions_of(value, with_constructor=False)) if is_class(value) else {}
+        for one in [value, *members.values()]:
+            try:
+                typing.get_type_hints(one)
+            except NameError:
+                unreadable.add(one.__qualname__)
+    assert unreadable == {"Agent.fetch", "Agent.http_client"}  # httpx2 is imported only when it is first used
 
 
 def test_a_traceback_shows_the_public_name():

@@ -1,6 +1,7 @@
 """Every example, and every Python block in the docs, is run."""
 
 import ast
+import importlib
 import inspect
 import re
 import subprocess
@@ -11,11 +12,14 @@ import anyio
 import pytest
 
 import a2al
+import benchmarks.core
+from tests.api.test_public_api import PUBLIC
 from tests.support.agents import local_node, open_agent
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "docs" / "llms.txt", *sorted(ROOT.glob("docs/**/*.md"))]
 TUTORIAL = ROOT / "docs" / "tutorial"
+NOT_FOR_DRIVERS = r"(anyio|asyncio|trio|tests)\b"
 PRINTED = {
     "quickstart.py": r"\w{42} says: Hello, \w{42}\n",
     "fastapi_service.py": r"\['HELLO', 'WORLD'\]\n\['1', '2', '3'\]\n",
@@ -26,7 +30,10 @@ PRINTED = {
     "blocking_script.py": r"Hello, \w{42}\nGOOD MORNING\n",
     "tunnel.py": r"tunnel\n",
     "virtual_time.py": r"PeerUnreachable\nback again\n",
-    "by_hand.py": r"found a record of type 1\nb'hello' from A: True\n",
+    "by_hand.py": r"found B at \('192.0.2.2', 4121\)\nb'hello' from A: True\n",
+    "core_with_select.py": r"found the agent at \('127.0.0.1', \d+\)\nits service says: 200 Hello, \w{42}\n"
+    r"its room 'Plans' says: Here is the plan\nplan.txt is verified: 100000 bytes\n"
+    r"the node has our entry: Got it, thanks\n",
     "classic_httpx.py": r"Hello, \w{42}\nAccessDenied\n",
     "mcp_server.py": r"2026-07-28: Hello, (\w{42})\n2025-11-25: Hello, \1\n",
     "tasks_seller.py": r"(?s)A seller of four checks.*",
@@ -69,6 +76,68 @@ def test_the_examples_transport_is_under_fifty_lines():
     source = (ROOT / "examples" / "own_transport.py").read_text(encoding="utf-8")
     [transport] = [node for node in ast.parse(source).body if isinstance(node, ast.ClassDef)]
     assert transport.end_lineno < 50
+
+
+def private_or_async(source):
+    """What a program uses that a driver of the core must not: private names, async code, and test helpers."""
+    found = []
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Import(names):
+                found += [one.name for one in names if re.match(f"{NOT_FOR_DRIVERS}|a2al\\.", one.name)]
+            case ast.ImportFrom(module, names):
+                paths = [f"{module}.{one.name}" for one in names]
+                found += [path for path in paths if not may_import(path)]
+            case ast.AsyncFunctionDef(name):
+                found.append(name)
+            case ast.Attribute(attr=name) if name.startswith("_"):
+                found.append(name)
+    return found
+
+
+def may_import(path):
+    module, _, name = path.rpartition(".")
+    if not path.startswith("a2al."):
+        return not re.match(NOT_FOR_DRIVERS, path)
+    return path in PUBLIC or (module in PUBLIC and name in importlib.import_module(module).__all__)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["examples/by_hand.py", "examples/core_with_select.py", "benchmarks/core.py", "docs/how-to/core.md"],
+)
+def test_a_driver_of_the_core_uses_public_names_and_nothing_async(name):
+    path = ROOT / name
+    source = "".join(blocks(path)) if path.suffix == ".md" else path.read_text(encoding="utf-8")
+    assert private_or_async(source) == []
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import anyio",
+        "from trio import run",
+        "from tests.support.link import Link",
+        "import a2al.core.dht.machine",
+        "from a2al.core.dht import machine",
+        "from a2al.core.dht.machine import Dht",
+        "endpoint._due",
+        "async def main(): pass",
+    ],
+)
+def test_a_private_name_or_async_code_is_noticed(source):
+    assert private_or_async(source)
+
+
+def test_only_the_other_side_of_the_select_example_uses_a_node():
+    tree = ast.parse((ROOT / "examples" / "core_with_select.py").read_text(encoding="utf-8"))
+    definitions = [node for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    assert [node.name for node in definitions if "blocking." in ast.unparse(node)] == ["greeter", "main"]
+
+
+def test_the_benchmark_of_the_core_runs(monkeypatch):
+    monkeypatch.setattr(benchmarks.core, "rate", lambda step: step())
+    assert all(benchmarks.core.one_round().values())
 
 
 def test_the_readmes_program_and_the_testing_pages(tmp_path):
