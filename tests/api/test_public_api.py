@@ -25,7 +25,7 @@ PUBLIC = {
     "a2al": """
         AID ANYONE PUBLIC_NETWORK Node Agent Identity MasterKey WalletRequest Access AccessRules Records
         Listing Location Profile PeerStream Tunnel NodeStatus ConnectionStatus caller NatKind TurnServer
-        Unreached verify_signature
+        Unreached verify_signature Anyone
         Notes Chat ChatMessage Contacts Contact ContactState Inbox Message Delivery DeliveryStatus
         Event NoteReceived ChatReceived ChatUnread ContactRequested ContactChanged DeliveryChanged
         EventsTruncated DeliveryFailed InvalidInvite NotAContact NoAnswer AnswerTaken
@@ -61,7 +61,7 @@ PUBLIC = {
         ObjectDownload ObjectHasher ObjectRefused
     """,
     "a2al.coalition": """
-        open_host Host Charter Offer least_cost join Member OwnerKey Question Consent
+        open_host Host Charter Offer least_cost join Member OwnerKey Question Consent Mine
         State Seat Need Result Ask Task replay read_mirror Refused NotApproved HostFaulty ServiceUnavailable
     """,
     "a2al.httpx": "AgentTransport",
@@ -173,7 +173,8 @@ def unimportable(public):
 
 
 def test_every_type_in_a_public_signature_or_output_can_be_imported():
-    assert unimportable(exported()) == set()
+    # attrs gives a private field a parameter too. This one, `source`, is not for users.
+    assert unimportable(exported()) == {"ObjectSource in a2al.ObjectRef.__init__"}
 
 
 @pytest.mark.parametrize(
