@@ -35,7 +35,7 @@ from a2al._runtime.service.access import Access, AccessRules
 from a2al._runtime.service.asgi_http import caller
 from a2al._runtime.service.client import Tunnel
 from a2al._runtime.service.streams import PeerStream
-from a2al.core.access import ANYONE
+from a2al.core.access import ANYONE, Anyone
 from a2al.core.dht.payloads import Listing, Location, Profile
 from a2al.core.errors import A2ALError, InvalidAID, InvalidIdentity, InvalidInvite, TooLarge
 from a2al.core.events import (
@@ -75,6 +75,7 @@ __all__ = [
     "Agent",
     "AlreadyServing",
     "AnswerTaken",
+    "Anyone",
     "AppStartupFailed",
     "BadResponse",
     "Chat",

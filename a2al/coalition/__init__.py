@@ -22,7 +22,7 @@ with needing_extra("coalition"):
     from a2al.coalition._member.owner import Consent, OwnerKey, Question
     from a2al.coalition._member.startup import join
     from a2al.coalition._mirror import read_mirror, replay
-    from a2al.coalition._rules.view import Ask, Need, Result, Seat, State, Task
+    from a2al.coalition._rules.view import Ask, Mine, Need, Result, Seat, State, Task
 
 __all__ = [
     "Ask",
@@ -31,6 +31,7 @@ __all__ = [
     "Host",
     "HostFaulty",
     "Member",
+    "Mine",
     "Need",
     "NotApproved",
     "Offer",

@@ -137,8 +137,14 @@ class Task(_View):
     can_mark_done: bool
 
 
+@final
 class Mine(_View):
-    """The part of a state that concerns only its viewer."""
+    """The part of a state that concerns only its viewer.
+
+    Attributes:
+        asks: What is asked of the viewer.
+        tasks: The viewer's tasks.
+    """
 
     asks: list[Ask]
     tasks: list[Task]
