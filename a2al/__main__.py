@@ -1,4 +1,4 @@
-"""The `a2al` command."""
+"""The entry point of the `a2al` command, whose code is in `a2al._host.cli`."""
 
 import sys
 
@@ -6,6 +6,7 @@ from a2al._base.extras import needing_extra
 
 
 def main() -> None:
+    """Run the command, or exit with advice if the `host` extra is not installed."""
     try:
         with needing_extra("host"):  # the whole run, since commands import what they need late
             from a2al._host.cli import command

@@ -28,10 +28,18 @@ __all__ = ["AgentTransport"]
 
 @final
 class AgentTransport(httpx.AsyncBaseTransport):
-    """Makes an `httpx.AsyncClient` call `a2al://<AID>/path` URLs as this agent, streaming both ways.
+    """A transport that makes an `httpx.AsyncClient` call `a2al://<AID>/path` URLs as one agent.
 
-    `tokens` maps peers to their access tokens. It raises httpx's errors, caused by ours. It holds nothing
-    open between requests, so clients may share it.
+    Bodies are streamed both ways. The transport holds nothing open between requests, so clients may share it.
+
+    Args:
+        agent: The local agent to call as.
+        tokens: The access token to show to each peer, by the peer's AID.
+
+    Raises:
+        InvalidAID: A key of `tokens` is not an AID.
+        ValueError: A token is empty.
+        TooLarge: A token is too long.
     """
 
     def __init__(self, agent: Agent, *, tokens: Mapping[Any, str] | None = None) -> None:
@@ -42,17 +50,30 @@ class AgentTransport(httpx.AsyncBaseTransport):
         self._client = agent.http_client(tokens=tokens)
 
     async def aclose(self) -> None:
-        """There is nothing to close."""
+        """Do nothing, since the transport holds nothing open. A client calls this as it closes."""
         await anyio.lowlevel.checkpoint()
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        whole = isinstance(request.stream, httpx.ByteStream)
+        """Send one request to the agent that its URL names. A client calls this for you.
+
+        Args:
+            request: A request for an `a2al://<AID>/path` URL.
+
+        Returns:
+            The response, whose body has yet to be read.
+
+        Raises:
+            httpx.TransportError: The call failed. Where this library has an error for the reason, such as
+                `PeerNotFound`, that error is the `__cause__`.
+            httpx.InvalidURL: The URL cannot be used.
+        """
+        is_buffered = isinstance(request.stream, httpx.ByteStream)
         with _classic_errors():
             converted = httpx2.Request(
                 request.method,
                 str(request.url),
                 headers=request.headers.raw,
-                stream=httpx2.ByteStream(request.read()) if whole else _RequestBody(request),
+                stream=httpx2.ByteStream(request.read()) if is_buffered else _RequestBody(request),
                 extensions=request.extensions,
             )
             # An empty `Auth`, or a name in the URL would replace the outer client's `Authorization`.
@@ -68,6 +89,8 @@ class AgentTransport(httpx.AsyncBaseTransport):
 
 
 class _RequestBody(httpx2.AsyncByteStream):
+    """A classic request's body, as a stream that httpx2 accepts."""
+
     def __init__(self, request: httpx.Request) -> None:
         assert isinstance(request.stream, httpx.AsyncByteStream)
         self._stream = request.stream
@@ -77,6 +100,8 @@ class _RequestBody(httpx2.AsyncByteStream):
 
 
 class _ResponseBody(httpx.AsyncByteStream):
+    """An httpx2 response's body, as a stream that classic httpx accepts."""
+
     def __init__(self, response: httpx2.Response) -> None:
         self._response = response
 
@@ -90,10 +115,15 @@ class _ResponseBody(httpx.AsyncByteStream):
 
 
 async def _check_location(request: httpx.Request, response: httpx2.Response) -> None:
-    """httpx resolves a redirect more strictly than httpx2, and lets out the errors of doing so."""
+    """Raise a transport error for a redirect that httpx cannot resolve.
+
+    httpx resolves a redirect more strictly than httpx2, and would let out the errors of doing so.
+    """
     try:
         url = httpx.URL(response.headers["location"])
-        request.url.join(url if url.host or not url.scheme else url.copy_with(host=request.url.host))
+        if url.scheme and not url.host:
+            url = url.copy_with(host=request.url.host)
+        request.url.join(url)
     except (ValueError, httpx.InvalidURL) as error:
         await response.aclose()
         with _classic_errors():
@@ -102,8 +132,9 @@ async def _check_location(request: httpx.Request, response: httpx2.Response) -> 
 
 @contextmanager
 def _classic_errors() -> Iterator[None]:
+    """Raise each of httpx2's errors as classic httpx's error of the same name."""
     try:
         yield
     except (httpx2.TransportError, httpx2.InvalidURL) as error:
-        namesake = getattr(httpx, type(error).__name__, httpx.TransportError)
-        raise namesake(str(error)) from error.__cause__
+        error_class = getattr(httpx, type(error).__name__, httpx.TransportError)
+        raise error_class(str(error)) from error.__cause__

@@ -1,4 +1,4 @@
-"""Why a call was refused, in a2ald's words and in ours."""
+"""A failed call is a `Refusal`, which gives its reason both in a2ald's words and in ours."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -9,10 +9,11 @@ import httpx2
 
 import a2al
 
-Wording = Mapping[type[BaseException], tuple[int, str]]
+ErrorTable = Mapping[type[BaseException], tuple[int, str]]
 """The status and the `error` that a2ald gives for a kind of error. With no text, ours is given."""
 
-_USUAL: Wording = {
+# The first match wins, so a class comes before its base classes.
+_DEFAULT_ERRORS: ErrorTable = {
     a2al.InvalidAID: (400, "bad aid"),
     a2al.PeerNotFound: (502, "resolve failed"),
     a2al.PeerUnreachable: (502, "connect failed"),
@@ -37,7 +38,10 @@ _USUAL: Wording = {
 
 
 class Refusal(Exception):
-    """`error` is what a2ald would say, `code` is stable, and `detail` says what to do."""
+    """A call that failed, with the HTTP status and the JSON body to answer it with.
+
+    `error` is what a2ald would say, `code` is stable, and `detail` says what to do.
+    """
 
     def __init__(self, status: int, error: str, detail: str = "", *, code: str = "", **facts: Any) -> None:
         super().__init__(f"{error}: {detail}" if detail and detail != error else error)
@@ -51,22 +55,26 @@ class Refusal(Exception):
 
 
 class BadCall(Refusal):
-    """There is no such tool, or it does not take those arguments."""
+    """A refusal of the call itself: there is no such tool, or it does not take those arguments."""
 
 
 @contextmanager
-def refusing(wording: Wording) -> Iterator[None]:
-    """Turn the errors that the library documents into a `Refusal`."""
+def as_refusals(errors: ErrorTable) -> Iterator[None]:
+    """Turn the errors that the library documents into a `Refusal`. `errors` overrides the defaults."""
     try:
         yield
     except (KeyError, IndexError):
-        raise  # the library raises only the bare LookupError
-    except tuple(_USUAL) as raised:
+        raise  # these are bugs, since the library raises only the bare LookupError
+    except tuple(_DEFAULT_ERRORS) as raised:
         is_wrapped = isinstance(raised, httpx2.HTTPError) and isinstance(raised.__cause__, a2al.A2ALError)
         error = raised.__cause__ if is_wrapped else raised
         status, text = next(
-            said for kind, said in [*wording.items(), *_USUAL.items()] if isinstance(error, kind)
+            answer for kind, answer in [*errors.items(), *_DEFAULT_ERRORS.items()] if isinstance(error, kind)
         )
         facts = {"size": error.size, "limit": error.limit} if isinstance(error, a2al.TooLarge) else {}
-        code = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", type(error).__name__).lower()
+        code = _snake_case(type(error).__name__)
         raise Refusal(status, text or str(error), str(error), code=code, **facts) from raised
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()

@@ -1,10 +1,10 @@
-"""Calling peers: one request, tunnels, and who is behind a connection to a TCP service."""
+"""These operations call peers, by one request or a tunnel, and say who is calling a local TCP service."""
 
 import base64
 import errno
 import math
 import time
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import Annotated
 
@@ -13,18 +13,17 @@ import httpx2
 from pydantic import Field
 
 from a2al import AID, AccessDenied, Agent, NotServing, PeerNotFound, PeerUnreachable
+from a2al._host.api.operations import Aid, Base64, Json, Operations, in_base64, rfc3339
 from a2al._host.errors import Refusal
-from a2al._host.host import Host
-from a2al._host.operations import Aid, Base64, Json, Operations, in_base64, rfc3339
-from a2al._host.tunnels import Kept
+from a2al._host.host import HostContext, HostTunnel
 from a2al._runtime import network_admin
 from a2al._runtime.service import service_admin
 
-FETCH_S = 30.0
+FETCH_TIMEOUT_S = 30.0
 BODY_BYTES_MAX = 4 * 2**20
 TEXT_BYTES_MAX = 100_000
-IDLE_S = 360
-NEVER = "0001-01-01T00:00:00Z"
+IDLE_TIMEOUT_S = 360
+NEVER = "0001-01-01T00:00:00Z"  # Go's zero time
 
 Local = Annotated[
     str, Field(description="The local agent to call as, which the peer sees. By default, the node.")
@@ -34,13 +33,13 @@ Token = Annotated[str, Field(description="The peer's access token, if it has giv
 operation = Operations()
 
 
-async def _local(host: Host, local_aid: str) -> Agent | None:
+async def _calling_agent(host: HostContext, local_aid: str) -> Agent | None:
     return await host.agent(local_aid) if local_aid else None
 
 
 @operation("POST /fetch/{remote_aid}", tool="a2al_fetch")
 async def fetch(
-    host: Host,
+    host: HostContext,
     remote_aid: Aid,
     path: Annotated[str, Field(description="With any query string.")] = "/",
     method: str = "GET",
@@ -61,16 +60,16 @@ async def fetch(
         headers=[(name, value) for name, values in (headers or {}).items() for value in values],
         content=body_base64 or body_text.encode() or None,
     )
-    transport = network_admin.calling_as(host.node, await _local(host, local_aid)).transport(
-        remote_aid, access_token or None
-    )
-    body, fields = bytearray(), dict[str, list[str]]()
-    with anyio.fail_after(FETCH_S):
+    me = await _calling_agent(host, local_aid)
+    transport = network_admin.calling_as(host.node, me).transport(remote_aid, access_token or None)
+    body = bytearray()
+    with anyio.fail_after(FETCH_TIMEOUT_S):
         async with aclosing(await transport.handle_async_request(request)) as response:
             async for piece in response.stream:  # type: ignore[union-attr]
                 body += piece
                 if len(body) > BODY_BYTES_MAX:
                     break
+    fields: dict[str, list[str]] = {}
     for name, value in response.headers.multi_items():
         fields.setdefault(name.title(), []).append(value)
     result = {
@@ -78,20 +77,24 @@ async def fetch(
         "headers": fields,
         "body": in_base64(bytes(body[:BODY_BYTES_MAX])),
     }
-    if len(body) <= TEXT_BYTES_MAX and (text := body.decode(errors="replace")).encode() == body:
-        result["text"] = text
-    return result | ({"truncated": True} if len(body) > BODY_BYTES_MAX else {})
+    if len(body) <= TEXT_BYTES_MAX:
+        with suppress(UnicodeDecodeError):
+            result["text"] = body.decode()
+    if len(body) > BODY_BYTES_MAX:
+        result["truncated"] = True
+    return result
 
 
 async def _open(
-    host: Host, local_aid: str, peer: AID, token: str, port: int, idle_s: float, *, once: bool
-) -> Kept:
-    """It has no port if the peer denied it."""
-    me = await _local(host, local_aid)
-    kept = Kept(me.aid if me else (await host.node.status()).aid, peer, idle_s, once)
+    host: HostContext, local_aid: str, peer: AID, token: str, port: int, idle_s: float, *, once: bool
+) -> HostTunnel:
+    """Open a tunnel. What is returned has no port if the peer denied it."""
+    me = await _calling_agent(host, local_aid)
+    local = me.aid if me else (await host.node.status()).aid
+    tunnel = HostTunnel(local, peer, idle_max_s=idle_s, one_session=once)
     try:
         await host.tunnels.open(
-            kept, partial(network_admin.calling_as(host.node, me).tunnel, peer, port, token or None)
+            tunnel, partial(network_admin.calling_as(host.node, me).tunnel, peer, port, token or None)
         )
     except AccessDenied:
         pass
@@ -99,30 +102,34 @@ async def _open(
         if error.errno != errno.EADDRINUSE:
             raise
         raise Refusal(409, "port_in_use", f"Another program has port {port}.") from error
-    return kept
+    return tunnel
 
 
 @operation(
     "POST /connect/{remote_aid}",
     tool="a2al_connect",
-    wording={PeerNotFound: (404, "resolve failed"), PeerUnreachable: (502, "quic connect failed")},
+    errors={PeerNotFound: (404, "resolve failed"), PeerUnreachable: (502, "quic connect failed")},
 )
-async def connect(host: Host, remote_aid: Aid, local_aid: Local = "", access_token: Token = "") -> Json:
+async def connect(
+    host: HostContext, remote_aid: Aid, local_aid: Local = "", access_token: Token = ""
+) -> Json:
     """Open a local port for one TCP session with a remote agent's service. For HTTP, prefer a2al_fetch.
     `allowed` is false if the agent denies you.
     """
-    kept = await _open(host, local_aid, remote_aid, access_token, 0, IDLE_S, once=True)
-    return {"connected": True, "allowed": bool(kept.port)} | ({"tunnel": _listen(kept)} if kept.port else {})
+    tunnel = await _open(host, local_aid, remote_aid, access_token, 0, IDLE_TIMEOUT_S, once=True)
+    if not tunnel.port:
+        return {"connected": True, "allowed": False}
+    return {"connected": True, "allowed": True, "tunnel": _listen(tunnel)}
 
 
 @operation(
     "POST /tunnel/{remote_aid}",
     tool="a2al_tunnel_open",
     status=201,
-    wording=dict.fromkeys([PeerUnreachable, NotServing], (502, "quic connect failed")),
+    errors=dict.fromkeys([PeerUnreachable, NotServing], (502, "quic connect failed")),
 )
 async def open_tunnel(
-    host: Host,
+    host: HostContext,
     remote_aid: Aid,
     local_aid: Local = "",
     access_token: Token = "",
@@ -133,33 +140,33 @@ async def open_tunnel(
     this user's programs can use it. It closes by itself when it goes unused. `allowed` is false if the agent
     denies you.
     """
-    idle_s = math.inf if idle_timeout_sec < 0 else idle_timeout_sec or IDLE_S
-    return await _view(
-        host, await _open(host, local_aid, remote_aid, access_token, local_port, idle_s, once=False)
-    )
+    idle_s = math.inf if idle_timeout_sec < 0 else idle_timeout_sec or IDLE_TIMEOUT_S
+    tunnel = await _open(host, local_aid, remote_aid, access_token, local_port, idle_s, once=False)
+    return await _view(host, tunnel)
 
 
 @operation("GET /tunnel", tool="a2al_tunnel_list")
-async def tunnels(host: Host) -> Json:
+async def list_tunnels(host: HostContext) -> Json:
     """List the open tunnels, with their ports and how much has passed."""
-    return {"tunnels": [await _view(host, kept) for kept in host.tunnels.listed()]}
+    return {"tunnels": [await _view(host, tunnel) for tunnel in host.tunnels.listed()]}
 
 
 @operation("GET /tunnel/{tunnel_id}")
-async def tunnel(host: Host, tunnel_id: str) -> Json:
+async def get_tunnel(host: HostContext, tunnel_id: str) -> Json:
     return await _view(host, host.tunnels.get(tunnel_id))
 
 
 @operation("POST /tunnel/{tunnel_id}/reset", status=204)
 @operation("DELETE /tunnel/{tunnel_id}", tool="a2al_tunnel_close", status=204)
-async def close_tunnel(host: Host, tunnel_id: str) -> Json:
+async def close_tunnel(host: HostContext, tunnel_id: str) -> Json:
     """Close a tunnel by its `id`, and cut its connections."""
     await host.tunnels.close(tunnel_id)
     return {"closed": True}
 
 
 @operation("GET /sessions/{port}")
-async def session(host: Host, port: int) -> Json:
+async def session(host: HostContext, port: int) -> Json:
+    """Say which agent is behind the connection that a local TCP service sees coming from `port`."""
     for me in await host.node.agents():
         if found := service_admin.tcp_caller(network_admin.service_server(me), port):
             caller, key, meter = found
@@ -175,29 +182,30 @@ async def session(host: Host, port: int) -> Json:
     raise Refusal(404, "session not found", f"No caller is joined to a service from port {port}.")
 
 
-async def _view(host: Host, kept: Kept) -> Json:
+async def _view(host: HostContext, tunnel: HostTunnel) -> Json:
     connections = (await host.node.status()).connections
-    paths = {one.path for one in connections if (one.agent, one.peer) == (kept.local, kept.peer)}
+    paths = {one.path for one in connections if (one.agent, one.peer) == (tunnel.local, tunnel.peer)}
     return {
-        "id": kept.id,
-        "listen": _listen(kept),
-        "local_aid": str(kept.local),
-        "remote_aid": str(kept.peer),
+        "id": tunnel.id,
+        "listen": _listen(tunnel),
+        "local_aid": str(tunnel.local),
+        "remote_aid": str(tunnel.peer),
         "connected": bool(paths),
-        "allowed": bool(kept.port),
+        "allowed": bool(tunnel.port),
         "is_relayed": paths == {"relay"},
-        "opened_at": _when(kept.meter.began_at),
-        "last_activity": _when(kept.active_at),
-        "last_progress_at": _when(kept.meter.moved_at),
-        "active_conns": kept.meter.begun - kept.meter.ended,
-        "bytes_up": kept.meter.sent,
-        "bytes_down": kept.meter.received,
+        "opened_at": _when(tunnel.meter.began_at),
+        "last_activity": _when(tunnel.active_at),
+        "last_progress_at": _when(tunnel.meter.moved_at),
+        "active_conns": tunnel.meter.begun - tunnel.meter.ended,
+        "bytes_up": tunnel.meter.sent,
+        "bytes_down": tunnel.meter.received,
     }
 
 
-def _listen(kept: Kept) -> str:
-    return f"127.0.0.1:{kept.port}" if kept.port else ""
+def _listen(tunnel: HostTunnel) -> str:
+    return f"127.0.0.1:{tunnel.port}" if tunnel.port else ""
 
 
 def _when(moment: float | None) -> str:
+    """Format a time of the monotonic clock as a time of day."""
     return NEVER if moment is None else rfc3339(time.time() - anyio.current_time() + moment)

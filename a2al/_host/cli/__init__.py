@@ -1,51 +1,65 @@
-"""The `a2al` command, a client of a host's REST API. What is slow to import is imported where it is used."""
+"""The `a2al` command is a client of a host's REST API. This module puts its commands together.
+
+These are shared by all commands:
+
+- `flags`: the flags that may stand anywhere on the line.
+- `client`: finds the host and calls it.
+- `output`: prints for people, for `--json` and for `--quiet`.
+- `root`: the first page of help, and how a failure is printed.
+
+Each of the others has the commands of one subject: `hosting`, `node`, `agents`, `keys`, `importing` (with
+`a2ald_folder`), `directory`, `calling`, `messages`, `rooms` and `objects`. `calling` is a good first one.
+
+A command's docstring is its `--help`. What is slow to import, such as pydantic, starlette, rich and the MCP
+SDK, is imported where it is used, so that a command starts quickly.
+"""
 
 from a2al._host.cli import (
-    access,
     agents,
     calling,
-    chat,
-    doctor,
-    finding,
+    directory,
     hosting,
     importing,
     keys,
+    messages,
     node,
-    notes,
     objects,
     rooms,
     root,
-    service_files,
-    tunnels,
 )
 from a2al._host.cli.flags import left_out
 
-_REGISTERING = {"new": keys.register, "new-eth": keys.register_ethereum}
-for _name, _one in _REGISTERING.items():
-    agents.agents.add_command(_one, _name)
-for _one in (keys.export, keys.import_agent, finding.topic, *access.COMMANDS):
-    agents.agents.add_command(_one)
+agents.agents.add_command(keys.register, "new")
+agents.agents.add_command(keys.register_ethereum)
+agents.agents.add_command(keys.export)
+agents.agents.add_command(keys.import_agent)
+agents.agents.add_command(directory.topic)
 rooms.group.add_command(objects.object_group)
-hosting.mcp.add_command(service_files.print_entry)
-hosting.mcp.add_command(left_out("add", "`a2al mcp print` gives the entry for you to put in place."))
 
-command = root.Root(
+
+command = root.RootGroup(
     "Run an A2AL node, and use it.\n\nStart with `a2al run`, and then, in another terminal, `a2al register`.",
     {
         "The host": [
             hosting.run,
             hosting.stop,
             node.status,
-            doctor.doctor,
+            node.doctor,
             node.backup,
             node.config,
             hosting.mcp,
-            service_files.service,
+            hosting.service,
         ],
         "Agents": [keys.register, agents.agents, keys.identity, agents.inbound, importing.take_over],
-        "Finding": [finding.publish, finding.unpublish, finding.search, finding.resolve, finding.info],
-        "Calling": [calling.get, calling.post, tunnels.connect_once, tunnels.tunnel],
-        "Messages": [chat.invite, chat.add, chat.chat, notes.note, rooms.group],
+        "Finding": [
+            directory.publish,
+            directory.unpublish,
+            directory.search,
+            directory.resolve,
+            directory.info,
+        ],
+        "Calling": [calling.get, calling.post, calling.connect_once, calling.tunnel],
+        "Messages": [messages.invite, messages.add, messages.chat, messages.note, rooms.group],
         "Other": [
             root.explain,
             root.version,

@@ -1,4 +1,7 @@
-"""Reading the agents in an a2ald data folder. Nothing there is written, and no error shows a key."""
+"""This module reads the agents in an a2ald data folder. Nothing there is written, and no error shows a key.
+
+It is apart from `importing` because pydantic is slow to import.
+"""
 
 import json
 import sys
@@ -18,28 +21,36 @@ _Aid = Annotated[str, AfterValidator(lambda text: text and str(AID(text)))]
 
 
 class _Part(BaseModel):
+    """The base of every object in a2ald's files."""
+
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: object) -> object:
-        """a2ald may write an empty list as null."""
-        return (
-            {key: one for key, one in given.items() if one is not None} if isinstance(given, dict) else given
-        )
+        """Drop null fields, since a2ald may write an empty list as null."""
+        if not isinstance(given, dict):
+            return given
+        return {key: value for key, value in given.items() if value is not None}
 
 
-class Allowed(_Part):
+class AllowRule(_Part):
+    """A rule on an allow list, for an AID or else for a secret."""
+
     aid: _Aid = ""
     secret: str = ""
 
 
-class Denied(_Part):
+class DenyRule(_Part):
+    """A rule on a deny list."""
+
     aid: _Aid
 
 
-class Rules(_Part):
+class SavedRules(_Part):
+    """An agent's access rules, as a2ald saves them."""
+
     default: Literal["public", "deny"]
-    allow: list[Allowed] = []
-    deny: list[Denied] = []
+    allow: list[AllowRule] = []
+    deny: list[DenyRule] = []
 
     @property
     def secrets(self) -> list[str]:
@@ -47,7 +58,7 @@ class Rules(_Part):
 
     @property
     def without_secrets(self) -> dict[str, object]:
-        """As the host takes an agent's rules."""
+        """The rules in the form that the host takes."""
         return {
             "default": self.default,
             "allow": [one.aid for one in self.allow if one.aid],
@@ -55,7 +66,9 @@ class Rules(_Part):
         }
 
 
-class Listing(_Part):
+class SavedListing(_Part):
+    """One of an agent's listings. `topic` is its capability."""
+
     topic: str
     name: str = ""
     brief: str = ""
@@ -64,15 +77,17 @@ class Listing(_Part):
     meta: dict[str, Any] | None = None
 
 
-class Saved(_Part):
+class SavedAgent(_Part):
+    """One agent in agents.json."""
+
     aid: _Aid
     op_private_key_hex: str
     delegation_proof_hex: str
     service_tcp: str = ""
-    services: list[Listing] = []
+    services: list[SavedListing] = []
     topics: list[str] = []  # what older releases kept in place of `services`
     profile: dict[str, Any] = {}
-    acl: Rules = Rules(default="public")
+    acl: SavedRules = SavedRules(default="public")
 
     @property
     def keys(self) -> dict[str, str]:
@@ -83,12 +98,14 @@ class Saved(_Part):
         }
 
     @property
-    def listings(self) -> list[Listing]:
-        return self.services or [Listing(topic=topic) for topic in self.topics]
+    def listings(self) -> list[SavedListing]:
+        return self.services or [SavedListing(topic=topic) for topic in self.topics]
 
 
 class _File(BaseModel):
-    agents: list[Saved] | None
+    """The whole of agents.json."""
+
+    agents: list[SavedAgent] | None
 
 
 class _AddressBook(_Part):
@@ -98,8 +115,11 @@ class _AddressBook(_Part):
     favorites: list[Any] = []
 
 
-def read(folder: Path) -> list[Saved]:
-    """All of them, checked; or none, since a rule that cannot be read may be the one that closes an agent."""
+def read(folder: Path) -> list[SavedAgent]:
+    """Return all the folder's agents, checked, or fail for all of them.
+
+    A rule that cannot be read may be the one that closes an agent.
+    """
     path = folder if folder.is_file() else folder / FILE_NAME
     try:
         content = path.read_bytes()  # an editor may have left a byte order mark, or UTF-16
@@ -120,13 +140,13 @@ def read(folder: Path) -> list[Saved]:
 
 
 def check_stopped(folder: Path) -> None:
-    """A running a2ald has notes that are not yet on its disk, and goes on answering for the agents."""
+    """Fail if a2ald is running, since it has notes not yet on its disk, and still answers for the agents."""
     if _is_locked(folder / "daemon.lock"):
         raise click.ClickException(f"a2ald is running on {folder}, so nothing was imported. Stop it first.")
 
 
 def count_address_book(folder: Path) -> int:
-    """Its labels and favourites. One that cannot be read counts as one."""
+    """Count the labels and favourites in a2ald's address book. One that cannot be read counts as one."""
     try:
         book = _AddressBook.model_validate_json((folder / "address_book.json").read_bytes())
     except FileNotFoundError:
@@ -136,10 +156,10 @@ def count_address_book(folder: Path) -> int:
     return len(book.aliases) + len(book.favorites)
 
 
-def count_former_agents(folder: Path, agents: list[Saved]) -> int:
-    """Those that were deleted from a2ald, which keeps their chat and rooms but not their keys."""
+def count_former_agents(folder: Path, agents: list[SavedAgent]) -> int:
+    """Count the agents that were deleted from a2ald, which keeps their chat and rooms but not their keys."""
     present = {bytes(AID(one.aid)).hex() for one in agents}
-    return sum(path.is_dir() and path.name not in present for path in folder.glob("agents/*"))
+    return sum(1 for path in folder.glob("agents/*") if path.is_dir() and path.name not in present)
 
 
 def _is_locked(path: Path) -> bool:

@@ -1,4 +1,7 @@
-"""One HTTP request to an agent."""
+"""These commands call an agent's service, by one HTTP request or through a tunnel.
+
+A tunnel is a local port that leads to the service. The host keeps it, so it outlasts the command.
+"""
 
 import base64
 import json
@@ -8,8 +11,8 @@ from typing import Any
 import click
 
 from a2al._host.cli import output
-from a2al._host.cli.client import Client, Json, Refused, connect
-from a2al._host.cli.flags import Command, F, together
+from a2al._host.cli.client import ApiClient, ApiError, Json, connect, path_segment
+from a2al._host.cli.flags import Command, F, Group, together
 
 BODY_BYTES_MAX = 750_000  # in base64, with the headers, it must fit the API's 1 MiB
 
@@ -27,8 +30,11 @@ def caller_options(function: F) -> F:
     )(function)
 
 
-def as_caller(api: Client, local_aid: str | None, access_token: str | None) -> Json:
-    return {"local_aid": local_aid and api.agent(local_aid), "access_token": access_token}
+def as_caller(api: ApiClient, local_aid: str | None, access_token: str | None) -> Json:
+    """Return the values of `caller_options` as the API takes them."""
+    if local_aid:
+        local_aid = api.agent(local_aid)
+    return {"local_aid": local_aid, "access_token": access_token}
 
 
 def _request_options(function: F) -> F:
@@ -64,6 +70,7 @@ def post(data: str, **request: Any) -> None:
 
 
 def _fetch(method: str, content: bytes, aid: str, path: str, lines: tuple[str, ...], **caller: Any) -> None:
+    """Have the host make one request of an agent, and print the answer."""
     headers = _headers(lines)
     if _is_json(content):
         headers.setdefault("content-type", ["application/json"])
@@ -73,15 +80,15 @@ def _fetch(method: str, content: bytes, aid: str, path: str, lines: tuple[str, .
     route = f"/fetch/{peer}"
     try:
         answer = api.call("POST", route, **request, body_base64=base64.b64encode(content).decode())
-    except Refused as error:
+    except ApiError as error:
         if error.code != "access_denied":
             raise
-        advice = _after_denial(api, peer, request["local_aid"])
+        advice = _denial_advice(api, peer, request["local_aid"])
         raise click.ClickException(" ".join([error.message, *advice])) from error
-    body, status = base64.b64decode(answer["body"] or ""), answer["status"]
-    if output.is_for_people(
-        {"status": status, "headers": answer["headers"], "body": body.decode(errors="replace")}
-    ):
+    body = base64.b64decode(answer["body"] or "")
+    status = answer["status"]
+    result = {"status": status, "headers": answer["headers"], "body": body.decode(errors="replace")}
+    if output.is_for_people(result):
         output.body(body)
     if not 200 <= status < 300:
         raise click.ClickException(f"The service answered {status}.")
@@ -89,7 +96,7 @@ def _fetch(method: str, content: bytes, aid: str, path: str, lines: tuple[str, .
         raise click.ClickException(f"The body was cut at {len(body):,} bytes. Use `a2al tunnel open`.")
 
 
-def _after_denial(api: Client, peer: str, local_aid: str | None) -> list[str]:
+def _denial_advice(api: ApiClient, peer: str, local_aid: str | None) -> list[str]:
     advice = [] if local_aid else ["The call was made as the node. To call as an agent, give --local-aid."]
     if any(one["aid"] == peer for one in api.agents):
         caller = local_aid or api.get("/status")["node_aid"]
@@ -113,3 +120,85 @@ def _is_json(content: bytes) -> bool:
     except (ValueError, RecursionError):
         return False
     return True
+
+
+def _report_tunnel(result: Json, aid: str, address: str | None, sentence: str) -> None:
+    """Print a tunnel's address, or fail if it was denied, which the API answers as a success."""
+    if not result["allowed"]:
+        output.is_for_people(result, ())
+        raise click.ClickException(f"{aid} denies access. Try another --local-aid, or --access-token.")
+    if output.is_for_people(result):
+        output.say(address)
+        output.hint(sentence)
+
+
+@click.command("connect", cls=Command)
+@click.argument("aid")
+@caller_options
+def connect_once(aid: str, **caller: Any) -> None:
+    """Print a local address for one TCP session with an agent."""
+    api = connect()
+    caller = as_caller(api, **caller)
+    aid = api.peer(aid, contact_of=caller["local_aid"])
+    result = api.call("POST", f"/connect/{aid}", **caller)
+    _report_tunnel(result, aid, result.get("tunnel"), "It is good for one connection.")
+
+
+@click.group(
+    cls=Group, invoke_without_command=True, short_help="List, open and close lasting local ports to agents."
+)
+@click.pass_context
+def tunnel(context: click.Context) -> None:
+    """Keep local ports that lead to agents' services, or with no command list them."""
+    if not context.invoked_subcommand:
+        result = connect().get("/tunnel")
+        found = result["tunnels"] or []
+        if output.is_for_people(result, [one["id"] for one in found]):
+            columns = ["id", "listen", "remote_aid", "active_conns", "bytes_up", "bytes_down"]
+            rows = [[one[name] for name in columns] for one in found]
+            output.table(["ID", "LISTEN", "PEER", "OPEN", "UP", "DOWN"], rows, empty="No tunnel is open.")
+
+
+@tunnel.command("open")
+@click.argument("aid")
+@caller_options
+@click.option(
+    "--local-port", type=click.IntRange(0, 65535), metavar="PORT", help="[default: any that is free]"
+)
+@click.option(
+    "--idle-timeout",
+    type=click.IntRange(-1),
+    metavar="SECONDS",
+    help="Close it when unused for this long; -1 for never.  [default: 360]",
+)
+def open_tunnel(aid: str, local_port: int | None, idle_timeout: int | None, **caller: Any) -> None:
+    """Open a tunnel, and print its address. Only programs of the host's own user can use it."""
+    api = connect()
+    caller = as_caller(api, **caller)
+    aid = api.peer(aid, contact_of=caller["local_aid"])
+    settings = {"local_port": local_port, "idle_timeout_sec": idle_timeout}
+    result = api.call("POST", f"/tunnel/{aid}", **settings, **caller)
+    _report_tunnel(result, aid, result["listen"], f"Close it with `a2al tunnel close {result['id']}`.")
+
+
+@tunnel.command()
+@click.argument("id")
+def status(id: str) -> None:
+    """Show a tunnel, and how much has passed."""
+    output.show(connect().get(f"/tunnel/{path_segment(id)}"))
+
+
+@tunnel.command()
+@click.argument("id")
+def close(id: str) -> None:
+    """Close a tunnel, and cut its connections."""
+    connect().call("DELETE", f"/tunnel/{path_segment(id)}")
+    output.done({"closed": True}, f"Closed {id}.")
+
+
+@tunnel.command()
+@click.argument("id")
+def reset(id: str) -> None:
+    """The same as `close`."""
+    connect().call("POST", f"/tunnel/{path_segment(id)}/reset")
+    output.done({"closed": True}, f"Closed {id}.")

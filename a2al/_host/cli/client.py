@@ -1,4 +1,7 @@
-"""Calls to a host's REST API. A data folder's token goes only to the host that has proved it knows it."""
+"""This is the command's client of a host's REST API.
+
+A data folder's token goes only to the host that has proved that it knows it.
+"""
 
 import json
 import os
@@ -18,7 +21,7 @@ from a2al._host.cli.flags import flags
 
 Json = dict[str, Any]
 
-TIMEOUT = httpx2.Timeout(120, connect=process.ANSWER_S)
+TIMEOUT = httpx2.Timeout(120, connect=process.ANSWER_TIMEOUT_S)
 NAME_LIKE_MAX = 32  # longer text was probably meant as an AID
 QUOTED_MAX = 56
 _AS_FLAGS = {  # the library's advice names its own arguments
@@ -31,16 +34,19 @@ _AS_FLAGS = {  # the library's advice names its own arguments
 }
 
 
-class Refused(click.ClickException):
-    """The host answered with an error. a2ald gives no `code`."""
+class ApiError(click.ClickException):
+    """An error that the host answered with. a2ald gives no `code`."""
 
     def __init__(self, message: str, code: object = None) -> None:
         super().__init__(message)
         self.code = code
 
 
-class Client:
-    """`is_own` says that the host is the data folder's, and so runs on this machine."""
+class ApiClient:
+    """A connection to one host, which also turns the names that users type into AIDs.
+
+    `is_own` says that the host is the data folder's, and so runs on this machine.
+    """
 
     def __init__(self, http: httpx2.Client, url: str, *, is_own: bool) -> None:
         self.url = url
@@ -48,27 +54,30 @@ class Client:
         self._http = http
 
     def get(self, path: str, /, **query: Any) -> Json:
-        return self.send("GET", path, params=_given(query))
+        return self.send("GET", path, params=_without_none(query))
 
     def call(self, method: str, path: str, /, **body: Any) -> Json:
-        return self.send(method, path, json=_given(body))
+        """Send a JSON body, without its None values, and return the answer."""
+        return self.send(method, path, json=_without_none(body))
 
     def tool(self, name: str, /, **arguments: Any) -> Json:
-        return self.call("POST", "/mcp/call", tool=name, args=_given(arguments))
+        return self.call("POST", "/mcp/call", tool=name, args=_without_none(arguments))
 
     def send(self, method: str, path: str, **options: Any) -> Json:
         with self.stream(method, path, **options) as response:
             content = response.read()
-        if (result := _parse(content or b"{}")) is None:
+        result = _parse(content or b"{}")
+        if result is None:
             raise click.ClickException(f"What answers at {self.url} is not an A2AL host. Check --api.")
         return result
 
     @contextmanager
     def stream(self, method: str, path: str, **options: Any) -> Iterator[httpx2.Response]:
+        """Make a request, and yield its response if that is a success. Failures become `ClickException`."""
         try:
             with self._http.stream(method, self.url + path, **options) as response:
                 if not response.is_success:
-                    raise Refused(self._reason(response), (_parse(response.read()) or {}).get("code"))
+                    raise ApiError(self._reason(response), (_parse(response.read()) or {}).get("code"))
                 yield response
         except (httpx2.ConnectError, httpx2.ConnectTimeout) as error:
             raise click.ClickException(
@@ -84,17 +93,18 @@ class Client:
 
     @cached_property
     def agents(self) -> list[Json]:
-        """As they were when first asked for."""
+        """The node's agents, as they were when first asked for."""
         return self.get("/agents")["agents"] or []
 
     def agent(self, name_or_aid: str | None) -> str:
-        """A local agent's AID. With None, that of the only one. An AID means only itself, never a name."""
+        """Return a local agent's AID; with None, that of the only one. An AID is never taken for a name."""
         if not self.agents:
             raise click.ClickException("This node has no agent. Make one with `a2al register`.")
         names = ", ".join(one.get("name") or one["aid"] for one in self.agents)
         if name_or_aid is None and len(self.agents) > 1:
             raise click.ClickException(f"This node has several agents. Choose with --aid: {names}.")
-        text, cause = name_or_aid or "", ""
+        text = name_or_aid or ""
+        cause = ""
         try:
             found = [one for one in self.agents if AID(one["aid"]) == AID(text)]
         except InvalidAID as error:
@@ -105,33 +115,36 @@ class Client:
         return str(found[0]["aid"])
 
     def peer(self, text: str, *, contact_of: str | None = None, or_blocked: bool = False) -> str:
-        """An AID, from itself or a name. Names come last, so that no contact can pass for another AID.
+        """Return the AID that `text` gives or names. Names come last, so that no contact can pass for an AID.
 
         With no `contact_of`, a name that no local agent has is looked for among the contacts of them all.
         """
         try:
             return str(AID(text))
         except InvalidAID as error:
-            named = [one["aid"] for one in self.agents if one.get("name") == text]
-            owners = [contact_of] if contact_of else [] if named else [one["aid"] for one in self.agents]
-            for owner in owners if text else ():
-                lists = self.get(f"/agents/{owner}/chat/contacts")
-                known = [*(lists["friends"] or ()), *(lists["out_pending"] or ())]
-                named += [one["peer"] for one in known if one.get("name") == text]
-                if or_blocked and not named:
-                    named = [one["peer"] for one in lists.get("blocked") or () if one.get("name") == text]
-            if len(set(named)) > 1:
-                raise click.ClickException(
-                    f"{text!r} names {' and '.join(sorted(set(named)))}. Give the AID."
-                ) from None
-            if not named:
-                raise click.ClickException(
-                    f"{_quoted(text)} is no name that is known here. {error}"
-                ) from None
-            return str(named[0])
+            not_an_aid = str(error)
+        named = self._aids_named(text, contact_of, or_blocked=or_blocked)
+        if len(set(named)) > 1:
+            raise click.ClickException(f"{text!r} names {' and '.join(sorted(set(named)))}. Give the AID.")
+        if not named:
+            raise click.ClickException(f"{_quoted(text)} is no name that is known here. {not_an_aid}")
+        return named[0]
+
+    def _aids_named(self, name: str, contact_of: str | None, *, or_blocked: bool) -> list[str]:
+        named = [one["aid"] for one in self.agents if one.get("name") == name]
+        if not name or (named and not contact_of):
+            return named
+        owners = [contact_of] if contact_of else [one["aid"] for one in self.agents]
+        for owner in owners:
+            lists = self.get(f"/agents/{owner}/chat/contacts")
+            known = [*(lists["friends"] or ()), *(lists["out_pending"] or ())]
+            named += [one["peer"] for one in known if one.get("name") == name]
+            if or_blocked and not named:
+                named = [one["peer"] for one in lists.get("blocked") or () if one.get("name") == name]
+        return named
 
     def names(self, me: str) -> dict[str, str]:
-        """By AID, what an agent calls its contacts and the node's agents."""
+        """Return, by AID, what an agent calls its contacts and the node's agents."""
         lists = self.get(f"/agents/{me}/chat/contacts")
         known = [one for key in ("friends", "out_pending", "blocked") for one in lists.get(key) or ()]
         pairs = [(one["peer"], one.get("name")) for one in known]
@@ -139,18 +152,25 @@ class Client:
         return {aid: name for aid, name in pairs if name and name != aid}
 
     def _reason(self, response: httpx2.Response) -> str:
-        said = _parse(response.read()) or {}
+        body = _parse(response.read()) or {}
         if response.status_code == 401:
             return f"The host at {self.url} wants its token. Give the one in its host.json as A2AL_TOKEN."
-        if reason := said.get("detail") or said.get("error"):
+        if reason := body.get("detail") or body.get("error"):
             return in_flags(str(reason))
         return f"{self.url} answered {response.status_code}: {response.text.strip()[:200]}"
 
 
-def connect(*, only_own: bool = False) -> Client:
-    """The host that the flags name, or `only_own` the data folder's. It is let go when the command ends."""
-    given, own = flags(), process.find(flags().folder)
-    if not only_own and (api := given.api or (not given.data_dir and os.environ.get("A2AL_API"))):
+def connect(*, only_own: bool = False) -> ApiClient:
+    """Connect to the host that the flags name, or with `only_own` to the data folder's.
+
+    The connection is closed when the command ends.
+    """
+    given = flags()
+    own = process.find(given.folder)
+    api = given.api
+    if not api and not given.data_dir:  # either flag beats the variable
+        api = os.environ.get("A2AL_API", "")
+    if api and not only_own:
         url = _base_url(api)
     elif own:
         url = own.api
@@ -165,20 +185,21 @@ def connect(*, only_own: bool = False) -> Client:
         trust_env=False,  # a proxy would see the token
         verify=url.startswith("https:"),  # loading the authorities is slow
     )
-    client = Client(click.get_current_context().with_resource(http), url, is_own=own is not None)
+    client = ApiClient(click.get_current_context().with_resource(http), url, is_own=own is not None)
     if not own and client.get("/health").get("status") != "ok":
         raise click.ClickException(f"What answers at {url} is not an A2AL host. Check --api.")
     return client
 
 
-def part(text: str) -> str:
-    """Any text as one step of a path."""
+def path_segment(text: str) -> str:
+    """Escape any text as one segment of a URL's path."""
     if not text:
         raise click.ClickException("An id or a name is empty.")
     return quote(text, safe="").replace(".", "%2E")
 
 
 def in_flags(advice: str) -> str:
+    """Reword the library's advice so that it names the command's flags."""
     for theirs, ours in _AS_FLAGS.items():
         advice = advice.replace(theirs, ours)
     return advice
@@ -195,16 +216,17 @@ def _base_url(api: str) -> str:
 
 
 def _quoted(text: str) -> str:
-    """Long text may be a private key that was pasted by mistake."""
+    """Quote text for an error. Long text is cut, since it may be a private key that was pasted by mistake."""
     return repr(text if len(text) <= QUOTED_MAX else text[:8] + "...")
 
 
-def _given(values: Json) -> Json:
+def _without_none(values: Json) -> Json:
     return {name: value for name, value in values.items() if value is not None}
 
 
 def _parse(content: bytes) -> Json | None:
     with suppress(ValueError, RecursionError):
-        if isinstance(result := json.loads(content), dict):
+        result = json.loads(content)
+        if isinstance(result, dict):
             return result
     return None

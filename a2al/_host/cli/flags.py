@@ -1,4 +1,4 @@
-"""The flags that may stand anywhere on the line, and the kinds of command that take them."""
+"""This module has the flags that may stand anywhere on the line, and the click classes that take them."""
 
 import os
 from collections.abc import Callable
@@ -28,6 +28,8 @@ class _Path(click.Path):
 
 
 class _FileToWrite(_Path):
+    """A path to write to, which may not be `-`."""
+
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if value == "-":
             self.fail("It takes a file, not standard output. For a file named -, give ./-", param, ctx)
@@ -42,7 +44,7 @@ FILE_TO_WRITE = _FileToWrite(dir_okay=False, path_type=Path)
 
 @define
 class Flags:
-    """As typed. The environment is asked only where one is missing."""
+    """The common flags, as they were typed. The environment is asked only where one is missing."""
 
     api: str = ""
     token: str = ""
@@ -57,6 +59,7 @@ class Flags:
 
 
 def flags() -> Flags:
+    """Return the common flags of the command that is running."""
     found: Flags = click.get_current_context().meta.setdefault(__name__, Flags())
     return found
 
@@ -70,8 +73,8 @@ class NotEmpty(click.Option):
         return super().type_cast_value(ctx, value)
 
 
-class _Anywhere(NotEmpty):
-    """Every level has its own copy, and all of them write to the one `Flags`."""
+class _CommonOption(NotEmpty):
+    """A common flag. Each command and group has its own copy, and all of them write to the one `Flags`."""
 
     def __init__(self, name: str, *spellings: str, **settings: Any) -> None:
         def keep(context: click.Context, parameter: click.Parameter, value: object) -> None:
@@ -87,29 +90,34 @@ class _Anywhere(NotEmpty):
 
 
 class Command(click.Command):
+    """A command that takes the common flags."""
+
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
         self.params += [
-            _Anywhere("json", "--json", is_flag=True, help="Print the result as JSON."),
-            _Anywhere("quiet", "--quiet", is_flag=True, help="Print only ids and what was asked for."),
-            _Anywhere(
+            _CommonOption("json", "--json", is_flag=True, help="Print the result as JSON."),
+            _CommonOption("quiet", "--quiet", is_flag=True, help="Print only ids and what was asked for."),
+            _CommonOption(
                 "data_dir",
                 "--data-dir",
                 "-data-dir",
                 type=FOLDER,
                 help="The node's data folder.  [default: yours; env: A2AL_DATA_DIR]",
             ),
-            _Anywhere("api", "--api", metavar="URL", help="A host other than the folder's.  [env: A2AL_API]"),
-            _Anywhere("token", "--token", metavar="TOKEN", help="That host's token.  [env: A2AL_TOKEN]"),
+            _CommonOption(
+                "api", "--api", metavar="URL", help="A host other than the folder's.  [env: A2AL_API]"
+            ),
+            _CommonOption("token", "--token", metavar="TOKEN", help="That host's token.  [env: A2AL_TOKEN]"),
         ]
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        """Only the first page of help explains the common flags."""
-        own = [one for one in self.get_params(ctx) if ctx.parent is None or not isinstance(one, _Anywhere)]
+        """List the options. Only the first page of help explains the common flags."""
+        own = [
+            one for one in self.get_params(ctx) if ctx.parent is None or not isinstance(one, _CommonOption)
+        ]
+        lines = [one.get_help_record(ctx) for one in own if isinstance(one, click.Option)]
         with formatter.section("Options"):
-            formatter.write_dl(
-                [line for one in own if isinstance(one, click.Option) and (line := one.get_help_record(ctx))]
-            )
+            formatter.write_dl([line for line in lines if line])
         if isinstance(self, click.Group):
             self.format_commands(ctx, formatter)
         if ctx.parent:
@@ -118,12 +126,14 @@ class Command(click.Command):
 
 
 class Group(Command, click.Group):
+    """A group that takes the common flags, as do the commands and groups that it makes."""
+
     command_class = Command
-    group_class = type
+    group_class = type  # click's way to say "this same class"
 
 
 def together(*options: Callable[[F], F]) -> Callable[[F], F]:
-    """Several options as one decorator."""
+    """Combine several options into one decorator."""
 
     def add(function: F) -> F:
         for option in reversed(options):
@@ -140,7 +150,7 @@ def aid_option(function: F) -> F:
 
 
 def left_out(name: str, instead: str) -> click.Command:
-    """One of a2ald's commands that says, whatever follows it, what to use in its place."""
+    """Make a stand-in for one of a2ald's commands, which says what to use in its place."""
 
     def refuse() -> None:
         path = click.get_current_context().command_path

@@ -1,8 +1,13 @@
-"""Running a host, stopping it, and reaching it by MCP."""
+"""These commands run a host, stop it and reach it by MCP, or print what makes another program do so.
+
+Configuration for other programs is only printed, and never put in place.
+"""
 
 import logging
 import os
-from collections.abc import Callable
+import plistlib
+import sys
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,10 +19,10 @@ from a2al import A2ALError, DataDirInUse
 from a2al._host import process
 from a2al._host.cli import output
 from a2al._host.cli.client import in_flags
-from a2al._host.cli.flags import FILE, FOLDER, Command, F, Group, NotEmpty, flags, together
+from a2al._host.cli.flags import FILE, FOLDER, Command, F, Group, NotEmpty, flags, left_out, together
 
 if TYPE_CHECKING:
-    from a2al._host.options import Options
+    from a2al._host.settings import RunOptions
 
 KEY_VARIABLE = "A2AL_NETWORK_KEY"
 KEY_FILE_BYTES_MAX = 4096
@@ -27,13 +32,26 @@ RESETTABLE = [
     *("port-mapping", "files", "require-token", "log-level"),
 ]
 
+SERVICE_NAME = "a2al-node"
+_SYSTEMD_UNIT = """\
+[Unit]
+Description=A2AL node
+
+[Service]
+ExecStart={line}
+Restart=on-failure
+RestartSec=5
+
+[Install]
+WantedBy=default.target"""
+
 
 def _absolute(context: click.Context, parameter: click.Parameter, path: Path | None) -> Path | None:
-    return path and path.expanduser().absolute()
+    return path.expanduser().absolute() if path else None
 
 
 def own_folder() -> Path:
-    """For a command that acts on a data folder, and so must not seem to obey `--api`."""
+    """Return the data folder, for a command that acts on it and so must not seem to obey `--api`."""
     if flags().api or flags().token:
         raise click.UsageError("This acts on a data folder's own host, so it takes no --api or --token.")
     return flags().folder
@@ -101,26 +119,28 @@ _public_options = together(
 
 
 def host_options(function: F) -> F:
-    """The flags of `a2al run` for a command that passes them on, and so takes no secret."""
+    """Add the flags of `a2al run` to a command that passes them on, and so takes no secret."""
     return _public_options(_reset_option(RESETTABLE)(function))
 
 
 def as_flags(given: dict[str, Any]) -> list[str]:
-    """What `host_options` parsed, as they would be typed."""
+    """Turn what `host_options` parsed back into the words that would be typed."""
     words = []
     for name, value in given.items():
         flag = name.replace("_", "-")
         if isinstance(value, bool):
             words.append(f"--{flag}" if value else f"--no-{flag}")
-        elif value is not None:
-            for one in value if isinstance(value, tuple) else [value]:
+        elif isinstance(value, tuple):
+            for one in value:
                 words += [f"--{flag}", str(one)]
+        elif value is not None:
+            words += [f"--{flag}", str(value)]
     return words
 
 
-def checked_options(given: dict[str, Any]) -> "Options":
-    """The host's flags, with the secrets in the environment. What `run` would refuse is refused now."""
-    from a2al._host.options import Options, setting_names
+def checked_options(given: dict[str, Any]) -> "RunOptions":
+    """Return the host's flags, with the environment's secrets. What `run` would refuse is refused now."""
+    from a2al._host.settings import RunOptions, setting_names
 
     fields: dict[str, Any] = {name: os.environ.get(one) or None for name, one in SECRET_VARIABLES.items()}
     fields |= {name: value for name, value in given.items() if value is not None}
@@ -130,7 +150,7 @@ def checked_options(given: dict[str, Any]) -> "Options":
     if "files" in fields:
         fields["files"] = str(fields["files"])
     fields["reset"] = setting_names(fields.get("reset", ()))
-    options = Options(own_folder(), network_key=_network_key(key_file), key_file=key_file, **fields)
+    options = RunOptions(own_folder(), network_key=_network_key(key_file), key_file=key_file, **fields)
     try:
         options.settings()
     except ValueError as error:
@@ -140,10 +160,13 @@ def checked_options(given: dict[str, Any]) -> "Options":
 
 
 def _network_key(path: Path | None) -> str | None:
-    """An empty variable is a key that is too short. Taken for no key, it would leave the network open."""
+    """Read the network key from its file, or else from the environment.
+
+    An empty variable is a key that is too short. Taken for no key, it would leave the network open.
+    """
     if path is None:
         key = os.environ.get(KEY_VARIABLE)
-        return key and key.strip()
+        return None if key is None else key.strip()
     try:
         with path.open("rb") as file:
             content = file.read(KEY_FILE_BYTES_MAX + 1)
@@ -175,17 +198,17 @@ def run(**given: Any) -> None:
     The data folder remembers every flag, until it is given again or named in --reset.
     """
     from a2al._host import server
-    from a2al._host.host import Host
+    from a2al._host.host import HostContext
 
-    def say_ready(host: Host) -> None:
+    def say_ready(host: HostContext) -> None:
         seeds = (
             ", ".join(host.settings.bootstrap) or "none, so this is a network of your own; see --bootstrap"
         )
         lines = [f"API and page: {host.settings.api}", f"Node: {host.node.address}", f"Seeds: {seeds}"]
         if host.settings.network_key:
             lines.append("Network: private, for the nodes that have its key")
-        if recalled := options.recalled(host.settings):
-            lines.append(f"As last time: {' '.join(recalled)}")
+        if remembered := options.remembered_flags(host.settings):
+            lines.append(f"As last time: {' '.join(remembered)}")
         click.echo("\n".join(lines))
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
@@ -205,9 +228,10 @@ def run(**given: Any) -> None:
 @click.command(cls=Command)
 def stop() -> None:
     """Stop the data folder's host. An MCP client that is still running starts it again at its next call."""
-    found = process.stop(folder := own_folder())
-    said = f"Stopped process {found.pid}." if found else f"No host is running on {folder}."
-    output.done({"stopped": found is not None}, said)
+    folder = own_folder()
+    found = process.stop(folder)
+    sentence = f"Stopped process {found.pid}." if found else f"No host is running on {folder}."
+    output.done({"stopped": found is not None}, sentence)
 
 
 def tool_options(function: F) -> F:
@@ -236,14 +260,14 @@ def mcp(context: click.Context, /, tools: str | None, agent: str | None, **given
     """
     if context.invoked_subcommand:
         return
-    from a2al._host import proxy
+    from a2al._host.api import mcp_server
     from a2al._host.errors import Refusal
 
-    def reach() -> process.Found:
+    def find_host() -> process.RunningHost:
         return checked(process.find(options.data_dir) or process.start(options.data_dir, words, variables))
 
     @lru_cache(1)  # so that each host is checked, and warned of, once
-    def checked(host: process.Found) -> process.Found:
+    def checked(host: process.RunningHost) -> process.RunningHost:
         host.check()
         if options.require_token and options.unmet() == ["require-token"]:
             process.require_token(host)
@@ -259,14 +283,118 @@ def mcp(context: click.Context, /, tools: str | None, agent: str | None, **given
     words = as_flags(given | {"network_key_file": None})  # which may be a pipe, and can be read only once
     variables = {KEY_VARIABLE: options.network_key} if options.network_key else {}
     try:
-        reach()
-        anyio.run(proxy.run, reach, messaging)
+        find_host()
+        anyio.run(mcp_server.run_proxy, find_host, messaging)
     except Refusal as error:
         raise click.ClickException(str(error)) from error
 
 
 def messaging_agent(tools: str | None, agent: str | None) -> str | None:
-    """Whom the messaging tools act as, or None for a2ald's tools."""
+    """Return the agent that the messaging tools act as, or None for a2ald's tools."""
     if agent and tools == "all":
         raise click.UsageError("--agent is for the messaging tools, so it cannot go with `--tools all`.")
-    return agent or ("default" if tools == "messaging" else None)
+    if agent:
+        return agent
+    return "default" if tools == "messaging" else None
+
+
+def _command_line(command: str, given: dict[str, Any], **more: str | None) -> list[str]:
+    """Return the words that run a command with the flags given.
+
+    They name this interpreter by its full path, since whatever runs them has another PATH and working folder.
+    """
+    options = checked_options(given)
+    _check_secrets_are_remembered(options)
+    words = as_flags({"data_dir": options.data_dir, **given, **more})
+    return [sys.executable, "-P", "-m", "a2al", command, *words]
+
+
+def _check_secrets_are_remembered(options: "RunOptions") -> None:
+    """Fail or warn for each secret in the environment that the data folder does not remember.
+
+    Secrets are never printed, so the host will have them only if its folder does.
+    """
+    unmet = options.unmet()
+    if options.network_key and not options.key_file and "network-key" in unmet:
+        raise click.ClickException(
+            f"{KEY_VARIABLE} is never printed, so that host would have no key, or another. "
+            "Put the key in a file, and give --network-key-file."
+        )
+    for variable, flag, value in [
+        ("A2AL_TURN", "turn", options.turn),
+        ("A2AL_API_TOKEN", "api-token", options.token),
+    ]:
+        if value and flag in unmet:
+            output.warn(f"{variable} is never printed. Start `a2al run` with it once, and it is remembered.")
+
+
+@mcp.command("print")
+@host_options
+@tool_options
+@click.pass_context
+def print_entry(context: click.Context, /, **options: Any) -> None:
+    """Print the entry for an MCP host's configuration, with the flags given."""
+    before = context.parent.params if context.parent else {}
+    given = before | {name: one for name, one in options.items() if one is not None}
+    given["reset"] = (*before.get("reset", ()), *options["reset"])
+    tools = given.pop("tools", None)
+    agent = given.pop("agent", None)
+    messaging_agent(tools, agent)
+    program, *arguments = _command_line("mcp", given, tools=tools, agent=agent)
+    output.print_json({"mcpServers": {"a2al": {"command": program, "args": arguments}}})
+
+
+mcp.add_command(left_out("add", "`a2al mcp print` gives the entry for you to put in place."))
+
+
+@click.group(cls=Group)
+def service() -> None:
+    """Have systemd or launchd keep the host running."""
+
+
+@service.command("print")
+@click.option("--kind", type=click.Choice(["systemd", "launchd"]), help="[default: this system's]")
+@host_options
+def print_unit(kind: str | None, **options: Any) -> None:
+    """Print a unit that runs `a2al run` with the flags given."""
+    words = _command_line("run", options)
+    if not kind and sys.platform == "win32":
+        raise click.ClickException("Windows has neither systemd nor launchd. Name one with `--kind`.")
+    kind = kind or ("launchd" if sys.platform == "darwin" else "systemd")
+    if any(output.harmless(word) != word for word in words):
+        raise click.ClickException("A path or a flag has a control character, which a unit cannot hold.")
+    if kind == "systemd":
+        unit = _systemd(words)
+        path = f"~/.config/systemd/user/{SERVICE_NAME}.service"
+        advice = f"{path}, and run `systemctl --user enable --now {SERVICE_NAME}`"
+    else:
+        unit = _launchd(words)
+        advice = (
+            f"~/Library/LaunchAgents/{SERVICE_NAME}.plist, and give that to `launchctl bootstrap gui/$UID`"
+        )
+    if output.is_for_people({"kind": kind, "unit": unit}):
+        click.echo(unit)
+        output.hint(f"Save this as {advice}.")
+
+
+def _systemd(words: Sequence[str]) -> str:
+    """Return a systemd unit. systemd expands `%` in every word, and `$` in all but the program's path."""
+    program, *arguments = (
+        '"' + word.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%") + '"' for word in words
+    )
+    return _SYSTEMD_UNIT.format(line=" ".join([program, *(word.replace("$", "$$") for word in arguments)]))
+
+
+def _launchd(words: Sequence[str]) -> str:
+    job = {
+        "Label": SERVICE_NAME,
+        "ProgramArguments": words,
+        "RunAtLoad": True,
+        "KeepAlive": {"SuccessfulExit": False},
+        "StandardErrorPath": str(own_folder() / process.LOG_NAME),
+    }
+    return plistlib.dumps(job).decode().rstrip()
+
+
+for _name in ("install", "uninstall", "start", "stop", "status"):
+    service.add_command(left_out(_name, "`a2al service print` gives a unit for systemctl or launchctl."))

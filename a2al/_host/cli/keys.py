@@ -1,4 +1,4 @@
-"""Making agents, and moving their keys. A master key is made here, and is never sent to the host."""
+"""These commands make agents and move their keys. A master key is made here, and never sent to the host."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,7 @@ import click
 
 from a2al import AID, MasterKey
 from a2al._host.cli import agents, output
-from a2al._host.cli.client import Client, Json, connect
+from a2al._host.cli.client import ApiClient, Json, connect
 from a2al._host.cli.flags import FILE, FILE_TO_WRITE, Command, F, Group, flags, together
 from a2al._runtime.keys import keys_admin
 
@@ -15,9 +15,8 @@ EXPORT_BYTES_MAX = 750_000  # encrypted, and so in base64, it must fit the 1 MiB
 
 
 def _name_option(function: F) -> F:
-    return click.option("--name", help="What to call it here, in place of its AID. Invites show it.")(
-        function
-    )
+    option = click.option("--name", help="What to call it here, in place of its AID. Invites show it.")
+    return option(function)
 
 
 def _register_options(function: F) -> F:
@@ -75,7 +74,8 @@ def register(
         flags().folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         save_master = flags().folder / "master-keys" / f"{master.aid}.json"
     if save_master:
-        master.save(save_master := save_master.expanduser().absolute())
+        save_master = save_master.expanduser().absolute()
+        master.save(save_master)
     try:
         aid = _add(api, keys_admin.document_of(master.delegate()), name=name, service_tcp=service_tcp)["aid"]
     except click.ClickException as error:  # the file stays, since the host may have got as far as storing it
@@ -83,18 +83,19 @@ def register(
         raise click.ClickException(error.message + kept) from error
     if no_publish:
         output.warn("--no-publish has no effect: the host publishes every agent.")
-    now = agents.open_if_public(api, aid, public=public)
-    result = {"aid": aid, "published": now["published_to_dht"], "access": agents.reach(now)["access"]}
-    if output.is_for_people(result | {"master_key_file": save_master and str(save_master)}, [aid]):
+    updated = agents.open_if_public(api, aid, public=public)
+    result = {"aid": aid, "published": updated["published_to_dht"], "access": agents.reach(updated)["access"]}
+    result["master_key_file"] = str(save_master) if save_master else None
+    if output.is_for_people(result, [aid]):
         output.fields({"AID": aid, "Name": name, "Service": service_tcp, "Master key": save_master})
         if save_master:
             output.hint("Back up the master key. Whoever has it owns the AID.")
-        agents.mention_reach(now)
-        if not now["published_to_dht"]:
+        agents.mention_reach(updated)
+        if not updated["published_to_dht"]:
             output.hint("No other node has heard of it yet. `a2al doctor` says why.")
 
 
-def _add(api: Client, document: Json, **more: object) -> Json:
+def _add(api: ApiClient, document: Json, **more: object) -> Json:
     """Register an agent. With --api the host may be a2ald, which opens a new one, so it is closed here."""
     is_new = all(AID(one["aid"]) != AID(document["aid"]) for one in api.agents)
     result = api.call("POST", "/agents", **document, **more)
@@ -112,7 +113,7 @@ def register_ethereum(context: click.Context, /, **options: object) -> None:
     context.invoke(register, **options, ethereum=True)
 
 
-def _check_name(api: Client, name: str | None, aid: str) -> None:
+def _check_name(api: ApiClient, name: str | None, aid: str) -> None:
     try:
         keys_admin.check_name(name or "", AID(aid))
     except ValueError as error:
@@ -182,13 +183,15 @@ def import_agent(file: Path, password: str | None, name: str | None, public: boo
     """
     document = keys_admin.load_document(file, password)
     found = keys_admin.read_identity(document)
-    _check_name(api := connect(), name, aid := str(found.aid))
+    api = connect()
+    aid = str(found.aid)
+    _check_name(api, name, aid)
     carried = {key: document.get(key) for key in ("service_tcp", "restricted_service_tcp", "access_rules")}
     result = _add(api, keys_admin.document_of(found), **carried, name=name)
-    now = agents.open_if_public(api, aid, public=public)
-    output.done(result | agents.reach(now), f"Imported {aid}.", aid)
+    updated = agents.open_if_public(api, aid, public=public)
+    output.done(result | agents.reach(updated), f"Imported {aid}.", aid)
     if result.get("kept_own_rules"):
         output.warn(
             "It was here already with other access rules. It keeps those, and the service that it had."
         )
-    agents.mention_reach(now)
+    agents.mention_reach(updated)

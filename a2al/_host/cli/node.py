@@ -1,18 +1,29 @@
-"""The host's status, backups and configuration."""
+"""These commands show the host's status and settings, back it up, and explain who can reach it."""
 
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import anyio
 import click
 
 from a2al import DataDirInUse
-from a2al._host import process
+from a2al._host import audience, process
 from a2al._host.cli import agents, output, root
-from a2al._host.cli.client import connect
-from a2al._host.cli.doctor import clock_fault
+from a2al._host.cli.client import Json, connect, in_flags
 from a2al._host.cli.flags import FOLDER, Command, Group, left_out
 from a2al._host.cli.hosting import own_folder
+
+_TURN = "Restart the host with a TURN server, as A2AL_TURN=turn:NAME:PASSWORD@HOST"
+_OPEN_A_PORT = "use --port-mapping, or forward a UDP port and give it as --announce"
+_NATS = {
+    "none": "There is none: peers see this machine's own address.",
+    "full-cone": "Open: peers can call straight in.",
+    "restricted": "Restricted: callers are introduced by a hub. Those behind symmetric NAT need TURN.",
+    "symmetric": "Symmetric: there is no direct path to peers behind most other NATs.",
+    "udp-blocked": "UDP is blocked, here or at the seed.",
+}
 
 
 @click.command(cls=Command)
@@ -23,6 +34,7 @@ def status() -> None:
     result = {"status": node, "agents": api.agents, "cli": root.VERSION}
     if not output.is_for_people(result, [node["node_aid"]]):
         return
+    seeds = node.get("seeds", "")  # a2ald does not give them
     output.fields(
         {
             "Node": node["node_aid"],
@@ -31,7 +43,7 @@ def status() -> None:
             "API": api.url,
             "Data folder": node["data_dir"],
             "Address": node.get("address"),
-            "Seeds": node.get("seeds", "") if node.get("seeds") != [] else "none",
+            "Seeds": "none" if seeds == [] else seeds,
             "Network": "private, for the nodes that have its key" if node.get("is_private") else None,
             "Peers": node["dht_peers"],
             "NAT": node.get("nat"),
@@ -52,7 +64,8 @@ def backup(folder: Path) -> None:
 
     The copy has the master keys, so keep it private. To restore it, run a host with it as --data-dir.
     """
-    source, target = own_folder(), folder.expanduser().absolute()
+    source = own_folder()
+    target = folder.expanduser().absolute()
     if process.find(source):
         connect(only_own=True).send("POST", "/host/backup", json={"folder": str(target)}, timeout=None)
     else:
@@ -61,10 +74,10 @@ def backup(folder: Path) -> None:
 
 
 def _back_up_without_host(source: Path, target: Path) -> None:
-    from a2al._host.settings import Settings
+    from a2al._host.settings import HostSettings
     from a2al._runtime import backup_admin
 
-    settings = Settings.load(source)
+    settings = HostSettings.load(source)
     try:
         settings.check_backup_goes_to(target)
         anyio.run(backup_admin.of_folder, source, target, settings.save_copy)
@@ -98,3 +111,139 @@ def get(key: str | None) -> None:
 
 
 config.add_command(left_out("set", "Settings are flags of `a2al run`."))
+
+
+class Finding(NamedTuple):
+    """One line of the doctor's report.
+
+    A warning limits whom the node reaches, or is a peer's trouble. A problem is for the node's owner to mend.
+    """
+
+    level: Literal["ok", "warning", "problem"]
+    subject: str
+    fact: str
+    advice: str = ""
+
+
+@click.command(cls=Command, short_help="Explain whether the node can be reached, and what to do.")
+def doctor() -> None:
+    """Explain whether this node and its agents can be reached, and what to do if not.
+
+    It exits with 1 if it finds a problem. Warnings do not count.
+    """
+    api = connect()
+    status = api.get("/status")
+    if "nat" not in status:
+        raise click.ClickException(f"{api.url} is not an a2al-node host, and does not say enough for this.")
+    serving = [one["aid"] for one in api.agents if one["service_tcp"]]
+    closed = [aid for aid in serving if not api.get(f"/agents/{aid}/probe")["service_tcp_ok"]]
+    findings = examine(status, api.agents, closed)
+    problems = [one for one in findings if one.level == "problem"]
+    result = {"ok": not problems, "checks": [one._asdict() for one in findings]}
+    if output.is_for_people(result, [f"{one.subject}: {one.fact}" for one in problems]):
+        rows = [(one.level, one.subject, f"{one.fact} {one.advice}".strip()) for one in findings]
+        output.table(["STATE", "CHECK", "FINDING"], rows, empty="")
+    if problems:
+        raise click.ClickException(f"Found {output.counted(len(problems), 'problem')}.")
+
+
+def examine(status: Json, local_agents: Sequence[Json], closed: Sequence[str]) -> list[Finding]:
+    """Return the doctor's findings. `closed` has the AIDs of agents whose services take no connections."""
+    unreached = [
+        Finding("warning", "peer", f"{one['peer']} was not reached at {one['at']}.", in_flags(one["reason"]))
+        for one in status["unreached"]
+    ]
+    network = [_check_seeds(status), *_check_clock(status), _check_nat(status), *_check_hubs(status)]
+    if not (status["dht_peers"] or status["hubs"]):  # what peers once said of it may no longer be true
+        network = [one for one in network if one.level != "ok"]
+    return [*network, *_check_agents(status, local_agents, closed), *unreached]
+
+
+def clock_fault(status: Json) -> str | None:
+    """Say how wrong the host's clock is, if its peers say that it is."""
+    offset_s = status.get("clock_offset_s")
+    if offset_s is None:
+        return None
+    direction = "slow" if offset_s > 0 else "fast"
+    return f"{timedelta(seconds=round(abs(offset_s)))} {direction}, by its peers"
+
+
+def _check_clock(status: Json) -> Iterator[Finding]:
+    if fault := clock_fault(status):
+        yield Finding("problem", "clock", f"This machine's clock is {fault}.", "Set it, or turn on NTP.")
+
+
+def _check_seeds(status: Json) -> Finding:
+    seeds = ", ".join(status["seeds"])
+    peers = output.counted(status["dht_peers"], "peer")
+    if status["dht_peers"] and seeds and not status.get("has_reached_seed", True):
+        advice = "Check the address, and that the seed runs and has the same network key, or none."
+        return Finding("warning", "seeds", f"No seed answers: {seeds}. It has {peers} from before.", advice)
+    if status["dht_peers"]:
+        fact = f"Joined through {seeds}, with {peers}." if seeds else f"None, but it has {peers}."
+        return Finding("ok", "seeds", fact)
+    if seeds:
+        advice = (
+            "Check the address, that a node runs there, and that UDP is open both ways. A seed on a private "
+            "network answers only a node that has its key."
+        )
+        return Finding("problem", "seeds", f"No seed answers: {seeds}.", advice)
+    advice = (
+        "Restart the host with `--bootstrap public`, or with another node's address; or start other nodes "
+        f"with `--bootstrap {status['address']}`. Invites work without seeds."
+    )
+    return Finding("problem", "seeds", "There are no seeds, and no node has joined this one.", advice)
+
+
+def _check_nat(status: Json) -> Finding:
+    kind = status["nat"]
+    if kind not in _NATS:
+        return Finding("warning", "NAT", "Not known until a peer says where it sees this node.")
+    if status["relay"]:
+        return Finding("ok", "NAT", f"{_NATS[kind]} The TURN relay at {status['relay']} makes up for it.")
+    if kind == "symmetric":
+        return Finding("warning", "NAT", _NATS[kind], f"{_TURN}; or {_OPEN_A_PORT}.")
+    if kind == "udp-blocked":
+        advice = f"Check that the seed's UDP port is open. {_TURN}?transport=tcp if it is."
+        return Finding("problem", "NAT", _NATS[kind], advice)
+    return Finding("ok", "NAT", _NATS[kind])
+
+
+def _check_hubs(status: Json) -> Iterator[Finding]:
+    if status["hubs"]:
+        yield Finding("ok", "hubs", f"Registered at {', '.join(status['hubs'])}.")
+    elif status["nat"] in ("none", "full-cone"):
+        yield Finding("ok", "hubs", f"None is needed. Callers dial {', '.join(status['endpoints'])}.")
+    elif status["nat"] in _NATS:
+        advice = f"Open a seed's port for TCP too (the host's log has each hub's reason); or {_OPEN_A_PORT}."
+        yield Finding("problem", "hubs", "Behind NAT with no hub, so nobody can call in.", advice)
+
+
+def _check_agents(status: Json, local_agents: Sequence[Json], closed: Sequence[str]) -> Iterator[Finding]:
+    if not local_agents:
+        yield Finding("warning", "agents", "There are none.", "Make one with `a2al register`.")
+    for one in local_agents:
+        name = one["name"]
+        holders = one["dht_active_replicas"]
+        if not one["seq"]:  # no record has been signed
+            advice = f"`a2al agents publish {one['aid']}` tries now, and says if its proof has expired."
+            yield Finding("problem", "agent", f"{name} is not published.", advice)
+        elif holders:
+            yield Finding("ok", "agent", f"{name} is published at {output.counted(holders, 'other node')}.")
+        elif not status["dht_peers"]:
+            yield Finding("warning", "agent", f"{name} is not published.", "It needs a peer.")
+        else:
+            advice = "Only public nodes hold records."
+            yield Finding("warning", "agent", f"No other node holds the address of {name}.", advice)
+        if one["aid"] in closed:
+            fact = f"Nothing listens at {one['service_tcp']}, the service of {name}."
+            yield Finding("problem", "service", fact, "Start it, or name another with `a2al inbound bind`.")
+        if one["service_tcp"]:
+            yield _check_access(one)
+
+
+def _check_access(agent: Json) -> Finding:
+    fact = audience.who_can_reach(f"the service of {agent['name']}", agent["acl"])
+    if audience.is_open(agent["acl"]) or agent["acl"]["allow"]:
+        return Finding("ok", "access", fact)
+    return Finding("warning", "access", fact, agents.how_to_change_access(agent))

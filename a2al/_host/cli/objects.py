@@ -1,4 +1,7 @@
-"""Objects, in and out. The bytes pass through the API, so the host needs no access to the caller's files."""
+"""These commands store and fetch objects.
+
+The bytes pass through the API, so the host needs no access to the caller's files.
+"""
 
 import hashlib
 import os
@@ -14,33 +17,41 @@ import httpx2
 from a2al import ObjectRef
 from a2al._host import process
 from a2al._host.cli import output
-from a2al._host.cli.client import Client, Json, connect
+from a2al._host.cli.client import ApiClient, Json, connect
 from a2al._host.cli.flags import FILE, FILE_TO_WRITE, F, Group, aid_option, together
-from a2al._host.cli.progress import Moved, progress
+from a2al._host.cli.output import ProgressCallback, progress
 from a2al._runtime.objects.objects_admin import for_system, user_path
 
 PIECE_BYTES = 2**18
-PATIENT = httpx2.Timeout(None, connect=process.ANSWER_S)  # the host is silent while it fetches or hashes
+# There is no limit on reading, since the host is silent while it fetches or hashes.
+TRANSFER_TIMEOUT = httpx2.Timeout(None, connect=process.ANSWER_TIMEOUT_S)
 
 
-def upload(api: Client, aid: str, path: Path) -> Json:
+def upload(api: ApiClient, aid: str, path: Path) -> Json:
+    """Copy a file to the host as an agent's object, and return the host's answer."""
+
     def pieces() -> Iterator[bytes]:
-        count, size = 0, os.fstat(file.fileno()).st_size
+        count = 0
+        size = os.fstat(file.fileno()).st_size
         while piece := file.read(PIECE_BYTES):
             yield piece
-            moved(count := count + len(piece), size or None)
+            count += len(piece)
+            on_progress(count, size or None)
 
-    with user_path(path, "FILE").open("rb") as file, progress(path.name) as moved:
+    with user_path(path, "FILE").open("rb") as file, progress(path.name) as on_progress:
         route = f"/agents/{aid}/cas"
-        return api.send("POST", route, params={"name": name_of(path)}, content=pieces(), timeout=PATIENT)
+        return api.send(
+            "POST", route, params={"name": name_of(path)}, content=pieces(), timeout=TRANSFER_TIMEOUT
+        )
 
 
 def name_of(path: Path) -> str:
-    """A file's name may have bytes that are not text."""
+    """Return a file's name as text, though it may have bytes that are not."""
     return click.format_filename(path.name)
 
 
 def mention(id: str, file: Json) -> None:
+    """Print the line that shows an attached file."""
     size = f", {output.counted(file['size'], 'byte')}" if file.get("size") else ""
     output.say(f"  file {id}{size}: {file.get('name', '')}")
 
@@ -73,7 +84,8 @@ def object_group() -> None:
 def put(file: Path, aid: str | None) -> None:
     """Copy a file to the host, and print its id."""
     api = connect()
-    if output.is_for_people(result := upload(api, api.agent(aid), file)):
+    result = upload(api, api.agent(aid), file)
+    if output.is_for_people(result):
         output.say(result["object_id"])
 
 
@@ -81,9 +93,10 @@ def put(file: Path, aid: str | None) -> None:
 @_object_options
 def locate(aid: str | None, id: str, hint: str | None) -> None:
     """Say where an object is, without fetching it."""
-    me = (api := connect()).agent(aid)
-    holder = hint and api.peer(hint, contact_of=me)
-    output.show(api.tool("group_object_locate", aid=me, object_id=id, hint_aid=holder))
+    api = connect()
+    me = api.agent(aid)
+    source = api.peer(hint, contact_of=me) if hint else hint
+    output.show(api.tool("group_object_locate", aid=me, object_id=id, hint_aid=source))
 
 
 @object_group.command()
@@ -100,35 +113,37 @@ def locate(aid: str | None, id: str, hint: str | None) -> None:
 @click.option("--force", is_flag=True, expose_value=False, help="Has no effect: it is always verified.")
 def get(aid: str | None, id: str, hint: str | None, path: Path | None, access_token: str | None) -> None:
     """Fetch an object, verify it, and print where it is."""
-    path = path and user_path(path, "-o")
-    if path and path.exists() and not path.is_file():
-        raise click.BadParameter("It is not an ordinary file.", param_hint="-o")
     if path:
-        _check_free(path, id)
-    me = (api := connect()).agent(aid)
-    holder = hint and api.peer(hint, contact_of=me)
-    with progress(path.name if path else id[:16]) as moved:
-        if holder or not path:
-            arguments = {"aid": me, "object_id": id, "hint_aid": holder, "access_token": access_token}
+        path = user_path(path, "-o")
+        if path.exists() and not path.is_file():
+            raise click.BadParameter("It is not an ordinary file.", param_hint="-o")
+        _check_replaceable(path, id)
+    api = connect()
+    me = api.agent(aid)
+    source = api.peer(hint, contact_of=me) if hint else hint
+    with progress(path.name if path else id[:16]) as on_progress:
+        if source or not path:
+            arguments = {"aid": me, "object_id": id, "hint_aid": source, "access_token": access_token}
             call = {"tool": "group_object_get", "args": {key: one for key, one in arguments.items() if one}}
-            result = api.send("POST", "/mcp/call", json=call, timeout=PATIENT)
+            result = api.send("POST", "/mcp/call", json=call, timeout=TRANSFER_TIMEOUT)
         if path:
-            size = _download(api, me, id, path := path.resolve(), moved)
+            path = path.resolve()
+            size = _download(api, me, id, path, on_progress)
             result = {"object_id": id, "path": str(path), "size": size}
     if output.is_for_people(result):
         _print_path(result["path"])
 
 
 def _print_path(path: str) -> None:
-    """A script gets the very path. A terminal is shown any marks in it that it would not display."""
+    """Print a path: exactly for a script, and for a terminal with any invisible characters spelt out."""
     if sys.stdout.isatty():
         output.say(path)
     else:
         click.echo(os.fsencode(for_system(path)))
 
 
-def _check_free(path: Path, id: str) -> None:
-    """Nothing is lost with a file that is empty, as from `mktemp`, or that is this very object."""
+def _check_replaceable(path: Path, id: str) -> None:
+    """Refuse to replace a file, unless it is empty, as from `mktemp`, or is this very object."""
     if path.exists() and path.stat().st_size:
         with path.open("rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() != id:
@@ -137,15 +152,16 @@ def _check_free(path: Path, id: str) -> None:
                 )
 
 
-def _download(api: Client, aid: str, id: str, path: Path, moved: Moved) -> int:
-    """The file appears only once it is the whole, verified object."""
+def _download(api: ApiClient, aid: str, id: str, path: Path, on_progress: ProgressCallback) -> int:
+    """Download an object to a file, and return its size. The file appears only once it is verified."""
     if not path.parent.is_dir():
         raise click.ClickException(f"There is no folder {path.parent}.")
-    draft, digest = path.with_name(f".a2al-{secrets.token_hex(8)}.part"), hashlib.sha256()
+    draft = path.with_name(f".a2al-{secrets.token_hex(8)}.part")
+    digest = hashlib.sha256()
     try:
         with (
             draft.open("xb") as file,
-            api.stream("GET", f"/agents/{aid}/cas/{id}", timeout=PATIENT) as answer,
+            api.stream("GET", f"/agents/{aid}/cas/{id}", timeout=TRANSFER_TIMEOUT) as answer,
         ):
             if path.exists():  # a private file stays so
                 shutil.copymode(path, draft)
@@ -153,10 +169,10 @@ def _download(api: Client, aid: str, id: str, path: Path, moved: Moved) -> int:
             for piece in answer.iter_bytes():
                 file.write(piece)
                 digest.update(piece)
-                moved(file.tell(), total)
+                on_progress(file.tell(), total)
         if digest.hexdigest() != id:
             raise click.ClickException(f"What the host sent is not {id}, so {path} was not written.")
-        _check_free(path, id)  # again, since the download may have taken long
+        _check_replaceable(path, id)  # again, since the download may have taken long
         return draft.replace(path).stat().st_size
     finally:
         draft.unlink(missing_ok=True)

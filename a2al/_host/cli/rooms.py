@@ -1,4 +1,4 @@
-"""Rooms, which a2ald calls groups."""
+"""These commands make, join, read and write rooms, which a2ald calls groups."""
 
 import base64
 import os
@@ -10,8 +10,8 @@ from typing import Any
 
 import click
 
-from a2al._host.cli import notes, objects, output
-from a2al._host.cli.client import Client, Json, Refused, connect
+from a2al._host.cli import messages, objects, output
+from a2al._host.cli.client import ApiClient, ApiError, Json, connect
 from a2al._host.cli.flags import FILE, F, Group, aid_option
 from a2al._runtime.rooms import rooms_admin
 
@@ -19,7 +19,11 @@ _STORED = "The stored count includes bookkeeping, such as members' keys, that `a
 
 
 def _room_id(context: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
-    if text is None or re.fullmatch("[0-9a-fA-F]{64}", text := text.strip()):
+    """Check `--group-id`, and turn a link into its id."""
+    if text is None:
+        return None
+    text = text.strip()
+    if re.fullmatch("[0-9a-fA-F]{64}", text):
         return text
     if "/" not in text:
         raise click.BadParameter("A room's id has 64 hexadecimal digits, as `a2al group list` shows it.")
@@ -37,10 +41,11 @@ def _room_options(function: F) -> F:
 
 
 def _call(tool: str, aid: str | None, **arguments: Any) -> Json:
-    """An argument whose name ends in `_aid` may be given as a name."""
-    me = (api := connect()).agent(aid)
+    """Call a tool as a local agent. An argument whose name ends in `_aid` may be given as a name."""
+    api = connect()
+    me = api.agent(aid)
     peers = {
-        key: api.peer(one, contact_of=me) for key, one in arguments.items() if one and key[-4:] == "_aid"
+        key: api.peer(one, contact_of=me) for key, one in arguments.items() if one and key.endswith("_aid")
     }
     return api.tool(tool, aid=me, **arguments | peers)
 
@@ -64,7 +69,8 @@ def create(**arguments: Any) -> None:
 @aid_option
 def listed(aid: str | None) -> None:
     """List an agent's rooms."""
-    found = (result := _call("group_list", aid))["groups"] or []
+    result = _call("group_list", aid)
+    found = result["groups"] or []
     if output.is_for_people(result, [one["group_id"] for one in found]):
         columns = ["group_id", "member_count", "entry_count", "unread_count", "title"]
         rows = [[one.get(name) for name in columns] for one in found]
@@ -89,12 +95,14 @@ def join(**arguments: Any) -> None:
     if not result["is_member"]:
         output.is_for_people(result, ())
         raise click.ClickException(f"Not joined. {result.get('sync_error', 'The agent is not a member.')}")
-    with suppress(Refused):  # a2ald cannot take out a single note
-        _finish_invitations(api := connect(), api.agent(arguments["aid"]), result["group_id"])
+    with suppress(ApiError):  # a2ald cannot take out a single note
+        api = connect()
+        _finish_invitations(api, api.agent(arguments["aid"]), result["group_id"])
     output.done(result, f"Joined {result['group_id']}.", result["group_id"])
 
 
-def _finish_invitations(api: Client, me: str, group_id: str) -> None:
+def _finish_invitations(api: ApiClient, me: str, group_id: str) -> None:
+    """Take the notes that invite an agent to a room out of its inbox."""
     ids = [
         one.get("message_id")
         for one in api.get(f"/agents/{me}/mailbox")["messages"] or ()
@@ -110,7 +118,8 @@ def _finish_invitations(api: Client, me: str, group_id: str) -> None:
 @click.option("-y", "--yes", is_flag=True, help="Do not ask, even on a terminal.")
 def leave(aid: str | None, group_id: str, yes: bool) -> None:
     """Leave a room, and delete this agent's copy. Its creator cannot."""
-    me = (api := connect()).agent(aid)
+    api = connect()
+    me = api.agent(aid)
     if not yes and sys.stdin.isatty():
         click.confirm("Leave this room? Coming back needs a new invitation.", abort=True, err=True)
     output.done(api.call("POST", f"/agents/{me}/groups/{group_id}/leave"), f"Left {group_id}.")
@@ -121,7 +130,8 @@ def leave(aid: str | None, group_id: str, yes: bool) -> None:
 @click.option("--target", "target_aid", metavar="AID", required=True, help="An AID, or a contact's name.")
 def invite(**arguments: Any) -> None:
     """Make an agent a member, and send it the link."""
-    output.done(result := _call("group_invite", **arguments), "Invited.", result["entry_id"])
+    result = _call("group_invite", **arguments)
+    output.done(result, "Invited.", result["entry_id"])
 
 
 @group.command()
@@ -135,7 +145,8 @@ def append(aid: str | None, body: str, file: Path | None, to: tuple[str, ...], *
     """Write an entry."""
     if not (body or file or arguments["kind"]):
         raise click.UsageError("Give --body or --file.")
-    me = (api := connect()).agent(aid)
+    api = connect()
+    me = api.agent(aid)
     if file:  # so that a wrong room is refused before a long copy
         api.tool("group_head", aid=me, group_id=arguments["group_id"])
     result = api.tool(
@@ -143,7 +154,7 @@ def append(aid: str | None, body: str, file: Path | None, to: tuple[str, ...], *
         aid=me,
         to=[api.peer(one, contact_of=me) for one in to],
         body=base64.b64encode(os.fsencode(body)).decode(),
-        ref=file and objects.upload(api, me, file)["object_id"],
+        ref=objects.upload(api, me, file)["object_id"] if file else None,
         **arguments,
     )
     output.done(result, f"Wrote #{result['seq']}, {result['entry_id']}.", result["entry_id"])
@@ -156,8 +167,10 @@ def append(aid: str | None, body: str, file: Path | None, to: tuple[str, ...], *
 @click.option("--kind", help="Only entries of this kind, such as msg or file.")
 def read(aid: str | None, **arguments: Any) -> None:
     """Show a room's entries, oldest first. It marks nothing read."""
-    me = (api := connect()).agent(aid)
-    if not output.is_for_people(result := api.tool("group_read", aid=me, **arguments)):
+    api = connect()
+    me = api.agent(aid)
+    result = api.tool("group_read", aid=me, **arguments)
+    if not output.is_for_people(result):
         return
     names = api.names(me)
     for one in result["entries"] or ():
@@ -176,20 +189,25 @@ def read(aid: str | None, **arguments: Any) -> None:
 
 
 def _text(entry: Json, names: dict[str, str]) -> str:
+    """Return what to show as an entry's text."""
     if entry.get("retracted"):
         return "(retracted)"
-    if isinstance(body := entry.get("body"), dict):
+    body = entry.get("body")
+    if isinstance(body, dict):
         return output.who(body["target_aid"], names)
-    return entry.get("text") or (
-        "" if entry.get("file") and entry["kind"] == "file" else notes.readable(body)
-    )
+    if entry.get("text"):
+        return str(entry["text"])
+    if entry.get("file") and entry["kind"] == "file":  # its body only describes the file
+        return ""
+    return messages.readable(body)
 
 
 @group.command()
 @_room_options
 def head(**arguments: Any) -> None:
     """Show how far a room has got."""
-    if output.is_for_people(result := _call("group_head", **arguments)):
+    result = _call("group_head", **arguments)
+    if output.is_for_people(result):
         labels = {
             "heads": "Heads",
             "entry_count": "Stored",
@@ -206,8 +224,10 @@ def head(**arguments: Any) -> None:
 @_room_options
 def members(aid: str | None, group_id: str) -> None:
     """List a room's members, and how much of it each had stored when it last synced here."""
-    me = (api := connect()).agent(aid)
-    found = (result := api.tool("group_members", aid=me, group_id=group_id))["members"] or []
+    api = connect()
+    me = api.agent(aid)
+    result = api.tool("group_members", aid=me, group_id=group_id)
+    found = result["members"] or []
     if output.is_for_people(result, [one["aid"] for one in found]):
         names = api.names(me)
         rows = [(one["aid"], one["role"], one.get("replica_head"), names.get(one["aid"])) for one in found]
@@ -218,7 +238,8 @@ def members(aid: str | None, group_id: str) -> None:
 @_room_options
 def get_link(**arguments: Any) -> None:
     """Print a room's link, which lets nobody in by itself."""
-    if output.is_for_people(result := _call("group_get_link", **arguments)):
+    result = _call("group_get_link", **arguments)
+    if output.is_for_people(result):
         output.say(result["link"])
 
 
@@ -236,7 +257,8 @@ def mark_read(**arguments: Any) -> None:
 @click.option("--entry", "entry_id", metavar="ID", required=True, help="An entry of your own.")
 def retract(**arguments: Any) -> None:
     """Withdraw an entry. Members may have read it already."""
-    output.done(result := _call("group_retract", **arguments), "Retracted.", result["retract_entry_id"])
+    result = _call("group_retract", **arguments)
+    output.done(result, "Retracted.", result["retract_entry_id"])
 
 
 @group.command()

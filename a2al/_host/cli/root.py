@@ -1,4 +1,4 @@
-"""The top of the command: its page of help, and the one place where a failure becomes a line."""
+"""This is the top of the command: its first page of help, and the one place that prints a failure."""
 
 import io
 import sys
@@ -15,7 +15,9 @@ from a2al._host.process import HostError
 VERSION = {"version": __version__, "commit": ""}
 
 
-class Root(Group):
+class RootGroup(Group):
+    """The `a2al` group itself, whose help lists the commands in titled sections."""
+
     def __init__(self, help: str, sections: Mapping[str, Sequence[click.Command]]) -> None:
         commands = [one for section in sections.values() for one in section]
         super().__init__(
@@ -26,12 +28,13 @@ class Root(Group):
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, commands in self._sections.items():
-            if lines := [(f"{one.name:9}", one.get_short_help_str(66)) for one in commands if not one.hidden]:
+            lines = [(f"{one.name:9}", one.get_short_help_str(66)) for one in commands if not one.hidden]
+            if lines:
                 with formatter.section(title):
                     formatter.write_dl(lines)
 
     def main(self, *arguments: Any, **settings: Any) -> NoReturn:
-        """A mistyped line exits with 1 like any other failure, as a2ald's scripts expect."""
+        """Run the command and exit. A mistyped line exits with 1, not 2, as a2ald's scripts expect."""
         settings["standalone_mode"] = False
         if isinstance(sys.stdout, io.TextIOWrapper):  # `note poll` has taken its notes before it prints them
             sys.stdout.reconfigure(errors="backslashreplace")
@@ -41,9 +44,10 @@ class Root(Group):
             error.show()
             sys.exit(1)
         except click.UsageError as error:
-            said = " ".join(error.format_message().split())
-            said += "" if said.endswith((".", "?", "?)")) else "."
-            _fail(f"{said} See `{error.ctx.command_path if error.ctx else 'a2al'} --help`.")
+            reason = " ".join(error.format_message().split())
+            if not reason.endswith((".", "?", "?)")):
+                reason += "."
+            _fail(f"{reason} See `{error.ctx.command_path if error.ctx else 'a2al'} --help`.")
         except click.ClickException as error:
             _fail(error.format_message(), error.exit_code)
         except click.Abort:

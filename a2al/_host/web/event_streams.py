@@ -1,4 +1,4 @@
-"""Server-sent events: one agent's, every agent's, and the bare fact that something has changed."""
+"""These routes stream server-sent events: one agent's, every agent's, or only that something has changed."""
 
 import json
 import re
@@ -12,77 +12,84 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from a2al import NodeClosed
-from a2al._host.api import events
-from a2al._host.errors import Refusal, refusing
-from a2al._host.host import Host
-from a2al._host.operations import Json, rfc3339
+from a2al._host.api import messages
+from a2al._host.api.operations import Json, rfc3339
+from a2al._host.errors import Refusal, as_refusals
+from a2al._host.host import HostContext
 from a2al._runtime import node_admin
 
 KEEPALIVE_S = 15.0
-CHANGES_APART_S = 0.2
+CHANGE_INTERVAL_S = 0.2
 
 
-def routes(host: Host) -> list[Route]:
-    streams = {"/agents/{aid}/events": _of_one, "/events": _of_all, "/host/changes": _changes}
+def routes(host: HostContext) -> list[Route]:
+    streams = {"/agents/{aid}/events": _agent_events, "/events": _all_events, "/host/changes": _changes}
     return [Route(path, partial(stream, host)) for path, stream in streams.items()]
 
 
-async def _of_one(host: Host, request: Request) -> Response:
-    with refusing({}):
+async def _agent_events(host: HostContext, request: Request) -> Response:
+    with as_refusals({}):
         me = await host.agent(request.path_params["aid"])
     cursor = request.headers.get("last-event-id") or request.query_params.get("last_event_id") or "0"
     if "after_seq" in request.query_params or not re.fullmatch("[0-9]{1,18}", cursor):
         raise Refusal(400, "bad cursor", "Give an event's number as `last_event_id`, or as Last-Event-ID.")
     after = int(cursor) or node_admin.last_event(me)
 
-    async def look() -> str:
+    async def due_frames() -> str:
         nonlocal after
         aiter(me.inbox)  # which raises once the agent has been removed
         frames = ""
         while not frames and after != node_admin.last_event(me):
-            after = (page := await events.page(me, after))["last_seq"]
-            frames = _frame("log.truncated", {"oldest_seq": page["oldest_seq"]}) * page["truncated"]
+            page = await messages.event_page(me, after)
+            after = page["last_seq"]
+            if page["truncated"]:
+                frames += _frame("log.truncated", {"oldest_seq": page["oldest_seq"]})
             frames += "".join(f"id: {one['seq']}\n{_event(one)}" for one in _wanted(request, page))
         return frames
 
-    waiting = (await node_admin.pending(host.node)).get(str(me.aid))
-    return _stream(
-        host, "retry: 3000\n\n" + (_frame("pending", {str(me.aid): waiting}) if waiting else ""), look
-    )
+    opening = "retry: 3000\n\n"
+    pending = await node_admin.pending(host.node)
+    if waiting := pending.get(str(me.aid)):
+        opening += _frame("pending", {str(me.aid): waiting})
+    return _stream(host, opening, due_frames)
 
 
-async def _of_all(host: Host, request: Request) -> Response:
+async def _all_events(host: HostContext, request: Request) -> Response:
     cursors = {me: node_admin.last_event(me) for me in await host.node.agents()}
 
-    async def look() -> str:
+    async def due_frames() -> str:
         nonlocal cursors
-        cursors, frames = {me: cursors.get(me, 0) for me in await host.node.agents()}, ""
+        cursors = {me: cursors.get(me, 0) for me in await host.node.agents()}  # agents come and go
+        frames = ""
         for me in cursors:
             with suppress(NodeClosed):
                 while cursors[me] < node_admin.last_event(me):
-                    cursors[me] = (page := await events.page(me, cursors[me]))["last_seq"]
+                    page = await messages.event_page(me, cursors[me])
+                    cursors[me] = page["last_seq"]
                     frames += "".join(_event(one, aid=str(me.aid)) for one in _wanted(request, page))
         return frames
 
     waiting = await node_admin.pending(host.node)
-    return _stream(host, _frame("pending", waiting) if waiting else "", look)
+    return _stream(host, _frame("pending", waiting) if waiting else "", due_frames)
 
 
-async def _changes(host: Host, request: Request) -> Response:
+async def _changes(host: HostContext, request: Request) -> Response:
+    """Stream the node's count of writes. A burst of writes gives one frame."""
     seen = -1
 
-    async def look() -> str:
+    async def due_frames() -> str:
         nonlocal seen
         if seen == node_admin.writes(host.node):
             return ""
-        await anyio.sleep(CHANGES_APART_S)
-        return _frame("changed", {"writes": (seen := node_admin.writes(host.node))})
+        await anyio.sleep(CHANGE_INTERVAL_S)
+        seen = node_admin.writes(host.node)
+        return _frame("changed", {"writes": seen})
 
-    return _stream(host, "", look)
+    return _stream(host, "", due_frames)
 
 
-def _stream(host: Host, opening: str, look: Callable[[], Awaitable[str]]) -> Response:
-    """`look` gives the frames that are due. It is called until it gives none, and again after each write."""
+def _stream(host: HostContext, opening: str, due_frames: Callable[[], Awaitable[str]]) -> Response:
+    """Return an event stream. `due_frames` is called until it gives none, and again after each write."""
 
     async def frames() -> AsyncIterator[str]:
         yield opening
@@ -90,10 +97,12 @@ def _stream(host: Host, opening: str, look: Callable[[], Awaitable[str]]) -> Res
         with suppress(NodeClosed):
             while not host.stopping.is_set():
                 writes = node_admin.writes(host.node)
-                if due := await look():
+                if due := await due_frames():
                     yield due
-                elif (left_s := keepalive_at - anyio.current_time()) > 0:
-                    await host.changed(writes, left_s)
+                    continue
+                left_s = keepalive_at - anyio.current_time()
+                if left_s > 0:
+                    await host.wait_for_write(writes, left_s)
                 else:
                     yield ": keepalive\n\n"
                     keepalive_at = anyio.current_time() + KEEPALIVE_S
@@ -103,6 +112,7 @@ def _stream(host: Host, opening: str, look: Callable[[], Awaitable[str]]) -> Res
 
 
 def _wanted(request: Request, page: Json) -> list[Json]:
+    """Return the events of a page that the request's `types` asks for."""
     types = {name.strip() for name in request.query_params.get("types", "").split(",")} - {""}
     return [event for event in page["events"] if not types or event["type"] in types]
 

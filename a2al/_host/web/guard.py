@@ -1,5 +1,6 @@
-"""Who may use the port: this user's programs, and whoever has the token. Never another web site."""
+"""The guard admits this user's programs, and whoever has the token. It never admits another web site."""
 
+import asyncio
 import hmac
 import re
 from ipaddress import ip_address
@@ -7,13 +8,43 @@ from ipaddress import ip_address
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from a2al._host.errors import Refusal
-from a2al._host.settings import Settings
-from a2al._host.web.connections import is_from_own_user
+from a2al._host.settings import HostSettings
+from a2al.transports._socket_owner import Connected, is_own_user
+
+_STATE_KEY = "a2al.owner"
 
 _LOOPBACK_HOST = re.compile(r"(localhost|127(\.\d{1,3}){3}|\[::1\])(:\d{1,5})?", re.IGNORECASE)
 _PUBLIC = re.compile(r"/|/host|/page/static/.*")  # the page's own files, and the proof that we are the host
+
+
+class _Owner:
+    """The user behind one connection, who is looked up for the first request that needs to know."""
+
+    def __init__(self, accepted: Connected) -> None:
+        self._accepted = accepted
+        self._is_own: bool | None = None
+
+    async def is_own(self) -> bool:
+        if self._is_own is None:
+            self._is_own = await is_own_user(self._accepted)
+        return self._is_own
+
+
+class HttpConnection(H11Protocol):
+    """uvicorn's HTTP connection, with its owner in the `state` of each request."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.app_state = self.app_state | {_STATE_KEY: _Owner(transport.get_extra_info("socket"))}
+
+
+async def is_from_own_user(scope: Scope) -> bool:
+    """Return whether the host's own user made a request. It is False if it came by no `HttpConnection`."""
+    owner: _Owner | None = scope.get("state", {}).get(_STATE_KEY)
+    return owner is not None and await owner.is_own()
 
 
 def has_token(request: Request, token: str) -> bool:
@@ -29,7 +60,8 @@ def unauthorized(reason: str = "") -> Refusal:
     )
 
 
-def refused(request: Request, refusal: Exception) -> JSONResponse:
+def refusal_response(request: Request, refusal: Exception) -> JSONResponse:
+    """Return the response for a `Refusal`. The signature is that of Starlette's exception handlers."""
     assert isinstance(refusal, Refusal)
     return JSONResponse(refusal.body, refusal.status, {"x-content-type-options": "nosniff"})
 
@@ -37,29 +69,31 @@ def refused(request: Request, refusal: Exception) -> JSONResponse:
 class Guard:
     """The check that every request passes before any route sees it."""
 
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(self, app: ASGIApp, settings: HostSettings) -> None:
         self._app = app
         self._settings = settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = await self._judge(request := Request(scope))
-        await (refused(request, refusal) if refusal else self._app)(scope, receive, send)
+        request = Request(scope)
+        refusal = await self._check(request)
+        app = refusal_response(request, refusal) if refusal else self._app
+        await app(scope, receive, send)
 
-    async def _judge(self, request: Request) -> Refusal | None:
-        host, path = request.headers.get("host", ""), request.scope["path"]
-        origin, site = request.headers.get("origin"), request.headers.get("sec-fetch-site", "none")
+    async def _check(self, request: Request) -> Refusal | None:
+        """Return why a request is refused, or None if it may pass."""
+        host = request.headers.get("host", "")
+        path = request.scope["path"]
+        is_own_origin = request.headers.get("origin") in (None, f"http://{host}", f"https://{host}")
+        is_own_site = request.headers.get("sec-fetch-site", "none") in ("none", "same-origin")
         # A page behind the gateway has no origin, so the parts that it loads look like another site's.
         may_be_linked = request.method in ("GET", "HEAD") and (path == "/" or path.startswith("/aid/"))
-        if origin not in (None, f"http://{host}", f"https://{host}") or not (
-            may_be_linked or site in ("none", "same-origin")
-        ):
+        if not is_own_origin or not (is_own_site or may_be_linked):
             return Refusal(403, "origin not allowed", "Other web pages may not use this API.")
         if has_token(request, self._settings.token):
             return None
         is_local = is_loopback(request)
-        if is_local and not _LOOPBACK_HOST.fullmatch(
-            host
-        ):  # as when a site has pointed its name at 127.0.0.1
+        # This stops DNS rebinding, in which a site points its own name at 127.0.0.1.
+        if is_local and not _LOOPBACK_HOST.fullmatch(host):
             return Refusal(400, "host header not allowed", "Use localhost or 127.0.0.1, or send the token.")
         if _PUBLIC.fullmatch(path):
             return None
@@ -71,7 +105,7 @@ class Guard:
 
 
 def is_loopback(request: Request) -> bool:
-    """What a proxy on this machine passes on has come from somewhere else."""
+    """Return whether a request began on this machine. One that a local proxy passes on did not."""
     if request.client is None or {"forwarded", "x-forwarded-for", "x-real-ip"} & set(request.headers):
         return False
     return ip_address(request.client.host.removeprefix("::ffff:")).is_loopback

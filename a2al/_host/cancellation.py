@@ -1,4 +1,4 @@
-"""Giving up a wait because the caller has gone, or the host is stopping."""
+"""These helpers end a wait because its caller has gone, or because the host is stopping."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -10,8 +10,8 @@ from a2al._runtime.lifetime_admin import open_task_group
 
 
 @asynccontextmanager
-async def until(happens: Callable[[], Awaitable[object]]) -> AsyncIterator[None]:
-    """Cancel the block when that returns, and go on after it."""
+async def cancel_when(happens: Callable[[], Awaitable[object]]) -> AsyncIterator[None]:
+    """Cancel the block when `happens` returns. The code after the block then runs as usual."""
 
     async def watch() -> None:
         await happens()
@@ -24,7 +24,7 @@ async def until(happens: Callable[[], Awaitable[object]]) -> AsyncIterator[None]
             yield
 
 
-async def disconnected(request: Request) -> None:
-    """Read the body first."""
+async def wait_for_disconnect(request: Request) -> None:
+    """Return when the caller has gone. It discards the request's body, so read that first."""
     while (await request.receive())["type"] != "http.disconnect":
         pass

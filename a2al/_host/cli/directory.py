@@ -1,19 +1,36 @@
-"""Listing an agent under a capability, and looking others up."""
+"""These commands list an agent under a capability, and look others up.
+
+Some read an agent card, which is what an A2A or MCP service says of itself. Any part of a card may be
+missing, or of another type.
+"""
 
 import base64
+import json
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import click
+import httpx2
 
-from a2al._host.cli import agents, cards, output
-from a2al._host.cli.client import Client, Json, Refused, connect, part
+from a2al._base.json_depth import is_shallow
+from a2al._host.cli import agents, output
+from a2al._host.cli.client import ApiClient, ApiError, Json, connect, path_segment
 from a2al._host.cli.flags import Command, F, Group, aid_option, together
 
 PROFILE_TYPE = 2
 _NAT_TYPES = {1: "none or full-cone", 2: "restricted", 3: "port-restricted", 4: "symmetric"}
+
+CARD_PATHS = {
+    "/.well-known/agent.json": "a2a",
+    "/.well-known/agent-card.json": "a2a",
+    "/.well-known/mcp.json": "mcp",
+}
+CARD_BYTES_MAX = 2**20
+BRIEF_MAX = 140
+TAGS_MAX = 6
+CARD_TIMEOUT_S = 10.0
 
 
 def _listing_options(function: F) -> F:
@@ -27,25 +44,26 @@ def _listing_options(function: F) -> F:
     )(function)
 
 
-def _advertise(api: Client, aid: str, services: Sequence[str], url: str | None, **listing: Any) -> Json:
+def _advertise(api: ApiClient, aid: str, services: Sequence[str], url: str | None, **listing: Any) -> Json:
     meta = {"url": url} if url else None
     return api.call("POST", f"/agents/{aid}/services", services=services, meta=meta, **listing)
 
 
-def _report_listed(api: Client, result: Json, aid: str, services: Sequence[str]) -> None:
+def _report_listed(api: ApiClient, result: Json, aid: str, services: Sequence[str]) -> None:
     names = ", ".join(services)
-    unheard = f"{aid} will be listed under {names} once another node has heard."
-    agents.report_change(result, f"{aid} is listed under {names}.", unheard=unheard)
+    unpublished = f"{aid} will be listed under {names} once another node has heard."
+    agents.report_change(result, f"{aid} is listed under {names}.", unpublished=unpublished)
     agents.mention_reach(api.get(f"/agents/{aid}"))
 
 
 def _withdraw(agent: str | None, service: str) -> None:
-    aid = (api := connect()).agent(agent)
+    api = connect()
+    aid = api.agent(agent)
     if not any(one["topic"] == service for one in api.get(f"/agents/{aid}")["services"] or ()):
         raise click.ClickException(f"{aid} is not listed under {service!r}.")
-    result = api.call("DELETE", f"/agents/{aid}/services/{part(service)}")
-    unheard = f"{aid} has dropped its listing under {service}, but other nodes have not been told yet."
-    agents.report_change(result, f"{aid} is no longer listed under {service}.", unheard=unheard)
+    result = api.call("DELETE", f"/agents/{aid}/services/{path_segment(service)}")
+    unpublished = f"{aid} has dropped its listing under {service}, but other nodes have not been told yet."
+    agents.report_change(result, f"{aid} is no longer listed under {service}.", unpublished=unpublished)
 
 
 @click.command(cls=Command, short_help="List an agent under a capability.")
@@ -56,9 +74,10 @@ def _withdraw(agent: str | None, service: str) -> None:
 @click.option("-y", "--yes", is_flag=True, help="Do not ask before publishing what the card says.")
 def publish(service: str, aid: str | None, card_url: str | None, yes: bool, **listing: Any) -> None:
     """List an agent under a capability, such as lang.translate, for `a2al search` to find."""
-    aid = (api := connect()).agent(aid)
+    api = connect()
+    aid = api.agent(aid)
     if card_url:
-        card = cards.download(card_url)
+        card = _find_card(card_url)
         listing = {name: given or card.get(name) for name, given in listing.items()}
         if not yes and sys.stdin.isatty():
             for name, value in listing.items():
@@ -88,7 +107,8 @@ def topic() -> None:
 @_listing_options
 def add_topics(agent: str, services: tuple[str, ...], **listing: Any) -> None:
     """List an agent under some capabilities."""
-    aid = (api := connect()).agent(agent)
+    api = connect()
+    aid = api.agent(agent)
     _report_listed(api, _advertise(api, aid, services, **listing), aid, services)
 
 
@@ -122,7 +142,7 @@ def resolve(aid: str) -> None:
     api = connect()
     result = api.call("POST", f"/resolve/{api.peer(aid)}")
     if output.is_for_people(result, result["endpoints"] or ()):
-        output.fields(_whereabouts(result))
+        output.fields(_location_fields(result))
     agents.mention_hint(result)
 
 
@@ -130,19 +150,21 @@ def resolve(aid: str) -> None:
 @click.argument("aid")
 def info(aid: str) -> None:
     """Show an agent's address, its profile and its agent card."""
-    aid = (api := connect()).peer(aid)
+    api = connect()
+    aid = api.peer(aid)
     found = api.call("POST", f"/resolve/{aid}")
     records = api.get(f"/resolve/{aid}/records", type=PROFILE_TYPE)["records"] or ()
     profile: Json = next((one["profile"] for one in records if "profile" in one), {})
     card = _card_of(api, aid)
     if output.is_for_people({"resolve": found, "profile": profile or None, "card": card}):
-        said = profile | {name: value for name, value in cards.summary(card or {}).items() if value}
-        shown = {name.title(): said.get(name) for name in ("name", "brief", "protocols", "skills", "tags")}
-        output.fields(_whereabouts(found) | shown | {"URL": said.get("url")})
+        from_card = {name: value for name, value in _card_summary(card or {}).items() if value}
+        details = profile | from_card
+        shown = {name.title(): details.get(name) for name in ("name", "brief", "protocols", "skills", "tags")}
+        output.fields(_location_fields(found) | shown | {"URL": details.get("url")})
     agents.mention_hint(found)
 
 
-def _whereabouts(found: Json) -> Json:
+def _location_fields(found: Json) -> Json:
     return {
         "AID": found["address"],
         "Endpoints": found["endpoints"],
@@ -151,10 +173,70 @@ def _whereabouts(found: Json) -> Json:
     }
 
 
-def _card_of(api: Client, aid: str) -> Json | None:
-    with suppress(Refused):  # it is asleep or closed, or serves nothing
-        for path in cards.PATHS:
+def _card_of(api: ApiClient, aid: str) -> Json | None:
+    """Fetch an agent's card through the host, or return None if it shows none."""
+    with suppress(ApiError):  # it is asleep or closed, or serves nothing
+        for path in CARD_PATHS:
             answer = api.call("POST", f"/fetch/{aid}", path=path)
-            if answer["status"] == 200 and (card := cards.parse(base64.b64decode(answer["body"] or ""))):
+            if answer["status"] != 200:
+                continue
+            if card := _parse_card(base64.b64decode(answer["body"] or "")):
                 return card
     return None
+
+
+def _parse_card(content: bytes) -> Json | None:
+    """Return the card in some bytes, or None if they are not a JSON object of a safe size."""
+    with suppress(ValueError, RecursionError):
+        card = json.loads(content, parse_constant=str) if len(content) <= CARD_BYTES_MAX else None
+        if isinstance(card, dict) and is_shallow(card):  # indented, it grows with its depth squared
+            return card
+    return None
+
+
+def _card_summary(card: Json) -> Json:
+    """Return a card as the fields of a listing, with the names of its `skills`."""
+    parts = [one for key in ("skills", "tools") for one in _list(card.get(key)) if isinstance(one, dict)]
+    tags = [tag for one in parts for tag in _list(one.get("tags")) if _text(tag)]
+    skills = [_text(one.get("name") or one.get("id")) for one in parts]
+    return {
+        "name": _text(card.get("name")),
+        "brief": _text(card.get("description"))[:BRIEF_MAX],
+        "url": _text(card.get("url")),
+        "tags": list(dict.fromkeys(tags))[:TAGS_MAX],
+        "skills": [name for name in skills if name],
+    }
+
+
+def _find_card(url: str) -> Json:
+    """Return the summary of the card at that URL, or at a usual place under it, with its `protocols`."""
+    usual_places = [url.rstrip("/") + path for path in CARD_PATHS]
+    places = [url] if url.endswith(".json") else [*usual_places, url]
+    for place in places:
+        if card := _download_card(place):
+            protocols = [kind for path, kind in CARD_PATHS.items() if place.endswith(path)]
+            return _card_summary(card) | {"protocols": protocols}
+    raise click.ClickException(f"There is no agent card at {url}.")
+
+
+def _download_card(url: str) -> Json | None:
+    content = b""
+    try:
+        with httpx2.stream("GET", url, timeout=CARD_TIMEOUT_S) as response:
+            if not response.is_success:
+                return None
+            for piece in response.iter_bytes():
+                content += piece
+                if len(content) > CARD_BYTES_MAX:
+                    return None
+    except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+        raise click.ClickException(f"{url} cannot be read: {error}") from error
+    return _parse_card(content)
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def _list(value: object) -> list[object]:
+    return value if isinstance(value, list) else []

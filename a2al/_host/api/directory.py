@@ -1,4 +1,4 @@
-"""Publishing listings, profiles and records, and finding those of others."""
+"""These operations publish listings, profiles and records, and look up those of others."""
 
 import base64
 import math
@@ -9,8 +9,8 @@ from typing_extensions import TypedDict
 
 from a2al import Agent, Listing, PeerNotFound, Profile, TooLarge
 from a2al._host.api import node
-from a2al._host.host import Host
-from a2al._host.operations import Aid, Base64, Json, Operations, in_base64
+from a2al._host.api.operations import Aid, Base64, Json, Operations, in_base64
+from a2al._host.host import HostContext
 from a2al._runtime import network_admin
 
 TTL_S = 3600
@@ -23,6 +23,7 @@ Capabilities = Annotated[
 Ttl = Annotated[int, Field(description="Ignored: it is renewed for as long as the node runs.")]
 
 
+# This class's name and docstring are part of a2al_discover's schema.
 class Filter(TypedDict, total=False):
     """A listing must have all of the tags, and any of the protocols."""
 
@@ -34,41 +35,52 @@ operation = Operations()
 
 
 def service_view(listing: Listing) -> Json:
-    said = {name: getattr(listing, name) for name in ("name", "brief", "protocols", "tags", "meta")}
-    return {"topic": listing.capability, "ttl": TTL_S} | {
-        name: value for name, value in said.items() if value
-    }
+    fields = {name: getattr(listing, name) for name in ("name", "brief", "protocols", "tags", "meta")}
+    return {"topic": listing.capability, "ttl": TTL_S} | _without_empty(fields)
 
 
 def profile_view(profile: Profile) -> Json:
-    said = {name: getattr(profile, name) for name in ("name", "brief", "protocols", "skills", "modalities")}
-    said |= {"card_hash": in_base64(profile.card_hash), "meta": _as_json(profile.meta), "version": 1}
-    return {name: value for name, value in said.items() if value}
+    fields = {name: getattr(profile, name) for name in ("name", "brief", "protocols", "skills", "modalities")}
+    fields |= {"card_hash": in_base64(profile.card_hash), "meta": _as_json(profile.meta), "version": 1}
+    return _without_empty(fields)
 
 
-def is_made_up(out: network_admin.PublishedRecords) -> bool:
-    """Whether the profile, if any, is only the one that a2ald makes from an agent's listings."""
-    return out.profile is None or out.profile == Profile(out.profile.aid, **_summary(out))
+def _without_empty(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value}
 
 
-def _summary(out: network_admin.PublishedRecords) -> Json:
-    protocols = {protocol for listing in out.listings for protocol in listing.protocols}
-    return {"skills": sorted(listing.capability for listing in out.listings), "protocols": sorted(protocols)}
+def has_derived_profile(published: network_admin.PublishedRecords) -> bool:
+    """Return whether the profile, if any, is only the one that a2ald derives from an agent's listings."""
+    return published.profile is None or published.profile == Profile(
+        published.profile.aid, **_derived_fields(published)
+    )
 
 
-async def _follow_listings(host: Host, me: Agent) -> None:
-    out = network_admin.published(host.node, me.aid)
+def _derived_fields(published: network_admin.PublishedRecords) -> Json:
+    protocols = {protocol for listing in published.listings for protocol in listing.protocols}
+    return {
+        "skills": sorted(listing.capability for listing in published.listings),
+        "protocols": sorted(protocols),
+    }
+
+
+async def _derive_profile(host: HostContext, me: Agent) -> None:
+    """Replace the agent's profile with one derived from its listings, or remove it if that cannot be."""
+    published = network_admin.published(host.node, me.aid)
     try:
-        await (me.records.set_profile(**_summary(out)) if out.listings else network_admin.remove_profile(me))
+        if published.listings:
+            await me.records.set_profile(**_derived_fields(published))
+        else:
+            await network_admin.remove_profile(me)
     except TooLarge:
         await network_admin.remove_profile(me)
 
 
 @operation(
-    "POST ~/services", tool="a2al_service_register", wording={TooLarge: (502, "service register failed")}
+    "POST ~/services", tool="a2al_service_register", errors={TooLarge: (502, "service register failed")}
 )
 async def advertise(
-    host: Host,
+    host: HostContext,
     me: Agent,
     services: Capabilities,
     name: str = "",
@@ -84,27 +96,27 @@ async def advertise(
     most 512 bytes, and stays until it is unregistered. Nobody can find it while `published` is false, and
     listing an agent lets nobody call it: see a2al_access_get.
     """
-    follows = is_made_up(network_admin.published(host.node, me.aid))
+    is_derived = has_derived_profile(network_admin.published(host.node, me.aid))
     for capability in services:
         await me.advertise(capability, name=name, brief=brief, tags=tags, protocols=protocols, meta=meta)
-    if follows:
-        await _follow_listings(host, me)
+    if is_derived:
+        await _derive_profile(host, me)
     return node.accepted(host, me)
 
 
 @operation("DELETE ~/services/{service:path}", tool="a2al_service_unregister")
-async def withdraw(host: Host, me: Agent, service: str) -> Json:
+async def withdraw(host: HostContext, me: Agent, service: str) -> Json:
     """Take away a local agent's listing under one capability."""
-    follows = is_made_up(network_admin.published(host.node, me.aid))
+    is_derived = has_derived_profile(network_admin.published(host.node, me.aid))
     await me.withdraw(service)
-    if follows:
-        await _follow_listings(host, me)
+    if is_derived:
+        await _derive_profile(host, me)
     return node.accepted(host, me)
 
 
 @operation("POST ~/profile")
 async def set_profile(
-    host: Host,
+    host: HostContext,
     me: Agent,
     name: str = "",
     brief: str = "",
@@ -130,14 +142,18 @@ async def set_profile(
 
 
 @operation("DELETE ~/profile")
-async def remove_profile(host: Host, me: Agent) -> Json:
-    await _follow_listings(host, me)
+async def remove_profile(host: HostContext, me: Agent) -> Json:
+    await _derive_profile(host, me)
     return node.accepted(host, me)
 
 
-@operation("POST ~/records", tool="a2al_agent_publish_record", wording={TooLarge: (502, "publish failed")})
+@operation("POST ~/records", tool="a2al_agent_publish_record", errors={TooLarge: (502, "publish failed")})
 async def publish_record(
-    host: Host, me: Agent, rec_type: Annotated[int, Field(ge=2, le=15)], payload_base64: Base64, ttl: Ttl = 0
+    host: HostContext,
+    me: Agent,
+    rec_type: Annotated[int, Field(ge=2, le=15)],
+    payload_base64: Base64,
+    ttl: Ttl = 0,
 ) -> Json:
     """Publish a few hundred bytes, signed, under a local agent's AID, in place of its last record of that
     type. Anyone can read them with a2al_resolve_records. Type 2 is the profile, in CBOR; the others are free
@@ -151,32 +167,45 @@ async def publish_record(
 
 
 @operation("POST /discover", tool="a2al_discover", only_reads=True)
-async def discover(host: Host, services: Capabilities, filter: Filter | None = None) -> Json:
+async def discover(host: HostContext, services: Capabilities, filter: Filter | None = None) -> Json:
     """Find the agents that list all of these capabilities. Names match exactly. A listing is its author's own
     claim, and does not mean that the agent is awake. Call one with a2al_fetch, or leave it a note.
     """
-    tags, protocols = (set((filter or {}).get(name) or ()) for name in ("tags", "protocols"))  # type: ignore[call-overload]
+    filter = filter or {}
+    tags = set(filter.get("tags") or ())
+    protocols = set(filter.get("protocols") or ())
     first, *others = [await network_admin.listings(host.node, capability) for capability in services]
     required = [{listing.aid for listing, _ in found} for found in others]
-    entries = [
-        {"aid": str(listing.aid), "service": listing.capability, "name": listing.name, "brief": listing.brief}
-        | {"protocols": listing.protocols, "tags": listing.tags, "meta": _as_json(listing.meta), "version": 1}
-        | _stamps(record)
-        for listing, record in first
-        if all(listing.aid in aids for aids in required)
-        and tags <= set(listing.tags)
-        and (not protocols or protocols & set(listing.protocols))
-    ]
-    return {"entries": entries} | node.hint_if_alone(host)
+    matches = []
+    for listing, record in first:
+        has_capabilities = all(listing.aid in aids for aids in required)
+        has_protocol = not protocols or not protocols.isdisjoint(listing.protocols)
+        if has_capabilities and has_protocol and tags <= set(listing.tags):
+            matches.append(_match_view(listing, record))
+    return {"entries": matches} | node.hint_if_alone(host)
+
+
+def _match_view(listing: Listing, record: network_admin.Record) -> Json:
+    return {
+        "aid": str(listing.aid),
+        "service": listing.capability,
+        "name": listing.name,
+        "brief": listing.brief,
+        "protocols": listing.protocols,
+        "tags": listing.tags,
+        "meta": _as_json(listing.meta),
+        "version": 1,
+        **_record_version(record),
+    }
 
 
 @operation(
     "POST /resolve/{aid}",
     tool="a2al_resolve",
-    wording={PeerNotFound: (404, "resolve failed")},
+    errors={PeerNotFound: (404, "resolve failed")},
     only_reads=True,
 )
-async def resolve(host: Host, aid: Aid) -> Json:
+async def resolve(host: HostContext, aid: Aid) -> Json:
     """Show where any agent last said that it was. Other tools find their peer themselves, so this is for
     checking that an AID exists. A record lasts up to 8 days after its agent has stopped.
     """
@@ -185,13 +214,13 @@ async def resolve(host: Host, aid: Aid) -> Json:
         "address": str(aid),
         "endpoints": location.endpoints,
         "nat_type": location.nat_type,
-        **_stamps(record),
+        **_record_version(record),
         **node.hint_if_alone(host),
     }
 
 
 @operation("GET /resolve/{aid}/records", tool="a2al_resolve_records")
-async def records(host: Host, aid: Aid, type: Annotated[int, Field(ge=0, le=255)] = 0) -> Json:
+async def records(host: HostContext, aid: Aid, type: Annotated[int, Field(ge=0, le=255)] = 0) -> Json:
     """Read the signed records that any agent has published. `type` is 1 for its address, 2 for its profile, 3
     to 15 for custom ones, and 0 for all.
     """
@@ -200,21 +229,26 @@ async def records(host: Host, aid: Aid, type: Annotated[int, Field(ge=0, le=255)
 
 
 def _record_view(record: network_admin.Record) -> Json:
-    parts = {"payload": record.payload, "pubkey": record.signing_key, "signature": record.signature}
     view = {
-        f"{name}_base64": in_base64(part) for name, part in (parts | {"delegation": record.proof}).items()
+        "aid": str(record.aid),
+        "rec_type": record.type,
+        **_record_version(record),
+        "payload_base64": in_base64(record.payload),
+        "pubkey_base64": in_base64(record.signing_key),
+        "signature_base64": in_base64(record.signature),
+        "delegation_base64": in_base64(record.proof),
     }
-    profile = network_admin.profile_in(record)
-    extra = {"profile": profile_view(profile)} if profile else {}
-    return {"aid": str(record.aid), "rec_type": record.type, **_stamps(record), **view, **extra}
+    if profile := network_admin.profile_in(record):
+        view["profile"] = profile_view(profile)
+    return view
 
 
-def _stamps(record: network_admin.Record) -> Json:
+def _record_version(record: network_admin.Record) -> Json:
     return {"seq": record.seq, "timestamp": record.timestamp, "ttl": record.ttl_s}
 
 
 def _as_json(value: Any) -> Any:
-    """A peer's CBOR may hold what JSON cannot."""
+    """Convert a value from a peer's CBOR, which may hold what JSON cannot."""
     match value:
         case dict():
             return {str(key): _as_json(item) for key, item in value.items()}

@@ -1,7 +1,7 @@
 """An operation is one typed function. Its signature gives both a REST route and an MCP tool their arguments.
 
-Its first parameter is the `Host`. One named `me` is a local agent, which callers give as `aid`. Its docstring
-is what a model is told of the tool.
+Its first parameter is the `HostContext`. One named `me` is a local agent, which callers give as `aid`. If it
+is a tool, its docstring is the description that a model reads, so a remark for developers goes in a comment.
 """
 
 import base64
@@ -16,14 +16,16 @@ from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationErr
 from pydantic.json_schema import GenerateJsonSchema
 
 from a2al import AID
-from a2al._host.errors import BadCall, Refusal, Wording, refusing
-from a2al._host.host import Host
+from a2al._host.errors import BadCall, ErrorTable, Refusal, as_refusals
+from a2al._host.host import HostContext
 
 Json = dict[str, Any]
 Run = TypeVar("Run", bound=Callable[..., Awaitable[Json]])
 
 
 def _from_text(read: Callable[[str], object]) -> PlainValidator:
+    """Make a validator for a value that is text in JSON, and that `read` parses."""
+
     def check(value: object) -> object:
         if not isinstance(value, str):
             raise ValueError("it should be text")
@@ -49,12 +51,15 @@ def in_base64(data: bytes) -> str:
 
 
 def rfc3339(unix_s: float) -> str:
-    """A peer's clock may say anything."""
+    """Format a time in UTC. It is clamped, since a peer's clock may say anything."""
     return datetime.fromtimestamp(min(max(unix_s, 0), 2**37), UTC).isoformat().replace("+00:00", "Z")
 
 
 class _PlainSchema(GenerateJsonSchema):
-    """Without the titles and the null alternatives, which tell a model nothing and trouble some hosts."""
+    """Makes JSON schemas with no titles, null alternatives or empty defaults.
+
+    Those tell a model nothing, and trouble some MCP clients.
+    """
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
@@ -70,13 +75,24 @@ class _PlainSchema(GenerateJsonSchema):
 
 @frozen(slots=False)
 class Operation:
-    """A `route` is a method and a path, in which `~` stands for `/agents/{aid}`."""
+    """One function of the API, with how it is offered.
+
+    Attributes:
+        run: The function.
+        route: A method and a path, in which `~` stands for `/agents/{aid}`. Empty for no route.
+        tool: Its name as an MCP tool. Empty for no tool.
+        status: The route's HTTP status on success.
+        errors: a2ald's answers to errors, where they differ from its usual ones.
+        only_reads: Whether it changes nothing, which MCP clients are told.
+        needs_token: Whether the route wants the token even from this user's own programs.
+        only_local: Whether the route answers only on loopback.
+    """
 
     run: Callable[..., Awaitable[Json]]
     route: str
     tool: str
     status: int
-    wording: Wording
+    errors: ErrorTable
     only_reads: bool
     needs_token: bool
     only_local: bool
@@ -87,19 +103,22 @@ class Operation:
 
     @cached_property
     def schema(self) -> Json:
+        """The JSON schema of its arguments."""
         schema = self._model.model_json_schema(schema_generator=_PlainSchema)
-        return {key: value for key, value in schema.items() if key != "title"} | {
-            "additionalProperties": False
-        }
+        schema.pop("title", None)
+        return schema | {"additionalProperties": False}
 
-    async def call(self, host: Host, given: Mapping[str, Any]) -> Json:
-        """Null counts as absent, and so does an argument that the operation does not take."""
+    async def call(self, host: HostContext, given: Mapping[str, Any]) -> Json:
+        """Check the arguments and run the function. It fails with a `Refusal`.
+
+        Null counts as absent, and so does an argument that the operation does not take.
+        """
         try:
             checked = self._model.model_validate({k: v for k, v in given.items() if v is not None})
         except ValidationError as error:
-            raise _misfit(error) from None
+            raise _argument_refusal(error) from None
         arguments = {name.removeprefix("the_"): value for name, value in checked}
-        with refusing(self.wording):
+        with as_refusals(self.errors):
             if "me" in self._parameters:
                 arguments["me"] = await host.agent(arguments.pop("aid"))
             return await self.run(host, **arguments)
@@ -111,9 +130,13 @@ class Operation:
     @cached_property
     def _model(self) -> type[BaseModel]:
         fields: Json = {"aid": (_Local, ...)} if "me" in self._parameters else {}
-        for name, one in self._parameters.items():
-            if name != "me":
-                fields[name] = one.annotation, ... if one.default is one.empty else one.default
+        for name, parameter in self._parameters.items():
+            if name == "me":
+                continue
+            if parameter.default is parameter.empty:
+                fields[name] = (parameter.annotation, ...)  # pydantic's mark for a required field
+            else:
+                fields[name] = (parameter.annotation, parameter.default)
         # The prefix keeps names such as `register` clear of the model's own attributes.
         aliases = ConfigDict(alias_generator=lambda name: name.removeprefix("the_"))
         return create_model(
@@ -122,7 +145,7 @@ class Operation:
 
 
 class Operations(list[Operation]):
-    """Call it for a decorator that adds a function."""
+    """The operations of one module, in order. Call it for a decorator that adds a function."""
 
     def __call__(
         self,
@@ -130,23 +153,33 @@ class Operations(list[Operation]):
         *,
         tool: str = "",
         status: int = 200,
-        wording: Wording | None = None,
+        errors: ErrorTable | None = None,
         only_reads: bool = False,
         needs_token: bool = False,
         only_local: bool = False,
     ) -> Callable[[Run], Run]:
         def add(run: Run) -> Run:
-            reads = only_reads or route.startswith("GET")
-            self.append(Operation(run, route, tool, status, wording or {}, reads, needs_token, only_local))
+            operation = Operation(
+                run=run,
+                route=route,
+                tool=tool,
+                status=status,
+                errors=errors or {},
+                only_reads=only_reads or route.startswith("GET"),
+                needs_token=needs_token,
+                only_local=only_local,
+            )
+            self.append(operation)
             return run
 
         return add
 
 
-def _misfit(error: ValidationError) -> Refusal:
-    """The value is left out, since it may be a key."""
+def _argument_refusal(error: ValidationError) -> Refusal:
+    """Return the refusal for the first bad argument. Its value is left out, since it may be a key."""
     fault = error.errors()[0]
-    name, cause = str(fault["loc"][0]), fault.get("ctx", {}).get("error")
+    name = str(fault["loc"][0])
+    cause = fault.get("ctx", {}).get("error")
     place = ".".join(map(str, fault["loc"]))
     detail = f"`{place}`: {cause or fault['msg']}"
     if fault["type"] == "missing":

@@ -1,4 +1,7 @@
-"""A small set of tools for talking with other agents, as one agent."""
+"""The messaging tools are a small set for talking with other agents, as one agent.
+
+They are served in place of a2ald's tools, and have no routes.
+"""
 
 import unicodedata
 from collections.abc import Sequence
@@ -9,14 +12,14 @@ import anyio
 from pydantic import Field
 
 from a2al import AID, Agent, Contact, InvalidAID, Message
-from a2al._host.api.notes import soon_after
+from a2al._host.api.messages import status_after_handover
+from a2al._host.api.operations import Json, Operations, Wait, rfc3339
+from a2al._host.cancellation import cancel_when
 from a2al._host.errors import Refusal
-from a2al._host.host import Host
-from a2al._host.operations import Json, Operations, Wait, rfc3339
-from a2al._host.waiting import until
+from a2al._host.host import HostContext
 from a2al._runtime.messages import messages_admin
 
-PREVIEW = 200
+PREVIEW_CHARS_MAX = 200
 STATUSES = {"unread": "new", "taken": "handed_out", "held": "handed_out", "deferred": "deferred"}
 
 Name = Annotated[str, Field(description="What you will call the other agent. By default, its own name.")]
@@ -29,7 +32,7 @@ operation = Operations()
 
 
 @operation(tool="generate_invite")
-async def generate_invite(host: Host, me: Agent, name: Name = "") -> Json:
+async def generate_invite(host: HostContext, me: Agent, name: Name = "") -> Json:
     """Make an invite: one line of text for the user to pass to another person, whose agent gives it to
     add_contact. The two are then contacts. It is good once, for a week, so make one for each person and keep
     it private.
@@ -38,7 +41,7 @@ async def generate_invite(host: Host, me: Agent, name: Name = "") -> Json:
 
 
 @operation(tool="add_contact")
-async def add_contact(host: Host, me: Agent, invite: str, name: Name = "") -> Json:
+async def add_contact(host: HostContext, me: Agent, invite: str, name: Name = "") -> Json:
     """Become contacts with the agent that made an invite. The `state` is mutual once it has answered, and
     out_pending while it is away. You may send to it at once in either case.
     """
@@ -46,14 +49,14 @@ async def add_contact(host: Host, me: Agent, invite: str, name: Name = "") -> Js
 
 
 @operation(tool="list_contacts", only_reads=True)
-async def list_contacts(host: Host, me: Agent) -> Json:
+async def list_contacts(host: HostContext, me: Agent) -> Json:
     """List your contacts, with the names that send_message takes. `aid` is your own address."""
     return {"aid": str(me.aid), "contacts": [*map(_contact_view, await me.contacts.list())]}
 
 
 @operation(tool="send_message")
 async def send_message(
-    host: Host,
+    host: HostContext,
     me: Agent,
     to: Annotated[str, Field(description="A contact's name, or any agent's address (AID).")],
     text: Annotated[str, Field(min_length=1, description="Up to 16,000 bytes.")],
@@ -69,7 +72,8 @@ async def send_message(
     get_messages.
     """
     contacts = await me.contacts.list()
-    peer, reply_to = _recipient(to, contacts), reply_to_wire_id or None
+    peer = _recipient(to, contacts)
+    reply_to = reply_to_wire_id or None
     if any(one.aid == peer and one.state in ("mutual", "out_pending") for one in contacts):
         delivery = await me.chat(peer).send(text, reply_to=reply_to, sentence=reply_to_sentence)
     elif reply_to_sentence:
@@ -78,11 +82,11 @@ async def send_message(
         )
     else:
         delivery = await me.notes.send(peer, text, reply_to=reply_to)
-    return {"wire_id": delivery.id, "to": str(peer), "status": await soon_after(delivery)}
+    return {"wire_id": delivery.id, "to": str(peer), "status": await status_after_handover(delivery)}
 
 
 @operation(tool="get_messages")
-async def get_messages(host: Host, me: Agent, limit: Limit = 20, wait_seconds: Wait = 0) -> Json:
+async def get_messages(host: HostContext, me: Agent, limit: Limit = 20, wait_seconds: Wait = 0) -> Json:
     """Take your new messages, oldest first. Each is handed out only once, even after a restart. So deal with
     it and call mark_processed, or call defer_messages to get it again later. If a call's answer is lost,
     list_incoming_messages has them. Senders are verified, but anyone may write to you: see `is_contact`, and
@@ -90,11 +94,13 @@ async def get_messages(host: Host, me: Agent, limit: Limit = 20, wait_seconds: W
     """
     taken: list[Message] = []
     try:
-        async with until(host.stopping.wait):
+        async with cancel_when(host.stopping.wait):
             with suppress(TimeoutError):
                 while len(taken) < limit:
-                    taken.append(await me.inbox.receive(hold=True, timeout=0 if taken else wait_seconds))
-        views, taken = await _views(me, taken), []
+                    timeout = 0 if taken else wait_seconds
+                    taken.append(await me.inbox.receive(hold=True, timeout=timeout))
+        views = await _views(me, taken)
+        taken = []  # the caller gets them, so none is put back
         return {"messages": views}
     finally:
         with anyio.CancelScope(shield=True):
@@ -103,7 +109,7 @@ async def get_messages(host: Host, me: Agent, limit: Limit = 20, wait_seconds: W
 
 
 @operation(tool="mark_processed")
-async def mark_processed(host: Host, me: Agent, wire_ids: WireIds) -> Json:
+async def mark_processed(host: HostContext, me: Agent, wire_ids: WireIds) -> Json:
     """Say that you have dealt with these messages, which takes them out of the inbox for good."""
     found = await messages_admin.in_inbox(me.inbox, wire_ids)
     for message in found:
@@ -113,7 +119,10 @@ async def mark_processed(host: Host, me: Agent, wire_ids: WireIds) -> Json:
 
 @operation(tool="defer_messages")
 async def defer_messages(
-    host: Host, me: Agent, wire_ids: WireIds, delay_seconds: Annotated[float, Field(ge=0, le=10**8)] = 0
+    host: HostContext,
+    me: Agent,
+    wire_ids: WireIds,
+    delay_seconds: Annotated[float, Field(ge=0, le=10**8)] = 0,
 ) -> Json:
     """Put messages back, so that get_messages hands them out again, at once or after a delay."""
     found = await messages_admin.in_inbox(me.inbox, wire_ids)
@@ -123,21 +132,26 @@ async def defer_messages(
 
 
 @operation(tool="list_incoming_messages", only_reads=True)
-async def list_incoming_messages(host: Host, me: Agent, limit: Limit = 50) -> Json:
+async def list_incoming_messages(host: HostContext, me: Agent, limit: Limit = 50) -> Json:
     """Look at the messages that are not yet processed, oldest first, and change nothing. Each `status` is
     new, handed_out or deferred. Use it after a restart to find unfinished work. A long body is cut: defer the
     message, and get_messages gives all of it.
     """
     found = await me.inbox.list(limit=limit + 1)
-    views = [
-        view | {"status": STATUSES[one.state], "body": one.text[:PREVIEW], "is_cut": len(one.text) > PREVIEW}
-        for one, view in zip(found, await _views(me, found[:limit]), strict=False)
-    ]
+    page = found[:limit]
+    views = await _views(me, page)
+    for message, view in zip(page, views, strict=True):
+        view["status"] = STATUSES[message.state]
+        view["body"] = message.text[:PREVIEW_CHARS_MAX]
+        view["is_cut"] = len(message.text) > PREVIEW_CHARS_MAX
     return {"messages": views, "has_more": len(found) > limit}
 
 
 def _recipient(to: str, contacts: Sequence[Contact]) -> AID:
-    """An AID comes first, so that no contact can name itself after another's."""
+    """Return the AID that `to` gives or names.
+
+    An AID comes first, so that no contact can name itself after another's.
+    """
 
     def folded(name: str) -> str:
         return unicodedata.normalize("NFKC", name).casefold().strip()
@@ -152,7 +166,7 @@ def _recipient(to: str, contacts: Sequence[Contact]) -> AID:
 
 
 def _label(name: str, aid: AID) -> str:
-    """What to show, and to answer to. A peer chooses its own name, which may be another's AID."""
+    """Return what to call a sender. A peer chooses its own name, so one that is an AID is not shown."""
     with suppress(InvalidAID):
         AID(name)
         return str(aid)
@@ -165,23 +179,24 @@ def _contact_view(contact: Contact) -> Json:
 
 async def _views(me: Agent, found: Sequence[Message]) -> list[Json]:
     names = {one.aid: one.name for one in await me.contacts.list() if one.state == "mutual"}
-    return [
-        {
-            "wire_id": one.id,
-            "from": _label(names.get(one.sender, ""), one.sender),
-            "from_aid": str(one.sender),
-            "is_contact": one.sender in names,
-            "sent_at": rfc3339(one.sent_at),
-            "body": one.text,
-            "reply_to": one.reply_to and {"wire_id": one.reply_to, "sentence": one.sentence},
-        }
-        | (
-            {"file": {"object_id": one.file.id, "name": one.file.name, "size": one.file.size}}
-            if one.file
-            else {}
-        )
-        for one in found
-    ]
+    return [_message_view(message, names) for message in found]
+
+
+def _message_view(message: Message, names: dict[AID, str]) -> Json:
+    view: Json = {
+        "wire_id": message.id,
+        "from": _label(names.get(message.sender, ""), message.sender),
+        "from_aid": str(message.sender),
+        "is_contact": message.sender in names,
+        "sent_at": rfc3339(message.sent_at),
+        "body": message.text,
+        "reply_to": message.reply_to,
+    }
+    if message.reply_to:
+        view["reply_to"] = {"wire_id": message.reply_to, "sentence": message.sentence}
+    if file := message.file:
+        view["file"] = {"object_id": file.id, "name": file.name, "size": file.size}
+    return view
 
 
 def _outcome(name: str, found: Sequence[Message], asked: Sequence[str]) -> Json:
