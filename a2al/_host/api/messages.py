@@ -34,15 +34,7 @@ EVENT_PAGE_MAX = 256
 CHAT_PAGE_MAX = 500
 
 MessageIds = Annotated[list[str], Field(max_length=messages_admin.NOTES_AT_ONCE)]
-
-
-EVENT_PAGE_MAX = 256
-
-
-CHAT_PAGE_MAX = 500
-
 Unused = Annotated[str, Field(description="Ignored.")]
-
 
 operation = Operations()
 
