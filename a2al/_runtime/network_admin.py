@@ -7,14 +7,18 @@ above the features, and so may look inside a `Node` or an `Agent`. The host does
 from pathlib import Path
 from typing import NamedTuple
 
-from a2al import AID, Agent, Listing, Location, Node, Profile
 from a2al._net.failures import not_found
+from a2al._runtime.agent import Agent
+from a2al._runtime.node import Node
 from a2al._runtime.service.client import ServiceClient
 from a2al._runtime.service.server import ServiceServer
 from a2al._runtime.service.service_admin import AdminClient
-from a2al.core import Malformed, Record, RecordType, node_id
 from a2al.core.addresses import parse_address
 from a2al.core.dht import payloads
+from a2al.core.dht.payloads import Listing, Location, Profile
+from a2al.core.dht.records import Record, RecordType
+from a2al.core.errors import Malformed
+from a2al.core.identity.aid import AID, node_id
 
 __all__ = ["Record", "parse_address"]  # the host takes these from here, with the functions that use them
 
@@ -44,6 +48,7 @@ def seeds(node: Node) -> list[str]:
 
 
 def published(node: Node, aid: AID) -> PublishedRecords:
+    """Report what the node has published for one of its AIDs, and how far that has got."""
     dht = node._services.dht.machine
     own = dht.published(aid)
     endpoint = next((record for record in own if record.type == RecordType.ENDPOINT), None)
@@ -87,7 +92,7 @@ def _serves_client_mode_nodes(node: Node) -> bool:
 async def publish_again(node: Node, agent: Agent) -> None:
     """Sign and publish the agent's records afresh, and wait for that to be done."""
     agent._services.agent_context.check_can_sign()
-    node._services.key_manager.host(agent._services.agent_context, [])
+    node._services.key_manager.activate(agent._services.agent_context)
     await agent._services.publications.settled()
 
 
@@ -137,14 +142,14 @@ async def listings(node: Node, capability: str) -> list[tuple[Listing, Record]]:
 
 def service_server(agent: Agent) -> ServiceServer:
     """Return the agent's server, which the functions of `service_admin` take."""
-    return agent._services.service
+    return agent._services.server
 
 
 def calling_as(node: Node, agent: Agent | None) -> AdminClient:
     """Make a client that calls as the agent, or with None as the node itself."""
     services = node._services
     if agent:
-        client = agent._services.caller
+        client = agent._services.client
     else:
         client = ServiceClient(services.aid, services.tasks.check_open, services.pools.calls)
     return AdminClient(client, services.tasks)

@@ -1,10 +1,24 @@
-"""What the host reads to report changes: the node's commits, what waits for its agents, and their events."""
+"""The operations on a node that only the `a2al run` host needs: watching it for changes, and its data folder.
 
+This module stands above the features, and so may look inside a `Node` or an `Agent`. The host does not.
+`network_admin` has the operations that concern the network.
+"""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import NamedTuple
 
-from a2al._runtime import events
+from anyio.abc import TaskGroup
+
+from a2al._base.concurrency import open_tasks
+from a2al._base.environment import current_environment
+from a2al._base.errors import StorageFailed
+from a2al._db.database import open_store
+from a2al._runtime import backup, events, schema
 from a2al._runtime.agent import Agent
 from a2al._runtime.agent_store import Transaction
+from a2al._runtime.keys.identity import MasterKey
 from a2al._runtime.messages import messages_admin
 from a2al._runtime.node import Node
 from a2al.core.events import Event
@@ -36,6 +50,7 @@ async def pending(node: Node) -> dict[str, dict[str, int]]:
 
 
 def last_event(agent: Agent) -> int:
+    """Return the number of the agent's last event, or 0 if it has had none."""
     return agent._services.messaging.agent_store.last_seq
 
 
@@ -52,3 +67,44 @@ async def event_page(agent: Agent, after: int, count: int) -> EventPage:
         )
 
     return await agent._services.messaging.agent_store.run(read, on_loop=True)
+
+
+async def save_master_key(node: Node, master: MasterKey) -> Path | None:
+    """Save a master key where the node keeps its agents'. Return the file, or None with no data folder."""
+    return await node._services.key_manager.master_keys.save(master)
+
+
+async def back_up_node(node: Node, target: Path, add_files: Callable[[Path], object]) -> None:
+    """Back up as `Node.backup` does. `add_files` is called with the copy, to add the host's settings."""
+    await node._back_up(target, add_files)
+
+
+async def back_up_folder(folder: Path, target: Path, add_files: Callable[[Path], object]) -> None:
+    """Back up a data folder that no node has open.
+
+    Only the database is opened, so nothing is sent or received. It is not upgraded, so an earlier release
+    can still open both the folder and the copy.
+    """
+    if not (folder / schema.FILE_NAME).exists():
+        raise StorageFailed(f"{folder} is not a data folder: it has no {schema.FILE_NAME}. Check --data-dir.")
+    environment = current_environment.get()
+    async with open_store(folder, environment, schema.NODE, upgrade=False) as store:
+        await backup.back_up(store, folder, target, environment, add_files)
+
+
+def is_in_use(folder: Path) -> bool:
+    """Whether a node seems to have this data folder open.
+
+    SQLite deletes its log when the node closes the database. A node that has crashed leaves it, though.
+    """
+    return (folder / f"{schema.FILE_NAME}-wal").exists()
+
+
+@asynccontextmanager
+async def open_task_group() -> AsyncIterator[TaskGroup]:
+    """Open a task group that ends as the node's own does.
+
+    Its tasks are cancelled when the block ends, and the block's exception comes out as itself.
+    """
+    async with open_tasks() as tasks:
+        yield tasks._group

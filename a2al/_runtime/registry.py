@@ -1,249 +1,206 @@
-"""The agents of an open node: putting each together, and adding and removing them."""
+"""The list of an open node's agents: loading, adding and removing them, and winding them down."""
 
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from contextvars import copy_context
-from pathlib import Path
+from functools import partial
 from sqlite3 import Connection
-from typing import Self
+from typing import TypeVar
 
 import anyio
-from attrs import Factory, frozen
 
-from a2al._base.concurrency import TaskScope, run_shielded
+from a2al._base.concurrency import run_shielded
 from a2al._base.environment import current_environment
 from a2al._base.errors import NodeClosed, StorageFailed
 from a2al._db.opening import decoding
 from a2al._net.silence import until_silence
-from a2al._runtime import backup_staging, schema
-from a2al._runtime.agent import Agent, AgentServices
-from a2al._runtime.agent_store import AgentStore
-from a2al._runtime.backup import OBJECTS_FOLDER
-from a2al._runtime.context import AgentContext
-from a2al._runtime.directory import publications_sql as drafts
-from a2al._runtime.directory.api import Directory, Records
-from a2al._runtime.directory.publications import Publications
-from a2al._runtime.keys import keys_sql
+from a2al._runtime import backup, schema
+from a2al._runtime.agent import Agent
+from a2al._runtime.agent_services import AgentServices, SavedAgent
+from a2al._runtime.context import check_agent_name
+from a2al._runtime.keys import stored_keys
 from a2al._runtime.keys.identity import Identity
 from a2al._runtime.messages import outbox_sql
-from a2al._runtime.messages.attachments import MessageAttachments
-from a2al._runtime.messages.messaging import Messaging, MessagingState
-from a2al._runtime.objects.objects import Objects
-from a2al._runtime.objects.server import ObjectServer
-from a2al._runtime.objects.store import BlobStore
-from a2al._runtime.rooms import rooms_sql
-from a2al._runtime.rooms.manager import RoomAttachments, RoomManager
-from a2al._runtime.rooms.rooms import Rooms
-from a2al._runtime.service.access import Access, PolicyStore, load_policy
-from a2al._runtime.service.client import ServiceClient
-from a2al._runtime.service.server import STOP_GRACE_S, ServiceServer
+from a2al._runtime.service.server import STOP_GRACE_S
 from a2al._runtime.startup import NodeServices
-from a2al.core.access import Policy
 from a2al.core.arguments import quoted, text
-from a2al.core.dht.publisher import RecordSpec
 from a2al.core.errors import InvalidIdentity
 from a2al.core.identity.aid import AID
-from a2al.core.identity.keys import Signer, SigningKey
-from a2al.core.objects import wire
-from a2al.core.rooms import frames
+from a2al.core.identity.delegation import read_proof
+from a2al.core.identity.keys import Signer
 
-NAME_MAX = 200
-LINGER_MAX_S = 60.0
+T = TypeVar("T")
+
+LINGER_MAX_S = 60.0  # how long a closing node waits for what its agents have sent to leave
 
 logger = logging.getLogger("a2al.messages")
 
 
-@frozen
-class _Saved:
-    policy: Policy = Factory(Policy)
-    drafts: list[RecordSpec] = Factory(list)
-    retired_keys: list[SigningKey] = Factory(list)
-    messages: MessagingState = Factory(MessagingState)
-
-    @classmethod
-    def load(cls, db: Connection, aid: AID) -> Self:
-        return cls(
-            load_policy(db, aid),
-            drafts.load(db, aid),
-            keys_sql.retired_keys(db, aid),
-            MessagingState.recover(db, aid),
-        )
-
-
 class AgentRegistry:
-    def __init__(self, services: NodeServices) -> None:
+    """The agents of an open node.
+
+    `agents` changes only in the callback of the commit that saves the change. So it agrees with the database
+    even if the caller is cancelled.
+
+    Attributes:
+        agents: Each agent by its name, the oldest first.
+        node_services: What the agents share.
+    """
+
+    def __init__(self, node_services: NodeServices) -> None:
         self.agents: dict[str, Agent] = {}
-        self._services = services
-        self._checked: set[AID] = set()  # those whose key is known to be their latest
+        self.node_services = node_services
+        self._key_manager = node_services.key_manager
+        self._rotation_checked: set[AID] = set()  # those that need no search for a newer key of their own
 
     async def load(self) -> None:
-        """Every stored agent is published from the node's start, asked for or not."""
+        """Start every stored agent, so that each is published whether or not the user asks for it."""
 
-        def read(db: Connection) -> list[tuple[str, Signer, _Saved]]:
-            return [(name, signer, _Saved.load(db, signer.aid)) for name, signer in keys_sql.load(db).items()]
+        def read(db: Connection) -> list[tuple[str, Signer, SavedAgent]]:
+            signers = stored_keys.load_agents(db)
+            return [(name, signer, SavedAgent.load(db, signer.aid)) for name, signer in signers.items()]
 
-        if folder := self._services.folder:
-            await self._services.store.worker.run(lambda: backup_staging.remove_abandoned(folder))
-        with decoding(self._services.folder, schema.NODE):
-            for row in await self._services.store.run(read):
-                self._move_in(*row)
+        store = self.node_services.store
+        folder = self.node_services.folder
+        if folder:
+            await store.worker.run(partial(backup.remove_abandoned, folder))
+        with decoding(folder, schema.NODE):
+            for name, signer, saved in await store.run(read):
+                self._start_agent(name, signer, saved)
 
-    async def get(self, name: str, identity: Identity | None) -> Agent:
-        if not isinstance(name, str) or not 0 < len(name) <= NAME_MAX or not name.isprintable():
-            raise ValueError(f"An agent's name is 1 to {NAME_MAX} printable characters, not {quoted(name)}.")
+    def find(self, aid: AID) -> Agent | None:
+        return next((agent for agent in self.agents.values() if agent.aid == aid), None)
+
+    async def get_or_add(self, name: str, identity: Identity | None) -> Agent:
+        """Do what `Node.agent` documents."""
+        check_agent_name(name)
         if not isinstance(identity, Identity | None):
             raise TypeError(f"`identity` is an Identity, not {type(identity).__name__}. See `Identity.load`.")
-        async with self._services.key_manager.turns.take():
+        async with self._key_manager.lock.take():
             if name not in self.agents:
                 await self._add(name, identity or self._generate_identity())
             elif identity:
-                await self._services.key_manager.rotate(
-                    self.agents[name]._services.agent_context, identity, None
-                )
+                agent_context = self.agents[name]._services.agent_context
+                await self._key_manager.rotate(agent_context, identity, lifetime=None)
             agent = self.agents[name]
-        await self._services.traversal.monitor.settled()
+        # The user may hand out the AID at once, so wait until others can find and reach it.
+        await self.node_services.traversal.monitor.settled()
         await agent._services.publications.settled()
-        if agent.aid not in self._checked:
-            await self._services.key_manager.check_rotation(agent._services.agent_context)
-            self._checked.add(agent.aid)
+        if agent.aid not in self._rotation_checked:
+            await self._key_manager.check_rotation(agent._services.agent_context)
+            self._rotation_checked.add(agent.aid)
         return agent
 
+    async def add_with_data(self, name: str, signer: Signer, write_data: Callable[[Connection], T]) -> T:
+        """Save a new agent together with its data, and then start it as if an earlier run had left it.
+
+        `write_data` runs in the transaction that adds the agent, and its result is returned. The caller holds
+        `KeyManager.lock`, and has seen that the AID is not on the node.
+        """
+        saved = SavedAgent()
+
+        def save(db: Connection) -> T:
+            nonlocal saved
+            stored_keys.add_agent(db, name, signer)
+            result = write_data(db)
+            saved = SavedAgent.load(db, signer.aid)
+            return result
+
+        def start() -> None:
+            self._start_agent(name, signer, saved)
+
+        if name in self.agents:
+            raise ValueError(f"Another agent of this node is named {name}. Remove that one first.")
+        self._key_manager.check_usable(read_proof(signer.proof))
+        return await run_shielded(partial(self.node_services.store.run, save, start))
+
     async def remove(self, name: str) -> None:
+        """Do what `Node.remove_agent` documents."""
         text(name, "name")
-        async with self._services.key_manager.turns.take():
+        async with self._key_manager.lock.take():
             if name not in self.agents:
                 raise LookupError(
                     f"This node has no agent named {quoted(name)}. It has {list(self.agents)!r:.200}."
                 )
-            parts = self.agents[name]._services
-        await parts.service.stop()
-        await parts.publications.retract_all()
+            services = self.agents[name]._services
+        # These wait for the user's app and for the network, so the lock is not held meanwhile.
+        await services.server.stop()
+        await services.publications.retract_all()
 
-        def move_out() -> None:
-            del self.agents[name], self._services.stream_router.handlers[parts.agent_context.aid]
-            del self._services.traversal.manager.policies[parts.agent_context.aid]
-            self._services.traversal.hub_client.remove(parts.agent_context.aid)
-            parts.close()
+        def after_commit() -> None:
+            del self.agents[name]
+            services.detach(self.node_services)
+            services.close()
 
-        async def finish() -> None:
-            async with self._services.key_manager.turns.take():
-                if not parts.agent_context.removed:
-                    await self._services.key_manager.remove(parts.agent_context, move_out)
-            await parts.service.stop()  # in case one was put in place meanwhile
+        async def delete() -> None:
+            async with self._key_manager.lock.take():
+                if not services.agent_context.removed:  # by another call, while the lock was free
+                    await self._key_manager.remove(services.agent_context, after_commit)
+            await services.server.stop()  # in case a new service was put in place meanwhile
 
-        await run_shielded(finish)
+        await run_shielded(delete)
 
-    async def stop_serving(self, *, gently: bool) -> None:
-        async def stop(service: ServiceServer) -> None:
-            await service.stop(grace_s=STOP_GRACE_S if gently else 0)
-
-        self._services.tasks.closing = True
+    async def stop_serving(self, *, gracefully: bool) -> None:
+        """Stop all the agents' services at once, and let no new one start."""
+        grace_s = STOP_GRACE_S if gracefully else 0
+        self.node_services.tasks.closing = True
         async with anyio.create_task_group() as group:
             for agent in self.agents.values():
-                group.start_soon(stop, agent._services.service)
+                group.start_soon(partial(agent._services.server.stop, grace_s=grace_s))
 
-    async def let_messages_leave(self) -> None:
-        """Wait for what has been sent to leave, for as long as it keeps moving."""
-        services = self._services
-        async with until_silence(services.quic, services.dht, LINGER_MAX_S):
+    async def flush_outgoing(self) -> None:
+        """Wait for the messages, entries and bytes that have been sent to leave, while they keep moving."""
+        quic = self.node_services.quic
+        async with until_silence(quic, self.node_services.dht, LINGER_MAX_S):
             for agent in list(self.agents.values()):
                 await agent._services.messaging.delivery_manager.flushed()
                 await agent._services.room_manager.flushed()
-            await services.quic.flushed()
+            await quic.flushed()
 
     @asynccontextmanager
     async def closing(self) -> AsyncIterator[None]:
+        """Close every agent when the block ends, and warn of any messages that were left unsent."""
         try:
             yield
         finally:
             for agent in self.agents.values():
                 agent._services.close()
             with anyio.CancelScope(shield=True), suppress(StorageFailed, NodeClosed):
-                await self._warn_of_unsent(self._services.folder)
+                await self._warn_of_unsent()
 
-    async def _warn_of_unsent(self, folder: Path | None) -> None:
+    async def _warn_of_unsent(self) -> None:
         aids = [bytes(agent.aid) for agent in self.agents.values()]
-        if count := await self._services.store.run(
-            lambda db: sum(outbox_sql.count_unsent(db, aid) for aid in aids)
-        ):
-            fate = (
-                f"kept in {folder} and sent when the node next runs"
-                if folder
-                else "lost, since it has no data folder"
-            )
-            logger.warning(
-                "The node closed with %d message%s still queued: %s.", count, "s" * (count > 1), fate
-            )
+
+        def count_unsent(db: Connection) -> int:
+            return sum(outbox_sql.count_unsent(db, aid) for aid in aids)
+
+        count = await self.node_services.store.run(count_unsent)
+        if not count:
+            return
+        if folder := self.node_services.folder:
+            outcome = f"kept in {folder} and sent when the node next runs"
+        else:
+            outcome = "lost, since it has no data folder"
+        plural = "s" if count > 1 else ""
+        logger.warning("The node closed with %d message%s still queued: %s.", count, plural, outcome)
 
     def _generate_identity(self) -> Identity:
-        """Dated by the node's clock, which in a test network may not be the caller's."""
+        """Make an identity that is dated by the node's clock. In a test network, the caller's may differ."""
         context = copy_context()
-        context.run(current_environment.set, self._services.environment)
+        context.run(current_environment.set, self.node_services.environment)
         return context.run(Identity.generate)
 
     async def _add(self, name: str, identity: Identity) -> None:
-        for other in self.agents.values():
-            if other.aid == identity.aid:
-                raise InvalidIdentity(
-                    f"{identity.aid} is on this node already, under the name {other.name!r}."
-                )
-        if identity.master_key:
-            self._checked.add(identity.aid)
-        await self._services.key_manager.add(
-            name, identity, lambda: self._move_in(name, identity.signer, _Saved())
+        if other := self.find(identity.aid):
+            raise InvalidIdentity(f"{identity.aid} is on this node already, under the name {other.name!r}.")
+        if identity.master_key:  # it is fresh from `generate`, so it cannot have rotated elsewhere
+            self._rotation_checked.add(identity.aid)
+        await self._key_manager.add(
+            name, identity, after_commit=lambda: self._start_agent(name, identity.signer, SavedAgent())
         )
 
-    def _move_in(self, name: str, signer: Signer, saved: _Saved) -> None:
-        services = self._services
-        agent_context = AgentContext(
-            name, signer, services.authority, services.tasks, services.environment, services.clock
-        )
-        agent_context.keys += saved.retired_keys
-        publications = Publications(
-            agent_context, saved.drafts, services.dht, services.store, services.environment
-        )
-        policy_store = PolicyStore(agent_context, saved.policy, services.store)
-        agent_store = AgentStore(agent_context, services.store, services.environment, saved.messages.last_seq)
-        room_manager = RoomManager(agent_store, services.pools.rooms, services.dht, services.tasks)
-        blob_store = BlobStore(
-            agent_store,
-            services.folder and services.folder / OBJECTS_FOLDER / bytes(signer.aid).hex(),
-            [MessageAttachments(), RoomAttachments(room_manager)],
-        )
-        messaging = Messaging(
-            agent_store,
-            policy_store,
-            blob_store,
-            services.delivery_network,
-            TaskScope(services.tasks),
-            rooms_sql.add_invitation,
-        )
-        parts = AgentServices(
-            agent_context,
-            publications,
-            Directory(agent_context, publications, services.dht),
-            Records(agent_context, publications, services.dht),
-            Access(policy_store),
-            ServiceServer(
-                agent_context, policy_store, services.tasks, services.stream_router.untrusted_slots
-            ),
-            ServiceClient(agent_context.aid, agent_context.check_can_sign, services.pools.calls),
-            messaging,
-            blob_store,
-            room_manager,
-            Rooms(room_manager, blob_store, messaging.outbox),
-            Objects(blob_store, policy_store, services.pools.objects),
-        )
-        self.agents[name] = Agent(parts, services.key_manager, services.tasks)
-        services.stream_router.handlers[signer.aid] = {
-            **parts.service.handlers,
-            **parts.messaging.inbound.handlers,
-            frames.MAGIC: room_manager.accept,
-            wire.MAGIC: ObjectServer(blob_store, policy_store).serve,
-        }
-        services.traversal.manager.policies[signer.aid] = lambda: policy_store.policy
-        services.traversal.hub_client.add(signer.aid)
-        services.key_manager.host(agent_context, saved.drafts)
-        parts.messaging.start(services.aid, saved.messages)
-        room_manager.start()
+    def _start_agent(self, name: str, signer: Signer, saved: SavedAgent) -> None:
+        services = AgentServices.build(self.node_services, name, signer, saved)
+        self.agents[name] = Agent(services, self._key_manager, self.node_services.tasks)
+        services.start(self.node_services, saved)

@@ -13,10 +13,10 @@ from sqlite3 import Connection
 
 from a2al._db.checksums import BulkyColumn
 from a2al._db.layout import Layout
-from a2al._runtime.keys import keys_sql
-from a2al._runtime.keys.master_keys import MASTER_KEYS_FOLDER
+from a2al._runtime.keys import stored_keys
 
 FILE_NAME = "node.db"
+OBJECTS_FOLDER = "objects"  # beside the database, with a folder of files for each agent
 
 _MIGRATIONS = [
     # Format 5.
@@ -478,7 +478,7 @@ _BULKY_COLUMNS = {
 
 
 def _find_damaged_key(db: Connection) -> str | None:
-    name = keys_sql.find_unsound(db)
+    name = stored_keys.find_damaged_agent(db)
     return f"the key of the agent {name!r} does not match its proof" if name else None
 
 
@@ -493,6 +493,6 @@ NODE = Layout(
     last_resort=(
         " With no backup, move both files away, and bring each agent back from its key in `master-keys`."
     ),
-    keys_folder=MASTER_KEYS_FOLDER,
+    keys_folder=stored_keys.MASTER_KEYS_FOLDER,
     find_fault=_find_damaged_key,
 )

@@ -1,4 +1,7 @@
-"""Starting a node's parts in order, and stopping them in the reverse."""
+"""Opening a node: building the parts that all its agents share, in order, and closing them in the reverse.
+
+`start_services` is the list of steps. What each agent has to itself is in `agent_services`.
+"""
 
 import ssl
 from collections.abc import AsyncIterator
@@ -33,8 +36,8 @@ from a2al._net.pool import Pool
 from a2al._net.quic import SAME_NODE, QuicDriver
 from a2al._net.seeds import Seeds
 from a2al._net.stream_router import StreamRouter
-from a2al._runtime import clock_sql, schema
-from a2al._runtime.clock import Clock
+from a2al._runtime import schema
+from a2al._runtime.clock import Clock, load_unchecked_since
 from a2al._runtime.keys.manager import KeyManager
 from a2al._runtime.mailbox.handover import MailHandover
 from a2al._runtime.mailbox.server import MailboxServer
@@ -53,7 +56,9 @@ from a2al.transports._turn_server import TurnServer
 
 
 @frozen
-class Settings:
+class NodeSettings:
+    """The arguments of `Node`, checked and parsed, and the environment that it was made in."""
+
     folder: Path | None
     seeds: Seeds
     listen: Address
@@ -67,8 +72,9 @@ class Settings:
     network_key: NetworkKey | None
 
 
-class Traversal(NamedTuple):
-    """The parts that get a node through NAT."""
+@frozen
+class TraversalServices:
+    """The parts that let a node call and be called through NAT."""
 
     relay: TurnClient
     manager: TraversalManager
@@ -77,6 +83,8 @@ class Traversal(NamedTuple):
 
 
 class Pools(NamedTuple):
+    """The node's pools of connections, one for each kind of traffic."""
+
     calls: Pool
     letters: Pool
     rooms: Pool
@@ -85,7 +93,10 @@ class Pools(NamedTuple):
 
 @frozen
 class NodeServices:
-    """The parts that all of a node's agents share. Features are given the ones they need, never this."""
+    """The parts that all of a node's agents share. A feature is given the ones that it needs, never this.
+
+    `aid` is the node's own AID, and `bound` is the address that it listens on.
+    """
 
     aid: AID
     folder: Path | None
@@ -93,114 +104,123 @@ class NodeServices:
     environment: Environment
     tasks: BackgroundTasks
     store: Store
-    authority: DelegationVerifier
+    verifier: DelegationVerifier
     dht: DhtDriver
     quic: QuicDriver
+    dialler: Dialler
     pools: Pools
     delivery_network: DeliveryNetwork
     stream_router: StreamRouter
     key_manager: KeyManager
-    traversal: Traversal
+    traversal: TraversalServices
     clock: Clock
     handover: MailHandover
 
 
 @asynccontextmanager
-async def start_services(settings: Settings) -> AsyncIterator[NodeServices]:
+async def start_services(settings: NodeSettings) -> AsyncIterator[NodeServices]:
+    """Build and start the node's shared parts, and close them when the block ends."""
     environment = settings.environment
     async with AsyncExitStack() as stack:
+        # 1. Open the database, and read what the last run left.
         store = await stack.enter_async_context(open_store(settings.folder, environment, schema.NODE))
-        past, unchecked_since = await _load_state(settings, store)
-        authority, reachability_timer = DelegationVerifier(past.latest_proofs), WakeTimer()
-        port, listener = await stack.enter_async_context(
-            _open_port(settings, store, past.network.port, reachability_timer)
+        saved, unchecked_since = await _load_state(settings, store)
+        aid = saved.node.aid
+        verifier = DelegationVerifier(saved.latest_proofs)
+
+        # 2. Open the port. Whatever learns something about how we can be reached wakes this timer.
+        reachability_timer = WakeTimer()
+        mux, hub_listener = await stack.enter_async_context(
+            _open_port(settings, store, saved.network.port, reachability_timer)
         )
-        archive = DhtPersistence(store, authority, port)
-        stack.push_async_callback(_save_last, archive)
-        endpoint = QuicEndpoint(
-            past.node,
-            authority=authority,
-            carries_large=lambda address: address == SAME_NODE or port.transport.carries_large(address),
-            port=port.bound[1],
-            overhead_bytes=OVERHEAD_BYTES if port.cipher else 0,
-        )
-        quic = QuicDriver(endpoint, port, environment)
+
+        # 3. Make QUIC and the DHT, which share the port. What is put on the stack before the tasks is run
+        # after they have ended: QUIC closes its connections, and the DHT's state is saved a last time.
+        dht_persistence = DhtPersistence(store, verifier, mux)
+        stack.push_async_callback(_save_at_close, dht_persistence)
+        quic = QuicDriver(_make_quic_machine(saved, verifier, mux), mux, environment)
         stack.callback(quic.close)
         tasks = await stack.enter_async_context(open_tasks())
-        machine = NodeDht(
-            past.node,
-            environment.random,
-            environment.now(),
-            authority=authority,
-            announce=settings.announce,
-            holdings=past.holdings,
-            former=past.former(port.bound[1]),
-            mailbox=Features.MAILBOX
-            | Features.HANDOVER
-            | (Features.ON_DISK if settings.folder else Features.NONE),
+        dht_machine = _make_dht_machine(settings, saved, verifier, mux)
+        dht = DhtDriver(
+            dht_machine, mux, settings.seeds, dht_persistence, tasks, environment, reachability_timer
         )
-        dht = DhtDriver(machine, port, settings.seeds, archive, tasks, environment, reachability_timer)
         stack.callback(dht.close)
-        clock = Clock(dht, store, environment, unchecked_since)
-        stack.callback(clock.warn_if_wrong)
-        net = NetStack(
-            port,
-            StunDispatcher(port, environment.random, is_hub=listener is not None),
-            dht,
-            quic,
-            environment,
-        )
-        traversal = _start_traversal(settings, net, listener, tasks, reachability_timer)
-        dialler = Dialler(net, traversal.manager, tasks)
-        pools = Pools(*(Pool(quic, dht, dialler, authority, tasks, environment) for _ in Pools._fields))
-        delivery_network = DeliveryNetwork(dht, dialler, pools.letters, authority)
-        stream_router = StreamRouter(past.node.aid, quic, dht, authority, tasks, environment)
-        key_manager = KeyManager(settings.folder, store, authority, dht, quic, pools, environment, clock)
-        keeper = MailboxServer(store, dht, authority, clock, on_disk=settings.folder is not None)
-        stream_router.handlers[past.node.aid][mailbox.MAGIC] = keeper.serve
-        handover = MailHandover(keeper, past.node.aid, store, dht, pools.letters, clock)
-        await keeper.load()
 
-        tasks.start(archive.keep_saving)
+        # 4. Make the clock, which the DHT's peers confirm or dispute.
+        clock = Clock(dht, store, environment, unchecked_since)
+        stack.callback(clock.warn_if_wrong)  # a short run may end before the delayed warning
+
+        # 5. Make what reaches peers, and what takes their streams.
+        stun = StunDispatcher(mux, environment.random, is_hub=hub_listener is not None)
+        net = NetStack(mux, stun, dht, quic, environment)
+        traversal = _start_traversal(settings, net, hub_listener, tasks, reachability_timer)
+        dialler = Dialler(net, traversal.manager, tasks)
+        make_pool = partial(Pool, quic, dht, dialler, verifier, tasks, environment)
+        pools = Pools(calls=make_pool(), letters=make_pool(), rooms=make_pool(), objects=make_pool())
+        delivery_network = DeliveryNetwork(dht, dialler, pools.letters, verifier)
+        stream_router = StreamRouter(aid, quic, dht, verifier, tasks, environment)
+
+        # 6. Make what keeps our own agents' keys, and what holds other agents' mail.
+        key_manager = KeyManager(
+            folder=settings.folder,
+            store=store,
+            verifier=verifier,
+            dht=dht,
+            quic=quic,
+            pools=pools,
+            environment=environment,
+            clock=clock,
+        )
+        mailbox_server = MailboxServer(store, dht, verifier, clock, on_disk=settings.folder is not None)
+        stream_router.handlers[aid][mailbox.MAGIC] = mailbox_server.serve
+        handover = MailHandover(mailbox_server, aid, store, dht, pools.letters, clock)
+        await mailbox_server.load()
+
+        # 7. Start the background tasks, begin to read the port, and join the network.
+        tasks.start(dht_persistence.keep_saving)
         tasks.start(clock.keep_checking)
         tasks.start(clock.keep_warning)
         tasks.start(key_manager.redater.keep_redating)
-        tasks.start(keeper.keep_sweeping)
+        tasks.start(mailbox_server.keep_sweeping)
         tasks.start(handover.keep_copying, environment.random.uniform)
         tasks.start(quic.keep_time)
         tasks.start(quic.keep_flushing)
-        tasks.start(
-            port.keep_receiving,
-            DatagramHandlers(quic.flush, dht.handle_datagrams, net.stun.handle_datagram),
+        handlers = DatagramHandlers(quic=quic.flush, dht=dht.handle_datagrams, stun=stun.handle_datagram)
+        tasks.start(mux.keep_receiving, handlers)
+        dht.start(saved.node, list(saved.network.peers))
+
+        del saved  # or the records that it lists would stay in memory after they expire
+        yield NodeServices(
+            aid=aid,
+            folder=settings.folder,
+            bound=mux.bound,
+            environment=environment,
+            tasks=tasks,
+            store=store,
+            verifier=verifier,
+            dht=dht,
+            quic=quic,
+            dialler=dialler,
+            pools=pools,
+            delivery_network=delivery_network,
+            stream_router=stream_router,
+            key_manager=key_manager,
+            traversal=traversal,
+            clock=clock,
+            handover=handover,
         )
-        dht.start(past.node, list(past.network.peers))
-        aid = past.node.aid
-        del past  # or the records that it lists would stay in memory after they expire
-        parts = (
-            store,
-            authority,
-            dht,
-            quic,
-            pools,
-            delivery_network,
-            stream_router,
-            key_manager,
-            traversal,
-            clock,
-            handover,
-        )
-        yield NodeServices(aid, settings.folder, port.bound, environment, tasks, *parts)
 
 
-async def _load_state(settings: Settings, store: Store) -> tuple[node_state_sql.NodeState, float | None]:
+async def _load_state(settings: NodeSettings, store: Store) -> tuple[node_state_sql.NodeState, float | None]:
     """Read the node's state, and the earliest time that it stored under an unconfirmed clock."""
-    fresh_seed = settings.environment.random.randbytes(32)
+    fresh_seed = settings.environment.random.randbytes(32)  # for the node's own key, if it has none yet
     wall = settings.environment.wall()
     key_id = settings.network_key.id if settings.network_key else b""
 
     def load(db: Connection) -> tuple[node_state_sql.NodeState, float | None]:
         state = node_state_sql.load(db, fresh_seed, settings.seeds.given, key_id, wall)
-        return state, clock_sql.unchecked_since(db)
+        return state, load_unchecked_since(db)
 
     with opening.decoding(settings.folder, schema.NODE):
         return await store.run(load)
@@ -208,37 +228,69 @@ async def _load_state(settings: Settings, store: Store) -> tuple[node_state_sql.
 
 @asynccontextmanager
 async def _open_port(
-    settings: Settings, store: Store, last_port: int, reachability_timer: WakeTimer
+    settings: NodeSettings, store: Store, last_port: int, reachability_timer: WakeTimer
 ) -> AsyncIterator[tuple[DatagramMux, Listener[ByteStream] | None]]:
-    """The port with its relay running, and the listener of the node's hub."""
-    transport, environment = settings.transport, settings.environment
+    """Open the port and start its relay. Give the port's mux, and the TCP listener if the node is a hub."""
+    transport = settings.transport
+    environment = settings.environment
     async with AsyncExitStack() as stack:
         listening = listen(transport, settings.listen, last_port, hub=bool(settings.serve_hub))
-        bound, listener = await stack.enter_async_context(listening)
-        if bound[1] != last_port:
-            await store.run(partial(node_state_sql.save_port, port=bound[1]))
+        bound, hub_listener = await stack.enter_async_context(listening)
+        _, port = bound
+        if port != last_port:
+            await store.run(partial(node_state_sql.save_port, port=port))
         cipher = NetworkCipher(settings.network_key, environment.random) if settings.network_key else None
-        port = DatagramMux(
-            transport,
-            bound,
-            TurnClient(settings.turn, transport, environment, reachability_timer),
-            cipher,
-            environment,
-            reachability_timer,
-        )
-        # The relay outlasts the other tasks, to carry the connections' last datagrams.
-        (await stack.enter_async_context(open_tasks())).start(port.relay.keep_allocated)
-        stack.push_async_callback(port.relay.flush)
-        yield port, listener
+        relay = TurnClient(settings.turn, transport, environment, reachability_timer)
+        mux = DatagramMux(transport, bound, relay, cipher, environment, reachability_timer)
+        # The relay's task outlasts the others, to carry the connections' last datagrams.
+        relay_tasks = await stack.enter_async_context(open_tasks())
+        relay_tasks.start(relay.keep_allocated)
+        stack.push_async_callback(relay.flush)
+        yield mux, hub_listener
+
+
+def _make_quic_machine(
+    saved: node_state_sql.NodeState, verifier: DelegationVerifier, mux: DatagramMux
+) -> QuicEndpoint:
+    def carries_large(address: Address) -> bool:
+        return address == SAME_NODE or mux.transport.carries_large(address)
+
+    _, port = mux.bound
+    return QuicEndpoint(
+        saved.node,
+        authority=verifier,
+        carries_large=carries_large,
+        port=port,
+        overhead_bytes=OVERHEAD_BYTES if mux.cipher else 0,
+    )
+
+
+def _make_dht_machine(
+    settings: NodeSettings, saved: node_state_sql.NodeState, verifier: DelegationVerifier, mux: DatagramMux
+) -> NodeDht:
+    features = Features.MAILBOX | Features.HANDOVER
+    if settings.folder:
+        features |= Features.ON_DISK
+    _, port = mux.bound
+    return NodeDht(
+        saved.node,
+        settings.environment.random,
+        settings.environment.now(),
+        authority=verifier,
+        announce=settings.announce,
+        holdings=saved.holdings,
+        former=saved.former(port),
+        mailbox=features,
+    )
 
 
 def _start_traversal(
-    settings: Settings,
+    settings: NodeSettings,
     net: NetStack,
-    listener: Listener[ByteStream] | None,
+    hub_listener: Listener[ByteStream] | None,
     tasks: BackgroundTasks,
     reachability_timer: WakeTimer,
-) -> Traversal:
+) -> TraversalServices:
     manager = TraversalManager(net, settings.hubs, tasks)
     hub_client = HubClient(net, manager.handle_incoming, tasks, reachability_timer)
     monitor = ReachabilityMonitor(net, manager, hub_client, settings.seeds, settings.hubs, reachability_timer)
@@ -246,12 +298,13 @@ def _start_traversal(
     tasks.start(monitor.keep_following_network)
     if settings.port_mapping:
         tasks.start(monitor.keep_port_mapped)
-    if listener:
+    if hub_listener:
         tls = None if isinstance(settings.serve_hub, bool) else settings.serve_hub
-        tasks.start(HubServer(net.environment, tls, net.port.cipher).serve, listener)
-    return Traversal(net.port.relay, manager, hub_client, monitor)
+        tasks.start(HubServer(net.environment, tls, net.port.cipher).serve, hub_listener)
+    return TraversalServices(relay=net.port.relay, manager=manager, hub_client=hub_client, monitor=monitor)
 
 
-async def _save_last(archive: DhtPersistence) -> None:
-    with anyio.CancelScope(shield=True), suppress(NodeClosed):  # in a forked child, or after Ctrl-C
-        await archive.save()
+async def _save_at_close(dht_persistence: DhtPersistence) -> None:
+    # The store has closed already in a forked child, or after Ctrl-C.
+    with anyio.CancelScope(shield=True), suppress(NodeClosed):
+        await dht_persistence.save()

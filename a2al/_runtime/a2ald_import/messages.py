@@ -13,12 +13,9 @@ from sqlite3 import Connection
 import anyio.lowlevel
 from attrs import evolve, frozen
 
-from a2al._base.concurrency import run_shielded
 from a2al._runtime import events
 from a2al._runtime.a2ald_import.files import AgentFiles, SavedContact, SavedLine, SavedNote, Tally
-from a2al._runtime.agent import Agent
 from a2al._runtime.agent_store import Transaction
-from a2al._runtime.keys import keys_sql
 from a2al._runtime.keys.identity import Identity
 from a2al._runtime.messages import history_sql, inbound, transactions
 from a2al._runtime.messages.history_sql import SentLetter
@@ -26,13 +23,12 @@ from a2al._runtime.messages.inbound import Arrival, WireForm
 from a2al._runtime.messages.transactions import MessageTransaction
 from a2al._runtime.node import Node
 from a2al._runtime.objects import objects_sql
-from a2al._runtime.registry import _Saved
 from a2al._runtime.rooms import rooms_sql
 from a2al._runtime.service.access import save_policy
 from a2al.core.access import Policy
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID
-from a2al.core.identity.delegation import Delegation, read_proof
+from a2al.core.identity.delegation import Delegation
 from a2al.core.identity.keys import SigningKey
 from a2al.core.messages import envelopes, notes
 from a2al.core.messages.contacts import WAITING_MAX_S, ContactState, Transition
@@ -82,11 +78,11 @@ async def import_agent(node: Node, folder: Path, identity: Identity, policy: Pol
         chats = await worker.run(files.chats)
         saved_notes = await worker.run(files.notes)
     keys = [identity.signer.key]
-    if existing := _find_agent(node, identity.aid):
+    if existing := node._registry.find(identity.aid):
         keys += existing._services.agent_context.keys
     opened = await _open_notes(node, identity.aid, keys, saved_notes, unreadable)
-    async with node._services.key_manager.turns.take():
-        existing = _find_agent(node, identity.aid)  # it may have come or gone meanwhile
+    async with node._services.key_manager.lock.take():
+        existing = node._registry.find(identity.aid)  # it may have come or gone meanwhile
         work = partial(_add_messages, _SavedMessages(contacts, chats, opened), is_new=existing is None)
         if existing:
             tally = await existing._services.messaging.store.run(work)
@@ -97,38 +93,23 @@ async def import_agent(node: Node, folder: Path, identity: Identity, policy: Pol
     return existing is None, unreadable + tally
 
 
-def _find_agent(node: Node, aid: AID) -> Agent | None:
-    return next((agent for agent in node._registry.agents.values() if agent.aid == aid), None)
-
-
 async def _add_agent(
     node: Node, identity: Identity, policy: Policy, work: Callable[[MessageTransaction], Tally]
 ) -> Tally:
-    """Commit a new agent together with the work, and then start it, as if an earlier run had left it."""
-    services = node._services
-    signer = identity.signer
-    name = str(signer.aid)
-    reading = services.clock.read()
-    saved = _Saved()
+    """Add an agent that is named by its AID, in one commit with its rules and the work."""
+    aid = identity.aid
+    random = node._services.environment.random
+    reading = node._services.clock.read()
 
-    def save(db: Connection) -> Tally:
-        nonlocal saved
-        keys_sql.add(db, name, signer)
-        save_policy(db, signer.aid, Policy(), policy)
+    def write_data(db: Connection) -> Tally:
+        save_policy(db, aid, Policy(), policy)
         # The agent has no store yet, and no running part to tell of the commit.
-        tx = MessageTransaction(Transaction(db, signer.aid, reading, services.environment.random))
+        tx = MessageTransaction(Transaction(db, aid, reading, random))
         tally = work(tx)
         events.add(db, tx.agent, tx.events, tx.wall)
-        saved = _Saved.load(db, signer.aid)
         return tally
 
-    def start() -> None:
-        node._registry._move_in(name, signer, saved)
-
-    if name in node._registry.agents:
-        raise ValueError(f"Another agent of this node is named {name}. Remove that one first.")
-    services.key_manager._check_usable(read_proof(signer.proof))
-    return await run_shielded(partial(services.store.run, save, start))
+    return await node._registry.add_with_data(str(aid), identity.signer, write_data)
 
 
 async def _open_notes(
@@ -140,7 +121,7 @@ async def _open_notes(
         await anyio.lowlevel.checkpoint()  # a wallet's proof takes milliseconds
         sent_at = min(saved.record.timestamp, node._services.environment.wall())
         try:
-            sender = notes.verify(saved.record, node._services.authority, sent_at)
+            sender = notes.verify(saved.record, node._services.verifier, sent_at)
             content = notes.open_note(saved.record, aid, keys)
             if not content.is_plain:
                 raise Malformed("the note is not in a2ald's form")

@@ -12,14 +12,18 @@ from pathlib import Path, PureWindowsPath
 import anyio
 from attrs import Factory, define
 
-from a2al import AID, Agent, Node, Room, TooLarge
 from a2al._runtime.a2ald_import.files import AgentFiles, SavedObject, SavedRoom, Tally
+from a2al._runtime.agent import Agent
 from a2al._runtime.agent_store import Transaction
+from a2al._runtime.node import Node
 from a2al._runtime.objects import disk, objects_sql
 from a2al._runtime.objects.objects_admin import find_local
 from a2al._runtime.rooms import rooms_sql
 from a2al._runtime.rooms.manager import OpenRoom
+from a2al._runtime.rooms.room import Room
 from a2al._runtime.rooms.rooms_admin import suggest_members
+from a2al.core.errors import TooLarge
+from a2al.core.identity.aid import AID
 from a2al.core.objects.refs import Attachment
 from a2al.core.rooms.entries import AuthorKey
 from a2al.core.rooms.scheduling import KEY_LOOKUPS_AT_ONCE_MAX
