@@ -20,7 +20,8 @@ In this list, a module imports only those below it. An import contract in `pypro
     directory/                  listings, profiles and custom records in the DHT
     mailbox/                    the mail that this node holds for other agents
     keys/                       identities, their files, and rotation
-    agent_store, events         transactions on one agent's data, and the events that they store
+    agent_store                 transactions on one agent's data
+    events                      the events that those store
     context                     who an agent is, and whether it may act now
     clock                       the wall clock, and how far peers confirm it
 

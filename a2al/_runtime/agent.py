@@ -12,8 +12,8 @@ import anyio.lowlevel
 from a2al._base import arguments
 from a2al._base.concurrency import BackgroundTasks
 from a2al._runtime.agent_services import AgentServices
+from a2al._runtime.agent_store import EventIterator
 from a2al._runtime.directory.api import Records
-from a2al._runtime.events import EventIterator
 from a2al._runtime.keys.identity import Identity, MasterKey, check_lifetime
 from a2al._runtime.keys.manager import KeyManager
 from a2al._runtime.messages.contacts import Contacts
