@@ -220,7 +220,7 @@ def _save_unchecked_since(db: Connection, since: float) -> None:
 
 
 def _redate_stored_times(db: Connection, since: float | None, wall: float) -> None:
-    """Mark the clock as confirmed, and restart the lifetime of all that is dated from `since` on, or ahead."""
+    """Mark the clock as confirmed, and restart the lifetime of what is dated from `since` on, or ahead."""
     db.execute("UPDATE node SET unchecked_since = NULL")
     if since is None:
         return

@@ -117,7 +117,7 @@ class Identity:
 
     @property
     def issued_at(self) -> int:
-        """The proof's date, in Unix seconds. Of two identities for one AID, the later supersedes the other."""
+        """The proof's date, in Unix seconds. For one AID, a later identity supersedes an earlier."""
         return read_proof(self._signer.proof).issued_at
 
     @property
@@ -325,7 +325,7 @@ def check_lifetime(lifetime: float | None) -> None:
 def _new_delegation(
     aid: AID, lifetime: float | None, replacing: Identity | None
 ) -> tuple[SigningKey, Delegation]:
-    """Make a new operational key, and the delegation to it that the AID's master key has yet to sign."""
+    """Make a new operational key, and the delegation to it that the master key has yet to sign."""
     check_lifetime(lifetime)
     arguments.instance(replacing, "replacing", Identity, None)
     if lifetime is None:
