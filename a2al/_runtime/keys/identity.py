@@ -309,8 +309,8 @@ class WalletRequest:
             verify_proof(proof)
         except InvalidIdentity as error:
             raise InvalidIdentity(
-                f"This is not {self._delegation.aid}'s signature of this message. Check the wallet's account, "
-                "and that the message kept its line breaks, the last one too."
+                f"This is not {self._delegation.aid}'s signature of this message. Check the wallet's "
+                "account, and that the message kept its line breaks, the last one too."
             ) from error
         return Identity(Signer(self._delegation.aid, self._key, proof))
 
