@@ -1,4 +1,17 @@
-"""Whole nodes on an in-memory network, in real time or in virtual time; and checking a transport."""
+"""Tools for tests: whole nodes on an in-memory network, virtual time, and a check for custom transports.
+
+`Network` makes nodes that reach only each other, `run` calls a function with one in virtual time, and
+`check_transport` tests a transport of your own. `python -m a2al.testing` runs the library's simulator.
+"""
+
+# Start reading at `_network`. The other modules are:
+#
+#   _topology      computers, NAT routers and links, and the way that a datagram takes through them
+#   _transport     a node's UDP and TCP on that topology
+#   _turn          a TURN server on it
+#   _virtual_time  `run`, and the event loops under it
+#   _conformance   `check_transport`
+#   __main__       the simulator's command, whose scenarios are in `_simulator`
 
 from a2al.core.public_names import set_public_module
 from a2al.testing._conformance import check_transport

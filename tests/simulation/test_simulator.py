@@ -19,7 +19,7 @@ from a2al.core.dht.handover import Handover
 from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.nat.calls import IncomingCalls
 from a2al.testing import __main__ as command
-from a2al.testing._simulator.world import simulate
+from a2al.testing.__main__ import simulate
 
 SEEDS_TRIED_MAX = 20
 ACKNOWLEDGE_ALL = (

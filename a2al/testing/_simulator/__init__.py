@@ -1,1 +1,15 @@
-"""Whole nodes through a storm of faults, in virtual time. The seed picks everything."""
+"""The simulator, which runs whole nodes through random faults in virtual time and checks their guarantees.
+
+One random seed picks everything, so a failure can be replayed. Start with `simulate` in
+`a2al.testing.__main__`, which runs one of the two scenarios.
+
+- `members`: the scenario in which a few agents work together while faults are injected.
+- `sleepers`: the scenario in which notes wait for offline agents while every holder is replaced.
+- `participant`: one agent with its node, clock and disk, which can be stopped, crashed and restarted.
+- `workload`: what the agents do, all through the public API.
+- `faults`: the faults that are injected.
+- `checks`: the history of what was sent and seen, and the invariants.
+
+Tests name seeds that are known to reach rare branches and to catch planted bugs. A change in the order of
+random draws gives every seed another run, and those tests then have to search for longer.
+"""

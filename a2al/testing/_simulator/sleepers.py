@@ -1,4 +1,8 @@
-"""The scenario of the sleepers: notes are left for agents that are away, and each holder is replaced."""
+"""The `sleepers` scenario: notes are left for agents that are offline, and every holder is then replaced.
+
+A sleeper is such a recipient. By the time it starts, no node that was given a note is left, so the note
+arrives only if the holders have handed it on.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,29 +12,78 @@ from pathlib import Path
 from random import Random
 
 import anyio
+from attrs import Factory, define
 
-from a2al import Agent
+from a2al import Agent, Node
 from a2al._base.concurrency import BackgroundTasks, open_tasks
 from a2al.testing._network import Network
-from a2al.testing._routers import Nat
-from a2al.testing._simulator import quotas
-from a2al.testing._simulator.holders import Holder, Holders
-from a2al.testing._simulator.host import CLOCK_ERRORS_S, Host, wrong_offset_s
-from a2al.testing._simulator.ledger import Ledger
-from a2al.testing._simulator.mail import Mail
-from a2al.testing._simulator.monitor import Monitor
+from a2al.testing._simulator.checks import History, Monitor
+from a2al.testing._simulator.faults import small_inboxes, small_mailboxes
+from a2al.testing._simulator.participant import CLOCK_ERRORS_S, Participant, wrong_offset_s
+from a2al.testing._simulator.workload import LARGE_MESSAGE_BYTES, MailWorkload
+from a2al.testing._topology import Nat
 
 FAULTS = ("kills", "wrong clocks", "narrow links", "loss", "full inboxes", "full holders", "full disks")
 NATS: tuple[Nat, ...] = ("none", "full-cone", "port-restricted")
 HOLDERS = 5
-SMALL_SIZES = (20, 700, 2500)  # of notes that holders always have room for, so their sender never comes back
-ANY_SIZES = (20, 700, 15_000)
+SMALL_SIZES = (20, 700, 2500)  # of notes that holders always have space for, so their sender never comes back
+ANY_SIZES = (20, 700, LARGE_MESSAGE_BYTES)
+CHECK_INTERVAL_S = 10.0
 SETTLE_S = 30.0  # between two changes among the holders
 REPAIR_S = 300.0  # that holders are given to notice that one of them was killed
 
 
-class Sleepers:
-    """Each seed uses some of the faults. In all, no node that was given a note is left to hand it over."""
+@define(eq=False)
+class HolderNode:
+    """A public node with no agent, which only keeps records and mail for others."""
+
+    node: Node
+    opened: anyio.Event = Factory(anyio.Event)
+    closing: anyio.Event = Factory(anyio.Event)
+    closed: anyio.Event = Factory(anyio.Event)
+    scope: anyio.CancelScope = Factory(anyio.CancelScope)
+
+    async def run(self) -> None:
+        with self.scope:
+            async with self.node:
+                self.opened.set()
+                await self.closing.wait()
+        self.closed.set()
+
+
+class HolderSet:
+    """The holders that are running, oldest first. Each has a new computer, and half have no data folder."""
+
+    def __init__(self, network: Network, folder: Path, random: Random, tasks: BackgroundTasks) -> None:
+        self.running: list[HolderNode] = []
+        self._network = network
+        self._folder = folder
+        self._random = random
+        self._tasks = tasks
+        self._added = 0
+
+    async def add(self) -> HolderNode:
+        """Start a new holder, and wait until it is open."""
+        self._added += 1
+        folder = self._folder / f"holder{self._added}" if self._random.random() < 0.5 else None
+        holder = HolderNode(self._network.node(folder))
+        self._tasks.start(holder.run)
+        await holder.opened.wait()
+        self.running.append(holder)
+        return holder
+
+    async def remove(self, holder: HolderNode, *, kill: bool) -> None:
+        """Close or kill a holder, and wait until it has gone."""
+        self.running.remove(holder)
+        if kill:
+            self._network.kill(holder.node)
+            holder.scope.cancel()
+        holder.closing.set()
+        await holder.closed.wait()
+
+
+class SleepersScenario:
+    """One run of `sleepers`, with two sleepers, three senders and some of the `FAULTS`."""
 
     def __init__(self, network: Network, folder: Path, random: Random, monitor: Monitor) -> None:
         self._faults = random.sample(FAULTS, random.randint(2, 5))
@@ -38,155 +91,170 @@ class Sleepers:
         self._folder = folder
         self._random = random
         self._monitor = monitor
-        self._ledger = Ledger(random)
-        self._counts = self._ledger.counts
-        self._mail = Mail(self._ledger, random)
-        self._hosts: list[Host] = []
-        self._returning: list[Host] = []  # senders that went with notes still queued
+        self._history = History(random)
+        self._counts = self._history.counts
+        self._mail = MailWorkload(self._history, random)
+        self._participants: list[Participant] = []
+        self._returning: list[Participant] = []  # senders that went offline with notes still queued
 
     async def run(self) -> Counter[str]:
+        """Run the scenario, and return counts of what happened."""
         self._network.delay_s = self._random.choice([0.001, 0.02, 0.1])
         self._network.loss = 0.02 if "loss" in self._faults else 0
         with ExitStack() as stack:
             if "full inboxes" in self._faults:
-                stack.enter_context(quotas.small_inboxes(self._counts))
+                stack.enter_context(small_inboxes(self._counts))
             if "full holders" in self._faults:
-                stack.enter_context(quotas.small_mailboxes())
+                stack.enter_context(small_mailboxes())
             async with open_tasks() as tasks:
-                await self._play(tasks)
+                await self._run_steps(tasks)
         return self._counts
 
-    async def _play(self, tasks: BackgroundTasks) -> None:
-        tasks.start(self._monitor.keep_checking, self._hosts, 10)
-        holders = Holders(self._network, self._folder, self._random, tasks)
+    async def _run_steps(self, tasks: BackgroundTasks) -> None:
+        tasks.start(self._monitor.keep_checking, self._participants, CHECK_INTERVAL_S)
+        holders = HolderSet(self._network, self._folder, self._random, tasks)
         for _ in range(HOLDERS):
             await holders.add()
-        sleepers = [await self._make_sleeper(tasks) for _ in range(2)]
+        first_sleeper = await self._make_sleeper(tasks)
+        second_sleeper = await self._make_sleeper(tasks)
         async with anyio.create_task_group() as group:
-            group.start_soon(self._write_and_go, tasks, sleepers[0], ANY_SIZES)
-            group.start_soon(self._write_and_go, tasks, sleepers[1], SMALL_SIZES)
+            group.start_soon(self._run_sender, tasks, first_sleeper, ANY_SIZES)
+            group.start_soon(self._run_sender, tasks, second_sleeper, SMALL_SIZES)
 
-        first_holders = self._random.sample(holders.running, HOLDERS)
-        for holder in first_holders:
-            await self._replace(holders, holder)
+        for holder in self._random.sample(holders.running, HOLDERS):
+            await self._replace_holder(holders, holder)
             if self._random.random() < 0.15:
-                await self._look_in(sleepers[0])
-        await self._write_and_go(tasks, sleepers[1], ANY_SIZES)  # which needs the sleeper's record
+                await self._wake_briefly(first_sleeper)
+        # A new sender needs the sleeper's record, so that must have been handed on too.
+        await self._run_sender(tasks, second_sleeper, ANY_SIZES)
 
+        waking = [first_sleeper, second_sleeper, *self._returning]
         async with anyio.create_task_group() as group:
-            for host in [*sleepers, *self._returning]:
-                group.start_soon(self._wake, host)
+            for participant in waking:
+                group.start_soon(self._wake, participant)
         self._network.loss = 0
-        await self._monitor.demand(partial(self._mail.undelivered, [*sleepers, *self._returning]))
+        await self._monitor.wait_until_clear(partial(self._mail.find_undelivered, waking))
         self._monitor.check_logs()
 
-    async def _make_sleeper(self, tasks: BackgroundTasks) -> Host:
-        host = await self._make_host(tasks)
-        if host.has_had_wrong_clock:
+    async def _make_sleeper(self, tasks: BackgroundTasks) -> Participant:
+        """Start a new agent, give its node the time to publish it, and take it offline."""
+        sleeper = await self._add_participant(tasks)
+        if sleeper.has_had_wrong_clock:
             await anyio.sleep(20)
-            host.set_clock(0)
+            sleeper.set_clock(0)
             await anyio.sleep(90)  # for the node to notice, and to publish the agent
         await anyio.sleep(10)
-        self._send_away(host)
-        return host
+        self._take_offline(sleeper)
+        return sleeper
 
-    async def _write_and_go(self, tasks: BackgroundTasks, sleeper: Host, sizes: Sequence[int]) -> None:
-        host = await self._make_host(tasks)
-        agent = await host.up()
-        self._narrow_sometimes(host)
-        if self._strikes("full disks", "senders with a full disk"):
-            host.disk.failure_rate = 0.5
+    async def _run_sender(self, tasks: BackgroundTasks, sleeper: Participant, sizes: Sequence[int]) -> None:
+        """Start a new agent, which sends a sleeper some notes and goes offline once holders have them."""
+        sender = await self._add_participant(tasks)
+        agent = await sender.wait_for_agent()
+        self._maybe_narrow_link(sender)
+        if self._draw_fault("full disks", "senders with a full disk"):
+            sender.disk.failure_rate = 0.5
         for _ in range(self._random.randint(2, 6)):
-            with host.allowing_refusals():
+            with sender.ignoring_expected_errors():
                 await self._mail.send_note(agent, sleeper.aid, self._random.choice(sizes))
-            if self._strikes("wrong clocks", "clocks stepped while sending", 0.1):
-                host.set_clock(wrong_offset_s(self._random))
-        host.disk.failure_rate = 0
+            if self._draw_fault("wrong clocks", "clocks stepped while sending", chance=0.1):
+                sender.set_clock(wrong_offset_s(self._random))
+        sender.disk.failure_rate = 0
 
         with anyio.move_on_after(60):
-            await self._monitor.demand(partial(self._unstored, agent))
-        if await self._unstored(agent):  # or else it goes with its clock still wrong
-            host.set_clock(0)
-            await self._monitor.demand(
-                partial(self._unstored, agent, first_only="full holders" in self._faults)
-            )
+            await self._monitor.wait_until_clear(partial(self._find_unstored, agent))
+        if await self._find_unstored(agent):  # or else it goes offline with its clock still wrong
+            sender.set_clock(0)
+            first_only = "full holders" in self._faults  # which may refuse the rest
+            await self._monitor.wait_until_clear(partial(self._find_unstored, agent, first_only=first_only))
         await anyio.sleep(SETTLE_S)
-        if await self._unstored(agent):
+        if await self._find_unstored(agent):
             self._counts["senders with notes that holders refused"] += 1
-            self._returning.append(host)
+            self._returning.append(sender)
         else:
             self._counts["senders gone for good"] += 1
-        self._send_away(host)
+        self._take_offline(sender)
 
-    async def _unstored(self, agent: Agent, *, first_only: bool = False) -> str | None:
-        deeds = {deed.id: deed for deed in self._ledger.messages()}
-        for delivery in (await agent.outbox())[: 1 if first_only else None]:
+    async def _find_unstored(self, agent: Agent, *, first_only: bool = False) -> str | None:
+        """Describe a note in the agent's outbox that no holder has yet."""
+        notes = {note.id: note for note in self._history.messages()}
+        deliveries = await agent.outbox()
+        if first_only:
+            deliveries = deliveries[:1]
+        for delivery in deliveries:
             if await delivery.status() == "queued":
-                return f"{deeds.get(delivery.id, 'a note')} has not been stored for its sleeping recipient"
+                return f"{notes.get(delivery.id, 'a note')} has not been stored for its sleeping recipient"
         return None
 
-    async def _replace(self, holders: Holders, old: Holder) -> None:
+    async def _replace_holder(self, holders: HolderSet, old: HolderNode) -> None:
         new = await holders.add()
-        if self._strikes("narrow links", "narrow links", 0.2):
+        if self._draw_fault("narrow links", "narrow links", chance=0.2):
             self._network.shape(new.node, up_kbit_s=256, down_kbit_s=256)
         await anyio.sleep(SETTLE_S)
-        is_killed = self._strikes("kills", "holders killed")
-        self._counts["holders closed"] += not is_killed
-        await holders.remove(old, kill=is_killed)
-        await anyio.sleep(REPAIR_S if is_killed else SETTLE_S)
-        if self._strikes("wrong clocks", "holders with a wrong clock", 0.3):
+        if self._draw_fault("kills", "holders killed"):
+            await holders.remove(old, kill=True)
+            await anyio.sleep(REPAIR_S)
+        else:
+            self._counts["holders closed"] += 1
+            await holders.remove(old, kill=False)
+            await anyio.sleep(SETTLE_S)
+        if self._draw_fault("wrong clocks", "holders with a wrong clock", chance=0.3):
             node = self._random.choice(holders.running).node
             self._network.set_clock(node, wrong_offset_s(self._random))
             await anyio.sleep(2 * SETTLE_S)
             self._network.set_clock(node, 0)
             await anyio.sleep(SETTLE_S)
 
-    async def _look_in(self, sleeper: Host) -> None:
-        """What it collects now must not come again, though holders may be handing it on meanwhile."""
+    async def _wake_briefly(self, sleeper: Participant) -> None:
+        """Start a sleeper for a moment. What it collects must not come again, though holders hand it on."""
         self._counts["brief wakings"] += 1
         await sleeper.start_again()
         await anyio.sleep(self._random.choice([0.5, 2, 20]))
-        self._send_away(sleeper)
+        self._take_offline(sleeper)
 
-    async def _wake(self, host: Host) -> None:
-        has_wrong_clock = self._strikes("wrong clocks", "wakings with a wrong clock", 0.8)
-        # By the first the latest sender's key is from the future, and by the second all mail is too old.
-        offset_s = self._random.choice([-CLOCK_ERRORS_S[0], CLOCK_ERRORS_S[-1], wrong_offset_s(self._random)])
-        host.set_clock(offset_s if has_wrong_clock else 0)
-        self._narrow_sometimes(host)
+    async def _wake(self, participant: Participant) -> None:
+        """Start a participant for the rest of the run."""
+        has_wrong_clock = self._draw_fault("wrong clocks", "wakings with a wrong clock", chance=0.8)
+        a_little_slow = -min(CLOCK_ERRORS_S)  # so the latest sender's key seems to be from the future
+        very_fast = max(CLOCK_ERRORS_S)  # so all mail seems too old
+        offset_s = self._random.choice([a_little_slow, very_fast, wrong_offset_s(self._random)])
+        participant.set_clock(offset_s if has_wrong_clock else 0)
+        self._maybe_narrow_link(participant)
         if "full inboxes" in self._faults:
-            host.busy_until = anyio.current_time() + 60
-        await host.start_again()
+            participant.busy_until = anyio.current_time() + 60
+        await participant.start_again()
         await anyio.sleep(20)
-        host.set_clock(0)
+        participant.set_clock(0)
 
-    async def _make_host(self, tasks: BackgroundTasks) -> Host:
-        folder = self._folder / str(len(self._hosts))
-        host = Host(self._network, folder, self._random.choice(NATS), self._random, turn=False)
-        self._hosts.append(host)
-        if self._strikes("wrong clocks", "agents made under a wrong clock", 0.3):
-            host.set_clock(wrong_offset_s(self._random))
-        tasks.start(host.keep_running, self._live)
-        await host.up()
-        return host
+    async def _add_participant(self, tasks: BackgroundTasks) -> Participant:
+        folder = self._folder / str(len(self._participants))
+        participant = Participant(self._network, folder, self._random.choice(NATS), self._random, turn=False)
+        self._participants.append(participant)
+        if self._draw_fault("wrong clocks", "agents made under a wrong clock", chance=0.3):
+            participant.set_clock(wrong_offset_s(self._random))
+        tasks.start(participant.keep_running, self._run_agent)
+        await participant.wait_for_agent()
+        return participant
 
-    async def _live(self, host: Host, agent: Agent) -> None:
+    async def _run_agent(self, participant: Participant, agent: Agent) -> None:
         await self._mail.check_disk(agent)
         async with open_tasks() as tasks:
-            tasks.start(self._mail.keep_listening, agent)
-            await self._mail.keep_taking(host, agent)
+            tasks.start(self._mail.keep_watching_deliveries, agent)
+            await self._mail.keep_receiving(participant, agent)
 
-    def _send_away(self, host: Host) -> None:
-        if self._strikes("kills", "crashes"):
-            host.crash()
+    def _take_offline(self, participant: Participant) -> None:
+        if self._draw_fault("kills", "crashes"):
+            participant.crash()
         else:
-            host.stop()
+            participant.stop()
 
-    def _narrow_sometimes(self, host: Host) -> None:
-        if self._strikes("narrow links", "narrow links"):
-            self._network.shape(host.node, up_kbit_s=64, down_kbit_s=64)
+    def _maybe_narrow_link(self, participant: Participant) -> None:
+        if self._draw_fault("narrow links", "narrow links"):
+            self._network.shape(participant.node, up_kbit_s=64, down_kbit_s=64)
 
-    def _strikes(self, fault: str, counted_as: str, chance: float = 0.5) -> bool:
-        strikes = fault in self._faults and self._random.random() < chance
-        self._counts[counted_as] += strikes
-        return strikes
+    def _draw_fault(self, fault: str, counted_as: str, chance: float = 0.5) -> bool:
+        """Decide whether a fault happens this time, and count it if so. It must be one that this run uses."""
+        happens = fault in self._faults and self._random.random() < chance
+        if happens:
+            self._counts[counted_as] += 1
+        return happens
