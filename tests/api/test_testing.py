@@ -1,4 +1,4 @@
-"""`a2al.testing` itself."""
+"""Tests of `a2al.testing` itself: virtual time, and the controls of the in-memory network."""
 
 import threading
 import time
@@ -14,7 +14,9 @@ from tests.support.agents import nodes, open_agent, pair, sink
 @pytest.mark.parametrize("backend", ["trio", "asyncio"])
 def test_one_seed_gives_one_trace(backend):
     async def story(network):
-        network.trace, network.loss, network.jitter_s = [], 0.05, 0.01
+        network.trace = []
+        network.loss = 0.05
+        network.jitter_s = 0.01
         async with pair(network) as (alice, bob):
             await bob.advertise("demo.x")
             await alice.discover("demo.x")
@@ -51,7 +53,8 @@ async def test_delay_and_partitions(network):
     async with nodes(network, 3) as (one, two, three):
         alice, bob, carol = [await open_agent(node) for node in (one, two, three)]
         await alice.fetch(bob.aid, "/")
-        network.delay_s, start = 0.05, anyio.current_time()
+        network.delay_s = 0.05
+        start = anyio.current_time()
         await alice.fetch(bob.aid, "/")
         assert anyio.current_time() - start == pytest.approx(0.1, abs=0.001)
         network.partition([one, three])
@@ -68,7 +71,7 @@ async def test_the_network_also_works_in_real_time():
         assert (await alice.fetch(bob.aid, "/")).json()["caller"] == str(alice.aid)
 
 
-async def test_a_machines_clock_starts_wrong_and_is_stepped(network):
+async def test_a_computers_clock_starts_wrong_and_is_stepped(network):
     async with network.node() as right, network.node(clock_offset_s=-100) as wrong:
         true_time, wrong_time = (node._settings.environment.wall for node in (right, wrong))
         assert wrong_time() - true_time() == pytest.approx(-100)
@@ -102,9 +105,11 @@ async def test_a_narrow_link_takes_its_time_in_one_direction(network, direction)
 
 
 async def test_a_narrow_link_drops_what_overflows_its_queue_or_its_mtu(network):
-    sender, receiver = network.node(), network.transport()
+    sender = network.node()
+    receiver = network.transport()
     network.shape(sender, up_kbit_s=64, mtu=1024)
-    transport, arrived = network._transports[sender], []
+    transport = network._transports[sender]
+    arrived = []
     async with transport.open(("", 1)), receiver.open(("", 1)):
         transport.send([bytes(997)] + [bytes(996)] * 100, (receiver.local_hosts()[0], 1))
         with anyio.move_on_after(60):

@@ -1,4 +1,8 @@
-"""The simulator: fixed seeds, its command line, and that it catches real bugs."""
+"""Tests of the simulator: that fixed seeds pass and repeat, and that it catches planted bugs.
+
+A run takes seconds, so each seed here was picked as a quick one that does its job. If a change to the library
+gives that seed another run, the test goes on to further seeds, and only takes longer.
+"""
 
 import inspect
 import re
@@ -6,6 +10,8 @@ import subprocess
 import sys
 import textwrap
 from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
 
 import pytest
 
@@ -19,15 +25,16 @@ from a2al.core.dht.handover import Handover
 from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.nat.calls import IncomingCalls
 from a2al.testing import __main__ as command
-from a2al.testing.__main__ import simulate
 
 SEEDS_TRIED_MAX = 20
+STORM_S = 30
 ACKNOWLEDGE_ALL = (
     "[[LetterReceipt(x.id, LetterVerdict.TAKEN) for x in one.batch.letters] for one in arrivals], set()"
 )
 
-# These are known to reach every rare branch between them. If a change undoes that, more seeds are run.
-FIRST_SEEDS = {"members": (7, 6), "sleepers": (1, 11)}
+# Each scenario's seeds reach all its rare branches between them, and run on both event loops. The first is
+# also repeated in another process, so one of those is odd, for asyncio, and one is even, for trio.
+FIRST_SEEDS = {"members": (1, 7, 6), "sleepers": (44, 19)}
 RARE_BRANCHES = {
     "members": (
         "crashes", "failed writes", "wrong clocks", "narrow links", "refusals by a full inbox",
@@ -44,99 +51,148 @@ RARE_BRANCHES = {
 @pytest.mark.scaled
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("scenario", FIRST_SEEDS)
-def test_storms_that_reach_the_rare_branches_break_no_promise(scenario, scale):
-    first, totals = FIRST_SEEDS[scenario], Counter()
-    seeds = [*first, *(seed for seed in range(SEEDS_TRIED_MAX) if seed not in first)]
+def test_seeds_that_reach_the_rare_branches_pass_and_repeat_in_another_process(scenario, scale, tmp_path):
+    first_seeds = FIRST_SEEDS[scenario]
+    seeds = [*first_seeds, *(seed for seed in range(SEEDS_TRIED_MAX) if seed not in first_seeds)]
+    totals = Counter()
     for count, seed in enumerate(seeds, 1):
         print(f"Seed {seed}")
-        counts = simulate(seed, scenario=scenario, storm_s=30)
+        trace = [] if count == 1 else None
+        counts = command.simulate(seed, scenario=scenario, storm_s=STORM_S, trace=trace)
         assert counts["calls" if scenario == "members" else "messages"] > 0
+        if trace is not None:
+            check_trace_repeats(trace, seed, scenario, tmp_path / "trace")
         totals += counts
         unreached = [branch for branch in RARE_BRANCHES[scenario] if not totals[branch]]
-        if not unreached and count >= scale(len(first), len(seeds)):
+        if not unreached and count >= scale(len(first_seeds), len(seeds)):
             break
     assert unreached == []
 
 
-@pytest.mark.parametrize("seed", [6, 1])
-def test_one_seed_gives_one_trace_in_any_process(seed, tmp_path):
-    for name in ("first", "again"):
-        arguments = ["--seed", str(seed), "--storm", "15", "--trace", tmp_path / name]
-        subprocess.run([sys.executable, "-m", "a2al.testing", *arguments], check=True, capture_output=True)
-    first, again = ((tmp_path / name).read_text().splitlines() for name in ("first", "again"))
-    assert next((pair for pair in zip(first, again, strict=True) if pair[0] != pair[1]), None) is None
-    assert len(first) > 1000
+def check_trace_repeats(trace, seed, scenario, path):
+    """Run the command in a new process, and check that it writes this very trace."""
+    arguments = ["--seed", str(seed), "--scenario", scenario, "--storm", str(STORM_S), "--trace", path]
+    subprocess.run([sys.executable, "-m", "a2al.testing", *arguments], check=True, capture_output=True)
+    assert len(trace) > 1000
+    # Line by line, since pytest would take very long to explain a difference between the two lists.
+    for here, there in zip(trace, path.read_text(encoding="utf-8").splitlines(), strict=True):
+        assert here == there
 
 
 def plant(monkeypatch, function, old, new):
     """Change the shipped code's text, for the length of a test."""
-    source, names = textwrap.dedent(inspect.getsource(function)), {}
+    source = textwrap.dedent(inspect.getsource(function))
+    names = {}
     assert source.count(old) == 1
     exec(source.replace(old, new), function.__globals__, names)
     monkeypatch.setattr(function, "__code__", names[function.__name__].__code__)
 
 
-# Each has a seed that is known to catch it, the change, and what the simulator should say.
+class Bug(NamedTuple):
+    """A change to a function's text, a run that is known to catch it, and a pattern for the violation."""
+
+    function: Callable
+    old: str
+    new: str
+    violation: str
+    scenario: str
+    seed: int
+    storm_s: int = 20
+
+
 BUGS = {
-    "an acknowledgement before its commit": (
-        9,
-        (InboundHandlers.commit, "await job.wait()", ACKNOWLEDGE_ALL),
-        "is not on its recipient's disk|has not arrived",
+    "an acknowledgement before its commit": Bug(
+        InboundHandlers.commit,
+        old="await job.wait()",
+        new=ACKNOWLEDGE_ALL,
+        violation="is not on its recipient's disk|has not arrived",
+        scenario="members",
+        seed=64,
+        storm_s=45,
     ),
-    "a batch taken in reverse": (
-        10,
-        (inbound.receive, "in arrival.batch.letters:", "in arrival.batch.letters[::-1]:"),
-        "came after",
+    "a batch taken in reverse": Bug(
+        inbound.receive,
+        old="in arrival.batch.letters:",
+        new="in arrival.batch.letters[::-1]:",
+        violation="came after",
+        scenario="members",
+        seed=204,
     ),
-    "a proof for another key": (
-        1,
-        (DelegationVerifier.verify_signed_at, "delegation.key != key", "False"),
-        "does not name",
+    "a proof for another key": Bug(
+        DelegationVerifier.verify_signed_at,
+        old="delegation.key != key",
+        new="False",
+        violation="does not name",
+        scenario="members",
+        seed=1,
     ),
-    "an outbox forgotten at the start": (
-        42,
-        (Messaging.start, "for peer, urgent in", "return\n    for peer, urgent in"),
-        "has not arrived|has not drained",
+    "an outbox forgotten at the start": Bug(
+        Messaging.start,
+        old="for peer, urgent in",
+        new="return\n    for peer, urgent in",
+        violation="has not arrived|has not drained",
+        scenario="members",
+        seed=52,
+        storm_s=10,
     ),
-    "a place that is never given back": (
-        3,
-        (IncomingCalls.handle_answer_ended, "-= 1", "-= 0"),
-        "still has signaling sessions",
+    "a slot that is never given back": Bug(
+        IncomingCalls.handle_answer_ended,
+        old="-= 1",
+        new="-= 0",
+        violation="still has signaling sessions",
+        scenario="members",
+        seed=3,
+    ),
+    "holders that never hand mail on": Bug(
+        MailHandover._copy,
+        old="while behind :=",
+        new="return\n    while behind :=",
+        violation="was accepted and has not arrived",
+        scenario="sleepers",
+        seed=2,
+    ),
+    "holders that never hand records on": Bug(
+        Handover._check,
+        old="if contact not in copies:",
+        new="if False:",
+        violation="has not been stored",
+        scenario="sleepers",
+        seed=0,
+    ),
+    "mail released because of a wrong clock": Bug(
+        MailboxReader._take_page,
+        old="except Untimely:",
+        new="except ():",
+        violation="was accepted and has not arrived|came after",
+        scenario="sleepers",
+        seed=102,
+    ),
+    "mail expired because of a wrong clock": Bug(
+        ClockReading.can_expire,
+        old="self.is_checked or",
+        new="True or",
+        violation="a message expired",
+        scenario="sleepers",
+        seed=3,
     ),
 }
-SLEEPERS_BUGS = {
-    "holders that never hand mail on": (
-        2,
-        (MailHandover._copy, "while behind :=", "return\n    while behind :="),
-        "was accepted and has not arrived",
-    ),
-    "holders that never hand records on": (
-        0,
-        (Handover._check, "if contact not in copies:", "if False:"),
-        "has not been stored",
-    ),
-    "mail released on the word of a wrong clock": (
-        0,
-        (MailboxReader._take_page, "except Untimely:", "except ():"),
-        "was accepted and has not arrived",
-    ),
-    "mail expired on the word of a wrong clock": (
-        3,
-        (ClockReading.can_expire, "self.is_checked or", "True or"),
-        "a message expired",
-    ),
-}
+QUICKEST_BUG = "a proof for another key"
 
 
-@pytest.mark.parametrize("bug", BUGS | SLEEPERS_BUGS)
-def test_a_planted_bug_is_caught_and_the_command_says_how_to_replay_it(bug, monkeypatch, capsys):
-    first, change, promise = (BUGS | SLEEPERS_BUGS)[bug]
-    scenario = "members" if bug in BUGS else "sleepers"
-    plant(monkeypatch, *change)
-    for seed in range(first, first + SEEDS_TRIED_MAX):
-        monkeypatch.setattr(sys, "argv", ["", "--seed", str(seed), "--scenario", scenario, "--storm", "20"])
-        if command.main():
+@pytest.mark.parametrize("name", BUGS)
+def test_a_planted_bug_is_caught_and_the_command_says_how_to_replay_it(name, monkeypatch, capsys):
+    def run_command(arguments):
+        monkeypatch.setattr(sys, "argv", ["", *arguments.split()])
+        status = command.main()
+        return status, capsys.readouterr().out
+
+    bug = BUGS[name]
+    plant(monkeypatch, bug.function, bug.old, bug.new)
+    for seed in range(bug.seed, bug.seed + SEEDS_TRIED_MAX):
+        status, printed = run_command(f"--seed {seed} --scenario {bug.scenario} --storm {bug.storm_s}")
+        if status:
             break
-    print(printed := capsys.readouterr().out)
-    replay = f"python -m a2al.testing --seed {seed} --scenario {scenario} --storm 20.0"
-    assert re.search(f"({promise}).*\n  Replay it: {replay}\n", printed)
+    replay = f"--seed {seed} --scenario {bug.scenario} --storm {bug.storm_s}.0"
+    assert re.search(f"({bug.violation}).*\n  Replay it: python -m a2al.testing {replay}\n", printed)
+    if name == QUICKEST_BUG:
+        assert run_command(replay) == (1, printed)
