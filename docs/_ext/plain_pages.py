@@ -6,7 +6,6 @@ the index does not link to fails the build.
 
 import re
 
-from pygments.lexers.special import TextLexer
 from sphinx.application import Sphinx
 
 
@@ -26,6 +25,4 @@ def add_navigation(app: Sphinx, docname: str, source: list[str]) -> None:
 
 def setup(app: Sphinx) -> dict[str, bool]:
     app.connect("source-read", add_navigation)
-    # Drawing Mermaid would take a script from the network, so the site shows its source.
-    app.add_lexer("mermaid", TextLexer)
     return {"parallel_read_safe": True}
