@@ -39,11 +39,11 @@ class AgentInternals:
     @property
     def key_expires_at(self) -> float | None:
         """When the delegation of the agent's present key ends, in Unix time, or None if it never does."""
-        return self._context.grant.expires_at or None
+        return self._context.delegation.expires_at or None
 
     def is_key_premature(self, wall: float) -> bool:
         """Whether the agent's present key is dated too far after this time for a signature to verify."""
-        return is_ahead(self._context.grant.issued_at, wall)
+        return is_ahead(self._context.delegation.issued_at, wall)
 
     def sign(self, content: bytes, purpose: str) -> str:
         """Sign as the agent, in the form that `a2al.verify_signature` checks."""

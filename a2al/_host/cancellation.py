@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import anyio
 from starlette.requests import Request
 
-from a2al._runtime.lifetime_admin import open_task_group
+from a2al._runtime.node_admin import open_task_group
 
 
 @asynccontextmanager

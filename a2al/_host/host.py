@@ -17,7 +17,7 @@ from a2al._host.cancellation import cancel_when
 from a2al._host.errors import Refusal
 from a2al._host.settings import FILES_FOLDER, HostSettings
 from a2al._runtime import network_admin, node_admin
-from a2al._runtime.lifetime_admin import open_task_group
+from a2al._runtime.node_admin import open_task_group
 from a2al._runtime.objects.objects_admin import path_text
 from a2al._runtime.service import service_admin
 from a2al._runtime.service.service_admin import TrafficMeter

@@ -18,7 +18,7 @@ import httpx2
 from attrs import field, frozen
 
 from a2al import __version__
-from a2al._runtime import lifetime_admin
+from a2al._runtime import node_admin
 from a2al._runtime.keys import keys_admin
 
 CONTRACT = 2  # raise it when a proxy or a command of an earlier release could no longer work
@@ -98,7 +98,7 @@ def start(folder: Path, flags: Sequence[str], secret_variables: Mapping[str, str
     while (found := find(folder)) is None:
         if process.poll() == IN_USE:  # by a host that is starting or stopping, or by some other program
             deadline = min(deadline, time.monotonic() + 2 * ANSWER_TIMEOUT_S)
-            if not lifetime_admin.is_in_use(folder):
+            if not node_admin.is_in_use(folder):
                 process = _launch(command, environment, log)
         if process.returncode not in (None, IN_USE) or time.monotonic() > deadline:
             logged = log.read_bytes()[log_start:][-1000:].decode(errors="replace").strip()
@@ -134,7 +134,7 @@ def _is_still_running(host: RunningHost, folder: Path) -> bool:
     """Return whether the host still answers, or has closed its port but not yet its folder."""
     current = find(folder)
     if current is None:
-        return lifetime_admin.is_in_use(folder)
+        return node_admin.is_in_use(folder)
     return current == host
 
 

@@ -1,27 +1,33 @@
 """Transactions on one agent's data, which its messages, rooms and objects all use.
 
 A transaction's events are stored with it, and nobody hears of a change before its commit.
+`EventIterator` reads those events back.
 """
 
+from collections import deque
 from collections.abc import Callable
 from random import Random
 from sqlite3 import Connection
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import anyio.lowlevel
 
+from a2al._base import arguments
 from a2al._base.concurrency import Notifier
 from a2al._base.environment import Environment
 from a2al._base.errors import NodeClosed
+from a2al._base.forks import OwningProcess
 from a2al._db.database import Store, StoreJob
 from a2al._db.opening import LostRows
 from a2al._runtime import events
 from a2al._runtime.clock import ClockReading
 from a2al._runtime.context import AgentContext
-from a2al.core.events import PeerEvent
+from a2al.core.events import Event, EventsTruncated, PeerEvent
 from a2al.core.identity.aid import AID
 
 T = TypeVar("T")
+
+EVENTS_READ_AT_ONCE = 256
 
 
 class Transaction:
@@ -147,3 +153,47 @@ class AgentStore:
     def _handle_loss(self, lost: LostRows) -> None:
         for listener in list(self.on_loss):
             listener(lost)
+
+
+class EventIterator:
+    """What `agent.events()` returns. It reads from disk, so a slow reader holds up nothing."""
+
+    def __init__(self, agent_store: AgentStore, after: int | None) -> None:
+        agent_store.check_open()
+        self._agent_store = agent_store
+        self._process = OwningProcess()
+        self._after = agent_store.last_seq if after is None else arguments.whole(after, "after")
+        self._ready: deque[Event] = deque()
+        if self._after > agent_store.last_seq:
+            # The number is from a folder that has been lost, or restored from a backup.
+            self._after = agent_store.last_seq
+            self._ready.append(EventsTruncated(agent_store.last_seq, missed=0))
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        self._process.check()
+        await anyio.lowlevel.checkpoint()
+        try:
+            while not self._ready:
+                self._agent_store.check_open()
+                if self._after < self._agent_store.last_seq:
+                    await self._read_page(self._after)
+                else:
+                    await self._agent_store.changed.wait()
+        except NodeClosed:
+            raise StopAsyncIteration from None
+        return self._ready.popleft()
+
+    async def _read_page(self, after: int) -> None:
+        page = await self._agent_store.run(
+            lambda tx: events.page(tx.db, tx.agent, after, EVENTS_READ_AT_ONCE), on_loop=True
+        )
+        if after != self._after:
+            return  # another task that shares the iterator has read it
+        last_missed = page[0].seq - 1
+        if last_missed > after:
+            self._ready.append(EventsTruncated(last_missed, missed=last_missed - after))
+        self._ready += page
+        self._after = page[-1].seq

@@ -1,6 +1,6 @@
 """The events that tell what has happened to an agent, which users read from `agent.events()`.
 
-To add a kind of event:
+To add a kind of event (docs/contributing.md also has the steps for the tests and the manual):
 
 1. Write its class here, with `seq` and `peer` as its first two fields, and add it to `PeerEvent` below.
 2. Record it with `tx.events.append(...)`, in the transaction that makes the change. Give 0 as its `seq`,
@@ -11,7 +11,7 @@ Nothing else is needed to store it and read it back. A row holds the name of the
 `peer` as a JSON list. So each of those must be a JSON value, or have a converter from one, as `state` has.
 A class cannot be renamed, nor its fields reordered, and a field that is added later needs a default.
 
-The host's a2ald-compatible API shows only the events that `a2al/_host/api/events.py` translates.
+The host's a2ald-compatible API shows only the events that `a2al/_host/api/messages.py` translates.
 """
 
 from typing import final

@@ -15,7 +15,7 @@ import pytest
 from click.testing import CliRunner
 
 import a2al
-from a2al._host.cli import client, command, doctor
+from a2al._host.cli import client, command, node
 from tests.support.hosted import ENV, eventually, hosted
 from tests.support.reference import Reference, free_port
 from tests.support.shell import CARD, HOSTILE, Shell, tcp_service
@@ -474,7 +474,7 @@ def test_the_doctor_finds_a_dead_service(near, far):
 def test_the_doctors_advice(near, change, level, advice):
     seen = near.json("status")
     [finding] = [
-        one for one in doctor.examine(seen["status"] | change, seen["agents"], []) if one.level != "ok"
+        one for one in node.examine(seen["status"] | change, seen["agents"], []) if one.level != "ok"
     ]
     assert finding.level == level and advice in finding.advice
 
@@ -530,8 +530,8 @@ def test_importing_a_folder_that_a2ald_wrote(near, far, service, monkeypatch):
         assert made["access"] == "deny"
         daemon.rest("DELETE", f"/agents/{made['aid']}")
         daemon.stop()
-        before, rules_when_bound, plain_send = contents(), {}, client.Client.send
-        monkeypatch.setattr(client.Client, "send", send)
+        before, rules_when_bound, plain_send = contents(), {}, client.ApiClient.send
+        monkeypatch.setattr(client.ApiClient, "send", send)
         assert sorted(far("import", folder, "--quiet").split()) == sorted([closed, plain])
         far("agents", "acl-default", plain, "deny")
         again = far.json("import", folder)["agents"]
@@ -560,10 +560,10 @@ def test_a_second_import_finishes_the_first_and_then_reopens_nothing(near, servi
         return one["service_tcp"], len(near.json("agents", "acl", saved["aid"])["allow"])
 
     acl = {"default": "deny", "allow": [{"aid": near.aid}]}
-    saved, plain_send = saved_agent(near, service_tcp=service.address, acl=acl), client.Client.send
+    saved, plain_send = saved_agent(near, service_tcp=service.address, acl=acl), client.ApiClient.send
     (tmp_path / "agents.json").write_text(json.dumps({"agents": [saved]}))
     with monkeypatch.context() as patch:
-        patch.setattr(client.Client, "send", interrupt)
+        patch.setattr(client.ApiClient, "send", interrupt)
         near.run("import", tmp_path)
     assert state() == (service.address, 1)
     near("agents", "update", saved["aid"], "--service-tcp", "")

@@ -15,10 +15,9 @@ import httpx2
 import pytest
 
 from a2al import Identity
-from a2al._host import process
-from a2al._host import server as running
+from a2al._host import process, server
 from a2al._host.host import open_host
-from a2al._host.settings import Settings
+from a2al._host.settings import HostSettings
 from a2al._host.web.app import open_app
 from tests.support.agents import local_node
 from tests.support.hosted import A2AL, ENV, ON_LOOPBACK, eventually, hosted
@@ -104,7 +103,7 @@ def test_who_may_use_the_api(api, path, headers, status):
 async def test_a_caller_from_afar_or_whose_user_cannot_be_told_needs_the_token(caller):
     async with (
         local_node() as node,
-        open_host(node, Settings(token="secret"), None) as host,
+        open_host(node, HostSettings(token="secret"), None) as host,
         open_app(host) as app,
         httpx2.AsyncClient(
             transport=httpx2.ASGITransport(app, client=(caller, 1)), base_url="http://localhost"
@@ -410,9 +409,9 @@ def test_a_name_cannot_pass_for_an_aid(api):
 
 
 def test_a_token_that_no_header_can_carry_is_refused(tmp_path):
-    options = running.Options(tmp_path, "127.0.0.1:0", "127.0.0.1:0", token="sésame")
+    options = server.RunOptions(tmp_path, "127.0.0.1:0", "127.0.0.1:0", token="sésame")
     with pytest.raises(ValueError, match="printable ASCII"):
-        anyio.run(running.run, options, lambda host: host.stopping.set())
+        anyio.run(server.run, options, lambda host: host.stopping.set())
 
 
 def test_a_host_is_started_again_once_the_last_has_let_go(tmp_path, monkeypatch):

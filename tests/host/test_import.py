@@ -15,9 +15,9 @@ import cbor2
 import pytest
 
 import a2al
-from a2al._host import api as a2ald
+from a2al._host.api.toolbox import OPERATIONS
 from a2al._host.host import open_host
-from a2al._host.settings import Settings
+from a2al._host.settings import HostSettings
 from a2al._runtime import node_admin
 from a2al._runtime.messages import history_sql as log
 from a2al.core.messages import intake
@@ -31,7 +31,7 @@ from tests.support.shell import Shell
 
 pytestmark = pytest.mark.a2ald
 
-ROUTES = {one.route: one for one in a2ald.OPERATIONS}
+ROUTES = {one.route: one for one in OPERATIONS}
 CHAT = ["hello", "read <é>", "unread", "theirs", "ours"]
 EVERYTHING = {"note": 1, "contact": 4, "chat message": 6, "room": 2, "room entry": 10, "file": 4}
 
@@ -203,7 +203,7 @@ async def import_into(node, folder, *aids):
     """Call the routes as the command does. Return the first agent, what it gained, and what was left."""
     saved = {one["aid"]: one for one in json.loads((folder / "agents.json").read_text())["agents"]}
     results = {aid: [] for aid in aids}
-    async with open_host(node, Settings(), None) as host:
+    async with open_host(node, HostSettings(), None) as host:
         for route in "agent", "rooms":
             for aid in aids:
                 key = {"operational_private_key_hex": saved[aid]["op_private_key_hex"]}

@@ -13,7 +13,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.server.transport_security import TransportSecuritySettings
 
 import a2al.mcp
-from a2al._host import process, version
+from a2al._host import process
 from tests.support.agents import local_node, open_agent
 from tests.support.hosted import ENV, ON_LOOPBACK
 
@@ -192,8 +192,8 @@ async def test_a_proxy_compares_itself_with_the_host_first(says, status, cause, 
     class OtherRelease(BaseHTTPRequestHandler):
         def do_GET(self):
             asked.append(self.path.partition("?")[0])
-            proof = version.proof("token", api, self.path.partition("=")[2])
-            said = {"contract": version.CONTRACT, "version": version.VERSION, "pid": 1, "proof": proof}
+            proof = process.proof("token", api, self.path.partition("=")[2])
+            said = {"contract": process.CONTRACT, "version": a2al.__version__, "pid": 1, "proof": proof}
             body = json.dumps(said | says | {"instructions": "", "tools": []}).encode()
             self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n" + body)
 

@@ -13,8 +13,7 @@ from a2al import blocking
 from a2al._host import process as locating
 from a2al._host import server
 from a2al._host.cli import hosting
-from a2al._host.options import Options, flag_name, setting_names
-from a2al._host.settings import Settings
+from a2al._host.settings import HostSettings, RunOptions, flag_name, setting_names
 from tests.support.hosted import A2AL, ENV, SECRET_VARIABLES, Api, eventually, hosted
 from tests.support.shell import Shell
 
@@ -39,7 +38,7 @@ def start_and_stop(folder, **given):
         host.stopping.set()
 
     shown = {}
-    anyio.run(server.run, Options(folder, **given), stop)
+    anyio.run(server.run, RunOptions(folder, **given), stop)
     return shown
 
 
@@ -111,7 +110,7 @@ def test_no_secret_shows(strict):
         shell("service", "print", "--kind", "launchd", "--network-key-file", strict.top / "key"),
         shell("mcp", "print", env=variables),
         shell.fails("run", "--network-key-file", KEY),
-        repr(Settings.load(shell.folder)),
+        repr(HostSettings.load(shell.folder)),
     ]
     assert [secret for secret in (KEY, PASSWORD, TOKEN) if secret in "".join(shown)] == []
     assert "As last time: --listen 127.0.0.1:0" in "".join(shown)
@@ -166,20 +165,20 @@ def test_every_flag_of_run_is_remembered_and_can_be_put_back(tmp_path):
     options = {one.name: one for one in hosting.run.params if one.expose_value}
     assert {name.removesuffix("_file") for name in options} == {*given, "reset"}
     assert set(options["reset"].type.choices) == set(map(flag_name, given))
-    Options(tmp_path, **given).settings().save(tmp_path)
-    assert Options(tmp_path).settings().model_dump(include=set(given)) == given
+    RunOptions(tmp_path, **given).settings().save(tmp_path)
+    assert RunOptions(tmp_path).settings().model_dump(include=set(given)) == given
     for name in given:
-        after = Options(tmp_path, reset=setting_names([flag_name(name)])).settings()
+        after = RunOptions(tmp_path, reset=setting_names([flag_name(name)])).settings()
         assert {one for one in given if getattr(after, one) != given[one]} == {name}
-        assert name == "token" or getattr(after, name) == getattr(Settings(), name)
-    assert not Options(tmp_path, port_mapping=False).settings().port_mapping
+        assert name == "token" or getattr(after, name) == getattr(HostSettings(), name)
+    assert not RunOptions(tmp_path, port_mapping=False).settings().port_mapping
 
 
 def test_the_file_of_release_0_1_0_opens_and_a_failed_start_changes_nothing(tmp_path):
     old = {"format": 1, "token": "t", "bootstrap": [], "require_token": True, "files": None, "services": {}}
     (tmp_path / "host.json").write_text(json.dumps(old | {"api": "http://127.0.0.1:2121"}))
     # That release's host may be running, and has not said how it listens.
-    assert Options(tmp_path, listen=":0", require_token=True).unmet() == ["listen"]
+    assert RunOptions(tmp_path, listen=":0", require_token=True).unmet() == ["listen"]
     assert start_and_stop(tmp_path, **ON_LOOPBACK)["require_token"]
     assert (before := saved(tmp_path)).items() >= old.items()
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(OSError, match="--reset api-addr"):

@@ -9,7 +9,7 @@ from contextlib import suppress
 import anyio
 import pytest
 
-from a2al._host.cli import command, notes
+from a2al._host.cli import command, messages
 from a2al._runtime import node_admin
 from a2al._runtime.messages import inbox_sql, messages_admin
 from a2al.core.messages import intake
@@ -133,14 +133,14 @@ def test_the_command_takes_a2alds_notes_only_once_they_are_written_out(monkeypat
         if "late" not in bodies(result):
             send_one("late")
 
-    show = notes._show
+    show = messages._show_notes
     with Reference() as first, Reference([first.address]) as daemon:
         sender, aid = daemon.agent(), daemon.agent()
         poll = "note", "poll", aid, "--api", f"127.0.0.1:{daemon.api_port}", "--data-dir", tmp_path
         send_one("early")
         assert run_into(closed_pipe(), monkeypatch, *poll) == 1
         assert waiting() == ["early"]
-        monkeypatch.setattr(notes, "_show", show_as_another_comes)
+        monkeypatch.setattr(messages, "_show_notes", show_as_another_comes)
         said = Shell(tmp_path)(*poll)
         assert (said.count("| early"), said.count("| late"), waiting()) == (1, 1, [])
         assert "keeps no notes" in Shell(tmp_path).fails("note", "list", "--taken", *poll[2:])

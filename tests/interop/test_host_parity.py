@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from a2al._host import api as a2ald
+from a2al._host.api.toolbox import OPERATIONS
 from tests.support import reference, script
 from tests.support.hosted import Api, hosted
 
@@ -90,7 +90,7 @@ def test_one_script_gets_answers_of_the_same_shapes(tmp_path):
         assert set(own.get("required", ())) <= set(other.get("required", ())), name
         assert tool["description"] not in ("", their_tools[name]["description"])
     steps = {bare(step.split(" ", 1)[1]) for step in ours}
-    routes = {bare(one.route) for one in a2ald.OPERATIONS if one.route and "/host/" not in one.route}
+    routes = {bare(one.route) for one in OPERATIONS if one.route and "/host/" not in one.route}
     assert (routes | set(STREAMS) | our_tools.keys()) - steps == {
         "a2al_fetch"
     }  # which a2ald's schema refuses

@@ -9,7 +9,7 @@ import pytest
 from attrs import evolve
 
 import a2al
-from a2al._runtime.keys import keys_sql
+from a2al._runtime import context
 from a2al._runtime.mailbox.server import MailboxServer
 from a2al._runtime.messages import history_sql, outbox_sql, polling
 from a2al._runtime.messages.sending import DirectSender
@@ -388,7 +388,7 @@ async def test_only_the_last_retired_keys_open_a_note(network, tmp_path, monkeyp
         with pytest.raises(Malformed, match="no key of ours"):
             post.inbound.unseal(oldest, "dht")
 
-    lower(monkeypatch, keys_sql, "RETIRED_KEYS_TRIED", 64, to=2)
+    lower(monkeypatch, context, "RETIRED_KEYS_TRIED", 64, to=2)
     async with network.node(tmp_path) as node:
         identities = [(bob := await node.agent("bob")).identity]
         for _ in range(3):

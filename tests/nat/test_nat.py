@@ -9,7 +9,7 @@ import a2al
 import a2al.testing
 from a2al.core.dht.address_discovery import AddressDiscovery
 from a2al.core.dht.messages import NodeContact
-from a2al.testing._streams import stream_pair
+from a2al.testing._transport import stream_pair
 from tests.support.agents import elsewhere, nodes, open_agent, until
 from tests.support.messages import befriend, texts
 from tests.support.rooms import hears, team
@@ -261,8 +261,8 @@ async def test_a_slow_link_is_not_taken_for_a_closed_one(network, delay_s):
 async def test_neighbours_go_by_their_router_when_the_hub_is_silent(network):
     async with network.node() as seed, network.node(nat="full-cone") as here, network.node(nat=here) as there:
         alice, bob = await here.agent("alice"), await open_agent(there)
-        network._fabric.doors[network._machine(seed), 4121] = lambda client: stream_pair(
-            network._fabric, client, client
+        network._topology.tcp_ports[network._computer(seed), 4121] = lambda client: stream_pair(
+            network._topology, client, client
         )[0]
         with anyio.fail_after(2):
             await alice.fetch(bob.aid, "/")
@@ -272,7 +272,8 @@ async def test_neighbours_go_by_their_router_when_the_hub_is_silent(network):
 async def test_a_seed_behind_an_open_nat_keeps_its_address_when_all_its_peers_are_guests(network):
     async with network.node(nat="full-cone") as seed:
         bob, router = await open_agent(seed), network._router_of(seed)
-        router.let_out((network._machine(seed).host, 4121), ("198.18.9.9", 1), 0)  # the forwarded port
+        # The forwarded port.
+        router.translate_outbound((network._computer(seed).host, 4121), ("198.18.9.9", 1), 0)
         transport = network.transport(nat="port-restricted")
         async with a2al.Node(bootstrap=f"{router.host}:4121", transport=transport) as node:
             await anyio.sleep(1500)

@@ -234,7 +234,7 @@ async def test_a_slow_clock_does_not_undo_a_peers_rotation(network, tmp_path):
             network.set_clock(node, -600)
             await anyio.sleep(120)
         async with network.node(tmp_path) as node:
-            assert node._services.authority.superseded_at(read_proof(stolen._signer.proof))
+            assert node._services.verifier.superseded_at(read_proof(stolen._signer.proof))
 
 
 def test_forgetting_a_proof_that_is_dated_ahead_keeps_the_rotations_before_it():

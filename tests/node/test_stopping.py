@@ -80,7 +80,7 @@ async def use(node):
     await me.notes.send(me.aid, "accepted")
     block()
 
-options = server.Options(Path(folder), listen="127.0.0.1:0", api_addr="127.0.0.1:0")
+options = server.RunOptions(Path(folder), listen="127.0.0.1:0", api_addr="127.0.0.1:0")
 anyio.run(server.run, options, lambda host: host.node._services.tasks.start(use, host.node))
 """
 

@@ -93,7 +93,7 @@ class Overflows(Wrapped):
 
 class Greedy(Wrapped):
     async def receive(self):
-        if not (waiting := self.inner._arriving._on_the_way) or waiting[0][0] > anyio.current_time():
+        if not (waiting := self.inner._arrivals._heap) or waiting[0][0] > anyio.current_time():
             return await super().receive()
         arrival = heapq.heappop(waiting)[2]
         return [([arrival.datagram], arrival.source)]

@@ -127,7 +127,7 @@ async def test_a_frame_must_keep_coming_at_a_hundred_bytes_a_second(
             channel.write(bytes(size))
 
     async with pair(network) as (alice, bob), anyio.create_task_group() as group:
-        pool, start = alice._services.caller._pool, anyio.current_time()
+        pool, start = alice._services.client._pool, anyio.current_time()
         if has_neighbour:
             group.start_soon(drip, await pool.open(alice.aid, bob.aid), 300)
         with anyio.move_on_after(300) as waiting:

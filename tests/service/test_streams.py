@@ -182,7 +182,7 @@ async def test_a_tcp_service_that_is_down_is_not_serving():
 async def test_a_cut_frees_a_bridge_whose_tcp_service_is_not_reading():
     async with pair(app=None) as (alice, bob), AsyncExitStack() as stack:
         await bob.serve_tcp(*stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname())
-        admitted = bob._services.service._admitted
+        admitted = bob._services.server._admitted
         with pytest.raises(TimeoutError):
             async with await alice.connect(bob.aid) as stream:
                 while True:
@@ -196,7 +196,7 @@ async def test_a_caller_that_never_listens_does_not_jam_a_tcp_service_that_answe
     async with pair(app=None) as (alice, bob), tcp_service(echo) as port:
         await bob.serve_tcp("127.0.0.1", port)
         async with await alice.connect(bob.aid) as stream:
-            assert bob._services.service._admitted
+            assert bob._services.server._admitted
             with anyio.move_on_after(0.5):  # what is not taken by then is still sent after the close
                 await stream.send(bytes(15_000_000))
-        await until(lambda: not bob._services.service._admitted)
+        await until(lambda: not bob._services.server._admitted)

@@ -15,8 +15,8 @@ import pytest
 import a2al
 from a2al import blocking
 from a2al._base.concurrency import open_tasks
-from a2al._runtime import backup, backup_admin
-from a2al._runtime.backup_staging import Staging
+from a2al._runtime import backup, node_admin
+from a2al._runtime.backup import StagingFolder
 from tests.storage.test_data_folder import KEPT
 from tests.support import write_node_fixture
 from tests.support.agents import local_node
@@ -171,7 +171,7 @@ def test_the_command_backs_up_a_folder_whose_host_is_running_or_is_not(tmp_path)
 def test_a_closed_folder_of_an_earlier_release_and_its_copy_keep_their_format(tmp_path):
     data, copy = shutil.copytree(KEPT / "format-5" / "ada", tmp_path / "data"), tmp_path / "copy"
     before = (data / "node.db").read_bytes()
-    anyio.run(backup_admin.of_folder, data, copy, lambda draft: None)
+    anyio.run(node_admin.back_up_folder, data, copy, lambda draft: None)
     assert (data / "node.db").read_bytes() == (copy / "node.db").read_bytes() == before
     with blocking.Node(copy, listen="127.0.0.1:0") as node:
         assert len(node.agents()) == 2
@@ -194,7 +194,7 @@ def test_what_a_crash_leaves_goes_at_the_next_start_or_the_next_backup_there(tmp
     [left] = blob_store.iterdir()
     assert (crashed.returncode, len(list(left.rglob("master-keys/*.json")))) == (9, 1)
     shutil.copytree(left, elsewhere / left.name)  # as another node's crash would have left it
-    in_use = Staging(tmp_path, elsewhere)
+    in_use = StagingFolder(tmp_path, elsewhere)
     in_use_name = in_use.begin().parent.name
     with blocking.Node(data, listen="127.0.0.1:0") as node:
         assert names(blob_store) == []

@@ -264,7 +264,7 @@ async def stop_serving(stage):
     async with await stage.bob.connect(stage.me.aid):
         await stage.cancel(stage.me.stop_serving)
         await anyio.sleep(0.1)
-        assert (app.running, stage.me._services.service._admitted) == (0, {})
+        assert (app.running, stage.me._services.server._admitted) == (0, {})
 
 
 covers_call("Agent.serve_streams", lambda s: s.me.serve_streams(echo))

@@ -13,7 +13,7 @@ from attrs import evolve
 
 from a2al._base.concurrency import wait_shielded
 from a2al._base.environment import Worker, current_environment
-from a2al.testing._simulator.gauges import leftovers
+from a2al.testing._simulator.checks import leftovers
 from tests.support.agents import open_agent
 from tests.support.messages import befriend
 
@@ -252,8 +252,8 @@ class Stage:
             )
             if path.parent != self.folder
         }
-        assert bool(parts.service._handler) >= bool(parts.service._lifespan)
-        locks = [self.node._services.key_manager.turns._lock, parts.publications._turns._lock]
+        assert bool(parts.server._handler) >= bool(parts.server._lifespan)
+        locks = [self.node._services.key_manager.lock._lock, parts.publications._turns._lock]
         locks += [*parts.objects._locks.values(), *parts.blob_store._copying.values()]
         assert not any(lock.locked() for lock in locks)
         assert not parts.messaging._dispatcher._consumers
@@ -266,7 +266,7 @@ class Stage:
             held = [*leftovers(self.node), *(_tasks() - self._tasks)]
             held += ["a worker"] * (len(self._workers) - 1)
             held += ["a file or socket"] * (len(os.listdir("/dev/fd")) - self._descriptors)
-            held += ["a stream at the peer"] * len(self.bob._services.service._admitted)
+            held += ["a stream at the peer"] * len(self.bob._services.server._admitted)
             held += ["a listener"] * (len(self.node._services.dht._subscribers) - 1)
             if not held:
                 return

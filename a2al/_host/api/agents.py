@@ -15,7 +15,7 @@ from a2al._host.api import access, directory, node
 from a2al._host.api.operations import Aid, Count, Hex, Json, Operations, rfc3339
 from a2al._host.errors import Refusal
 from a2al._host.host import HostContext
-from a2al._runtime import network_admin
+from a2al._runtime import network_admin, node_admin
 from a2al._runtime.keys import keys_admin
 from a2al._runtime.service.service_admin import Policy, policy_of, replace_policy
 
@@ -61,7 +61,7 @@ async def _new_keys_for_model(host: HostContext, master: MasterKey) -> Json:
 
     A node with no data folder has nowhere to save it, so there it is handed over.
     """
-    path = await keys_admin.keep_master(host.node, master)
+    path = await node_admin.save_master_key(host.node, master)
     if path is None:
         return _new_keys(master)
     return keys_admin.document_of(master.delegate()) | {
@@ -267,7 +267,7 @@ async def register(
     path = None
     if given := {field: key for field, key in masters.items() if key}:
         master = keys_admin.read_master(given | {"aid": str(identity.aid)})
-        path = await keys_admin.keep_master(host.node, master)
+        path = await node_admin.save_master_key(host.node, master)
     result = await register_identity(
         host,
         identity,

@@ -12,7 +12,7 @@ from a2al import Agent, __version__
 from a2al._host.api.operations import Json, Operations, rfc3339
 from a2al._host.errors import Refusal
 from a2al._host.host import HostContext
-from a2al._runtime import backup_admin, network_admin, node_admin
+from a2al._runtime import network_admin, node_admin
 
 TTL_S = 3600
 RENEWAL_S = 1800
@@ -157,7 +157,7 @@ async def backup(host: HostContext, folder: str) -> Json:
         raise Refusal(400, "invalid folder", "`folder` is an absolute path.", code="bad_argument")
     target = Path(folder)
     host.settings.check_backup_goes_to(target)
-    await backup_admin.of_node(host.node, target, host.settings.save_copy)
+    await node_admin.back_up_node(host.node, target, host.settings.save_copy)
     return {"folder": folder}
 
 

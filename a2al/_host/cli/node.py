@@ -75,12 +75,12 @@ def backup(folder: Path) -> None:
 
 def _back_up_without_host(source: Path, target: Path) -> None:
     from a2al._host.settings import HostSettings
-    from a2al._runtime import backup_admin
+    from a2al._runtime import node_admin
 
     settings = HostSettings.load(source)
     try:
         settings.check_backup_goes_to(target)
-        anyio.run(backup_admin.of_folder, source, target, settings.save_copy)
+        anyio.run(node_admin.back_up_folder, source, target, settings.save_copy)
     except DataDirInUse as error:
         raise click.ClickException(
             f"A program that is not a host has {source} open. Close it, or have it call `node.backup`."
