@@ -351,12 +351,12 @@ class Agent:
         Raises:
             ValueError: The host in `base_url` is not an AID, or a token is empty.
         """
-        from a2al._runtime.service.http_transport import AgentTransport, checked_base_url, checked_timeout
+        from a2al._runtime.service.http_transport import ServiceTransport, checked_base_url, checked_timeout
 
         self._tasks.process.check()
         tokens = arguments.mapping(tokens, "tokens")
         by_peer = {AID(peer): encode_token(token) for peer, token in tokens.items()}
-        transport = AgentTransport(self._services.client, by_peer, self._tasks)
+        transport = ServiceTransport(self._services.client, by_peer, self._tasks)
         return transport.client(base_url=checked_base_url(base_url), timeout=checked_timeout(timeout))
 
     async def connect(self, peer: AID | str, *, token: str | None = None) -> PeerStream:

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from tests.support import sealed
+from tests.support import netns
 
 VERSIONS = {"libp2p": "0.8.1", "iroh": "1.2.0"}
 CACHE = Path.home() / ".cache" / "a2al-peers"
@@ -48,7 +48,7 @@ def install():
         ):
             result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
             if result.returncode:
-                raise sealed.Unavailable(f"{name} {version} could not be installed: {why(result.stdout)}")
+                raise netns.Unavailable(f"{name} {version} could not be installed: {why(result.stdout)}")
         done.touch()
 
 
@@ -59,7 +59,7 @@ def why(output):
 
 
 def one_round(python, script, *variant):
-    if not sealed.is_sealed():
+    if not netns.is_sealed():
         raise RuntimeError("these libraries must run in a network namespace of their own")
     command = [python, "-m", f"{__name__}.{script}", *variant]
     # The server is killed, so its temporary files go in a folder that we remove.

@@ -24,7 +24,7 @@ from a2al._net.nat.turn_client import _StreamLink
 from a2al._net.nat.websocket import open_websocket
 from a2al._runtime.service.asgi_http import serve_http
 from a2al._runtime.service.http_fetch import build_request, fetch
-from a2al._runtime.service.http_transport import AgentTransport
+from a2al._runtime.service.http_transport import ServiceTransport
 from a2al.core.addresses import Scope, may_follow, pack_address
 from a2al.core.errors import Malformed
 from a2al.core.machine import Instant
@@ -306,7 +306,7 @@ async def _fetched(data):
 
 async def _redirected(data):
     caller = _caller(data, *[b"HTTP/1.1 204 OK\r\n\r\n"] * 2)
-    transport = AgentTransport(caller, {}, SimpleNamespace(origin=OwningProcess()))
+    transport = ServiceTransport(caller, {}, SimpleNamespace(process=OwningProcess()))
     async with transport.client(follow_redirects=True) as client:
         with suppress(httpx2.HTTPError), warnings.catch_warnings(action="error"):
             response = await client.get(url := f"a2al://{PEER}/a/b")

@@ -370,7 +370,7 @@ async def test_a_strangers_websocket_is_not_charged_for_what_the_app_has_read(ne
 def test_one_origin_brings_only_so_many_new_wallets_to_handshakes():
     link = Link()
     link.now = Instant(0.0, time.time())
-    link.endpoints[SERVER]._wallet_checks._each._burst = 2
+    link.endpoints[SERVER]._wallet_checks._for_each._burst = 2
     signers = [a2al.MasterKey.generate(kind="ethereum").delegate()._signer for _ in range(4)]
     sources = [(CROWD, 1), (CROWD, 2), (CROWD, 3), ("198.51.100.1", 1)]
     connections = [link.dial(source, signer) for source, signer in zip(sources, signers, strict=True)]

@@ -21,7 +21,7 @@ async def by_distance(all_nodes, aid):
 
 def holders(network, aid):
     """The hosts that have committed the AID's records since the trace began."""
-    pattern = re.compile(rf"\S+ (\S+) Commit\(held=Holding\(.*?Record\(aid=AID\('{aid}'\)")
+    pattern = re.compile(rf"\S+ (\S+) Commit\(held=StoredRecord\(.*?Record\(aid=AID\('{aid}'\)")
     return {found[1] for line in network.trace if (found := pattern.match(line))}
 
 

@@ -34,11 +34,12 @@ FORK_AND_CRASH = """
 import gc, os, sys
 from pathlib import Path
 from a2al._db import opening
+from a2al._runtime import schema
 
 def add_peer(port):
     database.connection.execute("INSERT INTO peers VALUES ('192.0.2.1', ?, 1, NULL)", [port])
 
-database = opening.Database(Path(sys.argv[1]), opening.NODE)
+database = opening.Database(Path(sys.argv[1]), schema.NODE)
 add_peer(1)
 if os.fork() == 0:
     del database

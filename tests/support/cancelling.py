@@ -253,7 +253,7 @@ class Stage:
             if path.parent != self.folder
         }
         assert bool(parts.server._handler) >= bool(parts.server._lifespan)
-        locks = [self.node._services.key_manager.lock._lock, parts.publications._turns._lock]
+        locks = [self.node._services.key_manager.lock._lock, parts.publications._lock._lock]
         locks += [*parts.objects._locks.values(), *parts.blob_store._copying.values()]
         assert not any(lock.locked() for lock in locks)
         assert not parts.messaging._dispatcher._consumers
@@ -312,7 +312,7 @@ async def _agent_view(agent):
     return {
         "key": (agent.aid, agent.identity.issued_at),
         "rules": await agent.access.rules(),
-        "published": agent._services.publications._drafts,
+        "published": agent._services.publications._specs,
         "contacts": contacts,
         "chats": [(await agent.chat(one.aid).read(), await agent.chat(one.aid).cursor()) for one in contacts],
         "inbox": [(message.id, message.attempts) for message in await agent.inbox.list()],

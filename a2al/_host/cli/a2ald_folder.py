@@ -77,7 +77,7 @@ class SavedListing(_Part):
     meta: dict[str, Any] | None = None
 
 
-class SavedAgent(_Part):
+class A2aldAgent(_Part):
     """One agent in agents.json."""
 
     aid: _Aid
@@ -105,7 +105,7 @@ class SavedAgent(_Part):
 class _File(BaseModel):
     """The whole of agents.json."""
 
-    agents: list[SavedAgent] | None
+    agents: list[A2aldAgent] | None
 
 
 class _AddressBook(_Part):
@@ -115,7 +115,7 @@ class _AddressBook(_Part):
     favorites: list[Any] = []
 
 
-def read(folder: Path) -> list[SavedAgent]:
+def read(folder: Path) -> list[A2aldAgent]:
     """Return all the folder's agents, checked, or fail for all of them.
 
     A rule that cannot be read may be the one that closes an agent.
@@ -156,7 +156,7 @@ def count_address_book(folder: Path) -> int:
     return len(book.aliases) + len(book.favorites)
 
 
-def count_former_agents(folder: Path, agents: list[SavedAgent]) -> int:
+def count_former_agents(folder: Path, agents: list[A2aldAgent]) -> int:
     """Count the agents that were deleted from a2ald, which keeps their chat and rooms but not their keys."""
     present = {bytes(AID(one.aid)).hex() for one in agents}
     return sum(1 for path in folder.glob("agents/*") if path.is_dir() and path.name not in present)

@@ -18,7 +18,7 @@ from a2al._host.cli.client import TIMEOUT, ApiClient, ApiError, Json, connect
 from a2al._host.cli.flags import FILE_OR_FOLDER, Command
 
 if TYPE_CHECKING:
-    from a2al._host.cli.a2ald_folder import SavedAgent, SavedRules
+    from a2al._host.cli.a2ald_folder import A2aldAgent, SavedRules
 
 _IMPORT_TIMEOUT = httpx2.Timeout(None, connect=TIMEOUT.connect)  # a history may be of any length
 
@@ -116,7 +116,7 @@ def _import_history(api: ApiClient, outcome: Json, part: str, folder: Path, **fi
     return result
 
 
-def _import_agent(api: ApiClient, saved: "SavedAgent", folder: Path) -> Json:
+def _import_agent(api: ApiClient, saved: "A2aldAgent", folder: Path) -> Json:
     """Import one agent with its messages and settings, and return its outcome for the report."""
     problems: list[str] = []
     outcome: Json = {"aid": saved.aid, "status": "failed", "service_tcp": "", "access": "", "services": []}
@@ -137,7 +137,7 @@ def _import_agent(api: ApiClient, saved: "SavedAgent", folder: Path) -> Json:
     }
 
 
-def _import_settings(api: ApiClient, saved: "SavedAgent", outcome: Json) -> None:
+def _import_settings(api: ApiClient, saved: "A2aldAgent", outcome: Json) -> None:
     """Import an agent's rules, service, profile and listings. Each step fills in only what is missing."""
     route = f"/agents/{saved.aid}"
     problems = outcome["problems"]

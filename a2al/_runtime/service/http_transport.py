@@ -31,7 +31,7 @@ COOKIES_PER_PEER_MAX = 50
 COOKIES_MAX = 3000
 
 
-class AgentTransport(httpx2.AsyncBaseTransport):
+class ServiceTransport(httpx2.AsyncBaseTransport):
     """Sends an httpx2 client's requests to agents. It raises httpx2's errors, caused by ours.
 
     A URL's host must be an AID. Its scheme may also be `http`, which is what apps write in redirects.

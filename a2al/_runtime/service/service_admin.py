@@ -8,7 +8,7 @@ import httpx2
 from a2al._base.concurrency import BackgroundTasks
 from a2al._runtime.service.access import Access
 from a2al._runtime.service.client import ServiceClient, Tunnel
-from a2al._runtime.service.http_transport import AgentTransport
+from a2al._runtime.service.http_transport import ServiceTransport
 from a2al._runtime.service.server import ServiceServer
 from a2al._runtime.service.tcp_proxy import TrafficMeter
 from a2al.core.access import Policy, encode_token
@@ -34,7 +34,7 @@ class AdminClient:
 
     def transport(self, peer: AID, token: str | None) -> httpx2.AsyncBaseTransport:
         """Make an httpx2 transport that shows the token to this peer."""
-        return AgentTransport(self._client, {peer: encode_token(token)}, self._tasks)
+        return ServiceTransport(self._client, {peer: encode_token(token)}, self._tasks)
 
     def tunnel(
         self, peer: AID, port: int, token: str | None, meter: TrafficMeter

@@ -32,7 +32,7 @@ _CODES = {
 }
 
 
-class Welcome(pydantic.BaseModel):
+class JoinAccepted(pydantic.BaseModel):
     """The host's answer to a request for a seat."""
 
     coalition_id: Ulid
@@ -44,11 +44,11 @@ class Welcome(pydantic.BaseModel):
     roles: Any = None  # not the draft's, so another host may mean something else by it
 
 
-async def request_seat(http: HttpService, path: str, request: Json) -> Welcome:
+async def request_seat(http: HttpService, path: str, request: Json) -> JoinAccepted:
     """Ask a host for a seat. The draft has it demand an `Origin` that is its own."""
     answer = await http.request(path, request, {"origin": "/".join(http.url.split("/")[:3])})
     try:
-        welcome = Welcome.model_validate(body_of(http, answer))
+        welcome = JoinAccepted.model_validate(body_of(http, answer))
         Jwk.model_validate(welcome.host_key)
     except pydantic.ValidationError as error:
         raise HostFaulty(
@@ -72,7 +72,7 @@ def body_of(http: HttpService, answer: ServiceResponse) -> Any:
 class HostClient:
     """A seated member's client of its host. It presents the token, and checks the host's signatures."""
 
-    def __init__(self, http: HttpService, welcome: Welcome) -> None:
+    def __init__(self, http: HttpService, welcome: JoinAccepted) -> None:
         self.http = http
         self.welcome = welcome
         self.host_key: JwsPublicKey = Jwk.model_validate(welcome.host_key).key

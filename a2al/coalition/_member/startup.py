@@ -21,7 +21,7 @@ from a2al._db.database import Store
 from a2al.coalition import _arguments as checks
 from a2al.coalition import _storage as storage
 from a2al.coalition._errors import InvalidArgument, NotApproved, Refused
-from a2al.coalition._member.client import HostClient, Welcome, request_seat
+from a2al.coalition._member.client import HostClient, JoinAccepted, request_seat
 from a2al.coalition._member.member import EnvelopeSender, Member
 from a2al.coalition._member.owner import Owner, Question, ask_owner
 from a2al.coalition._member.sources import (
@@ -159,7 +159,7 @@ class _Applicant:
     async def enter(self, facts: Json) -> tuple[HostClient, EnvelopeSigner]:
         """Go on from the stored facts, or else ask for a new seat and have the owner approve it."""
         if "welcome" in facts:
-            client = HostClient(self.http, Welcome.model_validate(facts["welcome"]))
+            client = HostClient(self.http, JoinAccepted.model_validate(facts["welcome"]))
             try:
                 if facts["join"]:
                     await self._send(client, facts["join"])
@@ -193,16 +193,16 @@ class _Applicant:
         with anyio.move_on_after(CLOSING_TIMEOUT_S), suppress(A2ALError):
             await client.send(self._write(client.welcome, "leave", {}))
 
-    def _write(self, welcome: Welcome, type: str, payload: Json) -> Json:
+    def _write(self, welcome: JoinAccepted, type: str, payload: Json) -> Json:
         environment = current_environment.get()
         return self._signer(welcome).write(
             type, payload, values.ulid(environment.wall(), environment.random.randbytes(10))
         )
 
-    def _signer(self, welcome: Welcome) -> EnvelopeSigner:
+    def _signer(self, welcome: JoinAccepted) -> EnvelopeSigner:
         return EnvelopeSigner(self.key, welcome.coalition_id, self.request["card_url"], welcome.participant)
 
-    async def _ask_owner(self, welcome: Welcome) -> Json:
+    async def _ask_owner(self, welcome: JoinAccepted) -> Json:
         """Return the `join` with the owner's signature, or raise `NotApproved`."""
         url = self.request["card_url"]
         id = welcome.coalition_id
@@ -237,7 +237,7 @@ class _Applicant:
         await self.store.run(keep)
 
 
-def _check_role(role: str | None, welcome: Welcome) -> None:
+def _check_role(role: str | None, welcome: JoinAccepted) -> None:
     """Refuse a role that the host does not have. By the draft, it gives the first free one for a typo."""
     roles = welcome.roles
     if role and isinstance(roles, list) and role not in (welcome.role, *roles):

@@ -14,7 +14,7 @@ from a2al import AID, Entry, Message, Node, ObjectRef
 from a2al.core.nat.calls import ANSWERING_MAX
 from a2al.core.nat.signaling import HUBS_HELD
 from a2al.core.quic import inbound_limits, multiplexer, pool_policy, stream
-from a2al.testing._simulator.participant import Participant
+from a2al.testing._simulator.participant import SimulatedNode
 
 RECOVERY_S = 900.0  # three of the longest delays between an outbox's tries
 POLL_INTERVAL_S = 1.7  # out of step with the nodes' own timers
@@ -33,7 +33,7 @@ def require(condition: object, problem: str) -> None:
 
 
 @define
-class Operation:
+class AgentAction:
     """A message, call or room entry that an agent began, and what has become of it.
 
     Attributes:
@@ -67,7 +67,7 @@ class Operation:
         return f"{self.kind} {self.number}"
 
 
-class History:
+class RunHistory:
     """Every operation of a simulation, kept outside the nodes so that no crash loses it.
 
     The `see_*` methods check what arrives against what was sent. `counts` says what the run really reached.
@@ -75,29 +75,29 @@ class History:
 
     def __init__(self, random: Random) -> None:
         self.counts: Counter[str] = Counter()
-        self._operations: list[Operation] = []
+        self._operations: list[AgentAction] = []
         self._random = random
-        self._last_received: dict[tuple[AID, AID], Operation] = {}  # by author and recipient
+        self._last_received: dict[tuple[AID, AID], AgentAction] = {}  # by author and recipient
 
     def begin(
         self, kind: OperationKind, author: AID, recipient: AID | None, size: int, file_size: int = 0
-    ) -> Operation:
+    ) -> AgentAction:
         """Add an operation, with a body that names it, so that whatever arrives can be identified."""
         number = len(self._operations)
         body = f"{number} ".encode().ljust(size, b".")
         file = self._random.randbytes(file_size) if file_size else None
-        operation = Operation(number, kind, author, recipient, body, file)
+        operation = AgentAction(number, kind, author, recipient, body, file)
         self._operations.append(operation)
         return operation
 
-    def messages(self) -> list[Operation]:
+    def messages(self) -> list[AgentAction]:
         """Return every note and chat message that was begun."""
         return [operation for operation in self._operations if operation.kind in ("note", "chat")]
 
-    def appended_entries(self) -> list[Operation]:
+    def appended_entries(self) -> list[AgentAction]:
         return [operation for operation in self._operations if operation.kind == "entry" and operation.id]
 
-    def see_message(self, message: Message, recipient: AID, reader: object) -> Operation:
+    def see_message(self, message: Message, recipient: AID, reader: object) -> AgentAction:
         """Check a message from an inbox. One that is not done may come again after a restart."""
         sent = self._identify(message.channel, message.body, message.sender, recipient)
         require(not sent.is_done, f"{sent} came back after it was done")
@@ -128,7 +128,7 @@ class History:
         require(reader not in sent.seen_by, f"{sent} was followed twice")
         sent.seen_by.add(reader)
 
-    def _identify(self, kind: str, body: bytes, author: AID, recipient: AID | None) -> Operation:
+    def _identify(self, kind: str, body: bytes, author: AID, recipient: AID | None) -> AgentAction:
         """Return the operation that a body names, and check that it has arrived as it was sent."""
         number, _, _ = body.partition(b" ")
         require(number.isdigit() and int(number) < len(self._operations), f"a {kind} came that nobody sent")
@@ -169,7 +169,7 @@ class Monitor:
         finally:
             logger.removeHandler(self._log)
 
-    async def keep_checking(self, participants: Sequence[Participant], interval_s: float) -> None:
+    async def keep_checking(self, participants: Sequence[SimulatedNode], interval_s: float) -> None:
         """Check the logs, and the limits of every node that is up, at this interval."""
         while True:
             self.check_logs()

@@ -14,7 +14,7 @@ from a2al.core.identity.keys import Signer
 from a2al.core.messages import intake, mailbox
 from a2al.testing._network import Network
 from a2al.testing._simulator.checks import Violation
-from a2al.testing._simulator.participant import FAST_WRITE_S, Participant, wrong_offset_s
+from a2al.testing._simulator.participant import FAST_WRITE_S, SimulatedNode, wrong_offset_s
 from a2al.testing._topology import Nat
 
 FAULTS = (
@@ -35,10 +35,10 @@ class FaultInjector:
     def __init__(
         self,
         network: Network,
-        participants: Sequence[Participant],
+        participants: Sequence[SimulatedNode],
         random: Random,
         *,
-        movable: Sequence[Participant],
+        movable: Sequence[SimulatedNode],
         nats: Sequence[Nat],
     ) -> None:
         self.faults = random.sample(FAULTS, random.randint(2, len(FAULTS)))
@@ -132,7 +132,7 @@ class FaultInjector:
 
 
 async def keep_impersonating(
-    network: Network, participants: Sequence[Participant], counts: Counter[str], random: Random
+    network: Network, participants: Sequence[SimulatedNode], counts: Counter[str], random: Random
 ) -> None:
     """Run a node that dials as other agents, with their true proofs and its own key. It must be refused."""
     key = Signer.from_seed(random.randbytes(32)).key

@@ -13,9 +13,9 @@ import anyio
 import a2al
 from a2al._base.concurrency import BackgroundTasks, TaskScope, open_tasks
 from a2al.testing._network import Network
-from a2al.testing._simulator.checks import History, Monitor, leftovers
+from a2al.testing._simulator.checks import Monitor, RunHistory, leftovers
 from a2al.testing._simulator.faults import FaultInjector, keep_impersonating, small_inboxes
-from a2al.testing._simulator.participant import Participant
+from a2al.testing._simulator.participant import SimulatedNode
 from a2al.testing._simulator.workload import CALL_ERRORS, Workload
 from a2al.testing._topology import Nat
 
@@ -36,14 +36,14 @@ class MembersScenario:
         placements: list[Nat] = ["none"] * SEED_NODES
         placements += random.choices(nats, k=random.randint(1, 3))
         self._participants = [
-            Participant(network, folder / str(number), nat, random, turn=turn)
+            SimulatedNode(network, folder / str(number), nat, random, turn=turn)
             for number, nat in enumerate(placements)
         ]
         self._network = network
         self._random = random
         self._monitor = monitor
-        self._never_empty: dict[Participant, set[str]] = {}
-        self._history = History(random)
+        self._never_empty: dict[SimulatedNode, set[str]] = {}
+        self._history = RunHistory(random)
         self._workload = Workload(self._participants, self._history, random)
         self._injector = FaultInjector(
             network, self._participants, random, movable=self._participants[SEED_NODES:], nats=nats

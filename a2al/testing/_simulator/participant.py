@@ -20,7 +20,7 @@ from a2al.testing._topology import Nat
 
 T = TypeVar("T")
 
-Program = Callable[["Participant", Agent], Awaitable[None]]
+Program = Callable[["SimulatedNode", Agent], Awaitable[None]]
 """What a participant's agent does. It starts anew each time that the node does."""
 
 CLOCK_ERRORS_S = (420, 3600, 86_400, 8 * 86_400, 31 * 86_400)
@@ -61,7 +61,7 @@ class Disk(Worker):
         return result
 
 
-class Participant:
+class SimulatedNode:
     """One agent on a computer of its own, whose node can be stopped, crashed and started again.
 
     Attributes:

@@ -17,9 +17,9 @@ from attrs import Factory, define
 from a2al import Agent, Node
 from a2al._base.concurrency import BackgroundTasks, open_tasks
 from a2al.testing._network import Network
-from a2al.testing._simulator.checks import History, Monitor
+from a2al.testing._simulator.checks import Monitor, RunHistory
 from a2al.testing._simulator.faults import small_inboxes, small_mailboxes
-from a2al.testing._simulator.participant import CLOCK_ERRORS_S, Participant, wrong_offset_s
+from a2al.testing._simulator.participant import CLOCK_ERRORS_S, SimulatedNode, wrong_offset_s
 from a2al.testing._simulator.workload import LARGE_MESSAGE_BYTES, MailWorkload
 from a2al.testing._topology import Nat
 
@@ -91,11 +91,11 @@ class SleepersScenario:
         self._folder = folder
         self._random = random
         self._monitor = monitor
-        self._history = History(random)
+        self._history = RunHistory(random)
         self._counts = self._history.counts
         self._mail = MailWorkload(self._history, random)
-        self._participants: list[Participant] = []
-        self._returning: list[Participant] = []  # senders that went offline with notes still queued
+        self._participants: list[SimulatedNode] = []
+        self._returning: list[SimulatedNode] = []  # senders that went offline with notes still queued
 
     async def run(self) -> Counter[str]:
         """Run the scenario, and return counts of what happened."""
@@ -136,7 +136,7 @@ class SleepersScenario:
         await self._monitor.wait_until_clear(partial(self._mail.find_undelivered, waking))
         self._monitor.check_logs()
 
-    async def _make_sleeper(self, tasks: BackgroundTasks) -> Participant:
+    async def _make_sleeper(self, tasks: BackgroundTasks) -> SimulatedNode:
         """Start a new agent, give its node the time to publish it, and take it offline."""
         sleeper = await self._add_participant(tasks)
         if sleeper.has_had_wrong_clock:
@@ -147,7 +147,7 @@ class SleepersScenario:
         self._take_offline(sleeper)
         return sleeper
 
-    async def _run_sender(self, tasks: BackgroundTasks, sleeper: Participant, sizes: Sequence[int]) -> None:
+    async def _run_sender(self, tasks: BackgroundTasks, sleeper: SimulatedNode, sizes: Sequence[int]) -> None:
         """Start a new agent, which sends a sleeper some notes and goes offline once holders have them."""
         sender = await self._add_participant(tasks)
         agent = await sender.wait_for_agent()
@@ -205,14 +205,14 @@ class SleepersScenario:
             self._network.set_clock(node, 0)
             await anyio.sleep(SETTLE_S)
 
-    async def _wake_briefly(self, sleeper: Participant) -> None:
+    async def _wake_briefly(self, sleeper: SimulatedNode) -> None:
         """Start a sleeper for a moment. What it collects must not come again, though holders hand it on."""
         self._counts["brief wakings"] += 1
         await sleeper.start_again()
         await anyio.sleep(self._random.choice([0.5, 2, 20]))
         self._take_offline(sleeper)
 
-    async def _wake(self, participant: Participant) -> None:
+    async def _wake(self, participant: SimulatedNode) -> None:
         """Start a participant for the rest of the run."""
         has_wrong_clock = self._draw_fault("wrong clocks", "wakings with a wrong clock", chance=0.8)
         a_little_slow = -min(CLOCK_ERRORS_S)  # so the latest sender's key seems to be from the future
@@ -226,9 +226,11 @@ class SleepersScenario:
         await anyio.sleep(20)
         participant.set_clock(0)
 
-    async def _add_participant(self, tasks: BackgroundTasks) -> Participant:
+    async def _add_participant(self, tasks: BackgroundTasks) -> SimulatedNode:
         folder = self._folder / str(len(self._participants))
-        participant = Participant(self._network, folder, self._random.choice(NATS), self._random, turn=False)
+        participant = SimulatedNode(
+            self._network, folder, self._random.choice(NATS), self._random, turn=False
+        )
         self._participants.append(participant)
         if self._draw_fault("wrong clocks", "agents made under a wrong clock", chance=0.3):
             participant.set_clock(wrong_offset_s(self._random))
@@ -236,19 +238,19 @@ class SleepersScenario:
         await participant.wait_for_agent()
         return participant
 
-    async def _run_agent(self, participant: Participant, agent: Agent) -> None:
+    async def _run_agent(self, participant: SimulatedNode, agent: Agent) -> None:
         await self._mail.check_disk(agent)
         async with open_tasks() as tasks:
             tasks.start(self._mail.keep_watching_deliveries, agent)
             await self._mail.keep_receiving(participant, agent)
 
-    def _take_offline(self, participant: Participant) -> None:
+    def _take_offline(self, participant: SimulatedNode) -> None:
         if self._draw_fault("kills", "crashes"):
             participant.crash()
         else:
             participant.stop()
 
-    def _maybe_narrow_link(self, participant: Participant) -> None:
+    def _maybe_narrow_link(self, participant: SimulatedNode) -> None:
         if self._draw_fault("narrow links", "narrow links"):
             self._network.shape(participant.node, up_kbit_s=64, down_kbit_s=64)
 

@@ -14,8 +14,8 @@ import anyio
 import a2al
 from a2al import AID, Agent, Role
 from a2al._base.concurrency import open_tasks
-from a2al.testing._simulator.checks import History, Operation, Violation, require
-from a2al.testing._simulator.participant import Participant
+from a2al.testing._simulator.checks import AgentAction, RunHistory, Violation, require
+from a2al.testing._simulator.participant import SimulatedNode
 
 T = TypeVar("T")
 AsgiDict = MutableMapping[str, Any]
@@ -33,7 +33,7 @@ MEMBERSHIP_ERRORS = (a2al.NotAMember, a2al.StorageFailed, a2al.InvalidIdentity, 
 class MailWorkload:
     """What agents do with messages: send them, receive them, and watch their deliveries."""
 
-    def __init__(self, history: History, random: Random) -> None:
+    def __init__(self, history: RunHistory, random: Random) -> None:
         self._history = history
         self._random = random
 
@@ -47,7 +47,7 @@ class MailWorkload:
         delivery = await agent.chat(peer).send(message.body.decode())
         message.id = delivery.id
 
-    async def keep_receiving(self, participant: Participant, agent: Agent) -> None:
+    async def keep_receiving(self, participant: SimulatedNode, agent: Agent) -> None:
         """Take each message from the inbox, check it, spend a moment on it, and mark it done."""
         reader = object()
         while True:
@@ -92,7 +92,7 @@ class MailWorkload:
                 except LookupError:
                     require(False, f"{message} was accepted, and is not on its sender's disk")
 
-    async def find_undelivered(self, participants: Sequence[Participant]) -> str | None:
+    async def find_undelivered(self, participants: Sequence[SimulatedNode]) -> str | None:
         """Describe something that has yet to arrive anywhere, or to be finished by these participants."""
         for message in self._history.messages():
             if message.id and not message.received_id:
@@ -106,7 +106,7 @@ class MailWorkload:
         return None
 
 
-def _has_file_to_fetch(message: Operation) -> bool:
+def _has_file_to_fetch(message: AgentAction) -> bool:
     return message.file is not None and message.received_id is not None and not message.is_fetched
 
 
@@ -125,7 +125,7 @@ class RoomWorkload:
     invited again.
     """
 
-    def __init__(self, participants: Sequence[Participant], history: History, random: Random) -> None:
+    def __init__(self, participants: Sequence[SimulatedNode], history: RunHistory, random: Random) -> None:
         self._participants = participants
         self._creator = participants[0]
         self._transient = participants[-1]
@@ -146,7 +146,7 @@ class RoomWorkload:
             await invitation.done()
             await agent.rooms.join(room.link)
 
-    async def append(self, participant: Participant, agent: Agent, size: int) -> None:
+    async def append(self, participant: SimulatedNode, agent: Agent, size: int) -> None:
         """Append an entry. Now and then append one more, and retract that."""
         with self._checking_membership(participant):
             room = await agent.rooms.get(self._link)
@@ -158,7 +158,7 @@ class RoomWorkload:
                 mistake = await room.append("a slip", kind="slip")
                 await room.retract(mistake.id)
 
-    async def keep_following(self, participant: Participant, agent: Agent) -> None:
+    async def keep_following(self, participant: SimulatedNode, agent: Agent) -> None:
         """Check each entry as it comes.
 
         A member that has left joins again as soon as it may. One that was only removed never calls `join`.
@@ -175,7 +175,7 @@ class RoomWorkload:
                     await agent.rooms.join(self._link)
                     self._history.counts["joins after leaving"] += 1
 
-    async def keep_changing_members(self, participant: Participant, agent: Agent) -> None:
+    async def keep_changing_members(self, participant: SimulatedNode, agent: Agent) -> None:
         """Have the transient member leave now and then, and the creator remove it and invite it by turns."""
         if participant not in (self._creator, self._transient):
             return
@@ -193,7 +193,7 @@ class RoomWorkload:
                     await room.remove(self._transient.aid)
                     self._history.counts["removals from the room"] += 1
 
-    async def check_disk(self, participant: Participant, agent: Agent) -> None:
+    async def check_disk(self, participant: SimulatedNode, agent: Agent) -> None:
         """Check, at each start, that what the agent appended is still there."""
         if self._may_be_out(participant):
             return
@@ -240,11 +240,11 @@ class RoomWorkload:
         self._history.counts["second invitations"] += 1
         return True
 
-    def _may_be_out(self, participant: Participant) -> bool:
+    def _may_be_out(self, participant: SimulatedNode) -> bool:
         return participant is self._transient and (self._was_transient_removed or self._has_transient_left)
 
     @contextmanager
-    def _checking_membership(self, participant: Participant) -> Iterator[None]:
+    def _checking_membership(self, participant: SimulatedNode) -> Iterator[None]:
         """Suppress `NotAMember` if the participant may be out of the room. Otherwise it is a violation."""
         try:
             yield
@@ -259,7 +259,7 @@ class Workload:
     the `ACTIONS`.
     """
 
-    def __init__(self, participants: Sequence[Participant], history: History, random: Random) -> None:
+    def __init__(self, participants: Sequence[SimulatedNode], history: RunHistory, random: Random) -> None:
         self.mail = MailWorkload(history, random)
         self.room = RoomWorkload(participants, history, random)
         self._actions = random.sample(ACTIONS, random.randint(2, len(ACTIONS)))
@@ -277,7 +277,7 @@ class Workload:
     def stop(self) -> None:
         self._stopped.set()
 
-    async def run_agent(self, participant: Participant, agent: Agent) -> None:
+    async def run_agent(self, participant: SimulatedNode, agent: Agent) -> None:
         """Run one agent's program, from a start of its node until it is cancelled."""
         await self._started.wait()
         await self.mail.check_disk(agent)
@@ -309,16 +309,16 @@ class Workload:
         require(response.content == call.body and call.is_done, f"{call} got another answer than its own")
         self._history.counts["calls"] += 1
 
-    async def _change_members_until_stopped(self, participant: Participant, agent: Agent) -> None:
+    async def _change_members_until_stopped(self, participant: SimulatedNode, agent: Agent) -> None:
         async with open_tasks() as tasks:
             tasks.start(self.room.keep_changing_members, participant, agent)
             await self._stopped.wait()
 
-    async def _try_call(self, participant: Participant, agent: Agent, peer: AID) -> None:
+    async def _try_call(self, participant: SimulatedNode, agent: Agent, peer: AID) -> None:
         with suppress(*CALL_ERRORS), participant.ignoring_expected_errors():
             await self.call(agent, peer)
 
-    async def _act(self, action: str, participant: Participant, agent: Agent, peer: AID) -> None:
+    async def _act(self, action: str, participant: SimulatedNode, agent: Agent, peer: AID) -> None:
         large_size = LARGE_ENTRY_BYTES if action == "entry" else LARGE_MESSAGE_BYTES
         size = self._random.choice([20, 20, 300, large_size])
         match action:
@@ -361,7 +361,7 @@ class Workload:
 
         return echo
 
-    async def _keep_fetching_files(self, participant: Participant, agent: Agent) -> None:
+    async def _keep_fetching_files(self, participant: SimulatedNode, agent: Agent) -> None:
         while True:
             await anyio.sleep(5)
             for message in self._history.messages():
@@ -369,7 +369,7 @@ class Workload:
                     with suppress(a2al.ObjectUnavailable), participant.ignoring_expected_errors():
                         await self._fetch_file(agent, message)
 
-    async def _fetch_file(self, agent: Agent, message: Operation) -> None:
+    async def _fetch_file(self, agent: Agent, message: AgentAction) -> None:
         if message.ref is None:
             raise Violation(f"{message} came without its file")
         path = await agent.objects.get(message.ref)
