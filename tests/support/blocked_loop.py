@@ -11,4 +11,4 @@ def block_the_loop(seconds):
     if sniffio.current_async_library() == "trio":
         trio.lowlevel.current_clock().jump(seconds)
     else:
-        asyncio.get_running_loop()._jumping.now += seconds
+        asyncio.get_running_loop()._jumping_selector.now += seconds
