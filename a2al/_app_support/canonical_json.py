@@ -13,7 +13,7 @@ from typing import Any
 import pydantic
 import rfc8785
 
-from a2al._base.json_depth import DEPTH_MAX, is_shallow
+from a2al.core.json_depth import DEPTH_MAX, NestedTooDeeply, is_shallow, parse_json
 
 
 class BadDocument(ValueError):
@@ -26,7 +26,7 @@ def read(data: bytes | str) -> Any:
     That rules out a repeated key, deep nesting, a lone surrogate and a number too large to be exact.
     """
     try:
-        value = json.loads(
+        value = parse_json(
             data, object_pairs_hook=_unique, parse_int=_whole, parse_float=_finite, parse_constant=_finite
         )
         _check_depth(value)
@@ -34,7 +34,7 @@ def read(data: bytes | str) -> Any:
         json.dumps(value, ensure_ascii=False).encode()
     except UnicodeEncodeError:
         raise BadDocument("a text has a lone surrogate") from None
-    except RecursionError:
+    except NestedTooDeeply:
         raise BadDocument(f"it is nested more than {DEPTH_MAX} deep") from None
     except ValueError as error:
         raise BadDocument(f"{error!s:.200}") from None

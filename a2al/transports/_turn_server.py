@@ -11,6 +11,7 @@ from attrs import asdict, field, frozen
 
 from a2al.core import arguments
 from a2al.core.addresses import Address, parse_address, parse_host
+from a2al.core.json_depth import parse_json
 
 TurnProtocol = Literal["udp", "tcp", "tls"]
 
@@ -153,8 +154,6 @@ async def credentials(server: TurnServer, wall: float) -> tuple[str, str]:
 
 async def _fetch_credentials(server: TurnServer) -> tuple[str, str]:
     # Imported here so that a node which never needs an HTTP client does not wait for one to load.
-    import json
-
     from a2al.transports._http import request
 
     headers = {"Authorization": server.authorization} if server.authorization else {}
@@ -162,11 +161,11 @@ async def _fetch_credentials(server: TurnServer) -> tuple[str, str]:
     if not 200 <= status < 300:
         raise OSError(f"its credential URL answered with status {status}")
     try:
-        fields = json.loads(body)
+        fields = parse_json(body)
         username = fields["username"]
         password = fields.get("password") or fields["credential"]
         if all(0 < len(text.encode()) <= TEXT_MAX for text in (username, password)):
             return username, password
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):  # any other shape of answer
+    except (ValueError, LookupError, TypeError, AttributeError):  # any other shape of answer
         pass
     raise OSError("its credential URL did not answer with a JSON username and password")

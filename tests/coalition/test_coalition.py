@@ -473,8 +473,9 @@ async def test_a_member_goes_on_once_its_full_disk_is_mended(network, monkeypatc
         await member.wait_for(lambda state: state.needs, timeout=10)
 
 
+@pytest.mark.parametrize("is_moved", [False, True])
 @pytest.mark.parametrize("is_compared", [False, True])
-async def test_a_feed_that_nests_without_end_is_the_hosts_fault(network, is_compared):
+async def test_a_feed_that_nests_without_end_is_the_hosts_fault(network, is_compared, is_moved):
     def deepening(app):
         async def wrapped(scope, receive, send):
             async def relay(message):
@@ -490,6 +491,13 @@ async def test_a_feed_that_nests_without_end_is_the_hosts_fault(network, is_comp
 
     place, nest = "/room/deep", json.loads("[" * 25 + "]" * 25)
     delta = [{"op": "add", "path": place + "/0" * 25 * level, "value": nest} for level in range(60)]
+    if is_moved:
+        wrapping = [
+            {"op": "add", "path": "/room/outer", "value": nest},
+            {"op": "move", "from": place, "path": "/room/outer" + "/0" * 25},
+            {"op": "move", "from": "/room/outer", "path": place},
+        ]
+        delta = delta[:1] + wrapping * 4000
     delta += [{"op": "test", "path": place, "value": 0}] * is_compared
     async with circle(network, 0, wrap=deepening) as (host,):
         me = await host.node.agent("easy")

@@ -4,7 +4,6 @@ A tunnel is a local port that leads to the service. The host keeps it, so it out
 """
 
 import base64
-import json
 import os
 from typing import Any
 
@@ -13,6 +12,7 @@ import click
 from a2al._host.cli import output
 from a2al._host.cli.client import ApiClient, ApiError, Json, connect, path_segment
 from a2al._host.cli.flags import Command, F, Group, together
+from a2al.core.json_depth import parse_json
 
 BODY_BYTES_MAX = 750_000  # in base64, with the headers, it must fit the API's 1 MiB
 
@@ -116,8 +116,8 @@ def _headers(lines: tuple[str, ...]) -> dict[str, list[str]]:
 
 def _is_json(content: bytes) -> bool:
     try:
-        json.loads(content)
-    except (ValueError, RecursionError):
+        parse_json(content)
+    except ValueError:
         return False
     return True
 

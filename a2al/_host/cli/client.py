@@ -3,7 +3,6 @@
 A data folder's token goes only to the host that has proved that it knows it.
 """
 
-import json
 import os
 import shlex
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ import httpx2
 from a2al import AID, InvalidAID
 from a2al._host import process
 from a2al._host.cli.flags import flags
+from a2al.core.json_depth import parse_json
 
 Json = dict[str, Any]
 
@@ -225,8 +225,8 @@ def _without_none(values: Json) -> Json:
 
 
 def _parse(content: bytes) -> Json | None:
-    with suppress(ValueError, RecursionError):
-        result = json.loads(content)
+    with suppress(ValueError):
+        result = parse_json(content)
         if isinstance(result, dict):
             return result
     return None

@@ -5,7 +5,6 @@ missing, or of another type.
 """
 
 import base64
-import json
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,10 +13,10 @@ from typing import Any
 import click
 import httpx2
 
-from a2al._base.json_depth import is_shallow
 from a2al._host.cli import agents, output
 from a2al._host.cli.client import ApiClient, ApiError, Json, connect, path_segment
 from a2al._host.cli.flags import Command, F, Group, aid_option, together
+from a2al.core.json_depth import is_shallow, parse_json
 
 PROFILE_TYPE = 2
 _NAT_TYPES = {1: "none or full-cone", 2: "restricted", 3: "port-restricted", 4: "symmetric"}
@@ -187,8 +186,8 @@ def _card_of(api: ApiClient, aid: str) -> Json | None:
 
 def _parse_card(content: bytes) -> Json | None:
     """Return the card in some bytes, or None if they are not a JSON object of a safe size."""
-    with suppress(ValueError, RecursionError):
-        card = json.loads(content, parse_constant=str) if len(content) <= CARD_BYTES_MAX else None
+    with suppress(ValueError):
+        card = parse_json(content, parse_constant=str) if len(content) <= CARD_BYTES_MAX else None
         if isinstance(card, dict) and is_shallow(card):  # indented, it grows with its depth squared
             return card
     return None

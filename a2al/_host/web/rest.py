@@ -21,6 +21,7 @@ from a2al._host.host import HostContext
 from a2al._host.web import guard
 from a2al._runtime import network_admin
 from a2al._runtime.objects import objects_admin
+from a2al.core.json_depth import parse_json
 
 BODY_BYTES_MAX = 2**20
 LEFT_OUT = {
@@ -126,9 +127,9 @@ async def _body(request: Request) -> Json:
                 400, "invalid json", "The body is over 1 MiB.", code="too_large", limit=BODY_BYTES_MAX
             )
     try:
-        body = json.loads(data.strip() or b"null")
+        body = parse_json(data.strip() or b"null")
         json.dumps(body, ensure_ascii=False).encode()  # half of a surrogate pair could not be answered with
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise Refusal(400, "invalid json", f"{error}.") from None
     if not isinstance(body, dict | None):
         raise Refusal(400, "invalid json", "The body is not an object.")

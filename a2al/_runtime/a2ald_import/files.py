@@ -26,6 +26,7 @@ from a2al.core.cbor import DEPTH_MAX, Fields
 from a2al.core.dht.records import Record, record_from_fields
 from a2al.core.errors import InvalidAID, Malformed
 from a2al.core.identity.aid import AID, AID_BYTES
+from a2al.core.json_depth import parse_json
 from a2al.core.messages import envelopes
 from a2al.core.messages.contacts import ContactState
 from a2al.core.messages.letters import INT64_MAX, Letter
@@ -199,7 +200,7 @@ class AgentFiles:
         found: dict[str, SavedObject] = {}
         path = self._agent_folder / "cas-map.json"
         with self._counting_damage(path):
-            listed = json.loads(_content(path)) if path.exists() else {}
+            listed = parse_json(_content(path)) if path.exists() else {}
             if not isinstance(listed, dict):
                 raise Malformed("the list of objects is not a JSON object")
             for id, fields in listed.items():
@@ -291,7 +292,7 @@ class AgentFiles:
         except OSError as error:
             if not (may_be_absent and isinstance(error, FileNotFoundError)):
                 self._tally.leave("unreadable file", f"{self._name(path)}: {error.strerror or error}")
-        except (*_DAMAGE, RecursionError):
+        except _DAMAGE:
             self._tally.leave("unreadable file", f"{self._name(path)} is damaged")
 
     def _name(self, path: Path) -> str:

@@ -35,6 +35,7 @@ from a2al.coalition._rules.messages import summary
 from a2al.coalition._rules.values import Json, JwsPublicKey
 from a2al.coalition._rules.view import State
 from a2al.coalition._wire import LABEL_CHARACTERS_MAX
+from a2al.core.json_depth import DEPTH_MAX
 
 RATE_LIMITED_DELAY_S = 5
 
@@ -46,7 +47,6 @@ MALFORMED = (
     ValueError,
     LookupError,
     TypeError,
-    RecursionError,
     jsonpatch.JsonPatchException,
     jsonpointer.JsonPointerException,
 )
@@ -355,8 +355,8 @@ class UnverifiedFeed(StateSource):
                 self._document = snapshot
                 self.events = {}
             case {"type": "STATE_DELTA", "delta": list(delta)}:
-                if any(step["op"] == "copy" for step in delta):
-                    raise ValueError("a patch that copies could grow without bound")
+                for step in delta:
+                    _check_patch_step(step)
                 self._document = jsonpatch.apply_patch(self._document, delta, in_place=True)
             case _:
                 return
@@ -418,3 +418,14 @@ class MirrorVerifier:
     def _handle_count(self, count: int) -> None:
         self._held = max(self._held, count)
         self._progressed.notify()
+
+
+def _check_patch_step(step: Any) -> None:
+    """Raise `ValueError` for a step of a JSON patch by which the document could grow without bound."""
+    if step["op"] == "copy":
+        raise ValueError("a patch that copies could grow without bound")
+    depth = str(step["path"]).count("/")
+    if depth > DEPTH_MAX:
+        raise ValueError(f"a patch reaches more than {DEPTH_MAX} deep")
+    if step["op"] == "move" and depth > str(step["from"]).count("/"):
+        raise ValueError("a patch that moves a value deeper could nest without bound")

@@ -16,6 +16,7 @@ from a2al.core.errors import InvalidAID, InvalidIdentity
 from a2al.core.identity.aid import AID, AidKind
 from a2al.core.identity.delegation import MasterSecret, verify_proof
 from a2al.core.identity.keys import Signer, SigningKey
+from a2al.core.json_depth import parse_json
 
 FILE_BYTES_MAX = 2**20
 _KDF = "pbkdf2-sha256"
@@ -124,10 +125,10 @@ def _cipher(password: str, salt: bytes, rounds: int) -> AESGCM:
 
 def _parse(content: bytes) -> Document:
     try:
-        document = json.loads(content)
+        document = parse_json(content)
     except json.JSONDecodeError as error:
         fault = f"It is not JSON: {error}."
-    except (ValueError, RecursionError):
+    except ValueError:
         fault = "It is not JSON text."
     else:
         if isinstance(document, dict):

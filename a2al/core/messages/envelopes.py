@@ -17,6 +17,7 @@ from a2al.core.cbor import UINT64_MAX
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID
 from a2al.core.identity.hashes import sha256
+from a2al.core.json_depth import parse_json
 from a2al.core.messages.letters import INT64_MAX, Letter, LetterKind, LetterVerdict, letter_id
 from a2al.core.nat.signaling import HUBS_HELD, Hub, read_hubs
 from a2al.core.objects.refs import Attachment
@@ -200,8 +201,8 @@ def _dump(fields: dict[str, Any]) -> bytes:
 def _load(body: bytes) -> dict[str, object]:
     """Parse a JSON object. Names are put in lower case, since a2ald matches them without regard to case."""
     try:
-        value = json.loads(body.decode(errors="replace"))
-    except (ValueError, RecursionError) as error:
+        value = parse_json(body.decode(errors="replace"))
+    except ValueError as error:
         raise Malformed("the body is not JSON") from error
     if type(value) is not dict:
         raise Malformed("the body is not a JSON object")

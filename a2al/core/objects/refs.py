@@ -10,6 +10,7 @@ from attrs import evolve, field, frozen
 
 from a2al.core import arguments
 from a2al.core.identity.aid import AID
+from a2al.core.json_depth import parse_json
 
 NAME_BYTES_MAX = 255  # as on most file systems
 _ENDING_BYTES = 16  # what a name that is too long keeps of its end, for the extension
@@ -233,7 +234,7 @@ def _dump(fields: dict[str, object]) -> str:
 
 def _load(text: str | bytes) -> dict[str, object]:
     try:
-        value = json.loads(text) if len(text) <= DESCRIPTOR_MAX else None
-    except (ValueError, RecursionError):
+        value = parse_json(text) if len(text) <= DESCRIPTOR_MAX else None
+    except ValueError:
         return {}
     return value if type(value) is dict else {}

@@ -11,6 +11,7 @@ from attrs import field, frozen
 from a2al.core.arguments import instance, quoted
 from a2al.core.errors import InvalidAID
 from a2al.core.identity.aid import AID
+from a2al.core.json_depth import parse_json
 from a2al.core.objects.refs import Attachment, ObjectRef
 from a2al.core.rooms.entries import RETRACT, EntryContent, is_aid
 
@@ -74,10 +75,10 @@ class Invitation:
         if type != INVITATION_NOTE or len(body) > PASTED_MAX:
             return None
         try:
-            fields = json.loads(body)
+            fields = parse_json(body)
             link = RoomLink.parse(fields["link"])
             listed = list(fields.get("member_hints") or ())
-        except (ValueError, TypeError, KeyError, RecursionError):
+        except (ValueError, TypeError, KeyError):
             return None
         hints = []
         for hint in listed[:HINTS_MAX]:

@@ -20,6 +20,7 @@ from a2al import NodeClosed, StorageFailed, __version__
 from a2al._app_support import canonical_json
 from a2al._app_support.http_serving import cancel_on_disconnect
 from a2al._base.concurrency import open_tasks
+from a2al.core.json_depth import NestedTooDeeply, check_depth
 from a2al.tasks._db.queue import StoredTask
 from a2al.tasks._errors import Refused
 from a2al.tasks._seller.context import SellerContext
@@ -66,17 +67,21 @@ class McpTools:
         manager = StreamableHTTPSessionManager(
             self._server, json_response=True, stateless=True, max_request_body_size=self._body_bytes_max
         )
-        body = bytearray()
+        request = Request(scope, receive)
+        body = await request.body()
+        try:
+            check_depth(body)  # the SDK gives what it cannot parse to `json.loads`, to find the request's id
+        except NestedTooDeeply as error:
+            raise Refused(f"The body is not plain JSON: {error}.", "bad_request", 400) from None
+        unread: list[Message] = [{"type": "http.request", "body": body}]
 
-        async def receive_and_keep() -> Message:
-            message = await receive()
-            body.extend(message.get("body", b""))
-            return message
+        async def receive_again() -> Message:
+            return unread.pop() if unread else await receive()
 
         async with manager.run():
-            await manager.handle_request(scope, receive_and_keep, send)
+            await manager.handle_request(scope, receive_again, send)
         if len(body) <= CANCELLATION_BYTES_MAX:
-            self._cancel(Request(scope), bytes(body))
+            self._cancel(request, body)
 
     def _cancel(self, request: Request, body: bytes) -> None:
         """Cancel the call that this request names, if it is a cancellation.
