@@ -43,7 +43,7 @@ async def open_server(
     Raises:
         ValueError: `messaging` is not an agent of this node.
         StorageFailed: The data folder's `host.json` cannot be read.
-                OSError: The `files` folder cannot be made.
+        OSError: The `files` folder cannot be made.
     """
     if not isinstance(node, Node):
         raise TypeError(f"`node` is an open a2al.Node, not {type(node).__name__}.")

@@ -20,6 +20,7 @@ from attrs import field, frozen
 from a2al import __version__
 from a2al._runtime import node_admin
 from a2al._runtime.keys import keys_admin
+from a2al.core.json_depth import parse_json
 
 CONTRACT = 2  # raise it when a proxy or a command of an earlier release could no longer work
 
@@ -74,9 +75,10 @@ def find(folder: Path) -> RunningHost | None:
         nonce = secrets.token_hex(16)
         api = settings["api"]
         token = settings["token"]
-        answer = httpx2.get(
+        response = httpx2.get(
             f"{api}/host", params={"nonce": nonce}, timeout=ANSWER_TIMEOUT_S, trust_env=False, verify=False
-        ).json()
+        )
+        answer = parse_json(response.content)
         if hmac.compare_digest(answer["proof"], proof(token, api, nonce)):
             return RunningHost(api, token, answer["contract"], answer["version"], answer["pid"])
     return None

@@ -3,13 +3,16 @@
 import json
 import sys
 
+import anyio
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import a2al
+from a2al._host import process
 from a2al.core.json_depth import NestedTooDeeply, parse_json
 from a2al.tasks import NotVerified, verify_deliverable
+from tests.support.agents import tcp_service
 from tests.support.tasks_fixtures import market, stall
 
 DEEP = "[" * 200_000  # enough to overflow a stack of 8 MiB
@@ -57,3 +60,18 @@ async def test_a_seller_refuses_a_deep_request(path):
         answer = await m.http.post(path, content=DEEP, headers=headers)
     assert answer.status_code == 400
     assert "nested more than" in answer.text
+
+
+@pytest.mark.anyio
+@pytest.mark.usefixtures("raised_recursion_limit")
+async def test_a_deep_answer_on_the_port_of_a_stopped_host_counts_as_no_host(tmp_path):
+    asked = []
+
+    async def answer(stream):
+        asked.append(await stream.receive())
+        await stream.send(f"HTTP/1.1 200 OK\r\nContent-Length: {len(DEEP)}\r\n\r\n{DEEP}".encode())
+
+    async with tcp_service(answer) as port:
+        (tmp_path / "host.json").write_text(json.dumps({"api": f"http://127.0.0.1:{port}", "token": "t"}))
+        assert await anyio.to_thread.run_sync(process.find, tmp_path) is None
+    assert asked

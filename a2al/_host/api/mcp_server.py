@@ -21,6 +21,7 @@ from a2al import __version__
 from a2al._host.cancellation import cancel_when, wait_for_disconnect
 from a2al._host.errors import BadCall, Refusal
 from a2al._host.process import HostError, RunningHost
+from a2al.core.json_depth import parse_json
 
 Context = ServerRequestContext[Any]
 
@@ -101,7 +102,7 @@ class _RemoteTools:
             host = await anyio.to_thread.run_sync(self._find_host, abandon_on_cancel=True)
             headers = {"authorization": f"Bearer {host.token}"}
             response = await self._client.request(method, host.api + path, json=body, headers=headers)
-            answer: dict[str, Any] = response.json()
+            answer: dict[str, Any] = parse_json(response.content)
         except HostError as error:
             raise Refusal(502, "no host", str(error)) from error
         except (httpx2.HTTPError, ValueError) as error:

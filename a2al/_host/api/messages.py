@@ -186,7 +186,7 @@ async def poll_events(host: HostContext, me: Agent, after_seq: Count = 0, wait_s
 
 
 def _translate_event(event: a2al.Event) -> tuple[str, Json] | None:
-    """Return a2ald's name and data for an event, or None if a2ald has no such event."""
+    """Return the host's name and data for an event, or None if it is not shown. a2ald's names are kept."""
     match event:
         case a2al.NoteReceived(source=source):
             return "mailbox.received", {
