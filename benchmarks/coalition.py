@@ -15,11 +15,11 @@ def long_log():
     table, task = Table(members=6), None
     while len(table.chain.records) < max(SIZES):
         by, is_second_try, task = (
-            table.random.choice(list(table.board.people)),
+            table.random.choice(list(table.log_state.participants)),
             bool(task),
             task or table.need(),
         )
-        for member in table.board.people:
+        for member in table.log_state.participants:
             table.offer(member, task)
         result = table.result(by, table.committed(by, task))
         if is_second_try:
