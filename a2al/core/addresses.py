@@ -107,6 +107,16 @@ def as_ip(host: str | bytes) -> str | None:
     return str(getattr(ip, "ipv4_mapped", None) or ip)
 
 
+def check_ip_address(address: Address, name: str) -> None:
+    """Check that an argument is an IP address with a port. The core cannot resolve a host's name."""
+    match address:
+        case (str(host), int(port)) if isinstance(address, tuple):
+            if as_ip(host) is None or not 0 <= port <= 65535:
+                raise ValueError(f"`{name}` takes an IP address and a port, not {quoted(host)} and {port}.")
+        case _:
+            raise TypeError(f"`{name}` takes a tuple of an IP address and a port, not {quoted(address)}.")
+
+
 def parse_host(text: str) -> str:
     """Read a name or an IP address. The numbers of an IPv4 address are decimal, however they are padded.
 

@@ -95,3 +95,33 @@ def test_an_agent_that_is_removed_closes_its_connections_and_is_not_reached():
     assert not pair.endpoints[SERVER].connections
     assert not pair.dial().is_free
     assert len(pair.greeted) == 1
+
+
+def test_a_stream_on_a_connection_that_has_ended_has_its_faults_at_once():
+    pair = Pair()
+    connection = pair.dial()
+    pair.endpoints[SERVER].close("gone")
+    pair.settle()
+    stream = connection.open_stream()
+    stream.write(b"hello")
+    assert stream.readable and "gone" in stream.read_fault.reason and stream.write_fault
+    stream.close()
+
+
+def test_a_call_out_of_order_names_the_step_and_harms_nothing():
+    pair = Pair()
+    connection = pair.endpoints[CALLER].dial(pair.caller.aid, pair.agent.aid, SERVER, pair.now)
+    with pytest.raises(RuntimeError, match="Welcomed"):
+        connection.open_stream()
+    with pytest.raises(RuntimeError, match="is_verified"):
+        assert connection.peer
+    pair.settle()
+    stream = connection.open_stream()
+    with pytest.raises(TypeError, match="`data`"):
+        stream.write("hello")
+    stream.write(quic.AdmissionRequest(TOKEN).encode() + b"hello")
+    stream.finish()
+    with pytest.raises(RuntimeError, match="`finish`"):
+        stream.write(b"more")
+    pair.settle()
+    assert stream.read() == quic.ADMISSION_ALLOWED + b"HELLO"

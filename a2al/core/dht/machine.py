@@ -6,7 +6,8 @@ from random import Random
 
 from attrs import Factory, field, frozen
 
-from a2al.core.addresses import Address, Scope, scope
+from a2al.core import arguments
+from a2al.core.addresses import Address, Scope, check_ip_address, scope
 from a2al.core.dht import messages as m
 from a2al.core.dht.address_discovery import VOTERS_MAX, AddressDiscovery
 from a2al.core.dht.clock_check import REPORTS_WANTED, ClockCheck
@@ -87,6 +88,9 @@ class Dht(Machine[Output]):
         former: FormerNetworks | None = None,
         mailbox: Features = Features.NONE,
     ) -> None:
+        arguments.instance(node, "node", Signer)
+        arguments.instance(random, "random", Random)
+        arguments.instance(now, "now", Instant)
         # The parts all append to the one list of outputs, which keeps those in order.
         outputs: list[Output] = []
         verifier = RecordVerifier(authority or DelegationVerifier())
@@ -175,6 +179,7 @@ class Dht(Machine[Output]):
         Args:
             now: The present time.
         """
+        arguments.instance(now, "now", Instant)
         self._bootstrap.start_round(now)
 
     def leave(self, now: Instant) -> None:
@@ -199,6 +204,8 @@ class Dht(Machine[Output]):
             now: The present time.
             drafts: Other records to keep published for it, as by `publish`.
         """
+        arguments.instance(signer, "signer", Signer)
+        arguments.instance(now, "now", Instant)
         self._signers[signer.aid] = signer
         location = self._location
         # a2ald would call a node's hubs for the DHT's sake, which we do not answer.
@@ -247,6 +254,8 @@ class Dht(Machine[Output]):
         Returns:
             A number that comes back in `NotesPosted`.
         """
+        _check_key(key)
+        arguments.instance(now, "now", Instant)
         number = next(self._numbers)
         holders: dict[NodeContact, None] = {}
 
@@ -271,6 +280,8 @@ class Dht(Machine[Output]):
         Returns:
             A number that comes back in those outputs.
         """
+        _check_key(key)
+        arguments.instance(now, "now", Instant)
         self._searches = {number: one for number, one in self._searches.items() if not one.has_ended}
         number = next(self._numbers)
         query = m.FindValue(key, int(type))
@@ -305,6 +316,8 @@ class Dht(Machine[Output]):
             key: The DHT key.
             now: The present time.
         """
+        _check_key(key)
+        arguments.instance(now, "now", Instant)
         self._subscriptions.add(key, now)
 
     def unsubscribe(self, key: bytes) -> None:
@@ -327,6 +340,10 @@ class Dht(Machine[Output]):
                 Only the public network has any.
             now: The present time.
         """
+        for address in seeds:
+            check_ip_address(address, "seeds")
+        for address in backups:
+            check_ip_address(address, "backups")
         self._publisher.handle_backups(backups)
         self._bootstrap.handle_seeds(seeds, backups, now)
 
@@ -500,3 +517,9 @@ class Dht(Machine[Output]):
             self._is_rejoining = True
         elif self._clock.verdict is not verdict:
             self._outputs.append(ClockVerdictChanged())
+
+
+def _check_key(key: bytes) -> None:
+    arguments.instance(key, "key", bytes)
+    if len(key) != 32:
+        raise ValueError(f"`key` has 32 bytes, not {len(key)}. The key of an AID is its `node_id`.")

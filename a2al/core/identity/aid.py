@@ -12,7 +12,7 @@ from enum import IntEnum
 from functools import lru_cache, total_ordering
 from typing import final
 
-from a2al.core.arguments import quoted
+from a2al.core.arguments import instance, quoted
 from a2al.core.errors import InvalidAID
 from a2al.core.identity.hashes import keccak256, sha256
 
@@ -116,6 +116,7 @@ def node_id(aid: AID) -> bytes:
     Args:
         aid: The AID of an agent or a node.
     """
+    instance(aid, "aid", AID)
     return sha256(bytes(aid))
 
 

@@ -119,7 +119,8 @@ class Connection:
     @property
     def peer(self) -> Delegation:
         """The peer's AID and key, as its certificate proved. Read it only once `is_verified` is true."""
-        assert self._identities.peer is not None
+        if self._identities.peer is None:
+            raise RuntimeError("The peer is not known until the handshake is complete. See `is_verified`.")
         return self._identities.peer
 
     @property
@@ -180,9 +181,17 @@ class Connection:
     def open_stream(self) -> Stream:
         """Open a stream on a connection that we dialled. The peer hears of it when something is written.
 
-        Check `is_free` first. If the peer allows no more streams, the connection fails.
+        Check `is_free` first. If the peer allows no more streams, the connection fails. On a connection that
+        has ended, the stream has both its faults from the start.
+
+        Raises:
+            RuntimeError: `Welcomed` has not come yet.
         """
+        if self._phase is not ConnectionPhase.OPEN and not self._engine.failure:
+            raise RuntimeError("The connection is not open yet. Wait for `Welcomed`.")
         stream = self._streams.open()
+        if self._engine.failure:
+            self._streams.fail(self._engine.failure)
         if self._was_free:
             self._was_free = self.is_free
         return stream

@@ -11,6 +11,7 @@ from typing import final
 
 from attrs import field, frozen
 
+from a2al.core import arguments
 from a2al.core.addresses import Address, pack_address, unpack_address
 from a2al.core.errors import InvalidAID, Malformed
 from a2al.core.identity.aid import AID, AID_BYTES
@@ -148,7 +149,13 @@ class AdmissionRequest:
     token: bytes = field(default=b"", repr=False)
 
     def encode(self) -> bytes:
-        """Return the bytes that begin the stream: `SERVICE_MAGIC`, and then the request."""
+        """Return the bytes that begin the stream: `SERVICE_MAGIC`, and then the request.
+
+        Raises:
+            ValueError: The token is too long.
+        """
+        if len(arguments.as_bytes(self.token, "token")) > TOKEN_BYTES_MAX:
+            raise ValueError(f"`token` has at most {TOKEN_BYTES_MAX} bytes, not {len(self.token)}.")
         token = _message(_Type.TOKEN, self.token) if self.token else b""
         return SERVICE_MAGIC + token + _message(_Type.KEYS_DONE)
 

@@ -8,7 +8,8 @@ from typing import NamedTuple, final
 
 from attrs import Factory, define
 
-from a2al.core.addresses import Address, Path, origin
+from a2al.core import arguments
+from a2al.core.addresses import Address, Path, check_ip_address, origin
 from a2al.core.bounded import FairQueue, RateLimiter
 from a2al.core.identity.aid import AID
 from a2al.core.identity.delegation import DelegationVerifier, WalletProofLimiter
@@ -83,6 +84,7 @@ class QuicEndpoint(Machine[Output]):
         port: int = 0,
         overhead_bytes: int = 0,
     ) -> None:
+        arguments.instance(node, "node", Signer)
         self._overhead_bytes = overhead_bytes
         self._port = port
         self._carries_large = carries_large
@@ -133,6 +135,7 @@ class QuicEndpoint(Machine[Output]):
         Args:
             signer: The AID's signer. It replaces any earlier one, whose connections are left open.
         """
+        arguments.instance(signer, "signer", Signer)
         self._identities[signer.aid] = LocalIdentity(signer)
 
     def unhost(self, aid: AID) -> None:
@@ -166,6 +169,7 @@ class QuicEndpoint(Machine[Output]):
 
         Raises:
             KeyError: The endpoint does not answer for `local`.
+            ValueError: `address` has a host's name in place of an IP address.
         """
         connection = self._connect(local, peer, Path(address, relayed), now, dialled=True)
         self._register(connection, _ConnectionState())
@@ -220,6 +224,8 @@ class QuicEndpoint(Machine[Output]):
             now: The current time.
             relayed: Whether they came through our relay.
         """
+        if isinstance(datagrams, bytes):
+            raise TypeError("`datagrams` is a list of datagrams, not one datagram.")
         for connection_id, run in groupby(datagrams, _destination):
             if connection := self._routes.get(connection_id):
                 if connection._relayed == relayed:
@@ -317,6 +323,10 @@ class QuicEndpoint(Machine[Output]):
                 connection._release()
 
     def _connect(self, local: AID, peer: AID, path: Path, now: Instant, *, dialled: bool) -> Connection:
+        arguments.instance(local, "local", AID)
+        arguments.instance(peer, "peer", AID)
+        arguments.instance(now, "now", Instant)
+        check_ip_address(path.address, "address")
         may_check = None if dialled else self._proof_limiter(origin(path.address))
         identities = TlsIdentities(self._verifier, self._identities[local], self._identities, peer, may_check)
         engine = Engine(identities.trust(), server_name=str(peer), offered_bytes=self._size_to_offer(path))

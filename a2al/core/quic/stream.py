@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, final
 
 from attrs import frozen
 
+from a2al.core import arguments
 from a2al.core.quic.control import StreamErrorCode
 
 if TYPE_CHECKING:
@@ -36,6 +37,9 @@ class Stream:
 
     No method waits. Where a call finds nothing to do, `StreamReady` says when to try again. Drain the
     endpoint after calling any method, and end every stream with `close` or `abort`. Attributes are read-only.
+
+    The peer may send only a window ahead of `read`, which is 128 KiB at first. So read bytes as they come,
+    and do not wait for `ended`.
 
     Attributes:
         id: QUIC's number for the stream.
@@ -142,15 +146,21 @@ class Stream:
         self._awaited = is_awaited
 
     def write(self, data: bytes) -> None:
-        """Queue bytes to be sent. It must not be called after `finish`.
+        """Queue bytes to be sent.
 
         The queue has no limit, so stop writing while `unsent` is large.
 
         Args:
             data: The bytes, which are not copied. After a `write_fault` they are dropped.
+
+        Raises:
+            RuntimeError: `finish` or `close` has been called.
         """
+        if type(data) is not bytes:  # the usual case is spared the call
+            arguments.instance(data, "data", bytes, bytearray, memoryview)
         if data and not self.write_fault:
-            assert not self.finishing
+            if self.finishing:
+                raise RuntimeError("A stream cannot be written to after `finish` or `close`.")
             self._outgoing.append(data)
             self.unsent += len(data)
             self._multiplexer.schedule(self)
