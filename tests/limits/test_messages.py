@@ -146,7 +146,7 @@ def test_a_peers_long_note_is_cut():
 @pytest.mark.limit("Time in the outbox")
 @pytest.mark.parametrize(
     ("need", "direct_s", "holders_s"),
-    [(RetryNeed.DELIVERY, 300, 1800), (RetryNeed.NONE, 3600, 3600), (RetryNeed.PULL, 21_600, 21_600)],
+    [(RetryNeed.DELIVERY, 300, 1800), (RetryNeed.STORED, 3600, 3600), (RetryNeed.PULL, 21_600, 21_600)],
 )
 def test_the_pauses_between_tries_stop_growing(need, direct_s, holders_s):
     schedule, tries = RetryScheduler(Random(0)), {way: [] for way in DeliveryMethod}

@@ -149,7 +149,7 @@ class StoreAndForward:
         """Deposit in these mailboxes. The oldest letter goes to the DHT if none of them has taken it."""
         deposited = await self._depositor.deposit(sealer, contacts)
         if deposited.is_complete:
-            return HoldersOutcome(all_held=True, need=RetryNeed.NONE)
+            return HoldersOutcome(all_held=True, need=RetryNeed.STORED)
         backlog = await self._store.run(partial(transactions.read_backlog, peer=self._peer))
         letters = _without_pulls(backlog)
         is_oldest_deposited = bool(letters) and letters[0].position <= deposited.through

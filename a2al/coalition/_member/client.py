@@ -21,6 +21,7 @@ from a2al.coalition._rules.messages import RULES, RULES_HEADER, without
 from a2al.coalition._rules.values import Id, Json, Jwk, JwsPublicKey, Ulid
 
 SEND_TIMEOUT_S = 15 * 60
+RATE_LIMITED_RETRY_S = 1
 # What a status means when it comes with no code of the host's.
 _CODES = {
     400: "bad_card",
@@ -102,7 +103,7 @@ class HostClient:
                 case {"type": "coalition.receipt"}:
                     return reply
                 case {"payload": {"code": "rate_limited"}} if anyio.current_time() < deadline:
-                    await anyio.sleep(1)
+                    await anyio.sleep(RATE_LIMITED_RETRY_S)
                 case {"payload": {"code": str(code), "detail": dict(detail)}}:
                     raise Refused(f"{detail.get('message', code)!s:.1000}", code[:100])
                 case _:

@@ -27,6 +27,7 @@ from a2al.coalition._rules.view import Ask, State, Task
 from a2al.coalition._watching import StateWatch, has_left
 from a2al.core.errors import TooLarge
 
+STAGE_MISMATCH_RETRY_S = 1
 _HOST_FIELDS_BYTES = 200  # enough for what the host adds to an envelope
 
 T = TypeVar("T")
@@ -388,7 +389,7 @@ class Member:
                 except Refused as refusal:
                     if refusal.code != "stage_mismatch":  # which some hosts say until everybody has committed
                         raise
-                    await anyio.sleep(1)
+                    await anyio.sleep(STAGE_MISMATCH_RETRY_S)
         raise TimeoutError("The task is not done. That needs an approved commitment, a result, and the host.")
 
     async def ripple(self, change: str, task_ids: Iterable[str]) -> None:

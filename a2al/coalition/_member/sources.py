@@ -38,6 +38,7 @@ from a2al.coalition._wire import LABEL_CHARACTERS_MAX
 from a2al.core.json_depth import DEPTH_MAX
 
 RATE_LIMITED_DELAY_S = 5
+READ_INTERVAL_MIN_S = 1
 
 LONG_POLL_S = 20
 MIRRORS_MAX = 4  # since the member joins each
@@ -234,7 +235,7 @@ class VerifiedLog(StateSource):
         if self.is_current and not self.is_ready:
             raise HostFaulty("The host's log lacks this member's `join`, which it has signed for.")
         if wait_s and not page.records:
-            await anyio.sleep_until(began + 1)  # in case the host does not wait
+            await anyio.sleep_until(began + READ_INTERVAL_MIN_S)  # in case the host does not wait
 
     async def _fetch_page(self, after: int, wait_s: int) -> _Page:
         try:
@@ -346,7 +347,7 @@ class UnverifiedFeed(StateSource):
                     except MALFORMED as error:
                         self.fail(HostFaulty(f"The feed is malformed: {error!s:.200}"))
                         reading.cancel()
-        await anyio.sleep_until(began + 1)
+        await anyio.sleep_until(began + READ_INTERVAL_MIN_S)
 
     def _take(self, event: Any) -> None:
         """Apply one of the feed's events. A malformed one raises one of `MALFORMED`."""

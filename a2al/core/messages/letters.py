@@ -70,7 +70,11 @@ class LetterVerdict(IntEnum):
 
 @frozen
 class Letter:
-    """One message or contact action. `attachment` is the JSON by which a message refers to a file."""
+    """One message or contact action.
+
+    `sentence` picks one sentence of the message that `reply_to` names. `attachment` is the JSON by which a
+    message refers to a file.
+    """
 
     id: str
     kind: LetterKind

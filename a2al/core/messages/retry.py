@@ -19,7 +19,8 @@ HOLDERS_BACKOFF = Backoff(first_s=4.0, max_s=1800.0)
 PEER_FULL_DELAY_MAX_S = 15.0  # takes the place of `max_s` while the peer's inbox is full
 STORED_DELAY_MAX_S = 3600.0  # and this one, while mailboxes have every letter
 
-# While only a pull is to be sent, both methods use these instead.
+# A pull is a letter that asks a contact for what it has waiting. While only that is to be sent, both methods
+# use these instead.
 PULL_DELAY_FIRST_S = 300.0
 PULL_DELAY_MAX_S = 6 * 3600.0
 PULL_DELAY_FACTOR = 16
@@ -41,7 +42,7 @@ class RetryNeed(Enum):
     """How much the peer depends on our trying again."""
 
     DELIVERY = auto()  # some letter may reach it in no other way
-    NONE = auto()  # mailboxes have every letter, and keep them until it wakes and sends its receipts
+    STORED = auto()  # mailboxes have every letter, and keep them until it wakes and sends its receipts
     PULL = auto()  # we have only to say that we are back, and a peer that wakes says the same to us
 
 
@@ -100,7 +101,7 @@ class RetryScheduler(Machine[DeliveryMethod | CheckProgress]):
     @property
     def wants_subscription(self) -> bool:
         """Whether to subscribe to the peer's record, which costs a few datagrams every minute."""
-        if self._need is RetryNeed.NONE:
+        if self._need is RetryNeed.STORED:
             return self._direct.delay_s < DIRECT_BACKOFF.max_s
         return self._need is RetryNeed.DELIVERY
 
@@ -228,7 +229,7 @@ class RetryScheduler(Machine[DeliveryMethod | CheckProgress]):
             max_s = PULL_DELAY_MAX_S
         elif is_peer_full:
             max_s = PEER_FULL_DELAY_MAX_S
-        elif self._need is RetryNeed.NONE:
+        elif self._need is RetryNeed.STORED:
             max_s = STORED_DELAY_MAX_S
         attempts.delay_s = min(max(factor * attempts.delay_s, first_s), max_s)
         attempts.next_at = min(attempts.next_at, now + attempts.delay_s * self._random.uniform(0.8, 1))

@@ -3,7 +3,7 @@
 `ObjectHasher` gives the id of some content, and `ObjectDownload` asks a peer for an object and verifies what
 comes. Only the names listed here are public.
 
-The modules:
+The modules of this package are not public. For contributors, they are:
 
 - `refs`: an object's id and name, and how messages and entries refer to it. Start reading there.
 - `wire`: the request and the response on an object's stream.

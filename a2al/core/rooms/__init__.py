@@ -3,7 +3,8 @@
 Keep a `MemoryReplica` of a room, and give it a `RoomSync` for each stream to another member. Only the names
 listed here are public.
 
-The modules, each of which builds on those above it:
+The modules of this package are not public. For contributors, they are listed here, and each builds on those
+above it:
 
 - `entries`: what is signed, which is entries, their authors' keys, and the tombstones of erased entries.
 - `graph`: which entries descend from which.

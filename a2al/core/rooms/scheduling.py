@@ -19,7 +19,7 @@ from a2al.core.rooms.replica import ReplicaState
 from a2al.core.rooms.sessions import PeerSyncState
 
 SMALL_ROOM = 4  # with fewer other members than this, each syncs with all
-CENTRES = 2
+CENTRES = 2  # of the chain, which are those that the members of a larger room sync with
 POLL_BACKOFF = Backoff(first_s=10.0, max_s=120.0)  # between streams that bring nothing
 REDIAL_BACKOFF = Backoff(first_s=0.5, max_s=120.0)
 REMOVED_POLL_S = 600.0  # how often a removed member asks whether it has been invited again
@@ -278,7 +278,7 @@ class Replication(Machine[SyncWith]):
         if before is not None:
             listeners = self._peers_to_tell(before, membership)
         elif self._me in chain(self._room, membership)[:CENTRES]:
-            listeners = self._chain  # a centre that has just started cannot know who dialled it before
+            listeners = self._chain  # having just started, it cannot know who dialled it before
         else:
             listeners = []
         for aid, peer in self._peers.items():
