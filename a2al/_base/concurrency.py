@@ -49,7 +49,12 @@ class BackgroundTasks:
 
     async def _run(self, run: Callable[[], Awaitable[object]]) -> None:
         try:
-            await run()
+            try:
+                await run()
+            except* NodeClosed:
+                # A task that was woken just before the block ended takes a step before it is cancelled.
+                if not self.closed:
+                    raise
         except Exception:
             # A forked child's copy of a task fails for want of its sockets and its disk, which is no error.
             if not self.process.is_another:
@@ -85,11 +90,13 @@ class TaskScope:
         # is left. Until then `checkpoint_if_cancelled` would spin.
         with anyio.CancelScope():  # noqa: ASYNC100
             pass
-        with anyio.CancelScope() as scope, suppress(NodeClosed):
+        with anyio.CancelScope() as scope:
             self._scopes[scope] = None
             try:
                 if not self._closed:
                     await run()
+            except* NodeClosed:  # a task with children of its own raises it in a group
+                pass
             finally:
                 del self._scopes[scope]
 
