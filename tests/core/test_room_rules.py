@@ -91,8 +91,8 @@ def test_any_delivery_of_the_same_entries_and_keys_comes_to_the_same(seed):
 def test_what_a_peer_lacks_is_exactly_what_its_heads_do_not_descend_from(seed):
     def with_ancestors(ids):
         found = set(ids)
-        for outline in reversed(graph.placed):
-            found.update(outline.parents if outline.id in found else ())
+        for header in reversed(graph.placed):
+            found.update(header.parents if header.id in found else ())
         return found
 
     graph = copy(storm(random := Random(seed))).history.graph

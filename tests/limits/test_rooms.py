@@ -48,7 +48,7 @@ def aids(count):
     return [a2al.AID(b"\xa0" + number.to_bytes(20)) for number in range(count)]
 
 
-def outline(id, parents):
+def header(id, parents):
     return EntryHeader(0, id, tuple(parents), 0, bytes(ANN.aid), "", b"")
 
 
@@ -150,12 +150,12 @@ async def test_a_full_room_takes_only_removals_that_are_signed_and_allowed(netwo
 
 
 @pytest.mark.limit("Room")
-def test_an_outline_takes_about_600_bytes_for_each_entry():
+def test_a_header_takes_under_600_bytes_for_each_entry():
     replica, count = copy(), 5000
     tracemalloc.start()
     try:
         parents = [TIP[0].id, *ids(count - 1)]  # each id is a separate object, as when it is decoded
-        replica.history.add([outline(id, [parent]) for id, parent in zip(ids(count), parents, strict=True)])
+        replica.history.add([header(id, [parent]) for id, parent in zip(ids(count), parents, strict=True)])
         used, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -197,9 +197,9 @@ def test_too_much_waiting_is_a_gap_at_once(monkeypatch, excess):
     lower(monkeypatch, history, "WAITING_MAX", 200_000, to=20)
     lost = ids(10_001, start=100)
     if excess == "entries":
-        *most, last = [outline(id, lost[:1]) for id in ids(21)]
+        *most, last = [header(id, lost[:1]) for id in ids(21)]
     else:
-        *most, last = [outline(id, lost[1000 * n :][:1000]) for n, id in enumerate(ids(11))]
+        *most, last = [header(id, lost[1000 * n :][:1000]) for n, id in enumerate(ids(11))]
     replica = copy().history
     assert replica.add(most) == []
     assert [state for _, state in replica.add([last])] == [history.EntryState.ORPHANED] * (len(most) + 1)
@@ -209,7 +209,7 @@ def test_too_much_waiting_is_a_gap_at_once(monkeypatch, excess):
 @pytest.mark.limit("Entries that wait for parents; parents missing")
 def test_a_further_gap_has_only_its_own_entries_judged(monkeypatch):
     replica, judged, judge = copy().history, [], history._Verdicts._judge
-    first, second = (outline(id, ids(10_001, start=n * 20_000)) for n, id in enumerate(ids(2), start=1))
+    first, second = (header(id, ids(10_001, start=n * 20_000)) for n, id in enumerate(ids(2), start=1))
     replica.add([first])
     monkeypatch.setattr(history._Verdicts, "_judge", lambda *given: judged.append(given[1]) or judge(*given))
     assert (replica.add([second]), judged) == ([(second, history.EntryState.ORPHANED)], [second])

@@ -237,7 +237,7 @@ def leftovers(node: Node) -> list[str]:
         "streams": sum(len(connection._streams._unclosed) for connection in quic.connections),
         "waiters on streams": len(services.quic.waiters),
         "dials": len(dialler.attempts) + len(dialler.traversal._listeners),
-        "couriers": len(dialler._expecting),
+        "expected peers": len(dialler._expecting),
         "signaling sessions": len(dialler.traversal._sessions) + dialler.traversal._incoming.answering,
         "searches": len(services.dht._search_listeners) + len(services.dht._posts),
         "requests": len(services.dht.machine._requests._pending),
