@@ -24,7 +24,7 @@ CALL_ROWS = {
 }
 OBJECT_ROWS = {
     "mb_per_s": ("One object, MB/s", 0),
-    "with_put_mb_per_s": ("The same, with the holder's hashing too", 0),
+    "with_put_mb_per_s": ("The same, with the source's hashing too", 0),
     "large_mb_per_s": ("One object with large datagrams, MB/s", 0),
 }
 CHAT_ROWS = {
