@@ -89,13 +89,14 @@ async def test_a_dht_message_on_a_stream_to_the_node_is_answered_by_datagram():
 
 
 @pytest.mark.anyio
-async def test_the_old_route_and_an_undelegated_caller_are_accepted():
+async def test_an_undelegated_caller_that_sends_no_admission_is_served():
     key = Ed25519PrivateKey.generate()
     async with local_node() as node:
         web = await open_agent(node)
         with Aioquic(certificate(key), key) as peer:
             peer.dial(node.address, str(web.aid).lower())
-            peer.send(b"a2r1" + bytes(web.aid))
+            peer.send(control.Greeting(web.aid)._encode(), fin=True)
+            await peer.until(lambda: 0 in peer.ended)
             stream = peer.send(b"GET / HTTP/1.0\r\n\r\n")
             await peer.until(lambda: stream in peer.ended)
     assert str(Signer.from_seed(key.private_bytes_raw()).aid).encode() in peer.received[stream]

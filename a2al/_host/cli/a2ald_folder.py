@@ -85,7 +85,7 @@ class A2aldAgent(_Part):
     delegation_proof_hex: str
     service_tcp: str = ""
     services: list[SavedListing] = []
-    topics: list[str] = []  # what older releases kept in place of `services`
+    topics: list[str] = []  # an old file has these in place of `services`, which would otherwise be lost
     profile: dict[str, Any] = {}
     acl: SavedRules = SavedRules(default="public")
 

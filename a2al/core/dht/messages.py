@@ -237,11 +237,8 @@ class Values:
 
     @classmethod
     def _from_fields(cls, body: Fields) -> Self:
-        items = body.maps(4)
-        if not items and 2 in body:  # the protocol's older form, which has a single record
-            items = [body.map(2)]
         return cls(
-            records=tuple(map(record_from_fields, items)),
+            records=tuple(map(record_from_fields, body.maps(4))),
             seen_as=unpack_address(body.get(3, bytes)),
             cursor=body.get(16, bytes, b"")[:32],
             contacts=_read_contacts(body),

@@ -207,16 +207,15 @@ class Connection:
             return
         greeting = self._greeting
         assert self._first_stream is not None and greeting is not None
-        if not greeting.old_form:
-            welcome = control.Welcome(
-                seen_as=self.address,
-                listings=tuple(record.encode() for record in listings if record.seq > greeting.held_seq),
-                takes_admission=True,
-                stream_credit=greeting.stream_credit,
-                takes_letters=takes_letters,
-                relayed=self._relayed,
-            )
-            self._first_stream.write(welcome._encode())
+        welcome = control.Welcome(
+            seen_as=self.address,
+            listings=tuple(record.encode() for record in listings if record.seq > greeting.held_seq),
+            takes_admission=True,
+            stream_credit=greeting.stream_credit,
+            takes_letters=takes_letters,
+            relayed=self._relayed,
+        )
+        self._first_stream.write(welcome._encode())
         self._open(stream_credit=greeting.stream_credit)
 
     def set_trusted(self, is_trusted: bool) -> None:

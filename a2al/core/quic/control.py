@@ -26,7 +26,6 @@ MESSAGES_MAX = 64
 GREETING_BYTES_MAX = 65_536
 LISTINGS_SENT_MAX = 32
 _ROUTE = b"a2r2"
-_OLD_ROUTE = b"a2r1"
 _ROUTE_BYTES = 4 + AID_BYTES
 
 
@@ -80,14 +79,12 @@ class Greeting:
         target: The AID that it wants.
         held_seq: The sequence number of the newest listing of that AID that it has.
         stream_credit: Whether it offers flow control for each stream.
-        old_form: Whether it used the form that ends with the AID, and gets no answer.
         relayed: Whether it reaches us through its relay.
     """
 
     target: AID
     held_seq: int = 0
     stream_credit: bool = False
-    old_form: bool = False
     relayed: bool = False
 
     def _encode(self) -> bytes:
@@ -172,7 +169,7 @@ ADMISSION_DENIED = _message(_Type.RESULT, b"\x00denied")
 
 
 def read_greeting(data: bytes, ended: bool) -> Greeting | None:
-    """Read the dialler's half of stream 0. It ends with the stream, or in the old form with the AID."""
+    """Read the dialler's half of stream 0, which ends with the stream."""
     magic = data[:4]
     if len(data) < _ROUTE_BYTES or (magic == _ROUTE and not ended):
         _expect_more(ended)
@@ -181,8 +178,6 @@ def read_greeting(data: bytes, ended: bool) -> Greeting | None:
         target = AID(data[4:_ROUTE_BYTES])
     except InvalidAID as error:
         raise Malformed(str(error)) from error
-    if magic == _OLD_ROUTE:
-        return Greeting(target, old_form=True)
     if magic != _ROUTE:
         raise Malformed("stream 0 does not begin with a route")
     messages = {kind: payload for kind, payload, _ in _messages(data, _ROUTE_BYTES)}
