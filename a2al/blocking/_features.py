@@ -20,6 +20,8 @@ from a2al.blocking._wrapper import SyncWrapper, parameters_of, sync_method
 
 @final
 class Access(SyncWrapper[a2al.Access]):
+    """The blocking form of `a2al.Access`."""
+
     allow = sync_method(a2al.Access.allow)
     deny = sync_method(a2al.Access.deny)
     forget = sync_method(a2al.Access.forget)
@@ -29,6 +31,8 @@ class Access(SyncWrapper[a2al.Access]):
 
 @final
 class Records(SyncWrapper[a2al.Records]):
+    """The blocking form of `a2al.Records`."""
+
     set_profile = sync_method(a2al.Records.set_profile)
     profile = sync_method(a2al.Records.profile)
     put = sync_method(a2al.Records.put)
@@ -38,6 +42,8 @@ class Records(SyncWrapper[a2al.Records]):
 
 @final
 class PeerStream(SyncWrapper[a2al.PeerStream]):
+    """The blocking form of `a2al.PeerStream`."""
+
     peer: AID
 
     send = sync_method(a2al.PeerStream.send)
@@ -93,6 +99,8 @@ class PeerStream(SyncWrapper[a2al.PeerStream]):
 
 @final
 class Delivery(SyncWrapper[a2al.Delivery]):
+    """The blocking form of `a2al.Delivery`."""
+
     id: str
     peer: AID
 
@@ -102,6 +110,8 @@ class Delivery(SyncWrapper[a2al.Delivery]):
 
 @final
 class Message(SyncWrapper[a2al.Message]):
+    """The blocking form of `a2al.Message`."""
+
     id: str
     sender: AID
     channel: Literal["note", "chat"]
@@ -126,6 +136,8 @@ class Message(SyncWrapper[a2al.Message]):
 
 @final
 class Inbox(SyncWrapper[a2al.Inbox]):
+    """The blocking form of `a2al.Inbox`."""
+
     receive = sync_method(a2al.Inbox.receive, Message)
     list = sync_method(a2al.Inbox.list, builtins.list[Message])
 
@@ -146,12 +158,16 @@ class Inbox(SyncWrapper[a2al.Inbox]):
 
 @final
 class Notes(SyncWrapper[a2al.Notes]):
+    """The blocking form of `a2al.Notes`."""
+
     send = sync_method(a2al.Notes.send, Delivery)
     ask = sync_method(a2al.Notes.ask, Message)
 
 
 @final
 class Chat(SyncWrapper[a2al.Chat]):
+    """The blocking form of `a2al.Chat`."""
+
     peer: AID
 
     send = sync_method(a2al.Chat.send, Delivery)
@@ -163,6 +179,8 @@ class Chat(SyncWrapper[a2al.Chat]):
 
 @final
 class Contacts(SyncWrapper[a2al.Contacts]):
+    """The blocking form of `a2al.Contacts`."""
+
     request = sync_method(a2al.Contacts.request)
     accept = sync_method(a2al.Contacts.accept)
     refuse = sync_method(a2al.Contacts.refuse)
@@ -177,6 +195,8 @@ class Contacts(SyncWrapper[a2al.Contacts]):
 
 @final
 class Room(SyncWrapper[a2al.Room]):
+    """The blocking form of `a2al.Room`."""
+
     id: str
     link: str
     title: str
@@ -203,6 +223,8 @@ class Room(SyncWrapper[a2al.Room]):
 
 @final
 class Rooms(SyncWrapper[a2al.Rooms]):
+    """The blocking form of `a2al.Rooms`."""
+
     create = sync_method(a2al.Rooms.create, Room)
     join = sync_method(a2al.Rooms.join, Room)
     get = sync_method(a2al.Rooms.get, Room)
@@ -211,6 +233,8 @@ class Rooms(SyncWrapper[a2al.Rooms]):
 
 @final
 class Objects(SyncWrapper[a2al.Objects]):
+    """The blocking form of `a2al.Objects`."""
+
     put = sync_method(a2al.Objects.put)
     remove = sync_method(a2al.Objects.remove)
     list = sync_method(a2al.Objects.list)

@@ -43,6 +43,8 @@ _left_open: dict["Node", None] = {}
 
 @final
 class Agent(SyncWrapper[a2al.Agent]):
+    """The blocking form of `a2al.Agent`."""
+
     aid: AID
     name: str
     identity: Identity
@@ -142,6 +144,8 @@ class Agent(SyncWrapper[a2al.Agent]):
 
 @final
 class Node(SyncWrapper[a2al.Node]):
+    """The blocking form of `a2al.Node`."""
+
     agent = sync_method(a2al.Node.agent, Agent)
     agents = sync_method(a2al.Node.agents, list[Agent])
     remove_agent = sync_method(a2al.Node.remove_agent)

@@ -25,7 +25,8 @@ WORDING = {
 class SyncWrapper(Generic[Inner]):
     """The base of every blocking class: an object of the async class `Inner`, and the portal to its loop.
 
-    A subclass gets the docstrings of `Inner`, and a read-only property for each name that it annotates.
+    A subclass gets the docstrings of `Inner`, so `help` shows the full text and not its own one line.
+    It also gets a read-only property for each name that it annotates.
     """
 
     def __init__(self, portal: Portal, inner: Inner) -> None:

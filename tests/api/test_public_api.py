@@ -249,6 +249,22 @@ def test_the_core_has_nothing_async():
     assert not any(isinstance(node, ast.AsyncFunctionDef) for tree in trees for node in ast.walk(tree))
 
 
+def test_every_module_and_class_says_what_it_is():
+    """A model of a seller's OpenAPI document has a comment above it, since a docstring would be served."""
+    silent = []
+    for path in PACKAGE.rglob("*.py"):
+        source = path.read_text(encoding="utf-8")
+        tree, lines = ast.parse(source), source.splitlines()
+        if not ast.get_docstring(tree):
+            silent.append(str(path))
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ClassDef) and not ast.get_docstring(node):
+                has_comment = path.parent.name == "tasks" and lines[node.lineno - 2].startswith("# ")
+                if not has_comment:
+                    silent.append(f"{path}: {node.name}")
+    assert silent == []
+
+
 def test_no_annotation_names_a_member_of_its_own_class():
     """From Python 3.14, `def list(self) -> list[Room]` subscripts the method, and so raises when read."""
     trees = [ast.parse(path.read_text(encoding="utf-8")) for path in PACKAGE.rglob("*.py")]
