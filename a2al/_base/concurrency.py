@@ -229,18 +229,19 @@ def with_checkpoints(kind: type[Public]) -> type[Public]:
     return kind
 
 
-@contextmanager
-def contain_cancellation() -> Iterator[None]:
-    """Make a cancellation that is not ours an ordinary error.
+class contain_cancellation:
+    """A context manager that makes a cancellation which is not ours an ordinary error.
 
     On asyncio, `task.cancel(); await task` raises one. Let out of a task, it would end the whole node.
     """
-    try:
-        yield
-    except anyio.get_cancelled_exc_class() as error:
-        if anyio.current_effective_deadline() == -math.inf:
-            raise
-        raise RuntimeError("A cancellation escaped, probably from awaiting a cancelled task.") from error
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+        is_cancellation = error is not None and isinstance(error, anyio.get_cancelled_exc_class())
+        if is_cancellation and anyio.current_effective_deadline() != -math.inf:
+            raise RuntimeError("A cancellation escaped, probably from awaiting a cancelled task.") from error
 
 
 class Notifier:

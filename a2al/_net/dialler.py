@@ -77,12 +77,17 @@ class Dialler:
         """Whether any of our agents knows the peer from an invite."""
         return any(peer in contacts for contacts in self.introduced.values())
 
-    async def dial(self, local: AID, peer: AID, at: Address | None = None) -> Welcomed:
-        """Make a new connection, or raise `PeerNotFound` or `PeerUnreachable`. `at` spares the search."""
+    async def dial(
+        self, local: AID, peer: AID, at: Address | None = None, *, two_way: bool = False
+    ) -> Welcomed:
+        """Make a new connection, or raise `PeerNotFound` or `PeerUnreachable`. `at` spares the search.
+
+        A connection that is `two_way` belongs to the pools at both ends, from the end of its handshake.
+        """
         machine = await self._make_dial(local, peer, at)
         async with open_tasks() as tasks:
             with ExitStack() as cleanup:
-                driver = _DialDriver(self, self._net, machine, local, peer, tasks, cleanup)
+                driver = _DialDriver(self, self._net, machine, local, peer, tasks, cleanup, two_way=two_way)
                 cleanup.enter_context(self.expecting(peer, driver.handle_sign_of_life))
                 cleanup.enter_context(self.traversal.listening((local, peer), driver.handle_path))
                 try:
@@ -168,7 +173,10 @@ class _DialDriver:
         peer: AID,
         tasks: BackgroundTasks,
         cleanup: ExitStack,
+        *,
+        two_way: bool,
     ) -> None:
+        self._two_way = two_way
         self._dialler = dialler
         self._net = net
         self._machine = machine
@@ -249,15 +257,19 @@ class _DialDriver:
         now = self._net.environment.now()
         if not quic.machine.hosts(self._local):
             raise NodeClosed(f"The agent {self._local} has been removed from its node.")
-        connection = quic.machine.dial(self._local, self._peer, path.address, now, relayed=path.relayed)
+        if self._two_way:
+            connection = quic.machine.dial_two_way(self._local, self._peer, path, now)
+        else:
+            connection = quic.machine.dial(self._local, self._peer, path.address, now, relayed=path.relayed)
         self._dialler.attempts[connection] = (self, path.address)
         self._machine.handle_handshake_started(path, connection)
         self._cleanup.callback(self._drop_unless_winner, connection)
         quic.flush_soon()
 
     def _drop_unless_winner(self, connection: Connection) -> None:
-        if self._winner is None or connection is not self._winner.connection:
-            self._dialler.attempts.pop(connection, None)
+        self._dialler.attempts.pop(connection, None)
+        is_winner = self._winner is not None and connection is self._winner.connection
+        if not is_winner and not connection.is_two_way:  # which may carry streams already
             connection.close("the dialler no longer needs it")
             self._net.quic.flush_soon()
 

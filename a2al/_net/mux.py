@@ -7,7 +7,6 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NamedTuple
 
 import anyio
-import anyio.lowlevel
 from anyio.abc import ByteStream, Listener
 
 from a2al._base.concurrency import WakeTimer
@@ -154,7 +153,6 @@ class DatagramMux:
                     self._probe.handle_direct_datagram(source[0], now)
                     self._drain_probe(now)
             self._dispatch(runs, handlers, relayed=False)
-            await anyio.lowlevel.checkpoint()  # the tasks that it woke go first; listening again can wait
 
     def _decrypt(self, runs: Runs) -> Runs:
         """On a private network, drop whatever was not encrypted with its key."""

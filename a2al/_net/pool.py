@@ -1,6 +1,6 @@
 """The connection pool, from which every feature gets its streams to peers.
 
-`a2al.core.quic.pool_policy` makes the decisions. This module runs the dials and does the waiting.
+`PoolPolicy` and `StreamRequest` make the decisions. This module runs the dials and does the waiting.
 """
 
 import logging
@@ -11,29 +11,31 @@ import anyio
 
 from a2al._base.concurrency import BackgroundTasks, Notifier
 from a2al._base.environment import Environment
-from a2al._base.errors import NodeClosed, PeerUnreachable
+from a2al._base.errors import ConnectionLost, NodeClosed, PeerNotFound, PeerUnreachable
 from a2al._net.dht import DhtDriver
 from a2al._net.dialler import Dialler
 from a2al._net.quic import QuicDriver
 from a2al._net.stream import AsyncStream
 from a2al.core.addresses import Address
-from a2al.core.errors import A2ALError
+from a2al.core.errors import A2ALError, Malformed
 from a2al.core.identity.aid import AID
 from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.machine import Instant
 from a2al.core.quic.events import Closed, StreamsAvailable, Welcomed
-from a2al.core.quic.pool_policy import (
+from a2al.core.quic.pool_policy import Pair, PoolPolicy, SharedDial, StartDial, Traffic
+from a2al.core.quic.stream_request import (
+    ANSWER_TIMEOUT_S,
+    AskToWithdraw,
     DialFailed,
     NeverAnswered,
-    Pair,
-    PoolPolicy,
+    OutcomeUnknown,
     RequestOutput,
-    SharedDial,
-    StartDial,
+    StreamAbandoned,
     StreamAccepted,
     StreamRequest,
     UseConnection,
 )
+from a2al.core.quic.withdrawal import ANSWER_BYTES, WithdrawalAnswer
 
 logger = logging.getLogger("a2al.connections")
 
@@ -41,8 +43,7 @@ logger = logging.getLogger("a2al.connections")
 class Pool:
     """Opens streams to peers, on the connections that it has or on new ones.
 
-    A node has one pool each for calls, letters, rooms and objects, so that none can stall another. Where a
-    method takes `at`, that is the peer's known address, which spares the search for its record.
+    Where a method takes `at`, that is the peer's known address, which spares the search for its record.
     """
 
     def __init__(
@@ -65,23 +66,39 @@ class Pool:
         quic.on(Closed, self._handle_closed)
 
     async def ask(
-        self, local: AID, peer: AID, opening: Callable[[AsyncStream], object], at: Address | None = None
+        self,
+        local: AID,
+        peer: AID,
+        opening: Callable[[AsyncStream], object],
+        at: Address | None = None,
+        *,
+        traffic: Traffic = Traffic.MESSAGES,
+        runs_once: bool = False,
     ) -> AsyncStream:
         """Open a stream, and return it once the peer has answered what `opening` writes on it, if anything.
 
         If the connection proves to be dead, as after the peer's restart, another stream is opened. So what
         is written must be safe to deliver twice.
+
+        With `runs_once`, that is not so on a two-way connection. `ConnectionLost` is then raised in place of
+        another try, unless the peer has certainly not seen the first.
         """
-        request = StreamRequest(self._policy, local, peer, at)
+        request = StreamRequest(self._policy, (local, peer), traffic, at, runs_once=runs_once)
         while True:
-            stream = await self._open(request)
+            while not isinstance(output := self._step(request), UseConnection):
+                self._tasks.check_open()  # on a closed node, nothing would end the wait
+                await self._changed(request.pair)
+            stream = AsyncStream(self._quic, output.connection, output.connection.open_stream())
             is_accepted = False
             try:
                 opening(stream)
-                request.handle_written(stream.raw)
+                request.handle_written(stream.raw, self._environment.now())
                 stream.push()
-                while (output := self._step(request)) is None:
-                    await stream.changed_by(request.deadline)
+                while not isinstance(output := self._step(request), StreamAccepted | StreamAbandoned):
+                    if isinstance(output, AskToWithdraw):
+                        await self._withdraw(request, output.request, at)
+                    else:
+                        await stream.changed(request.deadline)
                 is_accepted = isinstance(output, StreamAccepted)
             finally:
                 if not is_accepted:
@@ -89,15 +106,11 @@ class Pool:
             if is_accepted:
                 return stream
 
-    async def open(self, local: AID, peer: AID, at: Address | None = None) -> AsyncStream:
-        """Open a stream, on a connection that is free or else on a new one, without waiting for an answer."""
-        return await self._open(StreamRequest(self._policy, local, peer, at))
-
     async def reach(self, local: AID, peer: AID) -> None:
         """Show that the peer answers now, by a new connection, which then replaces any unused ones."""
         self._tasks.check_open()
         now = self._environment.now()
-        dial = self._policy.dial(local, peer, None, now)
+        dial = self._policy.dial((local, peer), Traffic.CALLS, None, now)
         self._drain_policy(now)
         while not dial.is_done:
             await self._changed((local, peer))
@@ -109,11 +122,24 @@ class Pool:
         self._policy.retire_all(local)
         self._drain_policy(self._environment.now())
 
-    async def _open(self, request: StreamRequest) -> AsyncStream:
-        while not isinstance(output := self._step(request), UseConnection):
-            self._tasks.check_open()  # on a closed node, nothing would end the wait
-            await self._changed(request.pair)
-        return AsyncStream(self._quic, output.connection, output.connection.open_stream())
+    async def _withdraw(self, request: StreamRequest, question: bytes, at: Address | None) -> None:
+        """Ask the peer to withdraw the request's stream, and tell the request what comes of that."""
+
+        def opening(stream: AsyncStream) -> None:
+            stream.write(question)
+            stream.finish()
+
+        try:
+            with await self.ask(*request.pair, opening, at, traffic=request.traffic) as stream:
+                answer = WithdrawalAnswer.decode(await stream.receive_all(ANSWER_BYTES, ANSWER_TIMEOUT_S))
+                stream.close()
+        except (PeerNotFound, PeerUnreachable, ConnectionLost) as error:
+            request.handle_withdrawal_failed(str(error))
+        except (Malformed, TimeoutError):
+            request.handle_withdrawal_failed("It did not say whether it had got the request.")
+        else:
+            request.handle_withdrawal(answer, stream.connection.address, self._environment.now())
+        self._quic.flush_soon()
 
     def _step(self, request: StreamRequest) -> RequestOutput | None:
         """Return the request's next output, or None if it has to wait. Raise if it has failed."""
@@ -123,12 +149,18 @@ class Pool:
         if not outputs:
             return None
         [output] = outputs
+        _, peer = request.pair
         if type(output) is DialFailed:
             raise copy(output.error)  # each of those who shared the dial needs a traceback of its own
         if type(output) is NeverAnswered:
-            _, peer = request.pair
             raise PeerUnreachable(
                 f"{peer} took {output.attempts} streams and answered none: {output.reason}. Try later.", peer
+            )
+        if type(output) is OutcomeUnknown:
+            self._tasks.check_open()
+            raise ConnectionLost(
+                f"{peer} fell silent after the request was sent, and may have acted on it. {output.reason}",
+                peer,
             )
         return output
 
@@ -152,7 +184,7 @@ class Pool:
     async def _run_dial(self, dial: SharedDial) -> None:
         failure: A2ALError | None = None
         try:
-            self._add(dial, await self._dialler.dial(dial.local, dial.peer, dial.at))
+            self._add(dial, await self._dialler.dial(dial.local, dial.peer, dial.at, two_way=True))
         except A2ALError as error:
             logger.info("%s", error)
             failure = error
@@ -175,8 +207,9 @@ class Pool:
             self._dht.machine.handle_listings(peer, welcomed.welcome.listings, connection.address, now)
 
     def _handle_streams_available(self, event: StreamsAvailable) -> None:
-        self._policy.handle_streams_available(event.connection)
-        self._drain_policy(self._environment.now())
+        now = self._environment.now()
+        self._policy.handle_streams_available(event.connection, now)
+        self._drain_policy(now)
 
     def _handle_closed(self, event: Closed) -> None:
         self._policy.handle_closed(event.connection)

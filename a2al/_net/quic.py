@@ -9,12 +9,12 @@ import anyio.lowlevel
 from a2al._base.concurrency import Notifier, WakeTimer
 from a2al._base.environment import Environment
 from a2al._net.mux import DatagramMux, Runs
+from a2al._net.stream_waiters import StreamWaiters
 from a2al.core.addresses import Address, Path
 from a2al.core.identity.aid import AID
 from a2al.core.quic.connection import Connection
-from a2al.core.quic.endpoint import QuicEndpoint
 from a2al.core.quic.events import StreamReady, Transmit
-from a2al.core.quic.stream import Stream
+from a2al.core.quic.node_endpoint import NodeEndpoint
 
 E = TypeVar("E")
 
@@ -24,6 +24,7 @@ SAME_NODE: Address = ("0.0.0.0", 1)
 
 BUSY_OUTPUTS = 3  # more outputs than this from one batch of datagrams means that several streams are moving
 HELD_PUSHES_MAX = 8  # messages held back at most, so that the peer works on these while we make more
+_TIMER_SLACK_S = 1e-6  # an event loop may run a timer this much early
 
 
 class QuicDriver:
@@ -34,12 +35,12 @@ class QuicDriver:
     because arriving datagrams and whole messages are flushed at once, without waiting for a turn.
     """
 
-    def __init__(self, machine: QuicEndpoint, mux: DatagramMux, environment: Environment) -> None:
+    def __init__(self, machine: NodeEndpoint, mux: DatagramMux, environment: Environment) -> None:
         self.machine = machine
-        self.waiters: dict[Stream, Notifier] = {}
         self._mux = mux
         self._environment = environment
         self._timer = WakeTimer()
+        self.waiters = StreamWaiters(self._timer)
         self._flush_wanted = Notifier()
         self._flush_done = Notifier()
         self._is_busy = False
@@ -101,17 +102,19 @@ class QuicDriver:
             if type(output) is not StreamReady:
                 for listener in self._listeners[type(output)]:
                     listener(output)
-            elif waiter := self.waiters.pop(output.stream, None):
-                waiter.notify()
+            else:
+                self.waiters.wake(output.stream)
         self.flush_soon()
         self._timer.wake_by(machine.deadline)
         self._flush_done.notify()
 
     async def keep_time(self) -> None:
-        """Flush at each of the machine's deadlines, until cancelled."""
+        """Serve the deadlines of the machine and of those who wait on streams, until cancelled."""
         while True:
             await self._timer.wait()
             self.flush()
+            self.waiters.wake_due(anyio.current_time() + _TIMER_SLACK_S)
+            self._timer.wake_by(self.waiters.deadline)
 
     async def keep_flushing(self) -> None:
         """Flush whenever `flush_soon` asks for it, until cancelled."""
@@ -123,8 +126,8 @@ class QuicDriver:
                 self.flush()
 
     def progress(self) -> dict[Connection, int]:
-        """Count the bytes moved so far on each open connection that we dialled."""
-        return {one: one.moved_bytes for one in self.machine.connections if one.dialled}
+        """Count the bytes moved so far on each open connection on which we are calling."""
+        return {one: one.moved_bytes for one in self.machine.connections if one.is_calling}
 
     def has_progressed(self, before: dict[Connection, int]) -> bool:
         """Whether a dial has been answered since, or more has moved than keep-alives account for."""

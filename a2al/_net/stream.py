@@ -1,12 +1,10 @@
 """The async form of a QUIC stream, which every feature reads and writes."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Self, TypeVar
 
 import anyio
 
-from a2al._base.concurrency import Notifier
 from a2al._base.errors import ConnectionLost
 from a2al._net.quic import QuicDriver
 from a2al.core.identity.aid import AID
@@ -55,14 +53,14 @@ class AsyncStream:
     def is_broken(self) -> bool:
         return bool(self.raw.write_fault or self.raw.read_fault)
 
-    async def changed(self) -> None:
-        """Wait until the stream may have changed, or until `notify`."""
-        await self._driver.waiters.setdefault(self.raw, Notifier()).wait()
+    @property
+    def is_behind(self) -> bool:
+        """Whether so much is unsent that a writer should `drain`."""
+        return self.raw.unsent > BACKLOG_BYTES
 
-    async def changed_by(self, deadline: float | None) -> None:
-        """Wait as `changed` does, but no longer than until the deadline."""
-        with anyio.CancelScope(deadline=math.inf if deadline is None else deadline):
-            await self.changed()
+    async def changed(self, deadline: float | None = None) -> None:
+        """Wait until the stream may have changed, until `notify`, or until the deadline."""
+        await self._driver.waiters.event_for(self.raw, deadline).wait()
 
     def progress_timeout(self, silence_s: float) -> ProgressTimeout:
         """Start a timeout that several waits on this stream can share."""
@@ -72,14 +70,12 @@ class AsyncStream:
         """Wait until it is worth looking at the stream again. Return False if the timeout has run out."""
         if not timeout.check(anyio.current_time(), sharing_s=sharing_s):
             return False
-        with anyio.CancelScope(deadline=timeout.deadline):
-            await self.changed()
+        await self.changed(timeout.deadline)
         return True
 
     def notify(self) -> None:
         """Wake the tasks that wait in `changed`."""
-        if waiter := self._driver.waiters.pop(self.raw, None):
-            waiter.notify()
+        self._driver.waiters.wake(self.raw)
 
     async def wait_readable(self, or_until: Callable[[], bool] = lambda: False) -> None:
         stream = self.raw
@@ -104,6 +100,10 @@ class AsyncStream:
         """Wait for some bytes, or for none at a clean end. A cut stream raises `ConnectionLost`."""
         if not self.raw.readable:
             await self.wait_readable()
+        return self.read(max_bytes)
+
+    def read(self, max_bytes: int = UNLIMITED) -> bytes:
+        """Do what `receive` does, on a stream that is known to be readable."""
         data = self.raw.read(max_bytes)
         if not data and self.raw.read_fault:
             raise self.lost(self.raw.read_fault)
@@ -118,7 +118,7 @@ class AsyncStream:
             if not self.raw.readable:
                 timeout = timeout or self.progress_timeout(silence_s)
                 await self.wait_readable_within(timeout)
-            piece = await self.receive(size)
+            piece = self.read(size)
             if not piece:
                 break
             pieces.append(piece)
@@ -133,7 +133,7 @@ class AsyncStream:
             if not self.raw.readable:
                 timeout = timeout or self.progress_timeout(silence_s)
                 await self.wait_readable_within(timeout)
-            piece = await self.receive(_PARSED_BYTES)
+            piece = self.read(_PARSED_BYTES)
             data += piece
             if parsed := read(data, not piece):
                 value, size = parsed
@@ -142,6 +142,11 @@ class AsyncStream:
 
     def write(self, data: bytes) -> None:
         self.raw.write(data)
+        self._driver.flush_soon()
+
+    def write_all(self, pieces: Iterable[bytes]) -> None:
+        for piece in pieces:
+            self.raw.write(piece)
         self._driver.flush_soon()
 
     def push(self) -> None:
@@ -162,7 +167,7 @@ class AsyncStream:
     async def drain(self, silence_s: float | None = None) -> None:
         """Wait until little is left unsent. Raise `ConnectionLost` if the peer will not get it."""
         timeout = None if silence_s is None else self.progress_timeout(silence_s)
-        while self.raw.unsent > BACKLOG_BYTES:
+        while self.is_behind:
             if timeout is None:
                 await self.changed()
             elif not await self.changed_within(timeout):
@@ -187,7 +192,7 @@ class AsyncStream:
     def cut(self, code: int) -> None:
         """End both directions now, even if the stream is closed and still sending."""
         # a2ald drops the whole connection if a reset overtakes the answer to its admission.
-        if not self.connection.dialled:
+        if not self.raw.is_ours:
             self.flush()
         self.raw.abort(code)
         self._driver.flush_soon()

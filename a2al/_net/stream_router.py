@@ -1,8 +1,9 @@
-"""The router for connections that peers dial: it welcomes them, and hands each stream to a handler."""
+"""The router for what peers begin: it welcomes their connections, and hands each stream to a handler."""
 
 import logging
 from collections.abc import Awaitable, Callable
 from contextvars import copy_context
+from weakref import WeakSet
 
 from a2al._base.concurrency import BackgroundTasks
 from a2al._base.environment import Environment
@@ -16,7 +17,8 @@ from a2al.core.errors import InvalidIdentity, Malformed
 from a2al.core.identity.aid import AID
 from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.messages import letters
-from a2al.core.quic import control
+from a2al.core.quic import control, withdrawal
+from a2al.core.quic.connection import Connection
 from a2al.core.quic.events import Greeted, StreamOpened
 
 OPENING_TIMEOUT_S = 5.0
@@ -48,6 +50,7 @@ class StreamRouter:
             node: {control.SERVICE_MAGIC: _serve_nothing, control.NO_MAGIC: self._take_dht_message}
         }
         self.untrusted_slots = FairSlots(UNTRUSTED_HANDLERS_MAX)
+        self._known_callers: WeakSet[Connection] = WeakSet()
         self._quic = quic
         self._dht = dht
         self._verifier = verifier
@@ -62,6 +65,11 @@ class StreamRouter:
         connection = event.connection
         takes_letters = letters.MAGIC in self.handlers.get(connection.local, ())
         connection.welcome(self._dht.machine.listings(connection.local), takes_letters=takes_letters)
+        self._meet_caller(connection)
+
+    def _meet_caller(self, connection: Connection) -> None:
+        """Begin to serve a peer, which has dialled us or opens its first stream on our connection."""
+        self._known_callers.add(connection)
         connection.set_trusted(connection.address == SAME_NODE)
         if connection.address != SAME_NODE:
             with self._dht.act() as now:
@@ -74,6 +82,8 @@ class StreamRouter:
             event.connection.close(str(error))
             return
         if not self._tasks.closed:
+            if event.connection.dialled and event.connection not in self._known_callers:
+                self._meet_caller(event.connection)
             stream = AsyncStream(self._quic, event.connection, event.stream)
             self._context.copy().run(self._tasks.start, self._run, stream)
 
@@ -83,7 +93,9 @@ class StreamRouter:
                 magic = await stream.parse(control.read_magic, OPENING_TIMEOUT_S)
                 if magic in (control.SERVICE_MAGIC, control.NO_MAGIC):
                     stream.connection.allow_busy_peer()
-                if handler := self.handlers.get(stream.connection.local, {}).get(magic):
+                if magic == withdrawal.MAGIC:
+                    await self._withdraw(stream)
+                elif handler := self.handlers.get(stream.connection.local, {}).get(magic):
                     await handler(stream)
                 stream.close()
         except (ConnectionLost, Malformed, NodeClosed, TimeoutError) as error:
@@ -92,6 +104,10 @@ class StreamRouter:
             logger.error("What %s sent was not taken. %s", stream.peer, error)
         except Exception:  # a fault of ours that a peer can reach must cost no more than that stream
             logger.exception("A stream from %s failed", stream.peer)
+
+    async def _withdraw(self, stream: AsyncStream) -> None:
+        request = await stream.receive_all(withdrawal.REQUEST_BYTES, OPENING_TIMEOUT_S)
+        stream.write(self._quic.machine.history.withdraw(request, self._environment.now()).encode())
 
     async def _take_dht_message(self, stream: AsyncStream) -> None:
         """Take a DHT message, which a2ald may send on a stream. The reply goes by datagram."""

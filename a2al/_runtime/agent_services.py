@@ -94,7 +94,7 @@ class AgentServices:
         publications = Publications(agent_context, saved.record_specs, node.dht, node.store, node.environment)
         policy_store = PolicyStore(agent_context, saved.policy, node.store)
         agent_store = AgentStore(agent_context, node.store, node.environment, saved.messages.last_seq)
-        room_manager = RoomManager(agent_store, node.pools.rooms, node.dht, node.tasks)
+        room_manager = RoomManager(agent_store, node.pool, node.dht, node.tasks)
         objects_folder = None
         if node.folder:
             objects_folder = node.folder / schema.OBJECTS_FOLDER / bytes(signer.aid).hex()
@@ -119,12 +119,12 @@ class AgentServices:
             policy_store=policy_store,
             access=Access(policy_store),
             server=ServiceServer(agent_context, policy_store, node.tasks, node.stream_router.untrusted_slots),
-            client=ServiceClient(agent_context.aid, agent_context.check_can_sign, node.pools.calls),
+            client=ServiceClient(agent_context.aid, agent_context.check_can_sign, node.pool),
             messaging=messaging,
             blob_store=blob_store,
             room_manager=room_manager,
             rooms=Rooms(room_manager, blob_store, messaging.outbox),
-            objects=Objects(blob_store, policy_store, node.pools.objects),
+            objects=Objects(blob_store, policy_store, node.pool),
         )
 
     def start(self, node: NodeServices, saved: SavedAgent) -> None:

@@ -151,5 +151,5 @@ def calling_as(node: Node, agent: Agent | None) -> AdminClient:
     if agent:
         client = agent._services.client
     else:
-        client = ServiceClient(services.aid, services.tasks.check_open, services.pools.calls)
+        client = ServiceClient(services.aid, services.tasks.check_open, services.pool)
     return AdminClient(client, services.tasks)

@@ -9,7 +9,6 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from sqlite3 import Connection
-from typing import NamedTuple
 
 import anyio
 from anyio.abc import ByteStream, Listener
@@ -50,7 +49,7 @@ from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.messages import mailbox
 from a2al.core.nat.signaling import Hub
 from a2al.core.network_key import OVERHEAD_BYTES, NetworkCipher, NetworkKey
-from a2al.core.quic.endpoint import QuicEndpoint
+from a2al.core.quic.node_endpoint import NodeEndpoint
 from a2al.transports import Transport
 from a2al.transports._turn_server import TurnServer
 
@@ -82,15 +81,6 @@ class TraversalServices:
     monitor: ReachabilityMonitor
 
 
-class Pools(NamedTuple):
-    """The node's pools of connections, one for each kind of traffic."""
-
-    calls: Pool
-    letters: Pool
-    rooms: Pool
-    objects: Pool
-
-
 @frozen
 class NodeServices:
     """The parts that all of a node's agents share. A feature is given the ones that it needs, never this.
@@ -108,7 +98,7 @@ class NodeServices:
     dht: DhtDriver
     quic: QuicDriver
     dialler: Dialler
-    pools: Pools
+    pool: Pool
     delivery_network: DeliveryNetwork
     stream_router: StreamRouter
     key_manager: KeyManager
@@ -138,7 +128,7 @@ async def start_services(settings: NodeSettings) -> AsyncIterator[NodeServices]:
         # after they have ended: QUIC closes its connections, and the DHT's state is saved a last time.
         dht_persistence = DhtPersistence(store, verifier, mux)
         stack.push_async_callback(_save_at_close, dht_persistence)
-        quic = QuicDriver(_make_quic_machine(saved, verifier, mux), mux, environment)
+        quic = QuicDriver(_make_quic_machine(saved, verifier, mux, environment), mux, environment)
         stack.callback(quic.close)
         tasks = await stack.enter_async_context(open_tasks())
         dht_machine = _make_dht_machine(settings, saved, verifier, mux)
@@ -156,9 +146,8 @@ async def start_services(settings: NodeSettings) -> AsyncIterator[NodeServices]:
         net = NetStack(mux, stun, dht, quic, environment)
         traversal = _start_traversal(settings, net, hub_listener, tasks, reachability_timer)
         dialler = Dialler(net, traversal.manager, tasks)
-        make_pool = partial(Pool, quic, dht, dialler, verifier, tasks, environment)
-        pools = Pools(calls=make_pool(), letters=make_pool(), rooms=make_pool(), objects=make_pool())
-        delivery_network = DeliveryNetwork(dht, dialler, pools.letters, verifier)
+        pool = Pool(quic, dht, dialler, verifier, tasks, environment)
+        delivery_network = DeliveryNetwork(dht, dialler, pool, verifier)
         stream_router = StreamRouter(aid, quic, dht, verifier, tasks, environment)
 
         # 6. Make what keeps our own agents' keys, and what holds other agents' mail.
@@ -168,13 +157,13 @@ async def start_services(settings: NodeSettings) -> AsyncIterator[NodeServices]:
             verifier=verifier,
             dht=dht,
             quic=quic,
-            pools=pools,
+            pool=pool,
             environment=environment,
             clock=clock,
         )
         mailbox_server = MailboxServer(store, dht, verifier, clock, on_disk=settings.folder is not None)
         stream_router.handlers[aid][mailbox.MAGIC] = mailbox_server.serve
-        handover = MailHandover(mailbox_server, aid, store, dht, pools.letters, clock)
+        handover = MailHandover(mailbox_server, aid, store, dht, pool, clock)
         await mailbox_server.load()
 
         # 7. Start the background tasks, begin to read the port, and join the network.
@@ -202,7 +191,7 @@ async def start_services(settings: NodeSettings) -> AsyncIterator[NodeServices]:
             dht=dht,
             quic=quic,
             dialler=dialler,
-            pools=pools,
+            pool=pool,
             delivery_network=delivery_network,
             stream_router=stream_router,
             key_manager=key_manager,
@@ -250,14 +239,16 @@ async def _open_port(
 
 
 def _make_quic_machine(
-    saved: node_state_sql.NodeState, verifier: DelegationVerifier, mux: DatagramMux
-) -> QuicEndpoint:
+    saved: node_state_sql.NodeState, verifier: DelegationVerifier, mux: DatagramMux, environment: Environment
+) -> NodeEndpoint:
     def carries_large(address: Address) -> bool:
         return address == SAME_NODE or mux.transport.carries_large(address)
 
     _, port = mux.bound
-    return QuicEndpoint(
+    return NodeEndpoint(
         saved.node,
+        environment.random,
+        environment.now(),
         authority=verifier,
         carries_large=carries_large,
         port=port,

@@ -18,6 +18,7 @@ from a2al.core import arguments
 from a2al.core.addresses import Address, Scope, as_ip, parse_address, scope
 from a2al.transports import _dns
 from a2al.transports._interface import Transport
+from a2al.transports._reader import SocketReader, open_reader
 
 _POLL_S = 1.0  # between checks of the interfaces
 _SLEPT_S = 5.0  # a sleep this much longer than was asked for means that the machine slept
@@ -51,6 +52,7 @@ class UDPTransport(Transport):
 
     _socket: socket.socket
     _bound: Address
+    _reader: SocketReader[tuple[list[bytes], Address]]
 
     def __init__(
         self, *, nameservers: Sequence[str] = (), offload: bool = True, large_datagrams: bool = True
@@ -89,31 +91,11 @@ class UDPTransport(Transport):
             self._socket.setblocking(False)
             self._tune()
             self._hosts = set(self._served_hosts())
-            yield self._bound
+            with open_reader(self._socket, self._read_runs) as self._reader:
+                yield self._bound
 
     async def receive(self) -> list[tuple[list[bytes], Address]]:
-        await anyio.wait_readable(self._socket)
-        runs: list[tuple[list[bytes], Address]] = []
-        total = 0
-        last_sender = None
-        run: list[bytes] = []
-        for _ in range(_READS_MAX):
-            try:
-                data, size, sender = self._read()
-            except BlockingIOError:
-                break
-            except OSError:  # some systems report an earlier send's failure here
-                continue
-            if sender != last_sender:
-                last_sender = sender
-                host = sender[0].removeprefix("::ffff:").partition("%")[0]  # with no IPv6 mapping or zone
-                run = []
-                runs.append((run, (host, sender[1])))
-            run += [data[start : start + size] for start in range(0, len(data), size or 1)]
-            total += len(data)
-            if total >= _READ_BYTES_MAX:
-                break
-        return runs
+        return await self._reader.receive()
 
     def send(self, datagrams: list[bytes], address: Address) -> None:
         if self._ipv6 and ":" not in address[0]:
@@ -202,6 +184,29 @@ class UDPTransport(Transport):
                 self._gso = True
                 self._socket.setsockopt(socket.IPPROTO_UDP, _UDP_GRO, 1)
                 self._gro = True
+
+    def _read_runs(self) -> list[tuple[list[bytes], Address]]:
+        runs: list[tuple[list[bytes], Address]] = []
+        total = 0
+        last_sender = None
+        run: list[bytes] = []
+        for _ in range(_READS_MAX):
+            try:
+                data, size, sender = self._read()
+            except BlockingIOError:
+                break
+            except OSError:  # some systems report an earlier send's failure here
+                continue
+            if sender != last_sender:
+                last_sender = sender
+                host = sender[0].removeprefix("::ffff:").partition("%")[0]  # with no IPv6 mapping or zone
+                run = []
+                runs.append((run, (host, sender[1])))
+            run += [data[start : start + size] for start in range(0, len(data), size or 1)]
+            total += len(data)
+            if total >= _READ_BYTES_MAX:
+                break
+        return runs
 
     def _read(self) -> tuple[bytes, int, Any]:
         """Read once. Return some datagrams joined, the size of each but the last, and their sender."""

@@ -5,12 +5,10 @@ import pytest
 from a2al.core.errors import A2ALError
 from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.quic import StreamOpened, pool_policy
-from a2al.core.quic.pool_policy import (
+from a2al.core.quic.pool_policy import PairChanged, PoolPolicy, StartDial, Traffic
+from a2al.core.quic.stream_request import (
     DialFailed,
     NeverAnswered,
-    PairChanged,
-    PoolPolicy,
-    StartDial,
     StreamAbandoned,
     StreamAccepted,
     StreamRequest,
@@ -28,7 +26,7 @@ class Bench:
         self.pair = (self.link.signers[CLIENT].aid, self.link.signers[SERVER].aid)
 
     def request(self):
-        return StreamRequest(self.policy, *self.pair)
+        return StreamRequest(self.policy, self.pair, Traffic.CALLS)
 
     def started_dials(self):
         return [output.dial for output in self.policy.drain(self.link.now) if isinstance(output, StartDial)]
@@ -47,7 +45,7 @@ class Bench:
         [use] = outputs
         stream = use.connection.open_stream()
         stream.write(b"?")
-        request.handle_written(stream)
+        request.handle_written(stream, self.link.now)
         assert request.drain(self.link.now) == []
         return stream
 
@@ -88,7 +86,7 @@ def test_a_failed_dial_fails_those_who_waited_and_not_the_next():
 def test_a_full_pair_waits_and_does_not_dial(monkeypatch):
     monkeypatch.setattr(pool_policy, "PER_PAIR_MAX", 1)
     bench = Bench()
-    connection = bench.finish_dial(bench.policy.dial(*bench.pair, None, bench.link.now))
+    connection = bench.finish_dial(bench.policy.dial(bench.pair, Traffic.CALLS, None, bench.link.now))
     bench.started_dials()
     while connection.is_free:
         connection.open_stream()

@@ -292,7 +292,7 @@ def _caller(*answers):
     """The first call gets the first answer, and so on."""
     channels = map(ScriptedChannel, answers)
 
-    async def open(peer, token, early):
+    async def open(peer, token, request, **options):
         return next(channels)
 
     return SimpleNamespace(open=open)

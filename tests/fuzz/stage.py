@@ -9,6 +9,7 @@ import anyio.lowlevel
 from anyio.abc import ByteStream, SocketAttribute
 
 from a2al._net.stream import AsyncStream
+from a2al._net.stream_waiters import StreamWaiters
 from a2al.core import Signer
 from a2al.core.quic.multiplexer import Multiplexer
 from a2al.core.quic.timeouts import StreamProgress
@@ -113,14 +114,16 @@ class ScriptedChannel(AsyncStream):
     """A peer's stream, on which the next piece comes whenever its reader waits."""
 
     def __init__(self, data):
-        driver = SimpleNamespace(waiters={}, flush=_nothing, flush_soon=_nothing, push=_nothing)
+        driver = SimpleNamespace(
+            waiters=StreamWaiters(None), flush=_nothing, flush_soon=_nothing, push=_nothing
+        )
         driver.pushed = anyio.lowlevel.checkpoint
         connection = SimpleNamespace(peer=SimpleNamespace(aid=PEER), local=PEER, dialled=True)
         connection._progress = lambda stream: StreamProgress(stream.received, stream.received, 0, False)
         super().__init__(driver, connection, multiplexer().open())
         self.sent, self._lines = b"", [*pieces(data), b""]
 
-    async def changed(self):
+    async def changed(self, deadline=None):
         if not self._lines:
             await anyio.sleep_forever()
         self.raw._handle_data(line := self._lines.pop(0), not line)
@@ -128,3 +131,7 @@ class ScriptedChannel(AsyncStream):
     def write(self, data):
         assert self.raw.write_fault or not (data and self.raw.finishing)
         self.sent += data
+
+    def write_all(self, pieces):
+        for piece in pieces:
+            self.write(piece)

@@ -87,7 +87,7 @@ async def test_we_outlast_its_leak_of_stream_credit():
         used = set()
         for _ in range(250):  # a2ald never frees a stream of an unknown kind that has more bytes
             with anyio.fail_after(4):
-                channel = await node._services.pools.calls.open(ours.aid, theirs)
+                channel = await node._services.pool.ask(ours.aid, theirs, lambda stream: None)
                 channel.write(b"a2zz and more")
                 assert await channel.receive() == b""
             channel.close()

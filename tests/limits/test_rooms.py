@@ -307,7 +307,9 @@ def test_the_fullest_honest_cbor_is_taken():
 
 
 async def on_new_stream(caller, peer, use):
-    with await caller._services.messaging._delivery_network.pool.open(caller.aid, peer.aid) as channel:
+    with await caller._services.messaging._delivery_network.pool.ask(
+        caller.aid, peer.aid, lambda stream: None
+    ) as channel:
         await use(channel)
 
 

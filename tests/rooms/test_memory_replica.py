@@ -11,7 +11,7 @@ NOW = Instant(0, 1_700_000_000)
 
 async def test_a_replica_in_memory_syncs_with_a_node_and_fetches_its_file(network):
     async def open_stream():
-        return await bob._services.room_manager._pool.open(bob.aid, alice.aid)
+        return await bob._services.room_manager._pool.ask(bob.aid, alice.aid, lambda stream: None)
 
     async def sync():
         machine = RoomSync(replica, alice.aid)

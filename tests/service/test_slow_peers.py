@@ -129,9 +129,9 @@ async def test_a_frame_must_keep_coming_at_a_hundred_bytes_a_second(
     async with pair(network) as (alice, bob), anyio.create_task_group() as group:
         pool, start = alice._services.client._pool, anyio.current_time()
         if has_neighbour:
-            group.start_soon(drip, await pool.open(alice.aid, bob.aid), 300)
+            group.start_soon(drip, await pool.ask(alice.aid, bob.aid, lambda stream: None), 300)
         with anyio.move_on_after(300) as waiting:
-            await drip(await pool.open(alice.aid, bob.aid), bytes_per_s)
+            await drip(await pool.ask(alice.aid, bob.aid, lambda stream: None), bytes_per_s)
         if cut_after_s is None:
             assert waiting.cancelled_caught
         else:

@@ -49,7 +49,7 @@ class KeyManager:
         verifier: DelegationVerifier,
         dht: DhtDriver,
         quic: QuicDriver,
-        pools: Sequence[Pool],
+        pool: Pool,
         environment: Environment,
         clock: Clock,
     ) -> None:
@@ -68,7 +68,7 @@ class KeyManager:
         self._verifier = verifier
         self._dht = dht
         self._quic = quic
-        self._pools = pools
+        self._pool = pool
         self._environment = environment
         self._clock = clock
 
@@ -171,8 +171,7 @@ class KeyManager:
 
     def _handle_switch(self, agent_context: AgentContext) -> None:
         self.activate(agent_context)
-        for pool in self._pools:  # their connections were made under the old proof
-            pool.retire_all(agent_context.aid)
+        self._pool.retire_all(agent_context.aid)  # its connections were made under the old proof
 
     def _check_replaces(
         self, agent_context: AgentContext, identity: Identity, known: list[Delegation]

@@ -24,6 +24,7 @@ from a2al.core.dht.records import RecordType
 from a2al.core.errors import InvalidIdentity, TooLarge
 from a2al.core.identity.aid import AID, node_id
 from a2al.core.machine import Instant
+from a2al.core.quic.pool_policy import Traffic
 from a2al.core.rooms import frames
 from a2al.core.rooms.entries import AuthorKey
 from a2al.core.rooms.membership import WRITERS
@@ -207,7 +208,7 @@ class Replicator:
 
         agent_context = self._replica.agent_store.agent_context
         agent_context.check_can_sign()
-        with await self._pool.ask(agent_context.aid, AID(peer), opening):
+        with await self._pool.ask(agent_context.aid, AID(peer), opening, traffic=Traffic.ROOMS):
             stream.ends_when_synced = ends_when_synced
             session = await stream.receive_have()
             on_answer()

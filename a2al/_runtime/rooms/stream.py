@@ -24,7 +24,7 @@ class SyncStream:
 
     def __init__(self, replica: Replica, quic_stream: AsyncStream, known: PeerSyncState, ours: Have) -> None:
         self.peer = bytes(quic_stream.peer)
-        self.dialled = quic_stream.connection.dialled
+        self.dialled = quic_stream.raw.is_ours
         self.listens = ours.listens
         self.ends_when_synced = False
         self._replica = replica

@@ -14,6 +14,8 @@ from wsproto.utilities import RemoteProtocolError
 from a2al._base.errors import ConnectionLost
 from a2al._net.stream import AsyncStream
 from a2al._runtime.service.asgi_lifespan import App, AsgiMessage
+from a2al.core.http.heads import RequestHead
+from a2al.core.http.writing import write_error
 
 MESSAGE_SIZE_MAX = 16 * 2**20
 HOST_BYTES_MAX = 300  # wsproto reads it as IDNA, in quadratic time
@@ -32,23 +34,23 @@ def is_disconnect(error: BaseException) -> bool:
     return isinstance(error, Disconnected) or type(error).__name__.endswith("Disconnect")
 
 
-def wants_websocket(request: h11.Request) -> bool:
-    return any(name == b"upgrade" and value.lower() == b"websocket" for name, value in request.headers)
+def wants_websocket(request: RequestHead) -> bool:
+    return request.values.get(b"upgrade", b"").lower() == b"websocket"
 
 
 async def serve_websocket(
-    app: App, scope: dict[str, Any], request: h11.Request, stream: AsyncStream, trailing: bytes
+    app: App, scope: dict[str, Any], request: RequestHead, stream: AsyncStream, trailing: bytes
 ) -> None:
     """Upgrade the stream and run the app on it. `trailing` is whatever came after the request's head."""
     socket = WSConnection(ConnectionType.SERVER)
     try:
-        if len(dict(request.headers).get(b"host", b"")) > HOST_BYTES_MAX:
+        if len(request.values.get(b"host", b"")) > HOST_BYTES_MAX:
             raise RemoteProtocolError("not a host")
         socket.initiate_upgrade_connection(list(request.headers), request.target)
         if scope.pop("method") != "GET" or trailing:
             raise RemoteProtocolError("not a WebSocket handshake")
     except (RemoteProtocolError, h11.ProtocolError, UnicodeError):  # wsproto writes it anew, as HTTP/1.1
-        stream.write(b"HTTP/1.1 400 Bad Request\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
+        stream.write(write_error(400))
         return
     offer = next(socket.events())
     assert isinstance(offer, events.Request)

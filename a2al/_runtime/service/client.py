@@ -1,7 +1,7 @@
 """The caller's side of a service: opening an admitted stream to a peer, and tunnels made of such streams."""
 
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import final
 
@@ -25,7 +25,8 @@ from a2al.core.errors import A2ALError, Malformed
 from a2al.core.identity.aid import AID
 from a2al.core.quic import control
 from a2al.core.quic.control import StreamErrorCode
-from a2al.core.quic.pool_policy import ANSWER_TIMEOUT_S
+from a2al.core.quic.pool_policy import Traffic
+from a2al.core.quic.stream_request import ANSWER_TIMEOUT_S
 from a2al.transports._tcp import TcpListener, TcpSocket, listen_on_loopback
 
 WAIT_FOR_BACKOFF = Backoff(first_s=0.1, max_s=2.0)
@@ -55,20 +56,42 @@ class ServiceClient:
         self._check_may_call = check_may_call
         self._pool = pool
 
-    async def open(self, peer: AID, token: bytes, early: bytes = b"") -> AsyncStream:
-        """Open an admitted stream. `early` goes out with the admission, so it must be safe to send twice."""
+    async def open(
+        self,
+        peer: AID,
+        token: bytes,
+        request: Sequence[bytes] = (),
+        *,
+        runs_once: bool = False,
+        on_sent: Callable[[], None] | None = None,
+    ) -> AsyncStream:
+        """Open an admitted stream, and send the pieces of `request` on it.
+
+        They go out with the admission, and so may have to be sent again. A request that `runs_once` does that
+        only on a two-way connection, where it can be withdrawn. Elsewhere it waits to be admitted. `on_sent`
+        is called when such a request has gone out unadmitted, from when on the peer may act on it.
+        """
+        is_sent = False
 
         def opening(stream: AsyncStream) -> None:
+            nonlocal is_sent
             self._check_may_call()
-            if stream.connection.takes_admission:
-                stream.write(control.AdmissionRequest(token).encode() + early)
+            connection = stream.connection
+            is_sent = connection.takes_admission and (connection.is_two_way or not runs_once)
+            if connection.takes_admission:
+                stream.write(control.AdmissionRequest(token).encode())
+            if is_sent:
+                stream.write_all(request)
+                if runs_once and on_sent:
+                    on_sent()
 
         self._check_may_call()
-        stream = await self._pool.ask(self._local, peer, opening)
+        stream = await self._pool.ask(self._local, peer, opening, traffic=Traffic.CALLS, runs_once=runs_once)
         if stream.connection.takes_admission:
             await self._read_result(stream, token)
-        else:
-            stream.write(early)
+        if not is_sent:
+            stream.write_all(request)
+            stream.push()
         stream.connection.allow_busy_peer()
         return stream
 

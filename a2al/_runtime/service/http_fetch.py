@@ -1,13 +1,12 @@
 """The caller's side of HTTP: one request on a stream of its own, and `Agent.fetch` on top of that."""
 
 import re
-from collections.abc import AsyncIterable, Iterable, Mapping
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, NoReturn
 
 import anyio
 import anyio.lowlevel
-import h11
 import httpx2
 
 from a2al._base.arguments import as_bytes, quoted, text
@@ -16,15 +15,17 @@ from a2al._base.errors import BadResponse, ConnectionLost
 from a2al._net.stream import AsyncStream
 from a2al._runtime.service.client import ServiceClient, refusal
 from a2al.core.errors import TooLarge
+from a2al.core.http.heads import TOKEN, BadMessage, MessageCutShort, ResponseHead
+from a2al.core.http.reading import MessageReader
+from a2al.core.http.writing import InvalidMessage, write_request
 from a2al.core.identity.aid import AID
 
-HEAD_BYTES_MAX = 65_536
 INTERIM_RESPONSES_MAX = 32
+_HEAD_PIECE_BYTES = 16_384
 _BODY_PIECE_BYTES = 2**20
 _COMPRESSIONS = re.compile(rb"\b(?:gzip|deflate|br|zstd)\b", re.IGNORECASE)
 _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
-_HTTP_TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)  # the form of a method, and of a header's name
-_HEADER_VALUE = re.compile(rb"(?:[^\0\s](?:[^\0\n\r\f\v]*[^\0\s])?)?")
+_HTTP_TOKEN = re.compile(TOKEN.decode(), re.ASCII)
 
 
 class HttpExchange:
@@ -32,8 +33,9 @@ class HttpExchange:
 
     Call `start`, `read_head` and `read_body` in turn, and always `close`.
 
-    The body is sent while the response is read, so a service may answer as it goes. No FIN is sent before
-    the response is whole, because many servers take that for a caller that has gone.
+    A body that is whole is written with the head. Any other is sent by a task while the response is read, so
+    a service may answer as it goes. No FIN is sent before the response is whole, because many servers take
+    that for a caller that has gone.
     """
 
     stream: AsyncStream
@@ -42,60 +44,66 @@ class HttpExchange:
         """Raise `ValueError` if the request is not valid HTTP."""
         self._request = request
         self._peer = peer
-        self._parser = h11.Connection(h11.CLIENT, HEAD_BYTES_MAX)
+        self._reader = MessageReader()
         self._upload: anyio.CancelScope | None = None
         self._upload_error: Exception | None = None
         self._is_request_sent = False
         self._is_response_read = False
-        headers = [(name, value) for name, value in request.headers.raw if name.lower() != b"connection"]
-        headers.append((b"Connection", b"close"))
-        _check_headers(headers)
         try:
-            head = h11.Request(method=request.method, target=request.url.raw_path, headers=headers)
-            self._pieces = [self._parser.send(head)]
+            head, self._body = write_request(
+                request.method.encode(), request.url.raw_path, request.headers.raw
+            )
+            self._pieces = [head]
             if isinstance(request.stream, httpx2.ByteStream):
-                self._pieces += [*self._frame(request.read()), self._parser.send(h11.EndOfMessage())]
+                self._pieces += self._body.write(request.read()) + self._body.end()
                 self._is_request_sent = True
-        except h11.LocalProtocolError as error:
-            raise ValueError(f"The request is not valid HTTP: {error}") from error
+        except InvalidMessage as error:
+            raise _invalid_request(error) from None
 
     @property
     def is_producing(self) -> bool:
         """Whether we are waiting for our own side to give more of the body."""
         return not self._is_request_sent and not self.stream.raw.unsent
 
-    async def start(self, client: ServiceClient, token: bytes, tasks: BackgroundTasks) -> None:
-        """Open the stream and begin to send the request.
-
-        A safe request goes out with the admission. Any other waits for it, so that it is never sent twice.
-        """
-        early = self._pieces.pop(0) if self._request.method in _SAFE_METHODS else b""
-        self.stream = await client.open(self._peer, token, early)
-        for piece in self._pieces:
-            self.stream.write(piece)
+    async def start(
+        self,
+        client: ServiceClient,
+        token: bytes,
+        tasks: BackgroundTasks,
+        on_sent: Callable[[], None] | None = None,
+    ) -> None:
+        """Open the stream and begin to send the request. `on_sent` is as for `ServiceClient.open`."""
+        runs_once = self._request.method not in _SAFE_METHODS
+        self.stream = await client.open(self._peer, token, self._pieces, runs_once=runs_once, on_sent=on_sent)
         self._pieces = []
-        self.stream.push()
         if not self._is_request_sent:
             self._upload = anyio.CancelScope()
             tasks.start(self._send_body, self._upload)
 
-    async def read_head(self) -> h11.Response:
-        for _ in range(INTERIM_RESPONSES_MAX + 1):
-            event = await self._next_event(HEAD_BYTES_MAX // 4)
-            if isinstance(event, h11.Response):
-                self._check_compression(event)
-                return event
+    async def read_head(self) -> ResponseHead:
+        try:
+            for _ in range(INTERIM_RESPONSES_MAX + 1):
+                while (head := self._reader.read_response(self._request.method)) is None:
+                    self._reader.feed(await self.stream.receive(_HEAD_PIECE_BYTES))
+                if head.status >= 200:
+                    self._check_compression(head)
+                    return head
+                if head.status == 101:  # what follows is in another protocol
+                    break
+        except (ConnectionLost, BadMessage) as error:
+            self._fail(error)
         raise BadResponse(f"{self._peer} gave no final HTTP response.", self._peer)
 
     async def read_body(self) -> bytes:
         """Read the next piece of the response's body, which is empty at the end."""
-        while not self._is_response_read:
-            event = await self._next_event(_BODY_PIECE_BYTES)
-            if not isinstance(event, h11.Data):
-                self._is_response_read = True
-            elif event.data:
-                return bytes(event.data)
-        return b""
+        reader = self._reader
+        try:
+            while not (piece := reader.read_body()) and not reader.is_whole:
+                reader.feed(await self.stream.receive(_BODY_PIECE_BYTES))
+        except (ConnectionLost, BadMessage) as error:
+            self._fail(error)
+        self._is_response_read = not piece
+        return piece
 
     def close(self) -> None:
         """End the stream. Unless both messages are whole, the peer's app sees that as a disconnect."""
@@ -106,64 +114,41 @@ class HttpExchange:
         else:
             self.stream.abort()
 
-    def _check_compression(self, head: h11.Response) -> None:
+    def _check_compression(self, head: ResponseHead) -> None:
         """Refuse layers of compression. They can take hours to unpack to nothing, unseen by a size limit."""
-        codings = b",".join(value for name, value in head.headers if name == b"content-encoding")
-        if len(_COMPRESSIONS.findall(codings)) > 1:
+        codings = head.values.get(b"content-encoding")
+        if codings and len(_COMPRESSIONS.findall(codings)) > 1:
             raise BadResponse(f"The response from {self._peer} is compressed more than once.", self._peer)
-
-    def _frame(self, data: bytes) -> list[bytes]:
-        if not data:
-            return []
-        return self._parser.send_with_data_passthrough(h11.Data(data=data)) or []
 
     async def _send_body(self, scope: anyio.CancelScope) -> None:
         try:
             with scope, contain_cancellation():
                 assert isinstance(self._request.stream, AsyncIterable)
                 async for data in self._request.stream:
-                    for piece in self._frame(as_bytes(data, "content")):
-                        self.stream.write(piece)
+                    self.stream.write_all(self._body.write(as_bytes(data, "content")))
                     try:
                         await self.stream.drain()
                     except ConnectionLost:
                         return  # the peer has heard enough, and its response says why
                     await anyio.lowlevel.checkpoint()
-                self.stream.write(self._parser.send(h11.EndOfMessage()))
+                self.stream.write_all(self._body.end())
                 self._is_request_sent = True
         except Exception as error:  # noqa: BLE001, because the user's own failure is raised again by the reader
-            if isinstance(error, h11.LocalProtocolError):  # the body is not as long as its header says
-                self._upload_error = ValueError(f"The request is not valid HTTP: {error}")
-            else:
-                self._upload_error = error
+            self._upload_error = _invalid_request(error) if isinstance(error, InvalidMessage) else error
             self.stream.abort()
 
-    async def _next_event(self, max_bytes: int) -> object:
-        try:
-            while (event := self._parser.next_event()) is h11.NEED_DATA:
-                self._parser.receive_data(await self.stream.receive(max_bytes))
-        except ConnectionLost as error:
+    def _fail(self, error: ConnectionLost | BadMessage) -> NoReturn:
+        """Raise the public error for a response that could not be read."""
+        peer = self._peer
+        if isinstance(error, ConnectionLost):
             raise self._upload_error or refusal(self.stream) or error from None
-        except h11.RemoteProtocolError as error:
-            _, has_ended = self._parser.trailing_data
-            if has_ended:
-                raise ConnectionLost(
-                    f"{self._peer} ended the stream before its response was whole.", self._peer
-                ) from error
-            raise BadResponse(f"{self._peer} did not answer in HTTP: {error}", self._peer) from error
-        return event
+        if isinstance(error, MessageCutShort):
+            raise ConnectionLost(f"{peer} ended the stream before its response was whole.", peer) from error
+        raise BadResponse(f"{peer} did not answer in HTTP: {error}.", peer) from error
 
 
-def _check_headers(headers: list[tuple[bytes, bytes]]) -> None:
-    """Refuse a bad header before h11 does, since its error repeats the header, which may be a credential."""
-    for name, value in headers:
-        if not _HTTP_TOKEN.fullmatch(name.decode("latin-1")):
-            raise ValueError("The request is not valid HTTP: a name in `headers` is not a single word.")
-        if not _HEADER_VALUE.fullmatch(value):
-            raise ValueError(
-                f"The request is not valid HTTP: the value of {quoted(name.decode())} in `headers` "
-                "has a line break, or white space around it."
-            )
+def _invalid_request(error: InvalidMessage) -> ValueError:
+    return ValueError(f"The request is not valid HTTP: {error}.")
 
 
 def build_request(
@@ -261,11 +246,10 @@ async def fetch(
     )
 
 
-def response_to(request: httpx2.Request, head: h11.Response, **body: Any) -> httpx2.Response:
-    """Make an httpx2 response from the head that h11 read."""
-    extensions = {"http_version": b"HTTP/" + head.http_version, "reason_phrase": head.reason}
-    headers = head.headers.raw_items()
-    return httpx2.Response(head.status_code, headers=headers, request=request, extensions=extensions, **body)
+def response_to(request: httpx2.Request, head: ResponseHead, **body: Any) -> httpx2.Response:
+    """Make an httpx2 response that has this head."""
+    extensions = {"http_version": b"HTTP/" + head.version, "reason_phrase": head.reason}
+    return httpx2.Response(head.status, headers=head.headers, request=request, extensions=extensions, **body)
 
 
 @lru_cache(256)
@@ -274,10 +258,10 @@ def _url(peer: AID, path: str) -> httpx2.URL:
 
 
 def _decoded_response(
-    request: httpx2.Request, head: h11.Response, body: bytes, max_bytes: int | None, peer: AID
+    request: httpx2.Request, head: ResponseHead, body: bytes, max_bytes: int | None, peer: AID
 ) -> httpx2.Response:
     try:
-        if max_bytes is not None and any(name == b"content-encoding" for name, _ in head.headers):
+        if max_bytes is not None and b"content-encoding" in head.values:
             # A small body can unpack to any size, so it is measured before it is kept.
             size = 0
             for piece in response_to(request, head, stream=httpx2.ByteStream(body)).iter_bytes():

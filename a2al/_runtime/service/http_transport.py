@@ -1,5 +1,6 @@
 """The httpx2 transport behind `Agent.http_client`, and the cookie jar that limits what peers store in it."""
 
+import math
 import re
 import urllib.parse
 from collections import Counter
@@ -57,10 +58,7 @@ class ServiceTransport(httpx2.AsyncBaseTransport):
             raise httpx2.LocalProtocolError(str(error)) from error
         timeouts = request.extensions.get("timeout", {})
         self._tasks.process.check()
-        with _httpx_errors(), anyio.move_on_after(timeouts.get("connect")) as connecting:
-            await exchange.start(self._service_client, self._tokens.get(peer, b""), self._tasks)
-        if connecting.cancelled_caught:
-            raise httpx2.ConnectTimeout(f"{peer} was not reached in {timeouts['connect']} s.")
+        await self._start(exchange, peer, timeouts)
         body = _ResponseBody(exchange, timeouts)
         try:
             response = response_to(request, await body.read_with_timeout(exchange.read_head), stream=body)
@@ -78,6 +76,25 @@ class ServiceTransport(httpx2.AsyncBaseTransport):
             exchange.close()
             raise
         return response
+
+    async def _start(self, exchange: HttpExchange, peer: AID, timeouts: Mapping[str, float | None]) -> None:
+        """Get the request admitted. `ConnectTimeout` tells a client that it is safe to try again."""
+        is_sent = False
+
+        def begin_reading() -> None:
+            nonlocal is_sent
+            is_sent = True
+            read_s = timeouts.get("read")
+            waiting.deadline = math.inf if read_s is None else anyio.current_time() + read_s
+
+        with _httpx_errors(), anyio.move_on_after(timeouts.get("connect")) as waiting:
+            await exchange.start(
+                self._service_client, self._tokens.get(peer, b""), self._tasks, begin_reading
+            )
+        if waiting.cancelled_caught and is_sent:
+            raise httpx2.ReadTimeout(f"{peer} sent nothing for {timeouts.get('read')} s.")
+        if waiting.cancelled_caught:
+            raise httpx2.ConnectTimeout(f"{peer} was not reached in {timeouts['connect']} s.")
 
 
 def checked_base_url(base_url: str | httpx2.URL) -> httpx2.URL:

@@ -155,6 +155,8 @@ class ServiceServer:
 
     async def _admit(self, stream: AsyncStream) -> None:
         token = (await stream.parse(control.read_admission_request, OPENING_TIMEOUT_S)).token
+        if stream.is_broken:  # its caller gave up while our event loop was blocked
+            return
         verdict, token = self._decide(stream, token)
         if verdict is AccessVerdict.ENROLLED:
             with suppress(StorageFailed, NodeClosed):  # the token is right, whether or not that is remembered

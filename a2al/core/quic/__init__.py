@@ -16,6 +16,7 @@ stream is for. After `SERVICE_MAGIC`, `read_admission_request` gives the caller'
 # The modules of this package are not public. Start reading at `endpoint`.
 #
 #   endpoint        QuicEndpoint: routes datagrams, accepts diallers and keeps the timers
+#   node_endpoint   NodeEndpoint: what a whole node adds, which is two-way connections
 #   connection      one connection's life, from the handshake to the close
 #   multiplexer     shares a connection between its streams, and does their flow control
 #   stream          one stream's buffers
@@ -25,7 +26,9 @@ stream is for. After `SERVICE_MAGIC`, `read_admission_request` gives the caller'
 #   timeouts        when a peer or a stream has been silent or slow for too long
 #   inbound_limits  limits on the connections that others make
 #   dial            Dial: the machine that finds a peer and races the ways to it
-#   pool_policy     PoolPolicy and StreamRequest: the machines that choose a connection for a stream
+#   pool_policy     PoolPolicy: the machine that keeps connections, and chooses one for a stream
+#   stream_request  StreamRequest: the machine that gets one stream answered, on one connection or the next
+#   withdrawal      how a caller learns that an unanswered request has not run, and never will
 #   engine          the only code that knows the QUIC library
 #
 # These modules use each other's underscored names. The underscore only keeps a name out of the public API.

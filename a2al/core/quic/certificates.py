@@ -96,6 +96,8 @@ class TlsIdentities:
 
     A client names both ends. A server starts as the node, and then the server name that the client asks
     for picks one of the `registered` identities.
+
+    The two ends may also trade tickets, which makes the connection two-way. `ticket` is ours, or is empty.
     """
 
     def __init__(
@@ -105,7 +107,10 @@ class TlsIdentities:
         registered: dict[AID, LocalIdentity],
         target: AID | None,
         may_check: MayCheck | None,
+        ticket: bytes = b"",
     ) -> None:
+        self.ticket = ticket
+        self.peer_ticket = b""
         self.is_client = target is not None
         self.peer: Delegation | None = None
         self.now = Instant(0.0, 0.0)  # when the datagram that is being handled arrived
@@ -120,7 +125,10 @@ class TlsIdentities:
         return self._ours.signer.aid
 
     def trust(self) -> Trust:
-        return Trust(self._present, self._verify)
+        return Trust(self._present, self._verify, self.ticket, self._take_ticket)
+
+    def _take_ticket(self, ticket: bytes) -> None:
+        self.peer_ticket = ticket
 
     def _present(self, server_name: str | None) -> Credentials:
         if server_name:

@@ -1,7 +1,10 @@
 """The life of one connection between two AIDs: the handshake, stream 0, keeping alive, and the close.
 
 On stream 0 the dialler sends a `Greeting` and the acceptor answers with a `Welcome`. No other stream is
-reported or opened until both certificates are verified and that exchange is done.
+reported until both certificates are verified and that exchange is done.
+
+Two whole nodes agree in the handshake that their connection is *two-way*. Either may then open streams, and
+the dialler may send its first ones with its greeting.
 """
 
 from collections.abc import Callable, Iterable
@@ -38,6 +41,8 @@ ESTABLISH_TIMEOUT_S = 10.0  # of silence
 ESTABLISH_MAX_S = 60.0
 UNUSED_MAX_S = 300.0
 EARLY_BYTES_MAX = 128 * 1024  # on other streams, before stream 0 is done
+# The code with which a two-way connection is closed is this, plus the id of the first stream that is unseen.
+_UNSEEN_CODE = 0x1000
 
 
 class ConnectionPhase(Enum):
@@ -59,6 +64,7 @@ class Connection:
 
     Attributes:
         dialled: Whether we are the caller.
+        is_two_way: Whether the other end may open streams too. That is so only between two whole nodes.
         takes_admission: Whether the peer that we dialled expects an `AdmissionRequest` on a service stream.
             If it does not, the service's own bytes start the stream.
         takes_letters: Whether the peer that we dialled takes this library's own format of messages.
@@ -79,6 +85,7 @@ class Connection:
         relayed: bool,
     ) -> None:
         self.dialled = dialled
+        self.is_two_way = False
         self.takes_admission = True
         self.takes_letters = False
         self.is_trusted = False
@@ -101,6 +108,7 @@ class Connection:
         self._first_bytes = b""
         self._greeting: control.Greeting | None = None
         self._was_free = False
+        self._is_calling = dialled
         self._large_at: Address | None = None  # the one address that is known to carry large datagrams
 
     def __repr__(self) -> str:
@@ -146,9 +154,14 @@ class Connection:
     @property
     def is_free(self) -> bool:
         """Whether `open_stream` may be called, and the stream would move. See `StreamsAvailable`."""
-        if self._phase is not ConnectionPhase.OPEN or self._engine.failure or self._liveness.is_silent:
+        if not self._may_open or self._engine.failure or self._liveness.is_silent:
             return False
         return self._engine.has_stream_credit and self._streams.is_clear
+
+    @property
+    def is_calling(self) -> bool:
+        """Whether we have dialled the peer, or have opened a stream to it."""
+        return self._is_calling
 
     @property
     def is_flushing(self) -> bool:
@@ -162,11 +175,12 @@ class Connection:
 
     @property
     def was_lost_in_move(self) -> bool:
-        """Whether it died under `probe_path` while the peer that dialled was using it.
+        """Whether it died under `probe_path` while the peer was calling us on it.
 
         The peer cannot know that. Dialling the peer makes it give up its end.
         """
-        return self._liveness.is_dead and self._liveness.is_probing and not self.dialled and self._in_use
+        is_called = self._streams.is_serving if self._is_calling else self._in_use
+        return self._liveness.is_dead and self._liveness.is_probing and is_called
 
     @property
     def round_trip_s(self) -> float:
@@ -187,8 +201,9 @@ class Connection:
         Raises:
             RuntimeError: `Welcomed` has not come yet.
         """
-        if self._phase is not ConnectionPhase.OPEN and not self._engine.failure:
+        if not self._may_open and not self._engine.failure:
             raise RuntimeError("The connection is not open yet. Wait for `Welcomed`.")
+        self._is_calling = True
         stream = self._streams.open()
         if self._engine.failure:
             self._streams.fail(self._engine.failure)
@@ -256,19 +271,24 @@ class Connection:
         Args:
             reason: What the peer is told.
         """
-        self._engine.close(reason)
+        code = 0
+        if self.is_two_way:
+            self._streams.accepts = False
+            code = _UNSEEN_CODE + self._streams.seen.next_id
+        self._engine.close(reason, code)
         self._wake()
 
     # The rest is for the endpoint and the other modules of this package.
 
     @property
+    def _may_open(self) -> bool:
+        is_early = self.is_two_way and self.dialled and self._phase is ConnectionPhase.GREETING
+        return self._phase is ConnectionPhase.OPEN or is_early
+
+    @property
     def _is_silent(self) -> bool:
         """Whether the peer is late with an acknowledgement, as one that has restarted is."""
         return self._liveness.is_silent
-
-    @property
-    def _has_spare_window(self) -> bool:
-        return self._streams.has_spare_window
 
     @property
     def _in_use(self) -> bool:
@@ -278,12 +298,14 @@ class Connection:
     def _weight(self) -> int:
         """About how many bytes of memory the peer has made us use, beyond an idle connection's."""
         backlog = self._streams.unsent if self._slow_reader.is_lagging else 0
+        if self.dialled:  # what waits in the engine is mostly what we have asked for
+            return self._streams.weight + backlog
         return self._streams.weight + backlog + self._engine.undelivered + len(self._first_bytes)
 
     @property
     def _deadline(self) -> float:
         deadline = self._liveness.deadline if self._phase is ConnectionPhase.OPEN else self._establish_by
-        for other in (self._engine.deadline, self._streams.deadline):
+        for other in (self._engine.deadline, self._streams.deadline, self._streams.send_by):
             if other is not None and other < deadline:
                 deadline = other
         return deadline
@@ -293,6 +315,17 @@ class Connection:
         is_sending = bool(stream.unsent) or engine.awaits_ack
         stream_bytes = stream.sent + stream.received
         return StreamProgress(stream_bytes, engine.moved_bytes, engine.round_trip_s, is_sending)
+
+    def _was_never_seen(self, stream: Stream) -> bool:
+        """Whether the peer has said, in closing the connection, that it had not seen a stream of ours."""
+        code = self._engine.peer_close_code or 0
+        return self._engine.was_refused or _UNSEEN_CODE <= code <= _UNSEEN_CODE + stream.id
+
+    def _alive_at(self) -> Instant:
+        """The latest moment at which the peer is known to have been there."""
+        heard = self._identities.now
+        lag_s = heard.mono - self._liveness.alive_at
+        return Instant(heard.mono - lag_s, heard.wall - lag_s)
 
     def _wake_streams(self) -> None:
         """Report every stream as ready, so that whoever waits on one looks again."""
@@ -355,6 +388,9 @@ class Connection:
         if self._phase is ConnectionPhase.OPEN:
             if not self._liveness.awaits_ack and engine.awaits_ack:
                 self._liveness.handle_sent(now, engine.round_trip_s)
+            if self._streams.opened:
+                self._report_opened(outputs)
+        if self._may_open:
             self._report_streams(now, outputs)
         if engine.failure:
             self._release()
@@ -362,7 +398,7 @@ class Connection:
 
     def _release(self) -> None:
         """Break every cycle, so that the engine's buffers go at once and not when the collector next runs."""
-        self._streams.release(was_open=self._phase is ConnectionPhase.OPEN)
+        self._streams.release(was_open=self._may_open)
         self._phase = ConnectionPhase.CLOSED
         self._wake = lambda: None
 
@@ -376,7 +412,8 @@ class Connection:
         has_calls = self._peer_may_be_busy and self._in_use
         if liveness.handle_timeout(now, may_be_busy=has_calls):
             self._engine.ping()
-        self._is_overdue_unreported = has_calls and liveness.is_overdue and not liveness.is_probing
+        is_overdue = liveness.is_overdue and not liveness.is_probing
+        self._is_overdue_unreported = has_calls and self._is_calling and is_overdue
         if liveness.is_dead:
             self.close("the peer has stopped answering")
         elif liveness.is_silent and not was_silent:
@@ -393,6 +430,9 @@ class Connection:
     def _begin_greeting(self) -> None:
         self._phase = ConnectionPhase.GREETING
         self._large_at = self.address if self._engine.datagram_bytes > DATAGRAM_BYTES else None
+        if self._identities.peer_ticket:
+            self.is_two_way = self.takes_letters = True
+            self._streams.use_stream_credit()
         if not self.dialled:
             return
         if not self._engine.has_stream_credit:
@@ -404,7 +444,7 @@ class Connection:
         self._first_stream.finish()
 
     def _continue_greeting(self, outputs: list[Output]) -> None:
-        if self._streams.unread > EARLY_BYTES_MAX:
+        if self._streams.unread > EARLY_BYTES_MAX and not self.is_two_way:  # where credit is the limit
             self.close("too much was sent before stream 0 was done")
         # The caller's first stream has the id 1 if the caller is QUIC's server.
         stream = self._first_stream or next((one for one in self._streams.opened if one.id < 2), None)
@@ -444,23 +484,26 @@ class Connection:
         self._first_stream.close()
         self._phase = ConnectionPhase.OPEN
         self._first_bytes = b""
-        if stream_credit:
+        if stream_credit and not self.is_two_way:
             self._streams.use_stream_credit()
 
-    def _report_streams(self, now: float, outputs: list[Output]) -> None:
+    def _report_opened(self, outputs: list[Output]) -> None:
         streams = self._streams
         for stream in streams.opened:
-            if self.dialled:
+            if self.dialled and not self.is_two_way:
                 stream.abort()  # only the caller may open streams
             elif stream is not self._first_stream:
                 outputs.append(StreamOpened(self, stream))
-                del streams.ready[stream]
+                streams.ready.pop(stream, None)
+        streams.opened = []
+
+    def _report_streams(self, now: float, outputs: list[Output]) -> None:
+        streams = self._streams
         if streams.ready:
             self.used_at = now
             outputs += [StreamReady(stream, stream.received) for stream in streams.ready]
-        streams.opened = []
-        streams.ready = {}
-        if self.dialled:
+            streams.ready = {}
+        if self.dialled or self.is_two_way:
             is_free = self.is_free
             if is_free and not self._was_free:
                 outputs.append(StreamsAvailable(self))

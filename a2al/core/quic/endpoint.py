@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Callable
 from functools import partial
 from itertools import count, groupby
-from typing import NamedTuple, final
+from typing import NamedTuple
 
 from attrs import Factory, define
 
@@ -59,7 +59,6 @@ class _WaitingDialler(NamedTuple):
     before_retry: bytes | None  # the connection id that it began with, if it has answered a Retry
 
 
-@final
 class QuicEndpoint(Machine[Output]):
     """The state machine for all the QUIC connections on one port.
 
@@ -271,9 +270,9 @@ class QuicEndpoint(Machine[Output]):
             if connection._engine.routes:
                 self._update_routes(connection, state)
             if connection._phase is ConnectionPhase.CLOSED:
-                self._forget(connection)
+                self._forget(connection, now)
                 continue
-            if not connection.dialled:
+            if connection.is_two_way or not connection.dialled:
                 self._limits.handle_stepped(connection)
             deadline = connection._deadline
             if deadline < state.armed_at:  # a later one is set when the present timer goes off
@@ -307,8 +306,9 @@ class QuicEndpoint(Machine[Output]):
         if first_id in self._routes:  # an earlier datagram of this dialler's was waiting too
             self.handle_datagrams(datagrams, path.address, now, relayed=path.relayed)
         elif self._limits.admits(sender, now.mono):
+            may_check = self._proof_limiter(sender)
             identities = TlsIdentities(
-                self._verifier, self._node, self._identities, None, self._proof_limiter(sender)
+                self._verifier, self._node, self._identities, None, may_check, self._issue_ticket()
             )
             size = self._size_to_offer(path)
             engine = Engine(
@@ -322,13 +322,20 @@ class QuicEndpoint(Machine[Output]):
             else:
                 connection._release()
 
-    def _connect(self, local: AID, peer: AID, path: Path, now: Instant, *, dialled: bool) -> Connection:
+    def _issue_ticket(self) -> bytes:
+        """Make our ticket for a new connection. With an empty one, it cannot be two-way."""
+        return b""
+
+    def _connect(
+        self, local: AID, peer: AID, path: Path, now: Instant, *, dialled: bool, ticket: bytes = b""
+    ) -> Connection:
         arguments.instance(local, "local", AID)
         arguments.instance(peer, "peer", AID)
         arguments.instance(now, "now", Instant)
         check_ip_address(path.address, "address")
         may_check = None if dialled else self._proof_limiter(origin(path.address))
-        identities = TlsIdentities(self._verifier, self._identities[local], self._identities, peer, may_check)
+        ours = self._identities[local]
+        identities = TlsIdentities(self._verifier, ours, self._identities, peer, may_check, ticket)
         engine = Engine(identities.trust(), server_name=str(peer), offered_bytes=self._size_to_offer(path))
         engine.connect(path.address, now.mono)
         return self._make(engine, identities, path, now, dialled=dialled)
@@ -375,7 +382,7 @@ class QuicEndpoint(Machine[Output]):
                 del self._routes[connection_id]
         connection._engine.routes.clear()
 
-    def _forget(self, connection: Connection) -> None:
+    def _forget(self, connection: Connection, now: Instant) -> None:
         state = self._states.pop(connection)
         del self._numbered[connection._number]
         self._limits.remove(connection)

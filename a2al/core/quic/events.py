@@ -73,7 +73,7 @@ class Welcomed:
 @final
 @frozen
 class StreamsAvailable:
-    """A connection that we dialled can take a new stream, which it could not before.
+    """A connection can take a new stream of ours, which it could not before.
 
     Attributes:
         connection: The connection, whose `is_free` has become true.

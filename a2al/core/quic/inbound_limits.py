@@ -7,6 +7,7 @@ limit is shared, the origin with the most loses some.
 from collections import Counter
 from collections.abc import Collection
 
+from a2al.core import addresses
 from a2al.core.bounded import RateLimiter
 from a2al.core.quic.connection import Connection, ConnectionPhase
 
@@ -18,7 +19,10 @@ WEIGHT_BYTES_MAX = 48 * 2**20  # of memory, for all untrusted connections togeth
 
 
 class InboundLimits:
-    """Counts an endpoint's inbound connections and their weight, the memory that they make us use."""
+    """Counts an endpoint's inbound connections and their weight, the memory that they make us use.
+
+    A two-way connection that we dialled is not counted, but the streams that its peer opens are weighed.
+    """
 
     def __init__(self) -> None:
         self.origins: dict[Connection, str] = {}
@@ -53,10 +57,10 @@ class InboundLimits:
         return True
 
     def remove(self, connection: Connection) -> None:
+        self.weight -= self._weights.pop(connection, 0)
         origin = self.origins.pop(connection, None)
         if origin is not None:
             self.handshaking.pop(connection, None)
-            self.weight -= self._weights.pop(connection, 0)
             self._counts[origin] -= 1
             if not self._counts[origin]:
                 del self._counts[origin]
@@ -65,7 +69,7 @@ class InboundLimits:
         """Weigh a connection after one of its steps, and close the heaviest if the limit is passed."""
         if connection._phase is ConnectionPhase.OPEN and connection in self.handshaking:
             del self.handshaking[connection]
-        if connection in self.origins:
+        if self._is_weighed(connection):
             self._reweigh(connection)
             if self.weight > WEIGHT_BYTES_MAX:
                 self._shed()
@@ -75,13 +79,16 @@ class InboundLimits:
 
         A connection's own weight counts twice, so that it leaves as much to others as it takes.
         """
-        if connection.is_trusted or connection not in self.origins:
+        if connection.is_trusted or not self._is_weighed(connection):
             return wanted
         own = self._weights.get(connection, 0)
         share = max(0, min(wanted, (WEIGHT_BYTES_MAX // 2 - self.weight - own) // 2))
         self._weights[connection] = own + share
         self.weight += share
         return share
+
+    def _is_weighed(self, connection: Connection) -> bool:
+        return connection in self.origins or (connection.dialled and not connection.failure)
 
     def _reweigh(self, connection: Connection) -> None:
         weight = 0 if connection.is_trusted else connection._weight
@@ -91,12 +98,13 @@ class InboundLimits:
     def _shed(self) -> None:
         """Close connections until well under the limit, since weighing everything afresh takes a while."""
         shares: Counter[str] = Counter()
-        for connection, origin in self.origins.items():
+        origins = {one: self.origins.get(one) or addresses.origin(one.address) for one in self._weights}
+        for connection, origin in origins.items():
             self._reweigh(connection)
             shares[origin] += self._weights[connection]
         while self.weight > WEIGHT_BYTES_MAX * 7 // 8:
             [(heaviest, _)] = shares.most_common(1)
-            theirs = (connection for connection, origin in self.origins.items() if origin == heaviest)
+            theirs = (connection for connection in self._weights if origins[connection] == heaviest)
             victim = max(theirs, key=self._weights.__getitem__)
             shares[heaviest] -= self._weights[victim]
             self._evict(victim, "too much memory in use for callers that it does not know")

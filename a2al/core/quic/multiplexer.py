@@ -20,12 +20,15 @@ from a2al.core.quic.stream import (
     Stream,
     StreamFault,
 )
+from a2al.core.quic.withdrawal import SeenStreams
 
 # For the connection: how much may be unread, or under stream credit how much its windows may grow in all.
 UNREAD_BYTES_MAX = 32 * 2**20
 BLOCKING_MAX_S = 5.0
 FIN_DELAY_MAX_S = 0.25
-UNCLOSED_MAX = 256  # streams that the application has not closed, which a peer's resets do not free
+REPLY_WAIT_S = 0.01  # for which what we owe after a short message waits for something to go with
+SHORT_BYTES_MAX = 1000
+UNCLOSED_MAX = 256  # a peer's streams that the application has not closed, which resets do not free
 STREAM_WEIGHT_BYTES = 16 * 1024  # a handler's task and its parser
 BURST_BYTES = 256 * 1024  # sent in one step, so that other connections get their turn
 _GRANT = struct.Struct(">QQ")  # a stream's id, and how many bytes may be sent on it in all
@@ -45,18 +48,21 @@ class Multiplexer:
         self.engine = engine
         self.opened: list[Stream] = []
         self.ready: dict[Stream, None] = {}
-        self.deadline: float | None = None
-        self._wake = wake
+        self.deadline: float | None = None  # of a stall
+        self.send_by: float | None = None  # while sending is put off
+        self.wake = wake
         self._borrow = borrow
         self._parity = 0 if is_client else 1
         self._live: dict[int, Stream] = {}  # those that the engine knows
-        self._next_theirs = 1 - self._parity
-        self._overtaken: set[int] = set()  # ids that the peer skipped; each uses up credit, so they are few
+        self.seen = SeenStreams(first_id=1 - self._parity)
+        self.accepts = True  # new streams from the peer
         self._unclosed: dict[Stream, None] = {}  # by the application
+        self._theirs: dict[Stream, None] = {}  # those of them that the peer opened
         self._sending: dict[Stream, None] = {}
         self._fins: dict[int, float | None] = {}  # held back, each since when
         self.unread = 0
         self.sent = 0
+        self._unacknowledged = 0  # bytes that have come since sending was put off
         self._lent = 0
         self._stalled = False
         self._first_credit = UNLIMITED  # until both ends agree on stream credit
@@ -69,10 +75,28 @@ class Multiplexer:
         return bool(self._unclosed) or self.is_flushing
 
     @property
+    def is_serving(self) -> bool:
+        """Whether the application has a stream that the peer opened."""
+        return bool(self._theirs)
+
+    @property
+    def own_count(self) -> int:
+        """How many streams we have opened and not closed."""
+        return len(self._unclosed) - len(self._theirs)
+
+    @property
+    def has_stream_credit(self) -> bool:
+        """Whether each stream has a window of its own."""
+        return self._first_credit < UNLIMITED
+
+    @property
     def is_flushing(self) -> bool:
         """Whether a stream that the application has finished with still has bytes on their way."""
         return any(
-            stream.unsent or self.engine.unsent(stream.id) or self.engine.awaits_ack
+            stream in self._sending
+            or stream.unsent
+            or self.engine.unsent(stream.id)
+            or self.engine.awaits_ack
             for stream in self._live.values()
             if stream.finishing and not stream.write_fault
         )
@@ -91,22 +115,23 @@ class Multiplexer:
 
     @property
     def weight(self) -> int:
-        """About how much memory the streams use: each one's unhandled bytes, or its window's growth."""
-        weight = STREAM_WEIGHT_BYTES * len(self._unclosed)
+        """About how much memory the peer's streams use: each one's unhandled bytes, or window's growth."""
+        weight = STREAM_WEIGHT_BYTES * len(self._theirs)
         first_credit = self._first_credit
-        for stream in self._unclosed:
+        for stream in self._theirs:
             weight += max(stream.received - stream._handled, stream._window - first_credit)
         return weight + (self._grants_out.unsent if self._grants_out else 0)
 
     @property
     def unsent(self) -> int:
-        return sum(stream.unsent for stream in self._live.values())
+        """How many bytes wait to be sent on the peer's streams."""
+        return sum(stream.unsent for stream in self._live.values() if not stream.is_ours)
 
     def is_ours(self, stream_id: int) -> bool:
         return stream_id & 1 == self._parity
 
     def use_stream_credit(self) -> None:
-        """Give each stream its own window, as both ends have agreed on stream 0."""
+        """Give each stream its own window, as both ends have agreed."""
         self._first_credit = FIRST_CREDIT_BYTES
         for stream in self._unclosed:
             stream._limit(FIRST_CREDIT_BYTES)
@@ -116,7 +141,13 @@ class Multiplexer:
 
     def schedule(self, stream: Stream) -> None:
         self._sending[stream] = None
-        self._wake()
+        self.wake()
+
+    def schedule_last_fin(self, stream: Stream) -> None:
+        """Have a FIN sent that only ends an exchange, together with whatever has been put off."""
+        self._sending[stream] = None
+        if self.send_by is None:
+            self.wake()
 
     def send_fin(self, stream: Stream) -> None:
         """End a stream whose bytes have all been fed, or put that off if the engine could lose the FIN."""
@@ -125,9 +156,11 @@ class Multiplexer:
         else:
             self.engine.send(stream.id, b"", True)
 
-    def lend(self, wanted: int) -> int:
+    def lend(self, stream: Stream, wanted: int) -> int:
         """Return how much a stream's window may grow. No stream takes more than half of what is left."""
-        share = self._borrow(min(wanted, (UNREAD_BYTES_MAX - self._lent) // 2))
+        share = min(wanted, (UNREAD_BYTES_MAX - self._lent) // 2)
+        if not stream.is_ours:
+            share = self._borrow(share)
         self._lent += share
         return share
 
@@ -142,14 +175,16 @@ class Multiplexer:
     def handle_read(self, size: int) -> None:
         self.unread -= size
         if self._stalled or (self._first_credit == UNLIMITED and self.unread + size >= _BUSY_BYTES):
-            self._wake()
+            self.wake()
 
     def handle_closed(self, stream: Stream) -> None:
         if stream in self._unclosed:
             del self._unclosed[stream]
+            self._theirs.pop(stream, None)
             self.unread -= stream.unread
             self._lent -= stream._window - self._first_credit
-        self._wake()
+        if self.send_by is None:
+            self.wake()
         if not self._is_released:
             self.ready[stream] = None
 
@@ -166,7 +201,7 @@ class Multiplexer:
     def release(self, *, was_open: bool) -> None:
         """After the end, keep only the streams that the application has yet to close."""
         self._is_released = True
-        self._wake = lambda: None
+        self.wake = lambda: None
         self._borrow = lambda wanted: 0
         self.opened = []
         self.ready = {}
@@ -174,6 +209,7 @@ class Multiplexer:
         self._grants_out = None
         if not was_open:
             self._unclosed = {}
+            self._theirs = {}
         self.engine.release()
 
     def step(self, now: float) -> None:
@@ -181,6 +217,7 @@ class Multiplexer:
         if self._stalled:
             self._check_stall(now)
         has_events = False
+        unread_before = self.unread
         for event in self.engine.events(now, wanted=not self._stalled):
             self._handle(event)
             has_events = True
@@ -188,8 +225,16 @@ class Multiplexer:
                 self.deadline = now + BLOCKING_MAX_S
                 break
         if has_events and self.ready and not self._sending:
-            self._wake()  # the credit that we now owe can ride with the application's answer
+            # What we now owe can go with the application's answer. A short message may well be all that the
+            # peer has to say, so it is not worth another step to acknowledge it at once.
+            self._unacknowledged += self.unread - unread_before
+            if self.send_by is None:
+                self.send_by = now + REPLY_WAIT_S
+            if self._unacknowledged > SHORT_BYTES_MAX or self._fins or now >= self.send_by:
+                self.wake()
             return
+        self.send_by = None
+        self._unacknowledged = 0
         if self._fins:
             self._release_fins(now)
         budget = BURST_BYTES
@@ -205,7 +250,7 @@ class Multiplexer:
             budget -= fed
         self.engine.packetize(now)
         if self._sending and budget <= 0:
-            self._wake()
+            self.wake()
 
     def _release_fins(self, now: float) -> None:
         """Send the FINs that were put off, once all before them is acknowledged.
@@ -254,7 +299,8 @@ class Multiplexer:
             return
         stream = self._live.get(event.stream)
         if stream is None:
-            if self.is_ours(event.stream) or not self._is_new(event.stream):
+            # An unknown id need not be new: the engine reports a repeated STOP_SENDING for a finished stream.
+            if self.is_ours(event.stream) or not self.accepts or not self.seen.add(event.stream):
                 return
             stream = self._accept(event.stream)
         match event:
@@ -272,21 +318,13 @@ class Multiplexer:
                 stream._fail_writing(StreamFault("the peer has stopped reading", code))
         self.ready[stream] = None
 
-    def _is_new(self, stream_id: int) -> bool:
-        """Whether the peer is opening this stream now.
-
-        An unknown id is not enough: the engine reports a repeated STOP_SENDING even for a finished stream.
-        """
-        if stream_id >= self._next_theirs:
-            self._overtaken.update(range(self._next_theirs, stream_id + 4, 4))
-            self._next_theirs = stream_id + 4
-        is_new = stream_id in self._overtaken
-        self._overtaken.discard(stream_id)
-        return is_new
-
     def _accept(self, stream_id: int) -> Stream:
         stream = self._add(stream_id)
-        if len(self._unclosed) > UNCLOSED_MAX:
+        self._theirs[stream] = None
+        if stream_id in self.seen.withdrawn:
+            self.seen.withdrawn.remove(stream_id)
+            stream.abort()
+        elif len(self._theirs) > UNCLOSED_MAX:
             stream.abort(StreamErrorCode.OVERLOADED)
         else:
             self.opened.append(stream)

@@ -1,8 +1,9 @@
 """The rules of the connection pool: which connection takes a stream, and when to dial another.
 
-`PoolPolicy` keeps the connections that we dialled. A `StreamRequest` is one caller's attempt to get a stream
-that the peer answers. `a2al._net.pool.Pool` drives both.
+`a2al._net.pool.Pool` drives `PoolPolicy`, and a `StreamRequest` for each caller.
 """
+
+from enum import Enum, auto
 
 from attrs import Factory, define, frozen
 
@@ -11,18 +12,24 @@ from a2al.core.errors import A2ALError, InvalidIdentity
 from a2al.core.identity.aid import AID
 from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.machine import Instant, Machine
-from a2al.core.quic.connection import Connection, ConnectionPhase
-from a2al.core.quic.stream import Stream
-from a2al.core.quic.timeouts import ProgressTimeout
+from a2al.core.quic.connection import Connection
 
-PER_PAIR_MAX = 16
-IDLE_MAX = 256  # unused connections in the whole pool
+PER_PAIR_MAX = 16  # connections dialled for one kind of traffic
+IDLE_MAX = 256  # unused connections that we dialled, in the whole pool
+SHARED_STREAMS_MAX = 50  # open on a connection, of its 100, beyond which it is left to its own traffic
 LOOK_FOR_DIRECT_S = 120.0  # between dials that look for a direct path while a relayed one works
-ATTEMPTS = 3  # streams for one request
-ANSWER_TIMEOUT_S = 10.0  # without progress, of the request or of the answer
 
 Pair = tuple[AID, AID]
 """An AID of ours, and the peer that it calls."""
+
+
+class Traffic(Enum):
+    """The kinds of stream that must not be able to hold each other up."""
+
+    CALLS = auto()
+    MESSAGES = auto()
+    ROOMS = auto()
+    OBJECTS = auto()
 
 
 @define(eq=False)
@@ -31,6 +38,7 @@ class SharedDial:
 
     local: AID
     peer: AID
+    traffic: Traffic
     at: Address | None
     is_done: bool = False
     error: A2ALError | None = None
@@ -50,74 +58,47 @@ class PairChanged:
     pair: Pair
 
 
-@frozen
-class UseConnection:
-    """Open a stream on this connection, write to it, and call `StreamRequest.handle_written`."""
-
-    connection: Connection
-
-
-@frozen
-class StreamAccepted:
-    """The stream is the one to use: the peer has answered on it, or no answer was due."""
-
-
-@frozen
-class StreamAbandoned:
-    """Abort the stream, and drain the request again for the next attempt."""
-
-
-@frozen
-class DialFailed:
-    """The request has failed, because the peer cannot be reached."""
-
-    error: A2ALError
-
-
-@frozen
-class NeverAnswered:
-    """The request has failed, because the peer answered none of its streams."""
-
-    attempts: int
-    reason: str
-
-
-RequestOutput = UseConnection | StreamAccepted | StreamAbandoned | DialFailed | NeverAnswered
-
-
 @define
 class _PeerConnections:
-    """The connections from one of our AIDs to one peer, oldest first, and the dial that is running."""
+    """The connections between one of our AIDs and one peer, and the dial that is running.
 
-    connections: list[Connection] = Factory(list)
+    They are in order, oldest first, each with the traffic that it was dialled for. That is None if the peer
+    dialled it.
+    """
+
+    connections: dict[Connection, Traffic | None] = Factory(dict)
     dial: SharedDial | None = None
     dialled_at: float = 0.0
 
-    @property
-    def is_full(self) -> bool:
-        return len(self.connections) >= PER_PAIR_MAX
+    def is_full(self, traffic: Traffic) -> bool:
+        return list(self.connections.values()).count(traffic) >= PER_PAIR_MAX
 
-    def choose(self, *, has_dialled: bool) -> Connection | None:
-        """The newest that is free. One with little window left will do only if no better is to be had."""
-        for connection in reversed(self.connections):
-            if connection.is_free and (connection._has_spare_window or has_dialled or self.is_full):
-                return connection
+    def choose(self, traffic: Traffic, *, has_dialled: bool) -> Connection | None:
+        """The newest that is free and has room to spare, or failing a new one, any that is free.
+
+        Where each stream has its own credit, none can stall another, so any traffic may use the connection.
+        """
+        for connection, dialled_for in reversed(self.connections.items()):
+            streams = connection._streams
+            is_own = dialled_for is traffic
+            if (is_own or streams.has_stream_credit) and connection.is_free:
+                has_room = streams.has_spare_window and (is_own or streams.own_count < SHARED_STREAMS_MAX)
+                if has_room or has_dialled or self.is_full(traffic):
+                    return connection
         return None
-
-    def wants_direct(self, chosen: Connection, now: float) -> bool:
-        """Whether to look for a direct path meanwhile, for later streams to take."""
-        return not (chosen.is_direct or self.is_full) and now >= self.dialled_at + LOOK_FOR_DIRECT_S
 
 
 class PoolPolicy(Machine[StartDial | PairChanged]):
-    """The machine that keeps the connections that we dialled, and runs one dial at a time for each pair.
+    """The machine that keeps the connections on which we may open streams, and runs one dial for each pair.
 
-    Drain it after each call on it, and after each drain of one of its `StreamRequest` machines.
+    Those are the ones that it has had dialled, and the two-way ones that peers have. Drain it after each call
+    on it, and after each drain of one of its `StreamRequest` machines.
     """
 
     def __init__(self, verifier: DelegationVerifier) -> None:
         self._verifier = verifier
         self._pairs: dict[Pair, _PeerConnections] = {}
+        self._two_way: set[Connection] = set()  # those that have been pooled, even if they are retired now
         self._outputs: list[StartDial | PairChanged] = []
 
     @property
@@ -129,29 +110,36 @@ class PoolPolicy(Machine[StartDial | PairChanged]):
         outputs, self._outputs = self._outputs, []
         return outputs
 
-    def dial(self, local: AID, peer: AID, at: Address | None, now: Instant) -> SharedDial:
+    def dial(self, pair: Pair, traffic: Traffic, at: Address | None, now: Instant) -> SharedDial:
         """Start a dial of the peer, or join the one that is running."""
-        pooled = self._pairs.setdefault((local, peer), _PeerConnections())
+        pooled = self._pairs.setdefault(pair, _PeerConnections())
         if pooled.dial is None:
-            pooled.dial = SharedDial(local, peer, at)
+            pooled.dial = SharedDial(*pair, traffic, at)
             pooled.dialled_at = now.mono
             self._outputs.append(StartDial(pooled.dial))
         return pooled.dial
 
     def add(self, dial: SharedDial, connection: Connection) -> bool:
-        """Take a dial's connection. If it cannot carry a stream, close it and return False.
+        """Take a dial's connection, once it is welcomed. If it takes no streams, close it and return False.
 
         The idle connections that it replaces are closed, and so are the pool's longest unused.
         """
-        if not connection.is_free:
-            connection.close("the connection takes no streams")
-            return False
         pooled = self._pairs[dial.local, dial.peer]
-        idle = [one for others in self._pairs.values() for one in others.connections if not one._in_use]
+        if connection not in self._two_way:
+            if not connection.is_free:
+                connection.close("the connection takes no streams")
+                return False
+            pooled.connections[connection] = dial.traffic
+        elif connection in pooled.connections:  # it is to be chosen before the dial's other handshakes
+            pooled.connections[connection] = pooled.connections.pop(connection)
+        dialled = [one for others in self._pairs.values() for one in others.connections if one.dialled]
+        idle = [one for one in dialled if not one._in_use and one is not connection]
         idle.sort(key=lambda one: one.used_at, reverse=True)
-        replaced = [one for one in idle if one in pooled.connections]
-        pooled.connections.append(connection)
-        for surplus in idle[IDLE_MAX:] + replaced:
+        is_for_all = connection._streams.has_stream_credit
+        replaced = [
+            one for one, traffic in pooled.connections.items() if is_for_all or traffic is dial.traffic
+        ]
+        for surplus in idle[IDLE_MAX:] + [one for one in idle if one in replaced]:
             surplus.close("the connection is unused")
         return True
 
@@ -172,20 +160,27 @@ class PoolPolicy(Machine[StartDial | PairChanged]):
             connection._wake_streams()  # a request on a silent connection may be waiting for this dial
         self._report_change(pair)
 
-    def handle_streams_available(self, connection: Connection) -> None:
+    def handle_streams_available(self, connection: Connection, now: Instant) -> None:
+        """Take any connection's `StreamsAvailable`. A two-way one joins the pool at its first."""
         pair = (connection.local, connection.peer.aid)
+        if connection.is_two_way and connection not in self._two_way:
+            self._two_way.add(connection)
+            pooled = self._pairs.setdefault(pair, _PeerConnections(dialled_at=now.mono))
+            dial = pooled.dial if connection.dialled else None
+            pooled.connections[connection] = dial.traffic if dial else None
         if pair in self._pairs:
             self._outputs.append(PairChanged(pair))
 
     def handle_closed(self, connection: Connection) -> None:
-        """Take the close of any connection, whether or not it is in this pool."""
-        if connection.dialled and connection.is_verified:
+        """Take the close of any connection, whether or not it is in the pool."""
+        self._two_way.discard(connection)
+        if connection.is_verified:
             self._retire(connection)
 
-    def _choose(self, pair: Pair, now: Instant, *, has_dialled: bool) -> Connection | None:
+    def _choose(self, pair: Pair, traffic: Traffic, now: Instant, *, has_dialled: bool) -> Connection | None:
         """Pick a connection for a new stream, retiring any whose peer's key is no longer valid."""
         while pooled := self._pairs.get(pair):
-            chosen = pooled.choose(has_dialled=has_dialled)
+            chosen = pooled.choose(traffic, has_dialled=has_dialled)
             # With none free, all are checked: busy ones to an old key must not keep a new one out.
             for connection in [chosen] if chosen else pooled.connections:
                 if not self._has_current_key(connection, now):
@@ -195,8 +190,13 @@ class PoolPolicy(Machine[StartDial | PairChanged]):
                 return chosen
         return None
 
-    def _is_full(self, pair: Pair) -> bool:
-        return pair in self._pairs and self._pairs[pair].is_full
+    def _is_full(self, pair: Pair, traffic: Traffic) -> bool:
+        return pair in self._pairs and self._pairs[pair].is_full(traffic)
+
+    def _is_direct_path_due(self, pair: Pair, traffic: Traffic, now: Instant) -> bool:
+        """Whether to look for a direct path beside a relayed one, for later streams to take."""
+        pooled = self._pairs[pair]
+        return not pooled.is_full(traffic) and now.mono >= pooled.dialled_at + LOOK_FOR_DIRECT_S
 
     def _has_current_key(self, connection: Connection, now: Instant) -> bool:
         try:
@@ -206,11 +206,11 @@ class PoolPolicy(Machine[StartDial | PairChanged]):
         return True
 
     def _retire(self, connection: Connection) -> None:
-        """Take a connection out of the pool. It closes itself once it has been unused for long enough."""
+        """Take a connection out of the pool. It is closed once it has been unused for long enough."""
         pair = (connection.local, connection.peer.aid)
         pooled = self._pairs.get(pair)
         if pooled and connection in pooled.connections:
-            pooled.connections.remove(connection)
+            del pooled.connections[connection]
             self._report_change(pair)
 
     def _report_change(self, pair: Pair) -> None:
@@ -218,92 +218,3 @@ class PoolPolicy(Machine[StartDial | PairChanged]):
         pooled = self._pairs[pair]
         if not pooled.connections and pooled.dial is None:
             del self._pairs[pair]
-
-
-class StreamRequest(Machine[RequestOutput]):
-    """The machine that gets one caller a stream which the peer answers, in up to `ATTEMPTS` tries.
-
-    Silence is not death: a peer that has restarted ignores our old connection, but so does one whose event
-    loop is busy. So on silence we dial again, and abandon the stream only if the new connection succeeds
-    while the old one is still silent. The peer is then there, and no longer knows the old one.
-
-    A drain gives at most one output. After none, drain it again on `PairChanged` while it has no stream, and
-    otherwise on the stream's `StreamReady` or at `deadline`.
-    """
-
-    def __init__(self, policy: PoolPolicy, local: AID, peer: AID, at: Address | None = None) -> None:
-        self.pair = (local, peer)
-        self._policy = policy
-        self._at = at
-        self._attempts = 0
-        self._dial: SharedDial | None = None  # the one that this step of this attempt has waited for
-        self._connection: Connection | None = None
-        self._stream: Stream | None = None
-        self._is_answer_due = False
-        self._timeout: ProgressTimeout | None = None
-
-    @property
-    def deadline(self) -> float | None:
-        return self._timeout.deadline if self._timeout else None
-
-    def handle_written(self, stream: Stream) -> None:
-        """Take the new stream, before what is written on it has been sent. It may have nothing written."""
-        self._stream = stream
-        self._is_answer_due = stream.unsent > 0
-
-    def drain(self, now: Instant) -> list[RequestOutput]:
-        connection = self._connection
-        stream = self._stream
-        if connection is not None and stream is not None:
-            output = self._check_answer(connection, stream, now)
-            if output is not None:
-                stream.set_awaited(False)
-                self._stream = self._dial = self._timeout = None
-        elif connection is not None and self._attempts >= ATTEMPTS:
-            output = NeverAnswered(self._attempts, connection.failure or "it was silent")
-        else:
-            output = self._find_connection(now)
-        return [] if output is None else [output]
-
-    def _find_connection(self, now: Instant) -> RequestOutput | None:
-        policy = self._policy
-        connection = policy._choose(self.pair, now, has_dialled=self._dial is not None)
-        if connection is None:
-            if self._dial and self._dial.error:
-                return DialFailed(self._dial.error)
-            if not policy._is_full(self.pair):
-                self._dial = self._start_dial(now)
-            return None
-        if policy._pairs[self.pair].wants_direct(connection, now.mono):
-            self._start_dial(now)
-        self._connection = connection
-        self._attempts += 1
-        self._dial = None
-        return UseConnection(connection)
-
-    def _check_answer(self, connection: Connection, stream: Stream, now: Instant) -> RequestOutput | None:
-        if not self._is_answer_due:
-            return StreamAccepted()
-        if stream.readable:
-            # A reset on a living connection is an answer too. A fault that came with its death is not.
-            is_answered = stream.received or stream.ended or connection._phase is ConnectionPhase.OPEN
-            return StreamAccepted() if is_answered else StreamAbandoned()
-        if self._timeout is None:
-            self._timeout = ProgressTimeout(ANSWER_TIMEOUT_S, connection, stream, now.mono)
-            stream.set_awaited(True)
-        if not connection._is_silent:
-            self._dial = None
-        elif self._dial is None:
-            self._dial = self._start_dial(now)
-        elif self._dial.error:
-            return DialFailed(self._dial.error)
-        elif self._dial.is_done:
-            return StreamAbandoned()
-        if not self._timeout.check(now.mono):
-            self._policy._retire(connection)
-            return StreamAbandoned()
-        return None
-
-    def _start_dial(self, now: Instant) -> SharedDial:
-        local, peer = self.pair
-        return self._policy.dial(local, peer, self._at, now)

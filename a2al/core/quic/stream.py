@@ -43,6 +43,7 @@ class Stream:
 
     Attributes:
         id: QUIC's number for the stream.
+        is_ours: Whether this end opened it.
         received: How many bytes have arrived in all.
         unread: How many of those have not been read.
         ended: Whether the peer has finished sending. Bytes may still be unread.
@@ -56,6 +57,7 @@ class Stream:
 
     def __init__(self, multiplexer: "Multiplexer", id: int, credit: int) -> None:
         self.id = id
+        self.is_ours = multiplexer.is_ours(id)
         self._multiplexer = multiplexer
         self._incoming: deque[bytes] = deque()
         self.unread = 0
@@ -107,7 +109,9 @@ class Stream:
         consumed = self.received - self.unread
         # Under stream credit, grant more once half the window is used. The window grows with each grant.
         if self._granted - consumed < self._window // 2 and self._window < UNLIMITED and not self.ended:
-            self._window += self._multiplexer.lend(min(3 * self._window, CREDIT_MAX_BYTES - self._window))
+            self._window += self._multiplexer.lend(
+                self, min(3 * self._window, CREDIT_MAX_BYTES - self._window)
+            )
             self._granted = consumed + self._window
             self._multiplexer.grant(self.id, self._granted)
         return data
@@ -175,10 +179,14 @@ class Stream:
         """Finish sending, and read no more. What was written is still delivered."""
         if self.closed:
             return
+        if self.is_ours and self.ended and not (self.finishing or self.write_fault):
+            self.finishing = True
+            self._multiplexer.schedule_last_fin(self)
         self.finish()
         # A caller's FIN is usually on its way, so it is told to stop only if it sends more.
-        if not self.ended and (self.unread or self._multiplexer.is_ours(self.id)):
+        if not self.ended and (self.unread or self.is_ours):
             self._multiplexer.engine.stop(self.id, StreamErrorCode.DONE)
+            self._multiplexer.wake()
         self._release("the stream was closed")
 
     def abort(self, code: int = StreamErrorCode.CANCELLED, reason: str = "the stream was aborted") -> None:
@@ -193,6 +201,7 @@ class Stream:
         if not self.ended:
             self._multiplexer.engine.stop(self.id, code)
         self._release(reason)
+        self._multiplexer.wake()
 
     # The rest is for the multiplexer.
 

@@ -47,6 +47,8 @@ class Liveness:
         # The acceptor waits longer, so that on a quiet connection only one side pings.
         self._keep_alive_s = KEEP_ALIVE_S if dialled else KEEP_ALIVE_S + 5
         self.awaits_ack = False
+        self.alive_at = now  # when we sent the last packet that the peer is known to have outlived
+        self._sent_at = now
         self._silent_s = 0.0
         self._probe_pings = 0
         self.is_silent = False
@@ -61,6 +63,7 @@ class Liveness:
 
     def handle_heard(self, now: float) -> None:
         self.awaits_ack = self.is_silent = self.is_probing = False
+        self.alive_at = self._sent_at  # and not `now`, since what we have heard may have lain unread
         self._silent_s = 0.0
         self._probe_pings = 0
         self.deadline = now + self._keep_alive_s
@@ -74,6 +77,7 @@ class Liveness:
     def handle_sent(self, now: float, round_trip_s: float) -> None:
         """Start counting silence, at the first packet since the peer was last heard."""
         self.awaits_ack = True
+        self._sent_at = now
         self.deadline = now + max(SILENT_AFTER_S, 4 * round_trip_s)
 
     def handle_timeout(self, now: float, *, may_be_busy: bool) -> bool:

@@ -202,7 +202,11 @@ def check_limits(node: Node) -> None:
     limits = quic._limits
     muxes = [connection._streams for connection in quic.connections]
     streams = [one for mux in muxes for one in mux._unclosed]
-    pairs = [pair for pool in services.pools for pair in pool._policy._pairs.values()]
+    dialled = [
+        list(pooled.connections.values()).count(traffic)
+        for pooled in services.pool._policy._pairs.values()
+        for traffic in pool_policy.Traffic
+    ]
     origins = Counter(origin for connection, origin in limits.origins.items() if connection in quic._states)
 
     require(origins == limits._counts, "the count of connections from each origin has drifted")
@@ -212,7 +216,7 @@ def check_limits(node: Node) -> None:
     _check_limit("handshakes", [len(limits.handshaking)], inbound_limits.HANDSHAKES_MAX)
     _check_limit("connections from one origin", origins.values(), inbound_limits.ACCEPTED_PER_ORIGIN_MAX)
     _check_limit("bytes buffered for strangers", [limits.weight], inbound_limits.WEIGHT_BYTES_MAX)
-    _check_limit("connections to one peer", [len(one.connections) for one in pairs], pool_policy.PER_PAIR_MAX)
+    _check_limit("connections to one peer", dialled, pool_policy.PER_PAIR_MAX)
     _check_limit("unread bytes of a connection", [mux.unread for mux in muxes], multiplexer.UNREAD_BYTES_MAX)
     _check_limit("unread bytes of a stream", [one.unread for one in streams], stream.CREDIT_MAX_BYTES)
     _check_limit("calls being answered", [services.traversal.manager._incoming.answering], ANSWERING_MAX)

@@ -34,6 +34,7 @@ CONNECTION_WINDOW_BYTES = 6 * 2**20
 _TIMER_SLACK_S = 1e-6  # the core counts in whole nanoseconds, and must find its timer due when we do
 _ACK_SLACK_S = 0.01  # a lone acknowledgement waits for data to go with; peers are told that it may wait 25 ms
 _FRAMING_BYTES = 80  # of a datagram: its header, its tag, an acknowledgement and a frame's head
+_TLS_ALERTS = range(0x100, 0x200)  # as QUIC's error codes
 _FAULTS = (QuicConnectionError, RuntimeError, ValueError)
 
 
@@ -129,6 +130,8 @@ class Engine:
         self._gate_open = False
         self.routes = [ConnectionIdChanged(self._facade.host_cid, True)]
         self.failure: str | None = None
+        self.peer_close_code: int | None = None  # the application's, if the peer closed the connection
+        self.was_refused = False  # by a TLS alert from the peer
         self.secured = False
         self.moved_bytes = 0  # about how much content has arrived, or has been acknowledged
         self._undelivered = 0
@@ -323,7 +326,9 @@ class Engine:
                 self._core.handshake_confirmed()
             case ("connection_id_issued" | "connection_id_retired" as change, connection_id, *_):
                 self.routes.append(ConnectionIdChanged(connection_id, change == "connection_id_issued"))
-            case ("peer_closed", _, code, _, reason):
+            case ("peer_closed", is_application, code, _, reason):
+                self.peer_close_code = code if is_application else None
+                self.was_refused = not is_application and code in _TLS_ALERTS
                 text = reason[:200].decode(errors="replace")
                 self.failure = self.failure or f"the peer closed the connection: {text or hex(code)!r}"
             case ("protocol_error", _, _, reason):

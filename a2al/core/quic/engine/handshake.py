@@ -18,6 +18,7 @@ from a2al.core.identity.keys import SigningKey, is_signed
 
 ALPN = "a2al-quic-1"
 MESSAGE_BYTES_MAX = 16_384
+TICKET_EXTENSION = 0xFFA2  # in the range that TLS keeps for private use
 _ED25519 = tls.SignatureAlgorithm.ED25519
 _SUITES = [
     tls.CipherSuite.AES_128_GCM_SHA256,
@@ -56,14 +57,19 @@ class Credentials:
 
 @frozen
 class Trust:
-    """The two decisions that a handshake leaves to its connection.
+    """What a handshake leaves to its connection.
 
     `present` gives our credentials for a server name. `verify` gives the public key of a peer's
     certificate, or raises `InvalidIdentity`; the handshake then makes the peer prove that it has that key.
+
+    A client offers its `ticket`, unless that is empty, and a server answers an offer with its own.
+    `take_ticket` is given the peer's, if it is as long as ours.
     """
 
     present: Callable[[str | None], Credentials]
     verify: Callable[[bytes], bytes]
+    ticket: bytes = field(default=b"", repr=False)
+    take_ticket: Callable[[bytes], None] = lambda ticket: None
 
 
 class MutualTls(tls.Context):
@@ -101,6 +107,8 @@ class MutualTls(tls.Context):
 
     def handle_message(self, input_data: bytes, output_buf: dict[tls.Epoch, Buffer], epoch: int = -1) -> None:
         if self.state == tls.State.CLIENT_HANDSHAKE_START:
+            if self._trust.ticket:
+                self.handshake_extensions.append((TICKET_EXTENSION, self._trust.ticket))
             super().handle_message(input_data, output_buf, epoch)
             return
         self._unread += input_data
@@ -137,6 +145,18 @@ class MutualTls(tls.Context):
         else:
             self._read_certificate_verify(message, self._peer_key)
 
+    def _take_ticket(self) -> bool:
+        """Pass on the peer's ticket, and return whether there is one."""
+        ticket = dict(self.received_extensions or ()).get(TICKET_EXTENSION)
+        if not ticket or len(ticket) != len(self._trust.ticket):
+            return False
+        self._trust.take_ticket(ticket)
+        return True
+
+    def _client_handle_encrypted_extensions(self, input_buf: Buffer) -> None:
+        super()._client_handle_encrypted_extensions(input_buf)
+        self._take_ticket()
+
     def _read_certificate(self, message: bytes) -> None:
         if not (chain := tls.pull_certificate(Buffer(data=message)).certificates):
             raise _AlertCertificateRequired("no certificate was presented")
@@ -172,6 +192,8 @@ class MutualTls(tls.Context):
         self.received_extensions = hello.other_extensions
         assert self.alpn_cb is not None
         self.alpn_cb(ALPN)  # reads the transport parameters
+        if self._take_ticket():
+            self.handshake_extensions.append((TICKET_EXTENSION, self._trust.ticket))
 
         self.key_schedule = schedule = tls.KeySchedule(suite)
         schedule.extract(None)
