@@ -269,7 +269,7 @@ class _DialDriver:
     def _drop_unless_winner(self, connection: Connection) -> None:
         self._dialler.attempts.pop(connection, None)
         is_winner = self._winner is not None and connection is self._winner.connection
-        if not is_winner and not connection.is_two_way:  # which may carry streams already
+        if not is_winner and not connection.has_had_streams:  # as a two-way one may, before any welcome
             connection.close("the dialler no longer needs it")
             self._net.quic.flush_soon()
 

@@ -80,8 +80,8 @@ class Pool:
         If the connection proves to be dead, as after the peer's restart, another stream is opened. So what
         is written must be safe to deliver twice.
 
-        With `runs_once`, that is not so on a two-way connection. `ConnectionLost` is then raised in place of
-        another try, unless the peer has certainly not seen the first.
+        With `runs_once`, that need not be so if the stream `is_withdrawable`. `ConnectionLost` is then raised
+        in place of another try, unless the peer has certainly not seen the first.
         """
         request = StreamRequest(self._policy, (local, peer), traffic, at, runs_once=runs_once)
         while True:
@@ -89,6 +89,7 @@ class Pool:
                 self._tasks.check_open()  # on a closed node, nothing would end the wait
                 await self._changed(request.pair)
             stream = AsyncStream(self._quic, output.connection, output.connection.open_stream())
+            stream.is_withdrawable = output.is_withdrawable
             is_accepted = False
             try:
                 opening(stream)

@@ -37,6 +37,7 @@ class AsyncStream:
     def __init__(self, driver: QuicDriver, connection: Connection, raw: Stream) -> None:
         self.connection = connection
         self.raw = raw
+        self.is_withdrawable = False  # see `Pool.ask`
         self._driver = driver
 
     def __enter__(self) -> Self:

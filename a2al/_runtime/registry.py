@@ -79,6 +79,8 @@ class AgentRegistry:
             raise TypeError(f"`identity` is an Identity, not {type(identity).__name__}. See `Identity.load`.")
         async with self._key_manager.lock.take():
             if name not in self.agents:
+                if identity and not self.node_services.folder:
+                    self.node_services.quic.machine.history.handle_portable()
                 await self._add(name, identity or self._generate_identity())
             elif identity:
                 agent_context = self.agents[name]._services.agent_context

@@ -33,6 +33,7 @@ from a2al.core.nat import signaling, stun, turn
 from a2al.core.quic.engine.events import Received
 from a2al.transports import StreamTransport, _http, _portmap, _stream, _turn_server
 from a2al.transports._write_queue import BROKEN
+from tests.fuzz.http_oracle import check_against_h11
 from tests.fuzz.registry import target
 from tests.fuzz.stage import PEER, PLACE, Script, ScriptedChannel, multiplexer, run
 
@@ -344,5 +345,6 @@ def _moved(place):
     ),
 )
 def peer_http(data):
+    check_against_h11(data)
     # A client costs more to make than all the rest, and adds nothing unless there is a response.
     each_run(data, _served, _fetched, *[_redirected] * data.startswith(b"HTTP/"))

@@ -1,11 +1,13 @@
-"""Mail between this version and the released one, in each role: sender, holder and recipient."""
+"""Calls between this version and the released one, and mail in each role: sender, holder and recipient."""
+
+import json
 
 import anyio
 import pytest
 
 from a2al.core.addresses import parse_address
 from tests.support import released
-from tests.support.agents import local_node, until
+from tests.support.agents import local_node, open_agent, until
 from tests.support.messages import all_reach, texts
 from tests.support.released import released_node
 
@@ -29,6 +31,17 @@ async def test_notes_go_both_ways_and_a_released_peer_confirms_our_clock(source,
         await old.do("send", str(new.aid), BODIES, "delivered")
         assert await texts(new, 20) == BODIES
         await until(lambda: node._services.clock.is_confirmed)
+
+
+async def test_posts_go_both_ways_each_on_a_connection_that_its_caller_dialled(source, tmp_path):
+    async with released_node(source, tmp_path / "old") as old, local_node(bootstrap=old.address) as node:
+        new = await open_agent(node)
+        await old.do("serve")
+        assert json.loads(await old.do("post", str(new.aid), "theirs"))["body"] == "theirs"
+        assert (await new.fetch(old.aid, "/", content="ours")).text == "ours"
+        await all_reach([await new.notes.send(old.aid, "on the connection of the call")])
+        connections = (await node.status()).connections
+        assert [one.dialled for one in connections if str(one.peer) == old.aid] == [False, True]
 
 
 async def test_a_released_holder_keeps_our_mail(source, tmp_path):

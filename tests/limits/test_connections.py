@@ -157,6 +157,8 @@ def test_a_longer_stream_zero_closes_the_connection(size, monkeypatch):
 @pytest.mark.parametrize(("rest", "seconds"), [(b"", 5), (b"2s1", 4 + 5)], ids=["magic", "admission"])
 async def test_a_stream_that_is_slow_to_open_is_cut(network, rest, seconds):
     async with pair(network) as (alice, bob):
+        await alice.wait_for(bob.aid)
+        await anyio.sleep(1)  # or the end of stream 0 would count as progress
         channel = await alice._services.client._pool.ask(alice.aid, bob.aid, lambda stream: None)
         channel.write(b"a")
         start = anyio.current_time()

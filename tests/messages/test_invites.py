@@ -61,7 +61,8 @@ async def test_a_contact_of_another_network_that_moves_while_we_are_off_finds_us
         await anyio.sleep(600)
         async with apart("b", 1) as node_b:
             await (await node_b.agent("bob")).chat(alice.aid).send("where are you?")
-            assert await texts(alice, 1, timeout=400) == ["where are you?"]
+            # She says that she is back at once, after 5 minutes, and after another 80.
+            assert await texts(alice, 1, timeout=80 * 60) == ["where are you?"]
 
 
 PASTES = {

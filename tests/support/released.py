@@ -75,7 +75,20 @@ async def main(data_dir, *seeds):
         for delivery in await agent.outbox():
             await delivery.wait(timeout=60)
 
+    async def echo(scope, receive, send):
+        body = (await receive())["body"]
+        await send({"type": "http.response.start", "status": 200})
+        await send({"type": "http.response.body", "body": body})
+
+    async def serve():
+        await agent.access.allow(a2al.ANYONE)
+        await agent.serve(echo, lifespan=False)
+
+    async def post(peer, body):
+        return (await agent.fetch(peer, "/", content=body)).text
+
     commands = {"send": send, "receive": receive, "await receipts": await_receipts}
+    commands |= {"serve": serve, "post": post}
     async with a2al.Node(data_dir, listen="127.0.0.1:0", bootstrap=seeds) as node:
         agent = await node.agent("old")
         print(json.dumps([node.address, str(agent.aid), a2al.__file__]), flush=True)

@@ -68,8 +68,8 @@ class ServiceClient:
         """Open an admitted stream, and send the pieces of `request` on it.
 
         They go out with the admission, and so may have to be sent again. A request that `runs_once` does that
-        only on a two-way connection, where it can be withdrawn. Elsewhere it waits to be admitted. `on_sent`
-        is called when such a request has gone out unadmitted, from when on the peer may act on it.
+        only where it can be withdrawn, and elsewhere waits to be admitted. `on_sent` is called
+        when such a request has gone out unadmitted, from when on the peer may act on it.
         """
         is_sent = False
 
@@ -77,7 +77,7 @@ class ServiceClient:
             nonlocal is_sent
             self._check_may_call()
             connection = stream.connection
-            is_sent = connection.takes_admission and (connection.is_two_way or not runs_once)
+            is_sent = connection.takes_admission and (stream.is_withdrawable or not runs_once)
             if connection.takes_admission:
                 stream.write(control.AdmissionRequest(token).encode())
             if is_sent:

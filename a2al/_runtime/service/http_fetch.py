@@ -1,7 +1,7 @@
 """The caller's side of HTTP: one request on a stream of its own, and `Agent.fetch` on top of that."""
 
 import re
-from collections.abc import AsyncIterable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NoReturn
 
@@ -42,6 +42,7 @@ class HttpExchange:
 
     def __init__(self, request: httpx2.Request, peer: AID) -> None:
         """Raise `ValueError` if the request is not valid HTTP."""
+        self.may_have_run = False  # though it is not safe to repeat, and has not been admitted
         self._request = request
         self._peer = peer
         self._reader = MessageReader()
@@ -65,16 +66,12 @@ class HttpExchange:
         """Whether we are waiting for our own side to give more of the body."""
         return not self._is_request_sent and not self.stream.raw.unsent
 
-    async def start(
-        self,
-        client: ServiceClient,
-        token: bytes,
-        tasks: BackgroundTasks,
-        on_sent: Callable[[], None] | None = None,
-    ) -> None:
-        """Open the stream and begin to send the request. `on_sent` is as for `ServiceClient.open`."""
+    async def start(self, client: ServiceClient, token: bytes, tasks: BackgroundTasks) -> None:
+        """Open the stream and begin to send the request."""
         runs_once = self._request.method not in _SAFE_METHODS
-        self.stream = await client.open(self._peer, token, self._pieces, runs_once=runs_once, on_sent=on_sent)
+        self.stream = await client.open(
+            self._peer, token, self._pieces, runs_once=runs_once, on_sent=self._handle_sent
+        )
         self._pieces = []
         if not self._is_request_sent:
             self._upload = anyio.CancelScope()
@@ -113,6 +110,9 @@ class HttpExchange:
             self.stream.close()
         else:
             self.stream.abort()
+
+    def _handle_sent(self) -> None:
+        self.may_have_run = True
 
     def _check_compression(self, head: ResponseHead) -> None:
         """Refuse layers of compression. They can take hours to unpack to nothing, unseen by a size limit."""

@@ -1,6 +1,5 @@
 """The httpx2 transport behind `Agent.http_client`, and the cookie jar that limits what peers store in it."""
 
-import math
 import re
 import urllib.parse
 from collections import Counter
@@ -79,20 +78,10 @@ class ServiceTransport(httpx2.AsyncBaseTransport):
 
     async def _start(self, exchange: HttpExchange, peer: AID, timeouts: Mapping[str, float | None]) -> None:
         """Get the request admitted. `ConnectTimeout` tells a client that it is safe to try again."""
-        is_sent = False
-
-        def begin_reading() -> None:
-            nonlocal is_sent
-            is_sent = True
-            read_s = timeouts.get("read")
-            waiting.deadline = math.inf if read_s is None else anyio.current_time() + read_s
-
         with _httpx_errors(), anyio.move_on_after(timeouts.get("connect")) as waiting:
-            await exchange.start(
-                self._service_client, self._tokens.get(peer, b""), self._tasks, begin_reading
-            )
-        if waiting.cancelled_caught and is_sent:
-            raise httpx2.ReadTimeout(f"{peer} sent nothing for {timeouts.get('read')} s.")
+            await exchange.start(self._service_client, self._tokens.get(peer, b""), self._tasks)
+        if waiting.cancelled_caught and exchange.may_have_run:
+            raise httpx2.ReadTimeout(f"{peer} did not answer the request in {timeouts['connect']} s.")
         if waiting.cancelled_caught:
             raise httpx2.ConnectTimeout(f"{peer} was not reached in {timeouts['connect']} s.")
 

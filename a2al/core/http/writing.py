@@ -118,8 +118,9 @@ def _check_headers(headers: Iterable[tuple[bytes | str, bytes | str]]) -> _Check
         if not _is_token(name):
             raise InvalidMessage("a name in `headers` is not a single word")
         if not _is_value(value):
+            shown = quoted(name.decode())
             raise InvalidMessage(
-                f"the value of {quoted(name.decode())} in `headers` has a line break, or white space around it"
+                f"the value of {shown} in `headers` has a line break, or white space around it"
             )
         lowered = name.lower()
         if lowered not in _FRAMING:

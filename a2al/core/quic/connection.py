@@ -164,6 +164,11 @@ class Connection:
         return self._is_calling
 
     @property
+    def has_had_streams(self) -> bool:
+        """Whether either end has opened any stream but stream 0."""
+        return self._streams.added_count > 1
+
+    @property
     def is_flushing(self) -> bool:
         """Whether a finished stream still has bytes on their way to a peer that is answering."""
         return self._phase is ConnectionPhase.OPEN and not self._is_silent and self._streams.is_flushing

@@ -62,6 +62,7 @@ class Multiplexer:
         self._fins: dict[int, float | None] = {}  # held back, each since when
         self.unread = 0
         self.sent = 0
+        self.added_count = 0
         self._unacknowledged = 0  # bytes that have come since sending was put off
         self._lent = 0
         self._stalled = False
@@ -287,6 +288,7 @@ class Multiplexer:
     def _add(self, stream_id: int) -> Stream:
         self._live[stream_id] = stream = Stream(self, stream_id, self._first_credit)
         self._unclosed[stream] = None
+        self.added_count += 1
         return stream
 
     def _handle(self, event: StreamEvent) -> None:

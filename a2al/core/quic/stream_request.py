@@ -18,9 +18,13 @@ ANSWER_TIMEOUT_S = 10.0  # without progress, of the request or of the answer
 
 @frozen
 class UseConnection:
-    """Open a stream on this connection, write to it, and call `StreamRequest.handle_written`."""
+    """Open a stream on this connection, write to it, and call `StreamRequest.handle_written`.
+
+    Only if `is_withdrawable` may what is written be unsafe to repeat.
+    """
 
     connection: Connection
+    is_withdrawable: bool = False
 
 
 @frozen
@@ -95,8 +99,8 @@ class StreamRequest(Machine[RequestOutput]):
     loop is busy. So on silence we dial again, and abandon the stream only if the new connection succeeds
     while the old one is still silent. The peer is then there, and no longer knows the old one.
 
-    With `runs_once`, what is written on a two-way connection must not run twice. Its stream is abandoned only
-    if the peer has certainly not seen it, and never will.
+    With `runs_once`, the caller has something to send that must not run twice. Where that is withdrawable,
+    the stream is abandoned only if the peer has certainly not seen it, and never will.
 
     A drain gives at most one output. After none, drain it again on `PairChanged` while it has no stream, and
     otherwise on the stream's `StreamReady` or at `deadline`.
@@ -118,7 +122,7 @@ class StreamRequest(Machine[RequestOutput]):
         self._runs_once = runs_once
         self._attempts = 0
         self._dial: SharedDial | None = None  # the one that the next attempt has waited for
-        self._connection: Connection | None = None  # of the latest attempt
+        self._chosen: UseConnection | None = None  # for the latest attempt
         self._attempt: _Attempt | None = None
 
     @property
@@ -127,10 +131,10 @@ class StreamRequest(Machine[RequestOutput]):
 
     def handle_written(self, stream: Stream, now: Instant) -> None:
         """Take the new stream, before what is written on it has been sent. It may have nothing written."""
-        connection = self._connection
-        assert connection is not None
-        runs_once = self._runs_once and connection.is_two_way
-        self._attempt = _Attempt(connection, stream, runs_once, now, is_answer_due=stream.unsent > 0)
+        chosen = self._chosen
+        assert chosen is not None
+        is_answer_due = stream.unsent > 0
+        self._attempt = _Attempt(chosen.connection, stream, chosen.is_withdrawable, now, is_answer_due)
 
     def handle_withdrawal(self, answer: WithdrawalAnswer, source: Address, now: Instant) -> None:
         """Take the answer to `AskToWithdraw`, and the address that it came from."""
@@ -146,7 +150,7 @@ class StreamRequest(Machine[RequestOutput]):
         if answer.verdict is WithdrawalVerdict.SEEN:
             attempt.why_not_withdrawn = "It has got the request, but its answer has not come."
         elif not attempt.is_withdrawn:
-            attempt.why_not_withdrawn = "Another node now answers for it, and cannot tell what the first did."
+            attempt.why_not_withdrawn = "The node that answers for it now cannot tell whether it did."
             connection.probe_path(now)  # so that we do not wait long for a node that has ended
 
     def handle_withdrawal_failed(self, reason: str) -> None:
@@ -160,8 +164,8 @@ class StreamRequest(Machine[RequestOutput]):
             if isinstance(output, StreamAccepted | StreamAbandoned):
                 self._attempt.stream.set_awaited(False)
                 self._attempt = None
-        elif self._connection is not None and self._attempts >= ATTEMPTS:
-            output = NeverAnswered(self._attempts, self._connection.failure or "it was silent")
+        elif self._chosen is not None and self._attempts >= ATTEMPTS:
+            output = NeverAnswered(self._attempts, self._chosen.connection.failure or "it was silent")
         else:
             output = self._find_connection(now)
         return [] if output is None else [output]
@@ -178,10 +182,14 @@ class StreamRequest(Machine[RequestOutput]):
             return None
         if not connection.is_direct and policy._is_direct_path_due(self.pair, self.traffic, now):
             self._start_dial(now)
-        self._connection = connection
         self._attempts += 1
         self._dial = None
-        return UseConnection(connection)
+        identities = connection._identities
+        is_withdrawable = self._runs_once and withdrawal.can_be_withdrawn(
+            identities.peer_ticket, heard_s=withdrawal.elapsed_s(identities.now, now)
+        )
+        self._chosen = UseConnection(connection, is_withdrawable)
+        return self._chosen
 
     def _check_answer(self, attempt: _Attempt, now: Instant) -> RequestOutput | None:
         connection = attempt.connection

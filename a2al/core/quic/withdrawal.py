@@ -4,7 +4,8 @@ A caller whose stream has had no answer cannot tell whether the peer saw it. So 
 The peer's `ConnectionHistory` answers, and `is_withdrawn` judges that answer.
 
 A *ticket* names one end of a connection. It also shows its issuer's data folder, and nobody else, that the
-connection was that folder's.
+connection was that folder's. Its first byte says whether the issuer is *portable*: it has no folder, and
+has an agent whose key is kept elsewhere. Such a node can restart without a trace at another address.
 """
 
 import hmac
@@ -20,12 +21,14 @@ from a2al.core.errors import Malformed
 from a2al.core.machine import Instant
 
 MAGIC = b"a2wd"
-TICKET_BYTES = 16
+TICKET_BYTES = 17
 CLOSED_REMEMBERED = 4096
 AHEAD_MAX = 256  # how far a withdrawn stream may be beyond the last that was seen, in streams
 START_SLACK_S = 1.0  # for two clocks that run at slightly different rates
+JUST_HEARD_S = 0.25  # in which no node can end, and another start and publish in its place
 
-_NONCE_BYTES = 8
+_PORTABLE = b"\x01"
+_NONCE_BYTES = 9  # with that first byte
 _REQUEST = struct.Struct(f">{TICKET_BYTES}sQ")  # a ticket, and a stream's id
 _ANSWER = struct.Struct(">BQ")  # a verdict, and milliseconds
 REQUEST_BYTES = _REQUEST.size
@@ -92,6 +95,14 @@ class WithdrawalAnswer:
             raise Malformed("that is no answer to a withdrawal") from error
 
 
+def can_be_withdrawn(ticket: bytes, heard_s: float) -> bool:
+    """Whether a request that is sent now could be withdrawn, if its peer turns out to have restarted.
+
+    `ticket` is the peer's, or is empty. It was last heard `heard_s` ago.
+    """
+    return bool(ticket) and (not ticket.startswith(_PORTABLE) or heard_s <= JUST_HEARD_S)
+
+
 def write_request(ticket: bytes, stream_id: int) -> bytes:
     return MAGIC + _REQUEST.pack(ticket, stream_id)
 
@@ -124,14 +135,20 @@ class ConnectionHistory:
     """
 
     def __init__(self, secret: bytes, random: Random, now: Instant) -> None:
+        self._is_portable = False
         self._secret = secret
         self._random = random
         self._complete_since = now.mono
         self._open: dict[bytes, SeenStreams] = {}
         self._closed: OrderedDict[bytes, SeenStreams] = OrderedDict()
 
+    def handle_portable(self) -> None:
+        """The node has no data folder, and is about to take an agent whose key is kept elsewhere."""
+        self._is_portable = True
+
     def issue_ticket(self) -> bytes:
-        return self._ticket(self._random.randbytes(_NONCE_BYTES))
+        first = _PORTABLE if self._is_portable else b"\x00"
+        return self._ticket(first + self._random.randbytes(_NONCE_BYTES - 1))
 
     def add(self, ticket: bytes, seen: SeenStreams) -> None:
         self._open[ticket] = seen
