@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
+from enum import Enum, auto
 from typing import Any, TypeVar
 
 import anyio
@@ -11,6 +12,7 @@ from attrs import frozen
 
 from a2al import AID, A2ALError, Agent, ConnectionLost, NotServing, PeerNotFound, PeerUnreachable, TooLarge
 from a2al._app_support import canonical_json
+from a2al._app_support.url_client import NoCookies, UrlClient
 from a2al.core.backoff import Backoff
 
 T = TypeVar("T")
@@ -26,6 +28,18 @@ class ServiceUnavailable(A2ALError):
 
 
 TRANSIENT_ERRORS = ServiceUnavailable, PeerNotFound, PeerUnreachable, NotServing, ConnectionLost
+_CLOSED_BY_SERVER = httpx2.ReadError, httpx2.WriteError, httpx2.RemoteProtocolError
+
+
+class Reuse(Enum):
+    """Whether a request to a URL may use a kept connection, which the server may be closing just then.
+
+    A client cannot tell that from a server that acted on the request and then failed.
+    """
+
+    AND_RESEND = auto()  # it is safe to repeat, so it is sent again on a new connection
+    AND_RAISE = auto()  # the caller repeats it, and must know that it did
+    NEVER = auto()  # it is not safe to repeat, so it has a new connection
 
 
 @frozen
@@ -41,23 +55,38 @@ class HttpService:
 
     def __init__(self, agent: Agent | None, target: AID | str) -> None:
         """`target` is an AID, which needs the agent, or an http or https URL."""
-        self._agent = None
+        self._client: UrlClient | httpx2.AsyncClient
         if isinstance(target, str) and target.strip().lower().startswith(("http://", "https://")):
             self.aid = None
             self.url = target.strip().rstrip("/")
             try:
-                httpx2.URL(self.url)
+                self._client = UrlClient(httpx2.URL(self.url))
             except httpx2.InvalidURL as error:
                 raise ValueError(f"{target!r:.80} is not a URL: {error}") from None
         elif isinstance(agent, Agent):
-            self._agent = agent
             self.aid = AID(target)
             self.url = f"a2al://{self.aid}"
+            # The connections are the node's, so this client has nothing to close.
+            self._client = agent.http_client()
+            self._client.cookies = NoCookies()
         else:
             raise TypeError(f"Calling an AID needs an Agent, not {type(agent).__name__}.")
 
+    def keep_alive(self) -> AbstractAsyncContextManager[None]:
+        """Return the context manager inside which requests to a URL reuse their connections.
+
+        It is reentrant, and the connections are closed when its last block ends.
+        """
+        return self._client if isinstance(self._client, UrlClient) else nullcontext()
+
     async def request(
-        self, path: str, body: Any = None, headers: Mapping[str, str] | None = None, *, wait_s: float = 0
+        self,
+        path: str,
+        body: Any = None,
+        headers: Mapping[str, str] | None = None,
+        *,
+        wait_s: float = 0,
+        reuse: Reuse = Reuse.AND_RESEND,
     ) -> ServiceResponse:
         """Send a GET, or a POST if there is a body, and read the whole response.
 
@@ -69,7 +98,7 @@ class HttpService:
         deadline = anyio.current_time() + RESPONSE_TIMEOUT_S
         headers_timeout_s = wait_s + LONG_POLL_GRACE_S if wait_s else RESPONSE_TIMEOUT_S
         with anyio.move_on_after(headers_timeout_s) as timeout:
-            async with self.stream(path, body, headers) as response:
+            async with self.stream(path, body, headers, reuse) as response:
                 timeout.deadline = deadline
                 content = await read_limited(response, RESPONSE_BYTES_MAX)
         if timeout.cancelled_caught:
@@ -85,22 +114,38 @@ class HttpService:
 
     @asynccontextmanager
     async def stream(
-        self, path: str, body: Any = None, headers: Mapping[str, str] | None = None
+        self,
+        path: str,
+        body: Any = None,
+        headers: Mapping[str, str] | None = None,
+        reuse: Reuse = Reuse.AND_RESEND,
     ) -> AsyncIterator[httpx2.Response]:
         """Send a request, and give its response with the body unread.
 
         It asks for no compression, since a compressed body has no bound on its size.
         """
-        client = self._agent.http_client(timeout=RESPONSE_TIMEOUT_S) if self._agent else httpx2.AsyncClient()
         method = "GET" if body is None else "POST"
         headers = {"accept-encoding": "identity", **(headers or {})}
+
+        async def send(source: AbstractAsyncContextManager[httpx2.AsyncClient]) -> httpx2.Response:
+            client = await stack.enter_async_context(source)
+            return await stack.enter_async_context(
+                client.stream(method, self.url + path, json=body, headers=headers, timeout=RESPONSE_TIMEOUT_S)
+            )
+
         try:
-            async with (
-                client,
-                client.stream(
-                    method, self.url + path, json=body, headers=headers, timeout=RESPONSE_TIMEOUT_S
-                ) as response,
-            ):
+            async with AsyncExitStack() as stack:
+                if not isinstance(self._client, UrlClient):
+                    response = await send(nullcontext(self._client))
+                elif reuse is Reuse.NEVER:
+                    response = await send(self._client.unshared())
+                else:
+                    try:
+                        response = await send(self._client.shared())
+                    except _CLOSED_BY_SERVER:
+                        if reuse is Reuse.AND_RAISE:
+                            raise
+                        response = await send(self._client.unshared())
                 yield response
         except httpx2.HTTPError as error:
             # The agent's transport wraps the node's own errors, which say more.

@@ -8,9 +8,10 @@ import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from decimal import Decimal
-from typing import Any, final
+from typing import Any, Self, final
 
 import anyio
+import anyio.lowlevel
 from attrs import evolve
 
 from a2al import AID, A2ALError, Agent
@@ -42,6 +43,9 @@ class Buyer:
 
     Each `A2ALError` from `buy`, `order` or `collect` has a `ticket`, which is None unless a task may be
     waiting to be collected.
+
+    With `url`, the requests of one call share a connection. Use the buyer in `async with` to keep connections
+    between calls too. Without that, nothing stays open after a call.
 
     Args:
         seller: The seller's AID.
@@ -80,7 +84,9 @@ class Buyer:
             raise ValueError("`api_key` is ASCII, and begins with `key_`.")
         self.seller = checks.aid(seller, "seller")
         target = self.seller if url is None else checks.url(url, "url")
-        self._client = SellerClient(HttpService(agent, target), api_key)
+        http = HttpService(agent, target)
+        self._keep_alive = http.keep_alive()
+        self._client = SellerClient(http, api_key)
         self._wallet = wallet
         self._takes_sandbox = arguments.flag(allow_sandbox, "allow_sandbox") or not wallet
         self._sandbox_wallet = Wallet(current_environment.get().random.randbytes(32), money.SANDBOX_TOKEN)
@@ -91,6 +97,14 @@ class Buyer:
             self._identity.append(api_key)
         self._claims = claims_of_this_process()
         self._purchases = Purchases(self._claims)
+
+    async def __aenter__(self) -> Self:
+        await anyio.lowlevel.checkpoint()
+        await self._keep_alive.__aenter__()
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self._keep_alive.__aexit__(None, None, None)
 
     @property
     def pending(self) -> list[Ticket]:
@@ -133,15 +147,17 @@ class Buyer:
         reference = _check_reference(reference)
         timeout = arguments.timeout(timeout)
         with self._purchases.begin_or_resume(self._retry_group(service, input, reference)) as purchase:
-            with _with_ticket(purchase, timeout):
-                try:
-                    await self._ensure_ordered(purchase, service, input, cap, reference)
-                except Refused as refusal:
-                    if refusal.code != "quote_expired":
-                        raise
-                    await self._ensure_ordered(purchase, service, input, cap, reference)
-                found = await self._collect(purchase)
-            await self._confirm(purchase)
+            async with self._keep_alive:
+                with _with_ticket(purchase, timeout):
+                    try:
+                        await self._ensure_ordered(purchase, service, input, cap, reference)
+                    except Refused as refusal:
+                        if refusal.code != "quote_expired":
+                            raise
+                        await self._ensure_ordered(purchase, service, input, cap, reference)
+                    found = await self._collect(purchase)
+                quote_id = await self._confirm(purchase)
+            self._end(purchase, quote_id)
             return found
 
     async def quote(self, service: str, input: Mapping[str, Any]) -> Quote:
@@ -210,11 +226,14 @@ class Buyer:
         known_as = [ticket]  # each form in which a pending purchase may have this ticket
         quote_id = None
         try:
-            with _with_ticket(purchase, arguments.timeout(timeout)):
-                if ticket.order:
-                    known_as.append(await self._send_order(purchase, is_repeat=True))
-                found = await self._collect(purchase)
-            quote_id = await self._confirm(purchase)
+            async with self._keep_alive:
+                with _with_ticket(purchase, arguments.timeout(timeout)):
+                    if ticket.order:
+                        known_as.append(await self._send_order(purchase, is_repeat=True))
+                    found = await self._collect(purchase)
+                confirmed_id = await self._confirm(purchase)
+            quote_id = confirmed_id
+            self._end(purchase, quote_id)
             return found
         finally:
             self._purchases.replace_ticket(known_as, quote_id, purchase.ticket)
@@ -344,7 +363,7 @@ class Buyer:
         return found
 
     async def _confirm(self, purchase: Purchase) -> str | None:
-        """Tell the seller that the result is in hand, and end the purchase. Return its quote's id, if known.
+        """Tell the seller that the result is in hand. Return the id of the purchase's quote, if known.
 
         It is shielded, since the seller then no longer keeps the result for a retry.
         """
@@ -354,10 +373,13 @@ class Buyer:
 
         with anyio.move_on_after(CONFIRM_TIMEOUT_S, shield=True), suppress(A2ALError):
             quote_id = await self._client.mark_collected(ticket)
+        return quote_id
+
+    def _end(self, purchase: Purchase, quote_id: str | None) -> None:
+        """Forget a collected purchase. No `await` may follow, or a cancellation could lose its result."""
         purchase.ticket = None
         if quote_id:
             self._claims.remember_collected(quote_id)
-        return quote_id
 
     def _check_sandbox(self, is_sandbox: bool) -> None:
         if is_sandbox and not self._takes_sandbox:

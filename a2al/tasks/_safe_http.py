@@ -11,6 +11,7 @@ import httpx2
 
 from a2al import A2ALError
 from a2al._app_support.http_service import read_limited
+from a2al._app_support.url_client import tls_context
 from a2al._base import arguments
 from a2al.tasks import _arguments as checks
 
@@ -65,7 +66,7 @@ def guarded_client(
     except ValueError as error:
         raise ValueError(f"`allow` has addresses and networks, and {error}.") from None
     direct = httpx2.AsyncHTTPTransport(
-        verify=verify or True,
+        verify=verify or tls_context(trust_env=False),
         trust_env=False,
         # Connections are pooled by address, so one that was kept could serve a name that it never proved.
         limits=httpx2.Limits(max_keepalive_connections=0),

@@ -8,7 +8,7 @@ import anyio
 import pydantic
 
 from a2al._app_support import canonical_json
-from a2al._app_support.http_service import HttpService, ServiceUnavailable, retry_while_unavailable
+from a2al._app_support.http_service import HttpService, Reuse, ServiceUnavailable, retry_while_unavailable
 from a2al.tasks._errors import NotVerified, Refused, TaskFailed
 from a2al.tasks._wire import (
     CollectedAnswer,
@@ -54,7 +54,7 @@ class SellerClient:
             "x-retry-group": order.retry_group,
         }
         headers = {name: value for name, value in given.items() if value}
-        return _parse(TicketAnswer, await self._ask("/execute", request, headers))
+        return _parse(TicketAnswer, await self._ask("/execute", request, headers, reuse=Reuse.AND_RAISE))
 
     async def wait_for_result(self, ticket: Ticket) -> dict[str, Any]:
         """Wait for the task to end, and return its unverified deliverable; or raise `TaskFailed`.
@@ -89,8 +89,17 @@ class SellerClient:
                 raise
             raise Refused(_TASK_UNKNOWN, refusal.code, refusal.status) from None
 
-    async def _ask(self, path: str, body: Any, headers: Mapping[str, str], wait_s: int = 0) -> dict[str, Any]:
-        answer = await self._http.request(path, body, {**self._headers, **headers}, wait_s=wait_s)
+    async def _ask(
+        self,
+        path: str,
+        body: Any,
+        headers: Mapping[str, str],
+        wait_s: int = 0,
+        reuse: Reuse = Reuse.AND_RESEND,
+    ) -> dict[str, Any]:
+        answer = await self._http.request(
+            path, body, {**self._headers, **headers}, wait_s=wait_s, reuse=reuse
+        )
         if answer.status in (200, 202) and isinstance(answer.body, dict):
             return answer.body
         try:

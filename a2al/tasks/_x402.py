@@ -10,6 +10,7 @@ import hmac
 import json
 import re
 from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Annotated, Any, Literal, Protocol, Self, final
 
 import httpx2
@@ -17,7 +18,7 @@ from attrs import field, frozen
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from a2al._app_support import canonical_json
-from a2al._app_support.http_service import HttpService, ServiceUnavailable
+from a2al._app_support.http_service import HttpService, Reuse, ServiceUnavailable
 from a2al._base import arguments
 from a2al.core.identity import wallets
 from a2al.core.identity.aid import AidKind
@@ -314,16 +315,18 @@ class _HttpFacilitator:
 
     def __init__(self, url: str) -> None:
         self._http = HttpService(None, url)
+        self.keep_alive = self._http.keep_alive()
 
     async def verify(self, request: dict[str, Any], /) -> Mapping[str, Any]:
-        return await self._ask("/verify", request, "isValid")
+        return await self._ask("/verify", request, "isValid", Reuse.AND_RESEND)
 
     async def settle(self, request: dict[str, Any], /) -> Mapping[str, Any]:
-        return await self._ask("/settle", request, "success")
+        # A kept connection that the server closes would leave the payment in doubt for no reason.
+        return await self._ask("/settle", request, "success", Reuse.NEVER)
 
-    async def _ask(self, path: str, request: dict[str, Any], verdict: str) -> Mapping[str, Any]:
+    async def _ask(self, path: str, request: dict[str, Any], verdict: str, reuse: Reuse) -> Mapping[str, Any]:
         try:
-            answer = await self._http.request(path, request)
+            answer = await self._http.request(path, request, reuse=reuse)
         except ServiceUnavailable as error:
             if isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
                 raise NeverSent(repr(error.__cause__)) from None
@@ -381,6 +384,13 @@ class Payments:
         arguments.instance(self.token, "token", Token)
         if not int(self.pay_to, 16) or self.pay_to == self.token.address:
             raise ValueError(f"What is paid to {self.pay_to} is lost. `pay_to` is your wallet's address.")
+
+
+def keep_facilitator_alive(payments: Payments | None) -> AbstractAsyncContextManager[None]:
+    """Return a context manager inside which the connections to a facilitator at a URL are reused."""
+    if payments and isinstance(payments.facilitator, _HttpFacilitator):
+        return payments.facilitator.keep_alive
+    return nullcontext()
 
 
 SANDBOX = Payments(token=SANDBOX_TOKEN, pay_to="0x" + "5e11".zfill(40), facilitator=_SandboxFacilitator())

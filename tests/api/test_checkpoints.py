@@ -222,6 +222,7 @@ async def lone_node(network):
 
 def task_calls(s):
     yield "Seller.open", lambda: entered(tasks_fixtures.stall().open(s.alice, None))
+    yield "Buyer.__aenter__", lambda: entered(s.buyer)
     yield "Buyer.quote", lambda: s.buyer.quote("text.shout", {"text": "a"})
     yield "Buyer.order", lambda: s.buyer.order(s.quote)
     yield "Buyer.collect", lambda: s.buyer.collect(s.ticket)

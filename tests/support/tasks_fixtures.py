@@ -65,15 +65,18 @@ def stranger(shop):
 
 
 @asynccontextmanager
-async def on_a_port(app, port=0):
-    """Yield the URL. This needs asyncio."""
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=1))
+async def on_a_port(app, port=0, certificate=None):
+    """Yield the URL, which is https if `certificate` names a PEM file with its key. This needs asyncio."""
+    config = uvicorn.Config(
+        app, log_config=None, ws="none", timeout_graceful_shutdown=1, ssl_certfile=certificate
+    )
+    server = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", port)) as listener:
         async with anyio.create_task_group() as group:
             group.start_soon(server._serve, [listener])
             await until(lambda: server.started)
             try:
-                yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+                yield f"{'https' if certificate else 'http'}://127.0.0.1:{listener.getsockname()[1]}"
             finally:
                 server.should_exit = True
 

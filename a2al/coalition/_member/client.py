@@ -11,6 +11,7 @@ import pydantic
 from a2al._app_support import canonical_json
 from a2al._app_support.http_service import (
     HttpService,
+    Reuse,
     ServiceResponse,
     ServiceUnavailable,
     retry_while_unavailable,
@@ -47,7 +48,9 @@ class JoinAccepted(pydantic.BaseModel):
 
 async def request_seat(http: HttpService, path: str, request: Json) -> JoinAccepted:
     """Ask a host for a seat. The draft has it demand an `Origin` that is its own."""
-    answer = await http.request(path, request, {"origin": "/".join(http.url.split("/")[:3])})
+    answer = await http.request(
+        path, request, {"origin": "/".join(http.url.split("/")[:3])}, reuse=Reuse.NEVER
+    )
     try:
         welcome = JoinAccepted.model_validate(body_of(http, answer))
         Jwk.model_validate(welcome.host_key)

@@ -104,7 +104,7 @@ async def join(
     folder = database.folder_of(data_dir)
     internals = AgentInternals(agent)
     environment = internals.environment
-    async with database.open_store(folder, environment, storage.MEMBER) as store:
+    async with http.keep_alive(), database.open_store(folder, environment, storage.MEMBER) as store:
         facts = await store.run(storage.facts)
         # The mark says whose seat the folder has, and from which code.
         mark = fingerprint(f"{agent.aid} {credential}").hex()

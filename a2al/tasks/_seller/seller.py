@@ -26,7 +26,7 @@ from a2al.tasks._seller.intake import OrderIntake
 from a2al.tasks._seller.runner import PaymentSettler, TaskRunner
 from a2al.tasks._seller.shop import Shop
 from a2al.tasks._services import Policy, SellerTerms, Service, ServiceLimits
-from a2al.tasks._x402 import SANDBOX, Payments
+from a2al.tasks._x402 import SANDBOX, Payments, keep_facilitator_alive
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
@@ -169,7 +169,10 @@ class Seller:
         folder = database.folder_of(data_dir)
         internals = AgentInternals(agent)
         environment = internals.environment
-        async with database.open_store(folder, environment, LAYOUT) as store:
+        async with (
+            keep_facilitator_alive(terms.payments),
+            database.open_store(folder, environment, LAYOUT) as store,
+        ):
             claim = partial(
                 shop.claim, aid=str(agent.aid), sandbox=terms.sandbox, secret=environment.random.randbytes(32)
             )
