@@ -2,6 +2,7 @@ PYTHON ?= python3
 DEV := .venv/bin
 DEMO := .venv-demo/bin
 NEWEST ?=
+ONLY ?=
 SEEDS ?= 2000
 FUZZ_SECONDS ?= 600
 
@@ -33,8 +34,9 @@ fuzz: .venv/installed
 	$(DEV)/python -m pip install --quiet atheris
 	$(DEV)/python -m tests.fuzz | xargs -P 2 -I NAME $(DEV)/python -m tests.fuzz NAME -max_total_time=$(FUZZ_SECONDS)
 
+# `make bench ONLY="rooms nat"` runs those sections in place of the default ones.
 bench: .venv/installed
-	$(DEV)/python -m benchmarks
+	$(DEV)/python -m benchmarks $(if $(ONLY),--only $(ONLY))
 
 # The site, in build/docs. A cached page would not repeat its warnings, so every page is read afresh.
 docs: .venv/installed

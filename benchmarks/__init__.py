@@ -1,1 +1,1 @@
-"""Speed, measured beside a2ald in one run. `make bench` runs it."""
+"""Speed, measured beside HTTPS, NATS and a2ald in one run. `make bench` runs it."""

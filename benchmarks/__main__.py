@@ -1,24 +1,40 @@
-"""Measure a2ald and us in alternating rounds, and print the medians as Markdown. Linux only."""
+"""Measure us and other systems in alternating rounds, and print the medians as Markdown. Linux only."""
 
 import argparse
 import os
 import platform
 import signal
 import sys
+import time
 from functools import partial
 from statistics import median
 
 import anyio
 
-from benchmarks import afar, bare, coalition, core, files, idle, nat, peers, restart, rooms, tasks, theirs
+from benchmarks import (
+    afar,
+    bare,
+    coalition,
+    core,
+    files,
+    idle,
+    nat,
+    peers,
+    posts,
+    restart,
+    rooms,
+    tasks,
+    theirs,
+)
 from benchmarks.chat import stored
 from benchmarks.chat import theirs as their_chat
 from benchmarks.rounds import compare, medians, our_round
 from tests.support import natlab, netns, reference
 
+DEFAULT_SECTIONS = ["posts", "calls", "chat", "objects", "afar", "reordering"]
 CALL_ROWS = {
-    "fetch_ms": ("Warm fetch, p50, ms", 2),
-    "fetches_per_s": ("Fetches a second, 32 callers", 0),
+    "p50_ms": ("Warm GET, p50, ms", 2),
+    "per_s": ("GETs a second, 32 callers", 0),
     "mb_per_s": ("One stream, MB/s", 0),
     "large_mb_per_s": ("One stream with large datagrams, MB/s", 0),
 }
@@ -90,15 +106,17 @@ def a2ald_through_nat(count):
 
 def main():
     sections = {
+        "posts": posts.report,
         "calls": calls,
+        "chat": chat,
+        "objects": objects,
+        "afar": afar.report,
+        "reordering": afar.report_reordering,
         "engine": engine,
         "idle": idle.report,
-        "afar": afar.report,
         "peers": peers.report,
-        "chat": chat,
         "stored": full_store,
         "rooms": rooms.report,
-        "objects": objects,
         "tasks": tasks.report,
         "coalition": coalition.report,
         "core": core_alone,
@@ -107,25 +125,38 @@ def main():
         "a2ald-nat": a2ald_through_nat,
     }
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--only", choices=sections)
+    parser.add_argument("--rounds", type=int, default=3, help="how many to take the median of (default: 3)")
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=sections,
+        default=DEFAULT_SECTIONS,
+        metavar="SECTION",
+        help=f"any of {', '.join(sections)} (default: {' '.join(DEFAULT_SECTIONS)})",
+    )
     options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("--rounds is at least 1")
     # Servers are stopped by SIGINT, which a shell's background job ignores and would pass on as ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         reference.install()
-        if options.only in (None, "peers"):
+        if "peers" in options.only:
             peers.install()
         netns.seal()
-        if options.only in (None, "nat", "a2ald-nat"):
+        if "nat" in options.only or "a2ald-nat" in options.only:
             natlab.check_programs()
     except netns.Unavailable as reason:
         sys.exit(f"The benchmarks cannot run: {reason}.")
     print(f"a2ald {reference.VERSION}, Python {platform.python_version()}, {os.cpu_count()} cores")
-    for name, section in sections.items():
-        if options.only in (None, name):
-            print(flush=True)
-            section(options.rounds)
+    seconds = {}
+    for name in dict.fromkeys(options.only):
+        print(flush=True)
+        start = time.monotonic()
+        sections[name](options.rounds)
+        seconds[name] = time.monotonic() - start
+    parts = ", ".join(f"{name} {taken / 60:.1f}" for name, taken in seconds.items())
+    print(f"\nThis took {sum(seconds.values()) / 60:.1f} minutes: {parts}.")
 
 
 main()

@@ -42,9 +42,9 @@ def compare(count, their_round, one_of_ours, rows, *, name="a2ald"):
     base, *ours = (medians(column) for column in zip(*rounds, strict=True))
     print(f"| | {name} | asyncio | ratio | trio | ratio |\n|---|--:|--:|--:|--:|--:|")
     for key, (title, digits) in rows.items():
-        cells = [f"{mine[key]:,.{digits}f} | {_ratio(mine[key], base[key])}" for mine in ours]
+        cells = [f"{mine[key]:,.{digits}f} | {ratio(mine[key], base[key])}" for mine in ours]
         print(f"| {title} | {base[key]:,.{digits}f} | {' | '.join(cells)} |", flush=True)
 
 
-def _ratio(ours, theirs):
+def ratio(ours, theirs):
     return f"{ours / theirs:.{2 if ours > theirs / 10 else 4}f}"

@@ -12,12 +12,12 @@ import time
 from contextlib import AsyncExitStack, contextmanager
 
 from benchmarks.rounds import serving
-from benchmarks.workload import BODY, blocks, measure
+from benchmarks.workload import BODY, CALLERS, POSTED, blocks, check, measure, measure_calls
 from tests.support.reference import Reference
 
 
 def serve():
-    """Answer HTTP with 64 bytes; or, on a connection that starts with S, be a sink."""
+    """Echo a POST of 64 bytes, and answer a GET with as many. A connection that starts with S is a sink."""
 
     def sink(peer, first):
         with peer:
@@ -35,7 +35,15 @@ def serve():
             continue
         with peer:
             if first:
-                peer.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 64\r\nConnection: close\r\n\r\n" + BODY)
+                body = read_posted(peer, first) if first.startswith(b"POST") else BODY
+                peer.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 64\r\nConnection: close\r\n\r\n" + body)
+
+
+def read_posted(peer, request):
+    """Read the rest of a POST that has begun so, and return its body."""
+    while len(body := request.partition(b"\r\n\r\n")[2]) < len(POSTED) and (more := peer.recv(65536)):
+        request += more
+    return body
 
 
 def wait_until_joined(daemon):
@@ -57,8 +65,12 @@ class Caller(AsyncExitStack):
         super().__init__()
         self._near, self.alice, self.bob = near, alice, bob
 
-    async def new_fetcher(self):
-        body = json.dumps({"path": "/", "local_aid": self.alice}).encode()
+    async def new_fetcher(self, posted=b""):
+        """Return a function that makes one GET, or one POST of these bytes, on a connection of its own."""
+        fields = {"path": "/", "local_aid": self.alice}
+        if posted:
+            fields |= {"method": "POST", "body_base64": base64.b64encode(posted).decode()}
+        body = json.dumps(fields).encode()
         head = f"POST /fetch/{self.bob} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: application/json\r\n"
         request = f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
         reader, writer = await asyncio.open_connection("127.0.0.1", self._near.api_port)
@@ -67,8 +79,8 @@ class Caller(AsyncExitStack):
         async def fetch():
             writer.write(request)
             size = (await reader.readuntil(b"\r\n\r\n")).split(b"Content-Length:")[1].split(b"\r\n")[0]
-            if base64.b64decode(json.loads(await reader.readexactly(int(size)))["body"]) != BODY:
-                raise RuntimeError("the answer is wrong")
+            answer = json.loads(await reader.readexactly(int(size)))
+            check(base64.b64decode(answer["body"]), posted or BODY)
 
         return fetch
 
@@ -92,11 +104,20 @@ def pair():
 def one_round():
     async def call():
         async with caller:
-            return await measure(caller.new_fetcher, caller.push)
+            return await measure([await caller.new_fetcher() for _ in range(CALLERS)], caller.push)
 
     with pair() as (_, _, caller):
         figures = asyncio.run(call())
     return {**figures, "large_mb_per_s": figures["mb_per_s"]}
+
+
+def post_round():
+    async def call():
+        async with caller:
+            return await measure_calls([await caller.new_fetcher(POSTED) for _ in range(CALLERS)])
+
+    with pair() as (_, _, caller):
+        return asyncio.run(call())
 
 
 if __name__ == "__main__":

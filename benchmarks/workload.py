@@ -1,15 +1,45 @@
-"""What both systems are asked to do, and how it is timed."""
+"""What each system is asked to do, and how it is timed."""
 
 import time
+from functools import cache
+from random import Random
 from statistics import median
 
 import anyio
 
-BODY = b"x" * 64
+BODY = b"x" * 64  # the answer to a GET
+POSTED = b"p" * 64
+LARGE_RESPONSE_BYTES = 10_000_000
 BULK_BYTES = 256 * 2**20
 BLOCK = b"S" * 2**20
 CALLERS = 32
 LOOP_S = 2.0
+WARM_UP_S = 0.2
+
+
+async def app(scope, receive, send):
+    """The ASGI app of our node and of uvicorn. It echoes a POST, and answers a GET with a fixed body."""
+    if scope["method"] == "POST":
+        message = await receive()
+        body = message["body"]
+        while message.get("more_body"):
+            message = await receive()
+            body += message["body"]
+    else:
+        body = large_response() if scope["path"] == "/large" else BODY
+    headers = [(b"content-length", b"%d" % len(body))]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await send({"type": "http.response.body", "body": body})
+
+
+@cache
+def large_response():
+    return Random(0).randbytes(LARGE_RESPONSE_BYTES)
+
+
+def check(answer, expected):
+    if answer != expected:
+        raise RuntimeError("the answer is wrong")
 
 
 def blocks(size):
@@ -38,19 +68,26 @@ async def mb_per_s(push, size=BULK_BYTES):
     return size / 1e6 / (time.perf_counter() - start)
 
 
-async def measure(new_fetcher, push):
-    """One round. `new_fetcher` gives a step that fetches once, and `push` sends so many bytes to a sink."""
-    await (fetch := await new_fetcher())()
-    latency_ms, _ = await repeat([fetch])
-    _, rate = await repeat([await new_fetcher() for _ in range(CALLERS)])
-    return {"fetch_ms": latency_ms, "fetches_per_s": rate, "mb_per_s": await mb_per_s(push)}
+async def measure_calls(calls):
+    """Time the first call alone, and then all at once. Each has been made before, so nothing is dialled."""
+    await calls[0]()
+    await repeat(calls[:1], WARM_UP_S)
+    p50_ms, _ = await repeat(calls[:1])
+    await repeat(calls, WARM_UP_S)
+    _, per_s = await repeat(calls)
+    return {"p50_ms": p50_ms, "per_s": per_s}
 
 
-async def measure_afar(fetch, push, size):
+async def measure(gets, push):
+    """One round. Each of `gets` makes one GET, and `push` sends so many bytes to a sink."""
+    return {**await measure_calls(gets), "mb_per_s": await mb_per_s(push)}
+
+
+async def measure_afar(post, push, size):
     """One round on a slow link, from a node that has joined and has made no call."""
     await anyio.sleep(1)
     start = time.perf_counter()
-    await fetch()
+    await post()
     first_ms = (time.perf_counter() - start) * 1e3
-    warm_ms, _ = await repeat([fetch])
+    warm_ms, _ = await repeat([post])
     return {"first_ms": first_ms, "warm_ms": warm_ms, "mb_per_s": await mb_per_s(push, size)}
