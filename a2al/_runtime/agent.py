@@ -285,7 +285,7 @@ class Agent:
     ) -> "httpx2.Response":
         """Make one HTTP request of a peer's service, finding the peer and connecting to it if need be.
 
-        Only GET, HEAD and OPTIONS are ever sent twice, and only if the peer seems to have restarted.
+        Only GET, HEAD and OPTIONS can ever run twice, and only if the connection fails before an answer.
 
         Args:
             peer: The peer's AID.
@@ -307,7 +307,7 @@ class Agent:
             PeerUnreachable: The peer has a record, but did not answer.
             AccessDenied: The peer's rules do not admit this agent.
             NotServing: The peer has no service, or its TCP service is down.
-            ConnectionLost: The call was cut part way. The peer may have acted on it.
+            ConnectionLost: The call was cut, or the peer fell silent. It may have acted on the request.
             BadResponse: The peer did not answer in valid HTTP.
             TimeoutError: The response was not whole within `timeout`.
             TooLarge: The response is over `max_bytes`. It is never cut short.
