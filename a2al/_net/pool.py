@@ -74,6 +74,7 @@ class Pool:
         *,
         traffic: Traffic = Traffic.MESSAGES,
         runs_once: bool = False,
+        check: Callable[[], None] | None = None,
     ) -> AsyncStream:
         """Open a stream, and return it once the peer has answered what `opening` writes on it, if anything.
 
@@ -82,12 +83,18 @@ class Pool:
 
         With `runs_once`, that need not be so if the stream `is_withdrawable`. `ConnectionLost` is then raised
         in place of another try, unless the peer has certainly not seen the first.
+
+        `check` is called before each look for a connection, and may raise.
         """
         request = StreamRequest(self._policy, (local, peer), traffic, at, runs_once=runs_once)
         while True:
-            while not isinstance(output := self._step(request), UseConnection):
+            if check:
+                check()
+            output = self._step(request)
+            if not isinstance(output, UseConnection):
                 self._tasks.check_open()  # on a closed node, nothing would end the wait
                 await self._changed(request.pair)
+                continue
             stream = AsyncStream(self._quic, output.connection, output.connection.open_stream())
             stream.is_withdrawable = output.is_withdrawable
             is_accepted = False
@@ -122,6 +129,12 @@ class Pool:
         """Make an agent's next calls dial afresh. Calls in progress go on."""
         self._policy.retire_all(local)
         self._drain_policy(self._environment.now())
+
+    def handle_key_checked(self, local: AID, peer: AID) -> None:
+        """A search has ended for a newer key of a peer that has dialled us."""
+        now = self._environment.now()
+        self._policy.handle_key_checked((local, peer), now)
+        self._drain_policy(now)
 
     async def _withdraw(self, request: StreamRequest, question: bytes, at: Address | None) -> None:
         """Ask the peer to withdraw the request's stream, and tell the request what comes of that."""

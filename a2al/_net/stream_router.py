@@ -9,12 +9,14 @@ from a2al._base.concurrency import BackgroundTasks
 from a2al._base.environment import Environment
 from a2al._base.errors import ConnectionLost, NodeClosed, StorageFailed
 from a2al._net.dht import DhtDriver
+from a2al._net.pool import Pool
 from a2al._net.quic import SAME_NODE, QuicDriver
 from a2al._net.stream import AsyncStream
 from a2al.core.bounded import FairSlots
 from a2al.core.dht.messages import RECEIVED_BYTES_MAX
+from a2al.core.dht.records import RecordType
 from a2al.core.errors import InvalidIdentity, Malformed
-from a2al.core.identity.aid import AID
+from a2al.core.identity.aid import AID, node_id
 from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.messages import letters
 from a2al.core.quic import control, withdrawal
@@ -42,6 +44,7 @@ class StreamRouter:
         node: AID,
         quic: QuicDriver,
         dht: DhtDriver,
+        pool: Pool,
         verifier: DelegationVerifier,
         tasks: BackgroundTasks,
         environment: Environment,
@@ -53,6 +56,7 @@ class StreamRouter:
         self._known_callers: WeakSet[Connection] = WeakSet()
         self._quic = quic
         self._dht = dht
+        self._pool = pool
         self._verifier = verifier
         self._tasks = tasks
         self._environment = environment
@@ -71,9 +75,14 @@ class StreamRouter:
         """Begin to serve a peer, which has dialled us or opens its first stream on our connection."""
         self._known_callers.add(connection)
         connection.set_trusted(connection.address == SAME_NODE)
-        if connection.address != SAME_NODE:
-            with self._dht.act() as now:
-                self._dht.machine.check_rotation(connection.peer, now)
+        if connection.address == SAME_NODE or self._tasks.closed:
+            return
+        if self._dht.machine.is_rotation_check_due(connection.peer, self._environment.now()):
+            self._tasks.start(self._check_rotation, connection.local, connection.peer.aid)
+
+    async def _check_rotation(self, local: AID, peer: AID) -> None:
+        await self._dht.search_in_full(node_id(peer), RecordType.ENDPOINT)
+        self._pool.handle_key_checked(local, peer)
 
     def _handle_stream(self, event: StreamOpened) -> None:
         try:

@@ -148,7 +148,7 @@ async def start_services(settings: NodeSettings) -> AsyncIterator[NodeServices]:
         dialler = Dialler(net, traversal.manager, tasks)
         pool = Pool(quic, dht, dialler, verifier, tasks, environment)
         delivery_network = DeliveryNetwork(dht, dialler, pool, verifier)
-        stream_router = StreamRouter(aid, quic, dht, verifier, tasks, environment)
+        stream_router = StreamRouter(aid, quic, dht, pool, verifier, tasks, environment)
 
         # 6. Make what keeps our own agents' keys, and what holds other agents' mail.
         key_manager = KeyManager(

@@ -8,18 +8,23 @@ import pytest
 import a2al
 from a2al.core.quic import inbound_limits, pool_policy
 from tests.support import limits
-from tests.support.agents import echo, mirror, open_agent, until
+from tests.support.agents import echo, mirror, nodes, open_agent, sink, until
 
 
 async def connections(node, peer):
     return [one for one in (await node.status()).connections if one.peer == peer.aid]
 
 
+async def connect(caller, peer):
+    await caller.wait_for(peer.aid)
+    await anyio.sleep(1)  # for the peer to search for a newer key of the caller's
+
+
 async def test_a_peer_that_we_have_called_is_not_thereby_let_in(network):
     async with network.node() as far, network.node() as near:
         bob, alice = await open_agent(far), await near.agent("alice")
         await alice.serve(mirror)
-        await alice.fetch(bob.aid, "/")
+        await connect(alice, bob)
         with pytest.raises(a2al.AccessDenied):
             await bob.fetch(alice.aid, "/", json={})
         await alice.access.allow(bob.aid)
@@ -36,7 +41,7 @@ async def test_a_peer_that_we_have_called_is_held_to_the_limit_on_strangers_memo
     async with network.node() as far, network.node() as near, AsyncExitStack() as stack:
         bob, alice = await open_agent(far), await open_agent(near, "alice", app=None)
         await alice.serve_streams(never_read)
-        await alice.wait_for(bob.aid)
+        await connect(alice, bob)
         with pytest.raises(a2al.ConnectionLost, match="too much memory"):
             for _ in range(8):
                 stream = await stack.enter_async_context(await bob.connect(alice.aid))
@@ -56,7 +61,7 @@ async def test_what_we_download_from_a_stranger_that_dialled_us_is_not_held_agai
     async with network.node() as far, network.node() as near, AsyncExitStack() as stack:
         bob, alice = await open_agent(far), await open_agent(near, "alice", app=None)
         await alice.serve_streams(send_much)
-        await alice.wait_for(bob.aid)
+        await connect(alice, bob)
         streams = []
         for _ in range(8):
             streams.append(await stack.enter_async_context(await bob.connect(alice.aid)))
@@ -102,7 +107,7 @@ async def test_a_call_back_keeps_the_connection_open_at_the_end_that_dialled(net
     async with network.node() as far, network.node() as near:
         bob, alice = await open_agent(far), await open_agent(near, "alice", app=None)
         await alice.serve_streams(echo)
-        await alice.fetch(bob.aid, "/")
+        await connect(alice, bob)
         async with await bob.connect(alice.aid) as stream:
             await anyio.sleep(900)
             await alice.wait_for(bob.aid)  # which closes the connections that are unused
@@ -113,3 +118,18 @@ async def test_a_call_back_keeps_the_connection_open_at_the_end_that_dialled(net
             return not await connections(near, bob)
 
         await until(all_closed, timeout=330)
+
+
+async def test_the_thief_of_a_rotated_key_cannot_draw_our_calls_by_dialling_us(network):
+    network.delay_s = 0.05
+    async with nodes(network, 24), network.node() as home, network.node(nat="port-restricted") as hideout:
+        bob = await open_agent(home)
+        thief = await open_agent(hideout, app=sink, identity=bob.identity)
+        async with network.node(nat="full-cone") as near:
+            alice = await open_agent(near, "alice")
+            # Strangers can use up the searches that a node makes for its callers' keys.
+            near._services.dht.machine._rotation_checks_in_all.try_acquire = lambda key, now: False
+            hideout._services.verifier.check_current = lambda delegation, wall: None
+            await bob.rotate()
+            await thief.fetch(alice.aid, "/")
+            assert (await alice.fetch(bob.aid, "/")).json()["caller"] == str(alice.aid)

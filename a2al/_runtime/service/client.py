@@ -75,7 +75,6 @@ class ServiceClient:
 
         def opening(stream: AsyncStream) -> None:
             nonlocal is_sent
-            self._check_may_call()
             connection = stream.connection
             is_sent = connection.takes_admission and (stream.is_withdrawable or not runs_once)
             if connection.takes_admission:
@@ -85,8 +84,9 @@ class ServiceClient:
                 if runs_once and on_sent:
                     on_sent()
 
-        self._check_may_call()
-        stream = await self._pool.ask(self._local, peer, opening, traffic=Traffic.CALLS, runs_once=runs_once)
+        stream = await self._pool.ask(
+            self._local, peer, opening, traffic=Traffic.CALLS, runs_once=runs_once, check=self._check_may_call
+        )
         if stream.connection.takes_admission:
             await self._read_result(stream, token)
         if not is_sent:

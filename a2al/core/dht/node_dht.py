@@ -18,7 +18,7 @@ from a2al.core.dht.payloads import capability_key, decode_listing
 from a2al.core.dht.records import Record, RecordType
 from a2al.core.dht.responder import Responder
 from a2al.core.errors import Malformed
-from a2al.core.identity.aid import AID, node_id
+from a2al.core.identity.aid import AID
 from a2al.core.identity.delegation import Delegation
 from a2al.core.machine import Instant
 
@@ -130,15 +130,15 @@ class NodeDht(Dht):
                     commit, _ = self._responder.accept_record(key, record, source, now)
                     self._outputs.append(commit)
 
-    def check_rotation(self, delegation: Delegation, now: Instant) -> None:
-        """Search now and then for a caller's record, since one under a later proof supersedes its key."""
+    def is_rotation_check_due(self, delegation: Delegation, now: Instant) -> bool:
+        """Whether to search now for a caller's record, since one under a later proof supersedes its key."""
         if not delegation.issued_at:  # the AID is made from this very key, which is never replaced
-            return
+            return False
         if not self._rotation_checks_for_each.allows(delegation.aid, now.mono):
-            return
-        if self._rotation_checks_in_all.try_acquire(None, now.mono):
-            self._rotation_checks_for_each.try_acquire(delegation.aid, now.mono)
-            self.search(node_id(delegation.aid), RecordType.ENDPOINT, now)
+            return False
+        if not self._rotation_checks_in_all.try_acquire(None, now.mono):
+            return False
+        return self._rotation_checks_for_each.try_acquire(delegation.aid, now.mono)
 
     @cached_property
     def _rotation_checks_for_each(self) -> RateLimiter:

@@ -8,6 +8,7 @@ from enum import Enum, auto
 from attrs import Factory, define, frozen
 
 from a2al.core.addresses import Address
+from a2al.core.bounded import LruCache
 from a2al.core.errors import A2ALError, InvalidIdentity
 from a2al.core.identity.aid import AID
 from a2al.core.identity.delegation import DelegationVerifier
@@ -18,6 +19,8 @@ PER_PAIR_MAX = 16  # connections dialled for one kind of traffic
 IDLE_MAX = 256  # unused connections that we dialled, in the whole pool
 SHARED_STREAMS_MAX = 50  # open on a connection, of its 100, beyond which it is left to its own traffic
 LOOK_FOR_DIRECT_S = 120.0  # between dials that look for a direct path while a relayed one works
+KEY_CHECK_LASTS_S = 60.0  # for connections that a peer dials after it
+KEY_CHECKS_REMEMBERED = 4096
 
 Pair = tuple[AID, AID]
 """An AID of ours, and the peer that it calls."""
@@ -63,10 +66,12 @@ class _PeerConnections:
     """The connections between one of our AIDs and one peer, and the dial that is running.
 
     They are in order, oldest first, each with the traffic that it was dialled for. That is None if the peer
-    dialled it.
+    dialled it. The `unchecked` ones are those of them whose key may have been rotated away. A dial would
+    have looked for the peer's newest record, so they are not preferred to one until that has been done.
     """
 
     connections: dict[Connection, Traffic | None] = Factory(dict)
+    unchecked: set[Connection] = Factory(set)
     dial: SharedDial | None = None
     dialled_at: float = 0.0
 
@@ -81,6 +86,8 @@ class _PeerConnections:
         for connection, dialled_for in reversed(self.connections.items()):
             streams = connection._streams
             is_own = dialled_for is traffic
+            if connection in self.unchecked and not has_dialled:
+                continue
             if (is_own or streams.has_stream_credit) and connection.is_free:
                 has_room = streams.has_spare_window and (is_own or streams.own_count < SHARED_STREAMS_MAX)
                 if has_room or has_dialled or self.is_full(traffic):
@@ -99,6 +106,7 @@ class PoolPolicy(Machine[StartDial | PairChanged]):
         self._verifier = verifier
         self._pairs: dict[Pair, _PeerConnections] = {}
         self._two_way: set[Connection] = set()  # those that have been pooled, even if they are retired now
+        self._key_checked_at: LruCache[AID, float] = LruCache(KEY_CHECKS_REMEMBERED)
         self._outputs: list[StartDial | PairChanged] = []
 
     @property
@@ -168,7 +176,17 @@ class PoolPolicy(Machine[StartDial | PairChanged]):
             pooled = self._pairs.setdefault(pair, _PeerConnections(dialled_at=now.mono))
             dial = pooled.dial if connection.dialled else None
             pooled.connections[connection] = dial.traffic if dial else None
+            if not connection.dialled and not self._is_key_checked(connection, now):
+                pooled.unchecked.add(connection)
         if pair in self._pairs:
+            self._outputs.append(PairChanged(pair))
+
+    def handle_key_checked(self, pair: Pair, now: Instant) -> None:
+        """The network has been searched for a newer key of the peer's, and the verifier told of any."""
+        _, peer = pair
+        self._key_checked_at.put(peer, now.mono)
+        if pair in self._pairs:
+            self._pairs[pair].unchecked.clear()
             self._outputs.append(PairChanged(pair))
 
     def handle_closed(self, connection: Connection) -> None:
@@ -198,6 +216,12 @@ class PoolPolicy(Machine[StartDial | PairChanged]):
         pooled = self._pairs[pair]
         return not pooled.is_full(traffic) and now.mono >= pooled.dialled_at + LOOK_FOR_DIRECT_S
 
+    def _is_key_checked(self, connection: Connection, now: Instant) -> bool:
+        if not connection.peer.issued_at:  # the AID is made from this very key, which is never replaced
+            return True
+        checked_at = self._key_checked_at.get(connection.peer.aid)
+        return checked_at is not None and now.mono <= checked_at + KEY_CHECK_LASTS_S
+
     def _has_current_key(self, connection: Connection, now: Instant) -> bool:
         try:
             self._verifier.check_current(connection.peer, now.wall)
@@ -211,6 +235,7 @@ class PoolPolicy(Machine[StartDial | PairChanged]):
         pooled = self._pairs.get(pair)
         if pooled and connection in pooled.connections:
             del pooled.connections[connection]
+            pooled.unchecked.discard(connection)
             self._report_change(pair)
 
     def _report_change(self, pair: Pair) -> None:
