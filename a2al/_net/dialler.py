@@ -25,7 +25,15 @@ from a2al.core.nat.calls import CallThroughHub
 from a2al.core.nat.rendezvous import PeerAnswered, SessionEnded
 from a2al.core.nat.signaling import Hub
 from a2al.core.quic.connection import Connection
-from a2al.core.quic.dial import Dial, DialGaveUp, DialOutput, LastAddresses, StartHandshake, StartSearch
+from a2al.core.quic.dial import (
+    Dial,
+    DialGaveUp,
+    DialOutput,
+    DropHandshake,
+    LastAddresses,
+    StartHandshake,
+    StartSearch,
+)
 from a2al.core.quic.events import Closed, Greeted, PeerOverdue, Welcomed
 
 FAILURES_REMEMBERED = 256
@@ -89,7 +97,7 @@ class Dialler:
             with ExitStack() as cleanup:
                 driver = _DialDriver(self, self._net, machine, local, peer, tasks, cleanup, two_way=two_way)
                 cleanup.enter_context(self.expecting(peer, driver.handle_sign_of_life))
-                cleanup.enter_context(self.traversal.listening((local, peer), driver.handle_path))
+                cleanup.enter_context(self.traversal.listening((local, peer), driver))
                 try:
                     winner = await driver.run()
                 except (PeerNotFound, PeerUnreachable) as error:
@@ -208,6 +216,10 @@ class _DialDriver:
         if self._machine.handle_path(path):
             self._loop.wake()
 
+    def handle_check(self, path: Path) -> None:
+        if self._machine.handle_check(path):
+            self._loop.wake()
+
     def _carry_out(self, output: DialOutput) -> None:
         match output:
             case StartSearch():
@@ -219,6 +231,8 @@ class _DialDriver:
                 if relayed is None:
                     relayed = self._net.port.needs_relay(address)
                 self._start_handshake(Path(address, relayed))
+            case DropHandshake(connection):
+                self._drop_unless_winner(connection)
             case CallThroughHub(hub):
                 report = partial(self._handle_hub_event, hub)
                 self._tasks.start(self._dialler.traversal.call, (self._local, self._peer), output, report)

@@ -283,7 +283,7 @@ def _start_traversal(
     reachability_timer: WakeTimer,
 ) -> TraversalServices:
     manager = TraversalManager(net, settings.hubs, tasks)
-    hub_client = HubClient(net, manager.handle_incoming, tasks, reachability_timer)
+    hub_client = HubClient(net, manager, tasks, reachability_timer)
     monitor = ReachabilityMonitor(net, manager, hub_client, settings.seeds, settings.hubs, reachability_timer)
     tasks.start(monitor.keep_stepping)
     tasks.start(monitor.keep_following_network)
@@ -291,7 +291,9 @@ def _start_traversal(
         tasks.start(monitor.keep_port_mapped)
     if hub_listener:
         tls = None if isinstance(settings.serve_hub, bool) else settings.serve_hub
-        tasks.start(HubServer(net.environment, tls, net.port.cipher).serve, hub_listener)
+        hub_server = HubServer(net.environment, tls, net.port.cipher)
+        net.stun.on_punch_request = hub_server.handle_punch_request
+        tasks.start(hub_server.serve, hub_listener)
     return TraversalServices(relay=net.port.relay, manager=manager, hub_client=hub_client, monitor=monitor)
 
 

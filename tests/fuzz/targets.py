@@ -340,6 +340,7 @@ def _stun(method, kind, attributes, key=None):
     _stun(3, stun.StunKind.ERROR, {**stun.error(401, "no"), 0x14: b"realm", 0x15: b"nonce"}),
     _stun(3, stun.StunKind.SUCCESS, {0x16: PLACE, 0x20: ("2001:db8::1", 1)}),
     _stun(7, stun.StunKind.INDICATION, {0x12: PLACE, 0x13: b"data"}),
+    _stun(stun.StunMethod.PUNCH, stun.StunKind.REQUEST, {0xC0A1: b"name", 0xC0A2: b"caller"}),
 )
 def stun_message(data):
     allocation = turn.Allocation(
@@ -353,6 +354,10 @@ def stun_message(data):
     meeting = _meeting()
     meeting.handle_stun(message, Path(PLACE), Instant(0, 0))
     meeting.drain(Instant(0, 0))
+    board = hub.SignalingHub()
+    board.handle_request(link := board.admit("one", Instant(0, 0)), "/signal", Instant(0, 0))
+    board.handle_message(link, signaling.encode(signaling.Register("name")), Instant(0, 0))
+    board.handle_punch_request(message, PLACE, Instant(0, 0))
 
 
 def _meeting():
@@ -371,6 +376,7 @@ def _meeting():
 _WORDS = [
     *(signaling.Register("name"), signaling.Incoming("room", "a", "b"), signaling.IceCredentials("u", "p")),
     signaling.Candidate(("192.0.2.1", 1), "srflx", 1),
+    signaling.PunchRequest("a", "b", ("192.0.2.1", 1), bytes(12)),
     *(signaling.PunchOffer((("192.0.2.1", 1),), 4, 1, is_answer) for is_answer in (False, True)),
 ]
 

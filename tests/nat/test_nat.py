@@ -34,6 +34,7 @@ async def path_to(node, peer):
 @pytest.mark.parametrize("turn", [False, True], ids=["no relay", "relay"])
 @pytest.mark.parametrize("callee", KINDS)
 @pytest.mark.parametrize("caller", KINDS)
+@pytest.mark.usefixtures("each_signaling")
 def test_every_pair_of_kinds(caller, callee, turn):
     async def story(network):
         async with two(network, caller, callee, turn=turn) as (here, _, alice, bob):
@@ -108,6 +109,7 @@ async def test_neighbours_use_the_lan_even_where_the_router_would_turn_their_pac
     ("one", "other"), [("port-restricted",) * 2, ("symmetric", "restricted"), ("symmetric",) * 2]
 )
 @pytest.mark.slow
+@pytest.mark.usefixtures("each_signaling")
 async def test_two_that_call_each_other_at_once_both_succeed(network, one, other, lag_s):
     async with two(network, one, other, turn=one == other == "symmetric") as (_, _, alice, bob):
         await anyio.sleep(1)
@@ -129,6 +131,7 @@ async def test_calls_get_through_loss(network):
 @pytest.mark.parametrize("how", ["stops", "goes silent"])
 @pytest.mark.parametrize("which", [0, 1])
 @pytest.mark.slow
+@pytest.mark.usefixtures("each_signaling")
 async def test_calls_go_on_when_a_hub_is_lost_and_another_is_found(network, which, how):
     async with elsewhere(network) as first, elsewhere(network) as second:
         async with network.node(nat="port-restricted") as here, network.node(nat="port-restricted") as there:
@@ -207,6 +210,7 @@ async def test_a_relayed_pair_goes_direct_once_it_can(network):
         assert (await path_to(here, bob)).path == "direct"
 
 
+@pytest.mark.usefixtures("each_signaling")
 async def test_contacts_by_invite_on_two_networks_reach_each_other_from_behind_nat(network, tmp_path):
     def home(name, seed):
         transport = network.transport(nat="port-restricted")
@@ -251,6 +255,7 @@ async def _has_no_hubs(node):
 
 
 @pytest.mark.parametrize("delay_s", [0.15, 0.35])
+@pytest.mark.usefixtures("each_signaling")
 async def test_a_slow_link_is_not_taken_for_a_closed_one(network, delay_s):
     async with two(network, "none", "symmetric") as (_, _, alice, bob):
         await anyio.sleep(60)  # for the holes that joining made to close
@@ -333,6 +338,8 @@ async def test_udp_that_is_blocked_in_mid_conversation_and_then_let_through_agai
     async with two(network, turn=True) as (here, _, alice, bob):
         for kind, path, seconds in [("port-restricted", "direct", 1), ("udp-blocked", "relay", 10)]:
             network._router_of(here).kind = kind
+            if kind == "udp-blocked":  # in both directions
+                network._router_of(here)._open_until.clear()
             with anyio.fail_after(seconds):
                 await alice.fetch(bob.aid, "/")
             assert (await path_to(here, bob)).path == path

@@ -15,13 +15,16 @@ from tests.support.natlab import NatLab
 
 pytestmark = pytest.mark.natlab
 
+PUNCH_REQUEST = "meta l4proto udp @th,64,16 0x02e0 @th,96,32 0x2112a442"
+
 
 @pytest.mark.parametrize(
     ("caller", "callee"),
     [("port-restricted", "port-restricted"), ("full-cone", "symmetric"), ("symmetric", "full-cone")],
 )
-def test_strangers_connect_directly(lab, caller, callee):
+def test_strangers_connect_directly_by_a_session(lab, caller, callee):
     seeds, alice, bob = network_of(lab, lab.host(caller), lab.host(callee))
+    alice.host.drop(PUNCH_REQUEST)
     result = alice.fetch(bob.aid)
     assert (result.get("path"), result.get("address", "").split(":")[0]) == (
         "direct",
@@ -30,6 +33,13 @@ def test_strangers_connect_directly(lab, caller, callee):
     wait_until(lambda: bob.status()["hubs"] == [f"ws://{seed.address}" for seed in seeds])
     assert bob.status()["nat"] == ("symmetric" if callee == "symmetric" else "restricted")
     assert seeds[0].status()["nat"] == "none"
+
+
+@pytest.mark.parametrize(("caller", "callee"), [("port-restricted",) * 2, ("full-cone", "symmetric")])
+def test_strangers_connect_directly_by_a_punch_over_udp_alone(lab, caller, callee):
+    _, alice, bob = network_of(lab, lab.host(caller), lab.host(callee))
+    alice.host.drop(f"tcp dport {PORT}")
+    assert alice.fetch(bob.aid).get("path") == "direct"
 
 
 def test_an_impossible_pair_is_told_why(lab):

@@ -121,6 +121,7 @@ async def test_lan_addresses_go_only_to_allowed_callers_and_neighbours(network, 
     assert ("192.168." in repr(words)) == (standing in ("allowed", "neighbour"))
 
 
+@pytest.mark.usefixtures("sessions_only")
 async def test_whoever_answers_in_the_room_is_not_taken_for_the_peer(network):
     """A squatter is rung too, and gets into the first hub's room ahead of the callee."""
     async with network.node() as first, network.node(), network.node(nat="port-restricted") as here:
@@ -139,6 +140,7 @@ async def test_whoever_answers_in_the_room_is_not_taken_for_the_peer(network):
             assert connection.address == there.address
 
 
+@pytest.mark.usefixtures("sessions_only")
 async def test_a_stranger_who_rings_and_hangs_up_keeps_no_caller_out(network):
     async def pester():
         while True:

@@ -2,21 +2,22 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import anyio
 from attrs import Factory, define
 
 from a2al._base.concurrency import BackgroundTasks, Notifier, WakeTimer
 from a2al._net.nat import tcp
+from a2al._net.nat.traversal import TraversalManager
 from a2al._net.nat.websocket import WebSocket, open_websocket
 from a2al._net.net_stack import NetStack
-from a2al.core.addresses import Scope
+from a2al.core.addresses import Scope, scope
 from a2al.core.bounded import LruCache
 from a2al.core.identity.aid import AID
 from a2al.core.nat import signaling
 from a2al.core.nat.reachability import HubRegistration, JoinHub
-from a2al.core.nat.signaling import Hub, Incoming, Register, Registered
+from a2al.core.nat.signaling import Hub, Incoming, PunchRequest, Register, Registered
 from a2al.transports._interface import Unsupported
 from a2al.transports._write_queue import BROKEN
 
@@ -38,7 +39,7 @@ class _Link:
 
 
 class HubClient:
-    """Keeps `agents` registered at hubs, and hands each call that a hub announces to `on_incoming`.
+    """Keeps `agents` registered at hubs, and hands each call that a hub announces to `traversal`.
 
     It has no loop of its own. It wakes `reachability_timer`, and the `ReachabilityMonitor` then calls `use`.
     """
@@ -46,7 +47,7 @@ class HubClient:
     def __init__(
         self,
         net: NetStack,
-        on_incoming: Callable[[Hub, Incoming], None],
+        traversal: TraversalManager,
         tasks: BackgroundTasks,
         reachability_timer: WakeTimer,
     ) -> None:
@@ -54,7 +55,7 @@ class HubClient:
         self._machine = HubRegistration()
         self._port = net.port
         self._environment = net.environment
-        self._on_incoming = on_incoming
+        self._traversal = traversal
         self._tasks = tasks
         self._reachability_timer = reachability_timer
         self._links: dict[Hub, _Link] = {}
@@ -128,12 +129,12 @@ class HubClient:
             try:
                 async with open_websocket(
                     self._port.transport, hub, Scope.MACHINE, "/signal", cipher=self._port.cipher
-                ) as (socket, _):
+                ) as (socket, (hub_host, _)):
                     link.socket = socket
                     while True:
                         self._register(link, self.agents)
                         with anyio.move_on_after(RENEWAL_S):
-                            await self._keep_reading(hub, link, socket)
+                            await self._keep_reading(hub, scope(hub_host), link, socket)
             except BROKEN as error:
                 reason = tcp.describe_failure(error)
                 logger.info("There is no link to the hub %s: %s", hub.url, reason)
@@ -147,11 +148,13 @@ class HubClient:
             self._drain()
             self._reachability_timer.wake()
 
-    async def _keep_reading(self, hub: Hub, link: _Link, socket: WebSocket) -> None:
+    async def _keep_reading(self, hub: Hub, hub_scope: Scope, link: _Link, socket: WebSocket) -> None:
         while True:
             signal = signaling.decode(await socket.receive())
             if isinstance(signal, Incoming):
-                self._on_incoming(hub, signal)
+                self._traversal.handle_incoming(hub, signal)
+            elif isinstance(signal, PunchRequest):
+                self._traversal.handle_punch_request(hub, hub_scope, signal)
             elif isinstance(signal, Registered) and link.unacknowledged:
                 # An acknowledgement does not say which agent it is for, so they are only counted.
                 link.unacknowledged -= 1

@@ -13,8 +13,9 @@ from wsproto import ConnectionType
 from a2al._base.concurrency import open_tasks
 from a2al._base.environment import Environment
 from a2al._net.nat.websocket import EncryptedLink, WebSocket
-from a2al.core.addresses import as_ip, origin
+from a2al.core.addresses import Path, as_ip, origin
 from a2al.core.nat.hub import CloseSocket, HubSocket, SendMessage, SignalingHub
+from a2al.core.nat.stun import StunMessage
 from a2al.core.network_key import NetworkCipher
 from a2al.transports._write_queue import BROKEN
 
@@ -50,6 +51,11 @@ class HubServer:
                 with suppress(*BROKEN):  # out of descriptors, until some connection ends
                     await listener.serve(self._handle, group)
                 await anyio.sleep(ACCEPT_AGAIN_S)
+
+    def handle_punch_request(self, request: StunMessage, path: Path) -> None:
+        """Take a request for a punch that has come to the node's UDP port."""
+        self._machine.handle_punch_request(request, path.address, self._environment.now())
+        self._carry_out_outputs()
 
     async def _handle(self, stream: ByteStream) -> None:
         client = None
@@ -107,6 +113,9 @@ class HubServer:
         for client in (source, source.partner):
             if client in self._open:
                 self._open[client].scope.deadline = client.deadline
+        self._carry_out_outputs()
+
+    def _carry_out_outputs(self) -> None:
         for output in self._machine.drain(self._environment.now()):
             match output:
                 case SendMessage(client, message) if client in self._open:

@@ -26,9 +26,12 @@ class StunDispatcher:
     """Takes every STUN message that reaches the node's port, and hands it on or answers it.
 
     A hub also tells anyone who asks where they were seen, since its callers may be of no network.
+    The hub sets `on_punch_request`, and the node's traversal sets `on_punch_response`.
     """
 
     def __init__(self, port: DatagramMux, random: Random, *, is_hub: bool) -> None:
+        self.on_punch_request: StunListener = lambda message, path: None
+        self.on_punch_response: StunListener = lambda message, path: None
         self._port = port
         self._random = random
         self._is_hub = is_hub
@@ -80,8 +83,16 @@ class StunDispatcher:
             message = stun.decode(datagram)
         except Malformed:
             return
-        if message.method != StunMethod.BINDING or message.kind == StunKind.INDICATION:
+        if message.kind == StunKind.INDICATION:
             return
+        if message.method == StunMethod.BINDING:
+            self._handle_binding(message, path)
+        elif message.method == StunMethod.PUNCH and message.kind == StunKind.REQUEST:
+            self.on_punch_request(message, path)
+        elif message.method == StunMethod.PUNCH:
+            self.on_punch_response(message, path)
+
+    def _handle_binding(self, message: StunMessage, path: Path) -> None:
         if message.kind != StunKind.REQUEST:
             for listener in self._response_listeners:  # each knows its own transactions
                 listener(message, path)

@@ -9,7 +9,8 @@ from anyio.abc import ByteStream
 from anyio.streams.tls import TLSStream
 
 from a2al._net.seeds import resolve
-from a2al.core.addresses import Address, Scope, may_follow, scope
+from a2al.core.addresses import Address, Scope, scope
+from a2al.core.nat.calls import may_follow_to_server
 from a2al.transports import Transport
 
 NEXT_IP_S = 2.0  # for one of a host's IPs to accept, if it has more
@@ -29,9 +30,7 @@ async def locate(
     found = await resolve([address], transport)
     if not found:
         raise OSError(f"{address[0]} cannot be looked up")
-    allowed = [one for one in found if may_follow(one, source_scope)]
-    if source_scope is not Scope.MACHINE:
-        allowed = [one for one in allowed if scope(one[0]) is not Scope.MACHINE]
+    allowed = [one for one in found if may_follow_to_server(one, source_scope)]
     if not allowed:
         raise ForbiddenAddress("it is a private address, named by a peer that is outside")
     if not may_be_public:

@@ -1,13 +1,14 @@
 """Making and answering calls through hubs, and passing on the paths that they open.
 
-`TraversalManager` has all the node's signaling sessions, and drives `IncomingCalls`. A `SignalingSession`
-is one socket to a hub, and drives one `Rendezvous`.
+`TraversalManager` has all the node's signaling sessions, and drives `IncomingCalls` and `UdpPunches`.
+A `SignalingSession` is one socket to a hub, and drives one `Rendezvous`.
 """
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from typing import Protocol
 
 import anyio
 from attrs import evolve
@@ -25,9 +26,17 @@ from a2al.core.nat import signaling
 from a2al.core.nat.calls import PAIRS_REMEMBERED, CallThroughHub, IncomingCalls, OpenSession, Pair, pair_of
 from a2al.core.nat.ice import PathSelected, SendDatagram
 from a2al.core.nat.kinds import LocalCandidates
-from a2al.core.nat.rendezvous import PeerAnswered, PunchNow, Rendezvous, RendezvousOutput, SessionEnded
-from a2al.core.nat.signaling import Hub, Incoming, SendSignal
+from a2al.core.nat.rendezvous import (
+    CheckReceived,
+    PeerAnswered,
+    PunchNow,
+    Rendezvous,
+    RendezvousOutput,
+    SessionEnded,
+)
+from a2al.core.nat.signaling import Hub, Incoming, PunchRequest, SendSignal
 from a2al.core.nat.stun import StunMessage
+from a2al.core.nat.udp_punch import PathOpened, UdpPunches, udp_address_of
 from a2al.core.quic.connection import Connection
 from a2al.core.quic.events import Greeted, PunchReceived, Welcomed
 from a2al.transports._interface import Unsupported
@@ -36,7 +45,18 @@ from a2al.transports._write_queue import BROKEN
 ProgressListener = Callable[[PeerAnswered | SessionEnded], None]
 """Is told how a call goes: `SessionEnded` in the end, and before that perhaps `PeerAnswered`."""
 
+PathEvent = PunchNow | PathSelected | CheckReceived
+"""What a rendezvous finds out about a path."""
+
 logger = logging.getLogger("a2al.nat")
+
+
+class PathListener(Protocol):
+    """The driver of a dial, which passes what it is told to the `Dial` methods of the same names."""
+
+    def handle_path(self, path: Path) -> None: ...
+
+    def handle_check(self, path: Path) -> None: ...
 
 
 class TraversalManager:
@@ -56,22 +76,24 @@ class TraversalManager:
         self._own_hubs = own_hubs
         self._tasks = tasks
         self._incoming = IncomingCalls()
+        self._udp_punches = UdpPunches(net.environment.random)
         self._sessions: dict[Pair, list[SignalingSession]] = {}
-        self._listeners: dict[Pair, list[Callable[[Path], None]]] = {}
+        self._listeners: dict[Pair, list[PathListener]] = {}
         # a2ald does not say when its end of a connection is a relay, so we remember what ICE showed.
         self._peer_relays: LruCache[Pair, Address] = LruCache(PAIRS_REMEMBERED)
+        net.stun.on_punch_response = self._handle_punch_response
         net.quic.on(PunchReceived, self._handle_punch)
         net.quic.on(Greeted, self._handle_connection)
         net.quic.on(Welcomed, self._handle_connection)
 
     @contextmanager
-    def listening(self, pair: Pair, listener: Callable[[Path], None]) -> Iterator[None]:
+    def listening(self, pair: Pair, listener: PathListener) -> Iterator[None]:
         """Tell `listener` of each path to the peer that is worth dialling now, during the block."""
         listeners = self._listeners.setdefault(pair, [])
         listeners.append(listener)
         for session in self._open_sessions(pair):
             if session.path:
-                listener(session.path)
+                listener.handle_path(session.path)
         try:
             yield
         finally:
@@ -80,17 +102,23 @@ class TraversalManager:
                 del self._listeners[pair]
 
     async def call(self, pair: Pair, call: CallThroughHub, report: ProgressListener) -> None:
-        """Call a peer through a hub. If the pair is in a session there already, report on that one."""
+        """Call a peer through a hub. If the pair is in a session there already, report on that one.
+
+        A punch is asked for over UDP as well. Its path goes to the listeners, and nothing is reported of it.
+        """
+        reaches_internet = self._net.dht.machine.reaches_internet
+        may_be_public = call.may_be_public(self._own_hubs, reaches_internet=reaches_internet)
+        if hub_address := udp_address_of(call, may_be_public=may_be_public):
+            self._request_punch(pair, hub_address)
         for session in self._open_sessions(pair):
             if session.hub == call.hub:
                 await session.follow(report)
                 return
-        reaches_internet = self._net.dht.machine.reaches_internet
         session = self._add_session(
             pair,
             call.hub,
             call.source_scope,
-            may_be_public=call.may_be_public(self._own_hubs, reaches_internet=reaches_internet),
+            may_be_public=may_be_public,
             answer_timeout_s=call.answer_timeout_s,
         )
         await self._run_session(pair, session, report)
@@ -110,6 +138,14 @@ class TraversalManager:
             )
             self._tasks.start(self._answer, answer.pair, session)
 
+    def handle_punch_request(self, hub: Hub, hub_scope: Scope, request: PunchRequest) -> None:
+        """A hub that we are registered at has passed on a request for a punch."""
+        if pair := pair_of(request):
+            local = self._net.dht.machine.address_discovery.local_candidates(hub_scope)
+            now = self._net.environment.now()
+            self._udp_punches.handle_request(request, pair, self._policy(pair), hub, hub_scope, local, now)
+            self._drain_udp_punches()
+
     def handle_moved(self) -> None:
         """Abandon all sessions. The addresses that they gave are stale, and their sockets probably dead."""
         for sessions in self._sessions.values():
@@ -121,6 +157,26 @@ class TraversalManager:
         for sessions in self._sessions.values():
             for session in sessions:
                 session.handle_relay()
+
+    def _request_punch(self, pair: Pair, hub_address: Address) -> None:
+        hub_host, _ = hub_address
+        local = self._net.dht.machine.address_discovery.local_candidates(scope(hub_host))
+        self._udp_punches.request(pair, hub_address, local, self._net.environment.now())
+        self._drain_udp_punches()
+
+    def _handle_punch_response(self, response: StunMessage, path: Path) -> None:
+        self._udp_punches.handle_response(response, path, self._net.environment.now())
+        self._drain_udp_punches()
+
+    def _drain_udp_punches(self) -> None:
+        for output in self._udp_punches.drain(self._net.environment.now()):
+            if self._net.environment.trace:
+                self._net.environment.trace(output)
+            match output:
+                case SendDatagram(datagram, path):
+                    self._net.port.send([datagram], path.address, path.relayed)
+                case PathOpened(pair, path):
+                    self._announce_path(pair, path)
 
     def _policy(self, pair: Pair) -> Policy | None:
         local, _ = pair
@@ -160,7 +216,11 @@ class TraversalManager:
         local, peer = pair
         punches: list[Connection] = []  # the handshakes that we start as callee, to open our NAT
 
-        def handle_path(found: PunchNow | PathSelected) -> None:
+        def handle_path(found: PathEvent) -> None:
+            if isinstance(found, CheckReceived):
+                for listener in self._listeners.get(pair, ()):
+                    listener.handle_check(found.path)
+                return
             self.nat_types.put(pair, session.peer_nat_type)
             match found:
                 case PathSelected(path, peer_relayed=True):
@@ -182,7 +242,7 @@ class TraversalManager:
 
     def _announce_path(self, pair: Pair, path: Path) -> None:
         for listener in self._listeners.get(pair, ()):
-            listener(path)
+            listener.handle_path(path)
 
     def _handle_punch(self, event: PunchReceived) -> None:
         """The peer's half of a punch got through, so its NAT is open to us at that address.
@@ -236,7 +296,7 @@ class SignalingSession:
         self._loop: MachineLoop[RendezvousOutput] | None = None
         # These two are given to `run`.
         self._report: ProgressListener = lambda _: None
-        self._on_path: Callable[[PunchNow | PathSelected], None] = lambda _: None
+        self._on_path: Callable[[PathEvent], None] = lambda _: None
 
     @property
     def is_open(self) -> bool:
@@ -273,7 +333,7 @@ class SignalingSession:
             await self._progress.wait()
         report(self._ended)
 
-    async def run(self, report: ProgressListener, on_path: Callable[[PunchNow | PathSelected], None]) -> None:
+    async def run(self, report: ProgressListener, on_path: Callable[[PathEvent], None]) -> None:
         """Join the session, and run the rendezvous until it is over. A failure is reported, not raised."""
         self._report = report
         self._on_path = on_path
@@ -369,6 +429,8 @@ class SignalingSession:
                 self._progress.notify()
             case PunchNow(path) | PathSelected(path):
                 self.path = path
+                self._on_path(output)
+            case CheckReceived():
                 self._on_path(output)
             case SessionEnded():
                 socket.close()

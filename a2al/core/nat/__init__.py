@@ -6,6 +6,7 @@ other directly, or through a TURN relay. Start reading at `rendezvous`.
 
 - `rendezvous`: one attempt to open a path, and the hole punch that is part of it.
 - `ice`: the other part, which tests every path and agrees on the best.
+- `udp_punch`: a quicker punch between our own nodes, which is tried beside the session.
 - `calls`: which hubs a caller tries, and which calls a callee answers.
 - `hub`: the signaling server.
 - `reachability`: when a node wants hubs, which ones it registers at, and what a change of address undoes.

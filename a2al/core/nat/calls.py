@@ -8,13 +8,13 @@ from collections.abc import Collection, Iterable, Sequence
 from attrs import define, frozen
 
 from a2al.core.access import Policy
-from a2al.core.addresses import Scope
+from a2al.core.addresses import Address, Scope, may_follow, scope
 from a2al.core.bounded import LruCache, RateLimiter
 from a2al.core.errors import InvalidAID
 from a2al.core.identity.aid import AID
 from a2al.core.machine import Instant, Machine, earliest
 from a2al.core.nat.rendezvous import SessionEnded
-from a2al.core.nat.signaling import HUBS_CALLED_MAX, Hub, Incoming
+from a2al.core.nat.signaling import HUBS_CALLED_MAX, Hub, Incoming, PunchRequest
 
 STAGGER_S = 0.25  # between the first calls through two hubs
 AFTER_ANSWER_S = 1.5  # whoever answered on one hub may not be the peer, so the others are still called
@@ -30,6 +30,14 @@ OTHER_HUB_S = 0.2
 
 Pair = tuple[AID, AID]
 """One of our agents, and then a peer."""
+
+
+def may_follow_to_server(address: Address, source_scope: Scope) -> bool:
+    """Like `may_follow`, for a hub or a TURN server. Only a source on this machine may name one that is."""
+    host, _ = address
+    if scope(host) is Scope.MACHINE and source_scope is not Scope.MACHINE:
+        return False
+    return may_follow(address, source_scope)
 
 
 @frozen
@@ -174,7 +182,7 @@ class OpenSession:
         return not self.is_calling and now < self.began_at + OTHER_HUB_S
 
 
-def pair_of(incoming: Incoming) -> Pair | None:
+def pair_of(incoming: Incoming | PunchRequest) -> Pair | None:
     """Read whom a call is for and whom it claims to be from. Return None if either is not an AID."""
     try:
         return AID(incoming.target), AID(incoming.caller)

@@ -5,10 +5,12 @@ from urllib.parse import parse_qsl
 
 from attrs import Factory, define, field, frozen
 
+from a2al.core.addresses import Address, origin
 from a2al.core.bounded import RateLimiter
 from a2al.core.machine import Instant, Machine
 from a2al.core.nat import signaling
-from a2al.core.nat.signaling import Incoming, NoAgent, Register, Registered
+from a2al.core.nat.signaling import Incoming, NoAgent, PunchRequest, Register, Registered
+from a2al.core.nat.stun import Attribute, StunMessage
 
 SOCKETS_MAX = 512  # half of the descriptors that a process commonly has
 SOCKETS_PER_ORIGIN_MAX = 64
@@ -41,6 +43,7 @@ class HubSocket:
     early_messages: list[bytes] = Factory(list)  # sent before there was a partner
     messages_sent: int = 0
     bytes_sent: int = 0
+    punch_limiter: RateLimiter = Factory(lambda: RateLimiter(per_s=10, burst=64))  # of those passed to it
 
 
 @frozen
@@ -74,6 +77,9 @@ class SignalingHub(Machine[SendMessage | CloseSocket]):
         self._socket_limiter = RateLimiter(per_s=20, burst=2 * SOCKETS_PER_ORIGIN_MAX)
         self._call_limiter = RateLimiter(per_s=2, burst=16)
         self._message_limiter = RateLimiter(per_s=500, burst=2 * NAMES_PER_ORIGIN_MAX)
+        # The source of a datagram can be forged, so punches take nothing from the limits on calls.
+        self._punch_limiter = RateLimiter(per_s=2, burst=16)
+        self._all_punches_limiter = RateLimiter(per_s=200, burst=1000)
         self._outputs: list[SendMessage | CloseSocket] = []
 
     @property
@@ -106,6 +112,23 @@ class SignalingHub(Machine[SendMessage | CloseSocket]):
             self._take_registration(client, message, now.mono)
         else:
             self._forward(client, message)
+
+    def handle_punch_request(self, request: StunMessage, source: Address, now: Instant) -> None:
+        """Take a STUN request for a punch, and pass it to whoever has registered its callee.
+
+        The hub itself sends nothing back, since the callee answers.
+        """
+        callee = request.attributes.get(Attribute.CALLEE, b"").decode(errors="replace")
+        caller = request.attributes.get(Attribute.CALLER, b"").decode(errors="replace")
+        if callee not in self._registered or not 0 < len(caller) <= NAME_MAX:
+            return
+        if not self._punch_limiter.try_acquire((origin(source), callee), now.mono):
+            return
+        if not self._all_punches_limiter.try_acquire(None, now.mono):
+            return
+        for registrant in self._registered[callee]:
+            if registrant.punch_limiter.try_acquire(None, now.mono):
+                self._send(registrant, PunchRequest(caller, callee, source, request.transaction))
 
     def handle_closed(self, client: HubSocket) -> None:
         """Forget a socket that has closed, and close its partner's."""

@@ -65,8 +65,24 @@ class PunchNow:
     is_callee: bool
 
 
+@frozen
+class CheckReceived:
+    """An ICE check has come by this path, so the peer's NAT is open to us there."""
+
+    path: Path
+
+
 PunchOutput = SendSignal | SendDatagram | PunchNow
-RendezvousOutput = PunchOutput | PathSelected | PeerAnswered | SessionEnded
+RendezvousOutput = PunchOutput | PathSelected | CheckReceived | PeerAnswered | SessionEnded
+
+
+def peer_scope(hub_scope: Scope) -> Scope:
+    """Give the scope to assume of a peer that we meet at a hub of this scope.
+
+    A hub on our LAN may have public clients too, so only one on this machine lets the peer send us to a
+    private address.
+    """
+    return Scope.MACHINE if hub_scope is Scope.MACHINE else Scope.PUBLIC
 
 
 class Rendezvous(Machine[RendezvousOutput]):
@@ -97,7 +113,7 @@ class Rendezvous(Machine[RendezvousOutput]):
         self._candidates = CandidateSender(credentials, local, known=known)
         self._ice = Ice(credentials, local, hub_scope, random, calling=calling)
         self._punch = Punch(local, hub_scope, calling=calling)
-        self._events: list[PeerAnswered | SessionEnded] = []
+        self._events: list[CheckReceived | PeerAnswered | SessionEnded] = []
         self._signal_count = 0
         self._session_has_ended = False
         self._ends_at = now.mono + (answer_timeout_s or CALLER_TIMEOUT_S) + 2 * opening_s
@@ -136,6 +152,7 @@ class Rendezvous(Machine[RendezvousOutput]):
         """Take a check that was signed with our credentials, or any response."""
         if message.kind == StunKind.REQUEST:
             self._ice.handle_check(message, path, now)
+            self._events.append(CheckReceived(path))
         else:
             self._ice.handle_response(message, path, now)
 
@@ -170,9 +187,7 @@ class Punch(Machine[PunchOutput]):
     def __init__(self, local: LocalCandidates, hub_scope: Scope, *, calling: bool) -> None:
         self.peer_nat_type = 0
         self._local = local
-        # A hub on our LAN may have public clients too, so only one on this machine lets the peer send us to
-        # a private address.
-        self._source_scope = Scope.MACHINE if hub_scope is Scope.MACHINE else Scope.PUBLIC
+        self._source_scope = peer_scope(hub_scope)
         self._calling = calling
         self._outputs: list[PunchOutput] = []
         self._targets: list[Address] = []

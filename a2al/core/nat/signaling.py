@@ -18,6 +18,7 @@ from a2al.core.arguments import quoted
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID
 from a2al.core.identity.hashes import sha256
+from a2al.core.nat.stun import TRANSACTION_BYTES
 
 T = TypeVar("T")
 
@@ -124,6 +125,19 @@ class Incoming:
 
 
 @frozen
+class PunchRequest:
+    """A hub's notice that `caller` has asked `target` for a punch over UDP. Only our own nodes know it.
+
+    `address` is where the hub saw the caller, and `transaction` is the id of its STUN request.
+    """
+
+    caller: str
+    target: str
+    address: Address
+    transaction: bytes
+
+
+@frozen
 class NoAgent:
     """A hub's answer to a caller whose target is not registered there."""
 
@@ -172,6 +186,7 @@ Signal = (
     Register
     | Registered
     | Incoming
+    | PunchRequest
     | NoAgent
     | IceCredentials
     | Candidate
@@ -204,6 +219,9 @@ def encode(signal: Signal) -> bytes:
             fields = {"t": "reg", "a": name}
         case Incoming(session_id, caller, target):
             fields = {"t": "incoming", "r": session_id, "f": caller, "g": target}
+        case PunchRequest(caller, target, address, transaction):
+            fields = {"t": "punch-req", "f": caller, "g": target, "addr": format_address(address)}
+            fields["id"] = transaction
         case IceCredentials(fragment, password):
             fields = {"t": "cred", "u": fragment, "p": password}
         case Candidate((host, port), kind, priority):
@@ -236,6 +254,8 @@ def _read(fields: dict[Any, Any]) -> Signal | None:
             return Register(_text(fields, "a"))
         case "incoming":
             return Incoming(_get(fields, "r", ""), _text(fields, "f"), _text(fields, "g"))
+        case "punch-req":
+            return _read_punch_request(fields)
         case "cred":
             fragment = _text(fields, "u")
             if len(fragment.encode()) > FRAGMENT_BYTES_MAX:
@@ -247,6 +267,14 @@ def _read(fields: dict[Any, Any]) -> Signal | None:
             addresses = _ips(_get(fields, "addrs", list[object]())[:PUNCH_ADDRESSES_MAX])
             return PunchOffer(addresses, _get(fields, "nt", 0), _get(fields, "ts", 0), kind == "punch-ack")
     return _WITHOUT_FIELDS.get(kind)
+
+
+def _read_punch_request(fields: dict[Any, Any]) -> PunchRequest | None:
+    addresses = _ips([_text(fields, "addr")])
+    transaction = _get(fields, "id", b"")
+    if not addresses or len(transaction) != TRANSACTION_BYTES:
+        return None
+    return PunchRequest(_text(fields, "f"), _text(fields, "g"), addresses[0], transaction)
 
 
 def _read_candidate(text: str) -> Candidate | None:

@@ -27,7 +27,7 @@ _FINGERPRINT_MASK = 0x5354554E
 
 
 class StunMethod(IntEnum):
-    """What a message is about. ICE uses `BINDING`, and TURN the rest."""
+    """What a message is about. ICE uses `BINDING`, `PUNCH` is our own, and TURN uses the rest."""
 
     BINDING = 1
     ALLOCATE = 3
@@ -35,6 +35,7 @@ class StunMethod(IntEnum):
     SEND = 6
     DATA = 7
     CREATE_PERMISSION = 8
+    PUNCH = 0x2E0  # method 0x0F0, as the header spreads its bits
 
 
 class StunKind(IntEnum):
@@ -65,6 +66,8 @@ class Attribute(IntEnum):
     FINGERPRINT = 0x8028
     CONTROLLED = 0x8029
     CONTROLLING = 0x802A
+    CALLEE = 0xC0A1  # these two are our own, for `PUNCH`
+    CALLER = 0xC0A2
 
 
 Attributes = Mapping[int, bytes | Address]

@@ -52,6 +52,13 @@ class StartHandshake:
 
 
 @frozen
+class DropHandshake:
+    """Close this unanswered handshake, and do not report that as a failure. A new one takes its place."""
+
+    connection: Connection
+
+
+@frozen
 class DialGaveUp:
     """The dial has failed. `reasons` and `hub_reasons` say why, for each address and each hub's URL.
 
@@ -66,7 +73,7 @@ class DialGaveUp:
     was_refused: bool = False
 
 
-DialOutput = StartSearch | StartHandshake | CallThroughHub | DialGaveUp
+DialOutput = StartSearch | StartHandshake | DropHandshake | CallThroughHub | DialGaveUp
 
 
 class Dial(Machine[DialOutput]):
@@ -86,6 +93,7 @@ class Dial(Machine[DialOutput]):
         self._last_resort: list[Address] = []
         self._tried: dict[Address, str | None] = {}  # why each failed, or None while its handshake runs
         self._new_paths: list[Path] = []
+        self._opened_paths: set[Path] = set()  # that have been dialled since they were opened
         self._path_count = 0
         self._restarts = 0
         self._handshakes: list[Connection] = []
@@ -178,6 +186,15 @@ class Dial(Machine[DialOutput]):
             self._new_paths.append(path)
         return True
 
+    def handle_check(self, path: Path) -> bool:
+        """An ICE check has come by this path. If we dialled it while it was closed, dial it again.
+
+        Any other path is left for ICE to choose. Return whether there is anything to drain.
+        """
+        if path not in self._latest_handshakes or path in self._opened_paths:
+            return False
+        return self.handle_path(path)
+
     def handle_resolving(self) -> None:
         """A record has host names, whose addresses `handle_resolved` will give."""
         self._lookups += 1
@@ -250,9 +267,21 @@ class Dial(Machine[DialOutput]):
         running = [one for one in self._handshakes if one._phase is not ConnectionPhase.CLOSED]
         return max((one._establish_by for one in running if one._has_heard), default=self._began_at)
 
+    def _unanswered_handshakes(self, path: Path) -> list[Connection]:
+        """List those that must make way for a new one when the path opens.
+
+        The NAT has dropped their first datagrams, which QUIC takes for congestion. If one of them won by a
+        resend, its connection would have left slow start, and would take several times as long to upload.
+        """
+        running = [one for one in self._handshakes if one._phase is not ConnectionPhase.CLOSED]
+        return [one for one in running if one.path == path and not one._has_heard]
+
     def _due_attempts(self, now: Instant) -> list[DialOutput]:
         outputs: list[DialOutput] = []
         for path in self._new_paths:
+            if path not in self._opened_paths:
+                self._opened_paths.add(path)
+                outputs += map(DropHandshake, self._unanswered_handshakes(path))
             outputs.append(StartHandshake(path.address, path.relayed))
             self._tried[path.address] = None
         self._new_paths = []
