@@ -92,7 +92,9 @@ async def test_we_call_it_and_start_quic_on_the_path(controlling):
             group.start_soon(alice.contacts.add, Invite(bytes(15), callee, 2**40, "", places).encode())
             try:
                 with anyio.fail_after(30):
-                    async with guest(hub, f"/ice?room={(await link.hear())['r']}") as room:
+                    while (call := await link.hear())["t"] != "incoming":
+                        pass  # as a2ald does, it ignores a request for a punch over UDP
+                    async with guest(hub, f"/ice?room={call['r']}") as room:
                         await connect(connection, room)
                         assert is_quic(await connection.recv())
             finally:

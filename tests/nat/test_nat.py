@@ -346,7 +346,11 @@ async def test_udp_that_is_blocked_in_mid_conversation_and_then_let_through_agai
         network._router_of(here).kind = "port-restricted"
         await anyio.sleep(10)
         await alice.fetch(bob.aid, "/")
-        assert ((await here.status()).nat, (await path_to(here, bob)).path) == ("restricted", "direct")
+        assert (await here.status()).nat == "restricted"
+        for _ in range(3):  # a relayed pair looks for a direct path every two minutes
+            await anyio.sleep(70)
+            await alice.fetch(bob.aid, "/")
+        assert (await path_to(here, bob)).path == "direct"
 
 
 async def test_loss_is_not_taken_for_blocked_udp(network):
