@@ -53,8 +53,12 @@ class _AskingServer(QuicConnection):
 class Aioquic:
     """One connection on a socket of its own. It moves only while a test is in `until`."""
 
-    def __init__(self, certificate, key, *, alpn="a2al-quic-1"):
-        self._options = {"alpn_protocols": [alpn], "verify_mode": ssl.CERT_NONE}
+    def __init__(self, certificate, key, *, alpn="a2al-quic-1", cipher_suites=None):
+        self._options = {
+            "alpn_protocols": [alpn],
+            "verify_mode": ssl.CERT_NONE,
+            "cipher_suites": cipher_suites,
+        }
         self._options |= {"certificate": certificate, "private_key": key}
         self.quic = self.closed = None
         self.secured = False

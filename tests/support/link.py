@@ -8,7 +8,7 @@ from random import Random
 from a2al.core.identity.keys import Signer
 from a2al.core.machine import Instant
 from a2al.core.quic.endpoint import QuicEndpoint
-from a2al.core.quic.events import Greeted, Transmit, Welcomed
+from a2al.core.quic.events import Greeted, StreamOpened, Transmit, Welcomed
 
 CLIENT, SERVER = ("192.0.2.1", 1), ("192.0.2.2", 2)
 
@@ -17,6 +17,8 @@ class Link:
     def __init__(self, seed=0, *, loss=0.0, jitter_s=0.0, duplicates=0.0, delay_s=0.01):
         self.random = Random(seed)
         self.loss, self.jitter_s, self.duplicates, self.delay_s = loss, jitter_s, duplicates, delay_s
+        self.late, self.late_s = 0.0, 0.0  # the share of datagrams that are delayed, and by how much
+        self.drops = lambda datagram, source: False
         self.signers = {address: Signer.from_seed(self.random.randbytes(32)) for address in (CLIENT, SERVER)}
         self.endpoints = {address: QuicEndpoint(signer) for address, signer in self.signers.items()}
         self.now = Instant(0.0, 1.8e9)
@@ -69,10 +71,43 @@ class Link:
             endpoint.handle_timeout(self.now)
 
     def _carry(self, transmit, source):
-        runs = [transmit.datagrams]
+        datagrams = [datagram for datagram in transmit.datagrams if not self.drops(datagram, source)]
+        runs = [(datagrams, 0.0)]
         if self.loss or self.jitter_s or self.duplicates:
-            kept = [datagram for datagram in transmit.datagrams if self.random.random() >= self.loss]
-            runs = [[d] for d in kept for _ in range(1 + (self.random.random() < self.duplicates))]
-        for run in runs:
-            due = self.now.mono + self.delay_s + self.random.random() * self.jitter_s
+            kept = [datagram for datagram in datagrams if self.random.random() >= self.loss]
+            runs = [([d], 0.0) for d in kept for _ in range(1 + (self.random.random() < self.duplicates))]
+        if self.late:
+            runs = [part for run, _ in runs for part in self._delay_some(run)]
+        for run, late_s in runs:
+            due = self.now.mono + self.delay_s + late_s + self.random.random() * self.jitter_s
             heapq.heappush(self._on_the_way, (due, next(self._order), run, source, transmit.address))
+
+    def _delay_some(self, datagrams):
+        punctual, late = [], []
+        for datagram in datagrams:
+            (late if self.random.random() < self.late else punctual).append(datagram)
+        return [(punctual, 0.0), (late, self.late_s)]
+
+
+def exchange(link, connection, request, response):
+    """Make one call, check what each end has read, and return how long it took.
+
+    The response is sent as soon as the request has begun, so both may move at once.
+    """
+    began, ours, theirs = link.now.mono, connection.open_stream(), None
+    ours.write(request)
+    ours.finish()
+    asked, answered = bytearray(), bytearray()
+    while not (ours.ended and theirs.ended and not theirs.unread and not ours.unread):
+        for event in link.step():
+            if isinstance(event, StreamOpened):
+                theirs = event.stream
+                theirs.write(response)
+                theirs.finish()
+        asked += theirs.read() if theirs else b""
+        answered += ours.read()
+        assert not connection.failure, connection.failure
+    assert (asked, answered) == (request, response)
+    ours.close()
+    theirs.close()
+    return link.now.mono - began

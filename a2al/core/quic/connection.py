@@ -349,16 +349,20 @@ class Connection:
         self._identities.now = now
         if not self._engine.receive(datagrams, source, now.mono):
             return False
-        self._has_heard = True
-        if self._phase is not ConnectionPhase.OPEN:
-            self._extend_handshake(now.mono)
-        if self._liveness.is_silent:
-            self._streams.wake_all()
-        self._liveness.handle_heard(now.mono)
+        self._handle_heard(now.mono)
         return True
 
+    def _handle_heard(self, now: float) -> None:
+        self._has_heard = True
+        if self._phase is not ConnectionPhase.OPEN:
+            self._extend_handshake(now)
+        if self._liveness.is_silent:
+            self._streams.wake_all()
+        self._liveness.handle_heard(now)
+
     def _handle_timeout(self, now: float, late_s: float) -> None:
-        self._engine.handle_timeout(now)
+        if self._engine.handle_timeout(now):
+            self._handle_heard(now)
         if self._phase is not ConnectionPhase.OPEN:
             if late_s > LATE_S:  # our own event loop was blocked, which is not the peer's fault
                 self.used_at += late_s

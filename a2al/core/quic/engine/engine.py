@@ -6,6 +6,7 @@ when the core last sent all that it could, nothing is waiting. So events are tak
 keeps its backlog to itself and hands over no more than `free_window`, so that the window does open.
 """
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -19,11 +20,15 @@ from qh3.quic.packet import (
     pull_quic_transport_parameters,
     push_quic_transport_parameters,
 )
-from qh3.quic.tls_bridge import QuicTlsBridge, QuicTlsBridgeError
+from qh3.quic.tls_bridge import QuicTlsBridge, QuicTlsBridgeError, QuicTlsTrafficSecret
 
 from a2al.core.addresses import Address
+from a2al.core.quic.engine.early_datagrams import EarlyDatagrams
 from a2al.core.quic.engine.events import ConnectionIdChanged, Finished, Received, Reset, Stopped, StreamEvent
 from a2al.core.quic.engine.handshake import MutualTls, Trust
+from a2al.core.quic.engine.key_usage import AEAD_LIMIT_REACHED, KeyUsage
+from a2al.core.quic.engine.packet_numbers import PacketNumberReader
+from a2al.core.quic.engine.reorder_buffer import ReorderBuffer
 
 DATAGRAM_BYTES = 1280
 LARGE_DATAGRAM_BYTES = 32_000  # at most; a dozen fit in Linux's default socket buffer
@@ -33,6 +38,7 @@ STREAM_WINDOW_BYTES = 4 * 2**20
 CONNECTION_WINDOW_BYTES = 6 * 2**20
 _TIMER_SLACK_S = 1e-6  # the core counts in whole nanoseconds, and must find its timer due when we do
 _ACK_SLACK_S = 0.01  # a lone acknowledgement waits for data to go with; peers are told that it may wait 25 ms
+_CORE_ACK_DELAY_S = 0.001 + _TIMER_SLACK_S  # after which the core acknowledges a lone packet
 _FRAMING_BYTES = 80  # of a datagram: its header, its tag, an acknowledgement and a frame's head
 _TLS_ALERTS = range(0x100, 0x200)  # as QUIC's error codes
 _FAULTS = (QuicConnectionError, RuntimeError, ValueError)
@@ -89,6 +95,9 @@ class _Facade(QuicConnection):
         theirs = self._tls and self._tls.remote_transport_parameters
         if theirs and theirs.max_udp_payload_size != self._offered_bytes:
             theirs.max_udp_payload_size = min(theirs.max_udp_payload_size or DATAGRAM_BYTES, DATAGRAM_BYTES)
+        for secret in self._tls._traffic_secrets if self._tls else ():
+            if secret.direction == tls.Direction.DECRYPT:
+                self._engine._handle_receive_key(secret)
         super()._drain_tls()
 
     def _drain_core(self) -> None:
@@ -109,6 +118,7 @@ class Engine:
     """
 
     _core: QuicConnectionCore
+    _reorder_buffer: ReorderBuffer  # once it is `secured`
 
     def __init__(
         self,
@@ -128,6 +138,8 @@ class Engine:
         self._outgoing: list[tuple[list[bytes], Address]] = []
         self._next_stream = 0
         self._gate_open = False
+        self._early_datagrams = EarlyDatagrams()
+        self._key_usage = KeyUsage()
         self.routes = [ConnectionIdChanged(self._facade.host_cid, True)]
         self.failure: str | None = None
         self.peer_close_code: int | None = None  # the application's, if the peer closed the connection
@@ -152,7 +164,8 @@ class Engine:
     @property
     def undelivered(self) -> int:
         """A guess at what waits inside the core, out of order or untaken. The core does not say."""
-        return max(self._undelivered, 0)
+        held_bytes = self._reorder_buffer.held_bytes if self.secured else 0
+        return max(self._undelivered, 0) + held_bytes
 
     @property
     def measured_round_trip_s(self) -> float | None:
@@ -174,42 +187,38 @@ class Engine:
     def deadline(self) -> float | None:
         if (timer := self._core.get_timer()) is None:
             return None
-        return timer[1] + (_ACK_SLACK_S if timer[0] == "ack_application" else _TIMER_SLACK_S)
+        deadline = timer[1] + (_ACK_SLACK_S if timer[0] == "ack_application" else _TIMER_SLACK_S)
+        if self.secured and self._reorder_buffer.deadline is not None:
+            return min(deadline, self._reorder_buffer.deadline)
+        return deadline
 
     def connect(self, address: Address, now: float) -> None:
         self._facade.connect(address, now)
         self._core = self._facade._require_core()
 
     def receive(self, datagrams: list[bytes], source: Address, now: float) -> bool:
-        """Take datagrams. Return whether any was really from the peer."""
-        try:
-            if self.secured:
-                in_flight = self._core.bytes_in_flight
-                count, size, packets, *_ = self._core.receive_many_datagrams(datagrams, source, now)
-                self.moved_bytes += max(0, in_flight - self._core.bytes_in_flight - _FRAMING_BYTES)
-                if (content := size - count * _FRAMING_BYTES) > 0:
-                    fresh = content * min(count, packets) // count
-                    self.moved_bytes += fresh
-                    self._undelivered = min(self.undelivered + fresh, CONNECTION_WINDOW_BYTES)
-                return packets > 0
-            for datagram in datagrams:
-                self._undelivered += len(datagram)
-                self._facade.receive_datagram(datagram, source, now)
-        except _FAULTS as error:
-            self._fail(error)
-        if self._facade._core is None:
-            return False
-        self._core = self._facade._core  # a Retry replaces it
-        self.secured = self._facade._handshake_complete
-        if self.secured:
-            self.datagram_bytes = self._core.active_path[5]
-        return self._core.received_authenticated_packet
+        """Take datagrams. Return whether any was really from the peer. That is not known of a held one."""
+        if not self.secured:
+            return self._receive_in_handshake(datagrams, source, now)
+        buffer = self._reorder_buffer
+        if buffer.accept_in_order(datagrams):
+            return self._feed(datagrams, source, now)
+        has_heard = source != buffer.source and self._feed(buffer.flush(), buffer.source, now)
+        ready = buffer.reorder(datagrams, source, now, self.round_trip_s)
+        if (ack_at := buffer.ack_not_before) is not None:
+            # The core times an acknowledgement from a packet's arrival, so we give it a later arrival. One
+            # that it owes already would show the gap, so that is written first.
+            self._handle_core_timers(now + _CORE_ACK_DELAY_S)
+            now = max(now, ack_at)
+        return self._feed(ready, source, now) or has_heard
 
-    def handle_timeout(self, now: float) -> None:
-        try:
-            self._core.handle_timer(now)
-        except _FAULTS as error:
-            self._fail(error)
+    def handle_timeout(self, now: float) -> bool:
+        """Act on the timers. Return whether a held datagram has turned out to be really from the peer."""
+        has_heard = False
+        if self.secured:
+            has_heard = self._feed(self._reorder_buffer.expire(now), self._reorder_buffer.source, now)
+        self._handle_core_timers(now)
+        return has_heard
 
     def events(self, now: float, *, wanted: bool = True) -> Iterator[StreamEvent]:
         """Yield what has happened, if the gate is open. Taking data is what grants the peer credit for more.
@@ -231,6 +240,8 @@ class Engine:
 
     def packetize(self, now: float) -> None:
         """Turn all that may be sent now into datagrams, for `take_datagrams`."""
+        if self._key_usage.is_exhausted:
+            self.close("the connection's keys have reached their limit", AEAD_LIMIT_REACHED, 0)
         poll, outgoing = self._core.poll_transmit, self._outgoing
         run, address = outgoing[-1] if outgoing else ([], None)
         try:
@@ -244,7 +255,11 @@ class Engine:
 
     def take_datagrams(self) -> list[tuple[list[bytes], Address]]:
         outgoing, self._outgoing = self._outgoing, []
-        return [(run, address[:2]) for run, address in outgoing]
+        taken = []
+        for run, address in outgoing:
+            self._key_usage.handle_sent(len(run), self._core.send_key_phase)
+            taken.append((run, address[:2]))
+        return taken
 
     def open_stream(self, *, one_way: bool = False) -> int:
         """Return a new stream's id. If the peer allows none the connection fails, and the stream with it."""
@@ -300,6 +315,64 @@ class Engine:
             vars(bridge).clear()
         vars(self._facade).update(_tls=None, _engine=None)
 
+    def _receive_in_handshake(self, datagrams: list[bytes], source: Address, now: float) -> bool:
+        waiting = deque(datagrams)
+        try:
+            while waiting and not self._facade._handshake_complete:
+                datagram = waiting.popleft()
+                if not self._early_datagrams.keep(datagram):
+                    self._undelivered += len(datagram)
+                    self._facade.receive_datagram(datagram, source, now)
+                    waiting.extendleft(reversed(self._early_datagrams.take_readable()))
+        except _FAULTS as error:
+            self._fail(error)
+        if self._facade._core is None:
+            return False
+        self._core = self._facade._core  # a Retry replaces it
+        self.secured = self._facade._handshake_complete
+        if self.secured:
+            self.datagram_bytes = self._core.active_path[5]
+            if not self._facade._is_client:
+                self._key_usage.handle_handshake_confirmed()
+            if waiting:
+                self.receive(list(waiting), source, now)
+        return self._core.received_authenticated_packet
+
+    def _handle_receive_key(self, secret: QuicTlsTrafficSecret) -> None:
+        self._early_datagrams.handle_key(secret.epoch)
+        if secret.epoch == tls.Epoch.ONE_RTT:
+            is_chacha20 = secret.cipher_suite == tls.CipherSuite.CHACHA20_POLY1305_SHA256
+            reader = PacketNumberReader(secret.hp, CONNECTION_ID_BYTES, is_chacha20=is_chacha20)
+            self._reorder_buffer = ReorderBuffer(reader)
+
+    def _handle_core_timers(self, now: float) -> None:
+        try:
+            self._core.handle_timer(now)
+        except _FAULTS as error:
+            self._fail(error)
+
+    def _feed(self, datagrams: list[bytes], source: Address, now: float) -> bool:
+        """Give datagrams to the core. Return whether any was really from the peer."""
+        if not datagrams:
+            return False
+        core = self._core
+        in_flight = core.bytes_in_flight
+        try:
+            count, size, packets, _, dropped, _ = core.receive_many_datagrams(datagrams, source, now)
+            if packets and self._key_usage.is_update_due and not self.is_ending:
+                self._key_usage.update(core)
+        except _FAULTS as error:
+            self._fail(error)
+            return True
+        if dropped:
+            self._key_usage.handle_unreadable(dropped)
+        self.moved_bytes += max(0, in_flight - core.bytes_in_flight - _FRAMING_BYTES)
+        if (content := size - count * _FRAMING_BYTES) > 0:
+            fresh = content * min(count, packets) // count
+            self.moved_bytes += fresh
+            self._undelivered = min(max(self._undelivered, 0) + fresh, CONNECTION_WINDOW_BYTES)
+        return packets > 0
+
     def _fail(self, error: Exception) -> None:
         if self._facade._core is not None:
             self.close(f"the QUIC engine failed: {error}", 1, 0)
@@ -324,6 +397,7 @@ class Engine:
                     )
             case ("handshake_done", *_):
                 self._core.handshake_confirmed()
+                self._key_usage.handle_handshake_confirmed()
             case ("connection_id_issued" | "connection_id_retired" as change, connection_id, *_):
                 self.routes.append(ConnectionIdChanged(connection_id, change == "connection_id_issued"))
             case ("peer_closed", is_application, code, _, reason):
