@@ -17,12 +17,13 @@ from a2al._net.dialler import Dialler
 from a2al._net.quic import QuicDriver
 from a2al._net.stream import AsyncStream
 from a2al.core.addresses import Address
+from a2al.core.dht.records import RecordType
 from a2al.core.errors import A2ALError, Malformed
-from a2al.core.identity.aid import AID
+from a2al.core.identity.aid import AID, node_id
 from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.machine import Instant
 from a2al.core.quic.events import Closed, StreamsAvailable, Welcomed
-from a2al.core.quic.pool_policy import Pair, PoolPolicy, SharedDial, StartDial, Traffic
+from a2al.core.quic.pool_policy import CheckKey, Pair, PoolPolicy, SharedDial, StartDial, Traffic
 from a2al.core.quic.stream_request import (
     ANSWER_TIMEOUT_S,
     AskToWithdraw,
@@ -130,10 +131,15 @@ class Pool:
         self._policy.retire_all(local)
         self._drain_policy(self._environment.now())
 
-    def handle_key_checked(self, local: AID, peer: AID) -> None:
-        """A search has ended for a newer key of a peer that has dialled us."""
+    def check_key(self, peer: AID) -> None:
+        """Search in the background for a newer key of a peer that has dialled us."""
+        self._policy.check_key(peer)
+        self._drain_policy(self._environment.now())
+
+    async def _run_key_check(self, peer: AID) -> None:
+        await self._dht.search_in_full(node_id(peer), RecordType.ENDPOINT)
         now = self._environment.now()
-        self._policy.handle_key_checked((local, peer), now)
+        self._policy.handle_key_checked(peer, now)
         self._drain_policy(now)
 
     async def _withdraw(self, request: StreamRequest, question: bytes, at: Address | None) -> None:
@@ -185,6 +191,8 @@ class Pool:
         for output in self._policy.drain(now):
             if isinstance(output, StartDial):
                 self._start_dial(output.dial)
+            elif isinstance(output, CheckKey):
+                self._tasks.start(self._run_key_check, output.peer)
             elif waiters := self._waiters.pop(output.pair, None):
                 waiters.notify()
 

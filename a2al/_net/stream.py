@@ -22,6 +22,8 @@ _RESET_REASONS: dict[int | None, str] = {
     StreamErrorCode.HANDLER_FAILED: "the peer's handler raised an exception",
     StreamErrorCode.DENIED: "the peer has withdrawn our access",
     StreamErrorCode.NOT_SERVING: "the peer has stopped serving",
+    StreamErrorCode.ACCESS_WITHDRAWN: "the peer has withdrawn our access",
+    StreamErrorCode.STOPPED_SERVING: "the peer has stopped serving",
 }
 _PARSED_BYTES = 4096  # read at a time by `parse`
 

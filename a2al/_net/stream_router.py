@@ -14,9 +14,8 @@ from a2al._net.quic import SAME_NODE, QuicDriver
 from a2al._net.stream import AsyncStream
 from a2al.core.bounded import FairSlots
 from a2al.core.dht.messages import RECEIVED_BYTES_MAX
-from a2al.core.dht.records import RecordType
 from a2al.core.errors import InvalidIdentity, Malformed
-from a2al.core.identity.aid import AID, node_id
+from a2al.core.identity.aid import AID
 from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.messages import letters
 from a2al.core.quic import control, withdrawal
@@ -78,11 +77,7 @@ class StreamRouter:
         if connection.address == SAME_NODE or self._tasks.closed:
             return
         if self._dht.machine.is_rotation_check_due(connection.peer, self._environment.now()):
-            self._tasks.start(self._check_rotation, connection.local, connection.peer.aid)
-
-    async def _check_rotation(self, local: AID, peer: AID) -> None:
-        await self._dht.search_in_full(node_id(peer), RecordType.ENDPOINT)
-        self._pool.handle_key_checked(local, peer)
+            self._pool.check_key(connection.peer.aid)
 
     def _handle_stream(self, event: StreamOpened) -> None:
         try:

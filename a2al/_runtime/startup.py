@@ -128,7 +128,7 @@ async def start_services(settings: NodeSettings) -> AsyncIterator[NodeServices]:
         # after they have ended: QUIC closes its connections, and the DHT's state is saved a last time.
         dht_persistence = DhtPersistence(store, verifier, mux)
         stack.push_async_callback(_save_at_close, dht_persistence)
-        quic = QuicDriver(_make_quic_machine(saved, verifier, mux, environment), mux, environment)
+        quic = QuicDriver(_make_quic_machine(settings, saved, verifier, mux), mux, environment)
         stack.callback(quic.close)
         tasks = await stack.enter_async_context(open_tasks())
         dht_machine = _make_dht_machine(settings, saved, verifier, mux)
@@ -239,7 +239,7 @@ async def _open_port(
 
 
 def _make_quic_machine(
-    saved: node_state_sql.NodeState, verifier: DelegationVerifier, mux: DatagramMux, environment: Environment
+    settings: NodeSettings, saved: node_state_sql.NodeState, verifier: DelegationVerifier, mux: DatagramMux
 ) -> NodeEndpoint:
     def carries_large(address: Address) -> bool:
         return address == SAME_NODE or mux.transport.carries_large(address)
@@ -247,8 +247,9 @@ def _make_quic_machine(
     _, port = mux.bound
     return NodeEndpoint(
         saved.node,
-        environment.random,
-        environment.now(),
+        settings.environment.random,
+        settings.environment.now(),
+        folder_id=b"%d" % settings.folder.stat().st_ino if settings.folder else b"",
         authority=verifier,
         carries_large=carries_large,
         port=port,

@@ -42,6 +42,7 @@ def test_requests_that_follow_each_other_are_told_apart_wherever_the_bytes_are_c
         b"HTTP/1.0 200 OK\nA: b\n c\nB:\n\nbare line feeds",
         b"HTTP/1.1 200 OK\r\nA: \x01\xff\r\nContent-Length: 2 \r\n\r\nok",
         b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\nTransfer-Encoding: chunked\r\n\r\n2 \r\nok\r\n0\r\n\r\n",
+        b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\ncontent-length: 2, 2\r\n\r\nok",
         b"HTTP/1.1 304 Same\r\nContent-Length: 9\r\n\r\n",
     ],
 )
@@ -56,6 +57,9 @@ def test_what_old_servers_write_is_read_as_h11_reads_it(data):
         (b"GET / HTTP/1.1\r\n\r\n", 400),
         (b"GET / HTTP/1.1\r\nHost: a\r\nhost: b\r\n\r\n", 400),
         (b"GET /a b HTTP/1.1\r\nHost: a\r\n\r\n", 400),
+        (b"PUT / HTTP/1.1\r\nHost: a\r\nContent-Length : 1\r\n\r\n", 400),
+        (b"PUT / HTTP/1.1\r\nHost: a\r\nTransfer-Encoding : chunked\r\n\r\n", 400),
+        (b"PUT / HTTP/1.1\r\n Content-Length: 1\r\nHost: a\r\n\r\n", 400),
         (b"GET / HTTP/1.1\r\nHost : a\r\n\r\n", 400),
         (b"GET / HTTP/1.1\r\nHost: a\rb\r\n\r\n", 400),
         (b"GET / HTTP/1.1\r\nHost: a\0\r\n\r\n", 400),

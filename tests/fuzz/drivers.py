@@ -323,6 +323,7 @@ def _moved(place):
     b"POST / HTTP/1.1\r\nHost: a\r\nExpect: 100-continue\r\nContent-Length: 4\r\n\r\nbody",
     b"PUT * HTTP/1.1\r\nHost: a\r\nUpgrade: h2c\r\n"
     b"Transfer-Encoding: chunked\r\n\r\n1\r\na\r\n0\r\nA: b\r\n\r\n",
+    b"PUT / HTTP/1.1\r\nHost: a\r\nContent-Length: 1, 1\r\nTransfer-Encoding : chunked\r\n\r\na",
     b"CONNECT a:1 HTTP/1.1\r\nHost: a\r\n\r\n",
     upgrade(b"/ws") + _frames(*_TALK),
     upgrade(b"/ws").replace(b"1.1\r\nHost: a.example", b"1.0"),

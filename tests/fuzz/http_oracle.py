@@ -1,8 +1,10 @@
 """Our HTTP reader must find the same messages however its input is cut, and none that h11 reads otherwise."""
 
+import re
+
 import h11
 
-from a2al.core.http.heads import BadMessage
+from a2al.core.http.heads import TOKEN, BadMessage
 from a2al.core.http.reading import MessageReader
 
 
@@ -52,10 +54,9 @@ def check_against_h11(data):
     step = 1 + len(data) // 200
     pieces = [data[start : start + step] for start in range(0, len(data), step)]
     assert read_messages(pieces, are_requests=is_request) == whole
-    if whole and (theirs := first_by_h11(data, is_request=is_request)):
-        first, headers, body = whole[0]
-        assert (first, [name for name, _ in headers], body) == (
-            theirs[0],
-            [name for name, _ in theirs[1]],
-            theirs[2],
-        )
+    if not whole:
+        return
+    first, headers, body = whole[0]
+    assert all(re.fullmatch(TOKEN, name) for name, _ in headers)
+    if theirs := first_by_h11(data, is_request=is_request):
+        assert (first, dict(headers).keys(), body) == (theirs[0], dict(theirs[1]).keys(), theirs[2])

@@ -145,9 +145,6 @@ async def test_a_post_is_not_moved_to_another_node_of_the_same_agent(network, tm
             await far.backup(tmp_path / "second")
         async with network.node(tmp_path / "second") as second:
             await open_agent(second, app=app, identity=bob.identity)
-            if other == "a copy of the folder":
-                await anyio.sleep(3)
-                await post(alice, bob, "/before")
             drop_sent(far)
             await expect_lost(alice, bob, "/once", match="answers for it now")
     assert app.runs.count("/once") == 1
@@ -221,6 +218,42 @@ async def test_a_post_that_crosses_the_peers_clean_close_goes_to_its_next_run(ne
             await until(lambda: "/after" in app.runs)
             await anyio.sleep(1)
     assert app.runs == ["/before", "/after"]
+
+
+@pytest.mark.parametrize("why", ["denied", "stopped"])
+async def test_a_post_that_is_cut_after_its_admission_was_lost_is_not_taken_for_refused(network, why):
+    async def app(scope, receive, send):
+        running.set()
+        await anyio.sleep_forever()
+
+    running = anyio.Event()
+    async with caller(network) as (alice, _), network.node() as far, anyio.create_task_group() as group:
+        bob = await open_agent(far, app=None)
+        await bob.serve(app, lifespan=False)
+        await alice.wait_for(bob.aid)
+        await anyio.sleep(1)
+        drop_sent(far)
+        group.start_soon(expect_lost, alice, bob, "/once", "withdrawn our access|stopped serving")
+        await running.wait()
+        del far._settings.transport.send
+        await (bob.access.deny(alice.aid) if why == "denied" else bob._services.server.stop(grace_s=0))
+        await anyio.sleep(1)
+
+
+async def test_a_client_is_not_told_that_it_failed_to_connect_when_its_node_closes_under_a_post(network):
+    async def post_and_fail(client):
+        with pytest.raises(httpx2.ReadError):
+            await client.post(f"a2al://{bob.aid}/once")
+
+    app = Ledger()
+    async with network.node() as far, anyio.create_task_group() as group:
+        bob = await open_agent(far, app=app)
+        async with network.node() as near:
+            alice = await near.agent("alice")
+            await post(alice, bob, "/before")
+            drop_sent(far)
+            group.start_soon(post_and_fail, alice.http_client())
+            await until(lambda: "/once" in app.runs)
 
 
 async def test_errors_that_invite_another_try_are_not_raised_for_a_post_that_has_left(network):

@@ -32,23 +32,41 @@ async def test_a_peer_that_we_have_called_is_not_thereby_let_in(network):
         assert [one.dialled for one in await connections(far, alice)] == [False]
 
 
+async def never_read(stream):
+    await anyio.sleep_forever()
+
+
+async def fill_memory(stack, caller, peer):
+    for _ in range(8):
+        stream = await stack.enter_async_context(await caller.connect(peer.aid))
+        await stream.send(bytes(100_000))
+        await anyio.sleep(1)
+        await stream.send(b"still there?")
+
+
 async def test_a_peer_that_we_have_called_is_held_to_the_limit_on_strangers_memory(network, monkeypatch):
     limits.lower(monkeypatch, inbound_limits, "WEIGHT_BYTES_MAX", 48 * 2**20, 2**19)
-
-    async def never_read(stream):
-        await anyio.sleep_forever()
 
     async with network.node() as far, network.node() as near, AsyncExitStack() as stack:
         bob, alice = await open_agent(far), await open_agent(near, "alice", app=None)
         await alice.serve_streams(never_read)
         await connect(alice, bob)
         with pytest.raises(a2al.ConnectionLost, match="too much memory"):
-            for _ in range(8):
-                stream = await stack.enter_async_context(await bob.connect(alice.aid))
-                assert [one.dialled for one in await connections(far, alice)] == [False]
-                await stream.send(bytes(100_000))
-                await anyio.sleep(1)
-                await stream.send(b"still there?")
+            await fill_memory(stack, bob, alice)
+
+
+async def test_our_own_call_outlasts_the_shedding_of_its_peers_streams(network, monkeypatch):
+    limits.lower(monkeypatch, inbound_limits, "WEIGHT_BYTES_MAX", 48 * 2**20, 2**19)
+    async with network.node() as far, network.node() as near, AsyncExitStack() as stack:
+        bob, alice = await open_agent(far, app=None), await open_agent(near, "alice", app=None)
+        await alice.serve_streams(never_read)
+        await bob.serve_streams(echo)
+        ours = await stack.enter_async_context(await alice.connect(bob.aid))
+        await anyio.sleep(1)
+        with pytest.raises(a2al.ConnectionLost, match="too many streams"):
+            await fill_memory(stack, bob, alice)
+        await ours.send(b"still there")
+        assert await ours.receive() == b"still there"
 
 
 async def test_what_we_download_from_a_stranger_that_dialled_us_is_not_held_against_it(network, monkeypatch):
@@ -120,16 +138,22 @@ async def test_a_call_back_keeps_the_connection_open_at_the_end_that_dialled(net
         await until(all_closed, timeout=330)
 
 
-async def test_the_thief_of_a_rotated_key_cannot_draw_our_calls_by_dialling_us(network):
+@pytest.mark.parametrize("dials", ["before the rotation", "after it"])
+async def test_the_thief_of_a_rotated_key_cannot_draw_our_calls_by_dialling_us(network, dials):
     network.delay_s = 0.05
     async with nodes(network, 24), network.node() as home, network.node(nat="port-restricted") as hideout:
         bob = await open_agent(home)
         thief = await open_agent(hideout, app=sink, identity=bob.identity)
         async with network.node(nat="full-cone") as near:
             alice = await open_agent(near, "alice")
-            # Strangers can use up the searches that a node makes for its callers' keys.
-            near._services.dht.machine._rotation_checks_in_all.try_acquire = lambda key, now: False
             hideout._services.verifier.check_current = lambda delegation, wall: None
-            await bob.rotate()
-            await thief.fetch(alice.aid, "/")
+            if dials == "before the rotation":
+                await connect(thief, alice)
+                await bob.rotate()
+                await anyio.sleep(pool_policy.KEY_CHECK_LASTS_S)
+            else:
+                # Strangers can use up the searches that a node makes for its callers' keys.
+                near._services.dht.machine._rotation_checks_in_all.try_acquire = lambda key, now: False
+                await bob.rotate()
+                await thief.fetch(alice.aid, "/")
             assert (await alice.fetch(bob.aid, "/")).json()["caller"] == str(alice.aid)

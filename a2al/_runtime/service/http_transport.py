@@ -13,7 +13,7 @@ import httpx2
 
 from a2al._base import arguments
 from a2al._base.concurrency import BackgroundTasks
-from a2al._base.errors import BadResponse, ConnectionLost
+from a2al._base.errors import BadResponse, ConnectionLost, NodeClosed
 from a2al._runtime.service.client import ServiceClient
 from a2al._runtime.service.http_fetch import HttpExchange, response_to
 from a2al.core.errors import A2ALError, InvalidAID
@@ -79,7 +79,12 @@ class ServiceTransport(httpx2.AsyncBaseTransport):
     async def _start(self, exchange: HttpExchange, peer: AID, timeouts: Mapping[str, float | None]) -> None:
         """Get the request admitted. `ConnectTimeout` tells a client that it is safe to try again."""
         with _httpx_errors(), anyio.move_on_after(timeouts.get("connect")) as waiting:
-            await exchange.start(self._service_client, self._tokens.get(peer, b""), self._tasks)
+            try:
+                await exchange.start(self._service_client, self._tokens.get(peer, b""), self._tasks)
+            except NodeClosed as error:
+                if exchange.may_have_run:
+                    raise httpx2.ReadError(str(error)) from error
+                raise
         if waiting.cancelled_caught and exchange.may_have_run:
             raise httpx2.ReadTimeout(f"{peer} did not answer the request in {timeouts['connect']} s.")
         if waiting.cancelled_caught:

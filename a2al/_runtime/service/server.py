@@ -28,6 +28,10 @@ from a2al.transports._tcp import TcpSocket
 
 TCP_CONNECT_TIMEOUT_S = 5.0
 STOP_GRACE_S = 2.0  # for open streams to end by themselves, and again for their handlers once cancelled
+_AFTER_ADMISSION = {
+    StreamErrorCode.DENIED: StreamErrorCode.ACCESS_WITHDRAWN,
+    StreamErrorCode.NOT_SERVING: StreamErrorCode.STOPPED_SERVING,
+}
 
 logger = logging.getLogger("a2al.serving")
 
@@ -240,5 +244,8 @@ class ServiceServer:
 
 def _cut(stream: AsyncStream, code: StreamErrorCode) -> None:
     """Abort a stream, unless its whole response has left. Its app may still be at work in that case."""
+    if stream.connection.is_two_way:
+        # Its request may have run, so this must not pass for a refusal if the admission has been lost.
+        code = _AFTER_ADMISSION[code]
     if stream.raw.unsent or not stream.raw.closed:
         stream.cut(code)

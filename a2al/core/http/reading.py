@@ -14,6 +14,8 @@ HEAD_BYTES_MAX = 65_536  # and as much for what lies between two chunks, or afte
 
 _REQUEST_LINE = re.compile(rb"(%b) ([!-~]+) HTTP/([0-9]\.[0-9])\r?\n" % TOKEN)
 _STATUS_LINE = re.compile(rb"HTTP/([0-9]\.[0-9]) ([1-9][0-9]{2})(?: ([^\r\n]*))?\r?\n")
+_is_token = re.compile(TOKEN).fullmatch
+_LENGTH_LINE = re.compile(rb"^content-length:([^\r\n]*)\r?\n", re.IGNORECASE | re.MULTILINE)
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
 _FORBIDDEN = re.compile(rb"[\0\v\f]")
 _ANY_FIRST_LINE = b"HTTP/1.1 200 OK\r\n"  # after which httptools expects whatever body the headers describe
@@ -134,9 +136,11 @@ class MessageReader:
         self._parsed = parsed = _Parsed()
         self._parser = httptools.HttpResponseParser(parsed)
         self._set_lenient(True)
-        self._parse(_ANY_FIRST_LINE + lines)
+        self._parse(_ANY_FIRST_LINE + _with_one_length(lines))
         headers, parsed.headers = parsed.headers, []  # so that no trailer is taken for a header
         values = {name.lower(): value for name, value in headers}
+        if lines.startswith((b" ", b"\t")) or not all(map(_is_token, values)):  # which leniency lets through
+            raise BadMessage("a header's name is not a single word")
         if len(values) < len(headers):
             values = _join_repeated(headers)
         coding = values.get(b"transfer-encoding")
@@ -192,6 +196,17 @@ class MessageReader:
             self._parser.feed_data(data)
         except httptools.HttpParserError as error:
             raise BadMessage(str(error)) from error
+
+
+def _with_one_length(lines: bytes) -> bytes:
+    """Merge lengths that are repeated and agree, which HTTP allows a recipient to, and httptools does not."""
+    lengths = b",".join(_LENGTH_LINE.findall(lines))
+    if b"," not in lengths:
+        return lines
+    distinct = {length.strip() for length in lengths.split(b",")}
+    if len(distinct) > 1:
+        raise BadMessage("the Content-Length headers disagree")
+    return b"Content-Length: %b\r\n%b" % (distinct.pop(), _LENGTH_LINE.sub(b"", lines))
 
 
 def _join_repeated(headers: Headers) -> dict[bytes, bytes]:

@@ -321,6 +321,13 @@ class Connection:
         stream_bytes = stream.sent + stream.received
         return StreamProgress(stream_bytes, engine.moved_bytes, engine.round_trip_s, is_sending)
 
+    def _shed_streams(self) -> bool:
+        """Reset the peer's streams, if it has any and closing would cut ours too. Return whether it had."""
+        streams = self._streams
+        if self._phase is not ConnectionPhase.OPEN or not streams.own_count:
+            return False
+        return streams.abort_theirs(control.StreamErrorCode.OVERLOADED, "the node has too much memory in use")
+
     def _was_never_seen(self, stream: Stream) -> bool:
         """Whether the peer has said, in closing the connection, that it had not seen a stream of ours."""
         code = self._engine.peer_close_code or 0

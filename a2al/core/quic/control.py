@@ -42,6 +42,8 @@ class StreamErrorCode(IntEnum):
         UNREAD: The stream was left unread while others waited behind it.
         OVERLOADED: The caller has too many streams open.
         HANDLER_FAILED: The service's own code raised an exception.
+        ACCESS_WITHDRAWN: In place of `DENIED`, on a two-way connection, for a stream that had been admitted.
+        STOPPED_SERVING: In place of `NOT_SERVING`, likewise.
     """
 
     DONE = 0x00
@@ -52,6 +54,8 @@ class StreamErrorCode(IntEnum):
     UNREAD = 0x80
     OVERLOADED = 0x81
     HANDLER_FAILED = 0x82
+    ACCESS_WITHDRAWN = 0x83
+    STOPPED_SERVING = 0x84
 
 
 class _Type(IntEnum):

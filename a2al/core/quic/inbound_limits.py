@@ -107,7 +107,11 @@ class InboundLimits:
             theirs = (connection for connection in self._weights if origins[connection] == heaviest)
             victim = max(theirs, key=self._weights.__getitem__)
             shares[heaviest] -= self._weights[victim]
-            self._evict(victim, "too much memory in use for callers that it does not know")
+            if victim._shed_streams():
+                self._reweigh(victim)
+                shares[heaviest] += self._weights[victim]
+            else:
+                self._evict(victim, "too much memory in use for callers that it does not know")
 
     def _most_expendable(self, newcomer: str) -> Connection | None:
         """Choose the longest unused connection; or one of an origin with many more; or a handshake."""

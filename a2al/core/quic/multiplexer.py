@@ -189,6 +189,14 @@ class Multiplexer:
         if not self._is_released:
             self.ready[stream] = None
 
+    def abort_theirs(self, code: int, reason: str) -> bool:
+        """Abort those of the peer's streams that take up memory. Return whether there were any."""
+        sending = [stream for stream in self._live.values() if stream.unsent and not stream.is_ours]
+        streams = dict.fromkeys([*self._theirs, *sending])
+        for stream in streams:
+            stream.abort(code, reason)
+        return bool(streams)
+
     def wake_all(self) -> None:
         self.ready |= self._unclosed
 

@@ -18,6 +18,8 @@ class NodeEndpoint(QuicEndpoint):
 
     On one of those, either end may open streams, and the dialler need not wait for `Welcomed`. Its driver
     must therefore serve streams on every connection, take letters, and answer withdrawals.
+
+    `folder_id` tells the node's data folder from a copy of it, which has the same key.
     """
 
     def __init__(
@@ -26,6 +28,7 @@ class NodeEndpoint(QuicEndpoint):
         random: Random,
         now: Instant,
         *,
+        folder_id: bytes = b"",
         authority: DelegationVerifier | None = None,
         carries_large: Callable[[Address], bool] = lambda address: False,
         port: int = 0,
@@ -34,7 +37,7 @@ class NodeEndpoint(QuicEndpoint):
         super().__init__(
             node, authority=authority, carries_large=carries_large, port=port, overhead_bytes=overhead_bytes
         )
-        self.history = ConnectionHistory(node.key.seed, random, now)
+        self.history = ConnectionHistory(node.key.seed + folder_id, random, now)
 
     def dial_two_way(self, local: AID, peer: AID, path: Path, now: Instant) -> Connection:
         """Begin a connection as `dial` does. It will be two-way if the peer agrees."""

@@ -3,7 +3,10 @@
 `a2al._net.pool.Pool` drives `PoolPolicy`, and a `StreamRequest` for each caller.
 """
 
+import math
+from collections.abc import Callable
 from enum import Enum, auto
+from functools import partial
 
 from attrs import Factory, define, frozen
 
@@ -19,7 +22,7 @@ PER_PAIR_MAX = 16  # connections dialled for one kind of traffic
 IDLE_MAX = 256  # unused connections that we dialled, in the whole pool
 SHARED_STREAMS_MAX = 50  # open on a connection, of its 100, beyond which it is left to its own traffic
 LOOK_FOR_DIRECT_S = 120.0  # between dials that look for a direct path while a relayed one works
-KEY_CHECK_LASTS_S = 60.0  # for connections that a peer dials after it
+KEY_CHECK_LASTS_S = 120.0  # and one that is in use is renewed after half of that
 KEY_CHECKS_REMEMBERED = 4096
 
 Pair = tuple[AID, AID]
@@ -55,10 +58,20 @@ class StartDial:
 
 
 @frozen
+class CheckKey:
+    """Search for the peer's record, which may show a newer key. Then call `handle_key_checked`."""
+
+    peer: AID
+
+
+@frozen
 class PairChanged:
     """Whoever waits for a connection or a dial of this pair should look again."""
 
     pair: Pair
+
+
+PoolOutput = StartDial | CheckKey | PairChanged
 
 
 @define
@@ -66,19 +79,19 @@ class _PeerConnections:
     """The connections between one of our AIDs and one peer, and the dial that is running.
 
     They are in order, oldest first, each with the traffic that it was dialled for. That is None if the peer
-    dialled it. The `unchecked` ones are those of them whose key may have been rotated away. A dial would
-    have looked for the peer's newest record, so they are not preferred to one until that has been done.
+    dialled it.
     """
 
     connections: dict[Connection, Traffic | None] = Factory(dict)
-    unchecked: set[Connection] = Factory(set)
     dial: SharedDial | None = None
     dialled_at: float = 0.0
 
     def is_full(self, traffic: Traffic) -> bool:
         return list(self.connections.values()).count(traffic) >= PER_PAIR_MAX
 
-    def choose(self, traffic: Traffic, *, has_dialled: bool) -> Connection | None:
+    def choose(
+        self, traffic: Traffic, is_key_checked: Callable[[Connection], bool], *, has_dialled: bool
+    ) -> Connection | None:
         """The newest that is free and has room to spare, or failing a new one, any that is free.
 
         Where each stream has its own credit, none can stall another, so any traffic may use the connection.
@@ -86,7 +99,7 @@ class _PeerConnections:
         for connection, dialled_for in reversed(self.connections.items()):
             streams = connection._streams
             is_own = dialled_for is traffic
-            if connection in self.unchecked and not has_dialled:
+            if not (connection.dialled or is_key_checked(connection) or has_dialled):
                 continue
             if (is_own or streams.has_stream_credit) and connection.is_free:
                 has_room = streams.has_spare_window and (is_own or streams.own_count < SHARED_STREAMS_MAX)
@@ -95,11 +108,14 @@ class _PeerConnections:
         return None
 
 
-class PoolPolicy(Machine[StartDial | PairChanged]):
+class PoolPolicy(Machine[PoolOutput]):
     """The machine that keeps the connections on which we may open streams, and runs one dial for each pair.
 
     Those are the ones that it has had dialled, and the two-way ones that peers have. Drain it after each call
     on it, and after each drain of one of its `StreamRequest` machines.
+
+    A dial looks for the peer's newest record. So a connection that the peer dialled is preferred to a dial
+    only after a recent search, or the thief of a key that has been rotated away could draw our calls.
     """
 
     def __init__(self, verifier: DelegationVerifier) -> None:
@@ -107,14 +123,15 @@ class PoolPolicy(Machine[StartDial | PairChanged]):
         self._pairs: dict[Pair, _PeerConnections] = {}
         self._two_way: set[Connection] = set()  # those that have been pooled, even if they are retired now
         self._key_checked_at: LruCache[AID, float] = LruCache(KEY_CHECKS_REMEMBERED)
-        self._outputs: list[StartDial | PairChanged] = []
+        self._checking: set[AID] = set()
+        self._outputs: list[PoolOutput] = []
 
     @property
     def deadline(self) -> None:
         """It has no timer. An unused connection closes itself."""
         return None
 
-    def drain(self, now: Instant) -> list[StartDial | PairChanged]:
+    def drain(self, now: Instant) -> list[PoolOutput]:
         outputs, self._outputs = self._outputs, []
         return outputs
 
@@ -176,18 +193,20 @@ class PoolPolicy(Machine[StartDial | PairChanged]):
             pooled = self._pairs.setdefault(pair, _PeerConnections(dialled_at=now.mono))
             dial = pooled.dial if connection.dialled else None
             pooled.connections[connection] = dial.traffic if dial else None
-            if not connection.dialled and not self._is_key_checked(connection, now):
-                pooled.unchecked.add(connection)
         if pair in self._pairs:
             self._outputs.append(PairChanged(pair))
 
-    def handle_key_checked(self, pair: Pair, now: Instant) -> None:
-        """The network has been searched for a newer key of the peer's, and the verifier told of any."""
-        _, peer = pair
+    def check_key(self, peer: AID) -> None:
+        """Have the network searched for a newer key of the peer's, unless that is being done."""
+        if peer not in self._checking:
+            self._checking.add(peer)
+            self._outputs.append(CheckKey(peer))
+
+    def handle_key_checked(self, peer: AID, now: Instant) -> None:
+        """The search of a `CheckKey` has ended, and the verifier knows of any newer key that it found."""
+        self._checking.discard(peer)
         self._key_checked_at.put(peer, now.mono)
-        if pair in self._pairs:
-            self._pairs[pair].unchecked.clear()
-            self._outputs.append(PairChanged(pair))
+        self._outputs += [PairChanged(pair) for pair in self._pairs if pair[1] == peer]
 
     def handle_closed(self, connection: Connection) -> None:
         """Take the close of any connection, whether or not it is in the pool."""
@@ -198,7 +217,7 @@ class PoolPolicy(Machine[StartDial | PairChanged]):
     def _choose(self, pair: Pair, traffic: Traffic, now: Instant, *, has_dialled: bool) -> Connection | None:
         """Pick a connection for a new stream, retiring any whose peer's key is no longer valid."""
         while pooled := self._pairs.get(pair):
-            chosen = pooled.choose(traffic, has_dialled=has_dialled)
+            chosen = pooled.choose(traffic, partial(self._check_key, now), has_dialled=has_dialled)
             # With none free, all are checked: busy ones to an old key must not keep a new one out.
             for connection in [chosen] if chosen else pooled.connections:
                 if not self._has_current_key(connection, now):
@@ -216,11 +235,16 @@ class PoolPolicy(Machine[StartDial | PairChanged]):
         pooled = self._pairs[pair]
         return not pooled.is_full(traffic) and now.mono >= pooled.dialled_at + LOOK_FOR_DIRECT_S
 
-    def _is_key_checked(self, connection: Connection, now: Instant) -> bool:
-        if not connection.peer.issued_at:  # the AID is made from this very key, which is never replaced
+    def _check_key(self, now: Instant, connection: Connection) -> bool:
+        """Return whether its peer's key has been checked of late, and begin a check if one is due."""
+        peer = connection.peer
+        if not peer.issued_at:  # the AID is made from this very key, which is never replaced
             return True
-        checked_at = self._key_checked_at.get(connection.peer.aid)
-        return checked_at is not None and now.mono <= checked_at + KEY_CHECK_LASTS_S
+        checked_at = self._key_checked_at.get(peer.aid)
+        age_s = math.inf if checked_at is None else now.mono - checked_at
+        if age_s > KEY_CHECK_LASTS_S / 2:
+            self.check_key(peer.aid)
+        return age_s <= KEY_CHECK_LASTS_S
 
     def _has_current_key(self, connection: Connection, now: Instant) -> bool:
         try:
@@ -235,7 +259,6 @@ class PoolPolicy(Machine[StartDial | PairChanged]):
         pooled = self._pairs.get(pair)
         if pooled and connection in pooled.connections:
             del pooled.connections[connection]
-            pooled.unchecked.discard(connection)
             self._report_change(pair)
 
     def _report_change(self, pair: Pair) -> None:
