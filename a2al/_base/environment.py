@@ -4,15 +4,16 @@ The monotonic clock is the event loop's. `a2al.testing` replaces the rest throug
 the code that runs in a simulation is the code that ships.
 """
 
+import atexit
 import os
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar
+from queue import SimpleQueue
 from random import Random, SystemRandom
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import anyio
 import anyio.lowlevel
@@ -25,6 +26,7 @@ from a2al.core.machine import Instant
 T = TypeVar("T")
 
 FORK_TIMEOUT_S = 2.0  # how long a fork waits for the work in hand
+BEGIN_TIMEOUT_S = 0.001  # how long the event loop waits for an idle thread to wake
 
 
 class Worker:
@@ -41,6 +43,19 @@ class Worker:
         pass
 
 
+class _ThreadJob(Generic[T]):
+    """One piece of work for a `ThreadWorker`, and its outcome."""
+
+    result: T
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        self.work = work
+        self.error: BaseException | None = None
+        self.done = anyio.Event()
+        self.unbegun = threading.Lock()  # held until the thread takes the job up
+        self.unbegun.acquire()
+
+
 class ThreadWorker(Worker):
     """A worker with a thread of its own, which works in order and, unlike the loop's pool, ends with `close`.
 
@@ -49,43 +64,65 @@ class ThreadWorker(Worker):
     """
 
     def __init__(self) -> None:
-        self._executor = ThreadPoolExecutor(1, thread_name_prefix="a2al-store")
+        loop: Any = anyio.lowlevel.current_token().native_token
+        self._call_soon = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
         self._process = OwningProcess()
         self._loop_thread = threading.get_ident()
+        self._queue: SimpleQueue[_ThreadJob[Any] | None] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._is_closed = False
         self._working = threading.RLock()
         self._waits: set[anyio.Event] = set()
         _workers.add(self)
 
     async def run(self, work: Callable[[], T]) -> T:
         """Run it on the thread. Work that has begun is waited for, even by a caller that is cancelled."""
-
-        def do() -> T:
-            with self._working:
-                return work()
-
-        def tell_loop() -> None:
-            """Wake the loop without waiting: after Ctrl-C it may never run, and Python joins this thread."""
-            with self._working, suppress(RuntimeError):  # the loop has ended
-                call_soon(done.set)
-
         self._process.check()
-        loop: Any = anyio.lowlevel.current_token().native_token
-        call_soon = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
-        done = anyio.Event()
-        self._waits.add(done)
+        if self._is_closed:
+            raise RuntimeError("The worker has closed.")
+        if self._thread is None:
+            # A daemon, since Python joins other threads before `_close_workers` could end this one.
+            thread = threading.Thread(target=self._serve, name="a2al-store", daemon=True)
+            thread.start()
+            self._thread = thread
+        job = _ThreadJob(work)
+        self._waits.add(job.done)
         try:
-            result = self._executor.submit(do)
-            self._executor.submit(tell_loop)
-            await wait_shielded(done)
+            self._queue.put(job)
+            if len(self._waits) == 1:
+                # The thread needs the interpreter's lock to begin, and would not get it from a busy loop.
+                job.unbegun.acquire(timeout=BEGIN_TIMEOUT_S)
+            await wait_shielded(job.done)
         finally:
-            self._waits.remove(done)
+            self._waits.remove(job.done)
         self._process.check()
-        return result.result()
+        if job.error:
+            try:
+                raise job.error
+            finally:
+                job.error = None  # or the error and its traceback would keep each other alive
+        return job.result
 
     def close(self) -> None:
+        """End the thread, once it has done the work that it was given."""
         _workers.discard(self)
-        if not self._process.is_another:
-            self._executor.shutdown()
+        self._is_closed = True
+        if self._thread and not self._process.is_another:
+            self._queue.put(None)
+            self._thread.join()
+
+    def _serve(self) -> None:
+        while job := self._queue.get():
+            with self._working:
+                job.unbegun.release()
+                try:
+                    job.result = job.work()
+                except BaseException as error:  # noqa: BLE001, because it is raised again to the caller
+                    job.error = error
+                # This does not wait for the loop, which after Ctrl-C may never run, or may have ended.
+                with suppress(RuntimeError):
+                    self._call_soon(job.done.set)
+            del job  # so that an idle thread keeps no result alive
 
 
 _workers: set[ThreadWorker] = set()
@@ -115,6 +152,13 @@ def _end_waits_in_child() -> None:
     _paused.clear()
 
 
+def _close_workers() -> None:
+    """Finish the work in hand before Python exits. Ctrl-C can leave a worker open."""
+    for worker in list(_workers):
+        worker.close()
+
+
+atexit.register(_close_workers)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_pause_workers, after_in_parent=_resume_workers, after_in_child=_end_waits_in_child
