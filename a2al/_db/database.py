@@ -13,6 +13,7 @@ from traceback import clear_frames
 from typing import Any, Generic, TypeVar
 
 import anyio
+import anyio.lowlevel
 from attrs import Factory, define
 
 from a2al._base.concurrency import Notifier, open_tasks, uncancellable
@@ -35,7 +36,8 @@ REPAIR_INTERVAL_S = 60  # after a repair that failed or found nothing, since eac
 class StoreJob(Generic[T]):
     """One piece of work for the store, and its outcome.
 
-    `then` runs on the event loop once the work has committed, or has failed with `error`.
+    `then` runs on the event loop once the work has committed, or has failed with `error`. From then on the
+    job `has_ended`, though `wait` may return a turn of the loop later.
 
     Work that touches a bounded number of rows may be `on_loop`, and then runs on the loop too, leaving only
     its commit to the thread. On the thread it would queue for the interpreter's lock after every statement.
@@ -46,6 +48,7 @@ class StoreJob(Generic[T]):
     on_loop: bool = False
     result: Any = None
     error: Exception | None = None
+    has_ended: bool = False
     done: anyio.Event = Factory(anyio.Event)
 
     async def wait(self) -> T:
@@ -138,12 +141,19 @@ class Store:
         writes_before = self.writes
         await self._commit(jobs)
         await self._erase_traces(anyio.current_time())
+        has_synced = self._folder is not None and self.writes != writes_before
         for job in jobs:
             job.then(job)
-        for job in jobs:  # second, so that a new message's consumer runs ahead of its receipt
+            job.has_ended = True
+        if has_synced:
+            # Whoever `then` has woken has a turn of the loop first. So a new letter leaves before its sender
+            # goes on, and a new message reaches its consumer ahead of its receipt.
+            await anyio.lowlevel.checkpoint()
+        for job in jobs:
             job.done.set()
         del self._jobs[: len(jobs)]
-        if self._folder and self.writes != writes_before:
+        if has_synced:
+            await anyio.lowlevel.checkpoint()  # and the jobs' callers go before our own further work
             await self._reclaim_space()
 
     def _abandon_jobs(self) -> None:
@@ -151,9 +161,10 @@ class Store:
         jobs = self._jobs
         self._jobs = []
         for job in jobs:
-            if not job.done.is_set():
+            if not job.has_ended:
                 job.error = NodeClosed(f"The {self._layout.owner} has closed, so this may not be saved.")
-                job.done.set()
+                job.has_ended = True
+            job.done.set()
 
     def close(self) -> None:
         self._closing = True
@@ -173,6 +184,9 @@ class Store:
                         raise
                     job.error = refusal  # there is nothing to undo, so the others still share one commit
 
+        def commit() -> None:
+            db.execute("COMMIT")  # which is prepared once, where `db.commit` would parse it each time
+
         if self._database.is_inherited:
             for job in jobs:
                 job.error = NodeClosed(
@@ -190,9 +204,11 @@ class Store:
                     else:
                         await self.worker.run(partial(work, some))
                 if db.total_changes != changes:
-                    await self.worker.write(db.commit)
+                    await self.worker.write(commit)
                     self.writes += 1
                     self.written.notify()
+                elif db.in_transaction:  # a job that runs a script has ended it
+                    commit()
         except Exception as error:  # noqa: BLE001, because it is raised again to the job's caller
             is_damage = self._database.is_damage(error)
             if len(jobs) > 1:  # so that one job's failure is its own

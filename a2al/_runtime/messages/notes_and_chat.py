@@ -91,7 +91,7 @@ class Notes:
         """
         timeout = arguments.timeout(timeout)
         question = await self.send(peer, body, reply_to=reply_to, file=file, type=type)
-        # The wait begins in the turn of the loop that follows the commit, before any answer can arrive.
+        # The wait begins before the store takes up another job, so no answer can have been received yet.
         return await self._inbox.receive(reply_to=question.id, timeout=timeout)
 
 

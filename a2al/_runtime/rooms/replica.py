@@ -135,7 +135,7 @@ class Replica:
     @property
     def is_settled(self) -> bool:
         """Whether all that is in memory is on disk."""
-        return self._last_commit is None or self._last_commit.done.is_set()
+        return self._last_commit is None or self._last_commit.has_ended
 
     async def settled(self) -> None:
         """Wait until all that is in memory is on disk."""
