@@ -1,4 +1,4 @@
-"""Emptying an agent's outbox, with one task for each peer that has something to be sent.
+"""Emptying an agent's outbox, with one sender for each peer that has something to be sent.
 
 `DeliveryManager` hears of commits, and wakes that peer's `_PeerSender`. That drives a `RetryScheduler`, and
 starts the attempts that it asks for: `DirectSender` on a connection, and `StoreAndForward` through holders.
@@ -152,7 +152,7 @@ class _PeerSender:
     """Drives one peer's `RetryScheduler`, and so sends its letters and receipts, directly or through holders.
 
     It drains the scheduler as soon as it has fed it, where a `MachineLoop` would wait for the next turn of
-    the event loop. A letter's first attempt thus starts in the turn of its commit.
+    the event loop. A letter's commit thus wakes the task that sends it, with no turn between.
     """
 
     def __init__(
@@ -174,6 +174,9 @@ class _PeerSender:
         self._holders = StoreAndForward(peer, store, network.dht, network.pool, network.verifier)
         self._holders_scope = anyio.CancelScope()
         self._timer = WakeTimer()
+        self._is_direct_due = False
+        self._has_ended = False
+        self._direct_changed = Notifier()
         self._subscription = ExitStack()
         self._is_subscribed = False
         self._idle_until = math.inf
@@ -184,11 +187,14 @@ class _PeerSender:
 
     async def run(self) -> None:
         """Serve the scheduler's deadlines, until there has been nothing to do for `IDLE_S`."""
+        self._task_scope.start(self._keep_attempting_direct)
         with self._subscription, self._network.dialler.expecting(self._peer, self._handle_sign_of_life):
             while not self._scheduler.is_idle or anyio.current_time() < self._idle_until:
                 self._scheduler.handle_timeout(self._now())
                 self._drain(is_activity=False)
                 await self._timer.wait()
+        self._has_ended = True
+        self._direct_changed.notify()
 
     def handle_queued(self, queued: QueuedLetter) -> None:
         self._cache.add(queued)
@@ -221,7 +227,8 @@ class _PeerSender:
             for output in outputs:
                 match output:
                     case DeliveryMethod.DIRECT:
-                        self._task_scope.start(self._attempt_direct)
+                        self._is_direct_due = True
+                        self._direct_changed.notify()
                     case DeliveryMethod.HOLDERS:
                         self._task_scope.start(self._attempt_holders)
                     case CheckProgress():
@@ -237,6 +244,15 @@ class _PeerSender:
         self._scheduler.handle_progress_checked(now, has_progressed=has_progressed)
         if has_progressed:
             self._holders_scope.cancel()  # copies for holders would only take a slow link from the batch
+
+    async def _keep_attempting_direct(self) -> None:
+        """Make each direct attempt that is due. To wake this task takes far less time than to start one."""
+        while not self._has_ended:
+            if self._is_direct_due:
+                self._is_direct_due = False
+                await self._attempt_direct()
+            else:
+                await self._direct_changed.wait()
 
     async def _attempt_direct(self) -> None:
         slot = nullcontext() if self._scheduler.is_urgent else self._network.retry_slots
