@@ -218,7 +218,8 @@ def chat_draft(text: str, reply_to: str | None, sentence: int | None, *, has_fil
     if has_file:
         limit -= JSON_BYTES_MAX  # the reference to it shares the envelope
     advice = "A quote, backslash or line break counts as two. Split it, or send a note."
-    arguments.check_size("chat message", envelopes.text_size(data), limit, advice)
+    if len(data) * envelopes.ESCAPE_BYTES_MAX > limit:  # or it fits however it is escaped
+        arguments.check_size("chat message", envelopes.text_size(data), limit, advice)
     if sentence is not None:
         arguments.whole(sentence, "sentence", 1, SENTENCE_MAX)
         if reply_to is None:

@@ -28,6 +28,7 @@ MAGIC = b"a2en"
 INNER_BYTES_MAX = 16_384
 RESULT_BYTES_MAX = 3 + 256
 REQUEST_NOTE_MAX = 80  # code points
+ESCAPE_BYTES_MAX = 6  # that JSON makes of one byte of text, as in `\u0000`
 TEXT_BYTES_MAX = 16_300  # leaves space for the rest of the JSON
 WORK_BITS = 8  # a2ald never offers more, so to ask for more would turn it away
 WORK_WINDOW_S = 24 * 3600  # how far a proof of work's date may be from the time of sending
