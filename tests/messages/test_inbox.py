@@ -1,11 +1,14 @@
 """The inbox: unread, taken, done."""
 
+import sqlite3
 from contextlib import asynccontextmanager
 
 import anyio
 import pytest
 
 import a2al
+from a2al._runtime.messages import inbox_sql
+from a2al._runtime.messages.inbox import Dispatcher
 from a2al.core.messages import intake
 from tests.support.agents import nodes, pair
 from tests.support.messages import all_reach, befriend, collect, statuses, texts
@@ -122,6 +125,64 @@ async def test_each_message_goes_to_one_of_several_consumers_whose_loops_end_wit
         await finished.wait()
     assert sorted(number for share in shares for number in share) == list(range(200))
     assert all(shares)
+
+
+@asynccontextmanager
+async def waiting_consumers(agent, *holds):
+    """Have one task wait for a message for each of these values of `hold`. Yield what they take."""
+
+    async def receive(hold):
+        taken.append(await agent.inbox.receive(hold=hold, timeout=30))
+
+    taken = []
+    async with anyio.create_task_group() as group:
+        for hold in holds:
+            group.start_soon(receive, hold)
+            await anyio.sleep(0.01)
+        yield taken
+
+
+async def test_messages_that_consumers_wait_for_are_taken_in_the_commit_that_stores_them(network, tmp_path):
+    async with network.node() as home, network.node(tmp_path) as away:
+        alice, bob = await home.agent("alice"), await away.agent("bob")
+        await all_reach([await alice.notes.send(bob.aid, "warm up")])
+        await collect(bob, 1)
+        await anyio.sleep(10)
+        async with waiting_consumers(bob, False, True) as taken:
+            writes = away._services.store.writes
+            for body in ("first", "second", "third"):
+                await all_reach([await alice.notes.send(bob.aid, body)])
+        assert away._services.store.writes == writes + 3
+        assert taken == await bob.inbox.list(limit=2)
+    async with bob_with(network, tmp_path) as bob:
+        assert await shown(bob) == [("first", "unread", 1), ("second", "held", 1), ("third", "unread", 0)]
+
+
+async def test_a_new_message_does_not_pass_a_deferred_one_that_is_due(network, monkeypatch):
+    async def never_wake(self):
+        pass
+
+    monkeypatch.setattr(Dispatcher, "keep_waking", never_wake)
+    async with bob_with(network, None, "old") as bob:
+        await (await bob.inbox.receive()).defer(delay=1)
+        async with waiting_consumers(bob, False) as taken:
+            await anyio.sleep(2)
+            await bob.notes.send(bob.aid, "new")
+        assert [message.text for message in taken] == ["old"]
+
+
+async def test_a_failure_to_store_a_message_leaves_its_consumer_waiting_for_the_repeat(network, monkeypatch):
+    def fail_once(*arguments):
+        monkeypatch.setattr(inbox_sql, "add", add)
+        raise sqlite3.OperationalError("database or disk is full")
+
+    add = inbox_sql.add
+    monkeypatch.setattr(inbox_sql, "add", fail_once)
+    async with bob_with(network, None) as bob:
+        async with waiting_consumers(bob, False) as taken:
+            await bob.notes.send(bob.aid, "again")
+        assert inbox_sql.add is add
+        assert [(message.text, message.attempts) for message in taken] == [("again", 1)]
 
 
 @pytest.mark.parametrize("channel", ["note", "chat"])

@@ -17,6 +17,7 @@ from a2al._net.stream import AsyncStream
 from a2al._net.stream_router import Handler
 from a2al._runtime.messages import history_sql, inbox_sql, outbox_sql, peers_sql, transactions
 from a2al._runtime.messages.inbox import Dispatcher
+from a2al._runtime.messages.inbox_sql import InboxRow
 from a2al._runtime.messages.transactions import MessageStore, MessageTransaction
 from a2al._runtime.service.access import PolicyStore
 from a2al.core import cbor
@@ -136,8 +137,7 @@ class InboundHandlers:
             return results, skipped
 
         self._store.check_open()
-        job = self._store.submit(work, on_loop=True)
-        self._dispatcher.wake()  # now, so that handing a message to its consumer shares the commit
+        job = self._dispatcher.submit_arrivals(work)
         results, skipped = await job.wait()
         postponed |= skipped
         return results
@@ -225,11 +225,12 @@ def receive_new(
     is_message = letter.kind in MESSAGE_KINDS
     came_as_note = arrival.form is WireForm.NOTE
     request = _IncomingRequest(tx, arrival, letter) if letter.kind is LetterKind.REQUEST else None
+    stranger_route = None if before.state is ContactState.MUTUAL else arrival.route
     facts = IntakeFacts(
         state=before.state,
         changed_at=before.changed_at,
         denied=denied,
-        usage=inbox_sql.usage(tx.db, tx.agent, peer, arrival.route) if is_message else InboxUsage(),
+        usage=inbox_sql.usage(tx.db, tx.agent, peer, stranger_route) if is_message else InboxUsage(),
         route=arrival.route,
         may_be_stale=came_as_note,
         request=request.checks if request else None,
@@ -239,7 +240,7 @@ def receive_new(
     if not verdict.acknowledges:
         return verdict
     if is_message:
-        _add_to_inbox(tx, arrival, letter, add_invitation)
+        _add_to_inbox(tx, arrival, letter, stranger_route, add_invitation)
         return verdict
     if letter.kind in _CONTACT_ACTIONS and arrival.form is not WireForm.ENVELOPE:
         _log(tx, peer, evolve(letter, body=b""), verdict)  # a copy may come by another path
@@ -259,21 +260,27 @@ def _log(tx: MessageTransaction, peer: AID, letter: Letter, verdict: LetterVerdi
 
 
 def _add_to_inbox(
-    tx: MessageTransaction, arrival: Arrival, letter: Letter, add_invitation: AddInvitation
+    tx: MessageTransaction,
+    arrival: Arrival,
+    letter: Letter,
+    stranger_route: Route | None,
+    add_invitation: AddInvitation,
 ) -> None:
     peer = arrival.sender.aid
     row = tx.peer(peer)
     position = _log(tx, peer, letter, LetterVerdict.TAKEN)
     question = history_sql.find_sent(tx.db, tx.agent, letter.reply_to) if letter.reply_to else None
     answers = question.id if question and question.peer == peer else None  # only its recipient can answer it
-    stranger_route = None if row.state is ContactState.MUTUAL else arrival.route
-    inbox_sql.add(tx.db, tx.agent, peer, position, letter, answers, stranger_route)
+    message = InboxRow(letter, peer, position, "unread", 0, answers)
+    if tx.offer:
+        message = tx.offer(tx, message)
+    inbox_sql.add(tx.db, tx.agent, message, stranger_route)
     if letter.kind is LetterKind.NOTE:
         tx.events.append(NoteReceived(0, peer, letter.id, arrival.source))
         if invitation := Invitation.read(letter.type, letter.body):
             add_invitation(tx.db, tx.agent, peer, invitation)
     else:
-        tx.save_peer(evolve(row, unread=row.unread + 1))
+        tx.save_chat_counters(evolve(row, unread=row.unread + 1))
         tx.events.append(ChatReceived(0, peer, letter.id, position))
         if not row.unread:
             tx.events.append(ChatUnread(0, peer, unread=1))

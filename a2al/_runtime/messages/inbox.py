@@ -3,9 +3,10 @@
 import builtins
 import logging
 import math
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Literal, Self, final
+from typing import Literal, Self, TypeVar, final
 
 import anyio
 import anyio.lowlevel
@@ -35,6 +36,8 @@ from a2al.core.messages.delivery import GIVEN_UP, DeliveryStatus
 from a2al.core.messages.letters import TEXT_NOTE, LetterKind
 from a2al.core.objects.refs import ObjectRef, attached
 from a2al.core.rooms.values import Invitation
+
+T = TypeVar("T")
 
 DEFER_BACKOFF = Backoff(first_s=1.0, max_s=3600.0)
 CLOCK_CHECK_S = 60.0  # a deferred message is due by the wall clock, which may jump
@@ -251,11 +254,31 @@ class _RoundResult:
     next_due_at: float | None = None
 
 
+class _Takers:
+    """The consumers that take new messages in the transaction that receives them, and what each has taken."""
+
+    def __init__(self) -> None:
+        self.waiting: deque[_Consumer] = deque()
+        self.outcomes: dict[_Consumer, InboxRow | Exception] = {}
+        self.has_left_unread = False
+
+    def offer(self, tx: MessageTransaction, row: InboxRow) -> InboxRow:
+        """Give a new message to the next consumer, if there is one. Return its row as it is to be stored."""
+        if not self.waiting:
+            self.has_left_unread = True
+            return row
+        consumer = self.waiting.popleft()
+        taken = _take(tx, row, consumer)
+        self.outcomes[consumer] = taken
+        return taken
+
+
 class Dispatcher:
     """Hands each unread message to one of the tasks that wait for one, after committing that it is taken.
 
     It works in rounds. A round is one transaction for all who wait, so that many consumers cost one commit.
-    Only one round runs at a time.
+    Only one round runs at a time. When consumers wait at an empty inbox, the transaction that receives
+    messages is itself the round, and stores them as taken.
     """
 
     def __init__(self, store: MessageStore) -> None:
@@ -314,6 +337,31 @@ class Dispatcher:
 
         self._store.submit(work, then=partial(self._finish_round, consumers), on_loop=True)
 
+    def submit_arrivals(self, work: Callable[[MessageTransaction], T]) -> StoreJob[T]:
+        """Begin a transaction that may add to the inbox. Handing over what it adds shares its commit."""
+        if self._is_running or not self._consumers or self.awaited:
+            job = self._store.submit(work, on_loop=True)
+            self.wake()
+            return job
+        self._is_running = True
+        takers = _Takers()
+
+        def work_as_round(tx: MessageTransaction) -> T:
+            nonlocal takers
+            takers = _Takers()  # afresh, since the work may run twice
+            # No new message may pass an older one, or go to anyone but a task that has asked for it.
+            if not self.awaited and not inbox_sql.has_unread(tx.db, tx.agent, tx.wall):
+                takers.waiting.extend(self._consumers)
+            tx.offer = takers.offer
+            return work(tx)
+
+        def finish(job: StoreJob[T]) -> None:
+            outcomes = {} if job.error else takers.outcomes  # the error is for the sender, not for consumers
+            self._needs_another_round |= takers.has_left_unread
+            self._end_round(list(outcomes), _RoundResult(outcomes))
+
+        return self._store.submit(work_as_round, then=finish, on_loop=True)
+
     async def keep_waking(self) -> None:
         """Begin a round whenever a deferred message is due."""
         while True:
@@ -334,6 +382,9 @@ class Dispatcher:
 
     def _finish_round(self, consumers: list[_Consumer], job: StoreJob[_RoundResult]) -> None:
         result: _RoundResult = _RoundResult(dict.fromkeys(consumers, job.error)) if job.error else job.result
+        self._end_round(consumers, result)
+
+    def _end_round(self, consumers: list[_Consumer], result: _RoundResult) -> None:
         outcomes = result.outcomes
         self._give_back([outcomes[consumer] for consumer in outcomes if consumer not in self._consumers])
         for consumer in consumers:
@@ -396,11 +447,17 @@ def _run_round(tx: MessageTransaction, consumers: list[_Consumer]) -> _RoundResu
 
 
 def _mark_taken(tx: MessageTransaction, row: InboxRow, consumer: _Consumer) -> InboxRow:
-    row = evolve(row, state="held" if consumer.hold else "taken", attempts=row.attempts + 1)
+    """Take a message that is in the inbox already."""
+    row = _take(tx, row, consumer)
     inbox_sql.set_state(tx.db, tx.agent, row.position, row.state, row.attempts)
+    return row
+
+
+def _take(tx: MessageTransaction, row: InboxRow, consumer: _Consumer) -> InboxRow:
+    """Return the message's row as it is once taken, which is left for the caller to store."""
     if row.answers:
         inbox_sql.set_answer_taken(tx.db, tx.agent, row.answers, by_other=not consumer.reply_to)
-    return row
+    return evolve(row, state="held" if consumer.hold else "taken", attempts=row.attempts + 1)
 
 
 def _why_not_wait(tx: MessageTransaction, id: str) -> Exception | None:

@@ -58,37 +58,43 @@ class PolledRow:
     taken_at: float
 
 
-def add(
-    db: Connection,
-    agent: bytes,
-    peer: AID,
-    position: int,
-    letter: Letter,
-    answers: str | None,
-    route: Route | None = None,
-) -> None:
+def add(db: Connection, agent: bytes, row: InboxRow, route: Route | None) -> None:
     """Put a logged message in the inbox.
 
     With a `route`, it is charged to the space that strangers share, and to each origin on that route.
     """
-    size = charge(letter.body, letter.attachment)
-    row = [agent, position, bytes(peer), size, answers, None if route is None else json.dumps(route)]
-    db.execute("INSERT INTO inbox VALUES (?, ?, ?, ?, ?, 'unread', 0, NULL, 0, ?)", row)
-
-
-def usage(db: Connection, agent: bytes, peer: AID, route: Route) -> InboxUsage:
-    """Read the accounts that a message from this peer, by this route, would be charged to."""
-    accounts = routes.accounts(route)
-    keys = [bytes(peer), b"", b"strangers", *(account.encode() for account in accounts)]
-    placeholders = ", ".join("?" for _ in keys)
-    query = f"SELECT peer, bytes FROM checked_inbox_usage WHERE agent = ? AND peer IN ({placeholders})"
-    used = dict(db.execute(query, [agent, *keys]).fetchall())
-    return InboxUsage(
-        sender=used.get(bytes(peer), 0),
-        total=used.get(b"", 0),
-        strangers=used.get(b"strangers", 0),
-        origins={account: used.get(account.encode(), 0) for account in accounts},
+    size = charge(row.letter.body, row.letter.attachment)
+    route_json = None if route is None else json.dumps(route)
+    db.execute(
+        "INSERT INTO inbox VALUES (?, ?, ?, ?, ?, ?, ?, NULL, 0, ?)",
+        [agent, row.position, bytes(row.sender), size, row.answers, row.state, row.attempts, route_json],
     )
+
+
+def usage(db: Connection, agent: bytes, peer: AID, route: Route | None) -> InboxUsage:
+    """Read the accounts that a message from this peer would be charged to. `route` is as for `add`."""
+
+    def used(account: bytes) -> int:
+        query = "SELECT bytes FROM checked_inbox_usage WHERE agent = ? AND peer = ?"
+        row = db.execute(query, [agent, account]).fetchone()
+        return int(row[0]) if row else 0
+
+    sender = used(bytes(peer))
+    total = used(b"")
+    if route is None:
+        return InboxUsage(sender, total)
+    origins = {account: used(account.encode()) for account in routes.accounts(route)}
+    return InboxUsage(sender, total, used(b"strangers"), origins)
+
+
+def has_unread(db: Connection, agent: bytes, wall: float) -> bool:
+    """Whether any message is unread, or is deferred and due."""
+    query = (
+        "SELECT 1 FROM inbox INDEXED BY inbox_unread WHERE agent = ?1 AND state = 'unread' UNION ALL "
+        "SELECT 1 FROM inbox INDEXED BY inbox_deferred "
+        "WHERE agent = ?1 AND state = 'deferred' AND due_at <= ?2 LIMIT 1"
+    )
+    return db.execute(query, [agent, wall]).fetchone() is not None
 
 
 def listed(db: Connection, agent: bytes, limit: int | None, wall: float) -> list[InboxRow]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import lru_cache
 from sqlite3 import Connection
 from typing import Any, NamedTuple
 
@@ -134,6 +135,12 @@ def save(db: Connection, agent: bytes, row: PeerRow) -> None:
     db.execute(f"INSERT OR REPLACE INTO correspondents (agent, {_COLUMNS}) VALUES ({placeholders})", values)
 
 
+def save_chat_counters(db: Connection, agent: bytes, row: PeerRow) -> None:
+    """Write only `last_seq` and `unread`, of a row that exists."""
+    query = "UPDATE correspondents SET last_seq = ?, unread = ? WHERE agent = ? AND peer = ?"
+    db.execute(query, [row.last_seq, row.unread, agent, bytes(row.peer)])
+
+
 def forget_strangers(db: Connection, agent: bytes) -> None:
     """Delete the strangers that no message or receipt refers to any more."""
     db.execute(
@@ -188,19 +195,25 @@ def _read(columns: Sequence[Any]) -> PeerRow:
         unread,
         hubs,
     ) = columns
-    addresses = tuple((host, port) for host, port in json.loads(addresses_json))
+    aid = AID(peer)
     return PeerRow(
-        peer=AID(peer),
+        peer=aid,
         state=ContactState(state),
         name=name,
         note=note,
         request_route=request_route,
         changed_at=changed_at,
         pending_accept=pending_accept,
-        introduction=Introduction(addresses, read_hubs(hubs.split())),
-        delegation=Delegation(AID(peer), key, issued_at, int(expires_at)) if key else None,
+        introduction=_read_introduction(addresses_json, hubs),
+        delegation=Delegation(aid, key, issued_at, int(expires_at)) if key else None,
         takes_letters=bool(takes_letters),
         last_seq=last_seq,
         read_position=read_position,
         unread=unread,
     )
+
+
+@lru_cache(256)  # a peer's row is read for every message, and these columns seldom change
+def _read_introduction(addresses_json: str, hubs: str) -> Introduction:
+    addresses = tuple((host, port) for host, port in json.loads(addresses_json))
+    return Introduction(addresses, read_hubs(hubs.split()))

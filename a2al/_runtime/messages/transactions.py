@@ -20,6 +20,7 @@ from a2al._runtime.agent_store import AgentStore, Transaction
 from a2al._runtime.clock import ClockReading
 from a2al._runtime.messages import history_sql, outbox_sql, peers_sql
 from a2al._runtime.messages.history_sql import SentLetter
+from a2al._runtime.messages.inbox_sql import InboxRow
 from a2al._runtime.messages.peers_sql import PeerRow
 from a2al._runtime.objects import objects_sql
 from a2al.core.events import ContactChanged, DeliveryChanged
@@ -67,6 +68,7 @@ class MessageTransaction:
         saved_peers: The peers whose rows have changed.
         logged: How many letters it has added to the log.
         has_freed_inbox_space: Whether a message may have left the inbox.
+        offer: If consumers wait, this is shown each new message, and returns the row to put in the inbox.
     """
 
     def __init__(self, tx: Transaction) -> None:
@@ -84,6 +86,7 @@ class MessageTransaction:
         self.saved_peers: dict[AID, PeerRow] = {}
         self.logged = 0
         self.has_freed_inbox_space = False
+        self.offer: Callable[[MessageTransaction, InboxRow], InboxRow] | None = None
         self._peers: dict[AID, PeerRow] = {}
 
     def peer(self, aid: AID) -> PeerRow:
@@ -98,6 +101,11 @@ class MessageTransaction:
             self._peers[row.peer] = row
             self.saved_peers[row.peer] = row
             peers_sql.save(self.db, self.agent, row)
+
+    def save_chat_counters(self, row: PeerRow) -> None:
+        """Write a contact's row in which only `last_seq` or `unread` has changed."""
+        self._peers[row.peer] = row
+        peers_sql.save_chat_counters(self.db, self.agent, row)
 
 
 class MessageStore:
@@ -166,7 +174,7 @@ def queue(tx: MessageTransaction, peer: AID, draft: LetterDraft) -> str:
         check_can_chat(tx, peer)
         # a2ald drops a number that it has seen, so an agent on a new machine must not start again from 1.
         seq = max(tx.peer(peer).last_seq + 1, now_ms)
-        tx.save_peer(evolve(tx.peer(peer), last_seq=seq))
+        tx.save_chat_counters(evolve(tx.peer(peer), last_seq=seq))
     drawn = tx.random.randbytes(SALT_BYTES + SECRET_BYTES)
     salt, secret = drawn[:SALT_BYTES], drawn[SALT_BYTES:]
     if draft.attachment:
@@ -326,6 +334,8 @@ def learn_key(tx: MessageTransaction, delegation: Delegation, *, takes_letters: 
     """
     row = tx.peer(delegation.aid)
     known = row.delegation
+    if known == delegation and row.takes_letters == takes_letters:
+        return
     if known is None or delegation.issued_at >= known.issued_at or is_ahead(known.issued_at, tx.wall):
         tx.save_peer(evolve(row, delegation=delegation, takes_letters=takes_letters))
 
