@@ -29,7 +29,7 @@ from a2al.testing import __main__ as command
 SEEDS_TRIED_MAX = 20
 STORM_S = 30
 ACKNOWLEDGE_ALL = (
-    "[[LetterReceipt(x.id, LetterVerdict.TAKEN) for x in one.batch.letters] for one in arrivals], set()"
+    "[[LetterReceipt(x.id, LetterVerdict.TAKEN) for x in one.batch.letters] for one in arrivals]"
 )
 
 # Each scenario's seeds reach all its rare branches between them, and run on both event loops. The first is

@@ -122,7 +122,7 @@ class InboundHandlers:
         """
         denied = self._policy_store.policy.denied
 
-        def work(tx: MessageTransaction) -> tuple[list[list[LetterReceipt] | None], set[AID]]:
+        def work(tx: MessageTransaction) -> list[list[LetterReceipt] | None]:
             results: list[list[LetterReceipt] | None] = []
             skipped = set(postponed)  # the caller's set changes only after the commit
             for arrival in arrivals:
@@ -134,13 +134,14 @@ class InboundHandlers:
                 results.append(receipts)
                 if not is_finished(receipts):
                     skipped.add(peer)
-            return results, skipped
+            # This cannot wait for our return. By then a consumer may have freed space, which only those
+            # who are already postponed hear of.
+            tx.after_commit(lambda: postponed.update(skipped))
+            return results
 
         self._store.check_open()
         job = self._dispatcher.submit_arrivals(work)
-        results, skipped = await job.wait()
-        postponed |= skipped
-        return results
+        return await job.wait()
 
     async def _serve_letters(self, stream: AsyncStream) -> None:
         fields = await read_frame(stream, letters.BATCH_BYTES_MAX)

@@ -79,6 +79,7 @@ class MessageTransaction:
         self.wall = tx.wall
         self.random = tx.random
         self.events = tx.events
+        self.after_commit = tx.after_commit
         self.queued: list[tuple[AID, QueuedLetter]] = []
         self.dirty_peers: set[AID] = set()
         self.unparked: set[AID] = set()
