@@ -237,6 +237,6 @@ def _close_those_left_open() -> None:
             closing.push(partial(close, node))
 
 
-# `atexit` would be too late: by then Python has waited for the threads that wait on a node, and has shut
-# down the executor that commits to its store. This is the hook that `concurrent.futures` uses for that.
+# `atexit` would be too late: by then Python has waited for the threads that wait on a node. This is the
+# earlier hook that `concurrent.futures` uses.
 getattr(threading, "_register_atexit", atexit.register)(_close_those_left_open)
