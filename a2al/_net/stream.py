@@ -1,6 +1,6 @@
 """The async form of a QUIC stream, which every feature reads and writes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Self, TypeVar
 
 import anyio
@@ -26,6 +26,7 @@ _RESET_REASONS: dict[int | None, str] = {
     StreamErrorCode.STOPPED_SERVING: "the peer has stopped serving",
 }
 _PARSED_BYTES = 4096  # read at a time by `parse`
+_JOINED_BYTES_MAX = 16_384  # pieces that add up to less are quicker to copy than to queue one by one
 
 
 class AsyncStream:
@@ -113,6 +114,13 @@ class AsyncStream:
         self._driver.flush_soon()
         return data
 
+    def skip(self, expected: bytes) -> bool:
+        """If these are the next bytes and are there already, take them. Return whether they were."""
+        data = self.raw.read(len(expected))
+        if data != expected:
+            self.raw.put_back(data)
+        return data == expected
+
     async def receive_all(self, size: int, silence_s: float) -> bytes:
         """Wait for that many bytes. Return fewer if the stream ends."""
         pieces = []
@@ -147,7 +155,9 @@ class AsyncStream:
         self.raw.write(data)
         self._driver.flush_soon()
 
-    def write_all(self, pieces: Iterable[bytes]) -> None:
+    def write_all(self, pieces: Sequence[bytes]) -> None:
+        if len(pieces) > 1 and sum(map(len, pieces)) <= _JOINED_BYTES_MAX:
+            pieces = [b"".join(pieces)]
         for piece in pieces:
             self.raw.write(piece)
         self._driver.flush_soon()

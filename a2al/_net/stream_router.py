@@ -94,7 +94,9 @@ class StreamRouter:
     async def _run(self, stream: AsyncStream) -> None:
         try:
             with stream:
-                magic = await stream.parse(control.read_magic, OPENING_TIMEOUT_S)
+                magic = control.SERVICE_MAGIC
+                if not stream.skip(magic):
+                    magic = await stream.parse(control.read_magic, OPENING_TIMEOUT_S)
                 if magic in (control.SERVICE_MAGIC, control.NO_MAGIC):
                     stream.connection.allow_busy_peer()
                 if magic == withdrawal.MAGIC:

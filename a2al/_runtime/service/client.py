@@ -30,6 +30,7 @@ from a2al.core.quic.stream_request import ANSWER_TIMEOUT_S
 from a2al.transports._tcp import TcpListener, TcpSocket, listen_on_loopback
 
 WAIT_FOR_BACKOFF = Backoff(first_s=0.1, max_s=2.0)
+_ADMISSION_WITHOUT_TOKEN = control.SERVICE_MAGIC + control.NO_TOKEN
 
 logger = logging.getLogger("a2al.calling")
 
@@ -71,23 +72,24 @@ class ServiceClient:
         only where it can be withdrawn, and elsewhere waits to be admitted. `on_sent` is called
         when such a request has gone out unadmitted, from when on the peer may act on it.
         """
+        admission = control.AdmissionRequest(token).encode() if token else _ADMISSION_WITHOUT_TOKEN
         is_sent = False
 
         def opening(stream: AsyncStream) -> None:
             nonlocal is_sent
             connection = stream.connection
             is_sent = connection.takes_admission and (stream.is_withdrawable or not runs_once)
-            if connection.takes_admission:
-                stream.write(control.AdmissionRequest(token).encode())
             if is_sent:
-                stream.write_all(request)
+                stream.write_all([admission, *request])
                 if runs_once and on_sent:
                     on_sent()
+            elif connection.takes_admission:
+                stream.write(admission)
 
         stream = await self._pool.ask(
             self._local, peer, opening, traffic=Traffic.CALLS, runs_once=runs_once, check=self._check_may_call
         )
-        if stream.connection.takes_admission:
+        if stream.connection.takes_admission and not stream.skip(control.ADMISSION_ALLOWED):
             await self._read_result(stream, token)
         if not is_sent:
             stream.write_all(request)

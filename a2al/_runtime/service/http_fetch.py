@@ -268,7 +268,13 @@ def _decoded_response(
                 size += len(piece)
                 _check_size(size, max_bytes, peer)
         response = response_to(request, head, stream=httpx2.ByteStream(body))
+        if b"content-encoding" not in head.values:
+            # `read` would pass it through three generators to find nothing to unpack. If httpx2 ever keeps
+            # its content elsewhere, it will do just that.
+            response._content = body
+            response._num_bytes_downloaded = len(body)
         response.read()
+        response.is_closed = response.is_stream_consumed = True
     except httpx2.DecodingError as error:
         raise BadResponse(f"The response from {peer} cannot be unpacked: {error}", peer) from error
     return response

@@ -158,7 +158,9 @@ class ServiceServer:
             )
 
     async def _admit(self, stream: AsyncStream) -> None:
-        token = (await stream.parse(control.read_admission_request, OPENING_TIMEOUT_S)).token
+        token = b""
+        if not stream.skip(control.NO_TOKEN):
+            token = (await stream.parse(control.read_admission_request, OPENING_TIMEOUT_S)).token
         if stream.is_broken:  # its caller gave up while our event loop was blocked
             return
         verdict, token = self._decide(stream, token)

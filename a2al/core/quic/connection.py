@@ -286,6 +286,11 @@ class Connection:
     # The rest is for the endpoint and the other modules of this package.
 
     @property
+    def _is_called(self) -> bool:
+        """Whether the peer has dialled us, or has opened a stream on the connection that we dialled."""
+        return not self.dialled or self._streams.seen.next_id > 1
+
+    @property
     def _may_open(self) -> bool:
         is_early = self.is_two_way and self.dialled and self._phase is ConnectionPhase.GREETING
         return self._phase is ConnectionPhase.OPEN or is_early

@@ -165,6 +165,8 @@ def _message(kind: _Type, payload: bytes = b"") -> bytes:
     return bytes([kind]) + len(payload).to_bytes(2) + payload
 
 
+NO_TOKEN = _message(_Type.KEYS_DONE)  # all of an `AdmissionRequest` that has none, after the magic
+
 ADMISSION_ALLOWED = _message(_Type.RESULT, b"\x01")
 """The answer that lets a caller in. The service's own bytes follow it."""
 

@@ -272,7 +272,7 @@ class QuicEndpoint(Machine[Output]):
             if connection._phase is ConnectionPhase.CLOSED:
                 self._forget(connection, now)
                 continue
-            if connection.is_two_way or not connection.dialled:
+            if connection._is_called:
                 self._limits.handle_stepped(connection)
             deadline = connection._deadline
             if deadline < state.armed_at:  # a later one is set when the present timer goes off
