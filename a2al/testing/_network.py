@@ -177,11 +177,12 @@ class Network:
         up_kbit_s: float | None = None,
         down_kbit_s: float | None = None,
         mtu: int | None = None,
+        queue_s: float = 0.1,
     ) -> None:
         """Narrow the link of a node's computer. Each call replaces the last.
 
-        Each direction queues 16 KiB, or 0.1 s of traffic if that is more. A datagram is dropped if the queue
-        is full, or if it is over the MTU. TCP waits instead.
+        Each direction queues 16 KiB, or `queue_s` of traffic if that is more. A datagram is dropped if the
+        queue is full, or if it is over the MTU. TCP waits instead.
 
         Args:
             node: A node of this network, open or not.
@@ -189,14 +190,16 @@ class Network:
             down_kbit_s: The rate at which it can receive, in kbit/s, or None for no limit.
             mtu: The largest packet in bytes, counting 28 of headers, or None for no limit. Connections over
                 UDP need at least 1,308.
+            queue_s: The length of each queue, in seconds of traffic.
 
         Raises:
-            ValueError: This network did not make the node, a rate is not a finite number above 0, or `mtu`
-                is under 68.
+            ValueError: This network did not make the node, a rate is not a finite number above 0, `mtu` is
+                under 68, or `queue_s` is negative or not finite.
         """
         computer = self._computer(node)
-        uplink = _bottleneck("up_kbit_s", up_kbit_s)
-        downlink = _bottleneck("down_kbit_s", down_kbit_s)
+        arguments.seconds(queue_s, "queue_s")
+        uplink = _bottleneck("up_kbit_s", up_kbit_s, queue_s)
+        downlink = _bottleneck("down_kbit_s", down_kbit_s, queue_s)
         if isinstance(mtu, bool) or not isinstance(mtu, int | None):
             raise TypeError(f"`mtu` is a whole number of bytes or None, not {arguments.quoted(mtu)}.")
         if mtu is not None and mtu < MTU_MIN:
@@ -347,10 +350,10 @@ def _check_number(name: str, value: float) -> None:
         raise ValueError(f"`{name}` is a finite number, not {value}.")
 
 
-def _bottleneck(name: str, kbit_s: float | None) -> Bottleneck | None:
+def _bottleneck(name: str, kbit_s: float | None, queue_s: float) -> Bottleneck | None:
     if kbit_s is None:
         return None
     _check_number(name, kbit_s)
     if kbit_s <= 0:
         raise ValueError(f"`{name}` is more than 0, or None for no limit, not {kbit_s}.")
-    return Bottleneck(kbit_s)
+    return Bottleneck(kbit_s, queue_s)

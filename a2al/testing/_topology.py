@@ -20,7 +20,6 @@ Nat = Literal["none", "full-cone", "restricted", "port-restricted", "symmetric",
 
 HEADER_BYTES = 28  # of IPv4 and UDP
 QUEUE_MIN_BYTES = 16 * 1024
-QUEUE_MIN_S = 0.1
 PINHOLE_S = 30.0  # how long a router lets replies in, after a datagram has gone out
 FIRST_PUBLIC_HOST = IPv4Address("198.18.0.1")  # a range set aside for tests, which nodes treat as public
 
@@ -40,9 +39,9 @@ class Bottleneck:
     It keeps no packets, only the time at which the last one will have been sent.
     """
 
-    def __init__(self, kbit_s: float) -> None:
+    def __init__(self, kbit_s: float, queue_s: float) -> None:
         self._bytes_per_s = kbit_s * 1000 / 8
-        self._queue_s = max(QUEUE_MIN_BYTES / self._bytes_per_s, QUEUE_MIN_S)
+        self._queue_s = max(QUEUE_MIN_BYTES / self._bytes_per_s, queue_s)
         self._idle_at = 0.0
 
     @property

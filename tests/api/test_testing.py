@@ -104,10 +104,11 @@ async def test_a_narrow_link_takes_its_time_in_one_direction(network, direction)
         assert await seconds_to_post(sender, receiver) < 2
 
 
-async def test_a_narrow_link_drops_what_overflows_its_queue_or_its_mtu(network):
+@pytest.mark.parametrize(("queue", "queued"), [({}, 16), ({"queue_s": 4}, 32)])
+async def test_a_narrow_link_drops_what_overflows_its_queue_or_its_mtu(network, queue, queued):
     sender = network.node()
     receiver = network.transport()
-    network.shape(sender, up_kbit_s=64, mtu=1024)
+    network.shape(sender, up_kbit_s=64, mtu=1024, **queue)
     transport = network._transports[sender]
     arrived = []
     async with transport.open(("", 1)), receiver.open(("", 1)):
@@ -115,7 +116,7 @@ async def test_a_narrow_link_drops_what_overflows_its_queue_or_its_mtu(network):
         with anyio.move_on_after(60):
             while True:
                 arrived += [len(one) for datagrams, _ in await receiver.receive() for one in datagrams]
-    assert arrived == [996] * 16
+    assert arrived == [996] * queued
 
 
 async def test_a_killed_node_says_nothing_and_can_come_back(network, tmp_path):
