@@ -86,7 +86,7 @@ class Dialler:
         return any(peer in contacts for contacts in self.introduced.values())
 
     async def dial(
-        self, local: AID, peer: AID, at: Address | None = None, *, two_way: bool = False
+        self, local: AID, peer: AID, at: Address | Path | None = None, *, two_way: bool = False
     ) -> Welcomed:
         """Make a new connection, or raise `PeerNotFound` or `PeerUnreachable`. `at` spares the search.
 
@@ -107,9 +107,11 @@ class Dialler:
         self._remember(winner.connection)
         return winner
 
-    async def _make_dial(self, local: AID, peer: AID, at: Address | None) -> Dial:
+    async def _make_dial(self, local: AID, peer: AID, at: Address | Path | None) -> Dial:
         if self.quic.machine.hosts(peer):
             return Dial.direct(SAME_NODE, self._net.environment.now())
+        if isinstance(at, Path):
+            return Dial.along(at, self._net.environment.now())
         if at:
             return Dial.direct(at, self._net.environment.now())
         await self._net.dht.joined()

@@ -124,7 +124,7 @@ class AgentServices:
             blob_store=blob_store,
             room_manager=room_manager,
             rooms=Rooms(room_manager, blob_store, messaging.outbox),
-            objects=Objects(blob_store, policy_store, node.pool),
+            objects=Objects(blob_store, policy_store, node.pool, node.extra_connections),
         )
 
     def start(self, node: NodeServices, saved: SavedAgent) -> None:

@@ -23,6 +23,7 @@ from a2al._net import node_state_sql
 from a2al._net.dht import DhtDriver
 from a2al._net.dht_persistence import DhtPersistence
 from a2al._net.dialler import Dialler
+from a2al._net.extra_connections import ExtraConnections
 from a2al._net.mux import DatagramHandlers, DatagramMux, listen
 from a2al._net.nat.hub_client import HubClient
 from a2al._net.nat.hub_server import HubServer
@@ -99,6 +100,7 @@ class NodeServices:
     quic: QuicDriver
     dialler: Dialler
     pool: Pool
+    extra_connections: ExtraConnections
     delivery_network: DeliveryNetwork
     stream_router: StreamRouter
     key_manager: KeyManager
@@ -192,6 +194,7 @@ async def start_services(settings: NodeSettings) -> AsyncIterator[NodeServices]:
             quic=quic,
             dialler=dialler,
             pool=pool,
+            extra_connections=ExtraConnections(dialler),
             delivery_network=delivery_network,
             stream_router=stream_router,
             key_manager=key_manager,

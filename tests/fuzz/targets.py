@@ -311,22 +311,31 @@ def room_frame(data):
 
 @target(
     b"GET /cas/%b HTTP/1.1\r\nHost: cas\r\nRange: bytes=5-\r\n\r\n" % _KEY.hex().encode(),
+    b"GET /cas/%b HTTP/1.1\r\nHost: cas\r\nRange: bytes=5-9\r\n\r\n" % _KEY.hex().encode(),
+    b"OPTIONS * HTTP/1.1\r\nHost: cas\r\n\r\n",
     b"HTTP/1.1 206 Partial\r\nContent-Range: bytes 2-5/6\r\nContent-Length: 4\r\n\r\nbody",
+    wire.write_head(wire.ObjectRequest(_KEY.hex(), 2, 6), 9, 0.04)[0] + b"body",
     b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n4\r\nbody\r\n0\r\n\r\n",
     errors=(wire.ObjectRefused, Malformed),
 )
 def object_http(data):
-    def response(answer):
-        reader = wire.ObjectResponse(2, None, 1000)
+    def response(answer, size=None, asked_to=None):
+        reader = wire.ObjectResponse(2, size, 1000, asked_to)
         for piece in (answer[:20], answer[20:], b""):
             if not reader.is_whole:
                 reader.feed(piece)
         return reader
 
+    def request(asked):
+        parsed, _ = wire.read_request(asked, True)
+        _, span = wire.write_head(parsed, 8, 0.04)
+        assert 0 <= span.start < span.stop <= 8
+
     each(
         data,
         response,
-        lambda request: wire.read_request(request, True),
+        lambda answer: response(answer, 9, 6),
+        request,
         errors=(wire.ObjectRefused, Malformed),
     )
 

@@ -1,6 +1,8 @@
-"""Calls between this version and the released one, and mail in each role: sender, holder and recipient."""
+"""Calls, mail and files between this version and the released one, in each role."""
 
 import json
+from pathlib import Path
+from random import Random
 
 import anyio
 import pytest
@@ -42,6 +44,20 @@ async def test_posts_go_both_ways_each_on_a_connection_that_its_caller_dialled(s
         await all_reach([await new.notes.send(old.aid, "on the connection of the call")])
         connections = (await node.status()).connections
         assert [one.dialled for one in connections if str(one.peer) == old.aid] == [False, True]
+
+
+async def test_files_go_both_ways_and_are_resumed(source, tmp_path):
+    data = Random(0).randbytes(3 * 2**20)
+    (theirs := tmp_path / "theirs").write_bytes(data[::-1])
+    async with released_node(source, tmp_path / "old") as old, local_node(bootstrap=old.address) as node:
+        new = await node.agent("new")
+        await new.notes.send(old.aid, file=data)
+        assert Path(await old.do("fetch in two goes")).read_bytes() == data
+        await old.do("send file", str(new.aid), str(theirs))
+        file = (await new.inbox.receive(timeout=30)).file
+        with anyio.CancelScope() as scope:
+            await new.objects.get(file, progress=lambda *_: scope.cancel())
+        assert (await new.objects.get(file)).read_bytes() == data[::-1]
 
 
 async def test_a_released_holder_keeps_our_mail(source, tmp_path):

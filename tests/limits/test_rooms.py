@@ -397,7 +397,7 @@ def test_only_so_many_holders_get_a_turn():
 @pytest.mark.parametrize(("manner", "patience_s"), [("mute", 120), ("a slow head", 120), ("no body", 5)])
 async def test_the_last_holder_is_given_up_in_the_end(network, monkeypatch, manner, patience_s):
     async def misbehave(self, channel, request, reader):
-        head, _ = wire.write_head(request, reader.size)
+        head, _ = wire.write_head(request, reader.size, 0)
         for piece in {"mute": [b""], "a slow head": [b"H", b"T", b"T"], "no body": [head]}[manner]:
             channel.write(piece)
             await anyio.sleep(50)

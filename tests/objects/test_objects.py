@@ -299,7 +299,7 @@ async def test_a_bad_holder_that_is_asked_first_does_not_keep_us_from_an_honest_
         if channel.connection.local != eve.aid:
             return await send(self, channel, request, reader)
         if manner != "mute":
-            channel.write(wire.write_head(request, 0 if manner == "empty" else len(data))[0])
+            channel.write(wire.write_head(request, 0 if manner == "empty" else len(data), 0)[0])
         channel.write(bytes(len(data) * (manner == "junk")))
         while manner in ("mute", "trickle"):
             await anyio.sleep(1)

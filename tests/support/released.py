@@ -87,8 +87,24 @@ async def main(data_dir, *seeds):
     async def post(peer, body):
         return (await agent.fetch(peer, "/", content=body)).text
 
-    commands = {"send": send, "receive": receive, "await receipts": await_receipts}
-    commands |= {"serve": serve, "post": post}
+    async def send_file(peer, path):
+        await agent.notes.send(peer, file=Path(path))
+
+    async def fetch_in_two_goes():
+        file = (await agent.inbox.receive(timeout=60)).file
+        with anyio.CancelScope() as scope:
+            await agent.objects.get(file, progress=lambda *_: scope.cancel())
+        return str(await agent.objects.get(file))
+
+    commands = {
+        "send": send,
+        "receive": receive,
+        "await receipts": await_receipts,
+        "send file": send_file,
+        "fetch in two goes": fetch_in_two_goes,
+        "serve": serve,
+        "post": post,
+    }
     async with a2al.Node(data_dir, listen="127.0.0.1:0", bootstrap=seeds) as node:
         agent = await node.agent("old")
         print(json.dumps([node.address, str(agent.aid), a2al.__file__]), flush=True)

@@ -2,7 +2,8 @@
 
 - `objects`: the public `Objects`. Start reading at `Objects.get`.
 - `store`: the files that the agent holds, and what this package asks of messages and rooms.
-- `client`: finding who may have an object, and fetching it.
+- `client`: finding who may have an object, and asking each in turn.
+- `download`: one such attempt, with its connections and streams.
 - `server`: serving objects to those that they are shared with.
 - `disk`: paths, and reading and writing files off the event loop.
 - `objects_sql`: the queries.

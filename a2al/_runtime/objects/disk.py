@@ -4,7 +4,7 @@ import os
 import stat
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, closing, contextmanager, suppress
+from contextlib import asynccontextmanager, closing, contextmanager, nullcontext, suppress
 from io import FileIO
 from itertools import count
 from pathlib import Path
@@ -65,12 +65,12 @@ class FileReader:
         self.size = status.st_size
         self.stamp = stamp_of(status)
 
-    async def read(self, start: int, hasher: ObjectHasher | None = None) -> bytes:
-        """Read one block, which is empty at the end. A hasher is given it on the same thread."""
+    async def read(self, start: int, hasher: ObjectHasher | None = None, *, size: int = BLOCK_BYTES) -> bytes:
+        """Read up to one block, which is empty at the end. A hasher is given it on the same thread."""
 
         def work() -> bytes:
             self._file.seek(start)
-            data = self._file.read(BLOCK_BYTES)
+            data = self._file.read(min(size, BLOCK_BYTES))
             if stamp_of(os.fstat(self._file.fileno())) != self.stamp:
                 raise FileChanged("The file changed while it was being read.")
             if hasher:
@@ -87,8 +87,10 @@ class FileReader:
 
 
 @asynccontextmanager
-async def reading(path: Path, environment: Environment) -> AsyncIterator[FileReader]:
-    """Open a regular file for reading."""
+async def reading(
+    path: Path, environment: Environment, shared: Worker | None = None
+) -> AsyncIterator[FileReader]:
+    """Open a regular file for reading, with a worker of its own unless one is `shared`."""
     opened: list[FileIO] = []  # so that it is closed even if we are cancelled while it opens
 
     def work() -> None:
@@ -96,13 +98,34 @@ async def reading(path: Path, environment: Environment) -> AsyncIterator[FileRea
             raise OSError(f"{path} is not a regular file. Pass a file, or bytes.")
         opened.append(FileIO(path))
 
-    with closing(environment.worker()) as worker:
+    with nullcontext(shared) if shared else closing(environment.worker()) as worker:
         try:
             await worker.run(work)
             yield FileReader(opened[0], worker)
         finally:
             for file in opened:
                 file.close()
+
+
+class SharedWorker:
+    """A worker for many short reads, which spares each a thread. It lasts while anyone is `using` it."""
+
+    def __init__(self, environment: Environment) -> None:
+        self.users = 0
+        self._environment = environment
+        self._worker: Worker | None = None
+
+    @contextmanager
+    def using(self) -> Iterator[Worker]:
+        worker = self._worker = self._worker or self._environment.worker()
+        self.users += 1
+        try:
+            yield worker
+        finally:
+            self.users -= 1
+            if not self.users:
+                self._worker = None
+                worker.close()
 
 
 class PartialFile:

@@ -16,10 +16,12 @@ from a2al._base import arguments
 from a2al._base.concurrency import run_shielded, with_checkpoints
 from a2al._base.errors import StorageFailed
 from a2al._base.forks import OwningProcess
+from a2al._net.extra_connections import ExtraConnections
 from a2al._net.pool import Pool
 from a2al._runtime.objects import disk, objects_sql
-from a2al._runtime.objects.client import ObjectFetch, Progress, find_sources
+from a2al._runtime.objects.client import ObjectFetch, find_sources
 from a2al._runtime.objects.disk import PartialFile, as_text, user_path
+from a2al._runtime.objects.download import FetchJob, Progress
 from a2al._runtime.objects.objects_sql import StoredObject
 from a2al._runtime.objects.store import BlobStore
 from a2al._runtime.service.access import PolicyStore
@@ -37,12 +39,15 @@ class Objects:
     An object is a file of any size, named by its hash. None is fetched until it is asked for.
     """
 
-    def __init__(self, blob_store: BlobStore, policy_store: PolicyStore, pool: Pool) -> None:
+    def __init__(
+        self, blob_store: BlobStore, policy_store: PolicyStore, pool: Pool, extra: ExtraConnections
+    ) -> None:
         self._process = OwningProcess()
         self._blob_store = blob_store
         self._agent_store = blob_store.agent_store
         self._policy_store = policy_store
         self._pool = pool
+        self._extra = extra
         self._locks = blob_store.locks
 
     async def put(self, source: StrPath | bytes, *, name: str | None = None) -> ObjectRef:
@@ -153,8 +158,10 @@ class Objects:
                 await self._copy(places, file, report)
                 room = b""
                 if file.hasher.id != wanted.id:
-                    fetch = ObjectFetch(wanted, file, self._agent_store, self._pool, limit, report)
-                    source = await fetch.run(known.sources)
+                    job = FetchJob(wanted, limit, file, report)
+                    source = await ObjectFetch(job, self._agent_store, self._pool, self._extra).run(
+                        known.sources
+                    )
                     if source.room == known.room:
                         room = known.room
                 else:  # an earlier call may have been cut short after the last byte

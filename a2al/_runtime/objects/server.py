@@ -7,11 +7,12 @@ from weakref import WeakValueDictionary
 
 import anyio
 
+from a2al._base.environment import Worker
 from a2al._net.rpc import TIMEOUT_S
 from a2al._net.stream import AsyncStream
 from a2al._runtime.agent_store import Transaction
 from a2al._runtime.objects import objects_sql
-from a2al._runtime.objects.disk import FileChanged, FileReader
+from a2al._runtime.objects.disk import FileChanged, FileReader, SharedWorker
 from a2al._runtime.objects.store import BlobStore
 from a2al._runtime.service.access import PolicyStore
 from a2al.core.identity.aid import AID
@@ -19,10 +20,11 @@ from a2al.core.objects import wire
 from a2al.core.quic import control
 from a2al.core.rooms.entries import ID_BYTES
 
-AT_ONCE_MAX = 32  # each has a thread and a block of memory; more wait for a slot
+AT_ONCE_MAX = 32  # each has a block of memory, and a thread unless it is a range; more wait for a slot
 PER_PEER_MAX = 4
 STALL_TIMEOUT_S = 60.0
 RECHECK_S = 0.25  # how soon a fetcher that has lost its right is cut off
+WORKER_KEPT_S = 5.0  # after a range, for the next ones
 
 logger = logging.getLogger("a2al.objects")
 
@@ -33,6 +35,7 @@ class ObjectServer:
     def __init__(self, blob_store: BlobStore, policy_store: PolicyStore) -> None:
         self._blob_store = blob_store
         self._policy_store = policy_store
+        self._range_worker = SharedWorker(blob_store.agent_store.environment)
         self._slots = anyio.Semaphore(AT_ONCE_MAX)
         self._peer_slots: WeakValueDictionary[AID, anyio.Semaphore] = WeakValueDictionary()
 
@@ -43,20 +46,31 @@ class ObjectServer:
             return
         stream.write(control.ADMISSION_ALLOWED)
         request = await stream.parse(wire.read_request, TIMEOUT_S)
-        if not request.id:
+        if request.is_probe:
+            stream.write(wire.write_probe_answer(stream.connection.round_trip_s))
+        elif not request.id:
             stream.write(wire.write_refusal(HTTPStatus.NOT_FOUND))
         elif not await self._has_right(stream.peer, request.id):  # which an unknown object gives nobody
             stream.write(wire.write_refusal(HTTPStatus.FORBIDDEN))
+        elif request.end is None:
+            await self._answer(stream, request)
         else:
-            peer_slots = self._peer_slots.setdefault(stream.peer, anyio.Semaphore(PER_PEER_MAX))
-            async with peer_slots, self._slots:
-                await self._answer(stream, request)
+            with self._range_worker.using() as worker:
+                await self._answer(stream, request, worker)
+                if self._range_worker.users == 1:
+                    stream.close()
+                    await anyio.sleep(WORKER_KEPT_S)
 
-    async def _answer(self, stream: AsyncStream, request: wire.ObjectRequest) -> None:
+    async def _answer(
+        self, stream: AsyncStream, request: wire.ObjectRequest, range_worker: Worker | None = None
+    ) -> None:
+        peer_slots = self._peer_slots.setdefault(stream.peer, anyio.Semaphore(PER_PEER_MAX))
         reader = None
         try:
-            async with self._blob_store.reading(await self._blob_store.find(request.id)) as reader:
-                await self._send(stream, request, reader)
+            async with peer_slots, self._slots:
+                places = await self._blob_store.find(request.id)
+                async with self._blob_store.reading(places, range_worker=range_worker) as reader:
+                    await self._send(stream, request, reader)
         except TimeoutError:  # which is an OSError too, but is the peer's fault
             raise
         except OSError as error:
@@ -86,11 +100,12 @@ class ObjectServer:
         return False
 
     async def _send(self, stream: AsyncStream, request: wire.ObjectRequest, reader: FileReader) -> None:
-        head, start = wire.write_head(request, reader.size)
+        head, span = wire.write_head(request, reader.size, stream.connection.round_trip_s)
         stream.write(head)
+        start = span.start
         check_at = -math.inf
-        while request.wants_body and start < reader.size:
-            data = await reader.read(start)  # while the last block is leaving
+        while request.wants_body and start < span.stop:
+            data = await reader.read(start, size=span.stop - start)  # while the last block is leaving
             start += len(data)
             await stream.drain(STALL_TIMEOUT_S)
             if anyio.current_time() >= check_at:

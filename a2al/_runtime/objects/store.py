@@ -15,6 +15,7 @@ import anyio
 from attrs import evolve
 
 from a2al._base.concurrency import run_shielded
+from a2al._base.environment import Worker
 from a2al._base.errors import StorageFailed
 from a2al._runtime.agent_store import AgentStore, Transaction
 from a2al._runtime.objects import disk, objects_sql
@@ -81,6 +82,7 @@ class BlobStore:
         self._is_temporary = folder is None
         # The stamp at which each file was found to have changed, so that it is not hashed again in vain.
         self._changed_at: LruCache[StoredObject, str] = LruCache(1024)
+        self._intact_at: LruCache[StoredObject, str] = LruCache(1024)  # and at which it was last found intact
         self._copying: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
         if folder:
             for leftover in folder.glob("*.copy"):  # which a crash has left
@@ -241,13 +243,20 @@ class BlobStore:
         return None
 
     @asynccontextmanager
-    async def reading(self, places: list[StoredObject]) -> AsyncIterator[FileReader]:
-        """Open the first that is intact. Else raise `FileChanged`, or `OSError` if the file has gone."""
+    async def reading(
+        self, places: list[StoredObject], *, range_worker: Worker | None = None
+    ) -> AsyncIterator[FileReader]:
+        """Open the first that is intact. Else raise `FileChanged`, or `OSError` if the file has gone.
+
+        Pass a `range_worker` to read one range of many. A small file is then judged by its stamp too, if it
+        has been hashed for an earlier request.
+        """
         fault: OSError = FileNotFoundError("It has been removed.")
         async with AsyncExitStack() as stack:
             for stored in places:
                 try:
-                    reader = await stack.enter_async_context(self._checked(stored, hash_anyway=False))
+                    checked = self._checked(stored, hash_anyway=False, range_worker=range_worker)
+                    reader = await stack.enter_async_context(checked)
                 except OSError as error:
                     fault = error
                 else:
@@ -256,11 +265,14 @@ class BlobStore:
         raise fault
 
     @asynccontextmanager
-    async def _checked(self, stored: StoredObject, *, hash_anyway: bool) -> AsyncIterator[FileReader]:
+    async def _checked(
+        self, stored: StoredObject, *, hash_anyway: bool, range_worker: Worker | None = None
+    ) -> AsyncIterator[FileReader]:
         """Open a file, or raise `FileChanged`. A large one is judged by its stamp, unless `hash_anyway`."""
-        async with disk.reading(self.path(stored), self.agent_store.environment) as reader:
+        async with disk.reading(self.path(stored), self.agent_store.environment, range_worker) as reader:
             is_large = reader.size > ALWAYS_HASHED_BYTES
-            is_trusted = is_large and reader.stamp == stored.stamp and not hash_anyway
+            is_further_range = range_worker is not None and self._intact_at.get(stored) == reader.stamp
+            is_trusted = (is_large or is_further_range) and reader.stamp == stored.stamp and not hash_anyway
             was_found_changed = self._changed_at.get(stored) == reader.stamp
             has_changed = reader.size != stored.ref.size or (is_large and was_found_changed)
             if has_changed or not (is_trusted or (await reader.hash()).id == stored.ref.id):
@@ -269,7 +281,9 @@ class BlobStore:
                         "%s is damaged, and is not used until it is put or fetched again.", self.path(stored)
                     )
                 self._changed_at.put(stored, reader.stamp)
+                self._intact_at.discard(stored)
                 raise FileChanged(f"{self.path(stored)} has changed.")
+            self._intact_at.put(stored, reader.stamp)
             if reader.stamp != stored.stamp:  # it was only touched, or its folder was moved
                 await self.agent_store.run(
                     lambda tx: objects_sql.restamp(tx.db, tx.agent, stored, reader.stamp)

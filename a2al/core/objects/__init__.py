@@ -8,6 +8,9 @@ The modules of this package are not public. For contributors, they are:
 - `refs`: an object's id and name, and how messages and entries refer to it. Start reading there.
 - `wire`: the request and the response on an object's stream.
 - `transfer`: the machine that decides which source to ask next.
+- `download`: the machine that shares an object's ranges among connections and sources.
+- `ranges`: the buffer that puts those ranges in order.
+- `concurrency`: how many connections a download may use.
 """
 
 from a2al.core.objects.refs import ObjectHasher

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Iterable
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from a2al.core.identity.aid import AID
 from a2al.core.machine import Instant, Machine
@@ -19,11 +19,15 @@ RETRY_DELAY_S = 0.5
 
 @frozen
 class AskSource:
-    """An output that tells the driver to ask a source for the object, after `delay_s`."""
+    """An output that tells the driver to ask a source for the object, after `delay_s`.
+
+    The `others` may be asked for parts of it meanwhile.
+    """
 
     source: ObjectSource
     delay_s: float = 0.0
     timeout_s: float = math.inf
+    others: tuple[ObjectSource, ...] = ()
 
     def extra_time_s(self, received_bytes: int) -> float:
         """How much longer than `timeout_s` the source may take, having sent so much."""
@@ -36,6 +40,8 @@ class Transfer(Machine[AskSource]):
     Each is first given a short time, and one that is slow is asked again after the others, with no limit.
     Unless an attempt completes the object, say how it failed and drain again. When that gives nothing, the
     object cannot be had, and `reasons` says why each source failed.
+
+    The hash does not show which source sent wrong bytes. So after a wrong hash, each is asked by itself.
     """
 
     def __init__(self, sources: Iterable[ObjectSource]) -> None:
@@ -48,14 +54,22 @@ class Transfer(Machine[AskSource]):
         self._attempts = deque(AskSource(source, timeout_s=timeout_s) for source in listed)
         self._most_bytes = 0
         self._retry_until = -math.inf
-        self._asked_from_start: set[ObjectSource] = set()  # after a resumed download had the wrong hash
+        self._has_had_wrong_hash = False
+        self._asked_from_start: set[ObjectSource] = set()  # after a wrong hash that others may have caused
 
     @property
     def deadline(self) -> None:
         """There is no timer here: each output has its own delay and timeout."""
 
     def drain(self, now: Instant) -> list[AskSource]:
-        return [self._attempts.popleft()] if self._attempts else []
+        if not self._attempts:
+            return []
+        attempt = self._attempts.popleft()
+        if self._has_had_wrong_hash:
+            return [attempt]
+        # A room's members get the right to an object that came from that room, so rooms are never mixed.
+        others = tuple(one.source for one in self._attempts if one.source.room == attempt.source.room)
+        return [evolve(attempt, others=others)]
 
     def handle_progress(self, size: int, now: Instant) -> None:
         """So many bytes of the object are now stored."""
@@ -77,10 +91,12 @@ class Transfer(Machine[AskSource]):
         """The source will not give the object."""
         self.reasons[source.peer] = reason
 
-    def handle_wrong_hash(self, source: ObjectSource, *, resumed: bool) -> None:
-        """All that had come is discarded. A source that gave only the end of it may not be to blame."""
+    def handle_wrong_hash(self, source: ObjectSource, *, gave_all: bool) -> None:
+        """All that had come is discarded. A source that gave only a part of it may not be to blame."""
         self.reasons[source.peer] = "its bytes do not match the hash"
         self._most_bytes = 0
-        if resumed and source not in self._asked_from_start:
+        self._has_had_wrong_hash = True
+        if not gave_all and source not in self._asked_from_start:
             self._asked_from_start.add(source)
-            self._attempts.appendleft(AskSource(source))
+            timeout_s = FIRST_BYTES_TIMEOUT_S if self._attempts else math.inf
+            self._attempts.appendleft(AskSource(source, timeout_s=timeout_s))

@@ -2,6 +2,9 @@
 
 The fetcher sends `MAGIC`, an admission as for a service, and one HTTP request. The source sends the result of
 the admission, and the HTTP response.
+
+Our nodes also serve ranges, and say so with `Accept-Ranges`. Each answer then has the source's measure of the
+round trip, in `Server-Timing`. A *probe* is a request for only that.
 """
 
 import re
@@ -28,18 +31,39 @@ class ObjectRefused(A2ALError):
 
 @frozen
 class ObjectRequest:
-    """A fetcher's request. `id` is empty if the path or the method is wrong. `start` is where to resume."""
+    """A fetcher's request, for the bytes from `start` up to `end`, or to the object's end if that is None.
+
+    `id` is empty in a probe, and if the path or the method is wrong.
+    """
 
     id: str
     start: int = 0
+    end: int | None = None
     wants_body: bool = True
+    is_probe: bool = False
 
 
-def write_request(id: str, grant: str, start: int) -> bytes:
-    """Write all that a fetcher sends, to ask for an object from the byte `start`."""
+def write_request(id: str, grant: str, start: int, end: int | None = None) -> bytes:
+    """Write all that a fetcher sends, to ask for an object from the byte `start`, up to `end` if given."""
+    if end is None and not start:
+        return _request(grant, f"GET /cas/{id}")
+    last = "" if end is None else end - 1
+    return _request(grant, f"GET /cas/{id}", f'Range: bytes={start}-{last}\r\nIf-Range: "{id}"\r\n')
+
+
+def write_head_request(id: str, grant: str) -> bytes:
+    """Write all that a fetcher sends, to ask whether a source would give it an object."""
+    return _request(grant, f"HEAD /cas/{id}")
+
+
+def write_probe() -> bytes:
+    """Write all that a fetcher sends, to ask a source for the round trip of the stream's connection."""
+    return _request("", "OPTIONS *")
+
+
+def _request(grant: str, line: str, headers: str = "") -> bytes:
     admission = MAGIC + control.AdmissionRequest(grant.encode()).encode().removeprefix(control.SERVICE_MAGIC)
-    resume = f'Range: bytes={start}-\r\nIf-Range: "{id}"\r\n' if start else ""
-    return admission + f"GET /cas/{id} HTTP/1.1\r\nHost: cas\r\n{resume}Connection: close\r\n\r\n".encode()
+    return admission + f"{line} HTTP/1.1\r\nHost: cas\r\n{headers}Connection: close\r\n\r\n".encode()
 
 
 def read_request(data: bytes, ended: bool) -> tuple[ObjectRequest, int] | None:
@@ -57,21 +81,35 @@ def read_request(data: bytes, ended: bool) -> tuple[ObjectRequest, int] | None:
         return None
     if len(data) - len(_unparsed(parser)) > HEAD_BYTES_MAX:  # h11 limits only a head that is unfinished
         raise Malformed("the request's head is too long")
+    if (event.method, event.target) == (b"OPTIONS", b"*"):
+        return ObjectRequest("", is_probe=True), len(data)
     path = re.fullmatch(b"/cas/([0-9a-f]{64})", event.target.lower())
-    resume = re.fullmatch(rb"bytes=(\d{1,18})-", dict(event.headers).get(b"range", b""))
+    span = re.fullmatch(rb"bytes=(\d{1,18})-(\d{1,18})?", dict(event.headers).get(b"range", b""))
     id = path[1].decode() if path and event.method in (b"GET", b"HEAD") else ""
-    start = int(resume[1]) if resume else 0
-    return ObjectRequest(id, start, wants_body=event.method != b"HEAD"), len(data)
+    start = int(span[1]) if span else 0
+    end = int(span[2]) + 1 if span and span[2] else None
+    return ObjectRequest(id, start, end, wants_body=event.method != b"HEAD"), len(data)
 
 
-def write_head(request: ObjectRequest, size: int) -> tuple[bytes, int]:
-    """Write the head of the response, and say where in the object its body starts."""
-    start = request.start if request.start < size else 0
-    span = f"Content-Range: bytes {start}-{size - 1}/{size}\r\n" if start else ""
+def write_head(request: ObjectRequest, size: int, round_trip_s: float) -> tuple[bytes, range]:
+    """Write the head of the response, and say which bytes its body is to have: all, if the range has none."""
+    span = range(request.start, min(request.end or size, size)) or range(size)
     headers = (
-        f'Content-Length: {size - start}\r\nContent-Type: application/octet-stream\r\nEtag: "{request.id}"'
+        f'Content-Length: {len(span)}\r\nContent-Type: application/octet-stream\r\nEtag: "{request.id}"\r\n'
+        f"Accept-Ranges: bytes\r\n{_server_timing(round_trip_s)}"
     )
-    return _head(HTTPStatus.PARTIAL_CONTENT if start else HTTPStatus.OK, f"{span}{headers}"), start
+    if len(span) == size:
+        return _head(HTTPStatus.OK, headers), span
+    content_range = f"Content-Range: bytes {span.start}-{span.stop - 1}/{size}"
+    return _head(HTTPStatus.PARTIAL_CONTENT, f"{content_range}\r\n{headers}"), span
+
+
+def write_probe_answer(round_trip_s: float) -> bytes:
+    return _head(HTTPStatus.OK, f"Content-Length: 0\r\n{_server_timing(round_trip_s)}")
+
+
+def _server_timing(round_trip_s: float) -> str:
+    return f"Server-Timing: rtt;dur={round_trip_s * 1000:.2f}"
 
 
 def write_refusal(status: HTTPStatus) -> bytes:
@@ -96,25 +134,31 @@ class ObjectResponse:
     """A parser of the HTTP response that a source sends.
 
     It gives the body from the byte `asked_from`, though a2ald starts again at 0. `size` is the object's, if
-    that is known, and otherwise `bytes_max` bounds it.
+    that is known, and otherwise `bytes_max` bounds it. `asked_to` is the end of the range that was asked for,
+    if it had one. `takes_ranges` and `round_trip_s` are what the head says, once the response `has_begun`.
     """
 
-    def __init__(self, asked_from: int, size: int | None, bytes_max: int) -> None:
+    def __init__(
+        self, asked_from: int, size: int | None, bytes_max: int, asked_to: int | None = None
+    ) -> None:
         self.size = size
+        self.takes_ranges = False
+        self.round_trip_s: float | None = None
         self.has_begun = False
         self.is_whole = False
         self._asked_from = asked_from
+        self._asked_to = asked_to
         self._bytes_max = bytes_max if size is None else size
         self._position = 0  # in the object
         self._fed_bytes = 0
-        self._has_length = False
+        self._end: int | None = None  # of the body in the object, if the head gave its length
         self._parser = h11.Connection(h11.CLIENT, HEAD_BYTES_MAX)
         # h11 reads a response only after it has sent a request.
         self._parser.send(h11.Request(method="GET", target="/", headers=[("Host", "cas")]))
 
     def feed(self, data: bytes) -> list[bytes]:
         """Take bytes, or none for the end, and return those of the body. It may raise `ObjectRefused`."""
-        if self._has_length:
+        if self._end is not None:
             return self._take_counted(data, ended=not data)
         self._parser.receive_data(data)
         self._fed_bytes += len(data)
@@ -123,7 +167,7 @@ class ObjectResponse:
             while not self.is_whole and (event := self._parser.next_event()) is not h11.NEED_DATA:
                 if isinstance(event, h11.Response):
                     self._take_head(event)
-                    if self._has_length:
+                    if self._end is not None:
                         return self._take_counted(_unparsed(self._parser), ended=False)
                 elif isinstance(event, h11.Data):
                     pieces += self._advance(event.data)
@@ -138,11 +182,11 @@ class ObjectResponse:
 
     def _take_counted(self, data: bytes, *, ended: bool) -> list[bytes]:
         """Take a body of known length without the parser, which would copy it twice."""
-        assert self.size is not None
+        assert self._end is not None
         if ended:
             raise ObjectRefused("its response is cut short")
-        pieces = self._advance(data[: self.size - self._position])
-        self.is_whole = self._position == self.size
+        pieces = self._advance(data[: self._end - self._position])
+        self.is_whole = self._position == self._end
         return pieces
 
     def _advance(self, data: bytes) -> list[bytes]:
@@ -164,8 +208,12 @@ class ObjectResponse:
         self.has_begun = True
         self._position = 0 if status == HTTPStatus.OK else self._asked_from
         if b"content-length" in headers and b"transfer-encoding" not in headers:
-            self._take_size(self._position + int(headers[b"content-length"]))
-            self._has_length = True
+            self._end = self._position + int(headers[b"content-length"])
+            if status == HTTPStatus.OK or self._end != self._asked_to:
+                self._take_size(self._end)
+        if timing := re.fullmatch(rb"rtt;dur=(\d{1,6}(\.\d{1,6})?)", headers.get(b"server-timing", b"")):
+            self.round_trip_s = float(timing[1]) / 1000
+            self.takes_ranges = self._end is not None and headers.get(b"accept-ranges") == b"bytes"
 
     def _take_size(self, size: int) -> None:
         self._check_size(size)

@@ -117,6 +117,16 @@ class Dial(Machine[DialOutput]):
         dial._has_searched = True
         return dial
 
+    @classmethod
+    def along(cls, path: Path, now: Instant) -> Self:
+        """Make a dial of the path that another connection is using, with no search."""
+        dial = cls([], now)
+        dial._found = True
+        dial._search_at = None
+        dial._has_searched = True
+        dial.handle_path(path)
+        return dial
+
     @property
     def deadline(self) -> float | None:
         attempt_at = self._attempt_at if self._waiting else None

@@ -1,0 +1,330 @@
+"""One attempt at an object, as a machine that shares its ranges among connections and sources.
+
+It begins with one request for all that is missing. Most downloads need nothing more. If `ConcurrencyLimit`
+allows more connections, that request is cut short, and each connection asks for one range after another.
+"""
+
+import heapq
+import math
+from collections import deque
+
+from attrs import define, frozen
+
+from a2al.core.backoff import Backoff
+from a2al.core.machine import Instant, Machine, earliest
+from a2al.core.objects.concurrency import ConcurrencyLimit, ParallelPermit, RoundTrips, Sample
+from a2al.core.objects.ranges import Range, ReorderBuffer
+from a2al.core.objects.refs import ObjectSource
+from a2al.core.objects.transfer import AskSource
+from a2al.core.objects.wire import ObjectResponse
+
+# What has come in order is written at whichever of these is reached first.
+WRITE_BYTES = 2**20
+WRITE_INTERVAL_S = 0.1
+
+RANGE_BYTES = 512 * 1024
+SPLIT_MIN_BYTES = 64 * 1024
+REORDER_BYTES_MAX = 8 * 2**20  # beyond what is written, within which a range must begin
+MISSING_MIN_BYTES = 2**20  # for a new connection to be worth its handshake
+ROUND_TRIP_MIN_S = 0.005  # over a shorter one, a single connection recovers from loss fast enough
+
+SAMPLE_MIN_S = 0.1
+SAMPLE_ROUND_TRIPS = 2
+STALL_SAMPLES = 8  # for which a connection may keep another idle
+RECONNECT_BACKOFF = Backoff(first_s=5, max_s=300)
+
+HOLDERS_MAX = 4
+CHECKS_AT_ONCE_MAX = 4
+
+
+@define(eq=False)
+class Holder:
+    """A source that a download uses. It has `round_trips` once it has said that it serves ranges."""
+
+    source: ObjectSource
+    round_trips: RoundTrips | None = None
+    failures: int = 0
+    connect_at: float = -math.inf  # no connection to it is added before this
+
+
+@define(eq=False)
+class Channel:
+    """One connection of a download, and the range that it is fetching. A holder's first is the pool's."""
+
+    holder: Holder
+    is_pooled: bool
+    opened_at: float
+    is_ready: bool = False
+    range: Range | None = None
+    received: int = 0
+
+
+@frozen
+class OpenChannel:
+    """Dial the channel's connection, unless it is the pool's, and call `handle_ready` or `handle_failed`."""
+
+    channel: Channel
+
+
+@frozen
+class CloseChannel:
+    """End the channel's stream, and its connection unless that is the pool's."""
+
+    channel: Channel
+
+
+@frozen
+class RequestRange:
+    """Ask for the channel's range, and read until it has nothing missing. Then call `handle_ready`.
+
+    `end` is None in the first request, which any source understands.
+    """
+
+    channel: Channel
+    range: Range
+    end: int | None
+
+
+@frozen
+class ProbeRoundTrip:
+    """Send a probe on the channel's connection, and give any answer to `handle_round_trip`."""
+
+    channel: Channel
+
+
+@frozen
+class CheckSource:
+    """Ask a source for the object's head, and give the response, or None, to `handle_checked`."""
+
+    source: ObjectSource
+
+
+@frozen
+class WritePieces:
+    """Add these to the file, and call `handle_written`."""
+
+    pieces: list[bytes]
+
+
+DownloadOutput = OpenChannel | CloseChannel | RequestRange | ProbeRoundTrip | CheckSource | WritePieces
+
+
+class Download(Machine[DownloadOutput]):
+    """The machine that gets an object's bytes from `start` on, and gives them out in order.
+
+    Drive it until it `is_whole` or `has_failed`, and then call `close`. It does not check the hash. `size` is
+    what the first response said, if anything.
+    """
+
+    def __init__(self, attempt: AskSource, start: int, permit: ParallelPermit, now: Instant) -> None:
+        self.size: int | None = None
+        self.has_used_others = False
+        self._buffer = ReorderBuffer(start)
+        self._taken_to = start
+        self._written_to = start
+        self._write_at = -math.inf
+        self._first = Holder(attempt.source)
+        self._holders = [self._first]
+        self._unchecked = deque(attempt.others)
+        self._checks = 0
+        self._concurrency = ConcurrencyLimit(permit)
+        self._channels: list[Channel] = []
+        self._outputs: list[DownloadOutput] = []
+        self._sampled_at: float | None = None  # None if more connections are out of the question
+        self._received = 0  # since then
+        self._stalled_samples = 0
+        self._open(self._first, now)
+
+    @property
+    def is_whole(self) -> bool:
+        return not self._buffer.missing and self._written_to == self._buffer.in_order_to
+
+    @property
+    def has_failed(self) -> bool:
+        return not self._channels and self._written_to == self._buffer.in_order_to
+
+    @property
+    def is_backed_up(self) -> bool:
+        """Whether the streams are to be left unread until more has been written."""
+        return self._buffer.in_order_to - self._written_to >= WRITE_BYTES
+
+    @property
+    def deadline(self) -> float | None:
+        write_at = self._write_at if self._buffer.in_order_to > self._taken_to else None
+        sample_at = None if self._sampled_at is None else self._sampled_at + self._sample_s()
+        return earliest(write_at, sample_at)
+
+    def handle_ready(self, channel: Channel) -> None:
+        """The channel can take a request."""
+        channel.is_ready = True
+        channel.range = None
+
+    def handle_head(self, channel: Channel, response: ObjectResponse, now: Instant) -> None:
+        """The response to a `RequestRange` has begun."""
+        if self._first.round_trips:
+            return
+        self.size = response.size
+        if response.takes_ranges and response.size is not None and response.round_trip_s is not None:
+            self._buffer.ranges[-1].end = response.size
+            self._first.round_trips = RoundTrips(response.round_trip_s)
+            if response.round_trip_s >= ROUND_TRIP_MIN_S:
+                self._sampled_at = now.mono
+
+    def handle_body(self, channel: Channel, pieces: list[bytes], *, is_last: bool) -> None:
+        """More of that response has come."""
+        if channel.range is None:  # the channel has been closed
+            return
+        for piece in pieces:
+            channel.range.add(piece)
+            channel.received += len(piece)
+            self._received += len(piece)
+            self.has_used_others |= channel.holder is not self._first
+        if is_last and not self._first.round_trips:  # only now is the object's end known
+            channel.range.end = channel.range.position
+            self.size = channel.range.position
+
+    def handle_failed(self, channel: Channel, now: Instant) -> None:
+        """The channel could not be opened, or its request was refused or cut. Others take over its range."""
+        if channel in self._channels:
+            holder = channel.holder
+            if holder.connect_at <= now.mono:  # channels that fail together count once
+                holder.failures += 1
+                holder.connect_at = now.mono + RECONNECT_BACKOFF.delay_s(holder.failures)
+            self._close(channel)
+
+    def handle_round_trip(self, channel: Channel, round_trip_s: float) -> None:
+        assert channel.holder.round_trips is not None
+        channel.holder.round_trips.add(round_trip_s)
+
+    def handle_checked(self, source: ObjectSource, response: ObjectResponse | None) -> None:
+        self._checks -= 1
+        if response and response.takes_ranges and response.round_trip_s is not None:
+            self._holders.append(Holder(source, RoundTrips(response.round_trip_s)))
+
+    def handle_written(self, now: Instant) -> None:
+        self._written_to = self._taken_to
+        self._write_at = now.mono + WRITE_INTERVAL_S
+
+    def close(self) -> None:
+        """Let another of the node's downloads use several connections."""
+        self._concurrency.close()
+
+    def drain(self, now: Instant) -> list[DownloadOutput]:
+        if (
+            self._channels
+            and self._sampled_at is not None
+            and now.mono >= self._sampled_at + self._sample_s()
+        ):
+            self._take_sample(now.mono - self._sampled_at, now)
+            self._sampled_at = now.mono
+            self._received = 0
+        for channel in self._idle_channels():
+            self._assign(channel)
+        is_last = not (self._buffer.missing and self._channels)
+        if self._buffer.in_order_to > self._taken_to and (
+            is_last or self.is_backed_up or now.mono >= self._write_at
+        ):
+            self._taken_to = self._buffer.in_order_to
+            self._outputs.append(WritePieces(self._buffer.take()))
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    # Which range a channel fetches.
+
+    def _idle_channels(self) -> list[Channel]:
+        return [one for one in self._channels if one.is_ready and one.range is None]
+
+    def _assign(self, channel: Channel) -> None:
+        """Give a channel the first range that nobody is fetching, or else a part of the longest."""
+        busy = [one.range for one in self._channels if one.range]
+        chosen = next((one for one in self._buffer.ranges if one.missing and one not in busy), None)
+        if chosen is None or chosen.position >= self._written_to + REORDER_BYTES_MAX:
+            longest = max(busy, key=lambda one: one.missing, default=None)
+            if longest is None or longest.missing < SPLIT_MIN_BYTES:
+                return
+            chosen = self._buffer.split(longest, min(longest.missing // 2, RANGE_BYTES))
+        if len(self._channels) > 1 and chosen.missing > RANGE_BYTES:
+            self._buffer.split(chosen, RANGE_BYTES)
+        channel.range = chosen
+        self._outputs.append(RequestRange(channel, chosen, chosen.end if self._first.round_trips else None))
+
+    # Which channels there are.
+
+    def _round_trips(self) -> list[RoundTrips]:
+        """Those of each channel's holder."""
+        return [one.holder.round_trips for one in self._channels if one.holder.round_trips]
+
+    def _sample_s(self) -> float:
+        round_trip_s = min((one.latest_s for one in self._round_trips()), default=0)
+        return max(SAMPLE_MIN_S, SAMPLE_ROUND_TRIPS * round_trip_s)
+
+    def _take_sample(self, duration_s: float, now: Instant) -> None:
+        self._close_stalled(now)
+        if not (self._received and self._channels):
+            return
+        round_trips = self._round_trips()
+        # A queue counts if three connections meet it, or all do. Two may fill their holder's own link.
+        queueing = min(heapq.nlargest(3, (one.queueing for one in round_trips)))
+        sample = Sample(duration_s, self._received, min(one.least_s for one in round_trips), queueing)
+        may_grow = self._buffer.missing >= MISSING_MIN_BYTES
+        if self._concurrency.limit == 1 and not may_grow:
+            return
+        self._concurrency.handle_sample(
+            sample, has_second_source=len(self._holders) + len(self._unchecked) > 1
+        )
+        while len(self._channels) > self._concurrency.limit:
+            self._close(min(self._channels, key=lambda one: _worth(one, now)))
+        if may_grow and self._concurrency.limit > 1:
+            self._check_sources()
+            self._add_channels(now)
+        if sample.is_slow or self._concurrency.limit > 1:
+            latest = {one.holder: one for one in reversed(self._channels) if one.range and one.received}
+            self._outputs += map(ProbeRoundTrip, latest.values())
+
+    def _close_stalled(self, now: Instant) -> None:
+        """Close the channel that others have long waited for, and all its holder's if none is among those."""
+        idle = self._idle_channels()
+        positions = {one: one.range.position for one in self._channels if one.range}
+        is_stalled = idle and positions and not self.is_backed_up
+        self._stalled_samples = self._stalled_samples + 1 if is_stalled else 0
+        if self._stalled_samples > STALL_SAMPLES:
+            self._stalled_samples = 0
+            last = min(positions, key=positions.__getitem__)
+            is_holder_slow = all(one.holder is not last.holder for one in idle)
+            for channel in positions:
+                if channel is last or (is_holder_slow and channel.holder is last.holder):
+                    self.handle_failed(channel, now)
+
+    def _check_sources(self) -> None:
+        while self._unchecked and self._checks < min(CHECKS_AT_ONCE_MAX, HOLDERS_MAX - len(self._holders)):
+            self._checks += 1
+            self._outputs.append(CheckSource(self._unchecked.popleft()))
+
+    def _add_channels(self, now: Instant) -> None:
+        """Open channels up to the limit, each to the holder that has the fewest."""
+        while len(self._channels) < self._concurrency.limit:
+            counts = {
+                holder: sum(one.holder is holder for one in self._channels)
+                for holder in self._holders
+                if holder.connect_at <= now.mono
+            }
+            holder = min(counts, key=counts.__getitem__, default=None)
+            if holder is None or (counts[holder] and self._concurrency.is_one_per_source):
+                return
+            self._open(holder, now)
+
+    def _open(self, holder: Holder, now: Instant) -> None:
+        is_pooled = not any(one.is_pooled and one.holder is holder for one in self._channels)
+        channel = Channel(holder, is_pooled, now.mono)
+        self._channels.append(channel)
+        self._outputs.append(OpenChannel(channel))
+
+    def _close(self, channel: Channel) -> None:
+        channel.range = None
+        self._channels.remove(channel)
+        self._outputs.append(CloseChannel(channel))
+
+
+def _worth(channel: Channel, now: Instant) -> tuple[bool, float]:
+    """Rank a channel for keeping: the pool's come first, and then the fastest."""
+    return channel.is_pooled, channel.received / (now.mono - channel.opened_at)
