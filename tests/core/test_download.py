@@ -72,7 +72,7 @@ def head_of(size):
 def test_ranges_wait_in_a_bounded_buffer_for_one_that_is_stuck_and_then_it_is_taken_over():
     first, *others = map(ObjectSource, aids(9))
     machine = Download(AskSource(first, others=tuple(others)), 0, ParallelPermit(), Instant(0, 0))
-    reading, asked, stuck = {}, set(), None
+    head, reading, asked, stuck = head_of(64 * MIB), {}, set(), None
     received = written = most_kept = 0
     for step in range(1000):
         now = Instant(step / 100, 0)
@@ -82,11 +82,10 @@ def test_ranges_wait_in_a_bounded_buffer_for_one_that_is_stuck_and_then_it_is_ta
                     machine.handle_ready(channel)
                 case CheckSource(source):
                     asked.add(source)
-                    machine.handle_checked(source, head_of(64 * MIB))
+                    machine.handle_checked(source, head)
                 case RequestRange(channel, wanted):
-                    machine.handle_head(channel, head_of(64 * MIB), now)
                     reading[channel] = wanted
-                    stuck = stuck or (None if channel.holder.source == first else channel)
+                    stuck = stuck or (None if channel.source == first else channel)
                 case WritePieces(pieces):
                     written += sum(map(len, pieces))
                     machine.handle_written(now)
@@ -94,7 +93,7 @@ def test_ranges_wait_in_a_bounded_buffer_for_one_that_is_stuck_and_then_it_is_ta
             if channel is not stuck and channel.range is wanted:
                 size = min(wanted.missing, 100_000 if stuck else 5000)
                 received += size
-                machine.handle_body(channel, [bytes(size)], is_last=False)
+                machine.handle_response(channel, head, [bytes(size)], now)
                 if not wanted.missing:
                     machine.handle_ready(channel)
         most_kept = max(most_kept, received - written)

@@ -121,7 +121,7 @@ class DownloadDriver:
                 tasks.start(self._check, source)
 
     async def _run_channel(self, channel: Channel, task: _ChannelTask) -> None:
-        source = channel.holder.source
+        source = channel.source
         try:
             with task.scope:
                 async with AsyncExitStack() as stack:
@@ -142,7 +142,7 @@ class DownloadDriver:
             self._timer.wake()
 
     async def _fetch(self, request: RequestRange, task: _ChannelTask) -> None:
-        source = request.channel.holder.source
+        source = request.channel.source
         start = request.range.position
         data = wire.write_request(self._job.ref.id, source.grant, start, request.end)
         if request.channel.is_pooled:
@@ -157,28 +157,29 @@ class DownloadDriver:
             )
 
     async def _read(self, stream: AsyncStream, request: RequestRange, response: wire.ObjectResponse) -> None:
-        machine = self.machine
         wire.check_admitted(await stream.parse(control.read_admission_result, TIMEOUT_S))
         timer = stream.progress_timeout(HEAD_TIMEOUT_S)
         while request.range.missing and not response.is_whole:
-            while machine.is_backed_up:
+            while self.machine.is_backed_up:
                 await self._written.wait()
             if not stream.raw.readable:
                 await stream.wait_readable_within(timer)
-            data = await stream.receive()
-            self._timeout.deadline += self._attempt.extra_time_s(len(data))
             had_begun = response.has_begun
-            pieces = response.feed(data)
+            self._feed(request.channel, response, await stream.receive())
             if response.has_begun and not had_begun:
-                machine.handle_head(request.channel, response, self._now())
                 timer = stream.progress_timeout(BODY_TIMEOUT_S)
-            machine.handle_body(request.channel, pieces, is_last=response.is_whole)
-            if machine.is_backed_up:
-                self._timer.wake()
-            else:
-                self._timer.wake_by(machine.deadline)
         if response.is_whole:
             stream.close()
+
+    def _feed(self, channel: Channel, response: wire.ObjectResponse, data: bytes) -> None:
+        self._timeout.deadline += self._attempt.extra_time_s(len(data))
+        pieces = response.feed(data)
+        if response.has_begun:
+            self.machine.handle_response(channel, response, pieces, self._now())
+        if self.machine.is_backed_up:
+            self._timer.wake()
+        else:
+            self._timer.wake_by(self.machine.deadline)
 
     async def _probe(self, channel: Channel, task: _ChannelTask) -> None:
         if task.is_probing:

@@ -33,15 +33,13 @@ SAMPLE_ROUND_TRIPS = 2
 STALL_SAMPLES = 8  # for which a connection may keep another idle
 RECONNECT_BACKOFF = Backoff(first_s=5, max_s=300)
 
-HOLDERS_MAX = 4
-CHECKS_AT_ONCE_MAX = 4
+SOURCES_AT_ONCE_MAX = 4
 
 
 @define(eq=False)
-class Holder:
-    """A source that a download uses. It has `round_trips` once it has said that it serves ranges."""
+class _SourceState:
+    """What a download knows of a source that it uses, with `round_trips` if the source serves ranges."""
 
-    source: ObjectSource
     round_trips: RoundTrips | None = None
     failures: int = 0
     connect_at: float = -math.inf  # no connection to it is added before this
@@ -49,9 +47,9 @@ class Holder:
 
 @define(eq=False)
 class Channel:
-    """One connection of a download, and the range that it is fetching. A holder's first is the pool's."""
+    """One connection of a download, and the range that it is fetching. A source's first is the pool's."""
 
-    holder: Holder
+    source: ObjectSource
     is_pooled: bool
     opened_at: float
     is_ready: bool = False
@@ -123,8 +121,9 @@ class Download(Machine[DownloadOutput]):
         self._taken_to = start
         self._written_to = start
         self._write_at = -math.inf
-        self._first = Holder(attempt.source)
-        self._holders = [self._first]
+        self._first = attempt.source
+        self._sources = {attempt.source: _SourceState()}
+        self._takes_ranges = False
         self._unchecked = deque(attempt.others)
         self._checks = 0
         self._concurrency = ConcurrencyLimit(permit)
@@ -159,47 +158,39 @@ class Download(Machine[DownloadOutput]):
         channel.is_ready = True
         channel.range = None
 
-    def handle_head(self, channel: Channel, response: ObjectResponse, now: Instant) -> None:
-        """The response to a `RequestRange` has begun."""
-        if self._first.round_trips:
-            return
-        self.size = response.size
-        if response.takes_ranges and response.size is not None and response.round_trip_s is not None:
-            self._buffer.ranges[-1].end = response.size
-            self._first.round_trips = RoundTrips(response.round_trip_s)
-            if response.round_trip_s >= ROUND_TRIP_MIN_S:
-                self._sampled_at = now.mono
-
-    def handle_body(self, channel: Channel, pieces: list[bytes], *, is_last: bool) -> None:
-        """More of that response has come."""
+    def handle_response(
+        self, channel: Channel, response: ObjectResponse, pieces: list[bytes], now: Instant
+    ) -> None:
+        """The response to a `RequestRange` has a head. `pieces` are the new bytes of its body."""
         if channel.range is None:  # the channel has been closed
             return
+        if not self._takes_ranges:
+            self._learn_from_first(response, now)
         for piece in pieces:
             channel.range.add(piece)
             channel.received += len(piece)
             self._received += len(piece)
-            self.has_used_others |= channel.holder is not self._first
-        if is_last and not self._first.round_trips:  # only now is the object's end known
+            self.has_used_others |= channel.source != self._first
+        if response.is_whole and not self._takes_ranges:  # only now is the object's end certain
             channel.range.end = channel.range.position
-            self.size = channel.range.position
 
     def handle_failed(self, channel: Channel, now: Instant) -> None:
         """The channel could not be opened, or its request was refused or cut. Others take over its range."""
         if channel in self._channels:
-            holder = channel.holder
-            if holder.connect_at <= now.mono:  # channels that fail together count once
-                holder.failures += 1
-                holder.connect_at = now.mono + RECONNECT_BACKOFF.delay_s(holder.failures)
+            state = self._sources[channel.source]
+            if state.connect_at <= now.mono:  # channels that fail together count once
+                state.failures += 1
+                state.connect_at = now.mono + RECONNECT_BACKOFF.delay_s(state.failures)
             self._close(channel)
 
     def handle_round_trip(self, channel: Channel, round_trip_s: float) -> None:
-        assert channel.holder.round_trips is not None
-        channel.holder.round_trips.add(round_trip_s)
+        if round_trips := self._sources[channel.source].round_trips:
+            round_trips.add(round_trip_s)
 
     def handle_checked(self, source: ObjectSource, response: ObjectResponse | None) -> None:
         self._checks -= 1
         if response and response.takes_ranges and response.round_trip_s is not None:
-            self._holders.append(Holder(source, RoundTrips(response.round_trip_s)))
+            self._sources[source] = _SourceState(RoundTrips(response.round_trip_s))
 
     def handle_written(self, now: Instant) -> None:
         self._written_to = self._taken_to
@@ -229,6 +220,16 @@ class Download(Machine[DownloadOutput]):
         outputs, self._outputs = self._outputs, []
         return outputs
 
+    def _learn_from_first(self, response: ObjectResponse, now: Instant) -> None:
+        """Learn the object's size from the first response, and whether more connections could help."""
+        self.size = response.size
+        if response.takes_ranges and response.size is not None and response.round_trip_s is not None:
+            self._takes_ranges = True
+            self._buffer.ranges[-1].end = response.size
+            self._sources[self._first].round_trips = RoundTrips(response.round_trip_s)
+            if response.round_trip_s >= ROUND_TRIP_MIN_S:
+                self._sampled_at = now.mono
+
     # Which range a channel fetches.
 
     def _idle_channels(self) -> list[Channel]:
@@ -246,13 +247,14 @@ class Download(Machine[DownloadOutput]):
         if len(self._channels) > 1 and chosen.missing > RANGE_BYTES:
             self._buffer.split(chosen, RANGE_BYTES)
         channel.range = chosen
-        self._outputs.append(RequestRange(channel, chosen, chosen.end if self._first.round_trips else None))
+        self._outputs.append(RequestRange(channel, chosen, chosen.end if self._takes_ranges else None))
 
     # Which channels there are.
 
     def _round_trips(self) -> list[RoundTrips]:
-        """Those of each channel's holder."""
-        return [one.holder.round_trips for one in self._channels if one.holder.round_trips]
+        """Those of each channel's source."""
+        states = [self._sources[one.source] for one in self._channels]
+        return [state.round_trips for state in states if state.round_trips]
 
     def _sample_s(self) -> float:
         round_trip_s = min((one.latest_s for one in self._round_trips()), default=0)
@@ -263,14 +265,14 @@ class Download(Machine[DownloadOutput]):
         if not (self._received and self._channels):
             return
         round_trips = self._round_trips()
-        # A queue counts if three connections meet it, or all do. Two may fill their holder's own link.
+        # A queue counts if three connections meet it, or all do. Two may fill their source's own link.
         queueing = min(heapq.nlargest(3, (one.queueing for one in round_trips)))
         sample = Sample(duration_s, self._received, min(one.least_s for one in round_trips), queueing)
         may_grow = self._buffer.missing >= MISSING_MIN_BYTES
         if self._concurrency.limit == 1 and not may_grow:
             return
         self._concurrency.handle_sample(
-            sample, has_second_source=len(self._holders) + len(self._unchecked) > 1
+            sample, has_second_source=len(self._sources) + len(self._unchecked) > 1
         )
         while len(self._channels) > self._concurrency.limit:
             self._close(min(self._channels, key=lambda one: _worth(one, now)))
@@ -278,11 +280,11 @@ class Download(Machine[DownloadOutput]):
             self._check_sources()
             self._add_channels(now)
         if sample.is_slow or self._concurrency.limit > 1:
-            latest = {one.holder: one for one in reversed(self._channels) if one.range and one.received}
+            latest = {one.source: one for one in reversed(self._channels) if one.range and one.received}
             self._outputs += map(ProbeRoundTrip, latest.values())
 
     def _close_stalled(self, now: Instant) -> None:
-        """Close the channel that others have long waited for, and all its holder's if none is among those."""
+        """Close the channel that others have long waited for, and all its source's if none is among those."""
         idle = self._idle_channels()
         positions = {one: one.range.position for one in self._channels if one.range}
         is_stalled = idle and positions and not self.is_backed_up
@@ -290,32 +292,32 @@ class Download(Machine[DownloadOutput]):
         if self._stalled_samples > STALL_SAMPLES:
             self._stalled_samples = 0
             last = min(positions, key=positions.__getitem__)
-            is_holder_slow = all(one.holder is not last.holder for one in idle)
+            is_source_slow = all(one.source != last.source for one in idle)
             for channel in positions:
-                if channel is last or (is_holder_slow and channel.holder is last.holder):
+                if channel is last or (is_source_slow and channel.source == last.source):
                     self.handle_failed(channel, now)
 
     def _check_sources(self) -> None:
-        while self._unchecked and self._checks < min(CHECKS_AT_ONCE_MAX, HOLDERS_MAX - len(self._holders)):
+        while self._unchecked and len(self._sources) + self._checks < SOURCES_AT_ONCE_MAX:
             self._checks += 1
             self._outputs.append(CheckSource(self._unchecked.popleft()))
 
     def _add_channels(self, now: Instant) -> None:
-        """Open channels up to the limit, each to the holder that has the fewest."""
+        """Open channels up to the limit, each to the source that has the fewest."""
         while len(self._channels) < self._concurrency.limit:
             counts = {
-                holder: sum(one.holder is holder for one in self._channels)
-                for holder in self._holders
-                if holder.connect_at <= now.mono
+                source: sum(one.source == source for one in self._channels)
+                for source, state in self._sources.items()
+                if state.connect_at <= now.mono
             }
-            holder = min(counts, key=counts.__getitem__, default=None)
-            if holder is None or (counts[holder] and self._concurrency.is_one_per_source):
+            source = min(counts, key=counts.__getitem__, default=None)
+            if source is None or (counts[source] and self._concurrency.is_one_per_source):
                 return
-            self._open(holder, now)
+            self._open(source, now)
 
-    def _open(self, holder: Holder, now: Instant) -> None:
-        is_pooled = not any(one.is_pooled and one.holder is holder for one in self._channels)
-        channel = Channel(holder, is_pooled, now.mono)
+    def _open(self, source: ObjectSource, now: Instant) -> None:
+        is_pooled = not any(one.is_pooled and one.source == source for one in self._channels)
+        channel = Channel(source, is_pooled, now.mono)
         self._channels.append(channel)
         self._outputs.append(OpenChannel(channel))
 
