@@ -6,7 +6,14 @@ from a2al.core.identity.aid import AID
 from a2al.core.machine import Instant
 from a2al.core.objects import wire
 from a2al.core.objects.concurrency import ConcurrencyLimit, ParallelPermit, Queueing, RoundTrips, Sample
-from a2al.core.objects.download import CheckSource, Download, OpenChannel, RequestRange, WritePieces
+from a2al.core.objects.download import (
+    CheckSource,
+    Download,
+    OpenChannel,
+    ProbeRoundTrip,
+    RequestRange,
+    WritePieces,
+)
 from a2al.core.objects.refs import ObjectSource
 from a2al.core.objects.transfer import AskSource, Transfer
 
@@ -18,13 +25,13 @@ def aids(count):
     return [AID(b"\xa0" + number.to_bytes(20)) for number in range(count)]
 
 
-def limits_on(rate_of, queueing, samples=1000):
+def limits_on(rate_of, queueing, *, has_second_source=False):
     """The limit after each sample, where so many connections get `rate_of(count)` bytes a second."""
     concurrency = ConcurrencyLimit(ParallelPermit())
     limits = []
-    for _ in range(samples):
-        sample = Sample(0.1, int(rate_of(concurrency.limit) / 10), 0.04, queueing)
-        concurrency.handle_sample(sample, has_second_source=False)
+    for _ in range(1000):
+        sample = Sample(0.1, int(rate_of(concurrency.limit) / 10), 2**40, 0.04, queueing)
+        concurrency.handle_sample(sample, has_second_source=has_second_source)
         limits.append(concurrency.limit)
     return limits
 
@@ -39,6 +46,13 @@ def test_a_lossy_link_gets_all_the_connections_even_with_jitter(queueing):
 def test_a_full_link_is_found_out_even_if_no_queue_shows(queueing, competitors):
     limits = limits_on(lambda count: 1_500_000 * count / (count + competitors), queueing)
     assert sum(limits) / len(limits) < 2
+
+
+@pytest.mark.parametrize(("rate_of_two", "is_kept"), [(1_000_000, True), (750_000, False)])
+def test_on_a_full_link_a_second_source_is_kept_only_if_it_nearly_doubles_the_rate(rate_of_two, is_kept):
+    limits = limits_on({1: 500_000, 2: rate_of_two}.get, Queueing.CLEAR, has_second_source=True)
+    assert (limits.count(2) > 900, limits.count(1) > 900) == (is_kept, not is_kept)
+    assert 1 in limits[100:]
 
 
 def test_a_connection_that_is_fast_stays_alone():
@@ -86,6 +100,8 @@ def test_ranges_wait_in_a_bounded_buffer_for_one_that_is_stuck_and_then_it_is_ta
                 case RequestRange(channel, wanted):
                     reading[channel] = wanted
                     stuck = stuck or (None if channel.source == first else channel)
+                case ProbeRoundTrip(channel):
+                    machine.handle_round_trip(channel, 0.04)
                 case WritePieces(pieces):
                     written += sum(map(len, pieces))
                     machine.handle_written(now)

@@ -22,12 +22,14 @@ POSSIBLE_QUEUE_SHARE = 0.02
 POSSIBLE_QUEUE_MIN_S = 0.0005
 CLEAR_QUEUE_SHARE = 0.15
 CLEAR_QUEUE_MIN_S = 0.004
+LASTING_SHARE = 0.8  # of the latest samples
 
 STEP_SAMPLES = 3  # before more connections are added
 SHORT_SAMPLES = 10
 LONG_SAMPLES = 20
 FIRST_CHECK_SAMPLES = 40  # before a check of whether the link is full, though no queue shows
 RECHECK_SAMPLES = 300  # and before each later one
+SETTLE_SAMPLES = 100  # for the shares of a full link to even out, after we have gone back to one connection
 WAIT_SAMPLES_MAX = 1200  # before another try at more connections
 
 GAIN_MIN = 1.25  # in the rate, for more connections to be of use
@@ -92,10 +94,11 @@ class RoundTrips:
 
 @frozen
 class Sample:
-    """What a download's connections did together in a few round trips."""
+    """What a download's connections did together in a few round trips, and how many bytes are `missing`."""
 
     duration_s: float
     received: int
+    missing: int
     least_round_trip_s: float
     queueing: Queueing
 
@@ -147,6 +150,9 @@ class ConcurrencyLimit:
             case _Phase.TWO_SOURCES if self._has_gained_less(SECOND_SOURCE_GAIN_MIN):
                 self._second_source_wait = min(8 * self._second_source_wait, WAIT_SAMPLES_MAX)
                 self._enter(_Phase.SINGLE, 1)
+            case _Phase.TWO_SOURCES if self._count >= RECHECK_SAMPLES:  # to measure one source afresh
+                self._second_source_wait = LONG_SAMPLES
+                self._enter(_Phase.SINGLE, 1)
 
     def close(self) -> None:
         self._permit.release(self)
@@ -160,10 +166,17 @@ class ConcurrencyLimit:
             self._enter(_Phase.TWO_SOURCES, 2)
 
     def _judge_parallel(self, sample: Sample) -> None:
-        may_have_queue = self._count >= LONG_SAMPLES and self._mostly(Queueing.POSSIBLE, LONG_SAMPLES)
-        if self._mostly(Queueing.CLEAR, SHORT_SAMPLES) or self._has_gained_less(GAIN_MIN):
+        # New connections overshoot as they start, so a queue counts only if it lasts.
+        span = LONG_SAMPLES if self._has_jitter else SHORT_SAMPLES
+        has_queue = self._share_with(Queueing.CLEAR, span) >= LASTING_SHARE
+        may_have_queue = (
+            self._count >= LONG_SAMPLES and self._share_with(Queueing.POSSIBLE, LONG_SAMPLES) > 0.5
+        )
+        is_check_due = (may_have_queue and not self._has_jitter) or self._count >= self._check_after
+        is_nearly_done = sample.missing < sum(one.received for one in self._latest(SHORT_SAMPLES))
+        if has_queue or self._has_gained_less(GAIN_MIN):
             self._back_off(LONG_SAMPLES)
-        elif (may_have_queue and not self._has_jitter) or self._count >= self._check_after:
+        elif is_check_due and not is_nearly_done:
             self._has_jitter = may_have_queue  # unless the check fails
             self._enter(_Phase.CHECKING, 2)
         elif self.limit < CONNECTIONS_MAX and self._count >= STEP_SAMPLES:
@@ -180,6 +193,7 @@ class ConcurrencyLimit:
 
     def _back_off(self, samples_min: int) -> None:
         self._calm_needed = min(max(samples_min, 2 * self._calm_needed), WAIT_SAMPLES_MAX)
+        self._second_source_wait = max(self._second_source_wait, SETTLE_SAMPLES)
         self._check_after = FIRST_CHECK_SAMPLES
         self._has_jitter = False
         self._enter(_Phase.SINGLE, 1)
@@ -197,8 +211,8 @@ class ConcurrencyLimit:
         self._count = 0
         self._calm = 0
 
-    def _mostly(self, queueing: Queueing, count: int) -> bool:
-        return sum(one.queueing >= queueing for one in self._latest(count)) > count // 2
+    def _share_with(self, queueing: Queueing, count: int) -> float:
+        return sum(one.queueing >= queueing for one in self._latest(count)) / count
 
     def _has_gained_less(self, gain: float) -> bool:
         return self._count >= LONG_SAMPLES and self._rate(LONG_SAMPLES) < gain * self._rate_each

@@ -131,6 +131,7 @@ class Download(Machine[DownloadOutput]):
         self._outputs: list[DownloadOutput] = []
         self._sampled_at: float | None = None  # None if more connections are out of the question
         self._received = 0  # since then
+        self._awaits_probe = False
         self._stalled_samples = 0
         self._open(self._first, now)
 
@@ -184,6 +185,7 @@ class Download(Machine[DownloadOutput]):
             self._close(channel)
 
     def handle_round_trip(self, channel: Channel, round_trip_s: float) -> None:
+        self._awaits_probe = False
         if round_trips := self._sources[channel.source].round_trips:
             round_trips.add(round_trip_s)
 
@@ -201,20 +203,15 @@ class Download(Machine[DownloadOutput]):
         self._concurrency.close()
 
     def drain(self, now: Instant) -> list[DownloadOutput]:
-        if (
-            self._channels
-            and self._sampled_at is not None
-            and now.mono >= self._sampled_at + self._sample_s()
-        ):
+        if self._sampled_at is not None and now.mono >= self._sampled_at + self._sample_s():
             self._take_sample(now.mono - self._sampled_at, now)
             self._sampled_at = now.mono
             self._received = 0
         for channel in self._idle_channels():
             self._assign(channel)
         is_last = not (self._buffer.missing and self._channels)
-        if self._buffer.in_order_to > self._taken_to and (
-            is_last or self.is_backed_up or now.mono >= self._write_at
-        ):
+        is_write_due = is_last or self.is_backed_up or now.mono >= self._write_at
+        if is_write_due and self._buffer.in_order_to > self._taken_to:
             self._taken_to = self._buffer.in_order_to
             self._outputs.append(WritePieces(self._buffer.take()))
         outputs, self._outputs = self._outputs, []
@@ -267,21 +264,23 @@ class Download(Machine[DownloadOutput]):
         round_trips = self._round_trips()
         # A queue counts if three connections meet it, or all do. Two may fill their source's own link.
         queueing = min(heapq.nlargest(3, (one.queueing for one in round_trips)))
-        sample = Sample(duration_s, self._received, min(one.least_s for one in round_trips), queueing)
-        may_grow = self._buffer.missing >= MISSING_MIN_BYTES
+        least_s = min(one.least_s for one in round_trips)
+        sample = Sample(duration_s, self._received, self._buffer.missing, least_s, queueing)
+        may_grow = sample.missing >= MISSING_MIN_BYTES
         if self._concurrency.limit == 1 and not may_grow:
             return
-        self._concurrency.handle_sample(
-            sample, has_second_source=len(self._sources) + len(self._unchecked) > 1
-        )
+        has_second_source = len(self._sources) + len(self._unchecked) > 1
+        if self._concurrency.limit > 1 or not self._awaits_probe:  # which a queue may be holding up
+            self._concurrency.handle_sample(sample, has_second_source=has_second_source)
         while len(self._channels) > self._concurrency.limit:
             self._close(min(self._channels, key=lambda one: _worth(one, now)))
         if may_grow and self._concurrency.limit > 1:
             self._check_sources()
             self._add_channels(now)
         if sample.is_slow or self._concurrency.limit > 1:
-            latest = {one.source: one for one in reversed(self._channels) if one.range and one.received}
-            self._outputs += map(ProbeRoundTrip, latest.values())
+            by_source = {one.source: one for one in self._channels if one.range and one.received}
+            self._outputs += map(ProbeRoundTrip, by_source.values())
+            self._awaits_probe = True
 
     def _close_stalled(self, now: Instant) -> None:
         """Close the channel that others have long waited for, and all its source's if none is among those."""
