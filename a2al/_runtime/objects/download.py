@@ -30,6 +30,7 @@ from a2al.core.objects.refs import ObjectRef, ObjectSource
 from a2al.core.objects.transfer import AskSource
 from a2al.core.quic import control
 from a2al.core.quic.connection import Connection
+from a2al.core.quic.pool_policy import Traffic
 
 HEAD_TIMEOUT_S = 120.0  # a source may be busy, or may have to hash its file again
 BODY_TIMEOUT_S = 5.0  # with nothing coming
@@ -200,7 +201,9 @@ class DownloadDriver:
         self.machine.handle_checked(source, response)
 
     async def _ask_pooled(self, source: ObjectSource, request: bytes) -> AsyncStream:
-        stream = await self._pool.ask(self._aid, source.peer, partial(ask, request=request))
+        stream = await self._pool.ask(
+            self._aid, source.peer, partial(ask, request=request), traffic=Traffic.OBJECTS
+        )
         self._pooled[source] = stream.connection
         return stream
 
