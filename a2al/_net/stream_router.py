@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable
 from contextvars import copy_context
 from weakref import WeakSet
 
+import anyio
+
 from a2al._base.concurrency import BackgroundTasks
 from a2al._base.environment import Environment
 from a2al._base.errors import ConnectionLost, NodeClosed, StorageFailed
@@ -31,6 +33,15 @@ Handler = Callable[[AsyncStream], Awaitable[None]]
 logger = logging.getLogger("a2al.serving")
 
 
+class _SpareTask:
+    """A task that has been started for the next stream, so that its caller need not wait for a start."""
+
+    stream: AsyncStream
+
+    def __init__(self) -> None:
+        self.is_wanted = anyio.Event()
+
+
 class StreamRouter:
     """Runs each stream that a peer opens in a task of its own, with the handler for the stream's magic.
 
@@ -53,6 +64,7 @@ class StreamRouter:
         }
         self.untrusted_slots = FairSlots(UNTRUSTED_HANDLERS_MAX)
         self._known_callers: WeakSet[Connection] = WeakSet()
+        self._spare: _SpareTask | None = None
         self._quic = quic
         self._dht = dht
         self._pool = pool
@@ -89,9 +101,24 @@ class StreamRouter:
             if event.connection.dialled and event.connection not in self._known_callers:
                 self._meet_caller(event.connection)
             stream = AsyncStream(self._quic, event.connection, event.stream)
-            self._context.copy().run(self._tasks.start, self._run, stream)
+            if self._spare is None:
+                self._context.copy().run(self._tasks.start, self._run, stream)
+            else:
+                spare, self._spare = self._spare, None
+                spare.stream = stream
+                spare.is_wanted.set()
 
     async def _run(self, stream: AsyncStream) -> None:
+        await self._serve(stream)
+        if self._spare is None and not self._tasks.closed and not self._tasks.process.is_another:
+            self._spare = _SpareTask()
+            self._context.copy().run(self._tasks.start, self._run_when_wanted, self._spare)
+
+    async def _run_when_wanted(self, spare: _SpareTask) -> None:
+        await spare.is_wanted.wait()
+        await self._run(spare.stream)
+
+    async def _serve(self, stream: AsyncStream) -> None:
         try:
             with stream:
                 magic = control.SERVICE_MAGIC

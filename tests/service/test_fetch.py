@@ -248,3 +248,21 @@ async def test_a_call_cancelled_at_any_moment_leaves_the_node_usable(network):
             assert (await alice.fetch(bob.aid, "/")).status_code == 200
         await anyio.sleep(330)
         assert (await near.status()).connections == (await far.status()).connections == []
+
+
+@pytest.mark.parametrize("body", [{"content": b"x"}, {"json": {"é": [1, None]}}, {"json": 0}, {}])
+async def test_a_fetch_has_the_request_and_the_response_that_httpx2_would_make(network, body):
+    async with pair(network) as (alice, bob):
+        response = await alice.fetch(bob.aid, "/a", **body)
+    ours = response.request
+    theirs = httpx2.Request(ours.method, f"a2al://{bob.aid}/a", **body)
+    assert (ours.url, ours.headers.raw, ours.content) == (theirs.url, theirs.headers.raw, theirs.content)
+    assert response.is_closed
+    assert response.num_bytes_downloaded == len(response.content) > 0
+    assert b"".join(response.iter_bytes()) == response.content
+
+
+async def test_an_app_gets_a_method_that_no_standard_has(network):
+    async with pair(network) as (alice, bob):
+        answer = (await alice.fetch(bob.aid, "/pot", method="BREW", content=b"tea")).json()
+    assert (answer["method"], answer["body"]) == ("BREW", "tea")
