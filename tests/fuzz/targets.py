@@ -17,6 +17,7 @@ from a2al.core.identity import delegation as proof
 from a2al.core.identity import files
 from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.identity.hashes import sha256
+from a2al.core.machine import Instant
 from a2al.core.messages import contacts, envelopes, handover, letters, mailbox, notes
 from a2al.core.nat import hub, ice, signaling, stun, turn
 from a2al.core.nat.kinds import LocalCandidates, NatKind
@@ -24,7 +25,7 @@ from a2al.core.nat.rendezvous import Rendezvous
 from a2al.core.network_key import NetworkCipher, NetworkKey
 from a2al.core.objects import wire
 from a2al.core.objects.refs import Attachment
-from a2al.core.quic import certificates, control
+from a2al.core.quic import certificates, control, withdrawal
 from a2al.core.rooms import entries, frames, values
 from tests.fuzz.registry import each, target
 from tests.support.link import CLIENT, SERVER, Link
@@ -163,6 +164,8 @@ def invite_content(data):
     control.Welcome(PLACE, (_RECORD.encode(),), True, True, True, True)._encode(),
     control.AdmissionRequest(b"token").encode()[4:],
     control.ADMISSION_ALLOWED,
+    withdrawal.write_request(bytes(withdrawal.TICKET_BYTES), 4)[4:],
+    withdrawal.WithdrawalAnswer(withdrawal.WithdrawalVerdict.SEEN, 1).encode(),
 )
 def stream_opening(data):
     readers = (
@@ -172,7 +175,14 @@ def stream_opening(data):
         notes.read_direct,
     )
     control.read_magic(data, False)
-    each(data, control.read_welcome, *(lambda d, r=r, e=e: r(d, e) for r in readers for e in (False, True)))
+    history = withdrawal.ConnectionHistory(b"secret", Random(0), Instant(0, 0))
+    history.add(bytes(withdrawal.TICKET_BYTES), withdrawal.SeenStreams(0))
+    whole = (
+        control.read_welcome,
+        withdrawal.WithdrawalAnswer.decode,
+        lambda d: history.withdraw(d, Instant(0, 0)),
+    )
+    each(data, *whole, *(lambda d, r=r, e=e: r(d, e) for r in readers for e in (False, True)))
 
 
 _FILE = Attachment(a2al.ObjectRef(_KEY.hex(), "name", 1), "grant")
