@@ -17,7 +17,6 @@ from a2al.core.identity import delegation as proof
 from a2al.core.identity import files
 from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.identity.hashes import sha256
-from a2al.core.machine import Instant
 from a2al.core.messages import contacts, envelopes, handover, letters, mailbox, notes
 from a2al.core.nat import hub, ice, signaling, stun, turn
 from a2al.core.nat.kinds import LocalCandidates, NatKind

@@ -227,6 +227,60 @@ async def test_a_bad_second_holder_does_not_keep_us_from_an_honest_one(network, 
         assert asked and any(asked) == (manner != "no ranges")
 
 
+async def test_an_honest_holder_that_is_slow_to_begin_is_not_blamed_for_anothers_bytes(network, monkeypatch):
+    async def serve(self, stream, request, reader):
+        if stream.connection.local == scene.holders[0].aid:
+            await anyio.sleep(3)
+            return await send(self, stream, request, reader)
+        head, span = wire.write_head(request, reader.size, ROUND_TRIP_S)
+        stream.write(head + bytes(0 if span.start else 1000))
+        await anyio.sleep(0.3)
+        return stream.abort()
+
+    send = ObjectServer._send
+    async with afar(network, 2) as scene:
+        ref = await scene.offer(DATA[:200_000])
+        monkeypatch.setattr(ObjectServer, "_send", serve)
+        assert (await scene.fetcher.objects.get(ref)).read_bytes() == DATA[:200_000]
+
+
+@pytest.mark.slow
+async def test_a_mute_second_holder_does_not_keep_us_from_a_first_that_comes_back(network, monkeypatch):
+    async def serve(self, stream, request, reader):
+        if stream.connection.local == scene.holders[1].aid and request.wants_body:
+            is_asked.set()
+            await anyio.sleep(1000)
+        await send(self, stream, request, reader)
+
+    send, is_asked = ObjectServer._send, anyio.Event()
+    async with afar(network, 2) as scene:
+        ref = await scene.offer(DATA[: 6 * MIB])
+        monkeypatch.setattr(ObjectServer, "_send", serve)
+        network.loss = 0.02
+        with anyio.fail_after(40):
+            async with anyio.create_task_group() as group:
+                group.start_soon(scene.get, ref)
+                await is_asked.wait()
+                network.cut(scene.home, scene.nodes[0])
+                await anyio.sleep(10)
+                network.heal()
+        assert scene.done == ref.size
+
+
+@pytest.mark.slow
+async def test_a_refusal_of_a_later_range_keeps_what_has_come(network):
+    async def stop_sharing():
+        await until(lambda: scene.done > MIB)
+        await scene.holders[0].objects.remove(ref)
+
+    async with afar(network) as scene, anyio.create_task_group() as group:
+        ref = await scene.offer(DATA)
+        network.loss = 0.02
+        group.start_soon(stop_sharing)
+        with pytest.raises(a2al.ObjectUnavailable, match=r"does not share it.* Calling again goes on"):
+            await scene.get(ref)
+
+
 @pytest.mark.slow
 async def test_two_holders_whose_own_links_are_full_both_give_parts(network, served):
     async with afar(network, 2) as scene:

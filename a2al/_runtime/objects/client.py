@@ -104,7 +104,7 @@ class ObjectFetch:
         try:
             is_in_time = await driver.run(lambda: transfer.handle_progress(file.hasher.size, self._now()))
         except (wire.ObjectRefused, Malformed) as error:
-            if not start:
+            if not start and not isinstance(error, wire.ObjectWithheld):
                 await file.discard()
             transfer.handle_refusal(source, str(error))
         except (PeerNotFound, PeerUnreachable) as error:

@@ -80,7 +80,7 @@ class DownloadDriver:
         self._failure: Exception | None = None  # the latest of the attempt's own source
 
     async def run(self, on_written: Callable[[], None]) -> bool:
-        """Fill the file, or return False if the attempt runs out of time. Raise if every connection fails."""
+        """Fill the file, or return False if the attempt runs out of time. Raise if its source fails."""
         machine = self.machine
         with self._timeout, closing(machine):
             async with open_tasks() as tasks:
@@ -173,7 +173,8 @@ class DownloadDriver:
             stream.close()
 
     def _feed(self, channel: Channel, response: wire.ObjectResponse, data: bytes) -> None:
-        self._timeout.deadline += self._attempt.extra_time_s(len(data))
+        if channel.source == self._attempt.source:
+            self._timeout.deadline += self._attempt.extra_time_s(len(data))
         pieces = response.feed(data)
         if response.has_begun:
             self.machine.handle_response(channel, response, pieces, self._now())

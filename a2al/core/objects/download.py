@@ -13,7 +13,7 @@ from attrs import define, frozen
 from a2al.core.backoff import Backoff
 from a2al.core.machine import Instant, Machine, earliest
 from a2al.core.objects.concurrency import ConcurrencyLimit, ParallelPermit, RoundTrips, Sample
-from a2al.core.objects.ranges import Range, ReorderBuffer
+from a2al.core.objects.ranges import Range, RangeAssembler
 from a2al.core.objects.refs import ObjectSource
 from a2al.core.objects.transfer import AskSource
 from a2al.core.objects.wire import ObjectResponse
@@ -117,7 +117,7 @@ class Download(Machine[DownloadOutput]):
     def __init__(self, attempt: AskSource, start: int, permit: ParallelPermit, now: Instant) -> None:
         self.size: int | None = None
         self.has_used_others = False
-        self._buffer = ReorderBuffer(start)
+        self._buffer = RangeAssembler(start)
         self._taken_to = start
         self._written_to = start
         self._write_at = -math.inf
@@ -141,7 +141,8 @@ class Download(Machine[DownloadOutput]):
 
     @property
     def has_failed(self) -> bool:
-        return not self._channels and self._written_to == self._buffer.in_order_to
+        """Whether the attempt's own source has no channel left. Others only help it."""
+        return not self._has_own_channel and self._written_to == self._buffer.in_order_to
 
     @property
     def is_backed_up(self) -> bool:
@@ -209,13 +210,17 @@ class Download(Machine[DownloadOutput]):
             self._received = 0
         for channel in self._idle_channels():
             self._assign(channel)
-        is_last = not (self._buffer.missing and self._channels)
+        is_last = not (self._buffer.missing and self._has_own_channel)
         is_write_due = is_last or self.is_backed_up or now.mono >= self._write_at
         if is_write_due and self._buffer.in_order_to > self._taken_to:
             self._taken_to = self._buffer.in_order_to
             self._outputs.append(WritePieces(self._buffer.take()))
         outputs, self._outputs = self._outputs, []
         return outputs
+
+    @property
+    def _has_own_channel(self) -> bool:
+        return any(one.source == self._first for one in self._channels)
 
     def _learn_from_first(self, response: ObjectResponse, now: Instant) -> None:
         """Learn the object's size from the first response, and whether more connections could help."""
@@ -273,7 +278,7 @@ class Download(Machine[DownloadOutput]):
         if self._concurrency.limit > 1 or not self._awaits_probe:  # which a queue may be holding up
             self._concurrency.handle_sample(sample, has_second_source=has_second_source)
         while len(self._channels) > self._concurrency.limit:
-            self._close(min(self._channels, key=lambda one: _worth(one, now)))
+            self._close(min(self._channels, key=lambda one: self._worth(one, now)))
         if may_grow and self._concurrency.limit > 1:
             self._check_sources()
             self._add_channels(now)
@@ -325,7 +330,11 @@ class Download(Machine[DownloadOutput]):
         self._channels.remove(channel)
         self._outputs.append(CloseChannel(channel))
 
+    def _worth(self, channel: Channel, now: Instant) -> tuple[bool, bool, float]:
+        """Rank a channel for keeping: the own source's best, then the pool's, and then the fastest."""
 
-def _worth(channel: Channel, now: Instant) -> tuple[bool, float]:
-    """Rank a channel for keeping: the pool's come first, and then the fastest."""
-    return channel.is_pooled, channel.received / (now.mono - channel.opened_at)
+        def rank(one: Channel) -> tuple[bool, float]:
+            return one.is_pooled, one.received / (now.mono - one.opened_at)
+
+        best_own = max((one for one in self._channels if one.source == self._first), key=rank, default=None)
+        return channel is best_own, *rank(channel)

@@ -24,7 +24,7 @@ class Range:
             self.position += len(piece)
 
 
-class ReorderBuffer:
+class RangeAssembler:
     """The rest of an object, as ranges in order with no gap. They fill in any order."""
 
     def __init__(self, start: int) -> None:

@@ -1,7 +1,7 @@
 """Fetching one object from any of several sources, as a machine that decides whom to ask next."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
 
 from attrs import evolve, frozen
@@ -15,6 +15,7 @@ FIRST_BYTES_TIMEOUT_S = 2.0  # for a source, while others have yet to be asked
 BYTES_PER_S_MIN = 16_000  # the rate that it must then keep up
 RETRY_WINDOW_S = 60.0  # since the last progress, in which sources that cannot be reached are tried again
 RETRY_DELAY_S = 0.5
+RESTARTS_MAX = 2
 
 
 @frozen
@@ -55,7 +56,7 @@ class Transfer(Machine[AskSource]):
         self._most_bytes = 0
         self._retry_until = -math.inf
         self._has_had_wrong_hash = False
-        self._asked_from_start: set[ObjectSource] = set()  # after a wrong hash that others may have caused
+        self._restarts: Counter[ObjectSource] = Counter()  # after wrong hashes that others may have caused
 
     @property
     def deadline(self) -> None:
@@ -92,11 +93,16 @@ class Transfer(Machine[AskSource]):
         self.reasons[source.peer] = reason
 
     def handle_wrong_hash(self, source: ObjectSource, *, gave_all: bool) -> None:
-        """All that had come is discarded. A source that gave only a part of it may not be to blame."""
+        """All that had come is discarded. A source that gave only a part of it may not be to blame.
+
+        It is asked again for the whole. If that runs out of time and others spoil it once more, it gets a
+        last try with no limit.
+        """
         self.reasons[source.peer] = "its bytes do not match the hash"
         self._most_bytes = 0
         self._has_had_wrong_hash = True
-        if not gave_all and source not in self._asked_from_start:
-            self._asked_from_start.add(source)
-            timeout_s = FIRST_BYTES_TIMEOUT_S if self._attempts else math.inf
+        if not gave_all and self._restarts[source] < RESTARTS_MAX:
+            self._restarts[source] += 1
+            is_last_try = self._restarts[source] == RESTARTS_MAX or not self._attempts
+            timeout_s = math.inf if is_last_try else FIRST_BYTES_TIMEOUT_S
             self._attempts.appendleft(AskSource(source, timeout_s=timeout_s))

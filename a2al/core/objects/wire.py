@@ -29,6 +29,10 @@ class ObjectRefused(A2ALError):
     """A source will not or cannot give the object, and asking again would not help."""
 
 
+class ObjectWithheld(ObjectRefused):
+    """A source has declined a request, which casts no doubt on what it has sent before."""
+
+
 @frozen
 class ObjectRequest:
     """A fetcher's request, for the bytes from `start` up to `end`, or to the object's end if that is None.
@@ -127,7 +131,7 @@ def _unparsed(parser: h11.Connection) -> bytes:
 
 def check_admitted(is_admitted: bool) -> None:
     if not is_admitted:
-        raise ObjectRefused("it denies this agent")
+        raise ObjectWithheld("it denies this agent")
 
 
 class ObjectResponse:
@@ -204,7 +208,7 @@ class ObjectResponse:
         status = head.status_code
         resumes = headers.get(b"content-range", b"").startswith(b"bytes %d-" % self._asked_from)
         if status != HTTPStatus.OK and not (status == HTTPStatus.PARTIAL_CONTENT and resumes):
-            raise ObjectRefused(_REASONS.get(status, f"it answered with status {status}"))
+            raise ObjectWithheld(_REASONS.get(status, f"it answered with status {status}"))
         self.has_begun = True
         self._position = 0 if status == HTTPStatus.OK else self._asked_from
         if b"content-length" in headers and b"transfer-encoding" not in headers:

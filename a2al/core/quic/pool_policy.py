@@ -217,7 +217,7 @@ class PoolPolicy(Machine[PoolOutput]):
     def _choose(self, pair: Pair, traffic: Traffic, now: Instant, *, has_dialled: bool) -> Connection | None:
         """Pick a connection for a new stream, retiring any whose peer's key is no longer valid."""
         while pooled := self._pairs.get(pair):
-            chosen = pooled.choose(traffic, partial(self._check_key, now), has_dialled=has_dialled)
+            chosen = pooled.choose(traffic, partial(self._renew_key_check, now), has_dialled=has_dialled)
             # With none free, all are checked: busy ones to an old key must not keep a new one out.
             for connection in [chosen] if chosen else pooled.connections:
                 if not self._has_current_key(connection, now):
@@ -235,8 +235,8 @@ class PoolPolicy(Machine[PoolOutput]):
         pooled = self._pairs[pair]
         return not pooled.is_full(traffic) and now.mono >= pooled.dialled_at + LOOK_FOR_DIRECT_S
 
-    def _check_key(self, now: Instant, connection: Connection) -> bool:
-        """Return whether its peer's key has been checked of late, and begin a check if one is due."""
+    def _renew_key_check(self, now: Instant, connection: Connection) -> bool:
+        """Begin a check of its peer's key if one is due. Return whether the last one still holds."""
         peer = connection.peer
         if not peer.issued_at:  # the AID is made from this very key, which is never replaced
             return True
