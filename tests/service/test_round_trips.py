@@ -61,7 +61,7 @@ async def test_warm_calls(network, far_nat):
         assert await round_trips(post(alice, bob)) == 1
         async with alice.http_client() as client:
             assert await round_trips(client.post(f"a2al://{bob.aid}/", json={})) == 1
-        assert await round_trips(post(alice, bob, 200_000)) <= 5
+        assert await round_trips(post(alice, bob, 200_000)) == 4
 
 
 @FAR_NATS
@@ -88,3 +88,16 @@ async def test_a_node_that_could_restart_without_a_trace_admits_a_post_first_unl
 
         await post(alice, bob)
         assert await round_trips(two_posts()) == 2 + 1
+
+
+@pytest.mark.parametrize("method", ["GET", "POST"])
+async def test_an_answer_follows_a_caller_whose_address_has_just_changed(network, method):
+    async with strangers(network, "none") as (alice, bob, near):
+
+        async def move_and_call():
+            network.renumber(near)
+            assert (await alice.fetch(bob.aid, "/", method=method)).text == "0"
+
+        await post(alice, bob)
+        await anyio.sleep(5)
+        assert await round_trips(move_and_call()) <= 4

@@ -255,8 +255,9 @@ async def fetch(
         finally:
             exchange.close()
         return _decoded_response(request, head, b"".join(pieces), max_bytes, peer)
+    warning = "" if request.method in _SAFE_METHODS else ", and may have acted on the request"
     raise TimeoutError(
-        f"{peer} did not finish answering in {timeout} s. Raise `timeout`, or lift it with None."
+        f"{peer} did not finish answering in {timeout} s{warning}. Raise `timeout`, or lift it with None."
     )
 
 

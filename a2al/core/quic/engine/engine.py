@@ -395,6 +395,10 @@ class Engine:
                     self.close(
                         error.reason_phrase or "the handshake failed", error.error_code, error.frame_type
                     )
+            case ("path_validated", *_):
+                # The peer has moved. The core stops timing what it sent to the old address, and would find
+                # that lost only when a later packet is acknowledged.
+                self.ping()
             case ("handshake_done", *_):
                 self._core.handshake_confirmed()
                 self._key_usage.handle_handshake_confirmed()
