@@ -75,6 +75,7 @@ class StreamRouter:
         self._context = copy_context()
         quic.on(Greeted, self._handle_greeting)
         quic.on(StreamOpened, self._handle_stream)
+        self._start_spare()
 
     def _handle_greeting(self, event: Greeted) -> None:
         connection = event.connection
@@ -111,8 +112,11 @@ class StreamRouter:
     async def _run(self, stream: AsyncStream) -> None:
         await self._serve(stream)
         if self._spare is None and not self._tasks.closed and not self._tasks.process.is_another:
-            self._spare = _SpareTask()
-            self._context.copy().run(self._tasks.start, self._run_when_wanted, self._spare)
+            self._start_spare()
+
+    def _start_spare(self) -> None:
+        self._spare = _SpareTask()
+        self._context.copy().run(self._tasks.start, self._run_when_wanted, self._spare)
 
     async def _run_when_wanted(self, spare: _SpareTask) -> None:
         await spare.is_wanted.wait()

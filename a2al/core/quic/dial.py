@@ -337,7 +337,8 @@ class LastAddresses:
         may_have_moved = self.get(connection.local, peer) not in (None, connection.address)
         for other in others:
             if (may_have_moved or other._is_silent) and other.peer.aid == peer:
-                if may_have_moved and other.address != connection.address:
+                # A move away from a relay shows only as silence, since that address was not remembered.
+                if (may_have_moved or not other.is_direct) and other.address != connection.address:
                     other.probe_path(now)
                 else:
                     other._handle_peer_reached(now)

@@ -46,7 +46,7 @@ class RemoteNode:
         except a2al.A2ALError as error:
             return {"seconds": time.perf_counter() - start, "error": f"{type(error).__name__}: {error}"}
         seconds, connections = time.perf_counter() - start, (await self.node.status()).connections
-        used = [one for one in connections if one.dialled and str(one.peer) == peer][-1]
+        used = [one for one in connections if str(one.peer) == peer][-1]
         return {"seconds": seconds, "path": used.path, "address": used.address}
 
     async def resolve(self, peer):
