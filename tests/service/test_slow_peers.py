@@ -8,6 +8,7 @@ import httpx2
 import pytest
 
 import a2al
+from a2al.core import is_quic
 from a2al.core.messages import letters
 from tests.support.agents import elsewhere, mirror, nodes, open_agent, pair, read_all, sink
 from tests.support.blocked_loop import block_the_loop
@@ -221,3 +222,22 @@ async def test_strangers_are_found_while_the_link_is_full(network, direction):
             for stranger in strangers:
                 assert (await agents[0].resolve(stranger.aid)).aid == stranger.aid
             group.cancel_scope.cancel()
+
+
+@pytest.mark.parametrize("lost_count", [1, 2, 3, 4])
+async def test_a_call_gets_through_whichever_of_its_first_datagrams_are_lost(network, lost_count):
+    """qh3 breaks off a connection whose first packet to arrive is a probe, with no part of the hello."""
+
+    def lose_the_first(datagrams, address):
+        for datagram in datagrams:
+            if is_quic(datagram) and len(lost) < lost_count:
+                lost.append(datagram)
+            else:
+                send([datagram], address)
+
+    async with network.node() as far, network.node() as near:
+        bob, alice = await open_agent(far), await near.agent("alice")
+        transport, lost = near._settings.transport, []
+        send, transport.send = transport.send, lose_the_first
+        assert (await alice.fetch(bob.aid, "/", content="x")).json()["body"] == "x"
+    assert len(lost) == lost_count

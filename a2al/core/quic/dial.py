@@ -31,6 +31,7 @@ AFTER_HUB_ANSWER_S = 6.0  # the least that a dial goes on once the peer has answ
 LAN_TIMEOUT_S = 1.5  # for a hub to show a way by the LAN, before an address on our own router is tried
 ADDRESSES_MAX = 24
 RESTARTS_MAX = 3
+BREAKDOWNS_MAX = 3
 PATHS_MAX = 32
 ADDRESSES_REMEMBERED = 4096
 
@@ -96,6 +97,7 @@ class Dial(Machine[DialOutput]):
         self._opened_paths: set[Path] = set()  # that have been dialled since they were opened
         self._path_count = 0
         self._restarts = 0
+        self._breakdowns = 0
         self._handshakes: list[Connection] = []
         self._latest_handshakes: dict[Path, Connection] = {}
         self._attempt_at = now.mono + STAGGER_S
@@ -239,8 +241,14 @@ class Dial(Machine[DialOutput]):
         self._latest_handshakes[path] = connection
 
     def handle_handshake_failed(self, address: Address, reason: str, now: Instant) -> None:
+        """Take the end of a handshake. One that broke down, as qh3's can under loss, is begun again."""
         self._tried[address] = reason
         self._attempt_at = now.mono
+        for path, connection in self._latest_handshakes.items():
+            is_broken = path.address == address and connection._engine.has_broken_down
+            if is_broken and self._breakdowns < BREAKDOWNS_MAX and path not in self._new_paths:
+                self._breakdowns += 1
+                self._new_paths.append(path)
 
     def handle_connected(self) -> None:
         """One of the handshakes has ended in a welcome, so nothing more is to be tried."""

@@ -41,6 +41,7 @@ _ACK_SLACK_S = 0.01  # a lone acknowledgement waits for data to go with; peers a
 _CORE_ACK_DELAY_S = 0.001 + _TIMER_SLACK_S  # after which the core acknowledges a lone packet
 _FRAMING_BYTES = 80  # of a datagram: its header, its tag, an acknowledgement and a frame's head
 _TLS_ALERTS = range(0x100, 0x200)  # as QUIC's error codes
+_BREAKDOWNS = (0x01, 0x0A)  # INTERNAL_ERROR and PROTOCOL_VIOLATION
 _FAULTS = (QuicConnectionError, RuntimeError, ValueError)
 
 
@@ -144,6 +145,7 @@ class Engine:
         self.failure: str | None = None
         self.peer_close_code: int | None = None  # the application's, if the peer closed the connection
         self.was_refused = False  # by a TLS alert from the peer
+        self.has_broken_down = False  # it was ended by a fault in QUIC, at either end, and not by choice
         self.secured = False
         self.moved_bytes = 0  # about how much content has arrived, or has been acknowledged
         self._undelivered = 0
@@ -374,6 +376,7 @@ class Engine:
         return packets > 0
 
     def _fail(self, error: Exception) -> None:
+        self.has_broken_down = True
         if self._facade._core is not None:
             self.close(f"the QUIC engine failed: {error}", 1, 0)
 
@@ -407,9 +410,11 @@ class Engine:
             case ("peer_closed", is_application, code, _, reason):
                 self.peer_close_code = code if is_application else None
                 self.was_refused = not is_application and code in _TLS_ALERTS
+                self.has_broken_down |= not is_application and code in _BREAKDOWNS
                 text = reason[:200].decode(errors="replace")
                 self.failure = self.failure or f"the peer closed the connection: {text or hex(code)!r}"
             case ("protocol_error", _, _, reason):
+                self.has_broken_down = True
                 self.failure = self.failure or f"the peer broke the QUIC protocol: {reason}"
             case ("connection_terminated", *_):
                 self.failure = self.failure or "the connection timed out"
