@@ -219,11 +219,11 @@ async def test_a_bad_second_holder_does_not_keep_us_from_an_honest_one(network, 
 
     send, asked = ObjectServer._send, []
     async with afar(network, 2) as scene:
-        ref = await scene.offer(DATA[: 3 * MIB])
+        ref = await scene.offer(DATA[: 6 * MIB])
         monkeypatch.setattr(ObjectServer, "_send", misbehave)
         network.loss = 0.02
-        with anyio.fail_after(8):
-            assert (await scene.fetcher.objects.get(ref)).read_bytes() == DATA[: 3 * MIB]
+        with anyio.fail_after(16):
+            assert (await scene.fetcher.objects.get(ref)).read_bytes() == DATA[: 6 * MIB]
         assert asked and any(asked) == (manner != "no ranges")
 
 
