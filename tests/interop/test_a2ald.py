@@ -10,7 +10,7 @@ import pytest
 
 import a2al
 from tests.service.test_back_pressure import GROWTH_MAX_MB, digest_of, keep_calling
-from tests.support.agents import echo, local_node, open_agent, read_all, tcp_service, until
+from tests.support.agents import echo, echoed_by, local_node, open_agent, read_all, tcp_service, until
 from tests.support.daemon import daemon_at, mixed
 from tests.support.process import release_free_memory, resident_mb
 from tests.support.procs.server import pieces
@@ -97,24 +97,14 @@ async def test_we_outlast_its_leak_of_stream_credit():
 
 
 async def test_tunnels():
-    async def echoes(port):
-        async def send():
-            await tcp.send(data)
-            await tcp.send_eof()
-
-        async with await anyio.connect_tcp("127.0.0.1", port) as tcp, anyio.create_task_group() as group:
-            group.start_soon(send)
-            with anyio.fail_after(60):
-                return await read_all(tcp) == data
-
     data = b"".join(pieces(10_000_000))
     async with mixed() as (node, daemon), tcp_service(echo) as port:
         ours, theirs = await open_agent(node, app=None), await daemon.agent(port)
         await ours.serve_streams(echo)
         async with ours.tunnel(theirs) as tunnel:
-            assert await echoes(tunnel.port)
+            assert await echoed_by(tunnel.port, data) == data
         listening = (await daemon.rest("POST", f"/tunnel/{ours.aid}", local_aid=theirs))["listen"]
-        assert await echoes(int(listening.split(":")[1]))
+        assert await echoed_by(int(listening.split(":")[1]), data) == data
 
 
 async def test_denials_tokens_and_no_service():

@@ -1,12 +1,11 @@
 """Our key updates, made frequent, with a2ald, aioquic and the released version as peers."""
 
-import anyio
 import pytest
 from aioquic import tls
 
 import a2al
 from tests.interop.test_released import source  # noqa: F401
-from tests.support.agents import echo, local_node, open_agent, read_all, tcp_service
+from tests.support.agents import echo, echoed_by, local_node, open_agent, tcp_service
 from tests.support.aioquic_peer import Aioquic, credentials_of
 from tests.support.daemon import mixed
 from tests.support.key_updates import update_often
@@ -18,17 +17,6 @@ pytestmark = pytest.mark.anyio
 DATA = bytes(range(256)) * 8000
 
 
-async def echoed_by(port):
-    async def send():
-        await tcp.send(DATA)
-        await tcp.send_eof()
-
-    async with await anyio.connect_tcp("127.0.0.1", port) as tcp, anyio.create_task_group() as group:
-        group.start_soon(send)
-        with anyio.fail_after(60):
-            return await read_all(tcp)
-
-
 @pytest.mark.a2ald
 async def test_with_a2ald_as_acceptor_and_as_dialler(monkeypatch):
     changes = update_often(monkeypatch, 20)
@@ -36,9 +24,9 @@ async def test_with_a2ald_as_acceptor_and_as_dialler(monkeypatch):
         ours, theirs = await open_agent(node, app=None), await daemon.agent(port)
         await ours.serve_streams(echo)
         async with ours.tunnel(theirs) as tunnel:
-            assert await echoed_by(tunnel.port) == DATA
+            assert await echoed_by(tunnel.port, DATA) == DATA
         listening = (await daemon.rest("POST", f"/tunnel/{ours.aid}", local_aid=theirs))["listen"]
-        assert await echoed_by(int(listening.split(":")[1])) == DATA
+        assert await echoed_by(int(listening.split(":")[1]), DATA) == DATA
     assert sum(count >= 4 for count in changes.values()) == 2  # a2ald itself makes one, after 100 packets
 
 

@@ -65,6 +65,19 @@ async def read_all(stream):
     return b"".join([data async for data in stream])
 
 
+async def echoed_by(port, data):
+    """What comes back from a local TCP port that is sent `data`."""
+
+    async def send():
+        await tcp.send(data)
+        await tcp.send_eof()
+
+    async with await anyio.connect_tcp("127.0.0.1", port) as tcp, anyio.create_task_group() as group:
+        group.start_soon(send)
+        with anyio.fail_after(60):
+            return await read_all(tcp)
+
+
 async def open_agent(node, name="bob", app=mirror, **options):
     agent = await node.agent(name, **options)
     await agent.access.allow(a2al.ANYONE)
