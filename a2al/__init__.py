@@ -27,7 +27,7 @@ from a2al._runtime.messages.contacts import Contact, Contacts
 from a2al._runtime.messages.inbox import Inbox, Message
 from a2al._runtime.messages.notes_and_chat import Chat, ChatMessage, Notes
 from a2al._runtime.messages.outbox import Delivery
-from a2al._runtime.node import ConnectionStatus, Node, NodeStatus, Unreached
+from a2al._runtime.node import Node
 from a2al._runtime.objects.objects import Objects
 from a2al._runtime.rooms.room import Room, RoomStatus
 from a2al._runtime.rooms.rooms import Rooms
@@ -35,6 +35,7 @@ from a2al._runtime.service.access import Access, AccessRules
 from a2al._runtime.service.asgi_http import caller
 from a2al._runtime.service.client import Tunnel
 from a2al._runtime.service.streams import PeerStream
+from a2al._runtime.status import ConnectionStatus, NodeStatus, Unreached
 from a2al.core.access import ANYONE, Anyone
 from a2al.core.dht.payloads import Listing, Location, Profile
 from a2al.core.errors import A2ALError, InvalidAID, InvalidIdentity, InvalidInvite, TooLarge

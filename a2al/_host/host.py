@@ -119,7 +119,7 @@ class ServiceBindings:
 
 
 def _current_service(agent: Agent) -> object:
-    return service_admin.current_service(network_admin.service_server(agent))
+    return service_admin.current_service(network_admin.service(agent))
 
 
 @define

@@ -26,7 +26,7 @@ CONTRACT = 2  # raise it when a proxy or a command of an earlier release could n
 
 ANSWER_TIMEOUT_S = 5.0
 START_TIMEOUT_S = 60.0
-STOP_TIMEOUT_S = 30.0
+STOP_TIMEOUT_S = 30.0  # beyond the time that the host gives to calls in progress
 POLL_INTERVAL_S = 0.05
 LOG_NAME = "host.log"
 IN_USE = 3  # the exit status of `a2al run` when another node has the folder
@@ -152,9 +152,10 @@ def stop(folder: Path) -> RunningHost | None:
                 trust_env=False,
                 verify=False,
             )
-        deadline = time.monotonic() + STOP_TIMEOUT_S
+        timeout_s = HostSettings.load(folder).shutdown_timeout + STOP_TIMEOUT_S
+        deadline = time.monotonic() + timeout_s
         while _is_still_running(found, folder):
             if time.monotonic() > deadline:
-                raise HostError(f"The host, process {found.pid}, has not stopped in {STOP_TIMEOUT_S:.0f} s.")
+                raise HostError(f"The host, process {found.pid}, has not stopped in {timeout_s:.0f} s.")
             time.sleep(POLL_INTERVAL_S)
     return found

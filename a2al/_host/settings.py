@@ -19,7 +19,7 @@ FILE_NAME = "host.json"
 FILES_FOLDER = "files"
 FAULTS_SHOWN = 3
 
-_FOR_THE_NODE = ("bootstrap", "listen", "announce", "turn", "port_mapping", "network_key")
+_FOR_THE_NODE = ("bootstrap", "listen", "announce", "turn", "port_mapping", "network_key", "shutdown_timeout")
 _REMEMBERED = (*_FOR_THE_NODE, "api_addr", "files", "require_token", "log_level", "token")
 
 
@@ -40,6 +40,7 @@ class HostSettings(BaseModel):
     announce: str = ""
     turn: str = Field(default="", repr=False)
     port_mapping: bool = False
+    shutdown_timeout: float = 30
     api_addr: str | None = None
     require_token: bool = False
     log_level: Literal["debug", "info", "warning", "error"] = "warning"
@@ -110,6 +111,7 @@ class RunOptions:
     bootstrap: list[str] | None = None
     announce: str | None = None
     port_mapping: bool | None = None
+    shutdown_timeout: float | None = None
     files: str | None = None
     require_token: bool | None = None
     log_level: str | None = None
@@ -169,7 +171,7 @@ class RunOptions:
             elif value is True:
                 words.append(f"--{flag_name(name)}")
             else:
-                words.append(f"--{flag_name(name)} {shlex.quote(value)}")
+                words.append(f"--{flag_name(name)} {shlex.quote(str(value))}")
         return words
 
     def _changes(self) -> dict[str, Any]:

@@ -35,13 +35,17 @@ class AsyncStream:
     A call that need not wait does not yield either, and a cancelled call has taken nothing. Leaving its
     `with` block aborts it, unless it was closed. A `silence_s` is how long the stream may go without
     progress, as `ProgressTimeout` counts it, before `TimeoutError`.
+
+    `has_request` says whether a request is in progress on it, and is None if its protocol is not known.
     """
 
     def __init__(self, driver: QuicDriver, connection: Connection, raw: Stream) -> None:
         self.connection = connection
         self.raw = raw
         self.is_withdrawable = False  # see `Pool.ask`
+        self.has_request: bool | None = None
         self._driver = driver
+        self._received_at_last_write = 0
 
     def __enter__(self) -> Self:
         return self
@@ -61,6 +65,15 @@ class AsyncStream:
     def is_behind(self) -> bool:
         """Whether so much is unsent that a writer should `drain`."""
         return self.raw.unsent > BACKLOG_BYTES
+
+    @property
+    def awaits_answer(self) -> bool:
+        """Whether the last bytes were those of the end that opened the stream."""
+        has_peer_spoken = self.raw.received > self._received_at_last_write
+        return has_peer_spoken != self.raw.is_ours
+
+    def set_has_request(self, has_request: bool | None) -> None:
+        self.has_request = has_request
 
     async def changed(self, deadline: float | None = None) -> None:
         """Wait until the stream may have changed, until `notify`, or until the deadline."""
@@ -153,6 +166,7 @@ class AsyncStream:
 
     def write(self, data: bytes) -> None:
         self.raw.write(data)
+        self._received_at_last_write = self.raw.received
         self._driver.flush_soon()
 
     def write_all(self, pieces: Sequence[bytes]) -> None:
@@ -160,6 +174,7 @@ class AsyncStream:
             pieces = [b"".join(pieces)]
         for piece in pieces:
             self.raw.write(piece)
+        self._received_at_last_write = self.raw.received
         self._driver.flush_soon()
 
     def push(self) -> None:

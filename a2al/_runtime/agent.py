@@ -418,7 +418,7 @@ class Agent:
             AppStartupFailed: The app's startup failed.
         """
         await self._checkpoint()
-        await self._services.server.serve_app(app, state, lifespan=lifespan)
+        await self._services.service.serve_app(app, state, lifespan=lifespan)
 
     async def serve_streams(self, handler: Callable[[PeerStream], Awaitable[object]]) -> None:
         """Serve raw byte streams at the agent's AID, to the peers that `access` admits.
@@ -431,7 +431,7 @@ class Agent:
             AlreadyServing: The agent has a service already. Call `stop_serving` first.
         """
         await self._checkpoint()
-        self._services.server.serve_streams(handler)
+        await self._services.service.serve_streams(handler)
 
     async def serve_tcp(self, host: str, port: int) -> None:
         """Serve an existing TCP server at the agent's AID, to the peers that `access` admits.
@@ -447,15 +447,15 @@ class Agent:
             ValueError: The host or the port is not valid.
         """
         await self._checkpoint()
-        self._services.server.serve_tcp(host, port)
+        await self._services.service.serve_tcp(host, port)
 
     async def stop_serving(self) -> None:
-        """Take no new streams, give open ones two seconds to end, and then shut the service down.
+        """Take no new streams, give busy ones two seconds to end, and then shut the service down.
 
         Nothing happens if the agent has no service.
         """
         self._tasks.process.check()
-        await self._services.server.stop()
+        await self._services.service.stop()
         await anyio.lowlevel.checkpoint()  # last, since a cancelled caller still stops the service
 
     async def _checkpoint(self) -> None:

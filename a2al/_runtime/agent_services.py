@@ -28,6 +28,7 @@ from a2al._runtime.rooms.rooms import Rooms
 from a2al._runtime.service.access import Access, PolicyStore, load_policy
 from a2al._runtime.service.client import ServiceClient
 from a2al._runtime.service.server import ServiceServer
+from a2al._runtime.service.service import Service
 from a2al._runtime.startup import NodeServices
 from a2al.core.access import Policy
 from a2al.core.dht.publisher import RecordSpec
@@ -71,9 +72,11 @@ class AgentServices:
     policy_store: PolicyStore
     access: Access
     server: ServiceServer
+    service: Service
     client: ServiceClient
     messaging: Messaging
     blob_store: BlobStore
+    object_server: ObjectServer
     room_manager: RoomManager
     rooms: Rooms
     objects: Objects
@@ -111,6 +114,7 @@ class AgentServices:
             TaskScope(node.tasks),
             add_invitation=rooms_sql.add_invitation,
         )
+        server = ServiceServer(agent_context, policy_store, node.stream_router.untrusted_slots)
         return cls(
             agent_context=agent_context,
             publications=publications,
@@ -118,10 +122,12 @@ class AgentServices:
             records=Records(agent_context, publications, node.dht),
             policy_store=policy_store,
             access=Access(policy_store),
-            server=ServiceServer(agent_context, policy_store, node.tasks, node.stream_router.untrusted_slots),
+            server=server,
+            service=Service(agent_context, server, node.tasks),
             client=ServiceClient(agent_context.aid, agent_context.check_can_sign, node.pool),
             messaging=messaging,
             blob_store=blob_store,
+            object_server=ObjectServer(blob_store, policy_store),
             room_manager=room_manager,
             rooms=Rooms(room_manager, blob_store, messaging.outbox),
             objects=Objects(blob_store, policy_store, node.pool, node.extra_connections),
@@ -136,7 +142,7 @@ class AgentServices:
             **self.server.handlers,
             **self.messaging.inbound.handlers,
             room_frames.MAGIC: self.room_manager.accept,
-            object_wire.MAGIC: ObjectServer(self.blob_store, policy_store).serve,
+            object_wire.MAGIC: self.object_server.serve,
         }
         node.traversal.manager.policies[aid] = lambda: policy_store.policy
         node.traversal.hub_client.add(aid)

@@ -11,7 +11,7 @@ from a2al._net.failures import not_found
 from a2al._runtime.agent import Agent
 from a2al._runtime.node import Node
 from a2al._runtime.service.client import ServiceClient
-from a2al._runtime.service.server import ServiceServer
+from a2al._runtime.service.service import Service
 from a2al._runtime.service.service_admin import AdminClient
 from a2al.core.addresses import parse_address
 from a2al.core.dht import payloads
@@ -140,9 +140,9 @@ async def listings(node: Node, capability: str) -> list[tuple[Listing, Record]]:
     return [(payloads.decode_listing(record.aid, record.payload), record) for record in found]
 
 
-def service_server(agent: Agent) -> ServiceServer:
-    """Return the agent's server, which the functions of `service_admin` take."""
-    return agent._services.server
+def service(agent: Agent) -> Service:
+    """Return the agent's service, which the functions of `service_admin` take."""
+    return agent._services.service
 
 
 def calling_as(node: Node, agent: Agent | None) -> AdminClient:

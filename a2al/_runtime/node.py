@@ -1,116 +1,42 @@
-"""`Node`, which has one port, one data folder and any number of agents, and the values that describe it."""
+"""`Node`, which has one port, one data folder and any number of agents."""
 
 import os
 import re
 import ssl
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from pathlib import Path
 from types import TracebackType
-from typing import Literal, Self, final
+from typing import Self, final
 
-from attrs import frozen
+import anyio.lowlevel
 
-from a2al._base.concurrency import run_shielded, with_checkpoints
+from a2al._base import arguments
+from a2al._base.detached import DetachedBlock
 from a2al._base.environment import current_environment
-from a2al._base.errors import NodeClosed, StorageFailed
+from a2al._base.errors import NodeClosed
 from a2al._base.forks import EventLoopHandle, OwningProcess
 from a2al._db.database import folder_of
-from a2al._net.quic import SAME_NODE
 from a2al._net.seeds import PUBLIC_NETWORK, Seeds, announced_addresses, chosen_hubs
 from a2al._runtime.agent import Agent
-from a2al._runtime.backup import back_up
 from a2al._runtime.keys.identity import Identity
 from a2al._runtime.objects.disk import user_path
 from a2al._runtime.registry import AgentRegistry
-from a2al._runtime.startup import NodeServices, NodeSettings, start_services
-from a2al.core.addresses import Scope, format_address, parse_address, scope
-from a2al.core.identity.aid import AID
-from a2al.core.nat.kinds import NatKind
+from a2al._runtime.running import RunningNode, run_node
+from a2al._runtime.startup import NodeServices, NodeSettings
+from a2al._runtime.status import NodeStatus
+from a2al.core.addresses import parse_address
 from a2al.core.network_key import NetworkKey
-from a2al.core.quic.connection import Connection
 from a2al.transports import Transport, UDPTransport
 from a2al.transports._turn_server import TurnServer, turn_servers
 
 
 @final
-@frozen
-class ConnectionStatus:
-    """One connection of a node's, on which the peer has proved its AID.
-
-    Attributes:
-        agent: The AID at our end, which is an agent's or the node's own.
-        peer: The AID at the other end.
-        address: The peer's `host:port`, or None if both ends are on this node.
-        dialled: Whether our end opened the connection.
-        round_trip_s: The estimated round-trip time, in seconds.
-        path: `local` if both ends are on this node, `relay` if the connection goes through a TURN server,
-            and otherwise `direct`.
-    """
-
-    agent: AID
-    peer: AID
-    address: str | None
-    dialled: bool
-    round_trip_s: float
-    path: Literal["local", "direct", "relay"]
-
-
-@final
-@frozen
-class Unreached:
-    """A peer that the node's last attempt to connect did not reach.
-
-    Attributes:
-        peer: The peer's AID.
-        reason: The error's message, which says what went wrong and what to do.
-        at: The Unix time of the failure.
-    """
-
-    peer: AID
-    reason: str
-    at: float
-
-
-@final
-@frozen
-class NodeStatus:
-    """The state of a node at one moment, from `Node.status`.
-
-    Attributes:
-        aid: The node's own AID, with which it takes part in the network. It serves nothing.
-        endpoints: The addresses that it publishes, as `quic://host:port`.
-        peers: How many DHT nodes answer it. With none, it is alone.
-        records_held: How many DHT records it holds.
-        connections: The open connections of the node and all its agents.
-        nat: The kind of NAT that it seems to be behind.
-        hubs: The URLs of the hubs through which its agents can be called.
-        relay: The `host:port` that its TURN server has given it, if any.
-        unreached: The peers that it failed to reach, the latest first. One leaves the list once reached.
-        clock_offset_s: None, unless peers say that this machine's clock is wrong by over five minutes. It is
-            then the number of seconds that they would add to the clock.
-    """
-
-    aid: AID
-    endpoints: list[str]
-    peers: int
-    records_held: int
-    connections: list[ConnectionStatus]
-    nat: NatKind
-    hubs: list[str]
-    relay: str | None
-    unreached: list[Unreached]
-    clock_offset_s: float | None
-
-
-@final
-@with_checkpoints
 class Node:
     """A full A2AL node: one UDP port, one data folder, and any number of agents.
 
     The node runs for the length of its `async with` block, and leaves nothing running afterwards. Outside the
-    block, its methods and its agents' raise `NodeClosed`. A block that ends normally gives open calls two
-    seconds to end, and queued messages time to leave. An exception closes the node at once.
+    block, its methods and its agents' raise `NodeClosed`. A block that ends normally waits for the calls in
+    progress, and gives queued messages time to leave. An exception closes the node at once.
 
     Entering the block raises `DataDirInUse` if another node has the data folder open, `StorageFailed` if the
     folder cannot be used, and `OSError` if the node cannot listen on its address.
@@ -131,10 +57,14 @@ class Node:
         hubs: The URLs of the hubs to be called through, in place of those that would be found.
         serve_hub: Whether the node is itself a hub for others, on TCP at its port's number. A server's
             `SSLContext` makes that hub `wss`.
+        shared: Whether other processes of this user's may open the folder too, and be the same node. All of
+            them must pass it.
+        shutdown_timeout: For how many seconds a clean close waits for the requests and file transfers that
+            are in progress. An idle node closes at once.
 
     Raises:
         ValueError: An address, a URL or the key is not valid, `network_key` is given with `PUBLIC_NETWORK`,
-            or `serve_hub` is a client's context.
+            `serve_hub` is a client's context, `shared` has no `data_dir`, or the timeout is negative.
     """
 
     def __init__(
@@ -150,7 +80,11 @@ class Node:
         port_mapping: bool = False,
         hubs: str | Iterable[str] = (),
         serve_hub: bool | ssl.SSLContext = True,
+        shared: bool = False,
+        shutdown_timeout: float = 30,
     ) -> None:
+        if arguments.flag(shared, "shared") and data_dir is None:
+            raise ValueError("Processes share a node through its data folder. Give it a `data_dir`.")
         _check_serve_hub(serve_hub)
         if not isinstance(port_mapping, bool):
             raise TypeError(f"`port_mapping` is True or False, not {port_mapping!r:.80}.")
@@ -179,10 +113,13 @@ class Node:
             hubs=chosen_hubs(hubs),
             port_mapping=port_mapping,
             network_key=key,
+            shutdown_timeout_s=arguments.seconds(shutdown_timeout, "shutdown_timeout"),
+            is_shared=shared,
         )
         self._process = OwningProcess()
         self._block: AbstractAsyncContextManager[None] | None = None  # `_run`, from when it is entered
-        self._open_registry: AgentRegistry | None = None  # from when the node has finished opening
+        self._opened: RunningNode | None = None  # from when the node has finished opening
+        self._detached: DetachedBlock | None = None  # if it was opened by `open`
 
     async def __aenter__(self) -> Self:
         if self._block is not None:
@@ -194,7 +131,7 @@ class Node:
         try:
             await self._block.__aenter__()
         finally:
-            if self._open_registry is None:  # it failed to open, and may be tried again
+            if self._opened is None:  # it failed to open, and may be tried again
                 self._block = None
         return self
 
@@ -210,18 +147,43 @@ class Node:
             return await self._block.__aexit__(error_type, error, traceback)
         finally:
             self._block = None
-            self._open_registry = None
+            self._opened = None
+
+    async def open(self) -> Self:
+        """Open the node without a block, until `aclose` or the end of the event loop.
+
+        It raises what entering the block does.
+
+        Returns:
+            This node.
+        """
+        if self._block is not None or self._is_detached:
+            self._process.check()
+            raise RuntimeError("This node is open already.")
+        self._detached = DetachedBlock(self)
+        await self._detached.enter()
+        return self
+
+    async def aclose(self) -> None:
+        """Close a node that `open` has opened, as the normal end of a block does. Any task may call it.
+
+        A node that is not open is no error. If the call is cancelled, the node closes at once.
+
+        Raises:
+            RuntimeError: The node was opened by `async with`, and closes when that block ends.
+        """
+        if self._detached and self._process.is_another:
+            return
+        if self._block is not None and not self._is_detached:
+            raise RuntimeError("This node was opened by `async with`, and closes when that block ends.")
+        if self._detached:
+            await self._detached.leave()
+        await anyio.lowlevel.checkpoint()
 
     @property
     def address(self) -> str:
         """The node's `host:port`, to give to another node as its `bootstrap`."""
-        services = self._services
-        host, port = services.bound
-        listens_everywhere = scope(host) is Scope.NOWHERE  # and so its bound address cannot be dialled
-        if self._settings.announce or listens_everywhere:
-            published = services.dht.machine.endpoints
-            return format_address(next(iter(published), ("127.0.0.1", port)))
-        return format_address(services.bound)
+        return self._running.address
 
     async def agent(self, name: str, *, identity: Identity | None = None) -> Agent:
         """Get the agent of this name, making it if the node has none.
@@ -243,11 +205,13 @@ class Node:
                 not this agent's, or is on the node under another name.
             StorageFailed: The agent or its master key could not be saved.
         """
-        return await self._registry.get_or_add(name, identity)
+        await self._checkpoint()
+        return await self._running.agent(name, identity)
 
     async def agents(self) -> list[Agent]:
         """List all of the node's agents, the oldest first."""
-        return list(self._registry.agents.values())
+        await self._checkpoint()
+        return await self._running.agents()
 
     async def remove_agent(self, name: str) -> None:
         """Stop an agent's service, withdraw its listings, and delete it from the node.
@@ -262,7 +226,8 @@ class Node:
             LookupError: The node has no agent of this name.
             StorageFailed: The change could not be saved.
         """
-        await self._registry.remove(name)
+        await self._checkpoint()
+        await self._running.remove_agent(name)
 
     async def backup(self, folder: str | os.PathLike[str]) -> None:
         """Copy the data folder as it is at one moment, while the node keeps running.
@@ -279,40 +244,35 @@ class Node:
             ValueError: `folder` is inside the data folder.
             StorageFailed: The copy could not be written, or the node has no data folder.
         """
-        await self._back_up(user_path(folder, "folder"), add_files=None)
+        await self._checkpoint()
+        await self._running.back_up(user_path(folder, "folder"))
 
     async def status(self) -> NodeStatus:
         """Report the node's addresses, peers and connections, and why any peer was not reached."""
-        services = self._services
-        dht = services.dht.machine
-        relay = services.traversal.relay.address
-        failures = reversed(services.dialler.failures.items())
-        return NodeStatus(
-            aid=services.aid,
-            endpoints=[f"quic://{format_address(address)}" for address in dht.endpoints],
-            peers=services.dht.peers,
-            records_held=dht.records_held,
-            connections=[_status_of(connection) for connection in services.quic.machine.connections],
-            nat=dht.address_discovery.apparent_kind,
-            hubs=[hub.url for hub in dht.address_discovery.hubs],
-            relay=format_address(relay) if relay else None,
-            unreached=[Unreached(peer, reason, at) for peer, (reason, at) in failures],
-            clock_offset_s=services.clock.offset_s if services.clock.is_wrong else None,
-        )
+        await self._checkpoint()
+        return await self._running.status()
 
-    async def _back_up(self, target: Path, add_files: Callable[[Path], object] | None) -> None:
-        services = self._services
-        if services.folder is None:
-            raise StorageFailed("This node has no data folder to back up. Give it a `data_dir`.")
-        await back_up(services.store, services.folder, target, services.environment, add_files)
+    async def _checkpoint(self) -> None:
+        """Let other tasks run, so that a loop over a method that answers from memory can be cancelled."""
+        self._process.check()  # first, since a child forked from asyncio has no loop to yield to
+        await anyio.lowlevel.checkpoint()
+
+    @property
+    def _is_detached(self) -> bool:
+        return self._detached is not None and not self._detached.has_ended
+
+    @property
+    def _running(self) -> RunningNode:
+        if self._opened is None:
+            raise NodeClosed(
+                "The node is not open. Use it inside `async with a2al.Node(...) as node`, "
+                "or between `open()` and `aclose()`."
+            )
+        return self._opened
 
     @property
     def _registry(self) -> AgentRegistry:
-        """The node's agents. Every method gets at the node through here, and so checks that it is open."""
-        if self._open_registry is None:
-            raise NodeClosed("The node is not open. Use it inside `async with a2al.Node(...) as node`.")
-        self._open_registry.node_services.tasks.check_open()
-        return self._open_registry
+        return self._running.registry
 
     @property
     def _services(self) -> NodeServices:
@@ -322,22 +282,8 @@ class Node:
     async def _run(self) -> AsyncIterator[None]:
         """Open the node, run the user's block, and close the node."""
         with self._loop.not_inherited():
-            async with start_services(self._settings) as services:
-                registry = AgentRegistry(services)
-                async with registry.closing():
-                    await registry.load()
-                    self._open_registry = registry
-                    is_graceful = False
-                    try:
-                        yield
-                        # A forked child has neither the sockets nor the disk to finish anything with.
-                        is_graceful = not services.tasks.process.is_another
-                    finally:
-                        # The users' apps are shut down even after an exception or a cancellation.
-                        await run_shielded(lambda: registry.stop_serving(gracefully=is_graceful))
-                    if is_graceful:
-                        await registry.flush_outgoing()
-                        await services.handover.leave(services.quic)
+            async with run_node(self._settings) as self._opened:
+                yield
 
 
 def _check_serve_hub(serve_hub: object) -> None:
@@ -350,21 +296,3 @@ def _check_serve_hub(serve_hub: object) -> None:
         raise ValueError(
             "`serve_hub` has a client's SSLContext. Use PROTOCOL_TLS_SERVER, and load a certificate."
         )
-
-
-def _status_of(connection: Connection) -> ConnectionStatus:
-    path: Literal["local", "direct", "relay"]
-    if connection.address == SAME_NODE:
-        address = None
-        path = "local"
-    else:
-        address = format_address(connection.address)
-        path = "direct" if connection.is_direct else "relay"
-    return ConnectionStatus(
-        agent=connection.local,
-        peer=connection.peer.aid,
-        address=address,
-        dialled=connection.dialled,
-        round_trip_s=connection.round_trip_s,
-        path=path,
-    )

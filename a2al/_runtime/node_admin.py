@@ -76,7 +76,7 @@ async def save_master_key(node: Node, master: MasterKey) -> Path | None:
 
 async def back_up_node(node: Node, target: Path, add_files: Callable[[Path], object]) -> None:
     """Back up as `Node.backup` does. `add_files` is called with the copy, to add the host's settings."""
-    await node._back_up(target, add_files)
+    await node._running.back_up(target, add_files)
 
 
 async def back_up_folder(folder: Path, target: Path, add_files: Callable[[Path], object]) -> None:

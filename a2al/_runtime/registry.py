@@ -22,7 +22,7 @@ from a2al._runtime.context import check_agent_name
 from a2al._runtime.keys import stored_keys
 from a2al._runtime.keys.identity import Identity
 from a2al._runtime.messages import outbox_sql
-from a2al._runtime.service.server import STOP_GRACE_S
+from a2al._runtime.service.service import stop_all
 from a2al._runtime.startup import NodeServices
 from a2al.core.arguments import quoted, text
 from a2al.core.errors import InvalidIdentity
@@ -127,7 +127,7 @@ class AgentRegistry:
                 )
             services = self.agents[name]._services
         # These wait for the user's app and for the network, so the lock is not held meanwhile.
-        await services.server.stop()
+        await services.service.stop()
         await services.publications.retract_all()
 
         def after_commit() -> None:
@@ -139,17 +139,19 @@ class AgentRegistry:
             async with self._key_manager.lock.take():
                 if not services.agent_context.removed:  # by another call, while the lock was free
                     await self._key_manager.remove(services.agent_context, after_commit)
-            await services.server.stop()  # in case a new service was put in place meanwhile
+            await services.service.stop()  # in case a new service was put in place meanwhile
 
         await run_shielded(delete)
 
-    async def stop_serving(self, *, gracefully: bool) -> None:
+    async def stop_serving(self, grace_s: float) -> None:
         """Stop all the agents' services at once, and let no new one start."""
-        grace_s = STOP_GRACE_S if gracefully else 0
         self.node_services.tasks.closing = True
-        async with anyio.create_task_group() as group:
-            for agent in self.agents.values():
-                group.start_soon(partial(agent._services.server.stop, grace_s=grace_s))
+        await stop_all([agent._services.service for agent in self.agents.values()], grace_s)
+
+    async def wait_for_transfers(self) -> None:
+        """Wait for the peers that are fetching the agents' objects."""
+        for agent in list(self.agents.values()):
+            await agent._services.object_server.wait_for_transfers()
 
     async def flush_outgoing(self) -> None:
         """Wait for the messages, entries and bytes that have been sent to leave, while they keep moving."""

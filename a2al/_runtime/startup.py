@@ -70,6 +70,8 @@ class NodeSettings:
     hubs: list[Hub]
     port_mapping: bool
     network_key: NetworkKey | None
+    shutdown_timeout_s: float
+    is_shared: bool
 
 
 @frozen

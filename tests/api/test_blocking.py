@@ -38,7 +38,7 @@ RENAMED = {
     "__anext__": "__next__",
 }
 ONLY_ASYNC = {"PeerStream": {"extra", "extra_attributes"}}  # anyio's, and always empty
-ONLY_BLOCKING = {"Node": {"open", "close"}}
+OWN_DOCSTRINGS = {("Node", "open"), ("Node", "aclose")}
 PLAIN_PARAMETERS = {("fetch", "content"), ("serve", "app"), ("serve_streams", "handler")}
 
 
@@ -115,7 +115,7 @@ def test_a_wrapper_has_the_same_members(name, alice):
     expected = members(original) - ONLY_ASYNC.get(name, set())
     if name == "Chat":
         expected |= {field for field in vars(alice.chat(alice.aid)._inner) if field[0] != "_"}
-    assert members(wrapper) == {RENAMED.get(one, one) for one in expected} | ONLY_BLOCKING.get(name, set())
+    assert members(wrapper) == {RENAMED.get(one, one) for one in expected}
     assert wrapper.__doc__ == reworded(original.__doc__)
 
 
@@ -126,7 +126,8 @@ def test_a_wrappers_members_have_the_same_signatures_types_and_docstrings(name):
         if member.startswith("__"):
             continue
         theirs, ours = getattr(original, member), getattr(wrapper, RENAMED.get(member, member))
-        assert ours.__doc__ == reworded(theirs.__doc__), member
+        if (name, member) not in OWN_DOCSTRINGS:
+            assert ours.__doc__ == reworded(theirs.__doc__), member
         if not callable(theirs):
             is_field = not isinstance(theirs, property)
             kind = original.__annotations__[member] if is_field else theirs.fget.__annotations__["return"]

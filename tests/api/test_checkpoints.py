@@ -86,6 +86,11 @@ async def entered(block):
         pass
 
 
+async def opened_and_closed(node):
+    await node.open()
+    await node.aclose()
+
+
 async def asgi_get(app, path):
     async with tasks_fixtures.stranger(app) as client:
         await client.get(path)
@@ -97,6 +102,8 @@ async def find_nothing(host):
 
 def node_calls(s):
     yield "Node.__aenter__", lambda: entered(s.network.node())
+    yield "Node.open", lambda: opened_and_closed(s.network.node())
+    yield "Node.aclose", lambda: s.network.node().aclose()
     yield "Node.agent", lambda: s.node.agent("me")
     yield "Node.agents", lambda: s.node.agents()
     yield "Node.remove_agent", lambda: s.node.remove_agent("spare")

@@ -236,7 +236,7 @@ async def test_a_post_that_is_cut_after_its_admission_was_lost_is_not_taken_for_
         group.start_soon(expect_lost, alice, bob, "/once", "withdrawn our access|stopped serving")
         await running.wait()
         del far._settings.transport.send
-        await (bob.access.deny(alice.aid) if why == "denied" else bob._services.server.stop(grace_s=0))
+        await (bob.access.deny(alice.aid) if why == "denied" else bob._services.service.stop(grace_s=0))
         await anyio.sleep(1)
 
 

@@ -252,7 +252,7 @@ class Stage:
             )
             if path.parent != self.folder
         }
-        assert bool(parts.server._handler) >= bool(parts.server._lifespan)
+        assert bool(parts.service._handler) >= bool(parts.service._lifespan)
         locks = [self.node._services.key_manager.lock._lock, parts.publications._lock._lock]
         locks += [*parts.objects._locks.values(), *parts.blob_store._copying.values()]
         assert not any(lock.locked() for lock in locks)

@@ -168,7 +168,7 @@ async def close_tunnel(host: HostContext, tunnel_id: str) -> Json:
 async def session(host: HostContext, port: int) -> Json:
     """Say which agent is behind the connection that a local TCP service sees coming from `port`."""
     for me in await host.node.agents():
-        if found := service_admin.tcp_caller(network_admin.service_server(me), port):
+        if found := service_admin.tcp_caller(network_admin.service(me), port):
             caller, key, meter = found
             return {
                 "caller_aid": str(caller),

@@ -29,7 +29,7 @@ KEY_FILE_BYTES_MAX = 4096
 SECRET_VARIABLES = {"turn": "A2AL_TURN", "token": "A2AL_API_TOKEN"}
 RESETTABLE = [
     *("listen", "api-addr", "bootstrap", "network-key", "announce", "turn"),
-    *("port-mapping", "files", "require-token", "log-level"),
+    *("port-mapping", "shutdown-timeout", "files", "require-token", "log-level"),
 ]
 
 SERVICE_NAME = "a2al-node"
@@ -106,6 +106,12 @@ _public_options = together(
     ),
     click.option(
         "--port-mapping/--no-port-mapping", default=None, help="Ask the router to forward the port."
+    ),
+    click.option(
+        "--shutdown-timeout",
+        type=float,
+        metavar="SECONDS",
+        help="How long a stop waits for the calls in progress.  [default: 30]",
     ),
     click.option(
         "--require-token/--no-require-token",

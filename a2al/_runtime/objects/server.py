@@ -7,7 +7,9 @@ from weakref import WeakValueDictionary
 
 import anyio
 
+from a2al._base.concurrency import Notifier
 from a2al._base.environment import Worker
+from a2al._net.busy_streams import BusyStreams, wait_while
 from a2al._net.rpc import TIMEOUT_S
 from a2al._net.stream import AsyncStream
 from a2al._runtime.agent_store import Transaction
@@ -24,6 +26,7 @@ AT_ONCE_MAX = 32  # each has a block of memory, and a thread unless it is a rang
 PER_PEER_MAX = 4
 STALL_TIMEOUT_S = 60.0
 RECHECK_S = 0.25  # how soon a fetcher that has lost its right is cut off
+NEXT_RANGE_S = 1.0  # after a range, for which a closing node expects another
 WORKER_KEPT_S = 5.0  # after a range, for the next ones
 
 logger = logging.getLogger("a2al.objects")
@@ -38,6 +41,17 @@ class ObjectServer:
         self._range_worker = SharedWorker(blob_store.agent_store.environment)
         self._slots = anyio.Semaphore(AT_ONCE_MAX)
         self._peer_slots: WeakValueDictionary[AID, anyio.Semaphore] = WeakValueDictionary()
+        self._transfers: set[AsyncStream] = set()
+        self._transfer_ended = Notifier()
+        self._next_range_by = -math.inf
+
+    async def wait_for_transfers(self) -> None:
+        """Wait until no peer is in the middle of fetching an object."""
+        busy = BusyStreams()
+        await wait_while(
+            lambda: busy.any_of(self._transfers) or anyio.current_time() < self._next_range_by,
+            self._transfer_ended,
+        )
 
     async def serve(self, stream: AsyncStream) -> None:
         await stream.parse(control.read_admission_request, TIMEOUT_S)
@@ -57,6 +71,7 @@ class ObjectServer:
         else:
             with self._range_worker.using() as worker:
                 await self._answer(stream, request, worker)
+                self._next_range_by = anyio.current_time() + NEXT_RANGE_S
                 if self._range_worker.users == 1:
                     stream.close()
                     await anyio.sleep(WORKER_KEPT_S)
@@ -66,6 +81,8 @@ class ObjectServer:
     ) -> None:
         peer_slots = self._peer_slots.setdefault(stream.peer, anyio.Semaphore(PER_PEER_MAX))
         reader = None
+        stream.set_has_request(True)
+        self._transfers.add(stream)
         try:
             async with peer_slots, self._slots:
                 places = await self._blob_store.find(request.id)
@@ -80,6 +97,9 @@ class ObjectServer:
             else:
                 status = HTTPStatus.GONE if isinstance(error, FileChanged) else HTTPStatus.NOT_FOUND
                 stream.write(wire.write_refusal(status))
+        finally:
+            self._transfers.remove(stream)
+            self._transfer_ended.notify()
 
     async def _has_right(self, peer: AID, id: str) -> bool:
         """Whether the object is shared with the peer, or with a room that it may write to."""

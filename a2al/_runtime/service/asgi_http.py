@@ -30,13 +30,16 @@ logger = logging.getLogger("a2al.serving")
 async def serve_http(app: App, state: Mapping[str, Any], stream: AsyncStream) -> None:
     """Serve the stream's requests one at a time, until it ends or cannot carry another."""
     reader = MessageReader()
+    stream.set_has_request(None)
     while request := await _next_request(reader, stream):
+        stream.set_has_request(True)
         if request.method == b"CONNECT":  # ASGI has no tunnels, and any 2xx from the app would open one
             stream.write(write_error(501))
             return
         await stream.pushed()  # the admission, which tells the caller to wait even if the app blocks
         scope = _make_scope(request, stream, state)
         if wants_websocket(request):
+            stream.set_has_request(None)
             await serve_websocket(app, scope, request, stream, reader.unread)
             return
         cycle = _RequestCycle(reader, stream, request)
@@ -44,6 +47,7 @@ async def serve_http(app: App, state: Mapping[str, Any], stream: AsyncStream) ->
         if not cycle.keeps_alive or not _has_whole_request(reader):
             return
         stream.raw.mark_handled()
+        stream.set_has_request(False)
 
 
 async def _next_request(reader: MessageReader, stream: AsyncStream) -> RequestHead | None:

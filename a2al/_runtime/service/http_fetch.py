@@ -74,6 +74,7 @@ class HttpExchange:
         self.stream = await client.open(
             self._peer, token, self._pieces, runs_once=runs_once, on_sent=self._handle_sent
         )
+        self.stream.set_has_request(True)
         self._pieces = []
         if not self._is_request_sent:
             self._upload = anyio.CancelScope()

@@ -9,7 +9,7 @@ from a2al._base.concurrency import BackgroundTasks
 from a2al._runtime.service.access import Access
 from a2al._runtime.service.client import ServiceClient, Tunnel
 from a2al._runtime.service.http_transport import ServiceTransport
-from a2al._runtime.service.server import ServiceServer
+from a2al._runtime.service.service import Service
 from a2al._runtime.service.tcp_proxy import TrafficMeter
 from a2al.core.access import Policy, encode_token
 from a2al.core.identity.aid import AID
@@ -53,14 +53,14 @@ async def replace_policy(access: Access, policy: Policy) -> None:
     await access._policy_store.change(lambda _: policy)
 
 
-def current_service(server: ServiceServer) -> object:
+def current_service(service: Service) -> object:
     """Return an object that stays the same for as long as the agent has the same service."""
-    return server._handler
+    return service._handler
 
 
-def tcp_caller(server: ServiceServer, port: int) -> TcpCaller | None:
+def tcp_caller(service: Service, port: int) -> TcpCaller | None:
     """Find who is behind the connection that the agent's TCP service sees from that port."""
-    proxy = server.tcp_proxies.get(port)
+    proxy = service.tcp_proxies.get(port)
     if proxy is None:
         return None
     return TcpCaller(proxy.peer.aid, proxy.peer.key, proxy.meter)

@@ -1,0 +1,82 @@
+"""An `async with` block that is held open in a task of its own, so that any task may begin and end it."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractAsyncContextManager
+from contextvars import copy_context
+from typing import Any
+
+import anyio
+import anyio.lowlevel
+
+from a2al._base.concurrency import wait_shielded
+
+logger = logging.getLogger("a2al.agents")
+
+_asyncio_tasks: set[asyncio.Task[None]] = set()  # the loop itself keeps only weak references
+
+
+class DetachedBlock:
+    """Holds a context manager open from `enter` until `leave`, or until the event loop ends.
+
+    Its task belongs to no task group. What the block raises comes out of the next of those two calls.
+    """
+
+    def __init__(self, context: AbstractAsyncContextManager[object]) -> None:
+        self._context = context
+        self._scope = anyio.CancelScope()
+        self._entered = anyio.Event()
+        self._leaving = anyio.Event()
+        self._ended = anyio.Event()
+        self._error: Exception | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ended.is_set()
+
+    async def enter(self) -> None:
+        _start_detached(self._hold)
+        await self._wait_for(self._entered)
+
+    async def leave(self) -> None:
+        self._leaving.set()
+        await self._wait_for(self._ended)
+
+    async def _wait_for(self, event: anyio.Event) -> None:
+        """A caller that is cancelled cancels the block, and waits for it to end."""
+        try:
+            await event.wait()
+        except BaseException:
+            self._scope.cancel()
+            await wait_shielded(self._ended)
+            raise
+        error, self._error = self._error, None
+        if error:
+            raise error
+
+    async def _hold(self) -> None:
+        try:
+            with self._scope:
+                async with self._context:
+                    self._entered.set()
+                    await self._leaving.wait()
+        except Exception as error:
+            self._error = error
+            if self._entered.is_set() and not self._leaving.is_set():  # nobody is waiting to be told
+                logger.exception("The node has failed, and is closed")
+        finally:
+            self._entered.set()
+            self._ended.set()
+
+
+def _start_detached(run: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    loop = anyio.lowlevel.current_token().native_token
+    if isinstance(loop, asyncio.AbstractEventLoop):
+        task = loop.create_task(run())
+        _asyncio_tasks.add(task)
+        task.add_done_callback(_asyncio_tasks.discard)
+    else:
+        import trio.lowlevel
+
+        trio.lowlevel.spawn_system_task(run, context=copy_context())
