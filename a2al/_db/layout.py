@@ -24,6 +24,7 @@ class Layout:
         first_format: The earliest format that can be opened.
         bulky: By table, the column that is too large to keep twice.
         last_resort: What an error advises for a damaged file that has no backup.
+        when_in_use: What an error also advises if another process has the file open.
         keys_folder: A folder beside the file, whose presence shows that the file has been in use.
         find_fault: A further check for a file that has no checksums. It returns the fault in words.
     """
@@ -36,6 +37,7 @@ class Layout:
     first_format: int = 1
     bulky: Mapping[str, BulkyColumn] = Factory(dict)
     last_resort: str = ""
+    when_in_use: str = ""
     keys_folder: str | None = None
     find_fault: Callable[[sqlite3.Connection], str | None] = lambda db: None
 

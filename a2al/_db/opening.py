@@ -177,7 +177,7 @@ def failure(folder: Path | None, layout: Layout, error: OSError | sqlite3.Error)
     if name == "SQLITE_BUSY" or isinstance(error, BlockingIOError):
         return DataDirInUse(
             f"Another {layout.owner} has the data folder {folder} open. "
-            "Close it, or give this one its own folder."
+            f"Close it, or give this one its own folder.{layout.when_in_use}"
         )
     if str(error).startswith("user-defined function"):
         return _damaged(folder, layout, "a row does not match its checksum")

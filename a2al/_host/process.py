@@ -143,6 +143,7 @@ def _is_still_running(host: RunningHost, folder: Path) -> bool:
 def stop(folder: Path) -> RunningHost | None:
     """Stop the folder's host, and return it once it has let go of the folder. Return None if none ran."""
     if found := find(folder):
+        settings = keys_admin.load_document(folder / "host.json")
         headers = {"authorization": f"Bearer {found.token}"}
         with suppress(httpx2.TransportError):
             httpx2.post(
@@ -152,7 +153,7 @@ def stop(folder: Path) -> RunningHost | None:
                 trust_env=False,
                 verify=False,
             )
-        timeout_s = HostSettings.load(folder).shutdown_timeout + STOP_TIMEOUT_S
+        timeout_s = settings.get("shutdown_timeout", 0) + STOP_TIMEOUT_S
         deadline = time.monotonic() + timeout_s
         while _is_still_running(found, folder):
             if time.monotonic() > deadline:

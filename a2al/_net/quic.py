@@ -141,6 +141,12 @@ class QuicDriver:
         while any(connection.is_flushing for connection in self.machine.connections):
             await self._flush_done.wait()
 
+    def close_for_restart(self) -> None:
+        """Close, in such a way that callers who have had no answer go on to the node that opens next."""
+        self.machine.refuse_unanswered()
+        self.flush()
+        self.close()
+
     def close(self) -> None:
         self.machine.close("the node has closed")
         self.flush()

@@ -24,6 +24,7 @@ _RESET_REASONS: dict[int | None, str] = {
     StreamErrorCode.NOT_SERVING: "the peer has stopped serving",
     StreamErrorCode.ACCESS_WITHDRAWN: "the peer has withdrawn our access",
     StreamErrorCode.STOPPED_SERVING: "the peer has stopped serving",
+    StreamErrorCode.RESTARTING: "the peer is restarting, and has not acted on it",
 }
 _PARSED_BYTES = 4096  # read at a time by `parse`
 _JOINED_BYTES_MAX = 16_384  # pieces that add up to less are quicker to copy than to queue one by one

@@ -8,6 +8,9 @@ In this list, a module imports only those below it. An import contract in `pypro
     node_admin, network_admin   what the `a2al run` host needs beyond the public API
     a2ald_import/               bringing in an a2ald's data folder
     node                        `Node`
+    sharing/                    a node that several processes share
+    running                     a node from when it has opened until it closes
+    status                      the values that describe a node
     registry                    the list of a node's agents: loading, adding and removing them
     agent                       `Agent`
     agent_services              building one agent's features, and connecting them to the node
@@ -20,6 +23,7 @@ In this list, a module imports only those below it. An import contract in `pypro
     directory/                  listings, profiles and custom records in the DHT
     mailbox/                    the mail that this node holds for other agents
     keys/                       identities, their files, and rotation
+    forwarded                   what a feature needs to know of a call from another process
     agent_store                 transactions on one agent's data
     events                      the events that those store
     context                     who an agent is, and whether it may act now

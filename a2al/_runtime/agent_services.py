@@ -53,7 +53,7 @@ class SavedAgent:
             policy=load_policy(db, aid),
             record_specs=publications_sql.load(db, aid),
             retired_keys=stored_keys.load_retired_keys(db, aid),
-            messages=MessagingState.recover(db, aid),
+            messages=MessagingState.load(db, aid),
         )
 
 

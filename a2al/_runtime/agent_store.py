@@ -163,11 +163,11 @@ class EventIterator:
         self._agent_store = agent_store
         self._process = OwningProcess()
         self._after = agent_store.last_seq if after is None else arguments.whole(after, "after")
-        self._ready: deque[Event] = deque()
+        self.ready: deque[Event] = deque()
         if self._after > agent_store.last_seq:
             # The number is from a folder that has been lost, or restored from a backup.
             self._after = agent_store.last_seq
-            self._ready.append(EventsTruncated(agent_store.last_seq, missed=0))
+            self.ready.append(EventsTruncated(agent_store.last_seq, missed=0))
 
     def __aiter__(self) -> Self:
         return self
@@ -176,7 +176,7 @@ class EventIterator:
         self._process.check()
         await anyio.lowlevel.checkpoint()
         try:
-            while not self._ready:
+            while not self.ready:
                 self._agent_store.check_open()
                 if self._after < self._agent_store.last_seq:
                     await self._read_page(self._after)
@@ -184,7 +184,7 @@ class EventIterator:
                     await self._agent_store.changed.wait()
         except NodeClosed:
             raise StopAsyncIteration from None
-        return self._ready.popleft()
+        return self.ready.popleft()
 
     async def _read_page(self, after: int) -> None:
         page = await self._agent_store.run(
@@ -194,6 +194,6 @@ class EventIterator:
             return  # another task that shares the iterator has read it
         last_missed = page[0].seq - 1
         if last_missed > after:
-            self._ready.append(EventsTruncated(last_missed, missed=last_missed - after))
-        self._ready += page
+            self.ready.append(EventsTruncated(last_missed, missed=last_missed - after))
+        self.ready += page
         self._after = page[-1].seq

@@ -106,10 +106,14 @@ class Clock:
         self._detect_step()
         return self._clock_check.offset_s
 
+    @property
+    def passed_from(self) -> float:
+        self._detect_step()
+        return self._clock_check.passed_from
+
     def has_passed(self, unix_time: float) -> bool:
         """Whether a time is past: peers confirm that, or a clock that never stepped has run past it."""
-        self._detect_step()
-        return self._clock_check.has_passed(unix_time, self._environment.wall())
+        return self.passed_from <= unix_time < self._environment.wall()
 
     def best_guess(self) -> float:
         """Give our clock's time, or the peers' if they say that ours is wrong. Validate nothing by it."""

@@ -282,8 +282,15 @@ class Node:
     async def _run(self) -> AsyncIterator[None]:
         """Open the node, run the user's block, and close the node."""
         with self._loop.not_inherited():
-            async with run_node(self._settings) as self._opened:
+            run = _run_shared_node if self._settings.is_shared else run_node
+            async with run(self._settings) as self._opened:
                 yield
+
+
+def _run_shared_node(settings: NodeSettings) -> AbstractAsyncContextManager[RunningNode]:
+    from a2al._runtime.sharing.process import run_shared_node  # which most programs need not load
+
+    return run_shared_node(settings)
 
 
 def _check_serve_hub(serve_hub: object) -> None:

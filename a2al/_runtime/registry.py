@@ -21,7 +21,7 @@ from a2al._runtime.agent_services import AgentServices, SavedAgent
 from a2al._runtime.context import check_agent_name
 from a2al._runtime.keys import stored_keys
 from a2al._runtime.keys.identity import Identity
-from a2al._runtime.messages import outbox_sql
+from a2al._runtime.messages import inbox_sql, outbox_sql
 from a2al._runtime.service.service import stop_all
 from a2al._runtime.startup import NodeServices
 from a2al.core.arguments import quoted, text
@@ -54,10 +54,12 @@ class AgentRegistry:
         self._key_manager = node_services.key_manager
         self._rotation_checked: set[AID] = set()  # those that need no search for a newer key of their own
 
-    async def load(self) -> None:
+    async def load(self, *, is_shared: bool) -> None:
         """Start every stored agent, so that each is published whether or not the user asks for it."""
 
         def read(db: Connection) -> list[tuple[str, Signer, SavedAgent]]:
+            if not is_shared:  # where a process of the earlier run may still be at work on its messages
+                inbox_sql.recover(db)
             signers = stored_keys.load_agents(db)
             return [(name, signer, SavedAgent.load(db, signer.aid)) for name, signer in signers.items()]
 

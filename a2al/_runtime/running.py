@@ -73,7 +73,7 @@ async def load_node(settings: NodeSettings) -> AsyncIterator[RunningNode]:
     async with start_services(settings) as services:
         registry = AgentRegistry(services)
         async with registry.closing():
-            await registry.load()
+            await registry.load(is_shared=settings.is_shared)
             yield RunningNode(settings, registry)
 
 

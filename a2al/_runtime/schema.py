@@ -431,6 +431,13 @@ _MIGRATIONS = [
     -- Of the private network where `anyone` was set, or empty.
     ALTER TABLE access ADD COLUMN key_id BLOB NOT NULL DEFAULT x'';
     """,
+    """
+    -- On a shared node, the key of the call that last took the message, which names its process.
+    ALTER TABLE inbox ADD COLUMN taken_by TEXT;
+    CREATE INDEX inbox_taken ON inbox (taken_by) WHERE taken_by IS NOT NULL;
+    -- The id of what such a call has made, until its process is known to have had the answer.
+    CREATE TABLE call_results (key TEXT PRIMARY KEY, result TEXT NOT NULL) WITHOUT ROWID;
+    """,
 ]
 
 _BULKY_COLUMNS = {
@@ -493,6 +500,7 @@ NODE = Layout(
     last_resort=(
         " With no backup, move both files away, and bring each agent back from its key in `master-keys`."
     ),
+    when_in_use=" To be one node in several processes, such as a server's workers, give each `shared=True`.",
     keys_folder=stored_keys.MASTER_KEYS_FOLDER,
     find_fault=_find_damaged_key,
 )

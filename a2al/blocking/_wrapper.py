@@ -67,11 +67,11 @@ def sync_method(method: Callable[..., Awaitable[object]], returns: Any = None) -
 
     def blocking(self: SyncWrapper[Any], /, *args: object, **options: object) -> object:
         async def work() -> object:
-            return _wrap(returns, self._portal, await method(self._inner, *args, **options))
+            return _wrap(returns, self._portal, await getattr(self._inner, name)(*args, **options))
 
         return self._portal.call(work, undo)
 
-    blocking.__name__ = method.__name__
+    blocking.__name__ = name = method.__name__  # by name, since a shared node's objects are of subclasses
     blocking.__qualname__ = method.__qualname__
     _copy_signature(blocking, method, returns or inspect.signature(method).return_annotation)
     return blocking

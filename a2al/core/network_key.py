@@ -45,6 +45,12 @@ class NetworkKey:
         self._secret = text.encode()
         self.id = self.derive(b"id")[:16]
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, NetworkKey) and self.id == other.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
     def derive(self, purpose: bytes, salt: bytes | None = None) -> bytes:
         """Derive a key of 32 bytes for one purpose."""
         return HKDF(SHA256(), 32, salt, b"a2al network key 1: " + purpose).derive(self._secret)

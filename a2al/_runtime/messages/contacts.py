@@ -8,6 +8,7 @@ from attrs import evolve, frozen
 from a2al._base import arguments
 from a2al._base.errors import NotAContact
 from a2al._net.dht import DhtDriver
+from a2al._runtime.forwarded import current_call
 from a2al._runtime.messages import peers_sql, transactions
 from a2al._runtime.messages.outbox import Outbox, delivery_error
 from a2al._runtime.messages.peers_sql import PeerRow
@@ -231,9 +232,12 @@ class Contacts:
             row = tx.peer(maker)
             tx.save_peer(evolve(row, introduction=decoded.introduction.merged_with(row.introduction)))
             transactions.name_contact(tx, maker, chosen or row.name or decoded.name)
-            return transactions.queue_request(tx, maker, request)
+            id = transactions.queue_request(tx, maker, request)
+            call.record(tx.db, id)
+            return id
 
-        id = await self._store.run(work)
+        call = current_call.get()
+        id = await call.earlier_result(self._store.agent_store) or await self._store.run(work)
         sent = await self._outbox.wait_for(id, (DeliveryStatus.DELIVERED,), ADD_TIMEOUT_S)
         if sent.status in GIVEN_UP:
             if sent.verdict in _INVITE_REFUSALS:

@@ -6,7 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Literal, Self, TypeVar, final
+from typing import Literal, NamedTuple, Self, TypeVar, final
 
 import anyio
 import anyio.lowlevel
@@ -17,6 +17,7 @@ from a2al._base.concurrency import Notifier, WakeTimer
 from a2al._base.errors import AnswerTaken, NoAnswer, NodeClosed, StorageFailed
 from a2al._base.forks import OwningProcess
 from a2al._db.database import StoreJob
+from a2al._runtime.forwarded import current_call
 from a2al._runtime.messages import history_sql, inbox_sql
 from a2al._runtime.messages.inbox_sql import InboxRow, InboxState
 from a2al._runtime.messages.outbox import (
@@ -28,7 +29,7 @@ from a2al._runtime.messages.outbox import (
     note_draft,
     unknown_id_error,
 )
-from a2al._runtime.messages.transactions import MessageStore, MessageTransaction
+from a2al._runtime.messages.transactions import LetterDraft, MessageStore, MessageTransaction
 from a2al._runtime.objects.store import File
 from a2al.core.backoff import Backoff
 from a2al.core.identity.aid import AID
@@ -94,7 +95,7 @@ class Message:
 
     async def done(self) -> None:
         """Take the message out of the inbox for good. Once this returns, no crash brings it back."""
-        await self._inbox._store.run(self._finish, on_loop=True)
+        await self._inbox._finish(self._name)
 
     async def defer(self, *, delay: float | None = None) -> None:
         """Make the message unread again after a delay, and let later messages pass it meanwhile.
@@ -110,7 +111,7 @@ class Message:
         """
         if delay is None:
             delay = DEFER_BACKOFF.delay_s(max(self.attempts - 1, 0))
-        await self._inbox._defer(self, float(arguments.seconds(delay, "delay")))
+        await self._inbox._defer(self.id, self.attempts, float(arguments.seconds(delay, "delay")))
 
     async def reply(
         self, body: str | bytes = "", *, file: File | None = None, done: bool = False
@@ -138,11 +139,21 @@ class Message:
             draft = note_draft(body, self.id, TEXT_NOTE)
         else:
             draft = chat_reply_draft(body, self.id, has_file=file is not None)
-        return await self._inbox._outbox.send(self.sender, draft, file, also=self._finish if done else None)
+        return await self._inbox._reply(self.sender, draft, file, self._name if done else None)
 
-    def _finish(self, tx: MessageTransaction) -> None:
-        kind = LetterKind.NOTE if self.channel == "note" else LetterKind.CHAT
-        inbox_sql.finish(tx.db, tx.agent, self.id, kind)
+    @property
+    def _name(self) -> "_MessageName":
+        return _MessageName(self.id, LetterKind.NOTE if self.channel == "note" else LetterKind.CHAT)
+
+
+class _MessageName(NamedTuple):
+    """As much of a message as it takes to finish it."""
+
+    id: str
+    kind: LetterKind
+
+    def finish(self, tx: MessageTransaction) -> None:
+        inbox_sql.finish(tx.db, tx.agent, self.id, self.kind)
         tx.has_freed_inbox_space = True
 
 
@@ -211,9 +222,19 @@ class Inbox:
         rows = await self._store.run(lambda tx: inbox_sql.listed(tx.db, tx.agent, limit, tx.wall))
         return [self._message(row) for row in rows]
 
-    async def _defer(self, message: Message, delay_s: float) -> None:
+    # A message acts only through these three, so that it can be passed to another process of a shared node.
+
+    async def _finish(self, message: _MessageName) -> None:
+        await self._store.run(message.finish, on_loop=True)
+
+    async def _reply(
+        self, peer: AID, draft: LetterDraft, file: File | None, finished: _MessageName | None
+    ) -> Delivery:
+        return await self._outbox.send(peer, draft, file, also=finished.finish if finished else None)
+
+    async def _defer(self, id: str, attempts: int, delay_s: float) -> None:
         def work(tx: MessageTransaction) -> None:
-            inbox_sql.defer(tx.db, tx.agent, message.id, message.attempts, tx.wall, delay_s)
+            inbox_sql.defer(tx.db, tx.agent, id, attempts, tx.wall, delay_s)
 
         await self._store.run(work, then=lambda job: self._dispatcher.wake())
 
@@ -241,6 +262,7 @@ class _Consumer:
 
     reply_to: str | None
     hold: bool
+    call_key: str | None
     has_had_round: bool = False  # whether a round has ended that began after it came
     outcome: InboxRow | Exception | None = None
     changed: Notifier = Factory(Notifier)
@@ -301,7 +323,7 @@ class Dispatcher:
         self._store.check_open()
         await anyio.lowlevel.checkpoint_if_cancelled()
         deadline = math.inf if timeout is None else anyio.current_time() + timeout
-        consumer = _Consumer(reply_to, hold)
+        consumer = _Consumer(reply_to, hold, current_call.get().key)
         self._consumers[consumer] = None
         try:
             self.wake()
@@ -449,7 +471,7 @@ def _run_round(tx: MessageTransaction, consumers: list[_Consumer]) -> _RoundResu
 def _mark_taken(tx: MessageTransaction, row: InboxRow, consumer: _Consumer) -> InboxRow:
     """Take a message that is in the inbox already."""
     row = _take(tx, row, consumer)
-    inbox_sql.set_state(tx.db, tx.agent, row.position, row.state, row.attempts)
+    inbox_sql.set_state(tx.db, tx.agent, row.position, row.state, row.attempts, row.taken_by)
     return row
 
 
@@ -457,7 +479,8 @@ def _take(tx: MessageTransaction, row: InboxRow, consumer: _Consumer) -> InboxRo
     """Return the message's row as it is once taken, which is left for the caller to store."""
     if row.answers:
         inbox_sql.set_answer_taken(tx.db, tx.agent, row.answers, by_other=not consumer.reply_to)
-    return evolve(row, state="held" if consumer.hold else "taken", attempts=row.attempts + 1)
+    state: InboxState = "held" if consumer.hold else "taken"
+    return evolve(row, state=state, attempts=row.attempts + 1, taken_by=consumer.call_key)
 
 
 def _why_not_wait(tx: MessageTransaction, id: str) -> Exception | None:

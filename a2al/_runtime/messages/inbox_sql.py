@@ -13,6 +13,7 @@ from typing import Literal
 
 from attrs import frozen
 
+from a2al._runtime.forwarded import process_of
 from a2al._runtime.messages.history_sql import LETTER, read_letter
 from a2al.core.identity.aid import AID
 from a2al.core.messages import routes
@@ -34,7 +35,10 @@ _NOTE = f"kind = {int(LetterKind.NOTE)}"
 
 @frozen
 class InboxRow:
-    """A message in the inbox. `answers` is the id of our message to its sender that it replies to."""
+    """A message in the inbox. `answers` is the id of our message to its sender that it replies to.
+
+    `taken_by` is the key of the forwarded call that has just taken it. It is stored, and never read back.
+    """
 
     letter: Letter
     sender: AID
@@ -42,6 +46,7 @@ class InboxRow:
     state: InboxState
     attempts: int
     answers: str | None
+    taken_by: str | None = None
 
 
 @frozen
@@ -64,10 +69,11 @@ def add(db: Connection, agent: bytes, row: InboxRow, route: Route | None) -> Non
     With a `route`, it is charged to the space that strangers share, and to each origin on that route.
     """
     size = charge(row.letter.body, row.letter.attachment)
+    sender = bytes(row.sender)
     route_json = None if route is None else json.dumps(route)
     db.execute(
-        "INSERT INTO inbox VALUES (?, ?, ?, ?, ?, ?, ?, NULL, 0, ?)",
-        [agent, row.position, bytes(row.sender), size, row.answers, row.state, row.attempts, route_json],
+        "INSERT INTO inbox VALUES (?, ?, ?, ?, ?, ?, ?, NULL, 0, ?, ?)",
+        [agent, row.position, sender, size, row.answers, row.state, row.attempts, route_json, row.taken_by],
     )
 
 
@@ -163,9 +169,20 @@ def is_answer_taken(db: Connection, agent: bytes, question: str) -> bool:
     return db.execute(query, [agent, question]).fetchone() is not None
 
 
-def set_state(db: Connection, agent: bytes, position: int, state: InboxState, attempts: int) -> None:
-    query = "UPDATE inbox SET state = ?, attempts = ? WHERE agent = ? AND position = ?"
-    db.execute(query, [state, attempts, agent, position])
+def set_state(
+    db: Connection, agent: bytes, position: int, state: InboxState, attempts: int, taken_by: str | None = None
+) -> None:
+    query = "UPDATE inbox SET state = ?, attempts = ?, taken_by = ? WHERE agent = ? AND position = ?"
+    db.execute(query, [state, attempts, taken_by, agent, position])
+
+
+def give_back(db: Connection, keys: Collection[str]) -> None:
+    """Undo the takes of these forwarded calls."""
+    db.execute(
+        "UPDATE inbox SET state = 'unread', attempts = attempts - 1, taken_by = NULL "
+        "WHERE taken_by IN (SELECT value FROM json_each(?)) AND state IN ('taken', 'held')",
+        [json.dumps(list(keys))],
+    )
 
 
 def defer(db: Connection, agent: bytes, id: str, attempts: int, wall: float, delay_s: float) -> None:
@@ -206,9 +223,13 @@ def finish_chat(db: Connection, agent: bytes, awaited: Sequence[str], peer: AID,
     )
 
 
-def recover(db: Connection, agent: bytes) -> None:
-    """Make unread again what an earlier run took and did not finish."""
-    db.execute("UPDATE inbox SET state = 'unread' WHERE agent = ? AND state = 'taken'", [agent])
+def recover(db: Connection, keeping: Collection[str] = ()) -> None:
+    """Make unread again what was taken and not finished, unless by one of the processes in `keeping`."""
+    db.execute(
+        "UPDATE inbox SET state = 'unread', taken_by = NULL WHERE state = 'taken' "
+        f"AND (taken_by IS NULL OR {process_of('taken_by')} NOT IN (SELECT value FROM json_each(?)))",
+        [json.dumps(list(keeping))],
+    )
 
 
 def forget_empty_accounts(db: Connection, agent: bytes) -> None:

@@ -50,10 +50,8 @@ class MessagingState:
     waiting: Mapping[AID, bool] = Factory(dict)
 
     @classmethod
-    def recover(cls, db: Connection, aid: AID) -> Self:
-        """Read it, and make unread again the messages that the earlier run took and did not finish."""
+    def load(cls, db: Connection, aid: AID) -> Self:
         agent = bytes(aid)
-        inbox_sql.recover(db, agent)
         return cls(
             events.last_seq(db, agent), peers_sql.introductions(db, agent), outbox_sql.peers(db, agent)
         )

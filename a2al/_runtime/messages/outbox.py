@@ -16,6 +16,7 @@ from a2al._base.concurrency import Notifier
 from a2al._base.errors import DeliveryFailed
 from a2al._db.opening import LostRows
 from a2al._runtime.agent_store import Transaction
+from a2al._runtime.forwarded import current_call
 from a2al._runtime.messages import history_sql, outbox_sql, transactions
 from a2al._runtime.messages.history_sql import SentLetter
 from a2al._runtime.messages.transactions import LetterDraft, MessageStore, MessageTransaction
@@ -73,15 +74,7 @@ class Delivery:
         if arguments.text(until, "until") not in PROGRESS:
             raise ValueError(f"`until` is 'queued', 'stored' or 'delivered', not {arguments.quoted(until)}.")
         wanted = PROGRESS[PROGRESS.index(until) :]
-        sent = await self._outbox.wait_for(self.id, wanted, arguments.timeout(timeout))
-        if sent.status in GIVEN_UP:
-            raise delivery_error(sent)
-        if sent.status not in wanted:
-            raise TimeoutError(
-                f"The message to {self.peer} is {sent.status} after {timeout} s, and stays in the outbox."
-                + self._outbox.describe_last_try(self.peer)
-            )
-        return sent.status
+        return await self._outbox.reach(self.id, wanted, timeout=arguments.timeout(timeout))
 
 
 @define
@@ -119,8 +112,13 @@ class Outbox:
         def work(tx: MessageTransaction) -> str:
             if also:
                 also(tx)
-            return transactions.queue(tx, peer, draft)
+            id = transactions.queue(tx, peer, draft)
+            call.record(tx.db, id)
+            return id
 
+        call = current_call.get()
+        if earlier := await call.earlier_result(self._store.agent_store):
+            return Delivery(earlier, peer, self)
         self._store.agent_context.check_can_queue()
         if file is not None:
             if draft.kind is LetterKind.CHAT:  # so that no copy is made for a message that will be refused
@@ -159,6 +157,20 @@ class Outbox:
                 self._store.check_open()
                 await watch.changed.wait()
         return watch.latest or found
+
+    async def reach(
+        self, id: str, wanted: tuple[DeliveryStatus, ...], *, timeout: float | None
+    ) -> DeliveryStatus:
+        """Do what `Delivery.wait` documents."""
+        sent = await self.wait_for(id, wanted, timeout)
+        if sent.status in GIVEN_UP:
+            raise delivery_error(sent)
+        if sent.status not in wanted:
+            raise TimeoutError(
+                f"The message to {sent.peer} is {sent.status} after {timeout} s, and stays in the outbox."
+                + self.describe_last_try(sent.peer)
+            )
+        return sent.status
 
     def describe_last_try(self, peer: AID) -> str:
         """A sentence to append to an error, if the last dial did not reach the peer."""

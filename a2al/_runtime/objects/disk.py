@@ -14,6 +14,7 @@ from a2al._base.environment import Environment, Worker
 from a2al._base.errors import StorageFailed
 from a2al._base.folder_sync import sync_folder
 from a2al._base.forks import OwningProcess
+from a2al._runtime.forwarded import current_call
 from a2al.core import arguments
 from a2al.core.objects.refs import NAME_BYTES_MAX, ObjectHasher
 
@@ -24,7 +25,7 @@ T = TypeVar("T")
 
 def user_path(path: str | os.PathLike[str], name: str) -> Path:
     """Return the absolute path that the argument `name` gives."""
-    return Path(path_text(path, name)).expanduser().absolute()
+    return current_call.get().absolute(Path(path_text(path, name)).expanduser())
 
 
 def path_text(path: str | os.PathLike[str], name: str) -> str:

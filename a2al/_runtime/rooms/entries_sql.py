@@ -235,6 +235,17 @@ def page(
     return found
 
 
+def own_entry(db: Connection, room: int, id: bytes) -> StoredEntry:
+    """Read an entry that the agent has lately written, as it was then. The search begins at the newest."""
+    wire, seq = db.execute(
+        f"SELECT {_CHECKED_WIRE}, seq FROM entries AS e INDEXED BY entries_in_order "
+        "WHERE room = ? AND id = ? ORDER BY seq DESC LIMIT 1",
+        [room, id],
+    ).fetchone()
+    _, content = read_stored(wire)
+    return StoredEntry(id, content, seq, is_shown=True, is_retracted=is_tombstone(wire))
+
+
 def referring(db: Connection, agent: bytes, ref: bytes) -> list[tuple[bytes, EntryContent]]:
     """Read each author's first shown entry that refers to an object, with its room's id."""
     rows = db.execute(

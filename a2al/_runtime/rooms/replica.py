@@ -173,10 +173,10 @@ class Replica:
         entry, update = self.state.write(draft, self._signer, self.now().wall)
         return entry, self._commit_own(update, also)
 
-    def write_genesis(self, genesis: SignedEntry, signer: Signer) -> None:
+    def write_genesis(self, genesis: SignedEntry, signer: Signer, also: ExtraWork | None = None) -> None:
         """Begin a new room with its first entry, and with the key that has signed that."""
         self.check_open()
-        self._commit_own(self.state.add_own(genesis, signer))
+        self._commit_own(self.state.add_own(genesis, signer), also)
         # The agent's key may have been rotated since the genesis was signed.
         self.log_keys([] if signer == self._signer else [AuthorKey.of(signer)])
 

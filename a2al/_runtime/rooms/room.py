@@ -12,6 +12,7 @@ from a2al._base.concurrency import with_checkpoints
 from a2al._base.errors import AccessDenied, NodeClosed, NotAMember, PeerUnreachable
 from a2al._base.forks import OwningProcess
 from a2al._runtime.agent_store import Transaction
+from a2al._runtime.forwarded import current_call
 from a2al._runtime.messages.outbox import Outbox
 from a2al._runtime.objects import objects_sql
 from a2al._runtime.objects.store import BlobStore, File
@@ -125,7 +126,13 @@ class Room:
             OSError: The file is a path that cannot be read.
         """
         draft = make_draft(body, kind, to, reply_to, file)
-        (await self._replica()).check_member()
+        replica = await self._replica()
+        if earlier := await current_call.get().earlier_result(replica.agent_store):
+            stored = await replica.agent_store.run(
+                lambda tx: entries_sql.own_entry(tx.db, replica.number, bytes.fromhex(earlier))
+            )
+            return stored.present(self._link.room)
+        replica.check_member()
         attachment = await self._blob_store.attach(file)
         if attachment is None:
             return await self._write(draft)
@@ -209,7 +216,7 @@ class Room:
         self._process.check()
         start = None if after is None else arguments.whole(after, "after")
         wanted = make_filter(kind, author, to, reply_to, unverified=unverified)
-        return _Follower(self._room_manager, self._link.room, start, wanted)
+        return self._follow(start, wanted)
 
     async def mark_read(self, seq: int | None = None) -> None:
         """Move the read cursor forward. It never moves back.
@@ -387,6 +394,9 @@ class Room:
             while not replica.is_closed:
                 await replica.committed.wait()
 
+    def _follow(self, after: int | None, wanted: EntryFilter) -> AsyncIterator[Entry]:
+        return Follower(self._room_manager, self._link.room, after, wanted)
+
     async def _replica(self) -> Replica:
         """Look the replica up, since it is replaced after a failed commit."""
         replica = (await self._room_manager.get(self._link.room)).replica
@@ -400,8 +410,14 @@ class Room:
         )
 
     async def _write(self, draft: EntryContent, also: ExtraWork | None = None) -> Entry:
+        def record(tx: Transaction) -> None:
+            call.record(tx.db, entry.id.hex())
+            if also:
+                also(tx)
+
         await anyio.lowlevel.checkpoint_if_cancelled()
-        entry, job = (await self._replica()).write(draft, also)
+        call = current_call.get()
+        entry, job = (await self._replica()).write(draft, record)
         seq = await job.wait()
         stored = StoredEntry(entry.id, entry.content, seq, is_shown=True, is_retracted=False)
         return stored.present(self._link.room)
@@ -426,7 +442,7 @@ class Room:
             await self._write(EntryContent.draft(kind, target_body(peer)), also)
 
 
-class _Follower:
+class Follower:
     """The iterator that `Room.follow` returns. Cancelling a wait for its next entry loses none."""
 
     def __init__(
@@ -437,7 +453,7 @@ class _Follower:
         self._room = room
         self._after = after
         self._wanted = wanted
-        self._ready: deque[Entry] = deque()
+        self.ready: deque[Entry] = deque()
 
     def __aiter__(self) -> Self:
         return self
@@ -446,11 +462,11 @@ class _Follower:
         self._process.check()
         await anyio.lowlevel.checkpoint()
         try:
-            while not self._ready:
+            while not self.ready:
                 await self._read_or_wait()
         except NodeClosed:
             raise StopAsyncIteration from None
-        return self._ready.popleft()
+        return self.ready.popleft()
 
     async def _read_or_wait(self) -> None:
         open_room = await self._room_manager.find(self._room)
@@ -479,7 +495,7 @@ class _Follower:
 
         page, until = await replica.agent_store.run(read, on_loop=True)
         if after == self._after:  # or another task that shares the follower has read them
-            self._ready += [stored.present(self._room) for stored in page]
+            self.ready += [stored.present(self._room) for stored in page]
             self._after = until
 
 

@@ -9,6 +9,7 @@ from a2al._base import arguments
 from a2al._base.concurrency import with_checkpoints
 from a2al._base.errors import NotAMember
 from a2al._base.forks import OwningProcess
+from a2al._runtime.forwarded import current_call
 from a2al._runtime.messages.outbox import Outbox
 from a2al._runtime.objects.store import BlobStore
 from a2al._runtime.rooms.arguments import named_link
@@ -53,12 +54,15 @@ class Rooms:
         agent_store = self._room_manager.agent_store
         body = arguments.text(title, "title").encode()
         arguments.check_size("title", len(body), TITLE_BYTES_MAX, "Shorten it.")
+        call = current_call.get()
+        if earlier := await call.earlier_result(agent_store):
+            return await self.get(earlier)
         agent_store.agent_context.check_can_queue()
         signer = agent_store.agent_context.signer
         nonce = agent_store.environment.random.randbytes(ID_BYTES)
         genesis = make_genesis(signer, body, nonce, agent_store.environment.wall())
         open_room = await self._room_manager.open(RoomLink(signer.aid, genesis.id))
-        open_room.replica.write_genesis(genesis, signer)
+        open_room.replica.write_genesis(genesis, signer, lambda tx: call.record(tx.db, genesis.id.hex()))
         open_room.start_replicating()
         await open_room.replica.settled()
         return self._room(open_room)

@@ -4,6 +4,7 @@ What peers say can only hold an action back, or cause a warning. It never makes 
 or a few liars could revive an expired key.
 """
 
+import math
 from enum import Enum, auto
 from statistics import median
 
@@ -73,11 +74,16 @@ class ClockCheck:
             if report.offset_s is not None and report.agrees == majority_agrees
         ]
 
+    @property
+    def passed_from(self) -> float:
+        """The earliest Unix time that is surely past, if our clock says so. With none, it is infinite."""
+        if self.verdict is ClockVerdict.UNKNOWN and not self._has_ever_stepped:
+            return self.steady_since.wall
+        return -math.inf if self.verdict is ClockVerdict.CONFIRMED else math.inf
+
     def has_passed(self, unix_time: float, wall: float) -> bool:
         """Whether a time is past: peers confirm that, or a clock that never stepped has run past it."""
-        if self.verdict is ClockVerdict.UNKNOWN:
-            return not self._has_ever_stepped and self.steady_since.wall <= unix_time < wall
-        return self.verdict is ClockVerdict.CONFIRMED and unix_time < wall
+        return self.passed_from <= unix_time < wall
 
     def has_stepped(self, now: Instant) -> bool:
         """Whether the clock has stepped since `handle_time`. A sleep looks the same as setting it."""

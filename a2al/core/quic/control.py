@@ -44,6 +44,7 @@ class StreamErrorCode(IntEnum):
         HANDLER_FAILED: The service's own code raised an exception.
         ACCESS_WITHDRAWN: In place of `DENIED`, on a two-way connection, for a stream that had been admitted.
         STOPPED_SERVING: In place of `NOT_SERVING`, likewise.
+        RESTARTING: On a two-way connection: the stream was not acted on, and its caller should try again.
     """
 
     DONE = 0x00
@@ -56,6 +57,7 @@ class StreamErrorCode(IntEnum):
     HANDLER_FAILED = 0x82
     ACCESS_WITHDRAWN = 0x83
     STOPPED_SERVING = 0x84
+    RESTARTING = 0x85
 
 
 class _Type(IntEnum):

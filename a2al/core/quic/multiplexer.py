@@ -173,6 +173,12 @@ class Multiplexer:
             self._grants_out = Stream(self, self.engine.open_stream(one_way=True), UNLIMITED)
         self._grants_out.write(_GRANT.pack(stream_id, limit))
 
+    def refuse_unanswered(self) -> None:
+        """Tell the peer to try again each stream of its own to which nothing has been written."""
+        for stream in list(self._theirs):
+            if not (stream.sent or stream.unsent):
+                stream.abort(StreamErrorCode.RESTARTING)
+
     def handle_read(self, size: int) -> None:
         self.unread -= size
         if self._stalled or (self._first_credit == UNLIMITED and self.unread + size >= _BUSY_BYTES):

@@ -57,3 +57,12 @@ class NodeEndpoint(QuicEndpoint):
         super()._forget(connection, now)
         if ticket := connection._identities.ticket:
             self.history.handle_closed(ticket, now)
+
+    def refuse_unanswered(self) -> None:
+        """Before a restart, have callers try again what has not been admitted, and so has not run.
+
+        A caller on any other kind of connection does that by itself, once the connection has closed.
+        """
+        for connection in self.connections:
+            if connection.is_two_way:
+                connection._streams.refuse_unanswered()

@@ -7,6 +7,7 @@ from a2al.core.errors import A2ALError
 from a2al.core.machine import Instant, Machine
 from a2al.core.quic import withdrawal
 from a2al.core.quic.connection import Connection, ConnectionPhase
+from a2al.core.quic.control import StreamErrorCode
 from a2al.core.quic.pool_policy import Pair, PoolPolicy, SharedDial, Traffic
 from a2al.core.quic.stream import Stream
 from a2al.core.quic.timeouts import ProgressTimeout
@@ -14,6 +15,8 @@ from a2al.core.quic.withdrawal import WithdrawalAnswer, WithdrawalVerdict
 
 ATTEMPTS = 3  # streams for one request
 ANSWER_TIMEOUT_S = 10.0  # without progress, of the request or of the answer
+RESTART_WAIT_S = 5.0  # for which a peer that is restarting keeps a stream, before it says to try again
+RESTARTS_MAX = 24  # such answers to one request, which do not count among its attempts
 
 
 @frozen
@@ -121,6 +124,7 @@ class StreamRequest(Machine[RequestOutput]):
         self._at = at
         self._runs_once = runs_once
         self._attempts = 0
+        self._restarts = 0
         self._dial: SharedDial | None = None  # the one that the next attempt has waited for
         self._chosen: UseConnection | None = None  # for the latest attempt
         self._attempt: _Attempt | None = None
@@ -199,6 +203,11 @@ class StreamRequest(Machine[RequestOutput]):
         if stream.received or stream.ended or not attempt.is_answer_due:
             return StreamAccepted()
         if stream.read_fault:
+            is_restarting = stream.read_fault.code == StreamErrorCode.RESTARTING and connection.is_two_way
+            if is_restarting and self._restarts < RESTARTS_MAX:
+                self._restarts += 1
+                self._attempts -= 1
+                return StreamAbandoned()
             # A reset on a living connection is an answer too. A fault that came with its death is not.
             is_living = connection._phase is not ConnectionPhase.CLOSED
             return StreamAccepted() if is_living else self._give_up(attempt)

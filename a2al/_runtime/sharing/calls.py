@@ -1,0 +1,159 @@
+"""A process's calls to the owner, from when they are made until some owner has answered them."""
+
+import os
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+import anyio
+from attrs import Factory, define
+
+from a2al._base.concurrency import Notifier
+from a2al._net.stream import AsyncStream
+from a2al._runtime.sharing import link as frames
+from a2al._runtime.sharing.link import Link
+from a2al._runtime.sharing.references import Arguments, Reference
+from a2al.core.identity.aid import AID
+
+FORGET_AFTER_CALLS = 1000
+
+
+class OwnerLost(Exception):
+    """The owner has ended during a call that must not be made twice."""
+
+
+@define(eq=False)
+class PendingCall:
+    """A call that has been made. `outcome` is its answer, the stream that it has opened, or its failure."""
+
+    number: int
+    target: Reference
+    function: Callable[..., Any]
+    arguments: Arguments
+    may_repeat: bool
+    directory: str
+    trace: dict[str, str]
+    made_at: float
+    may_have_run: bool = False
+    outcome: frames.Answer | AsyncStream | Exception | None = None
+    callbacks: deque[frames.Callback] = Factory(deque)
+    changed: Notifier = Factory(Notifier)
+
+    def frame(self, *, is_delayed: bool) -> frames.Call:
+        """Make the frame that sends it, now. The time that it has waited counts against its `timeout`."""
+        named = self.arguments.named
+        timeout = named.get("timeout")
+        if is_delayed and type(timeout) in (int, float) and timeout:
+            now = anyio.current_time()
+            named["timeout"] = round(max(timeout - (now - self.made_at), 0), 2)
+            self.made_at = now
+        is_repeat = self.may_have_run
+        self.may_have_run = True
+        payload = self.arguments.dump(self.function)
+        return frames.Call(self.number, self.target, payload, self.directory, self.trace, is_repeat)
+
+
+class Calls:
+    """The calls of one process that have no answer yet. They wait while there is no owner."""
+
+    def __init__(self) -> None:
+        self._link: Link | None = None
+        self._numbers = count(1)
+        self._pending: dict[int, PendingCall] = {}
+        self._cancelled: set[int] = set()  # those that the owner has not yet undone
+
+    def begin(
+        self,
+        target: Reference,
+        function: Callable[..., Any],
+        arguments: Arguments,
+        *,
+        may_repeat: bool = True,
+    ) -> PendingCall:
+        """Send a call. The owner begins a process's calls in the order in which they were sent."""
+        call = PendingCall(
+            number=next(self._numbers),
+            target=target,
+            function=function,
+            arguments=arguments,
+            may_repeat=may_repeat,
+            directory=_working_directory(),
+            trace={},
+            made_at=anyio.current_time(),
+        )
+        if self._link:
+            if call.number % FORGET_AFTER_CALLS == 0:
+                self._link.send(frames.Forget(call.number, list(self._pending)))
+            self._link.send_now(call.frame(is_delayed=False))
+        self._pending[call.number] = call
+        return call
+
+    async def wait(self, call: PendingCall) -> frames.Answer | AsyncStream:
+        """Wait for a call's outcome, and run its callbacks meanwhile. If this fails, the call is undone."""
+        try:
+            while call.callbacks or call.outcome is None:
+                if call.callbacks:
+                    callback = call.callbacks.popleft()
+                    call.arguments.callbacks[callback.position](*callback.arguments)
+                else:
+                    await call.changed.wait()
+        except BaseException:
+            self._cancel(call)
+            raise
+        if isinstance(call.outcome, Exception):
+            raise call.outcome
+        return call.outcome
+
+    def handle_outcome(self, number: int, outcome: frames.Answer | AsyncStream | Exception) -> bool:
+        """Take a call's outcome, and return whether its caller still wants it."""
+        call = self._pending.pop(number, None)
+        if call:
+            call.outcome = outcome
+            call.changed.notify()
+        return call is not None
+
+    def handle_callback(self, frame: frames.Callback) -> None:
+        if call := self._pending.get(frame.number):
+            call.callbacks.append(frame)
+            call.changed.notify()
+
+    def handle_cancelled(self, number: int) -> None:
+        self._cancelled.discard(number)
+
+    def handle_linked(self, link: Link, process: str, serving: list[AID]) -> None:
+        """Greet a new owner, and send it all the calls that have no answer."""
+        self._link = link
+        unanswered = [call.number for call in self._pending.values() if call.may_have_run]
+        calls = [call.frame(is_delayed=True) for call in self._pending.values()]
+        link.send(frames.Hello(process, serving, unanswered, calls))
+        for number in self._cancelled:
+            link.send(frames.Cancel(number))
+
+    def handle_unlinked(self, goodbye: frames.Goodbye | None) -> None:
+        self._link = None
+        for call in list(self._pending.values()):
+            if not call.may_repeat and (goodbye is None or call.number in goodbye.begun):
+                self.handle_outcome(call.number, OwnerLost())
+
+    def fail_all(self, make_error: Callable[[], Exception]) -> None:
+        for call in list(self._pending.values()):
+            self.handle_outcome(call.number, make_error())
+            if call.may_have_run:
+                self._cancelled.add(call.number)
+
+    def _cancel(self, call: PendingCall) -> None:
+        self._pending.pop(call.number, None)
+        if isinstance(call.outcome, AsyncStream):
+            call.outcome.abort()
+        elif call.may_have_run:
+            self._cancelled.add(call.number)
+            if self._link:
+                self._link.send_now(frames.Cancel(call.number))
+
+
+def _working_directory() -> str:
+    with suppress(OSError):  # it has been deleted, which matters only to a relative path
+        return os.getcwd()
+    return os.devnull
