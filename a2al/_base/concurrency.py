@@ -244,6 +244,14 @@ class contain_cancellation:
             raise RuntimeError("A cancellation escaped, probably from awaiting a cancelled task.") from error
 
 
+def is_cancelled_by_asyncio() -> bool:
+    """Whether `Task.cancel` has been called on this task, as it is on all when `asyncio.run` ends."""
+    with suppress(RuntimeError):  # on trio
+        task = asyncio.current_task()
+        return task is not None and task.cancelling() > 0
+    return False
+
+
 class Notifier:
     """A lockless condition variable. `notify` wakes each waiting task, which then checks its condition."""
 

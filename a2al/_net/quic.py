@@ -1,6 +1,6 @@
 """The driver of the node's `QuicEndpoint`: it feeds it, sends its datagrams and hands out its events."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import anyio
@@ -136,9 +136,9 @@ class QuicDriver:
             for connection, moved in self.progress().items()
         )
 
-    async def flushed(self) -> None:
-        """Wait for what has been written to finished streams to arrive."""
-        while any(connection.is_flushing for connection in self.machine.connections):
+    async def flushed(self, only: Collection[Connection] | None = None) -> None:
+        """Wait for what has been written to finished streams to arrive, on all connections or only these."""
+        while any(one.is_flushing for one in self.machine.connections if only is None or one in only):
             await self._flush_done.wait()
 
     def close_for_restart(self) -> None:

@@ -1,4 +1,4 @@
-"""A timeout for a closing node's outgoing work, which lasts for as long as the network answers it."""
+"""Timeouts for a closing node's outgoing work, which last for as long as the network answers it."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -6,7 +6,8 @@ from contextlib import asynccontextmanager
 import anyio
 
 from a2al._net.dht import DhtDriver
-from a2al._net.quic import QuicDriver
+from a2al._net.quic import MOVING_BYTES_MIN, QuicDriver
+from a2al.core.quic.connection import Connection
 
 SILENCE_S = 2.0
 ROUND_TRIP_MAX_S = 4.0
@@ -38,3 +39,16 @@ async def until_silence(
         group.start_soon(watch)
         yield
         group.cancel_scope.cancel()
+
+
+async def answers_delivered(quic: QuicDriver) -> None:
+    """Wait for what has been written to our callers to arrive, for as long as it keeps moving."""
+    while before := {one: one.moved_bytes for one in quic.machine.connections if _is_answering(one)}:
+        with anyio.move_on_after(SILENCE_S):
+            await quic.flushed(before)
+        if all(one.moved_bytes - moved < MOVING_BYTES_MIN for one, moved in before.items()):
+            return
+
+
+def _is_answering(connection: Connection) -> bool:
+    return connection.is_flushing and not connection.is_calling  # `until_silence` sees to the others

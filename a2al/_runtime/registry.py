@@ -151,9 +151,9 @@ class AgentRegistry:
         await stop_all([agent._services.service for agent in self.agents.values()], grace_s)
 
     async def wait_for_transfers(self) -> None:
-        """Wait for the peers that are fetching the agents' objects."""
+        """Wait for the peers that are fetching the agents' objects, or the last of a response."""
         for agent in list(self.agents.values()):
-            await agent._services.object_server.wait_for_transfers()
+            await agent._services.object_server.wait_for_transfers(self.node_services.quic)
 
     async def flush_outgoing(self) -> None:
         """Wait for the messages, entries and bytes that have been sent to leave, while they keep moving."""

@@ -10,7 +10,9 @@ import anyio
 from a2al._base.concurrency import Notifier
 from a2al._base.environment import Worker
 from a2al._net.busy_streams import BusyStreams, wait_while
+from a2al._net.quic import QuicDriver
 from a2al._net.rpc import TIMEOUT_S
+from a2al._net.silence import answers_delivered
 from a2al._net.stream import AsyncStream
 from a2al._runtime.agent_store import Transaction
 from a2al._runtime.objects import objects_sql
@@ -43,15 +45,19 @@ class ObjectServer:
         self._peer_slots: WeakValueDictionary[AID, anyio.Semaphore] = WeakValueDictionary()
         self._transfers: set[AsyncStream] = set()
         self._transfer_ended = Notifier()
-        self._next_range_by = -math.inf
+        self._has_sent_range = False
 
-    async def wait_for_transfers(self) -> None:
-        """Wait until no peer is in the middle of fetching an object."""
+    async def wait_for_transfers(self, quic: QuicDriver) -> None:
+        """Wait until no peer is in the middle of fetching an object, whole or in ranges."""
         busy = BusyStreams()
-        await wait_while(
-            lambda: busy.any_of(self._transfers) or anyio.current_time() < self._next_range_by,
-            self._transfer_ended,
-        )
+        while True:
+            await wait_while(lambda: busy.any_of(self._transfers), self._transfer_ended)
+            expects_range = self._has_sent_range and self._range_worker.users > 0
+            self._has_sent_range = False
+            await answers_delivered(quic)
+            if not expects_range:
+                return
+            await anyio.sleep(NEXT_RANGE_S)
 
     async def serve(self, stream: AsyncStream) -> None:
         await stream.parse(control.read_admission_request, TIMEOUT_S)
@@ -71,7 +77,7 @@ class ObjectServer:
         else:
             with self._range_worker.using() as worker:
                 await self._answer(stream, request, worker)
-                self._next_range_by = anyio.current_time() + NEXT_RANGE_S
+                self._has_sent_range = True
                 if self._range_worker.users == 1:
                     stream.close()
                     await anyio.sleep(WORKER_KEPT_S)

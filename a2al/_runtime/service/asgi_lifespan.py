@@ -7,7 +7,7 @@ from typing import Any
 
 import anyio
 
-from a2al._base.concurrency import BackgroundTasks, Notifier, contain_cancellation
+from a2al._base.concurrency import BackgroundTasks, Notifier, contain_cancellation, is_cancelled_by_asyncio
 from a2al._base.errors import AppStartupFailed
 
 AsgiMessage = MutableMapping[str, Any]
@@ -80,7 +80,7 @@ class Lifespan:
                 await self._app(scope, self._receive, self._send)
         except Exception as error:  # the app's own, which its owner is told of
             self._error = error
-            if self.has_started:
+            if self.has_started and not is_cancelled_by_asyncio():
                 logger.exception("The app's lifespan failed")
         finally:
             self._ended = True

@@ -14,7 +14,7 @@ from a2al._base.concurrency import BackgroundTasks, Notifier, WakeTimer, open_ta
 from a2al._base.errors import StorageFailed
 from a2al._db.database import StoreJob
 from a2al._net.busy_streams import wait_while
-from a2al._net.silence import until_silence
+from a2al._net.silence import answers_delivered, until_silence
 from a2al._net.stream_router import Handler
 from a2al._runtime import forwarded
 from a2al._runtime.agent import Agent
@@ -154,6 +154,8 @@ class Owner:
         await self.admission.wait_until_idle()
         self.is_final = True
         quic = self._services.quic
+        with anyio.CancelScope(deadline=deadline):
+            await answers_delivered(quic)
         if not self._has_successor():
             async with anyio.create_task_group() as group:
                 group.start_soon(self._cancel_for_successor, group.cancel_scope)
