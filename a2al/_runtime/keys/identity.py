@@ -1,4 +1,4 @@
-"""The keys that users handle, and their files: `Identity`, `MasterKey` and `WalletRequest`."""
+"""The keys that users handle, and their files and text: `Identity`, `MasterKey` and `WalletRequest`."""
 
 import base64
 import math
@@ -33,12 +33,12 @@ _FOR_EVER_S = 2**40  # a lifetime this long is written as no expiry at all
 class Identity:
     """An operational key and the proof that it may act for an AID: all that a node needs to be that agent.
 
-    An identity comes from `generate`, `load`, `MasterKey.delegate`, `WalletRequest.complete` or
+    An identity comes from `generate`, `load`, `from_json`, `MasterKey.delegate`, `WalletRequest.complete` or
     `Agent.identity`. Give it to `Node.agent` or `Agent.rotate`.
 
     Attributes:
         master_key: The AID's master key, on an identity that is fresh from `generate`, and otherwise None.
-            `save` leaves it out, so save it as well.
+            `save` and `to_json` leave it out, so save it as well.
     """
 
     _signer: Signer
@@ -104,6 +104,31 @@ class Identity:
                     f"{path} exists, and is not an identity of {self.aid}. Choose another name."
                 )
         save_document(path, password, files.signer_document(self._signer))
+
+    @classmethod
+    def from_json(cls, text: str | bytes, *, password: str | None = None) -> Self:
+        """Read an identity from text, such as that of an environment variable or a secret store.
+
+        Args:
+            text: What `to_json` gave, or the content of a key file.
+            password: Its password, if it is encrypted.
+
+        Raises:
+            InvalidIdentity: The text is damaged or has no identity, or the password is missing or wrong.
+                The message repeats none of the text.
+        """
+        return cls(_read_text(text, password, files.read_signer))
+
+    def to_json(self, *, password: str | None = None) -> str:
+        """Give what `save` would write, as one line of text for a secret store. It holds the private key.
+
+        Args:
+            password: A password to encrypt the text with. With None, the key is in it unencrypted.
+
+        Raises:
+            ValueError: The password is empty.
+        """
+        return _write_text(files.signer_document(self._signer), password)
 
     @property
     def aid(self) -> AID:
@@ -171,7 +196,7 @@ def verify_signature(signer: AID | str, content: bytes, signature: str, *, purpo
 @final
 @frozen(repr=False)
 class MasterKey:
-    """The key that an AID is made from. It comes from `generate` or `load`.
+    """The key that an AID is made from. It comes from `generate`, `load` or `from_json`.
 
     It is needed only to issue identities, so it can be kept offline.
     """
@@ -226,6 +251,31 @@ class MasterKey:
         if os.path.lexists(_key_file(path, password)):
             raise FileExistsError(f"{path} exists, and may hold the only copy of a key. Choose another name.")
         save_document(path, password, files.master_document(self._master))
+
+    @classmethod
+    def from_json(cls, text: str | bytes, *, password: str | None = None) -> Self:
+        """Read a master key from text, such as that of an environment variable or a secret store.
+
+        Args:
+            text: What `to_json` gave, or the content of a key file.
+            password: Its password, if it is encrypted.
+
+        Raises:
+            InvalidIdentity: The text is damaged or has no master key, or the password is missing or wrong.
+                The message repeats none of the text.
+        """
+        return cls(_read_text(text, password, files.read_master))
+
+    def to_json(self, *, password: str | None = None) -> str:
+        """Give what `save` would write, as one line of text for a secret store. It holds the private key.
+
+        Args:
+            password: A password to encrypt the text with. With None, the key is in it unencrypted.
+
+        Raises:
+            ValueError: The password is empty.
+        """
+        return _write_text(files.master_document(self._master), password)
 
     @property
     def aid(self) -> AID:
@@ -355,10 +405,45 @@ def _decode_signature(pasted: str) -> bytes:
         return b""
 
 
-def _key_file(path: StrPath, password: str | None) -> Path:
-    """Check the two arguments that name a key file, and give its path."""
+def _check_password(password: str | None) -> None:
     if password is not None:
         arguments.text(password, "password")
+
+
+def _read_text(text: str | bytes, password: str | None, read: Callable[[files.Document], T]) -> T:
+    """Decrypt the text of a key file, and return what `read` makes of its JSON fields."""
+    if not isinstance(text, str | bytes | bytearray):
+        raise TypeError(f"`text` is text or bytes, not {type(text).__name__}. {_way_to_text(text)}".rstrip())
+    _check_password(password)
+    content = text.strip().encode(errors="replace") if isinstance(text, str) else bytes(text)
+    try:
+        return read(files.read_document(content, password))
+    except InvalidIdentity as error:
+        raise InvalidIdentity(f"The key's text cannot be loaded. {error}") from None
+
+
+def _way_to_text(given: object) -> str:
+    """Say what to do about something that was given in place of a key's text."""
+    if given is None:
+        return "Check that the variable or the secret is set."
+    if isinstance(given, os.PathLike):
+        return "Use `load` for a path."
+    if isinstance(given, dict):
+        return "It has already been parsed, so pass `json.dumps` of it."
+    if hasattr(given, "get_secret_value"):
+        return "Pass its `get_secret_value()`."
+    return ""
+
+
+def _write_text(document: files.Document, password: str | None) -> str:
+    _check_password(password)
+    random = current_environment.get().random.randbytes
+    return files.write_document(document, password, random, one_line=True).decode()
+
+
+def _key_file(path: StrPath, password: str | None) -> Path:
+    """Check the two arguments that name a key file, and give its path."""
+    _check_password(password)
     return Path(arguments.path(path, "path")).expanduser()
 
 

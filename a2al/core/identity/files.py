@@ -16,6 +16,7 @@ from a2al.core.errors import InvalidAID, InvalidIdentity
 from a2al.core.identity.aid import AID, AidKind
 from a2al.core.identity.delegation import MasterSecret, verify_proof
 from a2al.core.identity.keys import Signer, SigningKey
+from a2al.core.identity.paste_errors import likely_cause
 from a2al.core.json_depth import parse_json
 
 FILE_BYTES_MAX = 2**20
@@ -32,17 +33,21 @@ _MASTER_FIELDS = {
 Document = dict[str, Any]
 
 
-def write_document(document: Document, password: str | None, random: Callable[[int], bytes]) -> bytes:
+def write_document(
+    document: Document, password: str | None, random: Callable[[int], bytes], *, one_line: bool = False
+) -> bytes:
     """Give a file's content, encrypted if there is a password. `random` gives so many random bytes."""
     if password is not None:
         if not password:
-            raise ValueError("A password is text that is not empty. Pass None for a file with no password.")
+            raise ValueError("A password is text that is not empty. Pass None for no password.")
         salt = random(16)
         iv = random(12)
         data = _cipher(password, salt, _ROUNDS).encrypt(iv, json.dumps(document).encode(), None)
         parts = {"salt": salt, "iv": iv, "data": data}
         document = {"v": 1, "kdf": _KDF, "iter": _ROUNDS}
         document |= {name: base64.b64encode(part).decode() for name, part in parts.items()}
+    if one_line:
+        return json.dumps(document, separators=(",", ":")).encode()
     return json.dumps(document, indent=2).encode() + b"\n"
 
 
@@ -66,7 +71,8 @@ def read_document(content: bytes, password: str | None) -> Document:
     except (KeyError, TypeError, ValueError):
         raise InvalidIdentity("Its `salt`, `iv` or `data` is missing or damaged.") from None
     except InvalidTag:
-        raise InvalidIdentity("The password is wrong, or the file is damaged.") from None
+        hint = " The password has white space at its start or end." if password != password.strip() else ""
+        raise InvalidIdentity(f"The password is wrong, or the file is damaged.{hint}") from None
     return _parse(plain)
 
 
@@ -83,7 +89,7 @@ def signer_document(signer: Signer) -> Document:
 def read_signer(document: Document) -> Signer:
     """Read an identity, and verify that its key, its proof and its AID belong together."""
     if _OPERATIONAL_FIELD not in document and _has_master_key(document):
-        raise InvalidIdentity("It holds a master key. Use `MasterKey.load(path).delegate()`.")
+        raise InvalidIdentity("It holds a master key. Read it as a `MasterKey`, and call `delegate`.")
     key = _read_key(document, _OPERATIONAL_FIELD)
     proof = _read_hex(document, "delegation_proof_hex")
     delegation = verify_proof(proof)
@@ -134,7 +140,9 @@ def _parse(content: bytes) -> Document:
         if isinstance(document, dict):
             return document
         fault = "It is not a JSON object."
-    raise InvalidIdentity(fault)  # out here, since the parser's error holds the file and would be its context
+    cause = likely_cause(content.decode(json.detect_encoding(content), "replace"))
+    # Out here, since the parser's error holds the file and would be the context of this one.
+    raise InvalidIdentity(f"{fault} {cause}".rstrip())
 
 
 def _read_hex(document: Document, name: str, size: int | None = None) -> bytes:
