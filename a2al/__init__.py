@@ -32,10 +32,11 @@ from a2al._runtime.objects.objects import Objects
 from a2al._runtime.rooms.room import Room, RoomStatus
 from a2al._runtime.rooms.rooms import Rooms
 from a2al._runtime.service.access import Access, AccessRules
-from a2al._runtime.service.asgi_http import caller
+from a2al._runtime.service.caller import caller
 from a2al._runtime.service.client import Tunnel
 from a2al._runtime.service.streams import PeerStream
 from a2al._runtime.status import ConnectionStatus, NodeStatus, Unreached
+from a2al._serialisation.hooks import allow_serialisation
 from a2al.core.access import ANYONE, Anyone
 from a2al.core.dht.payloads import Listing, Location, Profile
 from a2al.core.errors import A2ALError, InvalidAID, InvalidIdentity, InvalidInvite, TooLarge
@@ -144,3 +145,4 @@ __all__ = [
 ]
 
 set_public_module(__name__)
+allow_serialisation(__name__, despite_hidden_fields=[Entry, ObjectRef])

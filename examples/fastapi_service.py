@@ -1,8 +1,9 @@
 """An ordinary FastAPI app, served at an AID, that knows who calls it and streams an answer."""
 
 import asyncio
+from typing import Annotated
 
-from fastapi import FastAPI, Request
+from fastapi import Depends, FastAPI
 from fastapi.responses import StreamingResponse
 
 import a2al
@@ -11,8 +12,8 @@ app = FastAPI()
 
 
 @app.post("/shout")
-async def shout(words: list[str], request: Request):
-    return {"for": str(a2al.caller(request)), "words": [word.upper() for word in words]}
+async def shout(words: list[str], caller: Annotated[a2al.AID, Depends(a2al.caller)]):
+    return {"for": caller, "words": [word.upper() for word in words]}
 
 
 @app.get("/count")

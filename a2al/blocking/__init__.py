@@ -63,6 +63,7 @@ from a2al import (
     caller,
     verify_signature,
 )
+from a2al._serialisation.hooks import refuse_serialisation
 from a2al.blocking._features import (
     Access,
     Chat,
@@ -159,3 +160,4 @@ __all__ = [
 ]
 
 set_public_module(__name__)
+refuse_serialisation(__name__)

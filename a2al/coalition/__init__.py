@@ -10,6 +10,7 @@ anything.
 # `_mirror` (the log's copy in a room, and checking a log offline), `_watching` (waiting for a state),
 # `_errors` and `_arguments`.
 from a2al._base.extras import needing_extra
+from a2al._serialisation.hooks import refuse_serialisation
 from a2al.core.public_names import set_public_module
 
 with needing_extra("coalition"):
@@ -51,3 +52,4 @@ __all__ = [
 ]
 
 set_public_module(__name__)
+refuse_serialisation(__name__)

@@ -10,6 +10,7 @@ x402 if it has a price, and gets a `Deliverable` that the seller's AID has signe
 # (signed results and the ledger), `_errors` and `_arguments`. `_safe_http` is for handlers that fetch a
 # buyer's URL.
 from a2al._base.extras import needing_extra
+from a2al._serialisation.hooks import refuse_serialisation
 from a2al.core.public_names import set_public_module
 
 with needing_extra("tasks"):
@@ -54,3 +55,4 @@ __all__ = [
 ]
 
 set_public_module(__name__)
+refuse_serialisation(__name__)

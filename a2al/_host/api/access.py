@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 
 from a2al import AID, ANYONE, Agent
 from a2al._host import audience
-from a2al._host.api.operations import Aid, Json, Operations
+from a2al._host.api.operations import Json, Operations
 from a2al._host.errors import Refusal
 from a2al._host.host import HostContext
 from a2al._runtime.service.service_admin import Policy, policy_of
@@ -36,8 +36,8 @@ class ExportedRules(BaseModel, extra="forbid"):
     """An agent's access rules in an export. An unknown field is refused, since it might keep someone out."""
 
     default: Literal["public", "deny"]
-    allow: list[Aid] = []
-    deny: list[Aid] = []
+    allow: list[AID] = []
+    deny: list[AID] = []
     secret_sha256: Annotated[str, Field(pattern="^([0-9a-f]{64})?$")] = ""
     secret_enrols: bool = False
 
@@ -151,7 +151,7 @@ async def set_default_tool(host: HostContext, me: Agent, default: Default) -> Js
 async def allow_tool(
     host: HostContext,
     me: Agent,
-    peer: Aid | None = None,
+    peer: AID | None = None,
     secret: Annotated[str, Field(description="In place of `peer`. It replaces any earlier secret.")] = "",
 ) -> Json:
     """Let one `peer` reach a local agent's service, lifting any denial. Or set a `secret`: whoever calls with
@@ -167,7 +167,7 @@ async def allow_tool(
 
 
 @operation(tool="a2al_access_deny")
-async def deny_tool(host: HostContext, me: Agent, peer: Aid) -> Json:
+async def deny_tool(host: HostContext, me: Agent, peer: AID) -> Json:
     """Keep one `peer` from a local agent, even if it has the secret or the agent is public. Its open calls
     are cut, and its notes are refused too.
     """
@@ -179,7 +179,7 @@ async def deny_tool(host: HostContext, me: Agent, peer: Aid) -> Json:
 async def forget_tool(
     host: HostContext,
     me: Agent,
-    peer: Aid | None = None,
+    peer: AID | None = None,
     secret: Annotated[bool, Field(description="True, in place of `peer`, to remove the secret.")] = False,
 ) -> Json:
     """Take one `peer` off a local agent's lists, so that the default decides. Or remove the `secret`; those

@@ -10,9 +10,9 @@ from typing import Annotated, Literal
 import anyio
 from pydantic import Field
 
-from a2al import ANYONE, Agent, Identity, InvalidIdentity, MasterKey, PeerNotFound
+from a2al import AID, ANYONE, Agent, Identity, InvalidIdentity, MasterKey, PeerNotFound
 from a2al._host.api import access, directory, node
-from a2al._host.api.operations import Aid, Count, Hex, Json, Operations, rfc3339
+from a2al._host.api.operations import Count, Hex, Json, Operations, rfc3339
 from a2al._host.errors import Refusal
 from a2al._host.host import HostContext
 from a2al._runtime import network_admin, node_admin
@@ -140,7 +140,7 @@ async def paralism_proof(
 )
 async def delegation_message(
     host: HostContext,
-    agent: Aid,
+    agent: AID,
     issued_at: IssuedAt,
     expires_at: ExpiresAt = 0,
     scope: Scope = 1,
@@ -160,7 +160,7 @@ async def delegation_message(
 @operation("POST /agents/ethereum/register", tool="a2al_ethereum_register")
 async def register_wallet(
     host: HostContext,
-    agent: Aid,
+    agent: AID,
     eth_signature_hex: Hex,
     issued_at: IssuedAt,
     expires_at: ExpiresAt = 0,

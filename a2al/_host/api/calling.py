@@ -13,7 +13,7 @@ import httpx2
 from pydantic import Field
 
 from a2al import AID, AccessDenied, Agent, NotServing, PeerNotFound, PeerUnreachable
-from a2al._host.api.operations import Aid, Base64, Json, Operations, in_base64, rfc3339
+from a2al._host.api.operations import Base64, Json, Operations, in_base64, rfc3339
 from a2al._host.errors import Refusal
 from a2al._host.host import HostContext, HostTunnel
 from a2al._runtime import network_admin
@@ -40,7 +40,7 @@ async def _calling_agent(host: HostContext, local_aid: str) -> Agent | None:
 @operation("POST /fetch/{remote_aid}", tool="a2al_fetch")
 async def fetch(
     host: HostContext,
-    remote_aid: Aid,
+    remote_aid: AID,
     path: Annotated[str, Field(description="With any query string.")] = "/",
     method: str = "GET",
     headers: Annotated[
@@ -111,7 +111,7 @@ async def _open(
     errors={PeerNotFound: (404, "resolve failed"), PeerUnreachable: (502, "quic connect failed")},
 )
 async def connect(
-    host: HostContext, remote_aid: Aid, local_aid: Local = "", access_token: Token = ""
+    host: HostContext, remote_aid: AID, local_aid: Local = "", access_token: Token = ""
 ) -> Json:
     """Open a local port for one TCP session with a remote agent's service. For HTTP, prefer a2al_fetch.
     `allowed` is false if the agent denies you.
@@ -130,7 +130,7 @@ async def connect(
 )
 async def open_tunnel(
     host: HostContext,
-    remote_aid: Aid,
+    remote_aid: AID,
     local_aid: Local = "",
     access_token: Token = "",
     local_port: Annotated[int, Field(ge=0, le=65535, description="By default, any that is free.")] = 0,

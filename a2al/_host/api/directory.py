@@ -1,15 +1,15 @@
 """These operations publish listings, profiles and records, and look up those of others."""
 
 import base64
-import math
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field
+from pydantic_core import to_jsonable_python
 from typing_extensions import TypedDict
 
-from a2al import Agent, Listing, PeerNotFound, Profile, TooLarge
+from a2al import AID, Agent, Listing, PeerNotFound, Profile, TooLarge
 from a2al._host.api import node
-from a2al._host.api.operations import Aid, Base64, Json, Operations, in_base64
+from a2al._host.api.operations import Base64, Json, Operations, in_base64
 from a2al._host.host import HostContext
 from a2al._runtime import network_admin
 
@@ -40,9 +40,7 @@ def service_view(listing: Listing) -> Json:
 
 
 def profile_view(profile: Profile) -> Json:
-    fields = {name: getattr(profile, name) for name in ("name", "brief", "protocols", "skills", "modalities")}
-    fields |= {"card_hash": in_base64(profile.card_hash), "meta": _as_json(profile.meta), "version": 1}
-    return _without_empty(fields)
+    return _without_empty(to_jsonable_python(profile, exclude={"aid"}) | {"version": 1})
 
 
 def _without_empty(fields: Json) -> Json:
@@ -193,7 +191,7 @@ def _match_view(listing: Listing, record: network_admin.Record) -> Json:
         "brief": listing.brief,
         "protocols": listing.protocols,
         "tags": listing.tags,
-        "meta": _as_json(listing.meta),
+        "meta": to_jsonable_python(listing)["meta"],
         "version": 1,
         **_record_version(record),
     }
@@ -205,7 +203,7 @@ def _match_view(listing: Listing, record: network_admin.Record) -> Json:
     errors={PeerNotFound: (404, "resolve failed")},
     only_reads=True,
 )
-async def resolve(host: HostContext, aid: Aid) -> Json:
+async def resolve(host: HostContext, aid: AID) -> Json:
     """Show where any agent last said that it was. Other tools find their peer themselves, so this is for
     checking that an AID exists. A record lasts up to 8 days after its agent has stopped.
     """
@@ -220,7 +218,7 @@ async def resolve(host: HostContext, aid: Aid) -> Json:
 
 
 @operation("GET /resolve/{aid}/records", tool="a2al_resolve_records")
-async def records(host: HostContext, aid: Aid, type: Annotated[int, Field(ge=0, le=255)] = 0) -> Json:
+async def records(host: HostContext, aid: AID, type: Annotated[int, Field(ge=0, le=255)] = 0) -> Json:
     """Read the signed records that any agent has published. `type` is 1 for its address, 2 for its profile, 3
     to 15 for custom ones, and 0 for all.
     """
@@ -245,17 +243,3 @@ def _record_view(record: network_admin.Record) -> Json:
 
 def _record_version(record: network_admin.Record) -> Json:
     return {"seq": record.seq, "timestamp": record.timestamp, "ttl": record.ttl_s}
-
-
-def _as_json(value: Any) -> Any:
-    """Convert a value from a peer's CBOR, which may hold what JSON cannot."""
-    match value:
-        case dict():
-            return {str(key): _as_json(item) for key, item in value.items()}
-        case list() | tuple():
-            return [_as_json(item) for item in value]
-        case bytes():
-            return in_base64(value)
-        case float():
-            return value if math.isfinite(value) else None
-    return value if isinstance(value, str | int) else None

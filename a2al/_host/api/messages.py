@@ -22,7 +22,7 @@ from a2al import (
     TooLarge,
 )
 from a2al._host.api import objects
-from a2al._host.api.operations import Aid, Base64, Count, Json, Operations, Wait, in_base64, rfc3339
+from a2al._host.api.operations import Base64, Count, Json, Operations, Wait, in_base64, rfc3339
 from a2al._host.errors import BadCall, Refusal
 from a2al._host.host import HostContext
 from a2al._runtime import network_admin, node_admin
@@ -54,7 +54,7 @@ async def status_after_handover(delivery: Delivery) -> DeliveryStatus:
 async def send_note(
     host: HostContext,
     me: Agent,
-    recipient: Aid,
+    recipient: AID,
     body_base64: Base64 = b"",
     msg_type: Annotated[int, Field(ge=0, le=255, description="For the recipient's use. 3 is text.")] = 3,
 ) -> Json:
@@ -212,7 +212,7 @@ def _translate_event(event: a2al.Event) -> tuple[str, Json] | None:
 async def request_contact(
     host: HostContext,
     me: Agent,
-    peer: Aid,
+    peer: AID,
     note: Annotated[str, Field(description="Up to 80 characters.")] = "",
 ) -> Json:
     """Ask an agent to be a contact, which chat needs. The state is out_pending until it accepts, and then
@@ -224,20 +224,20 @@ async def request_contact(
 
 
 @operation("POST ~/chat/accept", tool="chat_accept")
-async def accept_contact(host: HostContext, me: Agent, peer: Aid, note: Unused = "") -> Json:
+async def accept_contact(host: HostContext, me: Agent, peer: AID, note: Unused = "") -> Json:
     """Agree to a request that chat_contacts shows under in_pending."""
     return {"state": (await me.contacts.accept(peer)).state}
 
 
 @operation("POST ~/chat/refuse", tool="chat_refuse")
-async def refuse_contact(host: HostContext, me: Agent, peer: Aid, note: Unused = "") -> Json:
+async def refuse_contact(host: HostContext, me: Agent, peer: AID, note: Unused = "") -> Json:
     """Turn down a peer's request to be contacts, or withdraw yours. It may ask again."""
     await me.contacts.refuse(peer)
     return {"ok": True}
 
 
 @operation("POST ~/chat/remove", tool="chat_remove")
-async def remove_contact(host: HostContext, me: Agent, peer: Aid, note: Unused = "") -> Json:
+async def remove_contact(host: HostContext, me: Agent, peer: AID, note: Unused = "") -> Json:
     """Stop being contacts with a peer, who is told; or lift a block. The history is kept."""
     if any((one.aid, one.state) == (peer, "blocked") for one in await me.contacts.list()):
         await me.contacts.unblock(peer)
@@ -246,7 +246,7 @@ async def remove_contact(host: HostContext, me: Agent, peer: Aid, note: Unused =
 
 
 @operation("POST ~/chat/block", tool="chat_block")
-async def block_contact(host: HostContext, me: Agent, peer: Aid, note: Unused = "") -> Json:
+async def block_contact(host: HostContext, me: Agent, peer: AID, note: Unused = "") -> Json:
     """Refuse all of a peer's chat, notes and requests from now on. chat_remove undoes it."""
     await me.contacts.block(peer)
     return {"state": "blocked"}
@@ -256,7 +256,7 @@ async def block_contact(host: HostContext, me: Agent, peer: Aid, note: Unused = 
 async def send_chat(
     host: HostContext,
     me: Agent,
-    peer: Aid,
+    peer: AID,
     text: str = "",
     path: objects.InFiles = "",
     object_id: Annotated[str, Field(description="A file to attach, from group_object_put.")] = "",
@@ -281,7 +281,7 @@ async def send_chat(
 async def read_chat(
     host: HostContext,
     me: Agent,
-    peer: Aid,
+    peer: AID,
     after_seq: Annotated[
         Count | None, Field(description="An entry's `seq`, or 0 for the start. By default, the newest page.")
     ] = None,
@@ -305,7 +305,7 @@ async def read_chat(
 
 
 @operation("POST ~/chat/mark-read", tool="chat_mark_read")
-async def mark_read(host: HostContext, me: Agent, peer: Aid, scanned_to: Count = 0) -> Json:
+async def mark_read(host: HostContext, me: Agent, peer: AID, scanned_to: Count = 0) -> Json:
     """Mark the chat with a peer as dealt with, up to chat_read's `scanned_to`, or by default to its end."""
     chat = me.chat(peer)
     await chat.mark_read(scanned_to or None)

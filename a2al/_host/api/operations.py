@@ -15,7 +15,6 @@ from attrs import frozen
 from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
-from a2al import AID
 from a2al._host.errors import BadCall, ErrorTable, Refusal, as_refusals
 from a2al._host.host import HostContext
 
@@ -34,7 +33,6 @@ def _from_text(read: Callable[[str], object]) -> PlainValidator:
     return PlainValidator(check, json_schema_input_type=str)
 
 
-Aid = Annotated[AID, _from_text(AID), Field(description="An agent's address (AID).")]
 Base64 = Annotated[bytes, _from_text(lambda text: base64.b64decode("".join(text.split()), validate=True))]
 Hex = Annotated[bytes, _from_text(lambda text: bytes.fromhex(text.strip().removeprefix("0x")))]
 Count = Annotated[int, Field(ge=0, lt=2**63)]

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from a2al import AID, AccessDenied, Agent, Entry, NotAMember, PeerUnreachable, Room
 from a2al._host.api import objects
-from a2al._host.api.operations import Aid, Base64, Count, Json, Operations, in_base64
+from a2al._host.api.operations import Base64, Count, Json, Operations, in_base64
 from a2al._host.errors import Refusal
 from a2al._host.host import HostContext
 from a2al._runtime.objects import objects_admin
@@ -66,7 +66,7 @@ async def link(host: HostContext, me: Agent, group_id: GroupId) -> Json:
 
 
 @operation(tool="group_invite", errors={AccessDenied: (403, "")})
-async def invite(host: HostContext, me: Agent, group_id: GroupId, target_aid: Aid) -> Json:
+async def invite(host: HostContext, me: Agent, group_id: GroupId, target_aid: AID) -> Json:
     """Make an agent a member of a room, and send it a note with the link. It can read the whole history. Only
     the creator or an admin may.
     """
@@ -85,7 +85,7 @@ async def join(
     creator_aid: str = "",
     peer_aid: Annotated[str, Field(description="A member to fetch it from, if the creator is away.")] = "",
     inviter_aid: str = "",
-    member_hints: tuple[Aid, ...] = (),
+    member_hints: tuple[AID, ...] = (),
     title: Annotated[str, Field(description="Ignored.")] = "",
 ) -> Json:
     """Join a room that a local agent was invited to, and fetch its history. A member must be awake. Check
@@ -123,7 +123,7 @@ async def append(
         str, Field(description="An object_id from group_object_put, which members may then fetch.")
     ] = "",
     reply_to: Annotated[str, Field(description="The id of the entry that it answers.")] = "",
-    to: Annotated[tuple[Aid, ...], Field(description="Members to notify. All the others still see it.")] = (),
+    to: Annotated[tuple[AID, ...], Field(description="Members to notify. All the others still see it.")] = (),
 ) -> Json:
     """Write an entry in a room. It reaches each member when two of you are awake together."""
     room = await me.rooms.get(group_id)

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterable
 from typing import Self, final
 
 import anyio.lowlevel
-from attrs import frozen
+from attrs import field, frozen
 
 from a2al._base import arguments
 from a2al._base.concurrency import with_checkpoints
@@ -35,6 +35,11 @@ LEAVE_TIMEOUT_S = 2.0  # for which `leave` waits for another member to hear of i
 FOLLOW_PAGE = 64  # how many values of `seq` a follower reads at once
 
 
+def _with_aid_keys(counts: dict[AID, int] | dict[str, int]) -> dict[AID, int]:
+    """Take keys that are text too, which is how a serialiser gives them back."""
+    return {AID(aid): count for aid, count in counts.items()}
+
+
 @final
 @frozen
 class RoomStatus:
@@ -59,7 +64,7 @@ class RoomStatus:
     unread: int
     hidden: dict[str, int]
     keys_wanted: list[AID]
-    entries_at: dict[AID, int]
+    entries_at: dict[AID, int] = field(converter=_with_aid_keys)
 
 
 @final

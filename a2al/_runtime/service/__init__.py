@@ -8,5 +8,7 @@ at `server` for the other half.
 - `http_fetch` makes an HTTP request on a stream, and `http_transport` does that for an httpx2 client. Both
   are imported at first use, because httpx2 is slow to import.
 - `asgi_http`, `asgi_websocket` and `asgi_lifespan` serve an ASGI app, each for one type of scope.
+- `app_types` tells an ASGI app from a WSGI one.
+- `caller` tells an app who made a request, and `starlette_errors` has its errors for Starlette's requests.
 - `service_admin` has the operations that only the `a2al run` host needs.
 """

@@ -14,10 +14,10 @@ from a2al._base.errors import ConnectionLost
 from a2al._net.stream import AsyncStream
 from a2al._runtime.service.asgi_lifespan import App, AsgiMessage
 from a2al._runtime.service.asgi_websocket import Disconnected, is_disconnect, serve_websocket, wants_websocket
+from a2al._runtime.service.caller import caller_scope
 from a2al.core.http.heads import BadMessage, RequestHead
 from a2al.core.http.reading import MessageReader
 from a2al.core.http.writing import CONTINUE, BodyWriter, write_error, write_response
-from a2al.core.identity.aid import AID
 from a2al.core.quic.control import StreamErrorCode
 
 HEAD_TIMEOUT_S = 30.0  # without progress; also how long an idle stream is kept, since a connection has few
@@ -187,26 +187,6 @@ class _RequestCycle:
         stream.push()
 
 
-def caller(request_or_scope: object, /) -> AID:
-    """Return the AID that made a request, as its certificate proved. No header can change it.
-
-    Args:
-        request_or_scope: An ASGI scope, or anything with a `.scope`, such as Starlette's requests; or a WSGI
-            environ, or anything with an `.environ`, such as Flask's requests.
-
-    Raises:
-        LookupError: The request did not come over A2AL.
-    """
-    scope = getattr(request_or_scope, "scope", getattr(request_or_scope, "environ", request_or_scope))
-    if not isinstance(scope, Mapping):
-        raise TypeError(f"`caller` takes an ASGI scope or a request, not {type(request_or_scope).__name__}.")
-    extensions = scope.get("asgi.scope", scope).get("extensions") or {}
-    aid = extensions.get("a2al", {}).get("caller")
-    if not isinstance(aid, AID):
-        raise LookupError("This request did not come over A2AL, so it has no verified caller.")
-    return aid
-
-
 def _make_scope(request: RequestHead, stream: AsyncStream, state: Mapping[str, Any]) -> dict[str, Any]:
     path, _, query = request.target.partition(b"?")
     if not path.startswith((b"/", b"*")):  # the absolute form, which a client of a tunnel may use
@@ -223,8 +203,7 @@ def _make_scope(request: RequestHead, stream: AsyncStream, state: Mapping[str, A
         "query_string": query,
         "root_path": "",
         "headers": list(request.headers),
-        "client": (str(stream.peer), 0),
         "server": None,
         "state": dict(state),
-        "extensions": {"a2al": {"caller": stream.peer, "agent": stream.connection.local}},
+        **caller_scope(stream.peer, stream.connection.local),
     }

@@ -64,7 +64,7 @@ class AID:
 
     _bytes: bytes
 
-    def __init__(self, value: "str | bytes | AID", /) -> None:
+    def __init__(self, value: "str | bytes | AID") -> None:
         if isinstance(value, AID):
             data = value._bytes
         elif isinstance(value, bytes):

@@ -108,6 +108,11 @@ def _abbreviate(body: bytes) -> str:
     return f"{body[:_REPR_BYTES]!r}..." if len(body) > _REPR_BYTES else repr(body)
 
 
+def _as_tuple(aids: Iterable[AID]) -> tuple[AID, ...]:
+    """Take a list too, which is how a serialiser gives a tuple back."""
+    return tuple(aids)
+
+
 @final
 @frozen
 class Entry:
@@ -133,7 +138,7 @@ class Entry:
     author: AID
     kind: str
     body: bytes = field(repr=_abbreviate)
-    to: tuple[AID, ...] = field(repr=False)
+    to: tuple[AID, ...] = field(converter=_as_tuple, repr=False)
     reply_to: str | None = field(repr=False)
     file: ObjectRef | None = field(repr=False)
     target: AID | None = field(repr=False)
