@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Self, cast, final
 import a2al
 from a2al import AID, Event, Identity, Tunnel
 from a2al._base import arguments
+from a2al._runtime.service.app_types import AsgiApp, WsgiApp, is_wsgi
 from a2al.blocking._features import (
     Access,
     Chat,
@@ -27,7 +28,7 @@ from a2al.blocking._features import (
     Rooms,
 )
 from a2al.blocking._portal import CallerQueue, Portal, SyncContext, SyncIterator, SyncUpload, check_may_block
-from a2al.blocking._serving import AsgiApp, HandlerThreads, WsgiApp, as_asgi, is_wsgi, join_handlers
+from a2al.blocking._serving import HandlerThreads, as_asgi, join_handlers
 from a2al.blocking._wrapper import SyncWrapper, parameters_of, sync_method
 
 if TYPE_CHECKING:

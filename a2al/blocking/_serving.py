@@ -3,19 +3,18 @@
 The threads are not a pool's, which the interpreter would wait for at exit, and which nothing here could join.
 """
 
-import inspect
 import io
 import logging
 import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterable
-from functools import partial
-from typing import Any, TypeGuard
+from collections.abc import Awaitable, Callable
+from typing import Any
 from urllib.parse import unquote_to_bytes
 
 import anyio
 
+from a2al._runtime.service.app_types import AsgiApp, WsgiApp
 from a2al.blocking._portal import Portal
 
 THREADS_MAX = 64
@@ -23,17 +22,7 @@ JOIN_TIMEOUT_S = 1.0
 
 logger = logging.getLogger("a2al.serving")
 
-
-AsgiApp = Callable[[Any, Any, Any], Awaitable[None]]
-WsgiApp = Callable[[Any, Any], Iterable[bytes]]
 Event = dict[str, Any]
-
-_signature = inspect.signature
-if sys.version_info >= (3, 14):
-    import annotationlib
-
-    # An app's annotations may name what is imported only for a type checker.
-    _signature = partial(inspect.signature, annotation_format=annotationlib.Format.FORWARDREF)
 
 
 class HandlerThreads:
@@ -87,15 +76,6 @@ def join_handlers(portal: Portal) -> None:
         logger.warning(
             "The node closed with %d of its handlers still running. A thread cannot be stopped.", count
         )
-
-
-def is_wsgi(app: AsgiApp | WsgiApp) -> TypeGuard[WsgiApp]:
-    """Whether it is a plain callable that takes two arguments. An ASGI app needs three."""
-    try:
-        _signature(app).bind("environ", "start_response")
-    except (TypeError, ValueError):
-        return False
-    return not any(map(inspect.iscoroutinefunction, (app, type(app).__call__)))
 
 
 def as_asgi(app: WsgiApp, portal: Portal) -> AsgiApp:

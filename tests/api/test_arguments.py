@@ -182,6 +182,8 @@ CALLS = {
     "Objects.remove": {"ref": REF},
     "Identity.generate": {"lifetime": LIFETIME},
     "Identity.save": {"path": path_row("keys/identity"), "password": Row(None, b"horse", "")},
+    "Identity.to_json": {"password": Row(None, b"horse", "")},
+    "Identity.from_json": {"text": Row(Of("identity_json"), None, 7, "", "key.json"), "password": PASSWORD},
     "Identity.load": {"path": path_row("keys/identity"), "password": PASSWORD},
     "Identity.sign": {"content": BYTES, "purpose": TEXT},
     "verify_signature": {
@@ -192,6 +194,8 @@ CALLS = {
     },
     "MasterKey.generate": {"kind": Row("native", "bitcoin", None, ["native"])},
     "MasterKey.save": {"path": path_row("keys/master"), "password": Row(None, b"horse", "")},
+    "MasterKey.to_json": {"password": Row(None, b"horse", "")},
+    "MasterKey.from_json": {"text": Row(KEY_JSON, None, 7, "", "key.json"), "password": PASSWORD},
     "MasterKey.load": {"path": path_row("keys/master"), "password": PASSWORD},
     "MasterKey.delegate": {"lifetime": LIFETIME, "replacing": REPLACING},
     "WalletRequest": {
@@ -225,6 +229,7 @@ CALLS = {
         "make_pair": Row(tuple, None, (1, 2), echo),
         "listen": Row("127.0.0.1:0", 7, "127.0.0.1", word="address|host:port"),
     },
+    "as_caller": {"app": Row(mirror, None, "main:app", echo), "aid": PEER},
     "run": {"async_fn": Row(echo, None, mirror), "seed": SEED, "backend": Row("trio", "curio", None)},
     "Network": {"seed": SEED, "loss": CHANCE, "delay_s": DELAY, "jitter_s": DELAY, "duplicates": CHANCE},
     "Network.node": {
@@ -300,6 +305,7 @@ async def set_scene(near, far, **more):
         Objects=alice.objects,
         PeerStream=await result(alice.connect(bob.aid)),
         Identity=identity,
+        identity_json=identity.to_json(),
         MasterKey=MASTER,
         WalletRequest=request,
         node=near,

@@ -71,7 +71,7 @@ PUBLIC = {
         Buyer Wallet Quote Ticket Deliverable verify_deliverable verify_ledger
         Refused TaskFailed TooExpensive Unfinished NotVerified URLRefused ServiceUnavailable
     """,
-    "a2al.testing": "Network run check_transport",
+    "a2al.testing": "Network run as_caller check_transport",
     "a2al.transports": "Address Transport UDPTransport StreamTransport take_stdio",
 }
 PUBLIC["a2al.blocking"] = PUBLIC["a2al"]
@@ -284,7 +284,8 @@ def test_importing_loads_nothing_rarely_used_and_sets_up_no_logging():
     program = (
         "import sys, logging, a2al;"
         "print([m for m in ('trio', 'httpx', 'httpx2', 'dns', 'Crypto', 'ifaddr', 'psutil', 'a2al.blocking',"
-        " 'a2al._host', 'mcp', 'click') if m in sys.modules],"
+        " 'a2al._host', 'mcp', 'click', 'pydantic', 'pydantic_core', 'starlette', 'fastapi')"
+        " if m in sys.modules],"
         "logging.root.handlers + logging.getLogger('a2al').handlers)"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[] []\n"
