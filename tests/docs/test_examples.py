@@ -52,6 +52,14 @@ def is_program(block):
     return bool(re.search(r"^(asyncio|a2al\.testing)\.run\(", block, re.MULTILINE))
 
 
+def is_test_file(block):
+    return "def test_" in block
+
+
+def is_snippet(block):
+    return not is_program(block) and not is_test_file(block)
+
+
 def name_of(page):
     return page.relative_to(ROOT).as_posix()
 
@@ -148,6 +156,17 @@ def test_the_readmes_program_and_the_testing_pages(tmp_path):
 
 
 @pytest.mark.sealed
+def test_the_manuals_test_files_pass_under_pytest(tmp_path, monkeypatch):
+    files = [block for page in PAGES for block in blocks(page) if is_test_file(block)]
+    for number, source in enumerate(files):
+        (tmp_path / f"test_{number}.py").write_text(source, encoding="utf-8")
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    program = "import sys, pytest; sys.exit(pytest.main())"
+    options = "-p anyio.pytest_plugin -p pytest_asyncio.plugin -o asyncio_default_fixture_loop_scope=function"
+    assert "5 passed" in run(program, tmp_path, *options.split())
+
+
+@pytest.mark.sealed
 def test_the_quickstarts_two_programs(tmp_path):
     server, client = blocks(TUTORIAL / "quickstart.md")
     with subprocess.Popen(
@@ -178,9 +197,7 @@ def test_the_tutorial_on_messages(tmp_path):
 
 @pytest.mark.anyio
 @pytest.mark.sealed
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if not all(map(is_program, blocks(page)))], ids=name_of
-)
+@pytest.mark.parametrize("page", [page for page in PAGES if any(map(is_snippet, blocks(page)))], ids=name_of)
 async def test_a_pages_snippets_in_order(page, tmp_path, monkeypatch):
     """Snippets have an open `node`, its agent `me`, and the AID of a `peer` that serves anyone."""
     monkeypatch.chdir(tmp_path)
@@ -188,7 +205,7 @@ async def test_a_pages_snippets_in_order(page, tmp_path, monkeypatch):
         names = {"a2al": a2al, "anyio": anyio, "node": node, "me": await node.agent("me")}
         names["peer"] = (await open_agent(far)).aid
         for block in blocks(page):
-            if not is_program(block):
+            if is_snippet(block):
                 result = eval(compile(block, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
                 if inspect.isawaitable(result):
                     await result
