@@ -206,9 +206,9 @@ def test_a_route_takes_values_and_describes_them():
     assert "RoomMentioned" in app.openapi()["components"]["schemas"]
 
 
-@pytest.mark.parametrize("imports", ["a2al, fastapi.encoders", "fastapi.encoders, a2al"])
-def test_fastapi_may_be_imported_before_or_after(imports):
-    program = f"import {imports}; print(fastapi.encoders.jsonable_encoder(a2al.AID({TEXT!r})))"
+def test_fastapi_may_be_imported_first():
+    """In this process it comes second, after `conftest.py` has imported the library."""
+    program = f"import fastapi.encoders, a2al; print(fastapi.encoders.jsonable_encoder(a2al.AID({TEXT!r})))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == f"{TEXT}\n"
 
 
