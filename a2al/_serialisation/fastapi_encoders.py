@@ -34,11 +34,16 @@ class _ImportWatcher:
 
     def fill_table(self) -> bool:
         """Add the encoders to FastAPI's table, and say whether that exists yet."""
-        table = getattr(sys.modules.get("fastapi.encoders"), "ENCODERS_BY_TYPE", None)
+        module = sys.modules.get("fastapi.encoders")
+        table = getattr(module, "ENCODERS_BY_TYPE", None)
         if table is None:
             return False
+        # FastAPI finds subclasses, such as a shared node's proxies, in a second table.
+        with_subclasses = getattr(module, "encoders_by_class_tuples", {})
         for kind, encoder in self.encoders.items():
-            table.setdefault(kind, encoder)
+            if kind not in table:
+                table[kind] = encoder
+                with_subclasses[encoder] = (*with_subclasses.get(encoder, ()), kind)
         return True
 
 

@@ -27,6 +27,7 @@ import a2al.coalition
 import a2al.core.dht
 from a2al import AID
 from tests.support.agents import echo, pair
+from tests.support.sharing import shared_stage
 
 NOT_VALUES = """
     Identity MasterKey WalletRequest TurnServer
@@ -237,6 +238,13 @@ def test_no_object_of_another_package_is_serialised():
     with a2al.blocking.Node(listen="127.0.0.1:0") as node:
         assert_refused(node.agent("agent"))
     assert_refused(a2al.coalition.OwnerKey.generate())
+
+
+@pytest.mark.anyio
+async def test_no_part_of_a_shared_node_is_serialised(tmp_path):
+    async with shared_stage(tmp_path / "node") as stage:
+        assert_refused(stage.mes[1])
+        assert_refused(await stage.mes[1].rooms.create("room"))
 
 
 def assert_refused(one):
