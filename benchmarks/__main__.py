@@ -23,6 +23,7 @@ from benchmarks import (
     posts,
     restart,
     rooms,
+    shared,
     tasks,
     theirs,
 )
@@ -31,7 +32,7 @@ from benchmarks.chat import theirs as their_chat
 from benchmarks.rounds import compare, medians, our_round
 from tests.support import natlab, netns, reference
 
-DEFAULT_SECTIONS = ["posts", "calls", "chat", "objects", "afar", "reordering"]
+DEFAULT_SECTIONS = ["posts", "calls", "chat", "objects", "afar", "reordering", "shared"]
 CALL_ROWS = {
     "p50_ms": ("Warm GET, p50, ms", 2),
     "per_s": ("GETs a second, 32 callers", 0),
@@ -112,6 +113,7 @@ def main():
         "objects": objects,
         "afar": afar.report,
         "reordering": afar.report_reordering,
+        "shared": shared.report,
         "engine": engine,
         "idle": idle.report,
         "peers": peers.report,

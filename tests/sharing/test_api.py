@@ -256,6 +256,12 @@ async def test_arguments_of_the_users_own_classes_are_taken_or_refused_as_ever(s
     assert list(listing.meta["sizes"]) == [1, 2]
     with pytest.raises(TypeError, match="text or bytes, not Odd"):
         await me.notes.send(me.aid, Odd())
+    with pytest.raises(TypeError, match="not Delivery"):
+        await me.inbox.receive(reply_to=await me.notes.send(me.aid))
+    with pytest.raises(TypeError, match="not Inbox"):
+        await me.notes.send(me.aid, me.inbox)
+    with pytest.raises(TypeError, match="progress"):
+        await me.objects.get("0" * 64, progress=lambda done: None)
     with pytest.raises(TypeError, match="colour"):
         await me.notes.send(me.aid, colour="red")
 
@@ -322,7 +328,18 @@ async def test_another_user_cannot_join(tmp_path):
             await local_node(tmp_path, shared=True).open()
 
 
-async def test_a_client_that_times_out_is_not_told_that_a_post_was_never_sent(stage):
-    async with stage.me.http_client(timeout=0) as client:
-        with pytest.raises(httpx2.ReadTimeout):
-            await client.post(f"a2al://{stage.bob.aid}/")
+async def test_a_clients_timeouts(network, tmp_path):
+    async with (
+        shared_stage(tmp_path, network=network) as stage,
+        stage.mes[1].http_client(timeout=3) as client,
+    ):
+        url = f"a2al://{stage.bob.aid}/"
+        await stage.bob.stop_serving()
+        await stage.bob.serve_streams(lambda stream: anyio.sleep_forever())
+        with pytest.raises(httpx2.WriteTimeout):
+            await client.post(url, content=bytes(2_000_000))
+        network.loss = 1
+        with pytest.raises(httpx2.ConnectTimeout):
+            await client.get(url)
+        with pytest.raises(httpx2.ReadTimeout):  # which does not say that it is safe to try again
+            await client.post(url)

@@ -149,7 +149,7 @@ async def test_gunicorn_is_reloaded_during_calls_of_six_seconds(tmp_path):
             for _ in range(4):
                 group.start_soon(keep_calling)
         assert len(server.lines("began")) == len(served_by)
-        assert (await me.notes.ask(aid, "still there", timeout=60)).text == "STILL THERE"
+        assert (await me.notes.ask(aid, "hello", timeout=60)).text == "HELLO"
         assert len(server.workers) == 2
 
 

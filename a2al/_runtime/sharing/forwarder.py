@@ -23,17 +23,14 @@ class StreamForwarder:
         self._consumed = frames.Consumed(number, 0, 0)
         self._has_given_end = False
         self._faults = frames.Failed(number, None, None)
-        self._written = 0  # bytes from the process
+        self._written = stream.raw.unsent  # and then the bytes from the process
         self._confirmed = 0
 
     async def run(self) -> None:
         """Forward the stream until it is closed."""
         stream = self.stream
-        connection = stream.connection
         self._link.send(
-            frames.Opened(
-                self._number, connection.local, connection.peer, connection.address, connection.is_two_way
-            )
+            frames.Opened(self._number, frames.ConnectionFacts.of(stream.connection), self._written)
         )
         while True:
             self._pass_on_news()

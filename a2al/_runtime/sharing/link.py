@@ -6,7 +6,7 @@ and run the same code, so neither limits the other.
 
 import pickle
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import anyio.lowlevel
 
@@ -16,10 +16,29 @@ from a2al._runtime.sharing.state import NodeState
 from a2al.core.addresses import Address
 from a2al.core.identity.aid import AID
 from a2al.core.identity.delegation import Delegation
-from a2al.core.quic.stream import StreamFault
+from a2al.core.quic.connection import Connection
+from a2al.core.quic.stream import Stream, StreamFault
+from a2al.core.quic.timeouts import StreamProgress
 from a2al.transports._local import LocalSocket
 
 _LENGTH_BYTES = 8
+
+
+class ConnectionFacts(NamedTuple):
+    """What services read of a stream's `Connection`."""
+
+    local: AID
+    peer: Delegation
+    address: Address
+    is_two_way: bool
+
+    @classmethod
+    def of(cls, connection: Connection) -> Self:
+        return cls(connection.local, connection.peer, connection.address, connection.is_two_way)
+
+    def _progress(self, stream: Stream) -> StreamProgress:
+        moved = stream.sent + stream.received
+        return StreamProgress(moved, moved, round_trip_s=0, is_sending=False)
 
 
 # From a process to the owner.
@@ -140,13 +159,14 @@ class Cancelled(NamedTuple):
 
 
 class Opened(NamedTuple):
-    """A new stream. A positive number is that of the call that opened it, and a negative one is a peer's."""
+    """A new stream. A positive number is that of the call that opened it, and a negative one is a peer's.
+
+    `unsent` is what that call wrote to it and has yet to leave.
+    """
 
     stream: int
-    local: AID
-    peer: Delegation
-    address: Address
-    is_two_way: bool
+    connection: ConnectionFacts
+    unsent: int
 
 
 class Received(NamedTuple):

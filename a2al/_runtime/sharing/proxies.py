@@ -27,7 +27,7 @@ from a2al._runtime.messages.contacts import Contacts
 from a2al._runtime.messages.inbox import Inbox
 from a2al._runtime.messages.notes_and_chat import Chat, Notes
 from a2al._runtime.messages.outbox import Outbox
-from a2al._runtime.objects.objects import Objects
+from a2al._runtime.objects.objects import Objects, check_progress
 from a2al._runtime.registry import AgentRegistry
 from a2al._runtime.rooms.entries_sql import EntryFilter
 from a2al._runtime.rooms.room import Follower, Room
@@ -67,6 +67,7 @@ class Proxy:
     def __init_subclass__(cls) -> None:
         _, real = cls.__bases__
         _PROXY_CLASSES[real] = cls
+        cls.__name__ = real.__name__  # which errors show to users
         for name, method in vars(real).items():
             is_kept = name.startswith("__") or name in cls.LOCAL or name in vars(cls)
             if inspect.iscoroutinefunction(method) and not is_kept:
@@ -116,6 +117,10 @@ class SharedRooms(Proxy, Rooms):
 
 class SharedObjects(Proxy, Objects):
     """The proxy of `Objects`."""
+
+    async def get(self, *positional: Any, **named: Any) -> Any:
+        check_progress(named.get("progress"))  # here, since the owner is given only a stand-in for it
+        return await self._shared.call(self._reference, Objects.get, *positional, **named)
 
 
 class SharedOutbox(Proxy, Outbox):

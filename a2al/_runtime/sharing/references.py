@@ -1,19 +1,21 @@
 """Naming the owner's objects so that the name outlasts the owner, and pickling arguments and results."""
 
-import inspect
 import io
 import os
 import pickle
 from collections.abc import Callable, Iterable, Mapping
+from enum import Enum
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import attrs
 
 from a2al._runtime.agent import Agent
 from a2al._runtime.directory.api import Records
 from a2al._runtime.messages.contacts import Contacts
-from a2al._runtime.messages.inbox import Inbox
+from a2al._runtime.messages.inbox import Inbox, Message
 from a2al._runtime.messages.notes_and_chat import Chat, Notes
-from a2al._runtime.messages.outbox import Outbox
+from a2al._runtime.messages.outbox import Delivery, Outbox
 from a2al._runtime.objects.objects import Objects
 from a2al._runtime.rooms.room import Room
 from a2al._runtime.rooms.rooms import Rooms
@@ -132,8 +134,10 @@ class Arguments:
 
     def _plain(self, value: Any, depth: int) -> Any:
         kind = type(value)
-        if kind in _PLAIN_TYPES or kind.__module__.partition(".")[0] == "a2al":
+        if kind in _PLAIN_TYPES:
             return value
+        if any(base.__module__.partition(".")[0] == "a2al" for base in kind.__mro__):
+            return value if _is_value(kind) else _Unusable(kind.__name__)
         if isinstance(value, str):
             return str.__str__(value)
         if isinstance(value, bytes | bytearray | memoryview):
@@ -150,10 +154,16 @@ class Arguments:
             }
         if isinstance(value, Iterable) and not isinstance(value, io.IOBase) and depth < NESTING_MAX:
             return [self._plain(item, depth + 1) for item in value]
-        if callable(value) and not inspect.iscoroutinefunction(value):
+        if callable(value):
             self.callbacks.append(value)
             return _CallbackPosition(len(self.callbacks) - 1)
         return _Unusable(kind.__name__)
+
+
+def _is_value(kind: type) -> bool:
+    """Whether one of our classes is plain data, and holds no part of a node."""
+    is_data = attrs.has(kind) or issubclass(kind, AID | Enum | tuple)
+    return is_data and kind not in (Message, Delivery)
 
 
 class _Unusable:

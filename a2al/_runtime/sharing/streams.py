@@ -14,28 +14,11 @@ from a2al._base.concurrency import Notifier
 from a2al._net.stream import AsyncStream
 from a2al._runtime.sharing import link as frames
 from a2al._runtime.sharing.link import Link
-from a2al.core.addresses import Address
-from a2al.core.identity.aid import AID
-from a2al.core.identity.delegation import Delegation
 from a2al.core.quic.control import StreamErrorCode
 from a2al.core.quic.stream import UNLIMITED, Stream, StreamFault
-from a2al.core.quic.timeouts import StreamProgress
 
 REPORT_BYTES = 64 * 1024  # each end tells the other of its progress in steps of this size
 OWNER_ENDED = StreamFault("the process that had the node's port has ended")
-
-
-class _ConnectionFacts(NamedTuple):
-    """What services read of a stream's `Connection`."""
-
-    local: AID
-    peer: Delegation
-    address: Address
-    is_two_way: bool
-
-    def _progress(self, stream: Stream) -> StreamProgress:
-        moved = stream.sent + stream.received
-        return StreamProgress(moved, moved, round_trip_s=0, is_sending=False)
 
 
 class _Buffers(Stream):  # type: ignore[misc]  # it is final for users
@@ -44,13 +27,14 @@ class _Buffers(Stream):  # type: ignore[misc]  # it is final for users
     What is written goes to the owner at once. It counts as `unsent` until the owner has room for more.
     """
 
-    def __init__(self, link: Link, number: int, on_closed: Callable[[], object]) -> None:
+    def __init__(self, link: Link, opened: frames.Opened, on_closed: Callable[[], object]) -> None:
         self._link = link
         self._on_closed = on_closed
-        self._written = 0
+        self._written = opened.unsent
         self._confirmed = 0
-        self._reported = frames.Consumed(number, 0, 0)
-        super().__init__(cast(Any, _Multiplexer(self)), number, UNLIMITED)
+        self._reported = frames.Consumed(opened.stream, 0, 0)
+        super().__init__(cast(Any, _Multiplexer(self)), opened.stream, UNLIMITED)
+        self._count_unsent()
 
     def write(self, data: bytes) -> None:
         if data and not self.write_fault:
@@ -127,8 +111,9 @@ class ForwardedStream(AsyncStream):
     raw: _Buffers
 
     def __init__(self, link: Link, opened: frames.Opened, on_closed: Callable[[], object]) -> None:
-        facts = _ConnectionFacts(opened.local, opened.peer, opened.address, opened.is_two_way)
-        super().__init__(cast(Any, _NoDriver), cast(Any, facts), _Buffers(link, opened.stream, on_closed))
+        super().__init__(
+            cast(Any, _NoDriver), cast(Any, opened.connection), _Buffers(link, opened, on_closed)
+        )
         self._link = link
         self._changed = Notifier()
 

@@ -23,7 +23,7 @@ def log(word, detail):
 
 
 class LoggedAgent:
-    """An agent whose inbox logs each message as it is taken, and again when its consumer comes for the next."""
+    """An agent whose inbox logs each message as it is taken, and as done once the next is asked for."""
 
     def __init__(self, agent):
         self.inbox = self._logged(agent)
