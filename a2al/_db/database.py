@@ -16,6 +16,7 @@ import anyio
 import anyio.lowlevel
 from attrs import Factory, define
 
+from a2al._base import metrics
 from a2al._base.concurrency import Notifier, open_tasks, uncancellable
 from a2al._base.environment import Environment, Worker
 from a2al._base.errors import NodeClosed, StorageFailed
@@ -253,6 +254,7 @@ class Store:
     def _translate(self, error: Exception) -> Exception:
         if not isinstance(error, sqlite3.Error):
             return error
+        metrics.count(metrics.STORAGE_FAILURES)
         failure = opening.failure(self._folder, self._layout, error)
         failure.__cause__ = error
         return failure

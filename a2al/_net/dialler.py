@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
+from a2al._base import metrics
 from a2al._base.concurrency import BackgroundTasks, open_tasks
 from a2al._base.driver import MachineLoop
 from a2al._base.errors import NodeClosed, PeerNotFound, PeerUnreachable
@@ -102,6 +103,7 @@ class Dialler:
                     winner = await driver.run()
                 except (PeerNotFound, PeerUnreachable) as error:
                     self.failures.put(peer, (str(error), self._net.environment.wall()))
+                    metrics.count(metrics.DIAL_FAILURES, {"error.type": type(error).__name__})
                     raise
         self.failures.discard(peer)
         self._remember(winner.connection)

@@ -15,6 +15,7 @@ In this list, a module imports only those below it. An import contract in `pypro
     agent                       `Agent`
     agent_services              building one agent's features, and connecting them to the node
     startup, backup             opening and closing a node, and copying its data folder
+    gauges                      reading a node's connections, peers and queues, for its metrics
     schema                      the database's tables
     rooms/                      logs that several agents share
     messages/                   notes, chat, contacts, the outbox and the inbox

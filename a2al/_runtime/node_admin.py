@@ -5,12 +5,13 @@ This module stands above the features, and so may look inside a `Node` or an `Ag
 """
 
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from anyio.abc import TaskGroup
 
+from a2al._base import metrics
 from a2al._base.concurrency import open_tasks
 from a2al._base.environment import current_environment
 from a2al._base.errors import StorageFailed
@@ -22,6 +23,9 @@ from a2al._runtime.keys.identity import MasterKey
 from a2al._runtime.messages import messages_admin
 from a2al._runtime.node import Node
 from a2al.core.events import Event
+
+if TYPE_CHECKING:
+    from opentelemetry.metrics import MeterProvider
 
 
 class EventPage(NamedTuple):
@@ -47,6 +51,16 @@ async def pending(node: Node) -> dict[str, dict[str, int]]:
     """Count the notes, requests and chat messages that wait for each agent."""
     wall = node._services.environment.wall()
     return await node._services.store.run(lambda db: messages_admin.count_pending(db, wall))
+
+
+def recording_metrics(provider: "MeterProvider") -> AbstractContextManager[None]:
+    """Record the library's metrics in this provider for a block. Call `sample_gauges` before reading it."""
+    return metrics.also_recorded_in(provider)
+
+
+async def sample_gauges(node: Node) -> None:
+    """Bring the gauges of the node's connections, peers and queues up to date."""
+    await node._services.gauges.sample()
 
 
 def last_event(agent: Agent) -> int:

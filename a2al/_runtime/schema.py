@@ -431,12 +431,19 @@ _MIGRATIONS = [
     -- Of the private network where `anyone` was set, or empty.
     ALTER TABLE access ADD COLUMN key_id BLOB NOT NULL DEFAULT x'';
     """,
+    # Format 8: shared nodes, and the headers of messages.
     """
     -- On a shared node, the key of the call that last took the message, which names its process.
     ALTER TABLE inbox ADD COLUMN taken_by TEXT;
     CREATE INDEX inbox_taken ON inbox (taken_by) WHERE taken_by IS NOT NULL;
     -- The id of what such a call has made, until its process is known to have had the answer.
     CREATE TABLE call_results (key TEXT PRIMARY KEY, result TEXT NOT NULL) WITHOUT ROWID;
+    -- A JSON object, which is erased with the body.
+    ALTER TABLE messages ADD COLUMN headers TEXT;
+    DROP TRIGGER polled_forgotten;
+    CREATE TRIGGER polled_forgotten AFTER DELETE ON polled BEGIN
+        UPDATE messages SET body = x'', headers = NULL WHERE position = old.position;
+    END;
     """,
 ]
 

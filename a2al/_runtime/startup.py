@@ -38,6 +38,7 @@ from a2al._net.seeds import Seeds
 from a2al._net.stream_router import StreamRouter
 from a2al._runtime import schema
 from a2al._runtime.clock import Clock, load_unchecked_since
+from a2al._runtime.gauges import GaugeSampler
 from a2al._runtime.keys.manager import KeyManager
 from a2al._runtime.mailbox.handover import MailHandover
 from a2al._runtime.mailbox.server import MailboxServer
@@ -109,6 +110,7 @@ class NodeServices:
     traversal: TraversalServices
     clock: Clock
     handover: MailHandover
+    gauges: GaugeSampler
 
 
 @asynccontextmanager
@@ -177,6 +179,8 @@ async def start_services(settings: NodeSettings) -> AsyncIterator[NodeServices]:
         tasks.start(key_manager.redater.keep_redating)
         tasks.start(mailbox_server.keep_sweeping)
         tasks.start(handover.keep_copying, environment.random.uniform)
+        gauges = GaugeSampler(store, quic, dht)
+        tasks.start(gauges.keep_sampling)
         tasks.start(quic.keep_time)
         tasks.start(quic.keep_flushing)
         handlers = DatagramHandlers(quic=quic.flush, dht=dht.handle_datagrams, stun=stun.handle_datagram)
@@ -203,6 +207,7 @@ async def start_services(settings: NodeSettings) -> AsyncIterator[NodeServices]:
             traversal=traversal,
             clock=clock,
             handover=handover,
+            gauges=gauges,
         )
 
 

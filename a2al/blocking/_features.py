@@ -2,7 +2,7 @@
 
 import builtins
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
 from types import TracebackType
@@ -129,6 +129,9 @@ class Message(SyncWrapper[a2al.Message]):
     done = sync_method(a2al.Message.done)
     defer = sync_method(a2al.Message.defer)
     reply = sync_method(a2al.Message.reply, Delivery)
+
+    def trace(self) -> AbstractContextManager[None]:
+        return self._inner.trace()
 
     async def _undo(self) -> None:
         await self._inner.defer(delay=0)

@@ -23,6 +23,7 @@ from typing import Any, Generic, TypeVar
 import anyio
 
 from a2al import ConnectionLost, NodeClosed
+from a2al._base import telemetry
 from a2al._base.arguments import as_bytes
 from a2al._base.forks import OwningProcess
 
@@ -132,7 +133,7 @@ class PortalCall(Generic[T]):
         self, portal: Portal, work: Callable[[], Awaitable[T]], caller_queue: CallerQueue | None = None
     ) -> None:
         self._portal = portal
-        self._work = work
+        self._work = telemetry.carried_async(work)
         self._caller_queue = caller_queue or CallerQueue()
         self._task: asyncio.Task[T] | None = None
         self._scope: anyio.CancelScope | None = None

@@ -14,6 +14,7 @@ from urllib.parse import unquote_to_bytes
 
 import anyio
 
+from a2al._base import telemetry
 from a2al._runtime.service.app_types import AsgiApp, WsgiApp
 from a2al.blocking._portal import Portal
 
@@ -49,7 +50,7 @@ class HandlerThreads:
         returned = threading.Event()
         ended = anyio.Event()
         async with self._slots:
-            _HandlerThread(self._portal, work).start()
+            _HandlerThread(self._portal, telemetry.carried(work)).start()
             await ended.wait()
         if failures:
             raise failures[0]

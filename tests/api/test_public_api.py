@@ -284,7 +284,7 @@ def test_importing_loads_nothing_rarely_used_and_sets_up_no_logging():
     program = (
         "import sys, logging, a2al;"
         "print([m for m in ('trio', 'httpx', 'httpx2', 'dns', 'Crypto', 'ifaddr', 'psutil', 'a2al.blocking',"
-        " 'a2al._host', 'mcp', 'click', 'pydantic', 'pydantic_core', 'starlette', 'fastapi')"
+        " 'a2al._host', 'mcp', 'click', 'pydantic', 'pydantic_core', 'starlette', 'fastapi', 'opentelemetry')"
         " if m in sys.modules],"
         "logging.root.handlers + logging.getLogger('a2al').handlers)"
     )

@@ -17,7 +17,7 @@ from a2al.core.identity import delegation as proof
 from a2al.core.identity import files
 from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.identity.hashes import sha256
-from a2al.core.messages import contacts, envelopes, handover, letters, mailbox, notes
+from a2al.core.messages import contacts, envelopes, handover, headers, letters, mailbox, notes
 from a2al.core.nat import hub, ice, signaling, stun, turn
 from a2al.core.nat.kinds import LocalCandidates, NatKind
 from a2al.core.nat.rendezvous import Rendezvous
@@ -185,6 +185,7 @@ def stream_opening(data):
 
 
 _FILE = Attachment(a2al.ObjectRef(_KEY.hex(), "name", 1), "grant")
+_HEADERS = headers.encode({"name": "välue"})
 _CHAT = letters.Letter(
     "00" * 16,
     letters.LetterKind.CHAT,
@@ -196,6 +197,7 @@ _CHAT = letters.Letter(
     1,
     _FILE.encode(),
     bytes(letters.SALT_BYTES),
+    _HEADERS,
 )
 _REQUEST = envelopes.ContactRequest(
     "note", bytes(15), "name", hubs=_INVITE.introduction.hubs
@@ -222,6 +224,7 @@ def sealed_note(data):
     _INNER,
     _FILE.encode().encode(),
     values.write_invitation(values.RoomLink(ALICE.aid, _KEY), "t", [BOB.aid]),
+    _HEADERS.encode(),
 )
 def json_body(data):
     def request(body):
@@ -229,6 +232,7 @@ def json_body(data):
         return read.has_work(ALICE.aid, BOB.aid, 1), read.note.encode(), read.name.encode()
 
     values.Invitation.read(values.INVITATION_NOTE, data)
+    headers.decode(headers.checked(data.decode(errors="replace")))
     Attachment.described(_KEY, data)[0].encode().encode()
     chat = lambda body: envelopes.read_letter(b"chat.msg", body, ALICE.aid, BOB.aid, "", 0).size  # noqa: E731
     each(data, chat, request, lambda inner: envelopes.split_inner(inner, True))

@@ -298,7 +298,7 @@ def test_keys_that_share_a_hash_and_a_long_description_are_refused():
 @pytest.mark.limit(ITEMS)
 def test_the_fullest_honest_cbor_is_taken():
     least = write(ANN, "", []).encode()
-    letter = letters.Letter("", letters.LetterKind.CHAT, 1, 1, b"x", 1, "00" * 16, 1, "{}", bytes(8))
+    letter = letters.Letter("", letters.LetterKind.CHAT, 1, 1, b"x", 1, "00" * 16, 1, "{}", bytes(8), "{}")
     batch = letters.Batch(
         (letter,) * 256, (letters.LetterReceipt("00" * 16, letters.LetterVerdict.TAKEN),) * 256
     )

@@ -4,5 +4,6 @@
 - `guard`: decides who may use the port.
 - `rest`: offers the operations as routes, and moves objects as raw bytes.
 - `event_streams`: server-sent events.
+- `metrics`: the metrics, for Prometheus.
 - `gateway`: forwards plain HTTP to other agents.
 """

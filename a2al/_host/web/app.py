@@ -19,7 +19,7 @@ from a2al._host.api.mcp_server import Context, make_server
 from a2al._host.api.toolbox import OPERATIONS, Toolbox
 from a2al._host.errors import Refusal
 from a2al._host.host import HostContext
-from a2al._host.web import event_streams, gateway, guard, rest
+from a2al._host.web import event_streams, gateway, guard, metrics, rest
 
 # Not `mimetypes`, which on some systems calls a script plain text.
 _PAGE_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -74,8 +74,10 @@ async def open_app(host: HostContext) -> AsyncIterator[ASGIApp]:
         Refusal: guard.refusal_response,
         ClientDisconnect: lambda request, error: Response(status_code=400),
     }
-    async with sessions.run():
-        yield guard.Guard(Starlette(routes=routes, exception_handlers=handlers), host.settings)
+    with metrics.open_route(host) as metrics_route:
+        app = Starlette(routes=[metrics_route, *routes], exception_handlers=handlers)
+        async with sessions.run():
+            yield guard.Guard(app, host.settings)
 
 
 def _page_routes() -> list[Route]:

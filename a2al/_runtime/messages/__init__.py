@@ -7,6 +7,7 @@ What users call:
 - `notes_and_chat`, `contacts`: `agent.notes`, `agent.chat(peer)` and `agent.contacts`.
 - `outbox`: checking a message, queueing it, and following its `Delivery`.
 - `inbox`: `agent.inbox`, and handing each message to one consumer.
+- `tracing`: the spans of sending and taking a message.
 - `messages_admin`: the operations that only the host needs.
 
 What runs in the background:

@@ -2,7 +2,7 @@
 
 It tells a repeat from a new letter, and is the history of each chat. The inbox and the outbox refer to its
 rows by their position. A note's body is erased once it is done or has left the outbox, unless the host's poll
-has taken it (see `inbox_sql`). Its id stays for as long as a copy can come.
+has taken it (see `inbox_sql`). Its headers go with its body. Its id stays for as long as a copy can come.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from a2al.core.messages.letters import Letter, LetterKind, LetterVerdict
 IDS_MAX = 1_000_000  # letters other than chat, for one agent
 HISTORY_MAX = 100_000  # chat messages, for one peer
 
-_LETTER_COLUMNS = "id, kind, seq, sent_at_ms, body, type, reply_to, sentence, attachment, salt"
+_LETTER_COLUMNS = "id, kind, seq, sent_at_ms, body, type, reply_to, sentence, attachment, salt, headers"
 # What a query of `messages` selects for `read_letter`. Taking one column from the view checks the whole row.
 LETTER = _LETTER_COLUMNS.replace("salt", "(SELECT salt FROM checked_messages WHERE rowid = messages.rowid)")
 _CHAT = f"kind = {int(LetterKind.CHAT)}"
@@ -53,7 +53,7 @@ class ChatRow(NamedTuple):
 
 def read_letter(columns: Sequence[Any]) -> Letter:
     """Make a letter of the columns that `LETTER` selects."""
-    id, kind, seq, sent_at_ms, body, type, reply_to, sentence, attachment, salt = columns
+    id, kind, seq, sent_at_ms, body, type, reply_to, sentence, attachment, salt, headers = columns
     return Letter(
         id,
         LetterKind(kind),
@@ -65,6 +65,7 @@ def read_letter(columns: Sequence[Any]) -> Letter:
         sentence,
         attachment,
         salt,
+        headers,
     )
 
 
@@ -75,7 +76,7 @@ def add(
     outgoing = verdict is None
     position = db.execute(
         f"INSERT INTO messages (agent, peer, outgoing, logged_at, status, verdict, {_LETTER_COLUMNS}) "
-        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         [
             agent,
             bytes(peer),
@@ -93,6 +94,7 @@ def add(
             letter.sentence,
             letter.attachment,
             letter.salt,
+            letter.headers,
         ],
     ).lastrowid
     assert position is not None
@@ -129,10 +131,10 @@ def has_asked(db: Connection, agent: bytes, peer: AID, since: float) -> bool:
 
 
 def set_status(db: Connection, sent: SentLetter, *, erase: bool) -> None:
-    """Store a letter's status, reason and verdict. With `erase`, empty its body."""
+    """Store a letter's status, reason and verdict. With `erase`, empty its body and its headers."""
     db.execute(
-        "UPDATE messages SET status = ?, reason = ?, verdict = ?, body = iif(?, x'', body) "
-        "WHERE position = ?",
+        "UPDATE messages SET status = ?1, reason = ?2, verdict = ?3, "
+        "body = iif(?4, x'', body), headers = iif(?4, NULL, headers) WHERE position = ?5",
         [str(sent.status), sent.reason, sent.verdict, erase, sent.position],
     )
 

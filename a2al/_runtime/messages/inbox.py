@@ -5,6 +5,7 @@ import logging
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Literal, NamedTuple, Self, TypeVar, final
 
@@ -18,7 +19,7 @@ from a2al._base.errors import AnswerTaken, NoAnswer, NodeClosed, StorageFailed
 from a2al._base.forks import OwningProcess
 from a2al._db.database import StoreJob
 from a2al._runtime.forwarded import current_call
-from a2al._runtime.messages import history_sql, inbox_sql
+from a2al._runtime.messages import history_sql, inbox_sql, tracing
 from a2al._runtime.messages.inbox_sql import InboxRow, InboxState
 from a2al._runtime.messages.outbox import (
     Delivery,
@@ -81,6 +82,7 @@ class Message:
     state: InboxState
     attempts: int
     _inbox: "Inbox" = field(repr=False, eq=False)
+    _headers: str | None = field(default=None, repr=False, eq=False)
 
     @property
     def text(self) -> str:
@@ -92,6 +94,14 @@ class Message:
         """What to pass to `rooms.join`, if this is an invitation to a room. Otherwise None."""
         invitation = Invitation.read(self.type, self.body)
         return str(invitation.link) if invitation else None
+
+    def trace(self) -> AbstractContextManager[None]:
+        """Run a `with` block in an OpenTelemetry span that continues the sender's trace.
+
+        The span ends with the block, and records the type of any exception. This does nothing unless the
+        program has set a tracer provider.
+        """
+        return tracing.processing(self)
 
     async def done(self) -> None:
         """Take the message out of the inbox for good. Once this returns, no crash brings it back."""
@@ -139,7 +149,8 @@ class Message:
             draft = note_draft(body, self.id, TEXT_NOTE)
         else:
             draft = chat_reply_draft(body, self.id, has_file=file is not None)
-        return await self._inbox._reply(self.sender, draft, file, self._name if done else None)
+        with tracing.replying(self._headers):
+            return await self._inbox._reply(self.sender, draft, file, self._name if done else None)
 
     @property
     def _name(self) -> "_MessageName":
@@ -205,7 +216,9 @@ class Inbox:
         arguments.flag(hold, "hold")
         id = checked_reply_to(reply_to)
         if row := await self._dispatcher.take(id, arguments.timeout(timeout), hold=hold):
-            return self._message(row)
+            message = self._message(row)
+            tracing.record_taken(message, self._store.agent_context.aid)
+            return message
         if id is None:
             raise TimeoutError(f"No message came in {timeout} s.")
         sent = await self._outbox.find(id)
@@ -253,6 +266,7 @@ class Inbox:
             state=row.state,
             attempts=row.attempts,
             inbox=self,
+            headers=letter.headers,
         )
 
 

@@ -9,7 +9,7 @@ case the host's answer was lost. A trigger erases the body of a note that is for
 import json
 from collections.abc import Collection, Sequence
 from sqlite3 import Connection
-from typing import Literal
+from typing import Literal, get_args
 
 from attrs import frozen
 
@@ -68,7 +68,7 @@ def add(db: Connection, agent: bytes, row: InboxRow, route: Route | None) -> Non
 
     With a `route`, it is charged to the space that strangers share, and to each origin on that route.
     """
-    size = charge(row.letter.body, row.letter.attachment)
+    size = charge(row.letter.body, row.letter.attachment, row.letter.headers)
     sender = bytes(row.sender)
     route_json = None if route is None else json.dumps(route)
     db.execute(
@@ -153,6 +153,13 @@ def count_unread_notes(db: Connection, wall: float) -> dict[AID, int]:
     return {AID(agent): count for agent, count in db.execute(query, [wall])}
 
 
+def count_by_state(db: Connection) -> dict[str, int]:
+    """How many messages are in each state, in all the node's inboxes."""
+    states = get_args(InboxState)
+    sums = ", ".join(["count(*) FILTER (WHERE state = ?)"] * len(states))  # GROUP BY would sort the rows
+    return dict(zip(states, db.execute(f"SELECT {sums} FROM inbox", states).fetchone(), strict=True))
+
+
 def set_answer_taken(db: Connection, agent: bytes, question: str, *, by_other: bool) -> None:
     """Record whether an answer went to a consumer that was not waiting for it in particular."""
     query = "UPDATE messages SET answer_taken = ?3 WHERE agent = ?1 AND id = ?2 AND outgoing = 1"
@@ -210,7 +217,9 @@ def finish(db: Connection, agent: bytes, id: str, kind: LetterKind) -> None:
     """Take a message out of the inbox. A note's body is erased, and a chat message stays in its history."""
     db.execute(f"DELETE FROM inbox WHERE agent = ?1 AND position = {_POSITION}", [agent, id])
     if kind is LetterKind.NOTE:
-        db.execute(f"UPDATE messages SET body = x'' WHERE position = {_POSITION}", [agent, id])
+        db.execute(
+            f"UPDATE messages SET body = x'', headers = NULL WHERE position = {_POSITION}", [agent, id]
+        )
 
 
 def finish_chat(db: Connection, agent: bytes, awaited: Sequence[str], peer: AID, position: int) -> None:
@@ -241,7 +250,7 @@ def move_to_polled(db: Connection, agent: bytes, position: int, letter: Letter, 
     db.execute("DELETE FROM inbox WHERE agent = ? AND position = ?", [agent, position])
     query = "SELECT number + bytes FROM polled WHERE agent = ? ORDER BY number DESC LIMIT 1"
     [number] = db.execute(query, [agent]).fetchone() or [1]
-    size = charge(letter.body, letter.attachment)
+    size = charge(letter.body, letter.attachment, letter.headers)
     row = [agent, number, size, position, len(letter.body), wall]
     db.execute("INSERT INTO polled VALUES (?, ?, ?, ?, ?, ?)", row)
     db.execute("DELETE FROM polled WHERE agent = ? AND number < ?", [agent, number + size - POLLED_BYTES_MAX])

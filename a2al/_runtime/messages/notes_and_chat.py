@@ -5,7 +5,7 @@ from typing import final
 from attrs import evolve, frozen
 
 from a2al._base import arguments
-from a2al._runtime.messages import history_sql
+from a2al._runtime.messages import history_sql, tracing
 from a2al._runtime.messages.history_sql import ChatRow
 from a2al._runtime.messages.inbox import Inbox, Message
 from a2al._runtime.messages.outbox import Delivery, Outbox, chat_draft, note_draft
@@ -90,9 +90,10 @@ class Notes:
             NoAnswer: The time ran out. The error has the note's `id`.
         """
         timeout = arguments.timeout(timeout)
-        question = await self.send(peer, body, reply_to=reply_to, file=file, type=type)
-        # The wait begins before the store takes up another job, so no answer can have been received yet.
-        return await self._inbox.receive(reply_to=question.id, timeout=timeout)
+        with tracing.asking(peer):
+            question = await self.send(peer, body, reply_to=reply_to, file=file, type=type)
+            # The wait begins before the store takes up another job, so no answer can have been received yet.
+            return await self._inbox.receive(reply_to=question.id, timeout=timeout)
 
 
 @final

@@ -11,20 +11,20 @@ from weakref import WeakValueDictionary
 import anyio
 from attrs import Factory, define, evolve, field, frozen
 
-from a2al._base import arguments
+from a2al._base import arguments, metrics
 from a2al._base.concurrency import Notifier
 from a2al._base.errors import DeliveryFailed
 from a2al._db.opening import LostRows
 from a2al._runtime.agent_store import Transaction
 from a2al._runtime.forwarded import current_call
-from a2al._runtime.messages import history_sql, outbox_sql, transactions
+from a2al._runtime.messages import history_sql, outbox_sql, tracing, transactions
 from a2al._runtime.messages.history_sql import SentLetter
 from a2al._runtime.messages.transactions import LetterDraft, MessageStore, MessageTransaction
 from a2al._runtime.objects.store import BlobStore, File
 from a2al.core.bounded import LruCache
 from a2al.core.identity.aid import AID
 from a2al.core.messages import envelopes
-from a2al.core.messages.delivery import GIVEN_UP, PROGRESS, DeliveryStatus
+from a2al.core.messages.delivery import GIVEN_UP, PROGRESS, WAITING, DeliveryStatus
 from a2al.core.messages.letters import ENVELOPE_NOTE, MESSAGE_KINDS, NOTE_BYTES_MAX, SENTENCE_MAX, LetterKind
 from a2al.core.objects.refs import JSON_BYTES_MAX
 
@@ -120,11 +120,16 @@ class Outbox:
         if earlier := await call.earlier_result(self._store.agent_store):
             return Delivery(earlier, peer, self)
         self._store.agent_context.check_can_queue()
-        if file is not None:
-            if draft.kind is LetterKind.CHAT:  # so that no copy is made for a message that will be refused
-                await self._store.run(lambda tx: transactions.check_can_chat(tx, peer))
-            draft = evolve(draft, attachment=await self._blob_store.attach(file))
-        id = await self._store.run(work, on_loop=True)
+        with tracing.sending(self._store.agent_context.aid, peer, draft) as span:
+            if span:
+                draft = span.draft
+            if file is not None:
+                if draft.kind is LetterKind.CHAT:  # so that no copy is made for what will be refused
+                    await self._store.run(lambda tx: transactions.check_can_chat(tx, peer))
+                draft = evolve(draft, attachment=await self._blob_store.attach(file))
+            id = await self._store.run(work, on_loop=True)
+            if span:
+                span.set_id(id)
         return Delivery(id, peer, self)
 
     def queue_note(self, tx: Transaction, peer: AID, body: bytes, type: int) -> None:
@@ -181,8 +186,10 @@ class Outbox:
         return f" At the last try: {reason}"
 
     def handle_commit(self, tx: MessageTransaction) -> None:
-        """Wake the tasks that wait on a letter whose status has changed."""
+        """Wake the tasks that wait on a letter whose status has changed, and count those that have left."""
         for id, sent in tx.status_changes.items():
+            if metrics.is_on() and sent.kind in MESSAGE_KINDS and sent.status not in WAITING:
+                metrics.count(metrics.DELIVERIES, {"status": sent.status.value})
             if watch := self._watches.get(id):
                 watch.latest = sent
                 watch.changed.notify()

@@ -119,6 +119,16 @@ def count_unsent(db: Connection, agent: bytes) -> int:
     return int(db.execute(query, [agent, *MESSAGE_KINDS, LetterKind.REQUEST]).fetchone()[0])
 
 
+def count_by_status(db: Connection) -> dict[str, int]:
+    """How many notes and chat messages are queued, and how many stored, in all the node's outboxes."""
+    query = (
+        "SELECT count(*) FILTER (WHERE status = 'queued'), count(*) FILTER (WHERE status = 'stored') "
+        "FROM outbox CROSS JOIN messages USING (position) WHERE kind IN (?, ?)"
+    )
+    queued, stored = db.execute(query, MESSAGE_KINDS).fetchone()
+    return {"queued": queued, "stored": stored}
+
+
 def peers(db: Connection, agent: bytes) -> dict[AID, bool]:
     """The peers that there is something to send to, and for each whether it has a letter besides a pull."""
     owed_to = db.execute("SELECT DISTINCT peer FROM receipts WHERE agent = ?", [agent])

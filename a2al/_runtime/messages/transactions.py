@@ -159,6 +159,7 @@ class LetterDraft:
     sentence: int | None = None
     lifetime_s: float = LIFETIME_S
     attachment: Attachment | None = None
+    headers: str | None = None
 
 
 def check_can_chat(tx: MessageTransaction, peer: AID) -> None:
@@ -191,6 +192,7 @@ def queue(tx: MessageTransaction, peer: AID, draft: LetterDraft) -> str:
         sentence=draft.sentence,
         attachment=draft.attachment.encode() if draft.attachment else None,
         salt=salt,
+        headers=draft.headers,
     )
     position = history_sql.add(tx.db, tx.agent, peer, letter, tx.wall, verdict=None)
     tx.logged += 1

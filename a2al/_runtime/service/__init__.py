@@ -10,5 +10,6 @@ at `server` for the other half.
 - `asgi_http`, `asgi_websocket` and `asgi_lifespan` serve an ASGI app, each for one type of scope.
 - `app_types` tells an ASGI app from a WSGI one.
 - `caller` tells an app who made a request, and `starlette_errors` has its errors for Starlette's requests.
+- `http_monitoring` has the spans, the durations and the log of HTTP requests.
 - `service_admin` has the operations that only the `a2al run` host needs.
 """

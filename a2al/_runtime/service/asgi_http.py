@@ -15,6 +15,7 @@ from a2al._net.stream import AsyncStream
 from a2al._runtime.service.asgi_lifespan import App, AsgiMessage
 from a2al._runtime.service.asgi_websocket import Disconnected, is_disconnect, serve_websocket, wants_websocket
 from a2al._runtime.service.caller import caller_scope
+from a2al._runtime.service.http_monitoring import monitored
 from a2al.core.http.heads import BadMessage, RequestHead
 from a2al.core.http.reading import MessageReader
 from a2al.core.http.writing import CONTINUE, BodyWriter, write_error, write_response
@@ -40,10 +41,10 @@ async def serve_http(app: App, state: Mapping[str, Any], stream: AsyncStream) ->
         scope = _make_scope(request, stream, state)
         if wants_websocket(request):
             stream.set_has_request(None)
-            await serve_websocket(app, scope, request, stream, reader.unread)
+            await serve_websocket(monitored(app, stream), scope, request, stream, reader.unread)
             return
         cycle = _RequestCycle(reader, stream, request)
-        await cycle.run(app, scope)
+        await cycle.run(monitored(app, stream), scope)
         if not cycle.keeps_alive or not _has_whole_request(reader):
             return
         stream.raw.mark_handled()

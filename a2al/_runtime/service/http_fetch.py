@@ -13,8 +13,10 @@ import httpx2
 from a2al._base.arguments import as_bytes, quoted, text
 from a2al._base.concurrency import BackgroundTasks, contain_cancellation
 from a2al._base.errors import BadResponse, ConnectionLost
+from a2al._base.telemetry import NOT_TRACED
 from a2al._net.stream import AsyncStream
 from a2al._runtime.service.client import ServiceClient, refusal
+from a2al._runtime.service.http_monitoring import OutgoingCall, begin_call
 from a2al.core.errors import TooLarge
 from a2al.core.http.heads import TOKEN, BadMessage, MessageCutShort, ResponseHead
 from a2al.core.http.reading import MessageReader
@@ -42,8 +44,9 @@ class HttpExchange:
 
     stream: AsyncStream
 
-    def __init__(self, request: httpx2.Request, peer: AID) -> None:
-        """Raise `ValueError` if the request is not valid HTTP."""
+    def __init__(self, request: httpx2.Request, peer: AID, call: OutgoingCall | None = None) -> None:
+        """Raise `ValueError` if the request is not valid HTTP. Whoever began the `call` must end it."""
+        self.call = call
         self.may_have_run = False  # though it is not safe to repeat, and has not been admitted
         self._request = request
         self._peer = peer
@@ -54,7 +57,7 @@ class HttpExchange:
         self._is_response_read = False
         try:
             head, self._body = write_request(
-                request.method.encode(), request.url.raw_path, request.headers.raw
+                request.method.encode(), request.url.raw_path, call.headers if call else request.headers.raw
             )
             self._pieces = [head]
             if isinstance(request.stream, httpx2.ByteStream):
@@ -86,6 +89,8 @@ class HttpExchange:
                 while (head := self._reader.read_response(self._request.method)) is None:
                     self._reader.feed(await self.stream.receive(_HEAD_PIECE_BYTES))
                 if head.status >= 200:
+                    if self.call:
+                        self.call.handle_response(head.status, self.stream.connection.local)
                     self._check_compression(head)
                     return head
                 if head.status == 101:  # what follows is in another protocol
@@ -242,24 +247,26 @@ async def fetch(
     max_bytes: int | None,
 ) -> httpx2.Response:
     """Make the request and read the whole of its response, within a time and a size."""
-    exchange = HttpExchange(request, peer)
-    with anyio.move_on_after(timeout):
-        await exchange.start(client, token, tasks)
-        try:
-            head = await exchange.read_head()
-            pieces = []
-            size = 0
-            while piece := await exchange.read_body():
-                pieces.append(piece)
-                size += len(piece)
-                _check_size(size, max_bytes, peer)
-        finally:
-            exchange.close()
-        return _decoded_response(request, head, b"".join(pieces), max_bytes, peer)
-    warning = "" if request.method in _SAFE_METHODS else ", and may have acted on the request"
-    raise TimeoutError(
-        f"{peer} did not finish answering in {timeout} s{warning}. Raise `timeout`, or lift it with None."
-    )
+    call = begin_call(request, peer)
+    with call or NOT_TRACED:
+        exchange = HttpExchange(request, peer, call)
+        with anyio.move_on_after(timeout):
+            await exchange.start(client, token, tasks)
+            try:
+                head = await exchange.read_head()
+                pieces = []
+                size = 0
+                while piece := await exchange.read_body():
+                    pieces.append(piece)
+                    size += len(piece)
+                    _check_size(size, max_bytes, peer)
+            finally:
+                exchange.close()
+            return _decoded_response(request, head, b"".join(pieces), max_bytes, peer)
+        warning = "" if request.method in _SAFE_METHODS else ", and may have acted on the request"
+        raise TimeoutError(
+            f"{peer} did not finish answering in {timeout} s{warning}. Raise `timeout`, or lift it with None."
+        )
 
 
 def response_to(request: httpx2.Request, head: ResponseHead, **body: Any) -> httpx2.Response:

@@ -16,6 +16,7 @@ from a2al._base.concurrency import BackgroundTasks
 from a2al._base.errors import BadResponse, ConnectionLost, NodeClosed
 from a2al._runtime.service.client import ServiceClient
 from a2al._runtime.service.http_fetch import HttpExchange, response_to
+from a2al._runtime.service.http_monitoring import OutgoingCall, begin_call
 from a2al.core.errors import A2ALError, InvalidAID
 from a2al.core.identity.aid import AID
 from a2al.core.quic.timeouts import LATE_S
@@ -50,9 +51,22 @@ class ServiceTransport(httpx2.AsyncBaseTransport):
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         try:
             peer = AID(request.url.host)
-            exchange = HttpExchange(request, peer)
         except InvalidAID as error:
             raise httpx2.UnsupportedProtocol(f"This client takes a2al://<AID>/path URLs. {error}") from error
+        except ValueError as error:  # the host is not valid IDNA
+            raise httpx2.LocalProtocolError(str(error)) from error
+        call = begin_call(request, peer)
+        try:
+            return await self._send(request, peer, call)
+        except BaseException as error:
+            if call:
+                call.end(error)
+            raise
+
+    async def _send(self, request: httpx2.Request, peer: AID, call: OutgoingCall | None) -> httpx2.Response:
+        """Return the response once it has begun. From then on, its body ends the `call`."""
+        try:
+            exchange = HttpExchange(request, peer, call)
         except ValueError as error:
             raise httpx2.LocalProtocolError(str(error)) from error
         timeouts = request.extensions.get("timeout", {})
@@ -113,11 +127,21 @@ class _ResponseBody(httpx2.AsyncByteStream):
         self._timeouts = timeouts
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        while piece := await self.read_with_timeout(self._exchange.read_body):
+        while True:
+            try:
+                piece = await self.read_with_timeout(self._exchange.read_body)
+            except BaseException as error:
+                if self._exchange.call:
+                    self._exchange.call.end(error)
+                raise
+            if not piece:
+                return
             yield piece
 
     async def aclose(self) -> None:
         self._exchange.close()
+        if self._exchange.call:
+            self._exchange.call.end()
 
     async def read_with_timeout(self, read: Callable[[], Awaitable[T]]) -> T:
         """Read, giving up only when neither the request nor the response has moved for a whole timeout."""

@@ -6,6 +6,7 @@ from contextlib import nullcontext, suppress
 
 import anyio
 
+from a2al._base import metrics
 from a2al._base.errors import NodeClosed, StorageFailed
 from a2al._net.stream import AsyncStream
 from a2al._net.stream_router import OPENING_TIMEOUT_S, Handler
@@ -120,6 +121,7 @@ class ServiceServer:
             else:
                 why = "it is not allowed; see `access.allow`"
             logger.info("%r denied %s: %s.", self._agent_context.name, caller, why)
+            metrics.count(metrics.CALLS_DENIED)
         return verdict, token
 
     async def _run(self, stream: AsyncStream, token: bytes, admission: bytes) -> None:

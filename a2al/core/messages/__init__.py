@@ -7,6 +7,7 @@ parcel in their mailboxes, or as a small note in the DHT. Start reading at `lett
 Formats:
 
 - `letters`: letters, receipts and batches, as our nodes send them to each other.
+- `headers`: the small map of text that a message may carry.
 - `envelopes`: chat and contact actions, as a2ald sends them.
 - `notes`: sealing letters into signed, encrypted records, and opening those.
 - `mailbox`: the requests that a mailbox answers, and its quotas.

@@ -20,7 +20,7 @@ from a2al.core.messages.letters import (
     LetterReceipt,
     LetterVerdict,
 )
-from a2al.core.messages.mailbox import TAG_BYTES, Parcel
+from a2al.core.messages.mailbox import PARCEL_BYTES_MAX, TAG_BYTES, Parcel
 from a2al.core.messages.notes import AGE_MAX_S, Sealer, plain_bytes_max
 
 RECEIPTS_PER_NOTE = 8
@@ -229,7 +229,7 @@ class ParcelPacker:
         for index, queued in enumerate(letters):
             tag = self.tag(queued.letter.id)
             if tag not in held_tags:
-                parcel = self._pack(tag, Batch((queued.letter,)), queued.secret, queued.ttl_s)
+                parcel = self._pack_letter(tag, queued)
                 size += len(parcel.data)
                 if page and size > bytes_max:
                     return letters[:index], page
@@ -238,6 +238,14 @@ class ParcelPacker:
 
     def pack_receipts(self, tag: bytes) -> Parcel:
         return self._pack(tag, Batch(receipts=self.receipts[tag]), _receipt_secret(self._sealer), LIFETIME_S)
+
+    def _pack_letter(self, tag: bytes, queued: QueuedLetter) -> Parcel:
+        """Seal one letter, without its headers if they would make it too large for a mailbox."""
+        parcel = self._pack(tag, Batch((queued.letter,)), queued.secret, queued.ttl_s)
+        if len(parcel.data) > PARCEL_BYTES_MAX and queued.letter.headers:
+            del self._sealed[tag]
+            return self._pack(tag, Batch((evolve(queued.letter, headers=None),)), queued.secret, queued.ttl_s)
+        return parcel
 
     def _pack(self, tag: bytes, batch: Batch, secret: bytes, ttl_s: float) -> Parcel:
         if tag not in self._sealed:
@@ -267,7 +275,11 @@ def dht_notes_for_ours(sealer: Sealer, backlog: Backlog) -> DhtNotes:
     if backlog.letters:
         oldest = backlog.letters[0]
         payload = sealer.seal_batch(Batch((oldest.letter,)), oldest.secret)
-        if record := _sign_if_it_fits(sealer, payload, oldest.ttl_s):
+        record = _sign_if_it_fits(sealer, payload, oldest.ttl_s)
+        if record is None and oldest.letter.headers:  # it may fit without them
+            payload = sealer.seal_batch(Batch((evolve(oldest.letter, headers=None),)), oldest.secret)
+            record = _sign_if_it_fits(sealer, payload, oldest.ttl_s)
+        if record:
             records.append(record)
             ids.append(oldest.letter.id)
     receipts = backlog.receipts[:RECEIPTS_PER_NOTE]

@@ -69,7 +69,7 @@ def decide(facts: IntakeFacts, letter: Letter) -> Transition:
     if facts.denied:  # it is answered as a blocked peer is, and its state stays
         return Transition(state, verdict=transition.verdict)
     if letter.kind in MESSAGE_KINDS:
-        if _has_space(facts, charge(letter.body, letter.attachment)):
+        if _has_space(facts, charge(letter.body, letter.attachment, letter.headers)):
             return transition
         return Transition(state, verdict=LetterVerdict.LATER)
     if facts.may_be_stale and letter.sent_at_ms / 1000 < facts.changed_at - SKEW_S:
@@ -80,9 +80,9 @@ def decide(facts: IntakeFacts, letter: Letter) -> Transition:
     return transition
 
 
-def charge(body: bytes, attachment: str | None = None) -> int:
-    """The bytes that a message counts as: its body, its reference to a file, and the overhead."""
-    return len(body) + len((attachment or "").encode()) + OVERHEAD_BYTES
+def charge(body: bytes, attachment: str | None = None, headers: str | None = None) -> int:
+    """The bytes that a message counts as: its body, its reference to a file, its headers and the overhead."""
+    return len(body) + len((attachment or "").encode()) + len((headers or "").encode()) + OVERHEAD_BYTES
 
 
 def _has_space(facts: IntakeFacts, size: int) -> bool:

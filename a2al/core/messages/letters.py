@@ -13,6 +13,7 @@ from a2al.core import cbor
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID
 from a2al.core.identity.hashes import sha256
+from a2al.core.messages import headers as message_headers
 from a2al.core.objects.refs import Attachment
 
 E = TypeVar("E", bound=IntEnum)
@@ -73,7 +74,7 @@ class Letter:
     """One message or contact action.
 
     `sentence` picks one sentence of the message that `reply_to` names. `attachment` is the JSON by which a
-    message refers to a file.
+    message refers to a file. `headers` is the JSON of a message's headers, if it has any.
     """
 
     id: str
@@ -86,18 +87,29 @@ class Letter:
     sentence: int | None = None
     attachment: str | None = None
     salt: bytes = field(default=b"", repr=False)
+    headers: str | None = field(default=None, repr=False)
 
     @property
     def size(self) -> int:
-        """The bytes of its body and its attachment."""
+        """The bytes of its body, its attachment and its headers."""
+        size = len(self.body)
         if self.attachment:
-            return len(self.body) + len(self.attachment.encode())
-        return len(self.body)
+            size += len(self.attachment.encode())
+        if self.headers:
+            size += len(self.headers.encode())
+        return size
 
     def fields(self) -> dict[int, object]:
         """The letter as a CBOR map. The id is left out, since the recipient works it out."""
         reply_to = bytes.fromhex(self.reply_to or "")
-        optional = {5: self.body, 6: self.type, 7: reply_to, 8: self.sentence, 9: self.attachment}
+        optional = {
+            5: self.body,
+            6: self.type,
+            7: reply_to,
+            8: self.sentence,
+            9: self.attachment,
+            10: self.headers,
+        }
         return {1: int(self.kind), 2: self.seq, 3: self.salt, 4: self.sent_at_ms} | cbor.sparse(optional)
 
     @classmethod
@@ -107,6 +119,7 @@ class Letter:
         salt = fields.sized(3, SALT_BYTES)
         body = fields.get(5, bytes, b"")
         file = Attachment.decode(fields.get(9, str)) if 9 in fields else None
+        has_headers = 10 in fields and kind in MESSAGE_KINDS
         bytes_max = NOTE_BYTES_MAX if kind is LetterKind.NOTE else CHAT_BYTES_MAX
         if len(body) > bytes_max:
             raise Malformed("the letter is too large")
@@ -121,6 +134,7 @@ class Letter:
             sentence=fields.uint(8, SENTENCE_MAX, 0) or None,
             attachment=file.encode() if file else None,
             salt=salt,
+            headers=message_headers.checked(fields.raw[10]) if has_headers else None,
         )
 
 

@@ -1,0 +1,1 @@
+"""Traces, metrics and the request log."""
