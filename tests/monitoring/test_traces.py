@@ -15,6 +15,7 @@ import a2al
 import a2al.blocking
 from tests.support.agents import mirror, open_agent, pair, until
 from tests.support.messages import befriend
+from tests.support.sharing import shared_stage
 
 TRACE_ID = "ab" * 16
 TRACEPARENT = f"00-{TRACE_ID}-{'cd' * 8}-01"
@@ -165,6 +166,23 @@ def test_the_blocking_api_carries_a_threads_context_through_a_wsgi_app(spans):
     kinds = [step.split()[0] for step in spans.lineage(spans.named("handler")[0])]
     assert kinds == ["internal", "client", "server", "producer", "consumer", "internal"]
     assert [span.attributes.get("error.type") for span in spans.named("GET")] == [None, None]
+
+
+@pytest.mark.anyio
+async def test_a_trace_runs_through_a_process_that_does_not_own_a_shared_node(spans, tmp_path):
+    async def app(scope, receive, send):
+        await me.notes.send(me.aid, "job")
+        await mirror(scope, receive, send)
+
+    async with shared_stage(tmp_path / "node") as stage:
+        me = stage.mes[1]
+        await me.access.allow(me.aid)
+        await me.serve(app, lifespan=False)
+        await me.fetch(me.aid, "/")
+        with (await me.inbox.receive(timeout=30)).trace():
+            pass
+    [span] = spans.named("process note")
+    assert spans.lineage(span) == ["client GET", "server GET", "producer send note", "consumer process note"]
 
 
 LATE_SDK = """

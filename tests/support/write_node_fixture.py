@@ -11,6 +11,7 @@ import anyio
 
 import a2al
 import a2al.testing
+from a2al._runtime.forwarded import ForwardedCall, call_key
 from a2al._runtime.messages import messages_admin
 from tests.support.agents import elsewhere
 
@@ -41,7 +42,9 @@ async def write(network, home):
             await anext(events)
             network.partition(node)
         await close_second()
-        await ada.notes.send(bob.aid, "still in the outbox", file=b"an attachment")
+        last = await ada.notes.send(bob.aid, "still in the outbox", file=b"an attachment")
+        call = ForwardedCall(call_key("gone", 1))  # as a process of a shared node leaves it
+        await node._services.store.run(lambda db: call.record(db, last.id))
         await room.append("written while bob was away")
         (home / "invite.json").write_text(json.dumps(await ada.contacts.invite(name="Eve")))
     network.heal()

@@ -10,6 +10,7 @@ from typing import Any
 import anyio
 from attrs import Factory, define
 
+from a2al._base import telemetry
 from a2al._base.concurrency import Notifier
 from a2al._net.stream import AsyncStream
 from a2al._runtime.sharing import link as frames
@@ -80,7 +81,7 @@ class Calls:
             arguments=arguments,
             may_repeat=may_repeat,
             directory=_working_directory(),
-            trace={},
+            trace=telemetry.current_context(),
             made_at=anyio.current_time(),
         )
         if self._link:

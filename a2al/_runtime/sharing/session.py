@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
+from a2al._base import telemetry
 from a2al._base.concurrency import BackgroundTasks, open_tasks
 from a2al._base.errors import NodeClosed
 from a2al._net.stream import AsyncStream
@@ -142,7 +143,7 @@ class Session:
 
     async def _run_call(self, call: frames.Call, scope: anyio.CancelScope) -> None:
         current_call.set(ForwardedCall(call_key(self.process, call.number), call.is_repeat, call.directory))
-        with scope:
+        with scope, telemetry.use_context(call.trace):
             try:
                 result = await self._invoke(call)
                 if isinstance(result, AsyncStream):
