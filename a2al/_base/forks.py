@@ -22,7 +22,7 @@ from a2al._base.errors import NodeClosed
 
 FORKED = (
     "This process is a forked child, and the node belongs to its parent. "
-    "Open a new node here, with a data folder of its own."
+    "Open a new node here, with a data folder of its own, or with `shared=True` in both processes."
 )
 
 

@@ -126,6 +126,7 @@ async def test_a_cut_reaches_the_other_end(stage):
         await cut.wait()
 
 
+@pytest.mark.limit("A stream in a process that does not own its shared node")
 async def test_a_reader_that_stops_holds_back_its_sender_in_both_directions(network, tmp_path):
     async def flood(stream):
         while True:

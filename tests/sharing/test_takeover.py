@@ -162,6 +162,23 @@ async def test_an_endless_stream_does_not_keep_new_calls_waiting_for_long(networ
             await anyio.sleep(0.5)
 
 
+@pytest.mark.limit("A peer that says that it is restarting")
+async def test_a_caller_does_not_wait_for_ever_for_a_restart(network, tmp_path):
+    async with shared_stage(tmp_path, 1, network, shutdown_timeout=500) as stage:
+        [me] = stage.mes
+        await me.serve(slow_app(began := []))
+        async with anyio.create_task_group() as group:
+            group.start_soon(partial(stage.bob.fetch, me.aid, "/200", timeout=None))
+            await until(lambda: began)
+            group.start_soon(stage.nodes[0].aclose)
+            await anyio.sleep(1)
+            since = anyio.current_time()
+            with pytest.raises(a2al.ConnectionLost, match="restarting, and has not acted"):
+                await stage.bob.fetch(me.aid, "/0", method="POST", timeout=None)
+            assert anyio.current_time() - since == pytest.approx(25 * 5, abs=2)
+        assert len(began) == 1
+
+
 async def test_a_post_that_a_crashed_owner_may_have_sent_is_not_sent_again(network, tmp_path):
     async def post():
         with pytest.raises(a2al.ConnectionLost):

@@ -4,6 +4,7 @@ Every call is one stream that begins with an admission. Start at `client` for th
 at `server` for the other half.
 
 - `access` keeps the rules on who is admitted.
+- `service` runs the user's app, handler or TCP service on the streams that `server` has admitted.
 - `streams` gives users an admitted stream as it is, and `tcp_proxy` joins one to a TCP connection.
 - `http_fetch` makes an HTTP request on a stream, and `http_transport` does that for an httpx2 client. Both
   are imported at first use, because httpx2 is slow to import.
