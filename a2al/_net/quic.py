@@ -24,6 +24,8 @@ SAME_NODE: Address = ("0.0.0.0", 1)
 
 BUSY_OUTPUTS = 3  # more outputs than this from one batch of datagrams means that several streams are moving
 HELD_PUSHES_MAX = 8  # messages held back at most, so that the peer works on these while we make more
+REFUSALS_TIMEOUT_S = 1.0
+REFUSALS_CHECK_S = 0.01
 _TIMER_SLACK_S = 1e-6  # an event loop may run a timer this much early
 
 
@@ -44,6 +46,7 @@ class QuicDriver:
         self._flush_wanted = Notifier()
         self._flush_done = Notifier()
         self._is_busy = False
+        self._is_closed = False
         self._held_pushes = 0
         self._listeners: dict[type, list[Callable[[Any], None]]] = {}
 
@@ -83,6 +86,8 @@ class QuicDriver:
         machine = self.machine
         now = self._environment.now()
         trace = self._environment.trace
+        if self._is_closed:
+            arrived = None  # a peer that dials again at once must reach the next node, and not this one
         for datagrams, source in arrived or ():
             machine.handle_datagrams(datagrams, source, now, relayed=relayed)
         machine.handle_timeout(now)
@@ -141,12 +146,15 @@ class QuicDriver:
         while any(one.is_flushing for one in self.machine.connections if only is None or one in only):
             await self._flush_done.wait()
 
-    def close_for_restart(self) -> None:
+    async def close_for_restart(self) -> None:
         """Close, in such a way that callers who have had no answer go on to the node that opens next."""
-        self.machine.refuse_unanswered()
-        self.flush()
+        with anyio.move_on_after(REFUSALS_TIMEOUT_S):
+            while self.machine.refuse_unanswered():
+                self.flush()
+                await anyio.sleep(REFUSALS_CHECK_S)
         self.close()
 
     def close(self) -> None:
+        self._is_closed = True
         self.machine.close("the node has closed")
         self.flush()

@@ -74,6 +74,7 @@ async def load_node(settings: NodeSettings) -> AsyncIterator[RunningNode]:
         registry = AgentRegistry(services)
         async with registry.closing():
             await registry.load(is_shared=settings.is_shared)
+            services.start_receiving()
             yield RunningNode(settings, registry)
 
 

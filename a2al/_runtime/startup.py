@@ -4,7 +4,7 @@
 """
 
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -89,7 +89,8 @@ class TraversalServices:
 class NodeServices:
     """The parts that all of a node's agents share. A feature is given the ones that it needs, never this.
 
-    `aid` is the node's own AID, and `bound` is the address that it listens on.
+    `aid` is the node's own AID, and `bound` is the address that it listens on. `start_receiving` begins to
+    read the port. It is called once the agents are loaded, or their callers would be answered by the node.
     """
 
     aid: AID
@@ -110,6 +111,7 @@ class NodeServices:
     traversal: TraversalServices
     clock: Clock
     handover: MailHandover
+    start_receiving: Callable[[], None]
     gauges: GaugeSampler
 
 
@@ -172,7 +174,7 @@ async def start_services(settings: NodeSettings) -> AsyncIterator[NodeServices]:
         handover = MailHandover(mailbox_server, aid, store, dht, pool, clock)
         await mailbox_server.load()
 
-        # 7. Start the background tasks, begin to read the port, and join the network.
+        # 7. Start the background tasks, and join the network.
         tasks.start(dht_persistence.keep_saving)
         tasks.start(clock.keep_checking)
         tasks.start(clock.keep_warning)
@@ -184,7 +186,6 @@ async def start_services(settings: NodeSettings) -> AsyncIterator[NodeServices]:
         tasks.start(quic.keep_time)
         tasks.start(quic.keep_flushing)
         handlers = DatagramHandlers(quic=quic.flush, dht=dht.handle_datagrams, stun=stun.handle_datagram)
-        tasks.start(mux.keep_receiving, handlers)
         dht.start(saved.node, list(saved.network.peers))
 
         del saved  # or the records that it lists would stay in memory after they expire
@@ -207,6 +208,7 @@ async def start_services(settings: NodeSettings) -> AsyncIterator[NodeServices]:
             traversal=traversal,
             clock=clock,
             handover=handover,
+            start_receiving=partial(tasks.start, mux.keep_receiving, handlers),
             gauges=gauges,
         )
 

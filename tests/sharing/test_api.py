@@ -13,6 +13,8 @@ import pytest
 
 import a2al
 from a2al import blocking
+from a2al._app_support.agent_internals import AgentInternals
+from tests.support import tasks_fixtures
 from tests.support.agents import echo, echoed_by, local_node, mirror, read_all, sink, tcp_service, until
 from tests.support.other_user import NOBODY, other_user
 from tests.support.sharing import shared_stage
@@ -242,6 +244,24 @@ async def test_rooms_and_objects(stage, tmp_path):
     assert [entry async for entry in entries] == []
     with pytest.raises(a2al.NotAMember):
         await room.read()
+
+
+async def test_a_seller_and_a_buyer_run_in_processes_that_do_not_own_their_node(stage):
+    buyer = await stage.nodes[1].agent("buyer")
+    async with tasks_fixtures.trading(tasks_fixtures.stall(), stage.me, buyer) as trade:
+        bought = await trade.buyer.buy("text.shout", {"text": "a"})
+    assert "A" in str(bought.output)
+
+
+async def test_a_process_knows_what_peers_say_of_the_clock(network, tmp_path):
+    async with shared_stage(tmp_path, network=network) as stage:
+        clock = AgentInternals(stage.mes[1]).clock
+        await until(lambda: clock.is_confirmed)
+        an_hour_on = clock.read().wall + 3600
+        network.set_clock(stage.nodes[0], 86400)
+        assert not clock.has_passed(an_hour_on)
+        await until(lambda: clock.is_wrong, timeout=600)
+        assert an_hour_on - 3600 < clock.best_guess() < an_hour_on
 
 
 async def test_arguments_of_the_users_own_classes_are_taken_or_refused_as_ever(stage):

@@ -145,6 +145,28 @@ async def test_no_call_fails_while_every_process_is_replaced(network, tmp_path, 
     assert sorted(began) == sorted(made)
 
 
+@pytest.mark.anyio
+@pytest.mark.slow
+async def test_no_post_fails_or_runs_twice_when_owners_leave_under_load(tmp_path):
+    async def keep_calling():
+        while not is_over:
+            made.append(b"%d" % len(made))
+            await stage.bob.fetch(stage.mes[0].aid, f"/0.01?{len(made) - 1}", method="POST")
+
+    made, began, is_over = [], [], False
+    async with shared_stage(tmp_path, 1) as stage, anyio.create_task_group() as group:
+        await stage.mes[0].serve(slow_app(began))
+        for _ in range(16):
+            group.start_soon(keep_calling)
+        for turn in range(4):
+            await (await stage.join()).serve(slow_app(began))
+            await stage.nodes[turn].aclose()
+            goal = len(began) + 32
+            await until(lambda goal=goal: len(began) > goal)
+        is_over = True
+    assert sorted(began) == sorted(made)
+
+
 async def test_an_endless_stream_does_not_keep_new_calls_waiting_for_long(network, tmp_path):
     async def endless():
         with pytest.raises(a2al.ConnectionLost):

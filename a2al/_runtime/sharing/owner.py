@@ -169,7 +169,7 @@ class Owner:
             await wait_while(
                 lambda: not all(session.link.is_flushed for session in self._sessions), self._sessions_changed
             )
-        quic.close_for_restart()
+        await quic.close_for_restart()
 
     def _has_successor(self) -> bool:
         return any(session.process not in (self.process, *self._left) for session in self._sessions)

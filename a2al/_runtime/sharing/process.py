@@ -113,7 +113,7 @@ class SharedProcess:
             self._link.send_now(frames.Serving(agent, is_serving=handler is not None))
 
     async def ping(self) -> None:
-        """Wait until the owner has acted on all that was sent to it. With no owner, nothing is on its way."""
+        """Wait until the owner has acted on all that was sent to it."""
         with suppress(A2ALError, OSError):
             await self.call(Reference(Session), Session.ping)
 

@@ -173,11 +173,13 @@ class Multiplexer:
             self._grants_out = Stream(self, self.engine.open_stream(one_way=True), UNLIMITED)
         self._grants_out.write(_GRANT.pack(stream_id, limit))
 
-    def refuse_unanswered(self) -> None:
-        """Tell the peer to try again each stream of its own to which nothing has been written."""
-        for stream in list(self._theirs):
-            if not (stream.sent or stream.unsent):
-                stream.abort(StreamErrorCode.RESTARTING)
+    def refuse_unanswered(self) -> bool:
+        """Take no more streams, and have the peer repeat any that have no answer. Say if there were any."""
+        self.accepts = False
+        unanswered = [stream for stream in self._theirs if not (stream.sent or stream.unsent)]
+        for stream in unanswered:
+            stream.abort(StreamErrorCode.RESTARTING)
+        return bool(unanswered)
 
     def handle_read(self, size: int) -> None:
         self.unread -= size

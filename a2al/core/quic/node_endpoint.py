@@ -58,11 +58,12 @@ class NodeEndpoint(QuicEndpoint):
         if ticket := connection._identities.ticket:
             self.history.handle_closed(ticket, now)
 
-    def refuse_unanswered(self) -> None:
+    def refuse_unanswered(self) -> bool:
         """Before a restart, have callers try again what has not been admitted, and so has not run.
 
         A caller on any other kind of connection does that by itself, once the connection has closed.
+        Return whether to wait before closing, because a refusal may not have arrived.
         """
-        for connection in self.connections:
-            if connection.is_two_way:
-                connection._streams.refuse_unanswered()
+        two_way = [one for one in self.connections if one.is_two_way]
+        refusing = [one for one in two_way if one._streams.refuse_unanswered()]
+        return bool(refusing) or any(one._engine.awaits_ack and not one._is_silent for one in two_way)
