@@ -12,10 +12,11 @@ from a2al import Identity, Listing, MasterKey
 from a2al.core import Commit, Malformed, SearchEnded, Send, cbor, node_id
 from a2al.core.dht import messages as m
 from a2al.core.dht import payloads, record_store
-from a2al.core.dht.records import RecordVerifier
+from a2al.core.dht.records import RecordCategory, RecordVerifier
 from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.identity.hashes import sha256
 from tests.support.dht import PUBLIC, Bench
+from tests.support.limits import lower
 from tests.vectors import DHT
 
 ELSEWHERE = ("203.0.113.5", 4121)
@@ -100,14 +101,16 @@ def test_a_store_is_acknowledged_only_through_its_commit(bench):
 
 
 @pytest.mark.limit("Under one key")
-def test_one_address_cannot_push_out_the_listings_of_others(bench):
+def test_one_address_cannot_push_out_the_listings_of_others(bench, monkeypatch):
+    lower(monkeypatch, record_store, "LISTINGS_MAX", 1024, 64)
+    monkeypatch.setitem(record_store.PER_KEY_MAX, RecordCategory.SERVICE, 64)
     honest = [listing(bench, age_s=100) for _ in range(5)]
     for number, record in enumerate(honest):
         assert bench.ask(m.Store(KEY, record), (f"203.0.113.{number + 1}", 1)).stored
-    for _ in range(300):
+    for _ in range(100):
         bench.ask(m.Store(KEY, listing(bench)))
     held = bench.held(KEY)
-    assert len(held) == 256
+    assert len(held) == 64
     assert set(honest) < set(held)
 
 
@@ -317,7 +320,7 @@ def test_so_are_those_in_one_holders_answers():
     )
     record = (bench := Bench(int(time.time()))).record(signer, 3, b"x")
     forged = evolve(record, proof=signer.proof.replace(b"Authorize", b"authorize"))
-    assert [outcome(PUBLIC) for _ in range(257)] == [False] * 256 + [True]
+    assert [outcome(PUBLIC) for _ in range(1025)] == [False] * 1024 + [True]
     assert not outcome(ELSEWHERE)
 
 

@@ -16,6 +16,7 @@ from a2al.core.identity import delegation
 from a2al.core.identity.delegation import Delegation, read_proof
 from tests.core.test_dht_record_store import ELSEWHERE, KEY, listing, note
 from tests.support.dht import PUBLIC, Bench
+from tests.support.limits import lower
 
 limit = pytest.mark.limit
 UNPROVEN = "Replies to an unproven address"
@@ -200,14 +201,25 @@ def test_a_silent_node_is_waited_for_two_seconds(bench):
 
 
 @limit("Search")
-@pytest.mark.parametrize(("delay_s", "pages"), [(0, 300), (0.25, 20 / 0.25 - 1)])
-def test_a_holder_with_endless_pages_is_left(bench, delay_s, pages):
+@pytest.mark.parametrize(("delay_s", "pages"), [(0, 100), (0.25, 20 / 0.25 - 1)])
+def test_a_holder_with_endless_pages_is_left(bench, monkeypatch, delay_s, pages):
     def answer(_):
         return friend, m.Values((), PUBLIC, (record,), cursor=b"\x80" + next(cursors).to_bytes(5))
 
+    lower(monkeypatch, search, "PAGES_MAX", 2048, 100)
     friend, record, cursors = bench.signer(), listing(bench), count()
     bench.befriend(friend, PUBLIC)
     assert len(converse(bench, answer, delay_s=delay_s)[1:]) == pages
+
+
+@limit("Search")
+def test_a_holder_with_endless_new_listings_is_left_later(bench):
+    def answer(_):
+        return friend, m.Values((), PUBLIC, (listing(bench),), cursor=b"\x80" + next(cursors).to_bytes(5))
+
+    friend, cursors = bench.signer(), count()
+    bench.befriend(friend, PUBLIC)
+    assert len(converse(bench, answer, delay_s=1.5)) == 120 / 1.5
 
 
 @limit("Search")

@@ -28,6 +28,7 @@ RENEWAL_MIN_S = 1500.0
 RENEWAL_MAX_S = 1800.0  # the delay is drawn between the two, so that many agents do not renew at once
 PUBLISH_RETRY = Backoff(first_s=30.0, max_s=300.0)  # while fewer than `REPLICAS` nodes hold the records
 ROUNDS_MAX = 16
+CONTACTS_GAINED = 8  # which a routing table gains when its network grows by about a half
 
 
 @final
@@ -160,10 +161,16 @@ class _Publication:
     holders: dict[NodeContact, None] = Factory(dict)  # a set that keeps its order
     was_held: bool = False  # by another node, when its records were last replaced
     round: StoreRound | None = None
+    contacts_at_lookup: int = 0  # the size of the routing table when its holders were last looked up
     # Renewal goes by the wall clock, as expiry does: the monotonic one may stand still in sleep.
     signed_at: float = 0.0
     renew_after_s: float = 0.0
     renewals: int = 0  # since its specs or its signer last changed, or the clock stepped
+
+    @property
+    def is_listing(self) -> bool:
+        """Whether it is a listing or the withdrawal of one."""
+        return RecordType.LISTING in self.specs
 
 
 class Publisher:
@@ -227,10 +234,14 @@ class Publisher:
             self._waiting[publication] = True
 
     def handle_tick(self, now: Instant) -> None:
+        contact_count = len(self._table.live())
         for publication in self._all():
             age_s = now.wall - publication.signed_at
             if age_s < 0 or age_s >= publication.renew_after_s:
                 self._renew(publication, now)
+            elif publication.is_listing and contact_count >= publication.contacts_at_lookup + CONTACTS_GAINED:
+                # Closer nodes have joined that a full bucket hides from us, and holders hand on no listings.
+                self._waiting[publication] = True
 
     def handle_clock_step(self, now: Instant) -> None:
         for publication in self._all():
@@ -262,8 +273,10 @@ class Publisher:
                 self._start_round(publication, now, with_lookup=with_lookup)
 
     def _start_round(self, publication: _Publication, now: Instant, *, with_lookup: bool) -> None:
-        if with_lookup and publication.round:
-            publication.round.stop()
+        if with_lookup:
+            publication.contacts_at_lookup = len(self._table.live())
+            if publication.round:
+                publication.round.stop()
         publication.round = StoreRound(
             publication.key,
             publication.records,

@@ -1,15 +1,23 @@
 """The records that this node holds for the network, within limits that are shared out by origin."""
 
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, KeysView
+from collections.abc import Iterable, Iterator, KeysView
 
 from a2al.core.addresses import Scope
 from a2al.core.dht.clock_check import ClockCheck, ClockVerdict
 from a2al.core.dht.outputs import Commit, StoredRecord
-from a2al.core.dht.records import AHEAD_MAX_S, RecordCategory, RecordType, RecordVerifier, VerifiedRecord
+from a2al.core.dht.records import (
+    AHEAD_MAX_S,
+    LISTINGS_MAX,
+    RecordCategory,
+    RecordType,
+    RecordVerifier,
+    VerifiedRecord,
+)
 
 RECORDS_MAX = 20_000
-PER_KEY_MAX = {RecordCategory.OWN: 8, RecordCategory.SERVICE: 256, RecordCategory.NOTE: 50}
+PER_KEY_MAX = {RecordCategory.OWN: 8, RecordCategory.SERVICE: LISTINGS_MAX, RecordCategory.NOTE: 50}
 NOTES_PER_SIGNER_MAX = 4
 HELD_MAX_S = 8 * 24 * 3600
 LOCAL_ORIGIN = ""  # of our own agents' records, which no peer can evict
@@ -45,6 +53,14 @@ class RecordStore:
         """The records under a key that are still current, by slot."""
         slots = self._by_key.get(key, {})
         return {slot: stored for slot, stored in slots.items() if self._is_current(stored, wall)}
+
+    def in_slot_order(self, key: bytes, after: bytes, wall: float) -> Iterator[tuple[bytes, StoredRecord]]:
+        """Yield the current records under a key, with their slots, from the first slot beyond `after`."""
+        by_slot = self._by_key.get(key, {})
+        slots = sorted(by_slot)
+        for slot in slots[bisect_right(slots, after) :]:
+            if self._is_current(by_slot[slot], wall):
+                yield slot, by_slot[slot]
 
     def has_same_or_newer(self, verified: VerifiedRecord, wall: float) -> bool:
         stored = self._by_key.get(verified.key, {}).get(verified.record.slot)
@@ -92,6 +108,8 @@ class RecordStore:
         """Choose the record to drop, if the new one has put its key over a limit."""
         record = new.verified.record
         category = RecordCategory.of(record.type)
+        if category is RecordCategory.SERVICE and len(self._by_key[new.verified.key]) <= LISTINGS_MAX:
+            return None  # which spares each new listing a pass over all the others
         candidates = [
             stored
             for stored in self._by_key[new.verified.key].values()

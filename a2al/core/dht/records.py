@@ -19,6 +19,7 @@ from a2al.core.machine import Instant
 SENT_BYTES_MAX = 960  # the most that a2ald can return over IPv6
 HELD_BYTES_MAX = 1029  # the most that a2ald can send, which still fits in our replies
 AHEAD_MAX_S = 300  # as for proofs. a2ald allows 60
+LISTINGS_MAX = 1024  # of one capability, at one holder
 CUSTOM_TYPES = range(0x03, 0x10)
 _SIGNATURES_CACHED = 2048
 
@@ -225,7 +226,7 @@ class RecordVerifier:
     def __init__(self, authority: DelegationVerifier) -> None:
         self._authority = authority
         self._offer_limiter = WalletProofLimiter(authority)
-        self._reply_limiter = WalletProofLimiter(authority, burst=256)  # a capability's listings at a holder
+        self._reply_limiter = WalletProofLimiter(authority, burst=LISTINGS_MAX)
         self._checked: LruCache[Record, bytes] = LruCache(_SIGNATURES_CACHED)
 
     def verify(self, key: bytes, record: Record, wall: float) -> VerifiedRecord:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Set
+from itertools import islice
 from random import Random
 from typing import final
 
@@ -36,6 +37,7 @@ SUBSCRIBERS_MAX = 8  # for one key
 PUSH_TIMEOUT_S = 2 * SLOW_AFTER_MIN_S
 HINTED_IDS_MAX = 8
 _CURSOR_BYTES = 6  # a cursor is the start of the slot of a page's last record
+_PAGE_CANDIDATES = 16  # more records than ever fit in a datagram
 _CONTACTS_RESERVED_BYTES = 220  # so that a first page of records still moves a lookup on
 
 
@@ -302,11 +304,12 @@ class Responder:
     def _values(self, query: m.FindValue, message: m.DhtMessage, source: Address, now: Instant) -> m.Values:
         """Fill one datagram with matching records: the next page, or for a2ald a fresh sample each time."""
         pages = bool(message.features & m.Features.PAGING)
-        matching = [
+        remaining = (
             (slot[:_CURSOR_BYTES], stored)
-            for slot, stored in sorted(self._record_store.under(query.key, now.wall).items())
+            for slot, stored in self._record_store.in_slot_order(query.key, query.after, now.wall)
             if slot[:_CURSOR_BYTES] > query.after and matches(stored.verified.record, query.type, pages=pages)
-        ]
+        )
+        matching = list(islice(remaining, _PAGE_CANDIDATES if pages else None))
         if not pages:
             self._random.shuffle(matching)
         is_first_page = not query.after

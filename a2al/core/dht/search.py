@@ -19,7 +19,14 @@ from a2al.core.dht.outputs import (
     SearchEnded,
     mailboxes,
 )
-from a2al.core.dht.records import Record, RecordCategory, RecordType, RecordVerifier, VerifiedRecord
+from a2al.core.dht.records import (
+    LISTINGS_MAX,
+    Record,
+    RecordCategory,
+    RecordType,
+    RecordVerifier,
+    VerifiedRecord,
+)
 from a2al.core.dht.requests import DhtRequest, Requests
 from a2al.core.dht.routing import BUCKET_SIZE, Lookup, RoutingTable
 from a2al.core.errors import Malformed
@@ -27,10 +34,13 @@ from a2al.core.machine import Instant
 
 OWN_RECORDS_WIDTH = 8  # how many of the closest nodes are asked for an AID's own records
 LAST_RESORT_WIDTH = 48  # and how many before a search reports that it found nothing
-PAGES_MAX = 300  # from one holder
+PAGES_MAX = 2 * LISTINGS_MAX  # from one holder. A large listing fills a page, and some pages are lost
+HOLDER_SILENCE_S = 10.0  # after which its lost pages are no longer asked for again
 PAGE_RANGES_MAX = 8
 RECORDS_MAX = 2048
 SEARCH_TIMEOUT_S = 20.0
+AFTER_NEW_LISTING_S = 10.0  # the least that a search goes on, since many listings take long on a slow link
+LISTINGS_TIMEOUT_S = 120.0
 _LAST_CURSOR = b"\xff" * 33  # sorts after every real one
 
 SUBSCRIBED_HOLDERS = 2  # of the closest nodes, and as many of the first mailboxes
@@ -151,14 +161,17 @@ class Search:
         self._last_resort: Sequence[Address] = ()
         self._has_tried_last_resort = False
         self._responding: dict[NodeContact, RespondingNode] = {}
+        self._heard_at: dict[NodeContact, float] = {}
         self._newest: dict[bytes, FoundRecord] = {}  # by slot
         self._pending_pages: dict[DhtRequest, _PageRange] = {}
         self._page_counts: Counter[NodeContact] = Counter()
+        self._began_at = 0.0
         self._times_out_at = 0.0
 
     def start(self, held: Iterable[FoundRecord], last_resort: Sequence[Address], now: Instant) -> None:
         """Begin with the records that this node holds. `last_resort` is asked if no close node has any."""
         self._last_resort = last_resort
+        self._began_at = now.mono
         self._times_out_at = now.mono + SEARCH_TIMEOUT_S
         for found in held:
             self._merge(found)
@@ -179,7 +192,14 @@ class Search:
             assert isinstance(request.reply.body, Values)
             holder = RespondingNode(request.replier, request.reply.features, request.reply.body.has_parcels)
             self._handle_page(holder, request.reply.body, page_range, now)
+        elif page_range and request.expected and not request.replier:
+            self._handle_lost_page(request.expected, page_range, now)
         self._end_if_done(now)
+
+    def _handle_lost_page(self, contact: NodeContact, page_range: _PageRange, now: Instant) -> None:
+        """Ask again while the holder is there, or the rest of the range would be lost too."""
+        if now.mono < self._heard_at[contact] + HOLDER_SILENCE_S:
+            self._ask_for_pages(contact, [page_range], now)
 
     def _handle_page(
         self, holder: RespondingNode, page: Values, page_range: _PageRange | None, now: Instant
@@ -187,19 +207,24 @@ class Search:
         """Take the records of one reply, and ask for more. The first reply has no `page_range`."""
         contact = holder.contact
         self._responding[contact] = holder
+        self._heard_at[contact] = now.mono
         if not page.records:
             return
         source_scope = self._source_scope(holder, page)
         were_new = [self._take(record, contact, source_scope, now) for record in page.records]
         if not self._has_many_authors:
             return
+        if self._query.type == RecordType.LISTING and any(were_new):
+            extended = min(now.mono + AFTER_NEW_LISTING_S, self._began_at + LISTINGS_TIMEOUT_S)
+            self._times_out_at = max(self._times_out_at, extended)
         if holder.features & Features.PAGING:
-            next_ranges = _ranges_after(page.cursor, page_range)
+            self._ask_for_pages(contact, _ranges_after(page.cursor, page_range), now)
         elif any(were_new):  # a2ald has no cursors, but may show other records the next time
-            next_ranges = [_PageRange(b"", _LAST_CURSOR)]
-        else:
-            return
-        for next_range in next_ranges[: PAGES_MAX - self._page_counts[contact]]:
+            self._ask_for_pages(contact, [_PageRange(b"", _LAST_CURSOR)], now)
+
+    def _ask_for_pages(self, contact: NodeContact, ranges: list[_PageRange], now: Instant) -> None:
+        """Ask a holder for the next page of each range, as far as its limit allows."""
+        for next_range in ranges[: PAGES_MAX - self._page_counts[contact]]:
             self._page_counts[contact] += 1
             query = FindValue(self._query.key, self._query.type, after=next_range.after)
             self._pending_pages[self._requests.ask(contact, query, now, self._handle_progress)] = next_range
