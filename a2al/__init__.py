@@ -22,6 +22,7 @@ from a2al._base.errors import (
 from a2al._net.seeds import PUBLIC_NETWORK
 from a2al._runtime.agent import Agent
 from a2al._runtime.directory.api import Records
+from a2al._runtime.directory.duplicates import Duplicate
 from a2al._runtime.keys.identity import Identity, MasterKey, WalletRequest, verify_signature
 from a2al._runtime.messages.contacts import Contact, Contacts
 from a2al._runtime.messages.inbox import Inbox, Message
@@ -96,6 +97,7 @@ __all__ = [
     "DeliveryChanged",
     "DeliveryFailed",
     "DeliveryStatus",
+    "Duplicate",
     "Entry",
     "Event",
     "EventsTruncated",

@@ -222,6 +222,7 @@ class Agent:
         tags: Iterable[str] = (),
         protocols: Iterable[str] = (),
         limit: int | None = None,
+        awake: bool = False,
     ) -> list[Listing]:
         """Search the network for the agents that list a capability.
 
@@ -230,15 +231,19 @@ class Agent:
             tags: A listing must have all of these.
             protocols: A listing must have one of these, if any is given.
             limit: The most listings to return, or None for all.
+            awake: Whether to return only the agents that answer now, as `wait_for` would find. They need
+                not serve anything, or admit this agent. The connections to them are kept for your calls.
 
         Returns:
-            One listing for each agent, this one included. The most recently renewed comes first.
+            One listing for each agent, this one included. The most recently renewed comes first. With
+            `awake` the choice and the order are random, so that callers spread over the agents.
 
         Raises:
             ValueError: The capability is empty or has a control character, or `limit` is negative.
+            InvalidIdentity: With `awake`, this agent's key has expired or been superseded.
         """
         await self._checkpoint()
-        return await self._services.directory.discover(capability, tags, protocols, limit)
+        return await self._services.directory.discover(capability, tags, protocols, limit, awake=awake)
 
     async def resolve(self, peer: AID | str) -> Location:
         """Look up where a peer says that it can be reached. Calls do this for themselves.

@@ -15,6 +15,8 @@ from a2al._runtime.agent_store import AgentStore
 from a2al._runtime.context import AgentContext
 from a2al._runtime.directory import publications_sql
 from a2al._runtime.directory.api import Directory, Records
+from a2al._runtime.directory.awake import AwakeFilter
+from a2al._runtime.directory.duplicates import DuplicateWatcher
 from a2al._runtime.directory.publications import Publications
 from a2al._runtime.keys import stored_keys
 from a2al._runtime.messages.attachments import MessageAttachments
@@ -69,6 +71,7 @@ class AgentServices:
     publications: Publications
     directory: Directory
     records: Records
+    duplicate_watcher: DuplicateWatcher
     policy_store: PolicyStore
     access: Access
     server: ServiceServer
@@ -115,11 +118,13 @@ class AgentServices:
             add_invitation=rooms_sql.add_invitation,
         )
         server = ServiceServer(agent_context, policy_store, node.stream_router.untrusted_slots)
+        awake_filter = AwakeFilter(agent_context, node.pool, node.dialler)
         return cls(
             agent_context=agent_context,
             publications=publications,
-            directory=Directory(agent_context, publications, node.dht),
+            directory=Directory(agent_context, publications, node.dht, awake_filter),
             records=Records(agent_context, publications, node.dht),
+            duplicate_watcher=DuplicateWatcher(agent_context, node.dht, node.verifier, node.tasks),
             policy_store=policy_store,
             access=Access(policy_store),
             server=server,
@@ -147,6 +152,7 @@ class AgentServices:
         node.traversal.manager.policies[aid] = lambda: policy_store.policy
         node.traversal.hub_client.add(aid)
         node.key_manager.activate(self.agent_context, saved.record_specs)
+        self.duplicate_watcher.start()
         self.messaging.start(node.aid, saved.messages)
         self.room_manager.start()
 
@@ -159,6 +165,7 @@ class AgentServices:
 
     def close(self) -> None:
         """End the agent's background tasks, and release its files."""
+        self.duplicate_watcher.close()
         self.messaging.close()
         self.room_manager.close()
         if not self.process.is_another:  # a forked child must leave its parent's files alone

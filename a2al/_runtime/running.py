@@ -55,7 +55,9 @@ class RunningNode:
         await back_up(services.store, services.folder, target, services.environment, add_files)
 
     async def status(self) -> NodeStatus:
-        return read_status(self.registry.node_services)
+        watchers = [agent._services.duplicate_watcher for agent in self.registry.agents.values()]
+        duplicates = [watcher.duplicate for watcher in watchers if watcher.duplicate]
+        return read_status(self.registry.node_services, duplicates)
 
 
 async def finish_outgoing(registry: AgentRegistry, deadline: float) -> None:

@@ -2,9 +2,10 @@
 
 from typing import Literal, final
 
-from attrs import frozen
+from attrs import Factory, frozen
 
 from a2al._net.quic import SAME_NODE
+from a2al._runtime.directory.duplicates import Duplicate
 from a2al._runtime.startup import NodeServices
 from a2al.core.addresses import format_address
 from a2al.core.identity.aid import AID
@@ -68,6 +69,7 @@ class NodeStatus:
         unreached: The peers that it failed to reach, the latest first. One leaves the list once reached.
         clock_offset_s: None, unless peers say that this machine's clock is wrong by over five minutes. It is
             then the number of seconds that they would add to the clock.
+        duplicates: Its agents that are live on another node too, which is a fault to mend.
     """
 
     aid: AID
@@ -80,9 +82,10 @@ class NodeStatus:
     relay: str | None
     unreached: list[Unreached]
     clock_offset_s: float | None
+    duplicates: list[Duplicate] = Factory(list)
 
 
-def read_status(services: NodeServices) -> NodeStatus:
+def read_status(services: NodeServices, duplicates: list[Duplicate]) -> NodeStatus:
     dht = services.dht.machine
     relay = services.traversal.relay.address
     failures = reversed(services.dialler.failures.items())
@@ -97,6 +100,7 @@ def read_status(services: NodeServices) -> NodeStatus:
         relay=format_address(relay) if relay else None,
         unreached=[Unreached(peer, reason, at) for peer, (reason, at) in failures],
         clock_offset_s=services.clock.offset_s if services.clock.is_wrong else None,
+        duplicates=duplicates,
     )
 
 

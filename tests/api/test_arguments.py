@@ -107,6 +107,7 @@ CALLS = {
         "tags": TEXTS,
         "protocols": TEXTS,
         "limit": Row(1, "1", -1, 1.5, True),
+        "awake": FLAG,
     },
     "Agent.withdraw": {"capability": CAPABILITY},
     "Agent.resolve": {"peer": PEER},

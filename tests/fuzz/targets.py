@@ -12,6 +12,7 @@ from a2al.core import Dht, Instant, QuicEndpoint, Record, Signer, cbor, is_quic,
 from a2al.core.addresses import Path, Scope, parse_address
 from a2al.core.dht import messages as m
 from a2al.core.dht import payloads
+from a2al.core.dht.duplicates import Heartbeat
 from a2al.core.errors import A2ALError, Malformed
 from a2al.core.identity import delegation as proof
 from a2al.core.identity import files
@@ -88,6 +89,11 @@ def record(data):
     fed(*(m.encode_message(ALICE.key, bytes(20), body) for s in stores for body in (s, m.FindValue(s.key))))
     listing, profile = payloads.decode_listing, payloads.decode_profile
     each(data, Record.decode, location, lambda p: listing(ALICE.aid, p), lambda p: profile(ALICE.aid, p))
+
+
+@target(Heartbeat(bytes(8), bytes(8), (bytes(8),), "192.0.2.1:4121").encode(ALICE.aid))
+def heartbeat(data):
+    Heartbeat.decode(data)
 
 
 @target(*(signer.proof for signer in DELEGATES), errors=(a2al.InvalidIdentity,))

@@ -259,6 +259,18 @@ def test_access_rules_move_with_an_agent(near, far, service, tmp_path):
         assert near("get", aid, "/") == "hello"
 
 
+def test_status_shows_an_agent_that_is_live_on_another_host(near, far, tmp_path):
+    aid, path = far("register", "--quiet"), tmp_path / "id.json"
+    far("agents", "export", aid, "-o", path)
+    near("agents", "import", path)
+    try:
+        eventually(lambda: f"{aid} is also live on another node" in " ".join(near("status").split()))
+    finally:
+        near("agents", "del", aid)
+        far("agents", "del", aid)
+    assert near.json("status")["status"]["duplicates"] == []
+
+
 def test_an_export_too_large_to_import_is_not_written(near, tmp_path, monkeypatch):
     monkeypatch.setattr("a2al._host.cli.keys.EXPORT_BYTES_MAX", 500)  # the real one takes 14,000 rules
     assert "over 500 bytes" in near.fails("agents", "export", "ada", "-o", tmp_path / "id.json")
@@ -467,6 +479,7 @@ def test_the_doctor_finds_a_dead_service(near, far):
         ({"nat": "restricted", "hubs": []}, "problem", "--port-mapping"),
         ({"nat": "symmetric", "hubs": ["ws://hub"]}, "warning", "A2AL_TURN"),
         ({"nat": "udp-blocked", "hubs": ["ws://hub"]}, "problem", "transport=tcp"),
+        ({"duplicates": [{"agent": "A", "address": None}]}, "problem", "Stop one"),
         ({"clock_offset_s": 600.0}, "problem", "NTP"),
         ({"unreached": [{"peer": "P", "at": "noon", "reason": "Use `Node(turn=...)`"}]}, "warning", "--turn"),
     ],

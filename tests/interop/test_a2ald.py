@@ -9,9 +9,12 @@ import anyio
 import pytest
 
 import a2al
+from a2al.core import node_id
+from a2al.core.dht.duplicates import HEARTBEAT_TYPE
 from tests.service.test_back_pressure import GROWTH_MAX_MB, digest_of, keep_calling
 from tests.support.agents import echo, echoed_by, local_node, open_agent, read_all, tcp_service, until
 from tests.support.daemon import daemon_at, mixed
+from tests.support.dht import records_at
 from tests.support.process import release_free_memory, resident_mb
 from tests.support.procs.server import pieces
 from tests.support.reference import Refused
@@ -56,6 +59,7 @@ async def test_bootstrap_resolve_and_discover(seed):
         )
         [listing] = await ours.discover("demo.theirs", tags="b")
         assert (str(listing.aid), listing.meta) == (theirs, {"n": {"a": 1}})
+        assert await ours.discover("demo.theirs", awake=True) == [listing]
         assert (await ours.records.profile(theirs)).skills == ["demo.theirs"]
         [record] = (await daemon.rest("GET", f"/resolve/{ours.aid}/records?type=5"))["records"]
         assert base64.b64decode(record["payload_base64"]) == b"custom"
@@ -226,3 +230,15 @@ async def test_we_reach_it_again_after_it_is_killed(same_port):
         start = anyio.current_time()
         assert (await ours.fetch(theirs, "/", method="POST")).content == b"ok"
         print(f"reached again in {anyio.current_time() - start:.2f} s")
+
+
+@pytest.mark.slow
+async def test_an_a2ald_holds_the_heartbeats_of_a_duplicate():
+    async def duplicates():
+        return (await one.status()).duplicates and (await other.status()).duplicates
+
+    async with mixed("theirs") as (one, daemon), local_node(bootstrap=daemon.address) as other:
+        ours = await one.agent("ours")
+        await other.agent("copy", identity=ours.identity)
+        await until(duplicates)
+        assert await records_at(daemon.address, node_id(ours.aid), HEARTBEAT_TYPE)

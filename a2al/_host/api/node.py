@@ -129,6 +129,10 @@ async def status(host: HostContext) -> Json:
             {"peer": str(one.peer), "reason": one.reason, "at": rfc3339(one.at)}
             for one in node.unreached[:10]
         ],
+        "duplicates": [
+            {"agent": str(one.agent), "address": one.address, "seen_at": rfc3339(one.seen_at)}
+            for one in node.duplicates
+        ],
         **await pending(host),
     }
 

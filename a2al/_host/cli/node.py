@@ -53,6 +53,8 @@ def status() -> None:
     )
     output.say("")
     agents.tabulate(api.agents, node.get("pending", {}))
+    for finding in _check_duplicates(node):
+        output.say(f"\n{finding.fact} {finding.advice}")
     if not node["dht_peers"]:
         output.hint("This node is alone. `a2al doctor` says why.")
 
@@ -156,7 +158,7 @@ def examine(status: Json, local_agents: Sequence[Json], closed: Sequence[str]) -
     network = [_check_seeds(status), *_check_clock(status), _check_nat(status), *_check_hubs(status)]
     if not (status["dht_peers"] or status["hubs"]):  # what peers once said of it may no longer be true
         network = [one for one in network if one.level != "ok"]
-    return [*network, *_check_agents(status, local_agents, closed), *unreached]
+    return [*network, *_check_agents(status, local_agents, closed), *_check_duplicates(status), *unreached]
 
 
 def clock_fault(status: Json) -> str | None:
@@ -171,6 +173,13 @@ def clock_fault(status: Json) -> str | None:
 def _check_clock(status: Json) -> Iterator[Finding]:
     if fault := clock_fault(status):
         yield Finding("problem", "clock", f"This machine's clock is {fault}.", "Set it, or turn on NTP.")
+
+
+def _check_duplicates(status: Json) -> Iterator[Finding]:
+    for one in status.get("duplicates", ()):  # a2ald does not give them
+        fact = f"{one['agent']} is also live on another node, at {one['address'] or 'an unknown address'}."
+        advice = "Each takes calls and messages meant for the other. Stop one, or give each its own agent."
+        yield Finding("problem", "duplicate", fact, advice)
 
 
 def _check_seeds(status: Json) -> Finding:

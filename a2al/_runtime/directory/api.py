@@ -10,6 +10,7 @@ from a2al._base.forks import OwningProcess
 from a2al._net.dht import DhtDriver
 from a2al._net.failures import not_found
 from a2al._runtime.context import AgentContext
+from a2al._runtime.directory.awake import AwakeFilter
 from a2al._runtime.directory.publications import Publications
 from a2al.core.dht import payloads
 from a2al.core.dht.outputs import FoundRecord
@@ -23,7 +24,14 @@ from a2al.core.identity.aid import AID, node_id
 class Directory:
     """What lies behind an agent's `advertise`, `withdraw`, `discover` and `resolve`, which document it."""
 
-    def __init__(self, agent_context: AgentContext, publications: Publications, dht: DhtDriver) -> None:
+    def __init__(
+        self,
+        agent_context: AgentContext,
+        publications: Publications,
+        dht: DhtDriver,
+        awake_filter: AwakeFilter,
+    ) -> None:
+        self._awake_filter = awake_filter
         self._agent_context = agent_context
         self._publications = publications
         self._dht = dht
@@ -59,12 +67,20 @@ class Directory:
             await self._publications.retract(key, RecordType.LISTING)
 
     async def discover(
-        self, capability: str, tags: Iterable[str], protocols: Iterable[str], limit: int | None
+        self,
+        capability: str,
+        tags: Iterable[str],
+        protocols: Iterable[str],
+        limit: int | None,
+        *,
+        awake: bool,
     ) -> list[Listing]:
         self._agent_context.check_present()
         limit = arguments.limit(limit)
         wanted_tags = set(_terms(tags, "tags"))
         wanted_protocols = set(_terms(protocols, "protocols"))
+        if arguments.flag(awake, "awake"):
+            self._agent_context.check_can_sign()
         # Even with a limit the search runs to its end, since any holder may know of a withdrawal.
         results = await self._dht.search(_key(capability), RecordType.LISTING)
         listings = []
@@ -74,6 +90,8 @@ class Directory:
                 listing = payloads.decode_listing(record.aid, record.payload)
                 if _matches(listing, wanted_tags, wanted_protocols):
                     listings.append(listing)
+        if awake:
+            return await self._awake_filter.select(listings, limit)
         return listings[:limit]
 
     async def resolve(self, peer: AID) -> Location:

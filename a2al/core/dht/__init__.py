@@ -9,7 +9,8 @@ The modules of this package are not public. For contributors, they are:
 - the machine: `machine` (`Dht`), `outputs`, and `node_dht` (what only a full node needs of it);
 - asking other nodes: `requests`, `routing`, `search` and `publisher`;
 - serving other nodes: `responder`, `record_store` and `handover`;
-- learning about this node from their replies: `address_discovery` and `clock_check`.
+- learning about this node from their replies: `address_discovery` and `clock_check`;
+- machines that use what it finds: `awake` (which providers answer) and `duplicates` (one AID on two nodes).
 """
 
 from a2al.core.dht.machine import Dht

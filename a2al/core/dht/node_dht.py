@@ -22,6 +22,8 @@ from a2al.core.identity.aid import AID
 from a2al.core.identity.delegation import Delegation
 from a2al.core.machine import Instant
 
+_THIS_MACHINE = ("127.0.0.1", 0)
+
 
 class NodeDht(Dht):
     """A `Dht` that also serves the node's NAT traversal, mailbox, connections and status."""
@@ -117,6 +119,16 @@ class NodeDht(Dht):
     def listings(self, aid: AID) -> list[Record]:
         """The listing records that the AID has published."""
         return [record for record in self.published(aid) if record.type == RecordType.LISTING]
+
+    def is_overwritten_by(self, record: Record) -> bool:
+        """Whether holders would keep this record of a local AID's in place of another that we publish."""
+        ours = (one for one in self.published(record.aid) if one.type == record.type)
+        return any(one != record and one.seq <= record.seq for one in ours)
+
+    def hold(self, key: bytes, record: Record, now: Instant) -> None:
+        """Hold a record that this node posts, and push it to subscribers. It may be their only holder."""
+        commit, _ = self._responder.accept_record(key, record, _THIS_MACHINE, now)
+        self._outputs.append(commit)
 
     # What the DHT does for connections.
 

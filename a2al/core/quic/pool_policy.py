@@ -20,6 +20,7 @@ from a2al.core.quic.connection import Connection
 
 PER_PAIR_MAX = 16  # connections dialled for one kind of traffic
 IDLE_MAX = 256  # unused connections that we dialled, in the whole pool
+IDLE_PER_ADDRESS_MAX = 128  # half of what a node accepts from one origin, so its other agents can be dialled
 SHARED_STREAMS_MAX = 50  # open on a connection, of its 100, beyond which it is left to its own traffic
 LOOK_FOR_DIRECT_S = 120.0  # between dials that look for a direct path while a relayed one works
 KEY_CHECK_LASTS_S = 120.0  # and one that is in use is renewed after half of that
@@ -164,7 +165,9 @@ class PoolPolicy(Machine[PoolOutput]):
         replaced = [
             one for one, traffic in pooled.connections.items() if is_for_all or traffic is dial.traffic
         ]
-        for surplus in idle[IDLE_MAX:] + [one for one in idle if one in replaced]:
+        same_node = [one for one in idle if one.address == connection.address]
+        excess = idle[IDLE_MAX:] + same_node[IDLE_PER_ADDRESS_MAX:]
+        for surplus in excess + [one for one in idle if one in replaced]:
             surplus.close("the connection is unused")
         return True
 
