@@ -4,7 +4,7 @@ import sys
 from collections.abc import Collection
 from enum import Enum
 from types import UnionType
-from typing import Any, NoReturn, get_args
+from typing import Any, NoReturn, Protocol, get_args, is_typeddict
 
 import attrs
 
@@ -50,7 +50,12 @@ def _public(package: str) -> list[object]:
 def _public_classes(package: str) -> list[type]:
     """The classes that `set_public_module` has given to this package, but for its enums and errors."""
     classes = [one for one in _public(package) if isinstance(one, type) and one.__module__ == package]
-    return [kind for kind in classes if not issubclass(kind, Enum | Exception)]
+    return [kind for kind in classes if _has_instances(kind) and not issubclass(kind, Enum | Exception)]
+
+
+def _has_instances(kind: type) -> bool:
+    """FastAPI tries each class on any object with `isinstance`, which raises for one that is only a type."""
+    return Protocol not in kind.__bases__ and not is_typeddict(kind)
 
 
 def _shows_every_field(kind: type) -> bool:

@@ -5,12 +5,13 @@ its annotations. So a new class or field is tested with no change here.
 """
 
 import enum
+import importlib
 import json
 import pickle
 import subprocess
 import sys
 import typing
-from types import NoneType, UnionType
+from types import NoneType, SimpleNamespace, UnionType
 from typing import Annotated, Any
 
 import cbor2
@@ -26,6 +27,7 @@ import a2al.blocking
 import a2al.coalition
 import a2al.core.dht
 from a2al import AID
+from tests.api.test_public_api import PUBLIC
 from tests.support.agents import echo, pair
 from tests.support.sharing import shared_stage
 
@@ -186,6 +188,12 @@ def test_a_route_returns_each_value(is_annotated):
         assert {name: client.get(f"/{name}").json() for name in EXAMPLES} == {
             name: AS_JSON[name] for name in EXAMPLES
         }
+
+
+def test_no_package_of_ours_changes_how_fastapi_encodes_other_objects():
+    for name in PUBLIC:
+        importlib.import_module(name)
+    assert jsonable_encoder(SimpleNamespace(size=1)) == {"size": 1}
 
 
 def test_a_route_takes_values_and_describes_them():
