@@ -48,6 +48,7 @@ class SavedAgent:
     record_specs: list[RecordSpec] = Factory(list)
     retired_keys: list[SigningKey] = Factory(list)
     messages: MessagingState = Factory(MessagingState)
+    is_portable: bool = False
 
     @classmethod
     def load(cls, db: Connection, aid: AID) -> Self:
@@ -96,6 +97,7 @@ class AgentServices:
             tasks=node.tasks,
             environment=node.environment,
             clock=node.clock,
+            is_portable=saved.is_portable,
         )
         publications = Publications(agent_context, saved.record_specs, node.dht, node.store, node.environment)
         policy_store = PolicyStore(agent_context, saved.policy, node.store)

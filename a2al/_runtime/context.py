@@ -1,7 +1,7 @@
 """Who an agent is, and whether it may act now. Each of the agent's features is given this."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from a2al._base.concurrency import BackgroundTasks
 from a2al._base.environment import Environment
@@ -15,6 +15,7 @@ from a2al.core.identity.keys import Signer, SigningKey
 
 NAME_MAX = 200  # characters in an agent's name
 RETIRED_KEYS_TRIED = 64  # on a note that the current key does not open
+REPLACED_KEY_TRUSTED_S = 600.0  # for the inbox copies that it has signed
 
 
 class AgentContext:
@@ -27,6 +28,8 @@ class AgentContext:
         delegation: What that proof says.
         keys: The keys that may open a note sent to it: the current one, and then those that it has retired.
         removed: Whether it has been removed from the node.
+        is_portable: Whether its key was given to a node with no data folder, and so outlives its data.
+        on_switch: Each is called when it has a new key or a new proof.
     """
 
     def __init__(
@@ -39,6 +42,7 @@ class AgentContext:
         tasks: BackgroundTasks,
         environment: Environment,
         clock: Clock,
+        is_portable: bool,
     ) -> None:
         self.name = name
         self.aid = signer.aid
@@ -46,17 +50,30 @@ class AgentContext:
         self.delegation = read_proof(signer.proof)
         self.keys = [signer.key, *retired_keys]
         self.removed = False
+        self.is_portable = is_portable
+        self.on_switch: list[Callable[[], None]] = []
         self.clock = clock
         self.environment = environment
         self._verifier = verifier
         self._tasks = tasks
+        self._key_changed_at = -math.inf
 
     def switch_to(self, signer: Signer) -> None:
         """Act under a new key, or under a new proof of the same key."""
+        if signer.key.public != self.signer.key.public:
+            self._key_changed_at = self.environment.now().mono
         self.delegation = read_proof(signer.proof)
         self.signer = signer
         retired = [key for key in self.keys if key.public != signer.key.public]
         self.keys = [signer.key, *retired[:RETIRED_KEYS_TRIED]]
+        for listener in self.on_switch:
+            listener()
+
+    @property
+    def trusted_keys(self) -> list[SigningKey]:
+        """The keys whose inbox copies are believed: the current one and, for a while, the one before."""
+        has_just_changed = self.environment.now().mono < self._key_changed_at + REPLACED_KEY_TRUSTED_S
+        return self.keys[:2] if has_just_changed else self.keys[:1]
 
     @property
     def has_expired(self) -> bool:

@@ -81,9 +81,12 @@ class AgentRegistry:
             raise TypeError(f"`identity` is an Identity, not {type(identity).__name__}. See `Identity.load`.")
         async with self._key_manager.lock.take():
             if name not in self.agents:
-                if identity and not self.node_services.folder:
+                is_portable = identity is not None and not self.node_services.folder
+                if is_portable:
                     self.node_services.quic.machine.history.handle_portable()
-                await self._add(name, identity or self._generate_identity())
+                await self._add(
+                    name, identity or self._generate_identity(), SavedAgent(is_portable=is_portable)
+                )
             elif identity:
                 agent_context = self.agents[name]._services.agent_context
                 await self._key_manager.rotate(agent_context, identity, lifetime=None)
@@ -160,7 +163,7 @@ class AgentRegistry:
         quic = self.node_services.quic
         async with until_silence(quic, self.node_services.dht, LINGER_MAX_S):
             for agent in list(self.agents.values()):
-                await agent._services.messaging.delivery_manager.flushed()
+                await agent._services.messaging.flushed()
                 await agent._services.room_manager.flushed()
             await quic.flushed()
 
@@ -197,13 +200,13 @@ class AgentRegistry:
         context.run(current_environment.set, self.node_services.environment)
         return context.run(Identity.generate)
 
-    async def _add(self, name: str, identity: Identity) -> None:
+    async def _add(self, name: str, identity: Identity, saved: SavedAgent) -> None:
         if other := self.find(identity.aid):
             raise InvalidIdentity(f"{identity.aid} is on this node already, under the name {other.name!r}.")
         if identity.master_key:  # it is fresh from `generate`, so it cannot have rotated elsewhere
             self._rotation_checked.add(identity.aid)
         await self._key_manager.add(
-            name, identity, after_commit=lambda: self._start_agent(name, identity.signer, SavedAgent())
+            name, identity, after_commit=lambda: self._start_agent(name, identity.signer, saved)
         )
 
     def _start_agent(self, name: str, signer: Signer, saved: SavedAgent) -> None:

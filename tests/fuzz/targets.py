@@ -18,7 +18,7 @@ from a2al.core.identity import delegation as proof
 from a2al.core.identity import files
 from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.identity.hashes import sha256
-from a2al.core.messages import contacts, envelopes, handover, headers, letters, mailbox, notes
+from a2al.core.messages import contacts, envelopes, handover, headers, inbox_copies, letters, mailbox, notes
 from a2al.core.nat import hub, ice, signaling, stun, turn
 from a2al.core.nat.kinds import LocalCandidates, NatKind
 from a2al.core.nat.rendezvous import Rendezvous
@@ -219,7 +219,7 @@ def sealed_note(data):
         data,
         lambda payload: notes.open_note(signed(0x80, payload), BOB.aid, [BOB.key]),
         lambda plain: notes.open_note(
-            signed(0x80, sealer._seal(cbor.Fields.decode(plain).raw, b"")), BOB.aid, [BOB.key]
+            signed(0x80, sealer.seal(cbor.Fields.decode(plain).raw, b"")), BOB.aid, [BOB.key]
         ),
     )
 
@@ -287,6 +287,18 @@ def mail_copy(data):
 
     handover.digest(ALICE.aid, data)
     each(data, copy, release, signed_release)
+
+
+_COPY = inbox_copies.InboxCopy(_BATCH.letters[0], proof.Delegation(ALICE.aid, _KEY, 1), True, True, 1, 1)
+
+
+@target(cbor.encode(_COPY.fields()), inbox_copies.seal(_COPY, BOB, b"", 1).data)
+def inbox_copy(data):
+    def rewritten(data):
+        copy = inbox_copies.InboxCopy.read(cbor.Fields.decode(data), BOB.aid)
+        return inbox_copies.InboxCopy.read(cbor.Fields.decode(cbor.encode(copy.fields())), BOB.aid)
+
+    each(data, rewritten, lambda data: inbox_copies.unseal(data, BOB.aid, [BOB.key], DelegationVerifier(), 1))
 
 
 _ENTRY = entries.EntryContent(

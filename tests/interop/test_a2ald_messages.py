@@ -75,6 +75,25 @@ async def test_we_wake_to_a_note_from_an_a2ald_that_has_gone(holder, tmp_path):
             assert await texts(await node.agent("ours"), 1) == ["while you slept"]
 
 
+@pytest.mark.slow
+async def test_their_note_and_chat_come_again_to_an_agent_with_no_folder():
+    identity = a2al.Identity.generate()
+    async with mixed() as (holder, daemon):
+        async with local_node(bootstrap=holder.address) as node:
+            ours = await node.agent("ours", identity=identity)
+            theirs = await Theirs.on(daemon, found_by=ours)
+            await theirs.post("chat/request", ours)
+            await ours.contacts.accept(theirs.aid)
+            await theirs.lists(ours, "friends")
+            await theirs.post("chat/send", ours, text="chat")
+            await theirs.send_note(ours.aid, b"note")
+            first = [await ours.inbox.receive(timeout=30) for _ in range(2)]
+        async with local_node(bootstrap=holder.address) as node:
+            again = await collect(await node.agent("ours", identity=identity), 2)
+            assert again == first
+            await (await again[0].reply("answer")).wait(timeout=30)
+
+
 async def test_their_request_refused_and_then_accepted_and_chat_both_ways():
     async with mixed() as (node, daemon):
         ours = await node.agent("ours")

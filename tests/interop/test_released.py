@@ -7,6 +7,7 @@ from random import Random
 import anyio
 import pytest
 
+import a2al
 from a2al.core.addresses import parse_address
 from tests.support import released
 from tests.support.agents import local_node, open_agent, until
@@ -69,6 +70,19 @@ async def test_a_released_holder_keeps_our_mail(source, tmp_path):
             await all_reach([await alice.notes.send(bob, body) for body in BODIES], "stored")
         async with local_node(tmp_path / "bob", bootstrap=holder.address) as node:
             assert await texts(await node.agent("bob"), 20) == BODIES
+
+
+async def test_a_released_holder_keeps_the_inbox_of_an_agent_with_no_folder_until_it_is_done(
+    source, tmp_path
+):
+    identity = a2al.Identity.generate()
+    async with released_node(source, tmp_path / "old") as old:
+        async with local_node(bootstrap=old.address) as node:
+            bob = await node.agent("bob", identity=identity)
+            await old.do("send", str(bob.aid), BODIES, "delivered")
+            assert await texts(bob, 5) == BODIES[:5]
+        async with local_node(bootstrap=old.address) as node:
+            assert await texts(await node.agent("bob", identity=identity), 15) == BODIES[5:]
 
 
 async def test_our_holders_hand_on_what_a_released_sender_left_for_a_released_sleeper(source, tmp_path):

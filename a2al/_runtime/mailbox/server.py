@@ -192,7 +192,8 @@ class MailboxServer:
                 return DepositReply(tuple(held), is_partial=True)
             return DepositReply(tuple(mailbox_sql.tags(db, recipient, sender)))
 
-        return await self._commit(recipient, work, partial(self._announce_parcels, recipient, address))
+        announce = partial(self._announce_parcels, recipient, address, is_own=sender == recipient)
+        return await self._commit(recipient, work, announce)
 
     async def _collect(self, request: CollectRequest, recipient: AID, peer_origin: str) -> ParcelPage:
         """Drop what a recipient has taken, and give it the next page."""
@@ -325,9 +326,12 @@ class MailboxServer:
 
         return (await self._store.submit(StoreJob(transact, announce)).wait()).result
 
-    def _announce_parcels(self, recipient: AID, sender_at: Address | None) -> None:
-        with self._dht.act() as now:
-            self._dht.machine.responder.handle_parcel(node_id(recipient), now)
+    def _announce_parcels(self, recipient: AID, sender_at: Address | None, *, is_own: bool = False) -> None:
+        if is_own:
+            self._dht.machine.responder.handle_own_parcel(node_id(recipient))
+        else:
+            with self._dht.act() as now:
+                self._dht.machine.responder.handle_parcel(node_id(recipient), now)
         for listener in self.listeners:
             listener(recipient, sender_at)
 

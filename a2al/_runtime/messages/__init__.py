@@ -16,6 +16,8 @@ What runs in the background:
 - `store_and_forward`: leaving letters with holders, for a peer that is away.
 - `inbound`: receiving letters, by whatever path they came.
 - `polling`: finding and fetching what holders have for this agent.
+- `copying`, `restoring`, `copy_client`: with no data folder, keeping copies of the inbox with holders, and
+  fetching them in the next run.
 
 What is stored:
 

@@ -1,13 +1,16 @@
 """Receiving letters: from streams, and from the notes and parcels that `polling` fetches.
 
 Every path makes an `Arrival`, and ends in `InboundHandlers.commit`, which calls `receive` in a transaction. A
-sender is answered only after that has committed.
+sender is answered only after that has committed. A portable agent, whose commits end with its process, also
+waits for `copying` to leave each message with its holders.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
+from functools import partial
 from sqlite3 import Connection
 
+import anyio
 from attrs import evolve, frozen
 
 from a2al._net.dialler import Dialler
@@ -16,6 +19,7 @@ from a2al._net.rpc import TIMEOUT_S, answer, read_frame
 from a2al._net.stream import AsyncStream
 from a2al._net.stream_router import Handler
 from a2al._runtime.messages import history_sql, inbox_sql, outbox_sql, peers_sql, transactions
+from a2al._runtime.messages.copying import InboxCopier
 from a2al._runtime.messages.inbox import Dispatcher
 from a2al._runtime.messages.inbox_sql import InboxRow
 from a2al._runtime.messages.transactions import MessageStore, MessageTransaction
@@ -29,9 +33,10 @@ from a2al.core.events import ChatReceived, ChatUnread, ContactRequested, NoteRec
 from a2al.core.identity.aid import AID
 from a2al.core.identity.delegation import Delegation, DelegationVerifier
 from a2al.core.identity.hashes import sha256
-from a2al.core.messages import contacts, envelopes, intake, letters, notes, routes
+from a2al.core.messages import contacts, envelopes, inbox_copies, intake, letters, notes, routes
 from a2al.core.messages.contacts import ContactState, Introduction, Transition
 from a2al.core.messages.envelopes import ContactRequest
+from a2al.core.messages.inbox_copies import FetchedCopy, InboxCopy
 from a2al.core.messages.intake import InboxUsage, IntakeFacts, RequestChecks
 from a2al.core.messages.letters import MESSAGE_KINDS, Batch, Letter, LetterKind, LetterReceipt, LetterVerdict
 from a2al.core.messages.routes import Route
@@ -42,6 +47,8 @@ from a2al.core.rooms.values import Invitation
 DIRECT = "direct"
 DHT = "dht"
 MAILBOX = "mailbox"
+
+COPIES_AWAITED_S = 15.0  # before a sender on a stream is told to try later; well within its `TIMEOUT_S`
 
 _CONTACT_ACTIONS = (LetterKind.REQUEST, LetterKind.ACCEPT, LetterKind.REFUSE)
 
@@ -61,7 +68,8 @@ class WireForm(Enum):
 class Arrival:
     """Letters and receipts from one verified sender, and how they came.
 
-    `address` is where the sender is, if it has connected to us from another node.
+    `address` is where the sender is, if it has connected to us from another node. `in_dht_until` is when a
+    note from the DHT expires. `copy` is set if the letter is one of the agent's own inbox copies.
     """
 
     sender: Delegation
@@ -70,6 +78,8 @@ class Arrival:
     source: str
     route: Route
     address: Address | None = None
+    in_dht_until: int = 0
+    copy: InboxCopy | None = None
 
 
 class InboundHandlers:
@@ -83,6 +93,7 @@ class InboundHandlers:
         verifier: DelegationVerifier,
         dialler: Dialler,
         add_invitation: AddInvitation,
+        copier: InboxCopier | None,
     ) -> None:
         self.handlers: Mapping[bytes, Handler] = {
             letters.MAGIC: self._serve_letters,
@@ -96,12 +107,15 @@ class InboundHandlers:
         self._verifier = verifier
         self._dialler = dialler
         self._add_invitation = add_invitation
+        self._copier = copier
 
     def unseal(self, record: Record, source: str, route: Route = ()) -> Arrival:
         """Verify and open a note or a parcel, or raise `Malformed`.
 
         The error is `Untimely` if our clock may be to blame, and then the note must be left where it is.
         """
+        if inbox_copies.is_copy(record, self._agent_context.aid):  # from a run that had no data folder
+            return _arrival_of(self.unseal_copy(record.encode()).copy)
         try:
             sender = notes.verify(record, self._verifier, self._store.environment.wall())
         except notes.Untimely as error:
@@ -110,7 +124,24 @@ class InboundHandlers:
             raise
         opened = notes.open_note(record, self._agent_context.aid, self._agent_context.keys)
         form = WireForm.NOTE if opened.is_plain else WireForm.LETTERS
-        return Arrival(sender, opened.batch, form, source, route)
+        in_dht_until = record.timestamp + min(record.ttl_s, notes.AGE_MAX_S) if source == DHT else 0
+        return Arrival(sender, opened.batch, form, source, route, in_dht_until=in_dht_until)
+
+    def unseal_copy(self, data: bytes) -> FetchedCopy:
+        """Verify and open one of the agent's own inbox copies, or raise `Malformed`."""
+        agent_context = self._agent_context
+        wall = self._store.environment.wall()
+        return inbox_copies.unseal(data, agent_context.aid, agent_context.trusted_keys, self._verifier, wall)
+
+    async def restore(self, copies: Sequence[InboxCopy], then: Callable[[list[bool]], None]) -> None:
+        """Put inbox copies back. `then` is told which were new, before any consumer can finish one."""
+
+        def work(tx: MessageTransaction) -> None:
+            are_new = [_restore(tx, copy, self._add_invitation) for copy in copies]
+            tx.after_commit(partial(then, are_new))
+
+        self._store.check_open()
+        await self._dispatcher.submit_arrivals(work).wait()
 
     async def commit(
         self, arrivals: Sequence[Arrival], postponed: set[AID]
@@ -139,9 +170,38 @@ class InboundHandlers:
             tx.after_commit(lambda: postponed.update(skipped))
             return results
 
+        if copier := self._copier:
+            await copier.until(lambda: not copier.is_restoring)
+            denied = self._policy_store.policy.denied
         self._store.check_open()
         job = self._dispatcher.submit_arrivals(work)
-        return await job.wait()
+        results = await job.wait()
+        if copier:
+            return await self._acknowledge_once_copied(copier, arrivals, results)
+        return results
+
+    async def _acknowledge_once_copied(
+        self, copier: InboxCopier, arrivals: Sequence[Arrival], results: list[list[LetterReceipt] | None]
+    ) -> list[list[LetterReceipt] | None]:
+        """Hold receipts back until holders have copies of their messages, which are in the inbox already.
+
+        A sender on a stream cannot wait for long, and is told to try later. What came from holders stays
+        with them for as long as it takes.
+        """
+        ids = [receipt.id for receipts in results for receipt in receipts or ()]
+        if arrivals[0].source == DIRECT:
+            with anyio.move_on_after(COPIES_AWAITED_S):
+                await copier.wait_for_copies(ids)
+            may_acknowledge = copier.scheduler.may_acknowledge
+            return [receipts and intake.cut_receipts(receipts, may_acknowledge) for receipts in results]
+
+        def owe(tx: MessageTransaction) -> None:
+            for arrival, receipts in zip(arrivals, results, strict=True):
+                _owe_receipts(tx, arrival, receipts or [])
+
+        await copier.wait_for_copies(ids)
+        await self._store.run(owe, on_loop=True)
+        return results
 
     async def _serve_letters(self, stream: AsyncStream) -> None:
         fields = await read_frame(stream, letters.BATCH_BYTES_MAX)
@@ -194,6 +254,9 @@ def receive(
 
     A repeat gets the verdict that it got the first time. `denied` says that access rules deny the sender.
     """
+    if arrival.copy:
+        _restore(tx, arrival.copy, add_invitation)
+        return []
     peer = arrival.sender.aid
     transactions.apply_receipts(tx, peer, arrival.batch.receipts)
     receipts = []
@@ -204,11 +267,10 @@ def receive(
         receipts.append(LetterReceipt(letter.id, verdict))
         if verdict is LetterVerdict.LATER:
             break
-    # There is no stream to answer on for what came through holders, so its receipts go through the outbox.
-    if arrival.form is WireForm.LETTERS and arrival.source != DIRECT:
-        final = [receipt for receipt in receipts if receipt.verdict is not LetterVerdict.LATER]
-        if final and outbox_sql.owe(tx.db, tx.agent, peer, final, tx.wall):
-            tx.dirty_peers.add(peer)
+        if tx.is_portable and arrival.in_dht_until and letter.kind in MESSAGE_KINDS and verdict.acknowledges:
+            tx.found_in_dht.append((_copy_of(arrival, letter), arrival.in_dht_until))
+    if not tx.is_portable:
+        _owe_receipts(tx, arrival, receipts)
     # A stranger that has left nothing else behind gets no row.
     if tx.logged or peer in tx.dirty_peers or tx.peer(peer).state is not ContactState.NONE:
         transactions.learn_key(tx, arrival.sender, takes_letters=arrival.form is WireForm.LETTERS)
@@ -241,7 +303,9 @@ def receive_new(
     if not verdict.acknowledges:
         return verdict
     if is_message:
-        _add_to_inbox(tx, arrival, letter, stranger_route, add_invitation)
+        message = _add_to_inbox(tx, arrival, letter, stranger_route, add_invitation)
+        if tx.is_portable:
+            tx.received.append((_copy_of(arrival, letter), message.state != "unread"))
         return verdict
     if letter.kind in _CONTACT_ACTIONS and arrival.form is not WireForm.ENVELOPE:
         _log(tx, peer, evolve(letter, body=b""), verdict)  # a copy may come by another path
@@ -255,6 +319,46 @@ def receive_new(
     return verdict
 
 
+def _owe_receipts(tx: MessageTransaction, arrival: Arrival, receipts: list[LetterReceipt]) -> None:
+    """There is no stream to answer on for what came through holders, so its receipts go in the outbox."""
+    if arrival.form is WireForm.LETTERS and arrival.source != DIRECT:
+        peer = arrival.sender.aid
+        final = [receipt for receipt in receipts if receipt.verdict is not LetterVerdict.LATER]
+        if final and outbox_sql.owe(tx.db, tx.agent, peer, final, tx.wall):
+            tx.dirty_peers.add(peer)
+            transactions.learn_key(tx, arrival.sender, takes_letters=True)
+
+
+def _copy_of(arrival: Arrival, letter: Letter) -> InboxCopy:
+    takes_letters = arrival.form is WireForm.LETTERS
+    return InboxCopy(letter, arrival.sender, takes_letters, is_contact=letter.kind is LetterKind.CHAT)
+
+
+def _arrival_of(copy: InboxCopy) -> Arrival:
+    form = WireForm.LETTERS if copy.takes_letters else WireForm.NOTE
+    return Arrival(copy.sender, Batch((copy.letter,)), form, MAILBOX, route=(), copy=copy)
+
+
+def _restore(tx: MessageTransaction, copy: InboxCopy, add_invitation: AddInvitation) -> bool:
+    """Take an inbox copy, and return whether its message is new to this run.
+
+    An earlier run has accepted it, so no rule or quota is applied again. The sender of chat becomes a contact
+    again, so that it can be answered, unless this run has already decided about it.
+    """
+    if history_sql.earlier_verdict(tx.db, tx.agent, copy.letter.id) is not None:
+        return False
+    peer = copy.sender.aid
+    if copy.done_until:
+        _log(tx, peer, copy.letter, LetterVerdict.TAKEN)
+        return True
+    transactions.learn_key(tx, copy.sender, takes_letters=copy.takes_letters)
+    if copy.is_contact and not tx.peer(peer).changed_at:
+        transactions.apply_transition(tx, peer, Transition(ContactState.MUTUAL))
+    stranger_route = None if tx.peer(peer).state is ContactState.MUTUAL else ()
+    _add_to_inbox(tx, _arrival_of(copy), copy.letter, stranger_route, add_invitation)
+    return True
+
+
 def _log(tx: MessageTransaction, peer: AID, letter: Letter, verdict: LetterVerdict) -> int:
     tx.logged += 1
     return history_sql.add(tx.db, tx.agent, peer, letter, tx.wall, verdict)
@@ -266,7 +370,7 @@ def _add_to_inbox(
     letter: Letter,
     stranger_route: Route | None,
     add_invitation: AddInvitation,
-) -> None:
+) -> InboxRow:
     peer = arrival.sender.aid
     row = tx.peer(peer)
     position = _log(tx, peer, letter, LetterVerdict.TAKEN)
@@ -285,6 +389,7 @@ def _add_to_inbox(
         tx.events.append(ChatReceived(0, peer, letter.id, position))
         if not row.unread:
             tx.events.append(ChatUnread(0, peer, unread=1))
+    return message
 
 
 def _remember_address(tx: MessageTransaction, arrival: Arrival, hubs: tuple[Hub, ...] = ()) -> None:

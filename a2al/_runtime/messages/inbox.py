@@ -165,7 +165,7 @@ class _MessageName(NamedTuple):
 
     def finish(self, tx: MessageTransaction) -> None:
         inbox_sql.finish(tx.db, tx.agent, self.id, self.kind)
-        tx.has_freed_inbox_space = True
+        tx.finished.append(self.id)
 
 
 @final

@@ -222,14 +222,21 @@ def finish(db: Connection, agent: bytes, id: str, kind: LetterKind) -> None:
         )
 
 
-def finish_chat(db: Connection, agent: bytes, awaited: Sequence[str], peer: AID, position: int) -> None:
-    """Take out a chat's unread messages up to a position, but for the replies to those in `awaited`."""
-    db.execute(
-        f"DELETE FROM inbox WHERE agent = ?1 AND {_UNRESERVED} "
+def finish_chat(db: Connection, agent: bytes, awaited: Sequence[str], peer: AID, position: int) -> list[str]:
+    """Take out a chat's unread messages up to a position, and return their ids.
+
+    The replies to the messages in `awaited` stay.
+    """
+    rows = (
+        f"FROM inbox WHERE agent = ?1 AND {_UNRESERVED} "
         "AND peer = ?3 AND position <= ?4 AND state = 'unread' "
-        f"AND (SELECT kind FROM messages WHERE position = inbox.position) = {int(LetterKind.CHAT)}",
-        [agent, json.dumps(awaited), bytes(peer), position],
+        f"AND (SELECT kind FROM messages WHERE position = inbox.position) = {int(LetterKind.CHAT)}"
     )
+    values = [agent, json.dumps(awaited), bytes(peer), position]
+    query = f"SELECT id FROM messages WHERE position IN (SELECT position {rows})"
+    ids = [id for (id,) in db.execute(query, values)]
+    db.execute(f"DELETE {rows}", values)
+    return ids
 
 
 def recover(db: Connection, keeping: Collection[str] = ()) -> None:

@@ -128,8 +128,7 @@ async def finish_chat(inbox: Inbox, peer: AID, position: int) -> None:
     awaited = inbox._dispatcher.awaited
 
     def work(tx: MessageTransaction) -> None:
-        inbox_sql.finish_chat(tx.db, tx.agent, awaited, peer, position)
-        tx.has_freed_inbox_space = True
+        tx.finished += inbox_sql.finish_chat(tx.db, tx.agent, awaited, peer, position)
 
     await inbox._store.run(work)
 
@@ -166,6 +165,6 @@ def _oldest_notes(tx: MessageTransaction, awaited: Sequence[str]) -> list[InboxR
 def _move_to_polled(tx: MessageTransaction, rows: Sequence[InboxRow]) -> None:
     for row in rows:
         inbox_sql.move_to_polled(tx.db, tx.agent, row.position, row.letter, tx.wall)
-        tx.has_freed_inbox_space = True
+        tx.finished.append(row.letter.id)
         if row.answers:
             inbox_sql.set_answer_taken(tx.db, tx.agent, row.answers, by_other=True)

@@ -15,11 +15,13 @@ from a2al._runtime import events
 from a2al._runtime.agent_store import AgentStore
 from a2al._runtime.messages import history_sql, inbox_sql, outbox_sql, peers_sql, transactions
 from a2al._runtime.messages.contacts import Contacts
+from a2al._runtime.messages.copying import InboxCopier
 from a2al._runtime.messages.inbound import AddInvitation, InboundHandlers
 from a2al._runtime.messages.inbox import Dispatcher, Inbox
 from a2al._runtime.messages.notes_and_chat import Chat, Notes
 from a2al._runtime.messages.outbox import Outbox
 from a2al._runtime.messages.polling import MailboxPoller
+from a2al._runtime.messages.restoring import InboxRestorer
 from a2al._runtime.messages.sending import DeliveryManager, DeliveryNetwork
 from a2al._runtime.messages.transactions import MessageStore, MessageTransaction
 from a2al._runtime.objects.store import BlobStore
@@ -84,12 +86,18 @@ class Messaging:
         self._dispatcher = Dispatcher(self.store)
         self.inbox = Inbox(self.store, self._dispatcher, self.outbox)
         self.notes = Notes(self.outbox, self.inbox)
-        self.inbound = InboundHandlers(
-            self.store, self._dispatcher, policy_store, delivery_network.verifier, dialler, add_invitation
+        agent_context = agent_store.agent_context
+        pool, verifier = delivery_network.pool, delivery_network.verifier
+        self._copier = (
+            InboxCopier(agent_context, dht, pool, task_scope) if agent_context.is_portable else None
         )
+        self.inbound = InboundHandlers(
+            self.store, self._dispatcher, policy_store, verifier, dialler, add_invitation, self._copier
+        )
+        self._restorer = InboxRestorer(agent_context, self._copier, self.inbound) if self._copier else None
         self.delivery_manager = DeliveryManager(self.store, delivery_network, task_scope)
         self._poller = MailboxPoller(
-            agent_store.agent_context, self.inbound, self.delivery_manager, dht, delivery_network.pool
+            agent_context, self.inbound, self.delivery_manager, dht, pool, self._restorer
         )
         self._sweeper = _Sweeper(self.store)
 
@@ -104,6 +112,9 @@ class Messaging:
         self._task_scope.start(self._dispatcher.keep_waking)
         self._task_scope.start(self.delivery_manager.keep_releasing_receipts)
         self._task_scope.start(self._sweeper.keep_sweeping)
+        if self._copier and self._restorer:
+            self._task_scope.start(self._copier.keep_copying)
+            self._task_scope.start(self._restorer.keep_restoring)
         self._task_scope.enter(
             self._delivery_network.dht.subscribed(node_id(self._aid), self._handle_dht_event)
         )
@@ -127,6 +138,17 @@ class Messaging:
         # These two only bring a timer forward, so their place in the order does not matter.
         self._poller.handle_commit(tx)
         self._sweeper.handle_commit(tx)
+        if self._copier:
+            self._copier.handle_commit(tx)
+
+    async def flushed(self) -> None:
+        """Wait for what has been sent to leave. A portable agent also leaves its holders up to date."""
+        if self._copier and self._copier.has_had_messages:
+            await self._poller.flushed()  # the next run would take again what a mailbox still has
+            await self._copier.flushed()
+        await self.delivery_manager.flushed()
+        if self._copier:
+            await self._copier.flushed()  # an answer that has just left lets its question be released
 
     def close(self) -> None:
         """Stop sending, and end every wait."""
@@ -134,6 +156,8 @@ class Messaging:
         self._task_scope.close()
         self.outbox.close()
         self._dispatcher.close()
+        if self._copier:
+            self._copier.close()
         self._delivery_network.dialler.introduced.pop(self._aid, None)
 
     def _handle_dht_event(self, event: SubscriptionEvent) -> None:

@@ -20,6 +20,7 @@ from a2al._net.pool import Pool
 from a2al._net.rpc import FAILURES, request
 from a2al._runtime.context import AgentContext
 from a2al._runtime.messages.inbound import DHT, MAILBOX, Arrival, InboundHandlers, is_finished
+from a2al._runtime.messages.restoring import InboxRestorer
 from a2al._runtime.messages.sending import DeliveryManager
 from a2al._runtime.messages.transactions import MessageTransaction
 from a2al.core.addresses import Address, origin
@@ -29,7 +30,7 @@ from a2al.core.dht.outputs import Joined, RecordPushed, SubscriptionEvent
 from a2al.core.dht.records import Record, RecordType
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID, node_id
-from a2al.core.messages import handover, mailbox, routes
+from a2al.core.messages import handover, inbox_copies, mailbox, routes
 from a2al.core.messages.delivery import BATCH_BYTES_MIN, BatchSize
 from a2al.core.messages.mailbox import CollectRequest, ParcelPage, Release
 from a2al.core.messages.notes import Untimely
@@ -64,11 +65,15 @@ class _Mailbox:
 
 @define
 class _ReadState:
-    """How far one mailbox has been read, whose parcels were left there, and the last release that it got."""
+    """How far one mailbox has been read, whose parcels were left there, and the last release that it got.
+
+    If it `has_copies` of the agent's inbox, those are left there too.
+    """
 
     after: int = 0
     postponed: set[AID] = Factory(set)
     last_release: int = 0
+    has_copies: bool = False
 
 
 @frozen
@@ -90,6 +95,7 @@ class MailboxPoller:
         delivery_manager: DeliveryManager,
         dht: DhtDriver,
         pool: Pool,
+        restorer: InboxRestorer | None,
     ) -> None:
         self._agent_context = agent_context
         self._key = node_id(agent_context.aid)
@@ -100,6 +106,7 @@ class MailboxPoller:
             inbound,
             delivery_manager,
             pool,
+            restorer,
             on_untimely=lambda: self._reread_in(UNTIMELY_DELAY_S),
         )
         self._pushed: dict[bytes, Record] = {}  # by signature
@@ -109,6 +116,11 @@ class MailboxPoller:
         self._visits: dict[AID, bool] = {}  # those under way, and whether each should be made again
         self._read_states: dict[AID, _ReadState] = {}
         self._reread_at = math.inf
+        self._is_poll_due = True  # from when there is a reason for a poll, until that has begun
+        self._is_polling = False
+        self._gap = anyio.CancelScope()
+        self._is_closing = False
+        self._changed = Notifier()
 
     async def keep_listening(self) -> None:
         """Subscribe to the agent's key, and take the notes that holders push."""
@@ -124,20 +136,32 @@ class MailboxPoller:
         delay_s = POLL_DELAY_FIRST_S
         async with anyio.create_task_group() as group:  # so that a slow mailbox holds up no other
             while True:
+                self._is_poll_due = False
+                self._is_polling = True
                 for holder in await self._poll(node):
                     if holder.aid in self._visits:
                         self._visits[holder.aid] = True
                     elif len(self._visits) < VISITS_MAX:
                         self._visits[holder.aid] = False
                         group.start_soon(self._visit, holder, self._read_states[holder.aid])
-                await anyio.sleep(POLL_GAP_MIN_S)
+                self._is_polling = False
+                self._changed.notify()
+                with anyio.CancelScope() as self._gap:
+                    await anyio.sleep(0 if self._is_closing else POLL_GAP_MIN_S)
                 self._poll_timer.wake_by(min(anyio.current_time() + delay_s, self._reread_at))
                 delay_s = min(4 * delay_s, POLL_DELAY_MAX_S)
                 await self._poll_timer.wait()
 
+    async def flushed(self) -> None:
+        """Wait until every mailbox that is known to have parcels has been read, and has had its releases."""
+        self._is_closing = True
+        self._gap.cancel()
+        while self._is_poll_due or self._is_polling or self._visits:
+            await self._changed.wait()
+
     def handle_commit(self, tx: MessageTransaction) -> None:
         """Plan to fetch again what did not fit, if a message has left the inbox."""
-        if tx.has_freed_inbox_space and any(state.postponed for state in self._read_states.values()):
+        if tx.finished and any(state.postponed for state in self._read_states.values()):
             self._reread_in(REREAD_DELAY_S)
 
     async def _poll(self, node: AID) -> list[_Mailbox]:
@@ -169,7 +193,7 @@ class MailboxPoller:
         if isinstance(event, Joined) and self._reread_at < math.inf:  # the clock may have been set
             self._reread_in(0)
         if not isinstance(event, RecordPushed):
-            self._poll_timer.wake()
+            self._poll_soon()
             return
         record = event.verified.record
         if record.type == RecordType.NOTE and not self._is_dealt_with.get(record.signature):
@@ -203,7 +227,12 @@ class MailboxPoller:
         await self._reader.read(holder, state)
         was_found_again = self._visits.pop(holder.aid)
         if was_found_again:
-            self._poll_timer.wake()
+            self._poll_soon()
+        self._changed.notify()
+
+    def _poll_soon(self) -> None:
+        self._is_poll_due = True
+        self._poll_timer.wake()
 
 
 class MailboxReader:
@@ -211,6 +240,7 @@ class MailboxReader:
 
     The mailboxes have the same parcels, so they take turns to send a page, and each is first told what the
     others have sent. `on_untimely` is called when a parcel is left because our clock may be wrong.
+    An agent that keeps inbox copies has a `restorer`, which is shown those.
     """
 
     def __init__(
@@ -219,12 +249,14 @@ class MailboxReader:
         inbound: InboundHandlers,
         delivery_manager: DeliveryManager,
         pool: Pool,
+        restorer: InboxRestorer | None,
         on_untimely: Callable[[], None],
     ) -> None:
         self._agent_context = agent_context
         self._inbound = inbound
         self._delivery_manager = delivery_manager
         self._pool = pool
+        self._restorer = restorer
         self._on_untimely = on_untimely
         self._lock = _ExpiringLock()
         self._releases: deque[_SignedRelease] = deque(maxlen=RELEASES_KEPT)
@@ -241,7 +273,8 @@ class MailboxReader:
 
     async def _read_pages(self, holder: _Mailbox, state: _ReadState, visit: ExitStack) -> None:
         page_size = BatchSize(BATCH_BYTES_MIN, mailbox.PAGE_BYTES_MAX)
-        collect = CollectRequest(after=state.after if state.postponed else 0, bytes_max=page_size.bytes)
+        after = state.after if state.postponed or state.has_copies else 0
+        collect = CollectRequest(after=after, bytes_max=page_size.bytes)
         # The first page is so small that it need not wait, which keeps a slow mailbox from taking a turn.
         waits_its_turn = not holder.takes_releases
         has_wasted_a_turn = False
@@ -292,6 +325,7 @@ class MailboxReader:
     ) -> tuple[tuple[int, ...], bool]:
         """Commit a page. Return the numbers of the parcels that may go, and whether any was new to us."""
         opened: dict[int, Arrival] = {}
+        digests: dict[int, bytes] = {}
         left: set[int] = set()
         for number, data in page.parcels.items():
             await anyio.lowlevel.checkpoint()  # a wallet's proof takes milliseconds
@@ -299,7 +333,15 @@ class MailboxReader:
             if holder.address:
                 route = routes.extend(route, origin(holder.address))
             try:
-                opened[number] = self._inbound.unseal(Record.decode(data), MAILBOX, route)
+                record = Record.decode(data)
+                digests[number] = handover.digest(record.aid, data)
+                if self._restorer and inbox_copies.is_copy(record, self._agent_context.aid):
+                    self._restorer.handle_copy(data, digests[number])
+                    if holder.address:  # in our own node's mailbox, it would outlast nothing
+                        left.add(number)
+                        state.has_copies = True
+                else:
+                    opened[number] = self._inbound.unseal(record, MAILBOX, route)
             except Untimely:
                 left.add(number)
                 state.postponed.add(Record.decode(data).aid)
@@ -308,9 +350,9 @@ class MailboxReader:
                 logger.debug("A parcel for %s is dropped: %s", self._agent_context.aid, error)
         results = await self._inbound.commit(list(opened.values()), state.postponed) if opened else []
         taken = []
-        for (number, arrival), receipts in zip(opened.items(), results, strict=True):
+        for number, receipts in zip(opened, results, strict=True):
             if is_finished(receipts):
-                taken.append(handover.digest(arrival.sender.aid, page.parcels[number]))
+                taken.append(digests[number])
             else:
                 left.add(number)
         had_new = self._sign_release(taken)

@@ -29,6 +29,7 @@ from a2al.core.identity.delegation import Delegation, is_ahead
 from a2al.core.messages.contacts import NAME_MAX, ContactState, Transition
 from a2al.core.messages.delivery import WAITING, Backlog, DeliveryStatus, QueuedLetter, why_refused
 from a2al.core.messages.envelopes import ContactRequest
+from a2al.core.messages.inbox_copies import InboxCopy
 from a2al.core.messages.letters import (
     LETTERS_MAX,
     LIFETIME_S,
@@ -61,17 +62,22 @@ class MessageTransaction:
     """One of the agent's transactions, with a record of what it has done to messages.
 
     Attributes:
+        is_portable: Whether the agent keeps copies of its inbox with its holders. See `copying`.
         queued: The letters that it has put at the end of the outbox, each with its peer.
         dirty_peers: The peers that have something else to be sent: receipts, or letters that were parked.
         unparked: Those among them whose letters are now ahead of some that were already sent.
         status_changes: The letters that have a new status, by their ids.
         saved_peers: The peers whose rows have changed.
         logged: How many letters it has added to the log.
-        has_freed_inbox_space: Whether a message may have left the inbox.
+        received: The new messages in the inbox of a portable agent, and whether a consumer has taken each.
+        found_in_dht: Such an agent's messages that came from the DHT, and the Unix time when each leaves it.
+        finished: The ids of the messages that are done.
+        answered: For each answer that it has queued, by that letter's id, the id of the question.
         offer: If consumers wait, this is shown each new message, and returns the row to put in the inbox.
     """
 
-    def __init__(self, tx: Transaction) -> None:
+    def __init__(self, tx: Transaction, *, is_portable: bool = False) -> None:
+        self.is_portable = is_portable
         self.db = tx.db
         self.aid = tx.aid
         self.agent = tx.agent
@@ -86,7 +92,10 @@ class MessageTransaction:
         self.status_changes: dict[str, SentLetter] = {}
         self.saved_peers: dict[AID, PeerRow] = {}
         self.logged = 0
-        self.has_freed_inbox_space = False
+        self.received: list[tuple[InboxCopy, bool]] = []
+        self.found_in_dht: list[tuple[InboxCopy, int]] = []
+        self.finished: list[str] = []
+        self.answered: dict[str, str] = {}
         self.offer: Callable[[MessageTransaction, InboxRow], InboxRow] | None = None
         self._peers: dict[AID, PeerRow] = {}
 
@@ -143,7 +152,7 @@ class MessageStore:
 
     def join(self, tx: Transaction) -> MessageTransaction:
         """Let one of the agent's transactions change its messages."""
-        joined = MessageTransaction(tx)
+        joined = MessageTransaction(tx, is_portable=self.agent_context.is_portable)
         tx.after_commit(lambda: self._messaging.handle_commit(joined))
         return joined
 
@@ -196,6 +205,8 @@ def queue(tx: MessageTransaction, peer: AID, draft: LetterDraft) -> str:
     )
     position = history_sql.add(tx.db, tx.agent, peer, letter, tx.wall, verdict=None)
     tx.logged += 1
+    if letter.reply_to:
+        tx.answered[letter.id] = letter.reply_to
     add_to_outbox(
         tx, peer, QueuedLetter(letter, position, tx.wall + draft.lifetime_s, draft.lifetime_s, secret)
     )

@@ -236,6 +236,10 @@ class Responder:
             if self._may_notify(address, subscriber, now):
                 self._outputs.append(self._requests.sign(address, m.Ping(self._requests.aid, mail_for=key)))
 
+    def handle_own_parcel(self, key: bytes) -> None:
+        """Note a parcel that its recipient has left itself, and so need not be told of."""
+        self._parcel_keys.add(key)
+
     def handle_parcels_gone(self, key: bytes) -> None:
         self._parcel_keys.discard(key)
 

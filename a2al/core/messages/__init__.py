@@ -11,6 +11,7 @@ Formats:
 - `envelopes`: chat and contact actions, as a2ald sends them.
 - `notes`: sealing letters into signed, encrypted records, and opening those.
 - `mailbox`: the requests that a mailbox answers, and its quotas.
+- `inbox_copies`: the parcels in which an agent with no data folder keeps its unfinished messages.
 
 Rules:
 
@@ -20,4 +21,5 @@ Rules:
 - `contacts`: the states of a contact, and invites.
 - `routes`: the origins that have handled a message, by which strangers' quotas are counted.
 - `handover`: how holders copy parcels to each other.
+- `copying`, `copy_holders`: the machine that keeps inbox copies with holders, and what it knows of those.
 """

@@ -1,12 +1,12 @@
 """The rule that says whether to take a letter which has arrived from a verified sender and is no repeat."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from attrs import Factory, frozen
 
 from a2al.core.messages import routes
 from a2al.core.messages.contacts import BY_PEER, ContactState, Transition
-from a2al.core.messages.letters import MESSAGE_KINDS, Letter, LetterKind, LetterVerdict
+from a2al.core.messages.letters import MESSAGE_KINDS, Letter, LetterKind, LetterReceipt, LetterVerdict
 from a2al.core.messages.routes import Route
 
 # The quotas of an inbox count the messages that are not done. See `charge`.
@@ -78,6 +78,14 @@ def decide(facts: IntakeFacts, letter: Letter) -> Transition:
         assert facts.request is not None
         return _decide_request(state, facts.request, transition)
     return transition
+
+
+def cut_receipts(receipts: Sequence[LetterReceipt], is_ready: Callable[[str], bool]) -> list[LetterReceipt]:
+    """End the receipts at the first letter whose id is not ready, and tell its sender to try that later."""
+    for index, receipt in enumerate(receipts):
+        if not is_ready(receipt.id):
+            return [*receipts[:index], LetterReceipt(receipt.id, LetterVerdict.LATER)]
+    return list(receipts)
 
 
 def charge(body: bytes, attachment: str | None = None, headers: str | None = None) -> int:

@@ -61,14 +61,14 @@ class Sealer:
 
     def seal_batch(self, batch: Batch, secret: bytes) -> bytes:
         """Encrypt a batch as the payload of a record, which only our nodes can read."""
-        return self._seal({_BATCH_KEY: batch.fields()}, secret)
+        return self.seal({_BATCH_KEY: batch.fields()}, secret)
 
     def seal_plain(self, letter: Letter, secret: bytes) -> bytes:
         """Encrypt one letter as the payload of a record, in a2ald's form."""
         if letter.kind is LetterKind.NOTE:
-            return self._seal({1: letter.type, 2: letter.body}, secret)
+            return self.seal({1: letter.type, 2: letter.body}, secret)
         inner = envelopes.write_inner(letter, self.signer.aid, self.recipient.aid, self.wall)
-        return self._seal({1: ENVELOPE_NOTE, 2: inner}, secret)
+        return self.seal({1: ENVELOPE_NOTE, 2: inner}, secret)
 
     def sign(self, type: RecordType, payload: bytes, expires_at: float, seq: int = 0) -> Record:
         """Put a payload in a record. Signing a payload again renews it, and leaves it the same note."""
@@ -76,7 +76,8 @@ class Sealer:
         seq = seq or int(self.wall * 1e9)
         return Record.sign(self.signer, int(type), payload, seq=seq, timestamp=int(self.wall), ttl_s=ttl_s)
 
-    def _seal(self, fields: dict[int, object], secret: bytes) -> bytes:
+    def seal(self, fields: dict[int, object], secret: bytes) -> bytes:
+        """Encrypt any plaintext as the payload of a record."""
         plaintext = cbor.encode(fields)
         sender, recipient = self.signer.aid, self.recipient.aid
         # a2ald knows a repeat by its payload, so one letter must seal alike each time. The ephemeral key is
