@@ -194,7 +194,9 @@ class Node:
         Args:
             name: What this node calls the agent, in 1 to 200 printable characters.
             identity: For a new agent, an existing identity to use in place of a new AID. For one that the
-                node has, a newer key for the same AID, which it changes to as `Agent.rotate` would.
+                node has, a newer key for the same AID, which it changes to as `Agent.rotate` would. With no
+                data folder, an agent that is given one keeps its unfinished messages with other nodes, and
+                gets them again in its next run.
 
         Returns:
             The agent.

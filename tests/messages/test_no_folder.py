@@ -216,6 +216,19 @@ async def test_with_no_space_for_copies_messages_are_handed_over_and_not_acknowl
 
 
 @pytest.mark.slow
+async def test_a_copy_is_released_at_a_holder_that_others_have_handed_it_on_to(network):
+    async with network.node() as first:
+        async with elsewhere(network) as (node, close):
+            bob = await node.agent("bob", identity=a2al.Identity.generate())
+            await all_reach([await (await first.agent("alice")).notes.send(bob.aid, "hello")])
+            async with network.node() as second:
+                await until(lambda: holding([second], bob), 300)
+                await collect(bob, 1)
+                await close()
+                assert holding([first, second], bob) == []
+
+
+@pytest.mark.slow
 async def test_copies_are_renewed_before_holders_let_them_expire(network, monkeypatch):
     limits.lower(monkeypatch, inbox_copies, "LIFETIME_S", 7 * DAY, to=200)
     limits.lower(monkeypatch, copying, "RENEWAL_S", DAY, to=50)

@@ -54,7 +54,7 @@ class InboxCopier:
         search_timer: It is woken when the scheduler wants `search` to be called.
         is_restoring: Whether holders may have copies that are not in the inbox yet. Nothing new may enter
             the inbox meanwhile, since it would pass them.
-        has_had_messages: Whether any message has entered the inbox or left it in this run.
+        has_had_messages: Whether any message has entered the inbox in this run.
     """
 
     def __init__(
@@ -107,7 +107,7 @@ class InboxCopier:
     def handle_commit(self, tx: MessageTransaction) -> None:
         scheduler = self.scheduler
         now = self._now()
-        if tx.received or tx.finished:
+        if tx.received:
             self.has_had_messages = True
         for copy, is_taken in tx.received:
             scheduler.handle_received(copy, now, is_taken=is_taken)

@@ -151,6 +151,8 @@ class InboundHandlers:
         A sender that is told to try later is added to `postponed`. An arrival from such a sender is skipped
         and gives None, so that none of its letters overtakes the one that did not fit.
         """
+        if copier := self._copier:
+            await copier.until(lambda: not copier.is_restoring)
         denied = self._policy_store.policy.denied
 
         def work(tx: MessageTransaction) -> list[list[LetterReceipt] | None]:
@@ -170,9 +172,6 @@ class InboundHandlers:
             tx.after_commit(lambda: postponed.update(skipped))
             return results
 
-        if copier := self._copier:
-            await copier.until(lambda: not copier.is_restoring)
-            denied = self._policy_store.policy.denied
         self._store.check_open()
         job = self._dispatcher.submit_arrivals(work)
         results = await job.wait()

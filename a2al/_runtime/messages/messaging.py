@@ -143,12 +143,13 @@ class Messaging:
 
     async def flushed(self) -> None:
         """Wait for what has been sent to leave. A portable agent also leaves its holders up to date."""
-        if self._copier and self._copier.has_had_messages:
-            await self._poller.flushed()  # the next run would take again what a mailbox still has
-            await self._copier.flushed()
+        if not self._copier or not self._copier.has_had_messages:
+            await self.delivery_manager.flushed()
+            return
+        await self._poller.flushed()  # the next run would take again what a mailbox still has
+        await self._copier.flushed()
         await self.delivery_manager.flushed()
-        if self._copier:
-            await self._copier.flushed()  # an answer that has just left lets its question be released
+        await self._copier.flushed()  # an answer that has just left lets its question be released
 
     def close(self) -> None:
         """Stop sending, and end every wait."""

@@ -125,6 +125,7 @@ class InboxRestorer:
 
     def _handle_restored(self, fetched: list[FetchedCopy], are_new: list[bool]) -> None:
         now = self._agent_context.environment.now()
+        self._copier.has_had_messages = True
         for one, is_new in zip(fetched, are_new, strict=True):
             self._scheduler.handle_restored(one, now, is_new=is_new)
             del self._fetched[one.parcel.tag]

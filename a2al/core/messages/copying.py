@@ -38,7 +38,7 @@ STRAGGLERS_S = 3.0  # for a second holder, after the first
 PATIENCE_S = 10.0  # with no holder answering, before messages are acknowledged with no copy
 RENEWAL_S = 24 * 3600.0
 SEARCH_INTERVAL_S = 600.0  # while there are copies
-SEARCH_FRESH_S = 60.0  # for which a search is relied on that has found too few holders
+SEARCH_FRESH_S = 60.0  # for which a search is relied on to have found every holder
 SEARCH_BACKOFF = Backoff(first_s=1.0, max_s=SEARCH_INTERVAL_S)
 _SECRET_BYTES = 32
 
@@ -128,8 +128,7 @@ class CopyScheduler(Machine[CopyOutput]):
     @property
     def is_idle(self) -> bool:
         """Whether everything has been tried, so that a closing node has no more to wait for."""
-        is_looking_for_holders = self._needs_search and bool(self._entries)
-        return not self.holders.is_busy and self._seal_at == math.inf and not is_looking_for_holders
+        return not self.holders.is_busy and self._seal_at == math.inf and not self._needs_search
 
     def may_acknowledge(self, id: str) -> bool:
         """Whether a letter that has been taken may have its receipt."""
@@ -230,9 +229,8 @@ class CopyScheduler(Machine[CopyOutput]):
 
     def handle_contacts_changed(self, now: Instant) -> None:
         """There may be holders that the last search did not find."""
-        if self.holders.answering < MAILBOX_COPIES and not self._needs_search:
-            self._needs_search = True
-            self._search_by(now.mono)
+        if self.holders.answering < MAILBOX_COPIES:
+            self._search_now(now)
 
     def handle_search(self, nodes: Sequence[RespondingNode], now: Instant, *, has_contacts: bool) -> None:
         """Take the nodes that have answered a search. A node that `has_contacts` should have had some."""
@@ -267,6 +265,10 @@ class CopyScheduler(Machine[CopyOutput]):
         answering = self.holders.answering
         self.holders.handle_failure(holder, now.mono)
         if self.holders.answering < answering:
+            self._search_now(now)
+
+    def _search_now(self, now: Instant) -> None:
+        if not self._needs_search:  # or else one is under way
             self._needs_search = True
             self._search_by(now.mono)
 
@@ -356,6 +358,8 @@ class CopyScheduler(Machine[CopyOutput]):
         id = entry.copy.letter.id
         if not entry.is_done or entry.answers or id in self._done:
             return
+        if entry.digest and now.mono > self._searched_at + SEARCH_FRESH_S:
+            self._search_now(now)  # its copy may have been handed on to holders that we do not know
         if entry.in_dht_until <= now.wall:
             self._remove(entry)
             return
