@@ -16,7 +16,7 @@ from a2al.core.messages.copy_holders import DepositCopies
 from a2al.core.messages.letters import Letter, LetterKind
 from tests.support import limits
 from tests.support.agents import elsewhere, local_node, nodes, until
-from tests.support.messages import DAY, all_reach, befriend, collect, contact_state, statuses, texts
+from tests.support.messages import DAY, all_reach, befriend, collect, contact_state, texts
 from tests.support.process import Process
 
 
@@ -205,10 +205,11 @@ async def test_with_no_space_for_copies_messages_are_handed_over_and_not_acknowl
         limits.lower(monkeypatch, mailbox, "PAIR_BYTES_MAX", 8 * 2**20, to=2 * 2048)
     async with network.node() as node, run_of(network, a2al.Identity.generate()) as bob:
         alice = await node.agent("alice")
+        network.delay_s = 0.02
         sent = [await alice.notes.send(bob.aid, text) for text in "abc"]
+        await all_reach(sent[:2], timeout=9)  # though they share a batch with the third
         with pytest.raises(TimeoutError):
             await sent[-1].wait(timeout=60)
-        assert (await statuses(sent))[:2] == ["delivered", "delivered"]
         assert len(await bob.inbox.list()) == 3
         assert "no space for more copies" in caplog.text
         await collect(bob, 1)
@@ -223,6 +224,7 @@ async def test_a_copy_is_released_at_a_holder_that_others_have_handed_it_on_to(n
             await all_reach([await (await first.agent("alice")).notes.send(bob.aid, "hello")])
             async with network.node() as second:
                 await until(lambda: holding([second], bob), 300)
+                await anyio.sleep(30)  # so that the poll which this has caused is over
                 await collect(bob, 1)
                 await close()
                 assert holding([first, second], bob) == []

@@ -48,7 +48,7 @@ DIRECT = "direct"
 DHT = "dht"
 MAILBOX = "mailbox"
 
-COPIES_AWAITED_S = 15.0  # before a sender on a stream is told to try later; well within its `TIMEOUT_S`
+COPIES_AWAITED_S = 5.0  # before a sender on a stream is told to try later; within its `ANSWER_TIMEOUT_S`
 
 _CONTACT_ACTIONS = (LetterKind.REQUEST, LetterKind.ACCEPT, LetterKind.REFUSE)
 
