@@ -8,7 +8,6 @@ import pytest
 from attrs import evolve
 
 import a2al
-from a2al._runtime.mailbox import server
 from a2al._runtime.messages.copy_client import CopyClient
 from a2al.core import node_id
 from a2al.core.messages import copying, inbox_copies, mailbox
@@ -39,6 +38,10 @@ async def check_nothing_comes(agent):
 def holding(holders, agent):
     key = node_id(agent.aid)
     return [node for node in holders if node._services.dht.machine.responder.has_parcels(key)]
+
+
+async def parcels_at(node):
+    return await node._services.store.run(lambda db: db.execute("SELECT digest FROM parcels").fetchall())
 
 
 def described(message):
@@ -205,13 +208,14 @@ async def test_with_no_space_for_copies_messages_are_handed_over_and_not_acknowl
         limits.lower(monkeypatch, mailbox, "PAIR_BYTES_MAX", 8 * 2**20, to=2 * 2048)
     async with network.node() as node, run_of(network, a2al.Identity.generate()) as bob:
         alice = await node.agent("alice")
-        network.delay_s = 0.02
+        caplog.set_level("INFO", "a2al.messages")
         sent = [await alice.notes.send(bob.aid, text) for text in "abc"]
-        await all_reach(sent[:2], timeout=9)  # though they share a batch with the third
+        await all_reach(sent[:2])
         with pytest.raises(TimeoutError):
             await sent[-1].wait(timeout=60)
         assert len(await bob.inbox.list()) == 3
         assert "no space for more copies" in caplog.text
+        assert "stay in the outbox" not in caplog.text  # as it would say if a stream had got no answer
         await collect(bob, 1)
         await sent[-1].wait(timeout=60)
 
@@ -232,17 +236,16 @@ async def test_a_copy_is_released_at_a_holder_that_others_have_handed_it_on_to(n
 
 @pytest.mark.slow
 async def test_copies_are_renewed_before_holders_let_them_expire(network, monkeypatch):
-    limits.lower(monkeypatch, inbox_copies, "LIFETIME_S", 7 * DAY, to=200)
     limits.lower(monkeypatch, copying, "RENEWAL_S", DAY, to=50)
     limits.lower(monkeypatch, copying, "SEARCH_INTERVAL_S", 600, to=50)
-    limits.lower(monkeypatch, server, "SWEEP_INTERVAL_S", 3600, to=50)
     identity = a2al.Identity.generate()
     async with network.node() as node:
         async with run_of(network, identity, killed=True) as bob:
             await all_reach([await (await node.agent("alice")).notes.send(bob.aid, "held")])
-            await anyio.sleep(320)
-            rows = await node._services.store.run(lambda db: db.execute("SELECT 1 FROM parcels").fetchall())
-            assert len(rows) == 1
+            [first] = await parcels_at(node)
+            await anyio.sleep(120)
+            [renewed] = await parcels_at(node)
+            assert renewed != first
         async with run_of(network, identity) as bob:
             assert await texts(bob, 1) == ["held"]
 

@@ -111,7 +111,7 @@ class InboxCopier:
             self.has_had_messages = True
         for copy, is_taken in tx.received:
             scheduler.handle_received(copy, now, is_taken=is_taken)
-        if tx.received and self._contacts_version != self._dht.machine.replica_peers.version:
+        if (tx.received or tx.finished) and self._contacts_version != self._dht.machine.replica_peers.version:
             scheduler.handle_contacts_changed(now)
         for copy, until in tx.found_in_dht:
             scheduler.handle_in_dht(copy, until, now)

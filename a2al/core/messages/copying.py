@@ -229,6 +229,7 @@ class CopyScheduler(Machine[CopyOutput]):
 
     def handle_contacts_changed(self, now: Instant) -> None:
         """There may be holders that the last search did not find."""
+        self._searched_at = -math.inf
         if self.holders.answering < MAILBOX_COPIES:
             self._search_now(now)
 
