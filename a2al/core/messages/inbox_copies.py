@@ -17,7 +17,7 @@ from a2al.core.identity.delegation import Delegation, DelegationVerifier
 from a2al.core.identity.keys import Signer, SigningKey
 from a2al.core.messages import handover, notes
 from a2al.core.messages.letters import INT64_MAX, LIFETIME_S, SALT_BYTES, Letter, LetterKind
-from a2al.core.messages.mailbox import Parcel
+from a2al.core.messages.mailbox import PARCEL_BYTES_MAX, Parcel
 
 _COPY_KEY = 17  # in a plaintext that holds a copy
 
@@ -111,10 +111,15 @@ class FetchedCopy:
 
 
 def seal(copy: InboxCopy, signer: Signer, secret: bytes, wall: float) -> Parcel:
-    """Make a copy's parcel. Its tag is its digest, as it is wherever holders hand it on."""
+    """Make a copy's parcel. Its tag is its digest, as it is wherever holders hand it on.
+
+    The message's headers are left out if they would make it too large for a mailbox, as its sender would do.
+    """
     sealer = notes.Sealer(signer, Delegation(signer.aid, signer.key.public, 0), wall)
     payload = sealer.seal({_COPY_KEY: copy.fields()}, secret)
     data = sealer.sign(RecordType.PARCEL, payload, wall + LIFETIME_S).encode()
+    if len(data) > PARCEL_BYTES_MAX and copy.letter.headers:
+        return seal(evolve(copy, letter=evolve(copy.letter, headers=None)), signer, secret, wall)
     return Parcel(handover.digest(signer.aid, data), LIFETIME_S, data)
 
 
