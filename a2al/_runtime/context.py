@@ -42,7 +42,7 @@ class AgentContext:
         tasks: BackgroundTasks,
         environment: Environment,
         clock: Clock,
-        is_portable: bool,
+        is_portable: bool = False,
     ) -> None:
         self.name = name
         self.aid = signer.aid
