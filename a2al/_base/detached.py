@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+import signal
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 import anyio
@@ -14,6 +15,7 @@ from a2al._base.concurrency import wait_shielded
 
 logger = logging.getLogger("a2al.agents")
 
+_inside: ContextVar["DetachedBlock | None"] = ContextVar("a2al_detached_block", default=None)
 _asyncio_tasks: set[asyncio.Task[None]] = set()  # the loop itself keeps only weak references
 
 
@@ -40,8 +42,10 @@ class DetachedBlock:
         await self._wait_for(self._entered)
 
     async def leave(self) -> None:
+        """End the block. A task that runs inside it only begins that, since the end waits for that task."""
         self._leaving.set()
-        await self._wait_for(self._ended)
+        if _inside.get() is not self:
+            await self._wait_for(self._ended)
 
     async def _wait_for(self, event: anyio.Event) -> None:
         """A caller that is cancelled cancels the block, and waits for it to end."""
@@ -56,6 +60,7 @@ class DetachedBlock:
             raise error
 
     async def _hold(self) -> None:
+        _inside.set(self)
         try:
             with self._scope:
                 async with self._context:
@@ -79,4 +84,14 @@ def _start_detached(run: Callable[[], Coroutine[Any, Any, None]]) -> None:
     else:
         import trio.lowlevel
 
-        trio.lowlevel.spawn_system_task(run, context=copy_context())
+        trio.lowlevel.spawn_system_task(_run_on_trio, run, context=copy_context())
+
+
+async def _run_on_trio(run: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """Nothing may come out of a system task, or trio ends with an internal error."""
+    try:
+        await run()
+    except* KeyboardInterrupt:
+        signal.raise_signal(signal.SIGINT)  # from here, trio passes it to the main task
+    except* SystemExit:
+        logger.exception("One of the node's tasks has tried to exit, so the node is closed")

@@ -167,7 +167,8 @@ class Node:
     async def aclose(self) -> None:
         """Close a node that `open` has opened, as the normal end of a block does. Any task may call it.
 
-        A node that is not open is no error. If the call is cancelled, the node closes at once.
+        A node that is not open is no error. If the call is cancelled, the node closes at once. In one of
+        the node's own handlers it only begins the close, which then waits for that handler.
 
         Raises:
             RuntimeError: The node was opened by `async with`, and closes when that block ends.

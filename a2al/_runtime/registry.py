@@ -58,7 +58,7 @@ class AgentRegistry:
         """Start every stored agent, so that each is published whether or not the user asks for it."""
 
         def read(db: Connection) -> list[tuple[str, Signer, SavedAgent]]:
-            if not is_shared:  # where a process of the earlier run may still be at work on its messages
+            if not is_shared:  # in a shared node, a process that is alive may still be at work on them
                 inbox_sql.recover(db)
             signers = stored_keys.load_agents(db)
             return [(name, signer, SavedAgent.load(db, signer.aid)) for name, signer in signers.items()]
@@ -154,9 +154,9 @@ class AgentRegistry:
         await stop_all([agent._services.service for agent in self.agents.values()], grace_s)
 
     async def wait_for_transfers(self) -> None:
-        """Wait for the peers that are fetching the agents' objects, or the last of a response."""
+        """Wait for the peers that are fetching the agents' objects."""
         for agent in list(self.agents.values()):
-            await agent._services.object_server.wait_for_transfers(self.node_services.quic)
+            await agent._services.object_server.wait_for_transfers()
 
     async def flush_outgoing(self) -> None:
         """Wait for the messages, entries and bytes that have been sent to leave, while they keep moving."""

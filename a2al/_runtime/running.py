@@ -1,12 +1,15 @@
 """A node from when it has opened in this process until it closes. `Node` passes its calls to it."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 import anyio
 
 from a2al._base.errors import StorageFailed
+from a2al._base.forks import OwningProcess
+from a2al._net.silence import answers_delivered
 from a2al._runtime.agent import Agent
 from a2al._runtime.backup import back_up
 from a2al._runtime.keys.identity import Identity
@@ -60,11 +63,9 @@ class RunningNode:
         return read_status(self.registry.node_services, duplicates)
 
 
-async def finish_outgoing(registry: AgentRegistry, deadline: float) -> None:
-    """Let what a closing node has for others leave. Peers that fetch its objects have until the deadline."""
+async def finish_outgoing(registry: AgentRegistry) -> None:
+    """Let what a closing node has sent leave, and hand on what it holds for others."""
     services = registry.node_services
-    with anyio.CancelScope(deadline=deadline):
-        await registry.wait_for_transfers()
     await registry.flush_outgoing()
     await services.handover.leave(services.quic)
 
@@ -85,15 +86,37 @@ async def run_node(settings: NodeSettings) -> AsyncIterator[RunningNode]:
     """Open a node that is not shared, and close it gracefully if the block ends normally."""
     async with load_node(settings) as running:
         registry = running.registry
-        is_graceful = False
-        try:
+        async with winding_down(settings, registry.stop_serving, partial(_finish, registry)):
             yield running
-            # A forked child has neither the sockets nor the disk to finish anything with.
-            is_graceful = not registry.node_services.tasks.process.is_another
-        finally:
-            # The users' apps are shut down even after an exception or a cancellation.
-            grace_s = settings.shutdown_timeout_s if is_graceful else 0
-            deadline = anyio.current_time() + grace_s
-            await registry.stop_serving(grace_s)
-        if is_graceful:
-            await finish_outgoing(registry, deadline)
+
+
+@asynccontextmanager
+async def winding_down(
+    settings: NodeSettings,
+    stop_serving: Callable[[float], Awaitable[None]],
+    finish: Callable[[float], Awaitable[None]],
+) -> AsyncIterator[None]:
+    """When the block ends, stop the services, with the seconds of grace that they have.
+
+    If it has ended normally, then `finish`, with the deadline for whatever else is in progress.
+    """
+    process = OwningProcess()
+    is_graceful = False
+    try:
+        yield
+        # A forked child has neither the sockets nor the disk to finish anything with.
+        is_graceful = not process.is_another
+    finally:
+        # The users' apps are shut down even after an exception or a cancellation.
+        grace_s = settings.shutdown_timeout_s if is_graceful else 0
+        deadline = anyio.current_time() + grace_s
+        await stop_serving(grace_s)
+    if is_graceful:
+        await finish(deadline)
+
+
+async def _finish(registry: AgentRegistry, deadline: float) -> None:
+    with anyio.CancelScope(deadline=deadline):
+        await registry.wait_for_transfers()
+        await answers_delivered(registry.node_services.quic)
+    await finish_outgoing(registry)

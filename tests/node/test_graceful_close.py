@@ -101,14 +101,16 @@ async def test_a_tcp_service_that_pauses_in_its_answer_is_waited_for():
         assert (await alice.fetch(bob.aid, "/")).text == "done"
 
 
-async def test_a_file_that_is_being_fetched_is_waited_for(network):
+@pytest.mark.parametrize("shared", [False, True])
+async def test_a_file_that_is_being_fetched_is_waited_for(network, tmp_path, shared):
     def close_at_first_bytes(done, total):
         if done and not closing:
-            closing.append(group.start_soon(far.aclose))
+            closing.extend(group.start_soon(node.aclose) for node in processes)
 
     data, closing = bytes(3_000_000), []
     async with network.node() as near, anyio.create_task_group() as group:
-        far = await network.node().open()
+        processes = [await network.node(tmp_path, shared=shared).open() for _ in range(1 + shared)]
+        far = processes[0]
         bob, alice = await far.agent("bob"), await near.agent("alice")
         await bob.notes.send(alice.aid, file=data)
         message = await alice.inbox.receive()
@@ -140,6 +142,20 @@ async def test_any_task_may_open_a_node_and_any_other_may_close_it(tmp_path):
             await node.aclose()
 
 
+@pytest.mark.parametrize("shared", [False, True])
+async def test_a_handler_may_close_its_own_node(network, tmp_path, shared):
+    async def app(scope, receive, send):
+        await far.aclose()
+        await slow_app()(scope, receive, send)
+
+    async with network.node() as near:
+        far = await network.node(tmp_path, shared=shared).open()
+        bob, alice = await open_agent(far, app=None), await near.agent("alice")
+        await bob.serve(app, lifespan=False)
+        assert (await alice.fetch(bob.aid, "/1")).text == "done"
+        assert await closing_s(far) < 3
+
+
 @pytest.mark.anyio
 async def test_an_open_that_is_cancelled_leaves_nothing(tmp_path):
     with anyio.CancelScope() as scope:
@@ -150,9 +166,9 @@ async def test_an_open_that_is_cancelled_leaves_nothing(tmp_path):
         pass
 
 
-def test_a_node_that_is_left_open_ends_with_its_loop(tmp_path):
+def test_a_node_that_is_left_open_ends_with_its_loop_or_at_an_interrupt(tmp_path):
     program = """if True:
-        import anyio, a2al
+        import anyio, a2al, contextlib, signal
 
         async def app(scope, receive, send):
             await receive()
@@ -168,6 +184,21 @@ def test_a_node_that_is_left_open_ends_with_its_loop(tmp_path):
         for backend in "asyncio", "trio":
             for shared in False, True:
                 anyio.run(main, shared, backend=backend)
+
+        async def interrupt(stream):
+            raise KeyboardInterrupt
+
+        async def interrupted():
+            me = await (await a2al.Node(listen="127.0.0.1:0").open()).agent("me")
+            await me.access.allow(me.aid)
+            await me.serve_streams(interrupt)
+            with contextlib.suppress(a2al.A2ALError):
+                await me.connect(me.aid)
+            await anyio.sleep_forever()
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with contextlib.suppress(KeyboardInterrupt):
+            anyio.run(interrupted, backend="trio")
     """
     done = subprocess.run([sys.executable, "-W", "error", "-c", program], cwd=tmp_path, capture_output=True)
     print(done.stderr.decode())

@@ -246,6 +246,15 @@ async def test_rooms_and_objects(stage, tmp_path):
         await room.read()
 
 
+async def test_a_method_that_a_library_has_wrapped_is_still_forwarded(stage, monkeypatch):
+    async def wrapper(self):
+        return await original(self)
+
+    original = a2al.Agent.outbox
+    monkeypatch.setattr(a2al.Agent, "outbox", wrapper)
+    assert await stage.me.outbox() == []
+
+
 async def test_a_seller_and_a_buyer_run_in_processes_that_do_not_own_their_node(stage):
     buyer = await stage.nodes[1].agent("buyer")
     async with tasks_fixtures.trading(tasks_fixtures.stall(), stage.me, buyer) as trade:

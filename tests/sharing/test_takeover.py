@@ -7,9 +7,13 @@ import pytest
 
 import a2al
 from tests.support.agents import local_node, mirror, until
-from tests.support.sharing import crash, shared_stage
+from tests.support.sharing import crash, lose_answers, shared_stage
 
 ENDINGS = [a2al.Node.aclose, crash]
+
+
+async def all_delivered(agent, but):
+    return all(delivery.peer == but for delivery in await agent.outbox())
 
 
 def slow_app(began=None):
@@ -93,17 +97,18 @@ async def test_a_call_whose_answer_is_lost_with_the_owner_has_its_effect_once(tm
         me, bob = stage.mes[1], stage.bob
         room = await me.rooms.create()
         await (await bob.notes.send(me.aid, "job")).wait()
-        link = me._shared._link
-        session = stage.mes[0]._shared._owner._sessions[1]
-        session.link.send_now = lambda frame: lost.append(frame)
-        lost, results = [], []
+        carol = await stage.far.agent("carol")
+        left, removed = await me.rooms.create(), (await stage.nodes[1].agent("removed")).aid
+        await room.invite(removed)
+        lost, results = lose_answers(*stage.nodes), []
         calls = [partial(me.notes.send, bob.aid, "once"), partial(room.append, "once"), me.rooms.create]
+        calls += [left.leave, partial(room.invite, carol.aid), partial(room.remove, removed)]
+        calls += [partial(stage.nodes[1].remove_agent, "removed"), me.inbox.receive]
         async with anyio.create_task_group() as group:
-            for call in [*calls, me.inbox.receive]:
+            for call in calls:
                 group.start_soon(keep, call)
-            await until(lambda: sum(type(frame).__name__ == "Answer" for frame in lost) == 4)
+            await until(lambda: sum(type(frame).__name__ == "Answer" for frame in lost) == len(calls))
             await crash(stage.nodes[0])
-        assert me._shared._link is not link
 
         found = {type(result).__name__: result for result in results}
         await found["Delivery"].wait()
@@ -111,7 +116,8 @@ async def test_a_call_whose_answer_is_lost_with_the_owner_has_its_effect_once(tm
         assert await room.read(kind="msg") == [found["Entry"]]
         assert len(await me.rooms.list()) == 2
         assert (found["Message"].text, found["Message"].attempts) == ("job", 1)
-        assert await me.outbox() == []
+        await until(lambda: all_delivered(me, but=removed))
+        assert len(await carol.inbox.list()) == 1
 
 
 @pytest.mark.parametrize("call_s", [0.01, 6, 12])
@@ -147,7 +153,7 @@ async def test_no_call_fails_while_every_process_is_replaced(network, tmp_path, 
 
 @pytest.mark.anyio
 @pytest.mark.slow
-async def test_no_post_fails_or_runs_twice_when_owners_leave_under_load(tmp_path):
+async def test_no_post_fails_or_runs_twice_when_processes_leave_under_load(tmp_path):
     async def keep_calling():
         while not is_over:
             made.append(b"%d" % len(made))
@@ -158,9 +164,11 @@ async def test_no_post_fails_or_runs_twice_when_owners_leave_under_load(tmp_path
         await stage.mes[0].serve(slow_app(began))
         for _ in range(16):
             group.start_soon(keep_calling)
-        for turn in range(4):
+        for _ in range(3):
             await (await stage.join()).serve(slow_app(began))
-            await stage.nodes[turn].aclose()
+            await (await stage.join()).serve(slow_app(began))
+            await stage.nodes.pop().aclose()
+            await stage.nodes.pop(0).aclose()  # the owner
             goal = len(began) + 32
             await until(lambda goal=goal: len(began) > goal)
         is_over = True
@@ -229,6 +237,76 @@ async def test_a_script_that_takes_over_keeps_the_node_on_its_network_and_port(t
             await server.aclose()
             await me.wait_for((await seed.agent("bob")).aid, timeout=30)
             assert script.address == address
+
+
+async def test_a_script_that_comes_between_two_owners_does_not_take_over(network, tmp_path):
+    async with shared_stage(tmp_path, 2, network, announce="192.0.2.1:9") as stage:
+        async with anyio.create_task_group() as group:
+            worker = stage.nodes[1]._running._shared._folder
+            worker.try_to_own = lambda: None  # it is slow to notice
+            await crash(stage.nodes[0])
+            group.start_soon(partial(stage.join, announce=()))
+            await anyio.sleep(1)
+            del worker.try_to_own
+        assert stage.nodes[2].address == "192.0.2.1:9"
+
+
+async def test_an_owner_that_does_not_answer_holds_up_no_timeout_and_no_close(network, tmp_path):
+    async with shared_stage(tmp_path, 2, network) as stage:
+        owner, node = stage.nodes
+        lose_answers(owner, node)
+        began = anyio.current_time()
+        with pytest.raises(TimeoutError, match=r"2 s .* not answering"):
+            await stage.mes[1].inbox.receive(timeout=2)
+        await node.aclose()
+        assert anyio.current_time() - began == pytest.approx(2 + 5 + 10, abs=0.5)
+
+
+async def test_a_timeout_runs_on_across_a_takeover(network, tmp_path):
+    async def crash_later():
+        await anyio.sleep(6)
+        await crash(stage.nodes[0])
+
+    async with shared_stage(tmp_path, 2, network) as stage, anyio.create_task_group() as group:
+        group.start_soon(crash_later)
+        began = anyio.current_time()
+        with pytest.raises(TimeoutError, match="came in 10 s"):
+            await stage.mes[1].inbox.receive(timeout=10)
+        assert anyio.current_time() - began == pytest.approx(10, abs=0.5)
+
+
+@pytest.mark.anyio
+async def test_a_backup_that_the_owners_crash_has_cut_says_so(tmp_path):
+    async def back_up():
+        with pytest.raises(a2al.StorageFailed, match="has ended"):
+            await stage.nodes[1].backup(tmp_path / "backup")
+
+    async with shared_stage(tmp_path / "node") as stage, anyio.create_task_group() as group:
+        await stage.nodes[1].backup(tmp_path / "earlier")
+        lost = lose_answers(*stage.nodes)
+        group.start_soon(back_up)
+        await until(lambda: lost)
+        await crash(stage.nodes[0])
+    async with local_node(tmp_path / "earlier") as restored:
+        assert (await restored.agent("me")).aid == stage.mes[0].aid
+
+
+async def test_a_call_that_a_busy_process_has_not_yet_read_is_waited_for(network, tmp_path):
+    async def be_busy_and_then_serve(stream):
+        await anyio.sleep(5)
+        await serve(stream)
+
+    async with shared_stage(tmp_path, 2, network) as stage, anyio.create_task_group() as group:
+        me = stage.mes[1]
+        await me.serve(slow_app())
+        serve, me._shared._serve = me._shared._serve, be_busy_and_then_serve
+
+        async def close_soon():
+            await until(lambda: me._shared._streams)
+            await stage.nodes[0].aclose()
+
+        group.start_soon(close_soon)
+        assert (await stage.bob.fetch(me.aid, "/0", method="POST")).text == "done"
 
 
 @pytest.mark.anyio

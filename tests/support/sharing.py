@@ -15,6 +15,15 @@ async def crash(node):
         await node.aclose()
 
 
+def lose_answers(owner, node):
+    """Keep the owner's frames from a process, as if it had died before sending them. Return their list."""
+    process = node._running._shared._folder.process
+    [session] = [one for one in owner._running._shared._owner._sessions if one.process == process]
+    lost = []
+    session.link.send_now = lost.append
+    return lost
+
+
 @asynccontextmanager
 async def shared_stage(folder, processes=2, network=None, **options):
     """A node `far` with the open agent `bob`, and a shared node. `nodes[0]` is its owner.

@@ -10,9 +10,7 @@ import anyio
 from a2al._base.concurrency import Notifier
 from a2al._base.environment import Worker
 from a2al._net.busy_streams import BusyStreams, wait_while
-from a2al._net.quic import QuicDriver
 from a2al._net.rpc import TIMEOUT_S
-from a2al._net.silence import answers_delivered
 from a2al._net.stream import AsyncStream
 from a2al._runtime.agent_store import Transaction
 from a2al._runtime.objects import objects_sql
@@ -44,19 +42,24 @@ class ObjectServer:
         self._slots = anyio.Semaphore(AT_ONCE_MAX)
         self._peer_slots: WeakValueDictionary[AID, anyio.Semaphore] = WeakValueDictionary()
         self._transfers: set[AsyncStream] = set()
+        self._flushing: list[AsyncStream] = []  # transfers whose last block may not have left
         self._transfer_ended = Notifier()
         self._has_sent_range = False
 
-    async def wait_for_transfers(self, quic: QuicDriver) -> None:
+    async def wait_for_transfers(self) -> None:
         """Wait until no peer is in the middle of fetching an object, whole or in ranges."""
+
+        def is_sending() -> bool:
+            is_flushing = any(one.raw.unsent and one.connection.is_flushing for one in self._flushing)
+            return busy.any_of(self._transfers) or is_flushing
+
         busy = BusyStreams()
         while True:
-            await wait_while(lambda: busy.any_of(self._transfers), self._transfer_ended)
-            expects_range = self._has_sent_range and self._range_worker.users > 0
-            self._has_sent_range = False
-            await answers_delivered(quic)
-            if not expects_range:
+            is_amid_ranges = self._range_worker.users > 0
+            await wait_while(is_sending, self._transfer_ended)
+            if not (is_amid_ranges and self._has_sent_range):
                 return
+            self._has_sent_range = False
             await anyio.sleep(NEXT_RANGE_S)
 
     async def serve(self, stream: AsyncStream) -> None:
@@ -105,6 +108,7 @@ class ObjectServer:
                 stream.write(wire.write_refusal(status))
         finally:
             self._transfers.remove(stream)
+            self._flushing = [one for one in [*self._flushing, stream] if one.raw.unsent]
             self._transfer_ended.notify()
 
     async def _has_right(self, peer: AID, id: str) -> bool:

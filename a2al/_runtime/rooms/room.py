@@ -293,6 +293,9 @@ class Room:
         """
         aid = named_aid(peer, "peer")
         replica = await self._replica()
+        call = current_call.get()
+        if await call.earlier_result(replica.agent_store):
+            return
         replica.check_member()
         writers = replica.history.membership.writers()
         hints = (AID(writer) for writer in writers if writer != bytes(aid))
@@ -300,6 +303,7 @@ class Room:
 
         def queue_invitation(tx: Transaction) -> None:
             self._outbox.queue_note(tx, aid, body, INVITATION_NOTE)
+            call.record(tx.db, self.id)
 
         if bytes(aid) in writers:
             await replica.agent_store.run(queue_invitation)
@@ -429,6 +433,8 @@ class Room:
 
     async def _change_role(self, kind: str, peer: AID, also: ExtraWork | None = None) -> None:
         replica = await self._replica()
+        if await current_call.get().earlier_result(replica.agent_store):
+            return
         replica.check_member()
         role = replica.history.membership.role(bytes(peer))
         rule = RULES[kind]

@@ -50,6 +50,7 @@ class Service:
         self._admitter = admitter
         self._tasks = tasks
         self._handler: Handler | None = None
+        self._withdrawn: Handler | None = None  # which still runs the streams that were on their way to it
         self._lifespan: Lifespan | None = None
         self._running: dict[AsyncStream, tuple[Handler, anyio.CancelScope]] = {}
         self._stream_ended = Notifier()
@@ -128,11 +129,13 @@ class Service:
         """Take no more streams."""
         if self._handler:
             self._admitter.remove(self._handler)
+            self._withdrawn = self._handler
         self._handler = None
 
     async def wait_until_idle(self) -> None:
         """Wait, after `withdraw`, until none of the streams that were taken is busy."""
-        await self._admitter.settled()
+        if self._withdrawn:
+            await self._admitter.settled()
         busy = BusyStreams()
         await wait_while(lambda: busy.any_of(self._old_streams()), self._stream_ended)
 
@@ -141,6 +144,7 @@ class Service:
         return [stream for stream, (handler, _) in self._running.items() if handler is not self._handler]
 
     async def _cancel_old_streams(self) -> None:
+        self._withdrawn = None
         for stream in self._old_streams():
             if stream.has_request is False and not stream.raw.unsent:
                 stream.close()  # its last response is whole, and may not have arrived yet
@@ -162,6 +166,9 @@ class Service:
 
     def _set_handler(self, handler: Handler) -> None:
         async def run(stream: AsyncStream) -> None:
+            if run is not self._handler and run is not self._withdrawn:
+                cut_admitted(stream, StreamErrorCode.NOT_SERVING)
+                return
             try:
                 with anyio.CancelScope() as scope, contain_cancellation():
                     self._running[stream] = (run, scope)

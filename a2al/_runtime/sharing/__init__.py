@@ -20,6 +20,7 @@ Start with `process`, and then read `session`, which is its counterpart at the o
     forwarder   the owner's end of one forwarded stream
     admission   when a new call has to wait, because a process is starting or the owner is leaving
 
+    methods     the few methods that need more than being called
     references  how an object of the owner's is named, and how arguments and results are pickled
     link        the frames that pass between a process and the owner, and their socket
     folder      the locks by which processes know of each other

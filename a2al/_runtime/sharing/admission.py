@@ -33,7 +33,7 @@ class Admission:
 
     def __init__(self) -> None:
         self._streams: set[AsyncStream] = set()  # those that are being forwarded
-        self._opening = 0  # outgoing calls that have no stream yet
+        self._opening = 0  # outgoing calls that have no stream yet, and backups
         self._changed = Notifier()
         self._service_expected_until = -math.inf
         self._deadline = math.inf  # of the owner's leaving

@@ -1,5 +1,6 @@
 """A process's calls to the owner, from when they are made until some owner has answered them."""
 
+import math
 import os
 from collections import deque
 from collections.abc import Callable
@@ -11,18 +12,34 @@ import anyio
 from attrs import Factory, define
 
 from a2al._base import telemetry
+from a2al._base.arguments import WHOLE_MAX
 from a2al._base.concurrency import Notifier
 from a2al._net.stream import AsyncStream
 from a2al._runtime.sharing import link as frames
+from a2al._runtime.sharing import methods
 from a2al._runtime.sharing.link import Link
-from a2al._runtime.sharing.references import Arguments, Reference
+from a2al._runtime.sharing.references import SESSION, Arguments, Function, Reference
 from a2al.core.identity.aid import AID
 
 FORGET_AFTER_CALLS = 1000
+OVERDUE_S = 1.0  # beyond a call's timeout, after which we ask whether the owner is still there
+PING_TIMEOUT_S = 4.0
 
 
 class OwnerLost(Exception):
     """The owner has ended during a call that must not be made twice."""
+
+    def __str__(self) -> str:
+        return "The process that owned the shared node has ended."
+
+
+class _TimeLeft(float):
+    """What is left of a timeout. In an error's message it shows as the whole."""
+
+    whole: float
+
+    def __format__(self, spec: str) -> str:
+        return format(self.whole, spec)
 
 
 @define(eq=False)
@@ -31,9 +48,8 @@ class PendingCall:
 
     number: int
     target: Reference
-    function: Callable[..., Any]
+    function: Function
     arguments: Arguments
-    may_repeat: bool
     directory: str
     trace: dict[str, str]
     made_at: float
@@ -41,15 +57,19 @@ class PendingCall:
     outcome: frames.Answer | AsyncStream | Exception | None = None
     callbacks: deque[frames.Callback] = Factory(deque)
     changed: Notifier = Factory(Notifier)
+    timeout_s: float = math.inf
+
+    def __attrs_post_init__(self) -> None:
+        given: Any = self.arguments.named.get("timeout")
+        if type(given) in (int, float) and given < WHOLE_MAX:
+            self.timeout_s = max(given, 0)
 
     def frame(self, *, is_delayed: bool) -> frames.Call:
         """Make the frame that sends it, now. The time that it has waited counts against its `timeout`."""
-        named = self.arguments.named
-        timeout = named.get("timeout")
-        if is_delayed and type(timeout) in (int, float) and timeout:
-            now = anyio.current_time()
-            named["timeout"] = round(max(timeout - (now - self.made_at), 0), 2)
-            self.made_at = now
+        if is_delayed and self.timeout_s < math.inf:
+            left = _TimeLeft(max(self.made_at + self.timeout_s - anyio.current_time(), 0))
+            left.whole = self.timeout_s
+            self.arguments.named["timeout"] = left
         is_repeat = self.may_have_run
         self.may_have_run = True
         payload = self.arguments.dump(self.function)
@@ -65,21 +85,13 @@ class Calls:
         self._pending: dict[int, PendingCall] = {}
         self._cancelled: set[int] = set()  # those that the owner has not yet undone
 
-    def begin(
-        self,
-        target: Reference,
-        function: Callable[..., Any],
-        arguments: Arguments,
-        *,
-        may_repeat: bool = True,
-    ) -> PendingCall:
+    def begin(self, target: Reference, function: Function, arguments: Arguments) -> PendingCall:
         """Send a call. The owner begins a process's calls in the order in which they were sent."""
         call = PendingCall(
             number=next(self._numbers),
             target=target,
             function=function,
             arguments=arguments,
-            may_repeat=may_repeat,
             directory=_working_directory(),
             trace=telemetry.current_context(),
             made_at=anyio.current_time(),
@@ -98,8 +110,10 @@ class Calls:
                 if call.callbacks:
                     callback = call.callbacks.popleft()
                     call.arguments.callbacks[callback.position](*callback.arguments)
-                else:
+                elif call.timeout_s == math.inf:
                     await call.changed.wait()
+                else:
+                    await self._wait_while_owner_answers(call)
         except BaseException:
             self._cancel(call)
             raise
@@ -135,7 +149,9 @@ class Calls:
     def handle_unlinked(self, goodbye: frames.Goodbye | None) -> None:
         self._link = None
         for call in list(self._pending.values()):
-            if not call.may_repeat and (goodbye is None or call.number in goodbye.begun):
+            may_have_begun = goodbye is None or call.number in goodbye.begun
+            method = (call.target.kind, call.function)
+            if may_have_begun and not methods.may_repeat(method, call.arguments.named):
                 self.handle_outcome(call.number, OwnerLost())
 
     def fail_all(self, make_error: Callable[[], Exception]) -> None:
@@ -143,6 +159,20 @@ class Calls:
             self.handle_outcome(call.number, make_error())
             if call.may_have_run:
                 self._cancelled.add(call.number)
+
+    async def _wait_while_owner_answers(self, call: PendingCall) -> None:
+        """Wait for a change. The owner keeps a call's timeout, so we do only if it has fallen silent."""
+        with anyio.CancelScope(deadline=max(call.made_at + call.timeout_s, anyio.current_time()) + OVERDUE_S):
+            await call.changed.wait()
+            return
+        with anyio.move_on_after(PING_TIMEOUT_S):
+            await self.wait(self.begin(SESSION, "ping", Arguments((), {})))
+            return
+        if call.outcome is None:
+            raise TimeoutError(
+                f"The time of {call.timeout_s} s has run out, and the process that owns the shared node is "
+                "not answering. Its event loop may be blocked."
+            )
 
     def _cancel(self, call: PendingCall) -> None:
         self._pending.pop(call.number, None)

@@ -21,7 +21,7 @@ _PROCESS_SUFFIX = ".process"
 
 
 class ProcessFolder:
-    """This process's place among those that share a data folder, until `close`.
+    """This process's place among those that share a data folder.
 
     Attributes:
         process: The name by which the others know this process.
@@ -34,6 +34,7 @@ class ProcessFolder:
         self.process = secrets.token_hex(8)
         self._path = data_folder / FOLDER_NAME
         self._made_by = OwningProcess()
+        self._lock: FileLock | None = None
         # Frames are pickles of private classes, so only the same library on the same Python may connect.
         versions = f"{sys.modules['a2al'].__version__} {sys.version_info[:2]}"
         self.socket = self._path / f"{hashlib.sha256(versions.encode()).hexdigest()[:8]}.sock"
@@ -41,18 +42,23 @@ class ProcessFolder:
         try:
             data_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._make_private()
-            # Under its final name it is never unlocked, or the owner would take it for a dead process's.
-            new_file = self._own_file.with_suffix(".new")
-            self._lock = FileLock(new_file)
-            new_file.rename(self._own_file)
         except OSError as error:
             raise StorageFailed(f"The data folder {data_folder} cannot be shared: {error}.") from error
 
-    def close(self) -> None:
-        if not self._made_by.is_another:
+    def enter(self) -> None:
+        """Count among the live processes, until `leave`."""
+        if self._lock is None:
+            # Under its final name it is never unlocked, or it would be taken for a dead process's.
+            new_file = self._own_file.with_suffix(".new")
+            self._lock = FileLock(new_file)
+            new_file.rename(self._own_file)
+
+    def leave(self) -> None:
+        if self._lock and not self._made_by.is_another:
             with suppress(OSError):
                 self._own_file.unlink()
             self._lock.release()
+            self._lock = None
 
     def try_to_own(self) -> FileLock | None:
         """Take the owner's lock, unless another process has it."""

@@ -9,7 +9,7 @@ from a2al._runtime.sharing.streams import REPORT_BYTES
 from a2al.core.quic.stream import BACKLOG_BYTES
 
 WINDOW_BYTES = 512 * 1024  # that the process may have been given and not have read
-PROGRESS_CHECK_S = 1.0  # bytes leave without waking anybody
+PROGRESS_CHECK_S = 0.1  # bytes leave, for the peer or on the link, without waking anybody
 
 
 class StreamForwarder:
@@ -37,7 +37,8 @@ class StreamForwarder:
             self._link.flush()
             if stream.raw.closed:
                 return
-            await stream.changed(anyio.current_time() + PROGRESS_CHECK_S if stream.is_behind else None)
+            is_held_up = stream.is_behind or (stream.raw.unread and self._room > 0)
+            await stream.changed(anyio.current_time() + PROGRESS_CHECK_S if is_held_up else None)
 
     def handle_command(self, frame: frames.StreamCommand) -> None:
         stream = self.stream
@@ -65,6 +66,10 @@ class StreamForwarder:
             case frames.HasRequest():
                 stream.set_has_request(frame.has_request)
 
+    @property
+    def _room(self) -> int:
+        return WINDOW_BYTES - (self._given - self._consumed.read)
+
     def _have_closed(self) -> None:
         """The process need not be told of the faults that come of its own closing."""
         raw = self.stream.raw
@@ -72,8 +77,8 @@ class StreamForwarder:
 
     def _pass_on_news(self) -> None:
         raw = self.stream.raw
-        while raw.unread and (room := WINDOW_BYTES - (self._given - self._consumed.read)) > 0:
-            data = self.stream.read(room)
+        while raw.unread and self._room > 0 and not self._link.is_behind:
+            data = self.stream.read(self._room)
             self._given += len(data)
             self._link.send(frames.Received(self._number, data, ended=False))
         raw.set_awaited(self._given == self._consumed.read or not raw.unread)

@@ -1,7 +1,7 @@
 """The link between one process and the owner: its frames, and sending and receiving them.
 
 On the socket, a batch of frames is a length of 8 bytes and then a pickled list. Both ends are the same user's
-and run the same code, so neither limits the other.
+and run the same code, so neither limits the other's frames.
 """
 
 import pickle
@@ -21,6 +21,7 @@ from a2al.core.quic.stream import Stream, StreamFault
 from a2al.core.quic.timeouts import StreamProgress
 from a2al.transports._local import LocalSocket
 
+BACKLOG_BYTES = 4 * 2**20
 _LENGTH_BYTES = 8
 
 
@@ -217,6 +218,11 @@ class Link:
     @property
     def is_flushed(self) -> bool:
         return self._is_ended or not (self._frames or self._unsent)
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the other end has so much to read that it should be given no more of peers' bytes."""
+        return len(self._unsent) > BACKLOG_BYTES and not self._is_ended
 
     def send(self, frame: ToOwner | FromOwner) -> None:
         """Queue a frame, to leave at `flush` or in the next turn of the loop."""

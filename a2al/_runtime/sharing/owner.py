@@ -71,7 +71,8 @@ class Owner:
         self._left: set[str] = set()  # the processes that have been let go
         self._sessions_changed = Notifier()
         self._tidy_timer = WakeTimer()
-        self._state = self._read_state()
+        self._find_agents()
+        self._state = NodeState.of(running)
 
     def handler_in(self, process: str, agent: AID) -> Handler | None:
         """Give a service's own handler, if it is in this process."""
@@ -95,7 +96,8 @@ class Owner:
 
     def publish_state(self) -> None:
         """Tell every process of the node's state, if it has changed."""
-        state = self._read_state()
+        self._find_agents()
+        state = NodeState.of(self.running)
         if state != self._state:
             for session in self._sessions:
                 session.send(state)
@@ -151,6 +153,8 @@ class Owner:
     async def leave(self, deadline: float) -> None:
         """Wait for the calls in progress. Then hand over to another process, or close as any node does."""
         self.admission.begin_leaving(deadline)
+        with anyio.CancelScope(deadline=deadline):
+            await self.running.registry.wait_for_transfers()
         await self.admission.wait_until_idle()
         self.is_final = True
         quic = self._services.quic
@@ -159,7 +163,7 @@ class Owner:
         if not self._has_successor():
             async with anyio.create_task_group() as group:
                 group.start_soon(self._cancel_for_successor, group.cancel_scope)
-                await finish_outgoing(self.running.registry, deadline)
+                await finish_outgoing(self.running.registry)
                 group.cancel_scope.cancel()
         async with until_silence(quic, self._services.dht, LINGER_MAX_S):
             await quic.flushed()
@@ -186,13 +190,12 @@ class Owner:
         await self._services.store.run_until_saved(lambda db: None)
         self.settled.set()
 
-    def _read_state(self) -> NodeState:
-        """Read the state, and take note of any new agents."""
+    def _find_agents(self) -> None:
+        """Bring `agents` up to date, and put each new one's callers under `admission`."""
         self.agents = {agent.aid: agent for agent in self.running.registry.agents.values()}
         for agent in self.agents.values():
             server = agent._services.server
             server.gate = server.gate or partial(self.admission.wait_to_come_in, server)
-        return NodeState.of(self.running)
 
     def _wake_consumers(self) -> None:
         for agent in self.agents.values():

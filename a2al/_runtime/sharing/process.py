@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from copy import copy
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from a2al._net.stream import AsyncStream
 from a2al._net.stream_router import Handler
 from a2al._runtime.agent import Agent
 from a2al._runtime.context import AgentContext
-from a2al._runtime.running import RunningNode
+from a2al._runtime.running import RunningNode, winding_down
 from a2al._runtime.service.service import stop_all
 from a2al._runtime.sharing import link as frames
 from a2al._runtime.sharing.calls import Calls, PendingCall
@@ -24,15 +24,13 @@ from a2al._runtime.sharing.folder import ProcessFolder
 from a2al._runtime.sharing.link import Link
 from a2al._runtime.sharing.owner import Owner, open_owner
 from a2al._runtime.sharing.proxies import SharedAgent, make_proxy
-from a2al._runtime.sharing.references import Arguments, Reference, load_result
-from a2al._runtime.sharing.session import Session
+from a2al._runtime.sharing.references import SESSION, Arguments, Function, Reference, load_result
 from a2al._runtime.sharing.state import ClockCopy, NodeState, given_options, with_options
 from a2al._runtime.sharing.streams import ForwardedStream
 from a2al._runtime.startup import NodeSettings
 from a2al.core.errors import A2ALError
 from a2al.core.identity.aid import AID
 from a2al.core.identity.delegation import DelegationVerifier
-from a2al.core.quic.control import StreamErrorCode
 from a2al.transports._local import LocalSocket
 
 OWNER_CHECK_S = 0.02  # while the owner is starting or ending
@@ -58,9 +56,11 @@ class SharedProcess:
         self._link: Link | None = None
         self._goodbye: frames.Goodbye | None = None
         self._owner: Owner | None = None  # while this process is it
+        self._has_owners_lock = False
         self._inherited: dict[str, Any] = {}  # the options of the last owner
         self._agents: dict[AID, SharedAgent] = {}
         self._handlers: dict[AID, Handler] = {}
+        self._last_handlers: dict[AID, Handler] = {}  # withdrawn or not, since a stream may be on its way
         self._streams: dict[int, ForwardedStream] = {}
         self._has_joined = False
         self._failure: Exception | None = None  # why it could not join
@@ -80,16 +80,15 @@ class SharedProcess:
             raise NodeClosed(f"The agent {reference.agent} has been removed from its node.")
 
     async def call(
-        self, reference: Reference, function: Callable[..., Any], /, *positional: object, **named: object
+        self, reference: Reference, function: Function, /, *positional: object, **named: object
     ) -> Any:
-        """Have the owner run an async function on one of its objects, and return the result."""
+        """Have the owner run an async method or function on one of its objects, and return the result."""
         self.check_present(reference)
         await anyio.lowlevel.checkpoint_if_cancelled()
-        may_repeat = not named.get("runs_once")
-        call = self._calls.begin(reference, function, Arguments(positional, named), may_repeat=may_repeat)
+        call = self._calls.begin(reference, function, Arguments(positional, named))
         return self._result(await self._calls.wait(call))
 
-    def call_soon(self, reference: Reference, function: Callable[..., Any]) -> Callable[[], Awaitable[Any]]:
+    def call_soon(self, reference: Reference, function: Function) -> Callable[[], Awaitable[Any]]:
         """Begin a call from a plain method. What is returned gives its result, as often as it is asked."""
 
         async def result(call: PendingCall) -> Any:
@@ -107,6 +106,7 @@ class SharedProcess:
     def set_handler(self, agent: AID, handler: Handler | None) -> None:
         if handler:
             self._handlers[agent] = handler
+            self._last_handlers[agent] = handler
         else:
             self._handlers.pop(agent, None)
         if self._link:
@@ -115,7 +115,7 @@ class SharedProcess:
     async def ping(self) -> None:
         """Wait until the owner has acted on all that was sent to it."""
         with suppress(A2ALError, OSError):
-            await self.call(Reference(Session), Session.ping)
+            await self.call(SESSION, "ping")
 
     def _result(self, outcome: frames.Answer | AsyncStream) -> Any:
         if isinstance(outcome, AsyncStream):
@@ -135,7 +135,13 @@ class SharedProcess:
 
     async def wait_until_joined(self) -> None:
         while not self._has_joined and not self._failure:
-            await self._changed.wait()
+            with anyio.move_on_after(OWNER_TIMEOUT_S) as waiting:
+                await self._changed.wait()
+            if waiting.cancelled_caught and not self._has_owners_lock:
+                raise DataDirInUse(
+                    f"The processes that share {self._settings.folder} have not let this one join in "
+                    f"{OWNER_TIMEOUT_S:.0f} s. They are stuck, or run another version of a2al-node or Python."
+                )
         if self._failure:
             raise self._failure
 
@@ -149,7 +155,7 @@ class SharedProcess:
     async def leave(self, deadline: float) -> None:
         """Go once the owner has let us. If that is us, by now, hand over or close the node."""
         with anyio.move_on_after(LEAVE_TIMEOUT_S), suppress(A2ALError, OSError):
-            await self.call(Reference(Session), Session.leave)
+            await self.call(SESSION, "leave")
         if self._owner:
             await self._owner.leave(deadline)
 
@@ -174,30 +180,38 @@ class SharedProcess:
         async with AsyncExitStack() as stack:
             try:
                 socket = await self._find_owner(stack)
+                stack.callback(socket.close)
+                self._folder.enter()
             except (A2ALError, OSError) as error:
                 raise _CannotJoin(error) from error
             await self._run_link(Link(socket))
+            if not self._has_joined:
+                self._folder.leave()
 
     async def _find_owner(self, stack: AsyncExitStack) -> LocalSocket:
-        give_up_at = anyio.current_time() + OWNER_TIMEOUT_S
         if self.tasks.closing:
             await anyio.sleep(LEAVER_DELAY_S)
-        while anyio.current_time() < give_up_at:
-            if lock := self._folder.try_to_own():
+        while True:
+            # A newcomer does not know the node's options, so it leaves a takeover to those that do.
+            may_own = self._has_joined or not self._folder.live_processes()
+            if may_own and (lock := self._folder.try_to_own()):
                 stack.callback(lock.release)
-                settings = with_options(self._settings, self._inherited)
-                self._owner = await stack.enter_async_context(
-                    open_owner(settings, self._folder, self._handlers)
-                )
-                stack.callback(setattr, self, "_owner", None)
-                logger.info("This process now owns the node in %s.", self._settings.folder)
+                await stack.enter_async_context(self._owning())
             with suppress(FileNotFoundError, ConnectionError, BlockingIOError):
                 return LocalSocket.connect(self._folder.socket)
             await anyio.sleep(OWNER_CHECK_S)
-        raise DataDirInUse(
-            f"The process that has the data folder {self._settings.folder} has not let this one join in "
-            f"{OWNER_TIMEOUT_S:.0f} s. It must run the same versions of a2al-node and of Python."
-        )
+
+    @asynccontextmanager
+    async def _owning(self) -> AsyncIterator[None]:
+        settings = with_options(self._settings, self._inherited)
+        self._has_owners_lock = True
+        try:
+            async with open_owner(settings, self._folder, self._handlers) as self._owner:
+                logger.info("This process now owns the node in %s.", settings.folder)
+                yield
+        finally:
+            self._has_owners_lock = False
+            self._owner = None
 
     async def _handle_failure(self, error: Exception) -> None:
         if not self._has_joined:
@@ -307,11 +321,8 @@ class SharedProcess:
 
     async def _serve(self, stream: ForwardedStream) -> None:
         with stream:
-            if handler := self._handlers.get(stream.connection.local):
-                await handler(stream)
-                stream.close()
-            else:
-                stream.abort(StreamErrorCode.STOPPED_SERVING)
+            await self._last_handlers[stream.connection.local](stream)
+            stream.close()
 
 
 class _CannotJoin(Exception):
@@ -329,21 +340,13 @@ def _closed() -> NodeClosed:
 async def run_shared_node(settings: NodeSettings) -> AsyncIterator[RunningNode]:
     """Join a shared node, and leave it gracefully if the block ends normally."""
     assert settings.folder is not None
-    with closing(ProcessFolder(settings.folder)) as folder:
-        async with open_tasks() as tasks:
-            shared = SharedProcess(settings, folder, tasks)
-            tasks.start(shared.keep_linked)
-            is_graceful = False
-            try:
-                await shared.wait_until_joined()
-                try:
-                    yield make_proxy(shared, Reference(RunningNode))
-                    is_graceful = not tasks.process.is_another
-                finally:
-                    grace_s = settings.shutdown_timeout_s if is_graceful else 0
-                    deadline = anyio.current_time() + grace_s
-                    await shared.stop_serving(grace_s)
-                if is_graceful:
-                    await shared.leave(deadline)
-            finally:
-                shared.end()
+    folder = ProcessFolder(settings.folder)
+    async with AsyncExitStack() as stack:
+        stack.callback(folder.leave)
+        tasks = await stack.enter_async_context(open_tasks())
+        shared = SharedProcess(settings, folder, tasks)
+        stack.callback(shared.end)
+        tasks.start(shared.keep_linked)
+        await shared.wait_until_joined()
+        async with winding_down(settings, shared.stop_serving, shared.leave):
+            yield make_proxy(shared, Reference(RunningNode))

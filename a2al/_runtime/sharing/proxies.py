@@ -9,6 +9,7 @@ import inspect
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial, wraps
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 import anyio
@@ -16,7 +17,7 @@ import anyio.lowlevel
 from attrs import frozen
 
 from a2al._base import arguments
-from a2al._base.errors import ConnectionLost, NodeClosed
+from a2al._base.errors import ConnectionLost, NodeClosed, NotAMember, StorageFailed
 from a2al._net.stream import AsyncStream
 from a2al._net.stream_router import Handler
 from a2al._runtime.agent import Agent
@@ -86,7 +87,7 @@ class Proxy:
 def _forwarded(method: Callable[..., Awaitable[object]]) -> Callable[..., Awaitable[object]]:
     @wraps(method)
     async def forward(self: Proxy, /, *positional: object, **named: object) -> object:
-        return await self._shared.call(self._reference, method, *positional, **named)
+        return await self._shared.call(self._reference, method.__name__, *positional, **named)
 
     return forward
 
@@ -120,7 +121,7 @@ class SharedObjects(Proxy, Objects):
 
     async def get(self, *positional: Any, **named: Any) -> Any:
         check_progress(named.get("progress"))  # here, since the owner is given only a stand-in for it
-        return await self._shared.call(self._reference, Objects.get, *positional, **named)
+        return await self._shared.call(self._reference, "get", *positional, **named)
 
 
 class SharedOutbox(Proxy, Outbox):
@@ -161,7 +162,7 @@ class SharedRoom(Proxy, Room):
     def _follow(self, after: int | None, wanted: EntryFilter) -> AsyncIterator[Entry]:
         rooms = Reference(Rooms, self._reference.agent)  # which is still there after the room has been left
         read = partial(self._shared.call, rooms, _next_entries, self.id, wanted)
-        return _Pages(self._shared, read, after)
+        return _Pages(self._shared, read, after, start=partial(self._shared.call, rooms, _cursor, self.id))
 
 
 class SharedClient(Proxy, ServiceClient):
@@ -184,14 +185,9 @@ class SharedClient(Proxy, ServiceClient):
         if runs_once and on_sent:
             on_sent()  # now, since word of the real moment could come too late
         try:
-            stream = await shared.call(
-                self._reference, ServiceClient.open, peer, token, request, runs_once=runs_once
-            )
-        except OwnerLost:
-            raise ConnectionLost(
-                f"The process that had the node's port has ended, and {peer} may have acted on the request.",
-                peer,
-            ) from None
+            stream = await shared.call(self._reference, "open", peer, token, request, runs_once=runs_once)
+        except OwnerLost as error:
+            raise ConnectionLost(f"{error} {peer} may have acted on the request.", peer) from None
         return cast(AsyncStream, stream)
 
 
@@ -206,6 +202,12 @@ class SharedNode(Proxy, RunningNode):
     def address(self) -> str:
         self._shared.check_present(self._reference)
         return self._shared.address
+
+    async def back_up(self, target: Path, add_files: object = None) -> None:
+        try:
+            await self._shared.call(self._reference, "back_up", target)
+        except OwnerLost as error:
+            raise StorageFailed(f"{error} If {target} has no backup, try again.") from None
 
 
 class _Admitter:
@@ -223,6 +225,7 @@ class _Admitter:
 
     async def settled(self) -> None:
         await self._shared.ping()
+        await anyio.lowlevel.checkpoint()  # so that the tasks of the streams that came before it have begun
 
 
 @frozen
@@ -284,14 +287,14 @@ class SharedAgent(Proxy, Agent):
 class _Pages:
     """An iterator over events or entries, which asks for the page after the last `seq` that it has had.
 
-    The owner keeps nothing for it, so it goes on at the next owner. With a `start`, it begins at the `seq`
-    that this gives.
+    The owner keeps nothing for it, so it goes on at the next owner. With no `after`, it begins at the `seq`
+    that `start` gives.
     """
 
     def __init__(
         self,
         shared: "SharedProcess",
-        read: Callable[[int | None], Awaitable[list[Any]]],
+        read: Callable[[int], Awaitable[list[Any]]],
         after: int | None,
         start: Callable[[], Awaitable[int]] | None = None,
     ) -> None:
@@ -315,8 +318,12 @@ class _Pages:
         return self._ready.popleft()
 
     async def _read_page(self) -> None:
+        if self._after is None:
+            assert self._start is not None
+            first = await self._start()
+            self._after = first if self._after is None else self._after
         after = self._after
-        page = await self._read(await self._start() if after is None and self._start else after)
+        page = await self._read(after)
         if not page:
             raise StopAsyncIteration
         if after == self._after:  # or another task that shares the iterator has read it
@@ -335,7 +342,14 @@ async def _next_events(inbox: Inbox, after: int) -> list[Event]:
     return await _next_page(EventIterator(inbox._store.agent_store, after))
 
 
-async def _next_entries(rooms: Rooms, id: str, wanted: EntryFilter, after: int | None) -> list[Entry]:
+async def _cursor(rooms: Rooms, id: str) -> int:
+    try:
+        return await (await rooms.get(id)).cursor()
+    except NotAMember:
+        return 0  # and the first page ends the iteration
+
+
+async def _next_entries(rooms: Rooms, id: str, wanted: EntryFilter, after: int) -> list[Entry]:
     return await _next_page(Follower(rooms._room_manager, bytes.fromhex(id), after, wanted))
 
 

@@ -23,6 +23,9 @@ from a2al._runtime.service.access import Access
 from a2al._runtime.service.client import ServiceClient
 from a2al.core.identity.aid import AID
 
+Function = str | Callable[..., Any]
+"""What a call runs on its object: a method, by its name, or a function that takes the object first."""
+
 NESTING_MAX = 8  # of an argument's lists and mappings. No method takes one that is nearly so deep
 
 _PARTS: dict[type, Callable[[Agent], object]] = {
@@ -57,6 +60,10 @@ class Reference(NamedTuple):
         if self.kind is Chat:
             return agent.chat(self.key)
         return _PARTS[self.kind](agent)
+
+
+SESSION = Reference(object)
+"""The owner's `Session` with the process that makes the call."""
 
 
 class _CallbackPosition(NamedTuple):
@@ -129,7 +136,7 @@ class Arguments:
         self.positional = [self._plain(value, 0) for value in positional]
         self.named = {name: self._plain(value, 0) for name, value in named.items()}
 
-    def dump(self, function: Callable[..., object]) -> bytes:
+    def dump(self, function: Function) -> bytes:
         return pickle.dumps((function, self.positional, self.named))
 
     def _plain(self, value: Any, depth: int) -> Any:
@@ -182,7 +189,7 @@ def _object_named(class_name: str) -> object:
 
 def load_call(
     payload: bytes, callback_at: Callable[[int], object]
-) -> tuple[Callable[..., Any], list[object], dict[str, object]]:
+) -> tuple[Function, list[object], dict[str, object]]:
     """Give a call's function and arguments. `callback_at` makes the stand-in for one of its callbacks."""
 
     def restored(value: object) -> object:

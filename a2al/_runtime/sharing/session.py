@@ -1,6 +1,8 @@
 """The owner's dealings with one process: running its calls, and forwarding its streams."""
 
+import math
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any
@@ -15,13 +17,12 @@ from a2al._net.stream_router import Handler
 from a2al._runtime import forwarded
 from a2al._runtime.agent import Agent
 from a2al._runtime.forwarded import ForwardedCall, call_key, current_call
-from a2al._runtime.messages.inbox import Inbox
 from a2al._runtime.running import RunningNode
-from a2al._runtime.service.client import ServiceClient
 from a2al._runtime.sharing import link as frames
+from a2al._runtime.sharing import methods
 from a2al._runtime.sharing.forwarder import StreamForwarder
 from a2al._runtime.sharing.link import Link
-from a2al._runtime.sharing.references import Reference, dump_error, dump_result, load_call
+from a2al._runtime.sharing.references import SESSION, Reference, dump_error, dump_result, load_call
 from a2al.core.identity.aid import AID
 from a2al.core.quic.control import StreamErrorCode
 
@@ -43,7 +44,7 @@ class Session:
         self.link = link
         self._owner = owner
         self._running: dict[int, anyio.CancelScope] = {}  # the calls that have not ended
-        self._opening: set[int] = set()  # those of them that may have sent a request to a peer
+        self._begun: set[int] = set()  # those of them that are `WAITED_FOR`, and have been let begin
         self._forwarders: dict[int, StreamForwarder] = {}
         self._incoming_numbers = count(-1, -1)
         self._handlers: dict[AID, Handler] = {}
@@ -69,7 +70,7 @@ class Session:
 
     def say_goodbye(self) -> None:
         """Have the process make its unanswered calls again at the next owner, and take no more of them."""
-        self.send(frames.Goodbye(list(self._opening)))
+        self.send(frames.Goodbye(list(self._begun)))
         self._is_over = True
 
     # These two are what a process calls on its session.
@@ -120,7 +121,8 @@ class Session:
 
     def _serve(self, aid: AID) -> None:
         if agent := self._owner.agents.get(aid):
-            self._handlers[aid] = self._owner.handler_in(self.process, aid) or self._forward_incoming
+            # Each service is a new object, since the server counts its streams by it.
+            self._handlers[aid] = self._owner.handler_in(self.process, aid) or partial(self._forward_incoming)
             agent._services.server.add(self._handlers[aid])
             self._owner.admission.handle_service_added()
 
@@ -131,6 +133,7 @@ class Session:
             self._owner.admission.expect_service()
 
     async def _forward_incoming(self, stream: AsyncStream) -> None:
+        stream.set_has_request(True)  # until the process, which may be busy, says otherwise
         await self._forward(next(self._incoming_numbers), stream)
 
     async def _forward(self, number: int, stream: AsyncStream) -> None:
@@ -151,8 +154,8 @@ class Session:
                 else:
                     self._answer(call, dump_result(result, call.target.agent), is_error=False)
             except Exception as error:  # noqa: BLE001, because it is raised again in the calling process
-                # If it is the owner that closes, the node goes on, and the next owner answers.
-                if not isinstance(error, NodeClosed) or self._is_removed(call.target):
+                # If the owner is being cancelled, the error may be of that. The next owner answers.
+                if anyio.current_effective_deadline() > -math.inf:
                     self._answer(call, dump_error(error), is_error=True)
         del self._running[call.number]
         if scope.cancel_called:
@@ -160,31 +163,28 @@ class Session:
 
     async def _invoke(self, call: frames.Call) -> object:
         function, positional, named = load_call(call.payload, partial(self._callback, call.number))
-        target = await self._find(call.target)
-        if function is Inbox.receive and not named.get("reply_to"):
-            await self._owner.settled.wait()  # so that the answers to others' questions are reserved first
-        if function is not ServiceClient.open:
-            return await function(target, *positional, **named)
-        await self._owner.admission.wait_to_go_out()
-        self._opening.add(call.number)
-        try:
-            with self._owner.admission.opening():
-                return await function(target, *positional, **named)
-        finally:
-            self._opening.remove(call.number)
+        method = (call.target.kind, function)
+        if methods.takes_any_message(method, named):
+            await self._owner.settled.wait()
+        with ExitStack() as stack:
+            if call.is_repeat and method in methods.ERRORS_IF_DONE:
+                stack.enter_context(suppress(methods.ERRORS_IF_DONE[method]))
+            if method in methods.WAITED_FOR:
+                await self._owner.admission.wait_to_go_out()
+                stack.enter_context(self._owner.admission.opening())
+                self._begun.add(call.number)
+                stack.callback(self._begun.remove, call.number)
+            target = await self._find(call.target)
+            run = getattr(target, function) if isinstance(function, str) else partial(function, target)
+            return await run(*positional, **named)
+        return None
 
     async def _find(self, target: Reference) -> object:
         if target.agent is None:
-            return self if target.kind is Session else self._owner.running
-        if self._is_removed(target):
+            return self if target == SESSION else self._owner.running
+        if target.agent not in self._owner.agents:
             raise NodeClosed(f"The agent {target.agent} has been removed from its node.")
         return await target.find_in(self._owner.agents[target.agent])
-
-    def _is_removed(self, target: Reference) -> bool:
-        if target.agent is None:
-            return False
-        agent = self._owner.agents.get(target.agent)
-        return agent is None or agent._services.agent_context.removed
 
     def _answer(self, call: frames.Call, payload: bytes, *, is_error: bool) -> None:
         if call.target.kind in (RunningNode, Agent):  # it may have added an agent, or changed a key

@@ -116,6 +116,7 @@ class ForwardedStream(AsyncStream):
         )
         self._link = link
         self._changed = Notifier()
+        self.has_request = None if self.raw.is_ours else True  # as the owner has it
 
     def handle_news(self, frame: frames.StreamNews) -> None:
         self.raw.handle_news(frame)
