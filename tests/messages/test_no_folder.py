@@ -353,3 +353,24 @@ async def test_a_process_that_is_killed_gets_what_it_had_acknowledged(tmp_path, 
         finally:
             with suppress(ProcessLookupError):
                 await process.kill()
+
+
+@pytest.mark.slow
+async def test_a_message_with_no_space_for_its_copy_holds_up_no_other_senders_mail(network, monkeypatch):
+    limits.lower(monkeypatch, copying, "COPIES_BYTES_MAX", 7 * 2**20, to=0)
+    identity = a2al.Identity.generate()
+    async with network.node() as holder:
+        async with run_of(network, identity):
+            pass
+        async with network.node() as node:
+            for name in ("alice", "carol"):  # each fills a page
+                sender = await node.agent(name)
+                await all_reach([await sender.notes.send(identity.aid, bytes(65_536))], "stored")
+        async with run_of(network, identity) as bob:
+            messages = [await bob.inbox.receive(timeout=60) for _ in range(2)]
+            await anyio.sleep(60)
+            assert len(await parcels_at(holder)) == 2
+            for message in messages:
+                await message.done()
+            await anyio.sleep(15)
+            assert holding([holder], bob) == []

@@ -26,6 +26,8 @@ from a2al.core.messages.copy_holders import DepositCopies, ReleaseCopies
 from a2al.core.messages.copying import CopyScheduler, CopySignal
 from a2al.core.messages.delivery import DeliveryStatus
 
+SPACE_AWAITED_S = 30.0  # by stored mail. To leave it costs a second reading of each mailbox
+
 _WARNINGS = {
     CopySignal.NO_HOLDER: (
         "No other node takes copies of the messages for %r, and its node has no data folder. They are "
@@ -99,6 +101,19 @@ class InboxCopier:
         """Wait until these letters may be acknowledged."""
         for id in ids:
             await self.until(partial(self.scheduler.may_acknowledge, id))
+
+    async def wait_while_copying(self, ids: Sequence[str]) -> None:
+        """Do as `wait_for_copies` does, but give up at a letter whose copy gets no space for a while."""
+
+        def is_decided(id: str) -> bool:
+            return not self.scheduler.is_being_copied(id)
+
+        for id in ids:
+            with anyio.move_on_after(SPACE_AWAITED_S):
+                await self.wait_for_copies([id])
+            await self.until(partial(is_decided, id))
+            if not self.scheduler.may_acknowledge(id):
+                return
 
     async def flushed(self) -> None:
         """Wait until each copy and release has been sent, or has been tried."""

@@ -176,31 +176,41 @@ class InboundHandlers:
         job = self._dispatcher.submit_arrivals(work)
         results = await job.wait()
         if copier:
-            return await self._acknowledge_once_copied(copier, arrivals, results)
+            return await self._acknowledge_once_copied(copier, arrivals, results, postponed)
         return results
 
     async def _acknowledge_once_copied(
-        self, copier: InboxCopier, arrivals: Sequence[Arrival], results: list[list[LetterReceipt] | None]
+        self,
+        copier: InboxCopier,
+        arrivals: Sequence[Arrival],
+        results: list[list[LetterReceipt] | None],
+        postponed: set[AID],
     ) -> list[list[LetterReceipt] | None]:
         """Hold receipts back until holders have copies of their messages, which are in the inbox already.
 
-        A sender on a stream cannot wait for long, and is told to try later. What came from holders stays
-        with them for as long as it takes.
+        A sender on a stream cannot wait for long, and is told to try later. What came from holders waits for
+        as long as copying takes. It waits less long for space, since the mail of others is behind it.
         """
-        ids = [receipt.id for receipts in results for receipt in receipts or ()]
-        if arrivals[0].source == DIRECT:
-            with anyio.move_on_after(COPIES_AWAITED_S):
-                await copier.wait_for_copies(ids)
-            may_acknowledge = copier.scheduler.may_acknowledge
-            return [receipts and intake.cut_receipts(receipts, may_acknowledge) for receipts in results]
 
         def owe(tx: MessageTransaction) -> None:
-            for arrival, receipts in zip(arrivals, results, strict=True):
+            for arrival, receipts in zip(arrivals, ready, strict=True):
                 _owe_receipts(tx, arrival, receipts or [])
 
-        await copier.wait_for_copies(ids)
-        await self._store.run(owe, on_loop=True)
-        return results
+        ids = [receipt.id for receipts in results for receipt in receipts or ()]
+        is_from_holders = arrivals[0].source != DIRECT
+        if is_from_holders:
+            await copier.wait_while_copying(ids)
+        else:
+            with anyio.move_on_after(COPIES_AWAITED_S):
+                await copier.wait_for_copies(ids)
+        may_acknowledge = copier.scheduler.may_acknowledge
+        ready = [receipts and intake.cut_receipts(receipts, may_acknowledge) for receipts in results]
+        for arrival, receipts in zip(arrivals, ready, strict=True):
+            if not is_finished(receipts):
+                postponed.add(arrival.sender.aid)
+        if is_from_holders:
+            await self._store.run(owe, on_loop=True)
+        return ready
 
     async def _serve_letters(self, stream: AsyncStream) -> None:
         fields = await read_frame(stream, letters.BATCH_BYTES_MAX)

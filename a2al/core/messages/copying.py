@@ -134,6 +134,13 @@ class CopyScheduler(Machine[CopyOutput]):
         """Whether a letter that has been taken may have its receipt."""
         return id not in self._unacknowledged
 
+    def is_being_copied(self, id: str) -> bool:
+        """Whether a letter's receipt waits only for holders to answer, and not for space."""
+        entry = self._unacknowledged.get(id)
+        if entry is None or self.holders.are_all_full:
+            return False
+        return bool(entry.digest) or (id in self._uncopied and self._bytes < COPIES_BYTES_MAX)
+
     def knows(self, digest: bytes) -> bool:
         """Whether this run has made or restored the parcel."""
         return digest in self._digests or self.holders.is_released(digest)
