@@ -57,7 +57,8 @@ class _Holder:
     is_busy: bool = False
     is_full: bool = False
     failures: int = 0  # in a row
-    refusals: int = 0  # likewise
+    setbacks: int = 0  # failures since its last deposit or release. A listing may work where those do not
+    refusals: int = 0  # times that it has refused or lost copies, since it last had them all
     retry_at: float = math.inf
 
 
@@ -148,10 +149,12 @@ class CopyHolders:
     ) -> None:
         holder = self._end_request(request.holder)
         sent = [parcel.tag for parcel in request.parcels]
+        has_lost_copies = False
         if reply.is_partial:
             taken = [digest for digest in sent if digest in reply.tags]
         else:
             taken = list(reply.tags[:LISTED_MAX])
+            has_lost_copies = any(digest in self._parcels for digest in holder.held.difference(taken))
             holder.held = set()
             holder.unwanted = {}
             holder.lacking = dict.fromkeys(self._parcels)
@@ -163,16 +166,21 @@ class CopyHolders:
             if self.is_released(digest):
                 holder.unwanted[digest] = None
         holder.page_size.handle_done(sum(len(parcel.data) for parcel in request.parcels), took_s)
-        if not holder.held.issuperset(sent):
+        if not sent:
+            return
+        holder.setbacks = 0
+        # One that drops earlier copies as it takes later ones would be sent them in turn for ever.
+        if has_lost_copies or not holder.held.issuperset(sent):
             holder.is_full = True
             holder.retry_at = now + HOLDER_BACKOFF.delay_s(holder.refusals)
             holder.refusals += 1
-        elif sent:
+        elif not holder.lacking:
             holder.refusals = 0
 
     def handle_released(self, request: ReleaseCopies) -> None:
         holder = self._end_request(request.holder)
         holder.is_full = False
+        holder.setbacks = 0
         for digest in request.digests:
             holder.held.discard(digest)
             holder.unwanted.pop(digest, None)
@@ -183,7 +191,8 @@ class CopyHolders:
         holder.is_busy = False
         holder.needs_listing = True
         holder.page_size.handle_failure()
-        holder.retry_at = now + HOLDER_BACKOFF.delay_s(holder.failures)
+        holder.retry_at = now + HOLDER_BACKOFF.delay_s(holder.setbacks)
+        holder.setbacks += 1
         holder.failures += 1
         if holder.failures >= FAILURES_MAX and holder not in self._candidates:
             del self._holders[contact]
