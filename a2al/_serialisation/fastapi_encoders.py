@@ -28,8 +28,8 @@ class _ImportWatcher:
     def __init__(self) -> None:
         self.encoders: dict[type, Encoder] = {}
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name.startswith("fastapi."):
+    def find_spec(self, fullname: str, path: object = None, target: object = None) -> None:
+        if fullname.startswith("fastapi."):
             self.fill_table()
 
     def fill_table(self) -> bool:

@@ -1,8 +1,9 @@
 """Choosing the public classes that are values, and giving them the hooks that other libraries look for."""
 
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from enum import Enum
+from functools import partial
 from types import UnionType
 from typing import Any, NoReturn, Protocol, get_args, is_typeddict
 
@@ -72,7 +73,7 @@ def _add_hooks(kind: Any, *, is_tagged: bool) -> None:
     kind.__get_pydantic_core_schema__ = staticmethod(core_schema)
     kind.__pydantic_serializer__ = property(_pydantic_serializer)
     # LangGraph stores whatever has this method of named tuples, and reads it back as `kind(**fields)`.
-    kind._asdict = _constructor_arguments
+    kind._asdict = property(_asdict_method)
 
 
 def _pydantic_serializer(value: object) -> Any:
@@ -82,6 +83,13 @@ def _pydantic_serializer(value: object) -> Any:
 
     kind: type = type(value)
     return serializer(kind)
+
+
+def _asdict_method(value: object) -> Callable[[], dict[str, object]]:
+    """Offer it only beside LangGraph. simplejson would use it too, in place of the program's `default`."""
+    if "langgraph" not in sys.modules:
+        raise AttributeError("_asdict")
+    return partial(_constructor_arguments, value)
 
 
 def _constructor_arguments(value: object) -> dict[str, object]:

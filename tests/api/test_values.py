@@ -196,6 +196,11 @@ def test_no_package_of_ours_changes_how_fastapi_encodes_other_objects():
     assert jsonable_encoder(SimpleNamespace(size=1)) == {"size": 1}
 
 
+def test_without_langgraph_no_value_passes_for_a_named_tuple(monkeypatch):
+    monkeypatch.delitem(sys.modules, "langgraph", raising=False)
+    assert [name for name, value in EXAMPLES.items() if hasattr(value, "_asdict")] == []
+
+
 def test_a_route_takes_values_and_describes_them():
     app = FastAPI()
 
