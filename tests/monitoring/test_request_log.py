@@ -27,7 +27,7 @@ async def test_each_request_has_one_line_that_its_caller_cannot_forge(network, c
 
     caplog.set_level("INFO", "a2al.requests")
     async with pair(network, app) as (alice, bob):
-        for path in ("/slow?key=secret", "/unfinished", "/a%0Ab%20200", "/" + "x" * 1000):
+        for path in ("/slow?key=secret", "/unfinished", "/a%0Ab%20200", "/" + "x" * 1000, "/v1/door/a-code"):
             await alice.fetch(bob.aid, path)
         for target, headers in [('/"\\', ""), ("/socket", UPGRADE)]:
             async with await alice.connect(bob.aid) as stream:
@@ -35,12 +35,13 @@ async def test_each_request_has_one_line_that_its_caller_cannot_forge(network, c
                 await stream.receive()
         with pytest.raises(TimeoutError):
             await alice.fetch(bob.aid, "/slow", timeout=1)
-        await until(lambda: len(lines()) == 7)
+        await until(lambda: len(lines()) == 8)
     assert lines()[0] == f"{alice.aid} {bob.aid} GET /slow 200 2000.0 ms"
     assert [line.split(" ")[3:5] for line in lines()[1:]] == [
         ["/unfinished", "500"],
         ["/a%0Ab%20200", "200"],
         ["/" + "x" * 255, "200"],
+        ["/v1/door/REDACTED", "200"],
         ["/%22%5C", "200"],
         ["/socket", "101"],
         ["/slow", "-"],

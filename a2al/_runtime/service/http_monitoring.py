@@ -5,6 +5,7 @@ Nothing here records a query, a header or a body, since any of those may hold a 
 
 import logging
 import math
+import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -28,6 +29,7 @@ SHOWN_BYTES_MAX = 256  # of a method or a path
 _KNOWN_METHODS = frozenset({"DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT", "QUERY", "TRACE"})
 _CONTEXT_HEADERS = [name.encode() for name in telemetry.CONTEXT_HEADERS]
 _WEBSOCKET_STATUS = {"websocket.accept": 101, "websocket.close": 403}
+_DOOR_CODE = re.compile(rb"(?<=/v1/door/)(?!join$).+")  # with which anyone can join a coalition
 
 logger = logging.getLogger("a2al.requests")
 
@@ -71,7 +73,7 @@ class OutgoingCall:
         self._measurement = measurement = _Measurement(metrics.CALLS_MADE, request.method, 400)
         if telemetry.tracer():
             attributes = measurement.attributes | {
-                "url.full": f"a2al://{peer}{_shown(request.url.raw_path.partition(b'?')[0])}",
+                "url.full": f"a2al://{peer}{_shown_path(request.url.raw_path.partition(b'?')[0])}",
                 "server.address": str(peer),
                 "a2al.peer": str(peer),
             }
@@ -135,7 +137,7 @@ class _ServedRequest:
         self._receive_from_caller = receive
         self._send_to_caller = send
         self._method = scope.get("method", "GET")  # a WebSocket's scope has none
-        self._path = _shown(scope["raw_path"])
+        self._path = _shown_path(scope["raw_path"])
         self._measurement = measurement = _Measurement(metrics.CALLS_SERVED, self._method, 500)
         context = telemetry.NOT_TRACED
         if telemetry.tracer() and not _makes_server_spans(self._app):
@@ -244,6 +246,11 @@ def _body_size(method: str, start: AsgiMessage) -> float:
         if name.lower() in (b"content-length", "content-length"):
             return int(value)
     return math.inf
+
+
+def _shown_path(path: bytes) -> str:
+    """Return a path as `_shown` does, without the one secret that a protocol of ours puts in a path."""
+    return _shown(_DOOR_CODE.sub(b"REDACTED", path))
 
 
 def _shown(data: bytes) -> str:
