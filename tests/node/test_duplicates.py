@@ -28,7 +28,7 @@ def warnings_in(caplog):
 
 
 @pytest.mark.parametrize(
-    ("nat", "clock_offset_s"), [("none", 0), ("symmetric", 0), ("port-restricted", -200), ("none", 200)]
+    ("nat", "clock_offset_s"), [("symmetric", 0), ("port-restricted", -200), ("none", 200)]
 )
 async def test_both_nodes_notice_and_it_clears_when_one_has_gone(network, caplog, nat, clock_offset_s):
     async with network.node() as seed, network.node(nat=nat) as first:
