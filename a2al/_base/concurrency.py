@@ -29,6 +29,7 @@ class BackgroundTasks:
         self.closed = False
         self.process = OwningProcess()
         self._thread = threading.get_ident()
+        self._asyncio_loop = asyncio._get_running_loop()
 
     def check_open(self) -> None:
         """Raise unless the block is open, and this is its process and its thread."""
@@ -39,6 +40,11 @@ class BackgroundTasks:
             raise RuntimeError(
                 "A node can be used only on the event loop that opened it. From another thread, go through "
                 "`anyio.from_thread.run` or `asyncio.run_coroutine_threadsafe`."
+            )
+        if self._asyncio_loop and asyncio._get_running_loop() not in (self._asyncio_loop, None):
+            raise RuntimeError(
+                "A node can be used only on the event loop that opened it, and this is another. With "
+                "pytest-asyncio, give the fixture and its tests the same `loop_scope`."
             )
 
     def start(self, run: Callable[[*Arguments], Coroutine[Any, Any, object]], *arguments: *Arguments) -> None:

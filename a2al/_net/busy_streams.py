@@ -21,8 +21,8 @@ class BusyStreams:
     def __init__(self) -> None:
         self._last_moved: dict[AsyncStream, tuple[int, float]] = {}  # its bytes so far, and since when
 
-    def any_of(self, streams: Iterable[AsyncStream]) -> bool:
-        return bool([stream for stream in streams if self._is_busy(stream)])  # so that each is looked at
+    def among(self, streams: Iterable[AsyncStream]) -> list[AsyncStream]:
+        return [stream for stream in streams if self._is_busy(stream)]
 
     def _is_busy(self, stream: AsyncStream) -> bool:
         if stream.has_request is False:
@@ -40,7 +40,7 @@ class BusyStreams:
         return now < since + QUIET_S
 
 
-async def wait_while(is_busy: Callable[[], bool], changed: Notifier) -> None:
+async def wait_while(is_busy: Callable[[], object], changed: Notifier) -> None:
     """Wait until `is_busy` is false. It is asked at each change, and often besides, since time counts too."""
     while is_busy():
         with anyio.move_on_after(CHECK_S):

@@ -1,5 +1,6 @@
 """What a clean close waits for, and holding a node with `open` and `aclose`."""
 
+import asyncio
 import subprocess
 import sys
 
@@ -203,6 +204,15 @@ def test_a_node_that_is_left_open_ends_with_its_loop_or_at_an_interrupt(tmp_path
     done = subprocess.run([sys.executable, "-W", "error", "-c", program], cwd=tmp_path, capture_output=True)
     print(done.stderr.decode())
     assert (done.returncode, done.stdout.split(), done.stderr) == (0, [b"1", b"2", b"3", b"4"], b"")
+
+
+def test_a_node_says_that_it_is_used_on_another_loop_of_its_thread():
+    with asyncio.Runner() as own, asyncio.Runner() as other:
+        node = own.run(local_node().open())
+        me = own.run(node.agent("me"))
+        with pytest.raises(RuntimeError, match="loop_scope"):
+            other.run(me.notes.send(me.aid))
+        own.run(node.aclose())
 
 
 @pytest.mark.parametrize("timeout", [-1, float("nan"), "30", None])

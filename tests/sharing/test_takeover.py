@@ -120,14 +120,16 @@ async def test_a_call_whose_answer_is_lost_with_the_owner_has_its_effect_once(tm
         assert len(await carol.inbox.list()) == 1
 
 
-@pytest.mark.parametrize("call_s", [0.01, 6, 12])
+@pytest.mark.parametrize("call_s", [0.01, 6, 25])
 async def test_no_call_fails_while_every_process_is_replaced(network, tmp_path, call_s):
     async def keep_calling(caller, peer, name):
         number = 0
         while not is_over:
             number += 1
             made.append(f"{name}{number}".encode())
-            assert (await caller.fetch(peer, f"/{call_s}?{name}{number}", method="POST")).text == "done"
+            assert (
+                await caller.fetch(peer, f"/{call_s}?{name}{number}", method="POST", timeout=None)
+            ).text == "done"
             await anyio.sleep(0.3)
 
     made, began, is_over = [], [], False
@@ -146,7 +148,7 @@ async def test_no_call_fails_while_every_process_is_replaced(network, tmp_path, 
             await anyio.sleep(1)
             await (await stage.join()).serve(slow_app(began))
         count = len(began)
-        await until(lambda: len(began) > count + 8, timeout=120)
+        await until(lambda: len(began) > count + 8, timeout=300)
         is_over = True
     assert sorted(began) == sorted(made)
 
@@ -175,7 +177,22 @@ async def test_no_post_fails_or_runs_twice_when_processes_leave_under_load(tmp_p
     assert sorted(began) == sorted(made)
 
 
-async def test_an_endless_stream_does_not_keep_new_calls_waiting_for_long(network, tmp_path):
+async def test_a_call_that_the_owner_lets_in_as_it_leaves_is_finished_past_the_timeout(network, tmp_path):
+    async def call():
+        assert (await stage.bob.fetch(me.aid, "/20", method="POST")).text == "done"
+
+    async with shared_stage(tmp_path, 2, network) as stage, anyio.create_task_group() as group:
+        me = stage.mes[1]
+        await me.serve(slow_app(began := []))
+        group.start_soon(call)
+        await until(lambda: began)
+        group.start_soon(stage.nodes[0].aclose)
+        await anyio.sleep(19)
+        await call()
+
+
+@pytest.mark.parametrize("is_older", [True, False])
+async def test_an_endless_stream_does_not_keep_new_calls_waiting_for_long(network, tmp_path, is_older):
     async def endless():
         with pytest.raises(a2al.ConnectionLost):
             await stage.bob.fetch(me.aid, "/1000", timeout=None)
@@ -183,12 +200,15 @@ async def test_an_endless_stream_does_not_keep_new_calls_waiting_for_long(networ
     async with shared_stage(tmp_path, 2, network) as stage, anyio.create_task_group() as group:
         me = stage.mes[1]
         await me.serve(slow_app(began := []))
-        group.start_soon(endless)
+        group.start_soon(endless if is_older else partial(stage.bob.fetch, me.aid, "/1"))
         await until(lambda: began)
         group.start_soon(stage.nodes[0].aclose)
+        if not is_older:
+            await anyio.sleep(0.5)
+            group.start_soon(endless)
         until_s = anyio.current_time() + 35
         while anyio.current_time() < until_s:
-            await stage.bob.fetch(me.aid, "/0.1", method="POST", timeout=4)
+            await stage.bob.fetch(me.aid, "/0.1", method="POST", timeout=6)
             await anyio.sleep(0.5)
 
 

@@ -84,6 +84,19 @@ async def open_and_close(stage):
         check_database(db)
 
 
+@covers("Node.open", "Node.aclose")
+async def open_and_close_without_a_block(stage):
+    async def live():
+        await node.open()
+        await node.aclose()
+
+    node = stage.network.node(stage.folder / "held")
+    await stage.cancel(live)
+    await node.aclose()  # in case the cancellation came between the two
+    async with stage.network.node(stage.folder / "held"):
+        pass
+
+
 @covers("Node.agent")
 async def new_agent(stage):
     agent = await stage.cancel(partial(stage.node.agent, stage.fresh()))

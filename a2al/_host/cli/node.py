@@ -54,7 +54,8 @@ def status() -> None:
     output.say("")
     agents.tabulate(api.agents, node.get("pending", {}))
     for finding in _check_duplicates(node):
-        output.say(f"\n{finding.fact} {finding.advice}")
+        output.say("")
+        output.say(f"{finding.fact} {finding.advice}")
     if not node["dht_peers"]:
         output.hint("This node is alone. `a2al doctor` says why.")
 
@@ -85,7 +86,8 @@ def _back_up_without_host(source: Path, target: Path) -> None:
         anyio.run(node_admin.back_up_folder, source, target, settings.save_copy)
     except DataDirInUse as error:
         raise click.ClickException(
-            f"A program that is not a host has {source} open. Close it, or have it call `node.backup`."
+            f"A program that is not a host has {source} open. Close it, or have it call `node.backup`. "
+            "If its node is shared, any script can join and do that."
         ) from error
     except ValueError as error:
         raise click.ClickException(str(error)) from error

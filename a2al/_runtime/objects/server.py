@@ -51,7 +51,7 @@ class ObjectServer:
 
         def is_sending() -> bool:
             is_flushing = any(one.raw.unsent and one.connection.is_flushing for one in self._flushing)
-            return busy.any_of(self._transfers) or is_flushing
+            return bool(busy.among(self._transfers)) or is_flushing
 
         busy = BusyStreams()
         while True:

@@ -137,7 +137,7 @@ class Service:
         if self._withdrawn:
             await self._admitter.settled()
         busy = BusyStreams()
-        await wait_while(lambda: busy.any_of(self._old_streams()), self._stream_ended)
+        await wait_while(lambda: busy.among(self._old_streams()), self._stream_ended)
 
     def _old_streams(self) -> list[AsyncStream]:
         """The streams that are still open, of a service that is no longer in place."""

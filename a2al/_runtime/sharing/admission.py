@@ -1,13 +1,14 @@
 """When a new call on a shared node has to wait: for a process to serve it, or for the next owner.
 
-A call's connection ends with the owner, even if another process serves it. So an owner that leaves goes
-through three stages, and no call is cut or refused:
+A call's connection ends with the owner, even if another process serves it. So an owner that leaves must find
+a moment with no call in progress, and yet refuse none:
 
-1. It waits for the calls that were in progress, and meanwhile passes new ones to the other processes.
-2. It lets no more calls in, and waits for those that it has let in.
-3. It lets no more calls out, and waits for those. This comes last, since a handler may need to call out.
+- While it has a long call to wait for anyway, it passes new calls to the other processes.
+- When only calls that should soon end are left, or time is short, it lets no more in.
+- When none is left that came in, it lets no more out. This comes last, since a handler may need to call out.
 
-A caller that has been kept waiting is told to try again, and so reaches the next owner.
+How long a call should take is judged by the longest so far. A caller that has been kept waiting is told to
+try again, and so reaches the next owner.
 """
 
 import math
@@ -25,21 +26,23 @@ from a2al.core.quic.control import StreamErrorCode
 from a2al.core.quic.stream_request import RESTART_WAIT_S
 
 SERVICE_EXPECTED_S = 3.0  # after the node opens or a process goes, for which a call waits for a service
-LAST_CALLS_MIN_S = 1.0  # the least time that is kept for the second stage
+CALL_SLACK_S = 1.0  # a call is expected to end within this, and half as long again as the longest so far
 
 
 class Admission:
-    """Keeps new calls waiting while they could not be served to their end."""
+    """Keeps new calls waiting while they could not be served to their end.
 
-    def __init__(self) -> None:
-        self._streams: set[AsyncStream] = set()  # those that are being forwarded
+    `timeout_s` is the node's `shutdown_timeout`.
+    """
+
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._streams: dict[AsyncStream, float] = {}  # those in progress, and when each began
         self._opening = 0  # outgoing calls that have no stream yet, and backups
+        self._longest_call_s = 0.0  # of those that a close would have waited for
         self._changed = Notifier()
         self._service_expected_until = -math.inf
         self._deadline = math.inf  # of the owner's leaving
-        self._timeout_s = math.inf
-        self._older: set[AsyncStream] = set()  # those that were open when it began to leave
-        self._longest_call_s = 0.0  # of those that have ended since
         self._holds_incoming = False
         self._holds_outgoing = False
         self.expect_service()
@@ -52,16 +55,15 @@ class Admission:
         self._changed.notify()
 
     @contextmanager
-    def forwarding(self, stream: AsyncStream) -> Iterator[None]:
-        began = anyio.current_time()
-        self._streams.add(stream)
+    def in_progress(self, stream: AsyncStream) -> Iterator[None]:
+        self._streams[stream] = anyio.current_time()
         try:
             yield
         finally:
-            self._streams.remove(stream)
-            if self._is_leaving:
-                self._longest_call_s = max(self._longest_call_s, anyio.current_time() - began)
-                self._changed.notify()
+            took_s = anyio.current_time() - self._streams.pop(stream)
+            if stream.has_request is not None and self._longest_call_s < took_s <= self._timeout_s:
+                self._longest_call_s = took_s
+            self._changed.notify()
 
     @contextmanager
     def opening(self) -> Iterator[None]:
@@ -83,44 +85,46 @@ class Admission:
             stream.abort(StreamErrorCode.RESTARTING)
 
     async def wait_to_go_out(self) -> None:
-        if self._holds_outgoing:
-            await anyio.sleep_forever()  # its process makes the call again at the next owner
+        """If we go meanwhile, the call's process makes it again at the next owner."""
+        await wait_while(lambda: self._holds_outgoing, self._changed)
 
     def begin_leaving(self, deadline: float) -> None:
-        """Begin the first stage, unless it has begun."""
-        if not self._is_leaving:
-            self._deadline = deadline
-            self._timeout_s = deadline - anyio.current_time()
-            self._older = set(self._streams)
+        self._deadline = min(self._deadline, deadline)
 
     async def wait_until_idle(self) -> None:
-        """Go through the rest of the stages, once the owner's own services have stopped."""
+        """Wait for a moment with no call in progress, once the owner's own services have stopped."""
         busy = BusyStreams()
-        with anyio.CancelScope(deadline=self._deadline):
-            await wait_while(
-                lambda: busy.any_of(self._older & self._streams) and not self._is_time_short, self._changed
-            )
-            self._holds_incoming = True
-            await wait_while(
-                lambda: busy.any_of(one for one in self._streams if not one.raw.is_ours), self._changed
-            )
-            self._holds_outgoing = True
-            await wait_while(lambda: busy.any_of(self._streams) or self._opening > 0, self._changed)
+        await wait_while(lambda: self._step(busy.among(self._streams)), self._changed)
         self._holds_incoming = True
         self._holds_outgoing = True
         for stream in self._streams:
             if stream.has_request is False:
                 stream.close()  # its last response is whole, and may not have arrived yet
 
+    def _step(self, busy: list[AsyncStream]) -> bool:
+        """Decide which new calls must wait, and return whether to go on waiting for those in progress."""
+        now = anyio.current_time()
+        leaving_since = self._deadline - self._timeout_s
+        # Those that we have let begin while leaving, and that are within the time that a call should take.
+        recent = [one for one in busy if self._streams[one] > max(leaving_since, now - self._expected_s)]
+        # These get their time even past the deadline, in case calls have proved longer than we thought.
+        awaited = busy if now < self._deadline else recent
+        self._holds_incoming = len(recent) == len(busy) or self._is_time_short
+        self._holds_outgoing = self._holds_incoming and all(one.raw.is_ours for one in awaited)
+        is_opening = self._opening > 0 and now < self._deadline
+        return (bool(awaited) or is_opening) and now < self._deadline + self._timeout_s
+
     @property
     def _is_leaving(self) -> bool:
         return self._deadline < math.inf
 
     @property
+    def _expected_s(self) -> float:
+        return min(CALL_SLACK_S + 1.5 * self._longest_call_s, self._timeout_s)
+
+    @property
     def _is_time_short(self) -> bool:
-        """Whether a call that is let in now might not end by the deadline, going by how long others took."""
-        needed_s = min(LAST_CALLS_MIN_S + 1.5 * self._longest_call_s, self._timeout_s / 2)
-        return anyio.current_time() >= self._deadline - needed_s
+        return anyio.current_time() >= self._deadline - self._expected_s
 
     def _must_wait(self, server: ServiceServer, stream: AsyncStream) -> bool:
         is_ours = stream.connection.address == SAME_NODE  # and so it has been let out already

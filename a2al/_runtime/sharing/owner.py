@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
 from functools import partial
 from sqlite3 import Connection
-from typing import Any
 
 import anyio
 import anyio.lowlevel
@@ -15,6 +14,7 @@ from a2al._base.errors import StorageFailed
 from a2al._db.database import StoreJob
 from a2al._net.busy_streams import wait_while
 from a2al._net.silence import answers_delivered, until_silence
+from a2al._net.stream import AsyncStream
 from a2al._net.stream_router import Handler
 from a2al._runtime import forwarded
 from a2al._runtime.agent import Agent
@@ -34,6 +34,7 @@ from a2al.transports._local import LocalListener
 STATE_CHECK_S = 1.0  # for the changes that no call has made, such as a new address
 ABSENT_CHECK_S = 0.05  # while a process is alive and has no link
 SETTLING_MAX_S = 1.0  # for which consumers wait for such a process, after a takeover
+LAST_ANSWERS_S = 1.0  # for the answers to calls that have run past the deadline
 GOODBYE_TIMEOUT_S = 2.0
 
 logger = logging.getLogger("a2al.sharing")
@@ -54,18 +55,18 @@ class Owner:
         self,
         running: RunningNode,
         folder: ProcessFolder,
-        options: dict[str, Any],
+        settings: NodeSettings,
         own_handlers: dict[AID, Handler],
     ) -> None:
         self.running = running
         self.process = folder.process
-        self.admission = Admission()
+        self.admission = Admission(settings.shutdown_timeout_s)
         self.agents: dict[AID, Agent] = {}
         self.settled = anyio.Event()
         self.is_final = False
         self._services = running.registry.node_services
         self._folder = folder
-        self._options = options
+        self._options = given_options(settings)
         self._own_handlers = own_handlers
         self._sessions: list[Session] = []
         self._left: set[str] = set()  # the processes that have been let go
@@ -76,7 +77,15 @@ class Owner:
 
     def handler_in(self, process: str, agent: AID) -> Handler | None:
         """Give a service's own handler, if it is in this process."""
-        return self._own_handlers.get(agent) if process == self.process else None
+
+        async def run(stream: AsyncStream) -> None:
+            with self.admission.in_progress(stream):
+                await handler(stream)
+
+        if process != self.process or agent not in self._own_handlers:
+            return None
+        handler = self._own_handlers[agent]
+        return run
 
     def handle_hello(self, session: Session) -> None:
         self.publish_state()
@@ -158,7 +167,7 @@ class Owner:
         await self.admission.wait_until_idle()
         self.is_final = True
         quic = self._services.quic
-        with anyio.CancelScope(deadline=deadline):
+        with anyio.CancelScope(deadline=max(deadline, anyio.current_time() + LAST_ANSWERS_S)):
             await answers_delivered(quic)
         if not self._has_successor():
             async with anyio.create_task_group() as group:
@@ -213,7 +222,7 @@ async def open_owner(
 ) -> AsyncIterator[Owner]:
     """Open the node, and listen for the processes that share it. The caller has the owner's lock."""
     async with load_node(settings) as running:
-        owner = Owner(running, folder, given_options(settings), own_handlers)
+        owner = Owner(running, folder, settings, own_handlers)
         try:
             listener = LocalListener(folder.socket)
         except OSError as error:

@@ -18,6 +18,7 @@ from a2al._runtime import forwarded
 from a2al._runtime.agent import Agent
 from a2al._runtime.forwarded import ForwardedCall, call_key, current_call
 from a2al._runtime.running import RunningNode
+from a2al._runtime.service.server import cut_admitted
 from a2al._runtime.sharing import link as frames
 from a2al._runtime.sharing import methods
 from a2al._runtime.sharing.forwarder import StreamForwarder
@@ -60,7 +61,10 @@ class Session:
                     for agent in list(self._handlers):
                         self._stop_serving(agent)
                     for forwarder in self._forwarders.values():
-                        forwarder.stream.abort(StreamErrorCode.HANDLER_FAILED)
+                        if forwarder.stream.raw.is_ours:
+                            forwarder.stream.abort()
+                        elif not forwarder.stream.raw.closed:
+                            cut_admitted(forwarder.stream, StreamErrorCode.NOT_SERVING)
         finally:
             self._owner.handle_ended(self)
 
@@ -139,7 +143,7 @@ class Session:
     async def _forward(self, number: int, stream: AsyncStream) -> None:
         self._forwarders[number] = forwarder = StreamForwarder(self.link, number, stream)
         try:
-            with stream, self._owner.admission.forwarding(stream):
+            with stream, self._owner.admission.in_progress(stream):
                 await forwarder.run()
         finally:
             del self._forwarders[number]
