@@ -36,12 +36,15 @@ class BackgroundTasks:
         self.process.check()
         if self.closed:
             raise NodeClosed("The node has closed. Use it and its agents inside its `async with` block.")
+        loop = asyncio._get_running_loop()
+        if loop is not None and loop is self._asyncio_loop:
+            return
         if threading.get_ident() != self._thread:
             raise RuntimeError(
                 "A node can be used only on the event loop that opened it. From another thread, go through "
                 "`anyio.from_thread.run` or `asyncio.run_coroutine_threadsafe`."
             )
-        if self._asyncio_loop and asyncio._get_running_loop() not in (self._asyncio_loop, None):
+        if loop is not None and self._asyncio_loop is not None:
             raise RuntimeError(
                 "A node can be used only on the event loop that opened it, and this is another. With "
                 "pytest-asyncio, give the fixture and its tests the same `loop_scope`."

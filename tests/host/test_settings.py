@@ -155,6 +155,7 @@ def test_every_flag_of_run_is_remembered_and_can_be_put_back(tmp_path):
         "bootstrap": ["127.0.0.1:1"],
         "announce": "127.0.0.1:1",
         "port_mapping": True,
+        "shutdown_timeout": 5.0,
         "files": str(tmp_path / "shared"),
         "require_token": True,
         "log_level": "debug",

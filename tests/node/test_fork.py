@@ -193,7 +193,7 @@ async def main(network):
             return check_child(child)
         for part in [part for part, opener in calls.PARTS.items() if opener is calls.lone_node]:
             for name, call in part(stage):
-                if name.endswith(("__aenter__", "aclose", "carry")):
+                if name.endswith(("__aenter__", "Node.open", "aclose", "carry")):
                     continue
                 try:
                     await call()
