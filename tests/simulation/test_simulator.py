@@ -132,7 +132,7 @@ BUGS = {
         new="return\n    for peer, urgent in",
         violation="has not arrived|has not drained",
         scenario="members",
-        seed=52,
+        seed=63,
         storm_s=10,
     ),
     "a slot that is never given back": Bug(
@@ -173,7 +173,7 @@ BUGS = {
         new="True or",
         violation="a message expired",
         scenario="sleepers",
-        seed=3,
+        seed=8,
     ),
 }
 QUICKEST_BUG = "a proof for another key"
