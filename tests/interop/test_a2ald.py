@@ -207,6 +207,7 @@ async def test_a_stalled_download_from_it_holds_memory_while_other_calls_move(sc
         assert digest.hexdigest() == digest_of(size)
 
 
+@pytest.mark.slow
 async def test_an_unread_stream_from_it_is_stopped_once_it_blocks_another():
     async with mixed() as (node, daemon), tcp_service(web) as port:
         ours, theirs = await node.agent("ours"), await daemon.agent(port)

@@ -47,6 +47,7 @@ async def test_a_note_too_large_for_a2ald_fails_with_the_reason_and_holds_up_not
 
 
 @pytest.mark.parametrize("holder", ["ours", "theirs"])
+@pytest.mark.slow
 async def test_a_sleeping_a2ald_gets_a_note_whose_sender_has_gone(holder):
     async with local_node() if holder == "ours" else daemon_at() as seed:
         async with local_node(bootstrap=seed.address) as node:

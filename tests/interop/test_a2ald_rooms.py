@@ -185,6 +185,7 @@ async def test_a_mixed_room_of_six_converges():
             assert {one["aid"]: one["role"] for one in (await replica.tool("members"))["members"]} == members
 
 
+@pytest.mark.slow
 async def test_our_keys_cross_an_a2ald_and_a_departure_reaches_it(tmp_path):
     async with daemon_at() as daemon, local_node(bootstrap=daemon.address) as node:
         late = await node.agent("late")

@@ -85,6 +85,7 @@ async def test_a_public_node_holds_hubs_until_a_stranger_has_reached_it(network)
             assert (await node.status()).hubs == []
 
 
+@pytest.mark.slow
 async def test_many_nodes_behind_nat_find_each_other_through_one_seed(network):
     async with network.node() as seed, network.node() as public, AsyncExitStack() as stack:
         homes = [await stack.enter_async_context(network.node(nat="port-restricted")) for _ in range(20)]
@@ -211,6 +212,7 @@ async def test_a_relayed_pair_goes_direct_once_it_can(network):
 
 
 @pytest.mark.usefixtures("each_signaling")
+@pytest.mark.slow
 async def test_contacts_by_invite_on_two_networks_reach_each_other_from_behind_nat(network, tmp_path):
     def home(name, seed):
         transport = network.transport(nat="port-restricted")

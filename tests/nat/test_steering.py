@@ -141,6 +141,7 @@ async def test_whoever_answers_in_the_room_is_not_taken_for_the_peer(network):
 
 
 @pytest.mark.usefixtures("sessions_only")
+@pytest.mark.slow
 async def test_a_stranger_who_rings_and_hangs_up_keeps_no_caller_out(network):
     async def pester():
         while True:

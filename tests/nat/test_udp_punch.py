@@ -57,6 +57,7 @@ def lose(monkeypatch, kind):
 
 
 @pytest.mark.parametrize("round_trip_s", [0.02, 0.1, 0.25, 0.6])
+@pytest.mark.slow
 async def test_two_nats_add_one_and_a_half_round_trips_and_do_not_slow_an_upload(network, round_trip_s):
     assert await extra_round_trips(network, round_trip_s) == [BY_UDP, 0]
 
@@ -67,6 +68,7 @@ async def test_a_private_network_is_as_quick(network):
 
 @pytest.mark.usefixtures("sessions_only")
 @pytest.mark.parametrize("round_trip_s", [0.02, 0.1, 0.25, 0.6])
+@pytest.mark.slow
 async def test_an_older_hub_connects_by_a_session_and_does_not_slow_an_upload(network, round_trip_s):
     assert await extra_round_trips(network, round_trip_s) == [BY_SESSION, 0]
 

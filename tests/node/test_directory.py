@@ -120,6 +120,7 @@ async def test_a_dead_seed_delays_two_seconds_at_most_and_a_late_one_is_joined(n
             assert len(await until(lambda: alice.discover("demo.early"), timeout=1)) == 1
 
 
+@pytest.mark.slow
 async def test_saved_peers_stand_in_for_dead_seeds(network, tmp_path):
     async with elsewhere(network) as (_, close_seed):
         network.node(), network.node()  # the other two seeds never start

@@ -20,6 +20,7 @@ async def closing_s(node):
 
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize(("call_s", "options"), [(25, {}), (50, {"shutdown_timeout": 60})])
+@pytest.mark.slow
 async def test_a_call_in_progress_is_finished(network, tmp_path, shared, call_s, options):
     async with network.node() as near, anyio.create_task_group() as group:
         far = await network.node(tmp_path, shared=shared, **options).open()
@@ -103,6 +104,7 @@ async def test_a_tcp_service_that_pauses_in_its_answer_is_waited_for():
 
 
 @pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.slow
 async def test_a_file_that_is_being_fetched_is_waited_for(network, tmp_path, shared):
     def close_at_first_bytes(done, total):
         if done and not closing:

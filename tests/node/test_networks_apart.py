@@ -130,6 +130,7 @@ async def test_a_first_node_takes_its_members_to_another_network_only_if_it_list
                 await until(lambda: newcomer._services.dht.peers)
 
 
+@pytest.mark.slow
 async def test_a_listing_under_a_key_neither_replaces_nor_revives_one_under_none(network, tmp_path):
     async def briefs(key, change=None):
         async with network.node(tmp_path, network_key=key) as node:

@@ -196,6 +196,7 @@ async def test_junk_from_one_member_stops_nothing_in_a_busy_room(network, junk):
         assert "waiting" not in (await ours.status()).hidden
 
 
+@pytest.mark.slow
 async def test_a_spoilt_copy_of_a_removal_does_not_hide_it(network):
     async with nodes(network, 3) as homes:
         alice, bob, eve = agents = await agents_on(homes)

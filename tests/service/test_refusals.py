@@ -80,6 +80,7 @@ async def test_as_acceptor(fault):
 
 
 @pytest.mark.parametrize("fault", [None, *CAUSES, "another agent"])
+@pytest.mark.slow
 async def test_as_dialler(fault, monkeypatch):
     async def answer():
         await peer.until(lambda: peer.closed or 0 in peer.ended)

@@ -44,6 +44,7 @@ class Delayer:
         return transport
 
 
+@pytest.mark.slow
 async def test_one_late_datagram_in_a_hundred_hardly_slows_a_large_response(network):
     async def seconds_to_fetch(name):
         caller, began = await near.agent(name), anyio.current_time()

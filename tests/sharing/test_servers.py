@@ -87,7 +87,8 @@ async def test_four_uvicorn_workers_are_killed_in_a_stream_of_notes(tmp_path, sc
             await anyio.sleep(0.01)
 
     seeded, port = random.Random(20), free_port()
-    arguments = ["uvicorn", APP, "--workers", 4, "--port", port, "--timeout-worker-healthcheck", 120]
+    # uvicorn waits this long for a worker that is killed while it is being checked.
+    arguments = ["uvicorn", APP, "--workers", 4, "--port", port, "--timeout-worker-healthcheck", 20]
     async with local_node() as node, running(tmp_path, node, *arguments) as server:
         me, aid = await node.agent("me"), await server.wait_for_starts(4)
         answers = [(await me.fetch(aid, "/hello")).json() for _ in range(8)]

@@ -6,8 +6,9 @@ import anyio
 import pytest
 
 import a2al
+from a2al._runtime.sharing.folder import ProcessFolder
 from tests.support.agents import local_node, mirror, until
-from tests.support.sharing import crash, lose_answers, shared_stage
+from tests.support.sharing import client_of, crash, lose_answers, shared_stage
 
 ENDINGS = [a2al.Node.aclose, crash]
 
@@ -100,7 +101,7 @@ async def test_a_call_whose_answer_is_lost_with_the_owner_has_its_effect_once(tm
         carol = await stage.far.agent("carol")
         left, removed = await me.rooms.create(), (await stage.nodes[1].agent("removed")).aid
         await room.invite(removed)
-        lost, results = lose_answers(*stage.nodes), []
+        lost, results = lose_answers(stage.nodes[0]), []
         calls = [partial(me.notes.send, bob.aid, "once"), partial(room.append, "once"), me.rooms.create]
         calls += [left.leave, partial(room.invite, carol.aid), partial(room.remove, removed)]
         calls += [partial(stage.nodes[1].remove_agent, "removed"), me.inbox.receive]
@@ -121,6 +122,7 @@ async def test_a_call_whose_answer_is_lost_with_the_owner_has_its_effect_once(tm
 
 
 @pytest.mark.parametrize("call_s", [0.01, 6, 25])
+@pytest.mark.slow
 async def test_no_call_fails_while_every_process_is_replaced(network, tmp_path, call_s):
     async def keep_calling(caller, peer, name):
         number = 0
@@ -192,6 +194,7 @@ async def test_a_call_that_the_owner_lets_in_as_it_leaves_is_finished_past_the_t
 
 
 @pytest.mark.parametrize("is_older", [True, False])
+@pytest.mark.slow
 async def test_an_endless_stream_does_not_keep_new_calls_waiting_for_long(network, tmp_path, is_older):
     async def endless():
         with pytest.raises(a2al.ConnectionLost):
@@ -259,22 +262,25 @@ async def test_a_script_that_takes_over_keeps_the_node_on_its_network_and_port(t
             assert script.address == address
 
 
-async def test_a_script_that_comes_between_two_owners_does_not_take_over(network, tmp_path):
+async def test_a_script_that_comes_between_two_owners_does_not_take_over(network, tmp_path, monkeypatch):
+    try_to_own = ProcessFolder.try_to_own
     async with shared_stage(tmp_path, 2, network, announce="192.0.2.1:9") as stage:
         async with anyio.create_task_group() as group:
-            worker = stage.nodes[1]._running._shared._folder
-            worker.try_to_own = lambda: None  # it is slow to notice
+            # The worker is slow to notice, and the script is not.
+            monkeypatch.setattr(
+                ProcessFolder, "try_to_own", lambda one: None if one._lock else try_to_own(one)
+            )
             await crash(stage.nodes[0])
             group.start_soon(partial(stage.join, announce=()))
             await anyio.sleep(1)
-            del worker.try_to_own
+            monkeypatch.undo()
         assert stage.nodes[2].address == "192.0.2.1:9"
 
 
 async def test_an_owner_that_does_not_answer_holds_up_no_timeout_and_no_close(network, tmp_path):
     async with shared_stage(tmp_path, 2, network) as stage:
         owner, node = stage.nodes
-        lose_answers(owner, node)
+        lose_answers(owner)
         began = anyio.current_time()
         with pytest.raises(TimeoutError, match=r"2 s .* not answering"):
             await stage.mes[1].inbox.receive(timeout=2)
@@ -303,7 +309,7 @@ async def test_a_backup_that_the_owners_crash_has_cut_says_so(tmp_path):
 
     async with shared_stage(tmp_path / "node") as stage, anyio.create_task_group() as group:
         await stage.nodes[1].backup(tmp_path / "earlier")
-        lost = lose_answers(*stage.nodes)
+        lost = lose_answers(stage.nodes[0])
         group.start_soon(back_up)
         await until(lambda: lost)
         await crash(stage.nodes[0])
@@ -319,10 +325,11 @@ async def test_a_call_that_a_busy_process_has_not_yet_read_is_waited_for(network
     async with shared_stage(tmp_path, 2, network) as stage, anyio.create_task_group() as group:
         me = stage.mes[1]
         await me.serve(slow_app())
-        serve, me._shared._serve = me._shared._serve, be_busy_and_then_serve
+        client = client_of(stage.nodes[1])
+        serve, client._serve = client._serve, be_busy_and_then_serve
 
         async def close_soon():
-            await until(lambda: me._shared._streams)
+            await until(lambda: client._streams)
             await stage.nodes[0].aclose()
 
         group.start_soon(close_soon)
@@ -344,6 +351,7 @@ async def test_what_was_sent_leaves_although_all_the_processes_close_at_once(tmp
 
 
 @pytest.mark.anyio
+@pytest.mark.slow
 async def test_calls_fail_while_no_process_can_take_over_and_then_work_again(tmp_path, caplog):
     async with shared_stage(tmp_path / "node", 2) as stage:
         lock = tmp_path / "node/processes/owner.lock"

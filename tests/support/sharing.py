@@ -15,10 +15,13 @@ async def crash(node):
         await node.aclose()
 
 
-def lose_answers(owner, node):
-    """Keep the owner's frames from a process, as if it had died before sending them. Return their list."""
-    process = node._running._shared._folder.process
-    [session] = [one for one in owner._running._shared._owner._sessions if one.process == process]
+def client_of(node):
+    return node._running._client
+
+
+def lose_answers(owner):
+    """Keep the owner's frames from the last process to join, as if it had died first. Return their list."""
+    *_, session = client_of(owner).owner._sessions
     lost = []
     session.link.send_now = lost.append
     return lost

@@ -7,9 +7,10 @@ the node, and the calls that had no answer are made again.
 
 HTTP and the users' apps run in each process, on streams whose bytes the owner forwards.
 
-Start with `process`, and then read `session`, which is its counterpart at the owner.
+Start with `process`. Then read `client`, and `session`, which is its counterpart at the owner.
 
     process     one process's part: finding or becoming the owner, and leaving
+    client      its dealings with the owner
     proxies     the public classes as each process has them
     calls       a process's calls that await an answer
     streams     a stream as a process has it

@@ -44,7 +44,7 @@ from a2al.core.identity.aid import AID
 from a2al.core.rooms.values import Entry
 
 if TYPE_CHECKING:
-    from a2al._runtime.sharing.process import SharedProcess
+    from a2al._runtime.sharing.client import OwnerClient
 
 # mypy: disable-error-code="misc"
 # The public classes are final for users, and are subclassed here.
@@ -60,10 +60,10 @@ class Proxy:
 
     LOCAL: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, shared: "SharedProcess", reference: Reference) -> None:
-        self._shared = shared
+    def __init__(self, client: "OwnerClient", reference: Reference) -> None:
+        self._client = client
         self._reference = reference
-        self._process = shared.tasks.process
+        self._process = client.tasks.process
 
     def __init_subclass__(cls) -> None:
         _, real = cls.__bases__
@@ -75,8 +75,8 @@ class Proxy:
                 setattr(cls, name, _forwarded(method))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Proxy) and (self._shared, self._reference) == (
-            other._shared,
+        return isinstance(other, Proxy) and (self._client, self._reference) == (
+            other._client,
             other._reference,
         )
 
@@ -87,13 +87,13 @@ class Proxy:
 def _forwarded(method: Callable[..., Awaitable[object]]) -> Callable[..., Awaitable[object]]:
     @wraps(method)
     async def forward(self: Proxy, /, *positional: object, **named: object) -> object:
-        return await self._shared.call(self._reference, method.__name__, *positional, **named)
+        return await self._client.call(self._reference, method.__name__, *positional, **named)
 
     return forward
 
 
-def make_proxy(shared: "SharedProcess", reference: Reference) -> Any:
-    return _PROXY_CLASSES[reference.kind](shared, reference)
+def make_proxy(client: "OwnerClient", reference: Reference) -> Any:
+    return _PROXY_CLASSES[reference.kind](client, reference)
 
 
 class SharedAccess(Proxy, Access):
@@ -121,7 +121,7 @@ class SharedObjects(Proxy, Objects):
 
     async def get(self, *positional: Any, **named: Any) -> Any:
         check_progress(named.get("progress"))  # here, since the owner is given only a stand-in for it
-        return await self._shared.call(self._reference, "get", *positional, **named)
+        return await self._client.call(self._reference, "get", *positional, **named)
 
 
 class SharedOutbox(Proxy, Outbox):
@@ -132,15 +132,15 @@ class SharedInbox(Proxy, Inbox):
     """The proxy of `Inbox`, which a `Message` holds too."""
 
     def __aiter__(self) -> Self:
-        self._shared.check_present(self._reference)
+        self._client.check_present(self._reference)
         return self
 
 
 class SharedChat(Proxy, Chat):
     """The proxy of `Chat`."""
 
-    def __init__(self, shared: "SharedProcess", reference: Reference) -> None:
-        super().__init__(shared, reference)
+    def __init__(self, client: "OwnerClient", reference: Reference) -> None:
+        super().__init__(client, reference)
         self.peer = reference.key
 
 
@@ -161,8 +161,8 @@ class SharedRoom(Proxy, Room):
 
     def _follow(self, after: int | None, wanted: EntryFilter) -> AsyncIterator[Entry]:
         rooms = Reference(Rooms, self._reference.agent)  # which is still there after the room has been left
-        read = partial(self._shared.call, rooms, _next_entries, self.id, wanted)
-        return _Pages(self._shared, read, after, start=partial(self._shared.call, rooms, _cursor, self.id))
+        read = partial(self._client.call, rooms, _next_entries, self.id, wanted)
+        return _Pages(self._client, read, after, start=partial(self._client.call, rooms, _cursor, self.id))
 
 
 class SharedClient(Proxy, ServiceClient):
@@ -177,15 +177,15 @@ class SharedClient(Proxy, ServiceClient):
         runs_once: bool = False,
         on_sent: Callable[[], None] | None = None,
     ) -> AsyncStream:
-        shared = self._shared
-        if agent := shared.own_agent(self._reference):
+        client = self._client
+        if agent := client.own_agent(self._reference):
             return await agent._services.client.open(
                 peer, token, request, runs_once=runs_once, on_sent=on_sent
             )
         if runs_once and on_sent:
             on_sent()  # now, since word of the real moment could come too late
         try:
-            stream = await shared.call(self._reference, "open", peer, token, request, runs_once=runs_once)
+            stream = await client.call(self._reference, "open", peer, token, request, runs_once=runs_once)
         except OwnerLost as error:
             raise ConnectionLost(f"{error} {peer} may have acted on the request.", peer) from None
         return cast(AsyncStream, stream)
@@ -200,12 +200,12 @@ class SharedNode(Proxy, RunningNode):
 
     @property
     def address(self) -> str:
-        self._shared.check_present(self._reference)
-        return self._shared.address
+        self._client.check_present(self._reference)
+        return self._client.address
 
     async def back_up(self, target: Path, add_files: object = None) -> None:
         try:
-            await self._shared.call(self._reference, "back_up", target)
+            await self._client.call(self._reference, "back_up", target)
         except OwnerLost as error:
             raise StorageFailed(f"{error} If {target} has no backup, try again.") from None
 
@@ -213,18 +213,18 @@ class SharedNode(Proxy, RunningNode):
 class _Admitter:
     """Tells the owner whether this process serves an agent."""
 
-    def __init__(self, shared: "SharedProcess", agent: AID) -> None:
-        self._shared = shared
+    def __init__(self, client: "OwnerClient", agent: AID) -> None:
+        self._client = client
         self._agent = agent
 
     def add(self, handler: Handler) -> None:
-        self._shared.set_handler(self._agent, handler)
+        self._client.set_handler(self._agent, handler)
 
     def remove(self, handler: Handler) -> None:
-        self._shared.set_handler(self._agent, None)
+        self._client.set_handler(self._agent, None)
 
     async def settled(self) -> None:
-        await self._shared.ping()
+        await self._client.ping()
         await anyio.lowlevel.checkpoint()  # so that the tasks of the streams that came before it have begun
 
 
@@ -257,16 +257,16 @@ class SharedAgent(Proxy, Agent):
 
     LOCAL = ("fetch", "connect", "serve", "serve_streams", "serve_tcp", "stop_serving", "_checkpoint")
 
-    def __init__(self, shared: "SharedProcess", agent_context: AgentContext) -> None:
+    def __init__(self, client: "OwnerClient", agent_context: AgentContext) -> None:
         def part(kind: type, key: object = None) -> Any:
-            return make_proxy(shared, Reference(kind, aid, key))
+            return make_proxy(client, Reference(kind, aid, key))
 
         aid = agent_context.aid
-        super().__init__(shared, Reference(Agent, aid))
-        self._tasks = shared.tasks
+        super().__init__(client, Reference(Agent, aid))
+        self._tasks = client.tasks
         self._services: Any = _Services(
             agent_context=agent_context,
-            service=Service(agent_context, _Admitter(shared, aid), shared.tasks),
+            service=Service(agent_context, _Admitter(client, aid), client.tasks),
             client=part(ServiceClient),
             access=part(Access),
             records=part(Records),
@@ -276,12 +276,12 @@ class SharedAgent(Proxy, Agent):
         )
 
     def events(self, after: int | None = None) -> AsyncIterator[Event]:
-        shared = self._shared
-        shared.check_present(self._reference)
-        read = partial(shared.call, Reference(Inbox, self.aid), _next_events)
+        client = self._client
+        client.check_present(self._reference)
+        read = partial(client.call, Reference(Inbox, self.aid), _next_events)
         if after is not None:
-            return _Pages(shared, read, arguments.whole(after, "after"))
-        return _Pages(shared, read, None, shared.call_soon(Reference(Inbox, self.aid), _last_event))
+            return _Pages(client, read, arguments.whole(after, "after"))
+        return _Pages(client, read, None, client.call_soon(Reference(Inbox, self.aid), _last_event))
 
 
 class _Pages:
@@ -293,12 +293,12 @@ class _Pages:
 
     def __init__(
         self,
-        shared: "SharedProcess",
+        client: "OwnerClient",
         read: Callable[[int], Awaitable[list[Any]]],
         after: int | None,
         start: Callable[[], Awaitable[int]] | None = None,
     ) -> None:
-        self._process = shared.tasks.process
+        self._process = client.tasks.process
         self._read = read
         self._after = after
         self._start = start

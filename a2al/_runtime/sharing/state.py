@@ -54,11 +54,10 @@ class NodeState(NamedTuple):
 
 
 class ClockCopy(Clock):
-    """A process's copy of the owner's clock, which sellers and coalitions read. It has no tasks to run."""
+    """A process's copy of the owner's clock, which sellers and coalitions read. `update` it before use."""
 
-    def __init__(self, state: ClockState, environment: Environment) -> None:
+    def __init__(self, environment: Environment) -> None:
         self._environment = environment
-        self.update(state)
 
     def update(self, state: ClockState) -> None:
         self._state = state
