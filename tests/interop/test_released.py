@@ -108,3 +108,22 @@ async def test_our_holders_hand_on_what_a_released_sender_left_for_a_released_sl
                 assert await bob.do("receive", 20) == BODIES
                 async with released_node(source, tmp_path / "alice", second.address) as alice:
                     await alice.do("await receipts")
+
+
+async def test_a_released_callers_posts_all_get_through_a_shared_nodes_handover(source, tmp_path):
+    async def keep_posting():
+        while not is_over:
+            assert json.loads(await old.do("post", str(me.aid), "theirs"))["body"] == "theirs"
+            answers.append(True)
+
+    answers, is_over = [], False
+    async with released_node(source, tmp_path / "old") as old:
+        owner = await local_node(tmp_path / "new", bootstrap=old.address, shared=True).open()
+        async with local_node(tmp_path / "new", shared=True) as node, anyio.create_task_group() as group:
+            me = await open_agent(node)
+            group.start_soon(keep_posting)
+            await until(lambda: answers)
+            await owner.aclose()
+            goal = len(answers) + 3
+            await until(lambda: len(answers) > goal)
+            is_over = True

@@ -3,6 +3,7 @@
 from random import Random
 
 import anyio
+import pytest
 
 import a2al
 from tests.support.agents import open_agent

@@ -64,6 +64,7 @@ async def test_what_was_waiting_goes_on_at_the_next_owner(tmp_path, end):
         assert event.id == results["answer"].id
         assert (await bob.fetch(me.aid, "/there")).json()["path"] == "/there"
         assert stage.nodes[2].address == address
+        assert (await stage.nodes[2].status()).duplicates == []
         assert len(await bob.inbox.list()) == 1  # the question was not sent again
 
 
