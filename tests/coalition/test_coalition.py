@@ -33,6 +33,8 @@ from tests.support.agents import elsewhere, local_node, nodes
 from tests.support.coalition_fixtures import CHARTER, LIST, Owner, assign, circle, hosting, seated
 from tests.support.tasks_fixtures import on_a_port
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -42,7 +44,6 @@ async def code_of(call):
     return caught.value.code
 
 
-@pytest.mark.slow
 async def test_from_gather_to_live_with_the_host_and_a_member_restarted_partway(network, tmp_path):
     async def be_member(name):
         async with network.node(tmp_path / name) as node:
@@ -172,7 +173,6 @@ async def test_done_waits_until_it_is_in_order_and_an_early_result_never_counts(
         await member.done(task)
 
 
-@pytest.mark.slow
 async def test_setbacks_are_planned_anew_by_a_planner_of_ones_own(network):
     def each_alone(offers, held):
         return [{offer.need_id: offer.by} for offer in offers]

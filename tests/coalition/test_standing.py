@@ -11,6 +11,8 @@ from tests.support import released, released_coalition
 from tests.support.agents import local_node, nodes
 from tests.support.coalition_fixtures import LIST, Owner, assign, circle, hosting, seated
 
+pytestmark = pytest.mark.slow
+
 EVERYONE_DECIDES = Charter("A trip")
 
 
@@ -30,7 +32,6 @@ def statuses(viewer):
     return [need.status for need in viewer.state.needs]
 
 
-@pytest.mark.slow
 async def test_only_those_who_have_accepted_the_charter_decide_or_ripple(network):
     async with circle(network, 1, charter=EVERYONE_DECIDES) as (host, keen), AsyncExitStack() as stack:
         owners = Owner(), Owner()
@@ -72,7 +73,6 @@ async def test_only_those_who_have_accepted_the_charter_decide_or_ripple(network
         assert replay(host.log, host=host.agent.aid).needs == host.state.needs == keen.state.needs
 
 
-@pytest.mark.slow
 async def test_a_revision_names_participants_and_supersedes_the_plan_that_waits(network):
     async with circle(network, charter=EVERYONE_DECIDES) as (host, keen, absent):
         await keen.offer(task := await host.need("Shop"))
@@ -95,7 +95,6 @@ async def test_a_revision_names_participants_and_supersedes_the_plan_that_waits(
         assert await keen.commit(task)
 
 
-@pytest.mark.slow
 async def test_a_removed_member_is_out_for_good_and_its_work_is_planned_anew(network, tmp_path):
     async with network.node() as node:
         me, first, second = [await node.agent(name) for name in ("host", "first", "second")]
@@ -138,7 +137,6 @@ async def test_a_removed_member_is_out_for_good_and_its_work_is_planned_anew(net
                 assert len(member.log) == count
 
 
-@pytest.mark.slow
 async def test_a_removal_before_the_first_plan_frees_the_seat(network):
     charter = Charter("A trip", roles={"lead": 1, "help": 1}, required=["lead", "help"])
     async with circle(network, 0, charter=charter) as (host,):
@@ -153,7 +151,6 @@ async def test_a_removal_before_the_first_plan_frees_the_seat(network):
             assert member.state.seats[1].role == "lead"
 
 
-@pytest.mark.slow
 async def test_dissolve_returns_as_soon_as_the_members_have_heard(network):
     async with (
         nodes(network, 2) as (near, far),
@@ -167,7 +164,6 @@ async def test_dissolve_returns_as_soon_as_the_members_have_heard(network):
 
 @pytest.mark.anyio
 @pytest.mark.git
-@pytest.mark.slow
 async def test_hosts_and_members_of_the_released_version_work_with_ours(tmp_path):
     if not released.unpack(source := tmp_path / "source"):
         pytest.skip(f"this checkout's history does not have {released.COMMIT}")

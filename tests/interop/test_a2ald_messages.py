@@ -15,7 +15,7 @@ from tests.support.daemon import Theirs, daemon_at, mixed
 from tests.support.dht import records_at
 from tests.support.messages import all_reach, collect, reaches, texts
 
-pytestmark = [pytest.mark.anyio, pytest.mark.a2ald]
+pytestmark = [pytest.mark.anyio, pytest.mark.a2ald, pytest.mark.slow]
 
 
 async def test_notes_both_ways_between_waking_agents():
@@ -47,7 +47,6 @@ async def test_a_note_too_large_for_a2ald_fails_with_the_reason_and_holds_up_not
 
 
 @pytest.mark.parametrize("holder", ["ours", "theirs"])
-@pytest.mark.slow
 async def test_a_sleeping_a2ald_gets_a_note_whose_sender_has_gone(holder):
     async with local_node() if holder == "ours" else daemon_at() as seed:
         async with local_node(bootstrap=seed.address) as node:
@@ -76,7 +75,6 @@ async def test_we_wake_to_a_note_from_an_a2ald_that_has_gone(holder, tmp_path):
             assert await texts(await node.agent("ours"), 1) == ["while you slept"]
 
 
-@pytest.mark.slow
 async def test_their_note_and_chat_come_again_to_an_agent_with_no_folder():
     identity = a2al.Identity.generate()
     async with mixed() as (holder, daemon):
@@ -142,7 +140,6 @@ async def test_an_a2ald_user_redeems_our_invite_by_pasting_it_into_a_request():
         await theirs.lists(ours, "friends")
 
 
-@pytest.mark.slow
 async def test_five_hundred_chat_messages_go_in_order_on_one_connection():
     """A leak of a2ald's stream credit would stall a connection, or replace it, at every hundredth."""
 
@@ -213,7 +210,6 @@ class Fenced(Transport):
 
 
 @pytest.mark.scaled
-@pytest.mark.slow
 async def test_fifty_notes_with_only_a2ald_holders_and_no_direct_path(scale):
     async with AsyncExitStack() as stack:
         seeds = [(await stack.enter_async_context(daemon_at())).address]

@@ -15,7 +15,7 @@ from tests.support.agents import local_node, until
 from tests.support.daemon import Theirs, daemon_at, mixed
 from tests.support.rooms import admit, said
 
-pytestmark = [pytest.mark.anyio, pytest.mark.a2ald]
+pytestmark = [pytest.mark.anyio, pytest.mark.a2ald, pytest.mark.slow]
 FILE = Random(0).randbytes(3 * 2**20)
 
 
@@ -62,7 +62,6 @@ class TheirRoom:
         await until(is_so, timeout=60)
 
 
-@pytest.mark.slow
 async def test_we_join_their_room_of_a_thousand_entries():
     async with mixed() as (node, daemon):
         ours = await node.agent("ours")
@@ -77,7 +76,6 @@ async def test_we_join_their_room_of_a_thousand_entries():
 @pytest.mark.parametrize(
     ("count", "size"), [(1000, 1), (2500, 2000)], ids=["a thousand", "more than one frame"]
 )
-@pytest.mark.slow
 async def test_they_join_our_long_room(count, size):
     async with mixed() as (node, daemon):
         ours = await node.agent("ours")
@@ -91,7 +89,6 @@ async def test_they_join_our_long_room(count, size):
         assert await theirs.said() == texts
 
 
-@pytest.mark.slow
 async def test_a_gap_from_an_a2ald_that_is_stuck_is_filled_later_and_mended_for_it_too(monkeypatch):
     async def has_gap():
         return "gap" in (await room.status()).hidden
@@ -128,7 +125,6 @@ async def test_a_gap_from_an_a2ald_that_is_stuck_is_filled_later_and_mended_for_
         await stuck.has_all_of(room)
 
 
-@pytest.mark.slow
 async def test_mentions_wake_each_side_and_rounds_use_up_no_streams():
     def dialled():
         return {one for one in node._services.quic.machine.connections if one.dialled}
@@ -155,7 +151,6 @@ async def test_mentions_wake_each_side_and_rounds_use_up_no_streams():
         assert dialled() <= before
 
 
-@pytest.mark.slow
 async def test_a_mixed_room_of_six_converges():
     async with AsyncExitStack() as stack:
         seed = await stack.enter_async_context(local_node())
@@ -185,7 +180,6 @@ async def test_a_mixed_room_of_six_converges():
             assert {one["aid"]: one["role"] for one in (await replica.tool("members"))["members"]} == members
 
 
-@pytest.mark.slow
 async def test_our_keys_cross_an_a2ald_and_a_departure_reaches_it(tmp_path):
     async with daemon_at() as daemon, local_node(bootstrap=daemon.address) as node:
         late = await node.agent("late")

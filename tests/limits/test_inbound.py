@@ -24,6 +24,8 @@ from tests.support.daemon import mixed
 from tests.support.limits import lower
 from tests.support.link import CLIENT, SERVER, Link
 
+pytestmark = pytest.mark.slow
+
 CROWD = "203.0.113.1"
 SHED = "too much memory in use"
 

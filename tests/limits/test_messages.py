@@ -35,6 +35,8 @@ from tests.support.messages import (
     sleeper,
 )
 
+pytestmark = pytest.mark.slow
+
 KIB, MIB = 2**10, 2**20
 ALICE, BOB = a2al.Identity.generate(), a2al.Identity.generate()
 SWEPT_S = 61  # after a node opens

@@ -18,6 +18,8 @@ from tests.support.messages import (
     texts,
 )
 
+pytestmark = pytest.mark.slow
+
 
 async def test_request_accept_and_chat_both_ways(network):
     async with pair(network) as (alice, bob):

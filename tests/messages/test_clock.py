@@ -21,6 +21,8 @@ from tests.support.messages import (
     texts,
 )
 
+pytestmark = pytest.mark.slow
+
 HOUR = 3600
 SWEPT_S = 61
 
@@ -31,7 +33,6 @@ def clock_warnings(caplog):
 
 @pytest.mark.parametrize("offset_s", [-600, -HOUR, -40 * DAY, 8 * DAY, 40 * DAY])
 @pytest.mark.parametrize("restarts", [False, True])
-@pytest.mark.slow
 async def test_a_recipient_with_a_wrong_clock_leaves_its_mail_until_it_is_set(
     network, tmp_path, offset_s, restarts
 ):
@@ -51,7 +52,6 @@ async def test_a_recipient_with_a_wrong_clock_leaves_its_mail_until_it_is_set(
 
 
 @pytest.mark.parametrize("restarts", [False, True])
-@pytest.mark.slow
 async def test_a_note_queued_under_a_slow_clock_has_its_whole_week_after_it_is_set(
     network, tmp_path, restarts
 ):
@@ -75,7 +75,6 @@ async def test_a_note_queued_under_a_slow_clock_has_its_whole_week_after_it_is_s
 
 
 @pytest.mark.parametrize("peers", [0, 2])
-@pytest.mark.slow
 async def test_a_fast_clock_expires_no_note_request_or_id(network, tmp_path, peers):
     async with nodes(network, peers), network.node(tmp_path) as node:
         alice, carol, absent = await node.agent("alice"), await node.agent("carol"), a2al.Identity.generate()
@@ -115,7 +114,6 @@ async def test_nodes_of_one_machine_that_are_set_together_expire_nothing(network
 
 
 @pytest.mark.parametrize("restarts", [False, True])
-@pytest.mark.slow
 async def test_a_holder_with_a_fast_clock_drops_neither_mail_nor_records(network, tmp_path, restarts):
     async with network.node(tmp_path / "holder") as holder:
         bob = await sleeper(network, tmp_path / "bob")

@@ -22,6 +22,8 @@ from tests.support.dht import Bench
 from tests.support.limits import lower
 from tests.support.messages import CONFIRMED_S, DAY, all_reach, collect, sleeper, texts
 
+pytestmark = pytest.mark.slow
+
 MINUTE, HOUR = 60, 3600
 COPIES = "Copies between holders"
 RELEASES = "Collected mail that a holder remembers"
@@ -48,7 +50,6 @@ def parcel_from(sender, recipient, number, wall):
 
 
 @pytest.mark.scaled
-@pytest.mark.slow
 async def test_stored_notes_arrive_and_sleepers_can_be_written_to_after_a_day_of_churn(
     network, tmp_path, scale, monkeypatch
 ):
@@ -89,7 +90,6 @@ async def test_stored_notes_arrive_and_sleepers_can_be_written_to_after_a_day_of
     ] * sleepers
 
 
-@pytest.mark.slow
 async def test_a_holder_that_closes_leaves_its_mail_and_records_with_a_node_that_stays(network, tmp_path):
     bodies = [str(number).ljust(3000) for number in range(30)]
     async with crowd_of(network, 12) as crowd:
@@ -103,7 +103,6 @@ async def test_a_holder_that_closes_leaves_its_mail_and_records_with_a_node_that
 
 
 @pytest.mark.limit("A clean close")
-@pytest.mark.slow
 async def test_the_only_holder_takes_the_time_that_a_slow_link_needs_to_hand_on(network, tmp_path):
     async with crowd_of(network, 1) as crowd:
         bob = await sleeper(network, tmp_path)
@@ -142,7 +141,6 @@ async def test_the_only_holder_copies_to_a_newcomer_at_once(network, tmp_path):
         assert await wake(network, tmp_path, 2) == ["one", "two"]
 
 
-@pytest.mark.slow
 async def test_copies_are_restored_within_minutes_when_holders_vanish(network, tmp_path):
     async with crowd_of(network, 12) as crowd:
         bob = await sleeper(network, tmp_path)
@@ -155,7 +153,6 @@ async def test_copies_are_restored_within_minutes_when_holders_vanish(network, t
             assert [await count_held(node, bob) for node in await holders_of(crowd, bob)] == [2] * 4
 
 
-@pytest.mark.slow
 async def test_mail_and_records_follow_their_key_as_closer_nodes_join(network, tmp_path):
     async with crowd_of(network, 2) as crowd:
         bob = await sleeper(network, tmp_path)
@@ -170,7 +167,6 @@ async def test_mail_and_records_follow_their_key_as_closer_nodes_join(network, t
         assert sorted(await wake(network, tmp_path, 2)) == ["one", "two"]
 
 
-@pytest.mark.slow
 async def test_holders_that_have_lasted_are_preferred(network, tmp_path):
     async with crowd_of(network, 4) as crowd:
         old = crowd.nodes[:]
@@ -183,7 +179,6 @@ async def test_holders_that_have_lasted_are_preferred(network, tmp_path):
         assert await holders_of(crowd, bob) == old
 
 
-@pytest.mark.slow
 async def test_a_holder_that_missed_the_collection_does_not_bring_the_mail_back(network, tmp_path):
     async with crowd_of(network, 4, tmp_path) as crowd:
         bob = await sleeper(network, tmp_path / "bob")
@@ -205,7 +200,6 @@ async def test_a_holder_that_missed_the_collection_does_not_bring_the_mail_back(
                 await (await node.agent("bob", identity=identity)).inbox.receive(timeout=60)
 
 
-@pytest.mark.slow
 async def test_a_copy_expires_with_its_original(network, tmp_path):
     async with crowd_of(network, 2, tmp_path) as crowd:
         bob = await sleeper(network, tmp_path / "bob")
@@ -269,7 +263,6 @@ async def test_a_holder_cannot_shorten_a_copys_life_or_pass_it_off_as_another(ne
         assert set(mailbox.DepositReply.read(answer).tags) == {first.tag, second.tag}
 
 
-@pytest.mark.slow
 async def test_a_parcel_that_no_mailbox_would_take_does_not_spread_the_rest(network, tmp_path):
     mallory, bob = a2al.Identity.generate(), a2al.Identity.generate()
     async with crowd_of(network, 8) as crowd:
@@ -384,7 +377,6 @@ def test_records_are_handed_on_at_a_limited_rate_and_only_on_their_own_side(monk
     assert stores(bench.wait(20, wall=20)) == []
 
 
-@pytest.mark.slow
 async def test_holding_mail_does_not_double_an_idle_nodes_traffic(network, tmp_path, monkeypatch):
     async def sent_in_half_an_hour():
         traffic.reset()

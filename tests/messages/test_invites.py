@@ -11,6 +11,8 @@ from tests.support.agents import local_node, nodes, pair, until
 from tests.support.messages import DAY, contact_state, reaches, texts
 from tests.support.reference import free_port
 
+pytestmark = pytest.mark.slow
+
 
 async def exchange_words(alice, bob):
     await alice.chat(bob.aid).send("ping")

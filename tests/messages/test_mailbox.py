@@ -24,6 +24,8 @@ from tests.support.messages import (
     texts,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @asynccontextmanager
 async def holders(network, folder, count=6):
@@ -46,7 +48,6 @@ def on_disk(folder):
 
 
 @pytest.mark.scaled
-@pytest.mark.slow
 async def test_fifty_notes_outlive_their_sender_and_a_restart_of_every_holder(network, tmp_path, scale):
     bodies = [f"for your eyes {number}".encode().ljust(1024) for number in range(50)]
     async with holders(network, tmp_path):
@@ -67,7 +68,6 @@ async def test_fifty_notes_outlive_their_sender_and_a_restart_of_every_holder(ne
             assert await bob.inbox.list() == []
 
 
-@pytest.mark.slow
 async def test_a_stranger_reaches_an_agent_in_its_seventh_day_away_and_the_note_waits_six_more(
     network, tmp_path
 ):
@@ -81,7 +81,6 @@ async def test_a_stranger_reaches_an_agent_in_its_seventh_day_away_and_the_note_
         assert (await (await node.agent("bob")).inbox.receive(timeout=5)).body == largest
 
 
-@pytest.mark.slow
 async def test_holders_drop_a_note_after_a_week(network, tmp_path):
     async with holders(network, tmp_path, 3):
         await leave(network, await sleeper(network, tmp_path / "bob"), [bytes(60_000)])
@@ -94,7 +93,6 @@ async def test_holders_drop_a_note_after_a_week(network, tmp_path):
                 await (await node.agent("bob")).inbox.receive(timeout=60)
 
 
-@pytest.mark.slow
 async def test_two_agents_that_are_never_awake_together_converse_and_get_receipts(network, tmp_path):
     async with nodes(network, 5):
         bob = await sleeper(network, tmp_path / "bob")
@@ -123,7 +121,6 @@ async def test_a_request_and_chat_reach_a_sleeper_whose_sender_has_gone(network,
             assert (message.channel, message.text) == ("chat", "é" * 8_000)
 
 
-@pytest.mark.slow
 async def test_an_agent_that_is_awake_but_out_of_reach_is_told_of_its_mail_at_once(network):
     async with nodes(network, 6) as (home, away, *_):
         alice, bob = await home.agent("alice"), await away.agent("bob")
@@ -136,7 +133,6 @@ async def test_an_agent_that_is_awake_but_out_of_reach_is_told_of_its_mail_at_on
             await delivery.wait(timeout=3)
 
 
-@pytest.mark.slow
 async def test_notes_are_stored_again_when_their_holders_are_lost(network, tmp_path):
     async with network.node() as home:
         alice = await home.agent("alice")
@@ -191,7 +187,6 @@ async def test_one_recipient_cannot_collect_or_release_anothers_mail(network, tm
     ],
 )
 @pytest.mark.limit("Mail held for others, each message counted as at least 2 KiB")
-@pytest.mark.slow
 async def test_each_quota_refuses_what_is_beyond_it_and_drops_nothing(network, monkeypatch, quota, same):
     """Two deposits of three parcels, alike in the ways given, meet a quota of four."""
     monkeypatch.setattr(mailbox, quota, 4 * mailbox.CHARGE_MIN_BYTES)

@@ -23,6 +23,8 @@ from tests.support.crowd import crowd_of
 from tests.support.limits import lower
 from tests.support.messages import all_reach, befriend, collect, reaches, sleeper
 
+pytestmark = pytest.mark.slow
+
 MIB = 2**20
 BODY = bytes(1000)  # too large for the DHT
 NOTE = intake.charge(BODY)
@@ -40,7 +42,6 @@ async def senders(agent):
 
 @pytest.mark.limit(INBOX)
 @pytest.mark.parametrize(("is_direct", "share"), [(True, 5), (False, 4)], ids=["direct", "by holders"])
-@pytest.mark.slow
 async def test_one_address_leaves_room_in_an_inbox_and_loses_nothing(network, monkeypatch, is_direct, share):
     lower(monkeypatch, intake, "ORIGIN_BYTES_MAX", 64 * MIB, to=4 * NOTE + 16)
     lower(monkeypatch, intake, "STRANGERS_BYTES_MAX", 256 * MIB, to=8 * NOTE)
@@ -65,7 +66,6 @@ async def test_one_address_leaves_room_in_an_inbox_and_loses_nothing(network, mo
 
 
 @pytest.mark.limit(INBOX)
-@pytest.mark.slow
 async def test_mail_is_still_charged_to_its_address_after_holders_have_handed_it_on(
     network, tmp_path, monkeypatch
 ):
@@ -118,7 +118,6 @@ def test_no_story_about_routes_gets_one_address_more_or_shuts_out_a_sender_that_
 
 
 @pytest.mark.limit("Requests waiting")
-@pytest.mark.slow
 async def test_requests_left_with_holders_push_out_only_their_own_address(network, tmp_path, monkeypatch):
     lower(monkeypatch, contacts, "WAITING_PER_ORIGIN_MAX", 32, to=2)
     lower(monkeypatch, contacts, "WAITING_MAX", 256, to=4)
@@ -148,7 +147,6 @@ def test_a_holder_that_makes_up_routes_pushes_out_only_its_own_requests():
 
 
 @pytest.mark.limit(COPIES)
-@pytest.mark.slow
 async def test_mail_left_at_several_holders_leaves_room_for_copies_of_others(network, monkeypatch):
     async def copy(bringer, route, count):
         """Return how many are refused."""

@@ -14,6 +14,8 @@ from tests.support.agents import elsewhere, nodes, open_agent, until
 from tests.support.messages import befriend, texts
 from tests.support.rooms import hears, team
 
+pytestmark = pytest.mark.slow
+
 KINDS = ["none", "full-cone", "restricted", "port-restricted", "symmetric", "udp-blocked"]
 NEED_A_RELAY = [{"symmetric"}, {"symmetric", "port-restricted"}]
 
@@ -62,7 +64,6 @@ def test_every_pair_of_kinds(caller, callee, turn):
         ("symmetric", "symmetric", 4),
     ],
 )
-@pytest.mark.slow
 async def test_a_node_claims_only_the_kind_that_it_has_seen(network, nat, kind, published):
     async with two(network, "none", nat) as (_, there, alice, bob):
         status, location = await there.status(), await alice.resolve(bob.aid)
@@ -85,7 +86,6 @@ async def test_a_public_node_holds_hubs_until_a_stranger_has_reached_it(network)
             assert (await node.status()).hubs == []
 
 
-@pytest.mark.slow
 async def test_many_nodes_behind_nat_find_each_other_through_one_seed(network):
     async with network.node() as seed, network.node() as public, AsyncExitStack() as stack:
         homes = [await stack.enter_async_context(network.node(nat="port-restricted")) for _ in range(20)]
@@ -109,7 +109,6 @@ async def test_neighbours_use_the_lan_even_where_the_router_would_turn_their_pac
 @pytest.mark.parametrize(
     ("one", "other"), [("port-restricted",) * 2, ("symmetric", "restricted"), ("symmetric",) * 2]
 )
-@pytest.mark.slow
 @pytest.mark.usefixtures("each_signaling")
 async def test_two_that_call_each_other_at_once_both_succeed(network, one, other, lag_s):
     async with two(network, one, other, turn=one == other == "symmetric") as (_, _, alice, bob):
@@ -131,7 +130,6 @@ async def test_calls_get_through_loss(network):
 
 @pytest.mark.parametrize("how", ["stops", "goes silent"])
 @pytest.mark.parametrize("which", [0, 1])
-@pytest.mark.slow
 @pytest.mark.usefixtures("each_signaling")
 async def test_calls_go_on_when_a_hub_is_lost_and_another_is_found(network, which, how):
     async with elsewhere(network) as first, elsewhere(network) as second:
@@ -148,7 +146,6 @@ async def test_calls_go_on_when_a_hub_is_lost_and_another_is_found(network, whic
                 assert len(set((await alice.resolve(bob.aid)).hubs) - set(before)) == 1
 
 
-@pytest.mark.slow
 async def test_an_idle_node_stays_callable_for_hours(network):
     async with two(network, "symmetric", "udp-blocked", turn=True) as (_, there, alice, bob):
         await alice.fetch(bob.aid, "/")
@@ -172,7 +169,6 @@ MOVES = [
 
 @pytest.mark.parametrize("speaker", ["the mover", "the other"])
 @pytest.mark.parametrize(("start", "end"), MOVES)
-@pytest.mark.slow
 async def test_messages_and_a_room_resume_within_five_seconds_of_a_move(network, start, end, speaker):
     async with two(network, "restricted", start, turn="udp-blocked" in (start, end)) as (
         _,
@@ -212,7 +208,6 @@ async def test_a_relayed_pair_goes_direct_once_it_can(network):
 
 
 @pytest.mark.usefixtures("each_signaling")
-@pytest.mark.slow
 async def test_contacts_by_invite_on_two_networks_reach_each_other_from_behind_nat(network, tmp_path):
     def home(name, seed):
         transport = network.transport(nat="port-restricted")
@@ -299,7 +294,6 @@ async def test_a_dead_seed_is_not_taken_for_blocked_udp(network):
         )
 
 
-@pytest.mark.slow
 async def test_heavy_loss_does_not_move_a_node_behind_a_symmetric_nat(network):
     async with two(network, "none", "symmetric") as (_, there, _, _):
         await there.agent("carol")

@@ -16,6 +16,8 @@ from a2al.transports import Transport
 from tests.support.dht import PUBLIC, Bench
 from tests.support.signalling import calling, guest
 
+pytestmark = pytest.mark.slow
+
 INWARD = ["127.0.0.1", "169.254.169.254", "10.0.0.1", "192.168.0.9", "::1", "fe80::1", "0.0.0.0", "224.0.0.1"]
 INWARD_PLACES = ["127.0.0.1:22", "169.254.169.254:80", "10.0.0.1:22", "inside.example:22"]
 
@@ -141,7 +143,6 @@ async def test_whoever_answers_in_the_room_is_not_taken_for_the_peer(network):
 
 
 @pytest.mark.usefixtures("sessions_only")
-@pytest.mark.slow
 async def test_a_stranger_who_rings_and_hangs_up_keeps_no_caller_out(network):
     async def pester():
         while True:

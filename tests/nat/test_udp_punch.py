@@ -14,6 +14,8 @@ from a2al.testing._topology import Topology
 from tests.support.agents import nodes, open_agent, sink
 from tests.support.signalling import calling, guest
 
+pytestmark = pytest.mark.slow
+
 KEY = "the key of this test's private network"
 # The round trips that a first call takes beyond those of a call to a public peer.
 BY_UDP = 1.5
@@ -57,7 +59,6 @@ def lose(monkeypatch, kind):
 
 
 @pytest.mark.parametrize("round_trip_s", [0.02, 0.1, 0.25, 0.6])
-@pytest.mark.slow
 async def test_two_nats_add_one_and_a_half_round_trips_and_do_not_slow_an_upload(network, round_trip_s):
     assert await extra_round_trips(network, round_trip_s) == [BY_UDP, 0]
 
@@ -68,7 +69,6 @@ async def test_a_private_network_is_as_quick(network):
 
 @pytest.mark.usefixtures("sessions_only")
 @pytest.mark.parametrize("round_trip_s", [0.02, 0.1, 0.25, 0.6])
-@pytest.mark.slow
 async def test_an_older_hub_connects_by_a_session_and_does_not_slow_an_upload(network, round_trip_s):
     assert await extra_round_trips(network, round_trip_s) == [BY_SESSION, 0]
 

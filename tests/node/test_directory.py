@@ -12,6 +12,8 @@ from a2al._base.environment import current_environment
 from a2al.core import node_id
 from tests.support.agents import elsewhere, nodes, open_agent, pair, until
 
+pytestmark = pytest.mark.slow
+
 
 async def by_distance(all_nodes, aid):
     target = int.from_bytes(node_id(aid))
@@ -29,7 +31,6 @@ def hosts(some_nodes):
     return {node.address.partition(":")[0] for node in some_nodes}
 
 
-@pytest.mark.slow
 @pytest.mark.scaled
 async def test_every_one_of_many_providers_is_found(network, scale):
     network.loss, network.delay_s, network.jitter_s = 0.05, 0.02, 0.02
@@ -50,7 +51,6 @@ async def test_every_one_of_many_providers_is_found(network, scale):
             assert sorted(listing.aid for listing in found) == sorted(agent.aid for agent in providers[10:])
 
 
-@pytest.mark.slow
 async def test_a_record_goes_to_the_eight_closest_and_to_the_next_when_one_leaves(network):
     async with AsyncExitStack() as stack:
         closers = dict([await stack.enter_async_context(elsewhere(network)) for _ in range(24)])
@@ -65,7 +65,6 @@ async def test_a_record_goes_to_the_eight_closest_and_to_the_next_when_one_leave
 
 
 @pytest.mark.scaled
-@pytest.mark.slow
 async def test_records_outlast_their_ttl_and_go_when_their_agent_does(network, scale):
     async with nodes(network, scale(2, 5)) as (home, *_):
         seeker = await home.agent("seeker")
@@ -120,7 +119,6 @@ async def test_a_dead_seed_delays_two_seconds_at_most_and_a_late_one_is_joined(n
             assert len(await until(lambda: alice.discover("demo.early"), timeout=1)) == 1
 
 
-@pytest.mark.slow
 async def test_saved_peers_stand_in_for_dead_seeds(network, tmp_path):
     async with elsewhere(network) as (_, close_seed):
         network.node(), network.node()  # the other two seeds never start
@@ -137,7 +135,6 @@ async def test_saved_peers_stand_in_for_dead_seeds(network, tmp_path):
 
 
 @pytest.mark.scaled
-@pytest.mark.slow
 async def test_a_split_network_grows_together_again(network, scale):
     async with nodes(network, scale(6, 8)) as everyone:
         await anyio.sleep(5)
@@ -231,7 +228,6 @@ async def test_profiles_and_custom_records(network):
         assert (await alice.records.profile(bob.aid)).name == "Bob"
 
 
-@pytest.mark.slow
 async def test_many_listings_are_all_read_over_a_slow_link(network):
     async with nodes(network, 3) as (home, *_):
         for number in range(120):
@@ -242,7 +238,6 @@ async def test_many_listings_are_all_read_over_a_slow_link(network):
                 assert len(await seeker.discover("demo.crowd")) == 120
 
 
-@pytest.mark.slow
 async def test_nodes_that_have_just_left_cost_a_newcomer_little(network):
     async with network.node() as seed:
         await (await seed.agent("bob")).advertise("demo.x")
@@ -285,7 +280,6 @@ async def test_custom_records_put_at_once_keep_to_their_limit(network):
 
 
 @pytest.mark.scaled
-@pytest.mark.slow
 async def test_a_search_is_complete_just_after_our_own_outage(network, scale):
     network.delay_s, network.jitter_s = 0.02, 0.05
     async with nodes(network, 24) as everyone:

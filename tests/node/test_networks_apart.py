@@ -15,6 +15,8 @@ from a2al.core.dht.responder import QUARANTINE_S
 from a2al.core.identity.aid import node_id
 from tests.support.agents import elsewhere, local_node, open_agent, until
 
+pytestmark = pytest.mark.slow
+
 KEY = "one long secret that the members share"
 
 
@@ -26,7 +28,6 @@ async def peers_of(*nodes):
     return [(await node.status()).peers for node in nodes]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("office_key", [None, KEY], ids=["open", "private"])
 async def test_what_is_held_for_one_network_is_not_shown_on_another_and_is_not_lost(
     network, tmp_path, office_key
@@ -68,7 +69,6 @@ async def test_what_is_held_for_one_network_is_not_shown_on_another_and_is_not_l
                 assert (await woken.inbox.receive(timeout=60)).text == "your pay"
 
 
-@pytest.mark.slow
 async def test_when_a_seed_moves_its_network_goes_on_and_mail_still_reaches_its_recipient(network, tmp_path):
     async with elsewhere(network, bootstrap=()) as (old_seed, close_old_seed):
         before = {"bootstrap": old_seed.address}
@@ -90,7 +90,6 @@ async def test_when_a_seed_moves_its_network_goes_on_and_mail_still_reaches_its_
             assert await peers_of(holder, node) == [2, 2]
 
 
-@pytest.mark.slow
 async def test_the_old_networks_nodes_do_not_follow_a_node_that_keeps_its_port(network, tmp_path):
     async with network.node(bootstrap=()) as other, network.node(bootstrap=()) as office:
         async with (
@@ -110,7 +109,6 @@ async def test_the_old_networks_nodes_do_not_follow_a_node_that_keeps_its_port(n
                 assert await peers_of(laptop, other) == [1, 1]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("lists_member", [False, True])
 async def test_a_first_node_takes_its_members_to_another_network_only_if_it_lists_one(
     network, tmp_path, lists_member
@@ -130,7 +128,6 @@ async def test_a_first_node_takes_its_members_to_another_network_only_if_it_list
                 await until(lambda: newcomer._services.dht.peers)
 
 
-@pytest.mark.slow
 async def test_a_listing_under_a_key_neither_replaces_nor_revives_one_under_none(network, tmp_path):
     async def briefs(key, change=None):
         async with network.node(tmp_path, network_key=key) as node:
@@ -161,7 +158,6 @@ async def test_a_first_node_that_names_a_member_as_its_seed_is_on_the_same_netwo
 
 
 @pytest.mark.anyio
-@pytest.mark.slow
 async def test_each_network_has_its_own_port(tmp_path):
     async with local_node() as one, local_node() as other:
         addresses = []

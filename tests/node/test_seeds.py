@@ -15,7 +15,7 @@ from a2al.transports import UDPTransport
 from tests.support.agents import local_node, open_agent, until
 from tests.support.reference import free_port
 
-pytestmark = [pytest.mark.anyio, pytest.mark.sealed]
+pytestmark = [pytest.mark.anyio, pytest.mark.sealed, pytest.mark.slow]
 
 SEEDS, BACKUPS = "_a2al-bootstrap.a2al.org.", "_a2al-bootstrap.tngld.net."
 

@@ -14,6 +14,8 @@ from a2al.core.objects import wire
 from tests.objects.test_objects import hand
 from tests.support.agents import open_agent, until
 
+pytestmark = pytest.mark.slow
+
 MIB = 2**20
 ROUND_TRIP_S = 0.04
 DATA = Random(1).randbytes(16 * MIB)
@@ -94,7 +96,6 @@ def served(monkeypatch):
     return aids
 
 
-@pytest.mark.slow
 @pytest.mark.scaled
 @pytest.mark.limit("Connections for one object")
 async def test_a_lossy_link_gives_four_times_what_one_connection_gets(network, scale):
@@ -122,7 +123,6 @@ async def test_a_small_object_takes_one_round_trip_and_a_clean_link_one_request(
         assert len(served) == 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("near", "far"),
     [
@@ -140,7 +140,6 @@ async def test_more_connections_take_the_first_ones_way_through_nat(network, ser
         assert len(served) > 6
 
 
-@pytest.mark.slow
 @pytest.mark.limit("Connections for one object")
 async def test_only_one_of_a_nodes_fetches_adds_connections(network):
     async def get_all():
@@ -154,7 +153,6 @@ async def test_only_one_of_a_nodes_fetches_adds_connections(network):
         assert 3 <= await scene.most_added(get_all()) <= 7
 
 
-@pytest.mark.slow
 async def test_ranges_cost_the_holder_one_hash_and_one_more_thread(network, served, monkeypatch):
     async def count_hash(reader):
         hashes.append(reader)
@@ -174,7 +172,6 @@ async def test_ranges_cost_the_holder_one_hash_and_one_more_thread(network, serv
         assert (len(hashes), len(workers), len(served) > 6) == (1, 2, True)
 
 
-@pytest.mark.slow
 async def test_a_cancelled_fetch_closes_its_connections_and_goes_on_until_it_loses_the_right(network):
     async def refused():
         with pytest.raises(a2al.ObjectUnavailable, match="does not share it"):
@@ -197,7 +194,6 @@ async def test_a_cancelled_fetch_closes_its_connections_and_goes_on_until_it_los
         assert steps[0] > scene.done
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("manner", ["junk", "mute", "trickle", "gone", "no ranges"])
 @pytest.mark.limit("Holders asked for one object")
 async def test_a_bad_second_holder_does_not_keep_us_from_an_honest_one(network, monkeypatch, manner):
@@ -244,7 +240,6 @@ async def test_an_honest_holder_that_is_slow_to_begin_is_not_blamed_for_anothers
         assert (await scene.fetcher.objects.get(ref)).read_bytes() == DATA[:200_000]
 
 
-@pytest.mark.slow
 async def test_a_mute_second_holder_does_not_keep_us_from_a_first_that_comes_back(network, monkeypatch):
     async def serve(self, stream, request, reader):
         if stream.connection.local == scene.holders[1].aid and request.wants_body:
@@ -267,7 +262,6 @@ async def test_a_mute_second_holder_does_not_keep_us_from_a_first_that_comes_bac
         assert scene.done == ref.size
 
 
-@pytest.mark.slow
 async def test_a_refusal_of_a_later_range_keeps_what_has_come(network):
     async def stop_sharing():
         await until(lambda: scene.done > MIB)
@@ -281,7 +275,6 @@ async def test_a_refusal_of_a_later_range_keeps_what_has_come(network):
             await scene.get(ref)
 
 
-@pytest.mark.slow
 async def test_two_holders_whose_own_links_are_full_both_give_parts(network, served):
     async with afar(network, 2) as scene:
         ref = await scene.offer(DATA[: 4 * MIB])
@@ -327,7 +320,6 @@ async def share_of_a_full_link(network, *, kbit_s, queue_s, is_late, holders, se
         return (scene.done - done_before) / (competed - competed_before)
 
 
-@pytest.mark.slow
 @pytest.mark.scaled
 @pytest.mark.parametrize("is_late", [False, True], ids=["competitor first", "competitor late"])
 @pytest.mark.parametrize("queue_s", [0.005, 0.2], ids=["shallow", "deep"])

@@ -17,9 +17,10 @@ from tests.support.history import signer, write
 from tests.support.messages import befriend, texts
 from tests.support.rooms import admit, agents_on, agreed, hears, said, team
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.scaled
-@pytest.mark.slow
 async def test_replicas_agree_after_loss_partitions_and_racing_changes(network, scale):
     async def act(room):
         peer = random.choice(agents).aid
@@ -56,7 +57,6 @@ async def test_replicas_agree_after_loss_partitions_and_racing_changes(network, 
         assert refused
 
 
-@pytest.mark.slow
 async def test_a_room_goes_on_without_its_centres_which_then_catch_up(network):
     async with nodes(network, 7) as homes:
         rooms = await team(agents := await agents_on(homes))
@@ -71,7 +71,6 @@ async def test_a_room_goes_on_without_its_centres_which_then_catch_up(network):
 
 
 @pytest.mark.scaled
-@pytest.mark.slow
 async def test_traffic_for_each_entry_grows_with_the_members_and_no_faster(network, monkeypatch, scale):
     async def count(self, wires, *rest, **options):
         sent.extend(wires)
@@ -99,7 +98,6 @@ async def test_traffic_for_each_entry_grows_with_the_members_and_no_faster(netwo
 
 
 @pytest.mark.scaled
-@pytest.mark.slow
 async def test_two_agents_share_many_rooms_and_their_chat_keeps_moving(network, scale):
     async with pair(network) as (alice, bob):
         await befriend(alice, bob)
@@ -115,7 +113,6 @@ async def test_two_agents_share_many_rooms_and_their_chat_keeps_moving(network, 
             assert await said(room) == ["one", "one", "two", "two"]
 
 
-@pytest.mark.slow
 async def test_a_long_room_comes_whole_and_in_order_to_members_that_have_both_written(network):
     async with nodes(network, 2) as homes:
         rooms = await team(await agents_on(homes))
@@ -172,7 +169,6 @@ async def slip_in(agent, room, entries):
 
 
 @pytest.mark.parametrize("junk", ["one missing parent", "thousands of missing parents", "keys"])
-@pytest.mark.slow
 async def test_junk_from_one_member_stops_nothing_in_a_busy_room(network, junk):
     eve, random = signer("eve"), Random(0)
     async with pair(network) as (alice, bob):
@@ -196,7 +192,6 @@ async def test_junk_from_one_member_stops_nothing_in_a_busy_room(network, junk):
         assert "waiting" not in (await ours.status()).hidden
 
 
-@pytest.mark.slow
 async def test_a_spoilt_copy_of_a_removal_does_not_hide_it(network):
     async with nodes(network, 3) as homes:
         alice, bob, eve = agents = await agents_on(homes)

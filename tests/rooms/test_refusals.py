@@ -21,7 +21,7 @@ from tests.support.aioquic_peer import Aioquic, credentials_of
 from tests.support.history import write
 from tests.support.rooms import hears, said
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 class Scene:

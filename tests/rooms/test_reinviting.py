@@ -6,6 +6,8 @@ import pytest
 from a2al import Role
 from tests.support.agents import until
 
+pytestmark = pytest.mark.slow
+
 
 async def room_with_a_removed_member(home, away, size):
     room = await (await home.agent("creator")).rooms.create("Team")
@@ -23,7 +25,6 @@ async def has_role(replica, role):
     return (await replica.status()).role is role
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 10])
 async def test_a_member_that_is_awake_hears_at_once(network, size):
     async with network.node() as home, network.node() as away:
@@ -35,7 +36,6 @@ async def test_a_member_that_is_awake_hears_at_once(network, size):
             assert (await anext(aiter(room.follow(after=0, kind="msg")))).id == entry.id
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 10])
 async def test_a_member_that_was_asleep_hears_when_it_wakes(network, tmp_path, size):
     async with network.node() as home:
@@ -48,7 +48,6 @@ async def test_a_member_that_was_asleep_hears_when_it_wakes(network, tmp_path, s
             await until(lambda: has_role(replica, Role.MEMBER), timeout=5)
 
 
-@pytest.mark.slow
 async def test_a_member_that_was_out_of_reach_hears_within_ten_minutes(network):
     async with network.node(), network.node() as home, network.node() as away:
         room, member, replica = await room_with_a_removed_member(home, away, 10)

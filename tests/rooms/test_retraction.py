@@ -17,6 +17,8 @@ from tests.support.agents import local_node, nodes, until
 from tests.support.daemon import Theirs, mixed
 from tests.support.rooms import admit, agents_on, agreed, hears, said, team
 
+pytestmark = pytest.mark.slow
+
 SECRET, PAYROLL = "the password is hunter2", b"what everyone is paid"
 
 
@@ -34,7 +36,6 @@ async def view(room):
     ]
 
 
-@pytest.mark.slow
 async def test_the_body_and_file_leave_every_folder_and_a_newcomer_gets_a_whole_room(network, tmp_path):
     async with network.node(tmp_path / "bob") as second:
         bob = await second.agent("bob")
@@ -74,7 +75,6 @@ async def test_the_body_and_file_leave_every_folder_and_a_newcomer_gets_a_whole_
     assert holding(tmp_path, *secrets) == []
 
 
-@pytest.mark.slow
 async def test_a_file_stays_for_whatever_else_shares_it_and_a_users_own_is_never_deleted(network, tmp_path):
     async def is_served(agent, ref):
         try:
@@ -109,7 +109,6 @@ async def test_a_file_stays_for_whatever_else_shares_it_and_a_users_own_is_never
         assert mine.read_bytes() == saved.read_bytes() == b"Ada's own"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("format", [5, 6])
 async def test_what_an_earlier_release_retracted_is_erased_as_its_folder_opens(network, format, tmp_path):
     shutil.copytree(
@@ -124,7 +123,6 @@ async def test_what_an_earlier_release_retracted_is_erased_as_its_folder_opens(n
         assert (await view(late), (await late.status()).hidden) == (await view(room), {})
 
 
-@pytest.mark.slow
 async def test_the_copy_that_a_repair_set_aside_is_blanked_and_a_lost_tombstone_comes_back(network, tmp_path):
     def damage(script):
         with closing(sqlite3.connect(tmp_path / "node.db")) as db:
@@ -158,7 +156,6 @@ async def test_the_copy_that_a_repair_set_aside_is_blanked_and_a_lost_tombstone_
             assert await view(room) == before
 
 
-@pytest.mark.slow
 async def test_a_file_that_could_not_be_deleted_goes_at_the_next_start(network, tmp_path, caplog):
     async with network.node(tmp_path) as node:
         room = await (ada := await node.agent("ada")).rooms.create()
@@ -173,7 +170,6 @@ async def test_a_file_that_could_not_be_deleted_goes_at_the_next_start(network, 
         await until(lambda: not holding(tmp_path, PAYROLL))
 
 
-@pytest.mark.slow
 @pytest.mark.limit("Searching the database for what is erased")
 async def test_a_copy_that_sqlite_left_in_a_pages_unused_space_goes_too(network, tmp_path, monkeypatch):
     def leave_copies():
@@ -219,7 +215,6 @@ async def test_a_copy_that_sqlite_left_in_a_pages_unused_space_goes_too(network,
 
 @pytest.mark.anyio
 @pytest.mark.a2ald
-@pytest.mark.slow
 async def test_a2ald_members_go_on_and_what_they_retract_is_erased_here(tmp_path):
     async def has(their_room, text):
         return text in await their_room.said()
@@ -257,7 +252,6 @@ async def test_a2ald_members_go_on_and_what_they_retract_is_erased_here(tmp_path
 
 @pytest.mark.anyio
 @pytest.mark.git
-@pytest.mark.slow
 async def test_a_released_member_goes_on_and_what_it_retracts_is_erased_here(tmp_path):
     async def shows(*texts):
         return (seen := await old.do("view"))["said"] == list(texts) and seen

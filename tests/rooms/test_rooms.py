@@ -10,6 +10,8 @@ from tests.support.agents import nodes, pair
 from tests.support.messages import past_events
 from tests.support.rooms import admit, agents_on, agreed, hears, said, team
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.anyio
 async def test_create_invite_join_and_talk():
@@ -42,7 +44,6 @@ async def test_create_invite_join_and_talk():
         assert (await bob.rooms.get(ours.id)).link == (await bob.rooms.get(ours.link)).link == ours.link
 
 
-@pytest.mark.slow
 async def test_an_entry_is_pushed_at_once_whether_the_room_is_busy_or_has_been_quiet(network):
     async with nodes(network, 7) as homes:
         rooms = await team(await agents_on(homes))
@@ -156,7 +157,6 @@ async def test_roles_decide_who_may_invite_and_remove(network):
 
 
 @pytest.mark.parametrize("is_away", [False, True])
-@pytest.mark.slow
 async def test_a_removed_member_is_told_gets_nothing_later_and_can_be_invited_back(network, is_away):
     async with nodes(network, 3) as homes:
         _, bob, _ = agents = await agents_on(homes)

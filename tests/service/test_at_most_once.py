@@ -14,6 +14,8 @@ from a2al.core.quic import withdrawal
 from tests.support import limits
 from tests.support.agents import elsewhere, nodes, open_agent, until
 
+pytestmark = pytest.mark.slow
+
 
 class Ledger:
     """An app that notes the path of each request that it runs, and calls `on_run` before it answers."""
@@ -271,7 +273,6 @@ async def test_errors_that_invite_another_try_are_not_raised_for_a_post_that_has
     assert sorted(app.runs) == ["/before", "/fetched", "/posted"]
 
 
-@pytest.mark.slow
 async def test_no_post_runs_twice_among_losses_crashes_and_moves(network, tmp_path):
     app, rng, answered = Ledger(), random.Random(1), []
 

@@ -8,6 +8,8 @@ import pytest
 import a2al
 from tests.support.agents import nodes, open_agent, sink
 
+pytestmark = pytest.mark.slow
+
 ROUND_TRIP_S = 0.1
 FAR_NATS = pytest.mark.parametrize("far_nat", ["none", "port-restricted"])
 

@@ -10,6 +10,8 @@ from a2al.core.quic import inbound_limits, pool_policy
 from tests.support import limits
 from tests.support.agents import echo, mirror, nodes, open_agent, sink, until
 
+pytestmark = pytest.mark.slow
+
 
 async def connections(node, peer):
     return [one for one in (await node.status()).connections if one.peer == peer.aid]
@@ -139,7 +141,6 @@ async def test_a_call_back_keeps_the_connection_open_at_the_end_that_dialled(net
 
 
 @pytest.mark.parametrize("dials", ["before the rotation", "after it"])
-@pytest.mark.slow
 async def test_the_thief_of_a_rotated_key_cannot_draw_our_calls_by_dialling_us(network, dials):
     network.delay_s = 0.05
     async with nodes(network, 24), network.node() as home, network.node(nat="port-restricted") as hideout:

@@ -20,6 +20,8 @@ from tests.support import write_seller_fixture
 from tests.support.agents import pair
 from tests.support.tasks_fixtures import ADMIN, events, market, refusal, stall, stranger, trading, verdict
 
+pytestmark = pytest.mark.slow
+
 HELLO = {"text": "hello"}
 KEPT = Path(__file__).parents[1] / "folders"
 

@@ -31,6 +31,8 @@ from tests.support.tasks_fixtures import (
     verdict,
 )
 
+pytestmark = pytest.mark.slow
+
 limit = pytest.mark.limit
 HELLO = {"text": "hello"}
 
@@ -403,7 +405,6 @@ async def test_a_task_that_keeps_crashing_its_seller_is_given_up(network, tmp_pa
 
 
 @limit("An answer to a buyer or a member")
-@pytest.mark.slow
 async def test_a_buyer_believes_only_what_its_seller_signed_for_its_task(network):
     async def meddling(scope, receive, send):
         if not scope["path"].endswith("/deliverable"):
