@@ -4,11 +4,10 @@ A transaction's events are stored with it, and nobody hears of a change before i
 `EventIterator` reads those events back.
 """
 
-from collections import deque
 from collections.abc import Callable
 from random import Random
 from sqlite3 import Connection
-from typing import Self, TypeVar
+from typing import TypeVar
 
 import anyio.lowlevel
 
@@ -16,7 +15,7 @@ from a2al._base import arguments
 from a2al._base.concurrency import Notifier
 from a2al._base.environment import Environment
 from a2al._base.errors import NodeClosed
-from a2al._base.forks import OwningProcess
+from a2al._base.paging import PagedIterator
 from a2al._db.database import Store, StoreJob
 from a2al._db.opening import LostRows
 from a2al._runtime import events
@@ -155,36 +154,25 @@ class AgentStore:
             listener(lost)
 
 
-class EventIterator:
+class EventIterator(PagedIterator[Event]):
     """What `agent.events()` returns. It reads from disk, so a slow reader holds up nothing."""
 
     def __init__(self, agent_store: AgentStore, after: int | None) -> None:
+        super().__init__()
         agent_store.check_open()
         self._agent_store = agent_store
-        self._process = OwningProcess()
         self._after = agent_store.last_seq if after is None else arguments.whole(after, "after")
-        self.ready: deque[Event] = deque()
         if self._after > agent_store.last_seq:
             # The number is from a folder that has been lost, or restored from a backup.
             self._after = agent_store.last_seq
-            self.ready.append(EventsTruncated(agent_store.last_seq, missed=0))
+            self._ready.append(EventsTruncated(agent_store.last_seq, missed=0))
 
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Event:
-        self._process.check()
-        await anyio.lowlevel.checkpoint()
-        try:
-            while not self.ready:
-                self._agent_store.check_open()
-                if self._after < self._agent_store.last_seq:
-                    await self._read_page(self._after)
-                else:
-                    await self._agent_store.changed.wait()
-        except NodeClosed:
-            raise StopAsyncIteration from None
-        return self.ready.popleft()
+    async def _read_or_wait(self) -> None:
+        self._agent_store.check_open()
+        if self._after < self._agent_store.last_seq:
+            await self._read_page(self._after)
+        else:
+            await self._agent_store.changed.wait()
 
     async def _read_page(self, after: int) -> None:
         page = await self._agent_store.run(
@@ -194,6 +182,6 @@ class EventIterator:
             return  # another task that shares the iterator has read it
         last_missed = page[0].seq - 1
         if last_missed > after:
-            self.ready.append(EventsTruncated(last_missed, missed=last_missed - after))
-        self.ready += page
+            self._ready.append(EventsTruncated(last_missed, missed=last_missed - after))
+        self._ready += page
         self._after = page[-1].seq

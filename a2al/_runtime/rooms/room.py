@@ -1,16 +1,17 @@
 """The public `Room`, by which a member reads, follows, appends to and manages one room."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import AsyncIterator, Iterable
-from typing import Self, final
+from typing import final
 
 import anyio.lowlevel
 from attrs import field, frozen
 
 from a2al._base import arguments
 from a2al._base.concurrency import with_checkpoints
-from a2al._base.errors import AccessDenied, NodeClosed, NotAMember, PeerUnreachable
+from a2al._base.errors import AccessDenied, NotAMember, PeerUnreachable
 from a2al._base.forks import OwningProcess
+from a2al._base.paging import PagedIterator
 from a2al._runtime.agent_store import Transaction
 from a2al._runtime.forwarded import current_call
 from a2al._runtime.messages.outbox import Outbox
@@ -453,31 +454,17 @@ class Room:
             await self._write(EntryContent.draft(kind, target_body(peer)), also)
 
 
-class Follower:
-    """The iterator that `Room.follow` returns. Cancelling a wait for its next entry loses none."""
+class Follower(PagedIterator[Entry]):
+    """The iterator that `Room.follow` returns."""
 
     def __init__(
         self, room_manager: RoomManager, room: bytes, after: int | None, wanted: EntryFilter
     ) -> None:
+        super().__init__()
         self._room_manager = room_manager
-        self._process = OwningProcess()
         self._room = room
         self._after = after
         self._wanted = wanted
-        self.ready: deque[Entry] = deque()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Entry:
-        self._process.check()
-        await anyio.lowlevel.checkpoint()
-        try:
-            while not self.ready:
-                await self._read_or_wait()
-        except NodeClosed:
-            raise StopAsyncIteration from None
-        return self.ready.popleft()
 
     async def _read_or_wait(self) -> None:
         open_room = await self._room_manager.find(self._room)
@@ -506,7 +493,7 @@ class Follower:
 
         page, until = await replica.agent_store.run(read, on_loop=True)
         if after == self._after:  # or another task that shares the follower has read them
-            self.ready += [stored.present(self._room) for stored in page]
+            self._ready += [stored.present(self._room) for stored in page]
             self._after = until
 
 

@@ -6,7 +6,6 @@ properties, iterators, and the methods that run the user's own code, which must 
 """
 
 import inspect
-from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial, wraps
 from pathlib import Path
@@ -17,7 +16,8 @@ import anyio.lowlevel
 from attrs import frozen
 
 from a2al._base import arguments
-from a2al._base.errors import ConnectionLost, NodeClosed, NotAMember, StorageFailed
+from a2al._base.errors import ConnectionLost, NotAMember, StorageFailed
+from a2al._base.paging import PagedIterator
 from a2al._net.stream import AsyncStream
 from a2al._net.stream_router import Handler
 from a2al._runtime.agent import Agent
@@ -162,7 +162,7 @@ class SharedRoom(Proxy, Room):
     def _follow(self, after: int | None, wanted: EntryFilter) -> AsyncIterator[Entry]:
         rooms = Reference(Rooms, self._reference.agent)  # which is still there after the room has been left
         read = partial(self._client.call, rooms, _next_entries, self.id, wanted)
-        return _Pages(self._client, read, after, start=partial(self._client.call, rooms, _cursor, self.id))
+        return _Pages(read, after, start=partial(self._client.call, rooms, _cursor, self.id))
 
 
 class SharedClient(Proxy, ServiceClient):
@@ -280,11 +280,11 @@ class SharedAgent(Proxy, Agent):
         client.check_present(self._reference)
         read = partial(client.call, Reference(Inbox, self.aid), _next_events)
         if after is not None:
-            return _Pages(client, read, arguments.whole(after, "after"))
-        return _Pages(client, read, None, client.call_soon(Reference(Inbox, self.aid), _last_event))
+            return _Pages(read, arguments.whole(after, "after"))
+        return _Pages(read, None, client.call_soon(Reference(Inbox, self.aid), _last_event))
 
 
-class _Pages:
+class _Pages(PagedIterator[Any]):
     """An iterator over events or entries, which asks for the page after the last `seq` that it has had.
 
     The owner keeps nothing for it, so it goes on at the next owner. With no `after`, it begins at the `seq`
@@ -293,31 +293,16 @@ class _Pages:
 
     def __init__(
         self,
-        client: "OwnerClient",
         read: Callable[[int], Awaitable[list[Any]]],
         after: int | None,
         start: Callable[[], Awaitable[int]] | None = None,
     ) -> None:
-        self._process = client.tasks.process
+        super().__init__()
         self._read = read
         self._after = after
         self._start = start
-        self._ready: deque[Any] = deque()
 
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Any:
-        self._process.check()
-        await anyio.lowlevel.checkpoint()
-        try:
-            while not self._ready:
-                await self._read_page()
-        except NodeClosed:
-            raise StopAsyncIteration from None
-        return self._ready.popleft()
-
-    async def _read_page(self) -> None:
+    async def _read_or_wait(self) -> None:
         if self._after is None:
             assert self._start is not None
             first = await self._start()
@@ -339,7 +324,7 @@ async def _last_event(inbox: Inbox) -> int:
 
 
 async def _next_events(inbox: Inbox, after: int) -> list[Event]:
-    return await _next_page(EventIterator(inbox._store.agent_store, after))
+    return await EventIterator(inbox._store.agent_store, after).next_page()
 
 
 async def _cursor(rooms: Rooms, id: str) -> int:
@@ -350,12 +335,4 @@ async def _cursor(rooms: Rooms, id: str) -> int:
 
 
 async def _next_entries(rooms: Rooms, id: str, wanted: EntryFilter, after: int) -> list[Entry]:
-    return await _next_page(Follower(rooms._room_manager, bytes.fromhex(id), after, wanted))
-
-
-async def _next_page(iterator: EventIterator | Follower) -> list[Any]:
-    """Wait for the next item, and give it with those that were read along with it. Give none at the end."""
-    try:
-        return [await anext(iterator), *iterator.ready]
-    except StopAsyncIteration:
-        return []
+    return await Follower(rooms._room_manager, bytes.fromhex(id), after, wanted).next_page()
