@@ -113,6 +113,12 @@ async def test_five_hundred_providers_behind_nat_of_which_most_then_die(network,
         assert await timed() == sorted(aids)
         assert await timed(awake=True, limit=3) == sorted(await connected(near))
         assert await timed(awake=True) == sorted(aids)
+        picks = [aid for _ in range(25) for aid in await found(alice, awake=True, limit=scale(1, 20))]
+        by_machine = Counter(aids.index(aid) // len(living) for aid in picks)
+        print(f"{len(picks)} picks of {len(set(picks))} providers, by machine:", sorted(by_machine.values()))
+        share = len(picks) / len(machines)
+        assert all(abs(by_machine[one] - share) < 3 * share**0.5 for one in range(len(machines)))
+        assert len(set(picks)) > len(aids) / 2
         for node in machines[1:]:
             network.kill(node)
         assert len(set(await timed(awake=True, limit=3)).intersection(living)) == 3

@@ -5,6 +5,7 @@ import inspect
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -14,10 +15,11 @@ import pytest
 import a2al
 from a2al import blocking
 from a2al._app_support.agent_internals import AgentInternals
-from tests.support import tasks_fixtures
+from a2al._runtime.sharing import link
+from tests.support import limits, tasks_fixtures
 from tests.support.agents import echo, echoed_by, local_node, mirror, read_all, sink, tcp_service, until
 from tests.support.other_user import NOBODY, other_user
-from tests.support.sharing import shared_stage
+from tests.support.sharing import client_of, shared_stage
 
 pytestmark = pytest.mark.anyio
 
@@ -147,6 +149,27 @@ async def test_a_reader_that_stops_holds_back_its_sender_in_both_directions(netw
                 assert 0 < stalled_at < 3 * 2**20
                 while sum(sent) < stalled_at + 2**20:
                     await stream.receive()
+
+
+@pytest.mark.limit("A stream in a process that does not own its shared node")
+@pytest.mark.slow
+async def test_the_owner_keeps_little_for_a_process_that_has_stopped_reading(network, tmp_path, monkeypatch):
+    async def upload():
+        assert (await stage.bob.fetch(me.aid, "/", content=bytes(400_000))).text == "400000"
+
+    limits.lower(monkeypatch, link, "BACKLOG_BYTES", 4 * 2**20, 2**18)
+    async with shared_stage(tmp_path, network=network) as stage, anyio.create_task_group() as group:
+        me = stage.mes[1]
+        await me.serve(sink)
+        to_process = client_of(stage.nodes[0]).owner._sessions[-1].link
+        socket = to_process._socket
+        socket.send_nowait, socket.wait_writable = lambda data: 0, partial(anyio.sleep, 0.5)  # it is full
+        for _ in range(6):
+            group.start_soon(upload)
+        await anyio.sleep(3)
+        kept = len(to_process._unsent)
+        del socket.send_nowait, socket.wait_writable
+    assert 2**18 < kept < 2**20
 
 
 async def test_calls_are_spread_over_the_processes_that_serve(tmp_path):
