@@ -445,6 +445,22 @@ _MIGRATIONS = [
         UPDATE messages SET body = x'', headers = NULL WHERE position = old.position;
     END;
     """,
+    # Format 9: jobs, rooms and files that wait, and named mailboxes.
+    """
+    -- Consuming an inbox.
+
+    -- Cancelling and expiring messages.
+
+    -- Entries that wait.
+
+    -- Small files.
+
+    -- Named mailboxes.
+    ALTER TABLE correspondents ADD COLUMN mailboxes TEXT NOT NULL DEFAULT '';
+
+    -- Large files.
+
+    """,
 ]
 
 _BULKY_COLUMNS = {

@@ -12,7 +12,7 @@ from a2al.core.machine import Instant
 from a2al.core.messages.copy_holders import DepositCopies
 from a2al.core.messages.copying import CopyScheduler, CopySignal
 from a2al.core.messages.inbox_copies import InboxCopy
-from a2al.core.messages.letters import Letter, LetterKind
+from a2al.core.messages.letters import Letter, LetterKind, LetterSupport
 from a2al.core.messages.mailbox import DepositReply
 
 SIGNER = a2al.Identity.generate().signer
@@ -37,7 +37,7 @@ def run_with(holder, seconds):
     count = 0
     for id in IDS:
         letter = Letter(id, LetterKind.NOTE, 1, 1, bytes(60_000))  # so that they need two pages
-        copy = InboxCopy(letter, read_proof(SIGNER.proof), takes_letters=True, is_contact=False)
+        copy = InboxCopy(letter, read_proof(SIGNER.proof), LetterSupport.FULL, is_contact=False)
         scheduler.handle_received(copy, Instant(0, 0), is_taken=False)
     for second in range(seconds):
         now = Instant(second, second)

@@ -40,6 +40,7 @@ from a2al.core.messages.letters import (
     Batch,
     Letter,
     LetterKind,
+    LetterSupport,
     LetterVerdict,
     letter_id,
 )
@@ -123,7 +124,7 @@ async def _open_notes(
         try:
             sender = notes.verify(saved.record, node._services.verifier, sent_at)
             content = notes.open_note(saved.record, aid, keys)
-            if not content.is_plain:
+            if content.support:
                 raise Malformed("the note is not in a2ald's form")
         except Malformed as error:
             if not saved.is_read:
@@ -174,7 +175,7 @@ def _add_note(tx: MessageTransaction, note: _VerifiedNote, tally: Tally, *, is_n
         else:
             tally.leave("note", "its sender is refused here")
     if tx.peer(peer).delegation is None:
-        transactions.learn_key(tx, note.sender, takes_letters=False)
+        transactions.learn_key(tx, note.sender, LetterSupport.NONE)
 
 
 def _add_contact(tx: MessageTransaction, saved: SavedContact, tally: Tally) -> None:
@@ -266,5 +267,5 @@ def _sendable(tx: MessageTransaction, peer: AID, letter: Letter) -> Letter:
 
 def _receive(tx: MessageTransaction, sender: Delegation, letter: Letter, form: WireForm) -> LetterVerdict:
     """Take a letter as if the peer itself had brought it, within the inbox's limits."""
-    arrival = Arrival(sender, Batch((letter,)), form, inbound.DIRECT, route=())
+    arrival = Arrival(sender, Batch((letter,)), form, LetterSupport.NONE, inbound.DIRECT, route=())
     return inbound.receive_new(tx, arrival, letter, rooms_sql.add_invitation, denied=False)

@@ -38,7 +38,15 @@ from a2al.core.messages.contacts import ContactState, Introduction, Transition
 from a2al.core.messages.envelopes import ContactRequest
 from a2al.core.messages.inbox_copies import FetchedCopy, InboxCopy
 from a2al.core.messages.intake import InboxUsage, IntakeFacts, RequestChecks
-from a2al.core.messages.letters import MESSAGE_KINDS, Batch, Letter, LetterKind, LetterReceipt, LetterVerdict
+from a2al.core.messages.letters import (
+    MESSAGE_KINDS,
+    Batch,
+    Letter,
+    LetterKind,
+    LetterReceipt,
+    LetterSupport,
+    LetterVerdict,
+)
 from a2al.core.messages.routes import Route
 from a2al.core.nat.signaling import Hub
 from a2al.core.rooms.values import Invitation
@@ -75,6 +83,7 @@ class Arrival:
     sender: Delegation
     batch: Batch
     form: WireForm
+    support: LetterSupport
     source: str
     route: Route
     address: Address | None = None
@@ -123,9 +132,9 @@ class InboundHandlers:
                 raise Malformed(str(error)) from error
             raise
         opened = notes.open_note(record, self._agent_context.aid, self._agent_context.keys)
-        form = WireForm.NOTE if opened.is_plain else WireForm.LETTERS
+        form = WireForm.LETTERS if opened.support else WireForm.NOTE
         in_dht_until = record.timestamp + min(record.ttl_s, notes.AGE_MAX_S) if source == DHT else 0
-        return Arrival(sender, opened.batch, form, source, route, in_dht_until=in_dht_until)
+        return Arrival(sender, opened.batch, form, opened.support, source, route, in_dht_until=in_dht_until)
 
     def unseal_copy(self, data: bytes) -> FetchedCopy:
         """Verify and open one of the agent's own inbox copies, or raise `Malformed`."""
@@ -215,7 +224,9 @@ class InboundHandlers:
     async def _serve_letters(self, stream: AsyncStream) -> None:
         fields = await read_frame(stream, letters.BATCH_BYTES_MAX)
         batch = Batch.read(fields, stream.peer, self._agent_context.aid)
-        receipts = await self._commit_direct(stream, batch, WireForm.LETTERS)
+        receipts = await self._commit_direct(
+            stream, batch, WireForm.LETTERS, letters.support_of_sender(fields)
+        )
         answer(stream, cbor.encode(Batch(receipts=tuple(receipts)).fields()))
 
     async def _serve_envelope(self, stream: AsyncStream) -> None:
@@ -226,7 +237,9 @@ class InboundHandlers:
         except Malformed:
             verdict = LetterVerdict.DENIED
         else:
-            [receipt] = await self._commit_direct(stream, Batch((letter,)), WireForm.ENVELOPE)
+            [receipt] = await self._commit_direct(
+                stream, Batch((letter,)), WireForm.ENVELOPE, LetterSupport.NONE
+            )
             verdict = receipt.verdict
         answer(stream, envelopes.write_result(verdict))
 
@@ -237,15 +250,17 @@ class InboundHandlers:
         except Malformed:
             return
         if arrival.sender.aid == stream.peer:
-            receipts = await self._commit_direct(stream, arrival.batch, arrival.form)
+            receipts = await self._commit_direct(stream, arrival.batch, arrival.form, arrival.support)
             if all(receipt.verdict.acknowledges for receipt in receipts):
                 answer(stream, notes.TAKEN)
 
-    async def _commit_direct(self, stream: AsyncStream, batch: Batch, form: WireForm) -> list[LetterReceipt]:
+    async def _commit_direct(
+        self, stream: AsyncStream, batch: Batch, form: WireForm, support: LetterSupport
+    ) -> list[LetterReceipt]:
         connection = stream.connection
         address = None if connection.address == SAME_NODE else connection.address
         route = (origin(address),) if address else ()
-        arrival = Arrival(connection.peer, batch, form, DIRECT, route, address)
+        arrival = Arrival(connection.peer, batch, form, support, DIRECT, route, address)
         [receipts] = await self.commit([arrival], postponed=set())
         self._dialler.handle_sign_of_life(stream.peer)
         return receipts or []
@@ -282,7 +297,7 @@ def receive(
         _owe_receipts(tx, arrival, receipts)
     # A stranger that has left nothing else behind gets no row.
     if tx.logged or peer in tx.dirty_peers or tx.peer(peer).state is not ContactState.NONE:
-        transactions.learn_key(tx, arrival.sender, takes_letters=arrival.form is WireForm.LETTERS)
+        transactions.learn_key(tx, arrival.sender, arrival.support)
     if tx.peer(peer).introduction:
         _remember_address(tx, arrival)
     return receipts
@@ -335,17 +350,16 @@ def _owe_receipts(tx: MessageTransaction, arrival: Arrival, receipts: list[Lette
         final = [receipt for receipt in receipts if receipt.verdict is not LetterVerdict.LATER]
         if final and outbox_sql.owe(tx.db, tx.agent, peer, final, tx.wall):
             tx.dirty_peers.add(peer)
-            transactions.learn_key(tx, arrival.sender, takes_letters=True)
+            transactions.learn_key(tx, arrival.sender, arrival.support)
 
 
 def _copy_of(arrival: Arrival, letter: Letter) -> InboxCopy:
-    takes_letters = arrival.form is WireForm.LETTERS
-    return InboxCopy(letter, arrival.sender, takes_letters, is_contact=letter.kind is LetterKind.CHAT)
+    return InboxCopy(letter, arrival.sender, arrival.support, is_contact=letter.kind is LetterKind.CHAT)
 
 
 def _arrival_of(copy: InboxCopy) -> Arrival:
-    form = WireForm.LETTERS if copy.takes_letters else WireForm.NOTE
-    return Arrival(copy.sender, Batch((copy.letter,)), form, MAILBOX, route=(), copy=copy)
+    form = WireForm.LETTERS if copy.support else WireForm.NOTE
+    return Arrival(copy.sender, Batch((copy.letter,)), form, copy.support, MAILBOX, route=(), copy=copy)
 
 
 def _restore(tx: MessageTransaction, copy: InboxCopy, add_invitation: AddInvitation) -> bool:
@@ -360,7 +374,7 @@ def _restore(tx: MessageTransaction, copy: InboxCopy, add_invitation: AddInvitat
     if copy.done_until:
         _log(tx, peer, copy.letter, LetterVerdict.TAKEN)
         return True
-    transactions.learn_key(tx, copy.sender, takes_letters=copy.takes_letters)
+    transactions.learn_key(tx, copy.sender, copy.support)
     if copy.is_contact and not tx.peer(peer).changed_at:
         transactions.apply_transition(tx, peer, Transition(ContactState.MUTUAL))
     stranger_route = None if tx.peer(peer).state is ContactState.MUTUAL else ()

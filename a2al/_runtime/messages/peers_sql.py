@@ -11,6 +11,7 @@ from attrs import Factory, frozen
 from a2al.core.identity.aid import AID
 from a2al.core.identity.delegation import Delegation
 from a2al.core.messages.contacts import ContactState, Introduction
+from a2al.core.messages.letters import LetterSupport
 from a2al.core.messages.routes import Route
 from a2al.core.nat.signaling import read_hubs
 
@@ -34,7 +35,7 @@ class PeerRow:
         pending_accept: The id of our acceptance, if chat is parked until that has left the outbox.
         introduction: Where to look for it, if the two met by an invite.
         delegation: Its latest key that we have seen.
-        takes_letters: Whether it runs our node, and not a2ald.
+        support: Which letters it takes.
         last_seq: The number of our last chat message to it.
         read_position: The position up to which its chat is marked read.
         unread: How many of its chat messages are beyond that.
@@ -49,7 +50,7 @@ class PeerRow:
     pending_accept: str = ""
     introduction: Introduction = Factory(Introduction)
     delegation: Delegation | None = None
-    takes_letters: bool = False
+    support: LetterSupport = LetterSupport.NONE
     last_seq: int = 0
     read_position: int = 0
     unread: int = 0
@@ -125,7 +126,7 @@ def save(db: Connection, agent: bytes, row: PeerRow) -> None:
         delegation.key,
         delegation.issued_at,
         str(delegation.expires_at),
-        row.takes_letters,
+        int(row.support),
         row.last_seq,
         row.read_position,
         row.unread,
@@ -189,7 +190,7 @@ def _read(columns: Sequence[Any]) -> PeerRow:
         key,
         issued_at,
         expires_at,
-        takes_letters,
+        support,
         last_seq,
         read_position,
         unread,
@@ -206,7 +207,7 @@ def _read(columns: Sequence[Any]) -> PeerRow:
         pending_accept=pending_accept,
         introduction=_read_introduction(addresses_json, hubs),
         delegation=Delegation(aid, key, issued_at, int(expires_at)) if key else None,
-        takes_letters=bool(takes_letters),
+        support=LetterSupport(support),
         last_seq=last_seq,
         read_position=read_position,
         unread=unread,

@@ -6,7 +6,7 @@ starts the attempts that it asks for: `DirectSender` on a connection, and `Store
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
@@ -38,12 +38,19 @@ from a2al.core.messages.delivery import (
     Backlog,
     BacklogCache,
     BatchSize,
-    DeliveryStatus,
     QueuedLetter,
-    why_unfit_for_a2ald,
+    find_unfit,
 )
-from a2al.core.messages.letters import BATCH_BYTES_MAX, Batch, LetterKind, LetterReceipt, LetterVerdict
+from a2al.core.messages.letters import (
+    BATCH_BYTES_MAX,
+    Batch,
+    LetterKind,
+    LetterReceipt,
+    LetterSupport,
+    LetterVerdict,
+)
 from a2al.core.messages.retry import CheckProgress, DeliveryMethod, RetryScheduler
+from a2al.core.quic.connection import Connection
 
 IDLE_S = 30.0  # that a peer's task waits for more work, and so goes on knowing that the outbox has none
 RETRIES_AT_ONCE_MAX = 64  # direct ones, on a node; a letter's first try does not wait for these
@@ -328,8 +335,21 @@ class _PeerSender:
         return self._store.environment.now()
 
 
-class _UnfitForA2ald(Exception):
-    """The recipient has turned out to run a2ald, which could never take this letter."""
+class _Unfit(Exception):
+    """A connection has shown that its peer could never take some letters. `reasons` are by their ids."""
+
+    def __init__(self, connection: Connection, reasons: Mapping[str, str]) -> None:
+        self.connection = connection
+        self.reasons = reasons
+
+    def record(self, tx: MessageTransaction) -> None:
+        transactions.learn_key(tx, self.connection.peer, letter_support(self.connection))
+        transactions.fail(tx, self.reasons)
+
+
+def letter_support(connection: Connection) -> LetterSupport:
+    """Which letters the peer of a connection takes."""
+    return LetterSupport.of(takes_letters=connection.takes_letters, takes_all=connection.takes_all_letters)
 
 
 class DirectSender:
@@ -361,10 +381,8 @@ class DirectSender:
         try:
             with await self._pool.ask(self._agent_context.aid, self._peer, write) as stream:
                 receipts = await self._read_receipts(backlog, stream)
-        except _UnfitForA2ald as error:
-            ids = [backlog.letters[0].letter.id]
-            reason = str(error)
-            await self._store.run(lambda tx: transactions.give_up(tx, ids, DeliveryStatus.FAILED, reason))
+        except _Unfit as unfit:
+            await self._store.run(unfit.record)
             return True
         except FAILURES:
             if self._stream:  # a dial that fails says nothing about the size of a batch
@@ -376,7 +394,7 @@ class DirectSender:
 
         def record(tx: MessageTransaction) -> None:
             connection = stream.connection
-            transactions.learn_key(tx, connection.peer, takes_letters=connection.takes_letters)
+            transactions.learn_key(tx, connection.peer, letter_support(connection))
             transactions.apply_receipts(tx, self._peer, receipts)
             if backlog.receipts:
                 outbox_sql.remove_receipts(tx.db, tx.agent, self._peer, backlog.receipts)
@@ -386,6 +404,8 @@ class DirectSender:
 
     def _write(self, backlog: Backlog, stream: AsyncStream) -> None:
         """Write the request. Only now that there is a connection is it known which form the peer takes."""
+        if reasons := find_unfit(backlog.letters, letter_support(stream.connection)):
+            raise _Unfit(stream.connection, reasons)
         self._stream = stream
         self._moved_bytes = stream.connection.moved_bytes
         if stream.connection.takes_letters:
@@ -397,8 +417,6 @@ class DirectSender:
     def _encode_for_a2ald(self, queued: QueuedLetter, peer: Delegation) -> bytes:
         letter = queued.letter
         wall = self._store.environment.wall()
-        if reason := why_unfit_for_a2ald(letter):
-            raise _UnfitForA2ald(reason)
         if letter.kind is not LetterKind.NOTE:
             return envelopes.MAGIC + envelopes.write_inner(letter, self._agent_context.aid, peer.aid, wall)
         sealer = notes.Sealer(self._agent_context.signer, peer, wall)

@@ -20,7 +20,7 @@ from a2al._runtime.messages import outbox_sql, transactions
 from a2al._runtime.messages.transactions import MessageStore, MessageTransaction
 from a2al.core.dht.messages import NodeContact
 from a2al.core.dht.outputs import MAILBOX_COPIES, mailboxes
-from a2al.core.dht.payloads import takes_letters
+from a2al.core.dht.payloads import takes_all_letters, takes_letters
 from a2al.core.dht.records import RecordType, VerifiedRecord
 from a2al.core.errors import InvalidIdentity, Malformed
 from a2al.core.identity.aid import AID, node_id
@@ -34,7 +34,7 @@ from a2al.core.messages.delivery import (
     ParcelPacker,
     QueuedLetter,
 )
-from a2al.core.messages.letters import LetterKind, LetterReceipt
+from a2al.core.messages.letters import LETTERS_MAX, LetterKind, LetterReceipt, LetterSupport
 from a2al.core.messages.mailbox import DepositReply, DepositRequest, Parcel
 from a2al.core.messages.notes import Sealer
 from a2al.core.messages.retry import RetryNeed
@@ -56,10 +56,10 @@ class HoldersOutcome:
 
 @frozen
 class _Recipient:
-    """The key to seal a peer's letters to, and whether the peer runs our node."""
+    """The key to seal a peer's letters to, and which letters the peer takes."""
 
     delegation: Delegation
-    takes_letters: bool
+    support: LetterSupport
 
 
 class StoreAndForward:
@@ -94,7 +94,7 @@ class StoreAndForward:
 
         def read(tx: MessageTransaction) -> tuple[bool, bool]:
             has_more = outbox_sql.has_more_than_pulls(tx.db, tx.agent, self._peer)
-            return has_more, tx.peer(self._peer).takes_letters
+            return has_more, bool(tx.peer(self._peer).support)
 
         self._store.agent_context.check_can_sign()
         has_more_than_pulls, runs_our_node = await self._store.run(read, on_loop=True)
@@ -111,10 +111,7 @@ class StoreAndForward:
             return HoldersOutcome()
         nearest = (await self._dht.search_in_full(self._key, RecordType.NOTE)).answerers
         await self._store.run(
-            lambda tx: transactions.learn_key(
-                tx, recipient.delegation, takes_letters=recipient.takes_letters
-            ),
-            on_loop=True,
+            lambda tx: transactions.learn_key(tx, recipient.delegation, recipient.support), on_loop=True
         )
         lookups_s = anyio.current_time() - began
         agent_context = self._store.agent_context
@@ -125,11 +122,13 @@ class StoreAndForward:
         ):
             return HoldersOutcome()
         sealer = Sealer(agent_context.signer, recipient.delegation, reading.wall)
-        if not recipient.takes_letters:
+        if not recipient.support:
             return await self._store_for_a2ald(sealer, has_holders=bool(nearest))
         if not nearest:
             return HoldersOutcome()
-        return await self._store_for_ours(sealer, [node.contact for node in mailboxes(nearest)])
+        return await self._store_for_ours(
+            sealer, recipient.support, [node.contact for node in mailboxes(nearest)]
+        )
 
     async def _find_recipient(self) -> _Recipient | None:
         """Find the peer's key in its record or, if that has gone, in what we remember."""
@@ -137,20 +136,26 @@ class StoreAndForward:
         if result.sightings:
             found = result.sightings[0]
             self._endpoint = found.verified
-            return _Recipient(found.verified.delegation, takes_letters(found.verified.record.payload))
+            payload = found.verified.record.payload
+            support = LetterSupport.of(
+                takes_letters=takes_letters(payload), takes_all=takes_all_letters(payload)
+            )
+            return _Recipient(found.verified.delegation, support)
         row = await self._store.run(lambda tx: tx.peer(self._peer))
         if row.delegation and not row.introduction:  # a contact from an invite may be of another network
             with suppress(InvalidIdentity):
                 self._verifier.check_current(row.delegation, self._store.environment.wall())
-                return _Recipient(row.delegation, row.takes_letters)
+                return _Recipient(row.delegation, row.support)
         return None
 
-    async def _store_for_ours(self, sealer: Sealer, contacts: list[NodeContact]) -> HoldersOutcome:
+    async def _store_for_ours(
+        self, sealer: Sealer, support: LetterSupport, contacts: list[NodeContact]
+    ) -> HoldersOutcome:
         """Deposit in these mailboxes. The oldest letter goes to the DHT if none of them has taken it."""
-        deposited = await self._depositor.deposit(sealer, contacts)
+        deposited = await self._depositor.deposit(sealer, support, contacts)
         if deposited.is_complete:
             return HoldersOutcome(all_held=True, need=RetryNeed.STORED)
-        backlog = await self._store.run(partial(transactions.read_backlog, peer=self._peer))
+        backlog = await self._store.run(partial(_read_fit_backlog, peer=self._peer, support=support))
         letters = _without_pulls(backlog)
         is_oldest_deposited = bool(letters) and letters[0].position <= deposited.through
         for_dht = evolve(backlog, letters=() if is_oldest_deposited else tuple(letters))
@@ -178,14 +183,7 @@ class StoreAndForward:
 
     def _read_backlog_for_a2ald(self, tx: MessageTransaction) -> Backlog:
         """Fail the letters that a2ald could never take, and leave out receipts, which it does not know."""
-        backlog = transactions.read_backlog(tx, self._peer)
-        fit: list[QueuedLetter] = []
-        for queued in backlog.letters:
-            if reason := delivery.why_unfit_for_a2ald(queued.letter):
-                transactions.give_up(tx, [queued.letter.id], DeliveryStatus.FAILED, reason)
-            else:
-                fit.append(queued)
-        return Backlog(tuple(fit), (), backlog.has_last_letter)
+        return evolve(_read_fit_backlog(tx, self._peer, LetterSupport.NONE), receipts=())
 
     def _record(
         self, tx: MessageTransaction, through: int, posted: Collection[str], receipts: Sequence[LetterReceipt]
@@ -234,7 +232,9 @@ class _Depositor:
     def forget(self) -> None:
         self._states = {}
 
-    async def deposit(self, sealer: Sealer, contacts: list[NodeContact]) -> _Deposited:
+    async def deposit(
+        self, sealer: Sealer, support: LetterSupport, contacts: list[NodeContact]
+    ) -> _Deposited:
         """Give the first of these mailboxes what they lack, and commit each letter as one takes it.
 
         When a mailbox fails, the next on the list takes its place.
@@ -251,7 +251,9 @@ class _Depositor:
             try:
                 await self._check_held(state)
                 answered.append(state)
-                if await self._deposit_receipts(state, packer) and await self._deposit_letters(state, packer):
+                if await self._deposit_receipts(state, packer) and await self._deposit_letters(
+                    state, packer, support
+                ):
                     is_complete = True
                     scope = group.cancel_scope
                     scope.deadline = min(scope.deadline, anyio.current_time() + STRAGGLERS_S)
@@ -302,12 +304,14 @@ class _Depositor:
                     return False
         return True
 
-    async def _deposit_letters(self, state: _MailboxState, packer: ParcelPacker) -> bool:
+    async def _deposit_letters(
+        self, state: _MailboxState, packer: ParcelPacker, support: LetterSupport
+    ) -> bool:
         """Return whether the mailbox has taken them all."""
         while True:
             count_max = 1 if state.is_full else mailbox.PAGE_PARCELS_MAX  # one shows whether it still is
             read = partial(
-                transactions.read_backlog, peer=self._peer, after=state.through, count_max=count_max
+                _read_fit_backlog, peer=self._peer, support=support, after=state.through, count_max=count_max
             )
             backlog = await self._store.run(read, on_loop=True)
             letters = _without_pulls(backlog)
@@ -344,6 +348,18 @@ class _Depositor:
             self._pool, local, holder.aid, mailbox.MAGIC, fields, mailbox.FRAME_BYTES_MAX, holder.address
         )
         return DepositReply.read(reply)
+
+
+def _read_fit_backlog(
+    tx: MessageTransaction, peer: AID, support: LetterSupport, after: int = 0, count_max: int = LETTERS_MAX
+) -> Backlog:
+    """Read a backlog, after failing the letters in it that the peer could never take."""
+    while True:
+        backlog = transactions.read_backlog(tx, peer, after, count_max)
+        reasons = delivery.find_unfit(backlog.letters, support)
+        if not reasons:
+            return backlog
+        transactions.fail(tx, reasons)
 
 
 def _without_pulls(backlog: Backlog) -> list[QueuedLetter]:

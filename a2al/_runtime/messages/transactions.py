@@ -8,7 +8,7 @@ ending a letter can change a contact's state, and changing that state can end le
 """
 
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from itertools import count
 from typing import TYPE_CHECKING, TypeVar
 
@@ -38,6 +38,7 @@ from a2al.core.messages.letters import (
     Letter,
     LetterKind,
     LetterReceipt,
+    LetterSupport,
     LetterVerdict,
     letter_id,
 )
@@ -233,7 +234,7 @@ def queue_pulls(tx: MessageTransaction) -> None:
         if row.state is ContactState.MUTUAL and not outbox_sql.has(
             tx.db, tx.agent, row.peer, LetterKind.PULL
         ):
-            can_find_us = row.takes_letters and not row.introduction
+            can_find_us = row.support and not row.introduction
             lifetime_s = PULL_LIFETIME_S if can_find_us else LIFETIME_S
             queue(tx, row.peer, LetterDraft(LetterKind.PULL, lifetime_s=lifetime_s))
 
@@ -293,6 +294,12 @@ def give_up(tx: MessageTransaction, ids: Iterable[str], status: DeliveryStatus, 
             _end_letter(tx, sent, status, reason)
 
 
+def fail(tx: MessageTransaction, reasons: Mapping[str, str]) -> None:
+    """End letters as failed, each with the reason that is given under its id."""
+    for id, reason in reasons.items():
+        give_up(tx, [id], DeliveryStatus.FAILED, reason)
+
+
 def expire(tx: MessageTransaction, ids: Iterable[str]) -> None:
     give_up(tx, ids, DeliveryStatus.EXPIRED, "the recipient did not acknowledge it in 7 days")
 
@@ -341,17 +348,17 @@ def name_contact(tx: MessageTransaction, peer: AID, name: str) -> None:
     tx.save_peer(evolve(tx.peer(peer), name=unique))
 
 
-def learn_key(tx: MessageTransaction, delegation: Delegation, *, takes_letters: bool) -> None:
+def learn_key(tx: MessageTransaction, delegation: Delegation, support: LetterSupport) -> None:
     """Remember a peer's key, so that it can be written to after its record has gone.
 
     The later key wins, unless the stored one is dated ahead of our clock.
     """
     row = tx.peer(delegation.aid)
     known = row.delegation
-    if known == delegation and row.takes_letters == takes_letters:
+    if known == delegation and row.support is support:
         return
     if known is None or delegation.issued_at >= known.issued_at or is_ahead(known.issued_at, tx.wall):
-        tx.save_peer(evolve(row, delegation=delegation, takes_letters=takes_letters))
+        tx.save_peer(evolve(row, delegation=delegation, support=support))
 
 
 def _end_letter(

@@ -108,7 +108,8 @@ def encode_location(
     """
     endpoints = [f"quic://{format_address(address)}" for address in addresses]
     first_hub = hubs[0] if hubs else ""  # a2ald uses no hub unless the first is also given alone
-    return cbor.encode({1: endpoints, 2: nat_type} | cbor.sparse({3: first_hub, 5: list(hubs), 16: letters}))
+    optional = {3: first_hub, 5: list(hubs), 16: letters, 17: letters}
+    return cbor.encode({1: endpoints, 2: nat_type} | cbor.sparse(optional))
 
 
 def fit_location(addresses: Sequence[Address], nat_type: int, hubs: Sequence[str], *, letters: bool) -> bytes:
@@ -122,6 +123,11 @@ def fit_location(addresses: Sequence[Address], nat_type: int, hubs: Sequence[str
 def takes_letters(location_payload: bytes) -> bool:
     """Whether the author runs a node of this library, which says so under a key that a2ald ignores."""
     return cbor.Fields.decode(location_payload).raw.get(16) is True
+
+
+def takes_all_letters(location_payload: bytes) -> bool:
+    """Whether the author also takes the kinds of letter that release 0.1.0 does not."""
+    return cbor.Fields.decode(location_payload).raw.get(17) is True
 
 
 def decode_location(aid: AID, payload: bytes, published_at: int) -> Location:

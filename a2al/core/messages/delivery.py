@@ -1,6 +1,6 @@
 """The sender's side of a letter: its status, the backlog for one peer, and what is left with holders."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from typing import final
 
@@ -12,12 +12,14 @@ from a2al.core.dht.records import SENT_BYTES_MAX, Record, RecordType
 from a2al.core.identity.hashes import sha256
 from a2al.core.messages.letters import (
     BODIES_BYTES_MAX,
+    FULL_KINDS,
     LETTERS_MAX,
     LIFETIME_S,
     Batch,
     Letter,
     LetterKind,
     LetterReceipt,
+    LetterSupport,
     LetterVerdict,
 )
 from a2al.core.messages.mailbox import PARCEL_BYTES_MAX, TAG_BYTES, Parcel
@@ -64,8 +66,25 @@ def why_refused(kind: LetterKind, verdict: LetterVerdict) -> str:
     return f"the recipient answered {verdict.name.lower()}"
 
 
-def why_unfit_for_a2ald(letter: Letter) -> str | None:
-    """The reason why an a2ald could never take this letter, or None if it could."""
+def why_unfit(letter: Letter, support: LetterSupport) -> str | None:
+    """The reason why a peer with this support could never take the letter, or None if it could."""
+    if support is LetterSupport.FULL:
+        return None
+    program = "a2ald" if support is LetterSupport.NONE else "release 0.1.0 of a2al-node"
+    if letter.kind in FULL_KINDS:
+        return f"the recipient runs {program}, which does not know this kind of letter"
+    return _why_unfit_for_a2ald(letter) if support is LetterSupport.NONE else None
+
+
+def find_unfit(letters: Iterable["QueuedLetter"], support: LetterSupport) -> dict[str, str]:
+    """The reason for each of these letters that `why_unfit` refuses, by its id."""
+    if support is LetterSupport.FULL:
+        return {}
+    reasons = {queued.letter.id: why_unfit(queued.letter, support) for queued in letters}
+    return {id: reason for id, reason in reasons.items() if reason}
+
+
+def _why_unfit_for_a2ald(letter: Letter) -> str | None:
     if letter.kind is not LetterKind.NOTE:
         return None
     limit = plain_bytes_max(letter.type)

@@ -16,7 +16,7 @@ from a2al.core.identity.aid import AID
 from a2al.core.identity.delegation import Delegation, DelegationVerifier
 from a2al.core.identity.keys import Signer, SigningKey
 from a2al.core.messages import handover, notes
-from a2al.core.messages.letters import INT64_MAX, LIFETIME_S, SALT_BYTES, Letter, LetterKind
+from a2al.core.messages.letters import INT64_MAX, LIFETIME_S, SALT_BYTES, Letter, LetterKind, LetterSupport
 from a2al.core.messages.mailbox import PARCEL_BYTES_MAX, Parcel
 
 _COPY_KEY = 17  # in a plaintext that holds a copy
@@ -33,7 +33,7 @@ class InboxCopy:
     Attributes:
         letter: The message.
         sender: Its sender's key, to which an answer can be sealed.
-        takes_letters: Whether the sender runs our node, and not a2ald.
+        support: Which letters the sender takes.
         is_contact: Whether it is chat from an agent that is still a contact.
         order: A number that rises with each message that enters the inbox, across runs too.
         done_until: If this is not 0, the message is done, and the copy has only its id. The DHT has the
@@ -42,7 +42,7 @@ class InboxCopy:
 
     letter: Letter
     sender: Delegation
-    takes_letters: bool
+    support: LetterSupport
     is_contact: bool
     order: int = 0
     done_until: int = 0
@@ -68,7 +68,7 @@ class InboxCopy:
         optional = {
             8: self.sender.expires_at,
             9: letter.kind is LetterKind.CHAT,
-            10: self.takes_letters,
+            10: int(self.support),
             11: self.is_contact,
             12: self.done_until,
         }
@@ -93,7 +93,7 @@ class InboxCopy:
         return cls(
             letter,
             key,
-            takes_letters=fields.get(10, bool, False),
+            support=LetterSupport(fields.uint(10, LetterSupport.FULL, 0)),
             is_contact=fields.get(11, bool, False),
             order=fields.uint(4, INT64_MAX),
             done_until=fields.uint(12, INT64_MAX, 0),

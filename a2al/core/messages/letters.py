@@ -45,9 +45,28 @@ class LetterKind(IntEnum):
     REFUSE = 5  # or withdraw a request, or remove a contact
     DING = 6  # a2ald's name for "I hold messages for you"
     PULL = 7  # a2ald's name for "send what you hold"
+    CANCEL = 8  # withdraws a message
+    OUTCOME = 9  # says what became of a message that no consumer finished
+    ENTRIES = 10  # of a room, for a member that is away
+    PIECE = 11  # of a small file
 
 
 MESSAGE_KINDS = (LetterKind.NOTE, LetterKind.CHAT)  # the kinds that users see
+FULL_KINDS = (LetterKind.CANCEL, LetterKind.OUTCOME, LetterKind.ENTRIES, LetterKind.PIECE)
+
+
+class LetterSupport(IntEnum):
+    """How much of this format a peer takes. The numbers are stored."""
+
+    NONE = 0  # a2ald, which has forms of its own for notes, chat and contact actions
+    BASIC = 1  # release 0.1.0, which refuses a whole batch that has one of `FULL_KINDS`
+    FULL = 2
+
+    @classmethod
+    def of(cls, *, takes_letters: bool, takes_all: bool) -> "LetterSupport":
+        if not takes_letters:
+            return cls.NONE
+        return cls.FULL if takes_all else cls.BASIC
 
 
 class LetterVerdict(IntEnum):
@@ -120,7 +139,7 @@ class Letter:
         body = fields.get(5, bytes, b"")
         file = Attachment.decode(fields.get(9, str)) if 9 in fields else None
         has_headers = 10 in fields and kind in MESSAGE_KINDS
-        bytes_max = NOTE_BYTES_MAX if kind is LetterKind.NOTE else CHAT_BYTES_MAX
+        bytes_max = NOTE_BYTES_MAX if kind is LetterKind.NOTE or kind in FULL_KINDS else CHAT_BYTES_MAX
         if len(body) > bytes_max:
             raise Malformed("the letter is too large")
         return cls(
@@ -159,7 +178,7 @@ class Batch:
 
     def fields(self) -> dict[int, object]:
         receipts = [{1: bytes.fromhex(receipt.id), 2: int(receipt.verdict)} for receipt in self.receipts]
-        return cbor.sparse({1: [letter.fields() for letter in self.letters], 2: receipts})
+        return cbor.sparse({1: [letter.fields() for letter in self.letters], 2: receipts, 3: True})
 
     @classmethod
     def read(cls, fields: cbor.Fields, sender: AID, recipient: AID) -> Self:
@@ -174,6 +193,11 @@ class Batch:
         if sum(len(letter.body) for letter in batch.letters) > BODIES_BYTES_MAX:
             raise Malformed("the batch is too large")
         return batch
+
+
+def support_of_sender(batch: cbor.Fields) -> LetterSupport:
+    """Which letters the writer of a batch takes. Release 0.1.0 does not write the key that says so."""
+    return LetterSupport.FULL if 3 in batch else LetterSupport.BASIC
 
 
 def letter_id(sender: AID, recipient: AID, seq: int, salt: bytes) -> str:

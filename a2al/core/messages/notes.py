@@ -24,7 +24,14 @@ from a2al.core.identity.delegation import Delegation, DelegationVerifier, verify
 from a2al.core.identity.hashes import sha256
 from a2al.core.identity.keys import Signer, SigningKey, is_signed
 from a2al.core.messages import envelopes
-from a2al.core.messages.letters import ENVELOPE_NOTE, Batch, Letter, LetterKind
+from a2al.core.messages.letters import (
+    ENVELOPE_NOTE,
+    Batch,
+    Letter,
+    LetterKind,
+    LetterSupport,
+    support_of_sender,
+)
 
 MAGIC = b"a2mb"  # begins a stream that carries one note, as a2ald sends it
 TAKEN = b"\x01"  # the answer on that stream
@@ -45,10 +52,13 @@ class Untimely(Malformed):
 
 @frozen
 class OpenedNote:
-    """The decrypted content of a note or a parcel. It `is_plain` in a2ald's form, which has no receipts."""
+    """The decrypted content of a note or a parcel, and what its form shows of its sender.
+
+    With no `support` it is in a2ald's form, which has no receipts.
+    """
 
     batch: Batch
-    is_plain: bool
+    support: LetterSupport
 
 
 @frozen
@@ -136,7 +146,8 @@ def open_note(record: Record, recipient: AID, keys: Iterable[SigningKey]) -> Ope
     """Decrypt and parse a verified record, with whichever of the recipient's keys it was sealed to."""
     fields = cbor.Fields.decode(decrypt(record, recipient, keys))
     if _BATCH_KEY in fields:
-        return OpenedNote(Batch.read(fields.map(_BATCH_KEY), record.aid, recipient), is_plain=False)
+        batch = fields.map(_BATCH_KEY)
+        return OpenedNote(Batch.read(batch, record.aid, recipient), support_of_sender(batch))
     id = sha256(record.payload).hex()
     type = fields.uint(1, 255, 0)
     body = fields.get(2, bytes, b"")
@@ -151,7 +162,7 @@ def open_note(record: Record, recipient: AID, keys: Iterable[SigningKey]) -> Ope
         )
     else:
         letter = Letter(id, LetterKind.NOTE, record.seq, record.timestamp * 1000, body, type)
-    return OpenedNote(Batch((letter,)), is_plain=True)
+    return OpenedNote(Batch((letter,)), LetterSupport.NONE)
 
 
 def decrypt(record: Record, recipient: AID, keys: Iterable[SigningKey]) -> bytes:

@@ -68,6 +68,7 @@ class Connection:
         takes_admission: Whether the peer that we dialled expects an `AdmissionRequest` on a service stream.
             If it does not, the service's own bytes start the stream.
         takes_letters: Whether the peer that we dialled takes this library's own format of messages.
+        takes_all_letters: Whether it also takes the kinds of letter that release 0.1.0 does not.
         is_trusted: What `set_trusted` last said.
         used_at: About when one of its streams was last in use, on the monotonic clock.
     """
@@ -88,6 +89,7 @@ class Connection:
         self.is_two_way = False
         self.takes_admission = True
         self.takes_letters = False
+        self.takes_all_letters = False
         self.is_trusted = False
         self.used_at = now
         self._number = number
@@ -234,6 +236,7 @@ class Connection:
             stream_credit=greeting.stream_credit,
             takes_letters=takes_letters,
             relayed=self._relayed,
+            takes_all_letters=takes_letters,
         )
         self._first_stream.write(welcome._encode())
         self._open(stream_credit=greeting.stream_credit)
@@ -452,7 +455,9 @@ class Connection:
         self._phase = ConnectionPhase.GREETING
         self._large_at = self.address if self._engine.datagram_bytes > DATAGRAM_BYTES else None
         if self._identities.peer_ticket:
-            self.is_two_way = self.takes_letters = True
+            self.is_two_way = True
+            self.takes_letters = True
+            self.takes_all_letters = True
             self._streams.use_stream_credit()
         if not self.dialled:
             return
@@ -496,6 +501,7 @@ class Connection:
     def _take_welcome(self, welcome: control.Welcome, outputs: list[Output]) -> None:
         self.takes_admission = welcome.takes_admission
         self.takes_letters = welcome.takes_letters
+        self.takes_all_letters = welcome.takes_all_letters
         self._peer_relayed |= welcome.relayed
         self._open(stream_credit=welcome.stream_credit)
         outputs.append(Welcomed(self, welcome))

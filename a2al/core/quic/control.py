@@ -74,6 +74,7 @@ class _Type(IntEnum):
     STREAM_CREDIT = 0x80  # ours from here on; a2ald skips them
     TAKES_LETTERS = 0x81
     RELAYED = 0x82
+    TAKES_ALL_LETTERS = 0x83
 
 
 @final
@@ -114,6 +115,7 @@ class Welcome:
         stream_credit: Whether it agrees to flow control for each stream.
         takes_letters: Whether its agent takes this library's own format of messages.
         relayed: Whether it reaches the dialler through its relay.
+        takes_all_letters: Whether its agent also takes the kinds of letter that release 0.1.0 does not.
     """
 
     seen_as: Address | None = None
@@ -122,6 +124,7 @@ class Welcome:
     stream_credit: bool = False
     takes_letters: bool = False
     relayed: bool = False
+    takes_all_letters: bool = False
 
     def _encode(self) -> bytes:
         messages = []
@@ -135,6 +138,8 @@ class Welcome:
             messages.append(_message(_Type.STREAM_CREDIT))
         if self.takes_letters:
             messages.append(_message(_Type.TAKES_LETTERS))
+        if self.takes_all_letters:
+            messages.append(_message(_Type.TAKES_ALL_LETTERS))
         if self.relayed:
             messages.append(_message(_Type.RELAYED))
         return b"".join(messages)
@@ -207,6 +212,7 @@ def read_welcome(data: bytes) -> Welcome:
         stream_credit=_Type.STREAM_CREDIT in latest,
         takes_letters=_Type.TAKES_LETTERS in latest,
         relayed=_Type.RELAYED in latest,
+        takes_all_letters=_Type.TAKES_ALL_LETTERS in latest,
     )
 
 
