@@ -117,6 +117,7 @@ class Message(SyncWrapper[a2al.Message]):
     channel: Literal["note", "chat"]
     body: bytes
     text: str
+    headers: dict[str, str]
     type: int
     reply_to: str | None
     sentence: int | None
@@ -129,6 +130,9 @@ class Message(SyncWrapper[a2al.Message]):
     done = sync_method(a2al.Message.done)
     defer = sync_method(a2al.Message.defer)
     reply = sync_method(a2al.Message.reply, Delivery)
+
+    def json(self) -> Any:
+        return self._inner.json()
 
     def trace(self) -> AbstractContextManager[None]:
         return self._inner.trace()

@@ -40,10 +40,10 @@ def check_depth(data: str | bytes | bytearray) -> None:
         raise NestedTooDeeply(f"it is nested more than {PARSED_DEPTH_MAX} deep")
 
 
-def is_shallow(value: object) -> bool:
-    """Whether a JSON value is nested no more than `DEPTH_MAX` deep. It does not recurse."""
+def is_shallow(value: object, depth_max: int = DEPTH_MAX) -> bool:
+    """Whether a JSON value is nested no more than `depth_max` deep. It does not recurse."""
     level = [value]
-    for _ in range(DEPTH_MAX + 1):
+    for _ in range(depth_max + 1):
         # By id, so that a container which occurs many times is looked at once.
         containers = {id(one): one for one in level if isinstance(one, dict | list | tuple)}
         if not containers:

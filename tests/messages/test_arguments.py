@@ -14,6 +14,8 @@ BAD_COUNTS = ["1", -1, 1.5, True, 2**63]
 BAD_NAMES = [5, "x" * 65, "two\nlines", BROKEN]
 BAD_NOTE = {
     "body": [{}, None, BROKEN],
+    "json": [{1, 2}, b"bytes", math.nan, [math.inf], BROKEN, {(1, 2): 3}],
+    "headers": ["a: b", [("a", "b")], {"a": 1}, {1: "a"}, {"Job": "a"}, {"a": "\n"}, {"traceparent": "a"}],
     "reply_to": [5, "zz"],
     "file": ["notes.txt", 5],
     "type": ["3", 256, True],
@@ -34,7 +36,8 @@ async def test_every_argument_is_checked_before_anything_is_done(network):
         await all_reach([sent, await bob.notes.send(alice.aid, "a"), await bob.chat(alice.aid).send("b")])
         note, line = await alice.inbox.list()
         invite, to_bob = await carol.contacts.invite(), {"peer": bob.aid}
-        bad_answer = {"body": BAD_NOTE["body"], "file": BAD_NOTE["file"], "done": ["no", 1, None]}
+        bad_answer = {name: BAD_NOTE[name] for name in ("body", "json", "headers", "file")}
+        bad_answer["done"] = ["no", 1, None]
         calls = [
             (alice.notes.send, to_bob, BAD_NOTE | BAD_PEER),
             (alice.notes.ask, to_bob | {"timeout": 0}, BAD_NOTE | BAD_PEER | {"timeout": BAD_SECONDS}),

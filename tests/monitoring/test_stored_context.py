@@ -69,10 +69,10 @@ async def test_context_outlives_restarts_and_a_mailbox_and_is_erased_with_the_bo
 
 
 @pytest.mark.slow
-async def test_headers_are_left_out_of_a_parcel_that_they_would_make_too_large(network, tmp_path):
+async def test_context_is_left_out_of_a_parcel_that_it_would_make_too_large(network, tmp_path):
     async with network.node():  # the seed, which holds the mail
         bob = await sleeper(network, tmp_path / "bob")
-        headers = json.dumps({"a": "x" * 2000}, separators=(",", ":"))
+        headers = json.dumps({"tracestate": "x" * 2000}, separators=(",", ":"))
         async with network.node() as node:
             alice = await node.agent("alice")
             sent = [await send_with_headers(alice, bob, headers, bytes(size)) for size in (60_000, 65_536)]

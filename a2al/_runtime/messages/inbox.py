@@ -4,10 +4,10 @@ import builtins
 import logging
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Literal, NamedTuple, Self, TypeVar, final
+from typing import Any, Literal, NamedTuple, Self, TypeVar, final
 
 import anyio
 import anyio.lowlevel
@@ -29,11 +29,15 @@ from a2al._runtime.messages.outbox import (
     delivery_error,
     note_draft,
     unknown_id_error,
+    with_headers,
 )
 from a2al._runtime.messages.transactions import LetterDraft, MessageStore, MessageTransaction
 from a2al._runtime.objects.store import File
 from a2al.core.backoff import Backoff
 from a2al.core.identity.aid import AID
+from a2al.core.json_bodies import NO_JSON, choose_body
+from a2al.core.json_depth import parse_json
+from a2al.core.messages import headers as message_headers
 from a2al.core.messages.delivery import GIVEN_UP, DeliveryStatus
 from a2al.core.messages.letters import TEXT_NOTE, LetterKind
 from a2al.core.objects.refs import ObjectRef, attached
@@ -90,6 +94,19 @@ class Message:
         return self.body.decode(errors="replace")
 
     @property
+    def headers(self) -> dict[str, str]:
+        """The `headers` that its sender gave, as a new dict."""
+        return message_headers.users(self._headers)
+
+    def json(self) -> Any:
+        """Parse the body as JSON.
+
+        Raises:
+            ValueError: It is not JSON, or is nested more than 200 deep.
+        """
+        return parse_json(self.body)
+
+    @property
     def room_link(self) -> str | None:
         """What to pass to `rooms.join`, if this is an invitation to a room. Otherwise None."""
         invitation = Invitation.read(self.type, self.body)
@@ -124,12 +141,20 @@ class Message:
         await self._inbox._defer(self.id, self.attempts, float(arguments.seconds(delay, "delay")))
 
     async def reply(
-        self, body: str | bytes = "", *, file: File | None = None, done: bool = False
+        self,
+        body: str | bytes = "",
+        *,
+        json: Any = NO_JSON,
+        headers: Mapping[str, str] | None = None,
+        file: File | None = None,
+        done: bool = False,
     ) -> Delivery:
         """Answer on the same channel, with this message's id as `reply_to`.
 
         Args:
             body: The answer. For chat it must be text, or bytes of UTF-8.
+            json: A value to send as JSON, in place of `body`.
+            headers: Names and values for the recipient's `message.headers`, as for `Notes.send`.
             file: An object, or a path or bytes to copy, which the sender may then fetch.
             done: Whether to mark this message done in the same commit.
 
@@ -137,18 +162,22 @@ class Message:
             A handle by which to follow the answer's progress.
 
         Raises:
-            TooLarge: The body is over the channel's limit.
-            ValueError: The answer is to chat, and is not UTF-8.
+            TooLarge: The body is over the channel's limit, or the headers are over theirs.
+            TypeError: `json` has something that JSON cannot hold.
+            ValueError: The answer is to chat, and is not UTF-8. Or `json` or `headers` is refused, as by
+                `Notes.send`.
             NotAContact: The answer is to chat, and the sender is no longer a contact.
             LookupError: `file` is an object that this agent does not hold.
             OSError: `file` is a path that cannot be read.
             InvalidIdentity: This agent's key has expired or has been replaced.
         """
         arguments.flag(done, "done")
+        body = choose_body(body, json)
         if self.channel == "note":
             draft = note_draft(body, self.id, TEXT_NOTE)
         else:
             draft = chat_reply_draft(body, self.id, has_file=file is not None)
+        draft = with_headers(draft, headers)
         with tracing.replying(self._headers):
             return await self._inbox._reply(self.sender, draft, file, self._name if done else None)
 

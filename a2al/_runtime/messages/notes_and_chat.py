@@ -1,6 +1,7 @@
 """The two ways in which a user sends a message: a note to any agent, and chat with a contact."""
 
-from typing import final
+from collections.abc import Mapping
+from typing import Any, final
 
 from attrs import evolve, frozen
 
@@ -8,10 +9,11 @@ from a2al._base import arguments
 from a2al._runtime.messages import history_sql, tracing
 from a2al._runtime.messages.history_sql import ChatRow
 from a2al._runtime.messages.inbox import Inbox, Message
-from a2al._runtime.messages.outbox import Delivery, Outbox, chat_draft, note_draft
+from a2al._runtime.messages.outbox import Delivery, Outbox, chat_draft, note_draft, with_headers
 from a2al._runtime.messages.transactions import MessageStore, MessageTransaction
 from a2al._runtime.objects.store import File
 from a2al.core.identity.aid import AID
+from a2al.core.json_bodies import NO_JSON, choose_body
 from a2al.core.messages.delivery import DeliveryStatus
 from a2al.core.messages.letters import TEXT_NOTE
 from a2al.core.objects.refs import ObjectRef, attached
@@ -33,6 +35,8 @@ class Notes:
         peer: AID | str,
         body: str | bytes = "",
         *,
+        json: Any = NO_JSON,
+        headers: Mapping[str, str] | None = None,
         reply_to: str | None = None,
         file: File | None = None,
         type: int = TEXT_NOTE,
@@ -42,6 +46,9 @@ class Notes:
         Args:
             peer: The recipient.
             body: The note, of up to 64 KiB. Text is sent as UTF-8.
+            json: A value to send as JSON, in place of `body`.
+            headers: Up to 30 names and values for the recipient's `message.headers`. They count towards the
+                note's size. The delivery fails if the recipient runs a2ald or release 0.1.0.
             reply_to: The id of the message that it answers.
             file: An object, or a path or bytes to copy, which the recipient may then fetch.
             type: A number from 0 to 255 for the recipient's use. 4 is reserved for chat.
@@ -51,13 +58,16 @@ class Notes:
 
         Raises:
             InvalidAID: `peer` is not an AID.
-            TooLarge: The body is over the limit.
-            ValueError: `reply_to` is not a message's id, or `type` is not allowed.
+            TooLarge: The body or the headers are over the limit.
+            TypeError: `json` has something that JSON cannot hold.
+            ValueError: Both `body` and `json` are given, `json` has NaN or an infinity, `reply_to` is not a
+                message's id, or `type` or a header is not allowed.
             LookupError: `file` is an object that this agent does not hold.
             OSError: `file` is a path that cannot be read.
             InvalidIdentity: This agent's key has expired or has been replaced.
         """
-        return await self._outbox.send(AID(peer), note_draft(body, reply_to, type), file)
+        draft = with_headers(note_draft(choose_body(body, json), reply_to, type), headers)
+        return await self._outbox.send(AID(peer), draft, file)
 
     async def ask(
         self,
@@ -65,6 +75,8 @@ class Notes:
         body: str | bytes = "",
         *,
         timeout: float | None = None,
+        json: Any = NO_JSON,
+        headers: Mapping[str, str] | None = None,
         reply_to: str | None = None,
         file: File | None = None,
         type: int = TEXT_NOTE,
@@ -78,6 +90,9 @@ class Notes:
             peer: The recipient.
             body: The note, of up to 64 KiB. Text is sent as UTF-8.
             timeout: The most seconds to wait for the answer, or None for no limit.
+            json: A value to send as JSON, in place of `body`.
+            headers: Up to 30 names and values for the recipient's `message.headers`. They count towards the
+                note's size. The delivery fails if the recipient runs a2ald or release 0.1.0.
             reply_to: The id of a message that the note itself answers.
             file: An object, or a path or bytes to copy, which the recipient may then fetch.
             type: A number from 0 to 255 for the recipient's use. 4 is reserved for chat.
@@ -91,7 +106,9 @@ class Notes:
         """
         timeout = arguments.timeout(timeout)
         with tracing.asking(peer):
-            question = await self.send(peer, body, reply_to=reply_to, file=file, type=type)
+            question = await self.send(
+                peer, body, json=json, headers=headers, reply_to=reply_to, file=file, type=type
+            )
             # The wait begins before the store takes up another job, so no answer can have been received yet.
             return await self._inbox.receive(reply_to=question.id, timeout=timeout)
 

@@ -4,7 +4,7 @@ Nothing here touches the network. `sending` takes over once a letter is committe
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import final
 from weakref import WeakValueDictionary
 
@@ -24,6 +24,7 @@ from a2al._runtime.objects.store import BlobStore, File
 from a2al.core.bounded import LruCache
 from a2al.core.identity.aid import AID
 from a2al.core.messages import envelopes
+from a2al.core.messages import headers as message_headers
 from a2al.core.messages.delivery import GIVEN_UP, PROGRESS, WAITING, DeliveryStatus
 from a2al.core.messages.letters import ENVELOPE_NOTE, MESSAGE_KINDS, NOTE_BYTES_MAX, SENTENCE_MAX, LetterKind
 from a2al.core.objects.refs import JSON_BYTES_MAX
@@ -255,6 +256,16 @@ def chat_reply_draft(body: str | bytes, reply_to: str, *, has_file: bool) -> Let
             "`body` must be text or UTF-8 to answer chat. Send other bytes as `file=`."
         ) from None
     return chat_draft(text, reply_to, sentence=None, has_file=has_file)
+
+
+def with_headers(draft: LetterDraft, headers: Mapping[str, str] | None) -> LetterDraft:
+    """Check a user's headers, and add them. They count towards a note's size, so that it fits a parcel."""
+    text = message_headers.encode_users(headers)
+    if text is None:
+        return draft
+    size = len(draft.body) + len(text.encode())
+    arguments.check_size("note, with its `headers`,", size, NOTE_BYTES_MAX, "Pass the body as `file=`.")
+    return evolve(draft, headers=text)
 
 
 def message_id(value: str, name: str) -> str:

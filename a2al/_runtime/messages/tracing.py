@@ -26,8 +26,8 @@ class SendSpan:
 
     def __init__(self, span: "Span", draft: LetterDraft) -> None:
         self._span = span
-        headers = message_headers.decode(draft.headers) | telemetry.headers_of(span)
-        self.draft = evolve(draft, headers=message_headers.encode(headers))
+        headers = message_headers.with_trace(draft.headers, telemetry.headers_of(span))
+        self.draft = evolve(draft, headers=headers)
 
     def set_id(self, id: str) -> None:
         self._span.set_attribute("messaging.message.id", id)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable
-from typing import final
+from typing import Any, final
 
 import anyio.lowlevel
 from attrs import field, frozen
@@ -24,6 +24,7 @@ from a2al._runtime.rooms.manager import RoomManager
 from a2al._runtime.rooms.replica import ON_LOOP_MAX, ExtraWork, Replica
 from a2al._runtime.rooms.replicator import SyncOutcomes
 from a2al.core.identity.aid import AID
+from a2al.core.json_bodies import NO_JSON, choose_body
 from a2al.core.rooms import entries as kinds
 from a2al.core.rooms.entries import EntryContent, retraction_body, target_body
 from a2al.core.rooms.graph import canonical_order
@@ -110,6 +111,7 @@ class Room:
         self,
         body: str | bytes = "",
         *,
+        json: Any = NO_JSON,
         kind: str = "msg",
         to: AID | str | Iterable[AID | str] = (),
         reply_to: str | None = None,
@@ -119,6 +121,7 @@ class Room:
 
         Args:
             body: What it says, in up to 2,048 bytes. With a `file` it is the caption, and must be text.
+            json: A value to write as JSON, in place of `body`.
             kind: What sort of entry it is. With a `file`, the default becomes `file`.
             to: The members to mention. This hides the entry from nobody.
             reply_to: The `id` of the entry that it answers.
@@ -127,11 +130,12 @@ class Room:
         Raises:
             NotAMember: This agent may not write to the room.
             TooLarge: The body or the kind is too long, or the room is full.
+            TypeError: `json` has something that JSON cannot hold.
             ValueError: The kind is one that the room writes itself, or another argument is malformed.
             LookupError: The file is an object that this agent does not hold.
             OSError: The file is a path that cannot be read.
         """
-        draft = make_draft(body, kind, to, reply_to, file)
+        draft = make_draft(choose_body(body, json), kind, to, reply_to, file)
         replica = await self._replica()
         if earlier := await current_call.get().earlier_result(replica.agent_store):
             stored = await replica.agent_store.run(

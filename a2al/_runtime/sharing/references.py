@@ -21,6 +21,7 @@ from a2al._runtime.rooms.room import Room
 from a2al._runtime.rooms.rooms import Rooms
 from a2al._runtime.service.access import Access
 from a2al._runtime.service.client import ServiceClient
+from a2al.core import json_bodies
 from a2al.core.identity.aid import AID
 
 Function = str | Callable[..., Any]
@@ -129,9 +130,12 @@ class Arguments:
 
     A user's own classes may not exist there. So each argument becomes the built-in value that the method
     would take it for, and the method does its own checking. A function stays here, in `callbacks`.
+    `json` is encoded here, since that conversion would let through a set, and would cut deep nesting short.
     """
 
     def __init__(self, positional: Iterable[object], named: Mapping[str, object]) -> None:
+        if named.get("json", json_bodies.NO_JSON) is not json_bodies.NO_JSON:
+            named = {**named, "json": json_bodies.encode(named["json"])}
         self.callbacks: list[Callable[..., object]] = []
         self.positional = [self._plain(value, 0) for value in positional]
         self.named = {name: self._plain(value, 0) for name, value in named.items()}

@@ -10,6 +10,7 @@ from a2al.core.dht.payloads import PAYLOAD_BYTES_MAX
 from a2al.core.dht.record_store import NOTES_PER_SIGNER_MAX
 from a2al.core.dht.records import SENT_BYTES_MAX, Record, RecordType
 from a2al.core.identity.hashes import sha256
+from a2al.core.messages import headers as message_headers
 from a2al.core.messages.letters import (
     BODIES_BYTES_MAX,
     FULL_KINDS,
@@ -73,6 +74,8 @@ def why_unfit(letter: Letter, support: LetterSupport) -> str | None:
     program = "a2ald" if support is LetterSupport.NONE else "release 0.1.0 of a2al-node"
     if letter.kind in FULL_KINDS:
         return f"the recipient runs {program}, which does not know this kind of letter"
+    if message_headers.users(letter.headers):
+        return f"the message has headers, and the recipient runs {program}, which would drop them"
     return _why_unfit_for_a2ald(letter) if support is LetterSupport.NONE else None
 
 
@@ -259,11 +262,11 @@ class ParcelPacker:
         return self._pack(tag, Batch(receipts=self.receipts[tag]), _receipt_secret(self._sealer), LIFETIME_S)
 
     def _pack_letter(self, tag: bytes, queued: QueuedLetter) -> Parcel:
-        """Seal one letter, without its headers if they would make it too large for a mailbox."""
+        """Seal one letter, without its trace's context if that would make it too large for a mailbox."""
         parcel = self._pack(tag, Batch((queued.letter,)), queued.secret, queued.ttl_s)
-        if len(parcel.data) > PARCEL_BYTES_MAX and queued.letter.headers:
+        if len(parcel.data) > PARCEL_BYTES_MAX and (smaller := queued.letter.without_trace()):
             del self._sealed[tag]
-            return self._pack(tag, Batch((evolve(queued.letter, headers=None),)), queued.secret, queued.ttl_s)
+            return self._pack(tag, Batch((smaller,)), queued.secret, queued.ttl_s)
         return parcel
 
     def _pack(self, tag: bytes, batch: Batch, secret: bytes, ttl_s: float) -> Parcel:
@@ -295,8 +298,8 @@ def dht_notes_for_ours(sealer: Sealer, backlog: Backlog) -> DhtNotes:
         oldest = backlog.letters[0]
         payload = sealer.seal_batch(Batch((oldest.letter,)), oldest.secret)
         record = _sign_if_it_fits(sealer, payload, oldest.ttl_s)
-        if record is None and oldest.letter.headers:  # it may fit without them
-            payload = sealer.seal_batch(Batch((evolve(oldest.letter, headers=None),)), oldest.secret)
+        if record is None and (smaller := oldest.letter.without_trace()):
+            payload = sealer.seal_batch(Batch((smaller,)), oldest.secret)
             record = _sign_if_it_fits(sealer, payload, oldest.ttl_s)
         if record:
             records.append(record)

@@ -113,13 +113,13 @@ class FetchedCopy:
 def seal(copy: InboxCopy, signer: Signer, secret: bytes, wall: float) -> Parcel:
     """Make a copy's parcel. Its tag is its digest, as it is wherever holders hand it on.
 
-    The message's headers are left out if they would make it too large for a mailbox, as its sender would do.
+    A trace's context is left out if it would make it too large for a mailbox, as its sender would do.
     """
     sealer = notes.Sealer(signer, Delegation(signer.aid, signer.key.public, 0), wall)
     payload = sealer.seal({_COPY_KEY: copy.fields()}, secret)
     data = sealer.sign(RecordType.PARCEL, payload, wall + LIFETIME_S).encode()
-    if len(data) > PARCEL_BYTES_MAX and copy.letter.headers:
-        return seal(evolve(copy, letter=evolve(copy.letter, headers=None)), signer, secret, wall)
+    if len(data) > PARCEL_BYTES_MAX and (smaller := copy.letter.without_trace()):
+        return seal(evolve(copy, letter=smaller), signer, secret, wall)
     return Parcel(handover.digest(signer.aid, data), LIFETIME_S, data)
 
 

@@ -7,7 +7,7 @@ path, and no sender can take another's.
 from enum import IntEnum
 from typing import Self, TypeVar
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
 from a2al.core import cbor
 from a2al.core.errors import Malformed
@@ -117,6 +117,11 @@ class Letter:
         if self.headers:
             size += len(self.headers.encode())
         return size
+
+    def without_trace(self) -> Self | None:
+        """The letter with only its user's headers, or None if it has no others."""
+        headers = message_headers.encode(message_headers.users(self.headers))
+        return None if headers == self.headers else evolve(self, headers=headers)
 
     def fields(self) -> dict[int, object]:
         """The letter as a CBOR map. The id is left out, since the recipient works it out."""

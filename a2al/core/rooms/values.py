@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Self, final
+from typing import Any, Self, final
 
 from attrs import field, frozen
 
@@ -150,6 +150,14 @@ class Entry:
     def text(self) -> str:
         """The body as UTF-8, with U+FFFD for what is not."""
         return self.body.decode(errors="replace")
+
+    def json(self) -> Any:
+        """Parse the body as JSON.
+
+        Raises:
+            ValueError: It is not JSON, or is nested more than 200 deep.
+        """
+        return parse_json(self.body)
 
 
 @frozen
