@@ -46,7 +46,7 @@ class NotAContact(_AboutPeer):
 
 
 class DeliveryFailed(_AboutPeer):
-    """A message to `peer` has expired or was refused, and will not be sent again. `reason` says why."""
+    """A message to `peer` has expired, was refused or cancelled, or is dead. `reason` says why."""
 
     def __init__(self, message: str, peer: AID, reason: str = "") -> None:
         super().__init__(message, peer)

@@ -30,7 +30,7 @@ CALLS_MADE = Metric("a2al.client.request.duration", "s", "HTTP requests made to 
 CALLS_SERVED = Metric("a2al.server.request.duration", "s", "HTTP requests served by agents.")
 CALLS_DENIED = Metric("a2al.server.denials", "{call}", "Calls that access rules denied.")
 DIAL_FAILURES = Metric("a2al.dial.failures", "{dial}", "Attempts to connect that failed.")
-DELIVERIES = Metric("a2al.deliveries", "{message}", "Messages that left an outbox.")
+DELIVERIES = Metric("a2al.deliveries", "{message}", "Sent messages that were delivered or given up.")
 STORAGE_FAILURES = Metric("a2al.storage.failures", "{failure}", "Failures of a database.")
 CONNECTIONS = Metric("a2al.connections", "{connection}", "Open connections.")
 DHT_PEERS = Metric("a2al.dht.peers", "{peer}", "DHT nodes that answer.")
@@ -43,7 +43,7 @@ _BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5
 _SERIES: Mapping[Metric, list[Attributes]] = {
     CALLS_DENIED: [{}],
     DIAL_FAILURES: [{"error.type": "PeerNotFound"}, {"error.type": "PeerUnreachable"}],
-    DELIVERIES: [{"status": "delivered"}, {"status": "failed"}, {"status": "expired"}],
+    DELIVERIES: [{"status": status} for status in ("delivered", "failed", "expired", "cancelled", "dead")],
     STORAGE_FAILURES: [{}],
 }
 

@@ -120,7 +120,7 @@ class DeliveryChanged:
         peer: Its recipient.
         id: The message's id.
         status: Its new status.
-        reason: Why it failed or expired. Otherwise it is empty.
+        reason: Why it failed or expired, or is cancelled or dead. Otherwise it is empty.
     """
 
     seq: int

@@ -18,7 +18,17 @@ from a2al.core.identity import delegation as proof
 from a2al.core.identity import files
 from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.identity.hashes import sha256
-from a2al.core.messages import contacts, envelopes, handover, headers, inbox_copies, letters, mailbox, notes
+from a2al.core.messages import (
+    contacts,
+    envelopes,
+    handover,
+    headers,
+    inbox_copies,
+    letters,
+    mailbox,
+    notes,
+    outcomes,
+)
 from a2al.core.nat import hub, ice, signaling, stun, turn
 from a2al.core.nat.kinds import LocalCandidates, NatKind
 from a2al.core.nat.rendezvous import Rendezvous
@@ -287,6 +297,11 @@ def mail_copy(data):
 
     handover.digest(ALICE.aid, data)
     each(data, copy, release, signed_release)
+
+
+@target(outcomes.Outcome(outcomes.STATUSES[0], "why").encode())
+def outcome(data):
+    assert outcomes.Outcome.decode(data).reason.isprintable()
 
 
 _COPY = inbox_copies.InboxCopy(_BATCH.letters[0], proof.Delegation(ALICE.aid, _KEY, 1), True, True, 1, 1)

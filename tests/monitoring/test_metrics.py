@@ -41,7 +41,13 @@ async def test_calls_and_failures_are_counted(network, measured):
     }
     assert measured.read("a2al.server.denials") == {"": 1}
     assert measured.read("a2al.dial.failures") == {"PeerNotFound": 1, "PeerUnreachable": 0}
-    assert measured.read("a2al.deliveries") == {"delivered": 1, "failed": 1, "expired": 0}
+    assert measured.read("a2al.deliveries") == {
+        "delivered": 1,
+        "failed": 1,
+        "expired": 0,
+        "cancelled": 0,
+        "dead": 0,
+    }
 
 
 async def test_a_full_database_is_counted(network, measured):

@@ -338,7 +338,7 @@ def _chat_status(status: DeliveryStatus | None) -> str:
     """Return a2ald's word for a delivery's status. A received message has none."""
     if status is None:
         return "in"
-    return "sent" if status == "delivered" else "local"
+    return "sent" if status in ("delivered", "dead") else "local"
 
 
 def _chat_view(message: ChatMessage, me: AID) -> Json:

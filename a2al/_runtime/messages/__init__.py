@@ -15,6 +15,7 @@ What runs in the background:
 - `sending`: one task for each peer, which empties the outbox, directly if it can.
 - `store_and_forward`: leaving letters with holders, for a peer that is away.
 - `inbound`: receiving letters, by whatever path they came.
+- `outcomes`: telling a sender that its message is dead or has expired, and hearing the same.
 - `polling`: finding and fetching what holders have for this agent.
 - `copying`, `restoring`, `copy_client`: with no data folder, keeping copies of the inbox with holders, and
   fetching them in the next run.

@@ -42,6 +42,12 @@ class SentLetter:
     reason: str
     verdict: LetterVerdict | None
 
+    @property
+    def is_final(self) -> bool:
+        """Whether no later receipt or outcome may change its status."""
+        is_settled = self.status in (DeliveryStatus.CANCELLED, DeliveryStatus.DEAD)
+        return is_settled or self.verdict is LetterVerdict.EXPIRED
+
 
 class ChatRow(NamedTuple):
     """One message in a chat's history. It has a `status` only if the agent sent it."""

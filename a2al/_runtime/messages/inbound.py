@@ -18,7 +18,7 @@ from a2al._net.quic import SAME_NODE
 from a2al._net.rpc import TIMEOUT_S, answer, read_frame
 from a2al._net.stream import AsyncStream
 from a2al._net.stream_router import Handler
-from a2al._runtime.messages import history_sql, inbox_sql, outbox_sql, peers_sql, transactions
+from a2al._runtime.messages import history_sql, inbox_sql, outbox_sql, outcomes, peers_sql, transactions
 from a2al._runtime.messages.copying import InboxCopier
 from a2al._runtime.messages.inbox import Dispatcher
 from a2al._runtime.messages.inbox_sql import InboxRow
@@ -308,6 +308,8 @@ def receive_new(
 ) -> LetterVerdict:
     """Ask `intake.decide` about a letter that is not a repeat, and carry out its decision."""
     peer = arrival.sender.aid
+    if letter.kind is LetterKind.OUTCOME:  # even from a blocked peer, since it is about what we sent
+        return outcomes.receive_outcome(tx, peer, letter)
     before = tx.peer(peer)
     is_message = letter.kind in MESSAGE_KINDS
     came_as_note = arrival.form is WireForm.NOTE

@@ -67,7 +67,7 @@ class Delivery:
             The status that the message has then.
 
         Raises:
-            DeliveryFailed: The message has failed or expired.
+            DeliveryFailed: The message has failed or expired, or is cancelled or dead.
             TimeoutError: The time ran out. That withdraws nothing, and the message is still on its way.
             ValueError: `until` is none of those three.
             LookupError: The agent no longer has a record of the message.
@@ -213,8 +213,9 @@ class Outbox:
 
 
 def delivery_error(sent: SentLetter) -> DeliveryFailed:
+    verb = "is" if sent.status in (DeliveryStatus.CANCELLED, DeliveryStatus.DEAD) else "has"
     return DeliveryFailed(
-        f"The message to {sent.peer} has {sent.status}: {sent.reason}.", sent.peer, sent.reason
+        f"The message to {sent.peer} {verb} {sent.status}: {sent.reason}.", sent.peer, sent.reason
     )
 
 

@@ -278,20 +278,20 @@ def apply_receipts(tx: MessageTransaction, peer: AID, receipts: Iterable[LetterR
     """End the letters that the peer has answered. An acknowledgement counts even after we gave up."""
     for receipt in receipts:
         sent = history_sql.find_sent(tx.db, tx.agent, receipt.id)
-        if sent is None or sent.peer != peer or sent.status is DeliveryStatus.DELIVERED:
+        if sent is None or sent.peer != peer or sent.status is DeliveryStatus.DELIVERED or sent.is_final:
             continue
         verdict = receipt.verdict
         if verdict.acknowledges:
-            _end_letter(tx, sent, DeliveryStatus.DELIVERED, "", verdict)
+            end_letter(tx, sent, DeliveryStatus.DELIVERED, "", verdict)
         elif verdict is not LetterVerdict.LATER and sent.status in WAITING:
-            _end_letter(tx, sent, DeliveryStatus.FAILED, why_refused(sent.kind, verdict), verdict)
+            end_letter(tx, sent, DeliveryStatus.FAILED, why_refused(sent.kind, verdict), verdict)
 
 
 def give_up(tx: MessageTransaction, ids: Iterable[str], status: DeliveryStatus, reason: str) -> None:
     """End these letters as failed or expired, if they are still in the outbox."""
     for id in ids:  # each is looked up in its turn, since to end one may end others
         for sent in _still_waiting(tx, [id]):
-            _end_letter(tx, sent, status, reason)
+            end_letter(tx, sent, status, reason)
 
 
 def fail(tx: MessageTransaction, reasons: Mapping[str, str]) -> None:
@@ -361,7 +361,7 @@ def learn_key(tx: MessageTransaction, delegation: Delegation, support: LetterSup
         tx.save_peer(evolve(row, delegation=delegation, support=support))
 
 
-def _end_letter(
+def end_letter(
     tx: MessageTransaction,
     sent: SentLetter,
     status: DeliveryStatus,

@@ -8,6 +8,7 @@ Formats:
 
 - `letters`: letters, receipts and batches, as our nodes send them to each other.
 - `headers`: the small map of text that a message may carry.
+- `outcomes`: what a recipient says of a message that no consumer will finish.
 - `envelopes`: chat and contact actions, as a2ald sends them.
 - `notes`: sealing letters into signed, encrypted records, and opening those.
 - `mailbox`: the requests that a mailbox answers, and its quotas.

@@ -42,8 +42,10 @@ class DeliveryStatus(StrEnum):
         QUEUED: It is on the sender's disk, and no other node has it.
         STORED: Other nodes hold it for the recipient.
         DELIVERED: The recipient has acknowledged it.
-        EXPIRED: The recipient did not acknowledge it in 7 days, and it is no longer sent.
+        EXPIRED: Its `ttl` ran out, or the recipient did not acknowledge it in 7 days. It is no longer sent.
         FAILED: It was refused or cannot be delivered, and it is no longer sent.
+        CANCELLED: It was withdrawn. No consumer has had it, and none will.
+        DEAD: The recipient has set it aside, because its handler kept failing.
     """
 
     QUEUED = "queued"
@@ -51,11 +53,13 @@ class DeliveryStatus(StrEnum):
     DELIVERED = "delivered"
     EXPIRED = "expired"
     FAILED = "failed"
+    CANCELLED = "cancelled"
+    DEAD = "dead"
 
 
 PROGRESS = (DeliveryStatus.QUEUED, DeliveryStatus.STORED, DeliveryStatus.DELIVERED)  # in their order
 WAITING = (DeliveryStatus.QUEUED, DeliveryStatus.STORED)  # still in the outbox
-GIVEN_UP = (DeliveryStatus.EXPIRED, DeliveryStatus.FAILED)
+GIVEN_UP = (DeliveryStatus.EXPIRED, DeliveryStatus.FAILED, DeliveryStatus.CANCELLED, DeliveryStatus.DEAD)
 
 
 def why_refused(kind: LetterKind, verdict: LetterVerdict) -> str:

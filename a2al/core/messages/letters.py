@@ -81,6 +81,11 @@ class LetterVerdict(IntEnum):
     INVITE_USED = 17
     INVITE_EXPIRED = 18
     INVITE_UNKNOWN = 19
+    # Each of these four is about a message. It answers either that message, or a letter that cancels it.
+    CANCELLED = 20  # no consumer has had it, and none will
+    EXPIRED = 21  # its time to live ran out
+    TOO_LATE = 22  # a consumer has had it
+    DROPPED = 23  # this run hands it to no consumer, and cannot tell whether another run does
 
     @property
     def acknowledges(self) -> bool:

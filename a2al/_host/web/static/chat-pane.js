@@ -19,7 +19,7 @@ export function chatPane(aid, peer, act) {
   let shown = { entries: [], scanned_to: 0 };
 
   function line({ dir, ts, body, delivery, ref, name, size }) {
-    const isLost = delivery === "failed" || delivery === "expired";
+    const isLost = ["failed", "expired", "dead"].includes(delivery);
     const byline = [el("small", moment(ts)), delivery && (isLost ? tag(delivery, "bad") : el("small", delivery))];
     return bubble(dir === "out", byline, body && el("p.text", body), ref && attachment(aid, ref, { name, size }));
   }
