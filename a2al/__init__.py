@@ -24,6 +24,8 @@ from a2al._runtime.agent import Agent
 from a2al._runtime.directory.api import Records
 from a2al._runtime.directory.duplicates import Duplicate
 from a2al._runtime.keys.identity import Identity, MasterKey, WalletRequest, verify_signature
+from a2al._runtime.mailbox.named import MailboxStatus
+from a2al._runtime.mailbox.server import MailboxQuota
 from a2al._runtime.messages.contacts import Contact, Contacts
 from a2al._runtime.messages.inbox import Inbox, Message
 from a2al._runtime.messages.notes_and_chat import Chat, ChatMessage, Notes
@@ -108,6 +110,8 @@ __all__ = [
     "InvalidInvite",
     "Listing",
     "Location",
+    "MailboxQuota",
+    "MailboxStatus",
     "MasterKey",
     "MemberChanged",
     "Message",

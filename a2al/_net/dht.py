@@ -31,6 +31,7 @@ from a2al.core.dht.outputs import (
     Output,
     RecordPushed,
     RecordsPublished,
+    RespondingNode,
     SearchEnded,
     SeedsWanted,
     Send,
@@ -207,6 +208,19 @@ class DhtDriver:
             return bool(self._posts[number])
         finally:
             del self._posts[number]
+
+    async def ask_for_mail(self, address: Address, key: bytes, *, subscribe: bool) -> RespondingNode | None:
+        """Do what `NodeDht.ask_for_mail` documents, and return its result."""
+        results: list[RespondingNode | None] = []
+
+        def handle_done(result: RespondingNode | None) -> None:
+            results.append(result)
+            self._changed.notify()
+
+        with self.act() as now:
+            self.machine.ask_for_mail(address, key, now, handle_done, subscribe=subscribe)
+        await self._until(lambda: bool(results))
+        return results[0]
 
     async def joined(self) -> None:
         """Wait for a first peer, but only in the node's first moments."""

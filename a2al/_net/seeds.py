@@ -9,7 +9,14 @@ from typing import Final
 import anyio
 
 from a2al.core.addresses import Address, Scope, as_ip, format_address, parse_address, scope
-from a2al.core.dht.payloads import ENDPOINTS_MAX, LOCATION_BYTES_MAX, encode_location
+from a2al.core.dht.payloads import (
+    ENDPOINTS_MAX,
+    LOCATION_BYTES_MAX,
+    MAILBOXES_BYTES_MAX,
+    MAILBOXES_MAX,
+    encode_location,
+    write_mailboxes,
+)
 from a2al.core.nat.signaling import Hub, read_hubs
 from a2al.transports import Transport
 
@@ -95,6 +102,16 @@ def announced_addresses(texts: str | Iterable[str]) -> list[Address]:
     if len(addresses) > ENDPOINTS_MAX or len(encode_location(addresses)) > LOCATION_BYTES_MAX:
         raise ValueError(
             f"`announce` may have {ENDPOINTS_MAX} addresses, of {LOCATION_BYTES_MAX} bytes in all."
+        )
+    return addresses
+
+
+def chosen_mailboxes(texts: str | Iterable[str]) -> list[Address]:
+    """Parse a node's `mailboxes` setting."""
+    addresses = list(dict.fromkeys(_parse_reachable(text) for text in _as_list(texts)))
+    if len(addresses) > MAILBOXES_MAX or len(write_mailboxes(addresses).encode()) > MAILBOXES_BYTES_MAX:
+        raise ValueError(
+            f"`mailboxes` may have {MAILBOXES_MAX} addresses, of {MAILBOXES_BYTES_MAX} bytes in all."
         )
     return addresses
 

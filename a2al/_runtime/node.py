@@ -16,7 +16,7 @@ from a2al._base.environment import current_environment
 from a2al._base.errors import NodeClosed
 from a2al._base.forks import EventLoopHandle, OwningProcess
 from a2al._db.database import folder_of
-from a2al._net.seeds import PUBLIC_NETWORK, Seeds, announced_addresses, chosen_hubs
+from a2al._net.seeds import PUBLIC_NETWORK, Seeds, announced_addresses, chosen_hubs, chosen_mailboxes
 from a2al._runtime.agent import Agent
 from a2al._runtime.keys.identity import Identity
 from a2al._runtime.objects.disk import user_path
@@ -24,7 +24,10 @@ from a2al._runtime.registry import AgentRegistry
 from a2al._runtime.running import RunningNode, run_node
 from a2al._runtime.startup import NodeServices, NodeSettings
 from a2al._runtime.status import NodeStatus
+from a2al.core.access import ANYONE, Anyone
 from a2al.core.addresses import parse_address
+from a2al.core.identity.aid import AID
+from a2al.core.messages.mailbox_terms import BYTES_DEFAULT, MailboxTerms
 from a2al.core.network_key import NetworkKey
 from a2al.transports import Transport, UDPTransport
 from a2al.transports._turn_server import TurnServer, turn_servers
@@ -57,6 +60,10 @@ class Node:
         hubs: The URLs of the hubs to be called through, in place of those that would be found.
         serve_hub: Whether the node is itself a hub for others, on TCP at its port's number. A server's
             `SSLContext` makes that hub `wss`.
+        mailboxes: The `host:port` of up to three nodes that keep the mail, room entries and files of this
+            node's agents, both those for them and those from them. They are used ahead of strangers' nodes.
+        mailbox_for: The agents for which this node is such a mailbox: an AID, several, or `ANYONE`.
+        mailbox_bytes: How much it keeps for all of them together.
         shared: Whether other processes of this user's may open the folder too, and be the same node. All of
             them must pass it.
         shutdown_timeout: For how many seconds a clean close waits for the requests and file transfers that
@@ -65,6 +72,7 @@ class Node:
     Raises:
         ValueError: An address, a URL or the key is not valid, `network_key` is given with `PUBLIC_NETWORK`,
             `serve_hub` is a client's context, `shared` has no `data_dir`, or the timeout is negative.
+        InvalidAID: `mailbox_for` has something that is not an AID.
     """
 
     def __init__(
@@ -80,6 +88,9 @@ class Node:
         port_mapping: bool = False,
         hubs: str | Iterable[str] = (),
         serve_hub: bool | ssl.SSLContext = True,
+        mailboxes: str | Iterable[str] = (),
+        mailbox_for: AID | str | Anyone | Iterable[AID | str | Anyone] = (),
+        mailbox_bytes: int = BYTES_DEFAULT,
         shared: bool = False,
         shutdown_timeout: float = 30,
     ) -> None:
@@ -114,6 +125,8 @@ class Node:
             port_mapping=port_mapping,
             network_key=key,
             shutdown_timeout_s=arguments.seconds(shutdown_timeout, "shutdown_timeout"),
+            mailboxes=chosen_mailboxes(mailboxes),
+            mailbox_terms=_mailbox_terms(mailbox_for, mailbox_bytes),
             is_shared=shared,
         )
         self._process = OwningProcess()
@@ -294,6 +307,15 @@ def _run_shared_node(settings: NodeSettings) -> AbstractAsyncContextManager[Runn
     from a2al._runtime.sharing.process import run_shared_node  # which most programs need not load
 
     return run_shared_node(settings)
+
+
+def _mailbox_terms(served: AID | str | Anyone | Iterable[AID | str | Anyone], bytes_max: int) -> MailboxTerms:
+    agents = [served] if isinstance(served, str | bytes) or not isinstance(served, Iterable) else list(served)
+    return MailboxTerms(
+        aids=frozenset(AID(agent) for agent in agents if agent is not ANYONE),
+        anyone=ANYONE in agents,
+        bytes_max=arguments.whole(bytes_max, "mailbox_bytes"),
+    )
 
 
 def _check_serve_hub(serve_hub: object) -> None:

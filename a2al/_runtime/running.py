@@ -60,7 +60,7 @@ class RunningNode:
     async def status(self) -> NodeStatus:
         watchers = [agent._services.duplicate_watcher for agent in self.registry.agents.values()]
         duplicates = [watcher.duplicate for watcher in watchers if watcher.duplicate]
-        return read_status(self.registry.node_services, duplicates)
+        return await read_status(self.registry.node_services, duplicates)
 
 
 async def finish_outgoing(registry: AgentRegistry) -> None:

@@ -456,7 +456,54 @@ _MIGRATIONS = [
     -- Small files.
 
     -- Named mailboxes.
-    ALTER TABLE correspondents ADD COLUMN mailboxes TEXT NOT NULL DEFAULT '';
+    CREATE TABLE named_mailboxes (
+        network INTEGER NOT NULL,
+        address TEXT NOT NULL,
+        dropped_at REAL, -- when a run first did not name it
+        PRIMARY KEY (network, address)
+    ) WITHOUT ROWID;
+    -- A parcel that is kept under `mailbox_bytes` has 'served' or 'guest', and is in no ordinary account.
+    ALTER TABLE parcels ADD COLUMN kept_for TEXT;
+    DROP TRIGGER parcel_came;
+    CREATE TRIGGER parcel_came AFTER INSERT ON parcels WHEN new.kept_for IS NULL BEGIN
+        INSERT INTO parcel_usage
+        SELECT account, new.bytes FROM (
+            SELECT 'pair ' || hex(new.sender) || hex(new.recipient) AS account
+            UNION ALL SELECT 'from ' || hex(new.sender)
+            UNION ALL SELECT 'via ' || new.origin
+            UNION ALL SELECT 'to ' || hex(new.recipient)
+            UNION ALL SELECT 'all'
+            UNION ALL SELECT iif(key = 0, 'sender ', 'holder ') || value FROM json_each(new.route)
+        ) WHERE true
+        ON CONFLICT (account) DO UPDATE SET bytes = bytes + new.bytes;
+    END;
+    DROP TRIGGER parcel_went;
+    CREATE TRIGGER parcel_went AFTER DELETE ON parcels WHEN old.kept_for IS NULL BEGIN
+        UPDATE parcel_usage SET bytes = bytes - old.bytes WHERE account IN (
+            SELECT 'pair ' || hex(old.sender) || hex(old.recipient)
+            UNION ALL SELECT 'from ' || hex(old.sender)
+            UNION ALL SELECT 'via ' || old.origin
+            UNION ALL SELECT 'to ' || hex(old.recipient)
+            UNION ALL SELECT 'all'
+            UNION ALL SELECT iif(key = 0, 'sender ', 'holder ') || value FROM json_each(old.route)
+        );
+    END;
+    DROP TRIGGER parcel_came_by_route;
+    DROP TRIGGER parcel_went_by_route;
+    CREATE TRIGGER kept_parcel_came AFTER INSERT ON parcels WHEN new.kept_for IS NOT NULL BEGIN
+        INSERT INTO parcel_usage
+        SELECT account, new.bytes FROM (
+            SELECT 'served' AS account
+            UNION ALL SELECT 'guests' WHERE new.kept_for = 'guest'
+            UNION ALL SELECT 'guest ' || new.origin WHERE new.kept_for = 'guest'
+        ) WHERE true
+        ON CONFLICT (account) DO UPDATE SET bytes = bytes + new.bytes;
+    END;
+    CREATE TRIGGER kept_parcel_went AFTER DELETE ON parcels WHEN old.kept_for IS NOT NULL BEGIN
+        UPDATE parcel_usage SET bytes = bytes - old.bytes WHERE account = 'served';
+        UPDATE parcel_usage SET bytes = bytes - old.bytes
+        WHERE account IN ('guests', 'guest ' || old.origin) AND old.kept_for = 'guest';
+    END;
 
     -- Large files.
 

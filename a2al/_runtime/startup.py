@@ -41,6 +41,7 @@ from a2al._runtime.clock import Clock, load_unchecked_since
 from a2al._runtime.gauges import GaugeSampler
 from a2al._runtime.keys.manager import KeyManager
 from a2al._runtime.mailbox.handover import MailHandover
+from a2al._runtime.mailbox.named import NamedMailboxes
 from a2al._runtime.mailbox.server import MailboxServer
 from a2al._runtime.messages.sending import DeliveryNetwork
 from a2al.core.addresses import Address
@@ -49,6 +50,7 @@ from a2al.core.dht.node_dht import NodeDht
 from a2al.core.identity.aid import AID
 from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.messages import mailbox
+from a2al.core.messages.mailbox_terms import MailboxTerms
 from a2al.core.nat.signaling import Hub
 from a2al.core.network_key import OVERHEAD_BYTES, NetworkCipher, NetworkKey
 from a2al.core.quic.node_endpoint import NodeEndpoint
@@ -72,6 +74,8 @@ class NodeSettings:
     port_mapping: bool
     network_key: NetworkKey | None
     shutdown_timeout_s: float
+    mailboxes: list[Address]
+    mailbox_terms: MailboxTerms
     is_shared: bool
 
 
@@ -110,6 +114,8 @@ class NodeServices:
     key_manager: KeyManager
     traversal: TraversalServices
     clock: Clock
+    named_mailboxes: NamedMailboxes
+    mailbox_server: MailboxServer
     handover: MailHandover
     start_receiving: Callable[[], None]
     gauges: GaugeSampler
@@ -155,7 +161,8 @@ async def start_services(settings: NodeSettings) -> AsyncIterator[NodeServices]:
         traversal = _start_traversal(settings, net, hub_listener, tasks, reachability_timer)
         dialler = Dialler(net, traversal.manager, tasks)
         pool = Pool(quic, dht, dialler, verifier, tasks, environment)
-        delivery_network = DeliveryNetwork(dht, dialler, pool, verifier)
+        named_mailboxes = NamedMailboxes(settings.mailboxes, store, dht, clock)
+        delivery_network = DeliveryNetwork(dht, dialler, pool, verifier, named_mailboxes)
         stream_router = StreamRouter(aid, quic, dht, pool, verifier, tasks, environment)
 
         # 6. Make what keeps our own agents' keys, and what holds other agents' mail.
@@ -169,10 +176,13 @@ async def start_services(settings: NodeSettings) -> AsyncIterator[NodeServices]:
             environment=environment,
             clock=clock,
         )
-        mailbox_server = MailboxServer(store, dht, verifier, clock, on_disk=settings.folder is not None)
+        mailbox_server = MailboxServer(
+            store, dht, verifier, clock, settings.mailbox_terms, on_disk=settings.folder is not None
+        )
         stream_router.handlers[aid][mailbox.MAGIC] = mailbox_server.serve
         handover = MailHandover(mailbox_server, aid, store, dht, pool, clock)
         await mailbox_server.load()
+        await named_mailboxes.load()
 
         # 7. Start the background tasks, and join the network.
         tasks.start(dht_persistence.keep_saving)
@@ -180,6 +190,7 @@ async def start_services(settings: NodeSettings) -> AsyncIterator[NodeServices]:
         tasks.start(clock.keep_warning)
         tasks.start(key_manager.redater.keep_redating)
         tasks.start(mailbox_server.keep_sweeping)
+        tasks.start(named_mailboxes.keep_sweeping)
         tasks.start(handover.keep_copying, environment.random.uniform)
         gauges = GaugeSampler(store, quic, dht)
         tasks.start(gauges.keep_sampling)
@@ -207,6 +218,8 @@ async def start_services(settings: NodeSettings) -> AsyncIterator[NodeServices]:
             key_manager=key_manager,
             traversal=traversal,
             clock=clock,
+            named_mailboxes=named_mailboxes,
+            mailbox_server=mailbox_server,
             handover=handover,
             start_receiving=partial(tasks.start, mux.keep_receiving, handlers),
             gauges=gauges,
@@ -276,7 +289,7 @@ def _make_dht_machine(
     if settings.folder:
         features |= Features.ON_DISK
     _, port = mux.bound
-    return NodeDht(
+    machine = NodeDht(
         saved.node,
         settings.environment.random,
         settings.environment.now(),
@@ -286,6 +299,8 @@ def _make_dht_machine(
         former=saved.former(port),
         mailbox=features,
     )
+    machine.name_mailboxes(settings.mailboxes)
+    return machine
 
 
 def _start_traversal(

@@ -6,6 +6,8 @@ from attrs import Factory, frozen
 
 from a2al._net.quic import SAME_NODE
 from a2al._runtime.directory.duplicates import Duplicate
+from a2al._runtime.mailbox.named import MailboxStatus
+from a2al._runtime.mailbox.server import MailboxQuota
 from a2al._runtime.startup import NodeServices
 from a2al.core.addresses import format_address
 from a2al.core.identity.aid import AID
@@ -70,6 +72,8 @@ class NodeStatus:
         clock_offset_s: None, unless peers say that this machine's clock is wrong by over five minutes. It is
             then the number of seconds that they would add to the clock.
         duplicates: Its agents that are live on another node too, which is a fault to mend.
+        mailboxes: The state of each of its `mailboxes`.
+        mailbox_quota: How much it keeps for the agents in its `mailbox_for`, or None if that is empty.
     """
 
     aid: AID
@@ -83,9 +87,12 @@ class NodeStatus:
     unreached: list[Unreached]
     clock_offset_s: float | None
     duplicates: list[Duplicate] = Factory(list)
+    mailboxes: list[MailboxStatus] = Factory(list)
+    mailbox_quota: MailboxQuota | None = None
 
 
-def read_status(services: NodeServices, duplicates: list[Duplicate]) -> NodeStatus:
+async def read_status(services: NodeServices, duplicates: list[Duplicate]) -> NodeStatus:
+    mailbox_quota = await services.mailbox_server.quota()
     dht = services.dht.machine
     relay = services.traversal.relay.address
     failures = reversed(services.dialler.failures.items())
@@ -101,6 +108,8 @@ def read_status(services: NodeServices, duplicates: list[Duplicate]) -> NodeStat
         unreached=[Unreached(peer, reason, at) for peer, (reason, at) in failures],
         clock_offset_s=services.clock.offset_s if services.clock.is_wrong else None,
         duplicates=duplicates,
+        mailboxes=services.named_mailboxes.statuses(),
+        mailbox_quota=mailbox_quota,
     )
 
 

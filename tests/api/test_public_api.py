@@ -25,7 +25,7 @@ PUBLIC = {
     "a2al": """
         AID ANYONE PUBLIC_NETWORK Node Agent Identity MasterKey WalletRequest Access AccessRules Records
         Listing Location Profile PeerStream Tunnel NodeStatus ConnectionStatus caller NatKind TurnServer
-        Unreached Duplicate verify_signature Anyone
+        Unreached Duplicate MailboxQuota MailboxStatus verify_signature Anyone
         Notes Chat ChatMessage Contacts Contact ContactState Inbox Message Delivery DeliveryStatus
         Event NoteReceived ChatReceived ChatUnread ContactRequested ContactChanged DeliveryChanged
         EventsTruncated DeliveryFailed InvalidInvite NotAContact NoAnswer AnswerTaken

@@ -30,7 +30,10 @@ RELEASES = "Collected mail that a holder remembers"
 
 
 async def count_held(node, recipient):
-    return len(await node._services.store.run(lambda db: mailbox_sql.list_parcels(db, recipient, 0, 10_000)))
+    listed = await node._services.store.run(
+        lambda db: mailbox_sql.list_parcels(db, recipient, 0, 10_000, kept_too=True)
+    )
+    return len(listed)
 
 
 async def holders_of(crowd, recipient):

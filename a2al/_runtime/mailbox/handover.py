@@ -214,7 +214,11 @@ class MailHandover:
             signed = [
                 stored for stored in mailbox_sql.load_releases(db, recipient, last_release) if stored.record
             ]
-            parcels = mailbox_sql.list_parcels(db, recipient, job.offered_through, mailbox.OFFERED_MAX)
+            # What a named mailbox keeps stays with it, unless it would be lost with the process.
+            kept_too = not self._mailbox.on_disk
+            parcels = mailbox_sql.list_parcels(
+                db, recipient, job.offered_through, mailbox.OFFERED_MAX, kept_too=kept_too
+            )
             return parcels, signed[: mailbox.RELEASES_MAX]
 
         for _ in range(PAGES_MAX):

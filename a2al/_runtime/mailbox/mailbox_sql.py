@@ -10,13 +10,15 @@ nothing, because a recipient ignores a letter that comes twice.
 import json
 from collections.abc import Iterable, Sequence
 from sqlite3 import Connection
+from typing import Literal
 
 from attrs import field, frozen
 
 from a2al._net.node_state_sql import PRESENT
 from a2al.core.identity.aid import AID
 from a2al.core.messages import handover, mailbox, routes
-from a2al.core.messages.mailbox import PAGE_PARCELS_MAX, MailboxUsage, Parcel, ParcelPage
+from a2al.core.messages.mailbox import PAGE_PARCELS_MAX, TAGS_LISTED_MAX, MailboxUsage, Parcel, ParcelPage
+from a2al.core.messages.mailbox_terms import MailboxTerms, ServedUsage
 from a2al.core.messages.routes import Route
 
 RELEASES_PER_RECIPIENT_MAX = 256
@@ -55,9 +57,10 @@ class StoredRelease:
     expires_at: float
 
 
-def tags(db: Connection, recipient: AID, sender: AID) -> list[bytes]:
-    query = "SELECT tag FROM parcels WHERE recipient = ? AND sender = ?"
-    return [tag for (tag,) in db.execute(query, [bytes(recipient), bytes(sender)])]
+def tags(db: Connection, recipient: AID, sender: AID, after: bytes) -> list[bytes]:
+    """As many of the tags above `after` as one answer takes, in their order."""
+    query = "SELECT tag FROM parcels WHERE recipient = ? AND sender = ? AND tag > ? ORDER BY tag LIMIT ?"
+    return [tag for (tag,) in db.execute(query, [bytes(recipient), bytes(sender), after, TAGS_LISTED_MAX])]
 
 
 def count_parcels(db: Connection, recipient: AID, sender: AID) -> int:
@@ -103,6 +106,21 @@ def usage(db: Connection, recipient: AID, sender: AID, origin: str, route: Route
     )
 
 
+def served_usage(db: Connection, origin: str = "") -> ServedUsage:
+    """Read the accounts of what is kept under `mailbox_bytes`, with that of one guest's origin."""
+    of_origin = f"guest {origin}"
+    query = "SELECT account, bytes FROM parcel_usage WHERE account IN ('served', 'guests', ?)"
+    used = dict(db.execute(query, [of_origin]).fetchall())
+    return ServedUsage(used.get("served", 0), used.get("guests", 0), used.get(of_origin, 0))
+
+
+def served_free_bytes(db: Connection, terms: MailboxTerms, sender: AID, recipient: AID, origin: str) -> int:
+    """How much more this node keeps, as a named mailbox, of what the sender has for the recipient."""
+    if not terms.covers(sender, recipient):
+        return 0
+    return terms.free_bytes(served_usage(db, origin), sender)
+
+
 def copied_bytes(db: Connection, recipient: AID) -> int:
     """How much of what is held for the recipient has come from other holders."""
     query = "SELECT total(bytes) FROM parcels INDEXED BY parcels_copied WHERE recipient = ? AND is_copy"
@@ -110,13 +128,24 @@ def copied_bytes(db: Connection, recipient: AID) -> int:
 
 
 def add_parcel(
-    db: Connection, recipient: AID, sender: AID, origin: str, parcel: Parcel, wall: float, *, is_copy: bool
+    db: Connection,
+    recipient: AID,
+    sender: AID,
+    origin: str,
+    parcel: Parcel,
+    wall: float,
+    *,
+    is_copy: bool = False,
+    kept_for: Literal["served", "guest"] | None = None,
 ) -> None:
-    """Hold a parcel that this origin has brought. Its `route` is that by which it has come to us."""
+    """Hold a parcel that this origin has brought. Its `route` is that by which it has come to us.
+
+    `kept_for` says what its sender is, if it is kept under `mailbox_bytes`.
+    """
     db.execute(
         "INSERT INTO parcels "
         "(recipient, sender, origin, route, tag, bytes, data, digest, received_at, expires_at, is_copy, "
-        f"network) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, {PRESENT})",
+        f"kept_for, network) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, {PRESENT})",
         [
             bytes(recipient),
             bytes(sender),
@@ -129,6 +158,7 @@ def add_parcel(
             wall,
             wall + parcel.ttl_s,
             is_copy,
+            kept_for,
         ],
     )
 
@@ -157,12 +187,14 @@ def page(db: Connection, recipient: AID, after: int, bytes_max: int) -> ParcelPa
     return ParcelPage(parcels, routes=their_routes)
 
 
-def list_parcels(db: Connection, recipient: AID, after: int, count_max: int) -> list[ListedParcel]:
+def list_parcels(
+    db: Connection, recipient: AID, after: int, count_max: int, *, kept_too: bool
+) -> list[ListedParcel]:
     """List the recipient's parcels that are numbered above `after`, and may be copied on this network."""
     rows = db.execute(
         f"SELECT number, sender, digest FROM parcels WHERE recipient = ? AND network = {PRESENT} "
-        "AND number > ? ORDER BY number LIMIT ?",
-        [bytes(recipient), after, count_max],
+        "AND number > ? AND (? OR kept_for IS NULL) ORDER BY number LIMIT ?",
+        [bytes(recipient), after, kept_too, count_max],
     )
     return [ListedParcel(number, AID(sender), digest) for number, sender, digest in rows]
 

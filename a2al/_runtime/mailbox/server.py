@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from sqlite3 import Connection
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, final
 
 import anyio
 import anyio.lowlevel
@@ -16,14 +16,15 @@ from a2al._base.errors import StorageFailed
 from a2al._db.database import Store, StoreJob
 from a2al._net import node_state_sql
 from a2al._net.dht import DhtDriver
-from a2al._net.quic import SAME_NODE
 from a2al._net.rpc import answer, read_frame
 from a2al._net.stream import AsyncStream
 from a2al._runtime.clock import Clock, ClockReading
 from a2al._runtime.mailbox import mailbox_sql
+from a2al._runtime.mailbox.deposit import Deposit
 from a2al._runtime.mailbox.mailbox_sql import StoredRelease
 from a2al.core import cbor
 from a2al.core.addresses import Address, origin
+from a2al.core.bounded import RateLimiter
 from a2al.core.dht.records import Record
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID, node_id
@@ -42,13 +43,31 @@ from a2al.core.messages.mailbox import (
     ParcelPage,
     Release,
 )
+from a2al.core.messages.mailbox_terms import MailboxTerms
 from a2al.core.messages.notes import AGE_MAX_S
 
 T = TypeVar("T")
 
 SWEEP_INTERVAL_S = 3600.0
+NO_SPACE_WARNING_S = 3600.0  # between two warnings
 
 logger = logging.getLogger("a2al.store")
+
+
+@final
+@frozen
+class MailboxQuota:
+    """How much a node keeps for the agents in its `mailbox_for`.
+
+    Attributes:
+        limit_bytes: The most that it keeps, which is `mailbox_bytes`.
+        used_bytes: What it keeps now, of mail, entries and files.
+        guest_bytes: The part of that whose senders are not in `mailbox_for`.
+    """
+
+    limit_bytes: int
+    used_bytes: int
+    guest_bytes: int
 
 
 @frozen
@@ -95,14 +114,26 @@ class MailboxServer:
         listeners: Each is called when a recipient's parcels have grown, with the recipient, and the address
             of their sender if that brought them itself.
         on_disk: Whether the node has a data folder.
+        terms: Whom it serves as a named mailbox.
     """
 
     def __init__(
-        self, store: Store, dht: DhtDriver, verifier: DelegationVerifier, clock: Clock, *, on_disk: bool
+        self,
+        store: Store,
+        dht: DhtDriver,
+        verifier: DelegationVerifier,
+        clock: Clock,
+        terms: MailboxTerms,
+        *,
+        on_disk: bool,
     ) -> None:
         self.recipients: dict[AID, None] = {}
         self.listeners: list[Callable[[AID, Address | None], None]] = []
         self.on_disk = on_disk
+        self.terms = (
+            terms if on_disk else evolve(terms, bytes_max=min(terms.bytes_max, mailbox.MEMORY_BYTES_MAX))
+        )
+        self._warning_limiter = RateLimiter(per_s=1 / NO_SPACE_WARNING_S, burst=1)
         self._store = store
         self._dht = dht
         self._verifier = verifier
@@ -147,6 +178,22 @@ class MailboxServer:
                 reply = await self._take_copies(request, peer_origin)
         answer(stream, cbor.encode(reply.fields()))
 
+    async def quota(self) -> MailboxQuota | None:
+        """How much of `mailbox_bytes` is used, or None if the node is nobody's named mailbox."""
+        if not self.terms.serves_any:
+            return None
+        usage = await self._store.run(mailbox_sql.served_usage)
+        return MailboxQuota(self.terms.bytes_max, usage.total, usage.guests)
+
+    def warn_of_no_space(self, sender: AID) -> None:
+        """Tell the operator that something was refused for lack of space under `mailbox_bytes`."""
+        if self._warning_limiter.try_acquire(None, anyio.current_time()):
+            logger.warning(
+                "This node's mailbox has no space for what %s has sent. `mailbox_bytes` is %s.",
+                sender,
+                f"{self.terms.bytes_max:,}",
+            )
+
     async def apply_releases(self, recipient: AID, releases: Sequence[Release], peer_origin: str) -> None:
         """Drop the parcels that another holder proves to have been taken."""
         verified = await self._verify_releases(recipient, releases, peer_origin)
@@ -161,39 +208,14 @@ class MailboxServer:
             raise Malformed("the parcel is too old for its recipient to take")
 
     async def _deposit(self, request: DepositRequest, sender: AID, address: Address) -> DepositReply:
-        """Hold a sender's parcels, up to the first that a quota refuses."""
-        recipient = request.recipient
-        peer_origin = origin(address)
-        route = () if address == SAME_NODE else (peer_origin,)
-        wall = self._clock.read().wall
-
-        def hold(db: Connection, parcel: Parcel) -> bool:
-            if mailbox_sql.has_tag(db, recipient, sender, parcel.tag):
-                return True
-            if mailbox_sql.tag_copy(db, recipient, sender, parcel):
-                return True
-            usage = mailbox_sql.usage(db, recipient, sender, peer_origin, route)
-            copied_bytes = partial(mailbox_sql.copied_bytes, db, recipient)
-            if not usage.admits_deposit(parcel.data, copied_bytes, on_disk=self.on_disk):
-                return False
-            mailbox_sql.add_parcel(db, recipient, sender, peer_origin, parcel, wall, is_copy=False)
-            return True
-
-        def work(db: Connection) -> DepositReply:
-            is_count_right = request.known > 0 and request.known == mailbox_sql.count_parcels(
-                db, recipient, sender
-            )
-            held = []
-            for parcel in request.parcels:
-                if not hold(db, evolve(parcel, route=route)):  # whatever route its sender claims
-                    break
-                held.append(parcel.tag)
-            if is_count_right:
-                return DepositReply(tuple(held), is_partial=True)
-            return DepositReply(tuple(mailbox_sql.tags(db, recipient, sender)))
-
-        announce = partial(self._announce_parcels, recipient, address, is_own=sender == recipient)
-        return await self._commit(recipient, work, announce)
+        deposit = Deposit(request, sender, address, self.terms, self._clock.read().wall, on_disk=self.on_disk)
+        announce = partial(
+            self._announce_parcels, request.recipient, address, is_own=sender == request.recipient
+        )
+        reply = await self._commit(request.recipient, deposit.store, announce)
+        if reply.free_bytes is not None and request.parcels and request.parcels[-1].tag not in reply.tags:
+            self.warn_of_no_space(sender)
+        return reply
 
     async def _collect(self, request: CollectRequest, recipient: AID, peer_origin: str) -> ParcelPage:
         """Drop what a recipient has taken, and give it the next page."""

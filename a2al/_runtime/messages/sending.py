@@ -21,6 +21,7 @@ from a2al._net.pool import Pool
 from a2al._net.quic import MOVING_BYTES_MIN
 from a2al._net.rpc import FAILURES, ask, read_answer
 from a2al._net.stream import AsyncStream
+from a2al._runtime.mailbox.named import NamedMailboxes
 from a2al._runtime.messages import outbox_sql, transactions
 from a2al._runtime.messages.store_and_forward import HoldersOutcome, StoreAndForward
 from a2al._runtime.messages.transactions import MessageStore, MessageTransaction
@@ -68,6 +69,7 @@ class DeliveryNetwork:
     dialler: Dialler
     pool: Pool
     verifier: DelegationVerifier
+    named_mailboxes: NamedMailboxes
     retry_slots: anyio.Semaphore = Factory(lambda: anyio.Semaphore(RETRIES_AT_ONCE_MAX))
     holder_slots: anyio.Semaphore = Factory(lambda: anyio.Semaphore(HOLDER_ATTEMPTS_AT_ONCE_MAX))
 

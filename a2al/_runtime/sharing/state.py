@@ -15,6 +15,7 @@ from a2al.core.addresses import parse_address
 from a2al.core.dht.clock_check import STEP_MIN_S
 from a2al.core.identity.aid import AID
 from a2al.core.identity.keys import Signer
+from a2al.core.messages.mailbox_terms import MailboxTerms
 
 _ANY_ADDRESS = parse_address(":0")
 
@@ -103,6 +104,8 @@ def given_options(settings: NodeSettings) -> dict[str, Any]:
         "announce": settings.announce,
         "turn": settings.turn,
         "hubs": settings.hubs,
+        "mailboxes": settings.mailboxes,
+        "mailbox_terms": None if settings.mailbox_terms == MailboxTerms() else settings.mailbox_terms,
         "port_mapping": settings.port_mapping,
         "network_key": settings.network_key,
     }

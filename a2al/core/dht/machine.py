@@ -124,6 +124,7 @@ class Dht(Machine[Output]):
 
         self._location = _OwnLocation(self._address_discovery.addresses())
         self._takes_letters = bool(mailbox)
+        self._mailboxes: Sequence[Address] = ()  # that agents' records name
         self._is_rejoining = False  # from a change of network, or a clock step, until a peer answers
         self._signers: dict[AID, Signer] = {}
         self._searches: dict[int, Search] = {}
@@ -210,8 +211,13 @@ class Dht(Machine[Output]):
         location = self._location
         # a2ald would call a node's hubs for the DHT's sake, which we do not answer.
         hubs = [] if signer.aid == self._requests.aid else location.hubs
+        mailboxes = () if signer.aid == self._requests.aid else self._mailboxes
         payload = fit_location(
-            location.endpoints, WIRE_TYPES[location.kind], hubs, letters=self._takes_letters
+            location.endpoints,
+            WIRE_TYPES[location.kind],
+            hubs,
+            letters=self._takes_letters,
+            mailboxes=mailboxes,
         )
         endpoint = RecordSpec(node_id(signer.aid), RecordType.ENDPOINT, payload)
         self._publisher.put(signer, [endpoint, *drafts], now)

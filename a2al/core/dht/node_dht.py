@@ -3,7 +3,7 @@
 They are kept apart from `Dht` because whatever that class shows is public for good.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 
@@ -13,9 +13,11 @@ from a2al.core.dht.address_discovery import AddressDiscovery
 from a2al.core.dht.clock_check import ClockCheck
 from a2al.core.dht.handover import Handover, ReplicaPeers
 from a2al.core.dht.machine import Dht
-from a2al.core.dht.messages import NodeContact
+from a2al.core.dht.messages import FindValue, NodeContact, Values
+from a2al.core.dht.outputs import RespondingNode
 from a2al.core.dht.payloads import capability_key, decode_listing
 from a2al.core.dht.records import Record, RecordType
+from a2al.core.dht.requests import DhtRequest
 from a2al.core.dht.responder import Responder
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID
@@ -129,6 +131,38 @@ class NodeDht(Dht):
         """Hold a record that this node posts, and push it to subscribers. It may be their only holder."""
         commit, _ = self._responder.accept_record(key, record, _THIS_MACHINE, now)
         self._outputs.append(commit)
+
+    # Named mailboxes.
+
+    def name_mailboxes(self, addresses: Sequence[Address]) -> None:
+        """Have the records of the agents that are hosted from now on name these mailboxes."""
+        self._mailboxes = addresses
+
+    def ask_for_mail(
+        self,
+        address: Address,
+        key: bytes,
+        now: Instant,
+        on_done: Callable[[RespondingNode | None], None],
+        *,
+        subscribe: bool,
+    ) -> None:
+        """Ask whichever node is at an address whether it has parcels under a key. None means no answer.
+
+        With `subscribe`, a subscription that we have to the key is kept up there too.
+        """
+
+        def handle_progress(request: DhtRequest, now: Instant) -> None:
+            reply = request.reply_body
+            if isinstance(reply, Values) and request.replier:
+                if subscribe and key in self._subscriptions:
+                    self._subscriptions.add_mailbox(key, address)
+                on_done(RespondingNode(request.replier, request.features, reply.has_parcels))
+            elif not request.is_pending:
+                on_done(None)
+
+        query = FindValue(key, RecordType.PARCEL, subscribe=subscribe and key in self._subscriptions)
+        self._requests.ask(address, query, now, handle_progress)
 
     # What the DHT does for connections.
 

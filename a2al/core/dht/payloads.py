@@ -19,6 +19,8 @@ PAYLOAD_BYTES_MAX = 512  # of a listing or a note
 PROFILE_BYTES_MAX = 700
 LOCATION_BYTES_MAX = 370  # what fits in a record beside the longest proof
 BRIEF_MAX = 140
+MAILBOXES_MAX = 3
+MAILBOXES_BYTES_MAX = 96  # of their addresses, which fits beside the longest hubs
 _HUBS_MAX = 8
 _RELAYS_MAX = 16
 _VERSION = 1
@@ -96,7 +98,12 @@ class Profile:
 
 
 def encode_location(
-    addresses: Sequence[Address], nat_type: int = 0, hubs: Sequence[str] = (), *, letters: bool = False
+    addresses: Sequence[Address],
+    nat_type: int = 0,
+    hubs: Sequence[str] = (),
+    *,
+    letters: bool = False,
+    mailboxes: Sequence[Address] = (),
 ) -> bytes:
     """Encode the payload of an endpoint record. `Dht.host` does this itself, for the AIDs that it is given.
 
@@ -105,19 +112,49 @@ def encode_location(
         nat_type: The protocol's number for its kind of NAT, as in `Location`.
         hubs: The URLs of the hubs at which it is registered.
         letters: Whether it takes notes and chat messages over a connection, as a full `Node` does.
+        mailboxes: The nodes that keep its mail.
     """
     endpoints = [f"quic://{format_address(address)}" for address in addresses]
     first_hub = hubs[0] if hubs else ""  # a2ald uses no hub unless the first is also given alone
-    optional = {3: first_hub, 5: list(hubs), 16: letters, 17: letters}
+    optional = {3: first_hub, 5: list(hubs), 16: letters, 17: letters, 18: write_mailboxes(mailboxes)}
     return cbor.encode({1: endpoints, 2: nat_type} | cbor.sparse(optional))
 
 
-def fit_location(addresses: Sequence[Address], nat_type: int, hubs: Sequence[str], *, letters: bool) -> bytes:
-    """Encode a location, leaving out its last addresses if the hubs would not fit otherwise."""
-    payload = encode_location(addresses, nat_type, hubs, letters=letters)
-    if hubs and addresses and len(payload) > LOCATION_BYTES_MAX:
-        return fit_location(addresses[:-1], nat_type, hubs, letters=letters)
+def fit_location(
+    addresses: Sequence[Address],
+    nat_type: int,
+    hubs: Sequence[str],
+    *,
+    letters: bool,
+    mailboxes: Sequence[Address] = (),
+) -> bytes:
+    """Encode a location, leaving out its last addresses if the hubs or mailboxes would not fit otherwise."""
+    payload = encode_location(addresses, nat_type, hubs, letters=letters, mailboxes=mailboxes)
+    if (hubs or mailboxes) and addresses and len(payload) > LOCATION_BYTES_MAX:
+        return fit_location(addresses[:-1], nat_type, hubs, letters=letters, mailboxes=mailboxes)
     return payload
+
+
+def write_mailboxes(addresses: Sequence[Address]) -> str:
+    return " ".join(map(format_address, addresses))
+
+
+def read_mailboxes(text: object) -> tuple[Address, ...]:
+    """Parse what `write_mailboxes` gives, skipping what cannot be read or is beyond the limits."""
+    if not isinstance(text, str) or len(text) > MAILBOXES_BYTES_MAX:
+        return ()
+    addresses = []
+    for piece in text.split()[:MAILBOXES_MAX]:
+        with suppress(ValueError):
+            host, port = parse_address(piece)
+            if host and port:
+                addresses.append((host, port))
+    return tuple(dict.fromkeys(addresses))
+
+
+def named_mailboxes(location_payload: bytes) -> tuple[Address, ...]:
+    """The mailboxes that the author names. Their hosts may be names."""
+    return read_mailboxes(cbor.Fields.decode(location_payload).raw.get(18))
 
 
 def takes_letters(location_payload: bytes) -> bool:

@@ -66,6 +66,7 @@ class Subscriptions:
         self._verifier = verifier
         self._outputs = outputs
         self._holders: dict[bytes, list[NodeContact]] = {}
+        self._mailboxes: dict[bytes, set[Address]] = {}  # named ones, which are asked however far they are
         self._renewed_at: dict[bytes, float] = {}  # the longest ago first
 
     def __contains__(self, key: bytes) -> bool:
@@ -78,6 +79,11 @@ class Subscriptions:
     def remove(self, key: bytes) -> None:
         del self._holders[key]
         del self._renewed_at[key]
+        self._mailboxes.pop(key, None)
+
+    def add_mailbox(self, key: bytes, address: Address) -> None:
+        """Renew a subscription at this address too, for as long as that answers."""
+        self._mailboxes.setdefault(key, set()).add(address)
 
     def handle_record(self, verified: VerifiedRecord) -> None:
         if verified.key in self and not self._verifier.is_superseded(verified):
@@ -101,9 +107,11 @@ class Subscriptions:
             if now.mono - renewed_at >= RENEW_AFTER_S:
                 del self._renewed_at[key]  # so that it moves to the end
                 self._renewed_at[key] = now.mono
-                self._subscribe(key, self._holders[key] or self._table.closest(key, SUBSCRIBED_HOLDERS), now)
+                holders = self._holders[key] or self._table.closest(key, SUBSCRIBED_HOLDERS)
+                mailboxes = self._mailboxes.get(key, set()) - {holder.address for holder in holders}
+                self._subscribe(key, [*holders, *sorted(mailboxes)], now)
 
-    def _subscribe(self, key: bytes, holders: Sequence[NodeContact], now: Instant) -> None:
+    def _subscribe(self, key: bytes, holders: Sequence[NodeContact | Address], now: Instant) -> None:
         # a2ald subscribes us only if its reply holds a record, so we ask for every type.
         query = FindValue(key, subscribe=True)
         for holder in holders:
@@ -119,6 +127,9 @@ class Subscriptions:
                 self.handle_mail(key)
         elif not request.is_pending and key in self:
             self._holders[key] = [holder for holder in self._holders[key] if holder != request.expected]
+            if key in self._mailboxes and request.send.address in self._mailboxes[key]:
+                self._mailboxes[key].remove(request.send.address)
+                self.handle_mail(key)  # so that its owner looks for it again, and finds out what has happened
 
 
 class _PageRange(NamedTuple):

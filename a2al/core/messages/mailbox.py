@@ -32,6 +32,7 @@ PAGE_PARCELS_MAX = 128
 PAGE_BYTES_MAX = 192 * 1024
 FRAME_BYTES_MAX = PAGE_BYTES_MAX + 64 * PAGE_PARCELS_MAX
 PAGE_WITH_ROUTES_BYTES_MAX = PAGE_BYTES_MAX + 24 * PAGE_PARCELS_MAX  # what fits a frame
+TAGS_LISTED_MAX = 8000  # in one answer; more than an ordinary quota holds
 OFFERED_MAX = 1024  # digests in one offer
 RELEASE_BYTES_MAX = DIGEST_BYTES * PAGE_PARCELS_MAX + 1280
 RELEASES_MAX = 32  # in one request or answer
@@ -96,20 +97,32 @@ class Release:
 class DepositRequest:
     """A sender asks a mailbox to hold these parcels.
 
-    `known` is how many of its parcels for the recipient the sender believes to be there already.
+    `known` is how many of its parcels for the recipient the sender believes to be there already. A
+    request `is_named` if a user chose this mailbox by its address. One that is goes on with a long list of
+    tags by giving the last as `after`.
     """
 
     recipient: AID
     parcels: tuple[Parcel, ...] = ()
     known: int = 0
+    is_named: bool = False
+    after: bytes = b""
 
     def fields(self) -> Encoded:
         parcels = [parcel.fields() for parcel in self.parcels]
-        return {1: bytes(self.recipient), 2: parcels} | sparse({5: self.known})
+        return {1: bytes(self.recipient), 2: parcels} | sparse(
+            {5: self.known, 15: self.is_named, 16: self.after}
+        )
 
     @classmethod
     def read(cls, fields: cbor.Fields) -> Self:
-        return cls(_aid(fields, 1), _parcels(fields, 2), fields.uint(5, default=0))
+        return cls(
+            _aid(fields, 1),
+            _parcels(fields, 2),
+            known=fields.uint(5, default=0),
+            is_named=fields.get(15, bool, False),
+            after=fields.sized(16, TAG_BYTES) if 16 in fields else b"",
+        )
 
 
 @frozen
@@ -117,20 +130,24 @@ class DepositReply:
     """The answer to a deposit gives the tags of all that is held from the sender for the recipient.
 
     If the sender's count was right, the answer `is_partial`, and has only the tags among those just sent.
+    Otherwise it has the lowest `TAGS_LISTED_MAX`. A mailbox that was asked by name, and serves one of the two
+    parties, gives the `free_bytes` that it has left for the sender.
     """
 
     tags: tuple[bytes, ...]
     is_partial: bool = False
+    free_bytes: int | None = None
 
     def fields(self) -> Encoded:
-        return {1: list(self.tags)} | sparse({2: self.is_partial})
+        space = {} if self.free_bytes is None else {3: self.free_bytes}
+        return {1: list(self.tags)} | sparse({2: self.is_partial}) | space
 
     @classmethod
     def read(cls, fields: cbor.Fields) -> Self:
         tags = tuple(fields.items(1, bytes))
         if any(len(tag) != TAG_BYTES for tag in tags):
             raise Malformed("a tag has the wrong length")
-        return cls(tags, fields.get(2, bool, False))
+        return cls(tags, fields.get(2, bool, False), fields.uint(3, _NUMBER_MAX) if 3 in fields else None)
 
 
 @frozen
