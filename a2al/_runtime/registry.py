@@ -21,7 +21,7 @@ from a2al._runtime.agent_services import AgentServices, SavedAgent
 from a2al._runtime.context import check_agent_name
 from a2al._runtime.keys import stored_keys
 from a2al._runtime.keys.identity import Identity
-from a2al._runtime.messages import inbox_sql, outbox_sql
+from a2al._runtime.messages import inbox_sql, outbox_sql, sent_files
 from a2al._runtime.service.service import stop_all
 from a2al._runtime.startup import NodeServices
 from a2al.core.arguments import quoted, text
@@ -158,6 +158,15 @@ class AgentRegistry:
         for agent in list(self.agents.values()):
             await agent._services.object_server.wait_for_transfers()
 
+    async def wait_for_recipients(self) -> None:
+        """Wait for the fetches that messages which have only just been delivered may cause."""
+        for agent in list(self.agents.values()):
+            files = agent._services.messaging.sent_files
+            server = agent._services.object_server
+            await files.wait_for_recipients(server.served_at)
+            await server.wait_for_transfers()
+            await files.wait_for_recipients(server.served_at)
+
     async def flush_outgoing(self) -> None:
         """Wait for the messages, entries and bytes that have been sent to leave, while they keep moving."""
         quic = self.node_services.quic
@@ -177,6 +186,7 @@ class AgentRegistry:
                 agent._services.close()
             with anyio.CancelScope(shield=True), suppress(StorageFailed, NodeClosed):
                 await self._warn_of_unsent()
+                await self._warn_of_stranded_files()
 
     async def _warn_of_unsent(self) -> None:
         aids = [bytes(agent.aid) for agent in self.agents.values()]
@@ -193,6 +203,24 @@ class AgentRegistry:
             outcome = "lost, since it has no data folder"
         plural = "s" if count > 1 else ""
         logger.warning("The node closed with %d message%s still queued: %s.", count, plural, outcome)
+
+    async def _warn_of_stranded_files(self) -> None:
+        aids = [bytes(agent.aid) for agent in self.agents.values()]
+        wall = self.node_services.environment.wall()
+
+        def count_stranded(db: Connection) -> int:
+            return sum(sent_files.count_stranded(db, aid, wall) for aid in aids)
+
+        if count := await self.node_services.store.run(count_stranded):
+            logger.warning(
+                "The node closed with %d sent file%s that only it has, which %s. Call `Delivery.wait_file` "
+                "before closing, or give the node `mailboxes`.",
+                count,
+                "s" if count > 1 else "",
+                "cannot be fetched until it next runs"
+                if self.node_services.folder
+                else "nobody can fetch now",
+            )
 
     def _generate_identity(self) -> Identity:
         """Make an identity that is dated by the node's clock. In a test network, the caller's may differ."""

@@ -63,10 +63,15 @@ class RunningNode:
         return await read_status(self.registry.node_services, duplicates)
 
 
-async def finish_outgoing(registry: AgentRegistry) -> None:
-    """Let what a closing node has sent leave, and hand on what it holds for others."""
+async def finish_outgoing(registry: AgentRegistry, deadline: float) -> None:
+    """Let what a closing node has sent leave, and hand on what it holds for others.
+
+    The fetches that its last messages cause have until the `deadline`.
+    """
     services = registry.node_services
     await registry.flush_outgoing()
+    with anyio.CancelScope(deadline=deadline):
+        await registry.wait_for_recipients()
     await services.handover.leave(services.quic)
 
 
@@ -119,4 +124,4 @@ async def _finish(registry: AgentRegistry, deadline: float) -> None:
     with anyio.CancelScope(deadline=deadline):
         await registry.wait_for_transfers()
         await answers_delivered(registry.node_services.quic)
-    await finish_outgoing(registry)
+    await finish_outgoing(registry, deadline)

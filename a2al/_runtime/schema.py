@@ -454,6 +454,20 @@ _MIGRATIONS = [
     -- Entries that wait.
 
     -- Small files.
+    CREATE TABLE sent_files (
+        position INTEGER PRIMARY KEY REFERENCES messages (position) ON DELETE CASCADE,
+        agent BLOB NOT NULL,
+        peer BLOB NOT NULL,
+        object TEXT NOT NULL,
+        with_holders INTEGER NOT NULL,
+        in_mailbox INTEGER NOT NULL,
+        with_recipient INTEGER NOT NULL
+    );
+    CREATE INDEX sent_files_by_object ON sent_files (agent, peer, object);
+    CREATE INDEX sent_files_with_holders ON sent_files (agent, peer) WHERE with_holders;
+    INSERT INTO sent_files
+    SELECT position, messages.agent, messages.peer, json_extract(attachment, '$.ref'), 0, 0, 0
+    FROM outbox CROSS JOIN messages USING (position) WHERE attachment IS NOT NULL;
 
     -- Named mailboxes.
     CREATE TABLE named_mailboxes (

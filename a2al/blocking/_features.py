@@ -106,6 +106,7 @@ class Delivery(SyncWrapper[a2al.Delivery]):
 
     status = sync_method(a2al.Delivery.status)
     wait = sync_method(a2al.Delivery.wait)
+    wait_file = sync_method(a2al.Delivery.wait_file)
 
 
 @final

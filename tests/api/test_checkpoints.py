@@ -165,7 +165,7 @@ def message_calls(s):
     yield "Inbox.__anext__", lambda: anext(s.bob.inbox)
     yield "Inbox.receive", lambda: s.me.inbox.receive(timeout=0)
     yield "Inbox.list", lambda: s.me.inbox.list()
-    for name in ("status", "wait"):
+    for name in ("status", "wait", "wait_file"):
         yield f"Delivery.{name}", lambda name=name: getattr(s.delivery, name)()
     for name in ("defer", "done", "reply"):
         yield f"Message.{name}", lambda name=name: getattr(s.message, name)()

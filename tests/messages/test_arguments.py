@@ -50,6 +50,7 @@ async def test_every_argument_is_checked_before_anything_is_done(network):
             (note.defer, {}, {"delay": [*BAD_SECONDS, -1, math.inf]}),
             (note.reply, {"done": True}, bad_answer),
             (line.reply, {"done": True}, bad_answer | {"body": [5, BROKEN, b"\xff"]}),
+            (sent.wait_file, {}, {"timeout": BAD_SECONDS}),
             (sent.wait, {}, {"until": ["failed", 5, None], "timeout": BAD_SECONDS}),
             (alice.delivery, {}, {"id": [sent, "zz"]}),
             (alice.events, {}, {"after": BAD_COUNTS}),

@@ -23,6 +23,7 @@ from a2al._runtime.messages.outbox import Outbox
 from a2al._runtime.messages.polling import MailboxPoller
 from a2al._runtime.messages.restoring import InboxRestorer
 from a2al._runtime.messages.sending import DeliveryManager, DeliveryNetwork
+from a2al._runtime.messages.sent_files import SentFiles
 from a2al._runtime.messages.transactions import MessageStore, MessageTransaction
 from a2al._runtime.objects.store import BlobStore
 from a2al._runtime.service.access import PolicyStore
@@ -82,6 +83,7 @@ class Messaging:
         self.agent_store = agent_store
         self.store = MessageStore(agent_store, self)
         self.outbox = Outbox(self.store, blob_store, dialler.failures)
+        self.sent_files = SentFiles(self.store, blob_store)
         self.contacts = Contacts(self.store, self.outbox, dht)
         self._dispatcher = Dispatcher(self.store)
         self.inbox = Inbox(self.store, self._dispatcher, self.outbox)
@@ -135,9 +137,10 @@ class Messaging:
         self._share_introductions(tx)
         # Sending starts only here, so nothing leaves before it is on disk.
         self.delivery_manager.handle_commit(tx)
-        # These two only bring a timer forward, so their place in the order does not matter.
+        # These only bring a timer forward, so their place in the order does not matter.
         self._poller.handle_commit(tx)
         self._sweeper.handle_commit(tx)
+        self.sent_files.handle_commit(tx)
         if self._copier:
             self._copier.handle_commit(tx)
 

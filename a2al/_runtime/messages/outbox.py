@@ -3,6 +3,7 @@
 Nothing here touches the network. `sending` takes over once a letter is committed.
 """
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from typing import final
@@ -17,7 +18,7 @@ from a2al._base.errors import DeliveryFailed
 from a2al._db.opening import LostRows
 from a2al._runtime.agent_store import Transaction
 from a2al._runtime.forwarded import current_call
-from a2al._runtime.messages import history_sql, outbox_sql, tracing, transactions
+from a2al._runtime.messages import history_sql, outbox_sql, sent_files_sql, tracing, transactions
 from a2al._runtime.messages.history_sql import SentLetter
 from a2al._runtime.messages.transactions import LetterDraft, MessageStore, MessageTransaction
 from a2al._runtime.objects.store import BlobStore, File
@@ -77,12 +78,29 @@ class Delivery:
         wanted = PROGRESS[PROGRESS.index(until) :]
         return await self._outbox.reach(self.id, wanted, timeout=arguments.timeout(timeout))
 
+    async def wait_file(self, *, timeout: float | None = None) -> None:
+        """Wait until the message's file no longer needs this node, which may then close for good.
+
+        That is when the message is `stored` or `delivered`, and its file is with the recipient, with holders
+        or in one of the `mailboxes`. For a message with no file, this returns at once.
+
+        Args:
+            timeout: The most seconds to wait, or None for no limit.
+
+        Raises:
+            DeliveryFailed: The message has failed, has expired or was cancelled.
+            TimeoutError: The time ran out. The file is still served.
+            LookupError: The agent no longer has a record of the message.
+        """
+        await self._outbox.wait_file(self.id, timeout=arguments.timeout(timeout))
+
 
 @define
 class _StatusWatch:
     """The latest status of one letter, shared by all the tasks that wait on it."""
 
     latest: SentLetter | None = None
+    changes: int = 0  # to its status, or to where its file is
     changed: Notifier = Factory(Notifier)
 
 
@@ -178,6 +196,45 @@ class Outbox:
             )
         return sent.status
 
+    async def wait_file(self, id: str, *, timeout: float | None) -> None:
+        """Do what `Delivery.wait_file` documents."""
+
+        def read(tx: MessageTransaction) -> tuple[SentLetter | None, bool]:
+            """Return the message, and whether there is more to wait for."""
+            sent = history_sql.find_sent(tx.db, tx.agent, id)
+            if sent is None or not sent_files_sql.has_file(tx.db, tx.agent, id):
+                return sent, False
+            has_left = sent.status in (DeliveryStatus.STORED, DeliveryStatus.DELIVERED)
+            return sent, not has_left or sent_files_sql.is_needed(tx.db, tx.agent, id)
+
+        watch = self._watches.setdefault(id, _StatusWatch())
+        deadline = math.inf if timeout is None else anyio.current_time() + timeout
+        while True:
+            changes = watch.changes
+            sent, must_wait = await self._store.run(read, on_loop=True)
+            if sent is None:
+                raise unknown_id_error(id)
+            if not must_wait:
+                return
+            if sent.status in GIVEN_UP:
+                raise delivery_error(sent)
+            with anyio.CancelScope(deadline=deadline) as scope:
+                while watch.changes == changes:
+                    self._store.check_open()
+                    await watch.changed.wait()
+            if scope.cancelled_caught:
+                raise self._file_timeout_error(sent, timeout)
+
+    def _file_timeout_error(self, sent: SentLetter, timeout: float | None) -> TimeoutError:
+        if sent.status is DeliveryStatus.QUEUED:
+            cause = "no other node has taken the message"
+        else:
+            cause = f"the message is {sent.status}, but the recipient has yet to fetch the file"
+        return TimeoutError(
+            f"The file for {sent.peer} still needs this node after {timeout} s: {cause}. Keep the node "
+            "running, or give it `mailboxes`, where files can wait." + self.describe_last_try(sent.peer)
+        )
+
     def describe_last_try(self, peer: AID) -> str:
         """A sentence to append to an error, if the last dial did not reach the peer."""
         failure = dict(self._dial_failures.items()).get(peer)  # the cache's own `get` would disturb its order
@@ -193,6 +250,9 @@ class Outbox:
                 metrics.count(metrics.DELIVERIES, {"status": sent.status.value})
             if watch := self._watches.get(id):
                 watch.latest = sent
+        for id in (*tx.status_changes, *tx.file_changes):
+            if watch := self._watches.get(id):
+                watch.changes += 1
                 watch.changed.notify()
 
     def close(self) -> None:

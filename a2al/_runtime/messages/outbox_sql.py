@@ -157,8 +157,9 @@ def owed(db: Connection, agent: bytes, peer: AID, count_max: int = -1) -> tuple[
 
 
 def remove_receipts(db: Connection, agent: bytes, peer: AID, receipts: Iterable[LetterReceipt]) -> None:
-    rows = [(agent, bytes(peer), receipt.id) for receipt in receipts]
-    db.executemany("DELETE FROM receipts WHERE agent = ? AND peer = ? AND id = ?", rows)
+    """Forget receipts that have been sent. One whose verdict has changed meanwhile is still owed."""
+    rows = [(agent, bytes(peer), receipt.id, receipt.verdict) for receipt in receipts]
+    db.executemany("DELETE FROM receipts WHERE agent = ? AND peer = ? AND id = ? AND verdict = ?", rows)
 
 
 def forget_receipts(db: Connection, agent: bytes, before: float) -> None:

@@ -18,10 +18,11 @@ from a2al._base.errors import NotAContact
 from a2al._db.database import StoreJob
 from a2al._runtime.agent_store import AgentStore, Transaction
 from a2al._runtime.clock import ClockReading
-from a2al._runtime.messages import history_sql, outbox_sql, peers_sql
+from a2al._runtime.messages import history_sql, outbox_sql, peers_sql, sent_files_sql
 from a2al._runtime.messages.history_sql import SentLetter
 from a2al._runtime.messages.inbox_sql import InboxRow
 from a2al._runtime.messages.peers_sql import PeerRow
+from a2al._runtime.messages.sent_files_sql import FilePlace
 from a2al._runtime.objects import objects_sql
 from a2al.core.events import ContactChanged, DeliveryChanged
 from a2al.core.identity.aid import AID
@@ -68,6 +69,7 @@ class MessageTransaction:
         dirty_peers: The peers that have something else to be sent: receipts, or letters that were parked.
         unparked: Those among them whose letters are now ahead of some that were already sent.
         status_changes: The letters that have a new status, by their ids.
+        file_changes: The ids of the sent messages whose files have reached a place, or have gone from one.
         saved_peers: The peers whose rows have changed.
         logged: How many letters it has added to the log.
         received: The new messages in the inbox of a portable agent, and whether a consumer has taken each.
@@ -91,6 +93,7 @@ class MessageTransaction:
         self.dirty_peers: set[AID] = set()
         self.unparked: set[AID] = set()
         self.status_changes: dict[str, SentLetter] = {}
+        self.file_changes: set[str] = set()
         self.saved_peers: dict[AID, PeerRow] = {}
         self.logged = 0
         self.received: list[tuple[InboxCopy, bool]] = []
@@ -220,6 +223,18 @@ def add_to_outbox(tx: MessageTransaction, peer: AID, queued: QueuedLetter) -> No
     outbox_sql.add(tx.db, tx.agent, peer, queued, parked=parked)
     if not parked:
         tx.queued.append((peer, queued))
+    if queued.letter.attachment and (attachment := Attachment.decode(queued.letter.attachment)):
+        id = attachment.ref.id
+        # Such a peer says nothing of a file that it has already, and does not fetch it again.
+        is_silent = tx.peer(peer).support is not LetterSupport.FULL
+        is_fetched = is_silent and sent_files_sql.is_fetched(tx.db, tx.agent, peer, id)
+        sent_files_sql.add(tx.db, tx.agent, peer, queued.position, id, is_fetched=is_fetched)
+
+
+def set_file_place(tx: MessageTransaction, id: str, place: FilePlace, *, is_there: bool = True) -> None:
+    """Record that the file of the message with this id is in a place, or that the place has lost it."""
+    if sent_files_sql.set_place(tx.db, tx.agent, id, place, is_there=is_there):
+        tx.file_changes.add(id)
 
 
 def queue_request(tx: MessageTransaction, peer: AID, request: ContactRequest) -> str:
@@ -278,6 +293,8 @@ def apply_receipts(tx: MessageTransaction, peer: AID, receipts: Iterable[LetterR
     """End the letters that the peer has answered. An acknowledgement counts even after we gave up."""
     for receipt in receipts:
         sent = history_sql.find_sent(tx.db, tx.agent, receipt.id)
+        if sent and sent.peer == peer and receipt.verdict is LetterVerdict.TAKEN_WITH_FILE:
+            set_file_place(tx, sent.id, FilePlace.RECIPIENT)
         if sent is None or sent.peer != peer or sent.status is DeliveryStatus.DELIVERED or sent.is_final:
             continue
         verdict = receipt.verdict

@@ -45,6 +45,7 @@ class ObjectServer:
         self._flushing: list[AsyncStream] = []  # transfers whose last block may not have left
         self._transfer_ended = Notifier()
         self._has_sent_range = False
+        self.served_at = -math.inf  # when the last answer ended
 
     async def wait_for_transfers(self) -> None:
         """Wait until no peer is in the middle of fetching an object, whole or in ranges."""
@@ -76,7 +77,8 @@ class ObjectServer:
         elif not await self._has_right(stream.peer, request.id):  # which an unknown object gives nobody
             stream.write(wire.write_refusal(HTTPStatus.FORBIDDEN))
         elif request.end is None:
-            await self._answer(stream, request)
+            if await self._answer(stream, request) and request.wants_body:
+                await self._report_arrival(stream, request.id)
         else:
             with self._range_worker.using() as worker:
                 await self._answer(stream, request, worker)
@@ -87,7 +89,8 @@ class ObjectServer:
 
     async def _answer(
         self, stream: AsyncStream, request: wire.ObjectRequest, range_worker: Worker | None = None
-    ) -> None:
+    ) -> bool:
+        """Send what was asked for, and return whether its file could be read."""
         peer_slots = self._peer_slots.setdefault(stream.peer, anyio.Semaphore(PER_PEER_MAX))
         reader = None
         stream.set_has_request(True)
@@ -106,10 +109,23 @@ class ObjectServer:
             else:
                 status = HTTPStatus.GONE if isinstance(error, FileChanged) else HTTPStatus.NOT_FOUND
                 stream.write(wire.write_refusal(status))
+            return False
         finally:
             self._transfers.remove(stream)
+            self.served_at = anyio.current_time()
             self._flushing = [one for one in [*self._flushing, stream] if one.raw.unsent]
             self._transfer_ended.notify()
+        return True
+
+    async def _report_arrival(self, stream: AsyncStream, id: str) -> None:
+        """Tell `BlobStore.on_served` once the peer has acknowledged an object's last bytes."""
+        stream.close()
+        with anyio.move_on_after(STALL_TIMEOUT_S) as scope:
+            await wait_while(lambda: not (stream.raw.is_over or stream.raw.write_fault), self._transfer_ended)
+        fault = stream.raw.write_fault
+        if not scope.cancelled_caught and (fault is None or fault.code == control.StreamErrorCode.DONE):
+            for listener in self._blob_store.on_served:
+                listener(stream.peer, id)
 
     async def _has_right(self, peer: AID, id: str) -> bool:
         """Whether the object is shared with the peer, or with a room that it may write to."""

@@ -4,7 +4,7 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from functools import partial
 from pathlib import Path
@@ -69,7 +69,7 @@ class BlobStore:
     """The files of one agent's objects, which it checks against their ids before they are used.
 
     With no `folder`, copies go in a temporary one that is removed at the close. Whoever fetches or removes an
-    object holds its lock in `locks`.
+    object holds its lock in `locks`. Each of `on_served` is called when a peer has had an object to its end.
     """
 
     def __init__(
@@ -77,6 +77,7 @@ class BlobStore:
     ) -> None:
         self.agent_store = agent_store
         self.locks: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
+        self.on_served: list[Callable[[AID, str], None]] = []
         self._folder = folder
         self._referrers = referrers
         self._is_temporary = folder is None

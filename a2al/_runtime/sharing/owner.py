@@ -172,7 +172,7 @@ class Owner:
         if not self._has_successor():
             async with anyio.create_task_group() as group:
                 group.start_soon(self._cancel_for_successor, group.cancel_scope)
-                await finish_outgoing(self.running.registry)
+                await finish_outgoing(self.running.registry, deadline)
                 group.cancel_scope.cancel()
         async with until_silence(quic, self._services.dht, LINGER_MAX_S):
             await quic.flushed()

@@ -237,7 +237,8 @@ class ParcelPacker:
         self.receipts: dict[bytes, tuple[LetterReceipt, ...]] = {}
         for start in range(0, len(receipts), LETTERS_MAX):
             group = tuple(receipts[start : start + LETTERS_MAX])
-            self.receipts[self.tag("receipts " + "".join(receipt.id for receipt in group))] = group
+            name = "".join(f"{receipt.id}{receipt.verdict:d} " for receipt in group)
+            self.receipts[self.tag(f"receipts {name}")] = group
 
     def tag(self, name: str) -> bytes:
         """The tag of the parcel for a letter's id.

@@ -86,11 +86,17 @@ class LetterVerdict(IntEnum):
     EXPIRED = 21  # its time to live ran out
     TOO_LATE = 22  # a consumer has had it
     DROPPED = 23  # this run hands it to no consumer, and cannot tell whether another run does
+    TAKEN_WITH_FILE = 28  # the recipient has the message's file too. It may follow `TAKEN`
 
     @property
     def acknowledges(self) -> bool:
         """Whether the letter counts as delivered."""
-        return self in (LetterVerdict.TAKEN, LetterVerdict.PENDING, LetterVerdict.ADMITTED)
+        return self in (
+            LetterVerdict.TAKEN,
+            LetterVerdict.PENDING,
+            LetterVerdict.ADMITTED,
+            LetterVerdict.TAKEN_WITH_FILE,
+        )
 
 
 @frozen

@@ -102,6 +102,10 @@ class Multiplexer:
             if stream.finishing and not stream.write_fault
         )
 
+    def is_live(self, stream: Stream) -> bool:
+        """Whether the engine has yet to finish with a stream."""
+        return stream.id in self._live
+
     @property
     def is_clear(self) -> bool:
         """Whether a new stream would move freely, and would be in nobody's way."""

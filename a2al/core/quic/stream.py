@@ -84,6 +84,11 @@ class Stream:
         """Whether there are bytes to read, or there never will be."""
         return bool(self._incoming or self.ended or self.read_fault)
 
+    @property
+    def is_over(self) -> bool:
+        """Whether both directions have ended, and the peer has acknowledged the end of ours."""
+        return not self._multiplexer.is_live(self)
+
     def read(self, max_bytes: int = UNLIMITED) -> bytes:
         """Take bytes that have arrived. Those that came before a fault are still given.
 
