@@ -450,6 +450,15 @@ _MIGRATIONS = [
     -- Consuming an inbox.
 
     -- Cancelling and expiring messages.
+    -- Who signed a release, if that was the sender of its parcels and not their recipient.
+    ALTER TABLE releases ADD COLUMN sender BLOB;
+    CREATE TABLE withdrawals (
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        peer BLOB NOT NULL,
+        digest BLOB NOT NULL,
+        withdrawn_at REAL NOT NULL,
+        PRIMARY KEY (agent, peer, digest)
+    ) WITHOUT ROWID;
 
     -- Entries that wait.
 

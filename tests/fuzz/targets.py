@@ -265,6 +265,7 @@ _PARCEL = Record.sign(
         cbor.encode,
         [
             mailbox.DepositRequest(BOB.aid, (mailbox.Parcel(bytes(mailbox.TAG_BYTES), 1, b"data"),)).fields(),
+            mailbox.WithdrawRequest(BOB.aid, (_RELEASE,)).fields(),
             mailbox.CollectRequest((1,), 1, releases=(_RELEASE,)).fields(),
             mailbox.OfferRequest(BOB.aid, (bytes(mailbox.DIGEST_BYTES),), (_RELEASE,)).fields(),
             mailbox.CopyRequest(BOB.aid, (mailbox.Parcel(bytes(mailbox.TAG_BYTES), 1, b"data"),)).fields(),
@@ -288,9 +289,7 @@ def mail_copy(data):
         return handover.ttl_of_copy(record, 1, 1)
 
     def release(data):
-        return handover.verify_release(
-            handover.read_release(mailbox.Release(1, data), BOB.aid), DelegationVerifier()
-        )
+        return handover.verify_release(handover.read_release(mailbox.Release(1, data)), DelegationVerifier())
 
     def signed_release(payload):
         return release(Record.sign(BOB, 0x82, payload, seq=0, timestamp=1, ttl_s=0).encode())

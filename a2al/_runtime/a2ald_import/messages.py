@@ -33,6 +33,7 @@ from a2al.core.identity.keys import SigningKey
 from a2al.core.messages import envelopes, notes
 from a2al.core.messages.contacts import WAITING_MAX_S, ContactState, Transition
 from a2al.core.messages.delivery import DeliveryStatus, QueuedLetter
+from a2al.core.messages.departures import Departures
 from a2al.core.messages.envelopes import ContactRequest
 from a2al.core.messages.letters import (
     LIFETIME_S,
@@ -105,7 +106,7 @@ async def _add_agent(
     def write_data(db: Connection) -> Tally:
         save_policy(db, aid, Policy(), policy)
         # The agent has no store yet, and no running part to tell of the commit.
-        tx = MessageTransaction(Transaction(db, aid, reading, random))
+        tx = MessageTransaction(Transaction(db, aid, reading, random), identity._signer, Departures())
         tally = work(tx)
         events.add(db, tx.agent, tx.events, tx.wall)
         return tally

@@ -9,7 +9,7 @@ from a2al._net.quic import SAME_NODE
 from a2al._runtime.mailbox import mailbox_sql
 from a2al.core.addresses import Address, origin
 from a2al.core.identity.aid import AID
-from a2al.core.messages import mailbox, mailbox_terms
+from a2al.core.messages import handover, mailbox, mailbox_terms
 from a2al.core.messages.mailbox import DepositReply, DepositRequest, Parcel
 from a2al.core.messages.mailbox_terms import MailboxTerms
 
@@ -43,8 +43,11 @@ class Deposit:
         count = mailbox_sql.count_parcels(db, self._recipient, self._sender)
         is_count_right = request.known > 0 and request.known == count
         held = []
+        withdrawn = mailbox_sql.withdrawn(db, self._recipient, self._sender) if request.parcels else ()
         for parcel in request.parcels:
-            if not self._has(db, parcel):
+            # A withdrawal may overtake its parcel. To refuse that would tell its sender that we are full.
+            is_withdrawn = withdrawn and handover.digest(self._sender, parcel.data) in withdrawn
+            if not is_withdrawn and not self._has(db, parcel):
                 is_below_count = count < mailbox_terms.PAIR_PARCELS_MAX
                 if not (
                     is_below_count and self._add(db, evolve(parcel, route=self._route))

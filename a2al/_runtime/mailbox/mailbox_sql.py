@@ -45,16 +45,17 @@ class StoredParcel:
 
 @frozen
 class StoredRelease:
-    """The digests of parcels that their recipient has taken.
+    """The digests of parcels that their recipient has taken or, with a `sender`, that it has withdrawn.
 
-    `record` is the recipient's signed release, which other holders will believe. It is empty if the recipient
-    gave only this holder's numbers.
+    `record` is the signed release, which other holders will believe. It is empty if the recipient gave only
+    this holder's numbers.
     """
 
     number: int
     digests: frozenset[bytes]
     record: bytes = field(repr=False)
     expires_at: float
+    sender: AID | None
 
 
 def tags(db: Connection, recipient: AID, sender: AID, after: bytes) -> list[bytes]:
@@ -219,10 +220,11 @@ def remove_numbered(db: Connection, recipient: AID, numbers: Iterable[int]) -> l
     return digests
 
 
-def remove_digests(db: Connection, recipient: AID, digests: Iterable[bytes]) -> bool:
-    """Drop parcels by their digests, and return whether any was there."""
-    rows = [(digest, bytes(recipient)) for digest in digests]
-    return db.executemany("DELETE FROM parcels WHERE digest = ? AND recipient = ?", rows).rowcount > 0
+def remove_digests(db: Connection, recipient: AID, digests: Iterable[bytes], sender: AID | None) -> bool:
+    """Drop parcels by their digests, and return whether any was there. With a `sender`, only its own go."""
+    rows = [(digest, bytes(recipient), bytes(sender) if sender else None) for digest in digests]
+    query = "DELETE FROM parcels WHERE digest = ? AND recipient = ? AND sender = coalesce(?, sender)"
+    return db.executemany(query, rows).rowcount > 0
 
 
 def recipients_with_parcels(db: Connection, *, from_other_networks: bool = False) -> list[AID]:
@@ -241,18 +243,26 @@ def fill_digests(db: Connection) -> None:
 
 
 def add_release(
-    db: Connection, recipient: AID, digests: Sequence[bytes], record: bytes, expires_at: float
+    db: Connection,
+    recipient: AID,
+    digests: Sequence[bytes],
+    record: bytes,
+    expires_at: float,
+    sender: AID | None = None,
 ) -> None:
-    """Keep a release, and forget the oldest that are beyond either limit."""
+    """Keep a release, and forget the oldest that are beyond either limit.
+
+    A recipient's own are counted apart from senders', which anyone can sign.
+    """
     db.execute(
-        "INSERT INTO releases (recipient, expires_at, digests, record, network) "
-        f"VALUES (?, ?, ?, ?, {PRESENT})",
-        [bytes(recipient), expires_at, b"".join(digests), record],
+        "INSERT INTO releases (recipient, expires_at, digests, record, sender, network) "
+        f"VALUES (?, ?, ?, ?, ?, {PRESENT})",
+        [bytes(recipient), expires_at, b"".join(digests), record, bytes(sender) if sender else None],
     )
+    alike = "FROM releases WHERE recipient = ?1 AND (sender IS NULL) = ?3"
     db.execute(
-        "DELETE FROM releases WHERE recipient = ?1 AND number <= "
-        "(SELECT number FROM releases WHERE recipient = ?1 ORDER BY number DESC LIMIT 1 OFFSET ?2)",
-        [bytes(recipient), RELEASES_PER_RECIPIENT_MAX],
+        f"DELETE {alike} AND number <= (SELECT number {alike} ORDER BY number DESC LIMIT 1 OFFSET ?2)",
+        [bytes(recipient), RELEASES_PER_RECIPIENT_MAX, sender is None],
     )
     db.execute(
         "DELETE FROM releases WHERE number <= (SELECT max(number) FROM releases) - ?", [RELEASES_IN_ALL_MAX]
@@ -262,14 +272,29 @@ def add_release(
 def load_releases(db: Connection, recipient: AID, after: int = 0) -> list[StoredRelease]:
     """Read the recipient's releases that are numbered above `after`, oldest first."""
     rows = db.execute(
-        "SELECT number, digests, record, expires_at FROM checked_releases "
+        "SELECT number, digests, record, expires_at, sender FROM checked_releases "
         "WHERE recipient = ? AND number > ? ORDER BY number",
         [bytes(recipient), after],
     )
     return [
-        StoredRelease(number, frozenset(mailbox.split_digests(digests, PAGE_PARCELS_MAX)), record, expires_at)
-        for number, digests, record, expires_at in rows
+        StoredRelease(
+            number,
+            frozenset(mailbox.split_digests(digests, PAGE_PARCELS_MAX)),
+            record,
+            expires_at,
+            AID(sender) if sender else None,
+        )
+        for number, digests, record, expires_at, sender in rows
     ]
+
+
+def withdrawn(db: Connection, recipient: AID, sender: AID) -> set[bytes]:
+    """The digests of the parcels for the recipient that this sender has withdrawn."""
+    query = "SELECT digests FROM checked_releases WHERE recipient = ? AND sender = ?"
+    found: set[bytes] = set()
+    for (digests,) in db.execute(query, [bytes(recipient), bytes(sender)]):
+        found.update(mailbox.split_digests(digests, PAGE_PARCELS_MAX))
+    return found
 
 
 def recipients_with_releases(db: Connection) -> list[AID]:

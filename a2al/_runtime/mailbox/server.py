@@ -42,6 +42,7 @@ from a2al.core.messages.mailbox import (
     Parcel,
     ParcelPage,
     Release,
+    WithdrawRequest,
 )
 from a2al.core.messages.mailbox_terms import MailboxTerms
 from a2al.core.messages.notes import AGE_MAX_S
@@ -72,9 +73,13 @@ class MailboxQuota:
 
 @frozen
 class _VerifiedRelease:
-    """A release whose signature is good. One that drops nothing here is kept only if it `is_within_limit`."""
+    """A release whose signature is good. One that drops nothing here is kept only if it `is_within_limit`.
+
+    It has a `sender` if it is not the recipient's, and then counts only for that sender's parcels.
+    """
 
     release: Release
+    sender: AID | None
     digests: tuple[bytes, ...]
     is_within_limit: bool
 
@@ -166,6 +171,9 @@ class MailboxServer:
         match request:
             case CollectRequest():
                 reply = await self._collect(request, stream.peer, peer_origin)
+            case WithdrawRequest():
+                await self.apply_releases(request.recipient, request.releases, peer_origin)
+                reply = LackingReply(())
             case _ if self._dht.machine.handover.is_leaving:
                 return  # it would not be handed on
             case OfferRequest(recipient) if self._dht.machine.hosts(recipient):
@@ -195,7 +203,7 @@ class MailboxServer:
             )
 
     async def apply_releases(self, recipient: AID, releases: Sequence[Release], peer_origin: str) -> None:
-        """Drop the parcels that another holder proves to have been taken."""
+        """Drop the parcels that are proved to have been taken or withdrawn."""
         verified = await self._verify_releases(recipient, releases, peer_origin)
         wall = self._clock.read().wall
         if verified:
@@ -262,8 +270,11 @@ class MailboxServer:
         def work(db: Connection) -> LackingReply:
             refused_senders: set[AID] = set()
             refused = []
-            for digest in _lacking(db, recipient, list(copies), mailbox_sql.load_releases(db, recipient)):
+            releases = mailbox_sql.load_releases(db, recipient)
+            for digest in _lacking(db, recipient, list(copies), releases):
                 sender, parcel = copies[digest].sender, copies[digest].parcel
+                if any(stored.sender == sender and digest in stored.digests for stored in releases):
+                    continue
                 if parcel is not None and sender not in refused_senders and can_hold(db, sender, parcel):
                     mailbox_sql.add_parcel(db, recipient, sender, peer_origin, parcel, wall, is_copy=True)
                 else:
@@ -302,11 +313,12 @@ class MailboxServer:
         verified = []
         for release in releases:
             with suppress(Malformed):
-                record = handover.read_release(release, recipient)
+                record = handover.read_release(release)
                 await self._limit_verifying(record, peer_origin)
                 digests = handover.verify_release(record, self._verifier)
                 is_within_limit = self._release_limiter.allows(peer_origin, anyio.current_time())
-                verified.append(_VerifiedRelease(release, digests, is_within_limit))
+                sender = None if record.aid == recipient else record.aid
+                verified.append(_VerifiedRelease(release, sender, digests, is_within_limit))
         return verified
 
     async def _limit_verifying(self, record: Record, peer_origin: str) -> None:
@@ -391,25 +403,32 @@ def _apply_releases(db: Connection, recipient: AID, releases: list[_VerifiedRele
     """Drop the parcels that these releases name, and keep each release that proves something new."""
     if not releases:
         return
-    proven: set[bytes] = set()
+    proven_by: dict[AID | None, set[bytes]] = {}
     for stored in mailbox_sql.load_releases(db, recipient):
         if stored.record:
-            proven |= stored.digests
+            proven_by.setdefault(stored.sender, set()).update(stored.digests)
     for verified in releases:
-        has_dropped_any = mailbox_sql.remove_digests(db, recipient, verified.digests)
+        proven = proven_by.setdefault(verified.sender, set())
+        has_dropped_any = mailbox_sql.remove_digests(db, recipient, verified.digests, verified.sender)
         if (has_dropped_any or verified.is_within_limit) and not proven.issuperset(verified.digests):
             release = verified.release
-            mailbox_sql.add_release(db, recipient, verified.digests, release.data, wall + release.ttl_s)
+            mailbox_sql.add_release(
+                db, recipient, verified.digests, release.data, wall + release.ttl_s, verified.sender
+            )
             proven.update(verified.digests)
 
 
 def _lacking(
     db: Connection, recipient: AID, digests: Sequence[bytes], releases: list[StoredRelease]
 ) -> tuple[bytes, ...]:
-    """Those of the digests whose parcels are neither held nor named by a release."""
+    """Those of the digests whose parcels are neither held nor named by their recipient's release.
+
+    A digest does not show its sender, so a sender's release counts only once the parcel is seen.
+    """
     taken: set[bytes] = set()
     for stored in releases:
-        taken |= stored.digests
+        if stored.sender is None:
+            taken |= stored.digests
     return tuple(
         digest
         for digest in digests

@@ -14,6 +14,7 @@ What runs in the background:
 
 - `sending`: one task for each peer, which empties the outbox, directly if it can.
 - `store_and_forward`: leaving letters with holders, for a peer that is away.
+- `withdrawing`: having holders drop the letters that have been given up.
 - `inbound`: receiving letters, by whatever path they came.
 - `outcomes`: telling a sender that its message is dead or has expired, and hearing the same.
 - `polling`: finding and fetching what holders have for this agent.
@@ -24,7 +25,7 @@ What is stored:
 
 - `transactions`: the transaction that all of these use, and the changes that it can make.
 - `attachments`: what messages can tell the objects feature.
-- `history_sql`, `outbox_sql`, `inbox_sql`, `peers_sql`: the queries.
+- `history_sql`, `outbox_sql`, `inbox_sql`, `peers_sql`, `withdrawals_sql`: the queries.
 
 A note is sent by these calls: `Notes.send`, `Outbox.send`, `MessageStore.run`, and after the commit
 `Messaging.handle_commit`, `DeliveryManager.handle_commit`, `_PeerSender.handle_work`, `DirectSender.send`.

@@ -1,7 +1,7 @@
 """The owner of one agent's messages, which builds their parts, starts them, and tells them of commits."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from sqlite3 import Connection
 from typing import Self
@@ -13,7 +13,14 @@ from a2al._base.concurrency import TaskScope, WakeTimer
 from a2al._base.errors import StorageFailed
 from a2al._runtime import events
 from a2al._runtime.agent_store import AgentStore
-from a2al._runtime.messages import history_sql, inbox_sql, outbox_sql, peers_sql, transactions
+from a2al._runtime.messages import (
+    history_sql,
+    inbox_sql,
+    outbox_sql,
+    peers_sql,
+    transactions,
+    withdrawals_sql,
+)
 from a2al._runtime.messages.contacts import Contacts
 from a2al._runtime.messages.copying import InboxCopier
 from a2al._runtime.messages.inbound import AddInvitation, InboundHandlers
@@ -25,6 +32,7 @@ from a2al._runtime.messages.restoring import InboxRestorer
 from a2al._runtime.messages.sending import DeliveryManager, DeliveryNetwork
 from a2al._runtime.messages.sent_files import SentFiles
 from a2al._runtime.messages.transactions import MessageStore, MessageTransaction
+from a2al._runtime.messages.withdrawing import Withdrawer
 from a2al._runtime.objects.store import BlobStore
 from a2al._runtime.service.access import PolicyStore
 from a2al.core.dht.outputs import Joined, SubscriptionEvent
@@ -45,18 +53,23 @@ logger = logging.getLogger("a2al.store")
 class MessagingState:
     """What an earlier run has left of an agent's messages.
 
-    `waiting` has each peer that there is something to send to, and whether that is urgent.
+    `waiting` has each peer that there is something to send to, and whether that is urgent. `withdrawing` has
+    those whose holders are yet to drop something.
     """
 
     last_seq: int = 0
     introductions: Mapping[AID, Introduction] = Factory(dict)
     waiting: Mapping[AID, bool] = Factory(dict)
+    withdrawing: Sequence[AID] = ()
 
     @classmethod
     def load(cls, db: Connection, aid: AID) -> Self:
         agent = bytes(aid)
         return cls(
-            events.last_seq(db, agent), peers_sql.introductions(db, agent), outbox_sql.peers(db, agent)
+            events.last_seq(db, agent),
+            peers_sql.introductions(db, agent),
+            outbox_sql.peers(db, agent),
+            withdrawals_sql.peers(db, agent),
         )
 
 
@@ -101,6 +114,7 @@ class Messaging:
         self._poller = MailboxPoller(
             agent_context, self.inbound, self.delivery_manager, dht, pool, self._restorer
         )
+        self._withdrawer = Withdrawer(self.store, delivery_network, task_scope)
         self._sweeper = _Sweeper(self.store)
 
     def chat(self, peer: AID) -> Chat:
@@ -122,6 +136,7 @@ class Messaging:
         )
         for peer, urgent in state.waiting.items():
             self.delivery_manager.wake(peer, urgent=urgent)
+        self._withdrawer.start(node, state.withdrawing)
         self.store.submit(transactions.queue_pulls)
 
     def handle_commit(self, tx: MessageTransaction) -> None:
@@ -138,6 +153,7 @@ class Messaging:
         # Sending starts only here, so nothing leaves before it is on disk.
         self.delivery_manager.handle_commit(tx)
         # These only bring a timer forward, so their place in the order does not matter.
+        self._withdrawer.handle_commit(tx)
         self._poller.handle_commit(tx)
         self._sweeper.handle_commit(tx)
         self.sent_files.handle_commit(tx)
@@ -146,6 +162,10 @@ class Messaging:
 
     async def flushed(self) -> None:
         """Wait for what has been sent to leave. A portable agent also leaves its holders up to date."""
+        await self._letters_flushed()
+        await self._withdrawer.flushed()
+
+    async def _letters_flushed(self) -> None:
         if not self._copier or not self._copier.has_had_messages:
             await self.delivery_manager.flushed()
             return
@@ -167,6 +187,7 @@ class Messaging:
     def _handle_dht_event(self, event: SubscriptionEvent) -> None:
         if isinstance(event, Joined):
             self.delivery_manager.handle_joined()
+            self._withdrawer.handle_joined()
             self.store.submit(transactions.queue_pulls)
 
     def _share_introductions(self, tx: MessageTransaction) -> None:
@@ -210,6 +231,7 @@ def _sweep(tx: MessageTransaction) -> None:
     inbox_sql.forget_polled(tx.db, tx.agent, tx.clock.cutoff(inbox_sql.POLLED_KEPT_S))
     history_sql.prune(tx.db, tx.agent, tx.clock.cutoff(IDS_KEPT_S))
     outbox_sql.forget_receipts(tx.db, tx.agent, tx.clock.cutoff(LIFETIME_S))
+    withdrawals_sql.forget(tx.db, tx.agent, tx.clock.cutoff(LIFETIME_S))
     peers_sql.forget_invites(tx.db, tx.agent, tx.clock.cutoff(IDS_KEPT_S))
     peers_sql.forget_strangers(tx.db, tx.agent)
     inbox_sql.forget_empty_accounts(tx.db, tx.agent)

@@ -69,6 +69,19 @@ def backlog(db: Connection, agent: bytes, peer: AID, after: int, count_max: int)
     return Backlog(tuple(letters), receipts, has_last_letter=True)
 
 
+def find(db: Connection, agent: bytes, peer: AID, position: int) -> QueuedLetter | None:
+    """Read a letter that may be sent. Its `ttl_s` is left at a whole lifetime."""
+    row = db.execute(
+        f"SELECT expires_at, secret, {LETTER} FROM checked_outbox AS {_JOINED} "
+        "AND outbox.peer = ? AND outbox.position = ? AND NOT parked",
+        [agent, bytes(peer), position],
+    ).fetchone()
+    if row is None:
+        return None
+    expires_at, secret, *columns = row
+    return QueuedLetter(read_letter(columns), position, expires_at, LIFETIME_S, secret)
+
+
 def stored_after(db: Connection, agent: bytes, peer: AID, position: int) -> list[str]:
     """The ids of the letters beyond a position that count as stored.
 

@@ -42,6 +42,7 @@ from a2al.core.messages.delivery import (
     QueuedLetter,
     find_unfit,
 )
+from a2al.core.messages.departures import Destination
 from a2al.core.messages.letters import (
     BATCH_BYTES_MAX,
     Batch,
@@ -89,6 +90,13 @@ class DeliveryManager:
 
     def handle_commit(self, tx: MessageTransaction) -> None:
         """Start sending what a transaction has queued, and forget the letters that it has ended."""
+        departures = self._store.departures
+        for _, queued in tx.queued:
+            departures.handle_queued(queued.letter.id)
+        departures.handle_read(tx.read)
+        for sent in tx.status_changes.values():
+            if sent.status not in WAITING:
+                departures.handle_ended(sent.id)
         for peer, queued in tx.queued:
             self._sender(peer).handle_queued(queued)
         for sent in tx.status_changes.values():
@@ -408,6 +416,9 @@ class DirectSender:
         """Write the request. Only now that there is a connection is it known which form the peer takes."""
         if reasons := find_unfit(backlog.letters, letter_support(stream.connection)):
             raise _Unfit(stream.connection, reasons)
+        ids = [queued.letter.id for queued in backlog.letters]
+        if not self._store.departures.try_depart(ids, Destination.RECIPIENT):
+            raise _Unfit(stream.connection, reasons={})  # one was withdrawn during the dial, so read again
         self._stream = stream
         self._moved_bytes = stream.connection.moved_bytes
         if stream.connection.takes_letters:

@@ -34,6 +34,7 @@ from a2al.core.messages.delivery import (
     ParcelPacker,
     QueuedLetter,
 )
+from a2al.core.messages.departures import Destination
 from a2al.core.messages.letters import LETTERS_MAX, LetterKind, LetterReceipt, LetterSupport
 from a2al.core.messages.mailbox import DepositReply, DepositRequest, Parcel
 from a2al.core.messages.notes import Sealer
@@ -177,6 +178,8 @@ class StoreAndForward:
 
     async def _post(self, notes: DhtNotes) -> DhtNotes:
         """Store notes in the DHT. Return them if it has taken them, and otherwise none."""
+        if not self._store.departures.try_depart(notes.ids, Destination.DHT):
+            return DhtNotes()
         if notes.records and await self._dht.post(self._key, notes.records):
             return notes
         return DhtNotes()
@@ -316,6 +319,8 @@ class _Depositor:
             backlog = await self._store.run(read, on_loop=True)
             letters = _without_pulls(backlog)
             offered, page = packer.pack_page(letters, state.tags, state.page_size.bytes)
+            if not self._store.departures.try_depart([one.letter.id for one in offered], state.contact.aid):
+                continue  # one has just been withdrawn
             if page:
                 await self._deposit_page(state, page)
             held = list(takewhile(lambda queued: packer.tag(queued.letter.id) in state.tags, offered))

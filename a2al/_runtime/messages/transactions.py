@@ -9,6 +9,7 @@ ending a letter can change a contact's state, and changing that state can end le
 
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from itertools import count
 from typing import TYPE_CHECKING, TypeVar
 
@@ -18,17 +19,27 @@ from a2al._base.errors import NotAContact
 from a2al._db.database import StoreJob
 from a2al._runtime.agent_store import AgentStore, Transaction
 from a2al._runtime.clock import ClockReading
-from a2al._runtime.messages import history_sql, outbox_sql, peers_sql, sent_files_sql
+from a2al._runtime.messages import history_sql, outbox_sql, peers_sql, sent_files_sql, withdrawals_sql
 from a2al._runtime.messages.history_sql import SentLetter
 from a2al._runtime.messages.inbox_sql import InboxRow
 from a2al._runtime.messages.peers_sql import PeerRow
 from a2al._runtime.messages.sent_files_sql import FilePlace
 from a2al._runtime.objects import objects_sql
+from a2al.core.errors import Malformed
 from a2al.core.events import ContactChanged, DeliveryChanged
 from a2al.core.identity.aid import AID
 from a2al.core.identity.delegation import Delegation, is_ahead
+from a2al.core.identity.keys import Signer
 from a2al.core.messages.contacts import NAME_MAX, ContactState, Transition
-from a2al.core.messages.delivery import WAITING, Backlog, DeliveryStatus, QueuedLetter, why_refused
+from a2al.core.messages.delivery import (
+    WAITING,
+    Backlog,
+    DeliveryStatus,
+    ParcelPacker,
+    QueuedLetter,
+    why_refused,
+)
+from a2al.core.messages.departures import Departures
 from a2al.core.messages.envelopes import ContactRequest
 from a2al.core.messages.inbox_copies import InboxCopy
 from a2al.core.messages.letters import (
@@ -43,6 +54,7 @@ from a2al.core.messages.letters import (
     LetterVerdict,
     letter_id,
 )
+from a2al.core.messages.notes import Sealer
 from a2al.core.objects.refs import Attachment
 
 if TYPE_CHECKING:  # it imports every part of this package, and they import this module
@@ -65,6 +77,10 @@ class MessageTransaction:
 
     Attributes:
         is_portable: Whether the agent keeps copies of its inbox with its holders. See `copying`.
+        signer: The agent's key.
+        departures: Where the letters of the outbox have been sent. It is only to be read.
+        read: The ids of the letters that it has read from the outbox, to be sent.
+        withdrawn_from: The peers whose holders are to drop some parcels.
         queued: The letters that it has put at the end of the outbox, each with its peer.
         dirty_peers: The peers that have something else to be sent: receipts, or letters that were parked.
         unparked: Those among them whose letters are now ahead of some that were already sent.
@@ -79,7 +95,11 @@ class MessageTransaction:
         offer: If consumers wait, this is shown each new message, and returns the row to put in the inbox.
     """
 
-    def __init__(self, tx: Transaction, *, is_portable: bool = False) -> None:
+    def __init__(
+        self, tx: Transaction, signer: Signer, departures: Departures, *, is_portable: bool = False
+    ) -> None:
+        self.signer = signer
+        self.departures = departures
         self.is_portable = is_portable
         self.db = tx.db
         self.aid = tx.aid
@@ -89,6 +109,8 @@ class MessageTransaction:
         self.random = tx.random
         self.events = tx.events
         self.after_commit = tx.after_commit
+        self.read: list[str] = []
+        self.withdrawn_from: set[AID] = set()
         self.queued: list[tuple[AID, QueuedLetter]] = []
         self.dirty_peers: set[AID] = set()
         self.unparked: set[AID] = set()
@@ -129,6 +151,7 @@ class MessageStore:
         self.agent_store = agent_store
         self.agent_context = agent_store.agent_context
         self.environment = agent_store.environment
+        self.departures = Departures()
         self._messaging = messaging
 
     def check_open(self) -> None:
@@ -156,7 +179,10 @@ class MessageStore:
 
     def join(self, tx: Transaction) -> MessageTransaction:
         """Let one of the agent's transactions change its messages."""
-        joined = MessageTransaction(tx, is_portable=self.agent_context.is_portable)
+        agent_context = self.agent_context
+        joined = MessageTransaction(
+            tx, agent_context.signer, self.departures, is_portable=agent_context.is_portable
+        )
         tx.after_commit(lambda: self._messaging.handle_commit(joined))
         return joined
 
@@ -262,6 +288,7 @@ def read_backlog(tx: MessageTransaction, peer: AID, after: int = 0, count_max: i
         if not overdue:
             break
         expire(tx, overdue)
+    tx.read += [queued.letter.id for queued in backlog.letters]
     letters = tuple(
         evolve(queued, ttl_s=tx.clock.remaining_s(queued.expires_at, LIFETIME_S))
         for queued in backlog.letters
@@ -305,10 +332,27 @@ def apply_receipts(tx: MessageTransaction, peer: AID, receipts: Iterable[LetterR
 
 
 def give_up(tx: MessageTransaction, ids: Iterable[str], status: DeliveryStatus, reason: str) -> None:
-    """End these letters as failed or expired, if they are still in the outbox."""
+    """End those of these letters that are still in the outbox, and withdraw them from their holders."""
     for id in ids:  # each is looked up in its turn, since to end one may end others
         for sent in _still_waiting(tx, [id]):
             end_letter(tx, sent, status, reason)
+
+
+def withdraw_from_holders(tx: MessageTransaction, sent: SentLetter) -> None:
+    """Record the parcel that holders may have of a letter in the outbox, for `withdrawing` to have dropped.
+
+    A letter always seals alike, so the parcel's digest need not have been kept.
+    """
+    row = tx.peer(sent.peer)
+    if not (row.delegation and row.support and tx.departures.may_be_with_holders(sent.id)):
+        return
+    queued = outbox_sql.find(tx.db, tx.agent, sent.peer, sent.position)
+    if queued is None or sent.kind is LetterKind.PULL or is_overdue(tx.clock, sent.kind, queued.expires_at):
+        return  # holders have never had it, or expire it themselves
+    with suppress(Malformed):  # nothing can have been sealed to such a key
+        digest = ParcelPacker(Sealer(tx.signer, row.delegation, tx.wall), ()).digest(queued)
+        withdrawals_sql.add(tx.db, tx.agent, sent.peer, [digest], tx.wall)
+        tx.withdrawn_from.add(sent.peer)
 
 
 def fail(tx: MessageTransaction, reasons: Mapping[str, str]) -> None:
@@ -411,6 +455,8 @@ def _set_status(
     sent = evolve(sent, status=status, reason=reason, verdict=verdict)
     tx.status_changes[sent.id] = sent
     leaves_outbox = status not in WAITING
+    if leaves_outbox and verdict is None:  # a recipient that has seen a letter has holders drop it
+        withdraw_from_holders(tx, sent)
     history_sql.set_status(tx.db, sent, erase=leaves_outbox and sent.kind is not LetterKind.CHAT)
     if leaves_outbox:
         outbox_sql.remove(tx.db, tx.agent, sent.peer, sent.position)

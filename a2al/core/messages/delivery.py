@@ -10,6 +10,7 @@ from a2al.core.dht.payloads import PAYLOAD_BYTES_MAX
 from a2al.core.dht.record_store import NOTES_PER_SIGNER_MAX
 from a2al.core.dht.records import SENT_BYTES_MAX, Record, RecordType
 from a2al.core.identity.hashes import sha256
+from a2al.core.messages import handover
 from a2al.core.messages import headers as message_headers
 from a2al.core.messages.letters import (
     BODIES_BYTES_MAX,
@@ -262,6 +263,11 @@ class ParcelPacker:
                     return letters[:index], page
                 page.append(parcel)
         return letters, page
+
+    def digest(self, queued: QueuedLetter) -> bytes:
+        """The name by which all holders know a letter's parcel."""
+        parcel = self._pack_letter(self.tag(queued.letter.id), queued)
+        return handover.digest(self._sealer.signer.aid, parcel.data)
 
     def pack_receipts(self, tag: bytes) -> Parcel:
         return self._pack(tag, Batch(receipts=self.receipts[tag]), _receipt_secret(self._sealer), LIFETIME_S)

@@ -1,8 +1,8 @@
 """The rules by which holders copy parcels to each other, so that mail outlives any one of them.
 
 Holders do not trust each other. A copy counts only with its sender's signature, and is dropped only with its
-recipient's, which is called a release. Both name a parcel by its digest, which anyone can work out from the
-parcel, and which stays the same when it is signed again.
+recipient's or its sender's, in what is called a release. Both name a parcel by its digest, which anyone can
+work out from the parcel, and which stays the same when it is signed again.
 
 `CopyTracker` chooses the mailboxes that are to get one recipient's parcels, and `HandoverState` has one for
 each recipient.
@@ -26,7 +26,14 @@ from a2al.core.identity.delegation import Delegation, DelegationVerifier
 from a2al.core.identity.hashes import sha256
 from a2al.core.identity.keys import Signer, is_signed
 from a2al.core.messages.letters import LIFETIME_S
-from a2al.core.messages.mailbox import DIGEST_BYTES, PAGE_PARCELS_MAX, Release, split_digests
+from a2al.core.messages.mailbox import (
+    DIGEST_BYTES,
+    PAGE_PARCELS_MAX,
+    RELEASES_MAX,
+    Release,
+    WithdrawRequest,
+    split_digests,
+)
 
 # New parcels are not copied at once. Their sender is serving the other holders, and their recipient may come.
 SETTLING_S = 120.0
@@ -70,22 +77,36 @@ def ttl_of_copy(record: Record, given_s: int, wall: float) -> int:
 
 
 def sign_release(signer: Signer, digests: Sequence[bytes], wall: float) -> Release:
-    """Make a recipient's statement that it has taken these parcels."""
+    """Make a recipient's statement that it has taken these parcels, or a sender's that it withdraws them."""
     payload = b"".join(digests)
     record = Record.sign(signer, int(RecordType.RELEASE), payload, seq=0, timestamp=int(wall), ttl_s=0)
     return Release(LIFETIME_S, record.encode())
 
 
-def read_release(release: Release, recipient: AID) -> Record:
-    """Parse a release, or raise `Malformed` unless it is this recipient's and signed by the key it names."""
-    record = _read_signed(release.data, RecordType.RELEASE)
-    if record.aid != recipient:
-        raise Malformed("the release is another agent's")
-    return record
+def withdrawal_requests(
+    signer: Signer, recipient: AID, digests: Sequence[bytes], wall: float
+) -> list[WithdrawRequest]:
+    """Make as many requests as it takes to withdraw these parcels."""
+    releases = [
+        sign_release(signer, digests[start : start + PAGE_PARCELS_MAX], wall)
+        for start in range(0, len(digests), PAGE_PARCELS_MAX)
+    ]
+    return [
+        WithdrawRequest(recipient, tuple(releases[start : start + RELEASES_MAX]))
+        for start in range(0, len(releases), RELEASES_MAX)
+    ]
+
+
+def read_release(release: Release) -> Record:
+    """Parse a release, or raise `Malformed` unless it is signed by the key it names.
+
+    It counts only for parcels that are to or from its signer.
+    """
+    return _read_signed(release.data, RecordType.RELEASE)
 
 
 def verify_release(record: Record, verifier: DelegationVerifier) -> tuple[bytes, ...]:
-    """Return the digests in a release, or raise `Malformed` unless its key acts for the recipient."""
+    """Return the digests in a release, or raise `Malformed` unless its key acts for its signer."""
     if verifier.superseded_at(_verify_key(record, verifier)):
         raise Malformed("the release was signed by a key that has been replaced")
     return split_digests(record.payload, PAGE_PARCELS_MAX)

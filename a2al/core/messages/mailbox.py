@@ -3,6 +3,7 @@
 The connection says who is speaking, and each request has one answer:
 
 - A sender makes a `DepositRequest`, and gets a `DepositReply`.
+- A sender that has given letters up makes a `WithdrawRequest`, and gets an empty map.
 - A recipient makes a `CollectRequest`, and gets a `ParcelPage`.
 - Another holder makes an `OfferRequest` and then a `CopyRequest`, and gets a `LackingReply` to each.
 
@@ -77,7 +78,10 @@ class Parcel:
 
 @frozen
 class Release:
-    """An encoded record in which a recipient says which parcels it has taken. Holders keep it for `ttl_s`."""
+    """An encoded record in which a recipient names parcels that it has taken, or a sender ones it withdraws.
+
+    Holders keep it for `ttl_s`.
+    """
 
     ttl_s: int
     data: bytes = field(repr=False)
@@ -148,6 +152,21 @@ class DepositReply:
         if any(len(tag) != TAG_BYTES for tag in tags):
             raise Malformed("a tag has the wrong length")
         return cls(tags, fields.get(2, bool, False), fields.uint(3, _NUMBER_MAX) if 3 in fields else None)
+
+
+@frozen
+class WithdrawRequest:
+    """A sender asks a mailbox to drop some of its parcels for a recipient, and to take them from nobody."""
+
+    recipient: AID
+    releases: tuple[Release, ...]
+
+    def fields(self) -> Encoded:
+        return {10: bytes(self.recipient), 6: [release.fields() for release in self.releases]}
+
+    @classmethod
+    def read(cls, fields: cbor.Fields) -> Self:
+        return cls(_aid(fields, 10), _releases(fields, 6))
 
 
 @frozen
@@ -253,7 +272,7 @@ class LackingReply:
         return cls(split_digests(fields.get(1, bytes), OFFERED_MAX), _releases(fields, 6))
 
 
-MailboxRequest = DepositRequest | CollectRequest | OfferRequest | CopyRequest
+MailboxRequest = DepositRequest | WithdrawRequest | CollectRequest | OfferRequest | CopyRequest
 
 
 def read_request(fields: cbor.Fields) -> MailboxRequest:
@@ -264,6 +283,8 @@ def read_request(fields: cbor.Fields) -> MailboxRequest:
         return OfferRequest.read(fields)
     if 9 in fields:
         return CopyRequest.read(fields)
+    if 10 in fields:
+        return WithdrawRequest.read(fields)
     return CollectRequest.read(fields)
 
 
