@@ -75,6 +75,16 @@ class DetachedBlock:
             self._ended.set()
 
 
+def current_block() -> DetachedBlock | None:
+    """The block whose own task this is, or descends from."""
+    return _inside.get()
+
+
+def join_block(block: DetachedBlock | None) -> None:
+    """Count the current task as inside a block, because that block's end waits for it."""
+    _inside.set(block)
+
+
 def _start_detached(run: Callable[[], Coroutine[Any, Any, None]]) -> None:
     loop = anyio.lowlevel.current_token().native_token
     if isinstance(loop, asyncio.AbstractEventLoop):

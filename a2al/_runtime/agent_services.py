@@ -117,6 +117,7 @@ class AgentServices:
             blob_store,
             node.delivery_network,
             TaskScope(node.tasks),
+            node.consumers,
             add_invitation=rooms_sql.add_invitation,
         )
         server = ServiceServer(agent_context, policy_store, node.stream_router.untrusted_slots)

@@ -55,6 +55,11 @@ def call_key(process: str, number: int) -> str:
     return f"{process}:{number:016x}"
 
 
+def process_in(key: str | None) -> str:
+    """The process that a call's key names. It is empty on a node that is not shared."""
+    return (key or "").partition(":")[0]
+
+
 def process_of(column: str) -> str:
     """The SQL for the process in a column of keys."""
     return f"substr({column}, 1, instr({column}, ':') - 1)"

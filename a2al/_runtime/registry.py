@@ -149,9 +149,10 @@ class AgentRegistry:
         await run_shielded(delete)
 
     async def stop_serving(self, grace_s: float) -> None:
-        """Stop all the agents' services at once, and let no new one start."""
+        """Stop all the agents' services and calls of `consume` at once, and let no new one start."""
         self.node_services.tasks.closing = True
-        await stop_all([agent._services.service for agent in self.agents.values()], grace_s)
+        services = [agent._services.service for agent in self.agents.values()]
+        await stop_all([*services, self.node_services.consumers], grace_s)
 
     async def wait_for_transfers(self) -> None:
         """Wait for the peers that are fetching the agents' objects."""

@@ -448,6 +448,11 @@ _MIGRATIONS = [
     # Format 9: jobs, rooms and files that wait, and named mailboxes.
     """
     -- Consuming an inbox.
+    ALTER TABLE inbox ADD COLUMN handling TEXT;
+    ALTER TABLE inbox ADD COLUMN failures INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE inbox ADD COLUMN suspicion INTEGER NOT NULL DEFAULT 0;
+    CREATE INDEX inbox_suspects ON inbox (agent, suspicion, failures, position) WHERE suspicion > 0;
+    CREATE INDEX inbox_dead ON inbox (agent, peer, bytes, state) WHERE state = 'dead';
 
     -- Cancelling and expiring messages.
     -- Who signed a release, if that was the sender of its parcels and not their recipient.

@@ -43,6 +43,7 @@ from a2al._runtime.keys.manager import KeyManager
 from a2al._runtime.mailbox.handover import MailHandover
 from a2al._runtime.mailbox.named import NamedMailboxes
 from a2al._runtime.mailbox.server import MailboxServer
+from a2al._runtime.messages.consumers import Consumers
 from a2al._runtime.messages.sending import DeliveryNetwork
 from a2al.core.addresses import Address
 from a2al.core.dht.messages import Features
@@ -119,6 +120,7 @@ class NodeServices:
     handover: MailHandover
     start_receiving: Callable[[], None]
     gauges: GaugeSampler
+    consumers: Consumers
 
 
 @asynccontextmanager
@@ -223,6 +225,7 @@ async def start_services(settings: NodeSettings) -> AsyncIterator[NodeServices]:
             handover=handover,
             start_receiving=partial(tasks.start, mux.keep_receiving, handlers),
             gauges=gauges,
+            consumers=Consumers(),
         )
 
 

@@ -1,7 +1,9 @@
 """The blocking forms of an agent's features. Each class gets its docstrings from the async one."""
 
 import builtins
-from collections.abc import Iterator
+import inspect
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
@@ -13,8 +15,10 @@ import anyio
 import a2al
 from a2al import AID, Entry, NodeClosed, ObjectRef
 from a2al._base import arguments
+from a2al._runtime.messages.consuming import CONCURRENCY_MAX, WrongHandler
 from a2al._runtime.objects.objects import check_progress
 from a2al.blocking._portal import CallerQueue, Portal, SyncIterator
+from a2al.blocking._serving import HandlerThreads
 from a2al.blocking._wrapper import SyncWrapper, parameters_of, sync_method
 
 
@@ -125,7 +129,7 @@ class Message(SyncWrapper[a2al.Message]):
     sent_at: float
     file: ObjectRef | None
     room_link: str | None
-    state: Literal["unread", "taken", "held", "deferred"]
+    state: Literal["unread", "taken", "held", "deferred", "dead"]
     attempts: int
 
     done = sync_method(a2al.Message.done)
@@ -148,6 +152,40 @@ class Inbox(SyncWrapper[a2al.Inbox]):
 
     receive = sync_method(a2al.Inbox.receive, Message)
     list = sync_method(a2al.Inbox.list, builtins.list[Message])
+
+    def consume(
+        self,
+        handler: Callable[[Message], object],
+        *,
+        concurrency: int = 1,
+        timeout: float | None = None,
+        max_attempts: int = 5,
+    ) -> None:
+        def handle(message: a2al.Message) -> None:
+            running.add(threading.current_thread())
+            try:
+                result = handler(Message(self._portal, message))
+            finally:
+                running.remove(threading.current_thread())
+            if inspect.iscoroutine(result) or inspect.isgenerator(result):  # so its work has not been done
+                result.close()
+                raise WrongHandler(not_plain)
+
+        async def run() -> None:
+            threads = HandlerThreads(self._portal, CONCURRENCY_MAX)
+            await self._inner.consume(
+                lambda message: threads.run(partial(handle, message)),
+                concurrency=concurrency,
+                timeout=timeout,
+                max_attempts=max_attempts,
+            )
+
+        running = self._inner._consumers.threads
+        not_plain = "`handler` is a plain function here, not an async one or a generator."
+        arguments.function(handler, "handler", "message")
+        if inspect.iscoroutinefunction(handler) or inspect.isasyncgenfunction(handler):
+            raise TypeError(not_plain)
+        self._portal.call(run)
 
     def __iter__(self) -> Self:
         async def check_open() -> None:

@@ -27,11 +27,11 @@ Event = dict[str, Any]
 
 
 class HandlerThreads:
-    """The threads on which one service's plain handlers run, no more than `THREADS_MAX` at a time."""
+    """The threads on which one service's plain handlers run, no more than `count_max` at a time."""
 
-    def __init__(self, portal: Portal) -> None:
+    def __init__(self, portal: Portal, count_max: int = THREADS_MAX) -> None:
         self._portal = portal
-        self._slots = anyio.Semaphore(THREADS_MAX)
+        self._slots = anyio.Semaphore(count_max)
 
     async def run(self, handler: Callable[[], object]) -> None:
         """Run a handler, and raise what it raises. If this is cancelled, it is left to end by itself."""

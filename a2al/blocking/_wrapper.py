@@ -17,6 +17,12 @@ WORDING = {
     "An anyio byte stream": "A byte stream",
     "an ASGI app": "an ASGI or WSGI app",
     "the async methods": "the methods",
+    "An async function that takes a `Message`.": "A function that takes a `Message`, on a thread of its own.",
+    "until this is cancelled or": "until this is interrupted or",
+    "a handler is cancelled, or None for no limit.": (
+        "an attempt has failed, or None for no limit. A thread\n"
+        "                cannot be stopped, so the handler runs on, outside `concurrency`."
+    ),
     "Another task is": "Another thread is",
     "in a task of its own": "on a thread of its own",
 }

@@ -91,6 +91,11 @@ async def opened_and_closed(node):
     await node.aclose()
 
 
+async def consumed_briefly(inbox):
+    with anyio.move_on_after(0.01):
+        await inbox.consume(lambda message: anyio.sleep(1))
+
+
 async def asgi_get(app, path):
     async with tasks_fixtures.stranger(app) as client:
         await client.get(path)
@@ -164,6 +169,7 @@ def message_calls(s):
     yield "Agent.events", lambda: anext(s.events)
     yield "Inbox.__anext__", lambda: anext(s.bob.inbox)
     yield "Inbox.receive", lambda: s.me.inbox.receive(timeout=0)
+    yield "Inbox.consume", lambda: consumed_briefly(s.me.inbox)
     yield "Inbox.list", lambda: s.me.inbox.list()
     for name in ("status", "wait", "wait_file"):
         yield f"Delivery.{name}", lambda name=name: getattr(s.delivery, name)()

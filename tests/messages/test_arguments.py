@@ -38,6 +38,12 @@ async def test_every_argument_is_checked_before_anything_is_done(network):
         invite, to_bob = await carol.contacts.invite(), {"peer": bob.aid}
         bad_answer = {name: BAD_NOTE[name] for name in ("body", "json", "headers", "file")}
         bad_answer["done"] = ["no", 1, None]
+        bad_consumer = {
+            "handler": [None, "work", lambda: None],
+            "concurrency": [*BAD_COUNTS, 0, 10_001, None],
+            "timeout": [*BAD_SECONDS, 0, -1],
+            "max_attempts": [*BAD_COUNTS, 0, None],
+        }
         calls = [
             (alice.notes.send, to_bob, BAD_NOTE | BAD_PEER),
             (alice.notes.ask, to_bob | {"timeout": 0}, BAD_NOTE | BAD_PEER | {"timeout": BAD_SECONDS}),
@@ -46,6 +52,7 @@ async def test_every_argument_is_checked_before_anything_is_done(network):
             (chat.read, {}, {"after": [*BAD_COUNTS, None], "limit": BAD_COUNTS}),
             (chat.mark_read, {}, {"position": BAD_COUNTS}),
             (alice.inbox.receive, {}, {"reply_to": [sent, "zz"], "hold": ["no", 1], "timeout": BAD_SECONDS}),
+            (alice.inbox.consume, {"handler": a2al.Message.done}, bad_consumer),
             (alice.inbox.list, {}, {"limit": BAD_COUNTS}),
             (note.defer, {}, {"delay": [*BAD_SECONDS, -1, math.inf]}),
             (note.reply, {"done": True}, bad_answer),

@@ -78,13 +78,20 @@ async def test_gauges_add_up_over_open_nodes_though_the_provider_comes_late(netw
                     "held": 1,
                     "taken": 0,
                     "deferred": 0,
+                    "dead": 0,
                 }
                 assert measured.read("a2al.outbox.messages") == {"queued": 2, "stored": 0}
                 statuses = [await node.status() for node in (first, second)]
                 assert measured.read("a2al.dht.peers")[""] >= sum(status.peers for status in statuses) > 0
                 connections = sum(len(status.connections) for status in statuses)
                 assert sum(measured.read("a2al.connections").values()) >= connections > 0
-            assert measured.read("a2al.inbox.messages") == {"unread": 1, "held": 0, "taken": 0, "deferred": 0}
+            assert measured.read("a2al.inbox.messages") == {
+                "unread": 1,
+                "held": 0,
+                "taken": 0,
+                "deferred": 0,
+                "dead": 0,
+            }
             assert measured.read("a2al.outbox.messages") == {"queued": 1, "stored": 0}
 
 

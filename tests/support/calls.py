@@ -424,6 +424,24 @@ async def next_message(stage):
     await take_first(stage, partial(anext, stage.me.inbox), await stage.bob.notes.send(stage.me.aid, "hi"))
 
 
+@covers("Inbox.consume")
+async def consume(stage):
+    async def handle(message):
+        await anyio.sleep(0.01)
+        finished.set()
+
+    async def consume_one():
+        async with open_tasks() as tasks:
+            tasks.start(partial(stage.me.inbox.consume, handle, concurrency=2, max_attempts=1))
+            await finished.wait()
+            await anyio.sleep(0.01)
+
+    finished = anyio.Event()
+    await stage.bob.notes.send(stage.me.aid, "job")
+    await stage.cancel(consume_one)
+    assert await stage.me.inbox.list() == []
+
+
 @covers("Message.done")
 async def done(stage):
     await stage.cancel((await taken(stage)).done)

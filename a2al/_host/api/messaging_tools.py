@@ -20,7 +20,13 @@ from a2al._host.host import HostContext
 from a2al._runtime.messages import messages_admin
 
 PREVIEW_CHARS_MAX = 200
-STATUSES = {"unread": "new", "taken": "handed_out", "held": "handed_out", "deferred": "deferred"}
+STATUSES = {
+    "unread": "new",
+    "taken": "handed_out",
+    "held": "handed_out",
+    "deferred": "deferred",
+    "dead": "dead",
+}
 
 Name = Annotated[str, Field(description="What you will call the other agent. By default, its own name.")]
 WireIds = Annotated[

@@ -4,9 +4,10 @@ import builtins
 import logging
 import math
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from itertools import count
 from typing import Any, Literal, NamedTuple, Self, TypeVar, final
 
 import anyio
@@ -18,8 +19,11 @@ from a2al._base.concurrency import Notifier, WakeTimer
 from a2al._base.errors import AnswerTaken, NoAnswer, NodeClosed, StorageFailed
 from a2al._base.forks import OwningProcess
 from a2al._db.database import StoreJob
-from a2al._runtime.forwarded import current_call
+from a2al._runtime.forwarded import call_key, current_call, process_in
 from a2al._runtime.messages import history_sql, inbox_sql, tracing
+from a2al._runtime.messages.attempts import Attempt, AttemptChange, Returned
+from a2al._runtime.messages.consumers import Consumers
+from a2al._runtime.messages.consuming import CONCURRENCY_MAX, DEFER_BACKOFF, ConsumeCall
 from a2al._runtime.messages.inbox_sql import InboxRow, InboxState
 from a2al._runtime.messages.outbox import (
     Delivery,
@@ -33,7 +37,6 @@ from a2al._runtime.messages.outbox import (
 )
 from a2al._runtime.messages.transactions import LetterDraft, MessageStore, MessageTransaction
 from a2al._runtime.objects.store import File
-from a2al.core.backoff import Backoff
 from a2al.core.identity.aid import AID
 from a2al.core.json_bodies import NO_JSON, choose_body
 from a2al.core.json_depth import parse_json
@@ -45,7 +48,6 @@ from a2al.core.rooms.values import Invitation
 
 T = TypeVar("T")
 
-DEFER_BACKOFF = Backoff(first_s=1.0, max_s=3600.0)
 CLOCK_CHECK_S = 60.0  # a deferred message is due by the wall clock, which may jump
 
 logger = logging.getLogger("a2al.store")
@@ -70,7 +72,7 @@ class Message:
         sentence: Which sentence of that message it answers, counted from 1, if it says.
         sent_at: When it was sent, in Unix time by the sender's clock.
         file: The object that it refers to, if any.
-        state: `unread`, `taken`, `held` or `deferred`, as it was when the message was taken or listed.
+        state: `unread`, `taken`, `held`, `deferred` or `dead`, as it was when it was taken or listed.
         attempts: How many times it had been taken by then.
     """
 
@@ -127,7 +129,8 @@ class Message:
     async def defer(self, *, delay: float | None = None) -> None:
         """Make the message unread again after a delay, and let later messages pass it meanwhile.
 
-        This does nothing if the message has since been done or taken again.
+        This does nothing if the message has since been done or taken again. A dead message is revived, with
+        all of `max_attempts` before it.
 
         Args:
             delay: The seconds to wait. By default that is 1 s after the first attempt, and doubles with each
@@ -205,7 +208,16 @@ class Inbox:
     taken and is not done is unread again after a restart.
     """
 
-    def __init__(self, store: MessageStore, dispatcher: "Dispatcher", outbox: Outbox) -> None:
+    def __init__(
+        self,
+        store: MessageStore,
+        dispatcher: "Dispatcher",
+        outbox: Outbox,
+        consumers: Consumers,
+        wait_for_holders: Callable[[], Awaitable[None]],
+    ) -> None:
+        self._consumers = consumers
+        self._wait_for_holders = wait_for_holders
         self._store = store
         self._process = OwningProcess()
         self._dispatcher = dispatcher
@@ -254,8 +266,47 @@ class Inbox:
         why = "" if sent.status is DeliveryStatus.DELIVERED else self._outbox.describe_last_try(sent.peer)
         raise NoAnswer(f"No answer to {id} came in {timeout} s. The question is {sent.status}.{why}", id)
 
+    async def consume(
+        self,
+        handler: Callable[[Message], Awaitable[object]],
+        *,
+        concurrency: int = 1,
+        timeout: float | None = None,
+        max_attempts: int = 5,
+    ) -> None:
+        """Run a handler on each message, until this is cancelled or the node closes.
+
+        A handler that returns has finished its message, unless it has deferred it. One that raises or
+        overruns is logged, and its message is deferred. At the last attempt the message is set aside as
+        `dead`, and its sender is told. A clean close waits for running handlers, up to `shutdown_timeout`.
+        One that a close or a cancellation interrupts has not failed, and its message is unread again.
+
+        After a crash, the messages that were in a handler are tried one at a time. A crash counts as a failed
+        attempt only for one that is being tried alone.
+
+        Args:
+            handler: An async function that takes a `Message`. It runs inside `Message.trace`.
+            concurrency: The most handlers to run at once, up to 10,000.
+            timeout: The seconds after which a handler is cancelled, or None for no limit.
+            max_attempts: How many times a message may fail before it is dead.
+
+        Raises:
+            TypeError: `handler` is not such a function.
+            ValueError: `concurrency`, `timeout` or `max_attempts` is not above 0.
+            NodeClosed: The node had closed, or the agent had been removed, before the call.
+        """
+        arguments.function(handler, "handler", "message")
+        arguments.whole(concurrency, "concurrency", 1, CONCURRENCY_MAX)
+        arguments.whole(max_attempts, "max_attempts", least=1)
+        timeout_s = arguments.timeout(timeout)
+        if timeout_s == 0:
+            raise ValueError(f"`timeout` is more than 0, or None for no limit, not {timeout}.")
+        aiter(self)  # which checks that the node is open, in whichever process this is
+        call = ConsumeCall(self, self._consumers, handler, timeout_s=timeout_s, max_attempts=max_attempts)
+        await call.run(concurrency)
+
     async def list(self, *, limit: int | None = None) -> builtins.list[Message]:
-        """Return the messages that are not done, oldest first, without taking any.
+        """Return the messages that are not done, dead ones too, oldest first, without taking any.
 
         Args:
             limit: The most to return, or None for all.
@@ -280,6 +331,39 @@ class Inbox:
 
         await self._store.run(work, then=lambda job: self._dispatcher.wake())
 
+    # `consume` acts only through these three, so that it can run in any process of a shared node.
+
+    async def _wait_for_first_check(self) -> None:
+        """Let holders deliver any word that cancels a message which is in the inbox already."""
+        if not await self._store.run(lambda tx: inbox_sql.is_empty(tx.db, tx.agent), on_loop=True):
+            await self._wait_for_holders()
+
+    async def _take_for_handler(self) -> tuple[Message, Attempt]:
+        row = await self._dispatcher.take(None, None, hold=False, is_handler=True)
+        assert row is not None
+        message = self._message(row)
+        tracing.record_taken(message, self._store.agent_context.aid)
+        attempt = Attempt(
+            id=row.letter.id,
+            kind=row.letter.kind,
+            sender=row.sender,
+            position=row.position,
+            key=row.taken_by,
+            number=row.attempts,
+            failures=row.failures,
+            suspicion=row.suspicion,
+        )
+        return message, attempt
+
+    async def _record(self, attempt: Attempt, change: AttemptChange) -> None:
+        def work(tx: MessageTransaction) -> None:
+            change.apply(tx, attempt)
+            if not is_plain_success:
+                tx.after_commit(self._dispatcher.wake)
+
+        is_plain_success = isinstance(change, Returned) and not attempt.suspicion
+        await self._store.run(work, on_loop=is_plain_success)
+
     def _message(self, row: InboxRow) -> Message:
         letter = row.letter
         return Message(
@@ -301,11 +385,12 @@ class Inbox:
 
 @define(eq=False)
 class _Consumer:
-    """One task that waits for a message or, with `reply_to`, for an answer."""
+    """One task that waits for a message or, with `reply_to`, for an answer. `consume` has handlers."""
 
     reply_to: str | None
     hold: bool
     call_key: str | None
+    is_handler: bool
     has_had_round: bool = False  # whether a round has ended that began after it came
     outcome: InboxRow | Exception | None = None
     changed: Notifier = Factory(Notifier)
@@ -352,13 +437,16 @@ class Dispatcher:
         self._is_running = False
         self._needs_another_round = False
         self._due_timer = WakeTimer()
+        self._take_numbers = count()
 
     @property
     def awaited(self) -> list[str]:
         """The ids of the messages whose answers are reserved, because a task waits for them."""
         return [consumer.reply_to for consumer in self._consumers if consumer.reply_to]
 
-    async def take(self, reply_to: str | None, timeout: float | None, *, hold: bool) -> InboxRow | None:
+    async def take(
+        self, reply_to: str | None, timeout: float | None, *, hold: bool, is_handler: bool = False
+    ) -> InboxRow | None:
         """Take a message, or return None at the timeout. One that is there is taken however short that is.
 
         No other task runs before the caller counts as waiting.
@@ -366,7 +454,10 @@ class Dispatcher:
         self._store.check_open()
         await anyio.lowlevel.checkpoint_if_cancelled()
         deadline = math.inf if timeout is None else anyio.current_time() + timeout
-        consumer = _Consumer(reply_to, hold, current_call.get().key)
+        key = current_call.get().key
+        if is_handler and key is None:  # an attempt is known by its key, shared or not
+            key = call_key("", next(self._take_numbers))
+        consumer = _Consumer(reply_to, hold, key, is_handler)
         self._consumers[consumer] = None
         try:
             self.wake()
@@ -477,7 +568,8 @@ class Dispatcher:
 
         def work(tx: MessageTransaction) -> None:
             for row in rows:
-                inbox_sql.set_state(tx.db, tx.agent, row.position, "unread", row.attempts - 1)
+                unread = evolve(row, state="unread", attempts=row.attempts - 1, taken_by=None, handling=None)
+                inbox_sql.save_take(tx.db, tx.agent, unread)
 
         def log_failure(job: StoreJob[None]) -> None:
             if isinstance(job.error, StorageFailed):
@@ -506,15 +598,39 @@ def _run_round(tx: MessageTransaction, consumers: list[_Consumer]) -> _RoundResu
             if error:
                 outcomes[asker] = error
     others = [consumer for consumer in consumers if not consumer.reply_to]
+    handlers = [consumer for consumer in others if consumer.is_handler]
+    if handlers and _share_out_around_suspects(tx, handlers, outcomes):
+        others = [consumer for consumer in others if not consumer.is_handler]
     for consumer, row in zip(others, inbox_sql.unread(tx.db, tx.agent, len(others)), strict=False):
         outcomes[consumer] = _mark_taken(tx, row, consumer)
     return _RoundResult(outcomes, next_due_at)
 
 
+def _share_out_around_suspects(
+    tx: MessageTransaction, handlers: list[_Consumer], outcomes: dict[_Consumer, InboxRow | Exception]
+) -> bool:
+    """Serve the handlers if the inbox has suspects, and return whether it has.
+
+    Suspects go first, and only one is out at a time. The process that has it gets nothing else meanwhile.
+    """
+    takers = inbox_sql.takers_of_suspects(tx.db, tx.agent)
+    if not takers:
+        suspect = inbox_sql.next_suspect(tx.db, tx.agent)
+        if suspect is None:
+            return False
+        outcomes[handlers[0]] = _mark_taken(tx, suspect, handlers[0])
+        takers = [handlers[0].call_key]
+    busy = {process_in(key) for key in takers}
+    free = [handler for handler in handlers if process_in(handler.call_key) not in busy]
+    for handler, row in zip(free, inbox_sql.unread_but_suspects(tx.db, tx.agent, len(free)), strict=False):
+        outcomes[handler] = _mark_taken(tx, row, handler)
+    return True
+
+
 def _mark_taken(tx: MessageTransaction, row: InboxRow, consumer: _Consumer) -> InboxRow:
     """Take a message that is in the inbox already."""
     row = _take(tx, row, consumer)
-    inbox_sql.set_state(tx.db, tx.agent, row.position, row.state, row.attempts, row.taken_by)
+    inbox_sql.save_take(tx.db, tx.agent, row)
     return row
 
 
@@ -523,6 +639,8 @@ def _take(tx: MessageTransaction, row: InboxRow, consumer: _Consumer) -> InboxRo
     if row.answers:
         inbox_sql.set_answer_taken(tx.db, tx.agent, row.answers, by_other=not consumer.reply_to)
     state: InboxState = "held" if consumer.hold else "taken"
+    if consumer.is_handler:
+        row = evolve(row, handling="waiting" if row.suspicion else "together")
     return evolve(row, state=state, attempts=row.attempts + 1, taken_by=consumer.call_key)
 
 

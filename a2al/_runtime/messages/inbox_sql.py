@@ -21,7 +21,9 @@ from a2al.core.messages.intake import InboxUsage, charge
 from a2al.core.messages.letters import Letter, LetterKind
 from a2al.core.messages.routes import Route
 
-InboxState = Literal["unread", "taken", "held", "deferred"]
+InboxState = Literal["unread", "taken", "held", "deferred", "dead"]
+# How a handler of `consume` has a message. Only a suspect is `waiting` for its turn, or running `alone`.
+Handling = Literal["together", "waiting", "alone"]
 
 POLLED_KEPT_S = 7 * 24 * 3600
 POLLED_BYTES_MAX = 64 * 2**20  # for one agent, counted as in its inbox
@@ -37,7 +39,8 @@ _NOTE = f"kind = {int(LetterKind.NOTE)}"
 class InboxRow:
     """A message in the inbox. `answers` is the id of our message to its sender that it replies to.
 
-    `taken_by` is the key of the forwarded call that has just taken it. It is stored, and never read back.
+    `taken_by` is the key of the call that has just taken it. It is stored, and never read back.
+    So is `handling`, which `attempts` explains, with `failures` and `suspicion`.
     """
 
     letter: Letter
@@ -47,6 +50,9 @@ class InboxRow:
     attempts: int
     answers: str | None
     taken_by: str | None = None
+    handling: Handling | None = None
+    failures: int = 0
+    suspicion: int = 0
 
 
 @frozen
@@ -72,8 +78,10 @@ def add(db: Connection, agent: bytes, row: InboxRow, route: Route | None) -> Non
     sender = bytes(row.sender)
     route_json = None if route is None else json.dumps(route)
     db.execute(
-        "INSERT INTO inbox VALUES (?, ?, ?, ?, ?, ?, ?, NULL, 0, ?, ?)",
-        [agent, row.position, sender, size, row.answers, row.state, row.attempts, route_json, row.taken_by],
+        "INSERT INTO inbox "
+        "(agent, position, peer, bytes, answers, route, state, attempts, taken_by, handling) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        [agent, row.position, sender, size, row.answers, route_json, *_take_columns(row)],
     )
 
 
@@ -113,6 +121,38 @@ def unread(db: Connection, agent: bytes, count: int) -> list[InboxRow]:
     """The oldest unread messages."""
     condition = "AND state = 'unread' ORDER BY inbox.position LIMIT ?"
     return _select(db, condition, [agent, count], index="inbox_unread")
+
+
+def unread_but_suspects(db: Connection, agent: bytes, count: int) -> list[InboxRow]:
+    condition = "AND state = 'unread' AND suspicion = 0 ORDER BY inbox.position LIMIT ?"
+    return _select(db, condition, [agent, count], index="inbox_unread")
+
+
+def next_suspect(db: Connection, agent: bytes) -> InboxRow | None:
+    """The unread suspect that is likeliest to be cleared quickly."""
+    condition = "AND suspicion > 0 AND state = 'unread' ORDER BY suspicion, failures, inbox.position LIMIT 1"
+    return next(iter(_select(db, condition, [agent], index="inbox_suspects")), None)
+
+
+def takers_of_suspects(db: Connection, agent: bytes) -> list[str | None]:
+    """The `taken_by` of each suspect that is running alone, or is waiting to."""
+    query = (
+        "SELECT taken_by FROM inbox INDEXED BY inbox_suspects "
+        "WHERE agent = ? AND suspicion > 0 AND handling IN ('waiting', 'alone')"
+    )
+    return [taken_by for (taken_by,) in db.execute(query, [agent])]
+
+
+def is_empty(db: Connection, agent: bytes) -> bool:
+    """Whether the inbox has nothing that could be handed out, now or later."""
+    query = "SELECT 1 FROM inbox WHERE agent = ? AND state NOT IN ('dead', 'held') LIMIT 1"
+    return db.execute(query, [agent]).fetchone() is None
+
+
+def is_taken(db: Connection, agent: bytes, position: int, attempts: int) -> bool:
+    """Whether a message is still with the consumer that took it at this count of `attempts`."""
+    query = "SELECT 1 FROM inbox WHERE agent = ? AND position = ? AND attempts = ? AND state = 'taken'"
+    return db.execute(query, [agent, position, attempts]).fetchone() is not None
 
 
 def unread_answers(db: Connection, agent: bytes, ids: Collection[str]) -> list[InboxRow]:
@@ -176,17 +216,19 @@ def is_answer_taken(db: Connection, agent: bytes, question: str) -> bool:
     return db.execute(query, [agent, question]).fetchone() is not None
 
 
-def set_state(
-    db: Connection, agent: bytes, position: int, state: InboxState, attempts: int, taken_by: str | None = None
-) -> None:
-    query = "UPDATE inbox SET state = ?, attempts = ?, taken_by = ? WHERE agent = ? AND position = ?"
-    db.execute(query, [state, attempts, taken_by, agent, position])
+def save_take(db: Connection, agent: bytes, row: InboxRow) -> None:
+    """Store what taking a message, or giving it back, has changed in its row."""
+    db.execute(
+        "UPDATE inbox SET state = ?, attempts = ?, taken_by = ?, handling = ? "
+        "WHERE agent = ? AND position = ?",
+        [*_take_columns(row), agent, row.position],
+    )
 
 
 def give_back(db: Connection, keys: Collection[str]) -> None:
     """Undo the takes of these forwarded calls."""
     db.execute(
-        "UPDATE inbox SET state = 'unread', attempts = attempts - 1, taken_by = NULL "
+        "UPDATE inbox SET state = 'unread', attempts = attempts - 1, taken_by = NULL, handling = NULL "
         "WHERE taken_by IN (SELECT value FROM json_each(?)) AND state IN ('taken', 'held')",
         [json.dumps(list(keys))],
     )
@@ -240,9 +282,14 @@ def finish_chat(db: Connection, agent: bytes, awaited: Sequence[str], peer: AID,
 
 
 def recover(db: Connection, keeping: Collection[str] = ()) -> None:
-    """Make unread again what was taken and not finished, unless by one of the processes in `keeping`."""
+    """Make unread again what was taken and not finished, unless by one of the processes in `keeping`.
+
+    What a handler had becomes a suspect, and the crash counts against one that was running alone.
+    """
     db.execute(
-        "UPDATE inbox SET state = 'unread', taken_by = NULL WHERE state = 'taken' "
+        "UPDATE inbox SET state = iif(state = 'taken', 'unread', state), taken_by = NULL, handling = NULL, "
+        "suspicion = max(suspicion, handling IS NOT NULL), failures = failures + (handling IS 'alone'), "
+        "attempts = attempts - (handling IS 'waiting') WHERE (state = 'taken' OR handling IS NOT NULL) "
         f"AND (taken_by IS NULL OR {process_of('taken_by')} NOT IN (SELECT value FROM json_each(?)))",
         [json.dumps(list(keeping))],
     )
@@ -281,6 +328,10 @@ def forget_polled(db: Connection, agent: bytes, taken_before: float) -> None:
     db.execute("DELETE FROM polled WHERE agent = ? AND taken_at < ?", [agent, taken_before])
 
 
+def _take_columns(row: InboxRow) -> list[object]:
+    return [row.state, row.attempts, row.taken_by, row.handling]
+
+
 def _among_ids(parameter: str) -> str:
     return (
         "inbox.position IN (SELECT position FROM messages WHERE agent = ?1 "
@@ -292,11 +343,20 @@ def _select(db: Connection, condition: str, values: Sequence[object], *, index: 
     """Read rows of the inbox with their letters. The first of the values is the agent."""
     table = f"inbox INDEXED BY {index}" if index else "inbox"
     rows = db.execute(
-        f"SELECT {_CHECKED_PEER}, position, state, attempts, answers, {LETTER} "
+        f"SELECT {_CHECKED_PEER}, position, state, attempts, answers, failures, suspicion, {LETTER} "
         f"FROM {table} CROSS JOIN messages USING (position) WHERE inbox.agent = ?1 {condition}",
         values,
     )
     return [
-        InboxRow(read_letter(letter), AID(peer), position, state, attempts, answers)
-        for peer, position, state, attempts, answers, *letter in rows
+        InboxRow(
+            read_letter(letter),
+            AID(peer),
+            position,
+            state,
+            attempts,
+            answers,
+            failures=failures,
+            suspicion=suspicion,
+        )
+        for peer, position, state, attempts, answers, failures, suspicion, *letter in rows
     ]

@@ -21,6 +21,7 @@ from a2al._runtime.messages import (
     transactions,
     withdrawals_sql,
 )
+from a2al._runtime.messages.consumers import Consumers
 from a2al._runtime.messages.contacts import Contacts
 from a2al._runtime.messages.copying import InboxCopier
 from a2al._runtime.messages.inbound import AddInvitation, InboundHandlers
@@ -87,6 +88,7 @@ class Messaging:
         blob_store: BlobStore,
         delivery_network: DeliveryNetwork,
         task_scope: TaskScope,
+        consumers: Consumers,
         add_invitation: AddInvitation,
     ) -> None:
         dht, dialler = delivery_network.dht, delivery_network.dialler
@@ -99,7 +101,7 @@ class Messaging:
         self.sent_files = SentFiles(self.store, blob_store)
         self.contacts = Contacts(self.store, self.outbox, dht)
         self._dispatcher = Dispatcher(self.store)
-        self.inbox = Inbox(self.store, self._dispatcher, self.outbox)
+        self.inbox = Inbox(self.store, self._dispatcher, self.outbox, consumers, self._wait_for_holders)
         self.notes = Notes(self.outbox, self.inbox)
         agent_context = agent_store.agent_context
         pool, verifier = delivery_network.pool, delivery_network.verifier
@@ -183,6 +185,9 @@ class Messaging:
         if self._copier:
             self._copier.close()
         self._delivery_network.dialler.introduced.pop(self._aid, None)
+
+    async def _wait_for_holders(self) -> None:
+        await self._poller.wait_for_first_check()
 
     def _handle_dht_event(self, event: SubscriptionEvent) -> None:
         if isinstance(event, Joined):

@@ -38,6 +38,7 @@ from a2al.core.messages.notes import Untimely
 POLL_DELAY_FIRST_S = 5.0  # each later delay is four times the last
 POLL_DELAY_MAX_S = 600.0
 POLL_GAP_MIN_S = 0.5  # however often holders say that there is something
+FIRST_CHECK_MAX_S = 5.0  # for which `consume` waits before it hands out what an earlier run has left
 PUSHED_MAX = 256  # notes waiting to be opened; the next poll finds any others
 SEEN_MAX = 4096  # notes that are remembered as dealt with
 VISITS_MAX = 32  # at once
@@ -120,6 +121,7 @@ class MailboxPoller:
         self._is_polling = False
         self._gap = anyio.CancelScope()
         self._is_closing = False
+        self._has_checked = False
         self._changed = Notifier()
 
     async def keep_listening(self) -> None:
@@ -151,6 +153,13 @@ class MailboxPoller:
                 self._poll_timer.wake_by(min(anyio.current_time() + delay_s, self._reread_at))
                 delay_s = min(4 * delay_s, POLL_DELAY_MAX_S)
                 await self._poll_timer.wait()
+
+    async def wait_for_first_check(self) -> None:
+        """Wait, once in a run and not for long, until what holders are known to have has been read."""
+        with anyio.move_on_after(FIRST_CHECK_MAX_S):
+            while not self._has_checked and (self._is_poll_due or self._is_polling or self._visits):
+                await self._changed.wait()
+        self._has_checked = True
 
     async def flushed(self) -> None:
         """Wait until every mailbox that is known to have parcels has been read, and has had its releases."""

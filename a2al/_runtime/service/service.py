@@ -41,6 +41,16 @@ class Admitter(Protocol):
         """Wait until the handlers that have been added or removed are known where streams are admitted."""
 
 
+class Stoppable(Protocol):
+    """What runs the user's code, and gets time to finish at a close: a `Service`, or `Consumers`."""
+
+    def withdraw(self) -> None: ...
+
+    async def wait_until_idle(self) -> None: ...
+
+    async def stop(self, *, grace_s: float) -> None: ...
+
+
 class Service:
     """Runs one agent's service, which is an ASGI app, a handler of raw streams or a TCP address."""
 
@@ -186,7 +196,7 @@ class Service:
         self._admitter.add(run)
 
 
-async def stop_all(services: Sequence[Service], grace_s: float) -> None:
+async def stop_all(services: Sequence[Stoppable], grace_s: float) -> None:
     """Stop a closing node's services together. Their apps shut down even if this is cancelled."""
 
     async def stop() -> None:

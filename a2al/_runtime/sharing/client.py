@@ -15,6 +15,7 @@ from a2al._net.stream import AsyncStream
 from a2al._net.stream_router import Handler
 from a2al._runtime.agent import Agent
 from a2al._runtime.context import AgentContext
+from a2al._runtime.messages.consumers import Consumers
 from a2al._runtime.service.service import Service
 from a2al._runtime.sharing import link as frames
 from a2al._runtime.sharing.calls import Calls, PendingCall
@@ -36,6 +37,7 @@ class OwnerClient:
         address: The node's address.
         owner: The `Owner`, while this process is it.
         handlers: The services that this process has in place, by their agents.
+        consumers: This process's calls of `Inbox.consume`.
     """
 
     address: str
@@ -43,6 +45,7 @@ class OwnerClient:
     def __init__(self, environment: Environment, tasks: BackgroundTasks) -> None:
         self.tasks = tasks
         self.calls = Calls()
+        self.consumers = Consumers()
         self.owner: Owner | None = None
         self.handlers: dict[AID, Handler] = {}
         self._last_handlers: dict[AID, Handler] = {}  # withdrawn or not, since a stream may be on its way

@@ -33,4 +33,4 @@ def may_repeat(method: Method, named: Mapping[str, object]) -> bool:
 
 def takes_any_message(method: Method, named: Mapping[str, object]) -> bool:
     """Whether a call could take an answer that another call is about to reserve."""
-    return method == (Inbox, "receive") and not named.get("reply_to")
+    return method in ((Inbox, "receive"), (Inbox, "_take_for_handler")) and not named.get("reply_to")

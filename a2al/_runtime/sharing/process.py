@@ -68,7 +68,7 @@ class SharedProcess:
         self._tasks.closing = True
         if self.client.owner and grace_s:
             self.client.owner.admission.begin_leaving(anyio.current_time() + grace_s)
-        await stop_all(self.client.services, grace_s)
+        await stop_all([*self.client.services, self.client.consumers], grace_s)
 
     async def leave(self, deadline: float) -> None:
         """Go once the owner has let us. If that is us, by now, hand over or close the node."""

@@ -131,6 +131,12 @@ class SharedOutbox(Proxy, Outbox):
 class SharedInbox(Proxy, Inbox):
     """The proxy of `Inbox`, which a `Message` holds too."""
 
+    LOCAL = ("consume",)
+
+    def __init__(self, client: "OwnerClient", reference: Reference) -> None:
+        super().__init__(client, reference)
+        self._consumers = client.consumers
+
     def __aiter__(self) -> Self:
         self._client.check_present(self._reference)
         return self
