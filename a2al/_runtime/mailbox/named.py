@@ -176,6 +176,10 @@ class NamedMailboxes:
                 _TROUBLES[state],
             )
 
+    def report_space(self, address: Address, free_bytes: int) -> None:
+        if address in self.own:
+            self._free_bytes[address] = free_bytes
+
     def report_terms(self, address: Address, agent: AID, free_bytes: int | None, wanted_bytes: int) -> None:
         """Record the space that a mailbox has offered one of our agents, which is None if it refuses it."""
         refused = self._refused_agents.get(address, set())
@@ -184,8 +188,7 @@ class NamedMailboxes:
             self.report(address, MailboxState.REFUSING)
             return
         refused.discard(agent)
-        if address in self.own:
-            self._free_bytes[address] = free_bytes
+        self.report_space(address, free_bytes)
         self.report(address, MailboxState.FULL if free_bytes < wanted_bytes else MailboxState.OK)
 
     def statuses(self) -> list[MailboxStatus]:

@@ -98,12 +98,27 @@ def stored_after(db: Connection, agent: bytes, peer: AID, position: int) -> list
     return found
 
 
+def queued_through(db: Connection, agent: bytes, peer: AID, through: int) -> list[str]:
+    """The ids of the letters up to a position that count as queued, but for pulls and parked chat."""
+    rows = db.execute(
+        f"SELECT id FROM {_JOINED} AND outbox.peer = ? AND outbox.position <= ? "
+        "AND NOT parked AND status = 'queued' AND kind != ? ORDER BY outbox.position",
+        [agent, bytes(peer), through, LetterKind.PULL],
+    )
+    return [id for (id,) in rows]
+
+
 def has_more_than_pulls(db: Connection, agent: bytes, peer: AID) -> bool:
     """Whether the peer is to be sent a receipt, or a letter other than a pull."""
-    query = f"SELECT 1 FROM {_JOINED} AND outbox.peer = ? AND kind != ? AND NOT parked"
-    if db.execute(query, [agent, bytes(peer), LetterKind.PULL]).fetchone():
-        return True
-    return bool(owed(db, agent, peer, 1))
+    return has_letters(db, agent, peer) or bool(owed(db, agent, peer, 1))
+
+
+def has_letters(db: Connection, agent: bytes, peer: AID, after: int = 0) -> bool:
+    """Whether the peer is to be sent a letter beyond a position, other than a pull."""
+    query = (
+        f"SELECT 1 FROM {_JOINED} AND outbox.peer = ? AND outbox.position > ? AND kind != ? AND NOT parked"
+    )
+    return db.execute(query, [agent, bytes(peer), after, LetterKind.PULL]).fetchone() is not None
 
 
 def has(db: Connection, agent: bytes, peer: AID, kind: LetterKind) -> bool:

@@ -188,7 +188,9 @@ class _PeerSender:
         self._scheduler = RetryScheduler(store.environment.random)
         self._cache = BacklogCache()
         self._direct = DirectSender(peer, store, network.pool)
-        self._holders = StoreAndForward(peer, store, network.dht, network.pool, network.verifier)
+        self._holders = StoreAndForward(
+            peer, store, network.dht, network.pool, network.verifier, network.named_mailboxes
+        )
         self._holders_scope = anyio.CancelScope()
         self._timer = WakeTimer()
         self._is_direct_due = False

@@ -37,6 +37,7 @@ from a2al.core.messages.delivery import (
     DeliveryStatus,
     ParcelPacker,
     QueuedLetter,
+    find_unfit,
     why_refused,
 )
 from a2al.core.messages.departures import Departures
@@ -294,6 +295,18 @@ def read_backlog(tx: MessageTransaction, peer: AID, after: int = 0, count_max: i
         for queued in backlog.letters
     )
     return evolve(backlog, letters=letters)
+
+
+def read_fit_backlog(
+    tx: MessageTransaction, peer: AID, support: LetterSupport, after: int = 0, count_max: int = LETTERS_MAX
+) -> Backlog:
+    """Read what to leave with holders, after failing the letters in it that the peer could never take."""
+    while True:
+        backlog = read_backlog(tx, peer, after, count_max)
+        reasons = find_unfit(backlog.letters, support)
+        if not reasons:
+            return backlog
+        fail(tx, reasons)
 
 
 def overdue_ids(backlog: Backlog, clock: ClockReading) -> list[str]:

@@ -6,6 +6,7 @@ from typing import final
 
 from attrs import evolve, field, frozen
 
+from a2al.core.addresses import Address
 from a2al.core.dht.payloads import PAYLOAD_BYTES_MAX
 from a2al.core.dht.record_store import NOTES_PER_SIGNER_MAX
 from a2al.core.dht.records import SENT_BYTES_MAX, Record, RecordType
@@ -141,6 +142,11 @@ class Backlog:
         """Whether nothing more waits behind it."""
         return self.has_last_letter and len(self.receipts) < LETTERS_MAX
 
+    @property
+    def without_pulls(self) -> list[QueuedLetter]:
+        """The letters to leave for a node of ours, which takes no pull from holders."""
+        return [queued for queued in self.letters if queued.letter.kind is not LetterKind.PULL]
+
     def head(self, bytes_max: int) -> "Backlog":
         """Cut it to the first letter, and as many more as fit."""
         size = 0
@@ -225,6 +231,21 @@ def is_clock_fit_to_sign(*, steady_s: float, lookups_s: float, slow_by_s: float 
     return steady_s >= lookups_s and (slow_by_s or 0) <= CLOCK_SLOW_MAX_S
 
 
+@frozen
+class Referral:
+    """Word to a peer that the sender's own `mailboxes` have its letters, up to the outbox position `through`.
+
+    The peer releases a referral once it has read one of them. So later letters need a referral of their own.
+    """
+
+    mailboxes: tuple[Address, ...]
+    through: int
+
+    def as_dht_note(self, sealer: Sealer) -> Record:
+        payload = sealer.seal_batch(Batch(mailboxes=self.mailboxes), _receipt_secret(sealer))
+        return sealer.sign(RecordType.NOTE, payload, sealer.wall + LIFETIME_S)
+
+
 class ParcelPacker:
     """Seals one peer's mail into parcels for mailboxes: one for each letter, and few for many receipts.
 
@@ -271,6 +292,10 @@ class ParcelPacker:
 
     def pack_receipts(self, tag: bytes) -> Parcel:
         return self._pack(tag, Batch(receipts=self.receipts[tag]), _receipt_secret(self._sealer), LIFETIME_S)
+
+    def pack_referral(self, referral: Referral) -> Parcel:
+        tag = self.tag(f"referral {referral.through} {referral.mailboxes}")
+        return self._pack(tag, Batch(mailboxes=referral.mailboxes), _receipt_secret(self._sealer), LIFETIME_S)
 
     def _pack_letter(self, tag: bytes, queued: QueuedLetter) -> Parcel:
         """Seal one letter, without its trace's context if that would make it too large for a mailbox."""
@@ -345,7 +370,7 @@ def dht_notes_for_a2ald(sealer: Sealer, letters: Sequence[QueuedLetter], rotatio
 
 
 def _receipt_secret(sealer: Sealer) -> bytes:
-    """What seals receipts, which have no stored secret as letters have."""
+    """What seals receipts and referrals, which have no stored secret as letters have."""
     return sha256(b"a2al-receipt\0" + sealer.signer.key.seed + repr(sealer.wall).encode())
 
 

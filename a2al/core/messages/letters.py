@@ -10,6 +10,8 @@ from typing import Self, TypeVar
 from attrs import evolve, field, frozen
 
 from a2al.core import cbor
+from a2al.core.addresses import Address
+from a2al.core.dht.payloads import read_mailboxes, write_mailboxes
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID
 from a2al.core.identity.hashes import sha256
@@ -187,14 +189,19 @@ class LetterReceipt:
 
 @frozen
 class Batch:
-    """What travels together to one peer: letters in the order sent, and receipts for the peer's letters."""
+    """What travels together to one peer: letters in the order sent, and receipts for the peer's letters.
+
+    A batch that has `mailboxes` is a *referral*, and has nothing else. It says that letters wait at those.
+    """
 
     letters: tuple[Letter, ...] = ()
     receipts: tuple[LetterReceipt, ...] = ()
+    mailboxes: tuple[Address, ...] = ()
 
     def fields(self) -> dict[int, object]:
         receipts = [{1: bytes.fromhex(receipt.id), 2: int(receipt.verdict)} for receipt in self.receipts]
-        return cbor.sparse({1: [letter.fields() for letter in self.letters], 2: receipts, 3: True})
+        letters = [letter.fields() for letter in self.letters]
+        return cbor.sparse({1: letters, 2: receipts, 3: True, 4: write_mailboxes(self.mailboxes)})
 
     @classmethod
     def read(cls, fields: cbor.Fields, sender: AID, recipient: AID) -> Self:
@@ -205,6 +212,7 @@ class Batch:
         batch = cls(
             tuple(Letter.read(letter, sender, recipient) for letter in letters),
             tuple(LetterReceipt.read(receipt) for receipt in receipts),
+            mailboxes=() if letters or receipts else read_mailboxes(fields.raw.get(4)),
         )
         if sum(len(letter.body) for letter in batch.letters) > BODIES_BYTES_MAX:
             raise Malformed("the batch is too large")
