@@ -11,7 +11,7 @@ from attrs import evolve
 import a2al
 from a2al._runtime import context
 from a2al._runtime.mailbox.server import MailboxServer
-from a2al._runtime.messages import history_sql, outbox_sql, polling
+from a2al._runtime.messages import history_sql, mailbox_reader, outbox_sql, polling
 from a2al._runtime.messages.sending import DirectSender
 from a2al.core import Malformed, Record, RecordType, cbor
 from a2al.core.dht import payloads
@@ -347,7 +347,7 @@ async def test_a_visit_takes_so_many_pages_of_so_much(network, tmp_path, monkeyp
 
     pages, hand_over, parcels = [], MailboxServer._collect, junk(count, size)
     monkeypatch.setattr(MailboxServer, "_collect", measure)
-    lower(monkeypatch, polling, "PAGES_MAX", 2048, to=4)
+    lower(monkeypatch, mailbox_reader, "PAGES_MAX", 2048, to=4)
     async with network.node() as holder:
         bob = await sleeper(network, tmp_path)
         async with network.node() as home:

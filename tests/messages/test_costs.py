@@ -3,7 +3,7 @@
 import anyio
 import pytest
 
-from a2al._runtime.messages import polling
+from a2al._runtime.messages import mailbox_reader
 from a2al._runtime.messages.sending import DirectSender
 from tests.messages.test_mailbox import leave
 from tests.support.agents import nodes
@@ -100,13 +100,13 @@ async def test_a_mailbox_whose_turn_has_come_and_gone_still_gets_to_send(network
         async with turns.take():
             visited.append(anyio.current_time())
 
-    turns, visited = polling._ExpiringLock(), []
+    turns, visited = mailbox_reader._ExpiringLock(), []
     async with anyio.create_task_group() as group:
         async with turns.take():
             for _ in range(2):
                 group.start_soon(visit)
             await anyio.sleep(1)
-        turns._ends_at -= polling.TURN_MAX_S + 1
+        turns._ends_at -= mailbox_reader.TURN_MAX_S + 1
     assert visited == [pytest.approx(anyio.current_time())] * 2
 
 

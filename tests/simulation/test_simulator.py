@@ -19,8 +19,8 @@ from a2al._runtime.clock import ClockReading
 from a2al._runtime.mailbox.handover import MailHandover
 from a2al._runtime.messages import inbound
 from a2al._runtime.messages.inbound import InboundHandlers
+from a2al._runtime.messages.mailbox_reader import MailboxReader
 from a2al._runtime.messages.messaging import Messaging
-from a2al._runtime.messages.polling import MailboxReader
 from a2al.core.dht.handover import Handover
 from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.nat.calls import IncomingCalls

@@ -26,6 +26,7 @@ from a2al.core.dht.outputs import RespondingNode
 from a2al.core.errors import A2ALError
 from a2al.core.identity.aid import AID
 from a2al.core.messages.letters import LIFETIME_S
+from a2al.core.messages.mailbox import PARCEL_BYTES_MAX
 
 FORMER_KEPT_S = LIFETIME_S + 24 * 3600  # for which a mailbox that is no longer named is still read
 FORMER_MAX = 8
@@ -133,8 +134,6 @@ class NamedMailboxes:
             if is_own or self.may_be_named_by_peer(ip_address):
                 node = await self._dht.ask_for_mail(ip_address, key, subscribe=is_own)
                 if node:
-                    if self._state(address) is MailboxState.ABSENT:
-                        self.report(address, MailboxState.OK)
                     return NamedMailbox(address, node)
         if address not in self.former:
             self.report(address, MailboxState.ABSENT)
@@ -161,7 +160,7 @@ class NamedMailboxes:
         """Record how a mailbox has answered, and log the change if that is a trouble."""
         if state is MailboxState.OK and self._refused_agents.get(address):
             state = MailboxState.REFUSING
-        if state is self._state(address):
+        if state is self.state(address):
             return
         if address in self.own:
             self._own_states[address] = state
@@ -180,7 +179,7 @@ class NamedMailboxes:
         if address in self.own:
             self._free_bytes[address] = free_bytes
 
-    def report_terms(self, address: Address, agent: AID, free_bytes: int | None, wanted_bytes: int) -> None:
+    def report_terms(self, address: Address, agent: AID, free_bytes: int | None) -> None:
         """Record the space that a mailbox has offered one of our agents, which is None if it refuses it."""
         refused = self._refused_agents.get(address, set())
         if free_bytes is None:
@@ -189,7 +188,7 @@ class NamedMailboxes:
             return
         refused.discard(agent)
         self.report_space(address, free_bytes)
-        self.report(address, MailboxState.FULL if free_bytes < wanted_bytes else MailboxState.OK)
+        self.report(address, MailboxState.FULL if free_bytes < PARCEL_BYTES_MAX else MailboxState.OK)
 
     def statuses(self) -> list[MailboxStatus]:
         statuses = []
@@ -201,7 +200,7 @@ class NamedMailboxes:
             )
         return statuses
 
-    def _state(self, address: Address) -> MailboxState | None:
+    def state(self, address: Address) -> MailboxState | None:
         return self._own_states.get(address) or self._peers_states.get(address)
 
 

@@ -15,11 +15,12 @@ What users call:
 What runs in the background:
 
 - `sending`: one task for each peer, which empties the outbox, directly if it can.
-- `store_and_forward`: leaving letters with holders, for a peer that is away.
+- `store_and_forward`, `depositing`: leaving letters with holders, for a peer that is away.
 - `withdrawing`: having holders drop the letters that have been given up.
 - `inbound`: receiving letters, by whatever path they came.
 - `outcomes`: telling a sender that its message is dead or has expired, and hearing the same.
-- `polling`: finding and fetching what holders have for this agent.
+- `polling`, `mailbox_reader`: finding and fetching what holders have for this agent.
+- `referrals`, `own_mailboxes`: reading senders' named mailboxes, and checking on this node's.
 - `copying`, `restoring`, `copy_client`: with no data folder, keeping copies of the inbox with holders, and
   fetching them in the next run.
 

@@ -11,11 +11,10 @@ from functools import partial
 import anyio
 
 from a2al._base.concurrency import Notifier, TaskScope, WakeTimer
-from a2al._net.dht import DhtDriver
-from a2al._net.pool import Pool
 from a2al._net.rpc import FAILURES
 from a2al._runtime.context import AgentContext
 from a2al._runtime.messages.copy_client import CopyClient
+from a2al._runtime.messages.sending import DeliveryNetwork
 from a2al._runtime.messages.transactions import MessageTransaction
 from a2al.core.dht.records import RecordType
 from a2al.core.events import ContactChanged
@@ -59,16 +58,15 @@ class InboxCopier:
         has_had_messages: Whether any message has entered the inbox in this run.
     """
 
-    def __init__(
-        self, agent_context: AgentContext, dht: DhtDriver, pool: Pool, task_scope: TaskScope
-    ) -> None:
+    def __init__(self, agent_context: AgentContext, network: DeliveryNetwork, task_scope: TaskScope) -> None:
         self.scheduler = CopyScheduler(agent_context.signer, agent_context.environment.random)
-        self.client = CopyClient(agent_context, pool)
+        self.client = CopyClient(agent_context, network.pool)
         self.search_timer = WakeTimer()
         self.is_restoring = True
         self.has_had_messages = False
         self._agent_context = agent_context
-        self._dht = dht
+        self._dht = network.dht
+        self._named_mailboxes = network.named_mailboxes
         self._task_scope = task_scope
         self._timer = WakeTimer()
         self._changed = Notifier()
@@ -83,11 +81,14 @@ class InboxCopier:
 
     async def search(self) -> None:
         """Look for the agent's holders, and have each that has parcels asked which copies it has."""
+        key = node_id(self._agent_context.aid)
         async with self._dht.poll_slots:
-            result = await self._dht.search_in_full(node_id(self._agent_context.aid), RecordType.NOTE)
+            result = await self._dht.search_in_full(key, RecordType.NOTE)
+        named = await self._named_mailboxes.ask_all(self._named_mailboxes.own, key)
+        nodes = {node.contact: node for node in (*(one.node for one in named), *result.answerers)}
         machine = self._dht.machine
         self._contacts_version = machine.replica_peers.version
-        self.scheduler.handle_search(result.answerers, self._now(), has_contacts=bool(machine.contacts))
+        self.scheduler.handle_search(list(nodes.values()), self._now(), has_contacts=bool(machine.contacts))
         self.drain()
 
     async def until(self, condition: Callable[[], bool]) -> None:

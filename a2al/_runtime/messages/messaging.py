@@ -104,9 +104,9 @@ class Messaging:
         self.inbox = Inbox(self.store, self._dispatcher, self.outbox, consumers, self._wait_for_holders)
         self.notes = Notes(self.outbox, self.inbox)
         agent_context = agent_store.agent_context
-        pool, verifier = delivery_network.pool, delivery_network.verifier
+        verifier = delivery_network.verifier
         self._copier = (
-            InboxCopier(agent_context, dht, pool, task_scope) if agent_context.is_portable else None
+            InboxCopier(agent_context, delivery_network, task_scope) if agent_context.is_portable else None
         )
         self.inbound = InboundHandlers(
             self.store, self._dispatcher, policy_store, verifier, dialler, add_invitation, self._copier
@@ -114,7 +114,7 @@ class Messaging:
         self._restorer = InboxRestorer(agent_context, self._copier, self.inbound) if self._copier else None
         self.delivery_manager = DeliveryManager(self.store, delivery_network, task_scope)
         self._poller = MailboxPoller(
-            agent_context, self.inbound, self.delivery_manager, dht, pool, self._restorer
+            agent_context, self.inbound, self.delivery_manager, delivery_network, self._restorer, task_scope
         )
         self._withdrawer = Withdrawer(self.store, delivery_network, task_scope)
         self._sweeper = _Sweeper(self.store)
