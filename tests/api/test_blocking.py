@@ -39,7 +39,12 @@ RENAMED = {
 }
 ONLY_ASYNC = {"PeerStream": {"extra", "extra_attributes"}}  # anyio's, and always empty
 OWN_DOCSTRINGS = {("Node", "open"), ("Node", "aclose")}
-PLAIN_PARAMETERS = {("fetch", "content"), ("serve", "app"), ("serve_streams", "handler")}
+PLAIN_PARAMETERS = {
+    ("fetch", "content"),
+    ("serve", "app"),
+    ("serve_streams", "handler"),
+    ("consume", "handler"),
+}
 
 
 def local_node(data_dir=None, **options):

@@ -8,9 +8,10 @@ from functools import partial
 import anyio
 import pytest
 
+import a2al
 from a2al import blocking
 from a2al._base.concurrency import open_tasks
-from tests.support.agents import until
+from tests.support.agents import nodes, until
 from tests.support.jobs import consuming, crash_in_handler, kill_handlers, leave_jobs, states
 from tests.support.sharing import crash, shared_stage
 
@@ -167,6 +168,37 @@ async def test_the_jobs_of_a_process_that_dies_are_tried_alone_by_the_others(net
         await leave_jobs(stage.mes[-1], *"abcdefghijkl")
         await until(is_done, timeout=60)
     assert (len(crashed), runs["poison"]) == (2, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("max_attempts", [1, 2])
+async def test_an_agent_with_no_folder_counts_crashes_in_its_inbox_copies(network, max_attempts):
+    async def handle(node, agent, message):
+        runs[message.text] += 1
+        if message.text == "poison":
+            await anyio.sleep(1 if runs["poison"] < 3 else 0)
+            network.kill(node)
+            await crash_in_handler(agent)
+        await anyio.sleep(2)
+        await message.reply("yes", done=True)
+
+    runs, identity = Counter(), a2al.Identity.generate()
+    async with nodes(network, 3) as (*_, home):
+        boss = await home.agent("boss")
+        sent = {text: await boss.notes.send(identity.aid, text) for text in ["a", "poison", "b", "c"]}
+        for _ in range(LIVES_MAX):
+            async with network.node(nat="port-restricted") as node:
+                me = await node.agent("me", identity=identity)
+                await sent["c"].wait(timeout=600)
+                with anyio.move_on_after(60) as quiet:
+                    await me.inbox.consume(
+                        partial(handle, node, me), concurrency=4, max_attempts=max_attempts
+                    )
+            if quiet.cancelled_caught:
+                break
+        assert runs == dict.fromkeys("abc", 3) | {"poison": 2 + max_attempts}
+        assert [text for text, one in sent.items() if await one.status() == "dead"] == ["poison"]
+        assert len(await boss.inbox.list()) == 3
 
 
 async def test_receive_takes_a_suspect_as_any_other_message(network, tmp_path):

@@ -64,7 +64,7 @@ async def test_every_async_method_is_forwarded_or_is_meant_to_run_in_its_process
             if name[0] != "_" and getattr(type(one), name) is method:
                 inherited.add(f"{real.__name__}.{name}")
     local = "chat connect fetch http_client serve serve_streams serve_tcp stop_serving tunnel"
-    assert inherited == {"Room.follow", *(f"Agent.{name}" for name in local.split())}
+    assert inherited == {"Room.follow", "Inbox.consume", *(f"Agent.{name}" for name in local.split())}
 
 
 async def test_calls_streams_and_tunnels(stage):

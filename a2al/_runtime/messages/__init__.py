@@ -7,8 +7,8 @@ What users call:
 - `notes_and_chat`, `contacts`: `agent.notes`, `agent.chat(peer)` and `agent.contacts`.
 - `outbox`: checking a message, queueing it, and following its `Delivery`.
 - `inbox`: `agent.inbox`, and handing each message to one consumer.
-- `consuming`, `consumers`, `attempts`: one call of `inbox.consume`; all of a process's calls, and keeping a
-  suspect apart from them; what the store records of each attempt.
+- `consuming`, `consumers`, `attempts`, `attempt_log`: one call of `inbox.consume`; all of a process's calls,
+  and keeping a suspect apart from them; what the store records of each attempt; committing that.
 - `tracing`: the spans of sending and taking a message.
 - `messages_admin`: the operations that only the host needs.
 

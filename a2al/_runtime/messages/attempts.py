@@ -29,7 +29,10 @@ logger = logging.getLogger("a2al.consuming")
 
 @frozen
 class Attempt:
-    """One take of a message for a handler. `key` and `number` are the row's `taken_by` and `attempts`."""
+    """One take of a message for a handler. `key` and `number` are the row's `taken_by` and `attempts`.
+
+    The message `is_restored` if it has come back from an inbox copy.
+    """
 
     id: str
     kind: LetterKind
@@ -39,6 +42,7 @@ class Attempt:
     number: int
     failures: int
     suspicion: int
+    is_restored: bool
 
     def update(self, tx: MessageTransaction, columns: str, condition: str = "true", **values: object) -> bool:
         """Set columns of the message's row, unless the attempt has ended. Return whether they were set."""
@@ -52,7 +56,7 @@ class Attempt:
 
 @frozen
 class Started:
-    """A suspect's handler is about to run. If it `is_alone`, a crash from now on counts against it."""
+    """A suspect or a restored message is about to be handled. If it `is_alone`, a crash counts against it."""
 
     is_alone: bool
 

@@ -130,13 +130,20 @@ class ConsumeCall:
                     self._endings[attempt] = Condemned()
                 elif attempt.suspicion:
                     await self._try_suspect(message, attempt, stack.enter_context(self._consumers.turn()))
-                elif not self._consumers.has_suspect:  # or it came while this worker was already waiting
-                    await self._run_handler(message, attempt)
+                else:
+                    await self._try_with_others(message, attempt)
                 await self._record(attempt, self._endings[attempt])
             except BaseException:
                 with anyio.move_on_after(LAST_RECORD_S, shield=True), suppress(NodeClosed, StorageFailed):
                     await self._inbox._record(attempt, self._endings[attempt])
                 raise
+
+    async def _try_with_others(self, message: "Message", attempt: Attempt) -> None:
+        """Run the handler, unless a suspect has come while this worker was waiting for its message."""
+        if attempt.is_restored and not self._consumers.has_suspect:
+            await self._record(attempt, Started(is_alone=False))
+        if not self._consumers.has_suspect:
+            await self._run_handler(message, attempt)
 
     async def _try_suspect(self, message: "Message", attempt: Attempt, turn: object) -> None:
         """Run the handler with no other beside it, as far as the others' patience allows."""

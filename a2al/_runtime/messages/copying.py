@@ -26,6 +26,7 @@ from a2al.core.messages.copying import CopyScheduler, CopySignal
 from a2al.core.messages.delivery import DeliveryStatus
 
 SPACE_AWAITED_S = 30.0  # by stored mail. To leave it costs a second reading of each mailbox
+RENEWAL_AWAITED_S = 5.0  # by a handler, for holders to learn that it is about to run
 
 _WARNINGS = {
     CopySignal.NO_HOLDER: (
@@ -115,6 +116,18 @@ class InboxCopier:
             await self.until(partial(is_decided, id))
             if not self.scheduler.may_acknowledge(id):
                 return
+
+    async def wait_for_renewal(self, id: str, *, and_releases: bool) -> None:
+        """Wait, but not for long, until holders have a message's latest copy, or have only that one."""
+        scheduler = self.scheduler
+        with anyio.move_on_after(RENEWAL_AWAITED_S):
+            await self.until(lambda: not scheduler.is_being_renewed(id))
+            if and_releases:
+                await self.until(lambda: not scheduler.holders.is_busy)
+
+    def handle_counts(self, id: str, suspicion: int, failures: int) -> None:
+        self.scheduler.handle_counts(id, suspicion, failures)
+        self.drain()
 
     async def flushed(self) -> None:
         """Wait until each copy and release has been sent, or has been tried."""

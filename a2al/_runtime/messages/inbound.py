@@ -402,6 +402,8 @@ def _add_to_inbox(
     question = history_sql.find_sent(tx.db, tx.agent, letter.reply_to) if letter.reply_to else None
     answers = question.id if question and question.peer == peer else None  # only its recipient can answer it
     message = InboxRow(letter, peer, position, "unread", 0, answers)
+    if arrival.copy:
+        message = evolve(message, suspicion=arrival.copy.suspicion, failures=arrival.copy.failures)
     if tx.offer:
         message = tx.offer(tx, message)
     inbox_sql.add(tx.db, tx.agent, message, stranger_route)

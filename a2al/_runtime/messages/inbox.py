@@ -21,7 +21,8 @@ from a2al._base.forks import OwningProcess
 from a2al._db.database import StoreJob
 from a2al._runtime.forwarded import call_key, current_call, process_in
 from a2al._runtime.messages import history_sql, inbox_sql, tracing
-from a2al._runtime.messages.attempts import Attempt, AttemptChange, Returned
+from a2al._runtime.messages.attempt_log import AttemptLog
+from a2al._runtime.messages.attempts import Attempt, AttemptChange
 from a2al._runtime.messages.consumers import Consumers
 from a2al._runtime.messages.consuming import CONCURRENCY_MAX, DEFER_BACKOFF, ConsumeCall
 from a2al._runtime.messages.inbox_sql import InboxRow, InboxState
@@ -214,10 +215,10 @@ class Inbox:
         dispatcher: "Dispatcher",
         outbox: Outbox,
         consumers: Consumers,
-        wait_for_holders: Callable[[], Awaitable[None]],
+        attempt_log: AttemptLog,
     ) -> None:
         self._consumers = consumers
-        self._wait_for_holders = wait_for_holders
+        self._attempt_log = attempt_log
         self._store = store
         self._process = OwningProcess()
         self._dispatcher = dispatcher
@@ -334,35 +335,17 @@ class Inbox:
     # `consume` acts only through these three, so that it can run in any process of a shared node.
 
     async def _wait_for_first_check(self) -> None:
-        """Let holders deliver any word that cancels a message which is in the inbox already."""
-        if not await self._store.run(lambda tx: inbox_sql.is_empty(tx.db, tx.agent), on_loop=True):
-            await self._wait_for_holders()
+        await self._attempt_log.wait_for_first_check()
 
     async def _take_for_handler(self) -> tuple[Message, Attempt]:
         row = await self._dispatcher.take(None, None, hold=False, is_handler=True)
         assert row is not None
         message = self._message(row)
         tracing.record_taken(message, self._store.agent_context.aid)
-        attempt = Attempt(
-            id=row.letter.id,
-            kind=row.letter.kind,
-            sender=row.sender,
-            position=row.position,
-            key=row.taken_by,
-            number=row.attempts,
-            failures=row.failures,
-            suspicion=row.suspicion,
-        )
-        return message, attempt
+        return message, self._attempt_log.attempt_at(row)
 
     async def _record(self, attempt: Attempt, change: AttemptChange) -> None:
-        def work(tx: MessageTransaction) -> None:
-            change.apply(tx, attempt)
-            if not is_plain_success:
-                tx.after_commit(self._dispatcher.wake)
-
-        is_plain_success = isinstance(change, Returned) and not attempt.suspicion
-        await self._store.run(work, on_loop=is_plain_success)
+        await self._attempt_log.record(attempt, change)
 
     def _message(self, row: InboxRow) -> Message:
         letter = row.letter

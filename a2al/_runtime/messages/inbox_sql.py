@@ -32,6 +32,7 @@ POLLED_BYTES_MAX = 64 * 2**20  # for one agent, counted as in its inbox
 _CHECKED_PEER = "(SELECT peer FROM checked_inbox AS c WHERE c.agent = ?1 AND c.position = inbox.position)"
 _POSITION = "(SELECT position FROM messages WHERE agent = ?1 AND id = ?2 AND outgoing = 0)"
 _UNRESERVED = "(answers IS NULL OR answers NOT IN (SELECT value FROM json_each(?2)))"
+_AFTER_CRASH = "max(suspicion, handling IS NOT NULL), failures + (handling IS 'alone')"
 _NOTE = f"kind = {int(LetterKind.NOTE)}"
 
 
@@ -76,12 +77,13 @@ def add(db: Connection, agent: bytes, row: InboxRow, route: Route | None) -> Non
     """
     size = charge(row.letter.body, row.letter.attachment, row.letter.headers)
     sender = bytes(row.sender)
+    counts = [row.suspicion, row.failures]
     route_json = None if route is None else json.dumps(route)
     db.execute(
-        "INSERT INTO inbox "
-        "(agent, position, peer, bytes, answers, route, state, attempts, taken_by, handling) "
-        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-        [agent, row.position, sender, size, row.answers, route_json, *_take_columns(row)],
+        "INSERT INTO inbox (agent, position, peer, bytes, answers, route, suspicion, failures, "
+        "state, attempts, taken_by, handling) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        [agent, row.position, sender, size, row.answers, route_json, *counts, *_take_columns(row)],
     )
 
 
@@ -288,11 +290,18 @@ def recover(db: Connection, keeping: Collection[str] = ()) -> None:
     """
     db.execute(
         "UPDATE inbox SET state = iif(state = 'taken', 'unread', state), taken_by = NULL, handling = NULL, "
-        "suspicion = max(suspicion, handling IS NOT NULL), failures = failures + (handling IS 'alone'), "
+        f"(suspicion, failures) = ({_AFTER_CRASH}), "
         "attempts = attempts - (handling IS 'waiting') WHERE (state = 'taken' OR handling IS NOT NULL) "
         f"AND (taken_by IS NULL OR {process_of('taken_by')} NOT IN (SELECT value FROM json_each(?)))",
         [json.dumps(list(keeping))],
     )
+
+
+def counts_after_crash(db: Connection, agent: bytes, position: int) -> tuple[int, int] | None:
+    """The `suspicion` and `failures` that `recover` would give a message now, or None if it is dead."""
+    query = f"SELECT state, {_AFTER_CRASH} FROM inbox WHERE agent = ? AND position = ?"
+    state, suspicion, failures = db.execute(query, [agent, position]).fetchone() or ("done", 0, 0)
+    return None if state == "dead" else (suspicion, failures)
 
 
 def forget_empty_accounts(db: Connection, agent: bytes) -> None:

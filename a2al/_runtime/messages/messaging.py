@@ -21,6 +21,7 @@ from a2al._runtime.messages import (
     transactions,
     withdrawals_sql,
 )
+from a2al._runtime.messages.attempt_log import AttemptLog
 from a2al._runtime.messages.consumers import Consumers
 from a2al._runtime.messages.contacts import Contacts
 from a2al._runtime.messages.copying import InboxCopier
@@ -101,13 +102,14 @@ class Messaging:
         self.sent_files = SentFiles(self.store, blob_store)
         self.contacts = Contacts(self.store, self.outbox, dht)
         self._dispatcher = Dispatcher(self.store)
-        self.inbox = Inbox(self.store, self._dispatcher, self.outbox, consumers, self._wait_for_holders)
-        self.notes = Notes(self.outbox, self.inbox)
         agent_context = agent_store.agent_context
         verifier = delivery_network.verifier
         self._copier = (
             InboxCopier(agent_context, delivery_network, task_scope) if agent_context.is_portable else None
         )
+        attempt_log = AttemptLog(self.store, self._copier, self._dispatcher.wake, self._wait_for_holders)
+        self.inbox = Inbox(self.store, self._dispatcher, self.outbox, consumers, attempt_log)
+        self.notes = Notes(self.outbox, self.inbox)
         self.inbound = InboundHandlers(
             self.store, self._dispatcher, policy_store, verifier, dialler, add_invitation, self._copier
         )

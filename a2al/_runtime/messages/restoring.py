@@ -110,10 +110,7 @@ class InboxRestorer:
 
     async def _restore(self) -> None:
         while self._fetched:
-            # A copy that says that a message is done goes first, which makes any other copy of it a repeat.
-            fetched = sorted(
-                self._fetched.values(), key=lambda one: (not one.copy.done_until, one.copy.order)
-            )
+            fetched = sorted(self._fetched.values(), key=_restoring_order)
             some = fetched[:RESTORED_AT_ONCE]
             try:
                 await self._inbound.restore([one.copy for one in some], partial(self._handle_restored, some))
@@ -135,3 +132,12 @@ class InboxRestorer:
         if self._has_warned:
             self._is_unreadable = LruCache(LISTED_MAX)
             self._copier.search_timer.wake()
+
+
+def _restoring_order(fetched: FetchedCopy) -> tuple[int, ...]:
+    """Any copy of a message but the first is a repeat, so one that says that it is done goes first.
+
+    Next is the one with the highest counts, since a crash may have kept the one before from being released.
+    """
+    copy = fetched.copy
+    return not copy.done_until, copy.order, -copy.failures, -copy.suspicion

@@ -70,6 +70,7 @@ class _Entry:
         is_done: Whether the message has left the inbox.
         answers: The ids of the answers to it that no other node has.
         in_dht_until: The Unix time until which the DHT has the message, if it is known to.
+        is_restored: Whether an earlier run made its first copy.
     """
 
     copy: InboxCopy
@@ -82,6 +83,7 @@ class _Entry:
     is_done: bool = False
     answers: set[str] = Factory(set)
     in_dht_until: int = 0
+    is_restored: bool = False
 
 
 class CopyScheduler(Machine[CopyOutput]):
@@ -141,6 +143,13 @@ class CopyScheduler(Machine[CopyOutput]):
             return False
         return bool(entry.digest) or (id in self._uncopied and self._bytes < COPIES_BYTES_MAX)
 
+    def is_restored(self, id: str) -> bool:
+        return id in self._entries and self._entries[id].is_restored
+
+    def is_being_renewed(self, id: str) -> bool:
+        """Whether holders that are answering have yet to take the latest form of a message's copy."""
+        return bool(self.holders.answering) and (id in self._outdated or id in self._in_flight)
+
     def knows(self, digest: bytes) -> bool:
         """Whether this run has made or restored the parcel."""
         return digest in self._digests or self.holders.is_released(digest)
@@ -180,7 +189,7 @@ class CopyScheduler(Machine[CopyOutput]):
             self._entries[id].older.append(digest)
             self._digests.add(digest)
         elif is_new:
-            entry = _Entry(fetched.copy)
+            entry = _Entry(fetched.copy, is_restored=True)
             self._entries[id] = entry
             self._set_parcel(entry, fetched.parcel)
             age_s = now.wall - fetched.signed_at
@@ -217,6 +226,13 @@ class CopyScheduler(Machine[CopyOutput]):
         if entry := self._entries.get(id):
             entry.is_done = True
             self._end_if_finished(entry, now)
+
+    def handle_counts(self, id: str, suspicion: int, failures: int) -> None:
+        """A message has new counts for the next run to start from, which its copy must say."""
+        entry = self._entries.get(id)
+        if entry and (entry.copy.suspicion, entry.copy.failures) != (suspicion, failures):
+            entry.copy = evolve(entry.copy, suspicion=suspicion, failures=failures)
+            self._outdate(entry)
 
     def handle_contact(self, peer: AID, *, is_contact: bool) -> None:
         """A peer has become a contact or has ceased to be one, which the copies of its chat must say."""

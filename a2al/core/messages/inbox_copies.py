@@ -20,6 +20,7 @@ from a2al.core.messages.letters import INT64_MAX, LIFETIME_S, SALT_BYTES, Letter
 from a2al.core.messages.mailbox import PARCEL_BYTES_MAX, Parcel
 
 _COPY_KEY = 17  # in a plaintext that holds a copy
+_COUNT_MAX = 2**32
 
 
 class SealedToOtherKey(Malformed):
@@ -38,6 +39,8 @@ class InboxCopy:
         order: A number that rises with each message that enters the inbox, across runs too.
         done_until: If this is not 0, the message is done, and the copy has only its id. The DHT has the
             message until this Unix time, and the copy keeps a later run from taking it from there again.
+        suspicion: What `Inbox.consume` is to take the message's suspicion for, if this run ends now.
+        failures: Likewise, its count of failed attempts.
     """
 
     letter: Letter
@@ -46,6 +49,8 @@ class InboxCopy:
     is_contact: bool
     order: int = 0
     done_until: int = 0
+    suspicion: int = 0
+    failures: int = 0
 
     def as_done(self, until: int) -> Self:
         letter = Letter(self.letter.id, LetterKind.NOTE, seq=0, sent_at_ms=0)
@@ -71,6 +76,8 @@ class InboxCopy:
             10: int(self.support),
             11: self.is_contact,
             12: self.done_until,
+            15: self.suspicion,
+            16: self.failures,
         }
         return required | cbor.sparse(optional)
 
@@ -97,6 +104,8 @@ class InboxCopy:
             is_contact=fields.get(11, bool, False),
             order=fields.uint(4, INT64_MAX),
             done_until=fields.uint(12, INT64_MAX, 0),
+            suspicion=fields.uint(15, _COUNT_MAX, 0),
+            failures=fields.uint(16, _COUNT_MAX, 0),
         )
 
 
