@@ -11,15 +11,19 @@ from typing import Any, Literal, Self
 from attrs import field, frozen
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from a2al import Node, StorageFailed
+from a2al import ANYONE, Node, StorageFailed
 from a2al._runtime import network_admin
 from a2al._runtime.keys import keys_admin
 
 FILE_NAME = "host.json"
 FILES_FOLDER = "files"
 FAULTS_SHOWN = 3
+FOR_ANYONE = "anyone"  # in `mailbox_for`
 
-_FOR_THE_NODE = ("bootstrap", "listen", "announce", "turn", "port_mapping", "network_key", "shutdown_timeout")
+_FOR_THE_NODE = (
+    *("bootstrap", "listen", "announce", "turn", "port_mapping", "network_key", "shutdown_timeout"),
+    *("mailboxes", "mailbox_for", "mailbox_bytes"),
+)
 _REMEMBERED = (*_FOR_THE_NODE, "api_addr", "files", "require_token", "log_level", "token")
 
 
@@ -41,6 +45,9 @@ class HostSettings(BaseModel):
     turn: str = Field(default="", repr=False)
     port_mapping: bool = False
     shutdown_timeout: float = 30
+    mailboxes: list[str] = []
+    mailbox_for: list[str] = []
+    mailbox_bytes: int = network_admin.MAILBOX_BYTES_DEFAULT
     api_addr: str | None = None
     require_token: bool = False
     log_level: Literal["debug", "info", "warning", "error"] = "warning"
@@ -112,6 +119,9 @@ class RunOptions:
     announce: str | None = None
     port_mapping: bool | None = None
     shutdown_timeout: float | None = None
+    mailboxes: list[str] | None = None
+    mailbox_for: list[str] | None = None
+    mailbox_bytes: int | None = None
     files: str | None = None
     require_token: bool | None = None
     log_level: str | None = None
@@ -170,6 +180,8 @@ class RunOptions:
                 words.append("--turn ***")
             elif value is True:
                 words.append(f"--{flag_name(name)}")
+            elif isinstance(value, list):
+                words.append(f"--{flag_name(name)} {shlex.quote(','.join(value))}")
             else:
                 words.append(f"--{flag_name(name)} {shlex.quote(str(value))}")
         return words
@@ -194,7 +206,7 @@ class RunOptions:
             return _is_at(actual or running.api.removeprefix("http://"), wanted)
         if name == "listen":
             return _is_at(actual, wanted)
-        if name == "bootstrap":
+        if isinstance(wanted, list):
             return set(actual) == set(wanted)
         return bool(actual == wanted)
 
@@ -207,7 +219,7 @@ class RunOptions:
 
 def make_node(folder: Path, settings: HostSettings) -> Node:
     """Make the node that the settings describe, without opening it."""
-    return Node(folder, **{name: getattr(settings, name) for name in _FOR_THE_NODE})
+    return Node(folder, **{name: _node_option(name, getattr(settings, name)) for name in _FOR_THE_NODE})
 
 
 def flag_name(setting: str) -> str:
@@ -218,10 +230,17 @@ def setting_names(flags: Iterable[str]) -> tuple[str, ...]:
     return tuple(name for name in _REMEMBERED if flag_name(name) in flags)
 
 
+def _node_option(name: str, value: Any) -> Any:
+    """Turn a setting into the value that `Node` takes."""
+    if name == "mailbox_for":
+        return [ANYONE if one.lower() == FOR_ANYONE else one for one in value]
+    return value
+
+
 def _check_setting(name: str, value: Any) -> None:
     """Raise `ValueError` if one setting's value cannot be used."""
     if name in _FOR_THE_NODE:
-        Node(**{name: value})
+        Node(**{name: _node_option(name, value)})
     elif name == "api_addr" and value is not None:
         network_admin.parse_address(value)
     elif name == "token" and not re.fullmatch("[!-~]+", value):

@@ -19,8 +19,10 @@ from a2al.core.dht.payloads import Listing, Location, Profile
 from a2al.core.dht.records import Record, RecordType
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID, node_id
+from a2al.core.messages.mailbox_terms import MAILBOX_BYTES_DEFAULT
 
-__all__ = ["Record", "parse_address"]  # the host takes these from here, with the functions that use them
+# The host takes these from here, with the functions that use them.
+__all__ = ["MAILBOX_BYTES_DEFAULT", "Record", "parse_address"]
 
 
 class PublishedRecords(NamedTuple):

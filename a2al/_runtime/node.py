@@ -27,7 +27,7 @@ from a2al._runtime.status import NodeStatus
 from a2al.core.access import ANYONE, Anyone
 from a2al.core.addresses import parse_address
 from a2al.core.identity.aid import AID
-from a2al.core.messages.mailbox_terms import BYTES_DEFAULT, MailboxTerms
+from a2al.core.messages.mailbox_terms import MAILBOX_BYTES_DEFAULT, MailboxTerms
 from a2al.core.network_key import NetworkKey
 from a2al.transports import Transport, UDPTransport
 from a2al.transports._turn_server import TurnServer, turn_servers
@@ -90,7 +90,7 @@ class Node:
         serve_hub: bool | ssl.SSLContext = True,
         mailboxes: str | Iterable[str] = (),
         mailbox_for: AID | str | Anyone | Iterable[AID | str | Anyone] = (),
-        mailbox_bytes: int = BYTES_DEFAULT,
+        mailbox_bytes: int = MAILBOX_BYTES_DEFAULT,
         shared: bool = False,
         shutdown_timeout: float = 30,
     ) -> None:

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+import a2al
+from a2al import blocking
 from tests.support.hosted import ENV, ROOT, eventually, hosted
 from tests.support.reference import Reference, free_port
 from tests.support.shell import Shell, tcp_service
@@ -21,6 +23,7 @@ BLOCKS = {
     "a2ald": 1,
     "command": 2,
     "host": 3,
+    "mailboxes": 1,
     "mcp": 1,
     "testing": 1,
     "web-page": 1,
@@ -107,6 +110,23 @@ def test_rest(bob, tmp_path):
         terminal.type("host", 1, slice(2, 3), AID=aid, PEER=bob.aid)
         [note] = eventually(lambda: bob.api.rest("GET", f"/agents/{bob.aid}/mailbox")["messages"])
         assert (note["sender"], note["body_base64"]) == (aid, "aGk=")
+
+
+def test_a_teams_mailbox(tmp_path):
+    ada, ben = (a2al.Identity.generate() for _ in range(2))
+    with Terminal(tmp_path / "server") as terminal:
+        address = f"127.0.0.1:{free_port()}"
+        terminal.places |= {":4121": address, "$ADA": str(ada.aid), "$BEN": str(ben.aid)}
+        assert "0.0 MiB of 20,480.0 MiB" in terminal.type("mailboxes")[-1]
+        with blocking.Node(tmp_path / "ben", listen="127.0.0.1:0", bootstrap=address) as node:
+            node.agent("ben", identity=ben)
+        with hosted(tmp_path / "other", "--bootstrap", address, "--mailboxes", address) as api:
+            api.agent("carol")
+            eventually(lambda: f"{address} (refusing)" in Shell(api.folder, api)("status"))
+            assert "--mailbox-for" in Shell(api.folder, api).run("doctor").stdout
+        with blocking.Node(listen="127.0.0.1:0", bootstrap=address, mailboxes=address) as node:
+            node.agent("ada", identity=ada).notes.send(ben.aid, bytes(60_000)).wait(until="stored")
+        assert "0.1 MiB of" in terminal.shell("status")
 
 
 @pytest.mark.a2ald

@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 import anyio
+from attrs import asdict
 
 from a2al import Agent, __version__
 from a2al._host.api.operations import Json, Operations, rfc3339
@@ -133,6 +134,8 @@ async def status(host: HostContext) -> Json:
             {"agent": str(one.agent), "address": one.address, "seen_at": rfc3339(one.seen_at)}
             for one in node.duplicates
         ],
+        "mailboxes": [asdict(one) for one in node.mailboxes],
+        "mailbox_quota": asdict(node.mailbox_quota) if node.mailbox_quota else None,
         **await pending(host),
     }
 

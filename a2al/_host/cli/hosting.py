@@ -30,6 +30,7 @@ SECRET_VARIABLES = {"turn": "A2AL_TURN", "token": "A2AL_API_TOKEN"}
 RESETTABLE = [
     *("listen", "api-addr", "bootstrap", "network-key", "announce", "turn"),
     *("port-mapping", "shutdown-timeout", "files", "require-token", "log-level"),
+    *("mailboxes", "mailbox-for", "mailbox-bytes"),
 ]
 
 SERVICE_NAME = "a2al-node"
@@ -48,6 +49,17 @@ WantedBy=default.target"""
 
 def _absolute(context: click.Context, parameter: click.Parameter, path: Path | None) -> Path | None:
     return path.expanduser().absolute() if path else None
+
+
+def _size(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
+    if text is None:
+        return None
+    import pydantic  # slow to import
+
+    try:
+        return int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(text))
+    except pydantic.ValidationError:
+        raise click.BadParameter(f"{text!r} is not a size. Write it like 500MB or 10GiB.") from None
 
 
 def own_folder() -> Path:
@@ -114,6 +126,22 @@ _public_options = together(
         help="How long a stop waits for the calls in progress.  [default: 30]",
     ),
     click.option(
+        "--mailboxes",
+        metavar="HOST:PORT",
+        help="Up to three nodes that keep this one's mail and files, with commas.  [default: none]",
+    ),
+    click.option(
+        "--mailbox-for",
+        metavar="AIDS",
+        help="Keep mail and files for these agents, with commas, or `anyone` or `none`.  [default: none]",
+    ),
+    click.option(
+        "--mailbox-bytes",
+        metavar="SIZE",
+        callback=_size,
+        help="The most to keep for them, such as 500MB.  [default: 10GiB]",
+    ),
+    click.option(
         "--require-token/--no-require-token",
         default=None,
         help="Demand the API's token from your own programs too.",
@@ -151,8 +179,8 @@ def checked_options(given: dict[str, Any]) -> "RunOptions":
     fields: dict[str, Any] = {name: os.environ.get(one) or None for name, one in SECRET_VARIABLES.items()}
     fields |= {name: value for name, value in given.items() if value is not None}
     key_file = fields.pop("network_key_file", None)
-    if "bootstrap" in fields:
-        fields["bootstrap"] = sorted(set(fields["bootstrap"].replace(",", " ").split()) - {"none"})
+    for name in fields.keys() & {"bootstrap", "mailboxes", "mailbox_for"}:
+        fields[name] = sorted(set(fields[name].replace(",", " ").split()) - {"none"})
     if "files" in fields:
         fields["files"] = str(fields["files"])
     fields["reset"] = setting_names(fields.get("reset", ()))

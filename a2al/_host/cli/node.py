@@ -17,6 +17,12 @@ from a2al._host.cli.hosting import own_folder
 
 _TURN = "Restart the host with a TURN server, as A2AL_TURN=turn:NAME:PASSWORD@HOST"
 _OPEN_A_PORT = "use --port-mapping, or forward a UDP port and give it as --announce"
+QUOTA_NEARLY_USED = 0.9
+_MAILBOX_TROUBLES = {
+    "absent": ("does not answer", "Check that it runs, has the same network key, and has its UDP port open."),
+    "full": ("is full", "Raise its --mailbox-bytes."),
+    "refusing": ("does not serve every agent of this node", "Add their AIDs to its --mailbox-for."),
+}
 _NATS = {
     "none": "There is none: peers see this machine's own address.",
     "full-cone": "Open: peers can call straight in.",
@@ -48,6 +54,9 @@ def status() -> None:
             "Peers": node["dht_peers"],
             "NAT": node.get("nat"),
             "Clock": clock_fault(node),
+            "Mailboxes": ", ".join(f"{one['address']} ({one['state']})" for one in node.get("mailboxes", ()))
+            or None,
+            "Keeps for others": _describe_quota(node["mailbox_quota"]) if node.get("mailbox_quota") else None,
             "Tunnels": node["tunnel_active_count"] or None,
         }
     )
@@ -160,7 +169,8 @@ def examine(status: Json, local_agents: Sequence[Json], closed: Sequence[str]) -
     network = [_check_seeds(status), *_check_clock(status), _check_nat(status), *_check_hubs(status)]
     if not (status["dht_peers"] or status["hubs"]):  # what peers once said of it may no longer be true
         network = [one for one in network if one.level != "ok"]
-    return [*network, *_check_agents(status, local_agents, closed), *_check_duplicates(status), *unreached]
+    agents_findings = [*_check_agents(status, local_agents, closed), *_check_duplicates(status)]
+    return [*network, *_check_mailboxes(status), *agents_findings, *unreached]
 
 
 def clock_fault(status: Json) -> str | None:
@@ -175,6 +185,28 @@ def clock_fault(status: Json) -> str | None:
 def _check_clock(status: Json) -> Iterator[Finding]:
     if fault := clock_fault(status):
         yield Finding("problem", "clock", f"This machine's clock is {fault}.", "Set it, or turn on NTP.")
+
+
+def _describe_quota(quota: Json) -> str:
+    used, limit, guests = (
+        f"{quota[name] / 2**20:,.1f} MiB" for name in ("used_bytes", "limit_bytes", "guest_bytes")
+    )
+    return f"{used} of {limit}, of which {guests} is from guests"
+
+
+def _check_mailboxes(status: Json) -> Iterator[Finding]:
+    for one in status.get("mailboxes", ()):  # a2ald does not give them
+        if one["state"] in _MAILBOX_TROUBLES:
+            fact, advice = _MAILBOX_TROUBLES[one["state"]]
+            yield Finding("problem", "mailbox", f"{one['address']} {fact}.", advice)
+        elif one["state"] == "ok":
+            yield Finding("ok", "mailbox", f"{one['address']} keeps this node's mail.")
+    if quota := status.get("mailbox_quota"):
+        fact = f"It keeps {_describe_quota(quota)}."
+        if quota["used_bytes"] > QUOTA_NEARLY_USED * quota["limit_bytes"]:
+            yield Finding("warning", "quota", fact, "Raise --mailbox-bytes.")
+        else:
+            yield Finding("ok", "quota", fact)
 
 
 def _check_duplicates(status: Json) -> Iterator[Finding]:

@@ -18,6 +18,7 @@ Rules:
 
 - `delivery`: a letter's status, the backlog for one peer, and what is left with holders.
 - `departures`: where each letter of an outbox has been sent.
+- `mailbox_terms`: whom a named mailbox serves, and its quota.
 - `retry`: the machine that says when to try a peer directly, and when to use holders.
 - `intake`: whether a letter that has arrived is taken.
 - `contacts`: the states of a contact, and invites.

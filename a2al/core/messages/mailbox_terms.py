@@ -9,7 +9,7 @@ from attrs import frozen
 
 from a2al.core.identity.aid import AID
 
-BYTES_DEFAULT = 10 * 2**30
+MAILBOX_BYTES_DEFAULT = 10 * 2**30
 # Anyone can be a guest, so they get only these parts of the quota.
 GUESTS_PART = 2
 GUEST_ORIGIN_PART = 4
@@ -31,7 +31,7 @@ class MailboxTerms:
 
     aids: frozenset[AID] = frozenset()
     anyone: bool = False
-    bytes_max: int = BYTES_DEFAULT
+    bytes_max: int = MAILBOX_BYTES_DEFAULT
 
     @property
     def serves_any(self) -> bool:
