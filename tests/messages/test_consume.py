@@ -169,6 +169,27 @@ async def test_a_plain_function_is_refused_and_an_exit_counts_as_a_failure(netwo
         assert await states(me) == {"job": "dead"}
 
 
+@pytest.mark.parametrize("has_network", [False, True])
+async def test_it_starts_at_once_with_no_network_or_an_empty_inbox(network, tmp_path, has_network):
+    async def handle(message):
+        handled.set()
+
+    handled = anyio.Event()
+    async with nodes(network, int(has_network)):
+        async with network.node(tmp_path) as node:
+            me = await node.agent("me")
+            if not has_network:
+                await leave_jobs(me, "left")
+        network.delay_s = 0.3  # so that the first check is slow
+        async with network.node(tmp_path) as node:
+            [me] = await node.agents()
+            async with consuming(me, handle):
+                with anyio.fail_after(0.1):
+                    await anyio.sleep(0.01)
+                    await me.notes.send(me.aid, "new")
+                    await handled.wait()
+
+
 async def test_it_outlasts_a_store_that_fails_for_a_while(network, monkeypatch):
     def apply(change, tx, attempt):
         if not failures:

@@ -14,6 +14,7 @@ from opentelemetry import baggage, context, trace
 import a2al
 import a2al.blocking
 from tests.support.agents import mirror, open_agent, pair, until
+from tests.support.jobs import consuming
 from tests.support.messages import befriend
 from tests.support.sharing import shared_stage
 
@@ -54,6 +55,17 @@ async def test_one_trace_runs_through_a_call_and_a_note_into_the_peers_handler(n
     assert spans.named("send note")[0].attributes["messaging.message.id"] == message.id
     assert "baggage" not in response.json()["headers"]
     assert "secret" not in "".join(span.to_json() for span in spans.get_finished_spans())
+
+
+async def test_a_handler_continues_its_jobs_trace_and_sees_only_the_senders_own_headers(network, spans):
+    async def handle(job):
+        with spans.open("work"):
+            await job.reply(json=job.headers, done=True)
+
+    async with pair(network) as (alice, bob), consuming(bob, handle):
+        assert (await alice.notes.ask(bob.aid, headers={"a": "1"}, timeout=30)).json() == {"a": "1"}
+    [work] = spans.named("work")
+    assert spans.lineage(work)[1:] == ["producer send note", "consumer process note", "internal work"]
 
 
 async def test_answers_stay_in_their_questions_trace_and_no_message_inherits_anothers(network, spans):

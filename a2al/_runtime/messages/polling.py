@@ -127,7 +127,7 @@ class MailboxPoller:
     async def wait_for_first_check(self) -> None:
         """Wait, once in a run and not for long, until what holders are known to have has been read."""
         with anyio.move_on_after(FIRST_CHECK_MAX_S):
-            while not self._has_checked and (self._is_poll_due or self._is_polling or self._visits):
+            while self._is_busy and not self._has_checked:
                 await self._changed.wait()
         self._has_checked = True
 
