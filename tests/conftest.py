@@ -123,6 +123,12 @@ def anyio_backend(request):
 
 
 @pytest.fixture
+def files_are_fetched(monkeypatch):
+    """No file is small enough to go with its message, so a test of fetching needs no large one."""
+    monkeypatch.setattr("a2al.core.messages.carrying.FILE_BYTES_MAX", -1)
+
+
+@pytest.fixture
 def lab():
     with natlab.NatLab() as lab:
         yield lab

@@ -238,6 +238,7 @@ def _redate_stored_times(db: Connection, since: float | None, wall: float) -> No
         "UPDATE polled SET taken_at = :now WHERE taken_at >= :since",
         "UPDATE named_mailboxes SET dropped_at = :now WHERE dropped_at >= :since",
         "UPDATE withdrawals SET withdrawn_at = :now WHERE withdrawn_at >= :since",
+        "UPDATE received_files SET since = :now WHERE since >= :since",
         "UPDATE receipts SET owed_at = :now WHERE owed_at >= :since",
         # Moving any other contact's time forward would make a2ald's answer, which is on its way, look stale.
         "UPDATE correspondents SET changed_at = :now "

@@ -473,6 +473,8 @@ _MIGRATIONS = [
         agent BLOB NOT NULL,
         peer BLOB NOT NULL,
         object TEXT NOT NULL,
+        size INTEGER,
+        digests BLOB NOT NULL, -- of the parcels of its pieces, end to end
         with_holders INTEGER NOT NULL,
         in_mailbox INTEGER NOT NULL,
         with_recipient INTEGER NOT NULL
@@ -480,8 +482,48 @@ _MIGRATIONS = [
     CREATE INDEX sent_files_by_object ON sent_files (agent, peer, object);
     CREATE INDEX sent_files_with_holders ON sent_files (agent, peer) WHERE with_holders;
     INSERT INTO sent_files
-    SELECT position, messages.agent, messages.peer, json_extract(attachment, '$.ref'), 0, 0, 0
+    SELECT position, messages.agent, messages.peer, json_extract(attachment, '$.ref'),
+        json_extract(attachment, '$.size'), x'', 0, 0, 0
     FROM outbox CROSS JOIN messages USING (position) WHERE attachment IS NOT NULL;
+    CREATE TABLE received_files (
+        number INTEGER PRIMARY KEY,
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        peer BLOB NOT NULL,
+        carrier TEXT NOT NULL, -- the id of the letter that refers to it
+        object TEXT NOT NULL,
+        size INTEGER NOT NULL,
+        route TEXT,
+        since REAL, -- when its last piece came, or about when its message was done
+        state TEXT NOT NULL,
+        is_whole INTEGER NOT NULL,
+        position INTEGER, -- of its message, once that has come
+        bytes INTEGER NOT NULL, -- that the inbox is charged
+        UNIQUE (agent, carrier)
+    );
+    CREATE INDEX received_files_by_object ON received_files (agent, object);
+    CREATE INDEX received_files_by_state ON received_files (agent, state, size);
+    CREATE INDEX received_files_by_message ON received_files (position);
+    CREATE TABLE pieces (
+        file INTEGER NOT NULL REFERENCES received_files (number) ON DELETE CASCADE,
+        place INTEGER NOT NULL,
+        data BLOB NOT NULL,
+        UNIQUE (file, place)
+    );
+    CREATE TRIGGER file_charged AFTER UPDATE OF bytes ON received_files WHEN new.bytes != old.bytes BEGIN
+        INSERT INTO inbox_usage
+        SELECT new.agent, CAST(account AS BLOB), new.bytes - old.bytes FROM (
+            SELECT new.peer AS account
+            UNION ALL SELECT x''
+            UNION ALL SELECT 'strangers' WHERE new.route IS NOT NULL
+            UNION ALL SELECT iif(key = 0, 'sender ', 'holder ') || value FROM json_each(new.route)
+        ) WHERE EXISTS (SELECT 1 FROM agents WHERE aid = new.agent)
+        ON CONFLICT (agent, peer) DO UPDATE SET bytes = bytes + excluded.bytes;
+    END;
+    CREATE TRIGGER file_finished AFTER DELETE ON inbox
+    WHEN EXISTS (SELECT 1 FROM received_files WHERE position = old.position) BEGIN
+        DELETE FROM received_files WHERE position = old.position AND state = 'read';
+        UPDATE received_files SET state = 'kept', bytes = 0 WHERE position = old.position;
+    END;
 
     -- Named mailboxes.
     CREATE TABLE named_mailboxes (
@@ -575,6 +617,15 @@ _BULKY_COLUMNS = {
         "the mail held for another",
         ("recipient", "sender"),
         "DELETE FROM parcels WHERE rowid IN lost",
+    ),
+    "pieces": BulkyColumn(
+        "data",
+        "the piece of a received file",
+        ("file", "place"),
+        """
+        UPDATE received_files SET is_whole = 0 WHERE number IN (SELECT file FROM pieces WHERE rowid IN lost);
+        DELETE FROM pieces WHERE rowid IN lost;
+        """,
     ),
     "holdings": BulkyColumn(
         "record", "the record held for another", ("key",), "DELETE FROM holdings WHERE rowid IN lost"

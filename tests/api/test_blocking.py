@@ -219,6 +219,7 @@ def test_a_room_is_followed(alice, bob):
     assert (next(entries).text, [one.title for one in bob.rooms.list()]) == ("first", ["plans"])
 
 
+@pytest.mark.usefixtures("files_are_fetched")
 def test_progress_runs_on_the_callers_thread_and_may_call(node, alice, bob):
     def progress(done, total):
         seen.append((threading.current_thread(), node.status().aid, done, total))

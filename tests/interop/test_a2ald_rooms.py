@@ -212,15 +212,17 @@ async def test_files_go_both_ways(way, tmp_path):
             await agent.befriend(ours)
             await agent.post("chat/send", ours, object_id=id, name="theirs.bin")
             file = (await ours.inbox.receive(timeout=30)).file
-            await (await ours.chat(agent.aid).send("ours", file=(ref := await ours.objects.put(FILE)))).wait(
-                timeout=30
-            )
+            ref = await ours.objects.put(FILE)
+            delivery = await ours.chat(agent.aid).send("ours", file=ref)
+            await delivery.wait(timeout=30)
         assert file == a2al.ObjectRef(id, "theirs.bin", len(FILE))
         with anyio.CancelScope() as scope:  # a2ald cannot resume, so the next fetch gets the start again
             await ours.objects.get(file, progress=lambda *_: scope.cancel())
         assert (await ours.objects.get(file)).read_bytes() == FILE[::-1]
         fetched = await agent.tool("group_object_get", object_id=ref.id, hint_aid=str(ours.aid))
         assert Path(fetched["path"]).read_bytes() == FILE
+        if way == "chat":
+            await delivery.wait_file(timeout=30)
 
 
 async def test_a_note_with_a_file_fails_and_joining_uninvited_says_so():

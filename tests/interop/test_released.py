@@ -52,8 +52,14 @@ async def test_files_go_both_ways_and_are_resumed(source, tmp_path):
     (theirs := tmp_path / "theirs").write_bytes(data[::-1])
     async with released_node(source, tmp_path / "old") as old, local_node(bootstrap=old.address) as node:
         new = await node.agent("new")
-        await new.notes.send(old.aid, file=data)
-        assert Path(await old.do("fetch in two goes")).read_bytes() == data
+        for sent in (data, b"too small to need a fetch from this version"):
+            delivery = await new.notes.send(old.aid, file=sent)
+            await delivery.wait(timeout=30)
+            with pytest.raises(TimeoutError):
+                await delivery.wait_file(timeout=0)
+            assert Path(await old.do("fetch in two goes")).read_bytes() == sent
+            await delivery.wait_file(timeout=30)
+        await (await new.notes.send(old.aid, file=data)).wait_file(timeout=30)  # which it has already
         await old.do("send file", str(new.aid), str(theirs))
         file = (await new.inbox.receive(timeout=30)).file
         with anyio.CancelScope() as scope:

@@ -18,6 +18,8 @@ from tests.support.agents import nodes, pair
 from tests.support.messages import befriend, collect
 from tests.support.rooms import admit, agents_on, agreed, hears, team
 
+pytestmark = pytest.mark.usefixtures("files_are_fetched")
+
 LARGE = Random(0).randbytes(9 * 2**20)
 
 

@@ -61,6 +61,7 @@ async def test_a_batch_of_notes_may_take_longer_to_send_than_any_timeout(network
 @pytest.mark.slow
 @pytest.mark.parametrize("direction", ["up", "down"])
 @pytest.mark.parametrize("count", [1, 4])
+@pytest.mark.usefixtures("files_are_fetched")
 async def test_objects_cross_a_narrow_link(network, direction, count):
     async def get(ref, data):
         assert (await taker.objects.get(ref)).read_bytes() == data

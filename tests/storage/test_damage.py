@@ -368,6 +368,7 @@ async def test_damage_to_the_log_of_a_crash_is_reported(network, is_damaged, tmp
     assert ("node.db-wal is damaged" in caplog.text) == is_damaged
 
 
+@pytest.mark.usefixtures("files_are_fetched")
 async def test_a_large_copy_of_an_object_is_checked_though_its_times_have_not_moved(
     network, tmp_path, monkeypatch, caplog
 ):

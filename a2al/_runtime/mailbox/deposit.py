@@ -71,12 +71,17 @@ class Deposit:
         add = partial(
             mailbox_sql.add_parcel, db, self._recipient, self._sender, self._origin, parcel, self._wall
         )
+        is_piece = parcel.file_bytes_after is not None
+        needed = mailbox.charge(parcel.data) + (parcel.file_bytes_after or 0)
         if self._is_kept:
-            has_space = mailbox.charge(parcel.data) <= self._free_bytes(db)
+            reserved = self._terms.bytes_max // mailbox_terms.FREE_OF_PIECES_PART if is_piece else 0
+            has_space = needed + reserved <= self._free_bytes(db)
             if has_space:
                 add(kept_for="served" if self._terms.serves(self._sender) else "guest")
             return has_space
         usage = mailbox_sql.usage(db, self._recipient, self._sender, self._origin, self._route)
+        if is_piece and not usage.admits_file(needed, on_disk=self._on_disk):
+            return False
         copied_bytes = partial(mailbox_sql.copied_bytes, db, self._recipient)
         has_space = usage.admits_deposit(parcel.data, copied_bytes, on_disk=self._on_disk)
         if has_space:

@@ -17,6 +17,8 @@ What runs in the background:
 - `sending`: one task for each peer, which empties the outbox, directly if it can.
 - `store_and_forward`, `depositing`: leaving letters with holders, for a peer that is away.
 - `withdrawing`: having holders drop the letters that have been given up.
+- `carrying`, `received_files`: sending a small file as pieces ahead of its message, and receiving one.
+- `sent_files`: whether each attached file still needs this node.
 - `inbound`: receiving letters, by whatever path they came.
 - `outcomes`: telling a sender that its message is dead or has expired, and hearing the same.
 - `polling`, `mailbox_reader`: finding and fetching what holders have for this agent.

@@ -1,7 +1,8 @@
-"""What an agent's messages can tell the objects feature: who has sent an object, and who is blocked."""
+"""What an agent's messages can tell the objects feature: who has sent what, and who is blocked."""
 
 from a2al._runtime.agent_store import Transaction
-from a2al._runtime.messages import peers_sql
+from a2al._runtime.messages import peers_sql, received_files_sql
+from a2al._runtime.messages.received_files_sql import FileState
 from a2al._runtime.objects.store import ObjectReferrer
 from a2al.core.identity.aid import AID
 from a2al.core.messages.contacts import ContactState
@@ -24,6 +25,17 @@ class MessageAttachments(ObjectReferrer):
             if attachment := Attachment.decode(text):
                 offers.append(ObjectOffer(AID(peer), attachment))
         return offers
+
+    def carried(self, tx: Transaction, id: str) -> list[bytes] | None:
+        for file in received_files_sql.of_object(tx.db, tx.agent, id):
+            if file.is_whole:
+                return received_files_sql.read(tx.db, file)
+        return None
+
+    def forget_carried(self, tx: Transaction, id: str) -> None:
+        for file in received_files_sql.of_object(tx.db, tx.agent, id):
+            if file.state is not FileState.EARLY:
+                received_files_sql.remove(tx.db, file)
 
     def blocked(self, tx: Transaction, only: AID | None = None) -> set[AID]:
         if only is None:

@@ -151,10 +151,13 @@ class InboxCopier:
                 scheduler.handle_answer_left(id, now)
         for id in tx.finished:
             scheduler.handle_done(id, now)
+        for id in tx.dropped_files:
+            scheduler.handle_file_dropped(id, now)
         contact_changes = [event for event in tx.events if isinstance(event, ContactChanged)]
         for event in contact_changes:
             scheduler.handle_contact(event.peer, is_contact=event.state is ContactState.MUTUAL)
-        if tx.received or tx.found_in_dht or tx.status_changes or tx.finished or contact_changes:
+        has_ended_any = tx.status_changes or tx.finished or tx.dropped_files
+        if tx.received or tx.found_in_dht or has_ended_any or contact_changes:
             self.drain()
 
     def drain(self) -> None:

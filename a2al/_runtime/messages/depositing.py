@@ -12,12 +12,13 @@ from a2al._net.pool import Pool
 from a2al._net.rpc import FAILURES, request
 from a2al._runtime.mailbox.named import MailboxState, NamedMailbox, NamedMailboxes
 from a2al._runtime.messages import outbox_sql, transactions
+from a2al._runtime.messages.carrying import PieceDepositor
 from a2al._runtime.messages.transactions import MessageStore
 from a2al.core.dht.messages import NodeContact
 from a2al.core.dht.outputs import MAILBOX_COPIES
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID
-from a2al.core.messages import mailbox, mailbox_terms
+from a2al.core.messages import carrying, mailbox, mailbox_terms
 from a2al.core.messages.delivery import BatchSize, DeliveryStatus, ParcelPacker, Referral
 from a2al.core.messages.letters import LetterReceipt, LetterSupport
 from a2al.core.messages.mailbox import DepositReply, DepositRequest, Parcel
@@ -43,11 +44,13 @@ class Deposited:
         through: The outbox position up to which some mailbox has every letter.
         furthest: The mailboxes that have that much.
         complete: Those that have taken all that they were to be given.
+        tags: What each mailbox that answered has.
     """
 
     through: int
     furthest: tuple[Target, ...]
     complete: tuple[Target, ...]
+    tags: tuple[set[bytes], ...]
 
 
 @define(eq=False)
@@ -58,6 +61,7 @@ class _MailboxState:
     tags: set[bytes] = Factory(set)
     through: int = 0
     is_full: bool = False
+    takes_pieces: bool = False
     page_size: BatchSize = Factory(lambda: BatchSize(FIRST_PAGE_BYTES, mailbox.PAGE_BYTES_MAX))
 
 
@@ -156,7 +160,7 @@ class Depositor:
             )
         through = max((state.through for state in answered), default=0)
         furthest = tuple(state.target for state in states if state in answered and state.through == through)
-        return Deposited(through, furthest, tuple(complete))
+        return Deposited(through, furthest, tuple(complete), tuple(state.tags for state in answered))
 
     def _report(self, state: _MailboxState, outcome: MailboxState) -> None:
         if isinstance(state.target, NamedMailbox):
@@ -177,6 +181,7 @@ class Depositor:
     async def _check_held(self, state: _MailboxState) -> None:
         """Ask whether a mailbox still has what it had. If not, go through the outbox again from the start."""
         reply = await self._request(state, DepositRequest(self._peer, known=len(state.tags)))
+        state.takes_pieces = reply.takes_pieces
         if reply.is_partial:
             return
         tags = set(reply.tags)
@@ -205,6 +210,8 @@ class Depositor:
         self, state: _MailboxState, packer: ParcelPacker, support: LetterSupport, *, marks_stored: bool
     ) -> bool:
         """Return whether the mailbox has taken them all."""
+        takes_pieces = state.takes_pieces and support is LetterSupport.FULL
+        pieces = PieceDepositor(self._peer, self._store, packer, takes_pieces=takes_pieces)
         while True:
             count_max = 1 if state.is_full else mailbox.PAGE_PARCELS_MAX  # one shows whether it still is
             read = partial(
@@ -216,12 +223,13 @@ class Depositor:
             )
             backlog = await self._store.run(read, on_loop=True)
             letters = backlog.without_pulls
-            offered, page = packer.pack_page(letters, state.tags, state.page_size.bytes)
-            ids = [queued.letter.id for queued in offered]
+            offered, page = await pieces.pack_page(letters, state.tags, state.page_size.bytes)
+            ids = [queued.letter.id for queued in carrying.without_pieces(offered)]
             if not self._store.departures.try_depart(ids, contact_of(state.target).aid):
                 continue  # one has just been withdrawn
             if page:
                 await self._deposit_page(state, page)
+            offered = await pieces.handle_reply(offered, state.tags)
             held = list(takewhile(lambda queued: packer.tag(queued.letter.id) in state.tags, offered))
             newly_held = [queued.letter.id for queued in held if not queued.is_stored]
             if newly_held and marks_stored:

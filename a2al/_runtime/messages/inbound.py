@@ -18,7 +18,15 @@ from a2al._net.quic import SAME_NODE
 from a2al._net.rpc import TIMEOUT_S, answer, read_frame
 from a2al._net.stream import AsyncStream
 from a2al._net.stream_router import Handler
-from a2al._runtime.messages import history_sql, inbox_sql, outbox_sql, outcomes, peers_sql, transactions
+from a2al._runtime.messages import (
+    history_sql,
+    inbox_sql,
+    outbox_sql,
+    outcomes,
+    peers_sql,
+    received_files,
+    transactions,
+)
 from a2al._runtime.messages.copying import InboxCopier
 from a2al._runtime.messages.inbox import Dispatcher
 from a2al._runtime.messages.inbox_sql import InboxRow
@@ -288,6 +296,8 @@ def receive(
         verdict = history_sql.earlier_verdict(tx.db, tx.agent, letter.id)
         if verdict is None:
             verdict = receive_new(tx, arrival, letter, add_invitation, denied=denied)
+        if letter.attachment and not verdict.acknowledges and verdict is not LetterVerdict.LATER:
+            received_files.drop(tx, letter.id)
         receipts.append(LetterReceipt(letter.id, verdict))
         if verdict is LetterVerdict.LATER:
             break
@@ -308,6 +318,8 @@ def receive_new(
 ) -> LetterVerdict:
     """Ask `intake.decide` about a letter that is not a repeat, and carry out its decision."""
     peer = arrival.sender.aid
+    if letter.piece:
+        return received_files.receive_piece(tx, _copy_of(arrival, letter), arrival.route, denied=denied)
     if letter.kind is LetterKind.OUTCOME:  # even from a blocked peer, since it is about what we sent
         return outcomes.receive_outcome(tx, peer, letter)
     before = tx.peer(peer)
@@ -332,7 +344,7 @@ def receive_new(
         message = _add_to_inbox(tx, arrival, letter, stranger_route, add_invitation)
         if tx.is_portable:
             tx.received.append((_copy_of(arrival, letter), message.state != "unread"))
-        return verdict
+        return received_files.claim(tx, letter, message.position)
     if letter.kind in _CONTACT_ACTIONS and arrival.form is not WireForm.ENVELOPE:
         _log(tx, peer, evolve(letter, body=b""), verdict)  # a copy may come by another path
     # Notes come in any order. The change takes its sender's date, by which `decide` will know a stale one.
@@ -349,7 +361,9 @@ def _owe_receipts(tx: MessageTransaction, arrival: Arrival, receipts: list[Lette
     """There is no stream to answer on for what came through holders, so its receipts go in the outbox."""
     if arrival.form is WireForm.LETTERS and arrival.source != DIRECT:
         peer = arrival.sender.aid
-        final = [receipt for receipt in receipts if receipt.verdict is not LetterVerdict.LATER]
+        # Pieces get none, since their message's says whether the file has come.
+        pieces = {letter.id for letter in arrival.batch.letters if letter.piece}
+        final = [one for one in receipts if one.verdict is not LetterVerdict.LATER and one.id not in pieces]
         if final and outbox_sql.owe(tx.db, tx.agent, peer, final, tx.wall):
             tx.dirty_peers.add(peer)
             transactions.learn_key(tx, arrival.sender, arrival.support)
@@ -370,6 +384,8 @@ def _restore(tx: MessageTransaction, copy: InboxCopy, add_invitation: AddInvitat
     An earlier run has accepted it, so no rule or quota is applied again. The sender of chat becomes a contact
     again, so that it can be answered, unless this run has already decided about it.
     """
+    if copy.letter.piece:
+        return received_files.restore_piece(tx, copy)
     if history_sql.earlier_verdict(tx.db, tx.agent, copy.letter.id) is not None:
         return False
     peer = copy.sender.aid
@@ -380,7 +396,8 @@ def _restore(tx: MessageTransaction, copy: InboxCopy, add_invitation: AddInvitat
     if copy.is_contact and not tx.peer(peer).changed_at:
         transactions.apply_transition(tx, peer, Transition(ContactState.MUTUAL))
     stranger_route = None if tx.peer(peer).state is ContactState.MUTUAL else ()
-    _add_to_inbox(tx, _arrival_of(copy), copy.letter, stranger_route, add_invitation)
+    message = _add_to_inbox(tx, _arrival_of(copy), copy.letter, stranger_route, add_invitation)
+    received_files.claim(tx, copy.letter, message.position)
     return True
 
 

@@ -18,6 +18,7 @@ from a2al._runtime.messages import (
     inbox_sql,
     outbox_sql,
     peers_sql,
+    received_files,
     transactions,
     withdrawals_sql,
 )
@@ -30,11 +31,13 @@ from a2al._runtime.messages.inbox import Dispatcher, Inbox
 from a2al._runtime.messages.notes_and_chat import Chat, Notes
 from a2al._runtime.messages.outbox import Outbox
 from a2al._runtime.messages.polling import MailboxPoller
+from a2al._runtime.messages.received_files import ReceivedFiles
 from a2al._runtime.messages.restoring import InboxRestorer
 from a2al._runtime.messages.sending import DeliveryManager, DeliveryNetwork
 from a2al._runtime.messages.sent_files import SentFiles
 from a2al._runtime.messages.transactions import MessageStore, MessageTransaction
 from a2al._runtime.messages.withdrawing import Withdrawer
+from a2al._runtime.objects.shared_reading import SharedReader
 from a2al._runtime.objects.store import BlobStore
 from a2al._runtime.service.access import PolicyStore
 from a2al.core.dht.outputs import Joined, SubscriptionEvent
@@ -97,9 +100,10 @@ class Messaging:
         self._task_scope = task_scope
         self._aid = agent_store.agent_context.aid
         self.agent_store = agent_store
-        self.store = MessageStore(agent_store, self)
+        self.store = MessageStore(agent_store, self, SharedReader(blob_store, policy_store))
         self.outbox = Outbox(self.store, blob_store, dialler.failures)
         self.sent_files = SentFiles(self.store, blob_store)
+        self._received_files = ReceivedFiles(self.store, blob_store)
         self.contacts = Contacts(self.store, self.outbox, dht)
         self._dispatcher = Dispatcher(self.store)
         agent_context = agent_store.agent_context
@@ -161,6 +165,7 @@ class Messaging:
         self._poller.handle_commit(tx)
         self._sweeper.handle_commit(tx)
         self.sent_files.handle_commit(tx)
+        self._received_files.handle_commit(tx)
         if self._copier:
             self._copier.handle_commit(tx)
 
@@ -235,6 +240,7 @@ def _sweep(tx: MessageTransaction) -> None:
     overdue = [row.id for row in rows if transactions.is_overdue(tx.clock, row.kind, row.expires_at)]
     transactions.expire(tx, overdue)
     _drop_old_requests(tx)
+    received_files.sweep(tx)
     inbox_sql.forget_polled(tx.db, tx.agent, tx.clock.cutoff(inbox_sql.POLLED_KEPT_S))
     history_sql.prune(tx.db, tx.agent, tx.clock.cutoff(IDS_KEPT_S))
     outbox_sql.forget_receipts(tx.db, tx.agent, tx.clock.cutoff(LIFETIME_S))

@@ -141,7 +141,7 @@ class MailboxPoller:
     def handle_commit(self, tx: MessageTransaction) -> None:
         """Plan to fetch again what did not fit, if a message has left the inbox."""
         # An inbox copy takes up space until the answers to its message have left.
-        may_have_space = tx.finished or (tx.is_portable and tx.status_changes)
+        may_have_space = tx.finished or tx.has_freed_space or (tx.is_portable and tx.status_changes)
         if may_have_space and any(state.postponed for state in self._read_states.values()):
             self._reread_in(REREAD_DELAY_S)
 

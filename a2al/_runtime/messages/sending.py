@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
 import anyio
-from attrs import Factory, frozen
+from attrs import Factory, evolve, frozen
 
 from a2al._base.concurrency import Notifier, TaskScope, WakeTimer
 from a2al._db.database import StoreJob
@@ -23,6 +23,7 @@ from a2al._net.rpc import FAILURES, ask, read_answer
 from a2al._net.stream import AsyncStream
 from a2al._runtime.mailbox.named import NamedMailboxes
 from a2al._runtime.messages import outbox_sql, transactions
+from a2al._runtime.messages.carrying import add_pieces
 from a2al._runtime.messages.store_and_forward import HoldersOutcome, StoreAndForward
 from a2al._runtime.messages.transactions import MessageStore, MessageTransaction
 from a2al.core import cbor
@@ -33,7 +34,7 @@ from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID, node_id
 from a2al.core.identity.delegation import Delegation, DelegationVerifier
 from a2al.core.machine import Instant
-from a2al.core.messages import envelopes, letters, notes
+from a2al.core.messages import carrying, envelopes, letters, notes
 from a2al.core.messages.delivery import (
     WAITING,
     Backlog,
@@ -45,6 +46,7 @@ from a2al.core.messages.delivery import (
 from a2al.core.messages.departures import Destination
 from a2al.core.messages.letters import (
     BATCH_BYTES_MAX,
+    LETTERS_MAX,
     Batch,
     LetterKind,
     LetterReceipt,
@@ -375,6 +377,8 @@ class DirectSender:
         self._batch_size = BatchSize(first_bytes=BATCH_BYTES_MAX, bytes_max=BATCH_BYTES_MAX)
         self._stream: AsyncStream | None = None  # of the batch that is on its way
         self._moved_bytes = 0
+        self._takes_pieces = False  # by its last connection. No file is read for a peer that is away
+        self._piece_progress = carrying.PieceProgress()
 
     def has_progressed(self) -> bool:
         """Whether a batch is on its way, and the peer has taken more of it since this was last asked."""
@@ -388,6 +392,8 @@ class DirectSender:
         """Send the start of the backlog and commit the receipts. Return False if the peer's inbox is full."""
         self._agent_context.check_can_sign()
         backlog = backlog.head(self._batch_size.bytes)
+        if self._takes_pieces and any(queued.letter.attachment for queued in backlog.letters):
+            backlog = await self._add_pieces(backlog)
         write = partial(self._write, backlog)
         began = anyio.current_time()
         try:
@@ -397,12 +403,14 @@ class DirectSender:
             await self._store.run(unfit.record)
             return True
         except FAILURES:
+            self._takes_pieces = False
             if self._stream:  # a dial that fails says nothing about the size of a batch
                 self._batch_size.handle_failure()
             raise
         finally:
             self._stream = None
         self._batch_size.handle_done(stream.raw.sent, anyio.current_time() - began)
+        self._piece_progress.handle_receipts(backlog.letters, receipts, self._store.environment.now())
 
         def record(tx: MessageTransaction) -> None:
             connection = stream.connection
@@ -414,11 +422,22 @@ class DirectSender:
         await self._store.run(record, on_loop=True)
         return all(receipt.verdict is not LetterVerdict.LATER for receipt in receipts)
 
+    async def _add_pieces(self, backlog: Backlog) -> Backlog:
+        is_wanted = partial(self._piece_progress.is_wanted, now=self._store.environment.now())
+        outgoing = await add_pieces(
+            self._store, self._peer, backlog.letters, is_wanted, self._batch_size.bytes, LETTERS_MAX
+        )
+        return evolve(backlog, letters=tuple(outgoing))
+
     def _write(self, backlog: Backlog, stream: AsyncStream) -> None:
         """Write the request. Only now that there is a connection is it known which form the peer takes."""
+        if self._takes_pieces != stream.connection.takes_all_letters:
+            self._takes_pieces = stream.connection.takes_all_letters
+            if any(queued.letter.piece or carrying.places(queued.letter) for queued in backlog.letters):
+                raise _Unfit(stream.connection, reasons={})  # so that the batch is made again
         if reasons := find_unfit(backlog.letters, letter_support(stream.connection)):
             raise _Unfit(stream.connection, reasons)
-        ids = [queued.letter.id for queued in backlog.letters]
+        ids = [queued.letter.id for queued in carrying.without_pieces(backlog.letters)]
         if not self._store.departures.try_depart(ids, Destination.RECIPIENT):
             raise _Unfit(stream.connection, reasons={})  # one was withdrawn during the dial, so read again
         self._stream = stream

@@ -7,6 +7,8 @@ from enum import StrEnum
 from sqlite3 import Connection
 
 from a2al.core.identity.aid import AID
+from a2al.core.messages.mailbox import DIGEST_BYTES
+from a2al.core.objects.refs import ObjectRef
 
 _JOINED = "sent_files CROSS JOIN messages USING (position)"
 # Holders drop the pieces with their message, so those count only while it is stored.
@@ -22,9 +24,32 @@ class FilePlace(StrEnum):
     RECIPIENT = "with_recipient"
 
 
-def add(db: Connection, agent: bytes, peer: AID, position: int, object_id: str, *, is_fetched: bool) -> None:
-    row = [position, agent, bytes(peer), object_id, is_fetched]
-    db.execute("INSERT INTO sent_files VALUES (?, ?, ?, ?, 0, 0, ?)", row)
+def add(db: Connection, agent: bytes, peer: AID, position: int, ref: ObjectRef, *, is_fetched: bool) -> None:
+    row = [position, agent, bytes(peer), ref.id, ref.size, is_fetched]
+    db.execute("INSERT INTO sent_files VALUES (?, ?, ?, ?, ?, x'', 0, 0, ?)", row)
+
+
+def add_digest(db: Connection, agent: bytes, message_id: str, digest: bytes) -> None:
+    """Record that a parcel with a piece of this message's file may be with holders."""
+    known = digests(db, agent, message_id)
+    if digest not in known:
+        query = f"UPDATE sent_files SET digests = ?3 WHERE position = {_POSITION}"
+        db.execute(query, [agent, message_id, b"".join([*known, digest])])
+
+
+def digests(db: Connection, agent: bytes, message_id: str) -> list[bytes]:
+    query = f"SELECT digests FROM checked_sent_files WHERE position = {_POSITION}"
+    [data] = db.execute(query, [agent, message_id]).fetchone() or [b""]
+    return [data[start : start + DIGEST_BYTES] for start in range(0, len(data), DIGEST_BYTES)]
+
+
+def with_holders(db: Connection, agent: bytes, peer: AID) -> list[tuple[str, int, str]]:
+    """The peer's files that holders were last known to have: each message's id, the size, and the status."""
+    query = (
+        "SELECT id, size, status FROM sent_files INDEXED BY sent_files_with_holders CROSS JOIN messages "
+        "USING (position) WHERE sent_files.agent = ? AND sent_files.peer = ? AND with_holders"
+    )
+    return db.execute(query, [agent, bytes(peer)]).fetchall()
 
 
 def set_place(db: Connection, agent: bytes, message_id: str, place: FilePlace, *, is_there: bool) -> bool:

@@ -16,6 +16,7 @@ from a2al._net.dht import DhtDriver
 from a2al._net.pool import Pool
 from a2al._runtime.mailbox.named import NamedMailbox, NamedMailboxes
 from a2al._runtime.messages import outbox_sql, transactions
+from a2al._runtime.messages.carrying import record_losses
 from a2al._runtime.messages.depositing import Deposited, Depositor, Target
 from a2al._runtime.messages.transactions import MessageStore, MessageTransaction
 from a2al.core.addresses import Address
@@ -154,12 +155,25 @@ class StoreAndForward:
     async def _store_for_ours(
         self, sealer: Sealer, recipient: _Recipient, nearest: Sequence[RespondingNode]
     ) -> HoldersOutcome:
-        """Try the peer's named mailboxes, then our own, and then strangers', until one set has everything."""
+        tags: list[set[bytes]] = []
+        outcome = await self._try_each_set(sealer, recipient, nearest, tags)
+        if await record_losses(self._store, self._peer, sealer, tags):
+            self.forget_deposits()  # so that a mailbox which was only silent is found to have them
+        return outcome
+
+    async def _try_each_set(
+        self, sealer: Sealer, recipient: _Recipient, nearest: Sequence[RespondingNode], tags: list[set[bytes]]
+    ) -> HoldersOutcome:
+        """Try the peer's named mailboxes, then our own, and then strangers', until one set has everything.
+
+        `tags` is given those of each mailbox that has answered, and where the peer will look.
+        """
         strangers = [node.contact for node in mailboxes(nearest)]
         through = 0
         if recipient.mailboxes:
             named = await self._named_mailboxes.ask_all(recipient.mailboxes)
             deposited = await self._at_theirs.deposit(sealer, recipient.support, named)
+            tags += deposited.tags
             if _is_on_disk(deposited.complete):
                 return _ALL_STORED
             through = deposited.through
@@ -171,12 +185,14 @@ class StoreAndForward:
             ]
             deposited = await self._at_ours.deposit_unannounced(sealer, public)
             if deposited.through > through and await self._refer(sealer, deposited, strangers):
+                tags += deposited.tags
                 through = deposited.through
                 if _is_on_disk(deposited.complete):
                     return await self._post_the_rest(sealer, recipient.support, through)
         if not nearest and not through:
             return HoldersOutcome()
         deposited = await self._at_strangers.deposit(sealer, recipient.support, strangers)
+        tags += deposited.tags
         if deposited.complete:
             return _ALL_STORED
         return await self._post_the_rest(sealer, recipient.support, max(through, deposited.through))

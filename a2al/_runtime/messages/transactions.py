@@ -25,6 +25,7 @@ from a2al._runtime.messages.inbox_sql import InboxRow
 from a2al._runtime.messages.peers_sql import PeerRow
 from a2al._runtime.messages.sent_files_sql import FilePlace
 from a2al._runtime.objects import objects_sql
+from a2al._runtime.objects.shared_reading import SharedReader
 from a2al.core.errors import Malformed
 from a2al.core.events import ContactChanged, DeliveryChanged
 from a2al.core.identity.aid import AID
@@ -87,6 +88,8 @@ class MessageTransaction:
         unparked: Those among them whose letters are now ahead of some that were already sent.
         status_changes: The letters that have a new status, by their ids.
         file_changes: The ids of the sent messages whose files have reached a place, or have gone from one.
+        dropped_files: The ids of the received messages whose files' pieces have been deleted.
+        has_freed_space: Whether the inbox has more space for a reason other than `finished`.
         saved_peers: The peers whose rows have changed.
         logged: How many letters it has added to the log.
         received: The new messages in the inbox of a portable agent, and whether a consumer has taken each.
@@ -117,6 +120,8 @@ class MessageTransaction:
         self.unparked: set[AID] = set()
         self.status_changes: dict[str, SentLetter] = {}
         self.file_changes: set[str] = set()
+        self.dropped_files: list[str] = []
+        self.has_freed_space = False
         self.saved_peers: dict[AID, PeerRow] = {}
         self.logged = 0
         self.received: list[tuple[InboxCopy, bool]] = []
@@ -146,9 +151,13 @@ class MessageTransaction:
 
 
 class MessageStore:
-    """Runs transactions on an agent's messages, and calls `Messaging.handle_commit` after each."""
+    """Runs transactions on an agent's messages, and calls `Messaging.handle_commit` after each.
 
-    def __init__(self, agent_store: AgentStore, messaging: "Messaging") -> None:
+    `shared_reader` reads the small files that go with them.
+    """
+
+    def __init__(self, agent_store: AgentStore, messaging: "Messaging", shared_reader: SharedReader) -> None:
+        self.shared_reader = shared_reader
         self.agent_store = agent_store
         self.agent_context = agent_store.agent_context
         self.environment = agent_store.environment
@@ -251,11 +260,10 @@ def add_to_outbox(tx: MessageTransaction, peer: AID, queued: QueuedLetter) -> No
     if not parked:
         tx.queued.append((peer, queued))
     if queued.letter.attachment and (attachment := Attachment.decode(queued.letter.attachment)):
-        id = attachment.ref.id
         # Such a peer says nothing of a file that it has already, and does not fetch it again.
         is_silent = tx.peer(peer).support is not LetterSupport.FULL
-        is_fetched = is_silent and sent_files_sql.is_fetched(tx.db, tx.agent, peer, id)
-        sent_files_sql.add(tx.db, tx.agent, peer, queued.position, id, is_fetched=is_fetched)
+        is_fetched = is_silent and sent_files_sql.is_fetched(tx.db, tx.agent, peer, attachment.ref.id)
+        sent_files_sql.add(tx.db, tx.agent, peer, queued.position, attachment.ref, is_fetched=is_fetched)
 
 
 def set_file_place(tx: MessageTransaction, id: str, place: FilePlace, *, is_there: bool = True) -> None:
@@ -354,8 +362,11 @@ def give_up(tx: MessageTransaction, ids: Iterable[str], status: DeliveryStatus, 
 def withdraw_from_holders(tx: MessageTransaction, sent: SentLetter) -> None:
     """Record the parcel that holders may have of a letter in the outbox, for `withdrawing` to have dropped.
 
-    A letter always seals alike, so the parcel's digest need not have been kept.
+    A letter always seals alike, so the parcel's digest need not have been kept. Those of its pieces were.
     """
+    if piece_digests := sent_files_sql.digests(tx.db, tx.agent, sent.id):
+        withdrawals_sql.add(tx.db, tx.agent, sent.peer, piece_digests, tx.wall)
+        tx.withdrawn_from.add(sent.peer)
     row = tx.peer(sent.peer)
     if not (row.delegation and row.support and tx.departures.may_be_with_holders(sent.id)):
         return

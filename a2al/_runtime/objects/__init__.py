@@ -5,6 +5,7 @@
 - `client`: finding who may have an object, and asking each in turn.
 - `download`: one such attempt, with its connections and streams.
 - `server`: serving objects to those that they are shared with.
+- `shared_reading`: reading a small object that goes with a message.
 - `disk`: paths, and reading and writing files off the event loop.
 - `objects_sql`: the queries.
 - `objects_admin`: operations that only the `a2al run` host needs.

@@ -14,7 +14,7 @@ from attrs import evolve, frozen
 
 from a2al._base import arguments
 from a2al._base.concurrency import run_shielded, with_checkpoints
-from a2al._base.errors import StorageFailed
+from a2al._base.errors import ObjectUnavailable, StorageFailed
 from a2al._base.forks import OwningProcess
 from a2al._net.extra_connections import ExtraConnections
 from a2al._net.pool import Pool
@@ -23,9 +23,9 @@ from a2al._runtime.objects.client import ObjectFetch, find_sources
 from a2al._runtime.objects.disk import PartialFile, as_text, user_path
 from a2al._runtime.objects.download import FetchJob, Progress
 from a2al._runtime.objects.objects_sql import StoredObject
-from a2al._runtime.objects.store import BlobStore
+from a2al._runtime.objects.store import BlobStore, GotObject
 from a2al._runtime.service.access import PolicyStore
-from a2al.core.objects.refs import ObjectRef, file_name, object_id
+from a2al.core.objects.refs import ObjectRef, file_name, object_id, source_of
 from a2al.core.objects.wire import UNDECLARED_BYTES_MAX
 
 StrPath = str | os.PathLike[str]
@@ -126,6 +126,25 @@ class Objects:
         progress: Progress | None,
         max_bytes: int | None,
     ) -> Path:
+        store = self._blob_store
+        wanted = _ref(ref)
+        try:
+            path = await self._obtain(ref, destination, progress, max_bytes)
+        except ObjectUnavailable:
+            if not await store.carried(wanted.id):  # its pieces may have come meanwhile, by another holder
+                raise
+            path = await self._obtain(ref, destination, progress, max_bytes)
+        source = source_of(wanted)
+        await store.report_got(GotObject(wanted.id, source.peer if source else None, not destination.folder))
+        return path
+
+    async def _obtain(
+        self,
+        ref: ObjectRef | str,
+        destination: "Destination",
+        progress: Progress | None,
+        max_bytes: int | None,
+    ) -> Path:
         """Use a file that is in the right place already, or else copy one of ours, or else fetch it."""
         store = self._blob_store
         agent_context = self._agent_store.agent_context
@@ -157,6 +176,10 @@ class Objects:
                 _check_free_space(wanted, folder, file.hasher.size)
                 await self._copy(places, file, report)
                 room = b""
+                pieces = None if file.hasher.id == wanted.id else await store.carried(wanted.id)
+                if pieces and sum(map(len, pieces)) <= limit:
+                    await file.discard()
+                    await file.write(pieces)
                 if file.hasher.id != wanted.id:
                     job = FetchJob(wanted, limit, file, report)
                     source = await ObjectFetch(job, self._agent_store, self._pool, self._extra).run(

@@ -12,7 +12,7 @@ from typing import Protocol
 from weakref import WeakValueDictionary
 
 import anyio
-from attrs import evolve
+from attrs import evolve, frozen
 
 from a2al._base.concurrency import run_shielded
 from a2al._base.environment import Worker
@@ -38,6 +38,18 @@ def check_file(file: File) -> None:
         raise TypeError(f"`file` is an ObjectRef, a Path or bytes, not {type(file).__name__}.")
 
 
+@frozen
+class GotObject:
+    """An object that the user has asked for and been given, in a file of theirs unless it `is_own_copy`.
+
+    `giver` is the peer whose reference was used, if the user gave one.
+    """
+
+    id: str
+    giver: AID | None
+    is_own_copy: bool
+
+
 class ObjectReferrer(Protocol):
     """A feature whose contents refer to objects, which messages and rooms do.
 
@@ -51,6 +63,14 @@ class ObjectReferrer(Protocol):
     def refers_to(self, tx: Transaction, id: str) -> bool:
         """Whether there is any offer of an object."""
         return bool(self.offers(tx, id))
+
+    def carried(self, tx: Transaction, id: str) -> list[bytes] | None:
+        """Read a small object that has come whole with what refers to it."""
+        return None
+
+    def forget_carried(self, tx: Transaction, id: str) -> None:
+        """Delete what `carried` reads."""
+        return
 
     def is_posted_in(self, tx: Transaction, id: str, room: bytes) -> bool:
         """Whether an entry of a room refers to an object, even one that is unverified."""
@@ -70,6 +90,7 @@ class BlobStore:
 
     With no `folder`, copies go in a temporary one that is removed at the close. Whoever fetches or removes an
     object holds its lock in `locks`. Each of `on_served` is called when a peer has had an object to its end.
+    Each of `on_got` is run in a transaction when the user has been given one.
     """
 
     def __init__(
@@ -78,6 +99,7 @@ class BlobStore:
         self.agent_store = agent_store
         self.locks: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
         self.on_served: list[Callable[[AID, str], None]] = []
+        self.on_got: list[Callable[[Transaction, GotObject], None]] = []
         self._folder = folder
         self._referrers = referrers
         self._is_temporary = folder is None
@@ -117,6 +139,22 @@ class BlobStore:
     async def find(self, id: str) -> list[StoredObject]:
         """Find where an object lies: our own copy first, and then the latest. None has been checked."""
         return await self.agent_store.run(lambda tx: objects_sql.find(tx.db, tx.agent, id), on_loop=True)
+
+    async def carried(self, id: str) -> list[bytes] | None:
+        """Read a small object that has come with a message or an entry."""
+
+        def read(tx: Transaction) -> list[bytes] | None:
+            return next(filter(None, (referrer.carried(tx, id) for referrer in self._referrers)), None)
+
+        return await self.agent_store.run(read)
+
+    async def report_got(self, got: GotObject) -> None:
+        def work(tx: Transaction) -> None:
+            for listener in self.on_got:
+                listener(tx, got)
+
+        with suppress(StorageFailed):  # the user has the file all the same
+            await self.agent_store.run(work)
 
     async def put_in_place(self, path: Path, name: str) -> ObjectRef:
         """Hash a user's file, which is then served from where it lies."""
@@ -173,8 +211,13 @@ class BlobStore:
         await self.agent_store.run(work)
 
     async def remove(self, id: str) -> None:
+        def forget(tx: Transaction) -> None:
+            objects_sql.remove(tx.db, tx.agent, id)
+            for referrer in self._referrers:
+                referrer.forget_carried(tx, id)
+
         async def forget_and_delete() -> None:
-            await self.agent_store.run(lambda tx: objects_sql.remove(tx.db, tx.agent, id))
+            await self.agent_store.run(forget)
             await self._delete(id)
 
         await run_shielded(forget_and_delete)

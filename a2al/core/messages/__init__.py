@@ -9,6 +9,7 @@ Formats:
 - `letters`: letters, receipts and batches, as our nodes send them to each other.
 - `headers`: the small map of text that a message may carry.
 - `outcomes`: what a recipient says of a message that no consumer will finish.
+- `pieces`: the letters that have the parts of a small file.
 - `envelopes`: chat and contact actions, as a2ald sends them.
 - `notes`: sealing letters into signed, encrypted records, and opening those.
 - `mailbox`: the requests that a mailbox answers, and its quotas.
@@ -19,6 +20,7 @@ Rules:
 - `delivery`: a letter's status, the backlog for one peer, and what is left with holders.
 - `departures`: where each letter of an outbox has been sent.
 - `mailbox_terms`: whom a named mailbox serves, and its quota.
+- `carrying`: which pieces go with the next batch or page.
 - `retry`: the machine that says when to try a peer directly, and when to use holders.
 - `intake`: whether a letter that has arrived is taken.
 - `contacts`: the states of a contact, and invites.

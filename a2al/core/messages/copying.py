@@ -4,8 +4,8 @@ It is for an agent whose key outlives a node with no data folder. It says when a
 which is once a later run would get it again, or no longer needs to.
 
 A message is *unfinished* until it is done, and each answer to it has left this node. Until then its copy is
-kept, and is renewed before holders would let it expire. `copy_holders` has the state of each mailbox, and
-`inbox_copies` the format.
+kept, and is renewed before holders would let it expire. So are those of its file's pieces. `copy_holders` has
+the state of each mailbox, and `inbox_copies` the format.
 """
 
 import math
@@ -108,6 +108,7 @@ class CopyScheduler(Machine[CopyOutput]):
         self._unacknowledged: dict[str, _Entry] = {}
         self._done: dict[str, _Entry] = {}  # those whose copy says only that they are done
         self._questions: dict[str, _Entry] = {}  # by the id of an answer
+        self._pieces: dict[str, list[str]] = {}  # the ids of a file's pieces, by its message's
         self._digests: set[bytes] = set()  # of every entry's parcels
         self._bytes = 0
         self._last_order = 0
@@ -167,6 +168,9 @@ class CopyScheduler(Machine[CopyOutput]):
 
     def handle_received(self, copy: InboxCopy, now: Instant, *, is_taken: bool) -> None:
         """A new message has entered the inbox. It `is_taken` if a consumer has it already."""
+        if copy.letter.piece and copy.letter.id in self._entries:
+            return
+        self._add_piece(copy)
         self._last_order = max(self._last_order + 1, int(now.wall * 1e6))
         entry = _Entry(evolve(copy, order=self._last_order))
         if is_taken:
@@ -189,6 +193,7 @@ class CopyScheduler(Machine[CopyOutput]):
             self._entries[id].older.append(digest)
             self._digests.add(digest)
         elif is_new:
+            self._add_piece(fetched.copy)
             entry = _Entry(fetched.copy, is_restored=True)
             self._entries[id] = entry
             self._set_parcel(entry, fetched.parcel)
@@ -233,6 +238,11 @@ class CopyScheduler(Machine[CopyOutput]):
         if entry and (entry.copy.suspicion, entry.copy.failures) != (suspicion, failures):
             entry.copy = evolve(entry.copy, suspicion=suspicion, failures=failures)
             self._outdate(entry)
+
+    def handle_file_dropped(self, id: str, now: Instant) -> None:
+        """The pieces of this message's file need no more copies."""
+        for piece_id in self._pieces.pop(id, ()):
+            self.handle_done(piece_id, now)
 
     def handle_contact(self, peer: AID, *, is_contact: bool) -> None:
         """A peer has become a contact or has ceased to be one, which the copies of its chat must say."""
@@ -290,6 +300,10 @@ class CopyScheduler(Machine[CopyOutput]):
         self.holders.handle_failure(holder, now.mono)
         if self.holders.answering < answering:
             self._search_now(now)
+
+    def _add_piece(self, copy: InboxCopy) -> None:
+        if place := copy.letter.piece:
+            self._pieces.setdefault(place.carrier_id, []).append(copy.letter.id)
 
     def _search_now(self, now: Instant) -> None:
         if not self._needs_search:  # or else one is under way
@@ -382,6 +396,7 @@ class CopyScheduler(Machine[CopyOutput]):
         id = entry.copy.letter.id
         if not entry.is_done or entry.answers or id in self._done:
             return
+        self.handle_file_dropped(id, now)
         if entry.digest and now.mono > self._searched_at + SEARCH_FRESH_S:
             self._search_now(now)  # its copy may have been handed on to holders that we do not know
         if entry.in_dht_until <= now.wall:

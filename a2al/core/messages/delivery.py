@@ -300,6 +300,9 @@ class ParcelPacker:
     def _pack_letter(self, tag: bytes, queued: QueuedLetter) -> Parcel:
         """Seal one letter, without its trace's context if that would make it too large for a mailbox."""
         parcel = self._pack(tag, Batch((queued.letter,)), queued.secret, queued.ttl_s)
+        if place := queued.letter.piece:
+            del self._sealed[tag]  # it seals alike each time, and an attempt may pass any number of files
+            return evolve(parcel, file_bytes_after=place.size - place.span.stop)
         if len(parcel.data) > PARCEL_BYTES_MAX and (smaller := queued.letter.without_trace()):
             del self._sealed[tag]
             return self._pack(tag, Batch((smaller,)), queued.secret, queued.ttl_s)

@@ -32,7 +32,7 @@ class InboxCopy:
     """A message that an agent has received, with what a later run needs to put it in the inbox again.
 
     Attributes:
-        letter: The message.
+        letter: The message, or a piece of its file.
         sender: Its sender's key, to which an answer can be sealed.
         support: Which letters the sender takes.
         is_contact: Whether it is chat from an agent that is still a contact.
@@ -62,7 +62,7 @@ class InboxCopy:
         letter = self.letter
         as_note = evolve(letter, kind=LetterKind.NOTE, sent_at_ms=0, salt=bytes(SALT_BYTES))
         required = {
-            1: as_note.fields(),
+            1: (letter if letter.piece else as_note).fields(),
             2: bytes.fromhex(letter.id),
             3: letter.sent_at_ms,
             4: self.order,
@@ -90,12 +90,10 @@ class InboxCopy:
         sent_at_ms = fields.get(3, int)
         if abs(sent_at_ms) > INT64_MAX:
             raise Malformed("the copy's date is out of range")
-        letter = evolve(
-            Letter.read(fields.map(1), sender, recipient),
-            id=fields.sized(2, 16, 32).hex(),
-            kind=LetterKind.CHAT if fields.get(9, bool, False) else LetterKind.NOTE,
-            sent_at_ms=sent_at_ms,
-        )
+        letter = Letter.read(fields.map(1), sender, recipient)
+        if not letter.piece:
+            kind = LetterKind.CHAT if fields.get(9, bool, False) else LetterKind.NOTE
+            letter = evolve(letter, id=fields.sized(2, 16, 32).hex(), kind=kind, sent_at_ms=sent_at_ms)
         key = Delegation(sender, fields.sized(6, 32), fields.uint(7, INT64_MAX), fields.uint(8, default=0))
         return cls(
             letter,

@@ -6,7 +6,14 @@ from attrs import Factory, frozen
 
 from a2al.core.messages import routes
 from a2al.core.messages.contacts import BY_PEER, ContactState, Transition
-from a2al.core.messages.letters import MESSAGE_KINDS, Letter, LetterKind, LetterReceipt, LetterVerdict
+from a2al.core.messages.letters import (
+    MESSAGE_KINDS,
+    NOTE_BYTES_MAX,
+    Letter,
+    LetterKind,
+    LetterReceipt,
+    LetterVerdict,
+)
 from a2al.core.messages.routes import Route
 
 # The quotas of an inbox count the messages that are not done. See `charge`.
@@ -15,6 +22,7 @@ SENDER_BYTES_MAX = 64 * 2**20
 ORIGIN_BYTES_MAX = 64 * 2**20  # of strangers, by way of holders; up to a quarter more when it is nearer
 STRANGERS_BYTES_MAX = 256 * 2**20  # all who are not contacts
 INBOX_BYTES_MAX = 2**30
+MESSAGE_CHARGE_MAX = NOTE_BYTES_MAX + 4096
 
 SKEW_S = 60  # allowed between two clocks, before a contact action counts as stale
 
@@ -91,6 +99,16 @@ def cut_receipts(receipts: Sequence[LetterReceipt], is_ready: Callable[[str], bo
 def charge(body: bytes, attachment: str | None = None, headers: str | None = None) -> int:
     """The bytes that a message counts as: its body, its reference to a file, its headers and the overhead."""
     return len(body) + len((attachment or "").encode()) + len((headers or "").encode()) + OVERHEAD_BYTES
+
+
+def file_charge(size: int) -> int:
+    """The bytes that a file which comes as pieces counts as, from its first piece on."""
+    return size + OVERHEAD_BYTES
+
+
+def has_space_for_file(facts: IntakeFacts, size: int) -> bool:
+    """Whether a file fits, with space left for a message. Else files alone could fill an inbox for good."""
+    return _has_space(facts, file_charge(size) + MESSAGE_CHARGE_MAX)
 
 
 def _has_space(facts: IntakeFacts, size: int) -> bool:

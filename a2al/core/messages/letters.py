@@ -16,6 +16,7 @@ from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID
 from a2al.core.identity.hashes import sha256
 from a2al.core.messages import headers as message_headers
+from a2al.core.messages.pieces import PiecePlace
 from a2al.core.objects.refs import Attachment
 
 E = TypeVar("E", bound=IntEnum)
@@ -120,6 +121,7 @@ class Letter:
     attachment: str | None = None
     salt: bytes = field(default=b"", repr=False)
     headers: str | None = field(default=None, repr=False)
+    piece: PiecePlace | None = None  # if it is one
 
     @property
     def size(self) -> int:
@@ -146,6 +148,7 @@ class Letter:
             8: self.sentence,
             9: self.attachment,
             10: self.headers,
+            13: self.piece.fields() if self.piece else None,
         }
         return {1: int(self.kind), 2: self.seq, 3: self.salt, 4: self.sent_at_ms} | cbor.sparse(optional)
 
@@ -160,8 +163,12 @@ class Letter:
         bytes_max = NOTE_BYTES_MAX if kind is LetterKind.NOTE or kind in FULL_KINDS else CHAT_BYTES_MAX
         if len(body) > bytes_max:
             raise Malformed("the letter is too large")
+        id = letter_id(sender, recipient, seq, salt)
+        if kind is LetterKind.PIECE:
+            place = PiecePlace.read(fields.map(13), id, body)
+            return cls(place.letter_id, kind, seq, fields.uint(4, INT64_MAX), body, salt=salt, piece=place)
         return cls(
-            id=letter_id(sender, recipient, seq, salt),
+            id=id,
             kind=kind,
             seq=seq,
             sent_at_ms=fields.uint(4, INT64_MAX),

@@ -56,16 +56,19 @@ class Parcel:
     """A sealed letter in a mailbox: an encoded record that its holder cannot open.
 
     The sender knows it again by its `tag`. The `route` of a copy is that by which it came to the holder that
-    sends it.
+    sends it. A parcel that is deposited with `file_bytes_after` has a piece of a file, of which that much
+    more is to follow.
     """
 
     tag: bytes
     ttl_s: int
     data: bytes = field(repr=False)
     route: Route = ()
+    file_bytes_after: int | None = None
 
     def fields(self) -> Encoded:
-        return {1: self.tag, 2: self.ttl_s, 3: self.data} | sparse({4: routes.write(self.route)})
+        piece = {} if self.file_bytes_after is None else {13: self.file_bytes_after}
+        return {1: self.tag, 2: self.ttl_s, 3: self.data} | sparse({4: routes.write(self.route)}) | piece
 
     @classmethod
     def read(cls, fields: cbor.Fields) -> Self:
@@ -73,7 +76,8 @@ class Parcel:
         if len(data) > PARCEL_BYTES_MAX:
             raise Malformed("a parcel is too large")
         route = routes.read(fields.get(4, str, ""))
-        return cls(fields.sized(1, TAG_BYTES), min(fields.uint(2), LIFETIME_S), data, route)
+        after = fields.uint(13, _NUMBER_MAX) if 13 in fields else None
+        return cls(fields.sized(1, TAG_BYTES), min(fields.uint(2), LIFETIME_S), data, route, after)
 
 
 @frozen
@@ -135,23 +139,26 @@ class DepositReply:
 
     If the sender's count was right, the answer `is_partial`, and has only the tags among those just sent.
     Otherwise it has the lowest `TAGS_LISTED_MAX`. A mailbox that was asked by name, and serves one of the two
-    parties, gives the `free_bytes` that it has left for the sender.
+    parties, gives the `free_bytes` that it has left for the sender. One that `takes_pieces` knows to keep
+    space free of them.
     """
 
     tags: tuple[bytes, ...]
     is_partial: bool = False
     free_bytes: int | None = None
+    takes_pieces: bool = True
 
     def fields(self) -> Encoded:
         space = {} if self.free_bytes is None else {3: self.free_bytes}
-        return {1: list(self.tags)} | sparse({2: self.is_partial}) | space
+        return {1: list(self.tags)} | sparse({2: self.is_partial, 13: self.takes_pieces}) | space
 
     @classmethod
     def read(cls, fields: cbor.Fields) -> Self:
         tags = tuple(fields.items(1, bytes))
         if any(len(tag) != TAG_BYTES for tag in tags):
             raise Malformed("a tag has the wrong length")
-        return cls(tags, fields.get(2, bool, False), fields.uint(3, _NUMBER_MAX) if 3 in fields else None)
+        free_bytes = fields.uint(3, _NUMBER_MAX) if 3 in fields else None
+        return cls(tags, fields.get(2, bool, False), free_bytes, takes_pieces=fields.get(13, bool, False))
 
 
 @frozen
@@ -317,6 +324,23 @@ class MailboxUsage:
             return True
         without_copies = evolve(self, recipient=self.recipient - copied_bytes())
         return charge(data) <= without_copies.free_bytes(on_disk=on_disk)
+
+    def admits_file(self, size: int, *, on_disk: bool) -> bool:
+        """Whether this much of a file's pieces would leave a quarter of every quota free."""
+
+        def scaled(used: int) -> int:
+            return (used + size) * 4 // 3
+
+        after = MailboxUsage(
+            pair=scaled(self.pair),
+            sender=scaled(self.sender),
+            origin=scaled(self.origin),
+            recipient=scaled(self.recipient),
+            total=scaled(self.total),
+            route=self.route,
+            origins={account: used * 4 // 3 for account, used in self.origins.items()},
+        )
+        return after.free_bytes(on_disk=on_disk) >= 0
 
     def admits_copy(self, data: bytes, *, on_disk: bool) -> bool:
         """Whether every quota has space for a parcel that another holder brings.

@@ -1,0 +1,56 @@
+"""The format of a piece, which is a letter that has part of a small file.
+
+A file's pieces go just ahead of the letter that refers to it, which is their *carrier*. A piece has its
+carrier's number and salt. So its recipient can work out the carrier's id, and no sender can name another's.
+"""
+
+from typing import Self
+
+from attrs import frozen
+
+from a2al.core import cbor
+from a2al.core.errors import Malformed
+from a2al.core.identity.hashes import sha256
+
+FILE_BYTES_MAX = 2**20
+PIECE_BYTES = 65_536  # all but a file's last; a parcel holds no more
+
+
+@frozen
+class PiecePlace:
+    """Which piece of which file a letter has. `size` is the whole file's."""
+
+    carrier_id: str
+    object_id: str
+    size: int
+    index: int
+
+    @property
+    def letter_id(self) -> str:
+        return piece_id(self.carrier_id, self.index)
+
+    @property
+    def span(self) -> range:
+        """The bytes of the file that the piece has."""
+        start = self.index * PIECE_BYTES
+        return range(start, min(start + PIECE_BYTES, self.size))
+
+    def fields(self) -> dict[int, object]:
+        return {1: bytes.fromhex(self.object_id), 2: self.size, 3: self.index}
+
+    @classmethod
+    def read(cls, fields: cbor.Fields, carrier_id: str, body: bytes) -> Self:
+        size = fields.uint(2, FILE_BYTES_MAX)
+        place = cls(carrier_id, fields.sized(1, 32).hex(), size, fields.uint(3, piece_count(size) - 1))
+        if len(body) != len(place.span):
+            raise Malformed("the piece has the wrong length")
+        return place
+
+
+def piece_count(size: int) -> int:
+    """How many pieces a file has. An empty one has an empty piece."""
+    return max(1, -(-size // PIECE_BYTES))
+
+
+def piece_id(carrier_id: str, index: int) -> str:
+    return sha256(b"a2al-piece\0" + bytes.fromhex(carrier_id) + bytes([index]))[:16].hex()
