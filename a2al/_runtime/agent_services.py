@@ -21,12 +21,18 @@ from a2al._runtime.directory.publications import Publications
 from a2al._runtime.keys import stored_keys
 from a2al._runtime.messages.attachments import MessageAttachments
 from a2al._runtime.messages.messaging import Messaging, MessagingState
+from a2al._runtime.objects.mailbox_client import MailboxFileClient
 from a2al._runtime.objects.objects import Objects
+from a2al._runtime.objects.releaser import Releaser
 from a2al._runtime.objects.server import ObjectServer
 from a2al._runtime.objects.store import BlobStore
+from a2al._runtime.objects.upload_job import UploadContext
+from a2al._runtime.objects.upload_queue import UploadQueue
+from a2al._runtime.objects.uploader import Uploader
 from a2al._runtime.rooms import rooms_sql
 from a2al._runtime.rooms.manager import RoomAttachments, RoomManager
 from a2al._runtime.rooms.rooms import Rooms
+from a2al._runtime.rooms.uploads import RoomUploads
 from a2al._runtime.service.access import Access, PolicyStore, load_policy
 from a2al._runtime.service.client import ServiceClient
 from a2al._runtime.service.server import ServiceServer
@@ -81,6 +87,7 @@ class AgentServices:
     messaging: Messaging
     blob_store: BlobStore
     object_server: ObjectServer
+    uploader: Uploader
     room_manager: RoomManager
     rooms: Rooms
     objects: Objects
@@ -108,8 +115,17 @@ class AgentServices:
             objects_folder = node.folder / schema.OBJECTS_FOLDER / bytes(signer.aid).hex()
         # Objects import neither messages nor rooms, and messages do not import rooms. So what the lower
         # feature needs of the higher is handed to it here.
+        uploads = UploadQueue(node.named_mailboxes.own)
+        uploads.rooms = RoomUploads(room_manager, uploads)
         blob_store = BlobStore(
-            agent_store, objects_folder, [MessageAttachments(), RoomAttachments(room_manager)]
+            agent_store, objects_folder, [MessageAttachments(), RoomAttachments(room_manager)], uploads
+        )
+        object_server = ObjectServer(blob_store, policy_store)
+        mailbox_client = MailboxFileClient(agent_context, node.named_mailboxes, node.pool, node.dht)
+        upload_tasks = TaskScope(node.tasks)
+        releaser = Releaser(agent_store, uploads, mailbox_client, upload_tasks)
+        upload_context = UploadContext(
+            blob_store, policy_store, mailbox_client, releaser, object_server.activity.fetchers
         )
         messaging = Messaging(
             agent_store,
@@ -135,10 +151,13 @@ class AgentServices:
             client=ServiceClient(agent_context.aid, agent_context.check_can_sign, node.pool),
             messaging=messaging,
             blob_store=blob_store,
-            object_server=ObjectServer(blob_store, policy_store),
+            object_server=object_server,
+            uploader=Uploader(upload_context, upload_tasks),
             room_manager=room_manager,
             rooms=Rooms(room_manager, blob_store, messaging.outbox),
-            objects=Objects(blob_store, policy_store, node.pool, node.extra_connections),
+            objects=Objects(
+                blob_store, policy_store, node.pool, node.extra_connections, mailbox_client, releaser
+            ),
         )
 
     def start(self, node: NodeServices, saved: SavedAgent) -> None:
@@ -158,6 +177,7 @@ class AgentServices:
         self.duplicate_watcher.start()
         self.messaging.start(node.aid, saved.messages)
         self.room_manager.start()
+        self.uploader.start()
 
     def detach(self, node: NodeServices) -> None:
         """Stop the node from routing streams and calls to the agent. `KeyManager.remove` takes its key."""
@@ -171,5 +191,6 @@ class AgentServices:
         self.duplicate_watcher.close()
         self.messaging.close()
         self.room_manager.close()
+        self.uploader.close()
         if not self.process.is_another:  # a forked child must leave its parent's files alone
             self.blob_store.close()

@@ -28,6 +28,7 @@ from a2al._db.database import Store
 from a2al._db.lock import FileLock
 from a2al._runtime import schema
 from a2al._runtime.keys.stored_keys import MASTER_KEYS_FOLDER
+from a2al._runtime.mailbox.file_folder import FINISHED_NAME
 
 BLOCK_BYTES = 2**20
 _SQLITE_LOCKS = range(2**30, 2**30 + 512)  # bytes that hold no data, and that Windows lets nobody else read
@@ -96,13 +97,14 @@ class _Copy:
         self.draft = self._staging.begin()
 
     def update_files(self) -> Generator[bool, None, None]:
-        """Bring the copy's master keys and objects up to date, yielding after each block.
+        """Bring the copy's master keys, objects and mailbox's files up to date, yielding after each block.
 
         No such file ever changes, so it is enough to compare their names.
         """
         names = set(self._list(Path(MASTER_KEYS_FOLDER), r".*\.json"))
         for agent_folder in self._list(Path(schema.OBJECTS_FOLDER), "[0-9a-f]+"):
             names.update(self._list(agent_folder, "[0-9a-f]{64}"))  # which leaves out unfinished files
+        names.update(self._list(Path(schema.MAILBOX_FOLDER), FINISHED_NAME))
         for name in self._copied - names:
             (self.draft / name).unlink()
         self._copied &= names

@@ -239,6 +239,10 @@ def _redate_stored_times(db: Connection, since: float | None, wall: float) -> No
         "UPDATE named_mailboxes SET dropped_at = :now WHERE dropped_at >= :since",
         "UPDATE withdrawals SET withdrawn_at = :now WHERE withdrawn_at >= :since",
         "UPDATE received_files SET since = :now WHERE since >= :since",
+        "UPDATE held_files SET written_at = :now WHERE written_at >= :since",
+        "UPDATE file_releases SET released_at = :now WHERE released_at >= :since",
+        "UPDATE uploads SET queued_at = :now WHERE queued_at >= :since",
+        "UPDATE owed_releases SET owed_at = :now WHERE owed_at >= :since",
         "UPDATE receipts SET owed_at = :now WHERE owed_at >= :since",
         # Moving any other contact's time forward would make a2ald's answer, which is on its way, look stale.
         "UPDATE correspondents SET changed_at = :now "

@@ -159,6 +159,16 @@ class AgentRegistry:
         for agent in list(self.agents.values()):
             await agent._services.object_server.wait_for_transfers()
 
+    def hurry_uploads(self, deadline: float) -> None:
+        """Begin to upload every large file that is to wait at a mailbox."""
+        for agent in self.agents.values():
+            agent._services.uploader.hurry(deadline)
+
+    async def wait_for_uploads(self) -> None:
+        """Wait for those uploads, while they make progress."""
+        for agent in list(self.agents.values()):
+            await agent._services.uploader.flushed()
+
     async def wait_for_recipients(self) -> None:
         """Wait for the fetches that messages which have only just been delivered may cause."""
         for agent in list(self.agents.values()):

@@ -66,11 +66,13 @@ class RunningNode:
 async def finish_outgoing(registry: AgentRegistry, deadline: float) -> None:
     """Let what a closing node has sent leave, and hand on what it holds for others.
 
-    The fetches that its last messages cause have until the `deadline`.
+    Uploads to mailboxes, and the fetches that its last messages cause, have until the `deadline`.
     """
     services = registry.node_services
+    registry.hurry_uploads(deadline)
     await registry.flush_outgoing()
     with anyio.CancelScope(deadline=deadline):
+        await registry.wait_for_uploads()
         await registry.wait_for_recipients()
     await services.handover.leave(services.quic)
 
@@ -121,6 +123,7 @@ async def winding_down(
 
 
 async def _finish(registry: AgentRegistry, deadline: float) -> None:
+    registry.hurry_uploads(deadline)
     with anyio.CancelScope(deadline=deadline):
         await registry.wait_for_transfers()
         await answers_delivered(registry.node_services.quic)

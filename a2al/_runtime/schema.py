@@ -17,6 +17,7 @@ from a2al._runtime.keys import stored_keys
 
 FILE_NAME = "node.db"
 OBJECTS_FOLDER = "objects"  # beside the database, with a folder of files for each agent
+MAILBOX_FOLDER = "mailbox"  # beside it too, with the sealed files that are kept for others
 
 _MIGRATIONS = [
     # Format 5.
@@ -576,7 +577,61 @@ _MIGRATIONS = [
     END;
 
     -- Large files.
-
+    CREATE TABLE held_files (
+        number INTEGER PRIMARY KEY AUTOINCREMENT, -- which is also its name on disk
+        sender BLOB NOT NULL,
+        handle BLOB NOT NULL,
+        origin TEXT NOT NULL,
+        is_guest INTEGER NOT NULL,
+        size INTEGER NOT NULL,
+        bytes INTEGER NOT NULL, -- that it is charged as
+        held INTEGER NOT NULL,
+        readers BLOB NOT NULL, -- the AIDs of those that have yet to release it, end to end
+        written_at REAL NOT NULL,
+        UNIQUE (sender, handle)
+    );
+    CREATE TRIGGER held_file_came AFTER INSERT ON held_files BEGIN
+        INSERT INTO parcel_usage
+        SELECT account, new.bytes FROM (
+            SELECT 'served' AS account
+            UNION ALL SELECT 'guests' WHERE new.is_guest
+            UNION ALL SELECT 'guest ' || new.origin WHERE new.is_guest
+        ) WHERE true
+        ON CONFLICT (account) DO UPDATE SET bytes = bytes + new.bytes;
+    END;
+    CREATE TRIGGER held_file_went AFTER DELETE ON held_files BEGIN
+        UPDATE parcel_usage SET bytes = bytes - old.bytes
+        WHERE account = 'served' OR (old.is_guest AND account IN ('guests', 'guest ' || old.origin));
+    END;
+    CREATE TABLE file_releases (
+        number INTEGER PRIMARY KEY,
+        sender BLOB NOT NULL,
+        handle BLOB NOT NULL,
+        reader BLOB NOT NULL,
+        released_at REAL NOT NULL,
+        UNIQUE (sender, handle, reader)
+    );
+    CREATE TABLE uploads (
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        secret TEXT NOT NULL, -- the attachment's grant
+        attachment TEXT NOT NULL,
+        audience BLOB NOT NULL,
+        message TEXT NOT NULL,
+        queued_at REAL NOT NULL,
+        tried TEXT NOT NULL,
+        stored_for BLOB,
+        PRIMARY KEY (agent, secret)
+    );
+    CREATE TABLE owed_releases (
+        number INTEGER PRIMARY KEY AUTOINCREMENT,
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        mailbox TEXT NOT NULL,
+        sender BLOB NOT NULL,
+        handle BLOB NOT NULL,
+        waits_for TEXT NOT NULL,
+        owed_at REAL NOT NULL,
+        UNIQUE (agent, mailbox, sender, handle)
+    );
     """,
 ]
 

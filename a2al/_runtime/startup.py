@@ -5,7 +5,7 @@
 
 import ssl
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from functools import partial
 from pathlib import Path
 from sqlite3 import Connection
@@ -40,6 +40,7 @@ from a2al._runtime import schema
 from a2al._runtime.clock import Clock, load_unchecked_since
 from a2al._runtime.gauges import GaugeSampler
 from a2al._runtime.keys.manager import KeyManager
+from a2al._runtime.mailbox.file_server import FileServer
 from a2al._runtime.mailbox.handover import MailHandover
 from a2al._runtime.mailbox.named import NamedMailboxes
 from a2al._runtime.mailbox.server import MailboxServer
@@ -146,6 +147,7 @@ async def start_services(settings: NodeSettings) -> AsyncIterator[NodeServices]:
         stack.push_async_callback(_save_at_close, dht_persistence)
         quic = QuicDriver(_make_quic_machine(settings, saved, verifier, mux), mux, environment)
         stack.callback(quic.close)
+        files_worker = stack.enter_context(closing(environment.worker()))
         tasks = await stack.enter_async_context(open_tasks())
         dht_machine = _make_dht_machine(settings, saved, verifier, mux)
         dht = DhtDriver(
@@ -178,8 +180,16 @@ async def start_services(settings: NodeSettings) -> AsyncIterator[NodeServices]:
             environment=environment,
             clock=clock,
         )
+        files_folder = settings.folder / schema.MAILBOX_FOLDER if settings.folder else None
+        file_server = FileServer(store, clock, settings.mailbox_terms, files_folder, files_worker)
         mailbox_server = MailboxServer(
-            store, dht, verifier, clock, settings.mailbox_terms, on_disk=settings.folder is not None
+            store,
+            dht,
+            verifier,
+            clock,
+            settings.mailbox_terms,
+            file_server,
+            on_disk=settings.folder is not None,
         )
         stream_router.handlers[aid][mailbox.MAGIC] = mailbox_server.serve
         handover = MailHandover(mailbox_server, aid, store, dht, pool, clock)

@@ -21,6 +21,7 @@ from a2al._net.stream import AsyncStream
 from a2al._runtime.clock import Clock, ClockReading
 from a2al._runtime.mailbox import mailbox_sql
 from a2al._runtime.mailbox.deposit import Deposit
+from a2al._runtime.mailbox.file_server import FileServer
 from a2al._runtime.mailbox.mailbox_sql import StoredRelease
 from a2al.core import cbor
 from a2al.core.addresses import Address, origin
@@ -29,7 +30,7 @@ from a2al.core.dht.records import Record
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID, node_id
 from a2al.core.identity.delegation import DelegationVerifier, WalletProofLimiter
-from a2al.core.messages import handover, mailbox, routes
+from a2al.core.messages import handover, mailbox, mailbox_files, routes
 from a2al.core.messages.handover import ReleaseLimiter
 from a2al.core.messages.letters import LIFETIME_S
 from a2al.core.messages.mailbox import (
@@ -129,6 +130,7 @@ class MailboxServer:
         verifier: DelegationVerifier,
         clock: Clock,
         terms: MailboxTerms,
+        file_server: FileServer,
         *,
         on_disk: bool,
     ) -> None:
@@ -139,6 +141,7 @@ class MailboxServer:
             terms if on_disk else evolve(terms, bytes_max=min(terms.bytes_max, mailbox.MEMORY_BYTES_MAX))
         )
         self._warning_limiter = RateLimiter(per_s=1 / NO_SPACE_WARNING_S, burst=1)
+        self._file_server = file_server
         self._store = store
         self._dht = dht
         self._verifier = verifier
@@ -152,6 +155,7 @@ class MailboxServer:
     async def load(self) -> None:
         """Take up the mail that an earlier run has left."""
         await self._store.run(mailbox_sql.fill_digests)
+        await self._file_server.load()
         await self._sweep()
 
     async def keep_sweeping(self) -> None:
@@ -165,7 +169,11 @@ class MailboxServer:
 
     async def serve(self, stream: AsyncStream) -> None:
         """Answer one request. To refuse one, give no answer, which sends its asker to the next mailbox."""
-        request = mailbox.read_request(await read_frame(stream, mailbox.FRAME_BYTES_MAX))
+        fields = await read_frame(stream, mailbox.FRAME_BYTES_MAX)
+        if mailbox_files.is_file_request(fields):
+            await self._file_server.serve(stream, mailbox_files.read_request(fields), self.warn_of_no_space)
+            return
+        request = mailbox.read_request(fields)
         peer_origin = origin(stream.connection.address)
         reply: DepositReply | ParcelPage | LackingReply
         match request:
@@ -392,6 +400,7 @@ class MailboxServer:
                 self.recipients = dict.fromkeys([*found.with_parcels, *found.with_releases])
 
         await self._store.submit(StoreJob(work, announce)).wait()
+        await self._file_server.sweep()
 
 
 def to_release(stored: StoredRelease, reading: ClockReading) -> Release:

@@ -29,6 +29,7 @@ What runs in the background:
 What is stored:
 
 - `transactions`: the transaction that all of these use, and the changes that it can make.
+- `uploads`: what messages need of their large files' uploads to mailboxes.
 - `attachments`: what messages can tell the objects feature.
 - `history_sql`, `outbox_sql`, `inbox_sql`, `peers_sql`, `withdrawals_sql`: the queries.
 

@@ -1,5 +1,7 @@
 """What an agent's messages can tell the objects feature: who has sent what, and who is blocked."""
 
+from collections.abc import Iterable
+
 from a2al._runtime.agent_store import Transaction
 from a2al._runtime.messages import peers_sql, received_files_sql
 from a2al._runtime.messages.received_files_sql import FileState
@@ -20,11 +22,17 @@ class MessageAttachments(ObjectReferrer):
             "GROUP BY peer ORDER BY min(position) LIMIT 64",
             [tx.agent, id],
         )
-        offers = []
-        for peer, text in rows:
-            if attachment := Attachment.decode(text):
-                offers.append(ObjectOffer(AID(peer), attachment))
-        return offers
+        return _read_offers(rows)
+
+    def latest_offers(self, tx: Transaction, id: str) -> list[ObjectOffer]:
+        rows = tx.db.execute(
+            "SELECT peer, (SELECT attachment FROM checked_messages WHERE rowid = messages.rowid) "
+            "FROM messages INDEXED BY messages_files WHERE agent = ? "
+            "AND json_extract(attachment, '$.ref') = ? AND attachment IS NOT NULL AND NOT outgoing "
+            "ORDER BY position DESC LIMIT 8",
+            [tx.agent, id],
+        )
+        return _read_offers(rows)
 
     def carried(self, tx: Transaction, id: str) -> list[bytes] | None:
         for file in received_files_sql.of_object(tx.db, tx.agent, id):
@@ -43,3 +51,11 @@ class MessageAttachments(ObjectReferrer):
         else:
             peers = [peers_sql.load(tx.db, tx.agent, only)]
         return {known.peer for known in peers if known.state is ContactState.BLOCKED}
+
+
+def _read_offers(rows: Iterable[tuple[bytes, str]]) -> list[ObjectOffer]:
+    offers = []
+    for peer, text in rows:
+        if attachment := Attachment.decode(text):
+            offers.append(ObjectOffer(AID(peer), attachment))
+    return offers

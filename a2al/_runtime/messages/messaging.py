@@ -36,6 +36,7 @@ from a2al._runtime.messages.restoring import InboxRestorer
 from a2al._runtime.messages.sending import DeliveryManager, DeliveryNetwork
 from a2al._runtime.messages.sent_files import SentFiles
 from a2al._runtime.messages.transactions import MessageStore, MessageTransaction
+from a2al._runtime.messages.uploads import MessageUploads
 from a2al._runtime.messages.withdrawing import Withdrawer
 from a2al._runtime.objects.shared_reading import SharedReader
 from a2al._runtime.objects.store import BlobStore
@@ -104,6 +105,7 @@ class Messaging:
         self.outbox = Outbox(self.store, blob_store, dialler.failures)
         self.sent_files = SentFiles(self.store, blob_store)
         self._received_files = ReceivedFiles(self.store, blob_store)
+        self._uploads = MessageUploads(self.store, blob_store.uploads)
         self.contacts = Contacts(self.store, self.outbox, dht)
         self._dispatcher = Dispatcher(self.store)
         agent_context = agent_store.agent_context
@@ -166,6 +168,7 @@ class Messaging:
         self._sweeper.handle_commit(tx)
         self.sent_files.handle_commit(tx)
         self._received_files.handle_commit(tx)
+        self._uploads.handle_commit(tx)
         if self._copier:
             self._copier.handle_commit(tx)
 

@@ -132,6 +132,8 @@ class Outbox:
             if also:
                 also(tx)
             id = transactions.queue(tx, peer, draft)
+            if draft.attachment:
+                self._blob_store.uploads.add(tx.transaction, draft.attachment, bytes(peer), id)
             call.record(tx.db, id)
             return id
 

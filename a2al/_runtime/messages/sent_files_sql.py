@@ -64,6 +64,11 @@ def is_needed(db: Connection, agent: bytes, message_id: str) -> bool:
     return db.execute(query, [agent, message_id]).fetchone() is not None
 
 
+def is_with_recipient(db: Connection, agent: bytes, message_id: str) -> bool:
+    query = f"SELECT 1 FROM sent_files WHERE position = {_POSITION} AND with_recipient"
+    return db.execute(query, [agent, message_id]).fetchone() is not None
+
+
 def has_file(db: Connection, agent: bytes, message_id: str) -> bool:
     query = "SELECT 1 FROM messages WHERE agent = ? AND id = ? AND outgoing = 1 AND attachment IS NOT NULL"
     return db.execute(query, [agent, message_id]).fetchone() is not None

@@ -105,6 +105,7 @@ class MessageTransaction:
         self.signer = signer
         self.departures = departures
         self.is_portable = is_portable
+        self.transaction = tx
         self.db = tx.db
         self.aid = tx.aid
         self.agent = tx.agent

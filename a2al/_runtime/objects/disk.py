@@ -70,15 +70,23 @@ class FileReader:
         """Read up to one block, which is empty at the end. A hasher is given it on the same thread."""
 
         def work() -> bytes:
-            self._file.seek(start)
-            data = self._file.read(min(size, BLOCK_BYTES))
-            if stamp_of(os.fstat(self._file.fileno())) != self.stamp:
-                raise FileChanged("The file changed while it was being read.")
+            data = self._read(start, size)
             if hasher:
                 hasher.update(data)
             return data
 
         return await self._worker.run(work)
+
+    async def read_as(self, start: int, convert: Callable[[bytes], bytes]) -> bytes:
+        """Read up to one block, and convert it on the same thread."""
+        return await self._worker.run(lambda: convert(self._read(start, BLOCK_BYTES)))
+
+    def _read(self, start: int, size: int) -> bytes:
+        self._file.seek(start)
+        data = self._file.read(min(size, BLOCK_BYTES))
+        if stamp_of(os.fstat(self._file.fileno())) != self.stamp:
+            raise FileChanged("The file changed while it was being read.")
+        return data
 
     async def hash(self) -> ObjectHasher:
         hasher = ObjectHasher()
@@ -152,17 +160,21 @@ class PartialFile:
             await self.discard()
 
     async def write(self, pieces: list[bytes]) -> None:
-        def work() -> None:
-            start = self.hasher.size
-            for piece in pieces:
-                rest = memoryview(piece)
-                while rest:
-                    rest = rest[self._file.write(rest) :]
-                self.hasher.update(piece)
-            if sys.platform == "linux":  # the disk starts on it now, which leaves little for the final sync
-                os.posix_fadvise(self._file.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
+        await self._run(lambda: self._write(pieces))
 
-        await self._run(work)
+    async def write_made(self, make: Callable[[], bytes]) -> None:
+        """Write the bytes that a function makes, which is called on the file's thread too."""
+        await self._run(lambda: self._write([make()]))
+
+    def _write(self, pieces: list[bytes]) -> None:
+        start = self.hasher.size
+        for piece in pieces:
+            rest = memoryview(piece)
+            while rest:
+                rest = rest[self._file.write(rest) :]
+            self.hasher.update(piece)
+        if sys.platform == "linux":  # the disk starts on it now, which leaves little for the final sync
+            os.posix_fadvise(self._file.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
 
     async def discard(self) -> None:
         """Empty the file."""

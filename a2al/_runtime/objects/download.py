@@ -79,6 +79,10 @@ class DownloadDriver:
         self._timeout = anyio.move_on_after(attempt.timeout_s)
         self._failure: Exception | None = None  # the latest of the attempt's own source
 
+    @property
+    def has_used_others(self) -> bool:
+        return self.machine.has_used_others
+
     async def run(self, on_written: Callable[[], None]) -> bool:
         """Fill the file, or return False if the attempt runs out of time. Raise if its source fails."""
         machine = self.machine

@@ -22,10 +22,13 @@ from a2al._runtime.objects import disk, objects_sql
 from a2al._runtime.objects.client import ObjectFetch, find_sources
 from a2al._runtime.objects.disk import PartialFile, as_text, user_path
 from a2al._runtime.objects.download import FetchJob, Progress
+from a2al._runtime.objects.mailbox_client import MailboxFileClient
+from a2al._runtime.objects.mailbox_fetch import MailboxSearch
 from a2al._runtime.objects.objects_sql import StoredObject
+from a2al._runtime.objects.releaser import Releaser
 from a2al._runtime.objects.store import BlobStore, GotObject
 from a2al._runtime.service.access import PolicyStore
-from a2al.core.objects.refs import ObjectRef, file_name, object_id, source_of
+from a2al.core.objects.refs import ObjectRef, ObjectSource, file_name, object_id, source_of
 from a2al.core.objects.wire import UNDECLARED_BYTES_MAX
 
 StrPath = str | os.PathLike[str]
@@ -40,7 +43,13 @@ class Objects:
     """
 
     def __init__(
-        self, blob_store: BlobStore, policy_store: PolicyStore, pool: Pool, extra: ExtraConnections
+        self,
+        blob_store: BlobStore,
+        policy_store: PolicyStore,
+        pool: Pool,
+        extra: ExtraConnections,
+        mailbox_client: MailboxFileClient,
+        releaser: Releaser,
     ) -> None:
         self._process = OwningProcess()
         self._blob_store = blob_store
@@ -48,6 +57,8 @@ class Objects:
         self._policy_store = policy_store
         self._pool = pool
         self._extra = extra
+        self._mailbox_client = mailbox_client
+        self._releaser = releaser
         self._locks = blob_store.locks
 
     async def put(self, source: StrPath | bytes, *, name: str | None = None) -> ObjectRef:
@@ -92,7 +103,7 @@ class Objects:
             The path of a file that has the object's bytes.
 
         Raises:
-            ObjectUnavailable: No peer that is known to have it gave it.
+            ObjectUnavailable: No peer or mailbox that is known to have it gave it.
             TooLarge: Its size is over `max_bytes`.
             StorageFailed: The disk is too full, or the file cannot be written.
             ValueError: The id is malformed, or `dest` is neither a file nor a folder.
@@ -153,6 +164,7 @@ class Objects:
         async with self._locks.setdefault(wanted.id, anyio.Lock()):
             places = await store.find(wanted.id)
             known = await find_sources(wanted, store, self._policy_store)
+            search = MailboxSearch(known.waiting, self._mailbox_client)
             if isinstance(ref, str):
                 wanted = places[0].ref if places else known.described
             elif places:
@@ -163,6 +175,7 @@ class Objects:
             ]
             if stored := await store.first_intact(fitting, hash_anyway=True):
                 report(limit, limit)
+                self._release(wanted, search, None)
                 return store.path(stored)
             destination.check_free()
             folder = destination.folder or store.folder
@@ -175,21 +188,31 @@ class Objects:
                 await file.resume(limit)
                 _check_free_space(wanted, folder, file.hasher.size)
                 await self._copy(places, file, report)
-                room = b""
                 pieces = None if file.hasher.id == wanted.id else await store.carried(wanted.id)
                 if pieces and sum(map(len, pieces)) <= limit:
                     await file.discard()
                     await file.write(pieces)
+                source = None
                 if file.hasher.id != wanted.id:
                     job = FetchJob(wanted, limit, file, report)
-                    source = await ObjectFetch(job, self._agent_store, self._pool, self._extra).run(
-                        known.sources
-                    )
-                    if source.room == known.room:
-                        room = known.room
+                    fetch = ObjectFetch(job, self._agent_store, self._pool, self._extra, search)
+                    source = await fetch.run(known.sources)
                 else:  # an earlier call may have been cut short after the last byte
                     report(file.hasher.size, file.hasher.size)
-                return await run_shielded(partial(self._finish, wanted, file, destination, room))
+                room = known.room if source and source.room == known.room else b""
+                path = await run_shielded(partial(self._finish, wanted, file, destination, room))
+                self._release(wanted, search, source)
+                return path
+
+    def _release(self, ref: ObjectRef, search: MailboxSearch, source: ObjectSource | None) -> None:
+        """Have the mailboxes told that we have an object, whether or not it came from one of them.
+
+        An agent with no data folder needs it there for as long as its message could come again, and can
+        never be sure of keeping a room's.
+        """
+        is_portable = self._agent_store.agent_context.is_portable
+        places = search.to_release(source, of_rooms=not is_portable)
+        self._releaser.owe_once(places, waits_for=ref.id if is_portable else "")
 
     async def _finish(
         self, ref: ObjectRef, file: PartialFile, destination: "Destination", room: bytes

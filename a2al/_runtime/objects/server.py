@@ -15,6 +15,7 @@ from a2al._net.stream import AsyncStream
 from a2al._runtime.agent_store import Transaction
 from a2al._runtime.objects import objects_sql
 from a2al._runtime.objects.disk import FileChanged, FileReader, SharedWorker
+from a2al._runtime.objects.fetch_activity import FetchActivity
 from a2al._runtime.objects.store import BlobStore
 from a2al._runtime.service.access import PolicyStore
 from a2al.core.identity.aid import AID
@@ -45,6 +46,7 @@ class ObjectServer:
         self._flushing: list[AsyncStream] = []  # transfers whose last block may not have left
         self._transfer_ended = Notifier()
         self._has_sent_range = False
+        self.activity = FetchActivity()
         self.served_at = -math.inf  # when the last answer ended
 
     async def wait_for_transfers(self) -> None:
@@ -99,7 +101,8 @@ class ObjectServer:
             async with peer_slots, self._slots:
                 places = await self._blob_store.find(request.id)
                 async with self._blob_store.reading(places, range_worker=range_worker) as reader:
-                    await self._send(stream, request, reader)
+                    with self.activity.answering(stream, request.id):
+                        await self._send(stream, request, reader)
         except TimeoutError:  # which is an OSError too, but is the peer's fault
             raise
         except OSError as error:

@@ -21,6 +21,7 @@ from a2al._runtime.agent_store import AgentStore, Transaction
 from a2al._runtime.objects import disk, objects_sql
 from a2al._runtime.objects.disk import FileChanged, FileReader, user_path
 from a2al._runtime.objects.objects_sql import StoredObject
+from a2al._runtime.objects.upload_queue import UploadQueue
 from a2al.core.bounded import LruCache
 from a2al.core.identity.aid import AID
 from a2al.core.objects.refs import Attachment, ObjectOffer, ObjectRef
@@ -60,6 +61,10 @@ class ObjectReferrer(Protocol):
     def offers(self, tx: Transaction, id: str) -> list[ObjectOffer]:
         """List the first mention of an object by each agent, earliest first."""
 
+    def latest_offers(self, tx: Transaction, id: str) -> list[ObjectOffer]:
+        """List the last few mentions of an object, latest first. Each has its own copy at a mailbox."""
+        return []
+
     def refers_to(self, tx: Transaction, id: str) -> bool:
         """Whether there is any offer of an object."""
         return bool(self.offers(tx, id))
@@ -94,9 +99,14 @@ class BlobStore:
     """
 
     def __init__(
-        self, agent_store: AgentStore, folder: Path | None, referrers: Sequence[ObjectReferrer]
+        self,
+        agent_store: AgentStore,
+        folder: Path | None,
+        referrers: Sequence[ObjectReferrer],
+        uploads: UploadQueue,
     ) -> None:
         self.agent_store = agent_store
+        self.uploads = uploads
         self.locks: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
         self.on_served: list[Callable[[AID, str], None]] = []
         self.on_got: list[Callable[[Transaction, GotObject], None]] = []
@@ -126,6 +136,9 @@ class BlobStore:
 
     def offers(self, tx: Transaction, id: str) -> list[ObjectOffer]:
         return [offer for referrer in self._referrers for offer in referrer.offers(tx, id)]
+
+    def latest_offers(self, tx: Transaction, id: str) -> list[ObjectOffer]:
+        return [offer for referrer in self._referrers for offer in referrer.latest_offers(tx, id)]
 
     def blocked(self, tx: Transaction, only: AID | None = None) -> set[AID]:
         return {peer for referrer in self._referrers for peer in referrer.blocked(tx, only)}
@@ -218,6 +231,7 @@ class BlobStore:
 
         async def forget_and_delete() -> None:
             await self.agent_store.run(forget)
+            self.uploads.handle_changed()
             await self._delete(id)
 
         await run_shielded(forget_and_delete)
@@ -230,6 +244,7 @@ class BlobStore:
 
         try:
             ids = await self.agent_store.run(read, on_loop=True)
+            self.uploads.handle_changed()
             for id in sorted(ids, key=lambda id: id in self.locks):  # those that are being fetched last
                 async with (
                     self.locks.setdefault(id, anyio.Lock()),
@@ -276,7 +291,8 @@ class BlobStore:
             ref = await self.put_copy(path, path.name)
         else:
             ref = await self.put_copy(bytes(file), "")
-        return Attachment(ref, self.agent_store.environment.random.randbytes(32).hex())
+        grant = self.agent_store.environment.random.randbytes(32).hex()
+        return Attachment(ref, grant).waiting_at(self.uploads.mailboxes)
 
     async def first_intact(self, places: list[StoredObject], *, hash_anyway: bool) -> StoredObject | None:
         """Return the first that still has the object's bytes."""

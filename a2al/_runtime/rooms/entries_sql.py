@@ -257,6 +257,16 @@ def referring(db: Connection, agent: bytes, ref: bytes) -> list[tuple[bytes, Ent
     return [(room, SignedEntry.decode(wire).content) for room, wire in rows]
 
 
+def own_referring(db: Connection, agent: bytes, ref: bytes, room_id: bytes) -> list[EntryContent]:
+    """Read the agent's own shown entries in one room that refer to an object."""
+    rows = db.execute(
+        f"SELECT {_CHECKED_WIRE} FROM entries AS e INDEXED BY entries_refs CROSS JOIN rooms ON number = room "
+        f"WHERE ref = ? AND agent = ? AND rooms.id = ? AND author = agent AND {_SHOWN}",
+        [ref, agent, room_id],
+    )
+    return [SignedEntry.decode(wire).content for (wire,) in rows]
+
+
 def rooms_referring(db: Connection, agent: bytes, ref: bytes, *, unverified: bool) -> set[bytes]:
     """Find the ids of the rooms with an entry that refers to an object, and is shown or else `unverified`."""
     return {room_id for room_id, _ in _references(db, agent, ref, unverified=unverified)}

@@ -66,12 +66,14 @@ class OpenRoom:
 class RoomManager:
     """The owner of one agent's open rooms.
 
-    Each of `after_erasure` runs when an entry with a file has been erased, and at the start.
+    Each of `after_erasure` runs when an entry with a file has been erased, and at the start. Each of
+    `on_members` is called with the id of a room whose members have changed.
     """
 
     def __init__(self, agent_store: AgentStore, pool: Pool, dht: DhtDriver, tasks: BackgroundTasks) -> None:
         self.agent_store = agent_store
         self.after_erasure: list[Callable[[], Coroutine[Any, Any, None]]] = []
+        self.on_members: list[Callable[[bytes], None]] = []
         self._pool = pool
         self._dht = dht
         self._tasks = tasks
@@ -245,10 +247,22 @@ class RoomManager:
         replicator = Replicator(replica, loaded.row.hints, loaded.peer_counts, self._pool, task_scope)
         maintenance = RoomMaintenance(replica, replicator, self._dht)
         task_scope.start(maintenance.run)
+        if self.on_members:
+            task_scope.start(partial(self._keep_watching_members, id, replica))
         room = self._rooms[id] = OpenRoom(replica, replicator, maintenance, task_scope, loaded.row.left_at)
         if not self.agent_store.is_open:
             room.close()
         return room
+
+    async def _keep_watching_members(self, id: bytes, replica: Replica) -> None:
+        members = None
+        while True:
+            latest = replica.history.membership.writers()
+            if latest != members:
+                members = latest
+                for listener in self.on_members:
+                    listener(id)
+            await replica.committed.wait()
 
     def _begin_leaving(self, room: OpenRoom, left_at: float) -> None:
         placed = len(room.replica.history.graph.placed)

@@ -149,6 +149,7 @@ class Room:
 
         def share(tx: Transaction) -> None:
             objects_sql.share(tx.db, tx.agent, attachment.ref.id, self._link.room)
+            self._blob_store.uploads.add(tx, attachment, self._link.room)
 
         return await self._write(with_file(draft, attachment), share)
 

@@ -44,12 +44,12 @@ class AccessRules:
 class PolicyStore:
     """Keeps one agent's access policy in memory and on disk.
 
-    `policy` is always what is on disk. `on_change` is called as each change commits.
+    `policy` is always what is on disk. Each of `on_change` is called as each change commits.
     """
 
     def __init__(self, agent_context: AgentContext, policy: Policy, store: Store) -> None:
         self.policy = policy
-        self.on_change: Callable[[], None] = lambda: None
+        self.on_change: list[Callable[[], None]] = []
         self._agent_context = agent_context
         self._store = store
 
@@ -66,7 +66,8 @@ class PolicyStore:
 
         def apply() -> None:
             self.policy = saved
-            self.on_change()
+            for listener in self.on_change:
+                listener()
 
         await self._store.run(save, apply)
 

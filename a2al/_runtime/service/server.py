@@ -50,7 +50,7 @@ class ServiceServer:
         self._guesses = TokenGuessLimiter()
         self._load: dict[Handler, int] = {}  # each service's open streams, the longest unchosen first
         self._admitted: dict[AsyncStream, bytes] = {}  # with the token that each caller showed
-        policy_store.on_change = self._cut_those_now_denied
+        policy_store.on_change.append(self._cut_those_now_denied)
 
     @property
     def is_serving(self) -> bool:

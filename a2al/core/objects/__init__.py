@@ -11,6 +11,8 @@ The modules of this package are not public. For contributors, they are:
 - `download`: the machine that shares an object's ranges among connections and sources.
 - `ranges`: the buffer that puts those ranges in order.
 - `concurrency`: how many connections a download may use.
+- `sealing`: the encryption of a large file for a mailbox.
+- `upload`: when such a file is offered to a mailbox, and to which.
 """
 
 from a2al.core.objects.refs import ObjectHasher

@@ -4,11 +4,14 @@ import hashlib
 import json
 import re
 import unicodedata
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Self, final
 
 from attrs import evolve, field, frozen
 
 from a2al.core import arguments
+from a2al.core.addresses import Address, format_address, parse_address
 from a2al.core.identity.aid import AID
 from a2al.core.json_depth import parse_json
 
@@ -16,6 +19,8 @@ NAME_BYTES_MAX = 255  # as on most file systems
 _ENDING_BYTES = 16  # what a name that is too long keeps of its end, for the extension
 JSON_BYTES_MAX = 512  # of an attachment, or of a descriptor with no caption
 DESCRIPTOR_MAX = 4096  # characters of JSON
+SMALL_BYTES_MAX = 2**20  # a larger file can wait only at a named mailbox
+MAILBOXES_MAX = 4  # that an attachment names
 _SIZE_MAX = 2**62
 _DEVICES = re.compile(r"(?i)(con|conin\$|conout\$|prn|aux|nul|com[\d¹²³]|lpt[\d¹²³]) *(\.|$)")
 _ESCAPED_BYTES = re.compile("[\udc80-\udcff]+")  # how Python gives a file's name that the locale cannot read
@@ -111,11 +116,15 @@ def _trimmed(name: str) -> str:
 
 @frozen
 class ObjectSource:
-    """A peer that may have an object. `room` is the one through which it is asked, if any."""
+    """A peer that may have an object. `room` is the one through which it is asked, if any.
+
+    `mailboxes` are as in the attachment that the peer has sent.
+    """
 
     peer: AID
     grant: str = field(default="", repr=False)
     room: bytes = b""
+    mailboxes: tuple[Address, ...] | None = field(default=None, eq=False)
 
 
 @final
@@ -154,15 +163,34 @@ def source_of(ref: ObjectRef) -> ObjectSource | None:
 class Attachment:
     """An object as a message or an entry refers to it.
 
-    `grant` gets a fetcher past the access list of an a2ald. We make one, and never ask for it.
+    `grant` gets a fetcher past the access list of an a2ald. We make one, and never ask for it. It is also
+    the secret under which a large file is sealed for a mailbox.
+
+    `mailboxes` are those of the sender's at which a large file may wait, as many as fit. It is None if the
+    sender has none.
     """
 
     ref: ObjectRef
     grant: str = field(repr=False)
+    mailboxes: tuple[Address, ...] | None = None
+
+    @property
+    def is_large(self) -> bool:
+        return (self.ref.size or 0) > SMALL_BYTES_MAX
+
+    def waiting_at(self, mailboxes: Sequence[Address]) -> Self:
+        """Name the sender's mailboxes, if the file is large."""
+        if not (mailboxes and self.is_large):
+            return self
+        fitting: tuple[Address, ...] = ()
+        for address in mailboxes[:MAILBOXES_MAX]:
+            if len(evolve(self, mailboxes=(*fitting, address)).encode().encode()) <= JSON_BYTES_MAX:
+                fitting += (address,)
+        return evolve(self, mailboxes=fitting)
 
     def given_by(self, peer: AID, room: bytes = b"") -> ObjectRef:
         """Make a reference that remembers where the object can be fetched from."""
-        return evolve(self.ref, source=ObjectSource(peer, self.grant, room))
+        return evolve(self.ref, source=ObjectSource(peer, self.grant, room, self.mailboxes))
 
     def encode(self) -> str:
         """Encode it as a letter carries it."""
@@ -173,7 +201,10 @@ class Attachment:
         return _dump({**self.fields(), "caption": caption}).encode()
 
     def fields(self) -> dict[str, object]:
-        return {"name": self.ref.name, "size": self.ref.size, "grant": self.grant}
+        fields: dict[str, object] = {"name": self.ref.name, "size": self.ref.size, "grant": self.grant}
+        if self.mailboxes is not None:
+            fields["at"] = " ".join(map(format_address, self.mailboxes))
+        return fields
 
     @classmethod
     def decode(cls, text: str | None) -> Self | None:
@@ -206,7 +237,12 @@ class Attachment:
         grant = fields.get("grant")
         if not isinstance(grant, str) or not re.fullmatch("[!-~]{,128}", grant):
             grant = ""
-        return cls(ObjectRef(id, name, size), grant)
+        attachment = cls(ObjectRef(id, name, size), grant)
+        at = fields.get("at")
+        if not isinstance(at, str) or not attachment.is_large:
+            return attachment
+        named = attachment.waiting_at(_read_addresses(at))
+        return evolve(named, mailboxes=named.mailboxes or ())
 
 
 @frozen
@@ -226,6 +262,17 @@ def attached(text: str | None, sender: AID) -> ObjectRef | None:
     """Read the reference in a message's attachment, if it has one."""
     attachment = Attachment.decode(text) if text else None
     return attachment.given_by(sender) if attachment else None
+
+
+def _read_addresses(text: str) -> list[Address]:
+    """Leave out any that is malformed."""
+    addresses = []
+    for word in text.split(" ")[:MAILBOXES_MAX]:
+        with suppress(ValueError):
+            host, port = parse_address(word)
+            if host and port:
+                addresses.append((host, port))
+    return addresses
 
 
 def _dump(fields: dict[str, object]) -> str:

@@ -4,11 +4,13 @@ import math
 from collections import Counter, deque
 from collections.abc import Iterable
 
-from attrs import evolve, frozen
+from attrs import evolve, field, frozen
 
+from a2al.core.addresses import Address
 from a2al.core.identity.aid import AID
 from a2al.core.machine import Instant, Machine
 from a2al.core.objects.refs import ObjectSource
+from a2al.core.objects.sealing import SealedFile
 
 SOURCES_MAX = 64
 FIRST_BYTES_TIMEOUT_S = 2.0  # for a source, while others have yet to be asked
@@ -16,6 +18,15 @@ BYTES_PER_S_MIN = 16_000  # the rate that it must then keep up
 RETRY_WINDOW_S = 60.0  # since the last progress, in which sources that cannot be reached are tried again
 RETRY_DELAY_S = 0.5
 RESTARTS_MAX = 2
+FRUITLESS_FINDS_MAX = 3  # after which a mailbox that claims to have more, and gives none, is not believed
+
+
+@frozen
+class MailboxSource(ObjectSource):
+    """A mailbox at which a sealed copy of the object has been found. Its `peer` is the mailbox's node."""
+
+    address: Address = field(kw_only=True)
+    file: SealedFile = field(kw_only=True)
 
 
 @frozen
@@ -43,6 +54,8 @@ class Transfer(Machine[AskSource]):
     object cannot be had, and `reasons` says why each source failed.
 
     The hash does not show which source sent wrong bytes. So after a wrong hash, each is asked by itself.
+
+    Mailboxes are searched meanwhile, and one that is found to have more of the object is asked next.
     """
 
     def __init__(self, sources: Iterable[ObjectSource]) -> None:
@@ -57,6 +70,9 @@ class Transfer(Machine[AskSource]):
         self._retry_until = -math.inf
         self._has_had_wrong_hash = False
         self._restarts: Counter[ObjectSource] = Counter()  # after wrong hashes that others may have caused
+        self._discredited: set[ObjectSource] = set()
+        self._finds: Counter[MailboxSource] = Counter()  # since the last progress
+        self._found: set[MailboxSource] = set()
 
     @property
     def deadline(self) -> None:
@@ -69,7 +85,8 @@ class Transfer(Machine[AskSource]):
         if self._has_had_wrong_hash:
             return [attempt]
         # A room's members get the right to an object that came from that room, so rooms are never mixed.
-        others = tuple(one.source for one in self._attempts if one.source.room == attempt.source.room)
+        peers = [one.source for one in self._attempts if not isinstance(one.source, MailboxSource)]
+        others = tuple(source for source in peers if source.room == attempt.source.room)
         return [evolve(attempt, others=others)]
 
     def handle_progress(self, size: int, now: Instant) -> None:
@@ -77,6 +94,18 @@ class Transfer(Machine[AskSource]):
         if size > self._most_bytes:
             self._most_bytes = size
             self._retry_until = now.mono + RETRY_WINDOW_S
+            self._finds.clear()
+
+    def handle_found(self, source: MailboxSource) -> bool:
+        """A mailbox has more of the object than we do. Return whether it is to be asked next."""
+        if source in self._discredited or self._finds[source] >= FRUITLESS_FINDS_MAX:
+            return False
+        self._finds[source] += 1
+        timeout_s = math.inf if source in self._found else FIRST_BYTES_TIMEOUT_S
+        self._found.add(source)
+        self._attempts = deque(one for one in self._attempts if one.source != source)
+        self._attempts.appendleft(AskSource(source, timeout_s=timeout_s))
+        return True
 
     def handle_slow(self, source: ObjectSource) -> None:
         """The source has run out of time."""
@@ -91,6 +120,7 @@ class Transfer(Machine[AskSource]):
     def handle_refusal(self, source: ObjectSource, reason: str) -> None:
         """The source will not give the object."""
         self.reasons[source.peer] = reason
+        self._discredited.add(source)
 
     def handle_wrong_hash(self, source: ObjectSource, *, gave_all: bool) -> None:
         """All that had come is discarded. A source that gave only a part of it may not be to blame.
@@ -99,6 +129,7 @@ class Transfer(Machine[AskSource]):
         last try with no limit.
         """
         self.reasons[source.peer] = "its bytes do not match the hash"
+        self._discredited.add(source)
         self._most_bytes = 0
         self._has_had_wrong_hash = True
         if not gave_all and self._restarts[source] < RESTARTS_MAX:
