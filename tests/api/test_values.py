@@ -269,6 +269,7 @@ def assert_refused(one):
         pydantic.TypeAdapter(type(one))
 
 
+@pytest.mark.usefixtures("files_are_fetched")
 async def test_a_file_is_fetched_by_a_reference_that_went_through_json(network):
     async with pair(network) as (alice, bob):
         await bob.notes.send(alice.aid, file=b"a file")

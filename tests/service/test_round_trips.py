@@ -67,6 +67,7 @@ async def test_warm_calls(network, far_nat):
 
 
 @FAR_NATS
+@pytest.mark.usefixtures("files_are_fetched")
 async def test_notes_files_and_calls_back_use_the_connection_of_a_call(network, far_nat):
     async with strangers(network, far_nat) as (alice, bob, near):
         await post(alice, bob)
