@@ -53,6 +53,14 @@ class DeliveryFailed(_AboutPeer):
         self.reason = reason
 
 
+class NotCancelled(_AboutPeer):
+    """A message to `peer` will never be `cancelled`, so a consumer may have had it. `reason` says why."""
+
+    def __init__(self, message: str, peer: AID, reason: str = "") -> None:
+        super().__init__(message, peer)
+        self.reason = reason
+
+
 class _AboutQuestion(A2ALError):
     """An error that names the message which was to be answered in its attribute `id`."""
 

@@ -21,8 +21,10 @@ from a2al._db.database import Store, StoreJob
 from a2al._net.dht import DhtDriver
 from a2al.core.dht.clock_check import ClockVerdict
 from a2al.core.dht.outputs import ClockStepped, ClockVerdictChanged
+from a2al.core.messages.deadlines import Moment
 from a2al.core.messages.letters import LIFETIME_S
 
+EPOCHS_KEPT = 8
 WARNING_DELAY_S = 0.5  # for the other peers to answer, since the first may be the one that is wrong
 
 logger = logging.getLogger("a2al.clock")
@@ -36,11 +38,24 @@ class ClockReading:
         wall: The Unix time.
         is_checked: Whether peers confirm the clock, and the stored times have been mended to agree with it.
         steady_s: For how long the clock has run without a step, which is a jump such as setting it makes.
+        epochs: The clock at the start of the run or at each of its last steps, the present one last.
+        correction_s: What peers would add to the clock, if they have said.
+        is_settled: Whether that may be relied on. One peer is enough only to say that the clock is right.
     """
 
     wall: float
     is_checked: bool
     steady_s: float
+    epochs: tuple[tuple[float, float], ...] = ()  # each as a wall time and a monotonic one
+    correction_s: float | None = None
+    is_settled: bool = False
+
+    @property
+    def moment(self) -> Moment:
+        """The reading as deadlines need it."""
+        epoch, epoch_mono = self.epochs[-1]
+        steps_s = {wall: (epoch - wall) - (epoch_mono - mono) for wall, mono in self.epochs}
+        return Moment(self.wall, epoch, steps_s, self.correction_s, self.is_settled)
 
     def can_expire(self, lifetime_s: float) -> bool:
         """Whether something that seems to be this old really is.
@@ -85,6 +100,8 @@ class Clock:
         self._redate_timer = WakeTimer()
         self._warning_timer = WakeTimer()
         self._has_warned = False
+        self._epochs: tuple[tuple[float, float], ...] = ()
+        self._begin_epoch()
         self._mark_unchecked(self._clock_check.steady_since.wall)
         dht.clock_listeners.append(self._handle_change)
 
@@ -126,7 +143,9 @@ class Clock:
         self._detect_step()
         now = self._environment.now()
         steady_s = now.mono - self._clock_check.steady_since.mono
-        return ClockReading(now.wall, self._is_checked, steady_s)
+        correction_s = self._clock_check.correction_s
+        is_settled = correction_s == 0 or (correction_s is not None and self._clock_check.deadline is None)
+        return ClockReading(now.wall, self._is_checked, steady_s, self._epochs, correction_s, is_settled)
 
     async def keep_checking(self) -> None:
         """Once the clock is confirmed, store afresh the times that are in doubt."""
@@ -180,6 +199,7 @@ class Clock:
     def _handle_change(self, change: ClockStepped | ClockVerdictChanged) -> None:
         verdict = self._clock_check.verdict
         if isinstance(change, ClockStepped):
+            self._begin_epoch()
             self._doubt(change.unchecked_since)
             if not self._is_checked:
                 self._doubt(self._marked_since)
@@ -191,6 +211,10 @@ class Clock:
         self._redate_timer.wake()
         self._warning_timer.wake()
         self._notify()
+
+    def _begin_epoch(self) -> None:
+        since = self._clock_check.steady_since
+        self._epochs = (*self._epochs, (since.wall, since.mono))[-EPOCHS_KEPT:]
 
     def _doubt(self, since: float) -> None:
         """Count the times that were stored from then on among those to be mended."""

@@ -465,6 +465,40 @@ _MIGRATIONS = [
         withdrawn_at REAL NOT NULL,
         PRIMARY KEY (agent, peer, digest)
     ) WITHOUT ROWID;
+    CREATE INDEX messages_cancels ON messages (agent, reply_to) WHERE kind = 8;
+    CREATE TABLE marks (
+        agent BLOB NOT NULL,
+        account TEXT NOT NULL,
+        number INTEGER NOT NULL,
+        position INTEGER NOT NULL REFERENCES messages (position) ON DELETE CASCADE,
+        PRIMARY KEY (agent, account, number)
+    ) WITHOUT ROWID;
+    CREATE INDEX marks_by_position ON marks (position);
+    CREATE TABLE deadlines (
+        position INTEGER PRIMARY KEY,
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        outgoing INTEGER NOT NULL,
+        look_at REAL,
+        is_withheld INTEGER NOT NULL,
+        ttl_s REAL NOT NULL,
+        epoch REAL NOT NULL,
+        at REAL NOT NULL,
+        latest REAL NOT NULL,
+        date REAL,
+        is_dated INTEGER NOT NULL
+    );
+    CREATE INDEX deadlines_due ON deadlines (agent, outgoing, look_at);
+    CREATE INDEX deadlines_by_epoch ON deadlines (agent, outgoing, epoch, is_dated);
+    CREATE TRIGGER deadline_left_outbox AFTER DELETE ON outbox BEGIN
+        DELETE FROM deadlines WHERE position = old.position;
+    END;
+    CREATE TRIGGER deadline_left_inbox AFTER DELETE ON inbox BEGIN
+        DELETE FROM deadlines WHERE position = old.position;
+    END;
+    CREATE TRIGGER deadline_matters_again AFTER UPDATE OF state ON inbox
+    WHEN new.state IN ('unread', 'deferred') BEGIN
+        UPDATE deadlines SET look_at = 0, is_withheld = 0 WHERE position = new.position;
+    END;
 
     -- Entries that wait.
 

@@ -110,6 +110,7 @@ class Delivery(SyncWrapper[a2al.Delivery]):
 
     status = sync_method(a2al.Delivery.status)
     wait = sync_method(a2al.Delivery.wait)
+    cancel = sync_method(a2al.Delivery.cancel)
     wait_file = sync_method(a2al.Delivery.wait_file)
 
 

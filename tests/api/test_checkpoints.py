@@ -171,7 +171,7 @@ def message_calls(s):
     yield "Inbox.receive", lambda: s.me.inbox.receive(timeout=0)
     yield "Inbox.consume", lambda: consumed_briefly(s.me.inbox)
     yield "Inbox.list", lambda: s.me.inbox.list()
-    for name in ("status", "wait", "wait_file"):
+    for name in ("status", "wait", "wait_file", "cancel"):
         yield f"Delivery.{name}", lambda name=name: getattr(s.delivery, name)()
     for name in ("defer", "done", "reply"):
         yield f"Message.{name}", lambda name=name: getattr(s.message, name)()

@@ -28,7 +28,7 @@ PUBLIC = {
         Unreached Duplicate MailboxQuota MailboxStatus verify_signature Anyone
         Notes Chat ChatMessage Contacts Contact ContactState Inbox Message Delivery DeliveryStatus
         Event NoteReceived ChatReceived ChatUnread ContactRequested ContactChanged DeliveryChanged
-        EventsTruncated DeliveryFailed InvalidInvite NotAContact NoAnswer AnswerTaken
+        EventsTruncated DeliveryFailed InvalidInvite NotAContact NoAnswer AnswerTaken NotCancelled
         Rooms Room RoomStatus Entry Role Objects ObjectRef NotAMember ObjectUnavailable
         RoomAppended RoomMentioned RoomUnread MemberChanged
         A2ALError AccessDenied AlreadyServing AppStartupFailed BadResponse ConnectionLost DataDirInUse

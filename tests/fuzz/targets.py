@@ -19,6 +19,7 @@ from a2al.core.identity import files
 from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.identity.hashes import sha256
 from a2al.core.messages import (
+    cancelling,
     contacts,
     envelopes,
     handover,
@@ -296,6 +297,11 @@ def mail_copy(data):
 
     handover.digest(ALICE.aid, data)
     each(data, copy, release, signed_release)
+
+
+@target(cancelling.CancelRequest(1, bytes(letters.SALT_BYTES), True).encode())
+def cancel_request(data):
+    cancelling.CancelRequest.decode(data).message_id(ALICE.aid, BOB.aid)
 
 
 @target(outcomes.Outcome(outcomes.STATUSES[0], "why").encode())

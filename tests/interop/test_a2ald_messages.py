@@ -46,6 +46,20 @@ async def test_a_note_too_large_for_a2ald_fails_with_the_reason_and_holds_up_not
         assert (await large.status(), await theirs.notes(1)) == ("failed", [bytes(1)])
 
 
+async def test_a2ald_gets_no_ttl_and_confirms_no_cancel():
+    async with mixed() as (node, daemon):
+        ours = await node.agent("ours")
+        theirs = await Theirs.on(daemon, found_by=ours)
+        timed = await ours.notes.send(theirs.aid, "timed", ttl=60)
+        with pytest.raises(a2al.DeliveryFailed, match="`ttl`, and the recipient runs a2ald"):
+            await timed.wait(timeout=30)
+        await (plain := await ours.notes.send(theirs.aid, "plain")).wait(timeout=30)
+        await plain.cancel()
+        with pytest.raises(a2al.NotCancelled, match="runs a2ald, which cannot cancel"):
+            await plain.wait(until="cancelled", timeout=30)
+        assert (await plain.status(), await theirs.notes(1)) == ("delivered", [b"plain"])
+
+
 @pytest.mark.parametrize("holder", ["ours", "theirs"])
 async def test_a_sleeping_a2ald_gets_a_note_whose_sender_has_gone(holder):
     async with local_node() if holder == "ours" else daemon_at() as seed:

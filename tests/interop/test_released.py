@@ -67,6 +67,33 @@ async def test_files_go_both_ways_and_are_resumed(source, tmp_path):
         assert (await new.objects.get(file)).read_bytes() == data[::-1]
 
 
+async def test_a_released_peer_gets_no_ttl_and_confirms_no_cancel(source, tmp_path):
+    async with released_node(source, tmp_path / "old") as old, local_node(bootstrap=old.address) as node:
+        new = await node.agent("new")
+        timed, plain = await new.notes.send(old.aid, "timed", ttl=60), await new.notes.send(old.aid, "plain")
+        with pytest.raises(a2al.DeliveryFailed, match=r"`ttl`, and the recipient runs release 0\.1\.0"):
+            await timed.wait(timeout=30)
+        await plain.wait(timeout=30)
+        await plain.cancel()
+        with pytest.raises(a2al.NotCancelled, match="cannot cancel"):
+            await plain.wait(until="cancelled", timeout=30)
+        assert (await plain.status(), await old.do("receive", 1)) == ("delivered", ["plain"])
+
+
+async def test_what_a_released_holder_keeps_is_cancelled_at_its_recipient(source, tmp_path):
+    async with released_node(source, tmp_path / "holder") as holder:
+        async with local_node(tmp_path / "bob", bootstrap=holder.address) as node:
+            bob = (await node.agent("bob")).aid
+        async with local_node(bootstrap=holder.address) as near:
+            alice = await near.agent("alice")
+            jobs = [await alice.notes.send(bob, body) for body in BODIES]
+            await all_reach([*jobs, await alice.notes.send(bob, "kept", ttl=600)], "stored")
+            for job in jobs:
+                await job.cancel()
+        async with local_node(tmp_path / "bob", bootstrap=holder.address) as node:
+            assert await texts(await node.agent("bob"), 1) == ["kept"]
+
+
 async def test_a_released_holder_keeps_our_mail(source, tmp_path):
     async with released_node(source, tmp_path / "holder") as holder:
         async with local_node(tmp_path / "bob", bootstrap=holder.address) as node:

@@ -47,6 +47,8 @@ async def test_every_argument_is_checked_before_anything_is_done(network):
         calls = [
             (alice.notes.send, to_bob, BAD_NOTE | BAD_PEER),
             (alice.notes.ask, to_bob | {"timeout": 0}, BAD_NOTE | BAD_PEER | {"timeout": BAD_SECONDS}),
+            (alice.notes.send, to_bob, {"ttl": [*BAD_SECONDS, 0, -1, math.inf, 7 * 86400 + 1]}),
+            (alice.notes.ask, to_bob | {"timeout": 0}, {"ttl": [*BAD_SECONDS, 0]}),
             (chat.send, {}, {"text": [b"x", None, BROKEN], "reply_to": [5, "zz"], "file": BAD_NOTE["file"]}),
             (chat.send, {"reply_to": line.id}, {"sentence": [0, "1", True]}),
             (chat.read, {}, {"after": [*BAD_COUNTS, None], "limit": BAD_COUNTS}),

@@ -373,6 +373,7 @@ covers_call("Agent.delivery", lambda s, delivery: s.me.delivery(delivery.id), se
 covers_call("Agent.outbox", lambda s, _: s.me.outbox(), sent)
 covers_call("Delivery.status", lambda s, delivery: delivery.status(), sent)
 covers_call("Delivery.wait", lambda s, delivery: delivery.wait(), sent)
+covers_call("Delivery.cancel", lambda s, delivery: delivery.cancel(), sent)
 covers_call("Delivery.wait_file", lambda s, delivery: delivery.wait_file(), sent)
 covers_call("Chat.send", lambda s: s.me.chat(s.bob.aid).send("hello"))
 covers_call("Chat.read", lambda s: s.me.chat(s.bob.aid).read())

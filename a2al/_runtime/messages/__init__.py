@@ -9,6 +9,7 @@ What users call:
 - `inbox`: `agent.inbox`, and handing each message to one consumer.
 - `consuming`, `consumers`, `attempts`, `attempt_log`: one call of `inbox.consume`; all of a process's calls,
   and keeping a suspect apart from them; what the store records of each attempt; committing that.
+- `cancelling`: `Delivery.cancel`, and the recipient's answer to it.
 - `tracing`: the spans of sending and taking a message.
 - `messages_admin`: the operations that only the host needs.
 
@@ -20,6 +21,7 @@ What runs in the background:
 - `carrying`, `received_files`: sending a small file as pieces ahead of its message, and receiving one.
 - `sent_files`: whether each attached file still needs this node.
 - `inbound`: receiving letters, by whatever path they came.
+- `expiry`: ending the messages whose `ttl` has run out.
 - `outcomes`: telling a sender that its message is dead or has expired, and hearing the same.
 - `polling`, `mailbox_reader`: finding and fetching what holders have for this agent.
 - `referrals`, `own_mailboxes`: reading senders' named mailboxes, and checking on this node's.
@@ -30,6 +32,7 @@ What is stored:
 
 - `transactions`: the transaction that all of these use, and the changes that it can make.
 - `uploads`: what messages need of their large files' uploads to mailboxes.
+- `cancelling_sql`, `deadlines_sql`: the queries of `cancelling` and `expiry`.
 - `attachments`: what messages can tell the objects feature.
 - `history_sql`, `outbox_sql`, `inbox_sql`, `peers_sql`, `withdrawals_sql`: the queries.
 

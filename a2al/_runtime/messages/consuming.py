@@ -157,7 +157,7 @@ class ConsumeCall:
         consumers = self._consumers
         with self._until_closing():
             is_alone = await consumers.wait_for_turn(turn)
-        if consumers.is_closing:
+        if consumers.is_closing or not await self._retrying(partial(self._inbox._is_in_time, attempt)):
             return
         await self._record(attempt, Started(is_alone))
         async with open_tasks() as tasks:

@@ -46,7 +46,7 @@ class SentLetter:
     def is_final(self) -> bool:
         """Whether no later receipt or outcome may change its status."""
         is_settled = self.status in (DeliveryStatus.CANCELLED, DeliveryStatus.DEAD)
-        return is_settled or self.verdict is LetterVerdict.EXPIRED
+        return is_settled or self.verdict in (LetterVerdict.EXPIRED, LetterVerdict.DROPPED)
 
 
 class ChatRow(NamedTuple):

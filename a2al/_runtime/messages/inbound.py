@@ -5,7 +5,7 @@ sender is answered only after that has committed. A portable agent, whose commit
 waits for `copying` to leave each message with its holders.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from enum import Enum, auto
 from functools import partial
 from sqlite3 import Connection
@@ -19,6 +19,8 @@ from a2al._net.rpc import TIMEOUT_S, answer, read_frame
 from a2al._net.stream import AsyncStream
 from a2al._net.stream_router import Handler
 from a2al._runtime.messages import (
+    cancelling,
+    cancelling_sql,
     history_sql,
     inbox_sql,
     outbox_sql,
@@ -41,8 +43,9 @@ from a2al.core.events import ChatReceived, ChatUnread, ContactRequested, NoteRec
 from a2al.core.identity.aid import AID
 from a2al.core.identity.delegation import Delegation, DelegationVerifier
 from a2al.core.identity.hashes import sha256
-from a2al.core.messages import contacts, envelopes, inbox_copies, intake, letters, notes, routes
+from a2al.core.messages import contacts, envelopes, inbox_copies, intake, letters, notes, routes, ttl
 from a2al.core.messages.contacts import ContactState, Introduction, Transition
+from a2al.core.messages.deadlines import Deadline
 from a2al.core.messages.envelopes import ContactRequest
 from a2al.core.messages.inbox_copies import FetchedCopy, InboxCopy
 from a2al.core.messages.intake import InboxUsage, IntakeFacts, RequestChecks
@@ -125,6 +128,7 @@ class InboundHandlers:
         self._dialler = dialler
         self._add_invitation = add_invitation
         self._copier = copier
+        self._transit_timer = ttl.TransitTimer()
 
     def unseal(self, record: Record, source: str, route: Route = ()) -> Arrival:
         """Verify and open a note or a parcel, or raise `Malformed`.
@@ -175,6 +179,7 @@ class InboundHandlers:
         def work(tx: MessageTransaction) -> list[list[LetterReceipt] | None]:
             results: list[list[LetterReceipt] | None] = []
             skipped = set(postponed)  # the caller's set changes only after the commit
+            _cancel_first(tx, arrivals, denied)
             for arrival in arrivals:
                 peer = arrival.sender.aid
                 if peer in skipped:
@@ -232,9 +237,13 @@ class InboundHandlers:
     async def _serve_letters(self, stream: AsyncStream) -> None:
         fields = await read_frame(stream, letters.BATCH_BYTES_MAX)
         batch = Batch.read(fields, stream.peer, self._agent_context.aid)
+        now = self._store.environment.now()
+        redated = self._transit_timer.redate(stream.peer, batch, now.wall, now.mono)
         receipts = await self._commit_direct(
-            stream, batch, WireForm.LETTERS, letters.support_of_sender(fields)
+            stream, redated or evolve(batch, letters=()), WireForm.LETTERS, letters.support_of_sender(fields)
         )
+        if redated is None:
+            receipts = [LetterReceipt(batch.letters[0].id, LetterVerdict.LATER)]
         answer(stream, cbor.encode(Batch(receipts=tuple(receipts)).fields()))
 
     async def _serve_envelope(self, stream: AsyncStream) -> None:
@@ -277,6 +286,15 @@ class InboundHandlers:
 def is_finished(receipts: list[LetterReceipt] | None) -> bool:
     """Whether an arrival need not come again, by what `InboundHandlers.commit` returned for it."""
     return receipts is not None and all(receipt.verdict is not LetterVerdict.LATER for receipt in receipts)
+
+
+def _cancel_first(tx: MessageTransaction, arrivals: Sequence[Arrival], denied: Container[AID]) -> None:
+    """Let each `CANCEL` overtake the message that it names, and any message that must wait for space."""
+    for arrival in arrivals:
+        peer = arrival.sender.aid
+        for letter in arrival.batch.letters:
+            if letter.kind is LetterKind.CANCEL:
+                cancelling.receive_cancel(tx, peer, letter, arrival.route, denied=peer in denied)
 
 
 def receive(
@@ -322,6 +340,8 @@ def receive_new(
         return received_files.receive_piece(tx, _copy_of(arrival, letter), arrival.route, denied=denied)
     if letter.kind is LetterKind.OUTCOME:  # even from a blocked peer, since it is about what we sent
         return outcomes.receive_outcome(tx, peer, letter)
+    if letter.kind is LetterKind.CANCEL:
+        return cancelling.receive_cancel(tx, peer, letter, arrival.route, denied=denied)
     before = tx.peer(peer)
     is_message = letter.kind in MESSAGE_KINDS
     came_as_note = arrival.form is WireForm.NOTE
@@ -340,10 +360,15 @@ def receive_new(
     verdict = transition.verdict
     if not verdict.acknowledges:
         return verdict
+    deadline = _deadline_of(tx, arrival, letter)
+    if deadline and deadline.has_passed(tx.clock.moment):
+        cancelling.mark(tx, peer, letter.id, LetterVerdict.EXPIRED, arrival.route)
+        return LetterVerdict.EXPIRED
     if is_message:
         message = _add_to_inbox(tx, arrival, letter, stranger_route, add_invitation)
         if tx.is_portable:
-            tx.received.append((_copy_of(arrival, letter), message.state != "unread"))
+            copied = ttl.for_sealing(letter, deadline, tx.clock.moment) if deadline else letter
+            tx.received.append((_copy_of(arrival, copied), message.state != "unread"))
         return received_files.claim(tx, letter, message.position)
     if letter.kind in _CONTACT_ACTIONS and arrival.form is not WireForm.ENVELOPE:
         _log(tx, peer, evolve(letter, body=b""), verdict)  # a copy may come by another path
@@ -355,6 +380,12 @@ def receive_new(
     elif request and transition.state is ContactState.IN_PENDING and before.state is not transition.state:
         request.put_on_waiting_list()
     return verdict
+
+
+def _deadline_of(tx: MessageTransaction, arrival: Arrival, letter: Letter) -> Deadline | None:
+    if not letter.expires_at_ms:
+        return None
+    return ttl.read_deadline(letter, tx.clock.moment, is_sealed=arrival.source != DIRECT)
 
 
 def _owe_receipts(tx: MessageTransaction, arrival: Arrival, receipts: list[LetterReceipt]) -> None:
@@ -398,6 +429,7 @@ def _restore(tx: MessageTransaction, copy: InboxCopy, add_invitation: AddInvitat
     stranger_route = None if tx.peer(peer).state is ContactState.MUTUAL else ()
     message = _add_to_inbox(tx, _arrival_of(copy), copy.letter, stranger_route, add_invitation)
     received_files.claim(tx, copy.letter, message.position)
+    cancelling_sql.set_restored(tx.db, message.position)
     return True
 
 
@@ -421,7 +453,10 @@ def _add_to_inbox(
     message = InboxRow(letter, peer, position, "unread", 0, answers)
     if arrival.copy:
         message = evolve(message, suspicion=arrival.copy.suspicion, failures=arrival.copy.failures)
-    if tx.offer:
+    deadline = _deadline_of(tx, arrival, letter)
+    if deadline:
+        transactions.add_deadline(tx, position, deadline, outgoing=False)
+    if tx.offer and (deadline is None or deadline.is_open(tx.clock.moment)):
         message = tx.offer(tx, message)
     inbox_sql.add(tx.db, tx.agent, message, stranger_route)
     if letter.kind is LetterKind.NOTE:

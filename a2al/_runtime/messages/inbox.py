@@ -20,7 +20,7 @@ from a2al._base.errors import AnswerTaken, NoAnswer, NodeClosed, StorageFailed
 from a2al._base.forks import OwningProcess
 from a2al._db.database import StoreJob
 from a2al._runtime.forwarded import call_key, current_call, process_in
-from a2al._runtime.messages import history_sql, inbox_sql, tracing
+from a2al._runtime.messages import expiry, history_sql, inbox_sql, tracing
 from a2al._runtime.messages.attempt_log import AttemptLog
 from a2al._runtime.messages.attempts import Attempt, AttemptChange
 from a2al._runtime.messages.consumers import Consumers
@@ -250,7 +250,7 @@ class Inbox:
             TimeoutError: The time ran out.
             NoAnswer: The time ran out, and `reply_to` was given. It is a `TimeoutError` too.
             AnswerTaken: Another consumer has already taken the answer to `reply_to`.
-            DeliveryFailed: The message that `reply_to` names has failed or expired.
+            DeliveryFailed: The message that `reply_to` names has failed or expired, or is cancelled or dead.
             LookupError: This agent has no record of sending that message.
             ValueError: `reply_to` is not a message's id.
             NodeClosed: The node has closed, or the agent has been removed.
@@ -313,7 +313,12 @@ class Inbox:
             limit: The most to return, or None for all.
         """
         limit = arguments.limit(limit)
-        rows = await self._store.run(lambda tx: inbox_sql.listed(tx.db, tx.agent, limit, tx.wall))
+
+        def work(tx: MessageTransaction) -> builtins.list[InboxRow]:
+            expiry.sweep_inbox(tx)
+            return inbox_sql.listed(tx.db, tx.agent, limit, tx.wall)
+
+        rows = await self._store.run(work)
         return [self._message(row) for row in rows]
 
     # A message acts only through these three, so that it can be passed to another process of a shared node.
@@ -332,7 +337,7 @@ class Inbox:
 
         await self._store.run(work, then=lambda job: self._dispatcher.wake())
 
-    # `consume` acts only through these three, so that it can run in any process of a shared node.
+    # `consume` acts only through these four, so that it can run in any process of a shared node.
 
     async def _wait_for_first_check(self) -> None:
         await self._attempt_log.wait_for_first_check()
@@ -343,6 +348,9 @@ class Inbox:
         message = self._message(row)
         tracing.record_taken(message, self._store.agent_context.aid)
         return message, self._attempt_log.attempt_at(row)
+
+    async def _is_in_time(self, attempt: Attempt) -> bool:
+        return await self._store.run(lambda tx: expiry.is_in_time(tx, attempt.position), on_loop=True)
 
     async def _record(self, attempt: Attempt, change: AttemptChange) -> None:
         await self._attempt_log.record(attempt, change)
@@ -565,6 +573,7 @@ class Dispatcher:
 def _run_round(tx: MessageTransaction, consumers: list[_Consumer]) -> _RoundResult:
     """Share out the unread messages. The consumers that wait for an answer go first."""
     next_due_at = inbox_sql.wake_due(tx.db, tx.agent, tx.wall)
+    expiry.sweep_inbox(tx)
     outcomes: dict[_Consumer, InboxRow | Exception] = {}
     askers: dict[str, list[_Consumer]] = {}  # by the id of their question
     for consumer in consumers:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from sqlite3 import Connection
 from typing import NamedTuple
 
-from a2al._runtime.messages import history_sql, inbox_sql, peers_sql
+from a2al._runtime.messages import expiry, history_sql, inbox_sql, peers_sql
 from a2al._runtime.messages.contacts import Contacts
 from a2al._runtime.messages.inbox import Inbox, Message
 from a2al._runtime.messages.inbox_sql import InboxRow, PolledRow
@@ -159,6 +159,7 @@ async def contacts_since(contacts: Contacts) -> dict[AID, int]:
 
 def _oldest_notes(tx: MessageTransaction, awaited: Sequence[str]) -> list[InboxRow]:
     inbox_sql.wake_due(tx.db, tx.agent, tx.wall)
+    expiry.sweep_inbox(tx)
     return inbox_sql.unread_notes(tx.db, tx.agent, awaited, NOTES_AT_ONCE)
 
 

@@ -14,6 +14,7 @@ from a2al._base.errors import StorageFailed
 from a2al._runtime import events
 from a2al._runtime.agent_store import AgentStore
 from a2al._runtime.messages import (
+    deadlines_sql,
     history_sql,
     inbox_sql,
     outbox_sql,
@@ -26,6 +27,7 @@ from a2al._runtime.messages.attempt_log import AttemptLog
 from a2al._runtime.messages.consumers import Consumers
 from a2al._runtime.messages.contacts import Contacts
 from a2al._runtime.messages.copying import InboxCopier
+from a2al._runtime.messages.expiry import Expirer
 from a2al._runtime.messages.inbound import AddInvitation, InboundHandlers
 from a2al._runtime.messages.inbox import Dispatcher, Inbox
 from a2al._runtime.messages.notes_and_chat import Chat, Notes
@@ -67,6 +69,7 @@ class MessagingState:
     introductions: Mapping[AID, Introduction] = Factory(dict)
     waiting: Mapping[AID, bool] = Factory(dict)
     withdrawing: Sequence[AID] = ()
+    has_deadlines: bool = False
 
     @classmethod
     def load(cls, db: Connection, aid: AID) -> Self:
@@ -76,6 +79,7 @@ class MessagingState:
             peers_sql.introductions(db, agent),
             outbox_sql.peers(db, agent),
             withdrawals_sql.peers(db, agent),
+            deadlines_sql.has_any(db, agent),
         )
 
 
@@ -125,6 +129,7 @@ class Messaging:
             agent_context, self.inbound, self.delivery_manager, delivery_network, self._restorer, task_scope
         )
         self._withdrawer = Withdrawer(self.store, delivery_network, task_scope)
+        self._expirer = Expirer(self.store, task_scope, self._dispatcher.wake)
         self._sweeper = _Sweeper(self.store)
 
     def chat(self, peer: AID) -> Chat:
@@ -138,6 +143,8 @@ class Messaging:
         self._task_scope.start(self._dispatcher.keep_waking)
         self._task_scope.start(self.delivery_manager.keep_releasing_receipts)
         self._task_scope.start(self._sweeper.keep_sweeping)
+        wait_for_holders = self._wait_for_holders if state.has_deadlines else None
+        self._task_scope.start(partial(self._expirer.keep_expiring, wait_for_holders))
         if self._copier and self._restorer:
             self._task_scope.start(self._copier.keep_copying)
             self._task_scope.start(self._restorer.keep_restoring)
@@ -166,6 +173,7 @@ class Messaging:
         self._withdrawer.handle_commit(tx)
         self._poller.handle_commit(tx)
         self._sweeper.handle_commit(tx)
+        self._expirer.handle_commit(tx)
         self.sent_files.handle_commit(tx)
         self._received_files.handle_commit(tx)
         self._uploads.handle_commit(tx)

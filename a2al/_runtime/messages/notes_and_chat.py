@@ -9,7 +9,7 @@ from a2al._base import arguments
 from a2al._runtime.messages import history_sql, tracing
 from a2al._runtime.messages.history_sql import ChatRow
 from a2al._runtime.messages.inbox import Inbox, Message
-from a2al._runtime.messages.outbox import Delivery, Outbox, chat_draft, note_draft, with_headers
+from a2al._runtime.messages.outbox import Delivery, Outbox, chat_draft, note_draft, with_headers, with_ttl
 from a2al._runtime.messages.transactions import MessageStore, MessageTransaction
 from a2al._runtime.objects.store import File
 from a2al.core.identity.aid import AID
@@ -37,6 +37,7 @@ class Notes:
         *,
         json: Any = NO_JSON,
         headers: Mapping[str, str] | None = None,
+        ttl: float | None = None,
         reply_to: str | None = None,
         file: File | None = None,
         type: int = TEXT_NOTE,
@@ -49,6 +50,8 @@ class Notes:
             json: A value to send as JSON, in place of `body`.
             headers: Up to 30 names and values for the recipient's `message.headers`. They count towards the
                 note's size. The delivery fails if the recipient runs a2ald or release 0.1.0.
+            ttl: The seconds after which no consumer is handed the note, up to 7 days. The delivery fails if
+                the recipient runs either of those.
             reply_to: The id of the message that it answers.
             file: An object, or a path or bytes to copy, which the recipient may then fetch.
             type: A number from 0 to 255 for the recipient's use. 4 is reserved for chat.
@@ -61,13 +64,13 @@ class Notes:
             TooLarge: The body or the headers are over the limit.
             TypeError: `json` has something that JSON cannot hold.
             ValueError: Both `body` and `json` are given, `json` has NaN or an infinity, `reply_to` is not a
-                message's id, or `type` or a header is not allowed.
+                message's id, or `type`, `ttl` or a header is not allowed.
             LookupError: `file` is an object that this agent does not hold.
             OSError: `file` is a path that cannot be read.
             InvalidIdentity: This agent's key has expired or has been replaced.
         """
         draft = with_headers(note_draft(choose_body(body, json), reply_to, type), headers)
-        return await self._outbox.send(AID(peer), draft, file)
+        return await self._outbox.send(AID(peer), with_ttl(draft, ttl), file)
 
     async def ask(
         self,
@@ -77,6 +80,7 @@ class Notes:
         timeout: float | None = None,
         json: Any = NO_JSON,
         headers: Mapping[str, str] | None = None,
+        ttl: float | None = None,
         reply_to: str | None = None,
         file: File | None = None,
         type: int = TEXT_NOTE,
@@ -93,6 +97,8 @@ class Notes:
             json: A value to send as JSON, in place of `body`.
             headers: Up to 30 names and values for the recipient's `message.headers`. They count towards the
                 note's size. The delivery fails if the recipient runs a2ald or release 0.1.0.
+            ttl: The seconds after which no consumer is handed the note, up to 7 days. The delivery fails if
+                the recipient runs either of those.
             reply_to: The id of a message that the note itself answers.
             file: An object, or a path or bytes to copy, which the recipient may then fetch.
             type: A number from 0 to 255 for the recipient's use. 4 is reserved for chat.
@@ -107,7 +113,7 @@ class Notes:
         timeout = arguments.timeout(timeout)
         with tracing.asking(peer):
             question = await self.send(
-                peer, body, json=json, headers=headers, reply_to=reply_to, file=file, type=type
+                peer, body, json=json, headers=headers, ttl=ttl, reply_to=reply_to, file=file, type=type
             )
             # The wait begins before the store takes up another job, so no answer can have been received yet.
             return await self._inbox.receive(reply_to=question.id, timeout=timeout)

@@ -18,7 +18,7 @@ from a2al._base.errors import DeliveryFailed
 from a2al._db.opening import LostRows
 from a2al._runtime.agent_store import Transaction
 from a2al._runtime.forwarded import current_call
-from a2al._runtime.messages import history_sql, outbox_sql, sent_files_sql, tracing, transactions
+from a2al._runtime.messages import cancelling, history_sql, outbox_sql, sent_files_sql, tracing, transactions
 from a2al._runtime.messages.history_sql import SentLetter
 from a2al._runtime.messages.transactions import LetterDraft, MessageStore, MessageTransaction
 from a2al._runtime.objects.store import BlobStore, File
@@ -27,7 +27,14 @@ from a2al.core.identity.aid import AID
 from a2al.core.messages import envelopes
 from a2al.core.messages import headers as message_headers
 from a2al.core.messages.delivery import GIVEN_UP, PROGRESS, WAITING, DeliveryStatus
-from a2al.core.messages.letters import ENVELOPE_NOTE, MESSAGE_KINDS, NOTE_BYTES_MAX, SENTENCE_MAX, LetterKind
+from a2al.core.messages.letters import (
+    ENVELOPE_NOTE,
+    LIFETIME_S,
+    MESSAGE_KINDS,
+    NOTE_BYTES_MAX,
+    SENTENCE_MAX,
+    LetterKind,
+)
 from a2al.core.objects.refs import JSON_BYTES_MAX
 
 
@@ -61,7 +68,8 @@ class Delivery:
         """Wait until the message has reached a status, or gone beyond it.
 
         Args:
-            until: The status to wait for: `queued`, `stored` or `delivered`.
+            until: The status to wait for: `queued`, `stored` or `delivered`. After `cancel`, it may be
+                `cancelled`.
             timeout: The most seconds to wait, or None for no limit.
 
         Returns:
@@ -69,14 +77,35 @@ class Delivery:
 
         Raises:
             DeliveryFailed: The message has failed or expired, or is cancelled or dead.
-            TimeoutError: The time ran out. That withdraws nothing, and the message is still on its way.
-            ValueError: `until` is none of those three.
+            NotCancelled: In place of that, for `cancelled`: the message will never have that status.
+            TimeoutError: The time ran out. That withdraws nothing, and undoes no `cancel`.
+            ValueError: `until` is none of those four, or is `cancelled` and `cancel` has not been called.
             LookupError: The agent no longer has a record of the message.
         """
-        if arguments.text(until, "until") not in PROGRESS:
-            raise ValueError(f"`until` is 'queued', 'stored' or 'delivered', not {arguments.quoted(until)}.")
+        if arguments.text(until, "until") == DeliveryStatus.CANCELLED:
+            return await self._outbox.wait_cancelled(self.id, timeout=arguments.timeout(timeout))
+        if until not in PROGRESS:
+            raise ValueError(
+                f"`until` is 'queued', 'stored', 'delivered' or 'cancelled', not {arguments.quoted(until)}."
+            )
         wanted = PROGRESS[PROGRESS.index(until) :]
         return await self._outbox.reach(self.id, wanted, timeout=arguments.timeout(timeout))
+
+    async def cancel(self) -> DeliveryStatus:
+        """Withdraw a note that no consumer has taken, wherever it waits.
+
+        This returns once the request is on our disk, without waiting for the network. The status becomes
+        `cancelled` only when it is certain that no consumer has had the note, or will. To learn that, or that
+        it was too late, call `wait(until="cancelled")`.
+
+        Returns:
+            The status that the note has then. It is `cancelled` at once if the note has never left this node.
+
+        Raises:
+            ValueError: It is a chat message, which both sides' histories keep.
+            LookupError: The agent no longer has a record of the note.
+        """
+        return await self._outbox.cancel(self.id)
 
     async def wait_file(self, *, timeout: float | None = None) -> None:
         """Wait until the message's file no longer needs this node, which may then close for good.
@@ -197,6 +226,35 @@ class Outbox:
                 + self.describe_last_try(sent.peer)
             )
         return sent.status
+
+    async def cancel(self, id: str) -> DeliveryStatus:
+        """Do what `Delivery.cancel` documents."""
+        sent = await cancelling.cancel(self._store, id)
+        if sent is None:
+            raise unknown_id_error(id)
+        if sent.kind is not LetterKind.NOTE:
+            raise ValueError("Only a note can be cancelled. A chat message stays in both sides' histories.")
+        return sent.status
+
+    async def wait_cancelled(self, id: str, *, timeout: float | None) -> DeliveryStatus:
+        """Do what `Delivery.wait` documents for `cancelled`."""
+        request = await self._store.run(lambda tx: cancelling.find_request(tx, id), on_loop=True)
+        sent = await self.find(id)
+        if request is None and sent.status not in GIVEN_UP:
+            raise ValueError(
+                f"The message {id} is {sent.status}, and is not being cancelled. Call `cancel` first."
+            )
+        if request and sent.status is not DeliveryStatus.CANCELLED:
+            request = await self.wait_for(request.id, (DeliveryStatus.DELIVERED,), timeout)
+            sent = await self.find(id)
+        if sent.status is DeliveryStatus.CANCELLED:
+            return sent.status
+        if request and request.status in WAITING:
+            raise TimeoutError(
+                f"{sent.peer} has not said in {timeout} s whether the note is cancelled. The request stands."
+                + self.describe_last_try(sent.peer)
+            )
+        raise cancelling.not_cancelled_error(sent, request)
 
     async def wait_file(self, id: str, *, timeout: float | None) -> None:
         """Do what `Delivery.wait_file` documents."""
@@ -329,6 +387,17 @@ def with_headers(draft: LetterDraft, headers: Mapping[str, str] | None) -> Lette
     size = len(draft.body) + len(text.encode())
     arguments.check_size("note, with its `headers`,", size, NOTE_BYTES_MAX, "Pass the body as `file=`.")
     return evolve(draft, headers=text)
+
+
+def with_ttl(draft: LetterDraft, ttl: float | None) -> LetterDraft:
+    """Check a user's time to live, and add it."""
+    if ttl is None:
+        return draft
+    if not 0 < arguments.seconds(ttl, "ttl") <= LIFETIME_S:
+        raise ValueError(
+            f"`ttl` is above 0 and at most {LIFETIME_S} seconds, the 7 days that mail waits, not {ttl!s:.40}."
+        )
+    return evolve(draft, ttl_s=float(ttl))
 
 
 def message_id(value: str, name: str) -> str:

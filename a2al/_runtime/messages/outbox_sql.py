@@ -1,6 +1,7 @@
 """The `outbox` table, which has the letters that await a receipt, and the `receipts` that the agent owes.
 
 A parked letter is chat for a peer that has yet to accept us. It is not sent, and holds up nothing behind it.
+A halted letter, which is being cancelled, is parked for good.
 """
 
 from collections.abc import Iterable
@@ -45,8 +46,14 @@ def remove(db: Connection, agent: bytes, peer: AID, position: int) -> None:
 
 def unpark(db: Connection, agent: bytes, peer: AID) -> bool:
     """Let the peer's parked letters be sent, and return whether there were any."""
-    query = "UPDATE outbox SET parked = 0 WHERE agent = ? AND peer = ? AND parked"
+    query = "UPDATE outbox SET parked = 0 WHERE agent = ? AND peer = ? AND parked = 1"
     return db.execute(query, [agent, bytes(peer)]).rowcount > 0
+
+
+def halt(db: Connection, agent: bytes, peer: AID, position: int) -> None:
+    """Send a letter no more. It stays in the outbox until its recipient says what has become of it."""
+    query = "UPDATE outbox SET parked = 2 WHERE agent = ? AND peer = ? AND position = ?"
+    db.execute(query, [agent, bytes(peer), position])
 
 
 def backlog(db: Connection, agent: bytes, peer: AID, after: int, count_max: int) -> Backlog:
@@ -127,7 +134,7 @@ def has(db: Connection, agent: bytes, peer: AID, kind: LetterKind) -> bool:
 
 
 def ids(db: Connection, agent: bytes, peer: AID, *, parked_only: bool) -> list[str]:
-    query = f"SELECT id FROM {_JOINED} AND outbox.peer = ? AND parked >= ? ORDER BY outbox.position"
+    query = f"SELECT id FROM {_JOINED} AND outbox.peer = ? AND (parked = 1 OR NOT ?) ORDER BY outbox.position"
     return [id for (id,) in db.execute(query, [agent, bytes(peer), parked_only])]
 
 
@@ -142,9 +149,11 @@ def overdue(db: Connection, agent: bytes, wall: float) -> list[OutboxRow]:
 
 
 def count_unsent(db: Connection, agent: bytes) -> int:
-    """How many messages and requests no other node has."""
-    query = f"SELECT count(*) FROM {_JOINED} AND status = 'queued' AND kind IN (?, ?, ?)"
-    return int(db.execute(query, [agent, *MESSAGE_KINDS, LetterKind.REQUEST]).fetchone()[0])
+    """How many messages, requests and cancellations no other node has."""
+    query = f"SELECT count(*) FROM {_JOINED} AND status = 'queued' AND parked < 2 AND kind IN (?, ?, ?, ?)"
+    return int(
+        db.execute(query, [agent, *MESSAGE_KINDS, LetterKind.REQUEST, LetterKind.CANCEL]).fetchone()[0]
+    )
 
 
 def count_by_status(db: Connection) -> dict[str, int]:

@@ -34,7 +34,7 @@ from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID, node_id
 from a2al.core.identity.delegation import Delegation, DelegationVerifier
 from a2al.core.machine import Instant
-from a2al.core.messages import carrying, envelopes, letters, notes
+from a2al.core.messages import carrying, envelopes, letters, notes, ttl
 from a2al.core.messages.delivery import (
     WAITING,
     Backlog,
@@ -48,6 +48,7 @@ from a2al.core.messages.letters import (
     BATCH_BYTES_MAX,
     LETTERS_MAX,
     Batch,
+    Letter,
     LetterKind,
     LetterReceipt,
     LetterSupport,
@@ -60,6 +61,7 @@ IDLE_S = 30.0  # that a peer's task waits for more work, and so goes on knowing 
 RETRIES_AT_ONCE_MAX = 64  # direct ones, on a node; a letter's first try does not wait for these
 HOLDER_ATTEMPTS_AT_ONCE_MAX = 16  # on a node
 RECEIPTS_HELD_MAX_S = 60.0
+CLOCK_AWAITED_S = 0.1  # between two looks at whether peers have said how long a letter has left
 
 logger = logging.getLogger("a2al.messages")
 
@@ -96,13 +98,13 @@ class DeliveryManager:
         for _, queued in tx.queued:
             departures.handle_queued(queued.letter.id)
         departures.handle_read(tx.read)
-        for sent in tx.status_changes.values():
-            if sent.status not in WAITING:
-                departures.handle_ended(sent.id)
+        ended = [sent for sent in tx.status_changes.values() if sent.status not in WAITING] + tx.halted
+        for sent in ended:
+            departures.handle_ended(sent.id)
         for peer, queued in tx.queued:
             self._sender(peer).handle_queued(queued)
-        for sent in tx.status_changes.values():
-            if sent.status not in WAITING and sent.peer in self._senders:
+        for sent in ended:
+            if sent.peer in self._senders:
                 self._senders[sent.peer].handle_ended(sent.id)
         for peer in tx.unparked:
             self._sender(peer).handle_unparked()
@@ -296,8 +298,14 @@ class _PeerSender:
             backlog = await self._read_backlog()
             if backlog.is_empty:
                 return True
-            if transactions.overdue_ids(backlog, self._store.agent_context.clock.read()):
+            reading = self._store.agent_context.clock.read()
+            if transactions.overdue_ids(backlog, reading):
                 self._cache.invalidate()  # so that they are read again, which expires them
+            elif any(
+                queued.deadline and queued.deadline.awaits_peers(reading.moment) for queued in backlog.letters
+            ):
+                self._cache.invalidate()
+                await anyio.sleep(CLOCK_AWAITED_S)
             elif await self._direct.send(backlog):
                 self._scheduler.handle_batch_sent(self._now())
             else:
@@ -443,10 +451,15 @@ class DirectSender:
         self._stream = stream
         self._moved_bytes = stream.connection.moved_bytes
         if stream.connection.takes_letters:
-            batch = Batch(tuple(queued.letter for queued in backlog.letters), backlog.receipts)
+            batch = Batch(tuple(map(self._for_stream, backlog.letters)), backlog.receipts)
             ask(stream, letters.MAGIC + letters.frame(batch.fields()))
         elif backlog.letters:
             ask(stream, self._encode_for_a2ald(backlog.letters[0], stream.connection.peer))
+
+    def _for_stream(self, queued: QueuedLetter) -> Letter:
+        if queued.deadline is None:
+            return queued.letter
+        return ttl.for_stream(queued.letter, queued.deadline, self._agent_context.clock.read().moment)
 
     def _encode_for_a2ald(self, queued: QueuedLetter, peer: Delegation) -> bytes:
         letter = queued.letter

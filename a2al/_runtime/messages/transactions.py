@@ -19,7 +19,15 @@ from a2al._base.errors import NotAContact
 from a2al._db.database import StoreJob
 from a2al._runtime.agent_store import AgentStore, Transaction
 from a2al._runtime.clock import ClockReading
-from a2al._runtime.messages import history_sql, outbox_sql, peers_sql, sent_files_sql, withdrawals_sql
+from a2al._runtime.messages import (
+    cancelling_sql,
+    deadlines_sql,
+    history_sql,
+    outbox_sql,
+    peers_sql,
+    sent_files_sql,
+    withdrawals_sql,
+)
 from a2al._runtime.messages.history_sql import SentLetter
 from a2al._runtime.messages.inbox_sql import InboxRow
 from a2al._runtime.messages.peers_sql import PeerRow
@@ -31,7 +39,10 @@ from a2al.core.events import ContactChanged, DeliveryChanged
 from a2al.core.identity.aid import AID
 from a2al.core.identity.delegation import Delegation, is_ahead
 from a2al.core.identity.keys import Signer
+from a2al.core.messages import ttl
+from a2al.core.messages.cancelling import STATUS_BY_VERDICT
 from a2al.core.messages.contacts import NAME_MAX, ContactState, Transition
+from a2al.core.messages.deadlines import Deadline
 from a2al.core.messages.delivery import (
     WAITING,
     Backlog,
@@ -65,6 +76,7 @@ if TYPE_CHECKING:  # it imports every part of this package, and they import this
 T = TypeVar("T")
 
 SECRET_BYTES = 32
+HELD_PAST_TTL_S = 300.0
 PULL_LIFETIME_S = 30.0  # to a node of ours, which tries again by itself if it can find us
 
 _WHY_NO_CHAT = {
@@ -82,6 +94,8 @@ class MessageTransaction:
         signer: The agent's key.
         departures: Where the letters of the outbox have been sent. It is only to be read.
         read: The ids of the letters that it has read from the outbox, to be sent.
+        halted: The letters that stay in the outbox, and are sent no more.
+        next_deadline_at: When the first of the deadlines that it has added needs looking at.
         withdrawn_from: The peers whose holders are to drop some parcels.
         queued: The letters that it has put at the end of the outbox, each with its peer.
         dirty_peers: The peers that have something else to be sent: receipts, or letters that were parked.
@@ -115,6 +129,8 @@ class MessageTransaction:
         self.events = tx.events
         self.after_commit = tx.after_commit
         self.read: list[str] = []
+        self.halted: list[SentLetter] = []
+        self.next_deadline_at: float | None = None
         self.withdrawn_from: set[AID] = set()
         self.queued: list[tuple[AID, QueuedLetter]] = []
         self.dirty_peers: set[AID] = set()
@@ -210,6 +226,7 @@ class LetterDraft:
     lifetime_s: float = LIFETIME_S
     attachment: Attachment | None = None
     headers: str | None = None
+    ttl_s: float | None = None
 
 
 def check_can_chat(tx: MessageTransaction, peer: AID) -> None:
@@ -248,10 +265,21 @@ def queue(tx: MessageTransaction, peer: AID, draft: LetterDraft) -> str:
     tx.logged += 1
     if letter.reply_to:
         tx.answered[letter.id] = letter.reply_to
-    add_to_outbox(
-        tx, peer, QueuedLetter(letter, position, tx.wall + draft.lifetime_s, draft.lifetime_s, secret)
-    )
+    queued = QueuedLetter(letter, position, tx.wall + draft.lifetime_s, draft.lifetime_s, secret)
+    if draft.ttl_s is not None:
+        deadline = Deadline.after(draft.ttl_s, tx.clock.moment)
+        add_deadline(tx, position, deadline, outgoing=True)
+        queued = _with_deadline(tx, queued, deadline)
+    add_to_outbox(tx, peer, queued)
     return letter.id
+
+
+def add_deadline(tx: MessageTransaction, position: int, deadline: Deadline, *, outgoing: bool) -> None:
+    """Have `expiry` end the message at this position of the log, once its time to live has run out."""
+    now = tx.clock.moment
+    look_at = deadline.changes_at(now) if deadline.is_open(now) else now.wall
+    deadlines_sql.save(tx.db, tx.agent, position, deadline, look_at, outgoing=outgoing)
+    tx.next_deadline_at = min(look_at, tx.next_deadline_at or look_at)
 
 
 def add_to_outbox(tx: MessageTransaction, peer: AID, queued: QueuedLetter) -> None:
@@ -303,7 +331,27 @@ def read_backlog(tx: MessageTransaction, peer: AID, after: int = 0, count_max: i
         evolve(queued, ttl_s=tx.clock.remaining_s(queued.expires_at, LIFETIME_S))
         for queued in backlog.letters
     )
-    return evolve(backlog, letters=letters)
+    return evolve(backlog, letters=_with_deadlines(tx, letters))
+
+
+def _with_deadlines(tx: MessageTransaction, letters: tuple[QueuedLetter, ...]) -> tuple[QueuedLetter, ...]:
+    if not letters or not deadlines_sql.has_any(tx.db, tx.agent):
+        return letters
+    deadlines = deadlines_sql.at_positions(tx.db, [queued.position for queued in letters])
+    return tuple(
+        _with_deadline(tx, queued, deadlines[queued.position]) if queued.position in deadlines else queued
+        for queued in letters
+    )
+
+
+def _with_deadline(tx: MessageTransaction, queued: QueuedLetter, deadline: Deadline) -> QueuedLetter:
+    """Make a letter ready to be sealed. Holders need not keep it for much longer than it can be taken."""
+    now = tx.clock.moment
+    deadline = deadline.as_of(now)
+    held_s = min(queued.ttl_s, max(deadline.latest - now.wall, 0) + HELD_PAST_TTL_S)
+    return evolve(
+        queued, letter=ttl.for_sealing(queued.letter, deadline, now), ttl_s=held_s, deadline=deadline
+    )
 
 
 def read_fit_backlog(
@@ -344,6 +392,9 @@ def apply_receipts(tx: MessageTransaction, peer: AID, receipts: Iterable[LetterR
         sent = history_sql.find_sent(tx.db, tx.agent, receipt.id)
         if sent and sent.peer == peer and receipt.verdict is LetterVerdict.TAKEN_WITH_FILE:
             set_file_place(tx, sent.id, FilePlace.RECIPIENT)
+        if sent and sent.peer == peer and receipt.verdict in STATUS_BY_VERDICT:
+            _apply_verdict_on_message(tx, sent, receipt.verdict)
+            continue
         if sent is None or sent.peer != peer or sent.status is DeliveryStatus.DELIVERED or sent.is_final:
             continue
         verdict = receipt.verdict
@@ -351,6 +402,21 @@ def apply_receipts(tx: MessageTransaction, peer: AID, receipts: Iterable[LetterR
             end_letter(tx, sent, DeliveryStatus.DELIVERED, "", verdict)
         elif verdict is not LetterVerdict.LATER and sent.status in WAITING:
             end_letter(tx, sent, DeliveryStatus.FAILED, why_refused(sent.kind, verdict), verdict)
+
+
+def _apply_verdict_on_message(tx: MessageTransaction, sent: SentLetter, verdict: LetterVerdict) -> None:
+    """Take the recipient's word on what has become of a note, given in answer to it or to its `CANCEL`."""
+    note: SentLetter | None = sent
+    if sent.kind is LetterKind.CANCEL:
+        note = history_sql.find_sent(tx.db, tx.agent, cancelling_sql.target(tx.db, sent.position))
+        if sent.status is not DeliveryStatus.DELIVERED:
+            _set_status(tx, sent, DeliveryStatus.DELIVERED, verdict=verdict)
+    elif sent.kind is not LetterKind.NOTE:
+        give_up(tx, [sent.id], DeliveryStatus.FAILED, why_refused(sent.kind, verdict))
+    status, reason = STATUS_BY_VERDICT[verdict]
+    is_repeat = note and note.status is status is DeliveryStatus.DELIVERED
+    if note and note.kind is LetterKind.NOTE and not note.is_final and not is_repeat:
+        end_letter(tx, note, status, reason, verdict)
 
 
 def give_up(tx: MessageTransaction, ids: Iterable[str], status: DeliveryStatus, reason: str) -> None:
@@ -375,6 +441,7 @@ def withdraw_from_holders(tx: MessageTransaction, sent: SentLetter) -> None:
     if queued is None or sent.kind is LetterKind.PULL or is_overdue(tx.clock, sent.kind, queued.expires_at):
         return  # holders have never had it, or expire it themselves
     with suppress(Malformed):  # nothing can have been sealed to such a key
+        [queued] = _with_deadlines(tx, (queued,))
         digest = ParcelPacker(Sealer(tx.signer, row.delegation, tx.wall), ()).digest(queued)
         withdrawals_sql.add(tx.db, tx.agent, sent.peer, [digest], tx.wall)
         tx.withdrawn_from.add(sent.peer)
@@ -456,6 +523,9 @@ def end_letter(
 ) -> None:
     """Give a letter its last status, and carry out what that means for its peer as a contact."""
     _set_status(tx, sent, status, reason, verdict)
+    if sent.kind is LetterKind.CANCEL:  # it has ended with no word on its message
+        why = f"it is no longer sent, but it may have been taken, or may yet be, because {reason}"
+        give_up(tx, [cancelling_sql.target(tx.db, sent.position)], DeliveryStatus.FAILED, why)
     if sent.kind not in (LetterKind.REQUEST, LetterKind.ACCEPT):
         return
     row = tx.peer(sent.peer)

@@ -6,7 +6,7 @@ or a few liars could revive an expired key.
 
 import math
 from enum import Enum, auto
-from statistics import median
+from statistics import median, median_high, median_low
 
 from attrs import frozen
 
@@ -24,6 +24,7 @@ STEP_MIN_S = 60.0
 LONG_STEP_S = 3 * 24 * 3600
 REPORTS_MAX = 8
 REPORTS_WANTED = 5
+NOISE_S = 2.0  # peers give the time in whole seconds, and it takes a while to come
 SETTLING_S = 2.0  # after the first report, which may be from a node that shares our clock
 
 
@@ -53,6 +54,9 @@ class ClockCheck:
         self.verdict = ClockVerdict.UNKNOWN
         self.steady_since = now  # the last step, or the start
         self.deadline: float | None = None  # the clock is not confirmed until `handle_time` has reached it
+        self.correction_s: float | None = (
+            None  # what to add to our clock, if peers have said; 0 if it is right
+        )
         self._own_aid = own_aid
         self._has_ever_stepped = False
         self._last_seen = now
@@ -136,6 +140,7 @@ class ClockCheck:
         self.verdict = ClockVerdict.UNKNOWN
         self.steady_since = now
         self.deadline = None
+        self.correction_s = None
         self._has_ever_stepped = True
         self._reports = LruCache(REPORTS_MAX)
         return ClockStepped(unchecked_since)
@@ -154,3 +159,8 @@ class ClockCheck:
             self.verdict = ClockVerdict.WRONG
         else:
             self.verdict = ClockVerdict.UNKNOWN
+        if offsets_s := self.offsets_s:
+            offset_s = min(median_low(offsets_s), median_high(offsets_s), key=abs)  # our clock breaks a tie
+            self.correction_s = offset_s if abs(offset_s) > NOISE_S else 0.0
+        else:
+            self.correction_s = 0.0 if self.verdict is ClockVerdict.CONFIRMED else None

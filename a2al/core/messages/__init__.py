@@ -10,6 +10,8 @@ Formats:
 - `headers`: the small map of text that a message may carry.
 - `outcomes`: what a recipient says of a message that no consumer will finish.
 - `pieces`: the letters that have the parts of a small file.
+- `cancelling`: the letter that cancels a message, and the verdicts on it.
+- `ttl`: a time to live, on a stream and in a sealed letter.
 - `envelopes`: chat and contact actions, as a2ald sends them.
 - `notes`: sealing letters into signed, encrypted records, and opening those.
 - `mailbox`: the requests that a mailbox answers, and its quotas.
@@ -21,6 +23,7 @@ Rules:
 - `departures`: where each letter of an outbox has been sent.
 - `mailbox_terms`: whom a named mailbox serves, and its quota.
 - `carrying`: which pieces go with the next batch or page.
+- `deadlines`: when a time to live runs out, under clocks that may be wrong.
 - `retry`: the machine that says when to try a peer directly, and when to use holders.
 - `intake`: whether a letter that has arrived is taken.
 - `contacts`: the states of a contact, and invites.

@@ -13,6 +13,7 @@ from a2al.core.dht.records import SENT_BYTES_MAX, Record, RecordType
 from a2al.core.identity.hashes import sha256
 from a2al.core.messages import handover
 from a2al.core.messages import headers as message_headers
+from a2al.core.messages.deadlines import Deadline
 from a2al.core.messages.letters import (
     BODIES_BYTES_MAX,
     FULL_KINDS,
@@ -68,6 +69,8 @@ def why_refused(kind: LetterKind, verdict: LetterVerdict) -> str:
     """The reason to give the user for a letter that its recipient has refused."""
     if verdict is LetterVerdict.DENIED and kind is LetterKind.CHAT:
         return "the recipient does not have this agent as a contact"
+    if verdict is LetterVerdict.DENIED and kind is LetterKind.CANCEL:
+        return "the recipient takes no more cancellations from this agent"
     if verdict is LetterVerdict.DENIED:
         return "the recipient takes nothing from this agent"
     return f"the recipient answered {verdict.name.lower()}"
@@ -78,6 +81,10 @@ def why_unfit(letter: Letter, support: LetterSupport) -> str | None:
     if support is LetterSupport.FULL:
         return None
     program = "a2ald" if support is LetterSupport.NONE else "release 0.1.0 of a2al-node"
+    if letter.expires_at_ms:
+        return f"the note has a `ttl`, and the recipient runs {program}, which would ignore that"
+    if letter.kind is LetterKind.CANCEL:
+        return f"the recipient runs {program}, which cannot cancel a message"
     if letter.kind in FULL_KINDS:
         return f"the recipient runs {program}, which does not know this kind of letter"
     if message_headers.users(letter.headers):
@@ -115,6 +122,7 @@ class QueuedLetter:
         ttl_s: How long it had left when it was read.
         secret: What the keys that seal it are derived from. It is deleted when the letter leaves the outbox.
         is_stored: Whether holders had it when it was read.
+        deadline: The end of the time to live that its user gave it, if any.
     """
 
     letter: Letter
@@ -123,6 +131,7 @@ class QueuedLetter:
     ttl_s: float
     secret: bytes = field(repr=False)
     is_stored: bool = False
+    deadline: Deadline | None = None
 
 
 @frozen

@@ -29,7 +29,7 @@ class Departures:
 
     def __init__(self) -> None:
         self._destinations: dict[str, Destinations] = {}  # of each letter that may be sent, by its id
-        self._paused: set[str] = set()
+        self._paused: list[str] = []  # with an id once for each pause
 
     def destinations(self, id: str) -> Destinations:
         return self._destinations.get(id, _ANYWHERE)
@@ -47,10 +47,10 @@ class Departures:
 
     def pause(self, id: str) -> None:
         """Keep a letter from leaving, while its withdrawal is being committed."""
-        self._paused.add(id)
+        self._paused.append(id)
 
     def resume(self, id: str) -> None:
-        self._paused.discard(id)
+        self._paused.remove(id)
 
     def handle_queued(self, id: str) -> None:
         self._destinations[id] = _NOWHERE

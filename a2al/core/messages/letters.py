@@ -107,7 +107,8 @@ class Letter:
     """One message or contact action.
 
     `sentence` picks one sentence of the message that `reply_to` names. `attachment` is the JSON by which a
-    message refers to a file. `headers` is the JSON of a message's headers, if it has any.
+    message refers to a file. `headers` is the JSON of a message's headers, if it has any. A note that has
+    `expires_at_ms` has a time to live, which the module `ttl` explains.
     """
 
     id: str
@@ -122,6 +123,8 @@ class Letter:
     salt: bytes = field(default=b"", repr=False)
     headers: str | None = field(default=None, repr=False)
     piece: PiecePlace | None = None  # if it is one
+    expires_at_ms: int = field(default=0, kw_only=True)
+    ttl_ms: int = field(default=0, kw_only=True)
 
     @property
     def size(self) -> int:
@@ -149,6 +152,8 @@ class Letter:
             9: self.attachment,
             10: self.headers,
             13: self.piece.fields() if self.piece else None,
+            11: self.expires_at_ms,
+            12: self.ttl_ms,
         }
         return {1: int(self.kind), 2: self.seq, 3: self.salt, 4: self.sent_at_ms} | cbor.sparse(optional)
 
@@ -178,6 +183,8 @@ class Letter:
             sentence=fields.uint(8, SENTENCE_MAX, 0) or None,
             attachment=file.encode() if file else None,
             salt=salt,
+            expires_at_ms=fields.uint(11, INT64_MAX, 0) if kind is LetterKind.NOTE else 0,
+            ttl_ms=fields.uint(12, 1000 * LIFETIME_S, 0),
             headers=message_headers.checked(fields.raw[10]) if has_headers else None,
         )
 
