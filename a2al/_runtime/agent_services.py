@@ -30,6 +30,7 @@ from a2al._runtime.objects.upload_job import UploadContext
 from a2al._runtime.objects.upload_queue import UploadQueue
 from a2al._runtime.objects.uploader import Uploader
 from a2al._runtime.rooms import rooms_sql
+from a2al._runtime.rooms.mail import RoomMail
 from a2al._runtime.rooms.manager import RoomAttachments, RoomManager
 from a2al._runtime.rooms.rooms import Rooms
 from a2al._runtime.rooms.uploads import RoomUploads
@@ -176,7 +177,7 @@ class AgentServices:
         node.key_manager.activate(self.agent_context, saved.record_specs)
         self.duplicate_watcher.start()
         self.messaging.start(node.aid, saved.messages)
-        self.room_manager.start()
+        self.room_manager.start(RoomMail(self.messaging, node.delivery_network))
         self.uploader.start()
 
     def detach(self, node: NodeServices) -> None:

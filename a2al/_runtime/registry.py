@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from contextvars import copy_context
 from functools import partial
 from sqlite3 import Connection
@@ -181,11 +181,15 @@ class AgentRegistry:
     async def flush_outgoing(self) -> None:
         """Wait for the messages, entries and bytes that have been sent to leave, while they keep moving."""
         quic = self.node_services.quic
-        async with until_silence(quic, self.node_services.dht, LINGER_MAX_S):
-            for agent in list(self.agents.values()):
-                await agent._services.messaging.flushed()
-                await agent._services.room_manager.flushed()
-            await quic.flushed()
+        agents = [agent._services for agent in self.agents.values()]
+        with ExitStack() as stack:
+            for services in agents:
+                stack.enter_context(services.room_manager.closing())
+            async with until_silence(quic, self.node_services.dht, LINGER_MAX_S):
+                for services in agents:
+                    await services.room_manager.flushed()  # first, since it may queue letters
+                    await services.messaging.flushed()
+                await quic.flushed()
 
     @asynccontextmanager
     async def closing(self) -> AsyncIterator[None]:
@@ -194,6 +198,7 @@ class AgentRegistry:
             yield
         finally:
             for agent in self.agents.values():
+                self._warn_of_unsent_entries(agent)
                 agent._services.close()
             with anyio.CancelScope(shield=True), suppress(StorageFailed, NodeClosed):
                 await self._warn_of_unsent()
@@ -214,6 +219,18 @@ class AgentRegistry:
             outcome = "lost, since it has no data folder"
         plural = "s" if count > 1 else ""
         logger.warning("The node closed with %d message%s still queued: %s.", count, plural, outcome)
+
+    def _warn_of_unsent_entries(self, agent: Agent) -> None:
+        if self.node_services.tasks.process.is_another:
+            return
+        outcome = "when it next runs" if self.node_services.folder else "only if another member has them"
+        for link in agent._services.room_manager.unsent():
+            logger.warning(
+                "The node closed with entries of %s that are not stored for every absent member. They follow "
+                "%s. `Room.status` says why.",
+                link,
+                outcome,
+            )
 
     async def _warn_of_stranded_files(self) -> None:
         aids = [bytes(agent.aid) for agent in self.agents.values()]

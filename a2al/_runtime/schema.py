@@ -500,7 +500,71 @@ _MIGRATIONS = [
         UPDATE deadlines SET look_at = 0, is_withheld = 0 WHERE position = new.position;
     END;
 
-    -- Entries that wait.
+    -- Entries that wait. A list of ids is stored end to end. See `Mark` and `SentEntries`.
+    CREATE TABLE room_marks (
+        room INTEGER NOT NULL REFERENCES rooms (number) ON DELETE CASCADE,
+        member BLOB NOT NULL,
+        held BLOB NOT NULL,
+        known_count INTEGER NOT NULL,
+        forgets INTEGER NOT NULL,
+        takes_letters INTEGER NOT NULL,
+        refused_at REAL NOT NULL,
+        coverage BLOB NOT NULL,
+        coverage_count INTEGER NOT NULL,
+        coverage_at REAL NOT NULL,
+        PRIMARY KEY (room, member)
+    ) WITHOUT ROWID;
+    CREATE TABLE room_letters (
+        number INTEGER PRIMARY KEY,
+        room INTEGER NOT NULL REFERENCES rooms (number) ON DELETE CASCADE,
+        member BLOB NOT NULL,
+        id TEXT NOT NULL,
+        tips BLOB NOT NULL,
+        bytes INTEGER NOT NULL,
+        has_mailbox INTEGER NOT NULL,
+        sent_at REAL NOT NULL,
+        lingers INTEGER NOT NULL,
+        UNIQUE (room, id)
+    );
+    -- Letters that have come, until their entries are in a replica. They are charged as the inbox's are.
+    CREATE TABLE kept_letters (
+        number INTEGER PRIMARY KEY AUTOINCREMENT,
+        agent BLOB NOT NULL REFERENCES agents (aid) ON DELETE CASCADE,
+        room BLOB NOT NULL,
+        peer BLOB NOT NULL,
+        bytes INTEGER NOT NULL,
+        route TEXT,
+        received_at REAL NOT NULL,
+        head BLOB NOT NULL -- the letter, less its entries
+    );
+    CREATE INDEX kept_letters_by_room ON kept_letters (agent, room);
+    CREATE TABLE kept_entries (
+        number INTEGER PRIMARY KEY,
+        letter INTEGER NOT NULL REFERENCES kept_letters (number) ON DELETE CASCADE,
+        subject BLOB, -- names the agent, the room, and the entry that this is or retracts
+        is_retraction INTEGER NOT NULL,
+        wire BLOB NOT NULL
+    );
+    CREATE INDEX kept_entries_by_letter ON kept_entries (letter);
+    CREATE INDEX kept_entries_by_subject ON kept_entries (subject, is_retraction) WHERE subject IS NOT NULL;
+    CREATE TRIGGER letter_kept AFTER INSERT ON kept_letters BEGIN
+        INSERT INTO inbox_usage
+        SELECT new.agent, account, new.bytes FROM (
+            SELECT new.peer AS account UNION ALL SELECT x''
+            UNION ALL SELECT CAST('strangers' AS BLOB) WHERE new.route IS NOT NULL
+            UNION ALL
+            SELECT CAST(iif(key = 0, 'sender ', 'holder ') || value AS BLOB) FROM json_each(new.route)
+        ) WHERE true
+        ON CONFLICT (agent, peer) DO UPDATE SET bytes = bytes + new.bytes;
+    END;
+    CREATE TRIGGER kept_letter_went AFTER DELETE ON kept_letters BEGIN
+        UPDATE inbox_usage SET bytes = bytes - old.bytes WHERE agent = old.agent AND peer IN (
+            SELECT old.peer UNION ALL SELECT x''
+            UNION ALL SELECT CAST('strangers' AS BLOB) WHERE old.route IS NOT NULL
+            UNION ALL
+            SELECT CAST(iif(key = 0, 'sender ', 'holder ') || value AS BLOB) FROM json_each(old.route)
+        );
+    END;
 
     -- Small files.
     CREATE TABLE sent_files (
@@ -700,6 +764,9 @@ _BULKY_COLUMNS = {
         ) WHERE number IN (SELECT room FROM entries WHERE key IN lost);
         """,
         copied_when="{row}.rule != '' OR {row}.kind = 'retract'",  # whose loss would undo what they did
+    ),
+    "kept_entries": BulkyColumn(
+        "wire", "the entry left for a room", ("letter",), "DELETE FROM kept_entries WHERE rowid IN lost"
     ),
     "parcels": BulkyColumn(
         "data",

@@ -102,8 +102,15 @@ class Arrival:
     copy: InboxCopy | None = None
 
 
+ReceiveEntries = Callable[[MessageTransaction, Arrival, Letter, bool], LetterVerdict]
+"""Keeps a letter of a room's entries, given also whether access rules deny its sender."""
+
+
 class InboundHandlers:
-    """Takes in one agent's letters. `handlers` serve the streams on which they arrive, by their magic."""
+    """Takes in one agent's letters. `handlers` serve the streams on which they arrive, by their magic.
+
+    The agent's rooms, which this package cannot import, set `receive_entries`.
+    """
 
     def __init__(
         self,
@@ -120,6 +127,7 @@ class InboundHandlers:
             envelopes.MAGIC: self._serve_envelope,
             notes.MAGIC: self._serve_note,
         }
+        self.receive_entries: ReceiveEntries = lambda tx, arrival, letter, denied: LetterVerdict.DENIED
         self._store = store
         self._agent_context = store.agent_context
         self._dispatcher = dispatcher
@@ -185,7 +193,9 @@ class InboundHandlers:
                 if peer in skipped:
                     results.append(None)
                     continue
-                receipts = receive(tx, arrival, self._add_invitation, denied=peer in denied)
+                receipts = receive(
+                    tx, arrival, self._add_invitation, self.receive_entries, denied=peer in denied
+                )
                 results.append(receipts)
                 if not is_finished(receipts):
                     skipped.add(peer)
@@ -298,7 +308,12 @@ def _cancel_first(tx: MessageTransaction, arrivals: Sequence[Arrival], denied: C
 
 
 def receive(
-    tx: MessageTransaction, arrival: Arrival, add_invitation: AddInvitation, *, denied: bool
+    tx: MessageTransaction,
+    arrival: Arrival,
+    add_invitation: AddInvitation,
+    receive_entries: ReceiveEntries,
+    *,
+    denied: bool,
 ) -> list[LetterReceipt]:
     """Apply an arrival's receipts and take its letters. Return a receipt for each, until one must wait.
 
@@ -312,7 +327,11 @@ def receive(
     receipts = []
     for letter in arrival.batch.letters:
         verdict = history_sql.earlier_verdict(tx.db, tx.agent, letter.id)
-        if verdict is None:
+        if verdict is None and letter.kind is LetterKind.ENTRIES:
+            verdict = receive_entries(tx, arrival, letter, denied)
+            if verdict in (LetterVerdict.TAKEN, LetterVerdict.NOT_KEPT):
+                _log(tx, peer, evolve(letter, body=b""), verdict)
+        elif verdict is None:
             verdict = receive_new(tx, arrival, letter, add_invitation, denied=denied)
         if letter.attachment and not verdict.acknowledges and verdict is not LetterVerdict.LATER:
             received_files.drop(tx, letter.id)

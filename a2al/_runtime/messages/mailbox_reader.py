@@ -24,6 +24,7 @@ from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID
 from a2al.core.messages import handover, inbox_copies, mailbox, routes
 from a2al.core.messages.delivery import BATCH_BYTES_MIN, BatchSize
+from a2al.core.messages.letters import LetterVerdict
 from a2al.core.messages.mailbox import CollectRequest, ParcelPage, Release
 from a2al.core.messages.notes import Untimely
 
@@ -61,7 +62,7 @@ class FoundReferral:
 class ReadState:
     """How far one mailbox has been read, whose parcels were left there, and the last release that it got.
 
-    If it `has_copies` of the agent's inbox, those are left there too. So are `referrals`, by their numbers.
+    If it `has_copies` of the agent's inbox, or entries that the agent cannot keep, those are left there too. So are `referrals`, by their numbers.
     """
 
     after: int = 0
@@ -223,7 +224,10 @@ class MailboxReader:
         results = await self._inbound.commit(list(opened.values()), state.postponed) if opened else []
         taken = []
         for number, receipts in zip(opened, results, strict=True):
-            if is_finished(receipts):
+            if any(receipt.verdict is LetterVerdict.NOT_KEPT for receipt in receipts or ()):
+                left.add(number)  # for the agent's next run
+                state.has_copies = True
+            elif is_finished(receipts):
                 taken.append(digests[number])
             else:
                 left.add(number)

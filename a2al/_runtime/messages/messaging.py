@@ -1,7 +1,7 @@
 """The owner of one agent's messages, which builds their parts, starts them, and tells them of commits."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from sqlite3 import Connection
 from typing import Self
@@ -87,7 +87,8 @@ class Messaging:
     """All the parts that send, receive and keep one agent's messages.
 
     `add_invitation` stores an invitation to a room, in the transaction that receives its note. It is handed
-    in because rooms are built on messages, so this package cannot import them.
+    in because rooms are built on messages, so this package cannot import them. For the same reason, each of
+    `commit_listeners` is told of every commit.
     """
 
     def __init__(
@@ -125,12 +126,13 @@ class Messaging:
         )
         self._restorer = InboxRestorer(agent_context, self._copier, self.inbound) if self._copier else None
         self.delivery_manager = DeliveryManager(self.store, delivery_network, task_scope)
-        self._poller = MailboxPoller(
+        self.poller = MailboxPoller(
             agent_context, self.inbound, self.delivery_manager, delivery_network, self._restorer, task_scope
         )
         self._withdrawer = Withdrawer(self.store, delivery_network, task_scope)
         self._expirer = Expirer(self.store, task_scope, self._dispatcher.wake)
-        self._sweeper = _Sweeper(self.store)
+        self.sweeper = _Sweeper(self.store)
+        self.commit_listeners: list[Callable[[MessageTransaction], None]] = []
 
     def chat(self, peer: AID) -> Chat:
         return Chat(peer, self.store, self.outbox)
@@ -138,11 +140,11 @@ class Messaging:
     def start(self, node: AID, state: MessagingState) -> None:
         """Start the background tasks, and go on sending what the earlier run left. `node` is our own."""
         self._delivery_network.dialler.introduced[self._aid] = dict(state.introductions)
-        self._task_scope.start(self._poller.keep_listening)
-        self._task_scope.start(partial(self._poller.keep_polling, node))
+        self._task_scope.start(self.poller.keep_listening)
+        self._task_scope.start(partial(self.poller.keep_polling, node))
         self._task_scope.start(self._dispatcher.keep_waking)
         self._task_scope.start(self.delivery_manager.keep_releasing_receipts)
-        self._task_scope.start(self._sweeper.keep_sweeping)
+        self._task_scope.start(self.sweeper.keep_sweeping)
         wait_for_holders = self._wait_for_holders if state.has_deadlines else None
         self._task_scope.start(partial(self._expirer.keep_expiring, wait_for_holders))
         if self._copier and self._restorer:
@@ -171,14 +173,16 @@ class Messaging:
         self.delivery_manager.handle_commit(tx)
         # These only bring a timer forward, so their place in the order does not matter.
         self._withdrawer.handle_commit(tx)
-        self._poller.handle_commit(tx)
-        self._sweeper.handle_commit(tx)
+        self.poller.handle_commit(tx)
+        self.sweeper.handle_commit(tx)
         self._expirer.handle_commit(tx)
         self.sent_files.handle_commit(tx)
         self._received_files.handle_commit(tx)
         self._uploads.handle_commit(tx)
         if self._copier:
             self._copier.handle_commit(tx)
+        for listener in self.commit_listeners:
+            listener(tx)
 
     async def flushed(self) -> None:
         """Wait for what has been sent to leave. A portable agent also leaves its holders up to date."""
@@ -189,7 +193,7 @@ class Messaging:
         if not self._copier or not self._copier.has_had_messages:
             await self.delivery_manager.flushed()
             return
-        await self._poller.flushed()  # the next run would take again what a mailbox still has
+        await self.poller.flushed()  # the next run would take again what a mailbox still has
         await self._copier.flushed()
         await self.delivery_manager.flushed()
         await self._copier.flushed()  # an answer that has just left lets its question be released
@@ -205,7 +209,7 @@ class Messaging:
         self._delivery_network.dialler.introduced.pop(self._aid, None)
 
     async def _wait_for_holders(self) -> None:
-        await self._poller.wait_for_first_check()
+        await self.poller.wait_for_first_check()
 
     def _handle_dht_event(self, event: SubscriptionEvent) -> None:
         if isinstance(event, Joined):
@@ -221,9 +225,13 @@ class Messaging:
 
 
 class _Sweeper:
-    """Expires and deletes what is old, every hour, or sooner when many letters have been logged."""
+    """Expires and deletes what is old, every hour, or sooner when many letters have been logged.
+
+    Each of `steps` has a transaction of its own.
+    """
 
     def __init__(self, store: MessageStore) -> None:
+        self.steps: list[Callable[[MessageTransaction], None]] = [_sweep]
         self._store = store
         self._timer = WakeTimer()
         self._logged = 0
@@ -236,7 +244,8 @@ class _Sweeper:
             self._logged = 0
             delay_s = SWEEP_INTERVAL_S
             try:
-                await self._store.run(_sweep)
+                for step in self.steps:
+                    await self._store.run(step)
             except StorageFailed as error:
                 logger.error("%s", error)
 

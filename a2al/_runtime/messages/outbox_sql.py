@@ -133,6 +133,11 @@ def has(db: Connection, agent: bytes, peer: AID, kind: LetterKind) -> bool:
     return db.execute(query, [agent, bytes(peer), kind]).fetchone() is not None
 
 
+def has_body(db: Connection, agent: bytes, peer: AID, kind: LetterKind, body: bytes) -> bool:
+    query = f"SELECT 1 FROM {_JOINED} AND outbox.peer = ? AND kind = ? AND body = ?"
+    return db.execute(query, [agent, bytes(peer), kind, body]).fetchone() is not None
+
+
 def ids(db: Connection, agent: bytes, peer: AID, *, parked_only: bool) -> list[str]:
     query = f"SELECT id FROM {_JOINED} AND outbox.peer = ? AND (parked = 1 OR NOT ?) ORDER BY outbox.position"
     return [id for (id,) in db.execute(query, [agent, bytes(peer), parked_only])]

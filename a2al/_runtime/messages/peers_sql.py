@@ -143,10 +143,11 @@ def save_chat_counters(db: Connection, agent: bytes, row: PeerRow) -> None:
 
 
 def forget_strangers(db: Connection, agent: bytes) -> None:
-    """Delete the strangers that no message or receipt refers to any more."""
+    """Delete the strangers that no message, receipt or room refers to any more."""
     db.execute(
         "DELETE FROM correspondents WHERE agent = ?1 AND state = 'none' AND peer NOT IN "
-        "(SELECT peer FROM messages WHERE agent = ?1 UNION SELECT peer FROM receipts WHERE agent = ?1)",
+        "(SELECT peer FROM messages WHERE agent = ?1 UNION SELECT peer FROM receipts WHERE agent = ?1 "
+        "UNION SELECT member FROM rooms CROSS JOIN room_marks ON room = number WHERE agent = ?1)",
         [agent],
     )
 

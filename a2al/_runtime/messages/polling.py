@@ -64,6 +64,7 @@ class MailboxPoller:
         task_scope: TaskScope,
     ) -> None:
         self._agent_context = agent_context
+        self.has_answers = False  # whether any other node answered the last poll
         self._key = node_id(agent_context.aid)
         self._inbound = inbound
         self._dht = network.dht
@@ -135,6 +136,16 @@ class MailboxPoller:
         """Wait until every mailbox that is known to have parcels has been read, and has had its releases."""
         self._is_closing = True
         self._gap.cancel()
+        await self.idle()
+
+    def poll_now(self) -> None:
+        """Begin a poll at once, unless one is under way or mailboxes are being read."""
+        if not (self._is_polling or self._visits):
+            self._poll_soon()
+            self._gap.cancel()
+
+    async def idle(self) -> None:
+        """Wait until no poll is due, and no mailbox is being read."""
         while self._is_busy:
             await self._changed.wait()
 
@@ -154,6 +165,7 @@ class MailboxPoller:
             self._start_named_task(address, partial(self._ask_own, address))
         async with self._dht.poll_slots:
             result = await self._dht.search_in_full(self._key, RecordType.NOTE)
+        self.has_answers = bool(result.answerers)
         await self._take_notes(found.verified.record for found in result.sightings)
         holders = [_holder_of(other) for other in result.answerers if other.has_parcels]
         if self._dht.machine.responder.has_parcels(self._key):

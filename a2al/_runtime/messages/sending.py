@@ -150,6 +150,15 @@ class DeliveryManager:
         while any(sender.is_urgent for sender in self._senders.values()):
             await self._urgency_ended.wait()
 
+    def is_urgent(self, peer: AID) -> bool:
+        """Whether a letter to the peer has neither left nor been tried by every method."""
+        return peer in self._senders and self._senders[peer].is_urgent
+
+    async def tried(self, peer: AID) -> None:
+        """Do as `flushed` does, for one peer."""
+        while self.is_urgent(peer):
+            await self._urgency_ended.wait()
+
     def _release_receipts(self) -> None:
         while self._held_back:
             peer, _ = self._held_back.popitem()

@@ -1,8 +1,8 @@
 """The rooms that one agent has open: loading each, running its tasks, and dropping it."""
 
 import logging
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -14,16 +14,21 @@ from a2al._base.errors import NotAMember, StorageFailed
 from a2al._db.database import StoreJob
 from a2al._net.dht import DhtDriver
 from a2al._net.pool import Pool
-from a2al._net.rpc import TIMEOUT_S
+from a2al._net.rpc import FAILURES, TIMEOUT_S
 from a2al._net.stream import AsyncStream
 from a2al._runtime.agent_store import AgentStore, Transaction
+from a2al._runtime.messages.transactions import MessageTransaction
 from a2al._runtime.objects.store import ObjectReferrer
 from a2al._runtime.rooms import entries_sql, rooms_sql
+from a2al._runtime.rooms.collecting import EntryCollector
+from a2al._runtime.rooms.forwarding import EntryForwarder
+from a2al._runtime.rooms.mail import RoomMail
 from a2al._runtime.rooms.replica import LoadedRoom, Replica
 from a2al._runtime.rooms.replicator import Replicator, RoomMaintenance
 from a2al._runtime.rooms.rooms_sql import RoomRow
 from a2al.core.dht.outputs import Joined, SubscriptionEvent
 from a2al.core.identity.aid import AID, node_id
+from a2al.core.messages.letters import LetterKind
 from a2al.core.objects.refs import Attachment, ObjectOffer
 from a2al.core.rooms.frames import read_room_id
 from a2al.core.rooms.values import RoomLink
@@ -47,6 +52,8 @@ class OpenRoom:
     replica: Replica
     replicator: Replicator
     maintenance: RoomMaintenance
+    forwarder: EntryForwarder
+    collector: EntryCollector
     task_scope: TaskScope
     left_at: float | None
     joiners: int = 0
@@ -57,6 +64,19 @@ class OpenRoom:
 
     def start_replicating(self, delay_s: float = 0.0) -> None:
         self.task_scope.start(partial(self.replicator.run, delay_s))
+        self.task_scope.start(self.forwarder.run)
+        self.task_scope.start(self.collector.run)
+
+    async def flushed(self) -> None:
+        """Wait until what the agent has written is with the other members or their holders, or cannot be."""
+        with suppress(*FAILURES):
+            await self.collector.flushed()
+        await self.forwarder.flushed()
+        replication = self.replicator.machine
+        while (
+            replication.is_delivering(self.replica.placed_at_last_write) and not self.forwarder.has_left_all()
+        ):
+            await self.replicator.progressed.wait()
 
     def close(self) -> None:
         self.task_scope.close()
@@ -83,8 +103,13 @@ class RoomManager:
         self._opening: list[bytes] = []  # once for each caller of `open`
         self._changed = Notifier()
         self._next_reload_at = 0.0
+        self._mail: RoomMail
 
-    def start(self) -> None:
+    def start(self, mail: RoomMail) -> None:
+        """Load the rooms. `mail` comes only now, since the agent's messages are built after its rooms."""
+        self._mail = mail
+        mail.on_kept = self._handle_kept
+        mail.messaging.commit_listeners.append(self._handle_message_commit)
         self._loading.add(None)
         self._task_scope.start(partial(self._load, None, 0.0))
         key = node_id(self.agent_store.agent_context.aid)
@@ -174,10 +199,25 @@ class RoomManager:
         return self.agent_store.submit(lambda tx: rooms_sql.set_left(tx.db, room.replica.number, None))
 
     async def flushed(self) -> None:
-        """Wait until what the agent has written lately is with another member, or cannot be."""
+        """Wait until every room's entries are with the other members or their holders, or cannot be."""
         for room in list(self._rooms.values()):
-            while room.replicator.machine.is_delivering(room.replica.placed_at_last_write):
-                await room.replicator.progressed.wait()
+            await room.flushed()
+
+    @contextmanager
+    def closing(self) -> Iterator[None]:
+        """Within the block, no room puts off its letters. At its end, each saves what members have."""
+        try:
+            with ExitStack() as stack:
+                for room in self._rooms.values():
+                    stack.enter_context(room.forwarder.hurrying())
+                yield
+        finally:
+            for room in self._rooms.values():
+                room.forwarder.save()
+
+    def unsent(self) -> list[RoomLink]:
+        """List the rooms with entries that some absent member can get only from a running one."""
+        return [room.replica.link for room in self._rooms.values() if room.forwarder.has_unsent()]
 
     async def accept(self, quic_stream: AsyncStream) -> None:
         """Hand a peer's sync stream to the room that it names."""
@@ -215,23 +255,26 @@ class RoomManager:
         def read(tx: Transaction) -> list[LoadedRoom]:
             return [LoadedRoom.read(tx, row) for row in rooms_sql.listed(tx.db, tx.agent, id)]
 
+        def adopt(job: StoreJob[list[LoadedRoom]]) -> None:
+            """This is not left to the task, which would miss what later commits do to the rooms' letters."""
+            for loaded in () if job.error else job.result:
+                room = self._add(loaded)
+                room.start_replicating(delay_s)
+                if not room.has_entries:  # a join that was cut short
+                    self.drop(room)
+                elif room.left_at is not None:
+                    self._begin_leaving(room, room.left_at)
+
         if delay_s:  # a disk that goes on failing must not have us do nothing but reload
             await anyio.sleep(max(0, self._next_reload_at - anyio.current_time()))
             self._next_reload_at = anyio.current_time() + RELOAD_INTERVAL_S
         while True:
             try:
-                found = await self.agent_store.run(read)
+                await self.agent_store.run(read, adopt)
                 break
             except StorageFailed as error:
                 logger.error("%s", error)
                 await anyio.sleep(RELOAD_DELAY_S)
-        for loaded in found:
-            room = self._add(loaded)
-            room.start_replicating(delay_s)
-            if not room.has_entries:  # a join that was cut short
-                self.drop(room)
-            elif room.left_at is not None:
-                self._begin_leaving(room, room.left_at)
         self._loading.discard(id)
         self._changed.notify()
 
@@ -243,13 +286,20 @@ class RoomManager:
     def _add(self, loaded: LoadedRoom) -> OpenRoom:
         id = loaded.row.link.room
         task_scope = TaskScope(self._tasks)
-        replica = Replica(loaded, self.agent_store, partial(self._reload, id), self._handle_erasure)
+        replica = Replica(
+            loaded, self.agent_store, partial(self._reload, id), self._handle_erasure, self._mail.withdraw
+        )
         replicator = Replicator(replica, loaded.row.hints, loaded.peer_counts, self._pool, task_scope)
         maintenance = RoomMaintenance(replica, replicator, self._dht)
         task_scope.start(maintenance.run)
         if self.on_members:
             task_scope.start(partial(self._keep_watching_members, id, replica))
-        room = self._rooms[id] = OpenRoom(replica, replicator, maintenance, task_scope, loaded.row.left_at)
+        forwarder = EntryForwarder(loaded, replica, replicator, self._mail, task_scope)
+        collector = EntryCollector(replica, forwarder, self._mail, has_letters=loaded.has_kept_letters)
+        room = OpenRoom(
+            replica, replicator, maintenance, forwarder, collector, task_scope, loaded.row.left_at
+        )
+        self._rooms[id] = room
         if not self.agent_store.is_open:
             room.close()
         return room
@@ -268,6 +318,7 @@ class RoomManager:
         placed = len(room.replica.history.graph.placed)
         room.replicator.machine.leave()
         room.replicator.step()
+        room.forwarder.handle_news()
         room.replica.committed.notify()  # so that its followers end
         room.task_scope.start(partial(self._drop_when_delivered, room, left_at, placed))
 
@@ -275,7 +326,7 @@ class RoomManager:
         clock = self.agent_store.agent_context.clock
         ends_at = left_at + LEAVING_MAX_S
         began = anyio.current_time()
-        while room.replicator.machine.best_confirmed < placed:
+        while room.replicator.machine.best_confirmed < placed and not room.forwarder.has_any_member_all():
             waited_s = anyio.current_time() - began
             if waited_s >= LEAVING_MAX_S or (waited_s >= LEAVING_MIN_S and clock.has_passed(ends_at)):
                 break
@@ -285,6 +336,16 @@ class RoomManager:
             await room.replicator.progressed.wait()
         if room.left_at == left_at:  # it has not joined again
             self.drop(room)
+
+    def _handle_kept(self, id: bytes) -> None:
+        if room := self._rooms.get(id):
+            room.collector.handle_kept()
+
+    def _handle_message_commit(self, tx: MessageTransaction) -> None:
+        for sent in tx.status_changes.values():
+            if sent.kind is LetterKind.ENTRIES:
+                for room in self._rooms.values():
+                    room.forwarder.handle_status(sent)
 
     def _handle_erasure(self) -> None:
         for task in self.after_erasure:

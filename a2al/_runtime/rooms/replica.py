@@ -21,8 +21,9 @@ from a2al._db.opening import LostRows
 from a2al._db.vacuum import erase_traces
 from a2al._runtime.agent_store import AgentStore, Transaction
 from a2al._runtime.objects import objects_sql
-from a2al._runtime.rooms import entries_sql, rooms_sql
+from a2al._runtime.rooms import entries_sql, kept_sql, marks_sql, rooms_sql
 from a2al._runtime.rooms.entries_sql import Applied
+from a2al._runtime.rooms.marks_sql import SavedLetter
 from a2al._runtime.rooms.rooms_sql import RoomRow
 from a2al.core.errors import Malformed, TooLarge
 from a2al.core.events import MemberChanged, RoomAppended, RoomMentioned, RoomUnread
@@ -38,6 +39,7 @@ from a2al.core.rooms.entries import (
     is_tombstone,
 )
 from a2al.core.rooms.history import History
+from a2al.core.rooms.marks import Mark
 from a2al.core.rooms.membership import WRITERS, Role
 from a2al.core.rooms.replica import (
     Authors,
@@ -62,18 +64,26 @@ _WHY_NOT_A_MEMBER = {
 }
 
 ExtraWork = Callable[[Transaction], object]  # done in the same transaction as an entry is stored
+WithdrawLetters = Callable[[Transaction, Iterable[str]], None]  # from the outbox, by their ids
 
 logger = logging.getLogger("a2al.rooms")
 
 
 @frozen
 class LoadedRoom:
-    """All that is read from the database to open a room. `peer_counts` are how many entries each had."""
+    """All that is read from the database to open a room.
+
+    `peer_counts` are how many entries each peer had. `letters` are ours to absent members, and
+    `has_kept_letters` is whether any of theirs wait to be taken.
+    """
 
     row: RoomRow
     state: ReplicaState
     last_seq: int
     peer_counts: dict[bytes, int]
+    marks: dict[bytes, Mark]
+    letters: list[SavedLetter]
+    has_kept_letters: bool
 
     @classmethod
     def read(cls, tx: Transaction, row: RoomRow) -> Self:
@@ -85,7 +95,15 @@ class LoadedRoom:
         authors = Authors(keys, logged=[key for key, is_logged in keys.items() if is_logged])
         state = ReplicaState(row.link, tx.agent, history, authors, stored.size_bytes)
         last_seq = entries_sql.counts(tx.db, row.number).last_seq
-        return cls(row, state, last_seq, rooms_sql.peer_counts(tx.db, row.number))
+        return cls(
+            row,
+            state,
+            last_seq,
+            rooms_sql.peer_counts(tx.db, row.number),
+            marks_sql.marks(tx.db, row.number),
+            marks_sql.letters(tx.db, tx.agent, row.number),
+            bool(kept_sql.listed(tx.db, tx.agent, row.link.room)),
+        )
 
 
 class Replica:
@@ -95,6 +113,7 @@ class Replica:
     `on_failure` is called when the two may differ, and must have the room loaded again.
 
     An entry is erased in the commit that shows its retraction. If it had a file, `on_file_erased` is called.
+    That commit withdraws the letters that carry it, as a removal's commit does those to the member.
     """
 
     def __init__(
@@ -103,6 +122,7 @@ class Replica:
         agent_store: AgentStore,
         on_failure: Callable[[], None],
         on_file_erased: Callable[[], None],
+        withdraw: WithdrawLetters,
     ) -> None:
         self.state = loaded.state
         self.link = loaded.state.link
@@ -122,6 +142,7 @@ class Replica:
         self._next_rejudging_at = -math.inf
         self._on_failure = on_failure
         self._on_file_erased = on_file_erased
+        self._withdraw = withdraw
         agent_store.on_loss.append(self._handle_loss)
         moves = self.history.review()
         unerased = [entry for entry, _ in self.history.due_for_erasure()]  # as release 0.1.0 left them
@@ -288,7 +309,13 @@ class Replica:
         corrections = self.history.corrections[-CORRECTIONS_MAX:]
         key_rows = [(key, key in self.authors.logged) for key in update.keys]
         new_roles = self.history.membership.differences(self._committed_membership)
-        self._committed_membership = self.history.membership
+        membership = self._committed_membership = self.history.membership
+        # A removal of our own follows all that we have sent. Another member's may not.
+        shut_out = [
+            aid
+            for aid, role in new_roles
+            if role is Role.NONE or (role is Role.REVOKED and membership.last_remover(aid) != self.me)
+        ]
         erasures: list[Erasure] = []
 
         def work(tx: Transaction) -> int:
@@ -302,6 +329,8 @@ class Replica:
                 rooms_sql.save_corrections(tx.db, self.number, corrections)
             applied = entries_sql.apply(tx.db, self.number, self.me, update.added, moves, update.corrected)
             erasures[:] = self._erase(tx, due, signer)
+            for aid in shut_out:
+                self._withdraw(tx, marks_sql.letters_to(tx.db, self.number, aid))
             self._add_events(tx, new_roles, applied)
             if also:
                 also(tx)
@@ -351,6 +380,9 @@ class Replica:
             if erasure is None:
                 continue
             entries_sql.rewrite(tx.db, self.number, [erasure.tombstone])
+            kept_sql.erase(tx.db, tx.agent, self.link.room, header.id, erasure.tombstone.wire)
+            if wire:
+                self._withdraw(tx, marks_sql.letters_with(tx.db, tx.agent, self.number, wire))
             erase_traces(tx.db, wire, at_once=content.author == tx.agent)
             if content.ref:
                 posters = entries_sql.authors_referring(tx.db, tx.agent, content.ref, self.link.room)

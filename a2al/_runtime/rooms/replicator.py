@@ -5,11 +5,12 @@
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
 import anyio
+from attrs import evolve
 
 from a2al._base.concurrency import Notifier, TaskScope, WakeTimer, open_tasks
 from a2al._base.errors import NodeClosed, PeerUnreachable, StorageFailed
@@ -17,18 +18,23 @@ from a2al._net.dht import DhtDriver
 from a2al._net.pool import Pool
 from a2al._net.rpc import FAILURES
 from a2al._net.stream import AsyncStream
+from a2al._runtime.agent_store import Transaction
 from a2al._runtime.rooms import rooms_sql
-from a2al._runtime.rooms.replica import Replica
+from a2al._runtime.rooms.replica import ExtraWork, Replica
 from a2al._runtime.rooms.stream import IDLE_S, SyncStream
 from a2al.core.dht.records import RecordType
 from a2al.core.errors import InvalidIdentity, TooLarge
 from a2al.core.identity.aid import AID, node_id
+from a2al.core.identity.delegation import Delegation
 from a2al.core.machine import Instant
+from a2al.core.messages.letters import LetterSupport
 from a2al.core.quic.pool_policy import Traffic
 from a2al.core.rooms import frames
 from a2al.core.rooms.entries import AuthorKey
+from a2al.core.rooms.letters import Coverage
 from a2al.core.rooms.membership import WRITERS
 from a2al.core.rooms.scheduling import (
+    STAGGER_S,
     AbandonMissing,
     AskForMissing,
     LogKeys,
@@ -44,6 +50,29 @@ MAINTENANCE_RETRY_S = 60.0
 SyncOutcomes = dict[AID, Exception | None]  # for each peer, why a sync with it failed, or None if it did not
 
 logger = logging.getLogger("a2al.rooms")
+
+
+class ReplicatorListener:
+    """What a `Replicator` tells of the members that it meets. This one ignores it all."""
+
+    def handle_answer(self, delegation: Delegation, support: LetterSupport) -> None:
+        """A stream has opened with the peer that has this key."""
+
+    def handle_confirmed(self) -> None:
+        """A peer has confirmed more entries."""
+
+    def handle_coverage(self, member: bytes, coverage: Coverage) -> None:
+        """A peer has said whom it covers."""
+
+    def handle_stream_ended(self, member: bytes) -> None:
+        """A stream that was answered has ended."""
+
+    def handle_news(self) -> None:
+        """A dial has begun or ended."""
+
+    def take_unsaved(self) -> ExtraWork | None:
+        """Give work that is to share the commit of a peer's count."""
+        return None
 
 
 class Replicator:
@@ -65,6 +94,8 @@ class Replicator:
         self.machine = Replication(replica.link.room, replica.me, hints, random)
         self.progressed = Notifier()
         self.on_synced: list[Callable[[Instant], None]] = []
+        self.listener = ReplicatorListener()
+        self._coverage: Coverage | None = None
         self._replica = replica
         self._saved_counts = peer_counts
         self._pool = pool
@@ -84,6 +115,16 @@ class Replicator:
         """List all that could be synced with, in the order to try them."""
         return self.machine.candidates(self._replica.history.membership)
 
+    def streaming(self) -> set[bytes]:
+        """The peers that have answered a stream that is still open."""
+        return {stream.peer for stream in self._streams}
+
+    def announce(self, coverage: Coverage) -> None:
+        """Tell the members that we sync with, now and later, for whom we have left entries."""
+        self._coverage = coverage
+        for stream in self._streams:
+            stream.announce(coverage)
+
     async def run(self, delay_s: float = 0.0) -> None:
         """Drive the machine until cancelled. If that is being done already, return."""
         if delay_s:
@@ -102,6 +143,7 @@ class Replicator:
         self.machine.handle_history(history.membership, len(history.graph.placed))
         for output in self.machine.drain(self._replica.now()):
             self._task_scope.start(partial(self._dial_in_background, output.peer))
+            self.listener.handle_news()
         diallers = {stream.peer for stream in self._streams if not stream.dialled}
         for stream in self._streams:
             is_crossed = stream.dialled and stream.peer in diallers
@@ -116,8 +158,17 @@ class Replicator:
             stream.end_soon()
         self.step()
 
-    async def sync_now(self, peers: Sequence[bytes], *, wanted: int | None = None) -> SyncOutcomes:
+    async def sync_now(
+        self,
+        peers: Sequence[bytes],
+        *,
+        wanted: int | None = None,
+        alternative: Callable[[], Awaitable[bool]] | None = None,
+    ) -> SyncOutcomes:
         """Run a `SyncRound`, and say how it went with each peer that has finished.
+
+        If the round is not over in a moment, `alternative` runs beside it. Once that has returned True,
+        peers that are silent are not waited for.
 
         A fault of our own node is raised, since no other peer would do better.
         """
@@ -138,7 +189,16 @@ class Replicator:
             machine.handle_ended(peer, is_synced=outcomes[AID(peer)] is None)
             timer.wake()
 
+        async def try_alternative(run: Callable[[], Awaitable[bool]]) -> None:
+            await anyio.sleep(STAGGER_S)
+            with suppress(*FAILURES):
+                if await run():
+                    machine.handle_alternative()
+                    timer.wake()
+
         async with open_tasks() as tasks:
+            if alternative:
+                tasks.start(try_alternative, alternative)
             while True:
                 for error in outcomes.values():
                     if isinstance(error, NodeClosed | StorageFailed | InvalidIdentity | TooLarge):
@@ -186,13 +246,16 @@ class Replicator:
             raise PeerUnreachable(f"{AID(peer)} stopped part way.", AID(peer))
 
     async def _dial_in_background(self, peer: bytes) -> None:
+        refused = False
         try:
             session = await self._dial(peer, ends_when_synced=False)
             failed = not (session.is_synced or session.wants_more)
         except FAILURES as error:
             logger.debug("%s is not synced with %s: %r", self._replica.link, AID(peer), error)
             failed = True
-        self.machine.handle_dial_ended(peer, self._replica.now(), failed=failed)
+            refused = isinstance(error, SyncRefused)
+        self.machine.handle_dial_ended(peer, self._replica.now(), failed=failed, refused=refused)
+        self.listener.handle_news()
         self.progressed.notify()
         self.step()
 
@@ -233,6 +296,7 @@ class Replicator:
         known = self.machine.sync_state(peer)
         listens = peer in self.machine.targets
         ours = make_have(self._replica.history, peer, known, dialled=bool(prefix), listens=listens)
+        ours = evolve(ours, takes_letters=True, forgets=self._replica.agent_store.agent_context.is_portable)
         quic_stream.write(prefix + ours.encode())
         return SyncStream(self._replica, quic_stream, known, ours)
 
@@ -242,8 +306,13 @@ class Replicator:
         def report_progress() -> None:
             if self.machine.handle_confirmed(peer, session.confirmed):
                 self.progressed.notify()
+                self.listener.handle_confirmed()
 
         self.machine.handle_answer(peer, self._replica.now(), listens=session.listens)
+        self.listener.handle_answer(stream.delegation, self.machine.sync_state(peer).support)
+        stream.on_coverage = partial(self.listener.handle_coverage, peer)
+        if self._coverage:
+            stream.announce(self._coverage)
         self._streams.append(stream)
         self.step()
         try:
@@ -256,6 +325,7 @@ class Replicator:
             if session.is_synced:
                 for listener in self.on_synced:
                     listener(now)
+            self.listener.handle_stream_ended(peer)
             self._save_peer_count(peer)
             self.progressed.notify()
             self.step()
@@ -265,9 +335,14 @@ class Replicator:
         count = self.machine.sync_state(peer).count
         if count is not None and count != self._saved_counts.get(peer) and replica.agent_store.is_open:
             self._saved_counts[peer] = count
-            replica.agent_store.submit(
-                lambda tx: rooms_sql.set_peer_count(tx.db, replica.number, peer, count)
-            )
+            also = self.listener.take_unsaved()
+
+            def save(tx: Transaction) -> None:
+                rooms_sql.set_peer_count(tx.db, replica.number, peer, count)
+                if also:
+                    also(tx)
+
+            replica.agent_store.submit(save)
 
 
 class RoomMaintenance:

@@ -42,6 +42,10 @@ def _with_aid_keys(counts: dict[AID, int] | dict[str, int]) -> dict[AID, int]:
     return {AID(aid): count for aid, count in counts.items()}
 
 
+def _states_with_aid_keys(states: dict[AID, str] | dict[str, str]) -> dict[AID, str]:
+    return {AID(aid): state for aid, state in states.items()}
+
+
 @final
 @frozen
 class RoomStatus:
@@ -57,6 +61,10 @@ class RoomStatus:
             or `waiting`.
         keys_wanted: The authors of the entries that are unverified.
         entries_at: How many entries each member had when it last said.
+        absent: For each member that is away or has not joined, and lacks entries, how far those have got:
+            `stored` with holders; `queued` on this node; `full` if the rest exceed the quotas; `too_many` if
+            as many members as can be are written for already; `refused` if it has declined them; or
+            `unsupported` if it runs a2ald or release 0.1.0.
     """
 
     role: Role
@@ -67,6 +75,7 @@ class RoomStatus:
     hidden: dict[str, int]
     keys_wanted: list[AID]
     entries_at: dict[AID, int] = field(converter=_with_aid_keys)
+    absent: dict[AID, str] = field(factory=dict, converter=_states_with_aid_keys)
 
 
 @final
@@ -361,18 +370,36 @@ class Room:
     async def sync(self) -> None:
         """Exchange entries now, and return once a member has all of ours and we have all of its.
 
-        It is never needed for entries to travel.
+        For members that are away, it takes what they have left with holders, and leaves ours there. If all
+        are away, it returns once that is done. It is never needed for entries to travel.
 
         Raises:
-            PeerUnreachable: There are other members, and none could be synced with.
+            PeerUnreachable: There are other members, none could be synced with, and for none could all that
+                it lacks be left with holders.
             NotAMember: This agent has been removed.
             TooLarge: The room is too full for what a member has sent.
         """
         open_room = await self._room_manager.get(self._link.room)
-        outcomes = await open_room.replicator.sync_now(open_room.replicator.candidates())
-        if open_room.replica.role is Role.REVOKED:
-            open_room.replica.check_member()
-        if outcomes and None not in outcomes.values():
+        replica = open_room.replica
+        forwarder = open_room.forwarder
+        is_exchanged = False
+
+        async def exchange_through_holders() -> bool:
+            nonlocal is_exchanged
+            has_asked = await open_room.collector.fetch()
+            await open_room.collector.flushed()
+            await forwarder.flushed()
+            is_exchanged = has_asked and forwarder.is_any_member_served()
+            return is_exchanged or replica.role is Role.REVOKED
+
+        peers = open_room.replicator.candidates()
+        outcomes = await open_room.replicator.sync_now(peers, alternative=exchange_through_holders)
+        is_synced = None in outcomes.values()
+        if peers and not is_exchanged and (not is_synced or forwarder.knows_of_absent()):
+            await exchange_through_holders()
+        if replica.role is Role.REVOKED:
+            replica.check_member()
+        if outcomes and not (is_synced or is_exchanged):
             raise unreachable(self._link, outcomes)
         await open_room.maintenance.look_up_keys()
 
@@ -393,6 +420,7 @@ class Room:
             hidden=_count_hidden(replica),
             keys_wanted=[AID(author) for author in history.unverified],
             entries_at={aid: count for aid, count in held.items() if count is not None},
+            absent={AID(aid): state for aid, state in open_room.forwarder.waiting().items()},
         )
 
     async def leave(self) -> None:
@@ -406,7 +434,8 @@ class Room:
             replica.write(EntryContent.draft(kinds.REVOKE, target_body(AID(replica.me))))
         await self._room_manager.leave(open_room).wait()
         with anyio.move_on_after(LEAVE_TIMEOUT_S):
-            while not replica.is_closed:
+            await open_room.forwarder.flushed()
+            while not (replica.is_closed or open_room.forwarder.has_left_all()):
                 await replica.committed.wait()
 
     def _follow(self, after: int | None, wanted: EntryFilter) -> AsyncIterator[Entry]:

@@ -70,6 +70,7 @@ class Rooms:
     async def join(self, link: str) -> Room:
         """Fetch a room that this agent is invited to, from its creator or a member named in the invitation.
 
+        If no member is running, it takes the entries that members have left with holders for this agent.
         It returns once caught up. For a room that is joined already, it returns at once.
 
         Args:
@@ -78,7 +79,7 @@ class Rooms:
         Raises:
             ValueError: It is not a link, or this agent has that room with another creator.
             NotAMember: This agent is not invited, has left, or has been removed.
-            PeerUnreachable: No member could be synced with.
+            PeerUnreachable: No member could be synced with, and holders do not have the room's history.
             TooLarge: The room has more than a replica holds.
             StorageFailed: The room could not be saved.
         """
@@ -90,11 +91,16 @@ class Rooms:
             return self._room(open_room)
         had_entries = open_room.has_entries
         self._room_manager.begin_join(open_room)
+        has_caught_up = False
         try:
-            await _catch_up(open_room)
+            await _catch_up(open_room, had_entries=had_entries)
+            has_caught_up = True
             await self._stay(open_room)
         finally:
-            self._room_manager.end_join(open_room, keep=had_entries or _may_belong(open_room))
+            # Letters stay on disk for the next try, and anyone may have sent them.
+            is_unproven = open_room.collector.has_taken and not has_caught_up and replica.role not in READERS
+            keep = had_entries or (_may_belong(open_room) and not is_unproven)
+            self._room_manager.end_join(open_room, keep=keep)
         room = self._room(open_room)
         if replica.history.unverified:
             hidden = (await room.status()).hidden
@@ -132,14 +138,30 @@ class Rooms:
         return Room(open_room.replica, self._room_manager, self._blob_store, self._outbox)
 
 
-async def _catch_up(open_room: OpenRoom) -> None:
-    """Sync with one member, and raise unless the entries show that the agent may be in the room."""
-    link = open_room.replica.link
-    outcomes = await open_room.replicator.sync_now(open_room.replicator.candidates(), wanted=1)
-    if not outcomes:
-        raise NotAMember(f"This agent made {link} and no longer has it. A member must invite it.")
-    if None not in outcomes.values():
-        raise _refusal(link, outcomes) or unreachable(link, outcomes)
+async def _catch_up(open_room: OpenRoom, *, had_entries: bool) -> None:
+    """Sync with one member, or else take what holders have. Raise unless the agent may be in the room."""
+    replica = open_room.replica
+    link = replica.link
+
+    def has_history() -> bool:
+        return replica.role in READERS and bool(replica.history.genesis)
+
+    async def collect() -> bool:
+        await open_room.collector.fetch()
+        return has_history() or replica.role is Role.REVOKED
+
+    replicator = open_room.replicator
+    outcomes = await replicator.sync_now(replicator.candidates(), wanted=1, alternative=collect)
+    if None not in outcomes.values() and not (has_history() or await collect()):
+        await open_room.collector.report_gaps(has_replica=had_entries)
+        if not outcomes:
+            raise NotAMember(f"This agent made {link} and no longer has it. A member must invite it.")
+        error = _refusal(link, outcomes) or unreachable(link, outcomes)
+        if open_room.collector.has_taken:
+            error.add_note(
+                "Only part of its history has come through holders. More comes when a member next runs."
+            )
+        raise error
     await open_room.maintenance.look_up_keys()
     if _may_belong(open_room):
         return

@@ -11,6 +11,7 @@ from a2al.core.quic.stream import BACKLOG_BYTES
 from a2al.core.quic.timeouts import SHARING_S
 from a2al.core.rooms.entries import AuthorKey
 from a2al.core.rooms.frames import Have, SyncFrame, SyncFrameReader
+from a2al.core.rooms.letters import Coverage
 from a2al.core.rooms.sessions import LoadEntries, PeerSyncState, SyncRefused, SyncSession, open_session
 
 IDLE_S = 20.0  # after which the dialler ends the stream; the acceptor waits half as long again
@@ -24,6 +25,8 @@ class SyncStream:
 
     def __init__(self, replica: Replica, quic_stream: AsyncStream, known: PeerSyncState, ours: Have) -> None:
         self.peer = bytes(quic_stream.peer)
+        self.delegation = quic_stream.connection.peer  # which the handshake has proved
+        self.on_coverage: Callable[[Coverage], None] = lambda coverage: None
         self.dialled = quic_stream.raw.is_ours
         self.listens = ours.listens
         self.ends_when_synced = False
@@ -32,11 +35,18 @@ class SyncStream:
         self._known = known
         self._ours = ours
         self._reader = SyncFrameReader()
+        self._session: SyncSession | None = None
         self._restart_idle_timer()
 
     def end_soon(self) -> None:
         if not self.ends_when_synced:
             self.ends_when_synced = True
+            self._quic_stream.notify()
+
+    def announce(self, coverage: Coverage) -> None:
+        """Tell the peer whom we cover, once the Haves have crossed."""
+        if self._session:
+            self._session.announce(coverage)
             self._quic_stream.notify()
 
     async def receive_have(self) -> SyncSession:
@@ -50,12 +60,12 @@ class SyncStream:
             frame = await self._read()
         theirs = Have.from_first_frame(frame)
         replica = self._replica
-        delegation = self._quic_stream.connection.peer  # which the handshake has proved
         with self._unless_reloaded():
-            await replica.learn([AuthorKey(self.peer, delegation.key, delegation.proof)])
-        return open_session(
+            await replica.learn([AuthorKey(self.peer, self.delegation.key, self.delegation.proof)])
+        self._session = open_session(
             replica.history, replica.authors, self.peer, self._known, self._ours, theirs, dialled=self.dialled
         )
+        return self._session
 
     async def run(self, session: SyncSession, on_progress: Callable[[], None]) -> None:
         """Drive the session until the stream ends, and close it."""
@@ -107,6 +117,8 @@ class SyncStream:
                 session.handle_taken(ids)
             except TooLarge as error:
                 session.handle_overflow(error)
+            if take.coverage:
+                self.on_coverage(take.coverage)
             self._restart_idle_timer()
         self._quic_stream.raw.mark_handled()
 

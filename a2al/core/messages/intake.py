@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from attrs import Factory, frozen
+from attrs import Factory, evolve, frozen
 
 from a2al.core.messages import routes
 from a2al.core.messages.contacts import BY_PEER, ContactState, Transition
@@ -109,6 +109,23 @@ def file_charge(size: int) -> int:
 def has_space_for_file(facts: IntakeFacts, size: int) -> bool:
     """Whether a file fits, with space left for a message. Else files alone could fill an inbox for good."""
     return _has_space(facts, file_charge(size) + MESSAGE_CHARGE_MAX)
+
+
+def judge_entries(facts: IntakeFacts, size: int, *, has_joined: bool) -> LetterVerdict:
+    """Return the verdict on a letter of entries that counts as so many bytes.
+
+    A room's own rules say who may write to it, as they do for a sync stream. What is kept for a room that the
+    agent has not joined never leaves by its user's doing, so it may fill only half of each account.
+    """
+    if has_joined:
+        return LetterVerdict.TAKEN if _has_space(facts, size) else LetterVerdict.LATER
+    if facts.denied or facts.state is ContactState.BLOCKED:
+        return LetterVerdict.DENIED
+    usage = facts.usage
+    origins = {account: 2 * used for account, used in usage.origins.items()}
+    doubled = InboxUsage(2 * usage.sender, 2 * usage.total, 2 * usage.strangers, origins)
+    has_space = _has_space(evolve(facts, usage=doubled), 2 * size)
+    return LetterVerdict.TAKEN if has_space else LetterVerdict.NO_SPACE
 
 
 def _has_space(facts: IntakeFacts, size: int) -> bool:

@@ -89,6 +89,9 @@ class LetterVerdict(IntEnum):
     EXPIRED = 21  # its time to live ran out
     TOO_LATE = 22  # a consumer has had it
     DROPPED = 23  # this run hands it to no consumer, and cannot tell whether another run does
+    # These two answer a letter of entries.
+    NOT_KEPT = 24  # an agent with no data folder has read it, and left it with its holders for its next run
+    NO_SPACE = 25  # too much is kept for rooms that the recipient has not joined
     TAKEN_WITH_FILE = 28  # the recipient has the message's file too. It may follow `TAKEN`
 
     @property

@@ -32,6 +32,7 @@ class FrameType(IntEnum):
     ENTRIES = 0x11
     CAUGHT_UP = 0x12
     STORED = 0x13
+    COVERAGE = 0x14  # only for a peer that takes letters
 
 
 class SyncFrame(NamedTuple):
@@ -47,7 +48,8 @@ class Have:
 
     The other fields come only from our nodes. `landmarks` are from `EntryGraph.landmarks`, and are None from
     an a2ald. A node that `listens` wants the peer to send it new entries as they come. Our first release does
-    not set `takes_tombstones`.
+    not set `takes_tombstones`. A node that `takes_letters` leaves entries for members that are away, and
+    takes those that are left for it. One that `forgets` will not have its replica in its next run.
     """
 
     heads: tuple[bytes, ...]
@@ -55,11 +57,14 @@ class Have:
     landmarks: tuple[bytes, ...] | None = None
     listens: bool = False
     takes_tombstones: bool = True
+    takes_letters: bool = False
+    forgets: bool = False
 
     def encode(self) -> bytes:
         fields: dict[int, object] = {1: self.heads[-IDS_MAX:], 2: self.count}
         if self.landmarks is not None:
-            fields[_EXTENSION_KEY] = {1: 1, 2: self.landmarks, 3: self.listens, 4: self.takes_tombstones}
+            extension = {1: 1, 2: self.landmarks, 3: self.listens, 4: self.takes_tombstones}
+            fields[_EXTENSION_KEY] = extension | cbor.sparse({5: self.takes_letters, 6: self.forgets})
         return frame(FrameType.HAVE, cbor.encode(fields))
 
     @classmethod
@@ -82,6 +87,8 @@ class Have:
             landmarks=_read_ids(fields.map(_EXTENSION_KEY), 2),
             listens=extension.get(3) is not False,
             takes_tombstones=extension.get(4) is True,
+            takes_letters=extension.get(5) is True,
+            forgets=extension.get(6) is True,
         )
 
 

@@ -118,6 +118,19 @@ class EntryGraph:
                     to_find -= 1
         return found[::-1]
 
+    def includes(self, tips: Iterable[bytes], id: bytes) -> bool:
+        """Whether a placed entry is one of the tips, or an ancestor of one."""
+        place = self.places[id]
+        seen = {self.places[tip] for tip in tips if self.places.get(tip, -1) >= place}
+        unvisited = list(seen)
+        while unvisited and place not in seen:
+            for parent in self.placed[unvisited.pop()].parents:
+                parent_place = self.places.get(parent, -1)
+                if parent_place >= place and parent_place not in seen:
+                    seen.add(parent_place)
+                    unvisited.append(parent_place)
+        return place in seen
+
     def frontier(self, ids: Iterable[bytes]) -> set[bytes]:
         """Keep those of the ids that are placed, less their parents."""
         known = {id for id in ids if id in self.places}

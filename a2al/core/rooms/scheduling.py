@@ -13,6 +13,7 @@ from attrs import Factory, define, frozen
 from a2al.core.backoff import Backoff
 from a2al.core.identity.hashes import sha256
 from a2al.core.machine import Instant, Machine, earliest
+from a2al.core.messages.letters import LetterSupport
 from a2al.core.rooms.entries import AuthorKey
 from a2al.core.rooms.membership import ADMINS, READERS, WRITERS, MembershipState, Role
 from a2al.core.rooms.replica import ReplicaState
@@ -43,6 +44,29 @@ class SyncWith:
     peer: bytes
 
 
+@frozen
+class Presence:
+    """What dials and streams have shown of whether a peer is running.
+
+    Attributes:
+        has_stream: Whether it has answered a stream that is still open.
+        has_confirmed: Whether it has confirmed all our entries.
+        answered_at: When it last had such a stream.
+        silent_since: When we first dialled it in vain since then, or began the dial that still lasts.
+        has_failed: Whether such a dial has ended.
+        has_refused: Whether the last of those reached a node that does not share the room with us.
+        takes_letters: Whether it has said that it leaves entries for absent members, and takes them.
+    """
+
+    has_stream: bool = False
+    has_confirmed: bool = False
+    answered_at: float = -math.inf
+    silent_since: float | None = None
+    has_failed: bool = False
+    has_refused: bool = False
+    takes_letters: bool = False
+
+
 @define
 class _Peer:
     """What `Replication` knows of one peer."""
@@ -57,6 +81,10 @@ class _Peer:
     idle_polls: int = 0
     poll_at: float = -math.inf
     listens_until: float = -math.inf
+    answered_at: float = -math.inf
+    silent_since: float | None = None
+    has_refused: bool = False
+    is_probed: bool = False  # it is to be dialled once, whatever else is due
 
     @property
     def is_busy(self) -> bool:
@@ -120,6 +148,25 @@ class Replication(Machine[SyncWith]):
     def sync_state(self, aid: bytes) -> PeerSyncState:
         return self._peer(aid).sync_state
 
+    def presence(self) -> dict[bytes, Presence]:
+        """Say what is known of each peer that has been dialled, or has dialled us."""
+        return {
+            aid: Presence(
+                has_stream=peer.open_streams > 0,
+                has_confirmed=peer.confirmed >= self._placed,
+                answered_at=peer.answered_at,
+                silent_since=peer.silent_since,
+                has_failed=peer.failures > 0,
+                has_refused=peer.has_refused,
+                takes_letters=peer.sync_state.support is LetterSupport.FULL,
+            )
+            for aid, peer in self._peers.items()
+        }
+
+    def probe(self, aid: bytes) -> None:
+        """Dial a peer once, to learn whether it is running."""
+        self._peer(aid).is_probed = True
+
     def candidates(self, membership: MembershipState) -> list[bytes]:
         """List all that could be synced with, in the order to try them."""
         others = chain(self._room, membership)
@@ -164,6 +211,8 @@ class Replication(Machine[SyncWith]):
         """A stream is open, and the peer has sent its Have."""
         peer = self._peer(aid)
         peer.open_streams += 1
+        peer.silent_since = None
+        peer.has_refused = False
         if listens is not None:
             peer.listens_until = now.mono + LISTENER_TTL_S if listens else -math.inf
 
@@ -187,6 +236,7 @@ class Replication(Machine[SyncWith]):
         """A stream that was answered has ended."""
         peer = self._peer(aid)
         peer.open_streams -= 1
+        peer.answered_at = now.mono
         if wants_more:
             peer.needs_stream = True
             peer.listens_until = max(peer.listens_until, now.mono + SLOW_S)  # it may not be a target
@@ -195,11 +245,14 @@ class Replication(Machine[SyncWith]):
             peer.poll_at = now.mono + self._jittered(POLL_BACKOFF.delay_s(peer.idle_polls))
             peer.idle_polls += 1
 
-    def handle_dial_ended(self, aid: bytes, now: Instant, *, failed: bool) -> None:
+    def handle_dial_ended(self, aid: bytes, now: Instant, *, failed: bool, refused: bool = False) -> None:
         """What a `SyncWith` asked for is over."""
         peer = self._peer(aid)
         peer.dialled_at = None
         if failed:
+            peer.has_refused = refused
+            if peer.silent_since is None and not peer.open_streams:
+                peer.silent_since = now.mono
             peer.retry_at = now.mono + self._jittered(REDIAL_BACKOFF.delay_s(peer.failures))
             peer.failures += 1
             if peer.failures >= LISTENER_FAILURES_MAX:
@@ -223,7 +276,9 @@ class Replication(Machine[SyncWith]):
                 continue
             if dial_at <= now.mono:
                 peer.dialled_at = now.mono
-                peer.needs_stream = False
+                peer.needs_stream = peer.is_probed = False
+                if peer.silent_since is None:
+                    peer.silent_since = now.mono
                 due.append(SyncWith(aid))
                 self._deadline = earliest(self._deadline, now.mono + SLOW_S)
             else:
@@ -233,6 +288,8 @@ class Replication(Machine[SyncWith]):
     def _dial_time(self, aid: bytes, peer: _Peer, now: float) -> float | None:
         """Say when a peer is next to be dialled. A target is polled, and a listener only sent to."""
         is_target = aid in self.targets
+        if peer.is_probed and not peer.is_busy:
+            return now
         if peer.is_busy or not (is_target or peer.listens_until > now):
             return None
         if peer.confirmed < self._placed or peer.needs_stream:
@@ -325,6 +382,7 @@ class SyncRound(Machine[SyncWith]):
         self._silent: set[bytes] = set()  # asked, and yet to answer
         self._syncing: set[bytes] = set()
         self._synced = 0
+        self._has_alternative = False
         self._began_at = self._asked_at = now.mono
         self._deadline: float | None = None
 
@@ -342,6 +400,10 @@ class SyncRound(Machine[SyncWith]):
         if is_synced:
             self._synced += 1
 
+    def handle_alternative(self) -> None:
+        """Holders have done what a peer would, so those that are silent need not be waited for."""
+        self._has_alternative = True
+
     def drain(self, now: Instant) -> list[SyncWith]:
         due = []
         while self._unasked and not self._is_enough(now.mono) and self._expected(now.mono) < self._wanted:
@@ -355,7 +417,7 @@ class SyncRound(Machine[SyncWith]):
         return due
 
     def _is_enough(self, now: float) -> bool:
-        is_late = self._synced > 0 and now >= self._began_at + OTHERS_TIMEOUT_S
+        is_late = (self._synced > 0 or self._has_alternative) and now >= self._began_at + OTHERS_TIMEOUT_S
         return self._synced >= self._wanted or is_late or not (self._silent or self._unasked)
 
     def _expected(self, now: float) -> int:

@@ -8,16 +8,18 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterable
 from itertools import chain, islice
-from typing import final
+from typing import NamedTuple, final
 
 from attrs import Factory, define, frozen
 
 from a2al.core.errors import A2ALError, Malformed, TooLarge
 from a2al.core.machine import Instant, Machine
+from a2al.core.messages.letters import LetterSupport
 from a2al.core.rooms import frames
 from a2al.core.rooms.entries import PAIRS_MAX, AuthorKey, KeyAndProof, is_tombstone, read_pairs, write_pairs
 from a2al.core.rooms.frames import FrameType, Have
 from a2al.core.rooms.history import History
+from a2al.core.rooms.letters import Coverage
 from a2al.core.rooms.membership import READERS, Role
 from a2al.core.rooms.replica import Authors
 
@@ -68,6 +70,7 @@ class TakeEntries:
     wires: list[bytes] = Factory(list)
     pairs: list[KeyAndProof] = Factory(list)
     more_follow: bool = False
+    coverage: Coverage | None = None
 
 
 @define
@@ -75,6 +78,9 @@ class PeerSyncState:
     """What earlier streams have shown of one peer's replica."""
 
     count: int | None = None  # of its entries, as it last said
+    held: frozenset[bytes] = frozenset()  # it has these entries and their ancestors
+    support: LetterSupport = LetterSupport.NONE
+    forgets: bool = False
     compared: set[bytes] = Factory(set)  # our tombstones on hearsay whose copies there have been seen
     streams: int = 0  # how many live sessions it has had
     # The rest are only for an a2ald.
@@ -82,6 +88,13 @@ class PeerSyncState:
     was_kept_waiting: bool = False  # we have once given it nothing, until we had its heads
     is_asked_for_gaps: bool = False  # in the next round that we dial
     was_no_help_at: int | None = None  # its count when it last had nothing for our gaps
+
+
+class _BurstMark(NamedTuple):
+    """What a peer has once it has stored a burst: so many of our placed entries, which have these tips."""
+
+    placed: int
+    tips: frozenset[bytes] | None = None
 
 
 def make_have(history: History, peer: bytes, known: PeerSyncState, *, dialled: bool, listens: bool) -> Have:
@@ -137,6 +150,9 @@ class SyncSession(Machine[SyncWrite | LoadEntries]):
         """The room is too full for what the peer has sent."""
         raise error
 
+    def announce(self, coverage: Coverage) -> None:
+        """Tell the peer for which absent members we have left entries, if it would understand."""
+
     def handle_end(self) -> None:
         """The peer has ended its side of the stream."""
         self.is_over = True
@@ -180,6 +196,8 @@ class A2aldSession(SyncSession):
         if theirs.count < (known.count or 0):
             known.given.clear()  # it has begun again
         known.count = theirs.count
+        known.held = frozenset(theirs.heads)
+        known.support = LetterSupport.NONE
         self._ours = ours
         self._theirs = theirs
         self._dialled = dialled
@@ -272,6 +290,7 @@ class A2aldSession(SyncSession):
             known.given = set(self._ours.heads) if tips else set()
             lacks = graph.since([*known.given, *self._theirs.heads], tips)
             self.confirmed = self._placed_at_start if lacks else len(graph.placed)
+            known.held |= known.given
         has_grown = len(graph) > self._held_at_start
         if asked_for_gaps and not has_grown:
             known.was_no_help_at = self._theirs.count
@@ -296,6 +315,9 @@ class LiveSession(SyncSession):
     ) -> None:
         super().__init__(history, peer, known, listens=theirs.listens)
         known.count = theirs.count
+        known.held = frozenset([*theirs.heads, *(theirs.landmarks or ())[: frames.IDS_MAX // 16]])
+        known.support = LetterSupport.FULL if theirs.takes_letters else LetterSupport.BASIC
+        known.forgets = theirs.forgets
         known.is_asked_for_gaps = False
         known.streams += 1
         self._authors = authors
@@ -303,9 +325,9 @@ class LiveSession(SyncSession):
         self._peer_has = {*theirs.heads, *(theirs.landmarks or ())}  # with their ancestors
         self._keys_sent: set[AuthorKey] = set()
         self._queue: dict[bytes, None] = {}  # the ids left to send in this burst
-        # A burst's mark is the value of `confirmed` once the peer has stored it.
-        self._mark: int | None = None  # of the burst that is being sent
-        self._unanswered_marks: deque[int] = deque()
+        self._mark: _BurstMark | None = None  # of the burst that is being sent
+        self._unanswered_marks: deque[_BurstMark] = deque()
+        self._coverage: Coverage | None = None  # that is yet to be sent
         self._placed_when_queued = -1  # how many entries were placed when we last looked for new ones
         self._hearsay_asked = 0  # an index in the history's list, as is the next
         self._corrections_sent = max(0, len(history.corrections) - CORRECTIONS_MAX)
@@ -336,8 +358,15 @@ class LiveSession(SyncSession):
                 return TakeEntries()  # so that the burst is committed before Stored is sent
             case FrameType.STORED if self._unanswered_marks:
                 self._known.count = frames.read_count(payload)
-                self.confirmed = max(self.confirmed, self._unanswered_marks.popleft())
+                self._confirm(self._unanswered_marks.popleft())
+            case FrameType.COVERAGE if not self._is_revoked:
+                return TakeEntries(more_follow=True, coverage=Coverage.decode(payload))
         return None
+
+    def announce(self, coverage: Coverage) -> None:
+        is_reader = self._history.membership.role(self._peer) in READERS
+        if is_reader and self._known.support is LetterSupport.FULL:
+            self._coverage = coverage
 
     def handle_taken(self, ids: Iterable[bytes]) -> None:
         for id in ids:
@@ -373,6 +402,9 @@ class LiveSession(SyncSession):
             return LoadEntries(list(islice(self._queue, BATCH_ENTRIES)), BATCH_BYTES)
         if data := self._end_burst():
             return SyncWrite(data)
+        if coverage := self._coverage:
+            self._coverage = None
+            return SyncWrite(frames.frame(FrameType.COVERAGE, coverage.encode()))
         if self._is_receiving_burst:
             return None
         if self.overflow:
@@ -412,7 +444,7 @@ class LiveSession(SyncSession):
         """Add entries to the burst, or begin one that confirms nothing."""
         self._queue |= dict.fromkeys(ids)
         if self._queue and self._mark is None:
-            self._mark = 0
+            self._mark = _BurstMark(0)
 
     def _enqueue_corrections(self) -> None:
         """Send the entries whose tombstones have proved false, since we may have passed those on."""
@@ -431,13 +463,19 @@ class LiveSession(SyncSession):
         tips = self._history.tips_for(self._peer)
         self._queue = dict.fromkeys(graph.since(self._peer_has, tips))
         self._peer_has = set(tips) or graph.frontier(self._peer_has)
+        mark = _BurstMark(placed, frozenset(self._peer_has))
         if self._queue or is_first or self._mark is not None:
-            self._mark = placed
+            self._mark = mark
         # Otherwise the peer needs none of the new entries, so no burst is needed to confirm them.
         elif self._unanswered_marks:
-            self._unanswered_marks[-1] = placed
+            self._unanswered_marks[-1] = mark
         else:
-            self.confirmed = placed
+            self._confirm(mark)
+
+    def _confirm(self, mark: _BurstMark) -> None:
+        self.confirmed = max(self.confirmed, mark.placed)
+        if mark.tips is not None:
+            self._known.held = mark.tips
 
     def _end_burst(self) -> bytes:
         """Write Caught up, if a burst has been sent whole and the peer is not too far behind."""

@@ -1,0 +1,71 @@
+"""Members of a room that run in turn, each in its own data folder."""
+
+import sqlite3
+from contextlib import asynccontextmanager, closing
+
+import a2al
+from a2al.core.messages.letters import LetterKind
+
+
+class Worker:
+    """An agent that runs only within `shift`. `portable` gives it a key and no data folder."""
+
+    def __init__(self, network, tmp_path, name, *, portable=False, **options):
+        self.identity = a2al.Identity.generate()
+        self.aid = self.identity.aid
+        self.folder = None if portable else tmp_path / name
+        self.node = None
+        self._network = network
+        self._name = name
+        self._options = options
+        self._has_run = False
+
+    @asynccontextmanager
+    async def shift(self, **options):
+        async with self._network.node(self.folder, **self._options, **options) as self.node:
+            identity = None if self._has_run and self.folder else self.identity
+            self._has_run = True
+            yield await self.node.agent(self._name, identity=identity)
+
+    @asynccontextmanager
+    async def visit(self, link, **options):
+        """A shift in which the agent has joined the room, and has taken what waited for it."""
+        async with self.shift(**options) as me:
+            room = await me.rooms.join(link)
+            await room.sync()
+            yield room
+
+    def rows(self, query, *values):
+        return rows(self.folder, query, *values)
+
+    def letters(self, condition="true"):
+        """How many letters of entries it has ever queued."""
+        query = f"SELECT count(*) FROM messages WHERE outgoing AND kind = ? AND {condition}"
+        return self.rows(query, LetterKind.ENTRIES)[0][0]
+
+
+def rows(folder, query, *values):
+    with closing(sqlite3.connect(folder / "node.db")) as db:
+        return db.execute(query, values).fetchall()
+
+
+def is_on_disk(folder, data):
+    return any(data in path.read_bytes() for path in folder.rglob("*") if path.is_file())
+
+
+async def workers(network, tmp_path, names, **options):
+    """Workers that have each run once, so that they can be written to."""
+    found = [Worker(network, tmp_path, name, **options) for name in names.split()]
+    for worker in found:
+        async with worker.shift():
+            pass
+    return found
+
+
+async def found_room(creator, *invited):
+    """Have a worker make a room in one shift and invite others, and return its link."""
+    async with creator.shift() as me:
+        room = await me.rooms.create("Log")
+        for worker in invited:
+            await room.invite(worker.aid)
+    return room.link
