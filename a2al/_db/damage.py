@@ -254,10 +254,13 @@ def _blank(data: mmap.mmap, value: bytes) -> None:
 
 
 def _places_of(piece: bytes, data: mmap.mmap) -> Iterator[int]:
-    at = data.find(piece, 0)
+    end = len(data) - 1  # in Python 3.11.2, `find` reads one byte past its end, which may not be mapped
+    at = data.find(piece, 0, end)
     while at >= 0:
         yield at
-        at = data.find(piece, at + 1)
+        at = data.find(piece, at + 1, end)
+    if piece and data[-len(piece) :] == piece:
+        yield len(data) - len(piece)
 
 
 def _remove(kept: Path) -> None:
