@@ -6,9 +6,8 @@ import anyio
 import pytest
 
 import a2al
-from tests.support.agents import until
 from tests.support.rooms import said
-from tests.support.shifts import Worker, found_room, is_on_disk, rows, workers
+from tests.support.shifts import found_room, is_on_disk, workers
 
 pytestmark = pytest.mark.slow
 
@@ -114,8 +113,6 @@ async def test_a_newcomer_gets_what_an_author_wrote_unaware_of_it(network, tmp_p
         async with ann.shift() as me:
             room = await me.rooms.get(link)
             await room.append("from ann")
-            async with network.node() as other:
-                pass
         async with ben.visit(link):
             pass
         async with dan.visit(link) as room:

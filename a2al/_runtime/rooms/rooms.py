@@ -142,13 +142,14 @@ async def _catch_up(open_room: OpenRoom, *, had_entries: bool) -> None:
     """Sync with one member, or else take what holders have. Raise unless the agent may be in the room."""
     replica = open_room.replica
     link = replica.link
+    was_removed = replica.role is Role.REVOKED  # which says nothing of whether it has been invited since
 
     def has_history() -> bool:
         return replica.role in READERS and bool(replica.history.genesis)
 
     async def collect() -> bool:
         await open_room.collector.fetch()
-        return has_history() or replica.role is Role.REVOKED
+        return has_history() or (replica.role is Role.REVOKED and not was_removed)
 
     replicator = open_room.replicator
     outcomes = await replicator.sync_now(replicator.candidates(), wanted=1, alternative=collect)
