@@ -62,7 +62,8 @@ class FoundReferral:
 class ReadState:
     """How far one mailbox has been read, whose parcels were left there, and the last release that it got.
 
-    If it `has_copies` of the agent's inbox, or entries that the agent cannot keep, those are left there too. So are `referrals`, by their numbers.
+    If it `has_copies` of the agent's inbox, or entries that the agent cannot keep, those are left there too.
+    So are `referrals`, by their numbers.
     """
 
     after: int = 0
