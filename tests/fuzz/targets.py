@@ -29,6 +29,7 @@ from a2al.core.messages import (
     mailbox,
     notes,
     outcomes,
+    pieces,
 )
 from a2al.core.nat import hub, ice, signaling, stun, turn
 from a2al.core.nat.kinds import LocalCandidates, NatKind
@@ -219,7 +220,9 @@ _CHAT = letters.Letter(
 _REQUEST = envelopes.ContactRequest(
     "note", bytes(15), "name", hubs=_INVITE.introduction.hubs
 ).encode_with_work(ALICE.aid, BOB.aid, 1)
-_BATCH = letters.Batch((_CHAT,), (letters.LetterReceipt("22" * 16, letters.LetterVerdict.TAKEN),))
+_PLACE = pieces.PiecePlace("11" * 16, "33" * 32, 1, 0, room=bytes(32))
+_PIECE = letters.Letter(_PLACE.letter_id, letters.LetterKind.PIECE, 1, 1, b"x", salt=bytes(8), piece=_PLACE)
+_BATCH = letters.Batch((_CHAT, _PIECE), (letters.LetterReceipt("22" * 16, letters.LetterVerdict.TAKEN),))
 _INNER = envelopes.write_inner(_CHAT, ALICE.aid, BOB.aid, NOW.wall)
 
 

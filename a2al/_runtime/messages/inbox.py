@@ -159,7 +159,7 @@ class Message:
             body: The answer. For chat it must be text, or bytes of UTF-8.
             json: A value to send as JSON, in place of `body`.
             headers: Names and values for the recipient's `message.headers`, as for `Notes.send`.
-            file: An object, or a path or bytes to copy, which the sender may then fetch.
+            file: An object, or a path or bytes to copy, for the sender. Up to 1 MiB goes along.
             done: Whether to mark this message done in the same commit.
 
         Returns:

@@ -53,7 +53,7 @@ class Notes:
             ttl: The seconds after which no consumer is handed the note, up to 7 days. The delivery fails if
                 the recipient runs either of those.
             reply_to: The id of the message that it answers.
-            file: An object, or a path or bytes to copy, which the recipient may then fetch.
+            file: An object, or a path or bytes to copy, for the recipient. Up to 1 MiB goes along.
             type: A number from 0 to 255 for the recipient's use. 4 is reserved for chat.
 
         Returns:
@@ -100,7 +100,7 @@ class Notes:
             ttl: The seconds after which no consumer is handed the note, up to 7 days. The delivery fails if
                 the recipient runs either of those.
             reply_to: The id of a message that the note itself answers.
-            file: An object, or a path or bytes to copy, which the recipient may then fetch.
+            file: An object, or a path or bytes to copy, for the recipient. Up to 1 MiB goes along.
             type: A number from 0 to 255 for the recipient's use. 4 is reserved for chat.
 
         Returns:
@@ -178,7 +178,7 @@ class Chat:
             text: What to say. It may take up to 16,300 bytes as JSON, and less with a file.
             reply_to: The id of the message that it answers.
             sentence: Which sentence of that message it answers, counted from 1.
-            file: An object, or a path or bytes to copy, which the peer may then fetch.
+            file: An object, or a path or bytes to copy, for the peer. Up to 1 MiB goes along.
 
         Returns:
             A handle by which to follow the message's progress.

@@ -18,12 +18,16 @@ PIECE_BYTES = 65_536  # all but a file's last; a parcel holds no more
 
 @frozen
 class PiecePlace:
-    """Which piece of which file a letter has. `size` is the whole file's."""
+    """Which piece of which file a letter has. `size` is the whole file's.
+
+    A file that an entry refers to has the id of its `room`.
+    """
 
     carrier_id: str
     object_id: str
     size: int
     index: int
+    room: bytes = b""
 
     @property
     def letter_id(self) -> str:
@@ -36,12 +40,14 @@ class PiecePlace:
         return range(start, min(start + PIECE_BYTES, self.size))
 
     def fields(self) -> dict[int, object]:
-        return {1: bytes.fromhex(self.object_id), 2: self.size, 3: self.index}
+        return {1: bytes.fromhex(self.object_id), 2: self.size, 3: self.index} | cbor.sparse({4: self.room})
 
     @classmethod
     def read(cls, fields: cbor.Fields, carrier_id: str, body: bytes) -> Self:
         size = fields.uint(2, FILE_BYTES_MAX)
-        place = cls(carrier_id, fields.sized(1, 32).hex(), size, fields.uint(3, piece_count(size) - 1))
+        index = fields.uint(3, piece_count(size) - 1)
+        room = fields.sized(4, 32) if 4 in fields else b""
+        place = cls(carrier_id, fields.sized(1, 32).hex(), size, index, room)
         if len(body) != len(place.span):
             raise Malformed("the piece has the wrong length")
         return place
