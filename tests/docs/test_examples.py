@@ -23,7 +23,8 @@ NOT_FOR_DRIVERS = r"(anyio|asyncio|trio|tests)\b"
 PRINTED = {
     "quickstart.py": r"\w{42} says: Hello, \w{42}\n",
     "fastapi_service.py": r"\['HELLO', 'WORLD'\]\n\['1', '2', '3'\]\n",
-    "planner.py": r"(.* is stored\n){3}1\+2: 3\ntwo\+2: gave up after 3 attempts\n20\+22: 42\n",
+    "planner.py": r"primes below 30: 10 of them, the last 29\nprimes below 'many': dead\n"
+    r"primes below 1000: expired\nprimes below 2000: cancelled\n",
     "team.py": r"chapter1.txt by ada: IT WAS A BRIGHT DAY\nchapter2.txt by ben: THE CLOCKS WERE STRIKING\n",
     "own_transport.py": r"Hello, \w{42}\nchat: hi\nroom: ready\n",
     "subprocess_agent.py": r"SHOUT\n",

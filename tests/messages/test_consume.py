@@ -50,6 +50,7 @@ async def test_a_handler_that_returns_has_finished_its_message_unless_it_deferre
     assert (len(seen), max(seen)) == (10, (3, None))
 
 
+@pytest.mark.slow
 async def test_a_message_that_fails_is_retried_later_and_later_and_then_is_dead(network, caplog):
     async def handle(message):
         times.append(anyio.current_time())
@@ -80,6 +81,7 @@ async def test_a_message_that_fails_is_retried_later_and_later_and_then_is_dead(
         await emptied(bob)
 
 
+@pytest.mark.slow
 async def test_a_handler_that_defers_and_raises_has_its_delay_and_still_fails(network):
     async def handle(message):
         times.append(anyio.current_time())
@@ -169,6 +171,30 @@ async def test_a_plain_function_is_refused_and_an_exit_counts_as_a_failure(netwo
         assert await states(me) == {"job": "dead"}
 
 
+@pytest.mark.slow
+async def test_a_job_that_was_cancelled_while_its_worker_slept_is_not_run(network, tmp_path):
+    async def handle(message):
+        runs.append(message.text)
+
+    runs = []
+    async with nodes(network, 2):
+        async with network.node(tmp_path / "planner") as home:
+            planner = await home.agent("planner")
+            async with network.node(tmp_path / "worker") as node:
+                aid = (await node.agent("worker")).aid
+                jobs = [await planner.notes.send(aid, text) for text in ("cancelled", "kept")]
+                await jobs[-1].wait(timeout=30)
+            await jobs[0].cancel()
+            await anyio.sleep(10)  # for the request to be left with holders
+        network.delay_s = 0.05
+        async with network.node(tmp_path / "worker") as node:
+            [worker] = await node.agents()
+            async with consuming(worker, handle):
+                await emptied(worker)
+    assert runs == ["kept"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("has_network", [False, True])
 async def test_it_starts_at_once_with_no_network_or_an_empty_inbox(network, tmp_path, has_network):
     async def handle(message):
@@ -223,6 +249,7 @@ async def test_the_sender_with_most_dead_messages_loses_its_oldest(network, monk
     assert caplog.text.count("too many dead messages") == 2
 
 
+@pytest.mark.slow
 async def test_a_dead_message_does_not_come_back_to_an_agent_with_no_folder(network):
     identity = a2al.Identity.generate()
     async with nodes(network, 2) as (_, home):
@@ -243,6 +270,7 @@ async def _has_states(agent, wanted):
     return await states(agent) == wanted
 
 
+@pytest.mark.slow
 async def test_handlers_run_in_each_process_of_a_shared_node_and_outlast_its_owner(network, tmp_path):
     async def handle(process, message):
         runs[process, message.text] += 1

@@ -72,6 +72,7 @@ async def test_what_json_cannot_hold_is_refused_and_a_peers_bad_json_is_a_value_
                 (await me.inbox.receive()).json()
 
 
+@pytest.mark.slow
 @pytest.mark.limit("A message's headers")
 async def test_the_largest_note_keeps_its_headers_with_holders_and_in_an_inbox_copy(network):
     body = bytes(NOTE_BYTES_MAX - 1400)
@@ -96,6 +97,7 @@ async def test_the_largest_note_keeps_its_headers_with_holders_and_in_an_inbox_c
                 assert (message.body, message.headers) == (body, MOST_HEADERS)
 
 
+@pytest.mark.slow
 async def test_a_note_does_not_shed_its_headers_to_fit_the_dht(network, tmp_path, monkeypatch):
     monkeypatch.setattr(mailbox, "PAIR_BYTES_MAX", 0)  # so that no mailbox takes it
     async with network.node(), network.node() as home:

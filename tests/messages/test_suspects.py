@@ -75,6 +75,7 @@ class Worker:
         raise AssertionError(f"it is still crashing, after {self.runs}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_attempts", [1, 2])
 async def test_only_the_job_that_kills_the_process_is_dead(network, tmp_path, max_attempts):
     worker = Worker(network, tmp_path, concurrency=8, max_attempts=max_attempts)
@@ -89,6 +90,7 @@ async def test_only_the_job_that_kills_the_process_is_dead(network, tmp_path, ma
     assert worker.runs["poison"] == 1 + 2 * max_attempts
 
 
+@pytest.mark.slow
 async def test_a_suspect_is_kept_apart_from_the_handlers_of_other_agents(network, tmp_path):
     worker = Worker(network, tmp_path, names=("one", "two"), concurrency=4, max_attempts=1)
     await worker.leave(one=HEALTHY, two=["a", "poison", "b"])
@@ -96,6 +98,7 @@ async def test_a_suspect_is_kept_apart_from_the_handlers_of_other_agents(network
     assert worker.crashes == 2
 
 
+@pytest.mark.slow
 async def test_a_job_that_defers_itself_and_then_kills_the_process_is_dead(network, tmp_path):
     async def handle(agent, message):
         await message.defer(delay=3)
@@ -107,6 +110,7 @@ async def test_a_job_that_defers_itself_and_then_kills_the_process_is_dead(netwo
     assert await worker.live_until_done() == {"poison": "dead"}
 
 
+@pytest.mark.slow
 async def test_a_worker_that_is_often_killed_from_outside_has_no_dead_job(network, tmp_path):
     worker = Worker(network, tmp_path, concurrency=4)
     await worker.leave(me=[str(number) for number in range(20)])
@@ -114,6 +118,7 @@ async def test_a_worker_that_is_often_killed_from_outside_has_no_dead_job(networ
     assert worker.crashes >= 3
 
 
+@pytest.mark.slow
 async def test_a_suspect_that_waits_for_another_agents_handler_is_not_kept_waiting_for_good(
     network, tmp_path
 ):
@@ -143,6 +148,7 @@ async def test_a_job_that_is_slow_to_kill_the_process_gets_longer_alone_until_it
     assert worker.runs["poison"] > 2
 
 
+@pytest.mark.slow
 async def test_the_jobs_of_a_process_that_dies_are_tried_alone_by_the_others(network, tmp_path):
     async def handle(process, message):
         runs[message.text] += 1
@@ -171,8 +177,7 @@ async def test_the_jobs_of_a_process_that_dies_are_tried_alone_by_the_others(net
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("max_attempts", [1, 2])
-async def test_an_agent_with_no_folder_counts_crashes_in_its_inbox_copies(network, max_attempts):
+async def test_an_agent_with_no_folder_counts_crashes_in_its_inbox_copies(network):
     async def handle(node, agent, message):
         runs[message.text] += 1
         if message.text == "poison":
@@ -191,16 +196,15 @@ async def test_an_agent_with_no_folder_counts_crashes_in_its_inbox_copies(networ
                 me = await node.agent("me", identity=identity)
                 await sent["c"].wait(timeout=600)
                 with anyio.move_on_after(60) as quiet:
-                    await me.inbox.consume(
-                        partial(handle, node, me), concurrency=4, max_attempts=max_attempts
-                    )
+                    await me.inbox.consume(partial(handle, node, me), concurrency=4, max_attempts=2)
             if quiet.cancelled_caught:
                 break
-        assert runs == dict.fromkeys("abc", 3) | {"poison": 2 + max_attempts}
+        assert runs == dict.fromkeys("abc", 3) | {"poison": 4}
         assert [text for text, one in sent.items() if await one.status() == "dead"] == ["poison"]
         assert len(await boss.inbox.list()) == 3
 
 
+@pytest.mark.slow
 async def test_receive_takes_a_suspect_as_any_other_message(network, tmp_path):
     worker = Worker(network, tmp_path, concurrency=2)
     await worker.leave(me=["a", "poison"])

@@ -140,9 +140,10 @@ class ConsumeCall:
 
     async def _try_with_others(self, message: "Message", attempt: Attempt) -> None:
         """Run the handler, unless a suspect has come while this worker was waiting for its message."""
-        if attempt.is_restored and not self._consumers.has_suspect:
-            await self._record(attempt, Started(is_alone=False))
-        if not self._consumers.has_suspect:
+        if self._consumers.has_suspect:
+            return
+        is_in_time = not attempt.is_restored or await self._start(attempt, is_alone=False)
+        if is_in_time and not self._consumers.has_suspect:
             await self._run_handler(message, attempt)
 
     async def _try_suspect(self, message: "Message", attempt: Attempt, turn: object) -> None:
@@ -157,15 +158,19 @@ class ConsumeCall:
         consumers = self._consumers
         with self._until_closing():
             is_alone = await consumers.wait_for_turn(turn)
-        if consumers.is_closing or not await self._retrying(partial(self._inbox._is_in_time, attempt)):
+        if consumers.is_closing or not await self._start(attempt, is_alone=is_alone):
             return
-        await self._record(attempt, Started(is_alone))
         async with open_tasks() as tasks:
             if is_alone:
                 tasks.start(end_turn_when_due)
             else:
                 consumers.end_turn(turn)
             await self._run_handler(message, attempt)
+
+    async def _start(self, attempt: Attempt, *, is_alone: bool) -> bool:
+        """Record a start that has had to wait, and return whether the message's `ttl` still allows it."""
+        await self._record(attempt, Started(is_alone))
+        return await self._retrying(partial(self._inbox._is_in_time, attempt))
 
     async def _run_handler(self, message: "Message", attempt: Attempt) -> None:
         """Give the handler a task of its own, so that no context variable passes to the next message."""
