@@ -27,6 +27,7 @@ from a2al.core.messages import (
     inbox_copies,
     letters,
     mailbox,
+    mailbox_files,
     notes,
     outcomes,
     pieces,
@@ -37,6 +38,7 @@ from a2al.core.nat.rendezvous import Rendezvous
 from a2al.core.network_key import NetworkCipher, NetworkKey
 from a2al.core.objects import wire
 from a2al.core.objects.refs import Attachment
+from a2al.core.objects.sealing import SealedFile
 from a2al.core.quic import certificates, control, withdrawal
 from a2al.core.rooms import entries, frames, values
 from tests.fuzz.registry import each, target
@@ -284,6 +286,40 @@ def mail_frame(data):
     batch = lambda fields: letters.Batch.read(fields, ALICE.aid, BOB.aid)  # noqa: E731
     answers = mailbox.ParcelPage.read, mailbox.DepositReply.read, mailbox.LackingReply.read
     each(cbor.Fields.decode(data), mailbox.read_request, *answers, batch)
+
+
+_LARGE = Attachment(a2al.ObjectRef(_KEY.hex(), "name", 2**20 + 1), _KEY.hex()).waiting_at([PLACE, ("::1", 1)])
+_SEALED = SealedFile.of(ALICE.aid, _LARGE)
+
+
+@target(
+    *(
+        cbor.encode(value.fields())
+        for value in (
+            mailbox_files.PutFile(_SEALED.handle, 1, (BOB.aid,)),
+            mailbox_files.QueryFile(ALICE.aid, _SEALED.handle),
+            mailbox_files.GetFile(ALICE.aid, _SEALED.handle, 1),
+            mailbox_files.ReleaseFile(ALICE.aid, _SEALED.handle),
+            mailbox_files.FileStatus(mailbox_files.FileState.HELD, 1),
+        )
+    )
+)
+def mailbox_file_frame(data):
+    each(cbor.Fields.decode(data), mailbox_files.read_request, lambda f: mailbox_files.FileStatus.read(f, 1))
+
+
+@target(_SEALED.seal(2**20, b"x", Random(0)))
+def sealed_piece(data):
+    assert _SEALED.open(_SEALED.sealed_offset(2**20), data) in (b"", b"x")
+
+
+@target(_LARGE.encode().encode())
+def large_attachment(data):
+    attachment = Attachment.decode(data.decode(errors="replace"))
+    if attachment is None:
+        raise Malformed("it is no attachment")
+    assert Attachment.decode(attachment.encode()) == attachment
+    SealedFile.of(ALICE.aid, attachment)
 
 
 @target(_RELEASE.data, _PARCEL.encode(), bytes(2 * mailbox.DIGEST_BYTES))

@@ -211,7 +211,6 @@ async def test_a_fetch_follows_an_upload_that_is_under_way(network, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.limit("Large files at a mailbox")
 @pytest.mark.parametrize("trouble", ["full", "absent", "refusing"])
 async def test_the_next_mailbox_takes_what_the_first_does_not(network, tmp_path, trouble, caplog):
     options = {"full": {"mailbox_bytes": 2**20}, "refusing": {"mailbox_for": ()}}.get(trouble, {})
@@ -247,12 +246,16 @@ async def test_a_close_warns_of_a_file_that_no_mailbox_took_and_the_next_run_upl
 
 
 @pytest.mark.slow
-async def test_a_file_is_found_without_its_sender_s_record(network, tmp_path, monkeypatch):
+async def test_a_file_is_found_after_a_rotation_and_without_its_sender_s_record(
+    network, tmp_path, monkeypatch
+):
     async def find_nothing(*_):
         return None
 
     async with open_site(network, tmp_path) as site, site.mailbox():
         await site.leave(await site.aid("planner"))
+        async with site.agent("worker", named=True) as worker:
+            await worker.rotate()
         monkeypatch.setattr(mailbox_fetch.MailboxFileClient, "look_up", find_nothing)
         async with site.agent("planner") as planner:
             assert await fetch(planner) == DATA
@@ -285,7 +288,7 @@ async def test_wrong_bytes_are_refused_and_the_sender_is_asked(network, tmp_path
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["block", "deny"])
+@pytest.mark.parametrize("way", ["block", "deny", "cancel"])
 async def test_a_sender_takes_back_a_file(network, tmp_path, way):
     async with open_site(network, tmp_path) as site, site.mailbox() as (mailbox, _):
         planner_aid = await site.aid("planner")

@@ -33,6 +33,7 @@ class Process:
     def __init__(self, group, module, *arguments):
         self._module = f"tests.support.procs.{module}"
         self._group, self._arguments, self.log = group, [str(argument) for argument in arguments], []
+        self._process = None
 
     def numbers(self, word):
         return [number for said, number in self.log if said == word]
@@ -52,6 +53,10 @@ class Process:
         self._process.kill()
         await self._ended.wait()
         assert self._process.returncode == -signal.SIGKILL
+
+    def kill_if_running(self):
+        if self._process and self._process.returncode is None:
+            self._process.kill()
 
     async def _listen(self):
         async with self._process:

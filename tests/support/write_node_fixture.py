@@ -5,6 +5,7 @@ They are written and read in virtual time, so nothing in them expires. Their key
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -12,7 +13,13 @@ import anyio
 import a2al
 import a2al.testing
 from a2al._runtime.forwarded import ForwardedCall, call_key
+from a2al._runtime.mailbox import files_sql
 from a2al._runtime.messages import messages_admin
+from a2al._runtime.objects import uploads_sql
+from a2al.core.addresses import parse_address
+from a2al.core.messages.mailbox_files import PutFile
+from a2al.core.objects.refs import Attachment
+from a2al.core.objects.sealing import SealedFile
 from tests.support.agents import elsewhere
 
 WRITING_S = 600
@@ -45,6 +52,9 @@ async def write(network, home):
         last = await ada.notes.send(bob.aid, "still in the outbox", file=b"an attachment")
         call = ForwardedCall(call_key("gone", 1))  # as a process of a shared node leaves it
         await node._services.store.run(lambda db: call.record(db, last.id))
+        await node._services.store.run(
+            partial(leave_large_file, ada=ada, bob=bob, at=parse_address(node.address))
+        )
         await room.append("written while bob was away")
         (home / "invite.json").write_text(json.dumps(await ada.contacts.invite(name="Eve")))
     network.heal()
@@ -92,6 +102,17 @@ async def share(ada, bob):
     await theirs.append("I", reply_to=task.id, to=[ada.aid])
     await theirs.sync()
     return room
+
+
+def leave_large_file(db, ada, bob, at):
+    """Write the rows of one that waits, without the megabytes that would go with them."""
+    wall = db.execute("SELECT max(logged_at) FROM messages").fetchone()[0]
+    attachment = Attachment(a2al.ObjectRef("0" * 64, "large", 2**21), "1" * 64).waiting_at([at])
+    file = SealedFile.of(ada.aid, attachment)
+    uploads_sql.add(db, bytes(ada.aid), uploads_sql.Upload(attachment, bytes(bob.aid), "0" * 32), wall)
+    uploads_sql.owe_releases(db, bytes(ada.aid), [(file, at)], wall, waits_for="")
+    files_sql.add(db, ada.aid, PutFile(file.handle, file.sealed_size, (bob.aid,)), "", wall, is_guest=False)
+    files_sql.add_release(db, bob.aid, file.handle, ada.aid, wall)
 
 
 async def hold_and_release(network, bob):

@@ -11,8 +11,9 @@ from attrs import frozen
 from a2al.core import cbor
 from a2al.core.errors import Malformed
 from a2al.core.identity.hashes import sha256
+from a2al.core.objects.refs import SMALL_BYTES_MAX
 
-FILE_BYTES_MAX = 2**20
+FILE_BYTES_MAX = SMALL_BYTES_MAX
 PIECE_BYTES = 65_536  # all but a file's last; a parcel holds no more
 
 
