@@ -47,6 +47,23 @@ async def test_posts_go_both_ways_each_on_a_connection_that_its_caller_dialled(s
         assert [one.dialled for one in connections if str(one.peer) == old.aid] == [False, True]
 
 
+async def test_a_large_file_for_a_released_recipient_stays_with_its_sender(source, tmp_path):
+    data = Random(0).randbytes(2**20 + 1)
+    async with (
+        released_node(source, tmp_path / "old") as old,
+        local_node(tmp_path / "mailbox", bootstrap=old.address, mailbox_for=a2al.ANYONE) as mailbox,
+        local_node(tmp_path / "new", bootstrap=old.address, mailboxes=mailbox.address) as node,
+    ):
+        new = await node.agent("new")
+        delivery = await new.notes.send(old.aid, file=data)
+        new._services.uploader.hurry(anyio.current_time())  # as a close does
+        await new._services.uploader.flushed()
+        assert not (tmp_path / "mailbox" / "mailbox").exists()
+        with pytest.raises(TimeoutError):
+            await delivery.wait_file(timeout=0.1)
+        assert Path(await old.do("fetch in two goes")).read_bytes() == data
+
+
 async def test_files_go_both_ways_and_are_resumed(source, tmp_path):
     data = Random(0).randbytes(3 * 2**20)
     (theirs := tmp_path / "theirs").write_bytes(data[::-1])

@@ -18,7 +18,7 @@ from a2al._runtime.messages import messages_admin
 from a2al._runtime.objects import uploads_sql
 from a2al.core.addresses import parse_address
 from a2al.core.messages.mailbox_files import PutFile
-from a2al.core.objects.refs import Attachment
+from a2al.core.objects.refs import Attachment, ObjectHasher
 from a2al.core.objects.sealing import SealedFile
 from tests.support.agents import elsewhere
 
@@ -110,7 +110,9 @@ def leave_large_file(db, ada, bob, at):
     attachment = Attachment(a2al.ObjectRef("0" * 64, "large", 2**21), "1" * 64).waiting_at([at])
     file = SealedFile.of(ada.aid, attachment)
     uploads_sql.add(db, bytes(ada.aid), uploads_sql.Upload(attachment, bytes(bob.aid), "0" * 32), wall)
-    uploads_sql.owe_releases(db, bytes(ada.aid), [(file, at)], wall, waits_for="")
+    uploads_sql.owe_releases(
+        db, bytes(ada.aid), [(file, at)], wall, waits_for=ObjectHasher(b"bob's bytes").id
+    )
     files_sql.add(db, ada.aid, PutFile(file.handle, file.sealed_size, (bob.aid,)), "", wall, is_guest=False)
     files_sql.add_release(db, bob.aid, file.handle, ada.aid, wall)
 

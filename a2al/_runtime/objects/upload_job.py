@@ -10,6 +10,7 @@ from attrs import Factory, define, evolve, frozen
 
 from a2al._base.concurrency import Notifier, WakeTimer
 from a2al._base.errors import NodeClosed, StorageFailed
+from a2al._db.vacuum import erase_traces
 from a2al._net.rpc import FAILURES
 from a2al._runtime.agent_store import Transaction
 from a2al._runtime.mailbox.named import MailboxAbsent, MailboxState
@@ -317,6 +318,8 @@ class UploadJob:
     async def _end(self, *, release: bool, is_fetched: bool = False) -> None:
         def work(tx: Transaction) -> None:
             uploads_sql.remove(tx.db, tx.agent, self.upload)
+            if release and not self.upload.message:  # its entry may have been retracted
+                erase_traces(tx.db, self.upload.attachment.grant.encode())
             if is_fetched:
                 self._subject.record_fetched(tx, self.upload)
             if release:
