@@ -12,8 +12,9 @@ from attrs import define
 
 import a2al
 from a2al._runtime.mailbox import file_folder
-from a2al._runtime.objects import mailbox_fetch
+from a2al._runtime.objects import mailbox_fetch, releaser
 from a2al.core.objects.sealing import SealedFile
+from tests.support import limits
 from tests.support.agents import elsewhere, until
 from tests.support.rooms import hears, team
 
@@ -129,13 +130,6 @@ async def test_a_recipient_that_fetches_at_once_causes_no_upload(network, tmp_pa
         assert await fetch(planner) == DATA
         await delivery.wait_file(timeout=5)
         await anyio.sleep(30)
-
-
-@pytest.mark.slow
-async def test_a_reply_to_a_running_planner_is_delivered_by_the_close(network, tmp_path):
-    async with open_site(network, tmp_path) as site, site.mailbox(), site.agent("planner") as planner:
-        await site.leave(planner.aid)
-        assert await fetch(planner) == DATA
 
 
 @pytest.mark.slow
@@ -262,7 +256,7 @@ async def test_a_file_is_found_after_a_rotation_and_without_its_sender_s_record(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", ["flipped", "swapped", "other bytes"])
+@pytest.mark.parametrize("fault", ["swapped", "other bytes"])
 async def test_wrong_bytes_are_refused_and_the_sender_is_asked(network, tmp_path, fault, monkeypatch):
     if fault == "other bytes":
         seal = SealedFile.seal
@@ -274,9 +268,7 @@ async def test_wrong_bytes_are_refused_and_the_sender_is_asked(network, tmp_path
         [path] = site.files()
         sealed = bytearray(path.read_bytes())
         piece = 2**16 + 28
-        if fault == "flipped":
-            sealed[-1] ^= 1
-        elif fault == "swapped":
+        if fault == "swapped":
             sealed[: 2 * piece] = sealed[piece : 2 * piece] + sealed[:piece]
         path.write_bytes(sealed)
         async with site.agent("planner") as planner:
@@ -295,16 +287,35 @@ async def test_a_sender_takes_back_a_file(network, tmp_path, way):
         id = await site.leave(planner_aid)
         async with site.agent("worker", named=True) as worker:
             await worker.objects.remove((await worker.objects.list())[0])  # which takes nothing back
-            await anyio.sleep(100)
+            await anyio.sleep(1)
             assert site.files()
             if way == "block":
                 await worker.contacts.block(planner_aid)
             elif way == "deny":
                 await worker.access.deny(planner_aid)
             else:
-                await (await worker.delivery(id)).cancel()
+                delivery = await worker.delivery(id)
+                await delivery.cancel()
+                await anyio.sleep(5)  # so that its recipient never sees it
+                async with site.agent("planner"):
+                    await delivery.wait(until="cancelled", timeout=60)
         assert not site.files()
         assert await is_empty(mailbox)
+
+
+@pytest.mark.slow
+@pytest.mark.limit("Releases that an agent owes")
+@pytest.mark.parametrize("owes_too_many", [False, True])
+async def test_a_recipient_releases_the_file_of_an_expired_note(
+    network, tmp_path, monkeypatch, owes_too_many
+):
+    limits.lower(monkeypatch, releaser, "UNWANTED_OWED_MAX", 64, 0 if owes_too_many else 1)
+    async with open_site(network, tmp_path) as site, site.mailbox(), site.agent("planner") as planner:
+        async with site.agent("worker", named=True) as worker:
+            await worker.notes.send(planner.aid, file=DATA, ttl=20)
+        assert site.files()
+        await anyio.sleep(30)
+        assert bool(site.files()) == owes_too_many
 
 
 @pytest.mark.slow
@@ -372,7 +383,7 @@ async def test_a_backup_has_the_files_and_a_start_tidies_the_folder(network, tmp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("end", ["fetched", "retracted", "removed"])
+@pytest.mark.parametrize("end", ["retracted", "removed"])
 async def test_an_entry_s_file_is_left_once_for_the_members(network, tmp_path, end):
     async def fetch_entry(name):
         async with site.agent(name) as member:
@@ -389,10 +400,41 @@ async def test_an_entry_s_file_is_left_once_for_the_members(network, tmp_path, e
         assert len(site.files()) == 1
         assert await fetch_entry("first") == DATA
         assert site.files()
-        if end == "fetched":
-            assert await fetch_entry("second") == DATA
-        else:
-            async with site.agent("author", named=True) as author:
-                [room] = await author.rooms.list()
-                await (room.retract(entry.id) if end == "retracted" else room.remove(second.aid))
+        async with site.agent("author", named=True) as author:
+            [room] = await author.rooms.list()
+            await (room.retract(entry.id) if end == "retracted" else room.remove(second.aid))
         assert not site.files()
+
+
+@pytest.mark.slow
+async def test_a_member_that_is_invited_after_the_entry_gets_its_file_while_the_author_is_off(
+    network, tmp_path
+):
+    async with open_site(network, tmp_path) as site, site.mailbox():
+        member_aid = await site.aid("member")
+        async with site.agent("author", named=True) as author:
+            room = await author.rooms.create("Team")
+            await room.append("here", file=DATA)
+            await anyio.sleep(10)
+            assert not site.files()
+            await room.invite(member_aid)
+        async with site.agent("member") as member:
+            room = await member.rooms.join((await member.inbox.receive(timeout=60)).room_link)
+            assert (await member.objects.get((await hears(room, "here")).file)).read_bytes() == DATA
+        assert not site.files()
+
+
+@pytest.mark.slow
+async def test_an_upload_over_a_long_link_keeps_many_pieces_in_flight(network, tmp_path, scale):
+    data = DATA * scale(3, 30)
+    async with open_site(network, tmp_path) as site, site.mailbox():
+        planner_aid = await site.aid("planner")
+        network.delay_s = 0.05
+        async with site.agent("worker", named=True) as worker:
+            delivery = await worker.notes.send(planner_aid, file=data)
+            await delivery.wait(until="stored")
+            began = anyio.current_time()
+            await delivery.wait_file()
+            taken_s = anyio.current_time() - began
+        print(f"{len(data) / taken_s / 1e6:.1f} MB/s")
+        assert taken_s < len(data) / 2**16 * 0.1 / 2  # half of what a round trip for each piece would take

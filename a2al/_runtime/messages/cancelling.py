@@ -106,6 +106,7 @@ def drop_note(tx: MessageTransaction, id: str) -> None:
     cancelling_sql.forget_question(tx.db, tx.agent, id)
     inbox_sql.finish(tx.db, tx.agent, id, LetterKind.NOTE)
     tx.finished.append(id)
+    tx.unwanted_files += history_sql.received_attachments(tx.db, tx.agent, id)
 
 
 def _ask_recipient(tx: MessageTransaction, sent: SentLetter) -> None:

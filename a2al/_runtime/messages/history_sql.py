@@ -127,6 +127,15 @@ def find_sent(db: Connection, agent: bytes, id: str) -> SentLetter | None:
     return SentLetter(id, position, AID(peer), LetterKind(kind), DeliveryStatus(status), reason, verdict)
 
 
+def received_attachments(db: Connection, agent: bytes, id: str) -> list[tuple[AID, str]]:
+    """The sender and the attachment of the received message with this id, if it has one."""
+    query = (
+        "SELECT peer, attachment FROM checked_messages "
+        "WHERE agent = ? AND id = ? AND outgoing = 0 AND attachment IS NOT NULL"
+    )
+    return [(AID(peer), text) for peer, text in db.execute(query, [agent, id])]
+
+
 def has_asked(db: Connection, agent: bytes, peer: AID, since: float) -> bool:
     """Whether a request to be contacts has been sent since then, and not refused."""
     query = (

@@ -335,6 +335,8 @@ def receive(
             verdict = receive_new(tx, arrival, letter, add_invitation, denied=denied)
         if letter.attachment and not verdict.acknowledges and verdict is not LetterVerdict.LATER:
             received_files.drop(tx, letter.id)
+            if verdict is not LetterVerdict.DENIED:
+                tx.unwanted_files.append((peer, letter.attachment))
         receipts.append(LetterReceipt(letter.id, verdict))
         if verdict is LetterVerdict.LATER:
             break

@@ -103,6 +103,7 @@ class MessageTransaction:
         status_changes: The letters that have a new status, by their ids.
         file_changes: The ids of the sent messages whose files have reached a place, or have gone from one.
         dropped_files: The ids of the received messages whose files' pieces have been deleted.
+        unwanted_files: The sender and the attachment of each received note that is cancelled or has expired.
         has_freed_space: Whether the inbox has more space for a reason other than `finished`.
         saved_peers: The peers whose rows have changed.
         logged: How many letters it has added to the log.
@@ -138,6 +139,7 @@ class MessageTransaction:
         self.status_changes: dict[str, SentLetter] = {}
         self.file_changes: set[str] = set()
         self.dropped_files: list[str] = []
+        self.unwanted_files: list[tuple[AID, str]] = []
         self.has_freed_space = False
         self.saved_peers: dict[AID, PeerRow] = {}
         self.logged = 0

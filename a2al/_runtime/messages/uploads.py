@@ -1,5 +1,7 @@
 """What an agent's messages need of their large files' uploads, and what they record of them."""
 
+from functools import partial
+
 from a2al._runtime.agent_store import Transaction
 from a2al._runtime.messages import history_sql, peers_sql, sent_files_sql, transactions
 from a2al._runtime.messages.sent_files_sql import FilePlace
@@ -10,6 +12,7 @@ from a2al.core.identity.aid import AID
 from a2al.core.messages.contacts import ContactState
 from a2al.core.messages.delivery import DeliveryStatus
 from a2al.core.messages.letters import LetterSupport
+from a2al.core.objects.refs import Attachment, ObjectOffer
 
 # A dead message is not among them, since its recipient can still list it and fetch its file.
 _WITHDRAWN = (DeliveryStatus.CANCELLED, DeliveryStatus.EXPIRED, DeliveryStatus.FAILED)
@@ -31,6 +34,14 @@ class MessageUploads(UploadSubject):
                 self._queue.handle_changed(bytes(peer))
         if tx.is_portable and (tx.finished or tx.status_changes):
             self._queue.handle_finished()
+        if tx.unwanted_files:
+            self._store.submit(partial(self._release_unwanted, files=tx.unwanted_files))
+
+    def _release_unwanted(self, tx: MessageTransaction, files: list[tuple[AID, str]]) -> None:
+        """Release the large ones of these files, since their senders may never run again."""
+        for peer, text in files:
+            if attachment := Attachment.decode(text):
+                self._queue.handle_unwanted(tx.transaction, ObjectOffer(peer, attachment))
 
     def need(self, tx: Transaction, upload: Upload) -> UploadNeed:
         sent = history_sql.find_sent(tx.db, tx.agent, upload.message)

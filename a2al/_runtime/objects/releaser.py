@@ -20,12 +20,14 @@ from a2al.core.backoff import Backoff
 from a2al.core.bounded import LruCache
 from a2al.core.messages.letters import LIFETIME_S
 from a2al.core.messages.mailbox_files import ReleaseFile
+from a2al.core.objects.refs import ObjectOffer
 from a2al.core.objects.sealing import SealedFile
 
 RELEASE_BACKOFF = Backoff(first_s=5, max_s=3600)
 MAILBOXES_AT_ONCE_MAX = 8
 FINISHED_DELAY_S = 5.0  # after a message is done, for the release of its inbox copy to go first
 FLUSH_MAX_S = 3.0
+UNWANTED_OWED_MAX = 64  # beyond which a peer that withdraws its own messages adds no more
 OWED_REMEMBERED = 256
 
 logger = logging.getLogger("a2al.objects")
@@ -49,6 +51,7 @@ class Releaser:
         self._owed: LruCache[tuple[SealedFile, Address], bool] = LruCache(OWED_REMEMBERED)
         self._round_ended = Notifier()
         queue.on_finished.append(self._handle_finished)
+        queue.on_unwanted.append(self._handle_unwanted)
 
     def owe(
         self, tx: Transaction, places: Collection[tuple[SealedFile, Address]], waits_for: str = ""
@@ -84,6 +87,12 @@ class Releaser:
         self._has_news = True
         self._timer.wake()
         self.start()
+
+    def _handle_unwanted(self, tx: Transaction, offer: ObjectOffer) -> None:
+        file = SealedFile.of(offer.sender, offer.attachment)
+        if file and uploads_sql.count_owed_releases(tx.db, tx.agent) < UNWANTED_OWED_MAX:
+            addresses = (*self._queue.mailboxes, *(offer.attachment.mailboxes or ()))
+            self.owe(tx, [(file, address) for address in addresses])
 
     def _handle_finished(self) -> None:
         if self._has_waiting or self._is_sending_news:
@@ -137,4 +146,4 @@ class Releaser:
                     await self._agent_store.run(partial(remove, number=release.number), on_loop=True)
 
     def _is_owing(self, tx: Transaction) -> bool:
-        return uploads_sql.has_owed_releases(tx.db, tx.agent)
+        return uploads_sql.count_owed_releases(tx.db, tx.agent) > 0

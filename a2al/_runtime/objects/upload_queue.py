@@ -9,7 +9,7 @@ from a2al._runtime.agent_store import Transaction
 from a2al._runtime.objects import uploads_sql
 from a2al._runtime.objects.uploads_sql import Upload
 from a2al.core.addresses import Address
-from a2al.core.objects.refs import Attachment
+from a2al.core.objects.refs import Attachment, ObjectOffer
 
 
 class UploadNeed(Enum):
@@ -55,6 +55,7 @@ class UploadQueue:
         on_changed: Each is called with the id of a message, or an audience, whose uploads may need something
             else now. None means all.
         on_finished: Each is called when a message of an agent with no data folder may no longer come again.
+        on_unwanted: Each is called, in a transaction, with a peer's offer that will never be fetched.
     """
 
     messages: UploadSubject
@@ -65,6 +66,7 @@ class UploadQueue:
         self.on_added: list[Callable[[Upload], None]] = []
         self.on_changed: list[Callable[[str | bytes | None], None]] = []
         self.on_finished: list[Callable[[], None]] = []
+        self.on_unwanted: list[Callable[[Transaction, ObjectOffer], None]] = []
 
     def subject(self, upload: Upload) -> UploadSubject:
         return self.messages if upload.message else self.rooms
@@ -84,3 +86,7 @@ class UploadQueue:
     def handle_finished(self) -> None:
         for listener in self.on_finished:
             listener()
+
+    def handle_unwanted(self, tx: Transaction, offer: ObjectOffer) -> None:
+        for listener in self.on_unwanted:
+            listener(tx, offer)

@@ -62,17 +62,17 @@ class Uploader:
         await self._context.releaser.flushed()
 
     async def _load(self) -> None:
-        def read(tx: Transaction) -> tuple[list[Upload], bool]:
-            return uploads_sql.listed(tx.db, tx.agent), uploads_sql.has_owed_releases(tx.db, tx.agent)
+        def read(tx: Transaction) -> tuple[list[Upload], int]:
+            return uploads_sql.listed(tx.db, tx.agent), uploads_sql.count_owed_releases(tx.db, tx.agent)
 
         try:
-            uploads, is_owing = await self._context.blob_store.agent_store.run(read)
+            uploads, owed = await self._context.blob_store.agent_store.run(read)
         except StorageFailed as error:
             logger.error("Files are not uploaded until the next start. %s", error)
         else:
             for upload in uploads:
                 self._start_job(upload)
-            if is_owing:
+            if owed:
                 self._context.releaser.start()
         self._is_loading = False
         self._context.job_settled.notify()

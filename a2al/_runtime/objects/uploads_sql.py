@@ -103,8 +103,8 @@ def owed_releases(db: Connection, agent: bytes) -> list[OwedRelease]:
     ]
 
 
-def has_owed_releases(db: Connection, agent: bytes) -> bool:
-    return db.execute("SELECT 1 FROM owed_releases WHERE agent = ?", [agent]).fetchone() is not None
+def count_owed_releases(db: Connection, agent: bytes) -> int:
+    return int(db.execute("SELECT count(*) FROM owed_releases WHERE agent = ?", [agent]).fetchone()[0])
 
 
 def remove_release(db: Connection, number: int) -> None:
