@@ -12,7 +12,7 @@ import pytest
 
 import a2al
 from a2al import blocking
-from a2al._runtime.messages import attempts
+from a2al._runtime.messages import attempts, dead_messages
 from tests.support.agents import local_node, nodes, pair, until
 from tests.support.jobs import consuming, leave_jobs, states
 from tests.support.sharing import crash, shared_stage
@@ -238,7 +238,7 @@ async def test_it_outlasts_a_store_that_fails_for_a_while(network, monkeypatch):
 
 @pytest.mark.limit("Dead messages")
 async def test_the_sender_with_most_dead_messages_loses_its_oldest(network, monkeypatch, caplog):
-    monkeypatch.setattr(attempts, "DEAD_BYTES_MAX", 4 * 257)
+    monkeypatch.setattr(dead_messages, "DEAD_BYTES_MAX", 4 * 257)
     async with network.node() as node:
         me, rare, noisy = [await node.agent(name) for name in ("me", "rare", "noisy")]
         async with consuming(me, fail, max_attempts=1):
@@ -246,7 +246,16 @@ async def test_the_sender_with_most_dead_messages_loses_its_oldest(network, monk
                 with pytest.raises(a2al.DeliveryFailed):
                     await sender.notes.ask(me.aid, text, timeout=30)
         assert await states(me) == dict.fromkeys("r345", "dead")
-    assert caplog.text.count("too many dead messages") == 2
+        assert caplog.text.count("too many dead messages") == 2
+
+        monkeypatch.setattr(dead_messages, "DEAD_BYTES_MAX", 10_000)
+        async with network.node() as far, consuming(me, fail, max_attempts=1):
+            sender = await far.agent("sender")
+            for text in "ab":
+                with pytest.raises(a2al.DeliveryFailed):
+                    await sender.notes.ask(me.aid, text, file=text.encode() * 6000, timeout=30)
+        assert await states(me) == dict.fromkeys("r345b", "dead")
+        assert (await me.objects.get((await me.inbox.list())[-1].file)).read_text() == "b" * 6000
 
 
 @pytest.mark.slow

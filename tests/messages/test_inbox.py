@@ -8,7 +8,7 @@ import pytest
 
 import a2al
 from a2al._runtime.messages import inbox_sql
-from a2al._runtime.messages.inbox import Dispatcher
+from a2al._runtime.messages.dispatcher import Dispatcher
 from a2al.core.messages import intake
 from tests.support.agents import nodes, pair
 from tests.support.messages import all_reach, befriend, collect, statuses, texts

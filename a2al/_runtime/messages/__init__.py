@@ -6,10 +6,11 @@ What users call:
 
 - `notes_and_chat`, `contacts`: `agent.notes`, `agent.chat(peer)` and `agent.contacts`.
 - `outbox`: checking a message, queueing it, and following its `Delivery`.
-- `inbox`: `agent.inbox`, and handing each message to one consumer.
+- `inbox`, `dispatcher`: `agent.inbox`, and handing each message to one consumer.
 - `consuming`, `consumers`, `attempts`, `attempt_log`: one call of `inbox.consume`; all of a process's calls,
   and keeping a suspect apart from them; what the store records of each attempt; committing that.
 - `cancelling`: `Delivery.cancel`, and the recipient's answer to it.
+- `dead_messages`: setting a message aside, and the limit on those.
 - `tracing`: the spans of sending and taking a message.
 - `messages_admin`: the operations that only the host needs.
 

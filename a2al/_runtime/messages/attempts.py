@@ -8,23 +8,12 @@ time for which it may run alone. `failures` counts towards `max_attempts`.
 The changes are values, so that they can go to the owner of a shared node. None does harm if it is repeated.
 """
 
-import logging
-from collections.abc import Sequence
-from functools import partial
-from sqlite3 import Connection
-
 from attrs import frozen
 
-from a2al._runtime.messages import inbox_sql
-from a2al._runtime.messages.outcomes import report_outcome
+from a2al._runtime.messages import dead_messages, inbox_sql
 from a2al._runtime.messages.transactions import MessageTransaction
 from a2al.core.identity.aid import AID
-from a2al.core.messages.delivery import DeliveryStatus
 from a2al.core.messages.letters import LetterKind
-
-DEAD_BYTES_MAX = 16 * 2**20  # for one agent, counted as in its inbox. It is well within every quota there
-
-logger = logging.getLogger("a2al.consuming")
 
 
 @frozen
@@ -95,7 +84,7 @@ class Failed:
         if not attempt.update(tx, "handling = NULL, suspicion = 0, failures = failures + 1"):
             return
         if self.delay_s is None:
-            _set_aside(tx, attempt, self.reason)
+            dead_messages.set_aside(tx, attempt.id, attempt.sender, attempt.position, self.reason)
         elif inbox_sql.is_taken(tx.db, tx.agent, attempt.position, attempt.number):  # or it chose a delay
             inbox_sql.defer(tx.db, tx.agent, attempt.id, attempt.number, tx.wall, self.delay_s)
 
@@ -106,7 +95,7 @@ class Condemned:
 
     def apply(self, tx: MessageTransaction, attempt: Attempt) -> None:
         if attempt.update(tx, "handling = NULL, attempts = attempts - 1"):
-            _set_aside(tx, attempt, "its handler crashed")
+            dead_messages.set_aside(tx, attempt.id, attempt.sender, attempt.position, "its handler crashed")
 
 
 @frozen
@@ -123,41 +112,3 @@ class Interrupted:
 
 
 AttemptChange = Started | Outlasted | Returned | Failed | Condemned | Interrupted
-
-
-def _set_aside(tx: MessageTransaction, attempt: Attempt, reason: str) -> None:
-    """Make a message dead. Its inbox copy is released, or every later run would try it again."""
-    query = "UPDATE inbox SET state = 'dead', failures = 0, taken_by = NULL WHERE agent = ? AND position = ?"
-    tx.db.execute(query, [tx.agent, attempt.position])
-    tx.finished.append(attempt.id)
-    report_outcome(tx, attempt.sender, attempt.id, DeliveryStatus.DEAD, reason)
-    tx.after_commit(
-        partial(logger.error, "The message %s from %s is dead: %s.", attempt.id, attempt.sender, reason)
-    )
-    discarded = []
-    while _dead_bytes(tx.db, tx.agent) > DEAD_BYTES_MAX:
-        id, kind = _next_to_discard(tx.db, tx.agent)
-        inbox_sql.finish(tx.db, tx.agent, id, kind)
-        discarded.append(id)
-    if discarded:
-        tx.after_commit(partial(_warn_of_discarded, discarded))
-
-
-def _dead_bytes(db: Connection, agent: bytes) -> float:
-    query = "SELECT total(bytes) FROM inbox INDEXED BY inbox_dead WHERE agent = ? AND state = 'dead'"
-    return float(db.execute(query, [agent]).fetchone()[0])
-
-
-def _next_to_discard(db: Connection, agent: bytes) -> tuple[str, LetterKind]:
-    """The oldest dead message of the sender that has most, so that one sender cannot push out the rest."""
-    id, kind = db.execute(
-        "SELECT id, kind FROM messages WHERE position = ("
-        "SELECT min(position) FROM inbox INDEXED BY inbox_dead WHERE agent = ? AND state = 'dead' "
-        "GROUP BY peer ORDER BY sum(bytes) DESC, 1 LIMIT 1)",
-        [agent],
-    ).fetchone()
-    return id, LetterKind(kind)
-
-
-def _warn_of_discarded(ids: Sequence[str]) -> None:
-    logger.warning("The inbox has too many dead messages, so these are discarded: %s.", ", ".join(ids))

@@ -30,7 +30,7 @@ from a2al._runtime.messages import (
     transactions,
 )
 from a2al._runtime.messages.copying import InboxCopier
-from a2al._runtime.messages.inbox import Dispatcher
+from a2al._runtime.messages.dispatcher import Dispatcher
 from a2al._runtime.messages.inbox_sql import InboxRow
 from a2al._runtime.messages.transactions import MessageStore, MessageTransaction
 from a2al._runtime.service.access import PolicyStore

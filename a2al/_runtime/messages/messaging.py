@@ -14,6 +14,7 @@ from a2al._base.errors import StorageFailed
 from a2al._runtime import events
 from a2al._runtime.agent_store import AgentStore
 from a2al._runtime.messages import (
+    dead_messages,
     deadlines_sql,
     history_sql,
     inbox_sql,
@@ -27,9 +28,10 @@ from a2al._runtime.messages.attempt_log import AttemptLog
 from a2al._runtime.messages.consumers import Consumers
 from a2al._runtime.messages.contacts import Contacts
 from a2al._runtime.messages.copying import InboxCopier
+from a2al._runtime.messages.dispatcher import Dispatcher
 from a2al._runtime.messages.expiry import Expirer
 from a2al._runtime.messages.inbound import AddInvitation, InboundHandlers
-from a2al._runtime.messages.inbox import Dispatcher, Inbox
+from a2al._runtime.messages.inbox import Inbox
 from a2al._runtime.messages.notes_and_chat import Chat, Notes
 from a2al._runtime.messages.outbox import Outbox
 from a2al._runtime.messages.polling import MailboxPoller
@@ -260,6 +262,7 @@ def _sweep(tx: MessageTransaction) -> None:
     overdue = [row.id for row in rows if transactions.is_overdue(tx.clock, row.kind, row.expires_at)]
     transactions.expire(tx, overdue)
     _drop_old_requests(tx)
+    dead_messages.discard_surplus(tx)
     received_files.sweep(tx)
     inbox_sql.forget_polled(tx.db, tx.agent, tx.clock.cutoff(inbox_sql.POLLED_KEPT_S))
     history_sql.prune(tx.db, tx.agent, tx.clock.cutoff(IDS_KEPT_S))

@@ -126,11 +126,11 @@ class MailboxPoller:
             await self._poll_timer.wait()
 
     async def wait_for_first_check(self) -> None:
-        """Wait, once in a run and not for long, until what holders are known to have has been read."""
+        """Wait, but not for long, until what holders are known to have has been read once in this run."""
         with anyio.move_on_after(FIRST_CHECK_MAX_S):
             while self._is_busy and not self._has_checked:
                 await self._changed.wait()
-        self._has_checked = True
+            self._has_checked = True
 
     async def flushed(self) -> None:
         """Wait until every mailbox that is known to have parcels has been read, and has had its releases."""
