@@ -597,6 +597,7 @@ _MIGRATIONS = [
         is_whole INTEGER NOT NULL,
         position INTEGER, -- of its message, once that has come
         bytes INTEGER NOT NULL, -- that the inbox is charged
+        room BLOB NOT NULL, -- empty for a message's
         UNIQUE (agent, carrier)
     );
     CREATE INDEX received_files_by_object ON received_files (agent, object);

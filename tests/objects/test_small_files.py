@@ -18,6 +18,8 @@ from tests.support import limits
 from tests.support.agents import elsewhere, nodes, until
 from tests.support.messages import DAY, all_reach, befriend, collect, sleeper
 
+pytestmark = pytest.mark.slow
+
 MIB = 2**20
 THREE_PIECES = 2 * pieces.PIECE_BYTES + 7
 
@@ -150,6 +152,52 @@ async def test_a_message_that_is_given_up_takes_its_pieces_from_the_holders(netw
             await delivery.wait_file()
 
 
+@pytest.mark.parametrize("end", ["cancel", "expire"])
+async def test_a_note_that_no_consumer_is_to_have_leaves_no_pieces(network, end):
+    async with network.node() as home, network.node() as node:
+        bob = await home.agent("bob")
+        delivery = await (await node.agent("alice")).notes.send(bob.aid, file=b"a file", ttl=30)
+        await delivery.wait_file(timeout=10)
+        assert await count(home, "pieces") == 1
+        if end == "cancel":
+            await delivery.cancel()
+        await anyio.sleep(5 if end == "cancel" else 60)
+        assert await is_empty(home, "received_files") and not await charged(home)
+        with pytest.raises(a2al.DeliveryFailed):
+            await delivery.wait_file()
+
+
+async def test_a_file_waits_at_its_senders_named_mailbox_beyond_the_ordinary_quota(
+    network, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(mailbox, "PAIR_BYTES_MAX", 50_000)
+    async with network.node(tmp_path / "mailbox", mailbox_for=a2al.ANYONE) as server:
+        bob_aid = await sleeper(network, tmp_path / "bob")
+        async with network.node(nat="port-restricted", mailboxes=[server.address]) as node:
+            alice = await node.agent("alice")
+            await (await alice.notes.send(bob_aid, file=content(THREE_PIECES))).wait_file(timeout=30)
+        async with network.node(tmp_path / "bob") as home:
+            bob = await home.agent("bob")
+            assert await fetched(bob, await bob.inbox.receive(timeout=30)) == content(THREE_PIECES)
+
+
+async def test_pieces_that_come_after_their_message_end_a_fetch_from_an_absent_sender(network, tmp_path):
+    data = content(THREE_PIECES)
+    async with network.node() as holder:
+        bob_aid = await sleeper(network, tmp_path)
+        async with network.node(nat="port-restricted") as node:
+            await (await (await node.agent("alice")).notes.send(bob_aid, file=data)).wait_file(timeout=30)
+        # The message comes first, as it does from a holder that had no space for the pieces.
+        await rows(holder, "UPDATE parcels SET number = number + 100 WHERE bytes > 10000")
+        async with network.node(tmp_path) as home:
+            network.shape(home, down_kbit_s=2000)
+            bob = await home.agent("bob")
+            message = await bob.inbox.receive(timeout=30)
+            assert await rows(home, "SELECT 1 FROM received_files WHERE is_whole") == []
+            with anyio.fail_after(3):
+                assert await fetched(bob, message) == data
+
+
 async def test_with_no_file_there_is_nothing_to_wait_for(network, tmp_path):
     async with network.node() as node:
         alice = await node.agent("alice")
@@ -198,7 +246,7 @@ async def test_nothing_is_kept_of_a_message_that_is_refused(network, refusal):
 
 
 async def test_wrong_pieces_are_dropped_and_the_file_is_fetched(network, monkeypatch):
-    async def read_zeros(self, peer, id, spans):
+    async def read_zeros(self, peer, id, room, spans):
         return [bytes(len(span)) for span in spans]
 
     monkeypatch.setattr(SharedReader, "read", read_zeros)
@@ -323,7 +371,6 @@ async def test_an_agent_with_no_folder_needs_a_large_file_until_its_message_is_d
         await delivery.wait_file(timeout=5)
 
 
-@pytest.mark.slow
 @pytest.mark.limit("Pieces for an agent with no data folder")
 async def test_many_senders_at_once_do_not_fill_the_space_for_copies_with_pieces(network, monkeypatch):
     limits.lower(monkeypatch, received_files, "PORTABLE_EARLY_BYTES_MAX", 4 * MIB, 200_000)
@@ -367,7 +414,6 @@ async def test_a_clean_close_waits_for_a_fetch_that_begins_as_the_message_arrive
     assert got == [data] and "sent file" not in caplog.text
 
 
-@pytest.mark.slow
 async def test_files_that_wait_in_the_outbox_take_no_memory(network, tmp_path, scale):
     data = content(MIB)
     async with network.node() as node:

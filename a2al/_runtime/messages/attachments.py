@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from a2al._runtime.agent_store import Transaction
 from a2al._runtime.messages import peers_sql, received_files_sql
 from a2al._runtime.messages.received_files_sql import FileState
-from a2al._runtime.objects.store import ObjectReferrer
+from a2al._runtime.objects.store import CarriedObject, ObjectReferrer
 from a2al.core.identity.aid import AID
 from a2al.core.messages.contacts import ContactState
 from a2al.core.objects.refs import Attachment, ObjectOffer
@@ -34,11 +34,10 @@ class MessageAttachments(ObjectReferrer):
         )
         return _read_offers(rows)
 
-    def carried(self, tx: Transaction, id: str) -> list[bytes] | None:
-        for file in received_files_sql.of_object(tx.db, tx.agent, id):
-            if file.is_whole:
-                return received_files_sql.read(tx.db, file)
-        return None
+    def carried(self, tx: Transaction, id: str, room: bytes) -> CarriedObject | None:
+        whole = [file for file in received_files_sql.of_object(tx.db, tx.agent, id) if file.is_whole]
+        file = max(whole, key=lambda file: file.room == room, default=None)
+        return CarriedObject(b"".join(received_files_sql.read(tx.db, file)), file.room) if file else None
 
     def forget_carried(self, tx: Transaction, id: str) -> None:
         for file in received_files_sql.of_object(tx.db, tx.agent, id):

@@ -7,7 +7,14 @@ letter gives the message its last status, in `transactions.apply_receipts`.
 import anyio.lowlevel
 
 from a2al._base.errors import NotCancelled
-from a2al._runtime.messages import cancelling_sql, history_sql, inbox_sql, outbox_sql, transactions
+from a2al._runtime.messages import (
+    cancelling_sql,
+    history_sql,
+    inbox_sql,
+    outbox_sql,
+    received_files,
+    transactions,
+)
 from a2al._runtime.messages.history_sql import SentLetter
 from a2al._runtime.messages.transactions import LetterDraft, MessageStore, MessageTransaction
 from a2al.core.errors import Malformed
@@ -88,6 +95,7 @@ def receive_cancel(
 
 def mark(tx: MessageTransaction, peer: AID, id: str, verdict: LetterVerdict, route: Route) -> bool:
     """Have each copy of a message get this verdict. Return False if its sender has made too many marks."""
+    received_files.drop(tx, id)
     if tx.peer(peer).state is ContactState.MUTUAL or not route:
         limits = {str(peer): MARKS_PER_SENDER_MAX}
     else:
@@ -105,6 +113,7 @@ def drop_note(tx: MessageTransaction, id: str) -> None:
     """Take a note out of the inbox that no consumer has finished."""
     cancelling_sql.forget_question(tx.db, tx.agent, id)
     inbox_sql.finish(tx.db, tx.agent, id, LetterKind.NOTE)
+    received_files.drop(tx, id)
     tx.finished.append(id)
     tx.unwanted_files += history_sql.received_attachments(tx.db, tx.agent, id)
 

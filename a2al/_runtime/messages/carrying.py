@@ -59,7 +59,9 @@ def _carrier_id(queued: QueuedLetter) -> str:
 
 async def _read_bodies(store: MessageStore, peer: AID, pieces: list[QueuedLetter]) -> list[QueuedLetter]:
     places = [queued.letter.piece for queued in pieces if queued.letter.piece]
-    bodies = await store.shared_reader.read(peer, places[0].object_id, [place.span for place in places])
+    bodies = await store.shared_reader.read(
+        peer, places[0].object_id, places[0].room, [place.span for place in places]
+    )
     return [
         evolve(queued, letter=evolve(queued.letter, body=body))
         for queued, body in zip(pieces, bodies, strict=True)

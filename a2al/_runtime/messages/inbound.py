@@ -103,7 +103,7 @@ class Arrival:
 
 
 ReceiveEntries = Callable[[MessageTransaction, Arrival, Letter, bool], LetterVerdict]
-"""Keeps a letter of a room's entries, given also whether access rules deny its sender."""
+"""Keeps a letter of entries or a piece of their files, given also whether access rules deny its sender."""
 
 
 class InboundHandlers:
@@ -327,13 +327,16 @@ def receive(
     receipts = []
     for letter in arrival.batch.letters:
         verdict = history_sql.earlier_verdict(tx.db, tx.agent, letter.id)
-        if verdict is None and letter.kind is LetterKind.ENTRIES:
+        if letter.piece and letter.piece.room:
+            verdict = receive_entries(tx, arrival, letter, denied)
+        elif verdict is None and letter.kind is LetterKind.ENTRIES:
             verdict = receive_entries(tx, arrival, letter, denied)
             if verdict in (LetterVerdict.TAKEN, LetterVerdict.NOT_KEPT):
-                _log(tx, peer, evolve(letter, body=b""), verdict)
+                _log(tx, peer, evolve(letter, body=b"", attachment=None), verdict)
         elif verdict is None:
             verdict = receive_new(tx, arrival, letter, add_invitation, denied=denied)
-        if letter.attachment and not verdict.acknowledges and verdict is not LetterVerdict.LATER:
+        is_refused = not verdict.acknowledges and verdict is not LetterVerdict.LATER
+        if is_refused and letter.attachment and letter.kind in MESSAGE_KINDS:
             received_files.drop(tx, letter.id)
             if verdict is not LetterVerdict.DENIED:
                 tx.unwanted_files.append((peer, letter.attachment))

@@ -10,6 +10,7 @@ from a2al._runtime.agent_store import Transaction
 from a2al._runtime.messages import inbox_sql, outbox_sql, received_files_sql
 from a2al._runtime.messages.received_files_sql import FileState, LoggedMessage, ReceivedFile
 from a2al._runtime.messages.transactions import MessageStore, MessageTransaction
+from a2al._runtime.objects import objects_sql
 from a2al._runtime.objects.store import BlobStore, GotObject
 from a2al.core.identity.aid import AID
 from a2al.core.messages import intake
@@ -24,7 +25,8 @@ from a2al.core.objects.refs import Attachment, ObjectHasher
 EARLY_KEPT_S = LIFETIME_S  # pieces that lack their message, while there is space
 EARLY_KEPT_MIN_S = 600.0  # and when there is none
 
-# For files that no longer count towards the inbox. Strangers have this much, and so do contacts.
+# For files that no longer count towards the inbox. Strangers have this much, and so do contacts. Rooms have
+# as much again, for members and for others.
 KEPT_S = 7 * 24 * 3600
 KEPT_BYTES_MAX = 128 * 2**20
 KEPT_FILES_MAX = 2048
@@ -63,6 +65,18 @@ def receive_piece(tx: MessageTransaction, piece: InboxCopy, route: Route, *, den
     return LetterVerdict.TAKEN
 
 
+def keep_room_piece(tx: MessageTransaction, peer: AID, piece: Letter, *, is_member: bool) -> None:
+    """Keep a piece of an entry's file. No `done` would free it, so it is not charged to the inbox."""
+    place = piece.piece
+    assert place is not None
+    file = received_files_sql.find(tx.db, tx.agent, place.carrier_id)
+    if file is None:
+        file = _begin(tx, peer, place, None if is_member else (), message=None, at=tx.wall)
+        received_files_sql.set_state(tx.db, file, FileState.ROOM)
+    if _add_piece(tx, file, piece, tx.wall):
+        _check_if_whole(tx, file)
+
+
 def restore_piece(tx: MessageTransaction, copy: InboxCopy) -> bool:
     """Take the inbox copy of a piece, and return whether it is new to this run. No quota is applied again."""
     place = copy.letter.piece
@@ -88,7 +102,7 @@ def claim(tx: MessageTransaction, letter: Letter, position: int) -> LetterVerdic
     file = received_files_sql.find(tx.db, tx.agent, letter.id) if attachment else None
     if attachment is None or file is None:
         return LetterVerdict.TAKEN
-    if file.object_id != attachment.ref.id:
+    if file.object_id != attachment.ref.id or file.room:
         received_files_sql.remove(tx.db, file)
         return LetterVerdict.TAKEN
     received_files_sql.set_state(tx.db, file, FileState.UNREAD, position)
@@ -150,7 +164,7 @@ def _begin(
 def _add_piece(tx: MessageTransaction, file: ReceivedFile, piece: Letter, at: float) -> bool:
     place = piece.piece
     assert place is not None
-    is_of_file = (place.object_id, place.size) == (file.object_id, file.size)
+    is_of_file = (place.object_id, place.size, place.room) == (file.object_id, file.size, file.room)
     return is_of_file and received_files_sql.add_piece(tx.db, file, place.index, piece.body, at)
 
 
@@ -162,6 +176,7 @@ def _check_if_whole(tx: MessageTransaction, file: ReceivedFile) -> bool:
         _remove(tx, [file])
         return False
     received_files_sql.mark_whole(tx.db, file)
+    tx.whole_files.append(file.object_id)
     return True
 
 
@@ -193,10 +208,13 @@ class ReceivedFiles:
 
     def __init__(self, store: MessageStore, blob_store: BlobStore) -> None:
         self._store = store
+        self._blob_store = blob_store
         self._untold: dict[str, LoggedMessage] = {}  # in a portable agent's inbox, by their ids
         blob_store.on_got.append(self._handle_got)
 
     def handle_commit(self, tx: MessageTransaction) -> None:
+        for id in tx.whole_files:
+            self._blob_store.handle_carried(id)
         for id in tx.finished:
             if message := self._untold.pop(id, None):
                 self._store.submit(partial(_tell_sender, message=message), on_loop=True)
@@ -206,7 +224,10 @@ class ReceivedFiles:
         for file in received_files_sql.of_object(tx.db, tx.agent, got.id):
             if not file.is_whole or file.state is FileState.EARLY:
                 continue
-            if got.is_own_copy or file.state is FileState.KEPT:
+            if file.room:  # until our copy is the room's, only these pieces can be passed on to a new member
+                if got.is_own_copy and file.room in objects_sql.audiences(tx.db, tx.agent, got.id):
+                    received_files_sql.remove(tx.db, file)
+            elif got.is_own_copy or file.state is FileState.KEPT:
                 received_files_sql.remove(tx.db, file)
             elif file.state is FileState.UNREAD:
                 received_files_sql.set_state(tx.db, file, FileState.READ)

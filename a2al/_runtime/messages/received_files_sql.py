@@ -1,4 +1,4 @@
-"""The `received_files` table, which has the small files that came with messages, and their `pieces`.
+"""The `received_files` table, which has the small files that came with letters, and their `pieces`.
 
 A trigger charges a file's `bytes` to the accounts in `inbox_usage`, as a message's are. Another frees them
 when the file's message leaves the inbox, by whatever way.
@@ -13,8 +13,8 @@ from a2al.core.identity.aid import AID
 from a2al.core.messages.pieces import PiecePlace
 from a2al.core.messages.routes import Route
 
-_COLUMNS = "number, carrier, object, size, state, is_whole"
-_UNCHARGED = "state IN ('read', 'kept')"
+_COLUMNS = "number, carrier, object, size, state, is_whole, room"
+_UNCHARGED = "state IN ('read', 'kept', 'room')"
 
 
 class FileState(StrEnum):
@@ -24,6 +24,7 @@ class FileState(StrEnum):
     UNREAD = "unread"  # for `get`, while its message is in the inbox
     READ = "read"  # for its message to leave the inbox, since it may be asked for again
     KEPT = "kept"  # for `get`, though its message is done
+    ROOM = "room"  # for `get`, by an entry that refers to it
 
 
 class ReceivedFile(NamedTuple):
@@ -35,6 +36,7 @@ class ReceivedFile(NamedTuple):
     size: int
     state: FileState
     is_whole: bool
+    room: bytes
 
 
 def find(db: Connection, agent: bytes, carrier_id: str) -> ReceivedFile | None:
@@ -50,13 +52,19 @@ def add(
 ) -> ReceivedFile:
     """Begin a file, and charge it to the inbox. `route` is as for `inbox_sql.add`."""
     route_json = None if route is None else json.dumps(route)
-    row = [agent, bytes(peer), place.carrier_id, place.object_id, place.size, route_json, at]
-    query = "INSERT INTO received_files VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, 'early', 0, NULL, 0)"
+    row = [agent, bytes(peer), place.carrier_id, place.object_id, place.size, route_json, at, place.room]
+    query = "INSERT INTO received_files VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, 'early', 0, NULL, 0, ?)"
     number = db.execute(query, row).lastrowid
     assert number is not None
     db.execute("UPDATE received_files SET bytes = ? WHERE number = ?", [charge, number])
     return ReceivedFile(
-        number, place.carrier_id, place.object_id, place.size, FileState.EARLY, is_whole=False
+        number,
+        place.carrier_id,
+        place.object_id,
+        place.size,
+        FileState.EARLY,
+        is_whole=False,
+        room=place.room,
     )
 
 
@@ -84,8 +92,8 @@ def mark_whole(db: Connection, file: ReceivedFile) -> None:
 def set_state(db: Connection, file: ReceivedFile, state: FileState, position: int | None = None) -> None:
     """Move a file on. `position` is its message's, which need be given only once."""
     db.execute(
-        "UPDATE received_files SET state = ?1, position = coalesce(?2, position), since = NULL, "
-        "bytes = iif(?1 = 'unread', bytes, 0) WHERE number = ?3",
+        "UPDATE received_files SET state = ?1, position = coalesce(?2, position), "
+        "since = iif(?1 = 'room', since, NULL), bytes = iif(?1 = 'unread', bytes, 0) WHERE number = ?3",
         [str(state), position, file.number],
     )
 
@@ -100,15 +108,21 @@ def early(db: Connection, agent: bytes, before: float) -> list[ReceivedFile]:
     return _select(db, "state = 'early' AND since < ?", [agent, before])
 
 
+def of_rooms(db: Connection, agent: bytes, before: float) -> list[ReceivedFile]:
+    """The files of entries that began to come before then."""
+    return _select(db, "state = 'room' AND since < ?", [agent, before])
+
+
 def early_bytes(db: Connection, agent: bytes) -> int:
     query = "SELECT total(bytes) FROM received_files WHERE agent = ? AND state = 'early'"
     return int(db.execute(query, [agent]).fetchone()[0])
 
 
 def surplus(db: Connection, agent: bytes, bytes_max: int, count_max: int) -> list[ReceivedFile]:
-    """The uncharged files that are beyond a limit, which strangers and contacts have one each of.
+    """The uncharged files that are beyond a limit, which applies to four sets of them apart.
 
-    Those that have been read are the first to go, and then the oldest.
+    The sets are those of messages and those of rooms, each from strangers and from the others. Those
+    that have been read are the first to go, and then the oldest.
     """
     condition = f"FROM received_files WHERE agent = ?1 AND {_UNCHARGED}"
     count, size = db.execute(f"SELECT count(*), total(size) {condition}", [agent]).fetchone()
@@ -117,7 +131,7 @@ def surplus(db: Connection, agent: bytes, bytes_max: int, count_max: int) -> lis
     beyond = f"""
         number IN (SELECT number FROM (
             SELECT number, count(*) OVER before AS count, sum(size) OVER before AS bytes {condition}
-            WINDOW before AS (PARTITION BY route IS NULL ORDER BY state = 'read', number DESC)
+            WINDOW before AS (PARTITION BY room = x'', route IS NULL ORDER BY state = 'read', number DESC)
         ) WHERE count > ?2 OR bytes > ?3)
     """
     return _select(db, beyond, [agent, count_max, bytes_max])
@@ -173,6 +187,6 @@ def _select(db: Connection, condition: str, values: list[object]) -> list[Receiv
         f"SELECT {_COLUMNS} FROM checked_received_files WHERE agent = ?1 AND {condition}", values
     )
     return [
-        ReceivedFile(number, carrier_id, object_id, size, FileState(state), bool(is_whole))
-        for number, carrier_id, object_id, size, state, is_whole in rows
+        ReceivedFile(number, carrier_id, object_id, size, FileState(state), bool(is_whole), room)
+        for number, carrier_id, object_id, size, state, is_whole, room in rows
     ]

@@ -7,6 +7,7 @@ from enum import StrEnum
 from sqlite3 import Connection
 
 from a2al.core.identity.aid import AID
+from a2al.core.messages.letters import LetterKind
 from a2al.core.messages.mailbox import DIGEST_BYTES
 from a2al.core.objects.refs import ObjectRef
 
@@ -93,7 +94,7 @@ def count_needed(db: Connection, agent: bytes, statuses: tuple[str, ...], sent_s
     """How many messages of these statuses have a file that needs this node, and that it still serves."""
     query = f"""
         SELECT count(*) FROM {_JOINED}
-        WHERE sent_files.agent = ?1 AND {_NEEDED} AND logged_at >= ?2
+        WHERE sent_files.agent = ?1 AND {_NEEDED} AND logged_at >= ?2 AND kind != {int(LetterKind.ENTRIES)}
         AND status IN ({", ".join("?" * len(statuses))})
         AND EXISTS (SELECT 1 FROM shares WHERE agent = ?1 AND id = object AND audience = sent_files.peer)
     """

@@ -102,6 +102,7 @@ class MessageTransaction:
         unparked: Those among them whose letters are now ahead of some that were already sent.
         status_changes: The letters that have a new status, by their ids.
         file_changes: The ids of the sent messages whose files have reached a place, or have gone from one.
+        whole_files: The ids of the objects whose last pieces have come.
         dropped_files: The ids of the received messages whose files' pieces have been deleted.
         unwanted_files: The sender and the attachment of each received note that is cancelled or has expired.
         has_freed_space: Whether the inbox has more space for a reason other than `finished`.
@@ -138,6 +139,7 @@ class MessageTransaction:
         self.unparked: set[AID] = set()
         self.status_changes: dict[str, SentLetter] = {}
         self.file_changes: set[str] = set()
+        self.whole_files: list[str] = []
         self.dropped_files: list[str] = []
         self.unwanted_files: list[tuple[AID, str]] = []
         self.has_freed_space = False
@@ -248,7 +250,7 @@ def queue(tx: MessageTransaction, peer: AID, draft: LetterDraft) -> str:
         tx.save_chat_counters(evolve(tx.peer(peer), last_seq=seq))
     drawn = tx.random.randbytes(SALT_BYTES + SECRET_BYTES)
     salt, secret = drawn[:SALT_BYTES], drawn[SALT_BYTES:]
-    if draft.attachment:
+    if draft.attachment and draft.kind in MESSAGE_KINDS:
         objects_sql.share(tx.db, tx.agent, draft.attachment.ref.id, bytes(peer))
     letter = Letter(
         id=letter_id(tx.aid, peer, seq, salt),

@@ -14,7 +14,7 @@ from attrs import evolve, frozen
 
 from a2al._base import arguments
 from a2al._base.concurrency import run_shielded, with_checkpoints
-from a2al._base.errors import ObjectUnavailable, StorageFailed
+from a2al._base.errors import StorageFailed
 from a2al._base.forks import OwningProcess
 from a2al._net.extra_connections import ExtraConnections
 from a2al._net.pool import Pool
@@ -139,11 +139,10 @@ class Objects:
     ) -> Path:
         store = self._blob_store
         wanted = _ref(ref)
-        try:
+        path = None
+        with store.until_carried(wanted.id):  # pieces may come after what refers to them
             path = await self._obtain(ref, destination, progress, max_bytes)
-        except ObjectUnavailable:
-            if not await store.carried(wanted.id):  # its pieces may have come meanwhile, by another holder
-                raise
+        if path is None:
             path = await self._obtain(ref, destination, progress, max_bytes)
         source = source_of(wanted)
         await store.report_got(GotObject(wanted.id, source.peer if source else None, not destination.folder))
@@ -188,10 +187,7 @@ class Objects:
                 await file.resume(limit)
                 _check_free_space(wanted, folder, file.hasher.size)
                 await self._copy(places, file, report)
-                pieces = None if file.hasher.id == wanted.id else await store.carried(wanted.id)
-                if pieces and sum(map(len, pieces)) <= limit:
-                    await file.discard()
-                    await file.write(pieces)
+                given_for = await self._copy_carried(wanted, known.room, limit, file)
                 source = None
                 if file.hasher.id != wanted.id:
                     job = FetchJob(wanted, limit, file, report)
@@ -199,7 +195,7 @@ class Objects:
                     source = await fetch.run(known.sources)
                 else:  # an earlier call may have been cut short after the last byte
                     report(file.hasher.size, file.hasher.size)
-                room = known.room if source and source.room == known.room else b""
+                room = known.room if (source.room if source else given_for) == known.room else b""
                 path = await run_shielded(partial(self._finish, wanted, file, destination, room))
                 self._release(wanted, search, source)
                 return path
@@ -223,6 +219,17 @@ class Objects:
         kept = ObjectRef(ref.id, ref.name, file.hasher.size)
         await self._blob_store.keep(StoredObject(kept, str(path) if destination.folder else "", stamp), room)
         return path
+
+    async def _copy_carried(self, ref: ObjectRef, room: bytes, limit: int, file: PartialFile) -> bytes:
+        """Fill the file from pieces that have come, if need be. Return any room that they came for."""
+        if file.hasher.id == ref.id:
+            return b""
+        carried = await self._agent_store.run(lambda tx: self._blob_store.carried(tx, ref.id, room))
+        if carried is None or len(carried.data) > limit:
+            return b""
+        await file.discard()
+        await file.write([carried.data])
+        return carried.room
 
     async def _copy(self, places: builtins.list[StoredObject], file: PartialFile, report: Progress) -> None:
         """Fill the file from one of our own, if any is intact."""

@@ -4,15 +4,15 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 from weakref import WeakValueDictionary
 
 import anyio
-from attrs import evolve, frozen
+from attrs import evolve, field, frozen
 
 from a2al._base.concurrency import run_shielded
 from a2al._base.environment import Worker
@@ -51,6 +51,14 @@ class GotObject:
     is_own_copy: bool
 
 
+@frozen
+class CarriedObject:
+    """A small object that has come whole with a message or, if it has a `room`, with an entry."""
+
+    data: bytes = field(repr=False)
+    room: bytes
+
+
 class ObjectReferrer(Protocol):
     """A feature whose contents refer to objects, which messages and rooms do.
 
@@ -69,8 +77,8 @@ class ObjectReferrer(Protocol):
         """Whether there is any offer of an object."""
         return bool(self.offers(tx, id))
 
-    def carried(self, tx: Transaction, id: str) -> list[bytes] | None:
-        """Read a small object that has come whole with what refers to it."""
+    def carried(self, tx: Transaction, id: str, room: bytes) -> CarriedObject | None:
+        """Read an object that has come with what refers to it: for this room, if it has."""
         return None
 
     def forget_carried(self, tx: Transaction, id: str) -> None:
@@ -110,6 +118,7 @@ class BlobStore:
         self.locks: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
         self.on_served: list[Callable[[AID, str], None]] = []
         self.on_got: list[Callable[[Transaction, GotObject], None]] = []
+        self._awaited: dict[anyio.CancelScope, str] = {}
         self._folder = folder
         self._referrers = referrers
         self._is_temporary = folder is None
@@ -153,13 +162,23 @@ class BlobStore:
         """Find where an object lies: our own copy first, and then the latest. None has been checked."""
         return await self.agent_store.run(lambda tx: objects_sql.find(tx.db, tx.agent, id), on_loop=True)
 
-    async def carried(self, id: str) -> list[bytes] | None:
-        """Read a small object that has come with a message or an entry."""
+    def carried(self, tx: Transaction, id: str, room: bytes) -> CarriedObject | None:
+        return next(filter(None, (referrer.carried(tx, id, room) for referrer in self._referrers)), None)
 
-        def read(tx: Transaction) -> list[bytes] | None:
-            return next(filter(None, (referrer.carried(tx, id) for referrer in self._referrers)), None)
+    @contextmanager
+    def until_carried(self, id: str) -> Iterator[None]:
+        """End the block if the object's last piece comes meanwhile."""
+        with anyio.CancelScope() as scope:
+            self._awaited[scope] = id
+            try:
+                yield
+            finally:
+                del self._awaited[scope]
 
-        return await self.agent_store.run(read)
+    def handle_carried(self, id: str) -> None:
+        for scope, awaited in self._awaited.items():
+            if awaited == id:
+                scope.cancel()
 
     async def report_got(self, got: GotObject) -> None:
         def work(tx: Transaction) -> None:

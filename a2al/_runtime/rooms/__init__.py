@@ -6,6 +6,7 @@
 - `replica`: one room's state in memory, kept in step with the database.
 - `replicator`: the drivers that dial members, accept their streams, and look up their keys.
 - `stream`: the driver of one sync stream.
+- `entry_files`, `entry_files_sql`: the small files that wait with entries.
 - `uploads`: what entries need of their large files' uploads to mailboxes.
 - `rooms_sql` and `entries_sql`: the queries.
 - `rooms_admin`: operations that only the `a2al run` host needs.

@@ -117,6 +117,15 @@ def wires(db: Connection, room: int, numbers: Sequence[int], bytes_max: int) -> 
     return found
 
 
+def files_of(db: Connection, room: int, numbers: Sequence[int]) -> list[str]:
+    """The ids of the objects that those of these entries refer to which are shown."""
+    query = (
+        "SELECT ref FROM json_each(?) AS wanted CROSS JOIN entries AS e ON e.key = ? + wanted.value "
+        f"WHERE ref IS NOT NULL AND {_SHOWN}"
+    )
+    return [ref.hex() for (ref,) in db.execute(query, [json.dumps(numbers), _key(room, 0)])]
+
+
 def content_without_body(db: Connection, room: int, header: EntryHeader) -> EntryContent:
     """Read an entry's content less its body, which is known even if damage has taken its wire form."""
     query = "SELECT kind, reply_to, mentions, ref FROM checked_entries WHERE key = ?"

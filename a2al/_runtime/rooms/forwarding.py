@@ -305,6 +305,7 @@ class EntryForwarder(ReplicatorListener):
             lacking=lacking,
             is_cut={aid for aid, ids in wanted.lacking.items() if len(ids) > ROUND_ENTRIES_MAX},
             removed={aid for aid in lacking if replica.history.membership.role(aid) not in READERS},
+            writers=set(replica.history.membership.writers()),
             keys={author: list(replica.authors.of(author)) for author in authors},
             coverage=Coverage(wanted.tips, tuple(wanted.covered)),
             with_mailbox={aid for aid in lacking if has_own_mailbox or aid in self._with_mailbox},

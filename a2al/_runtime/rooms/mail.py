@@ -10,7 +10,7 @@ from a2al._runtime.messages.inbound import Arrival
 from a2al._runtime.messages.messaging import Messaging
 from a2al._runtime.messages.sending import DeliveryNetwork
 from a2al._runtime.messages.transactions import LetterDraft, MessageTransaction
-from a2al._runtime.rooms import kept_sql
+from a2al._runtime.rooms import entry_files, kept_sql
 from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID
 from a2al.core.messages import intake
@@ -18,7 +18,9 @@ from a2al.core.messages.contacts import ContactState
 from a2al.core.messages.delivery import DeliveryStatus
 from a2al.core.messages.intake import IntakeFacts
 from a2al.core.messages.letters import Letter, LetterKind, LetterVerdict
+from a2al.core.objects.refs import Attachment
 from a2al.core.rooms import letters
+from a2al.core.rooms.entries import SignedEntry
 from a2al.core.rooms.letters import EntriesLetter, KeptEntry
 
 KEPT_S = 30 * 24 * 3600  # a letter whose entries no replica has taken
@@ -40,7 +42,7 @@ class RoomMail:
         self.on_kept: Callable[[bytes], None] = lambda room: None
         self._agent_context = messaging.store.agent_context
         messaging.inbound.receive_entries = self._receive
-        messaging.sweeper.steps.append(_expire_kept)
+        messaging.sweeper.steps += [_expire_kept, entry_files.sweep]
 
     def new_letter(self, room: bytes) -> EntriesLetter:
         return EntriesLetter(room, forgets=self._agent_context.is_portable)
@@ -55,6 +57,8 @@ class RoomMail:
         self, tx: MessageTransaction, arrival: Arrival, letter: Letter, denied: bool
     ) -> LetterVerdict:
         """Keep a letter of entries for its room's `EntryCollector`, which alone can verify them."""
+        if letter.piece:
+            return entry_files.receive_piece(tx, arrival.sender.aid, letter, denied=denied)
         try:
             content = EntriesLetter.decode(letter.body)
         except Malformed:
@@ -87,12 +91,16 @@ class RoomMail:
                 if tombstone := letters.erased(wire, retraction, self._agent_context.signer):
                     kept_sql.erase(tx.db, tx.agent, room, id, tombstone)
                     erase_traces(tx.db, wire)
+                    if ref := SignedEntry.decode(wire).content.ref:
+                        entry_files.erase(tx.transaction, room, ref.hex())
                     break
 
 
-def queue_letter(tx: MessageTransaction, member: bytes, body: bytes) -> str:
+def queue_letter(
+    tx: MessageTransaction, member: bytes, body: bytes, attachment: Attachment | None = None
+) -> str:
     """Put an encoded letter of entries in the outbox, and return its id."""
-    return transactions.queue(tx, AID(member), LetterDraft(LetterKind.ENTRIES, body))
+    return transactions.queue(tx, AID(member), LetterDraft(LetterKind.ENTRIES, body, attachment=attachment))
 
 
 def _expire_kept(tx: MessageTransaction) -> None:

@@ -5,10 +5,11 @@ from collections.abc import Collection, Mapping, Sequence
 from attrs import Factory, define, frozen
 
 from a2al._runtime.messages.transactions import MessageTransaction
-from a2al._runtime.rooms import entries_sql, marks_sql
+from a2al._runtime.rooms import entries_sql, entry_files, marks_sql
 from a2al._runtime.rooms.mail import queue_letter
 from a2al.core.identity.aid import AID
 from a2al.core.messages.letters import LetterSupport
+from a2al.core.objects.refs import Attachment
 from a2al.core.rooms import absence, letters
 from a2al.core.rooms.absence import Obstacle
 from a2al.core.rooms.entries import AuthorKey, EntryHeader
@@ -26,6 +27,7 @@ class LetterRound:
         lacking: Each member's entries, parents first, or as many of them as a round could take.
         is_cut: The members that lack more than those.
         removed: The members that are only to learn of their removal.
+        writers: The members that may fetch files.
         keys: The keys of the entries' authors.
         coverage: What we cover before this round.
         with_mailbox: The members whose letters go to a named mailbox.
@@ -36,6 +38,7 @@ class LetterRound:
     lacking: Mapping[bytes, Sequence[EntryHeader]]
     is_cut: Collection[bytes]
     removed: Collection[bytes]
+    writers: Collection[bytes]
     keys: Mapping[bytes, Sequence[AuthorKey]]
     coverage: Coverage
     with_mailbox: Collection[bytes]
@@ -98,5 +101,24 @@ def _queue_for(
         sent = SentEntries(queue_letter(tx, member, body), member, one.tips, tx.wall)
         has_mailbox = member in round.with_mailbox
         marks_sql.add_letter(tx.db, round.room, sent, letters.charge(body), has_mailbox=has_mailbox)
+        found.append(sent)
+    if member in round.writers:
+        found += _queue_files(tx, round, member, [header for one in packed for header in one.headers])
+    return found
+
+
+def _queue_files(
+    tx: MessageTransaction, round: LetterRound, member: bytes, headers: Sequence[EntryHeader]
+) -> list[SentEntries]:
+    """Queue a carrier for each small file of these entries that fits. None counts as entries do."""
+    has_mailbox = member in round.with_mailbox
+    found = []
+    files = entry_files.choose(
+        tx.transaction, round.room, round.empty.room, member, headers, has_mailbox=has_mailbox
+    )
+    for ref in files:
+        id = queue_letter(tx, member, round.empty.encode(), Attachment(ref, grant=""))
+        sent = SentEntries(id, member, frozenset(), tx.wall)
+        marks_sql.add_letter(tx.db, round.room, sent, size=0, has_mailbox=has_mailbox)
         found.append(sent)
     return found

@@ -21,7 +21,7 @@ from a2al._db.opening import LostRows
 from a2al._db.vacuum import erase_traces
 from a2al._runtime.agent_store import AgentStore, Transaction
 from a2al._runtime.objects import objects_sql
-from a2al._runtime.rooms import entries_sql, kept_sql, marks_sql, rooms_sql
+from a2al._runtime.rooms import entries_sql, entry_files, kept_sql, marks_sql, rooms_sql
 from a2al._runtime.rooms.entries_sql import Applied
 from a2al._runtime.rooms.marks_sql import SavedLetter
 from a2al._runtime.rooms.rooms_sql import RoomRow
@@ -331,6 +331,9 @@ class Replica:
             erasures[:] = self._erase(tx, due, signer)
             for aid in shut_out:
                 self._withdraw(tx, marks_sql.letters_to(tx.db, self.number, aid))
+            for aid, role in new_roles:
+                if role is Role.REVOKED:  # the right to a file ends, though earlier entries still arrive
+                    self._withdraw(tx, entry_files.carriers_to(tx, self.number, aid))
             self._add_events(tx, new_roles, applied)
             if also:
                 also(tx)
@@ -389,6 +392,9 @@ class Replica:
                 objects_sql.withdraw(
                     tx.db, tx.agent, content.ref.hex(), self.link.room, content.author, posters
                 )
+                if not posters or (content.author == tx.agent and tx.agent not in posters):
+                    entry_files.withdraw(tx, self.number, content.ref.hex(), self._withdraw)
+                    entry_files.erase(tx, self.link.room, content.ref.hex())
             erasures.append(erasure)
         return erasures
 

@@ -13,6 +13,7 @@ from a2al.core.messages.delivery import LETTER_OVERHEAD_BYTES, QueuedLetter
 from a2al.core.messages.letters import BODIES_BYTES_MAX, Letter, LetterKind, LetterReceipt, LetterVerdict
 from a2al.core.messages.pieces import FILE_BYTES_MAX, PiecePlace, piece_count
 from a2al.core.objects.refs import Attachment
+from a2al.core.rooms.letters import EntriesLetter
 
 PROGRESS_KEPT_S = 300.0  # well within the time for which a recipient keeps pieces that lack their carrier
 _PLACE_BYTES = 48  # that a piece's place takes in a batch
@@ -24,7 +25,8 @@ def places(letter: Letter) -> list[PiecePlace]:
     if attachment is None or attachment.ref.size is None or attachment.ref.size > FILE_BYTES_MAX:
         return []
     size = attachment.ref.size
-    return [PiecePlace(letter.id, attachment.ref.id, size, index) for index in range(piece_count(size))]
+    room = EntriesLetter.decode(letter.body).room if letter.kind is LetterKind.ENTRIES else b""
+    return [PiecePlace(letter.id, attachment.ref.id, size, index, room) for index in range(piece_count(size))]
 
 
 def with_pieces(
@@ -66,7 +68,7 @@ def _interleaved(
                 salt=carrier.salt,
                 piece=place,
             )
-            yield evolve(queued, letter=piece)
+            yield evolve(queued, letter=piece, deadline=None)
         yield queued
 
 
@@ -91,6 +93,6 @@ class PieceProgress:
             if place and receipt.verdict is not LetterVerdict.LATER:
                 self._carrier_id = place.carrier_id
                 self._next_index = (
-                    place.index + 1 if receipt.verdict.acknowledges else piece_count(place.size)
+                    piece_count(place.size) if receipt.verdict is LetterVerdict.DENIED else place.index + 1
                 )
                 self._answered_at = now.mono

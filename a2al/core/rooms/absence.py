@@ -14,6 +14,8 @@ from attrs import define, frozen
 
 from a2al.core.backoff import Backoff
 from a2al.core.machine import Instant, Machine, earliest
+from a2al.core.messages.mailbox import CHARGE_MIN_BYTES
+from a2al.core.messages.pieces import piece_count
 from a2al.core.rooms.history import History
 from a2al.core.rooms.marks import Marks
 from a2al.core.rooms.membership import READERS, MembershipState, Role
@@ -33,6 +35,9 @@ RELAYS_ASKED = 8  # the first of the chain, of which we must know before we act 
 MEMBER_BYTES_MAX = 4 * 2**20
 AGENT_BYTES_MAX = 8 * 2**20
 MAILBOX_FACTOR = 16  # by which both grow where a named mailbox keeps the letters
+# Small files have these besides. With the two above, they stay within a holder's quotas for one sender.
+MEMBER_FILE_BYTES_MAX = 7 * 2**19
+AGENT_FILE_BYTES_MAX = 7 * 2**20
 ROUND_BYTES_MAX = 2**20  # for one member. No more is queued until that is stored
 
 
@@ -40,6 +45,17 @@ def free_bytes(to_member: int, to_anyone: int, *, has_mailbox: bool) -> int:
     """How much more may be left for a member, given what waits for it and for all."""
     factor = MAILBOX_FACTOR if has_mailbox else 1
     return max(min(factor * MEMBER_BYTES_MAX - to_member, factor * AGENT_BYTES_MAX - to_anyone), 0)
+
+
+def free_file_bytes(to_member: int, to_anyone: int, *, has_mailbox: bool) -> int:
+    """The same for the files of entries, each of which counts as its `file_charge`."""
+    factor = MAILBOX_FACTOR if has_mailbox else 1
+    return min(factor * MEMBER_FILE_BYTES_MAX - to_member, factor * AGENT_FILE_BYTES_MAX - to_anyone)
+
+
+def file_charge(size: int) -> int:
+    """At least what a file's pieces and their carrier take of a holder's quota."""
+    return size + (piece_count(size) + 1) * CHARGE_MIN_BYTES
 
 
 class Obstacle(Enum):
