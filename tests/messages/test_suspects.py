@@ -92,10 +92,21 @@ async def test_only_the_job_that_kills_the_process_is_dead(network, tmp_path, ma
 
 @pytest.mark.slow
 async def test_a_suspect_is_kept_apart_from_the_handlers_of_other_agents(network, tmp_path):
+    async def handle(agent, message):
+        running.append(message)
+        try:
+            if len(running) > 1 and any(one.attempts > 1 for one in running):
+                crowds.append([one.text for one in running])
+            await Worker.handle(worker, agent, message)
+        finally:
+            running.remove(message)
+
+    running, crowds = [], []
     worker = Worker(network, tmp_path, names=("one", "two"), concurrency=4, max_attempts=1)
-    await worker.leave(one=HEALTHY, two=["a", "poison", "b"])
+    worker.handle = handle
+    await worker.leave(one=[str(number) for number in range(20)], two=["a", "poison", "b", "c"])
     assert await worker.live_until_done() == {"poison": "dead"}
-    assert worker.crashes == 2
+    assert (worker.crashes, crowds) == (2, [])
 
 
 @pytest.mark.slow
