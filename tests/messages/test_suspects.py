@@ -104,7 +104,9 @@ async def test_a_suspect_is_kept_apart_from_the_handlers_of_other_agents(network
     running, crowds = [], []
     worker = Worker(network, tmp_path, names=("one", "two"), concurrency=4, max_attempts=1)
     worker.handle = handle
-    await worker.leave(one=[str(number) for number in range(20)], two=["a", "poison", "b", "c"])
+    await worker.leave(one=["first"], two=["a", "poison", "b", "c"])
+    assert await worker.live() is None
+    await worker.leave(one=HEALTHY, two=["d"])
     assert await worker.live_until_done() == {"poison": "dead"}
     assert (worker.crashes, crowds) == (2, [])
 
