@@ -285,7 +285,7 @@ _PARCEL = Record.sign(
 def mail_frame(data):
     batch = lambda fields: letters.Batch.read(fields, ALICE.aid, BOB.aid)  # noqa: E731
     answers = mailbox.ParcelPage.read, mailbox.DepositReply.read, mailbox.LackingReply.read
-    each(cbor.Fields.decode(data), mailbox.read_request, *answers, batch)
+    each(cbor.Fields.decode(data), mailbox.read_request, *answers, mailbox.WithdrawReply.read, batch)
 
 
 _LARGE = Attachment(a2al.ObjectRef(_KEY.hex(), "name", 2**20 + 1), _KEY.hex()).waiting_at([PLACE, ("::1", 1)])

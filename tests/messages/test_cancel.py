@@ -6,9 +6,12 @@ import pytest
 import a2al
 from a2al._runtime.messages import cancelling, transactions
 from a2al._runtime.messages.transactions import LetterDraft
+from a2al.core.messages import collection_log
 from a2al.core.messages.cancelling import CancelRequest
 from a2al.core.messages.letters import LetterKind
+from a2al.core.messages.mailbox import CollectRequest
 from tests.messages.test_handover import holders_of
+from tests.messages.test_named_mailboxes import send, team_of
 from tests.support.agents import nodes, pair
 from tests.support.crowd import crowd_of
 from tests.support.limits import lower
@@ -45,6 +48,56 @@ async def test_66_stored_jobs_are_cancelled_by_a_planner_that_exits_and_none_run
             await anyio.sleep(10)
             assert not await alice.outbox()
         assert not await holders_of(crowd, bob)
+
+
+@slow
+@pytest.mark.parametrize("whose", ["alice", "bob"])
+async def test_a_named_mailboxs_word_cancels_with_the_recipient_away(network, tmp_path, whose):
+    async with team_of(network, tmp_path) as team, team.mailbox():
+        options = {"alice": {}, "bob": {}, whose: {"mailboxes": [team.address]}}
+        bob = await team.publish("bob", **options["bob"])
+        async with team.run("alice", **options["alice"]) as alice:
+            await all_reach(jobs := await send(alice, bob, 4), "stored")
+            for job in jobs[:3]:
+                await job.cancel()
+                await job.wait(until="cancelled", timeout=10)
+                await anyio.sleep(5)
+        async with team.run("bob", **options["bob"]) as worker:
+            assert int((await texts(worker, 1))[0]) == 3
+            assert await is_empty(worker)
+
+
+@slow
+@pytest.mark.parametrize("doubt", ["read", "restarted", "not named"])
+async def test_a_mailbox_that_may_have_handed_a_note_out_confirms_nothing(network, tmp_path, doubt):
+    identity = a2al.Identity.generate()
+    async with crowd_of(network, 1) as crowd:
+        mailbox = await crowd.add(tmp_path, mailbox_for=a2al.ANYONE)
+        async with network.node(mailboxes=[] if doubt == "not named" else [mailbox.address]) as node:
+            await node.agent("bob", identity=identity)
+        async with network.node() as node:
+            job = await (await node.agent("alice")).notes.send(identity.aid, "job")
+            await job.wait(until="stored")
+            if doubt == "read":  # by a recipient that dies before it releases anything
+                await mailbox._services.handover._mailbox._collect(CollectRequest(), identity.aid, "")
+            elif doubt == "restarted":
+                await crowd.close(mailbox)
+                await crowd.add(tmp_path, mailbox_for=a2al.ANYONE)
+            await job.cancel()
+            with pytest.raises(TimeoutError):
+                await job.wait(until="cancelled", timeout=120)
+
+
+@pytest.mark.limit("Parcels known to be unread")
+def test_a_mailbox_that_loses_count_of_its_readers_vouches_for_no_earlier_parcel(monkeypatch):
+    lower(monkeypatch, collection_log, "RECIPIENTS_MAX", 4096, 1)
+    log, aids = collection_log.CollectionLog(0), [a2al.Identity.generate().aid for _ in range(3)]
+    for number, aid in enumerate(aids[:2], start=5):
+        assert not log.may_have_given(aids[2], 1)
+        log.handle_begun(aid)
+        assert log.may_have_given(aid, 99)
+        log.handle_ended(aid, [number])
+    assert [log.may_have_given(aids[2], number) for number in (6, 7)] == [True, False]
 
 
 async def test_a_note_that_never_left_is_cancelled_at_once(network):

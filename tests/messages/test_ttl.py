@@ -155,6 +155,33 @@ async def test_an_inbox_copy_keeps_its_deadline(network):
                 await alice.inbox.receive(reply_to=jobs[0].id, timeout=60)
 
 
+@slow
+async def test_a_suspect_that_waits_for_its_turn_past_its_ttl_is_not_run(network, tmp_path):
+    async def handle(message):
+        ran.append(message.text)
+        await anyio.sleep(30)
+
+    ran = []
+    async with nodes(network, 2) as (near, _):
+        alice = await near.agent("alice")
+        async with network.node(tmp_path) as far, anyio.create_task_group() as group:
+            bob = await far.agent("bob")
+            group.start_soon(bob.inbox.consume, handle)
+            await (job := await alice.notes.send(bob.aid, "suspect", ttl=20)).wait()
+            await anyio.sleep(1)
+            network.kill(far)
+            group.cancel_scope.cancel()
+        async with network.node(tmp_path) as far, anyio.create_task_group() as group:
+            bob, carol = await far.agent("bob"), await far.agent("carol")
+            group.start_soon(carol.inbox.consume, handle)
+            await (await alice.notes.send(carol.aid, "long")).wait()
+            await anyio.sleep(1)
+            group.start_soon(bob.inbox.consume, handle)
+            with pytest.raises(a2al.DeliveryFailed, match="expired"):
+                await alice.inbox.receive(reply_to=job.id, timeout=60)
+            assert ran == ["suspect", "long"]
+
+
 def left_after(timer, sender, *, written_at, read_at):
     """What a note that had 5 s when it was written has left, or None if it is asked for again."""
     letter = Letter("", LetterKind.NOTE, 1, 1, expires_at_ms=1000 * (written_at + 5), ttl_ms=5000)

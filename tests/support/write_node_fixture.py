@@ -14,9 +14,10 @@ import a2al
 import a2al.testing
 from a2al._runtime.forwarded import ForwardedCall, call_key
 from a2al._runtime.mailbox import files_sql
-from a2al._runtime.messages import messages_admin
+from a2al._runtime.messages import cancelling, messages_admin, withdrawals_sql
 from a2al._runtime.objects import uploads_sql
 from a2al.core.addresses import parse_address
+from a2al.core.messages.letters import LetterVerdict
 from a2al.core.messages.mailbox_files import PutFile
 from a2al.core.objects.refs import Attachment, ObjectHasher
 from a2al.core.objects.sealing import SealedFile
@@ -50,6 +51,7 @@ async def write(network, home):
             network.partition(node)
         await close_second()
         last = await ada.notes.send(bob.aid, "still in the outbox", file=b"an attachment")
+        await expire_and_cancel(ada, bob)
         call = ForwardedCall(call_key("gone", 1))  # as a process of a shared node leaves it
         await node._services.store.run(lambda db: call.record(db, last.id))
         await node._services.store.run(
@@ -115,6 +117,17 @@ def leave_large_file(db, ada, bob, at):
     )
     files_sql.add(db, ada.aid, PutFile(file.handle, file.sealed_size, (bob.aid,)), "", wall, is_guest=False)
     files_sql.add_release(db, bob.aid, file.handle, ada.aid, wall)
+
+
+async def expire_and_cancel(ada, bob):
+    """Bob is away, and no holder can be reached."""
+
+    def work(tx):
+        cancelling.mark(tx, bob.aid, "ab" * 16, LetterVerdict.CANCELLED, route=())
+        withdrawals_sql.add(tx.db, tx.agent, bob.aid, [bytes(16)], tx.wall)
+
+    await ada.notes.send(bob.aid, "for a day", ttl=86400)
+    await ada._services.messaging.store.run(work)
 
 
 async def hold_and_release(network, bob):

@@ -220,6 +220,20 @@ def remove_numbered(db: Connection, recipient: AID, numbers: Iterable[int]) -> l
     return digests
 
 
+def last_number(db: Connection) -> int:
+    return db.execute("SELECT max(number) FROM parcels").fetchone()[0] or 0
+
+
+def kept_numbers(db: Connection, recipient: AID, sender: AID, digests: Iterable[bytes]) -> dict[bytes, int]:
+    """The numbers of those of these parcels that their sender has left here as a named mailbox."""
+    query = (
+        "SELECT min(number) FROM parcels INDEXED BY parcels_by_digest "
+        "WHERE digest = ? AND recipient = ? AND sender = ? AND kept_for IS NOT NULL"
+    )
+    found = {one: db.execute(query, [one, bytes(recipient), bytes(sender)]).fetchone()[0] for one in digests}
+    return {digest: number for digest, number in found.items() if number}
+
+
 def remove_digests(db: Connection, recipient: AID, digests: Iterable[bytes], sender: AID | None) -> bool:
     """Drop parcels by their digests, and return whether any was there. With a `sender`, only its own go."""
     rows = [(digest, bytes(recipient), bytes(sender) if sender else None) for digest in digests]

@@ -31,6 +31,7 @@ from a2al.core.errors import Malformed
 from a2al.core.identity.aid import AID, node_id
 from a2al.core.identity.delegation import DelegationVerifier, WalletProofLimiter
 from a2al.core.messages import handover, mailbox, mailbox_files, routes
+from a2al.core.messages.collection_log import CollectionLog
 from a2al.core.messages.handover import ReleaseLimiter
 from a2al.core.messages.letters import LIFETIME_S
 from a2al.core.messages.mailbox import (
@@ -43,6 +44,7 @@ from a2al.core.messages.mailbox import (
     Parcel,
     ParcelPage,
     Release,
+    WithdrawReply,
     WithdrawRequest,
 )
 from a2al.core.messages.mailbox_terms import MailboxTerms
@@ -147,6 +149,7 @@ class MailboxServer:
         self._verifier = verifier
         self._wallet_checks = WalletProofLimiter(verifier)
         self._release_limiter = ReleaseLimiter()
+        self._collections = CollectionLog(last_number=0)
         self._clock = clock
         self._sweep_timer = WakeTimer()
         # Expiry waits for a clock that can be trusted, so each new verdict on it calls for a sweep.
@@ -155,6 +158,7 @@ class MailboxServer:
     async def load(self) -> None:
         """Take up the mail that an earlier run has left."""
         await self._store.run(mailbox_sql.fill_digests)
+        self._collections = CollectionLog(await self._store.run(mailbox_sql.last_number))
         await self._file_server.load()
         await self._sweep()
 
@@ -175,13 +179,12 @@ class MailboxServer:
             return
         request = mailbox.read_request(fields)
         peer_origin = origin(stream.connection.address)
-        reply: DepositReply | ParcelPage | LackingReply
+        reply: DepositReply | ParcelPage | LackingReply | WithdrawReply
         match request:
             case CollectRequest():
                 reply = await self._collect(request, stream.peer, peer_origin)
             case WithdrawRequest():
-                await self.apply_releases(request.recipient, request.releases, peer_origin)
-                reply = LackingReply(())
+                reply = await self._withdraw(request, stream.peer, peer_origin)
             case _ if self._dht.machine.handover.is_leaving:
                 return  # it would not be handed on
             case OfferRequest(recipient) if self._dht.machine.hosts(recipient):
@@ -244,7 +247,29 @@ class MailboxServer:
                 mailbox_sql.add_release(db, recipient, digests, record=b"", expires_at=wall + LIFETIME_S)
             return mailbox_sql.page(db, recipient, request.after, request.bytes_max)
 
-        return await self._commit(recipient, work)
+        page = ParcelPage({})
+        self._collections.handle_begun(recipient)
+        try:
+            page = await self._commit(recipient, work)
+        finally:
+            self._collections.handle_ended(recipient, page.parcels)
+        return page
+
+    async def _withdraw(self, request: WithdrawRequest, sender: AID, peer_origin: str) -> WithdrawReply:
+        """Drop a sender's parcels. Only what is kept on disk by name is never copied to other holders."""
+        recipient = request.recipient
+        verified = await self._verify_releases(recipient, request.releases, peer_origin)
+        digests = [digest for one in verified if one.sender == sender for digest in one.digests]
+        wall = self._clock.read().wall
+
+        def work(db: Connection) -> dict[bytes, int]:
+            numbers = mailbox_sql.kept_numbers(db, recipient, sender, digests) if self.on_disk else {}
+            _apply_releases(db, recipient, verified, wall)
+            return numbers
+
+        numbers = await self._commit(recipient, work)
+        may_have_given = partial(self._collections.may_have_given, recipient)
+        return WithdrawReply(tuple(digest for digest in numbers if not may_have_given(numbers[digest])))
 
     async def _answer_offer(self, request: OfferRequest, peer_origin: str) -> LackingReply:
         """Tell another holder which of its parcels we lack, and prove that some others were taken."""

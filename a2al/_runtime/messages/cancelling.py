@@ -1,7 +1,8 @@
 """Cancelling a message: what its sender does, and how its recipient answers.
 
 The sender stops sending it, withdraws it from its holders, and queues a `CANCEL` letter. The verdict on that
-letter gives the message its last status, in `transactions.apply_receipts`.
+letter gives the message its last status, in `transactions.apply_receipts`. The recipient's word is not needed
+for a note that has never left, or that named mailboxes have dropped unread (see `withdrawing`).
 """
 
 import anyio.lowlevel
@@ -22,6 +23,7 @@ from a2al.core.identity.aid import AID
 from a2al.core.messages.cancelling import CANCELLED_REASON, CancelRequest
 from a2al.core.messages.contacts import ContactState
 from a2al.core.messages.delivery import GIVEN_UP, WAITING, DeliveryStatus
+from a2al.core.messages.departures import Recall
 from a2al.core.messages.letters import Letter, LetterKind, LetterVerdict
 from a2al.core.messages.routes import Route
 
@@ -53,6 +55,16 @@ def find_request(tx: MessageTransaction, id: str) -> SentLetter | None:
     """The last letter that asks the recipient to cancel this message."""
     request_id = cancelling_sql.latest_request(tx.db, tx.agent, id)
     return history_sql.find_sent(tx.db, tx.agent, request_id) if request_id else None
+
+
+def confirm(tx: MessageTransaction, id: str) -> None:
+    """Make a note `cancelled` that is known to have reached nobody. Its recipient need no longer be asked."""
+    sent = history_sql.find_sent(tx.db, tx.agent, id)
+    if sent is None or sent.status not in WAITING:
+        return
+    transactions.end_letter(tx, sent, DeliveryStatus.CANCELLED, CANCELLED_REASON, LetterVerdict.CANCELLED)
+    if request := find_request(tx, id):
+        transactions.give_up(tx, [request.id], DeliveryStatus.CANCELLED, CANCELLED_REASON)
 
 
 def not_cancelled_error(sent: SentLetter, request: SentLetter | None) -> NotCancelled:
@@ -106,6 +118,7 @@ def mark(tx: MessageTransaction, peer: AID, id: str, verdict: LetterVerdict, rou
     letter = Letter(id, LetterKind.NOTE, seq=0, sent_at_ms=0)
     position = history_sql.add(tx.db, tx.agent, peer, letter, tx.wall, verdict)
     cancelling_sql.charge_mark(tx.db, tx.agent, limits, position)
+    received_files.drop(tx, id)
     return True
 
 
@@ -123,7 +136,9 @@ def _ask_recipient(tx: MessageTransaction, sent: SentLetter) -> None:
     if request and request.status not in GIVEN_UP:
         return
     if sent.status in WAITING:
-        transactions.withdraw_from_holders(tx, sent)
+        digest = transactions.withdraw_from_holders(tx, sent)
+        if digest and (mailboxes := tx.departures.only_mailboxes(sent.id)):
+            tx.recalls.append(Recall(sent.id, sent.peer, digest, mailboxes))
         outbox_sql.halt(tx.db, tx.agent, sent.peer, sent.position)
         tx.halted.append(sent)
     seq, salt = cancelling_sql.seq_and_salt(tx.db, sent.position)

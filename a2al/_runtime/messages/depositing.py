@@ -224,7 +224,10 @@ class Depositor:
             backlog = await self._store.run(read, on_loop=True)
             letters = backlog.without_pulls
             offered, page = await pieces.pack_page(letters, state.tags, state.page_size.bytes)
-            ids = [queued.letter.id for queued in carrying.without_pieces(offered)]
+            sent = {parcel.tag for parcel in page}
+            ids = [
+                one.letter.id for one in carrying.without_pieces(offered) if packer.tag(one.letter.id) in sent
+            ]
             if not self._store.departures.try_depart(ids, contact_of(state.target).aid):
                 continue  # one has just been withdrawn
             if page:

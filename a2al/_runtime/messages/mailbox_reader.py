@@ -31,6 +31,8 @@ from a2al.core.messages.notes import Untimely
 PAGES_MAX = 2048  # from one mailbox in one visit
 REFERRALS_MAX = 16_384  # remembered for one mailbox, which is all that its quota holds
 TURN_MAX_S = 30.0
+READ_AHEAD_PAGES = 4
+READ_AHEAD_S = 2.0
 RELEASES_KEPT = 256
 RELEASES_KEPT_S = 600.0  # for a mailbox that is found later
 
@@ -149,11 +151,16 @@ class MailboxReader:
                 page = await self._request(holder, state, collect)
                 page_size.handle_done(sum(map(len, page.parcels.values())), anyio.current_time() - began)
                 state.after = collect.after
+                if not holder.takes_releases:
+                    page = await self._read_ahead(holder, state, page, page_size.bytes, began + READ_AHEAD_S)
                 if not page.parcels and not page.next_bytes:
                     return True
                 if index == 0 and page.next_bytes:
                     visit.enter_context(self._delivery_manager.holding_receipts())
                 finished, had_new = await self._take_page(page, holder, state)
+            while len(finished) > mailbox.PAGE_PARCELS_MAX:
+                some, finished = finished[: mailbox.PAGE_PARCELS_MAX], finished[mailbox.PAGE_PARCELS_MAX :]
+                await self._request(holder, state, CollectRequest(release=some, bytes_max=0))
             collect = CollectRequest(
                 release=finished,
                 after=max(page.parcels, default=collect.after),
@@ -165,6 +172,22 @@ class MailboxReader:
                     has_wasted_a_turn = True
                 waits_its_turn = bool(page.next_bytes) and not has_wasted_a_turn
         return False
+
+    async def _read_ahead(
+        self, holder: Holder, state: ReadState, page: ParcelPage, bytes_max: int, until: float
+    ) -> ParcelPage:
+        """Add the next pages to one, so that a `CANCEL` among them is taken together with its message.
+
+        It is for a mailbox of release 0.1.0, from which a sender cannot withdraw the message itself.
+        """
+        for _ in range(READ_AHEAD_PAGES):
+            if not page.next_bytes or anyio.current_time() >= until:
+                break
+            after = max(page.parcels, default=state.after)
+            collect = CollectRequest(after=after, bytes_max=max(bytes_max, page.next_bytes))
+            more = await self._request(holder, state, collect)
+            page = ParcelPage(page.parcels | more.parcels, more.next_bytes, {**page.routes, **more.routes})
+        return page
 
     async def _request(self, holder: Holder, state: ReadState, collect: CollectRequest) -> ParcelPage:
         """Send the releases that the mailbox has not had, the last of them along with the request."""
@@ -245,11 +268,10 @@ class MailboxReader:
             return False
         for digest in new:
             self._is_released.put(digest, True)
-        self._last_serial += 1
-        release = handover.sign_release(
-            self._agent_context.signer, new, self._agent_context.clock.read().wall
-        )
-        self._releases.append(_SignedRelease(self._last_serial, anyio.current_time(), release))
+        wall = self._agent_context.clock.read().wall
+        for release in handover.sign_releases(self._agent_context.signer, new, wall):
+            self._last_serial += 1
+            self._releases.append(_SignedRelease(self._last_serial, anyio.current_time(), release))
         return True
 
 

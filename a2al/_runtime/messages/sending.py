@@ -466,7 +466,7 @@ class DirectSender:
             ask(stream, self._encode_for_a2ald(backlog.letters[0], stream.connection.peer))
 
     def _for_stream(self, queued: QueuedLetter) -> Letter:
-        if queued.deadline is None:
+        if queued.deadline is None or queued.letter.piece:
             return queued.letter
         return ttl.for_stream(queued.letter, queued.deadline, self._agent_context.clock.read().moment)
 

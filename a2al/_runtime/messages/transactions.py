@@ -52,7 +52,7 @@ from a2al.core.messages.delivery import (
     find_unfit,
     why_refused,
 )
-from a2al.core.messages.departures import Departures
+from a2al.core.messages.departures import Departures, Recall
 from a2al.core.messages.envelopes import ContactRequest
 from a2al.core.messages.inbox_copies import InboxCopy
 from a2al.core.messages.letters import (
@@ -95,6 +95,7 @@ class MessageTransaction:
         departures: Where the letters of the outbox have been sent. It is only to be read.
         read: The ids of the letters that it has read from the outbox, to be sent.
         halted: The letters that stay in the outbox, and are sent no more.
+        recalls: Those among them that only some mailboxes can have.
         next_deadline_at: When the first of the deadlines that it has added needs looking at.
         withdrawn_from: The peers whose holders are to drop some parcels.
         queued: The letters that it has put at the end of the outbox, each with its peer.
@@ -132,6 +133,7 @@ class MessageTransaction:
         self.after_commit = tx.after_commit
         self.read: list[str] = []
         self.halted: list[SentLetter] = []
+        self.recalls: list[Recall] = []
         self.next_deadline_at: float | None = None
         self.withdrawn_from: set[AID] = set()
         self.queued: list[tuple[AID, QueuedLetter]] = []
@@ -430,25 +432,28 @@ def give_up(tx: MessageTransaction, ids: Iterable[str], status: DeliveryStatus, 
             end_letter(tx, sent, status, reason)
 
 
-def withdraw_from_holders(tx: MessageTransaction, sent: SentLetter) -> None:
+def withdraw_from_holders(tx: MessageTransaction, sent: SentLetter) -> bytes | None:
     """Record the parcel that holders may have of a letter in the outbox, for `withdrawing` to have dropped.
 
-    A letter always seals alike, so the parcel's digest need not have been kept. Those of its pieces were.
+    Return the parcel's digest. A letter always seals alike, so that need not have been kept. Those of its
+    pieces were.
     """
     if piece_digests := sent_files_sql.digests(tx.db, tx.agent, sent.id):
         withdrawals_sql.add(tx.db, tx.agent, sent.peer, piece_digests, tx.wall)
         tx.withdrawn_from.add(sent.peer)
     row = tx.peer(sent.peer)
     if not (row.delegation and row.support and tx.departures.may_be_with_holders(sent.id)):
-        return
+        return None
     queued = outbox_sql.find(tx.db, tx.agent, sent.peer, sent.position)
     if queued is None or sent.kind is LetterKind.PULL or is_overdue(tx.clock, sent.kind, queued.expires_at):
-        return  # holders have never had it, or expire it themselves
+        return None  # holders have never had it, or expire it themselves
     with suppress(Malformed):  # nothing can have been sealed to such a key
         [queued] = _with_deadlines(tx, (queued,))
         digest = ParcelPacker(Sealer(tx.signer, row.delegation, tx.wall), ()).digest(queued)
         withdrawals_sql.add(tx.db, tx.agent, sent.peer, [digest], tx.wall)
         tx.withdrawn_from.add(sent.peer)
+        return digest
+    return None
 
 
 def fail(tx: MessageTransaction, reasons: Mapping[str, str]) -> None:

@@ -28,6 +28,7 @@ Rules:
 - `intake`: whether a letter that has arrived is taken.
 - `contacts`: the states of a contact, and invites.
 - `routes`: the origins that have handled a message, by which strangers' quotas are counted.
+- `collection_log`: which parcels a mailbox may have handed out.
 - `handover`: how holders copy parcels to each other.
 - `copying`, `copy_holders`: the machine that keeps inbox copies with holders, and what it knows of those.
 """

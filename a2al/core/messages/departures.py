@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterable
 from enum import Enum, auto
 
+from attrs import frozen
+
 from a2al.core.identity.aid import AID
 
 
@@ -11,13 +13,23 @@ class Destination(Enum):
 
     RECIPIENT = auto()
     DHT = auto()
-    ANYWHERE = auto()  # it was not queued in this run
+    ANYWHERE = auto()  # it was not queued in this run, or a mailbox has lacked it after it was sent there
 
 
 Destinations = frozenset[Destination | AID]
 
 _NOWHERE: Destinations = frozenset()
 _ANYWHERE: Destinations = frozenset([Destination.ANYWHERE])
+
+
+@frozen
+class Recall:
+    """A cancelled note that has gone only to these `mailboxes`, as the parcel with this digest."""
+
+    id: str
+    peer: AID
+    digest: bytes
+    mailboxes: frozenset[AID]
 
 
 class Departures:
@@ -37,12 +49,18 @@ class Departures:
     def may_be_with_holders(self, id: str) -> bool:
         return not self.destinations(id) <= {Destination.RECIPIENT}
 
+    def only_mailboxes(self, id: str) -> frozenset[AID]:
+        """The mailboxes that a letter has gone to, or none if it may have gone anywhere else."""
+        mailboxes = frozenset(one for one in self.destinations(id) if isinstance(one, AID))
+        return mailboxes if mailboxes == self.destinations(id) else frozenset()
+
     def try_depart(self, ids: Collection[str], to: Destination | AID) -> bool:
         """Record that letters go there, and return True. If any may no longer be sent, none does."""
         if any(id not in self._destinations or id in self._paused for id in ids):
             return False
         for id in ids:
-            self._destinations[id] |= {to}
+            is_repeat = isinstance(to, AID) and to in self._destinations[id]
+            self._destinations[id] |= _ANYWHERE if is_repeat else {to}
         return True
 
     def pause(self, id: str) -> None:

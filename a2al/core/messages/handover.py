@@ -83,14 +83,17 @@ def sign_release(signer: Signer, digests: Sequence[bytes], wall: float) -> Relea
     return Release(LIFETIME_S, record.encode())
 
 
+def sign_releases(signer: Signer, digests: Sequence[bytes], wall: float) -> list[Release]:
+    """Make as many releases as it takes to name these parcels."""
+    starts = range(0, len(digests), PAGE_PARCELS_MAX)
+    return [sign_release(signer, digests[start : start + PAGE_PARCELS_MAX], wall) for start in starts]
+
+
 def withdrawal_requests(
     signer: Signer, recipient: AID, digests: Sequence[bytes], wall: float
 ) -> list[WithdrawRequest]:
     """Make as many requests as it takes to withdraw these parcels."""
-    releases = [
-        sign_release(signer, digests[start : start + PAGE_PARCELS_MAX], wall)
-        for start in range(0, len(digests), PAGE_PARCELS_MAX)
-    ]
+    releases = sign_releases(signer, digests, wall)
     return [
         WithdrawRequest(recipient, tuple(releases[start : start + RELEASES_MAX]))
         for start in range(0, len(releases), RELEASES_MAX)

@@ -3,7 +3,7 @@
 The connection says who is speaking, and each request has one answer:
 
 - A sender makes a `DepositRequest`, and gets a `DepositReply`.
-- A sender that has given letters up makes a `WithdrawRequest`, and gets an empty map.
+- A sender that has given letters up makes a `WithdrawRequest`, and gets a `WithdrawReply`.
 - A recipient makes a `CollectRequest`, and gets a `ParcelPage`.
 - Another holder makes an `OfferRequest` and then a `CopyRequest`, and gets a `LackingReply` to each.
 
@@ -174,6 +174,20 @@ class WithdrawRequest:
     @classmethod
     def read(cls, fields: cbor.Fields) -> Self:
         return cls(_aid(fields, 10), _releases(fields, 6))
+
+
+@frozen
+class WithdrawReply:
+    """The answer to a withdrawal has the digests of the dropped parcels that were never handed out."""
+
+    unread: tuple[bytes, ...]
+
+    def fields(self) -> Encoded:
+        return {1: b"".join(self.unread)}
+
+    @classmethod
+    def read(cls, fields: cbor.Fields) -> Self:
+        return cls(split_digests(fields.get(1, bytes), RELEASES_MAX * PAGE_PARCELS_MAX))
 
 
 @frozen
