@@ -8,6 +8,7 @@ from a2al.core.messages import ttl
 from a2al.core.messages.letters import Batch, Letter, LetterKind
 from tests.messages.test_cancel import is_empty
 from tests.support.agents import nodes, pair
+from tests.support.jobs import kill_handlers
 from tests.support.limits import lower
 from tests.support.messages import CONFIRMED_S, all_reach, past_events, sleeper, statuses, texts
 
@@ -169,8 +170,8 @@ async def test_a_suspect_that_waits_for_its_turn_past_its_ttl_is_not_run(network
             group.start_soon(bob.inbox.consume, handle)
             await (job := await alice.notes.send(bob.aid, "suspect", ttl=20)).wait()
             await anyio.sleep(1)
+            kill_handlers(bob)
             network.kill(far)
-            group.cancel_scope.cancel()
         async with network.node(tmp_path) as far, anyio.create_task_group() as group:
             bob, carol = await far.agent("bob"), await far.agent("carol")
             group.start_soon(carol.inbox.consume, handle)
@@ -180,6 +181,7 @@ async def test_a_suspect_that_waits_for_its_turn_past_its_ttl_is_not_run(network
             with pytest.raises(a2al.DeliveryFailed, match="expired"):
                 await alice.inbox.receive(reply_to=job.id, timeout=60)
             assert ran == ["suspect", "long"]
+            group.cancel_scope.cancel()
 
 
 def left_after(timer, sender, *, written_at, read_at):
