@@ -8,8 +8,8 @@ import atexit
 import os
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from queue import SimpleQueue
 from random import Random, SystemRandom
@@ -179,6 +179,27 @@ class Environment:
 
     def now(self) -> Instant:
         return Instant(anyio.current_time(), self.wall())
+
+
+class SharedWorker:
+    """A worker for many short jobs, which spares each a thread. It lasts while anyone is `using` it."""
+
+    def __init__(self, environment: Environment) -> None:
+        self.users = 0
+        self._environment = environment
+        self._worker: Worker | None = None
+
+    @contextmanager
+    def using(self) -> Iterator[Worker]:
+        worker = self._worker = self._worker or self._environment.worker()
+        self.users += 1
+        try:
+            yield worker
+        finally:
+            self.users -= 1
+            if not self.users:
+                self._worker = None
+                worker.close()
 
 
 REAL = Environment(time.time, SystemRandom(), ThreadWorker)

@@ -5,7 +5,7 @@
 
 import ssl
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from sqlite3 import Connection
@@ -147,7 +147,6 @@ async def start_services(settings: NodeSettings) -> AsyncIterator[NodeServices]:
         stack.push_async_callback(_save_at_close, dht_persistence)
         quic = QuicDriver(_make_quic_machine(settings, saved, verifier, mux), mux, environment)
         stack.callback(quic.close)
-        files_worker = stack.enter_context(closing(environment.worker()))
         tasks = await stack.enter_async_context(open_tasks())
         dht_machine = _make_dht_machine(settings, saved, verifier, mux)
         dht = DhtDriver(
@@ -181,7 +180,7 @@ async def start_services(settings: NodeSettings) -> AsyncIterator[NodeServices]:
             clock=clock,
         )
         files_folder = settings.folder / schema.MAILBOX_FOLDER if settings.folder else None
-        file_server = FileServer(store, clock, settings.mailbox_terms, files_folder, files_worker)
+        file_server = FileServer(store, clock, settings.mailbox_terms, files_folder, environment)
         mailbox_server = MailboxServer(
             store,
             dht,

@@ -6,12 +6,13 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from sqlite3 import Connection
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 import anyio
 from attrs import Factory, define, evolve, frozen
 
-from a2al._base.environment import Worker
+from a2al._base.environment import Environment, SharedWorker
 from a2al._base.errors import ConnectionLost
 from a2al._db.database import Store
 from a2al._net.rpc import TIMEOUT_S, answer
@@ -39,6 +40,8 @@ from a2al.core.messages.mailbox_files import (
     whole_pieces,
 )
 from a2al.core.messages.mailbox_terms import MailboxTerms
+
+T = TypeVar("T")
 
 TRANSFERS_MAX = 32  # each has a block of memory
 # An upload is made durable at whichever of these is reached first.
@@ -72,14 +75,14 @@ class FileServer:
     """Answers the requests of `mailbox_files`. With no `folder` it keeps no files."""
 
     def __init__(
-        self, store: Store, clock: Clock, terms: MailboxTerms, folder: Path | None, worker: Worker
+        self, store: Store, clock: Clock, terms: MailboxTerms, folder: Path | None, environment: Environment
     ) -> None:
         self._store = store
         self._clock = clock
         self._terms = terms
         self._has_folder = folder is not None
         self._folder = FileFolder(folder or Path())
-        self._worker = worker
+        self._worker = SharedWorker(environment)
         self._slots = FairSlots(TRANSFERS_MAX)
         self._early_releases = RateLimiter(per_s=EARLY_RELEASES_PER_S, burst=EARLY_RELEASES_BURST)
         self._writers: WeakValueDictionary[int, _Writer] = WeakValueDictionary()
@@ -119,11 +122,11 @@ class FileServer:
         elif not self._slots.has_slot_for(peer_origin):
             status = FileStatus(FileState.BUSY)
         elif isinstance(request, GetFile):
-            with self._slots.occupy(peer_origin):
+            with self._slots.occupy(peer_origin), self._worker.using():
                 await self._send(stream, request)
             return
         else:
-            with self._slots.occupy(peer_origin):
+            with self._slots.occupy(peer_origin), self._worker.using():
                 status = await self._put(stream, request, peer_origin)
             if status.state is FileState.FULL:
                 on_full(stream.peer)
@@ -143,7 +146,7 @@ class FileServer:
         while file and offset < file.held:
             read = partial(self._folder.read, file.number, offset, min(BLOCK_BYTES, file.held - offset))
             try:
-                data = await self._worker.run(read)
+                data = await self._read(read)
             except OSError as error:
                 logger.warning("The mailbox cannot read a file in %s: %s", self._folder.path, error)
                 return
@@ -157,7 +160,7 @@ class FileServer:
     async def _put(self, stream: AsyncStream, request: PutFile, peer_origin: str) -> FileStatus:
         """Take what a file lacks, and return the last status to answer with."""
         try:
-            free_bytes = await self._worker.run(self._folder.free_bytes)
+            free_bytes = await self._read(self._folder.free_bytes)
             admit = partial(
                 self._admit, stream.peer, request, peer_origin, free_bytes, self._clock.read().wall
             )
@@ -199,7 +202,7 @@ class FileServer:
         file = await self._find_readable(QueryFile(stream.peer, handle), stream.peer)
         if file is None:
             return FileStatus(FileState.MISSING)
-        on_disk = await self._worker.run(partial(self._folder.size, file.number))
+        on_disk = await self._read(partial(self._folder.size, file.number))
         if on_disk < file.held:
             file = await self._save(file, whole_pieces(on_disk, file.size))
         if file.held == file.size:
@@ -211,7 +214,7 @@ class FileServer:
         save_at = anyio.current_time() + SAVE_INTERVAL_S
         with suppress(ConnectionLost, TimeoutError):
             while data := await reader.read():
-                await self._worker.write(partial(self._folder.write, file.number, written, data))
+                await self._write(partial(self._folder.write, file.number, written, data))
                 written += len(data)
                 if written - file.held >= SAVE_BYTES or anyio.current_time() >= save_at:
                     file = await self._save(file, written)
@@ -223,11 +226,11 @@ class FileServer:
     async def _save(self, file: HeldFile, held: int) -> HeldFile:
         """Make the first bytes of a file durable, and record that."""
         if held:
-            await self._worker.write(partial(self._folder.sync, file.number, is_new=not file.held))
+            await self._write(partial(self._folder.sync, file.number, is_new=not file.held))
         wall = self._clock.read().wall
         await self._store.run(lambda db: files_sql.set_held(db, file.number, held, wall), on_loop=True)
         if held == file.size:
-            await self._worker.write(partial(self._folder.finish, file.number))
+            await self._write(partial(self._folder.finish, file.number))
         return evolve(file, held=held)
 
     async def _release(self, request: ReleaseFile, asker: AID, peer_origin: str) -> FileStatus:
@@ -261,9 +264,17 @@ class FileServer:
             writer = self._writer(number, None)
             async with writer.lock:
                 try:
-                    await self._worker.write(partial(self._folder.delete, number))
+                    await self._write(partial(self._folder.delete, number))
                 except OSError as error:
                     logger.error("The mailbox cannot delete a file in %s: %s", self._folder.path, error)
+
+    async def _read(self, work: Callable[[], T]) -> T:
+        with self._worker.using() as worker:
+            return await worker.run(work)
+
+    async def _write(self, work: Callable[[], None]) -> None:
+        with self._worker.using() as worker:
+            await worker.write(work)
 
     def _writer(self, number: int, stream: AsyncStream | None) -> _Writer:
         """Cut off any upload of a file, in favour of this one. Its sender may have restarted."""

@@ -116,27 +116,6 @@ async def reading(
                 file.close()
 
 
-class SharedWorker:
-    """A worker for many short reads, which spares each a thread. It lasts while anyone is `using` it."""
-
-    def __init__(self, environment: Environment) -> None:
-        self.users = 0
-        self._environment = environment
-        self._worker: Worker | None = None
-
-    @contextmanager
-    def using(self) -> Iterator[Worker]:
-        worker = self._worker = self._worker or self._environment.worker()
-        self.users += 1
-        try:
-            yield worker
-        finally:
-            self.users -= 1
-            if not self.users:
-                self._worker = None
-                worker.close()
-
-
 class PartialFile:
     """A file that is being written, under a temporary name. `hasher` has been given all that is in it."""
 

@@ -8,13 +8,13 @@ from weakref import WeakValueDictionary
 import anyio
 
 from a2al._base.concurrency import Notifier
-from a2al._base.environment import Worker
+from a2al._base.environment import SharedWorker, Worker
 from a2al._net.busy_streams import BusyStreams, wait_while
 from a2al._net.rpc import TIMEOUT_S
 from a2al._net.stream import AsyncStream
 from a2al._runtime.agent_store import Transaction
 from a2al._runtime.objects import objects_sql
-from a2al._runtime.objects.disk import FileChanged, FileReader, SharedWorker
+from a2al._runtime.objects.disk import FileChanged, FileReader
 from a2al._runtime.objects.fetch_activity import FetchActivity
 from a2al._runtime.objects.store import BlobStore
 from a2al._runtime.service.access import PolicyStore

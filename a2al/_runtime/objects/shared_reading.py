@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from a2al._base.environment import SharedWorker
 from a2al._runtime.agent_store import Transaction
 from a2al._runtime.objects import objects_sql
-from a2al._runtime.objects.disk import SharedWorker
 from a2al._runtime.objects.objects_sql import StoredObject
 from a2al._runtime.objects.store import BlobStore, CarriedObject
 from a2al._runtime.service.access import PolicyStore
