@@ -227,7 +227,7 @@ class AgentRegistry:
         for link in agent._services.room_manager.unsent():
             logger.warning(
                 "The node closed with entries of %s that are not stored for every absent member. They follow "
-                "%s. `Room.status` says why.",
+                "%s. `Room.status` says why. If holders are full, give the node `mailboxes`.",
                 link,
                 outcome,
             )

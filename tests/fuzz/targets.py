@@ -41,6 +41,7 @@ from a2al.core.objects.refs import Attachment
 from a2al.core.objects.sealing import SealedFile
 from a2al.core.quic import certificates, control, withdrawal
 from a2al.core.rooms import entries, frames, values
+from a2al.core.rooms import letters as room_letters
 from tests.fuzz.registry import each, target
 from tests.support.link import CLIENT, SERVER, Link
 
@@ -397,6 +398,23 @@ def room_frame(data):
         frames.read_want,
         keys,
     )
+
+
+_KEYS = entries.write_pairs(
+    entries.AuthorKey(b"", one.key.public, one.proof) for one in (ALICE, DELEGATES[0])
+)
+_COVERAGE = room_letters.Coverage((_KEY,), (bytes(BOB.aid),))
+_WIRES = _ERASED.sign(ALICE.key).encode(), _RETRACTION.encode()
+
+
+@target(room_letters.EntriesLetter(_KEY, _WIRES, _KEYS, _COVERAGE, True, True).encode(), _COVERAGE.encode())
+def room_letter(data):
+    def keep(body):
+        kept = room_letters.index(room_letters.EntriesLetter.decode(body), verifies_retractions=True)
+        whole = [entry.wire for entry in kept if entry.id]
+        return [room_letters.erased(whole[0], entry.wire, BOB) for entry in kept if entry.retracts]
+
+    each(data, keep, room_letters.Coverage.decode)
 
 
 @target(

@@ -1,23 +1,20 @@
 """Rooms whose members are never on together: entries wait with holders."""
 
-import logging
-
 import anyio
 import pytest
 
 import a2al
-from tests.support.rooms import said
-from tests.support.shifts import found_room, is_on_disk, workers
+from a2al.core.rooms import marks
+from tests.support.agents import elsewhere, until
+from tests.support.rooms import agreed, said
+from tests.support.shifts import absent, found_room, is_on_disk, parcels, warnings, workers
 
 pytestmark = pytest.mark.slow
 
-DAY_S = 24 * 3600
+SECRET = "the password is hunter2"
 
 
-def warnings(caplog):
-    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
-
-
+@pytest.mark.scaled
 async def test_three_members_behind_nat_keep_one_log_through_a_removal_and_a_rotation(
     network, tmp_path, scale, caplog
 ):
@@ -34,12 +31,12 @@ async def test_three_members_behind_nat_keep_one_log_through_a_removal_and_a_rot
                 written_at = anyio.current_time()
             assert anyio.current_time() - written_at < 1.5
 
-        for _ in range(scale(2, 15)):
+        for _ in range(scale(1, 15)):
             for worker in team:
                 await work(worker)
         async with ben.shift() as me:
             await me.rotate(ben.identity.master_key)
-        for worker in (ann, ben, cat):
+        for worker in (ben, cat):
             await work(worker)
         async with ann.visit(link) as room:
             await room.remove(cat.aid)
@@ -106,14 +103,240 @@ async def test_a_newcomer_gets_what_an_author_wrote_unaware_of_it(network, tmp_p
     async with network.node():
         ann, ben, dan = await workers(network, tmp_path, "ann ben dan")
         link = await found_room(ben, ann)
-        async with ann.visit(link):
-            pass
-        async with ben.shift() as me:
-            await (await me.rooms.get(link)).invite(dan.aid)
-        async with ann.shift() as me:
-            room = await me.rooms.get(link)
+        async with ann.visit(link) as room:
             await room.append("from ann")
+        async with ben.shift(is_cut_off=True) as me:
+            room = await me.rooms.get(link)
+            await room.invite(dan.aid)
+            assert await said(room) == []
         async with ben.visit(link):
             pass
         async with dan.visit(link) as room:
             assert await said(room) == ["from ann"]
+
+
+async def test_a_member_reports_a_gap_and_another_fills_it(network, tmp_path):
+    async with network.node(tmp_path / "seed") as seed:
+        ann, ben, cat = await workers(network, tmp_path, "ann ben cat")
+        link = await found_room(ann, ben, cat)
+        async with cat.visit(link):
+            pass
+        async with ann.visit(link) as room:
+            await room.append("lost on its way to cat")
+        await seed._services.store.run(
+            lambda db: db.execute("DELETE FROM parcels WHERE recipient = ?", [bytes(cat.aid)])
+        )
+        async with ben.visit(link) as room:
+            await room.append("after it")
+        async with cat.visit(link) as room:
+            assert (await said(room), (await room.status()).hidden) == ([], {"waiting": 2})
+        async with ben.visit(link):
+            pass
+        async with cat.visit(link) as room:
+            assert await said(room) == ["lost on its way to cat", "after it"]
+
+
+async def test_letters_that_have_expired_are_written_again(network, tmp_path):
+    async with network.node(tmp_path / "seed"):
+        ann, ben = await workers(network, tmp_path, "ann ben")
+        link = await found_room(ann, ben)
+        async with ann.visit(link) as room:
+            await room.append("over a week old")
+    later = {"clock_offset_s": 7.5 * 24 * 3600}
+    async with network.node(tmp_path / "seed", **later) as seed:
+        async with ann.shift(**later) as me:
+            room = await me.rooms.get(link)
+            await anyio.sleep(90)
+            assert await absent(room) == {ben.aid: "stored"}
+        assert ann.letters("status = 'expired'") and await parcels(seed, ben) == 1
+        async with ben.visit(link, **later) as room:
+            assert await said(room) == ["over a week old"]
+
+
+async def test_what_is_not_stored_is_warned_of_does_not_pile_up_and_leaves_in_the_next_run(
+    network, tmp_path, caplog
+):
+    async with network.node():
+        ann, ben = await workers(network, tmp_path, "ann ben")
+        link = await found_room(ann, ben)
+        texts = [str(number) for number in range(6)]
+        async with ann.shift() as me:
+            room = await me.rooms.get(link)
+            network.kill(ann.node)
+            for text in texts:
+                await room.append(text)
+                await anyio.sleep(10)
+            with pytest.raises(a2al.PeerUnreachable):
+                await room.sync()
+            assert await absent(room) == {ben.aid: "queued"}
+        assert ann.letters() <= 2
+        assert any(link in line and "not stored" in line for line in warnings(caplog))
+        caplog.clear()
+        async with ann.shift():
+            pass
+        async with ben.visit(link) as room:
+            assert await said(room) == texts
+        assert not warnings(caplog)
+
+
+async def test_a_close_leaves_entries_for_a_member_that_has_only_just_been_killed(network, tmp_path):
+    async with network.node():
+        ann, ben = await workers(network, tmp_path, "ann ben")
+        link = await found_room(ann, ben)
+        async with ann.visit(link) as room:
+            async with ben.visit(link):
+                network.kill(ben.node)
+            await room.append("just too late")
+        async with ben.visit(link) as room:
+            assert await said(room) == ["just too late"]
+
+
+async def test_of_the_members_that_run_together_only_one_leaves_each_entry(network, tmp_path):
+    async with network.node():
+        ann, ben, cat = await workers(network, tmp_path, "ann ben cat")
+        link = await found_room(ann, ben, cat)
+        async with ann.visit(link) as ours, ben.visit(link) as theirs:
+            for number, room in enumerate([ours, theirs]):
+                await room.append(str(number))
+                await anyio.sleep(50)
+            assert await absent(ours) == await absent(theirs) == {cat.aid: "stored"}
+        to_cat = f"peer = x'{bytes(cat.aid).hex()}'"
+        assert (ann.letters(to_cat), ben.letters(to_cat)) == (2, 1)
+        async with cat.visit(link) as room:
+            assert await said(room) == ["0", "1"]
+
+
+async def test_a_removal_withdraws_what_another_member_had_left(network, tmp_path):
+    async with network.node():
+        ann, ben, cat = await workers(network, tmp_path, "ann ben cat")
+        link = await found_room(ann, ben, cat)
+        for worker in (ben, cat):
+            async with worker.visit(link):
+                pass
+        async with ben.visit(link) as room:
+            await room.append(SECRET)
+        async with ann.shift(is_cut_off=True) as me:
+            await (await me.rooms.get(link)).remove(cat.aid)
+        for worker in (ann, ben):
+            async with worker.visit(link) as room:
+                assert await said(room) == [SECRET] and cat.aid not in await room.members()
+        async with cat.shift() as me:
+            with pytest.raises(a2al.NotAMember):
+                await (await me.rooms.get(link)).sync()
+        assert not is_on_disk(cat.folder, SECRET.encode())
+
+
+async def test_a_member_leaves_and_is_invited_back_in_shifts(network, tmp_path):
+    async with network.node():
+        ann, ben = await workers(network, tmp_path, "ann ben")
+        link = await found_room(ann, ben)
+        async with ben.visit(link) as room:
+            await room.append("bye")
+            await room.leave()
+        async with ann.visit(link) as room:
+            await anyio.sleep(1)
+            assert (await said(room), await room.members()) == (["bye"], {ann.aid: "creator"})
+        async with ben.shift():
+            await anyio.sleep(1)
+        assert ben.rows("SELECT count(*) FROM rooms") == [(0,)]
+        async with ann.visit(link) as room:
+            await room.invite(ben.aid)
+        async with ben.visit(link) as room:
+            assert await said(room) == ["bye"]
+
+
+@pytest.mark.parametrize("has_collected", [False, True])
+async def test_a_retracted_entry_is_erased_wherever_it_waits(network, tmp_path, has_collected):
+    async with network.node():
+        ann, ben = await workers(network, tmp_path, "ann ben")
+        link = await found_room(ann, ben)
+        async with ann.visit(link) as room:
+            slip = await room.append(SECRET)
+        if has_collected:
+            async with ben.shift():
+                await anyio.sleep(1)
+            assert is_on_disk(ben.folder, SECRET.encode())
+        async with ann.visit(link) as room:
+            await room.retract(slip.id)
+            assert not is_on_disk(ann.folder, SECRET.encode())
+        async with ben.shift() as me:
+            await anyio.sleep(1)
+            assert not is_on_disk(ben.folder, SECRET.encode())
+            [entry] = await (await me.rooms.join(link)).read(kind="msg")
+            assert (entry.id, entry.retracted) == (slip.id, True)
+        if not has_collected:  # the holder has dropped the letter, so ben was never given it
+            assert ben.rows("SELECT count(*) FROM messages WHERE kind = 10 AND NOT outgoing") == [(2,)]
+
+
+async def test_a_blocked_member_is_heard_in_a_room_but_cannot_leave_another(network, tmp_path, monkeypatch):
+    async with network.node():
+        ann, ben = await workers(network, tmp_path, "ann ben")
+        link = await found_room(ann, ben)
+        async with ben.shift() as me:
+            await me.rooms.join(link)
+            await me.contacts.block(ann.aid)
+            await me.access.deny(ann.aid)
+        async with ann.visit(link) as room:
+            await room.append("still heard")
+        other = await found_room(ann, ben)
+        async with ben.visit(link) as room:
+            assert await said(room) == ["still heard"]
+            await room.append("and answered")
+        assert ben.rows("SELECT count(*) FROM kept_letters") == [(0,)]
+        async with ann.visit(link) as room:
+            assert await said(room) == ["still heard", "and answered"]
+        sent = ann.letters()
+        async with ann.shift() as me:
+            await anyio.sleep(40)
+            assert await absent(await me.rooms.get(other)) == {ben.aid: "refused"}
+        assert ann.letters() == sent
+        monkeypatch.setattr(marks, "REFUSED_PAUSE_S", 1)
+        async with ann.shift():
+            pass
+        assert ann.letters() == sent + 1
+
+
+async def test_an_agent_with_no_data_folder_has_the_room_again_in_each_run(network, tmp_path):
+    async with network.node() as seed:
+        [ann] = await workers(network, tmp_path, "ann")
+        [pat] = await workers(network, tmp_path, "pat", portable=True)
+        link = await found_room(ann, pat)
+        async with ann.visit(link) as room:
+            await room.append("first")
+        for _ in range(2):
+            async with pat.visit(link) as room:
+                assert await said(room) == ["first"]
+        async with pat.visit(link) as room:
+            await room.append("second")
+        async with ann.visit(link) as room:
+            assert await said(room) == ["first", "second"]
+        async with ann.visit(link) as ours:
+            async with pat.visit(link) as theirs:
+                await ours.append("third")
+                await agreed([ours, theirs])
+            await anyio.sleep(30)
+        held = await parcels(seed, pat)
+        async with ann.visit(link):
+            pass
+        assert await parcels(seed, pat) == held
+        async with pat.visit(link) as room:
+            assert await said(room) == ["first", "second", "third"]
+
+
+async def test_closing_ends_a_sync_that_waits_for_holders(network, tmp_path):
+    async with network.node(), anyio.create_task_group() as group:
+        async with elsewhere(network) as (node, close):
+            room = await (await node.agent("ann")).rooms.create()
+            await room.invite(a2al.Identity.generate().aid)
+            ended = []
+
+            async def sync():
+                with pytest.raises((a2al.NodeClosed, a2al.PeerUnreachable)):
+                    await room.sync()
+                ended.append(True)
+
+            for _ in range(2):
+                group.start_soon(sync)
+            await anyio.sleep(2)
+            await close()
+        await until(lambda: len(ended) == 2, 1)

@@ -1,5 +1,6 @@
 """Members of a room that run in turn, each in its own data folder."""
 
+import logging
 import sqlite3
 from contextlib import asynccontextmanager, closing
 
@@ -21,11 +22,16 @@ class Worker:
         self._has_run = False
 
     @asynccontextmanager
-    async def shift(self, **options):
-        async with self._network.node(self.folder, **self._options, **options) as self.node:
+    async def shift(self, *, is_cut_off=False, **options):
+        self.node = self._network.node(self.folder, **self._options, **options)
+        if is_cut_off:
+            self._network.partition(self.node)
+        async with self.node:
             identity = None if self._has_run and self.folder else self.identity
             self._has_run = True
             yield await self.node.agent(self._name, identity=identity)
+        if is_cut_off:
+            self._network.heal()
 
     @asynccontextmanager
     async def visit(self, link, **options):
@@ -69,3 +75,17 @@ async def found_room(creator, *invited):
         for worker in invited:
             await room.invite(worker.aid)
     return room.link
+
+
+async def absent(room):
+    return (await room.status()).absent
+
+
+async def parcels(holder, worker):
+    """How many parcels a running node holds for a worker from others."""
+    query = "SELECT count(*) FROM parcels WHERE recipient = ?1 AND sender != ?1"
+    return await holder._services.store.run(lambda db: db.execute(query, [bytes(worker.aid)]).fetchone()[0])
+
+
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]

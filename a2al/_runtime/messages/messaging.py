@@ -205,6 +205,8 @@ class Messaging:
         self.agent_store.close()  # first, so that the waiters which are woken below find it closed
         self._task_scope.close()
         self.outbox.close()
+        self.delivery_manager.close()
+        self.poller.close()
         self._dispatcher.close()
         if self._copier:
             self._copier.close()

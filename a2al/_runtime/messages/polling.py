@@ -93,6 +93,7 @@ class MailboxPoller:
         self._is_polling = False
         self._gap = anyio.CancelScope()
         self._is_closing = False
+        self._is_closed = False
         self._has_checked = False
         self._changed = Notifier()
 
@@ -146,8 +147,12 @@ class MailboxPoller:
 
     async def idle(self) -> None:
         """Wait until no poll is due, and no mailbox is being read."""
-        while self._is_busy:
+        while self._is_busy and not self._is_closed:
             await self._changed.wait()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._changed.notify()
 
     def handle_commit(self, tx: MessageTransaction) -> None:
         """Plan to fetch again what did not fit, if a message has left the inbox."""

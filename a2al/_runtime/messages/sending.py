@@ -152,12 +152,16 @@ class DeliveryManager:
 
     def is_urgent(self, peer: AID) -> bool:
         """Whether a letter to the peer has neither left nor been tried by every method."""
-        return peer in self._senders and self._senders[peer].is_urgent
+        return self._store.agent_store.is_open and peer in self._senders and self._senders[peer].is_urgent
 
     async def tried(self, peer: AID) -> None:
         """Do as `flushed` does, for one peer."""
         while self.is_urgent(peer):
             await self._urgency_ended.wait()
+
+    def close(self) -> None:
+        """End the waits of `tried`."""
+        self._urgency_ended.notify()
 
     def _release_receipts(self) -> None:
         while self._held_back:

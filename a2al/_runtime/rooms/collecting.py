@@ -96,6 +96,7 @@ class EntryCollector:
     async def fetch(self) -> bool:
         """Take all that waits with holders now. Return whether any node could be asked."""
         has_asked = await self._wait_for_mail(polls=True)
+        self._replica.agent_store.check_open()
         await self.take()
         return has_asked
 

@@ -233,7 +233,8 @@ class EntryForwarder(ReplicatorListener):
                         )
             if self._marks.has_letter_changes:
                 self.save()
-            self._changed.notify()
+            if not self._machine.is_busy:
+                self._changed.notify()
         self._timer.wake_by(self._machine.deadline)
 
     def _tell_presence(self) -> None:

@@ -389,6 +389,7 @@ class Room:
             has_asked = await open_room.collector.fetch()
             await open_room.collector.flushed()
             await forwarder.flushed()
+            replica.agent_store.check_open()
             is_exchanged = has_asked and forwarder.is_any_member_served()
             return is_exchanged or replica.role is Role.REVOKED
 

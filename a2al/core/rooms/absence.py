@@ -30,25 +30,30 @@ LETTER_BACKOFF = Backoff(first_s=1.0, max_s=30.0)  # between rounds of letters, 
 RELAY_DELAY_S = 40.0  # that a running author gets to say whom it covers
 RECHECK_S = 600.0  # while some member waits for entries
 RELAYS_ASKED = 8  # the first of the chain, of which we must know before we act as the relay
+REMOVAL_TOLD_S = 30 * 24 * 3600  # after which a removed member hears of it only by writing or dialling
 
-# What a member's letters may take of the ordinary quotas, which leaves half of each for notes.
-MEMBER_BYTES_MAX = 4 * 2**20
-AGENT_BYTES_MAX = 8 * 2**20
-MAILBOX_FACTOR = 16  # by which both grow where a named mailbox keeps the letters
-# Small files have these besides. With the two above, they stay within a holder's quotas for one sender.
+# What one agent's entries may take at holders. See `free_bytes`.
+ORDINARY_BYTES_MAX = 8 * 2**20  # half of a sender's quota
+MAILBOX_BYTES_MAX = 256 * 2**20  # at named mailboxes
+# Small files have these besides. With the above, they stay within a holder's quotas for one sender.
 MEMBER_FILE_BYTES_MAX = 7 * 2**19
 AGENT_FILE_BYTES_MAX = 7 * 2**20
+MAILBOX_FACTOR = 16  # by which both grow where a named mailbox keeps the files
 ROUND_BYTES_MAX = 2**20  # for one member. No more is queued until that is stored
 
 
 def free_bytes(to_member: int, to_anyone: int, *, has_mailbox: bool) -> int:
-    """How much more may be left for a member, given what waits for it and for all."""
-    factor = MAILBOX_FACTOR if has_mailbox else 1
-    return max(min(factor * MEMBER_BYTES_MAX - to_member, factor * AGENT_BYTES_MAX - to_anyone), 0)
+    """How much more may be left for a member, given what waits for it and for all.
+
+    A member may have as much as stays free. So one alone gets half, which is half the quota of a pair too,
+    and those that never come back cannot take it all.
+    """
+    free = (MAILBOX_BYTES_MAX if has_mailbox else ORDINARY_BYTES_MAX) - to_anyone
+    return max((free - to_member) // 2, 0)
 
 
 def free_file_bytes(to_member: int, to_anyone: int, *, has_mailbox: bool) -> int:
-    """The same for the files of entries, each of which counts as its `file_charge`."""
+    """How much more may be left of the files of entries, each of which counts as its `file_charge`."""
     factor = MAILBOX_FACTOR if has_mailbox else 1
     return min(factor * MEMBER_FILE_BYTES_MAX - to_member, factor * AGENT_FILE_BYTES_MAX - to_anyone)
 
@@ -94,6 +99,8 @@ AbsenceOutput = Probe | LeaveEntries | TooManyAbsent
 
 
 class _State(Enum):
+    """Whether a member is running, as far as we can tell."""
+
     RUNNING = auto()
     AWAY = auto()  # or it runs, and has not joined
     AWAITED = auto()  # its answer may yet come
@@ -216,7 +223,7 @@ class AbsenceScheduler(Machine[AbsenceOutput]):
     def waiting(self, now: Instant) -> dict[bytes, str]:
         """Say how far entries have got, for each member that lacks some and is not known to be running."""
         found = {}
-        for member in self._recipients():
+        for member in self._recipients(now.wall):
             state = self._member(member)
             letters = self._marks.letters_to(member)
             presence = self._presence.get(member)
@@ -246,7 +253,7 @@ class AbsenceScheduler(Machine[AbsenceOutput]):
             return []
         self._check_at = None
         self._is_awaiting = False
-        states = {member: self._state_of(member, now.mono) for member in self._recipients()}
+        states = {member: self._state_of(member, now.mono) for member in self._recipients(now.wall)}
         if _State.AWAY not in states.values() and _State.UNKNOWN not in states.values():
             for member in states:
                 self._await(member, states, now.mono)
@@ -265,17 +272,17 @@ class AbsenceScheduler(Machine[AbsenceOutput]):
             outputs.append(self._leave_for(due, states, now))
         return outputs
 
-    def _recipients(self) -> list[bytes]:
+    def _recipients(self, wall: float) -> list[bytes]:
         """List the other members, and those that have been removed and are to hear of it from us."""
         membership = self._history.membership
         if membership.role(self._me) not in READERS and not self._is_leaving:
             return []
         found = membership.readers()
-        for member in membership.removals:
-            is_ours_to_tell = (
-                membership.last_remover(member) == self._me or self._member(member).is_owed_removal
-            )
-            if membership.role(member) is Role.REVOKED and is_ours_to_tell:
+        for member, (*_, removal) in membership.removals.items():
+            if membership.role(member) is not Role.REVOKED or removal.is_departure:
+                continue
+            is_recent = abs(wall - removal.entry.ts / 1000) < REMOVAL_TOLD_S
+            if (is_recent and removal.entry.author == self._me) or self._member(member).is_owed_removal:
                 found.append(member)
         return [member for member in found if member != self._me]
 
@@ -433,6 +440,8 @@ class AbsenceScheduler(Machine[AbsenceOutput]):
         return self._marks.covered_by_us(member, now.wall, is_running=self._has_refused(member))
 
     def _covered(self, member: bytes, now: Instant) -> set[bytes]:
+        if self._history.membership.role(member) not in READERS:  # others withdraw their letters to it
+            return self._ours(member, now)
         return self._ours(member, now) | self._marks.covered_by_others(member, now.wall)
 
     def _includes(self, tips: set[bytes], member: bytes) -> bool:
@@ -453,7 +462,9 @@ class AbsenceScheduler(Machine[AbsenceOutput]):
 
     def _has_confirmed(self, member: bytes) -> bool:
         presence = self._presence.get(member)
-        return presence is not None and presence.has_stream and presence.has_confirmed
+        if presence is None or self._marks.of(member).forgets:
+            return False
+        return presence.has_stream and presence.has_confirmed
 
     def _has_refused(self, member: bytes) -> bool:
         return member in self._presence and self._presence[member].has_refused
