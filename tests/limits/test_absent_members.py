@@ -115,13 +115,16 @@ async def test_in_a_large_room_the_relay_writes_for_a_member_that_no_author_dial
                 everyone = MembershipState(dict.fromkeys([*agents, bytes(ben.aid)], Role.MEMBER), {})
                 order = chain(bytes.fromhex(room.id), everyone)
             rooms = {aid: room if one is agent else await admit(room, one) for aid, one in agents.items()}
+            await agreed(list(rooms.values()))
             await room.invite(ben.aid)
             await anyio.sleep(10)
             await rooms[order[-2]].append("from the end of the chain")
             await anyio.sleep(10)
-            last = f"SELECT agent FROM messages WHERE kind = {int(LetterKind.ENTRIES)} ORDER BY position DESC"
-            assert await count(node, last) == order[0]
-            assert await letters_on(node) <= 3
+            to_ben = (
+                f"FROM room_letters JOIN rooms ON room = rooms.number WHERE member = x'{order[-1].hex()}'"
+            )
+            assert await count(node, f"SELECT agent {to_ben} ORDER BY room_letters.number DESC") == order[0]
+            assert await count(node, f"SELECT count(*) {to_ben}") <= 3  # the others had the invitation
             network.kill(node)
         async with ben.visit(room.link) as room:
             assert await said(room) == ["from the end of the chain"]

@@ -6,9 +6,12 @@
 - `replica`: one room's state in memory, kept in step with the database.
 - `replicator`: the drivers that dial members, accept their streams, and look up their keys.
 - `stream`: the driver of one sync stream.
+- `forwarding`: the driver that leaves entries for absent members. `queueing` is its transaction.
+- `collecting`: taking the letters that others have left into a replica.
+- `mail`: where those two meet the agent's outbox and inbox.
 - `entry_files`, `entry_files_sql`: the small files that wait with entries.
 - `uploads`: what entries need of their large files' uploads to mailboxes.
-- `rooms_sql` and `entries_sql`: the queries.
+- `rooms_sql`, `entries_sql`, `marks_sql` and `kept_sql`: the queries.
 - `rooms_admin`: operations that only the `a2al run` host needs.
 
 This package builds on `objects` and `messages`, and neither of those imports it.

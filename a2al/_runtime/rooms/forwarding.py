@@ -86,8 +86,8 @@ class EntryForwarder(ReplicatorListener):
         return any(self._machine.has_all(member) for member in others)
 
     def has_left_all(self) -> bool:
-        """Whether holders have all that some member lacks."""
-        return "stored" in self.waiting().values()
+        """Whether holders have all that some member lacks, or all that they may take of it."""
+        return not {"stored", "full"}.isdisjoint(self.waiting().values())
 
     def is_any_member_served(self) -> bool:
         """Whether a member that takes letters has every entry, or holders have all that it lacks."""

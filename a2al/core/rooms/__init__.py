@@ -12,8 +12,10 @@ above it:
 - `history`: which entries are shown, given the graph and the membership.
 - `values`: a room's link, an invitation, and an entry as users see it.
 - `replica`: verifying the entries that peers send, and signing our own.
+- `letters`: the format in which entries wait for a member that is away.
 - `frames` and `sessions`: the wire format of a sync stream, and the machines that speak it.
 - `scheduling`: the machines that decide whom to sync with, and when.
+- `marks` and `absence`: what each member has or has been sent, and the machine that writes for the absent.
 - `memory`: the public classes, which join the others together. Start reading there.
 """
 
