@@ -104,11 +104,14 @@ async def test_what_a_released_holder_keeps_is_cancelled_at_its_recipient(source
         async with local_node(bootstrap=holder.address) as near:
             alice = await near.agent("alice")
             jobs = [await alice.notes.send(bob, body) for body in BODIES]
-            await all_reach([*jobs, await alice.notes.send(bob, "kept", ttl=600)], "stored")
+            kept = await alice.notes.send(bob, "kept", ttl=600)
+            await all_reach([*jobs, kept], "stored")
             for job in jobs:
                 await job.cancel()
         async with local_node(tmp_path / "bob", bootstrap=holder.address) as node:
-            assert await texts(await node.agent("bob"), 1) == ["kept"]
+            worker = await node.agent("bob")
+            assert await texts(worker, 1) == ["kept"]
+            assert (await anext(worker.events(after=0))).id == kept.id  # no job was ever in the inbox
 
 
 async def test_a_released_holder_keeps_our_mail(source, tmp_path):

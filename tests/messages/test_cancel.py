@@ -4,6 +4,7 @@ import anyio
 import pytest
 
 import a2al
+import a2al.blocking
 from a2al._runtime.messages import cancelling, transactions
 from a2al._runtime.messages.transactions import LetterDraft
 from a2al.core.messages import collection_log
@@ -42,6 +43,7 @@ async def test_66_stored_jobs_are_cancelled_by_a_planner_that_exits_and_none_run
             worker = await node.agent("bob")
             assert await texts(worker, 1) == ["kept"]
             assert await is_empty(worker)
+            assert len(await past_events(worker)) == 1  # no job was ever in the inbox
         async with network.node(tmp_path / "alice") as node:
             alice = await node.agent("alice")
             await all_reach([await alice.delivery(job.id) for job in jobs], "cancelled")
@@ -265,3 +267,13 @@ async def test_any_process_of_a_shared_node_cancels(network, tmp_path):
         with pytest.raises(a2al.NotCancelled) as raised:
             await taken.wait(until="cancelled", timeout=30)
         assert "too late" in raised.value.reason
+
+
+@slow
+def test_the_blocking_api_cancels():
+    with a2al.blocking.Node(listen="127.0.0.1:0") as node:
+        alice, bob = node.agent("alice"), node.agent("bob")
+        job = alice.notes.send(bob.aid, "job", ttl=60)
+        job.wait(timeout=30)
+        job.cancel()
+        assert (job.wait(until="cancelled", timeout=30), bob.inbox.list()) == ("cancelled", [])
