@@ -103,7 +103,7 @@ async def test_what_a_released_holder_keeps_is_cancelled_at_its_recipient(source
             bob = (await node.agent("bob")).aid
         async with local_node(bootstrap=holder.address) as near:
             alice = await near.agent("alice")
-            jobs = [await alice.notes.send(bob, body) for body in BODIES]
+            jobs = [await alice.notes.send(bob, body) for body in BODIES * 4]  # more than a page
             kept = await alice.notes.send(bob, "kept", ttl=600)
             await all_reach([*jobs, kept], "stored")
             for job in jobs:
