@@ -152,7 +152,7 @@ class MailboxReader:
                 page_size.handle_done(sum(map(len, page.parcels.values())), anyio.current_time() - began)
                 state.after = collect.after
                 if not holder.takes_releases:
-                    page = await self._read_ahead(holder, state, page, page_size.bytes, began + READ_AHEAD_S)
+                    page = await self._read_ahead(holder, state, page, began + READ_AHEAD_S)
                 if not page.parcels and not page.next_bytes:
                     return True
                 if index == 0 and page.next_bytes:
@@ -160,7 +160,7 @@ class MailboxReader:
                 finished, had_new = await self._take_page(page, holder, state)
             while len(finished) > mailbox.PAGE_PARCELS_MAX:
                 some, finished = finished[: mailbox.PAGE_PARCELS_MAX], finished[mailbox.PAGE_PARCELS_MAX :]
-                await self._request(holder, state, CollectRequest(release=some, bytes_max=0))
+                await self._request(holder, state, CollectRequest(release=some, after=mailbox.NUMBER_MAX))
             collect = CollectRequest(
                 release=finished,
                 after=max(page.parcels, default=collect.after),
@@ -174,19 +174,19 @@ class MailboxReader:
         return False
 
     async def _read_ahead(
-        self, holder: Holder, state: ReadState, page: ParcelPage, bytes_max: int, until: float
+        self, holder: Holder, state: ReadState, page: ParcelPage, until: float
     ) -> ParcelPage:
         """Add the next pages to one, so that a `CANCEL` among them is taken together with its message.
 
         It is for a mailbox of release 0.1.0, from which a sender cannot withdraw the message itself.
+        That sends whole pages, and does not say whether there is another.
         """
+        last = page
         for _ in range(READ_AHEAD_PAGES):
-            if not page.next_bytes or anyio.current_time() >= until:
+            if not last.may_be_full or anyio.current_time() >= until:
                 break
-            after = max(page.parcels, default=state.after)
-            collect = CollectRequest(after=after, bytes_max=max(bytes_max, page.next_bytes))
-            more = await self._request(holder, state, collect)
-            page = ParcelPage(page.parcels | more.parcels, more.next_bytes, {**page.routes, **more.routes})
+            last = await self._request(holder, state, CollectRequest(after=max(last.parcels)))
+            page = ParcelPage(page.parcels | last.parcels, last.next_bytes, {**page.routes, **last.routes})
         return page
 
     async def _request(self, holder: Holder, state: ReadState, collect: CollectRequest) -> ParcelPage:

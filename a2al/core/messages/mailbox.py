@@ -37,7 +37,7 @@ TAGS_LISTED_MAX = 8000  # in one answer; more than an ordinary quota holds
 OFFERED_MAX = 1024  # digests in one offer
 RELEASE_BYTES_MAX = DIGEST_BYTES * PAGE_PARCELS_MAX + 1280
 RELEASES_MAX = 32  # in one request or answer
-_NUMBER_MAX = 2**62
+NUMBER_MAX = 2**62
 
 # The quotas. See `charge`.
 CHARGE_MIN_BYTES = 2048
@@ -76,7 +76,7 @@ class Parcel:
         if len(data) > PARCEL_BYTES_MAX:
             raise Malformed("a parcel is too large")
         route = routes.read(fields.get(4, str, ""))
-        after = fields.uint(13, _NUMBER_MAX) if 13 in fields else None
+        after = fields.uint(13, NUMBER_MAX) if 13 in fields else None
         return cls(fields.sized(1, TAG_BYTES), min(fields.uint(2), LIFETIME_S), data, route, after)
 
 
@@ -157,7 +157,7 @@ class DepositReply:
         tags = tuple(fields.items(1, bytes))
         if any(len(tag) != TAG_BYTES for tag in tags):
             raise Malformed("a tag has the wrong length")
-        free_bytes = fields.uint(3, _NUMBER_MAX) if 3 in fields else None
+        free_bytes = fields.uint(3, NUMBER_MAX) if 3 in fields else None
         return cls(tags, fields.get(2, bool, False), free_bytes, takes_pieces=fields.get(13, bool, False))
 
 
@@ -210,8 +210,8 @@ class CollectRequest:
     @classmethod
     def read(cls, fields: cbor.Fields) -> Self:
         return cls(
-            release=tuple(item.uint(1, _NUMBER_MAX) for item in _maps(fields, 3, PAGE_PARCELS_MAX)),
-            after=fields.uint(4, _NUMBER_MAX),
+            release=tuple(item.uint(1, NUMBER_MAX) for item in _maps(fields, 3, PAGE_PARCELS_MAX)),
+            after=fields.uint(4, NUMBER_MAX),
             bytes_max=min(fields.uint(5, default=PAGE_BYTES_MAX), PAGE_BYTES_MAX),
             releases=_releases(fields, 6),
         )
@@ -229,6 +229,12 @@ class ParcelPage:
     next_bytes: int = 0
     routes: Mapping[int, Route] = Factory(dict)
 
+    @property
+    def may_be_full(self) -> bool:
+        """Whether another parcel might not have fitted."""
+        size = sum(map(len, self.parcels.values()))
+        return len(self.parcels) >= PAGE_PARCELS_MAX or size + PARCEL_BYTES_MAX > PAGE_BYTES_MAX
+
     def fields(self) -> Encoded:
         parcels: dict[int, Encoded] = {number: {1: number, 2: data} for number, data in self.parcels.items()}
         for number, route in self.routes.items():
@@ -238,7 +244,7 @@ class ParcelPage:
     @classmethod
     def read(cls, fields: cbor.Fields) -> Self:
         items = _maps(fields, 1, PAGE_PARCELS_MAX)
-        parcels = {item.uint(1, _NUMBER_MAX): item.get(2, bytes) for item in items}
+        parcels = {item.uint(1, NUMBER_MAX): item.get(2, bytes) for item in items}
         reported = {item.uint(1): routes.read(item.get(3, str)) for item in items if 3 in item}
         return cls(parcels, fields.uint(2, PARCEL_BYTES_MAX, 0), reported)
 
