@@ -234,7 +234,7 @@ def test_progress_runs_on_the_callers_thread_and_may_call(node, alice, bob):
 
 
 def test_progress_is_reported_when_nothing_is_left_to_fetch(alice, bob, tmp_path):
-    alice.notes.send(bob.aid, file=b"whole")
+    alice.notes.send(bob.aid, file=b"whole").wait_file(timeout=TIMEOUT_S)
     ref, seen = bob.inbox.receive(timeout=TIMEOUT_S).file, []
     (tmp_path / f".{ref.id}.{bytes(bob.aid).hex()[-8:]}.part").write_bytes(b"whole")
     bob.objects.get(ref, tmp_path, progress=lambda *counts: seen.append(counts))

@@ -114,6 +114,17 @@ async def test_what_a_released_holder_keeps_is_cancelled_at_its_recipient(source
             assert (await anext(worker.events(after=0))).id == kept.id  # no job was ever in the inbox
 
 
+async def test_a_released_holder_keeps_a_message_without_its_small_file(source, tmp_path):
+    async with released_node(source, tmp_path / "holder") as holder:
+        async with local_node(tmp_path / "bob", bootstrap=holder.address) as node:
+            bob = await node.agent("bob")
+        async with local_node(bootstrap=holder.address) as node:
+            delivery = await (await node.agent("alice")).notes.send(bob.aid, file=b"a file")
+            await delivery.wait(until="stored", timeout=30)
+            with pytest.raises(TimeoutError, match="yet to fetch"):
+                await delivery.wait_file(timeout=0.5)
+
+
 async def test_a_released_holder_keeps_our_mail(source, tmp_path):
     async with released_node(source, tmp_path / "holder") as holder:
         async with local_node(tmp_path / "bob", bootstrap=holder.address) as node:

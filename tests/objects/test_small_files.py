@@ -198,6 +198,17 @@ async def test_pieces_that_come_after_their_message_end_a_fetch_from_an_absent_s
                 assert await fetched(bob, message) == data
 
 
+async def test_chat_that_waits_for_a_contact_takes_its_file_along_later(network):
+    async with network.node() as home, network.node() as node:
+        bob = await home.agent("bob")
+        alice = await node.agent("alice")
+        await alice.contacts.request(bob.aid)
+        delivery = await alice.chat(bob.aid).send(file=b"a file")
+        assert await still_needs_sender(delivery) and await is_empty(home, "pieces")
+        await bob.contacts.accept(alice.aid)
+        await delivery.wait_file(timeout=30)
+
+
 async def test_with_no_file_there_is_nothing_to_wait_for(network, tmp_path):
     async with network.node() as node:
         alice = await node.agent("alice")

@@ -207,6 +207,7 @@ async def test_messages_and_events(stage):
     me, bob = stage.me, stage.bob
     events = me.events()
     sent = await me.notes.send(bob.aid, "hello", file=b"a file")
+    await sent.wait_file(timeout=30)
     assert await sent.wait() == "delivered"
     assert sent == await stage.owner.delivery(sent.id)
     assert (await bob.objects.get((await bob.inbox.receive()).file)).read_bytes() == b"a file"
