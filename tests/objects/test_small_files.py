@@ -241,6 +241,14 @@ async def test_a_full_inbox_puts_a_file_off_until_an_earlier_one_is_read(network
         assert await is_empty(home, "pieces") and await is_empty(home, "inbox_usage")
 
 
+async def test_a_file_that_could_never_fit_the_inbox_does_not_hold_up_its_message(network, monkeypatch):
+    monkeypatch.setattr(intake, "SENDER_BYTES_MAX", 5000)
+    async with network.node() as home, network.node() as node:
+        bob = await home.agent("bob")
+        await (await node.agent("alice")).notes.send(bob.aid, file=content(THREE_PIECES))
+        assert await fetched(bob, await bob.inbox.receive(timeout=10)) == content(THREE_PIECES)
+
+
 @pytest.mark.parametrize("refusal", ["blocked", "denied", "removed"])
 async def test_nothing_is_kept_of_a_message_that_is_refused(network, refusal):
     async with network.node() as home, network.node() as node:

@@ -16,7 +16,7 @@ from a2al.core.identity.aid import AID
 from a2al.core.messages import intake
 from a2al.core.messages.contacts import ContactState
 from a2al.core.messages.inbox_copies import InboxCopy
-from a2al.core.messages.intake import IntakeFacts
+from a2al.core.messages.intake import InboxUsage, IntakeFacts
 from a2al.core.messages.letters import LIFETIME_S, Letter, LetterReceipt, LetterSupport, LetterVerdict
 from a2al.core.messages.pieces import PiecePlace, piece_count
 from a2al.core.messages.routes import Route
@@ -52,7 +52,10 @@ def receive_piece(tx: MessageTransaction, piece: InboxCopy, route: Route, *, den
         stranger_route = None if state is ContactState.MUTUAL else route
         has_space = _make_space(tx, peer, place, route)
         if not has_space and not message:
-            return LetterVerdict.LATER
+            # One that would not fit even an empty inbox must not hold up its message for good.
+            if_empty = IntakeFacts(state, changed_at=0, denied=False, usage=InboxUsage(), route=route)
+            can_fit = intake.has_space_for_file(if_empty, place.size)
+            return LetterVerdict.LATER if can_fit else LetterVerdict.DENIED
         file = _begin(tx, peer, place, stranger_route, message, tx.wall)
         if not has_space:  # to put it off would hold up the messages that are behind it
             received_files_sql.set_state(tx.db, file, FileState.KEPT)
