@@ -12,11 +12,12 @@ from random import Random
 from a2al.testing._network import Network
 from a2al.testing._simulator.checks import Monitor, Violation
 from a2al.testing._simulator.members import MembersScenario
+from a2al.testing._simulator.shifts import ShiftsScenario
 from a2al.testing._simulator.sleepers import SleepersScenario
 from a2al.testing._virtual_time import run
 
 COMMAND = "python -m a2al.testing"
-SCENARIOS = ("members", "sleepers")
+SCENARIOS = ("members", "sleepers", "shifts")
 STORM_S = 60.0
 
 
@@ -58,6 +59,8 @@ def simulate(
         random = Random(f"world {seed}")
         if scenario == "members":
             return await MembersScenario(network, Path(folder), random, monitor).run(storm_s)
+        if scenario == "shifts":
+            return await ShiftsScenario(network, Path(folder), random, monitor).run()
         return await SleepersScenario(network, Path(folder), random, monitor).run()
 
     with tempfile.TemporaryDirectory(prefix="a2al-simulation-") as folder, monitor.watching_logs():

@@ -19,6 +19,8 @@ from a2al.testing._simulator.participant import SimulatedNode
 RECOVERY_S = 900.0  # three of the longest delays between an outbox's tries
 POLL_INTERVAL_S = 1.7  # out of step with the nodes' own timers
 
+PLAINTEXT = b"what no holder may read"  # which is put in bodies and files, and looked for on holders' disks
+
 OperationKind = Literal["note", "chat", "call", "entry"]
 
 
@@ -154,9 +156,13 @@ class _ErrorCollector(logging.Handler):
 
 
 class Monitor:
-    """The checker of what must hold all through a simulation, and of what must come true in the end."""
+    """The checker of what must hold all through a simulation, and of what must come true in the end.
+
+    `expected_in_logs` are the errors that a scenario's own handlers raise on purpose.
+    """
 
     def __init__(self) -> None:
+        self.expected_in_logs: tuple[type[Exception], ...] = ()
         self._log = _ErrorCollector()
 
     @contextmanager
@@ -180,9 +186,9 @@ class Monitor:
 
     def check_logs(self) -> None:
         """Raise `Violation` if a node has logged an exception."""
-        if not self._log.errors:
+        error = next((one for one in self._log.errors if not isinstance(one, self.expected_in_logs)), None)
+        if error is None:
             return
-        error = self._log.errors[0]
         if isinstance(error, Violation):  # raised by a check in an agent's app
             raise error
         raise Violation(f"a node logged {error!r}") from error

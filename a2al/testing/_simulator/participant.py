@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from random import Random
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import anyio
 from attrs import evolve
@@ -64,6 +64,8 @@ class Disk(Worker):
 class SimulatedNode:
     """One agent on a computer of its own, whose node can be stopped, crashed and started again.
 
+    `options` go to each of its nodes.
+
     Attributes:
         node: The latest node. Each start makes a new one, on the same data folder.
         aid: The agent's AID, from the first start on.
@@ -74,7 +76,9 @@ class SimulatedNode:
     node: Node
     aid: AID
 
-    def __init__(self, network: Network, folder: Path, nat: Nat, random: Random, *, turn: bool) -> None:
+    def __init__(
+        self, network: Network, folder: Path, nat: Nat, random: Random, *, turn: bool, **options: Any
+    ) -> None:
         self.nat = nat
         self.disk = Disk(random)
         self.agent: Agent | None = None
@@ -82,7 +86,10 @@ class SimulatedNode:
         self.has_had_wrong_clock = False
         self._network = network
         self._folder = folder
-        self._turn = turn
+        self._options = {"turn": turn, **options}
+        self._is_open = False
+        self._closed = Notifier()
+        self._action_scope = anyio.CancelScope()
         self._clock_offset_s = 0.0
         self._started = Notifier()
         self._restart_timer = WakeTimer()
@@ -100,15 +107,18 @@ class SimulatedNode:
         while True:
             current_environment.set(environment)  # to which the network adds the clock's error
             self.node = self._network.node(
-                self._folder, nat=self.nat, turn=self._turn, clock_offset_s=self._clock_offset_s
+                self._folder, nat=self.nat, clock_offset_s=self._clock_offset_s, **self._options
             )
             # The program reads the computer's clock too, when it makes keys.
             current_environment.set(evolve(environment, wall=wall))
             self._downtime_s = RETRY_DELAY_S
             self.disk.is_off = False
+            self._is_open = True
             with anyio.CancelScope() as self._node_scope, suppress(StorageFailed):
                 async with self.node:
                     await self._run_program(program)
+            self._is_open = False
+            self._closed.notify()
             self._restart_timer.wake_by(anyio.current_time() + self._downtime_s)
             await self._restart_timer.wait()
 
@@ -147,12 +157,27 @@ class SimulatedNode:
         self.agent = None
         self._program_scope.cancel()
 
+    async def stop_and_wait(self) -> None:
+        """Close the node unless it has been stopped already, and wait until it has closed."""
+        while self._is_open or self._downtime_s < math.inf:
+            if self._downtime_s < math.inf:  # it may be starting again after a crash
+                await self.wait_for_agent()
+                self.stop()
+            await self._closed.wait()
+
+    async def run_while_up(self, action: Program) -> None:
+        """Run an action once the node is up. A crash cancels it."""
+        agent = await self.wait_for_agent()
+        with anyio.CancelScope() as self._action_scope:
+            await action(self, agent)
+
     def crash(self, downtime_s: float = math.inf) -> None:
         """Like `stop`, but nothing that the node does from now on reaches its disk or the network."""
         self._network.kill(self.node)
         self.disk.is_off = True
         self._downtime_s = downtime_s
         self.agent = None
+        self._action_scope.cancel()
         self._node_scope.cancel()
 
     async def start_again(self) -> Agent:
