@@ -213,6 +213,23 @@ async def test_a_full_mailbox_is_reported_and_loses_nothing(network, tmp_path, c
             assert await numbers(agent, 30) == list(range(30))
 
 
+async def test_a_guests_small_files_wait_there_and_then_with_strangers(network, tmp_path, far_from_every_key):
+    files = [bytes([number]) * 100_000 for number in range(4)]
+    async with team_of(network, tmp_path) as team:
+        bob = await team.publish("bob")
+        async with team.mailbox(bob, mailbox_bytes=1_000_000) as box:
+            await team.publish("bob", mailboxes=team.address)
+            async with team.run("alice") as alice:
+                await (await alice.notes.send(bob, file=files[0])).wait_file(timeout=30)
+                assert await used(box) > 100_000 and await team.with_strangers() == 0
+                for file in files[1:]:
+                    await (await alice.notes.send(bob, file=file)).wait_file(timeout=30)
+            async with team.run("bob", mailboxes=team.address) as agent:
+                for file in files:
+                    message = await agent.inbox.receive(timeout=30)
+                    assert (await agent.objects.get(message.file)).read_bytes() == file
+
+
 async def test_an_absent_mailbox_is_reported_and_loses_nothing(network, tmp_path, caplog, far_from_every_key):
     async with team_of(network, tmp_path) as team:
         async with team.mailbox():

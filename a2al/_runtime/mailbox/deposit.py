@@ -48,10 +48,8 @@ class Deposit:
             # A withdrawal may overtake its parcel. To refuse that would tell its sender that we are full.
             is_withdrawn = withdrawn and handover.digest(self._sender, parcel.data) in withdrawn
             if not is_withdrawn and not self._has(db, parcel):
-                is_below_count = count < mailbox_terms.PAIR_PARCELS_MAX
-                if not (
-                    is_below_count and self._add(db, evolve(parcel, route=self._route))
-                ):  # whatever route it claims
+                as_it_came = evolve(parcel, route=self._route)  # whatever route its sender claims
+                if count >= mailbox_terms.PAIR_PARCELS_MAX or not self._add(db, as_it_came):
                     break
                 count += 1
             held.append(parcel.tag)
@@ -74,8 +72,7 @@ class Deposit:
         is_piece = parcel.file_bytes_after is not None
         needed = mailbox.charge(parcel.data) + (parcel.file_bytes_after or 0)
         if self._is_kept:
-            reserved = self._terms.bytes_max // mailbox_terms.FREE_OF_PIECES_PART if is_piece else 0
-            has_space = needed + reserved <= self._free_bytes(db)
+            has_space = needed <= self._free_bytes(db)
             if has_space:
                 add(kept_for="served" if self._terms.serves(self._sender) else "guest")
             return has_space

@@ -71,7 +71,8 @@ async def _read_bodies(store: MessageStore, peer: AID, pieces: list[QueuedLetter
 class PieceDepositor:
     """Puts pieces in the pages that one attempt brings to one mailbox, and records which files it has.
 
-    Once the mailbox has refused a piece, it is offered only smaller files. The letters go on regardless.
+    Once the mailbox has refused a piece, it is offered only smaller files. The letters go on regardless,
+    unless the depositor finds that it `has_refused`, and has somewhere else to try.
     """
 
     def __init__(self, peer: AID, store: MessageStore, packer: ParcelPacker, *, takes_pieces: bool) -> None:
@@ -79,6 +80,7 @@ class PieceDepositor:
         self._store = store
         self._packer = packer
         self._size_max = FILE_BYTES_MAX if takes_pieces else -1
+        self.has_refused = False
 
     async def pack_page(
         self, letters: list[QueuedLetter], held_tags: set[bytes], bytes_max: int
@@ -111,6 +113,7 @@ class PieceDepositor:
                     whole.append(letter.id)
             elif not is_held:
                 self._size_max = min(self._size_max, letter.piece.size - 1)
+                self.has_refused = True
                 break
         if whole:
             await self._store.run(partial(_mark_held, ids=whole), on_loop=True)

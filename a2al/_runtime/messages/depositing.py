@@ -64,6 +64,14 @@ class _MailboxState:
     takes_pieces: bool = False
     page_size: BatchSize = Factory(lambda: BatchSize(FIRST_PAGE_BYTES, mailbox.PAGE_BYTES_MAX))
 
+    @property
+    def is_named(self) -> bool:
+        return isinstance(self.target, NamedMailbox)
+
+    @property
+    def tags_max(self) -> int:
+        return NAMED_TAGS_MAX if self.is_named else TAGS_MAX
+
 
 class _Refused(Malformed):
     """A named mailbox serves neither the sender nor the recipient."""
@@ -185,9 +193,7 @@ class Depositor:
         if reply.is_partial:
             return
         tags = set(reply.tags)
-        for _ in range(
-            NAMED_TAGS_MAX // mailbox.TAGS_LISTED_MAX if isinstance(state.target, NamedMailbox) else 0
-        ):
+        for _ in range(state.tags_max // mailbox.TAGS_LISTED_MAX):
             if len(reply.tags) < mailbox.TAGS_LISTED_MAX:
                 break
             reply = await self._request(state, DepositRequest(self._peer, after=reply.tags[-1]))
@@ -242,7 +248,9 @@ class Depositor:
             passed = backlog.letters if has_whole_batch else held  # the former has the pulls too
             if passed:
                 state.through = passed[-1].position
-            state.is_full = len(held) < len(offered)
+            # The mailboxes that come after a named one may have space for the file as well as its message.
+            is_file_left_out = pieces.has_refused and state.is_named
+            state.is_full = len(held) < len(offered) or is_file_left_out
             if state.is_full:
                 return False
             if has_whole_batch and backlog.has_last_letter:
@@ -257,14 +265,14 @@ class Depositor:
         began = anyio.current_time()
         reply = await self._request(state, DepositRequest(self._peer, tuple(page), known=len(state.tags)))
         state.tags.update(reply.tags)
-        if len(state.tags) > (NAMED_TAGS_MAX if isinstance(state.target, NamedMailbox) else TAGS_MAX):
+        if len(state.tags) > state.tags_max:
             raise Malformed("the mailbox claims far more parcels than its quota allows")
         state.page_size.handle_done(sum(len(parcel.data) for parcel in page), anyio.current_time() - began)
 
     async def _request(self, state: _MailboxState, question: DepositRequest) -> DepositReply:
         local = self._store.agent_context.aid
         holder = contact_of(state.target)
-        fields = evolve(question, is_named=isinstance(state.target, NamedMailbox)).fields()
+        fields = evolve(question, is_named=state.is_named).fields()
         reply = DepositReply.read(
             await request(
                 self._pool, local, holder.aid, mailbox.MAGIC, fields, mailbox.FRAME_BYTES_MAX, holder.address

@@ -13,7 +13,6 @@ MAILBOX_BYTES_DEFAULT = 10 * 2**30
 # Anyone can be a guest, so they get only these parts of the quota.
 GUESTS_PART = 2
 GUEST_ORIGIN_PART = 4
-FREE_OF_PIECES_PART = 16  # that is kept for other parcels than the pieces of small files
 PAIR_PARCELS_MAX = 65_536  # from one sender to one recipient, since the sender remembers a tag for each
 
 
