@@ -112,13 +112,21 @@ class ShiftRoom:
         log = self._logs[remaining[0]]
         if any(self._logs[member] != log for member in remaining):
             return "the room's replicas differ"
-        for appended in self._entries:
-            if appended.id and appended.author != self.removed:
-                if appended.id not in log:
-                    return f"{appended} is in no replica"
-                if appended.file and not appended.is_retracted and not appended.fetched_by >= set(remaining):
-                    return f"the file of {appended} has not reached every member"
+        for appended in self._standing():
+            if appended.id not in log:
+                return f"{appended} is in no replica"
         return None
+
+    def find_missing_file(self) -> str | None:
+        remaining = set(self._members) - {self.removed}
+        for appended in self._standing():
+            if appended.file and not appended.is_retracted and not appended.fetched_by >= remaining:
+                return f"the file of {appended} has not reached every member"
+        return None
+
+    def _standing(self) -> list[Appended]:
+        """The entries that every replica must get. A removal wins a race with the removed member's."""
+        return [appended for appended in self._entries if appended.id and appended.author != self.removed]
 
     def _check_entry(self, entry: Entry, reader: AID) -> Appended:
         number, _, _ = entry.body.partition(b" ")
