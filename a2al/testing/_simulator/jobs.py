@@ -49,6 +49,7 @@ class Job:
         stale_at: When its `ttl` runs out, on the loop's clock.
         id: Its id, once the planner's node has taken it.
         runs: How many times a handler has begun it.
+        kills: How many of those runs have killed the process.
         setbacks: How many of those runs have failed, or were ended by a crash from outside.
         is_done: Whether its worker has been told that the answer is committed.
         answer_id: That answer's id.
@@ -67,6 +68,7 @@ class Job:
     stale_at: float | None = None
     id: str | None = None
     runs: int = 0
+    kills: int = 0
     setbacks: int = 0
     is_done: bool = False
     answer_id: str | None = None
@@ -185,8 +187,6 @@ class JobWorkload:
         is_stale = job.stale_at is not None and anyio.current_time() > job.stale_at + TTL_SLACK_S
         require(not is_stale, f"{job} was handed out after its ttl")
         job.runs += 1
-        is_killer = job.behaviour == "kills its process"
-        require(not is_killer or job.runs <= job.setbacks + 2 * ATTEMPTS_MAX, f"{job} is never set aside")
         try:
             await anyio.sleep(self._random.random())
             await self._behave(participant, job)
@@ -200,6 +200,8 @@ class JobWorkload:
     async def _behave(self, participant: SimulatedNode, job: Job) -> None:
         if job.behaviour == "kills its process":
             self._counts["processes killed by a job"] += 1
+            job.kills += 1
+            require(job.kills <= 1 + ATTEMPTS_MAX + job.setbacks, f"{job} is never set aside")
             if participant.agent:  # or else another job has just done it
                 participant.crash(downtime_s=0)
             await anyio.sleep_forever()
