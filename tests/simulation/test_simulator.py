@@ -17,13 +17,16 @@ import pytest
 
 from a2al._runtime.clock import ClockReading
 from a2al._runtime.mailbox.handover import MailHandover
-from a2al._runtime.messages import inbound
+from a2al._runtime.messages import cancelling, inbound
+from a2al._runtime.messages.consumers import Consumers
 from a2al._runtime.messages.inbound import InboundHandlers
 from a2al._runtime.messages.mailbox_reader import MailboxReader
 from a2al._runtime.messages.messaging import Messaging
+from a2al._runtime.messages.outbox import Outbox
 from a2al.core.dht.handover import Handover
 from a2al.core.identity.delegation import DelegationVerifier
 from a2al.core.nat.calls import IncomingCalls
+from a2al.core.rooms.history import History
 from a2al.testing import __main__ as command
 
 SEEDS_TRIED_MAX = 20
@@ -34,7 +37,7 @@ ACKNOWLEDGE_ALL = (
 
 # Each scenario's seeds reach all its rare branches between them, and run on both event loops. The first is
 # also repeated in another process, so one of those is odd, for asyncio, and one is even, for trio.
-FIRST_SEEDS = {"members": (1, 7, 6), "sleepers": (44, 19)}
+FIRST_SEEDS = {"members": (1, 7, 6), "sleepers": (44, 19), "shifts": (0, 1)}
 RARE_BRANCHES = {
     "members": (
         "crashes", "failed writes", "wrong clocks", "narrow links", "refusals by a full inbox",
@@ -44,6 +47,11 @@ RARE_BRANCHES = {
         "holders closed", "holders killed", "senders gone for good", "brief wakings", "narrow links",
         "agents made under a wrong clock", "wakings with a wrong clock", "holders with a wrong clock",
         "refusals by a full inbox", "senders with notes that holders refused", "senders with a full disk",
+    ),
+    "shifts": (
+        "jobs answered", "jobs cancelled", "jobs expired", "jobs dead", "processes killed by a job",
+        "small files", "large files", "files of entries", "members that name a mailbox", "absent mailbox",
+        "removals from the room", "retractions", "rotations", "crashes",
     ),
 }  # fmt: skip
 
@@ -59,7 +67,7 @@ def test_seeds_that_reach_the_rare_branches_pass_and_repeat_in_another_process(s
         print(f"Seed {seed}")
         trace = [] if count == 1 else None
         counts = command.simulate(seed, scenario=scenario, storm_s=STORM_S, trace=trace)
-        assert counts["calls" if scenario == "members" else "messages"] > 0
+        assert counts[{"members": "calls", "sleepers": "messages", "shifts": "jobs"}[scenario]] > 0
         if trace is not None:
             check_trace_repeats(trace, seed, scenario, tmp_path / "trace")
         totals += counts
@@ -174,6 +182,38 @@ BUGS = {
         violation="a message expired",
         scenario="sleepers",
         seed=8,
+    ),
+    "a job reported cancelled once it is with holders": Bug(
+        cancelling.cancel,
+        old="not store.departures.destinations(id)",
+        new="True",
+        violation="reported cancelled",
+        scenario="shifts",
+        seed=0,
+    ),
+    "suspects tried together": Bug(
+        Consumers.wait_for_turn,
+        old="while self._turns[0] is not turn:",
+        new="return True\n    while False:",
+        violation="is dead after",
+        scenario="shifts",
+        seed=0,
+    ),
+    "entries for a removed member": Bug(
+        History.tips_for,
+        old="role in READERS:",
+        new="role is not Role.NONE:",
+        violation="whose removal its author had seen",
+        scenario="shifts",
+        seed=0,
+    ),
+    "a file said to have left with its message": Bug(
+        Outbox.wait_file,
+        old="sent_files_sql.is_needed(tx.db, tx.agent, id)",
+        new="False",
+        violation="was handed over, and cannot be fetched",
+        scenario="shifts",
+        seed=0,
     ),
 }
 QUICKEST_BUG = "a proof for another key"
