@@ -49,7 +49,9 @@ class Job:
         stale_at: When its `ttl` runs out, on the loop's clock.
         id: Its id, once the planner's node has taken it.
         runs: How many times a handler has begun it.
-        kills: How many of those runs have killed the process.
+        is_running: Whether a handler is at it now.
+        was_at_crash: Whether a job killed the process while it ran, and it has not run through since.
+        kills: How many of its runs have killed the process.
         setbacks: How many of those runs have failed, or were ended by a crash from outside.
         is_done: Whether its worker has been told that the answer is committed.
         answer_id: That answer's id.
@@ -68,6 +70,8 @@ class Job:
     stale_at: float | None = None
     id: str | None = None
     runs: int = 0
+    is_running: bool = False
+    was_at_crash: bool = False
     kills: int = 0
     setbacks: int = 0
     is_done: bool = False
@@ -187,6 +191,10 @@ class JobWorkload:
         is_stale = job.stale_at is not None and anyio.current_time() > job.stale_at + TTL_SLACK_S
         require(not is_stale, f"{job} was handed out after its ttl")
         job.runs += 1
+        beside = [one for one in self._jobs if one.is_running and one.worker == job.worker]
+        if beside and (job.was_at_crash or any(one.was_at_crash for one in beside)):
+            raise Violation(f"{job} ran beside {beside[0]}, though one of them was at a crash")
+        job.is_running = True
         try:
             await anyio.sleep(self._random.random())
             await self._behave(participant, job)
@@ -194,6 +202,8 @@ class JobWorkload:
         except participant.expected_errors as error:
             job.setbacks += 1
             raise JobFailed from error
+        finally:
+            job.is_running = False
         job.is_done = True
         job.answer_id = delivery.id
 
@@ -202,9 +212,12 @@ class JobWorkload:
             self._counts["processes killed by a job"] += 1
             job.kills += 1
             require(job.kills <= 1 + ATTEMPTS_MAX + job.setbacks, f"{job} is never set aside")
+            for one in self._jobs:
+                one.was_at_crash |= one.is_running and one.worker == job.worker
             if participant.agent:  # or else another job has just done it
                 participant.crash(downtime_s=0)
             await anyio.sleep_forever()
+        job.was_at_crash = False
         if job.behaviour == "always raises" or (job.behaviour == "raises once" and job.runs == 1):
             job.setbacks += 1
             raise JobFailed
