@@ -185,13 +185,13 @@ def maintenance_script(tables: Iterable[Table]) -> str:
             f"CREATE TEMP TRIGGER {shadow}_{event} AFTER {event} ON {name} BEGIN {step}; END"
             for event, step in steps.items()
         ]
-        script.append(f"{_view(table)} WHERE {_check(table, 't')}")
+        script.append(f"CREATE TEMP {_view(table)} WHERE {_check(table, 't')}")
     return ";".join(script)
 
 
 def unchecked_script(tables: Iterable[Table]) -> str:
     """The views alone, for a database in memory."""
-    return ";".join(_view(table) for table in tables)
+    return ";".join(f"CREATE {_view(table)}" for table in tables)
 
 
 def matches_shadow(db: Connection, table: Table) -> bool:
@@ -227,4 +227,4 @@ def _check(table: Table, row: str) -> str:
 
 def _view(table: Table) -> str:
     columns = "t.rowid AS rowid, t.*" if table.has_rowid else "t.*"
-    return f"CREATE TEMP VIEW checked_{table.name} AS SELECT {columns} FROM {table.name} AS t"
+    return f"VIEW checked_{table.name} AS SELECT {columns} FROM {table.name} AS t"

@@ -10,6 +10,8 @@ from attrs import Factory, frozen
 from a2al._db import checksums
 from a2al._db.checksums import BulkyColumn, Table
 
+_SERIALIZE_SINCE = 3, 36  # earlier versions of SQLite are built without it by default
+
 
 @frozen
 class Layout:
@@ -83,6 +85,26 @@ class Schema:
         for (_, name), sql in self.objects.items():
             if with_shadows or not name.startswith(checksums.SHADOW_PREFIX):
                 db.execute(sql)
+
+    def create_in_memory(self, db: sqlite3.Connection) -> None:
+        """Make it, with no checksums, in an empty database in memory. Copying pages is the quicker way."""
+        if sqlite3.sqlite_version_info < _SERIALIZE_SINCE or not hasattr(db, "serialize"):
+            self._create_unchecked(db)
+            return
+        # Through a second connection, since a database that is deserialized cannot grow past 1 GiB.
+        with closing(sqlite3.connect(":memory:")) as model:
+            model.deserialize(self._unchecked_pages)
+            model.backup(db)
+
+    @cached_property
+    def _unchecked_pages(self) -> bytes:
+        with closing(sqlite3.connect(":memory:", isolation_level=None)) as model:
+            self._create_unchecked(model)
+            return model.serialize()
+
+    def _create_unchecked(self, db: sqlite3.Connection) -> None:
+        self.create(db, with_shadows=False)
+        db.executescript(checksums.unchecked_script(self.tables))
 
     def sql_of(self, *types: str) -> dict[str, str]:
         """The SQL of the objects of these types, such as "table", by name."""

@@ -93,9 +93,8 @@ class Database:
 
     def _open_in_memory(self) -> None:
         db = self._connect(":memory:")
+        self.layout.schema().create_in_memory(db)
         db.execute("PRAGMA foreign_keys = ON")
-        self.layout.schema().create(db, with_shadows=False)
-        db.executescript(checksums.unchecked_script(self.layout.schema().tables))
 
     def _open_file(self, folder: Path, *, upgrade: bool) -> None:
         layout = self.layout
