@@ -9,25 +9,39 @@ import os
 import subprocess
 import sys
 import tarfile
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from io import BytesIO
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import anyio
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 COMMIT = "369391c"
+SOURCE = Path.home() / ".cache" / "a2al-reference" / f"release-{COMMIT}"
 
 
 def unpack(folder):
-    """Return False if this checkout's history does not reach back to the release."""
-    root = Path(__file__).parents[2]
-    archive = subprocess.run(["git", "archive", COMMIT, "a2al"], cwd=root, capture_output=True, check=False)
-    if archive.returncode == 0:
-        with tarfile.open(fileobj=BytesIO(archive.stdout)) as files:
+    """Make the folder a link to the release's source. Return False if this checkout's history lacks that.
+
+    Tests share one copy, so that it is compiled once.
+    """
+    if not SOURCE.exists():
+        root = Path(__file__).parents[2]
+        archive = subprocess.run(["git", "archive", COMMIT, "a2al"], cwd=root, capture_output=True)
+        if archive.returncode:
+            return False
+        SOURCE.parent.mkdir(parents=True, exist_ok=True)
+        with (
+            TemporaryDirectory(dir=SOURCE.parent) as home,
+            tarfile.open(fileobj=BytesIO(archive.stdout)) as files,
+        ):
             files.extraction_filter = getattr(tarfile, "data_filter", None)  # which is new in Python 3.11.4
-            files.extractall(folder)
-    return archive.returncode == 0
+            files.extractall(draft := Path(home, "draft"))
+            with suppress(OSError):  # another worker was first
+                draft.rename(SOURCE)
+    Path(folder).symlink_to(SOURCE.resolve(strict=True), target_is_directory=True)
+    return True
 
 
 class ReleasedNode:
@@ -47,7 +61,8 @@ class ReleasedNode:
 async def released_node(source, *arguments, script=__file__):
     """A script begins by writing its address if it has one, its AID, and where it found the package."""
     command = [sys.executable, "-P", script, *map(str, arguments)]
-    environment = os.environ | {"PYTHONPATH": str(source)}
+    paths = filter(None, [str(source), os.environ.get("PYTHONPATH")])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     async with await anyio.open_process(command, env=environment, stderr=None) as process:
         node = ReleasedNode(process)
         *address, node.aid, package = await node.read()
