@@ -1,9 +1,12 @@
 """How Sphinx builds this folder as a site. `make docs` runs it, and any warning fails the build."""
 
+import gc
 import sys
 from pathlib import Path
 
 import a2al
+
+gc.set_threshold(100_000)  # at Python's own, collections take a third of the build
 
 DOCS = Path(__file__).parent
 sys.path[:0] = [str(DOCS.parent), str(DOCS / "_ext")]

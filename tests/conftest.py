@@ -8,6 +8,7 @@ import gc
 import inspect
 import os
 import shutil
+import tempfile
 import zlib
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ import pytest
 
 import a2al.testing
 from tests.support import chain, natlab, netns, reference, signature_cache
+from tests.support.startup import python_path
 
 pytest.register_assert_rewrite("tests.support.calls", "tests.support.cancelling")
 
@@ -23,6 +25,8 @@ BACKENDS = ["asyncio", "trio"]
 LACKS = pytest.StashKey[dict]()  # why a marker's need cannot be met, by the marker's name
 PURE_TESTS = Path(__file__).resolve().with_name("core")
 SEALED_MARKERS = {"sealed", "a2ald", "chain", "natlab", "chromium"}
+MEMORY_FOLDER = "/dev/shm"
+MEMORY_FREE_BYTES_MIN = 2**32
 GC_THRESHOLD = 10_000  # allocations. At Python's 700, collections take 3% of a test in virtual time
 
 
@@ -46,6 +50,7 @@ def is_pure_run(config):
 
 def pytest_configure(config):
     signature_cache.install()
+    os.environ["PYTHONPATH"] = python_path(os.environ.get("PYTHONPATH"))
     lacks = config.stash[LACKS] = {}
     if is_pure_run(config):
         lacks["sealed"] = "a run of tests/core is not sealed, so this test belongs in another folder"
@@ -94,11 +99,17 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not is_spared(item)]
 
 
-def pytest_collection_finish():
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
     """Make garbage collection cheap. Unless it is frozen, all that the tests import is walked each time."""
-    gc.collect()
-    gc.freeze()
-    gc.set_threshold(GC_THRESHOLD)
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.set_threshold(GC_THRESHOLD)
+        gc.enable()
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -120,6 +131,22 @@ def pytest_pyfunc_call(pyfuncitem):
 @pytest.fixture(params=BACKENDS)
 def anyio_backend(request):
     return request.param
+
+
+@pytest.fixture
+def memory_path(tmp_path_factory):
+    """An empty folder, which is in memory if there is room. Syncing a disk costs time and CPU."""
+    if os.access(MEMORY_FOLDER, os.W_OK) and shutil.disk_usage(MEMORY_FOLDER).free > MEMORY_FREE_BYTES_MIN:
+        with tempfile.TemporaryDirectory(prefix="a2al-test-", dir=MEMORY_FOLDER) as folder:
+            yield Path(folder)
+    else:
+        yield tmp_path_factory.mktemp("memory")
+
+
+@pytest.fixture
+def tmp_path(tmp_path, request):
+    """A test in virtual time has its folder in memory. The others use the real disk."""
+    return request.getfixturevalue("memory_path") if "network" in request.fixturenames else tmp_path
 
 
 @pytest.fixture

@@ -53,12 +53,12 @@ def test_every_public_call_that_can_wait_has_a_scenario():
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("follow_up", ["again", "reopen", "close"])
 @pytest.mark.parametrize("part", SCENARIOS)
-def test_a_call_may_be_cancelled_at_any_await(part, follow_up, scale, tmp_path, caplog, request):
+def test_a_call_may_be_cancelled_at_any_await(part, follow_up, scale, memory_path, caplog, request):
     if part == "Objects":
         request.getfixturevalue("files_are_fetched")
 
     async def story(network):
-        async with open_stage(network, tmp_path / f"{backend} {way}", App()) as stage:
+        async with open_stage(network, memory_path / f"{backend} {way}", App()) as stage:
             return await stage.play(chosen, way, follow_up)
 
     for backend, way in WAYS:

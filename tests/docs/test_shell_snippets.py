@@ -45,7 +45,12 @@ class Terminal(ExitStack):
         self.shell = Shell(home / "data")
         self.places = {"--bootstrap public": f"--bootstrap {seed}", "127.0.0.1:2121": api}
         path = os.pathsep.join([str(Path(sys.executable).parent), ENV["PATH"]])
-        self.env = {"PATH": path, "PYTHONPATH": str(ROOT), "HOME": str(home), "A2AL_DATA_DIR": f"{home}/data"}
+        self.env = {
+            "PATH": path,
+            "PYTHONPATH": ENV["PYTHONPATH"],
+            "HOME": str(home),
+            "A2AL_DATA_DIR": f"{home}/data",
+        }
 
     def type(self, page, number=0, lines=slice(None), **variables):
         """Return what each line printed."""

@@ -15,6 +15,7 @@ import a2al
 from tests.docs.test_examples import ROOT, blocks
 from tests.support.agents import local_node, until
 from tests.support.reference import free_port
+from tests.support.startup import python_path
 
 pytestmark = [pytest.mark.anyio, pytest.mark.sealed]
 
@@ -57,7 +58,7 @@ class Server:
 
 @asynccontextmanager
 async def running(folder, seed, *arguments):
-    environment = os.environ | {"SEEDS": seed.address, "PYTHONPATH": str(ROOT), "HOME": str(folder)}
+    environment = os.environ | {"SEEDS": seed.address, "PYTHONPATH": python_path(ROOT), "HOME": str(folder)}
     with (folder / "server.log").open("w") as output:
         process = await anyio.open_process(
             [sys.executable, "-m", *map(str, arguments)],
@@ -181,7 +182,9 @@ with blocking.Node("web-data", shared=True, listen="127.0.0.1:0", bootstrap=sys.
             str(me.aid),
             node.address,
         ]
-        done = await anyio.run_process(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)})
+        done = await anyio.run_process(
+            command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": python_path(ROOT)}
+        )
         notes = await me.inbox.list()
     assert done.stderr == b""
     assert {note.sender for note in notes} == {a2al.AID(done.stdout.decode())}

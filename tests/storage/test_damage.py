@@ -56,8 +56,8 @@ async def take_all(agent):
 
 @pytest.mark.scaled
 @pytest.mark.timeout(1800)
-def test_no_flipped_bit_changes_a_result_silently_or_raises_what_is_not_public(scale, tmp_path):
-    outcomes = flips.run(tmp_path, count := scale(15, 400))
+def test_no_flipped_bit_changes_a_result_silently_or_raises_what_is_not_public(scale, memory_path):
+    outcomes = flips.run(memory_path, count := scale(15, 400))
     print(dict(outcomes))
     assert outcomes["repaired"] > count / 2
 

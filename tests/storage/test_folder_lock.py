@@ -14,6 +14,7 @@ from a2al import blocking
 from a2al._db import opening
 from a2al._runtime import schema
 from tests.support import flips, released
+from tests.support.startup import python_path
 
 ROOT = Path(__file__).parents[2]
 OPEN_NODE = """
@@ -59,7 +60,7 @@ os._exit(0)
 
 def run(script, path, source=ROOT):
     command = [sys.executable, "-c", script, str(path)]
-    environment = os.environ | {"PYTHONPATH": str(source)}
+    environment = os.environ | {"PYTHONPATH": python_path(source)}
     return subprocess.check_output(command, cwd=source, env=environment, text=True).strip()
 
 

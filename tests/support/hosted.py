@@ -10,12 +10,14 @@ from pathlib import Path
 
 import httpx2
 
+from tests.support.startup import python_path
+
 ROOT = Path(__file__).parents[2]
 A2AL = [sys.executable, "-m", "a2al"]
 ON_LOOPBACK = ["--listen", "127.0.0.1:0", "--api-addr", "127.0.0.1:0"]
 SECRET_VARIABLES = ["A2AL_NETWORK_KEY", "A2AL_TURN", "A2AL_API_TOKEN"]
 ENV = {name: value for name, value in os.environ.items() if name not in SECRET_VARIABLES}
-ENV["PYTHONPATH"] = str(ROOT)
+ENV["PYTHONPATH"] = python_path(ROOT)
 
 
 def eventually(condition, timeout=30):
