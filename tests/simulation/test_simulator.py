@@ -18,7 +18,7 @@ import pytest
 from a2al._runtime.clock import ClockReading
 from a2al._runtime.mailbox.handover import MailHandover
 from a2al._runtime.messages import cancelling, inbound
-from a2al._runtime.messages.consumers import Consumers
+from a2al._runtime.messages.consuming import ConsumeCall
 from a2al._runtime.messages.inbound import InboundHandlers
 from a2al._runtime.messages.mailbox_reader import MailboxReader
 from a2al._runtime.messages.messaging import Messaging
@@ -192,10 +192,10 @@ BUGS = {
         seed=2,
     ),
     "suspects tried together": Bug(
-        Consumers.wait_for_turn,
-        old="while self._turns[0] is not turn:",
-        new="return True\n    while False:",
-        violation="ran beside",
+        ConsumeCall._attempt,
+        old="elif attempt.suspicion:",
+        new="elif False:",
+        violation="ran beside|never set aside",
         scenario="shifts",
         seed=0,
     ),
