@@ -67,7 +67,9 @@ def fed(*datagrams):
 
 
 _KEY, _CONTACTS = node_id(ALICE.aid), (m.NodeContact(ALICE.aid, PLACE),)
-_LOCATION = payloads.encode_location([PLACE], 2, ["ws://hub.example:80"], letters=True)
+_LOCATION = payloads.encode_location(
+    [PLACE], 2, ["ws://hub.example:80"], letters=True, mailboxes=[PLACE, ("mail.example", 1)]
+)
 _RECORD = signed(1, _LOCATION)
 _BODIES = [
     *(m.Ping(ALICE.aid, _KEY), m.Pong(ALICE.aid, PLACE), m.FindNode(_KEY), m.Nodes(_CONTACTS, PLACE)),
@@ -97,7 +99,12 @@ def dht_message(data):
 def record(data):
     def location(payload):
         found = payloads.decode_location(ALICE.aid, payload, 0)
-        return payloads.dialable(found), signaling.read_hubs(found.hubs), payloads.takes_letters(payload)
+        extensions = (
+            payloads.takes_letters(payload),
+            payloads.takes_all_letters(payload),
+            payloads.named_mailboxes(payload),
+        )
+        return payloads.dialable(found), signaling.read_hubs(found.hubs), extensions
 
     keys = {1: _KEY, 2: _KEY, 0x10: payloads.capability_key("a.b"), 0x80: node_id(BOB.aid)}
     stores = [m.Store(key, signed(type, data)) for type, key in keys.items()]
@@ -272,6 +279,9 @@ _PARCEL = Record.sign(
         cbor.encode,
         [
             mailbox.DepositRequest(BOB.aid, (mailbox.Parcel(bytes(mailbox.TAG_BYTES), 1, b"data"),)).fields(),
+            mailbox.DepositRequest(BOB.aid, is_named=True, after=bytes(mailbox.TAG_BYTES)).fields(),
+            mailbox.DepositReply((), free_bytes=1).fields(),
+            letters.Batch(mailboxes=(PLACE, ("mail.example", 1))).fields(),
             mailbox.WithdrawRequest(BOB.aid, (_RELEASE,)).fields(),
             mailbox.CollectRequest((1,), 1, releases=(_RELEASE,)).fields(),
             mailbox.OfferRequest(BOB.aid, (bytes(mailbox.DIGEST_BYTES),), (_RELEASE,)).fields(),

@@ -25,11 +25,12 @@ from tests.support.agents import elsewhere
 
 WRITING_S = 600
 TOKEN = "open sesame"
+NO_MAILBOX = "203.0.113.99:4121"  # an address to remember, at which nobody answers
 
 
 async def write(network, home):
     async with (
-        network.node(home / "ada") as node,
+        network.node(home / "ada", mailboxes=NO_MAILBOX) as node,
         elsewhere(network, home / "bob") as (second, close_second),
         elsewhere(network, home / "eve") as (third, close_third),
     ):
