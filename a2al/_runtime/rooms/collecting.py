@@ -216,6 +216,7 @@ class EntryCollector:
 
         def delete(tx: Transaction) -> None:
             kept_sql.remove(tx.db, numbers)
+            self._mail.messaging.store.join(tx).has_freed_space = True
             for wire in erased:
                 erase_traces(tx.db, wire)
 
