@@ -143,7 +143,7 @@ async def test_entries_are_left_for_only_so_many_members(network, tmp_path, monk
             for aid in [*aids(scale(4, 300)), ben.aid]:
                 await room.invite(aid)
             await room.append("hello")
-            await anyio.sleep(30)
+            await anyio.sleep(scale(15, 60))  # the invitations take turns with these letters
             states = await absent(room)
         assert states[ben.aid] == "stored"  # which was invited last
         assert list(states.values()).count("too_many") == len(states) - most == scale(3, 269)
