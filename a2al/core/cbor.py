@@ -31,7 +31,7 @@ def encode(value: object) -> bytes:
 def encode_in_order(fields: dict[int, Any]) -> bytes:
     """Encode a map in a third of the time that `encode` takes.
 
-    The bytes are the same only if its keys ascend and are not negative, and it has no map or float inside.
+    The bytes are the same only if it has no float, and each map in it has ascending keys, none negative.
     """
     return cbor2.dumps(fields)
 

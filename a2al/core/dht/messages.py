@@ -416,7 +416,7 @@ def answers(reply: Body, request: Body) -> bool:
 
 def free_bytes(body: Body) -> int:
     """How much more would fit in a datagram with this body. It is negative if the body is too large."""
-    return BODY_BYTES_MAX - len(cbor.encode(body._to_fields()))
+    return BODY_BYTES_MAX - len(cbor.encode_in_order(body._to_fields()))
 
 
 def contact_bytes(contact: NodeContact) -> int:
@@ -451,8 +451,8 @@ def encode_message(key: SigningKey, transaction: bytes, body: Body, features: in
         body: The request or the reply.
         features: The sending node's `Features`.
     """
-    header = cbor.encode({1: 1, 2: int(features), 3: _TYPE_NUMBERS[type(body)], 4: transaction})
-    content = cbor.encode(body._to_fields())
+    header = cbor.encode_in_order({1: 1, 2: int(features), 3: _TYPE_NUMBERS[type(body)], 4: transaction})
+    content = cbor.encode_in_order(body._to_fields())
     signature = key.sign(_SIGNATURE_PREFIX + header + content)
     # This is the CBOR map of keys 1 to 4, spelled out so that the header and content are encoded only once.
     return b"\xa4\x01%b\x02%b\x03\x58\x20%b\x04\x58\x40%b" % (header, content, key.public, signature)

@@ -118,11 +118,11 @@ class Record:
 
     def encode(self) -> bytes:
         """Give the record's wire form, which is canonical CBOR."""
-        return cbor.encode(record_to_fields(self))
+        return cbor.encode_in_order(record_to_fields(self))
 
     def signed_bytes(self) -> bytes:
         """Give the bytes that the signature covers: all but the key, the signature and the proof."""
-        return b"a2al-rec\0" + cbor.encode(_signed_fields(self))
+        return b"a2al-rec\0" + cbor.encode_in_order(_signed_fields(self))
 
     @property
     def slot(self) -> bytes:
