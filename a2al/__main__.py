@@ -1,5 +1,6 @@
 """The entry point of the `a2al` command, whose code is in `a2al._host.cli`."""
 
+import gc
 import sys
 
 from a2al._base.extras import needing_extra
@@ -14,6 +15,8 @@ def main() -> None:
             command(prog_name="a2al")
     except ModuleNotFoundError as error:
         sys.exit(str(error))
+    finally:
+        gc.freeze()  # or Python walks all that was imported as it exits, which is a third of a short command
 
 
 if __name__ == "__main__":
