@@ -466,6 +466,8 @@ _MIGRATIONS = [
         PRIMARY KEY (agent, peer, digest)
     ) WITHOUT ROWID;
     CREATE INDEX messages_cancels ON messages (agent, reply_to) WHERE kind = 8;
+    CREATE INDEX messages_outcomes ON messages (agent, peer, kind, status)
+    WHERE kind = 9 AND status IN ('queued', 'stored');
     CREATE TABLE marks (
         agent BLOB NOT NULL,
         account TEXT NOT NULL,

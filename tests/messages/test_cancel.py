@@ -7,7 +7,7 @@ import a2al
 import a2al.blocking
 from a2al._runtime.messages import cancelling, transactions
 from a2al._runtime.messages.transactions import LetterDraft
-from a2al.core.messages import collection_log
+from a2al.core.messages import collection_log, intake
 from a2al.core.messages.cancelling import CancelRequest
 from a2al.core.messages.letters import LetterKind
 from a2al.core.messages.mailbox import CollectRequest
@@ -277,3 +277,18 @@ def test_the_blocking_api_cancels():
         job.wait(timeout=30)
         job.cancel()
         assert (job.wait(until="cancelled", timeout=30), bob.inbox.list()) == ("cancelled", [])
+
+
+@slow
+@pytest.mark.parametrize("path", ["direct", "holders"])
+async def test_a_cancel_passes_the_notes_that_wait_for_space(network, tmp_path, monkeypatch, path):
+    lower(monkeypatch, intake, "SENDER_BYTES_MAX", 64 * 2**20, to=130_000)
+    async with nodes(network, 1), network.node(nat="symmetric") as near:
+        alice = await near.agent("alice")
+        async with network.node(tmp_path, nat="symmetric" if path == "holders" else "none") as far:
+            bob = await far.agent("bob")
+            jobs = await send(alice, bob.aid, 8, size=60_000)
+            await all_reach(jobs[:2], timeout=120)
+            await jobs[0].cancel()
+            await jobs[0].wait(until="cancelled", timeout=120)
+            assert [int(text) for text in await texts(bob, 7, timeout=120)] == list(range(1, 8))

@@ -368,3 +368,47 @@ async def test_an_agent_with_no_folder_keeps_its_inbox_copies_there_too(
 def test_a_bad_setting_is_refused(options, error, words):
     with pytest.raises(error, match=words):
         a2al.Node(**options)
+
+
+async def test_a_mailbox_that_is_also_a_holder_is_not_read_without_end(network, tmp_path, monkeypatch):
+    lower(monkeypatch, intake, "SENDER_BYTES_MAX", 64 * MiB, to=5000)
+    async with team_of(network, tmp_path, strangers=1) as team, team.mailbox():
+        bob = await team.publish("bob", mailboxes=team.address)
+        async with team.run("alice") as alice:
+            await all_reach(await send(alice, bob, 5), "stored")
+        async with team.run("bob", mailboxes=team.address):  # whose inbox has no space for the last two
+            await anyio.sleep(30)
+            network.trace = []
+            await anyio.sleep(30)
+            assert "".join(network.trace).count("Send(address=") < 200
+
+
+async def test_a_referral_outlasts_a_mailbox_that_has_lost_its_disk(network, tmp_path, far_from_every_key):
+    async with team_of(network, tmp_path) as team:
+        bob = await team.publish("bob")
+        async with team.mailbox(name="one") as one:
+            async with (
+                team.mailbox(name="two") as two,
+                team.run("alice", mailboxes=[one.address, two.address]) as alice,
+            ):
+                await all_reach(await send(alice, bob, 3), "stored")
+            await one._services.store.run(lambda db: db.execute("DELETE FROM parcels").rowcount)
+            async with team.run("bob") as agent:
+                await anyio.sleep(30)
+                async with team.mailbox(name="two"):
+                    await collect(agent, 3, timeout=200)
+
+
+async def test_no_referral_names_an_address_that_its_recipient_cannot_reach(
+    network, tmp_path, far_from_every_key
+):
+    async with team_of(network, tmp_path) as team:
+        bob = await team.publish("bob")
+        async with elsewhere(
+            network, tmp_path / "box", bootstrap=team.seeds, nat="full-cone", mailbox_for=a2al.ANYONE
+        ) as (box, _):
+            on_lan = f"{network._computer(box).host}:{box._services.dht.mux.bound[1]}"
+            async with team.run("alice", nat=box, bootstrap=on_lan, mailboxes=on_lan) as alice:
+                await all_reach(await send(alice, bob, 3), "stored")
+            async with team.run("bob") as agent:
+                assert await numbers(agent, 3) == [0, 1, 2]

@@ -4,12 +4,13 @@ import anyio
 import pytest
 
 import a2al
-from a2al._runtime.messages import transactions
+from a2al._runtime.messages import outcomes, transactions
 from a2al._runtime.messages.outcomes import report_outcome
 from a2al.core.messages.letters import LetterReceipt, LetterVerdict
 from a2al.core.messages.outcomes import REASON_MAX
-from tests.support.agents import pair
-from tests.support.messages import past_events
+from tests.support.agents import nodes, pair
+from tests.support.limits import lower
+from tests.support.messages import all_reach, past_events, statuses
 
 
 async def report_dead(agent, peer, id, reason="its handler kept failing"):
@@ -49,3 +50,20 @@ async def test_only_the_recipient_is_believed_and_its_reason_is_cut(network):
         with pytest.raises(a2al.DeliveryFailed) as raised:
             await alice.inbox.receive(reply_to=delivery.id, timeout=30)
         assert raised.value.reason == "x " * (REASON_MAX // 2)
+
+
+@pytest.mark.slow
+@pytest.mark.limit("Outcomes waiting")
+@pytest.mark.parametrize(("name", "shipped"), [("WAITING_PER_PEER_MAX", 20_000), ("WAITING_MAX", 100_000)])
+async def test_notes_that_expire_unread_cannot_fill_the_outbox(network, monkeypatch, name, shipped):
+    lower(monkeypatch, outcomes, name, shipped, 2)
+    async with nodes(network, 2) as (near, far):
+        alice, bob = await near.agent("alice"), await far.agent("bob")
+        for _ in range(2):  # since those that have been sent no longer count
+            jobs = [await alice.notes.send(bob.aid, "job", ttl=10 + number // 3) for number in range(4)]
+            await all_reach(jobs)
+            network.partition(near)
+            await anyio.sleep(20)
+            network.heal()
+            await anyio.sleep(120)
+            assert await statuses(jobs) == ["expired", "expired", "delivered", "delivered"]

@@ -1,5 +1,7 @@
 """A note is handed to no consumer after its `ttl`, and to one before it, whatever the clocks say."""
 
+import time
+
 import anyio
 import pytest
 
@@ -7,8 +9,8 @@ import a2al
 from a2al.core.messages import ttl
 from a2al.core.messages.letters import Batch, Letter, LetterKind
 from tests.messages.test_cancel import is_empty
-from tests.support.agents import nodes, pair
-from tests.support.jobs import kill_handlers
+from tests.support.agents import local_node, nodes, pair, until
+from tests.support.jobs import consuming, kill_handlers
 from tests.support.limits import lower
 from tests.support.messages import CONFIRMED_S, all_reach, past_events, sleeper, statuses, texts
 
@@ -207,3 +209,23 @@ def test_a_senders_slow_clock_is_learnt_once_until_it_is_forgotten(monkeypatch):
     assert left_after(timer, one, written_at=900, read_at=1000) == 5
     left_after(timer, other, written_at=1000, read_at=1000)
     assert left_after(timer, one, written_at=901, read_at=1001) is None
+
+
+@slow
+@pytest.mark.anyio
+async def test_no_handler_starts_late_behind_one_that_blocks_the_loop():
+    async def block(job):
+        ran.append(job.id)
+        time.sleep(0.5)
+
+    async def has_ended():
+        return not await agent.inbox.list()
+
+    ran = []
+    async with local_node() as node:
+        agent = await node.agent("worker")
+        jobs = [await agent.notes.send(agent.aid, "job", ttl=0.5) for _ in range(2)]
+        await all_reach(jobs)
+        async with consuming(agent, block, concurrency=2):
+            await until(has_ended)
+    assert len(ran) <= 1

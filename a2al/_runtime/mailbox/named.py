@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from enum import StrEnum
 from functools import partial
@@ -19,7 +19,7 @@ from a2al._net.node_state_sql import PRESENT
 from a2al._net.rpc import FAILURES
 from a2al._net.seeds import resolve
 from a2al._runtime.clock import Clock
-from a2al.core.addresses import Address, Scope, format_address, may_follow, parse_address
+from a2al.core.addresses import Address, Scope, format_address, may_follow, parse_address, scope
 from a2al.core.bounded import LruCache
 from a2al.core.dht.messages import Features, NodeContact
 from a2al.core.dht.outputs import RespondingNode
@@ -124,6 +124,22 @@ class NamedMailboxes:
         """Whether a peer may send us there. On the internet, none may send us into a private network."""
         return may_follow(ip_address, Scope.PUBLIC if self._dht.machine.reaches_internet else Scope.MACHINE)
 
+    def is_same_for(self, mailbox: NamedMailbox, peer_hosts: Collection[str]) -> bool:
+        """Whether a peer at these hosts means the same node by the mailbox's address, if it reaches any."""
+        if scope(mailbox.node.contact.address[0]) is not Scope.MACHINE:
+            return True
+        ours = self._dht.mux.transport.local_hosts()
+        return bool(peer_hosts) and all(
+            host in ours or _scope_of(host) is Scope.MACHINE for host in peer_hosts
+        )
+
+    def is_within_reach(self, mailbox: NamedMailbox, peer_hosts: Collection[str]) -> bool:
+        """Whether a peer at these hosts would follow a referral to one of our own mailboxes, and find it."""
+        ip_address = mailbox.node.contact.address
+        widest = max(map(_scope_of, peer_hosts), default=Scope.PUBLIC)
+        is_followed = may_follow(ip_address, widest) and self.may_be_named_by_peer(ip_address)
+        return is_followed and self.is_same_for(mailbox, peer_hosts)
+
     async def ask(self, address: Address, key: bytes = _NO_KEY) -> NamedMailbox:
         """Find the node at an address, and whether it has parcels under a key. Raise `MailboxAbsent` if none.
 
@@ -202,6 +218,13 @@ class NamedMailboxes:
 
     def state(self, address: Address) -> MailboxState | None:
         return self._own_states.get(address) or self._peers_states.get(address)
+
+
+def _scope_of(host: str) -> Scope:
+    try:
+        return scope(host)
+    except ValueError:  # it is a name
+        return Scope.PUBLIC
 
 
 def _save_names(db: Connection, own: Sequence[Address], wall: float) -> tuple[Address, ...]:

@@ -46,6 +46,7 @@ class AttemptLog:
             failures=row.failures,
             suspicion=row.suspicion,
             is_restored=self._copier is not None and self._copier.scheduler.is_restored(row.letter.id),
+            time_left_s=row.expires_at - self._store.environment.wall(),
         )
 
     async def record(self, attempt: Attempt, change: AttemptChange) -> None:

@@ -20,7 +20,8 @@ from a2al.core.messages.letters import LetterKind
 class Attempt:
     """One take of a message for a handler. `key` and `number` are the row's `taken_by` and `attempts`.
 
-    The message `is_restored` if it has come back from an inbox copy.
+    The message `is_restored` if it has come back from an inbox copy. `time_left_s` is what its `ttl` had
+    left at the take.
     """
 
     id: str
@@ -32,6 +33,7 @@ class Attempt:
     failures: int
     suspicion: int
     is_restored: bool
+    time_left_s: float
 
     def update(self, tx: MessageTransaction, columns: str, condition: str = "true", **values: object) -> bool:
         """Set columns of the message's row, unless the attempt has ended. Return whether they were set."""

@@ -118,7 +118,6 @@ def mark(tx: MessageTransaction, peer: AID, id: str, verdict: LetterVerdict, rou
     letter = Letter(id, LetterKind.NOTE, seq=0, sent_at_ms=0)
     position = history_sql.add(tx.db, tx.agent, peer, letter, tx.wall, verdict)
     cancelling_sql.charge_mark(tx.db, tx.agent, limits, position)
-    received_files.drop(tx, id)
     return True
 
 

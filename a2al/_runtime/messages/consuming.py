@@ -71,6 +71,7 @@ class ConsumeCall:
         self._scope = anyio.CancelScope()
         self._waits: dict[anyio.CancelScope, None] = {}  # those that a close cuts short
         self._endings: dict[Attempt, AttemptChange] = {}  # how each open attempt would end, if it ended now
+        self._start_by: dict[Attempt, float] = {}  # when the `ttl` of each open attempt's message runs out
         self._workers = 0
         self._worker_ended = Notifier()
         self._error: BaseException | None = None
@@ -123,8 +124,10 @@ class ConsumeCall:
         A suspect's turn lasts until then, or the next handler's crash could count against it.
         """
         self._endings[attempt] = Interrupted(has_run=False)
+        self._start_by[attempt] = anyio.current_time() + attempt.time_left_s
         with ExitStack() as stack:
             stack.callback(self._endings.pop, attempt)
+            stack.callback(self._start_by.pop, attempt)
             try:
                 if attempt.suspicion and attempt.failures >= self._max_attempts:
                     self._endings[attempt] = Condemned()
@@ -180,7 +183,8 @@ class ConsumeCall:
 
     async def _judge_handler(self, message: "Message", attempt: Attempt) -> None:
         """Run the handler, and note in `_endings` how it has ended."""
-        if self._consumers.is_closing or _is_cancelled():
+        is_late = anyio.current_time() >= self._start_by[attempt]  # another handler has blocked the loop
+        if is_late or self._consumers.is_closing or _is_cancelled():
             return
         self._endings[attempt] = Interrupted(has_run=True)
         try:

@@ -255,6 +255,8 @@ class Depositor:
                 return False
             if has_whole_batch and backlog.has_last_letter:
                 return True
+            if not backlog.letters:  # the next waits until it is known whether the peer takes it
+                return False
 
     async def _deposit_one(self, state: _MailboxState, parcel: Parcel) -> bool:
         if parcel.tag not in state.tags:

@@ -291,6 +291,7 @@ def _take(tx: MessageTransaction, row: InboxRow, consumer: _Consumer) -> InboxRo
     state: InboxState = "held" if consumer.hold else "taken"
     if consumer.is_handler:
         row = evolve(row, handling="waiting" if row.suspicion else "together")
+        row = evolve(row, expires_at=expiry.expires_at(tx, row.position))
     return evolve(row, state=state, attempts=row.attempts + 1, taken_by=consumer.call_key)
 
 

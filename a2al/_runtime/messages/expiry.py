@@ -118,6 +118,15 @@ def sweep_inbox(tx: MessageTransaction) -> None:
         )
 
 
+def expires_at(tx: MessageTransaction, position: int) -> float:
+    """When a message's `ttl` runs out by our clock, or infinity if it has none."""
+    if not deadlines_sql.has_any(tx.db, tx.agent):
+        return math.inf
+    now = tx.clock.moment
+    deadline = deadlines_sql.at_positions(tx.db, [position]).get(position)
+    return now.wall + deadline.as_of(now).remaining_s(now) if deadline else math.inf
+
+
 def is_in_time(tx: MessageTransaction, position: int) -> bool:
     """Whether a message that was taken a while ago may still be handed to a handler."""
     now = tx.clock.moment

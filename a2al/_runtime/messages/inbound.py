@@ -178,7 +178,8 @@ class InboundHandlers:
         """Receive arrivals in order, in one transaction, and return the receipts for each.
 
         A sender that is told to try later is added to `postponed`. An arrival from such a sender is skipped
-        and gives None, so that none of its letters overtakes the one that did not fit.
+        and gives None, so that none of its letters overtakes the one that did not fit. Receipts and
+        cancellations, which need no space, are taken all the same.
         """
         if copier := self._copier:
             await copier.until(lambda: not copier.is_restoring)
@@ -190,7 +191,9 @@ class InboundHandlers:
             _cancel_first(tx, arrivals, denied)
             for arrival in arrivals:
                 peer = arrival.sender.aid
-                if peer in skipped:
+                if peer in skipped and any(
+                    one.kind is not LetterKind.CANCEL for one in arrival.batch.letters
+                ):
                     results.append(None)
                     continue
                 receipts = receive(

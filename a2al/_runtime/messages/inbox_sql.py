@@ -7,6 +7,7 @@ case the host's answer was lost. A trigger erases the body of a note that is for
 """
 
 import json
+import math
 from collections.abc import Collection, Sequence
 from sqlite3 import Connection
 from typing import Literal, get_args
@@ -41,7 +42,8 @@ class InboxRow:
     """A message in the inbox. `answers` is the id of our message to its sender that it replies to.
 
     `taken_by` is the key of the call that has just taken it. It is stored, and never read back.
-    So is `handling`, which `attempts` explains, with `failures` and `suspicion`.
+    So is `handling`, which `attempts` explains, with `failures` and `suspicion`. One that a handler has just
+    taken has `expires_at`, in Unix time, if it has a `ttl`.
     """
 
     letter: Letter
@@ -54,6 +56,7 @@ class InboxRow:
     handling: Handling | None = None
     failures: int = 0
     suspicion: int = 0
+    expires_at: float = math.inf
 
 
 @frozen

@@ -23,6 +23,7 @@ from a2al.core.messages.letters import (
 
 RECEIPTS_MAX = 20_000  # a sender that gets none sends again, and is then owed another
 _JOINED = "outbox CROSS JOIN messages USING (position) WHERE outbox.agent = ?"
+_WAITING = "status IN ('queued', 'stored')"
 
 
 class OutboxRow(NamedTuple):
@@ -74,6 +75,26 @@ def backlog(db: Connection, agent: bytes, peer: AID, after: int, count_max: int)
             return Backlog(tuple(letters), receipts, has_last_letter=False)
         letters.append(QueuedLetter(letter, position, expires_at, LIFETIME_S, secret, bool(is_stored)))
     return Backlog(tuple(letters), receipts, has_last_letter=True)
+
+
+def cancels(db: Connection, agent: bytes, peer: AID) -> list[int]:
+    """The positions of the first `CANCEL` letters that are to go to the peer, as many as a batch takes."""
+    rows = db.execute(
+        "SELECT position FROM messages INDEXED BY messages_cancels "
+        f"WHERE agent = ? AND kind = {int(LetterKind.CANCEL)} AND peer = ? AND {_WAITING} LIMIT ?",
+        [agent, bytes(peer), LETTERS_MAX],
+    )
+    return [position for (position,) in rows]
+
+
+def count_outcomes(db: Connection, agent: bytes, peer: AID | None) -> int:
+    """How many `OUTCOME` letters are to go to a peer or, with None, to any."""
+    query = (
+        "SELECT count(*) FROM messages INDEXED BY messages_outcomes "
+        f"WHERE agent = ? AND kind = {int(LetterKind.OUTCOME)} AND {_WAITING}"
+    )
+    rows = db.execute(f"{query} AND peer = ?", [agent, bytes(peer)]) if peer else db.execute(query, [agent])
+    return int(rows.fetchone()[0])
 
 
 def find(db: Connection, agent: bytes, peer: AID, position: int) -> QueuedLetter | None:

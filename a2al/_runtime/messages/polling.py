@@ -116,8 +116,9 @@ class MailboxPoller:
         while True:
             self._is_poll_due = False
             self._is_polling = True
-            for holder in await self._poll(node):
-                self._start_visit(holder)
+            visited: set[AID] = set()
+            for holder in await self._poll(node, visited):
+                self._start_visit(holder, visited)
             self._is_polling = False
             self._changed.notify()
             with anyio.CancelScope() as self._gap:
@@ -161,13 +162,13 @@ class MailboxPoller:
         if may_have_space and any(state.postponed for state in self._read_states.values()):
             self._reread_in(REREAD_DELAY_S)
 
-    async def _poll(self, node: AID) -> list[Holder]:
+    async def _poll(self, node: AID, visited: set[AID]) -> list[Holder]:
         """Take the notes in the DHT, and return the mailboxes that have parcels."""
         if anyio.current_time() >= self._reread_at:
             self._read_states = {}
             self._reread_at = math.inf
         for address in (*self._named_mailboxes.own, *self._named_mailboxes.former):
-            self._start_named_task(address, partial(self._ask_own, address))
+            self._start_named_task(address, partial(self._ask_own, address, visited))
         async with self._dht.poll_slots:
             result = await self._dht.search_in_full(self._key, RecordType.NOTE)
         self.has_answers = bool(result.answerers)
@@ -183,11 +184,11 @@ class MailboxPoller:
         }
         return holders
 
-    async def _ask_own(self, address: Address) -> None:
+    async def _ask_own(self, address: Address, visited: set[AID]) -> None:
         """Have one of the node's named mailboxes visited if it has parcels, and check that it serves us."""
         if found := await self._ask_named(address):
             if found.node.has_parcels:
-                self._start_visit(_holder_of(found.node))
+                self._start_visit(_holder_of(found.node), visited)
             await self._terms_check.run_if_due(found)
 
     async def _read_named(self, address: Address) -> Container[AID] | None:
@@ -284,8 +285,15 @@ class MailboxPoller:
         followed = await self._follower.follow(dict(state.referrals))
         await self._reader.release_referrals(holder, state, followed)
 
-    def _start_visit(self, holder: Holder) -> None:
-        """Read a mailbox in a task of its own, so that a slow one holds up no other."""
+    def _start_visit(self, holder: Holder, visited: set[AID]) -> None:
+        """Read a mailbox in a task of its own, so that a slow one holds up no other.
+
+        `visited` has those that the same poll has found already. A named mailbox may be found twice, which
+        is no sign of new parcels.
+        """
+        if holder.aid in visited:
+            return
+        visited.add(holder.aid)
         if holder.aid in self._visits:
             self._visits[holder.aid] = True
         elif len(self._visits) < VISITS_MAX:

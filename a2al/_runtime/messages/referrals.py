@@ -22,7 +22,10 @@ class ReferralFollower:
         self._slots = anyio.Semaphore(FOLLOWED_AT_ONCE)
 
     async def follow(self, referrals: Mapping[int, FoundReferral]) -> list[int]:
-        """Return the keys of those that are needed no more, since one of their mailboxes has given all."""
+        """Return the keys of those that are needed no more, since each of their mailboxes has given all.
+
+        One mailbox's word is not enough, since it may have lost its disk.
+        """
         addresses = dict.fromkeys(address for one in referrals.values() for address in one.mailboxes)
         waiting = iter(addresses)  # shared by the workers
         left_at: dict[Address, Container[AID]] = {}
@@ -35,7 +38,7 @@ class ReferralFollower:
                     left_at[address] = left
 
         def is_finished(referral: FoundReferral) -> bool:
-            return any(one in left_at and referral.sender not in left_at[one] for one in referral.mailboxes)
+            return all(one in left_at and referral.sender not in left_at[one] for one in referral.mailboxes)
 
         async with anyio.create_task_group() as group:
             for _ in range(min(FOLLOWED_AT_ONCE, len(addresses))):

@@ -319,10 +319,15 @@ class _PeerSender:
             ):
                 self._cache.invalidate()
                 await anyio.sleep(CLOCK_AWAITED_S)
-            elif await self._direct.send(backlog):
+            elif await self._direct.send(backlog) or await self._send_cancels():
                 self._scheduler.handle_batch_sent(self._now())
             else:
                 return False
+
+    async def _send_cancels(self) -> bool:
+        """Let cancellations pass the letters that a full inbox has refused. Return whether any has gone."""
+        cancels = await self._store.run(partial(transactions.read_cancels, peer=self._peer), on_loop=True)
+        return not cancels.is_empty and await self._direct.send(cancels)
 
     async def _read_backlog(self) -> Backlog:
         """Return the next batch. An empty one comes only from the cache, which has heard of every commit."""
@@ -371,7 +376,10 @@ class _PeerSender:
 
 
 class _Unfit(Exception):
-    """A connection has shown that its peer could never take some letters. `reasons` are by their ids."""
+    """A batch cannot go on a connection as it is, and must be made again.
+
+    `reasons` has, by their ids, any letters in it that the peer could never take.
+    """
 
     def __init__(self, connection: Connection, reasons: Mapping[str, str]) -> None:
         self.connection = connection

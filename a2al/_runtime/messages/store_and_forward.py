@@ -22,7 +22,13 @@ from a2al._runtime.messages.transactions import MessageStore, MessageTransaction
 from a2al.core.addresses import Address
 from a2al.core.dht.messages import NodeContact
 from a2al.core.dht.outputs import RespondingNode, mailboxes
-from a2al.core.dht.payloads import named_mailboxes, takes_all_letters, takes_letters
+from a2al.core.dht.payloads import (
+    Location,
+    dialable,
+    named_mailboxes,
+    takes_all_letters,
+    takes_letters,
+)
 from a2al.core.dht.records import RecordType, VerifiedRecord
 from a2al.core.errors import InvalidIdentity
 from a2al.core.identity.aid import AID, node_id
@@ -38,6 +44,7 @@ from a2al.core.messages.departures import Destination
 from a2al.core.messages.letters import LetterReceipt, LetterSupport
 from a2al.core.messages.notes import Sealer
 from a2al.core.messages.retry import RetryNeed
+from a2al.core.nat.signaling import read_hubs
 
 
 @frozen
@@ -53,11 +60,15 @@ _ALL_STORED = HoldersOutcome(all_held=True, need=RetryNeed.STORED)
 
 @frozen
 class _Recipient:
-    """The key to seal a peer's letters to, which letters the peer takes, and the mailboxes that it names."""
+    """The key to seal a peer's letters to, which letters it takes, and what else its record says.
+
+    `hosts` are those of its addresses and its hubs, which show what kind of network it is on.
+    """
 
     delegation: Delegation
     support: LetterSupport
     mailboxes: tuple[Address, ...] = ()
+    hosts: frozenset[str] = frozenset()
 
 
 class StoreAndForward:
@@ -118,9 +129,10 @@ class StoreAndForward:
         if recipient is None:
             return HoldersOutcome()
         nearest = (await self._dht.search_in_full(self._key, RecordType.NOTE)).answerers
-        await self._store.run(
-            lambda tx: transactions.learn_key(tx, recipient.delegation, recipient.support), on_loop=True
-        )
+        if recipient.support is not LetterSupport.IN_DOUBT:
+            await self._store.run(
+                lambda tx: transactions.learn_key(tx, recipient.delegation, recipient.support), on_loop=True
+            )
         lookups_s = anyio.current_time() - began
         agent_context = self._store.agent_context
         agent_context.check_can_sign()
@@ -144,12 +156,15 @@ class StoreAndForward:
             support = LetterSupport.of(
                 takes_letters=takes_letters(payload), takes_all=takes_all_letters(payload)
             )
-            return _Recipient(found.verified.delegation, support, named_mailboxes(payload))
+            return _Recipient(
+                found.verified.delegation, support, named_mailboxes(payload), _hosts_in(found.location())
+            )
         row = await self._store.run(lambda tx: tx.peer(self._peer))
         if row.delegation and not row.introduction:  # a contact from an invite may be of another network
             with suppress(InvalidIdentity):
                 self._verifier.check_current(row.delegation, self._store.environment.wall())
-                return _Recipient(row.delegation, row.support)
+                is_in_doubt = row.support is LetterSupport.BASIC
+                return _Recipient(row.delegation, LetterSupport.IN_DOUBT if is_in_doubt else row.support)
         return None
 
     async def _store_for_ours(
@@ -172,6 +187,7 @@ class StoreAndForward:
         through = 0
         if recipient.mailboxes:
             named = await self._named_mailboxes.ask_all(recipient.mailboxes)
+            named = [one for one in named if self._named_mailboxes.is_same_for(one, recipient.hosts)]
             deposited = await self._at_theirs.deposit(sealer, recipient.support, named)
             tags += deposited.tags
             if _is_on_disk(deposited.complete):
@@ -180,10 +196,8 @@ class StoreAndForward:
         own = [address for address in self._named_mailboxes.own if address not in recipient.mailboxes]
         if own and recipient.support is LetterSupport.FULL and await self._has_letters():
             named = await self._named_mailboxes.ask_all(own)
-            public = [
-                one for one in named if self._named_mailboxes.may_be_named_by_peer(one.node.contact.address)
-            ]
-            deposited = await self._at_ours.deposit_unannounced(sealer, public)
+            named = [one for one in named if self._named_mailboxes.is_within_reach(one, recipient.hosts)]
+            deposited = await self._at_ours.deposit_unannounced(sealer, named)
             if deposited.through > through and await self._refer(sealer, deposited, strangers):
                 tags += deposited.tags
                 through = deposited.through
@@ -266,6 +280,11 @@ class StoreAndForward:
         transactions.mark_waiting(tx, lost, DeliveryStatus.QUEUED)
         transactions.mark_waiting(tx, posted, DeliveryStatus.STORED)
         outbox_sql.remove_receipts(tx.db, tx.agent, self._peer, receipts)
+
+
+def _hosts_in(location: Location) -> frozenset[str]:
+    addresses = [*dialable(location), *(hub.address for hub in read_hubs(location.hubs))]
+    return frozenset(host for host, _ in addresses)
 
 
 def _is_on_disk(targets: Sequence[Target]) -> bool:

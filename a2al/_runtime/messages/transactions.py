@@ -113,6 +113,7 @@ class MessageTransaction:
         found_in_dht: Such an agent's messages that came from the DHT, and the Unix time when each leaves it.
         finished: The ids of the messages that are done.
         answered: For each answer that it has queued, by that letter's id, the id of the question.
+        outcome_counts: How many outcomes wait for each peer, and under None for all, once those are counted.
         offer: If consumers wait, this is shown each new message, and returns the row to put in the inbox.
     """
 
@@ -151,6 +152,7 @@ class MessageTransaction:
         self.found_in_dht: list[tuple[InboxCopy, int]] = []
         self.finished: list[str] = []
         self.answered: dict[str, str] = {}
+        self.outcome_counts: dict[AID | None, int] = {}
         self.offer: Callable[[MessageTransaction, InboxRow], InboxRow] | None = None
         self._peers: dict[AID, PeerRow] = {}
 
@@ -340,6 +342,14 @@ def read_backlog(tx: MessageTransaction, peer: AID, after: int = 0, count_max: i
     return evolve(backlog, letters=_with_deadlines(tx, letters))
 
 
+def read_cancels(tx: MessageTransaction, peer: AID) -> Backlog:
+    """Read one batch of the `CANCEL` letters that are to go to the peer, wherever they are in the backlog."""
+    found = (outbox_sql.find(tx.db, tx.agent, peer, one) for one in outbox_sql.cancels(tx.db, tx.agent, peer))
+    letters = tuple(filter(None, found))
+    tx.read += [queued.letter.id for queued in letters]
+    return Backlog(letters, receipts=(), has_last_letter=False)
+
+
 def _with_deadlines(tx: MessageTransaction, letters: tuple[QueuedLetter, ...]) -> tuple[QueuedLetter, ...]:
     if not letters or not deadlines_sql.has_any(tx.db, tx.agent):
         return letters
@@ -366,6 +376,8 @@ def read_fit_backlog(
     """Read what to leave with holders, after failing the letters in it that the peer could never take."""
     while True:
         backlog = read_backlog(tx, peer, after, count_max)
+        if support is LetterSupport.IN_DOUBT:
+            return backlog.up_to_unfit_message()
         reasons = find_unfit(backlog.letters, support)
         if not reasons:
             return backlog

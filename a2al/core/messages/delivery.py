@@ -19,6 +19,7 @@ from a2al.core.messages.letters import (
     FULL_KINDS,
     LETTERS_MAX,
     LIFETIME_S,
+    MESSAGE_KINDS,
     Batch,
     Letter,
     LetterKind,
@@ -155,6 +156,16 @@ class Backlog:
     def without_pulls(self) -> list[QueuedLetter]:
         """The letters to leave for a node of ours, which takes no pull from holders."""
         return [queued for queued in self.letters if queued.letter.kind is not LetterKind.PULL]
+
+    def up_to_unfit_message(self) -> "Backlog":
+        """Cut it ahead of the first message that release 0.1.0 could not take.
+
+        Letters of `FULL_KINDS` stay, since that release drops a parcel which has one, and is none the worse.
+        """
+        for index, queued in enumerate(self.letters):
+            if queued.letter.kind in MESSAGE_KINDS and why_unfit(queued.letter, LetterSupport.BASIC):
+                return Backlog(self.letters[:index], self.receipts, has_last_letter=False)
+        return self
 
     def head(self, bytes_max: int) -> "Backlog":
         """Cut it to the first letter, and as many more as fit."""

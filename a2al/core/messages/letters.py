@@ -64,6 +64,7 @@ class LetterSupport(IntEnum):
     NONE = 0  # a2ald, which has forms of its own for notes, chat and contact actions
     BASIC = 1  # release 0.1.0, which refuses a whole batch that has one of `FULL_KINDS`
     FULL = 2
+    IN_DOUBT = 3  # `BASIC` when last seen, with no record to say whether it still is. It is never stored
 
     @classmethod
     def of(cls, *, takes_letters: bool, takes_all: bool) -> "LetterSupport":
