@@ -514,6 +514,7 @@ _MIGRATIONS = [
         coverage BLOB NOT NULL,
         coverage_count INTEGER NOT NULL,
         coverage_at REAL NOT NULL,
+        is_owed INTEGER NOT NULL,
         PRIMARY KEY (room, member)
     ) WITHOUT ROWID;
     CREATE TABLE room_letters (

@@ -268,6 +268,32 @@ async def test_a_retracted_entry_is_erased_wherever_it_waits(network, tmp_path, 
             assert ben.rows("SELECT count(*) FROM messages WHERE kind = 10 AND NOT outgoing") == [(2,)]
 
 
+@pytest.mark.parametrize("when", ["after collecting", "before collecting", "cut off"])
+async def test_what_a_retraction_withdraws_is_sent_again_though_another_member_has_vouched_for_it(
+    network, tmp_path, when
+):
+    async with network.node():
+        ann, ben, cat = await workers(network, tmp_path, "ann ben cat")
+        async with ann.shift() as me:
+            room = await me.rooms.create("Log")
+            for worker in (ben, cat):
+                await room.invite(worker.aid)
+            await room.append("hello")
+            slip = await room.append(SECRET)
+        async with ben.visit(room.link) as theirs:  # whose letter says that cat has been sent all of that
+            await theirs.append("from ben")
+        async with ann.shift(is_cut_off=when == "cut off") as me:
+            room = await me.rooms.get(room.link)
+            if when == "after collecting":
+                await room.sync()
+            await room.retract(slip.id)
+        if when == "cut off":
+            async with ann.shift():
+                await anyio.sleep(10)
+        async with cat.visit(room.link) as room:
+            assert await said(room) == ["hello", "", "from ben"]
+
+
 async def test_a_blocked_member_is_heard_in_a_room_but_cannot_leave_another(network, tmp_path, monkeypatch):
     async with network.node():
         ann, ben = await workers(network, tmp_path, "ann ben")

@@ -27,11 +27,11 @@ class SavedLetter(NamedTuple):
 def marks(db: Connection, room: int) -> dict[bytes, Mark]:
     rows = db.execute(
         "SELECT member, held, known_count, forgets, takes_letters, refused_at, "
-        "coverage, coverage_count, coverage_at FROM checked_room_marks WHERE room = ?",
+        "coverage, coverage_count, coverage_at, is_owed FROM checked_room_marks WHERE room = ?",
         [room],
     )
     found = {}
-    for member, held, known_count, forgets, takes_letters, refused_at, coverage, count, at in rows:
+    for member, held, known_count, forgets, takes_letters, refused_at, coverage, count, at, is_owed in rows:
         found[member] = Mark(
             held=_ids(held),
             known_count=known_count,
@@ -41,13 +41,14 @@ def marks(db: Connection, room: int) -> dict[bytes, Mark]:
             coverage=Coverage.decode(coverage),
             coverage_count=count,
             coverage_at=at,
+            is_owed=bool(is_owed),
         )
     return found
 
 
 def save_marks(db: Connection, room: int, changed: Mapping[bytes, Mark]) -> None:
     """Write marks, unless the replica has been deleted."""
-    query = f"INSERT OR REPLACE INTO room_marks SELECT number{', ?' * 9} FROM rooms WHERE number = ?"
+    query = f"INSERT OR REPLACE INTO room_marks SELECT number{', ?' * 10} FROM rooms WHERE number = ?"
     for member, mark in changed.items():
         held = [
             b"".join(sorted(mark.held)),
@@ -57,7 +58,7 @@ def save_marks(db: Connection, room: int, changed: Mapping[bytes, Mark]) -> None
             mark.refused_at,
         ]
         coverage = [mark.coverage.encode(), mark.coverage_count, mark.coverage_at]
-        db.execute(query, [member, *held, *coverage, room])
+        db.execute(query, [member, *held, *coverage, mark.is_owed, room])
 
 
 def letters(db: Connection, agent: bytes, room: int) -> list[SavedLetter]:

@@ -35,6 +35,8 @@ class Mark:
         coverage: What it last said that it covers.
         coverage_count: The count when that came.
         coverage_at: The Unix time when that came.
+        is_owed: Whether we have withdrawn letters to it, and have yet to send all that it lacks. What others
+            say that it has been sent is ignored meanwhile, since they may be counting those letters.
     """
 
     held: frozenset[bytes] = frozenset()
@@ -45,6 +47,7 @@ class Mark:
     coverage: Coverage = Factory(Coverage)
     coverage_count: int = 0
     coverage_at: float = 0.0
+    is_owed: bool = False
 
 
 @frozen
@@ -151,6 +154,8 @@ class Marks:
         """The tips of what other members have lately said that this one has, or has been sent."""
         known_count = self.of(member).known_count
         tips: set[bytes] = set()
+        if self.of(member).is_owed:
+            return tips
         for other, mark in self._marks.items():
             is_current = mark.coverage_count >= known_count and _is_recent(mark.coverage_at, wall)
             if is_current and member in mark.coverage.members and self._is_reader(other):
@@ -162,7 +167,12 @@ class Marks:
         mark = self.of(member)
         takes_letters = state.support is LetterSupport.FULL
         shown = evolve(
-            mark, held=state.held, forgets=state.forgets, takes_letters=takes_letters, refused_at=0.0
+            mark,
+            held=state.held,
+            forgets=state.forgets,
+            takes_letters=takes_letters,
+            refused_at=0.0,
+            is_owed=False,
         )
         if shown != mark:
             self._set(member, evolve(shown, known_count=len(self._history.graph)))
@@ -193,6 +203,10 @@ class Marks:
         """Letters are in the outbox, which were planned when `restarts` gave that number."""
         if restarts == self.restarts(member):
             self._letters.setdefault(member, {}).update({letter.id: letter for letter in letters})
+            mark = self.of(member)
+            sent = self.held(member).union(*(letter.tips for letter in self.letters_to(member)))
+            if mark.is_owed and sent.issuperset(self._history.graph.heads):
+                self._set(member, evolve(mark, is_owed=False))
         else:
             self._changes.withdraw.extend(letter.id for letter in letters)
 
@@ -224,8 +238,7 @@ class Marks:
             self._start_again(member, frozenset(self.held(member)))
         else:
             self._withdraw(member, first=id)
-            if verdict:
-                self._set(member, evolve(mark, refused_at=wall))
+            self._set(member, evolve(mark, is_owed=True, refused_at=wall if verdict else mark.refused_at))
         return True
 
     def touch(self, member: bytes) -> None:
