@@ -48,7 +48,7 @@ def function(value: Callable[..., object], name: str, *parameters: str) -> None:
 def body(value: str | bytes, what: str) -> bytes:
     """The bytes of a body that was given as text or as bytes."""
     if not isinstance(value, str | bytes | bytearray | memoryview):
-        raise TypeError(f"{what} is text or bytes, not {type(value).__name__}. Try `json.dumps`.")
+        raise TypeError(f"{what} is text or bytes, not {type(value).__name__}. Pass a JSON value as `json=`.")
     return value.encode() if isinstance(value, str) else bytes(value)
 
 

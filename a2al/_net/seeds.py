@@ -108,6 +108,10 @@ def announced_addresses(texts: str | Iterable[str]) -> list[Address]:
 
 def chosen_mailboxes(texts: str | Iterable[str]) -> list[Address]:
     """Parse a node's `mailboxes` setting."""
+    if any(re.fullmatch("(0x)?[0-9a-fA-F]{40,42}", text) for text in _as_list(texts)):
+        raise ValueError(
+            "`mailboxes` takes each mailbox's host:port. AIDs go in the mailbox's `mailbox_for`."
+        )
     addresses = list(dict.fromkeys(_parse_reachable(text) for text in _as_list(texts)))
     if len(addresses) > MAILBOXES_MAX or len(write_mailboxes(addresses).encode()) > MAILBOXES_BYTES_MAX:
         raise ValueError(

@@ -311,6 +311,8 @@ def _run_shared_node(settings: NodeSettings) -> AbstractAsyncContextManager[Runn
 
 def _mailbox_terms(served: AID | str | Anyone | Iterable[AID | str | Anyone], bytes_max: int) -> MailboxTerms:
     agents = [served] if isinstance(served, str | bytes) or not isinstance(served, Iterable) else list(served)
+    if any(isinstance(agent, str) and (agent.lower() == "anyone" or "," in agent) for agent in agents):
+        raise ValueError("`mailbox_for` takes an AID, a list of AIDs, or the constant `a2al.ANYONE`.")
     return MailboxTerms(
         aids=frozenset(AID(agent) for agent in agents if agent is not ANYONE),
         anyone=ANYONE in agents,

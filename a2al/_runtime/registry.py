@@ -242,12 +242,13 @@ class AgentRegistry:
         if count := await self.node_services.store.run(count_stranded):
             logger.warning(
                 "The node closed with %d sent file%s that only it has, which %s. Call `Delivery.wait_file` "
-                "before closing, or give the node `mailboxes`.",
+                "before closing. %s",
                 count,
                 "s" if count > 1 else "",
                 "cannot be fetched until it next runs"
                 if self.node_services.folder
                 else "nobody can fetch now",
+                self.node_services.named_mailboxes.advice(),
             )
 
     def _generate_identity(self) -> Identity:

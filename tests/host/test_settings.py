@@ -200,6 +200,20 @@ def shell(tmp_path, monkeypatch, caplog):
 
 
 @pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--mailbox-for", ","], "is empty"),
+        (["--mailbox-for", "anyone", "--mailbox-bytes", "20"], "too few"),
+        (["--mailbox-for", "anyone", "--mailbox-bytes", "lots"], "not a size"),
+        (["--mailbox-bytes", "1GB"], "without --mailbox-for"),
+        (["--mailbox-for", "bob", "--mailbox-for", "anyone"], "bob"),  # so the first is not dropped
+    ],
+)
+def test_a_mailboxs_flag_that_could_do_nothing_is_refused(shell, flags, words):
+    assert words in shell.fails("run", *flags)
+
+
+@pytest.mark.parametrize(
     ("fields", "named"),
     [
         ({"bootstrap": "127.0.0.1:4121"}, "`bootstrap`"),

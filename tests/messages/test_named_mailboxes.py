@@ -230,6 +230,49 @@ async def test_a_guests_small_files_wait_there_and_then_with_strangers(network, 
                     assert (await agent.objects.get(message.file)).read_bytes() == file
 
 
+async def test_a_file_that_a_full_mailbox_refuses_is_blamed_on_that_mailbox(network, tmp_path, caplog):
+    async with team_of(network, tmp_path) as team, team.mailbox(mailbox_bytes=MiB) as box:
+        bob = await team.publish("bob")
+        async with team.run("alice", mailboxes=team.address) as alice:
+            delivery = await alice.notes.send(bob, file=bytes(MiB + 1))
+            with pytest.raises(TimeoutError, match=f"mailbox at {team.address} is full"):
+                await delivery.wait_file(timeout=2)
+        assert (await box.status()).mailbox_quota.refusals
+    assert caplog.text.count("is full. Its operator can raise `mailbox_bytes`. What") == 1
+    assert "ive the node `mailboxes`" not in caplog.text
+
+
+async def test_a_mailbox_may_name_itself(network, tmp_path, far_from_every_key):
+    async with team_of(network, tmp_path) as team:
+        bob = await team.publish("bob")
+        async with team.mailbox():
+            pass
+        async with team.mailbox(mailboxes=team.address) as box:
+            await all_reach(await send(await box.agent("alice"), bob, 3, size=60_000), "stored")
+            assert await state_of(box) == "ok" and await used(box) > 180_000
+            async with team.run("bob") as agent:
+                assert await numbers(agent, 3) == [0, 1, 2]
+
+
+async def test_a_referral_stays_for_the_next_run_of_a_member_with_no_folder(
+    network, tmp_path, far_from_every_key
+):
+    identity = a2al.Identity.generate()
+    async with team_of(network, tmp_path) as team, team.mailbox():
+        options = {"bootstrap": team.seeds, "nat": "port-restricted"}
+        async with network.node(**options) as node:
+            await node.agent("bob", identity=identity)
+        async with team.run("alice", mailboxes=team.address) as alice:
+            room = await alice.rooms.create("Log")
+            await room.append("hello")
+            await room.invite(identity.aid)
+        for _ in range(2):
+            async with network.node(**options) as node:
+                theirs = await (await node.agent("bob", identity=identity)).rooms.join(room.link)
+                assert [entry.text for entry in await theirs.read(kind="msg")] == ["hello"]
+                await anyio.sleep(5)
+
+
 async def test_an_absent_mailbox_is_reported_and_loses_nothing(network, tmp_path, caplog, far_from_every_key):
     async with team_of(network, tmp_path) as team:
         async with team.mailbox():
@@ -252,7 +295,7 @@ async def test_a_node_that_does_not_serve_the_agent_is_reported(
         async with team.run("bob", mailboxes=team.address) as agent:
             bob = agent.aid
             await becomes(team.node, "refusing")
-        assert "Add that agent to its `mailbox_for`" in caplog.text
+        assert f"does not serve {bob}" in caplog.text
         async with team.run("alice") as alice:
             await all_reach(await send(alice, bob, 2), "stored")
         assert await team.with_strangers() > 0
@@ -361,7 +404,9 @@ async def test_an_agent_with_no_folder_keeps_its_inbox_copies_there_too(
         ({"mailboxes": [f"192.0.2.{n}:4121" for n in range(4)]}, ValueError, "3 addresses"),
         ({"mailboxes": "a" * 50 + "." + "b" * 50 + ":4121"}, ValueError, "96 bytes"),
         ({"mailboxes": "192.0.2.7"}, ValueError, "port"),
-        ({"mailbox_for": "anyone"}, a2al.InvalidAID, "anyone"),
+        ({"mailboxes": "a0" + "1" * 40}, ValueError, "AIDs go in"),
+        ({"mailbox_for": "anyone"}, ValueError, "a2al.ANYONE"),
+        ({"mailbox_for": ["bob"]}, a2al.InvalidAID, "bob"),
         ({"mailbox_bytes": -1}, ValueError, "mailbox_bytes"),
     ],
 )

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 KEY_VARIABLE = "A2AL_NETWORK_KEY"
 KEY_FILE_BYTES_MAX = 4096
+MAILBOX_BYTES_MIN = 70_000
 SECRET_VARIABLES = {"turn": "A2AL_TURN", "token": "A2AL_API_TOKEN"}
 RESETTABLE = [
     *("listen", "api-addr", "bootstrap", "network-key", "announce", "turn"),
@@ -51,15 +52,27 @@ def _absolute(context: click.Context, parameter: click.Parameter, path: Path | N
     return path.expanduser().absolute() if path else None
 
 
+def _listed(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> str | None:
+    """Join the values of a flag that may be repeated."""
+    if any("" in map(str.strip, text.split(",")) for text in texts):
+        raise click.BadParameter("One of its values is empty. To have none, give `none`.")
+    return ",".join(texts) or None
+
+
 def _size(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
     if text is None:
         return None
     import pydantic  # slow to import
 
     try:
-        return int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(text))
+        size = int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(text))
     except pydantic.ValidationError:
         raise click.BadParameter(f"{text!r} is not a size. Write it like 500MB or 10GiB.") from None
+    if size < MAILBOX_BYTES_MIN:
+        raise click.BadParameter(
+            f"{text!r} is {size:,} bytes, too few for one note. Write it like 500MB or 10GiB."
+        )
+    return size
 
 
 def own_folder() -> Path:
@@ -127,11 +140,15 @@ _public_options = together(
     ),
     click.option(
         "--mailboxes",
+        multiple=True,
+        callback=_listed,
         metavar="HOST:PORT",
         help="Up to three nodes that keep this one's mail and files, with commas.  [default: none]",
     ),
     click.option(
         "--mailbox-for",
+        multiple=True,
+        callback=_listed,
         metavar="AIDS",
         help="Keep mail and files for these agents, with commas, or `anyone` or `none`.  [default: none]",
     ),
@@ -186,7 +203,8 @@ def checked_options(given: dict[str, Any]) -> "RunOptions":
     fields["reset"] = setting_names(fields.get("reset", ()))
     options = RunOptions(own_folder(), network_key=_network_key(key_file), key_file=key_file, **fields)
     try:
-        options.settings()
+        if not options.settings().mailbox_for and "mailbox_bytes" in fields:
+            raise ValueError("--mailbox-bytes has no effect without --mailbox-for.")
     except ValueError as error:
         source = "The key in --network-key-file" if key_file else f"The key in {KEY_VARIABLE}"
         raise click.ClickException(str(error).replace("`network_key` has", f"{source} has")) from error
@@ -241,6 +259,8 @@ def run(**given: Any) -> None:
         lines = [f"API and page: {host.settings.api}", f"Node: {host.node.address}", f"Seeds: {seeds}"]
         if host.settings.network_key:
             lines.append("Network: private, for the nodes that have its key")
+        if host.settings.mailbox_for:
+            lines.append(f"Mailbox for: {', '.join(host.settings.mailbox_for)}")
         if remembered := options.remembered_flags(host.settings):
             lines.append(f"As last time: {' '.join(remembered)}")
         click.echo("\n".join(lines))

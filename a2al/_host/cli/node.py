@@ -203,7 +203,9 @@ def _check_mailboxes(status: Json) -> Iterator[Finding]:
             yield Finding("ok", "mailbox", f"{one['address']} keeps this node's mail.")
     if quota := status.get("mailbox_quota"):
         fact = f"It keeps {_describe_quota(quota)}."
-        if quota["used_bytes"] > QUOTA_NEARLY_USED * quota["limit_bytes"]:
+        if quota["refusals"]:
+            fact += f" It has had no space {output.counted(quota['refusals'], 'time')} since it started."
+        if quota["refusals"] or quota["used_bytes"] > QUOTA_NEARLY_USED * quota["limit_bytes"]:
             yield Finding("warning", "quota", fact, "Raise --mailbox-bytes.")
         else:
             yield Finding("ok", "quota", fact)
@@ -263,7 +265,7 @@ def _check_hubs(status: Json) -> Iterator[Finding]:
 
 
 def _check_agents(status: Json, local_agents: Sequence[Json], closed: Sequence[str]) -> Iterator[Finding]:
-    if not local_agents:
+    if not local_agents and not status.get("mailbox_quota"):
         yield Finding("warning", "agents", "There are none.", "Make one with `a2al register`.")
     for one in local_agents:
         name = one["name"]

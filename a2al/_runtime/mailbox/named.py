@@ -20,7 +20,7 @@ from a2al._net.rpc import FAILURES
 from a2al._net.seeds import resolve
 from a2al._runtime.clock import Clock
 from a2al.core.addresses import Address, Scope, format_address, may_follow, parse_address, scope
-from a2al.core.bounded import LruCache
+from a2al.core.bounded import LruCache, RateLimiter
 from a2al.core.dht.messages import Features, NodeContact
 from a2al.core.dht.outputs import RespondingNode
 from a2al.core.errors import A2ALError
@@ -32,6 +32,7 @@ FORMER_KEPT_S = LIFETIME_S + 24 * 3600  # for which a mailbox that is no longer 
 FORMER_MAX = 8
 PEERS_REMEMBERED = 256  # other agents' mailboxes, so that one's trouble is logged only once
 SWEEP_INTERVAL_S = 3600.0
+WARNING_INTERVAL_S = 600.0  # for one trouble of one mailbox, which may take a note and refuse a file by turns
 _NO_KEY = bytes(32)
 
 logger = logging.getLogger("a2al.messages")
@@ -49,7 +50,7 @@ class MailboxState(StrEnum):
 _TROUBLES = {
     MailboxState.FULL: "is full. Its operator can raise `mailbox_bytes`",
     MailboxState.ABSENT: "does not answer",
-    MailboxState.REFUSING: "does not serve an agent that names it. Add that agent to its `mailbox_for`",
+    MailboxState.REFUSING: "does not serve {agents}. Its operator can add to `mailbox_for`",
 }
 
 
@@ -104,6 +105,7 @@ class NamedMailboxes:
         self._peers_states: LruCache[Address, MailboxState] = LruCache(PEERS_REMEMBERED)
         self._refused_agents: dict[Address, set[AID]] = {address: set() for address in own}
         self._free_bytes: dict[Address, int] = {}
+        self._warnings = RateLimiter(per_s=1 / WARNING_INTERVAL_S, burst=1)
 
     async def load(self) -> None:
         """Save which mailboxes are named now, and read which were before."""
@@ -182,14 +184,25 @@ class NamedMailboxes:
             self._own_states[address] = state
         else:
             self._peers_states.put(address, state)
-        if state is not MailboxState.OK:
+        if state is not MailboxState.OK and self._warnings.try_acquire(
+            (address, state), anyio.current_time()
+        ):
             whose = "This node's" if address in self.own else "Another agent's"
             logger.warning(
                 "%s mailbox at %s %s. What it does not take waits elsewhere, or with its sender.",
                 whose,
                 format_address(address),
-                _TROUBLES[state],
+                self._describe(address, state),
             )
+
+    def advice(self) -> str:
+        """A sentence on what to do about a file that has had nowhere to wait."""
+        if not self.own:
+            return "Give the node `mailboxes`, where files can wait."
+        for address, state in self._own_states.items():
+            if state is not MailboxState.OK:
+                return f"The node's mailbox at {format_address(address)} {self._describe(address, state)}."
+        return "Its `mailboxes` have not taken all of it, and cannot serve an a2ald or a node of 0.1.0."
 
     def report_space(self, address: Address, free_bytes: int) -> None:
         if address in self.own:
@@ -215,6 +228,10 @@ class NamedMailboxes:
                 MailboxStatus(format_address(address), state.value if state else "unknown", free_bytes)
             )
         return statuses
+
+    def _describe(self, address: Address, state: MailboxState) -> str:
+        refused = sorted(map(str, self._refused_agents.get(address, ())))
+        return _TROUBLES[state].format(agents=", ".join(refused[:3]) or "the agent that names it")
 
     def state(self, address: Address) -> MailboxState | None:
         return self._own_states.get(address) or self._peers_states.get(address)

@@ -67,11 +67,13 @@ class MailboxQuota:
         limit_bytes: The most that it keeps, which is `mailbox_bytes`.
         used_bytes: What it keeps now, of mail, entries and files.
         guest_bytes: The part of that whose senders are not in `mailbox_for`.
+        refusals: How many times it has had no space for something, since the node opened.
     """
 
     limit_bytes: int
     used_bytes: int
     guest_bytes: int
+    refusals: int = 0
 
 
 @frozen
@@ -142,6 +144,7 @@ class MailboxServer:
         self.terms = (
             terms if on_disk else evolve(terms, bytes_max=min(terms.bytes_max, mailbox.MEMORY_BYTES_MAX))
         )
+        self._refusals = 0
         self._warning_limiter = RateLimiter(per_s=1 / NO_SPACE_WARNING_S, burst=1)
         self._file_server = file_server
         self._store = store
@@ -202,10 +205,11 @@ class MailboxServer:
         if not self.terms.serves_any:
             return None
         usage = await self._store.run(mailbox_sql.served_usage)
-        return MailboxQuota(self.terms.bytes_max, usage.total, usage.guests)
+        return MailboxQuota(self.terms.bytes_max, usage.total, usage.guests, self._refusals)
 
     def warn_of_no_space(self, sender: AID) -> None:
         """Tell the operator that something was refused for lack of space under `mailbox_bytes`."""
+        self._refusals += 1
         if self._warning_limiter.try_acquire(None, anyio.current_time()):
             logger.warning(
                 "This node's mailbox has no space for what %s has sent. `mailbox_bytes` is %s.",

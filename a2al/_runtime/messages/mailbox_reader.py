@@ -72,6 +72,7 @@ class ReadState:
     postponed: set[AID] = Factory(set)
     last_release: int = 0
     has_copies: bool = False
+    lingering: set[AID] = Factory(set)  # the senders of such entries
     referrals: dict[int, FoundReferral] = Factory(dict)
 
 
@@ -251,6 +252,7 @@ class MailboxReader:
             if any(receipt.verdict is LetterVerdict.NOT_KEPT for receipt in receipts or ()):
                 left.add(number)  # for the agent's next run
                 state.has_copies = True
+                state.lingering.add(opened[number].sender.aid)
             elif is_finished(receipts):
                 taken.append(digests[number])
             else:

@@ -109,7 +109,7 @@ class Messaging:
         self._aid = agent_store.agent_context.aid
         self.agent_store = agent_store
         self.store = MessageStore(agent_store, self, SharedReader(blob_store, policy_store))
-        self.outbox = Outbox(self.store, blob_store, dialler.failures)
+        self.outbox = Outbox(self.store, blob_store, dialler.failures, delivery_network.named_mailboxes)
         self.sent_files = SentFiles(self.store, blob_store)
         self._received_files = ReceivedFiles(self.store, blob_store)
         self._uploads = MessageUploads(self.store, blob_store.uploads)

@@ -18,6 +18,7 @@ from a2al._base.errors import DeliveryFailed
 from a2al._db.opening import LostRows
 from a2al._runtime.agent_store import Transaction
 from a2al._runtime.forwarded import current_call
+from a2al._runtime.mailbox.named import NamedMailboxes
 from a2al._runtime.messages import cancelling, history_sql, outbox_sql, sent_files_sql, tracing, transactions
 from a2al._runtime.messages.history_sql import SentLetter
 from a2al._runtime.messages.transactions import LetterDraft, MessageStore, MessageTransaction
@@ -140,11 +141,16 @@ class Outbox:
     """
 
     def __init__(
-        self, store: MessageStore, blob_store: BlobStore, dial_failures: LruCache[AID, tuple[str, float]]
+        self,
+        store: MessageStore,
+        blob_store: BlobStore,
+        dial_failures: LruCache[AID, tuple[str, float]],
+        named_mailboxes: NamedMailboxes,
     ) -> None:
         self._store = store
         self._blob_store = blob_store
         self._dial_failures = dial_failures
+        self._named_mailboxes = named_mailboxes
         self._watches: WeakValueDictionary[str, _StatusWatch] = WeakValueDictionary()
         store.agent_store.on_loss.append(self._handle_loss)
 
@@ -289,10 +295,11 @@ class Outbox:
         if sent.status is DeliveryStatus.QUEUED:
             cause = "no other node has taken the message"
         else:
-            cause = f"the message is {sent.status}, but the recipient has yet to fetch the file"
+            cause = f"the message is {sent.status}, but neither its recipient nor a mailbox has the file"
         return TimeoutError(
-            f"The file for {sent.peer} still needs this node after {timeout} s: {cause}. Keep the node "
-            "running, or give it `mailboxes`, where files can wait." + self.describe_last_try(sent.peer)
+            f"The file for {sent.peer} still needs this node after {timeout} s: {cause}. "
+            + self._named_mailboxes.advice()
+            + self.describe_last_try(sent.peer)
         )
 
     def describe_last_try(self, peer: AID) -> str:
@@ -393,7 +400,8 @@ def with_ttl(draft: LetterDraft, ttl: float | None) -> LetterDraft:
     """Check a user's time to live, and add it."""
     if ttl is None:
         return draft
-    if not 0 < arguments.seconds(ttl, "ttl") <= LIFETIME_S:
+    is_negative = isinstance(ttl, int | float) and ttl < 0  # which `seconds` would say may be 0
+    if is_negative or not 0 < arguments.seconds(ttl, "ttl") <= LIFETIME_S:
         raise ValueError(
             f"`ttl` is above 0 and at most {LIFETIME_S} seconds, the 7 days that mail waits, not {ttl!s:.40}."
         )

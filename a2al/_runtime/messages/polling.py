@@ -203,7 +203,7 @@ class MailboxPoller:
             await self._changed.wait()
         self._visits[holder.aid] = False
         state = self._read_states.setdefault(holder.aid, ReadState())
-        return state.postponed if await self._read(holder, state) else None
+        return state.postponed | state.lingering if await self._read(holder, state) else None
 
     async def _ask_named(self, address: Address) -> NamedMailbox | None:
         try:

@@ -158,6 +158,8 @@ class NodeDht(Dht):
                 if subscribe and key in self._subscriptions:
                     self._subscriptions.add_mailbox(key, address)
                 on_done(RespondingNode(request.replier, request.features, reply.has_parcels))
+            elif request.replier:  # it is this node, whose own answers count as failures
+                on_done(RespondingNode(request.replier, request.features, self._responder.has_parcels(key)))
             elif not request.is_pending:
                 on_done(None)
 
