@@ -34,6 +34,8 @@ from tests.support.history import Copy, signer, write
 from tests.support.limits import lower
 from tests.support.rooms import agents_on, said, team
 
+pytestmark = pytest.mark.usefixtures("files_are_fetched")
+
 ENTRY = "Entry: body; kind; parents; mentions"
 FRAME = "Frame; ids in a Have or Want"
 ITEMS = "CBOR from a peer; a file's description"

@@ -195,6 +195,8 @@ async def main(network):
             for name, call in part(stage):
                 if name.endswith(("__aenter__", "Node.open", "aclose", "carry")):
                     continue
+                if name == "Inbox.consume":  # without its deadline, which itself needs a loop
+                    call = lambda: stage.me.inbox.consume(a2al.Message.done)
                 try:
                     await call()
                     said = "nothing"

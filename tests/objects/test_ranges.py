@@ -14,7 +14,7 @@ from a2al.core.objects import wire
 from tests.objects.test_objects import hand
 from tests.support.agents import open_agent, until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("files_are_fetched")]
 
 MIB = 2**20
 ROUND_TRIP_S = 0.04
@@ -112,7 +112,6 @@ async def test_a_lossy_link_gives_four_times_what_one_connection_gets(network, s
         await until(lambda: len(scene.home._services.quic.machine.connections) <= before + 1, 1)
 
 
-@pytest.mark.usefixtures("files_are_fetched")
 async def test_a_small_object_takes_one_round_trip_and_a_clean_link_one_request(network, served):
     async with afar(network) as scene:
         small, large = await scene.offer(DATA[:5000]), await scene.offer(DATA[: 3 * MIB])
