@@ -267,6 +267,7 @@ def _redate_stored_times(db: Connection, since: float | None, wall: float) -> No
         "UPDATE file_releases SET released_at = :now WHERE released_at >= :since",
         "UPDATE uploads SET queued_at = :now WHERE queued_at >= :since",
         "UPDATE owed_releases SET owed_at = :now WHERE owed_at >= :since",
+        "UPDATE posted_files SET posted_at = :now WHERE posted_at >= :since",
         "UPDATE kept_letters SET received_at = :now WHERE received_at >= :since",
         "UPDATE receipts SET owed_at = :now WHERE owed_at >= :since",
         # Moving any other contact's time forward would make a2ald's answer, which is on its way, look stale.

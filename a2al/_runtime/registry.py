@@ -1,7 +1,7 @@
 """The list of an open node's agents: loading, adding and removing them, and winding them down."""
 
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from contextvars import copy_context
 from functools import partial
@@ -22,6 +22,7 @@ from a2al._runtime.context import check_agent_name
 from a2al._runtime.keys import stored_keys
 from a2al._runtime.keys.identity import Identity
 from a2al._runtime.messages import inbox_sql, outbox_sql, sent_files
+from a2al._runtime.rooms.unsent import UnsentInRoom
 from a2al._runtime.service.service import stop_all
 from a2al._runtime.startup import NodeServices
 from a2al.core.arguments import quoted, text
@@ -186,8 +187,11 @@ class AgentRegistry:
             for services in agents:
                 stack.enter_context(services.room_manager.closing())
             async with until_silence(quic, self.node_services.dht, LINGER_MAX_S):
+                async with anyio.create_task_group() as group:
+                    for services in agents:
+                        group.start_soon(services.room_manager.leave_letters)
                 for services in agents:
-                    await services.room_manager.flushed()  # first, since it may queue letters
+                    await services.room_manager.flushed()
                     await services.messaging.flushed()
                 await quic.flushed()
 
@@ -197,10 +201,11 @@ class AgentRegistry:
         try:
             yield
         finally:
+            rooms = [room for agent in self.agents.values() for room in agent._services.room_manager.unsent()]
             for agent in self.agents.values():
-                self._warn_of_unsent_entries(agent)
                 agent._services.close()
             with anyio.CancelScope(shield=True), suppress(StorageFailed, NodeClosed):
+                await self._warn_of_rooms(rooms)
                 await self._warn_of_unsent()
                 await self._warn_of_stranded_files()
 
@@ -220,17 +225,14 @@ class AgentRegistry:
         plural = "s" if count > 1 else ""
         logger.warning("The node closed with %d message%s still queued: %s.", count, plural, outcome)
 
-    def _warn_of_unsent_entries(self, agent: Agent) -> None:
+    async def _warn_of_rooms(self, rooms: Sequence[UnsentInRoom]) -> None:
         if self.node_services.tasks.process.is_another:
             return
-        outcome = "when it next runs" if self.node_services.folder else "only if another member has them"
-        for link in agent._services.room_manager.unsent():
-            logger.warning(
-                "The node closed with entries of %s that are not stored for every absent member. They follow "
-                "%s. `Room.status` says why. If holders are full, give the node `mailboxes`.",
-                link,
-                outcome,
-            )
+        for room in rooms:
+            room.warn_of_entries(has_folder=bool(self.node_services.folder))
+        for room in rooms:
+            if room.writers:
+                await self.node_services.store.run(room.warn_of_files)
 
     async def _warn_of_stranded_files(self) -> None:
         aids = [bytes(agent.aid) for agent in self.agents.values()]

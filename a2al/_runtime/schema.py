@@ -529,6 +529,14 @@ _MIGRATIONS = [
         lingers INTEGER NOT NULL,
         UNIQUE (room, id)
     );
+    -- The small files of our own recent entries. `fetched_by` has the AIDs of members, end to end.
+    CREATE TABLE posted_files (
+        room INTEGER NOT NULL REFERENCES rooms (number) ON DELETE CASCADE,
+        object TEXT NOT NULL,
+        posted_at REAL NOT NULL,
+        fetched_by BLOB NOT NULL,
+        PRIMARY KEY (room, object)
+    ) WITHOUT ROWID;
     -- Letters that have come, until their entries are in a replica. They are charged as the inbox's are.
     CREATE TABLE kept_letters (
         number INTEGER PRIMARY KEY AUTOINCREMENT,

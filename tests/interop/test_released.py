@@ -9,10 +9,12 @@ import pytest
 
 import a2al
 from a2al.core.addresses import parse_address
+from a2al.core.messages.letters import LetterKind
 from tests.support import released
 from tests.support.agents import local_node, open_agent, until
 from tests.support.messages import all_reach, texts
 from tests.support.released import released_node
+from tests.support.shifts import absent, rows, warnings
 
 pytestmark = [pytest.mark.anyio, pytest.mark.git, pytest.mark.slow]
 
@@ -123,6 +125,36 @@ async def test_a_released_holder_keeps_a_message_without_its_small_file(source, 
             await delivery.wait(until="stored", timeout=30)
             with pytest.raises(TimeoutError, match="yet to fetch"):
                 await delivery.wait_file(timeout=0.5)
+
+
+async def test_a_released_member_that_is_away_is_left_nothing_and_syncs_when_back(source, tmp_path, caplog):
+    async with local_node() as seed:
+        async with (
+            local_node(tmp_path / "ann", bootstrap=seed.address) as node,
+            released_node(source, tmp_path / "old", seed.address) as old,
+        ):
+            room = await (await node.agent("ann")).rooms.create()
+            await room.invite(old.aid)
+            assert await old.do("join", room.link) == []
+        caplog.clear()
+        async with local_node(tmp_path / "ann", bootstrap=seed.address) as node:
+            room = await (await node.agent("ann")).rooms.get(room.link)
+            await room.append("while it was away")
+            began = anyio.current_time()
+        assert anyio.current_time() - began < 10
+        [warning] = warnings(caplog)
+        assert "release 0.1.0" in warning and "mailboxes" not in warning
+        async with local_node(tmp_path / "ann", bootstrap=seed.address) as node:
+            room = await (await node.agent("ann")).rooms.get(room.link)
+
+            async def is_reported():
+                return await absent(room) == {a2al.AID(old.aid): "unsupported"}
+
+            await until(is_reported)
+            async with released_node(source, tmp_path / "old", seed.address) as old:
+                assert await old.do("join", room.link) == ["while it was away"]
+                assert await absent(room) == {}
+    assert rows(tmp_path / "ann", "SELECT * FROM messages WHERE kind = ?", LetterKind.ENTRIES) == []
 
 
 async def test_a_released_holder_keeps_our_mail(source, tmp_path):

@@ -8,13 +8,14 @@ from attrs import evolve
 
 import a2al
 from a2al._net.dht import DhtDriver
+from a2al._runtime.messages import sending
 from a2al._runtime.rooms import collecting
 from a2al._runtime.rooms.mail import queue_letter
 from a2al.core import Malformed
 from a2al.core.dht.records import RecordType
 from a2al.core.messages import intake
 from a2al.core.messages.letters import NOTE_BYTES_MAX, LetterKind
-from a2al.core.rooms import absence, letters
+from a2al.core.rooms import absence, letters, quotas
 from a2al.core.rooms.entries import AuthorKey, EntryHeader, write_pairs
 from a2al.core.rooms.letters import Coverage, EntriesLetter
 from a2al.core.rooms.membership import MembershipState, Role
@@ -143,7 +144,7 @@ async def test_entries_are_left_for_only_so_many_members(network, tmp_path, monk
             for aid in [*aids(scale(4, 300)), ben.aid]:
                 await room.invite(aid)
             await room.append("hello")
-            await anyio.sleep(scale(15, 60))  # the invitations take turns with these letters
+            await anyio.sleep(15)
             states = await absent(room)
         assert states[ben.aid] == "stored"  # which was invited last
         assert list(states.values()).count("too_many") == len(states) - most == scale(3, 269)
@@ -152,12 +153,27 @@ async def test_entries_are_left_for_only_so_many_members(network, tmp_path, monk
 
 
 @pytest.mark.slow
+async def test_invitees_that_cannot_be_found_do_not_hold_up_the_mail_of_one_that_can(
+    network, tmp_path, monkeypatch
+):
+    lower(monkeypatch, sending, "HOLDER_ATTEMPTS_AT_ONCE_MAX", 16, 1)
+    async with network.node():
+        ann, ben = await workers(network, tmp_path, "ann ben")
+        async with ann.shift() as me:
+            room = await me.rooms.create()
+            for aid in [*aids(20), ben.aid]:
+                await room.invite(aid)
+            await anyio.sleep(8)
+            assert (await absent(room))[ben.aid] == "stored"
+
+
+@pytest.mark.slow
 @pytest.mark.scaled
 @pytest.mark.limit("Entries that wait with holders")
 async def test_a_room_that_outgrows_the_quotas_says_so_and_loses_nothing(
     network, tmp_path, monkeypatch, caplog, scale
 ):
-    lower(monkeypatch, absence, "ORDINARY_BYTES_MAX", 8 * 2**20, scale(300_000, 8 * 2**20))
+    lower(monkeypatch, quotas, "ORDINARY_BYTES_MAX", 8 * 2**20, scale(300_000, 8 * 2**20))
     async with network.node():
         ann, ben = await workers(network, tmp_path, "ann ben")
         link = await found_room(ann, ben)
@@ -187,7 +203,7 @@ async def test_a_room_that_outgrows_the_quotas_says_so_and_loses_nothing(
 async def test_a_named_mailbox_takes_what_the_ordinary_quotas_would_not(
     network, tmp_path, monkeypatch, named_by
 ):
-    lower(monkeypatch, absence, "ORDINARY_BYTES_MAX", 8 * 2**20, 10_000)
+    lower(monkeypatch, quotas, "ORDINARY_BYTES_MAX", 8 * 2**20, 10_000)
     async with network.node(tmp_path / "mailbox", mailbox_for=a2al.ANYONE) as mailbox:
         options = {"ann": {}, "ben": {}} | {named_by: {"mailboxes": [mailbox.address]}}
         [ann], [ben] = [await workers(network, tmp_path, name, **options[name]) for name in options]
@@ -226,6 +242,21 @@ async def test_a_stranger_can_leave_only_so_much_for_so_long(network, monkeypatc
         await home._services.store.run(lambda db: db.execute(age, [ROOM]))
         await anyio.sleep(70)
         assert await count(home, "SELECT count(*) FROM kept_entries") == 2
+
+
+@pytest.mark.slow
+async def test_what_a_stranger_left_first_stays_out_of_the_replica_of_an_admins_invitee(network, tmp_path):
+    async with network.node(), network.node() as node:
+        ann, ben = await workers(network, tmp_path, "ann ben")
+        cat, eve = await node.agent("cat"), await node.agent("eve")
+        async with ann.shift() as me:
+            room = await me.rooms.create()
+            await room.invite(ben.aid)
+            await room.grant_admin(ben.aid)
+        await send(eve, cat, EntriesLetter(bytes.fromhex(room.id), (write(ANN, "msg", TIP).encode(),)))
+        async with ben.visit(room.link) as theirs:
+            await theirs.invite(cat.aid)
+        assert (await (await cat.rooms.join(room.link)).status()).hidden == {}
 
 
 @pytest.mark.slow

@@ -4,6 +4,8 @@ import anyio
 import pytest
 
 import a2al
+from a2al._runtime.messages.store_and_forward import HoldersOutcome, StoreAndForward
+from a2al.core.identity.hashes import sha256
 from a2al.core.rooms import marks
 from tests.support.agents import elsewhere, until
 from tests.support.rooms import agreed, said
@@ -366,3 +368,42 @@ async def test_closing_ends_a_sync_that_waits_for_holders(network, tmp_path):
             await anyio.sleep(2)
             await close()
         await until(lambda: len(ended) == 2, 1)
+
+
+async def test_a_script_in_a_large_room_does_not_rely_on_a_running_member_to_store_its_entry(
+    network, tmp_path, caplog
+):
+    async with network.node():
+        everyone = await workers(network, tmp_path, "a b c d e f")
+        link = await found_room(*everyone)
+        room_id = bytes.fromhex(link.rpartition("/")[2])
+        first, *_, away, author = sorted(everyone, key=lambda one: sha256(room_id + bytes(one.aid)))
+        async with first.visit(link):
+            await anyio.sleep(5)
+            async with author.visit(link) as room:
+                await room.append("hello")
+            network.kill(first.node)
+            assert not warnings(caplog)
+        async with away.visit(link) as room:
+            assert await said(room) == ["hello"]
+
+
+async def test_a_member_is_not_said_to_be_covered_until_holders_have_its_letters(
+    network, tmp_path, monkeypatch
+):
+    async def store_nothing(*_):
+        return HoldersOutcome()
+
+    async with network.node():
+        ann, ben, cat = await workers(network, tmp_path, "ann ben cat")
+        link = await found_room(ann, ben, cat)
+        async with ben.visit(link) as theirs:
+            with monkeypatch.context() as patch:
+                async with ann.visit(link) as room:
+                    patch.setattr(StoreAndForward, "store", store_nothing)
+                    await room.append("hello")
+                    await anyio.sleep(10)
+                    assert await absent(room) == await absent(theirs) == {cat.aid: "queued"}
+                    network.kill(ann.node)
+        async with cat.visit(link) as room:
+            assert await said(room) == ["hello"]

@@ -8,11 +8,11 @@ import pytest
 import a2al
 from a2al._runtime.messages import received_files
 from a2al._runtime.rooms import entry_files
-from a2al.core.rooms import absence
+from a2al.core.rooms import quotas
 from tests.support import limits
 from tests.support.agents import nodes
-from tests.support.rooms import agents_on, team
-from tests.support.shifts import found_room, is_on_disk, workers
+from tests.support.rooms import agents_on, agreed, team
+from tests.support.shifts import found_room, is_on_disk, warnings, workers
 
 pytestmark = pytest.mark.slow
 
@@ -84,7 +84,7 @@ async def test_a_retraction_erases_the_pieces_at_holders_members_and_invited_age
 @pytest.mark.limit("Small files that wait with entries")
 @pytest.mark.parametrize(("quota", "shipped"), [("MEMBER", 7 * 2**19), ("AGENT", 7 * 2**20)])
 async def test_files_beyond_the_quota_keep_out_no_entry(network, tmp_path, monkeypatch, quota, shipped):
-    limits.lower(monkeypatch, absence, f"{quota}_FILE_BYTES_MAX", shipped, 160_000)
+    limits.lower(monkeypatch, quotas, f"{quota}_FILE_BYTES_MAX", shipped, 160_000)
     async with network.node() as seed:
         ann, ben = await workers(network, tmp_path, "ann ben", nat="port-restricted")
         link = await found_room(ann, ben)
@@ -155,3 +155,48 @@ async def test_members_that_are_running_are_sent_no_pieces(network):
         await anyio.sleep(60)
         query = "SELECT * FROM received_files"
         assert await both[1]._services.store.run(lambda db: db.execute(query).fetchall()) == []
+
+
+@pytest.mark.parametrize("is_running", [True, False])
+async def test_a_close_leaves_a_file_once_for_each_member_that_has_its_entry_and_has_not_fetched_it(
+    network, tmp_path, caplog, is_running
+):
+    async with network.node():
+        ann, ben, cat = await workers(network, tmp_path, "ann ben cat")
+        link = await found_room(ann, ben, cat)
+        first, second = (ben, ann) if is_running else (ann, ben)
+        async with first.visit(link) as outer, second.visit(link) as inner, cat.visit(link) as theirs:
+            entry = await (inner if is_running else outer).append(file=DATA)
+            await agreed([outer, inner, theirs])
+            await (await cat.node.agent("cat")).objects.get(entry.file)
+            await anyio.sleep(1)
+        assert await read_files(ben, link) == [DATA]
+        async with ann.visit(link):
+            pass
+        assert ann.rows("SELECT peer FROM sent_files") == [(bytes(ben.aid),)]
+        assert not warnings(caplog)
+
+
+async def test_a_file_that_a_close_cannot_leave_is_warned_of_and_is_left_by_the_next(
+    network, tmp_path, caplog
+):
+    async with network.node():
+        ann, ben = await workers(network, tmp_path, "ann ben")
+        link = await found_room(ann, ben)
+        async with ann.visit(link) as room, ben.visit(link) as theirs:
+            await room.append(file=DATA)
+            await agreed([room, theirs])
+            network.kill(ann.node)
+        assert any(link in line and "1 small file" in line for line in warnings(caplog))
+        async with ann.shift():
+            pass
+        assert await read_files(ben, link) == [DATA]
+
+
+async def test_a_member_that_leaves_the_room_gives_a_running_one_its_file_first(network):
+    async with nodes(network, 2) as both:
+        ann, ben = await agents_on(both)
+        _, theirs = await team([ann, ben])
+        entry = await theirs.append(file=DATA)
+        await theirs.leave()
+        assert (await ann.objects.get(entry.file)).read_bytes() == DATA

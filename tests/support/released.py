@@ -111,7 +111,13 @@ async def main(data_dir, *seeds):
             await agent.objects.get(file, progress=lambda *_: scope.cancel())
         return str(await agent.objects.get(file))
 
+    async def join(link):
+        room = await agent.rooms.join(link)
+        await room.sync()
+        return [entry.text for entry in await room.read(kind="msg")]
+
     commands = {
+        "join": join,
         "send": send,
         "receive": receive,
         "await receipts": await_receipts,

@@ -6,8 +6,8 @@ starts the attempts that it asks for: `DirectSender` on a connection, and `Store
 
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, nullcontext
 from functools import partial
 
 import anyio
@@ -59,7 +59,8 @@ from a2al.core.quic.connection import Connection
 
 IDLE_S = 30.0  # that a peer's task waits for more work, and so goes on knowing that the outbox has none
 RETRIES_AT_ONCE_MAX = 64  # direct ones, on a node; a letter's first try does not wait for these
-HOLDER_ATTEMPTS_AT_ONCE_MAX = 16  # on a node
+HOLDER_ATTEMPTS_AT_ONCE_MAX = 16  # on a node, for peers that have been found
+SEARCHES_AT_ONCE_MAX = 16  # for those peers' records; again, a first try does not wait
 RECEIPTS_HELD_MAX_S = 60.0
 CLOCK_AWAITED_S = 0.1  # between two looks at whether peers have said how long a letter has left
 
@@ -76,6 +77,7 @@ class DeliveryNetwork:
     verifier: DelegationVerifier
     named_mailboxes: NamedMailboxes
     retry_slots: anyio.Semaphore = Factory(lambda: anyio.Semaphore(RETRIES_AT_ONCE_MAX))
+    search_slots: anyio.Semaphore = Factory(lambda: anyio.Semaphore(SEARCHES_AT_ONCE_MAX))
     holder_slots: anyio.Semaphore = Factory(lambda: anyio.Semaphore(HOLDER_ATTEMPTS_AT_ONCE_MAX))
 
 
@@ -209,6 +211,7 @@ class _PeerSender:
             peer, store, network.dht, network.pool, network.verifier, network.named_mailboxes
         )
         self._holders_scope = anyio.CancelScope()
+        self._slot_wait = anyio.CancelScope()
         self._timer = WakeTimer()
         self._is_direct_due = False
         self._has_ended = False
@@ -248,6 +251,8 @@ class _PeerSender:
 
     def handle_work(self, *, urgent: bool) -> None:
         self._scheduler.handle_work(self._now(), urgent=urgent)
+        if urgent:
+            self._slot_wait.cancel()
         self._drain()
 
     def invalidate_backlog(self) -> None:
@@ -353,12 +358,20 @@ class _PeerSender:
         try:
             if not self._network.dialler.quic.machine.hosts(self._peer):  # a local agent needs no holder
                 with anyio.CancelScope() as self._holders_scope:
-                    async with self._network.holder_slots:
-                        outcome = await self._holders.store()
+                    outcome = await self._holders.store(self._search_slot(), self._network.holder_slots)
         except FAILURES as error:
             logger.info("Messages to %s were not left with holders: %r", self._peer, error)
         self._scheduler.handle_holders_done(self._now(), outcome.need, all_held=outcome.all_held)
         self._drain()
+
+    @asynccontextmanager
+    async def _search_slot(self) -> AsyncIterator[None]:
+        """Wait for a turn to look for the peer, but only for as long as no new letter waits behind that."""
+        async with AsyncExitStack() as stack:
+            if not self._scheduler.is_urgent:
+                with anyio.CancelScope() as self._slot_wait:
+                    await stack.enter_async_context(self._network.search_slots)
+            yield
 
     def _handle_dht_event(self, event: SubscriptionEvent) -> None:
         """A newer record of the peer's address shows that it is back."""

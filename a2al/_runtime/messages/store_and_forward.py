@@ -6,7 +6,7 @@ So does any peer whose letters no mailbox takes.
 """
 
 from collections.abc import Collection, Sequence
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 
 import anyio
@@ -45,6 +45,8 @@ from a2al.core.messages.letters import LetterReceipt, LetterSupport
 from a2al.core.messages.notes import Sealer
 from a2al.core.messages.retry import RetryNeed
 from a2al.core.nat.signaling import read_hubs
+
+_Slot = AbstractAsyncContextManager[object]
 
 
 @frozen
@@ -108,8 +110,12 @@ class StoreAndForward:
         for depositor in (self._at_theirs, self._at_ours, self._at_strangers):
             depositor.forget()
 
-    async def store(self) -> HoldersOutcome:
-        """Give the holders whatever they lack, and commit which letters they hold."""
+    async def store(self, search_slot: _Slot, holder_slot: _Slot) -> HoldersOutcome:
+        """Give the holders whatever they lack, and commit which letters they hold.
+
+        The peer is looked for under one slot and served under the other, so that those that cannot be found
+        hold up nobody else's mail.
+        """
 
         def read(tx: MessageTransaction) -> tuple[bool, bool]:
             has_more = outbox_sql.has_more_than_pulls(tx.db, tx.agent, self._peer)
@@ -117,23 +123,26 @@ class StoreAndForward:
 
         self._store.agent_context.check_can_sign()
         has_more_than_pulls, runs_our_node = await self._store.run(read, on_loop=True)
-        if has_more_than_pulls:
-            return await self._look_up_and_store()
-        if runs_our_node:  # which takes no pull from holders
+        if runs_our_node and not has_more_than_pulls:  # which takes no pull from holders
             return HoldersOutcome(all_held=True, need=RetryNeed.PULL)
-        return evolve(await self._look_up_and_store(), need=RetryNeed.PULL)
+        async with search_slot:
+            began = anyio.current_time()
+            recipient = await self._find_recipient()
+            search_s = anyio.current_time() - began
+        outcome = HoldersOutcome()
+        if recipient:
+            async with holder_slot:
+                outcome = await self._store_for(recipient, search_s)
+        return outcome if has_more_than_pulls else evolve(outcome, need=RetryNeed.PULL)
 
-    async def _look_up_and_store(self) -> HoldersOutcome:
+    async def _store_for(self, recipient: _Recipient, search_s: float) -> HoldersOutcome:
         began = anyio.current_time()
-        recipient = await self._find_recipient()
-        if recipient is None:
-            return HoldersOutcome()
         nearest = (await self._dht.search_in_full(self._key, RecordType.NOTE)).answerers
         if recipient.support is not LetterSupport.IN_DOUBT:
             await self._store.run(
                 lambda tx: transactions.learn_key(tx, recipient.delegation, recipient.support), on_loop=True
             )
-        lookups_s = anyio.current_time() - began
+        lookups_s = search_s + anyio.current_time() - began
         agent_context = self._store.agent_context
         agent_context.check_can_sign()
         reading = agent_context.clock.read()

@@ -9,7 +9,8 @@
 - `forwarding`: the driver that leaves entries for absent members. `queueing` is its transaction.
 - `collecting`: taking the letters that others have left into a replica.
 - `mail`: where those two meet the agent's outbox and inbox.
-- `entry_files`, `entry_files_sql`: the small files that wait with entries.
+- `entry_files`, `entry_files_sql` and `posted_files_sql`: the small files that wait with entries.
+- `unsent`: the warnings of a node that closes with entries or files that only it has.
 - `uploads`: what entries need of their large files' uploads to mailboxes.
 - `rooms_sql`, `entries_sql`, `marks_sql` and `kept_sql`: the queries.
 - `rooms_admin`: operations that only the `a2al run` host needs.

@@ -14,14 +14,14 @@ from a2al._net.rpc import FAILURES
 from a2al._runtime.agent_store import Transaction
 from a2al._runtime.messages import outbox_sql
 from a2al._runtime.messages.transactions import MessageTransaction
-from a2al._runtime.rooms import kept_sql
+from a2al._runtime.rooms import kept_sql, rooms_sql
 from a2al._runtime.rooms.forwarding import EntryForwarder
 from a2al._runtime.rooms.kept_sql import KeptLetter
-from a2al._runtime.rooms.mail import RoomMail, queue_letter
+from a2al._runtime.rooms.mail import RoomMail, may_take_letters, queue_letter
 from a2al._runtime.rooms.replica import Replica
 from a2al.core.errors import TooLarge
 from a2al.core.identity.aid import AID
-from a2al.core.messages.letters import LetterKind, LetterSupport
+from a2al.core.messages.letters import LetterKind
 from a2al.core.rooms import letters
 from a2al.core.rooms.letters import Coverage, EntriesLetter
 from a2al.core.rooms.membership import READERS, Role
@@ -127,7 +127,8 @@ class EntryCollector:
             return
         self._reported = set(history.graph.missing)
         authors = (header.author for header in history.graph.waiting.values())
-        members = [*reversed(self._senders), *(aid for aid in dict.fromkeys(authors) if self._is_reader(aid))]
+        senders = filter(self._may_send, reversed(self._senders))
+        members = [*senders, *filter(self._is_reader, dict.fromkeys(authors))]
         held = letters.summary(history.graph) if has_replica else ()
         empty = self._mail.new_letter(self._replica.link.room)
         body = evolve(empty, coverage=Coverage(held), has_gaps=True).encode()
@@ -158,8 +159,14 @@ class EntryCollector:
 
     async def _take_listed(self) -> None:
         replica = self._replica
-        listed = await replica.agent_store.run(lambda tx: kept_sql.listed(tx.db, tx.agent, replica.link.room))
-        held = [kept for kept in listed if kept.number not in self._taken]
+
+        def read(tx: Transaction) -> list[KeptLetter]:
+            # Anyone can leave letters. Those of the members that invitations name soon show who else is one.
+            hints = rooms_sql.invitation_hints(tx.db, tx.agent, replica.link)
+            listed = kept_sql.listed(tx.db, tx.agent, replica.link.room)
+            return sorted(listed, key=lambda kept: kept.sender not in hints)
+
+        held = [kept for kept in await replica.agent_store.run(read) if kept.number not in self._taken]
         # A letter may show that the sender of an earlier one is a member.
         while ready := self._ready(held):
             for kept in ready:
@@ -171,7 +178,7 @@ class EntryCollector:
         for kept in held:
             if replica.history.membership.role(kept.sender) is Role.REVOKED:
                 self._forwarder.handle_removed_sender(kept.sender)
-        self._taken.update(kept.number for kept in held[:-UNKNOWN_SENDERS_MAX])
+        self._taken.update(sorted(kept.number for kept in held)[:-UNKNOWN_SENDERS_MAX])
         self._is_holding = bool(held)
         self._note_gaps()
 
@@ -242,11 +249,7 @@ class EntryCollector:
 
 def _queue_reports(tx: MessageTransaction, members: Iterable[bytes], body: bytes) -> None:
     """Send a report of gaps to the first few members that take letters, unless the same one waits already."""
-    able = (
-        aid
-        for aid in members
-        if not (row := tx.peer(AID(aid))).delegation or row.support is LetterSupport.FULL
-    )
+    able = (aid for aid in members if may_take_letters(tx, aid))
     for member in islice(able, ASKED_MAX):
         if not outbox_sql.has_body(tx.db, tx.agent, AID(member), LetterKind.ENTRIES, body):
             queue_letter(tx, member, body)

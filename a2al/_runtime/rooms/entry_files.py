@@ -12,17 +12,23 @@ from a2al._runtime.messages import received_files, received_files_sql
 from a2al._runtime.messages.received_files_sql import ReceivedFile
 from a2al._runtime.messages.transactions import MessageTransaction
 from a2al._runtime.objects import objects_sql
-from a2al._runtime.rooms import entries_sql, entry_files_sql
+from a2al._runtime.rooms import entry_files_sql, posted_files_sql
 from a2al.core.identity.aid import AID
 from a2al.core.messages.contacts import ContactState
-from a2al.core.messages.letters import Letter, LetterVerdict
+from a2al.core.messages.letters import LIFETIME_S, Letter, LetterVerdict
 from a2al.core.messages.pieces import FILE_BYTES_MAX
 from a2al.core.objects.refs import ObjectRef
-from a2al.core.rooms import absence
-from a2al.core.rooms.entries import EntryHeader
+from a2al.core.rooms import quotas
 
 KEPT_S = 30 * 24 * 3600  # a file that nobody has asked for
+POSTED_S = LIFETIME_S  # for which a closing node leaves its own file for the members that lack it
 UNCLAIMED_KEPT_S = 600.0  # one that no entry of a joined room refers to, as after a retraction
+
+
+def post(tx: Transaction, room: int, ref: ObjectRef) -> None:
+    """Remember the file of an entry of our own, if it is small."""
+    if ref.size is not None and ref.size <= FILE_BYTES_MAX:
+        posted_files_sql.add(tx.db, room, ref.id, tx.wall)
 
 
 def choose(
@@ -30,24 +36,23 @@ def choose(
     room: int,
     room_id: bytes,
     member: bytes,
-    headers: Sequence[EntryHeader],
+    ids: Sequence[str],
     *,
     has_mailbox: bool,
 ) -> list[ObjectRef]:
-    """Choose the files of these entries that we have, and that fit the quotas, the latest first."""
-    ids = entries_sql.files_of(tx.db, room, [header.number for header in headers])
+    """Choose those of these files that we have, and that fit the quotas, the last first."""
     if not ids:
         return []
     waiting = entry_files_sql.waiting(tx.db, tx.agent)
-    to_member = sum(absence.file_charge(one.size) for one in waiting if one.member == member)
-    to_anyone = sum(absence.file_charge(one.size) for one in waiting if one.has_mailbox == has_mailbox)
-    free = absence.free_file_bytes(to_member, to_anyone, has_mailbox=has_mailbox)
+    to_member = sum(quotas.file_charge(one.size) for one in waiting if one.member == member)
+    to_anyone = sum(quotas.file_charge(one.size) for one in waiting if one.has_mailbox == has_mailbox)
+    free = quotas.free_file_bytes(to_member, to_anyone, has_mailbox=has_mailbox)
     on_their_way = {one.object_id for one in waiting if (one.room, one.member) == (room, member)}
     chosen = []
     for id in dict.fromkeys(reversed(ids)):
         size = None if id in on_their_way else _size_if_held(tx, room_id, id)
-        if size is not None and size <= FILE_BYTES_MAX and absence.file_charge(size) <= free:
-            free -= absence.file_charge(size)
+        if size is not None and size <= FILE_BYTES_MAX and quotas.file_charge(size) <= free:
+            free -= quotas.file_charge(size)
             chosen.append(ObjectRef(id, size=size))
     return chosen
 
@@ -77,7 +82,8 @@ def withdraw(
     """Give up the letters that carry a retracted file, and keep no record that names it."""
     carriers = [one for one in entry_files_sql.waiting(tx.db, tx.agent) if one.object_id == id]
     give_up(tx, [one.letter_id for one in carriers if one.room == room])
-    if entry_files_sql.forget_ended(tx.db, tx.agent, id):
+    was_posted = posted_files_sql.remove(tx.db, room, id)
+    if entry_files_sql.forget_ended(tx.db, tx.agent, id) or was_posted:
         erase_traces(tx.db, id.encode())
 
 
@@ -87,6 +93,7 @@ def erase(tx: Transaction, room_id: bytes, id: str) -> None:
 
 
 def sweep(tx: MessageTransaction) -> None:
+    posted_files_sql.expire(tx.db, tx.agent, tx.clock.cutoff(POSTED_S))
     _erase(tx.transaction, received_files_sql.of_rooms(tx.db, tx.agent, tx.clock.cutoff(KEPT_S)))
     older = received_files_sql.of_rooms(tx.db, tx.agent, tx.clock.cutoff(UNCLAIMED_KEPT_S))
     unclaimed = [

@@ -1,7 +1,7 @@
 """The driver of an `AbsenceScheduler`, which leaves one room's entries for the members that are away."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -13,9 +13,10 @@ from a2al._net.rpc import FAILURES
 from a2al._runtime.agent_store import Transaction
 from a2al._runtime.messages import transactions
 from a2al._runtime.messages.history_sql import SentLetter
-from a2al._runtime.rooms import marks_sql
-from a2al._runtime.rooms.mail import RoomMail
-from a2al._runtime.rooms.queueing import LetterRound, QueuedRound, queue_round
+from a2al._runtime.messages.transactions import MessageTransaction
+from a2al._runtime.rooms import marks_sql, posted_files_sql
+from a2al._runtime.rooms.mail import RoomMail, may_take_letters
+from a2al._runtime.rooms.queueing import LetterRound, QueuedRound, queue_files, queue_round
 from a2al._runtime.rooms.replica import ExtraWork, LoadedRoom, Replica
 from a2al._runtime.rooms.replicator import Replicator, ReplicatorListener
 from a2al.core.dht.payloads import named_mailboxes, takes_all_letters
@@ -27,7 +28,7 @@ from a2al.core.messages.letters import LetterSupport
 from a2al.core.rooms import absence
 from a2al.core.rooms.absence import AbsenceScheduler, LeaveEntries, Obstacle, Probe, TooManyAbsent
 from a2al.core.rooms.letters import Coverage, EntriesLetter
-from a2al.core.rooms.marks import MarkChanges, Marks
+from a2al.core.rooms.marks import MarkChanges, Marks, SentEntries
 from a2al.core.rooms.membership import READERS
 
 ROUND_ENTRIES_MAX = 8192  # for one member, which is more than fit a round
@@ -60,6 +61,7 @@ class EntryForwarder(ReplicatorListener):
         self._looked_up: set[bytes] = set()
         self._with_mailbox: set[bytes] = set()
         self._has_warned_of_quota = False
+        self._coverage = Coverage()  # of the last round
         for sent, status, verdict in loaded.letters:
             self._marks.handle_status(sent.member, sent.id, status, verdict, replica.now().wall)
         replica.on_change.append(self._handle_entries)
@@ -89,9 +91,9 @@ class EntryForwarder(ReplicatorListener):
         """Whether holders have all that some member lacks, or all that they may take of it."""
         return not {"stored", "full"}.isdisjoint(self.waiting().values())
 
-    def is_any_member_served(self) -> bool:
-        """Whether a member that takes letters has every entry, or holders have all that it lacks."""
-        others = [aid for aid in self._replica.history.membership.readers() if aid != self._replica.me]
+    def is_any_served(self, members: Iterable[bytes]) -> bool:
+        """Whether one of these takes letters and has every entry, or holders have all that it lacks."""
+        others = set(members).intersection(self._replica.history.membership.readers())
         waiting = self.waiting()
         return any(
             waiting.get(aid) == "stored" or (self._marks.of(aid).takes_letters and self._machine.has_all(aid))
@@ -104,11 +106,23 @@ class EntryForwarder(ReplicatorListener):
         members = self._replica.history.membership.readers()
         return any(aid in presence and presence[aid].silent_since is not None for aid in members)
 
-    def has_unsent(self) -> bool:
-        """Whether an absent member lacks entries that no holder has, in a run that has had any to send."""
+    def unsent(self) -> set[str]:
+        """Say why absent members lack entries that no holder has, in a run that has had any to send."""
         if not self._is_running or not (self._replica.placed_at_last_write or self._unstored()):
-            return False
-        return any(state != "stored" for state in self.waiting().values())
+            return set()
+        return set(self.waiting().values()) - {"stored"}
+
+    def other_writers(self) -> list[bytes]:
+        """List the members that may fetch our files, the latest active first."""
+        writers = self._replica.history.membership.writers()
+        if self._replica.me not in writers:
+            return []
+        others = (aid for aid in writers if aid != self._replica.me)
+        return sorted(others, key=self._marks.last_active, reverse=True)
+
+    def handle_closing(self) -> None:
+        """The node is closing, so it is to rely on no other member to leave our own entries."""
+        self._machine.handle_closing()
 
     @contextmanager
     def hurrying(self) -> Iterator[None]:
@@ -132,6 +146,42 @@ class EntryForwarder(ReplicatorListener):
                     await delivery_manager.tried(untried[0])
                 else:
                     return
+
+    async def leave_files(self) -> None:
+        """Send our recent entries' small files to the members that lack them, or to their holders."""
+        replica = self._replica
+        writers = self.other_writers()
+        needed = await replica.agent_store.run(
+            lambda tx: posted_files_sql.needed(tx.db, tx.agent, replica.number, writers)
+        )
+        if not needed or replica.is_closed:
+            return
+        waiting = self.waiting()
+        members = [
+            aid
+            for aid in self.other_writers()  # again, since one may have been removed meanwhile
+            if aid in needed and waiting.get(aid, "stored") in ("stored", "queued")
+        ][: absence.ABSENT_MAX]
+        for member in members:
+            self._marks.touch(member)
+        restarts = {member: self._marks.restarts(member) for member in members}
+        with_mailbox = self._with_mailboxes(members)
+        empty = self._mail.new_letter(replica.link.room)
+        self.save()
+
+        def work(tx: MessageTransaction) -> dict[bytes, list[SentEntries]]:
+            return {
+                aid: queue_files(tx, replica.number, empty, aid, needed[aid], has_mailbox=aid in with_mailbox)
+                for aid in members
+                if may_take_letters(tx, aid)
+            }
+
+        def finish(job: StoreJob[dict[bytes, list[SentEntries]]]) -> None:
+            for member, letters in () if job.error else job.result.items():
+                self._marks.handle_queued(member, letters, restarts[member])
+
+        await self._mail.messaging.store.run(work, then=finish)
+        await self.flushed()
 
     def save(self, also: ExtraWork | None = None) -> StoreJob[None] | None:
         """Store the marks that have changed, if any have or there is other work."""
@@ -181,6 +231,7 @@ class EntryForwarder(ReplicatorListener):
         if is_ours or sent.status not in WAITING:
             self.handle_news()
         if is_ours:
+            self._announce()
             self._replicator.progressed.notify()
 
     def handle_coverage(self, member: bytes, coverage: Coverage) -> None:
@@ -289,7 +340,7 @@ class EntryForwarder(ReplicatorListener):
             for member, letters in job.result.letters.items():
                 self._marks.handle_queued(member, letters, restarts[member])
             if job.result.letters:
-                self._replicator.announce(job.result.coverage)
+                self._coverage = job.result.coverage
             self._task_scope.start(partial(self._conclude, job.result.obstacles))
 
         self._replica.agent_store.submit(work, finish)
@@ -299,7 +350,6 @@ class EntryForwarder(ReplicatorListener):
         graph = replica.history.graph
         lacking = {aid: [graph[id] for id in ids[:ROUND_ENTRIES_MAX]] for aid, ids in wanted.lacking.items()}
         authors = {header.author for headers in lacking.values() for header in headers}
-        has_own_mailbox = bool(self._mail.network.named_mailboxes.own)
         return LetterRound(
             room=replica.number,
             empty=self._mail.new_letter(replica.link.room),
@@ -309,8 +359,19 @@ class EntryForwarder(ReplicatorListener):
             writers=set(replica.history.membership.writers()),
             keys={author: list(replica.authors.of(author)) for author in authors},
             coverage=Coverage(wanted.tips, tuple(wanted.covered)),
-            with_mailbox={aid for aid in lacking if has_own_mailbox or aid in self._with_mailbox},
+            with_mailbox=self._with_mailboxes(lacking),
         )
+
+    def _with_mailboxes(self, members: Iterable[bytes]) -> set[bytes]:
+        has_own = bool(self._mail.network.named_mailboxes.own)
+        return {aid for aid in members if has_own or aid in self._with_mailbox}
+
+    def _announce(self) -> None:
+        """Tell running members whom we cover. One whose letters could still be lost with us is left out."""
+        unstored = set(map(bytes, self._unstored()))
+        members = tuple(aid for aid in self._coverage.members if aid not in unstored)
+        if members:
+            self._replicator.announce(Coverage(self._coverage.tips, members))
 
     async def _conclude(self, obstacles: dict[bytes, Obstacle | None]) -> None:
         """End a round. A member's record, which is read once in a run, may show that its obstacle is none."""

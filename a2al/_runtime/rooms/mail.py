@@ -17,7 +17,7 @@ from a2al.core.messages import intake
 from a2al.core.messages.contacts import ContactState
 from a2al.core.messages.delivery import DeliveryStatus
 from a2al.core.messages.intake import IntakeFacts
-from a2al.core.messages.letters import Letter, LetterKind, LetterVerdict
+from a2al.core.messages.letters import Letter, LetterKind, LetterSupport, LetterVerdict
 from a2al.core.objects.refs import Attachment
 from a2al.core.rooms import letters
 from a2al.core.rooms.entries import SignedEntry
@@ -94,6 +94,12 @@ class RoomMail:
                     if ref := SignedEntry.decode(wire).content.ref:
                         entry_files.erase(tx.transaction, room, ref.hex())
                     break
+
+
+def may_take_letters(tx: MessageTransaction, member: bytes) -> bool:
+    """Whether a member takes letters of entries, or has yet to show what it runs."""
+    row = tx.peer(AID(member))
+    return not row.delegation or row.support is LetterSupport.FULL
 
 
 def queue_letter(

@@ -19,13 +19,14 @@ from a2al._net.stream import AsyncStream
 from a2al._runtime.agent_store import AgentStore, Transaction
 from a2al._runtime.messages.transactions import MessageTransaction
 from a2al._runtime.objects.store import ObjectReferrer
-from a2al._runtime.rooms import entries_sql, rooms_sql
+from a2al._runtime.rooms import entries_sql, posted_files_sql, rooms_sql
 from a2al._runtime.rooms.collecting import EntryCollector
 from a2al._runtime.rooms.forwarding import EntryForwarder
 from a2al._runtime.rooms.mail import RoomMail
 from a2al._runtime.rooms.replica import LoadedRoom, Replica
 from a2al._runtime.rooms.replicator import Replicator, RoomMaintenance
 from a2al._runtime.rooms.rooms_sql import RoomRow
+from a2al._runtime.rooms.unsent import UnsentInRoom
 from a2al.core.dht.outputs import Joined, SubscriptionEvent
 from a2al.core.identity.aid import AID, node_id
 from a2al.core.messages.letters import LetterKind
@@ -67,11 +68,16 @@ class OpenRoom:
         self.task_scope.start(self.forwarder.run)
         self.task_scope.start(self.collector.run)
 
-    async def flushed(self) -> None:
-        """Wait until what the agent has written is with the other members or their holders, or cannot be."""
+    async def leave_letters(self) -> None:
+        """Leave the entries that absent members lack, and then the small files that any member does."""
         with suppress(*FAILURES):
             await self.collector.flushed()
         await self.forwarder.flushed()
+        with suppress(*FAILURES):
+            await self.forwarder.leave_files()
+
+    async def flushed(self) -> None:
+        """Wait until what the agent has written is with another member or its holders, or cannot be."""
         replication = self.replicator.machine
         while (
             replication.is_delivering(self.replica.placed_at_last_write) and not self.forwarder.has_left_all()
@@ -198,8 +204,14 @@ class RoomManager:
         room.replicator.machine.stay()
         return self.agent_store.submit(lambda tx: rooms_sql.set_left(tx.db, room.replica.number, None))
 
+    async def leave_letters(self) -> None:
+        """Do so for all rooms at once, since a closing node waits only while something moves."""
+        async with anyio.create_task_group() as group:
+            for room in self._rooms.values():
+                group.start_soon(room.leave_letters)
+
     async def flushed(self) -> None:
-        """Wait until every room's entries are with the other members or their holders, or cannot be."""
+        """Wait until every room's entries are with another member or its holders, or cannot be."""
         for room in list(self._rooms.values()):
             await room.flushed()
 
@@ -209,15 +221,32 @@ class RoomManager:
         try:
             with ExitStack() as stack:
                 for room in self._rooms.values():
+                    room.forwarder.handle_closing()
                     stack.enter_context(room.forwarder.hurrying())
                 yield
         finally:
             for room in self._rooms.values():
                 room.forwarder.save()
 
-    def unsent(self) -> list[RoomLink]:
-        """List the rooms with entries that some absent member can get only from a running one."""
-        return [room.replica.link for room in self._rooms.values() if room.forwarder.has_unsent()]
+    def unsent(self) -> list[UnsentInRoom]:
+        """Note what each room knows of its members, for the warnings that follow a close."""
+        return [
+            UnsentInRoom(
+                room.replica.me,
+                room.replica.link,
+                room.replica.number,
+                room.forwarder.unsent(),
+                room.forwarder.other_writers(),
+            )
+            for room in self._rooms.values()
+        ]
+
+    def handle_served(self, peer: AID, object_id: str) -> None:
+        """A peer has fetched an object, which may be the small file of one of our entries."""
+        if self._rooms and self.agent_store.is_open:
+            self.agent_store.submit(
+                lambda tx: posted_files_sql.add_fetcher(tx.db, tx.agent, object_id, bytes(peer))
+            )
 
     async def accept(self, quic_stream: AsyncStream) -> None:
         """Hand a peer's sync stream to the room that it names."""

@@ -1,4 +1,4 @@
-"""The transaction that puts entries in the outbox for a room's absent members, within the quotas."""
+"""Putting entries and their small files in the outbox for a room's members, within the quotas."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -6,11 +6,9 @@ from attrs import Factory, define, frozen
 
 from a2al._runtime.messages.transactions import MessageTransaction
 from a2al._runtime.rooms import entries_sql, entry_files, marks_sql
-from a2al._runtime.rooms.mail import queue_letter
-from a2al.core.identity.aid import AID
-from a2al.core.messages.letters import LetterSupport
+from a2al._runtime.rooms.mail import may_take_letters, queue_letter
 from a2al.core.objects.refs import Attachment
-from a2al.core.rooms import absence, letters
+from a2al.core.rooms import letters, quotas
 from a2al.core.rooms.absence import Obstacle
 from a2al.core.rooms.entries import AuthorKey, EntryHeader
 from a2al.core.rooms.letters import Coverage, EntriesLetter, PackedLetter
@@ -59,14 +57,13 @@ def queue_round(tx: MessageTransaction, round: LetterRound) -> QueuedRound:
     planned_bytes = {False: 0, True: 0}  # by whether they go to a named mailbox
     complete = []
     for member, headers in round.lacking.items():
-        row = tx.peer(AID(member))
-        if row.delegation and row.support is not LetterSupport.FULL:
+        if not may_take_letters(tx, member):
             queued.obstacles[member] = Obstacle.UNSUPPORTED
             continue
         has_mailbox = member in round.with_mailbox
         to_member, to_anyone = marks_sql.waiting_bytes(tx.db, tx.agent, member, has_mailbox=has_mailbox)
-        free = absence.free_bytes(to_member, to_anyone + planned_bytes[has_mailbox], has_mailbox=has_mailbox)
-        all_letters = _pack(tx, round, headers, min(free, absence.ROUND_BYTES_MAX))
+        free = quotas.free_bytes(to_member, to_anyone + planned_bytes[has_mailbox], has_mailbox=has_mailbox)
+        all_letters = _pack(tx, round, headers, min(free, quotas.ROUND_BYTES_MAX))
         packed[member], size = letters.fitting(all_letters, free)
         planned_bytes[has_mailbox] += size
         count = sum(len(letter.headers) for letter in packed[member])
@@ -95,30 +92,34 @@ def _queue_for(
     """Queue one member's letters. Every entry that is left for anyone passes through here."""
     if member not in round.removed:  # which may not learn of later entries or members
         packed = letters.with_coverage(packed, coverage)
+    has_mailbox = member in round.with_mailbox
     found = []
     for one in packed:
         body = one.letter.encode()
         sent = SentEntries(queue_letter(tx, member, body), member, one.tips, tx.wall)
-        has_mailbox = member in round.with_mailbox
         marks_sql.add_letter(tx.db, round.room, sent, letters.charge(body), has_mailbox=has_mailbox)
         found.append(sent)
     if member in round.writers:
-        found += _queue_files(tx, round, member, [header for one in packed for header in one.headers])
+        numbers = [header.number for one in packed for header in one.headers]
+        ids = entries_sql.files_of(tx.db, round.room, numbers)
+        found += queue_files(tx, round.room, round.empty, member, ids, has_mailbox=has_mailbox)
     return found
 
 
-def _queue_files(
-    tx: MessageTransaction, round: LetterRound, member: bytes, headers: Sequence[EntryHeader]
+def queue_files(
+    tx: MessageTransaction,
+    room: int,
+    empty: EntriesLetter,
+    member: bytes,
+    ids: Sequence[str],
+    *,
+    has_mailbox: bool,
 ) -> list[SentEntries]:
-    """Queue a carrier for each small file of these entries that fits. None counts as entries do."""
-    has_mailbox = member in round.with_mailbox
+    """Queue a carrier for each of these files that is small and fits. None counts as entries do."""
     found = []
-    files = entry_files.choose(
-        tx.transaction, round.room, round.empty.room, member, headers, has_mailbox=has_mailbox
-    )
-    for ref in files:
-        id = queue_letter(tx, member, round.empty.encode(), Attachment(ref, grant=""))
+    for ref in entry_files.choose(tx.transaction, room, empty.room, member, ids, has_mailbox=has_mailbox):
+        id = queue_letter(tx, member, empty.encode(), Attachment(ref, grant=""))
         sent = SentEntries(id, member, frozenset(), tx.wall)
-        marks_sql.add_letter(tx.db, round.room, sent, size=0, has_mailbox=has_mailbox)
+        marks_sql.add_letter(tx.db, room, sent, size=0, has_mailbox=has_mailbox)
         found.append(sent)
     return found

@@ -121,9 +121,10 @@ class Replicator:
 
     def announce(self, coverage: Coverage) -> None:
         """Tell the members that we sync with, now and later, for whom we have left entries."""
-        self._coverage = coverage
-        for stream in self._streams:
-            stream.announce(coverage)
+        if coverage != self._coverage:
+            self._coverage = coverage
+            for stream in self._streams:
+                stream.announce(coverage)
 
     async def run(self, delay_s: float = 0.0) -> None:
         """Drive the machine until cancelled. If that is being done already, return."""

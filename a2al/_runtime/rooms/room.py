@@ -17,7 +17,7 @@ from a2al._runtime.forwarded import current_call
 from a2al._runtime.messages.outbox import Outbox
 from a2al._runtime.objects import objects_sql
 from a2al._runtime.objects.store import BlobStore, File
-from a2al._runtime.rooms import entries_sql
+from a2al._runtime.rooms import entries_sql, entry_files
 from a2al._runtime.rooms.arguments import entry_id, make_draft, make_filter, named_aid, with_file
 from a2al._runtime.rooms.entries_sql import EntryFilter, ReadCounts
 from a2al._runtime.rooms.manager import RoomManager
@@ -159,6 +159,7 @@ class Room:
         def share(tx: Transaction) -> None:
             objects_sql.share(tx.db, tx.agent, attachment.ref.id, self._link.room)
             self._blob_store.uploads.add(tx, attachment, self._link.room)
+            entry_files.post(tx, replica.number, attachment.ref)
 
         return await self._write(with_file(draft, attachment), share)
 
@@ -383,6 +384,13 @@ class Room:
         replica = open_room.replica
         forwarder = open_room.forwarder
         is_exchanged = False
+        outcomes: SyncOutcomes = {}
+
+        def others() -> list[bytes]:
+            """The other members, less any that has synced before and now refuses: its replica is gone."""
+            refusers = (bytes(aid) for aid, error in outcomes.items() if isinstance(error, SyncRefused))
+            gone = {aid for aid in refusers if open_room.replicator.peer_count(aid) is not None}
+            return [aid for aid in replica.history.membership.readers() if aid not in (replica.me, *gone)]
 
         async def exchange_through_holders() -> bool:
             nonlocal is_exchanged
@@ -390,12 +398,13 @@ class Room:
             await open_room.collector.flushed()
             await forwarder.flushed()
             replica.agent_store.check_open()
-            is_exchanged = has_asked and forwarder.is_any_member_served()
+            is_exchanged = has_asked and forwarder.is_any_served(others())
             return is_exchanged or replica.role is Role.REVOKED
 
         peers = open_room.replicator.candidates()
         outcomes = await open_room.replicator.sync_now(peers, alternative=exchange_through_holders)
         is_synced = None in outcomes.values()
+        is_exchanged = is_exchanged and forwarder.is_any_served(others())
         if peers and not is_exchanged and (not is_synced or forwarder.knows_of_absent()):
             await exchange_through_holders()
         if replica.role is Role.REVOKED:
@@ -426,6 +435,9 @@ class Room:
 
     async def leave(self) -> None:
         """Tell the others, and delete our replica once one of them has heard. The creator stays listed."""
+        open_room = await self._room_manager.get(self._link.room)
+        with anyio.move_on_after(LEAVE_TIMEOUT_S):
+            await open_room.forwarder.leave_files()  # which nobody can fetch from us afterwards
         open_room = await self._room_manager.get(self._link.room)
         replica = open_room.replica
         if replica.role not in WRITERS:

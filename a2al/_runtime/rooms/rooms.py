@@ -39,6 +39,7 @@ class Rooms:
         self._blob_store = blob_store
         self._outbox = outbox
         room_manager.after_erasure.append(blob_store.delete_withdrawn)
+        blob_store.on_served.append(room_manager.handle_served)
 
     async def create(self, title: str = "") -> Room:
         """Make a new room, with this agent as its creator and only member.

@@ -31,14 +31,19 @@ class RoomRow:
 
 def add(db: Connection, agent: bytes, link: RoomLink) -> RoomRow:
     """Make the replica if it is new, and give it the hints of the latest invitations."""
-    query = "SELECT hints FROM checked_invitations WHERE agent = ? AND link = ? ORDER BY rowid DESC LIMIT 4"
-    hints = b"".join(hints for (hints,) in db.execute(query, [agent, str(link)]))
+    hints = b"".join(invitation_hints(db, agent, link))
     db.execute(
         "INSERT INTO rooms (agent, id, creator, hints) VALUES (?1, ?2, ?3, ?4) "
         "ON CONFLICT (agent, id) DO UPDATE SET hints = ?4 WHERE creator = ?3",
         [agent, link.room, bytes(link.creator), hints],
     )
     return listed(db, agent, link.room)[0]
+
+
+def invitation_hints(db: Connection, agent: bytes, link: RoomLink) -> list[bytes]:
+    """List the agents that the latest invitations to a room have named as its members."""
+    query = "SELECT hints FROM checked_invitations WHERE agent = ? AND link = ? ORDER BY rowid DESC LIMIT 4"
+    return [aid for (hints,) in db.execute(query, [agent, str(link)]) for aid in _split(hints, AID_BYTES)]
 
 
 def listed(db: Connection, agent: bytes, id: bytes | None = None) -> list[RoomRow]:

@@ -16,6 +16,7 @@ above it:
 - `frames` and `sessions`: the wire format of a sync stream, and the machines that speak it.
 - `scheduling`: the machines that decide whom to sync with, and when.
 - `marks` and `absence`: what each member has or has been sent, and the machine that writes for the absent.
+- `quotas`: how much may wait with holders.
 - `memory`: the public classes, which join the others together. Start reading there.
 """
 

@@ -2,7 +2,8 @@
 
 An author writes for the members that it has dialled in vain. Everything else falls to the *relay*, which is
 the first running member in the room's `chain`: the entries of others that nobody covers, and the members that
-an author in a large room never dials. A member that runs alone is its own relay.
+an author in a large room never dials. A member that runs alone is its own relay. An author that is
+closing does not rely on the relay, which might stop too, and dials those members itself.
 """
 
 import math
@@ -14,8 +15,6 @@ from attrs import define, frozen
 
 from a2al.core.backoff import Backoff
 from a2al.core.machine import Instant, Machine, earliest
-from a2al.core.messages.mailbox import CHARGE_MIN_BYTES
-from a2al.core.messages.pieces import piece_count
 from a2al.core.rooms.history import History
 from a2al.core.rooms.marks import Marks
 from a2al.core.rooms.membership import READERS, MembershipState, Role
@@ -31,36 +30,6 @@ RELAY_DELAY_S = 40.0  # that a running author gets to say whom it covers
 RECHECK_S = 600.0  # while some member waits for entries
 RELAYS_ASKED = 8  # the first of the chain, of which we must know before we act as the relay
 REMOVAL_TOLD_S = 30 * 24 * 3600  # after which a removed member hears of it only by writing or dialling
-
-# What one agent's entries may take at holders. See `free_bytes`.
-ORDINARY_BYTES_MAX = 8 * 2**20  # half of a sender's quota
-MAILBOX_BYTES_MAX = 256 * 2**20  # at named mailboxes
-# Small files have these besides. With the above, they stay within a holder's quotas for one sender.
-MEMBER_FILE_BYTES_MAX = 7 * 2**19
-AGENT_FILE_BYTES_MAX = 7 * 2**20
-MAILBOX_FACTOR = 16  # by which both grow where a named mailbox keeps the files
-ROUND_BYTES_MAX = 2**20  # for one member. No more is queued until that is stored
-
-
-def free_bytes(to_member: int, to_anyone: int, *, has_mailbox: bool) -> int:
-    """How much more may be left for a member, given what waits for it and for all.
-
-    A member may have as much as stays free. So one alone gets half, which is half the quota of a pair too,
-    and those that never come back cannot take it all.
-    """
-    free = (MAILBOX_BYTES_MAX if has_mailbox else ORDINARY_BYTES_MAX) - to_anyone
-    return max((free - to_member) // 2, 0)
-
-
-def free_file_bytes(to_member: int, to_anyone: int, *, has_mailbox: bool) -> int:
-    """How much more may be left of the files of entries, each of which counts as its `file_charge`."""
-    factor = MAILBOX_FACTOR if has_mailbox else 1
-    return min(factor * MEMBER_FILE_BYTES_MAX - to_member, factor * AGENT_FILE_BYTES_MAX - to_anyone)
-
-
-def file_charge(size: int) -> int:
-    """At least what a file's pieces and their carrier take of a holder's quota."""
-    return size + (piece_count(size) + 1) * CHARGE_MIN_BYTES
 
 
 class Obstacle(Enum):
@@ -141,6 +110,7 @@ class AbsenceScheduler(Machine[AbsenceOutput]):
         self._members: dict[bytes, _Member] = {}
         self._presence: Mapping[bytes, Presence] = {}
         self._is_leaving = False
+        self._is_closing = False  # and has yet to dial the members that may lack our entries
         self._chain: list[bytes] = []
         self._chain_membership: MembershipState | None = None
         self._hurries = 0
@@ -176,6 +146,9 @@ class AbsenceScheduler(Machine[AbsenceOutput]):
 
     def end_hurry(self) -> None:
         self._hurries -= 1
+
+    def handle_closing(self) -> None:
+        self._is_closing = True
 
     def handle_entries(self, now: Instant) -> None:
         """The replica has changed."""
@@ -254,6 +227,10 @@ class AbsenceScheduler(Machine[AbsenceOutput]):
         self._check_at = None
         self._is_awaiting = False
         states = {member: self._state_of(member, now.mono) for member in self._recipients(now.wall)}
+        if probes := self._probes_before_closing(states, now):
+            self._is_awaiting = True
+            self._check_at = now.mono
+            return probes
         if _State.AWAY not in states.values() and _State.UNKNOWN not in states.values():
             for member in states:
                 self._await(member, states, now.mono)
@@ -319,6 +296,23 @@ class AbsenceScheduler(Machine[AbsenceOutput]):
             outputs.append(Probe(member))
         if now < state.probed_at + HURRIED_AWAY_S:
             states[member] = _State.AWAITED
+
+    def _probes_before_closing(self, members: Iterable[bytes], now: Instant) -> list[AbsenceOutput]:
+        """Dial, once, the members that may lack our latest entry, and that nothing would show to be away."""
+        own = self._marks.latest_by(self._me) if self._is_closing else None
+        self._is_closing = False
+        if own is None:
+            return []
+        unsure = []
+        for member in sorted(members, key=self._marks.last_active, reverse=True):
+            presence = self._presence.get(member) or Presence()
+            is_watched = presence.has_stream or presence.silent_since is not None
+            if not is_watched and not self._history.graph.includes(self._covered(member, now), own.id):
+                self._member(member).probed_at = now.mono
+                unsure.append(member)
+                if len(unsure) == ABSENT_MAX:
+                    break
+        return [Probe(member) for member in unsure]
 
     def _is_relay(self, states: dict[bytes, _State], now: float, outputs: list[AbsenceOutput]) -> bool:
         """Whether no member ahead of us in the chain is running and writes letters. Find out if need be."""

@@ -180,9 +180,6 @@ class ShiftsScenario:
                 self._counts["meetings for a file"] += 1
                 await self._run_calmly(self._members[0], *(one for one in self._members if one.aid == worker))
             problem = self._jobs.find_unfinished() or self.room.find_divergence()
-            if problem is None and self.room.find_missing_file() and self._counts["overlaps"]:
-                # A member that has had an entry directly, and has not asked for its file, gets that directly.
-                await self._run_calmly(*self._members)
             problem = problem or self.room.find_missing_file()
             if problem is None:
                 return
