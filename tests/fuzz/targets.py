@@ -230,7 +230,7 @@ _CHAT = letters.Letter(
 _REQUEST = envelopes.ContactRequest(
     "note", bytes(15), "name", hubs=_INVITE.introduction.hubs
 ).encode_with_work(ALICE.aid, BOB.aid, 1)
-_PLACE = pieces.PiecePlace("11" * 16, "33" * 32, 1, 0, room=bytes(32))
+_PLACE = pieces.PiecePlace("11" * 16, "33" * 32, 1, 0, room=bytes(32), is_optional=True)
 _PIECE = letters.Letter(_PLACE.letter_id, letters.LetterKind.PIECE, 1, 1, b"x", salt=bytes(8), piece=_PLACE)
 _BATCH = letters.Batch((_CHAT, _PIECE), (letters.LetterReceipt("22" * 16, letters.LetterVerdict.TAKEN),))
 _INNER = envelopes.write_inner(_CHAT, ALICE.aid, BOB.aid, NOW.wall)

@@ -362,6 +362,51 @@ async def test_an_agent_with_no_folder_keeps_its_file_at_the_mailbox_until_done(
 
 
 @pytest.mark.slow
+async def test_a_file_that_is_fetched_to_a_dest_stays_at_the_mailbox_until_done(network, tmp_path):
+    async with open_site(network, tmp_path) as site, site.mailbox() as (mailbox, _):
+        await site.leave(await site.aid("planner"))
+        async with site.agent("planner") as planner:
+            message = await planner.inbox.receive(timeout=60)
+            for _ in range(2):  # as a handler does that works in a temporary folder, and is run again
+                (await planner.objects.get(message.file, tmp_path / "out")).unlink()
+                await anyio.sleep(10)
+            await message.done()
+            await until(lambda: is_empty(mailbox))
+
+
+@pytest.mark.slow
+async def test_a_file_goes_to_the_next_mailbox_when_the_one_that_had_it_has_gone(
+    network, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("a2al.core.objects.upload.CHECK_INTERVAL_S", 60)
+    async with (
+        open_site(network, tmp_path) as site,
+        site.mailbox("first") as (first, close),
+        site.mailbox("second") as (second, _),
+    ):
+        planner_aid = await site.aid("planner")
+        async with site.agent("worker", mailboxes=[first.address, second.address]) as worker:
+            await (await worker.notes.send(planner_aid, file=DATA)).wait_file(timeout=60)
+            await close()
+            await anyio.sleep(200)
+            assert not site.files("second")  # the first may only be restarting
+            await anyio.sleep(300)
+        async with site.agent("planner") as planner:
+            assert await fetch(planner) == DATA
+
+
+@pytest.mark.slow
+async def test_a_file_does_not_wait_at_a_private_address_that_its_recipient_would_not_ask(network, tmp_path):
+    async with open_site(network, tmp_path) as site, site.mailbox(nat="port-restricted") as (mailbox, _):
+        planner_aid = await site.aid("planner")
+        async with network.node(nat=mailbox, bootstrap=site.seed, mailboxes="192.168.0.2:4121") as node:
+            delivery = await (await node.agent("worker")).notes.send(planner_aid, file=DATA)
+            with pytest.raises(TimeoutError):
+                await delivery.wait_file(timeout=60)
+            assert [one.state for one in (await node.status()).mailboxes] == ["ok"]
+
+
+@pytest.mark.slow
 async def test_a_backup_has_the_files_and_a_start_tidies_the_folder(network, tmp_path):
     async with open_site(network, tmp_path) as site:
         async with site.mailbox() as (mailbox, _):

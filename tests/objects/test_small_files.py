@@ -12,7 +12,7 @@ from a2al._runtime.messages import received_files
 from a2al._runtime.objects.shared_reading import SharedReader
 from a2al.core import cbor
 from a2al.core.errors import Malformed
-from a2al.core.messages import intake, mailbox, pieces
+from a2al.core.messages import carrying, intake, mailbox, pieces
 from a2al.core.messages.letters import Letter
 from tests.support import limits
 from tests.support.agents import elsewhere, nodes, until
@@ -96,6 +96,7 @@ async def test_a_file_waits_with_holders_though_the_two_are_never_on_together(ne
         async with network.node(tmp_path / "bob") as home:
             bob = await home.agent("bob")
             first, second = [await bob.inbox.receive(timeout=30) for _ in range(2)]
+            assert await fetched(bob, first, tmp_path / "first") == data
             await first.done()
             # A worker that has lost what it fetched gets it again, for as long as the message is not done.
             for _ in range(2):
@@ -181,7 +182,11 @@ async def test_a_file_waits_at_its_senders_named_mailbox_beyond_the_ordinary_quo
             assert await fetched(bob, await bob.inbox.receive(timeout=30)) == content(THREE_PIECES)
 
 
-async def test_pieces_that_come_after_their_message_end_a_fetch_from_an_absent_sender(network, tmp_path):
+@pytest.mark.limit("Pieces after their message")
+@pytest.mark.parametrize(("kbit_s", "within_s"), [(2000, 3), (64, 30)])
+async def test_a_fetch_from_an_absent_sender_ends_with_pieces_that_come_after_their_message(
+    network, tmp_path, kbit_s, within_s
+):
     data = content(THREE_PIECES)
     async with network.node() as holder:
         bob_aid = await sleeper(network, tmp_path)
@@ -190,11 +195,11 @@ async def test_pieces_that_come_after_their_message_end_a_fetch_from_an_absent_s
         # The message comes first, as it does from a holder that had no space for the pieces.
         await rows(holder, "UPDATE parcels SET number = number + 100 WHERE bytes > 10000")
         async with network.node(tmp_path) as home:
-            network.shape(home, down_kbit_s=2000)
+            network.shape(home, down_kbit_s=kbit_s)
             bob = await home.agent("bob")
             message = await bob.inbox.receive(timeout=30)
             assert await rows(home, "SELECT 1 FROM received_files WHERE is_whole") == []
-            with anyio.fail_after(3):
+            with anyio.fail_after(within_s):
                 assert await fetched(bob, message) == data
 
 
@@ -220,25 +225,81 @@ async def test_with_no_file_there_is_nothing_to_wait_for(network, tmp_path):
 
 @pytest.mark.limit("Files in an inbox")
 @pytest.mark.parametrize("quota", ["SENDER_BYTES_MAX", "STRANGERS_BYTES_MAX", "ORIGIN_BYTES_MAX"])
-async def test_a_full_inbox_puts_a_file_off_until_an_earlier_one_is_read(network, monkeypatch, quota):
+async def test_files_that_nobody_asks_for_hold_up_no_message_from_a_running_sender(
+    network, monkeypatch, quota
+):
     monkeypatch.setattr(intake, quota, 280_000)
     files = [content(THREE_PIECES, seed) for seed in range(3)]
+    async with network.node() as home, network.node() as node:
+        bob = await home.agent("bob")
+        alice = await node.agent("alice")
+        sent = [await alice.notes.send(bob.aid, file=data) for data in files]
+        await all_reach([*sent, await alice.notes.send(bob.aid, bytes(65_536))])
+        assert [await still_needs_sender(one) for one in sent] == [False, True, True]
+        assert await fetched(bob, (await bob.inbox.list())[2]) == files[2]
+        await sent[2].wait_file(timeout=5)
+        await home.remove_agent("bob")
+        assert await is_empty(home, "pieces") and await is_empty(home, "inbox_usage")
+
+
+async def test_a_full_inbox_puts_off_a_file_that_holders_have_though_its_sender_runs(
+    network, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(intake, "SENDER_BYTES_MAX", 280_000)
+    files = [content(THREE_PIECES, seed) for seed in range(3)]
+    async with network.node():
+        bob_aid = await sleeper(network, tmp_path)
+        async with elsewhere(network, nat="port-restricted") as (node, close):
+            alice = await node.agent("alice")
+            for data in files:
+                await (await alice.notes.send(bob_aid, file=data)).wait_file(timeout=30)
+            async with network.node(tmp_path) as home:
+                bob = await home.agent("bob")
+                await anyio.sleep(60)
+                assert len(await bob.inbox.list()) == 1
+                await close()
+                for data in files:
+                    assert await fetched(bob, await bob.inbox.receive(timeout=60)) == data
+
+
+@pytest.mark.limit("Pieces for an agent with no data folder")
+async def test_files_hold_up_no_message_for_want_of_space_for_inbox_copies(network, monkeypatch):
+    limits.lower(monkeypatch, received_files, "PORTABLE_OPTIONAL_BYTES_MAX", 5 * MIB, 150_000)
+    monkeypatch.setattr("a2al.core.messages.copying.COPIES_BYTES_MAX", 210_000)
+    async with network.node(), network.node() as home, network.node() as node:
+        bob = await home.agent("bob", identity=a2al.Identity.generate())
+        alice = await node.agent("alice")
+        for seed in range(3):
+            await (await alice.notes.send(bob.aid, file=content(THREE_PIECES, seed))).wait(timeout=60)
+            assert await fetched(bob, await bob.inbox.receive()) == content(THREE_PIECES, seed)
+
+
+@pytest.mark.parametrize("size", [10, MIB + 1])
+async def test_to_get_and_remove_a_file_takes_nothing_from_another_message_that_has_it(network, size):
     async with network.node() as home:
         bob = await home.agent("bob")
         async with network.node() as node:
             alice = await node.agent("alice")
-            sent = [await alice.notes.send(bob.aid, file=data) for data in files]
-            await anyio.sleep(60)
-            messages = await bob.inbox.list()
-            assert 1 <= len(messages) < 3
-            for message, data in zip(messages, files, strict=False):
-                assert await fetched(bob, message) == data
-            if len(messages) == 1:
-                await collect(bob, 2)
-            await sent[2].wait_file(timeout=60)
-        assert await fetched(bob, (await bob.inbox.list())[-1]) == files[2]
-        await home.remove_agent("bob")
-        assert await is_empty(home, "pieces") and await is_empty(home, "inbox_usage")
+            sent = [await alice.notes.send(bob.aid, file=bytes(size)) for _ in range(2)]
+            await all_reach(sent)
+            first = await bob.inbox.receive()
+            await bob.objects.get(first.file)
+            await bob.objects.remove(first.file)
+            assert [await still_needs_sender(one) for one in sent] == [False, size > MIB]
+        if size <= MIB:
+            assert await fetched(bob, await bob.inbox.receive()) == bytes(size)
+
+
+async def test_a_holder_that_refuses_a_file_does_not_cut_short_one_that_takes_it(network, tmp_path):
+    async with nodes(network, 2) as holders:
+        bob_aid = await sleeper(network, tmp_path)
+        await rows(
+            holders[0], f"INSERT INTO parcel_usage VALUES ('all', {mailbox.MEMORY_BYTES_MAX * 4 // 5})"
+        )
+        async with network.node(nat="port-restricted") as node:
+            network.shape(node, up_kbit_s=128)
+            alice = await node.agent("alice")
+            await (await alice.notes.send(bob_aid, file=content(2 * THREE_PIECES))).wait_file(timeout=40)
 
 
 async def test_a_file_that_could_never_fit_the_inbox_does_not_hold_up_its_message(network, monkeypatch):
@@ -394,6 +455,7 @@ async def test_an_agent_with_no_folder_needs_a_large_file_until_its_message_is_d
 async def test_many_senders_at_once_do_not_fill_the_space_for_copies_with_pieces(network, monkeypatch):
     limits.lower(monkeypatch, received_files, "PORTABLE_EARLY_BYTES_MAX", 4 * MIB, 200_000)
     monkeypatch.setattr("a2al.core.messages.copying.COPIES_BYTES_MAX", 450_000)
+    monkeypatch.setattr(carrying, "as_optional", lambda letters, _: letters)  # as if holders had them
     async with network.node(), network.node() as home, network.node() as node:
         bob = await home.agent("bob", identity=a2al.Identity.generate())
         senders = [await node.agent(f"sender{number}") for number in range(6)]

@@ -8,7 +8,7 @@ from a2al._runtime.messages.received_files_sql import FileState
 from a2al._runtime.objects.store import CarriedObject, ObjectReferrer
 from a2al.core.identity.aid import AID
 from a2al.core.messages.contacts import ContactState
-from a2al.core.objects.refs import Attachment, ObjectOffer
+from a2al.core.objects.refs import Attachment, ObjectOffer, ObjectSource
 
 
 class MessageAttachments(ObjectReferrer):
@@ -39,9 +39,11 @@ class MessageAttachments(ObjectReferrer):
         file = max(whole, key=lambda file: file.room == room, default=None)
         return CarriedObject(b"".join(received_files_sql.read(tx.db, file)), file.room) if file else None
 
-    def forget_carried(self, tx: Transaction, id: str) -> None:
+    def forget_carried(self, tx: Transaction, id: str, source: ObjectSource | None) -> None:
         for file in received_files_sql.of_object(tx.db, tx.agent, id):
-            if file.state is not FileState.EARLY:
+            message = received_files_sql.find_message(tx.db, tx.agent, file.carrier_id)
+            is_for_another = message is not None and message.is_in_inbox and not message.gave(source)
+            if file.state is not FileState.EARLY and not is_for_another:
                 received_files_sql.remove(tx.db, file)
 
     def blocked(self, tx: Transaction, only: AID | None = None) -> set[AID]:

@@ -53,6 +53,20 @@ async def add_pieces(
     return ready
 
 
+async def mark_optional(store: MessageStore, peer: AID, letters: list[QueuedLetter]) -> list[QueuedLetter]:
+    """Say which files a recipient that is short of space may refuse, rather than put off with their messages.
+
+    Not those that holders have, since `wait_file` may have returned.
+    """
+
+    def read(tx: MessageTransaction) -> set[str]:
+        return {id for id, _, _ in sent_files_sql.with_holders(tx.db, tx.agent, peer)}
+
+    if not any(queued.letter.piece for queued in letters):
+        return letters
+    return carrying.as_optional(letters, await store.run(read, on_loop=True))
+
+
 def _carrier_id(queued: QueuedLetter) -> str:
     return queued.letter.piece.carrier_id if queued.letter.piece else ""
 
@@ -72,7 +86,8 @@ class PieceDepositor:
     """Puts pieces in the pages that one attempt brings to one mailbox, and records which files it has.
 
     Once the mailbox has refused a piece, it is offered only smaller files. The letters go on regardless,
-    unless the depositor finds that it `has_refused`, and has somewhere else to try.
+    unless the depositor finds that it `has_refused`, and has somewhere else to try. It `has_left_out` a file
+    if the mailbox has a letter without that letter's pieces, for whatever reason.
     """
 
     def __init__(self, peer: AID, store: MessageStore, packer: ParcelPacker, *, takes_pieces: bool) -> None:
@@ -81,6 +96,7 @@ class PieceDepositor:
         self._packer = packer
         self._size_max = FILE_BYTES_MAX if takes_pieces else -1
         self.has_refused = False
+        self.has_left_out = False
 
     async def pack_page(
         self, letters: list[QueuedLetter], held_tags: set[bytes], bytes_max: int
@@ -111,6 +127,8 @@ class PieceDepositor:
                 places = carrying.places(letter) if is_held else []
                 if places and _has_pieces(self._packer, held_tags, letter.id, places[0].size):
                     whole.append(letter.id)
+                elif places:
+                    self.has_left_out = True
             elif not is_held:
                 self._size_max = min(self._size_max, letter.piece.size - 1)
                 self.has_refused = True

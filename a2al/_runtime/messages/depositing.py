@@ -25,6 +25,7 @@ from a2al.core.messages.mailbox import DepositReply, DepositRequest, Parcel
 from a2al.core.messages.notes import Sealer
 
 STRAGGLERS_S = 3.0  # for the other mailboxes, after one has taken everything
+FILE_STRAGGLERS_S = 300.0  # after one has taken the letters without some file, which the others may be taking
 FIRST_PAGE_BYTES = 16 * 1024
 # The most tags that are remembered for one mailbox, which is more than its quota holds.
 TAGS_MAX = 4 * mailbox.PAIR_BYTES_MAX // mailbox.CHARGE_MIN_BYTES
@@ -62,6 +63,7 @@ class _MailboxState:
     through: int = 0
     is_full: bool = False
     takes_pieces: bool = False
+    lacks_files: bool = False
     page_size: BatchSize = Factory(lambda: BatchSize(FIRST_PAGE_BYTES, mailbox.PAGE_BYTES_MAX))
 
     @property
@@ -153,7 +155,8 @@ class Depositor:
             if has_all:
                 complete.append(state.target)
                 scope = group.cancel_scope
-                scope.deadline = min(scope.deadline, anyio.current_time() + STRAGGLERS_S)
+                grace_s = FILE_STRAGGLERS_S if state.lacks_files else STRAGGLERS_S
+                scope.deadline = min(scope.deadline, anyio.current_time() + grace_s)
 
         async with anyio.create_task_group() as group:
             for state in states[:MAILBOX_COPIES]:
@@ -239,6 +242,7 @@ class Depositor:
             if page:
                 await self._deposit_page(state, page)
             offered = await pieces.handle_reply(offered, state.tags)
+            state.lacks_files |= pieces.has_left_out and support is LetterSupport.FULL
             held = list(takewhile(lambda queued: packer.tag(queued.letter.id) in state.tags, offered))
             newly_held = [queued.letter.id for queued in held if not queued.is_stored]
             if newly_held and marks_stored:

@@ -131,6 +131,7 @@ class Messaging:
         self.poller = MailboxPoller(
             agent_context, self.inbound, self.delivery_manager, delivery_network, self._restorer, task_scope
         )
+        blob_store.wait_for_mail = self.poller.idle
         self._withdrawer = Withdrawer(self.store, delivery_network, task_scope)
         self._expirer = Expirer(self.store, task_scope, self._dispatcher.wake)
         self.sweeper = _Sweeper(self.store)

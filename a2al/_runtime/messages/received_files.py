@@ -34,6 +34,8 @@ KEPT_FILES_MAX = 2048
 # A portable agent copies each piece to its holders. Files that lack their message must not take all the space
 # for copies, since nothing could then be done to free any.
 PORTABLE_EARLY_BYTES_MAX = 4 * 2**20
+# Nor must optional files, or they would hold up the messages behind them.
+PORTABLE_OPTIONAL_BYTES_MAX = 5 * 2**20
 
 
 def receive_piece(tx: MessageTransaction, piece: InboxCopy, route: Route, *, denied: bool) -> LetterVerdict:
@@ -51,10 +53,12 @@ def receive_piece(tx: MessageTransaction, piece: InboxCopy, route: Route, *, den
     if file is None:
         stranger_route = None if state is ContactState.MUTUAL else route
         has_space = _make_space(tx, peer, place, route)
+        if not has_space and place.is_optional:
+            return LetterVerdict.DENIED  # its message goes on alone
         if not has_space and not message:
             # One that would not fit even an empty inbox must not hold up its message for good.
             if_empty = IntakeFacts(state, changed_at=0, denied=False, usage=InboxUsage(), route=route)
-            can_fit = intake.has_space_for_file(if_empty, place.size)
+            can_fit = intake.has_space_for_file(if_empty, place.size, is_optional=False)
             return LetterVerdict.LATER if can_fit else LetterVerdict.DENIED
         file = _begin(tx, peer, place, stranger_route, message, tx.wall)
         if not has_space:  # to put it off would hold up the messages that are behind it
@@ -138,12 +142,20 @@ def _make_space(tx: MessageTransaction, peer: AID, place: PiecePlace, route: Rou
         facts = IntakeFacts(row.state, row.changed_at, denied=False, usage=usage, route=route)
         if tx.is_portable and received_files_sql.early_bytes(tx.db, tx.agent) >= PORTABLE_EARLY_BYTES_MAX:
             return False
-        return intake.has_space_for_file(facts, place.size)
+        if tx.is_portable and place.is_optional and _would_crowd_copies(tx, place.size):
+            return False
+        return intake.has_space_for_file(facts, place.size, is_optional=place.is_optional)
 
     if has_space():
         return True
     _remove(tx, received_files_sql.early(tx.db, tx.agent, tx.clock.cutoff(EARLY_KEPT_MIN_S)))
     return has_space()
+
+
+def _would_crowd_copies(tx: MessageTransaction, size: int) -> bool:
+    """A file's copies last until its message is done, even if `get` has freed its pieces."""
+    carried = received_files_sql.attached_bytes(tx.db, tx.agent, LetterVerdict.TAKEN_WITH_FILE)
+    return carried + received_files_sql.early_bytes(tx.db, tx.agent) + size > PORTABLE_OPTIONAL_BYTES_MAX
 
 
 def _begin(
@@ -223,22 +235,39 @@ class ReceivedFiles:
                 self._store.submit(partial(_tell_sender, message=message), on_loop=True)
 
     def _handle_got(self, outer: Transaction, got: GotObject) -> None:
+        """Another message with the same file is left as it is, since the user's copy may be gone by then."""
         tx = self._store.join(outer)
-        for file in received_files_sql.of_object(tx.db, tx.agent, got.id):
-            if not file.is_whole or file.state is FileState.EARLY:
-                continue
-            if file.room:  # until our copy is the room's, only these pieces can be passed on to a new member
-                if got.is_own_copy and file.room in objects_sql.audiences(tx.db, tx.agent, got.id):
-                    received_files_sql.remove(tx.db, file)
-            elif got.is_own_copy or file.state is FileState.KEPT:
-                received_files_sql.remove(tx.db, file)
-            elif file.state is FileState.UNREAD:
-                received_files_sql.set_state(tx.db, file, FileState.READ)
-            tx.has_freed_space = True
+        _free_pieces(tx, got)
         for message in received_files_sql.messages_with(tx.db, tx.agent, got.id, LetterVerdict.TAKEN):
-            if got.giver not in (None, message.peer):
+            if got.source and not message.gave(got.source):
                 continue
             if tx.is_portable and message.is_in_inbox:
                 tx.after_commit(partial(self._untold.__setitem__, message.id, message))
             else:
                 _tell_sender(tx, message)
+
+
+def _free_pieces(tx: MessageTransaction, got: GotObject) -> None:
+    """Delete the pieces that a `get` has made needless, or stop charging for them.
+
+    A bare id does not say which message it is for, so it counts only if a single one has brought the file.
+    """
+
+    def is_meant(file: ReceivedFile) -> bool:
+        message = received_files_sql.find_message(tx.db, tx.agent, file.carrier_id)
+        return message is not None and (got.source is None or message.gave(got.source))
+
+    whole = [file for file in received_files_sql.of_object(tx.db, tx.agent, got.id) if file.is_whole]
+    for file in whole:
+        # Until our copy is the room's, only these pieces can be passed on to a new member.
+        if file.room and got.is_own_copy and file.room in objects_sql.audiences(tx.db, tx.agent, got.id):
+            received_files_sql.remove(tx.db, file)
+    meant = [file for file in whole if not file.room and is_meant(file)]
+    if len(meant) != 1:
+        return
+    [file] = meant
+    if got.is_own_copy or file.state is FileState.KEPT:
+        received_files_sql.remove(tx.db, file)
+    elif file.state is FileState.UNREAD:
+        received_files_sql.set_state(tx.db, file, FileState.READ)
+    tx.has_freed_space = True

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from a2al.core.identity.aid import AID
 from a2al.core.messages.pieces import PiecePlace
 from a2al.core.messages.routes import Route
+from a2al.core.objects.refs import ObjectSource
 
 _COLUMNS = "number, carrier, object, size, state, is_whole, room"
 _UNCHARGED = "state IN ('read', 'kept', 'room')"
@@ -118,6 +119,15 @@ def early_bytes(db: Connection, agent: bytes) -> int:
     return int(db.execute(query, [agent]).fetchone()[0])
 
 
+def attached_bytes(db: Connection, agent: bytes, verdict: int) -> int:
+    """The size of the files of those messages in the inbox that have this verdict."""
+    query = (
+        "SELECT total(json_extract(attachment, '$.size')) FROM inbox CROSS JOIN messages USING (position) "
+        "WHERE inbox.agent = ? AND verdict = ?"
+    )
+    return int(db.execute(query, [agent, verdict]).fetchone()[0])
+
+
 def surplus(db: Connection, agent: bytes, bytes_max: int, count_max: int) -> list[ReceivedFile]:
     """The uncharged files that are beyond a limit, which applies to four sets of them apart.
 
@@ -152,7 +162,12 @@ class LoggedMessage(NamedTuple):
     position: int
     verdict: int
     object_id: str | None
+    grant: str | None
     is_in_inbox: bool
+
+    def gave(self, source: ObjectSource | None) -> bool:
+        """Whether a reference with this source came with this very message. Each has a grant of its own."""
+        return source is not None and (source.peer, source.grant) == (self.peer, self.grant)
 
 
 def find_message(db: Connection, agent: bytes, id: str) -> LoggedMessage | None:
@@ -172,13 +187,14 @@ def set_verdict(db: Connection, position: int, verdict: int) -> None:
 def _select_messages(db: Connection, table: str, condition: str, values: list[object]) -> list[LoggedMessage]:
     rows = db.execute(
         "SELECT id, peer, position, verdict, json_extract(attachment, '$.ref'), "
+        "json_extract(attachment, '$.grant'), "
         "EXISTS (SELECT 1 FROM inbox WHERE agent = ?1 AND position = messages.position) "
         f"FROM {table} WHERE agent = ?1 AND {condition} AND outgoing = 0",
         values,
     )
     return [
-        LoggedMessage(id, AID(peer), position, verdict, object_id, bool(is_in_inbox))
-        for id, peer, position, verdict, object_id, is_in_inbox in rows
+        LoggedMessage(id, AID(peer), position, verdict, object_id, grant, bool(is_in_inbox))
+        for id, peer, position, verdict, object_id, grant, is_in_inbox in rows
     ]
 
 

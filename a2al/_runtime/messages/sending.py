@@ -23,7 +23,7 @@ from a2al._net.rpc import FAILURES, ask, read_answer
 from a2al._net.stream import AsyncStream
 from a2al._runtime.mailbox.named import NamedMailboxes
 from a2al._runtime.messages import outbox_sql, transactions
-from a2al._runtime.messages.carrying import add_pieces
+from a2al._runtime.messages.carrying import add_pieces, mark_optional
 from a2al._runtime.messages.store_and_forward import HoldersOutcome, StoreAndForward
 from a2al._runtime.messages.transactions import MessageStore, MessageTransaction
 from a2al.core import cbor
@@ -469,7 +469,7 @@ class DirectSender:
         outgoing = await add_pieces(
             self._store, self._peer, backlog.letters, is_wanted, self._batch_size.bytes, LETTERS_MAX
         )
-        return evolve(backlog, letters=tuple(outgoing))
+        return evolve(backlog, letters=tuple(await mark_optional(self._store, self._peer, outgoing)))
 
     def _write(self, backlog: Backlog, stream: AsyncStream) -> None:
         """Write the request. Only now that there is a connection is it known which form the peer takes."""

@@ -32,7 +32,7 @@ class MessageUploads(UploadSubject):
         for peer, row in tx.saved_peers.items():
             if row.state is ContactState.BLOCKED:
                 self._queue.handle_changed(bytes(peer))
-        if tx.is_portable and (tx.finished or tx.status_changes):
+        if tx.finished or tx.status_changes:
             self._queue.handle_finished()
         if tx.unwanted_files:
             self._store.submit(partial(self._release_unwanted, files=tx.unwanted_files))

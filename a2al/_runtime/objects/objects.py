@@ -14,7 +14,7 @@ from attrs import evolve, frozen
 
 from a2al._base import arguments
 from a2al._base.concurrency import run_shielded, with_checkpoints
-from a2al._base.errors import StorageFailed
+from a2al._base.errors import ObjectUnavailable, StorageFailed
 from a2al._base.forks import OwningProcess
 from a2al._net.extra_connections import ExtraConnections
 from a2al._net.pool import Pool
@@ -114,6 +114,8 @@ class Objects:
     async def remove(self, ref: ObjectRef | str) -> None:
         """Stop holding and serving an object. Our own copy is deleted, and never a file of the user's.
 
+        A small file that has also come with another message stays available until that one is done.
+
         Args:
             ref: The object, or its id. One that is not held is ignored.
 
@@ -121,9 +123,9 @@ class Objects:
             ValueError: The id is malformed.
             StorageFailed: The change could not be saved, or the copy could not be deleted.
         """
-        id = _ref(ref).id
-        async with self._locks.setdefault(id, anyio.Lock()):
-            await self._blob_store.remove(id)
+        removed = _ref(ref)
+        async with self._locks.setdefault(removed.id, anyio.Lock()):
+            await self._blob_store.remove(removed.id, source_of(removed))
 
     async def list(self) -> builtins.list[ObjectRef]:
         """Return the objects that the agent has put, attached or fetched, oldest first."""
@@ -141,11 +143,14 @@ class Objects:
         wanted = _ref(ref)
         path = None
         with store.until_carried(wanted.id):  # pieces may come after what refers to them
-            path = await self._obtain(ref, destination, progress, max_bytes)
+            try:
+                path = await self._obtain(ref, destination, progress, max_bytes)
+            except ObjectUnavailable:
+                await store.wait_for_pieces(wanted.id)
+                raise
         if path is None:
             path = await self._obtain(ref, destination, progress, max_bytes)
-        source = source_of(wanted)
-        await store.report_got(GotObject(wanted.id, source.peer if source else None, not destination.folder))
+        await store.report_got(GotObject(wanted.id, source_of(wanted), not destination.folder))
         return path
 
     async def _obtain(
@@ -174,7 +179,7 @@ class Objects:
             ]
             if stored := await store.first_intact(fitting, hash_anyway=True):
                 report(limit, limit)
-                self._release(wanted, search, None)
+                self._release(wanted, search, None, destination)
                 return store.path(stored)
             destination.check_free()
             folder = destination.folder or store.folder
@@ -197,18 +202,22 @@ class Objects:
                     report(file.hasher.size, file.hasher.size)
                 room = known.room if (source.room if source else given_for) == known.room else b""
                 path = await run_shielded(partial(self._finish, wanted, file, destination, room))
-                self._release(wanted, search, source)
+                self._release(wanted, search, source, destination)
                 return path
 
-    def _release(self, ref: ObjectRef, search: MailboxSearch, source: ObjectSource | None) -> None:
+    def _release(
+        self, ref: ObjectRef, search: MailboxSearch, source: ObjectSource | None, destination: "Destination"
+    ) -> None:
         """Have the mailboxes told that we have an object, whether or not it came from one of them.
 
         An agent with no data folder needs it there for as long as its message could come again, and can
-        never be sure of keeping a room's.
+        never be sure of keeping a room's. Nor can any agent be sure of a file of the user's, which a handler
+        may delete before it fails and is run again.
         """
         is_portable = self._agent_store.agent_context.is_portable
         places = search.to_release(source, of_rooms=not is_portable)
-        self._releaser.owe_once(places, waits_for=ref.id if is_portable else "")
+        may_be_lost = is_portable or bool(destination.folder)
+        self._releaser.owe_once(places, waits_for=ref.id if may_be_lost else "")
 
     async def _finish(
         self, ref: ObjectRef, file: PartialFile, destination: "Destination", room: bytes

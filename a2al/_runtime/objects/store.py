@@ -4,7 +4,7 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Protocol
 from weakref import WeakValueDictionary
 
 import anyio
+import anyio.lowlevel
 from attrs import evolve, field, frozen
 
 from a2al._base.concurrency import run_shielded
@@ -24,12 +25,14 @@ from a2al._runtime.objects.objects_sql import StoredObject
 from a2al._runtime.objects.upload_queue import UploadQueue
 from a2al.core.bounded import LruCache
 from a2al.core.identity.aid import AID
-from a2al.core.objects.refs import Attachment, ObjectOffer, ObjectRef
+from a2al.core.objects.refs import Attachment, ObjectOffer, ObjectRef, ObjectSource
 
 File = ObjectRef | os.PathLike[str] | bytes
 """What a `file=` option takes."""
 
 ALWAYS_HASHED_BYTES = 8 * 2**20  # so small a file can be hashed and then changed within one tick of its times
+
+PIECES_AWAITED_S = 600.0  # in which a link of 64 kbit/s brings several files
 
 logger = logging.getLogger("a2al.objects")
 
@@ -43,11 +46,11 @@ def check_file(file: File) -> None:
 class GotObject:
     """An object that the user has asked for and been given, in a file of theirs unless it `is_own_copy`.
 
-    `giver` is the peer whose reference was used, if the user gave one.
+    `source` is that of the reference, if the user gave one that came with a message or an entry.
     """
 
     id: str
-    giver: AID | None
+    source: ObjectSource | None
     is_own_copy: bool
 
 
@@ -81,8 +84,8 @@ class ObjectReferrer(Protocol):
         """Read an object that has come with what refers to it: for this room, if it has."""
         return None
 
-    def forget_carried(self, tx: Transaction, id: str) -> None:
-        """Delete what `carried` reads."""
+    def forget_carried(self, tx: Transaction, id: str, source: ObjectSource | None) -> None:
+        """Delete what `carried` reads, except for unfinished messages other than that of `source`."""
         return
 
     def is_posted_in(self, tx: Transaction, id: str, room: bytes) -> bool:
@@ -103,7 +106,8 @@ class BlobStore:
 
     With no `folder`, copies go in a temporary one that is removed at the close. Whoever fetches or removes an
     object holds its lock in `locks`. Each of `on_served` is called when a peer has had an object to its end.
-    Each of `on_got` is run in a transaction when the user has been given one.
+    Each of `on_got` is run in a transaction when the user has been given one. Messages set
+    `wait_for_mail`, which returns once no holder is being read.
     """
 
     def __init__(
@@ -118,6 +122,7 @@ class BlobStore:
         self.locks: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
         self.on_served: list[Callable[[AID, str], None]] = []
         self.on_got: list[Callable[[Transaction, GotObject], None]] = []
+        self.wait_for_mail: Callable[[], Awaitable[None]] = anyio.lowlevel.checkpoint
         self._awaited: dict[anyio.CancelScope, str] = {}
         self._folder = folder
         self._referrers = referrers
@@ -174,6 +179,13 @@ class BlobStore:
                 yield
             finally:
                 del self._awaited[scope]
+
+    async def wait_for_pieces(self, id: str) -> None:
+        """Wait while holders are being read, if an object is small enough to be among what they have."""
+        offers = await self.agent_store.run(lambda tx: self.offers(tx, id))
+        if any(not offer.attachment.is_large for offer in offers):
+            with anyio.move_on_after(PIECES_AWAITED_S):
+                await self.wait_for_mail()
 
     def handle_carried(self, id: str) -> None:
         for scope, awaited in self._awaited.items():
@@ -242,11 +254,11 @@ class BlobStore:
 
         await self.agent_store.run(work)
 
-    async def remove(self, id: str) -> None:
+    async def remove(self, id: str, source: ObjectSource | None) -> None:
         def forget(tx: Transaction) -> None:
             objects_sql.remove(tx.db, tx.agent, id)
             for referrer in self._referrers:
-                referrer.forget_carried(tx, id)
+                referrer.forget_carried(tx, id, source)
 
         async def forget_and_delete() -> None:
             await self.agent_store.run(forget)

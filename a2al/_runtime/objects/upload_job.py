@@ -239,6 +239,17 @@ class UploadJob:
             logger.warning("The object %s is not left with a mailbox. %s", self._id, error)
             await self._end(release=True)
         self._schedule.handle_failed(anyio.current_time())
+        if self.upload.message and self.upload.stored_for is not None and self._schedule.has_failed_for_long:
+            await self._give_up_mailbox()
+
+    async def _give_up_mailbox(self) -> None:
+        """Stop counting on the mailbox that had the file, if we still have a copy to give to another.
+
+        It leaves `tried`, so that no release takes from it what may yet be the only copy.
+        """
+        if await self._blob_store.first_intact(await self._blob_store.find(self._id), hash_anyway=False):
+            await self._save(tried=self.upload.tried[1:], stored_for=None)
+            self._schedule.begin_again(anyio.current_time())
 
     async def _attempt(self, address: Address, demand: _Demand) -> bool:
         """Give one mailbox what it lacks. Return whether there is nothing more to do."""
@@ -270,16 +281,11 @@ class UploadJob:
             await self._check_wanted(demand)
 
         context = self._context
-        name = format_address(address)
         size = self._file.sealed_size
         request = PutFile(self._file.handle, size, demand.readers)
         is_new = self.upload.stored_for is None
-        # It is asked first, so that one that is absent keeps no other upload waiting.
-        if is_new and not (await context.client.named.ask(address)).is_on_disk:
-            if not context.without_folder.get(address):
-                context.without_folder.put(address, True)
-                logger.warning("The mailbox at %s has no data folder, and so keeps no files.", name)
-            raise MailboxAbsent(f"The mailbox at {name} keeps no files.")
+        if is_new:  # before it takes a slot, so that one that is absent keeps no other upload waiting
+            await self._check_fit(address)
         async with context.slots if is_new else nullcontext():
             await self._check_wanted(demand)
             async with context.client.asking(address, request, size) as (stream, status):
@@ -292,6 +298,23 @@ class UploadJob:
                 return await send_pieces(
                     stream, self._blob_store, self._id, self._file, status.held, after_block
                 )
+
+    async def _check_fit(self, address: Address) -> None:
+        """Raise `MailboxAbsent` unless a mailbox keeps files, and the recipient would look there."""
+        context = self._context
+        named = context.client.named
+        name = format_address(address)
+        mailbox = await named.ask(address)
+        if not mailbox.is_on_disk:
+            if not context.without_folder.get(address):
+                context.without_folder.put(address, True)
+                logger.warning("The mailbox at %s has no data folder, and so keeps no files.", name)
+            raise MailboxAbsent(f"The mailbox at {name} keeps no files.")
+        is_theirs = self._recipient is not None and address in self._recipient.addresses
+        if self.upload.message and not (
+            is_theirs or named.may_be_named_by_peer(mailbox.node.contact.address)
+        ):
+            raise MailboxAbsent(f"The recipient would not follow a message to the private address {name}.")
 
     async def _check_wanted(self, demand: _Demand) -> None:
         """Raise `_Interrupted` unless an attempt is to go on."""

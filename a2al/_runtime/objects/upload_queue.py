@@ -40,7 +40,7 @@ class UploadSubject(Protocol):
         return
 
     def is_unfinished(self, tx: Transaction, id: str) -> bool:
-        """Whether something that refers to this object would come again in a next run with no data folder."""
+        """Whether something that refers to this object may yet be handed to a consumer again."""
         return False
 
 
@@ -54,7 +54,7 @@ class UploadQueue:
         on_added: Each is called with an upload that has been committed.
         on_changed: Each is called with the id of a message, or an audience, whose uploads may need something
             else now. None means all.
-        on_finished: Each is called when a message of an agent with no data folder may no longer come again.
+        on_finished: Each is called when a message may have ceased to be `is_unfinished`.
         on_unwanted: Each is called, in a transaction, with a peer's offer that will never be fetched.
     """
 

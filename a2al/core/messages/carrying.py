@@ -4,7 +4,7 @@ Pieces are never in the outbox. They are cut from the file whenever their carrie
 carrier can always go without them.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 from attrs import evolve
 
@@ -48,6 +48,18 @@ def with_pieces(
             break
         fitting.append(queued)
     return fitting
+
+
+def as_optional(letters: Sequence[QueuedLetter], with_holders: Container[str]) -> list[QueuedLetter]:
+    """Mark the pieces as optional, except those of the messages whose files are `with_holders`."""
+
+    def marked(queued: QueuedLetter) -> QueuedLetter:
+        place = queued.letter.piece
+        if place is None or place.room or place.carrier_id in with_holders:
+            return queued
+        return evolve(queued, letter=evolve(queued.letter, piece=evolve(place, is_optional=True)))
+
+    return list(map(marked, letters))
 
 
 def without_pieces(letters: Sequence[QueuedLetter]) -> list[QueuedLetter]:

@@ -106,8 +106,13 @@ def file_charge(size: int) -> int:
     return size + OVERHEAD_BYTES
 
 
-def has_space_for_file(facts: IntakeFacts, size: int) -> bool:
-    """Whether a file fits, with space left for a message. Else files alone could fill an inbox for good."""
+def has_space_for_file(facts: IntakeFacts, size: int, *, is_optional: bool) -> bool:
+    """Whether a file fits, with space left for a message. Else files alone could fill an inbox for good.
+
+    One that its sender can still be asked for must leave half of each account to messages and other files.
+    """
+    if is_optional:
+        return _fits_in_half(facts, file_charge(size))
     return _has_space(facts, file_charge(size) + MESSAGE_CHARGE_MAX)
 
 
@@ -121,11 +126,14 @@ def judge_entries(facts: IntakeFacts, size: int, *, has_joined: bool) -> LetterV
         return LetterVerdict.TAKEN if _has_space(facts, size) else LetterVerdict.LATER
     if facts.denied or facts.state is ContactState.BLOCKED:
         return LetterVerdict.DENIED
+    return LetterVerdict.TAKEN if _fits_in_half(facts, size) else LetterVerdict.NO_SPACE
+
+
+def _fits_in_half(facts: IntakeFacts, size: int) -> bool:
     usage = facts.usage
     origins = {account: 2 * used for account, used in usage.origins.items()}
     doubled = InboxUsage(2 * usage.sender, 2 * usage.total, 2 * usage.strangers, origins)
-    has_space = _has_space(evolve(facts, usage=doubled), 2 * size)
-    return LetterVerdict.TAKEN if has_space else LetterVerdict.NO_SPACE
+    return _has_space(evolve(facts, usage=doubled), 2 * size)
 
 
 def _has_space(facts: IntakeFacts, size: int) -> bool:

@@ -21,7 +21,8 @@ PIECE_BYTES = 65_536  # all but a file's last; a parcel holds no more
 class PiecePlace:
     """Which piece of which file a letter has. `size` is the whole file's.
 
-    A file that an entry refers to has the id of its `room`.
+    A file that an entry refers to has the id of its `room`. One that `is_optional` has been left with no
+    holder, so its sender loses nothing if the message is taken without it, and can still be asked for it.
     """
 
     carrier_id: str
@@ -29,6 +30,7 @@ class PiecePlace:
     size: int
     index: int
     room: bytes = b""
+    is_optional: bool = False
 
     @property
     def letter_id(self) -> str:
@@ -41,14 +43,15 @@ class PiecePlace:
         return range(start, min(start + PIECE_BYTES, self.size))
 
     def fields(self) -> dict[int, object]:
-        return {1: bytes.fromhex(self.object_id), 2: self.size, 3: self.index} | cbor.sparse({4: self.room})
+        required = {1: bytes.fromhex(self.object_id), 2: self.size, 3: self.index}
+        return required | cbor.sparse({4: self.room, 5: self.is_optional})
 
     @classmethod
     def read(cls, fields: cbor.Fields, carrier_id: str, body: bytes) -> Self:
         size = fields.uint(2, FILE_BYTES_MAX)
         index = fields.uint(3, piece_count(size) - 1)
         room = fields.sized(4, 32) if 4 in fields else b""
-        place = cls(carrier_id, fields.sized(1, 32).hex(), size, index, room)
+        place = cls(carrier_id, fields.sized(1, 32).hex(), size, index, room, fields.get(5, bool, False))
         if len(body) != len(place.span):
             raise Malformed("the piece has the wrong length")
         return place

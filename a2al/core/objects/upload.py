@@ -12,6 +12,7 @@ RESUME_WINDOW_S = 60.0  # since the last progress, in which failed attempts are 
 RESUME_DELAY_S = 0.5
 FIRST_CHECK_S = 60.0  # after a start, before a mailbox is asked whether it still has a file
 CHECK_INTERVAL_S = 3600.0
+LOST_AFTER_FAILURES = 8  # in a row, which take over four minutes, and so outlast a mailbox's restart
 
 
 class UploadSchedule:
@@ -27,6 +28,10 @@ class UploadSchedule:
         self._failures = 0
         self._progress_at = -math.inf
         self._furthest: dict[Address, int] = {}
+
+    @property
+    def has_failed_for_long(self) -> bool:
+        return self._failures >= LOST_AFTER_FAILURES
 
     def is_resuming(self, now: float) -> bool:
         """Whether the upload has made progress so lately that a closing node should wait for it."""
@@ -58,6 +63,11 @@ class UploadSchedule:
         else:
             self.due_at = now + UPLOAD_BACKOFF.delay_s(self._failures)
             self._failures += 1
+
+    def begin_again(self, now: float) -> None:
+        """The mailbox that had the file is given up, so the others are to be tried at once."""
+        self._failures = 0
+        self.hurry(now)
 
     def handle_stored(self, now: float) -> None:
         self._has_head_start = False

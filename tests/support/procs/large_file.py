@@ -30,6 +30,7 @@ async def main(role, data_dir, seed, mailbox=None, path=None):
             await message.reply("here", file=Path(path), done=True)
         else:
             await agent.objects.get(message.file, path)
+            await message.done()
     report("grew", round(1000 * (resident_mb(field="VmHWM") - idle_mb)))
 
 
