@@ -123,7 +123,7 @@ async def test_a_released_holder_keeps_a_message_without_its_small_file(source, 
         async with local_node(bootstrap=holder.address) as node:
             delivery = await (await node.agent("alice")).notes.send(bob.aid, file=b"a file")
             await delivery.wait(until="stored", timeout=30)
-            with pytest.raises(TimeoutError, match="yet to fetch"):
+            with pytest.raises(TimeoutError, match="neither its recipient nor a mailbox"):
                 await delivery.wait_file(timeout=0.5)
 
 
