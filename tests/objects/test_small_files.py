@@ -122,7 +122,7 @@ async def test_files_leave_holders_space_for_messages_and_those_that_do_not_fit_
         sent = [await alice.notes.send(bob_aid, file=data) for data in files]
         await (await alice.notes.send(bob_aid, bytes(65_536))).wait(until="stored", timeout=30)
         assert [await still_needs_sender(one) for one in sent] == [False, False, True, True, False]
-        with pytest.raises(TimeoutError, match=r"stored, but the recipient has yet to fetch.*`mailboxes`"):
+        with pytest.raises(TimeoutError, match=r"stored, but neither its recipient nor.*`mailboxes`"):
             await sent[2].wait_file(timeout=0)
         async with network.node(tmp_path) as home:
             bob = await home.agent("bob")
