@@ -127,7 +127,10 @@ async def test_a_released_holder_keeps_a_message_without_its_small_file(source, 
                 await delivery.wait_file(timeout=0.5)
 
 
-async def test_a_released_member_that_is_away_is_left_nothing_and_syncs_when_back(source, tmp_path, caplog):
+async def test_a_released_member_that_is_away_is_left_nothing_and_syncs_when_back(
+    source, tmp_path, caplog, monkeypatch
+):
+    monkeypatch.setattr("a2al.core.rooms.absence.AWAY_S", 0.1)
     async with local_node() as seed:
         async with (
             local_node(tmp_path / "ann", bootstrap=seed.address) as node,

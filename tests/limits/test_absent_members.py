@@ -10,7 +10,6 @@ import a2al
 from a2al._net.dht import DhtDriver
 from a2al._runtime.messages import sending
 from a2al._runtime.rooms import collecting
-from a2al._runtime.rooms.mail import queue_letter
 from a2al.core import Malformed
 from a2al.core.dht.records import RecordType
 from a2al.core.messages import intake
@@ -22,11 +21,11 @@ from a2al.core.rooms.membership import MembershipState, Role
 from a2al.core.rooms.scheduling import chain
 from tests.core.test_room_rules import ANN, TIP
 from tests.limits.test_rooms import aids, ids
-from tests.support.agents import nodes, until
+from tests.support.agents import nodes
 from tests.support.history import write
 from tests.support.limits import lower
 from tests.support.rooms import admit, agents_on, agreed, said, team
-from tests.support.shifts import absent, found_room, warnings, workers
+from tests.support.shifts import absent, found_room, send, warnings, workers
 
 ROOM = bytes(range(32))
 
@@ -37,14 +36,6 @@ async def count(node, query):
 
 async def letters_on(node):
     return await count(node, f"SELECT count(*) FROM messages WHERE kind = {int(LetterKind.ENTRIES)}")
-
-
-async def send(agent, peer, letter):
-    """Send a letter of entries, and return its verdict."""
-    store = agent._services.messaging.store
-    id = await store.run(lambda tx: queue_letter(tx, bytes(peer.aid), letter.encode()))
-    query = "SELECT verdict FROM messages WHERE id = ? AND outgoing"
-    return await until(lambda: store.run(lambda tx: tx.db.execute(query, [id]).fetchone()[0]))
 
 
 @pytest.mark.limit("Letter of entries")

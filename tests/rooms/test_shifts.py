@@ -7,9 +7,10 @@ import a2al
 from a2al._runtime.messages.store_and_forward import HoldersOutcome, StoreAndForward
 from a2al.core.identity.hashes import sha256
 from a2al.core.rooms import marks
+from a2al.core.rooms.letters import EntriesLetter
 from tests.support.agents import elsewhere, until
 from tests.support.rooms import agreed, said
-from tests.support.shifts import absent, found_room, is_on_disk, parcels, warnings, workers
+from tests.support.shifts import absent, found_room, is_on_disk, parcels, send, warnings, workers
 
 pytestmark = pytest.mark.slow
 
@@ -407,3 +408,18 @@ async def test_a_member_is_not_said_to_be_covered_until_holders_have_its_letters
                     network.kill(ann.node)
         async with cat.visit(link) as room:
             assert await said(room) == ["hello"]
+
+
+async def test_a_retracted_body_is_not_kept_in_the_letter_of_a_removed_member(network, tmp_path):
+    async with network.node():
+        ann, cat = await workers(network, tmp_path, "ann cat")
+        link = await found_room(ann, cat)
+        async with ann.visit(link) as room, cat.visit(link):
+            slip = await room.append(SECRET)
+            [wire] = await (await room._replica()).wires([bytes.fromhex(slip.id)], 2**16)
+            await room.retract(slip.id)
+            await room.remove(cat.aid)
+            sender, recipient = await cat.node.agent("cat"), await ann.node.agent("ann")
+            await send(sender, recipient, EntriesLetter(bytes.fromhex(room.id), (wire,)))
+            await anyio.sleep(70)
+        assert not is_on_disk(ann.folder, SECRET.encode())

@@ -200,3 +200,16 @@ async def test_a_member_that_leaves_the_room_gives_a_running_one_its_file_first(
         entry = await theirs.append(file=DATA)
         await theirs.leave()
         assert (await ann.objects.get(entry.file)).read_bytes() == DATA
+
+
+async def test_a_running_member_with_no_folder_is_sent_a_file_by_only_one_close(network, tmp_path, caplog):
+    async with network.node():
+        [ann] = await workers(network, tmp_path, "ann")
+        [pat] = await workers(network, tmp_path, "pat", portable=True)
+        link = await found_room(ann, pat)
+        async with pat.visit(link):
+            async with ann.visit(link) as room:
+                await room.append(file=DATA)
+            async with ann.visit(link):
+                pass
+            assert len(ann.rows("SELECT * FROM sent_files")) == 1 and not warnings(caplog)

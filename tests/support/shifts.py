@@ -5,7 +5,9 @@ import sqlite3
 from contextlib import asynccontextmanager, closing
 
 import a2al
+from a2al._runtime.rooms.mail import queue_letter
 from a2al.core.messages.letters import LetterKind
+from tests.support.agents import until
 
 
 class Worker:
@@ -85,6 +87,14 @@ async def parcels(holder, worker):
     """How many parcels a running node holds for a worker from others."""
     query = "SELECT count(*) FROM parcels WHERE recipient = ?1 AND sender != ?1"
     return await holder._services.store.run(lambda db: db.execute(query, [bytes(worker.aid)]).fetchone()[0])
+
+
+async def send(agent, peer, letter):
+    """Send a letter of entries, and return its verdict."""
+    store = agent._services.messaging.store
+    id = await store.run(lambda tx: queue_letter(tx, bytes(peer.aid), letter.encode()))
+    query = "SELECT verdict FROM messages WHERE id = ? AND outgoing"
+    return await until(lambda: store.run(lambda tx: tx.db.execute(query, [id]).fetchone()[0]))
 
 
 def warnings(caplog):

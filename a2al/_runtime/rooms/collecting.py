@@ -55,6 +55,7 @@ class EntryCollector:
         self._taken: set[int] = set()  # the numbers of those that are yet to be deleted
         self._erased: list[bytes] = []  # the entries among them whose bodies must leave no trace
         self._is_holding = False  # some letter waits for its sender to be shown as a member
+        self._searched: set[int] = set()  # the numbers of those that have been searched for erased entries
         self._membership = replica.history.membership
         self._senders: dict[bytes, None] = {}  # of the letters that were taken, the latest last
         self._gap_at: float | None = None
@@ -180,6 +181,10 @@ class EntryCollector:
                 self._forwarder.handle_removed_sender(kept.sender)
         self._taken.update(sorted(kept.number for kept in held)[:-UNKNOWN_SENDERS_MAX])
         self._is_holding = bool(held)
+        for kept in held:
+            if kept.number not in self._searched:
+                await self._erase_from_held(kept)
+        self._searched = {kept.number for kept in held}
         self._note_gaps()
 
     def _ready(self, held: Collection[KeptLetter]) -> list[KeptLetter]:
@@ -210,6 +215,21 @@ class EntryCollector:
             if replica.history.membership.role(kept.sender) is not Role.NONE:
                 self._forwarder.handle_letter(kept.sender, letter)
         self._taken.add(kept.number)
+
+    async def _erase_from_held(self, kept: KeptLetter) -> None:
+        """Delete from a letter, which may wait for weeks, what the replica had erased before it came."""
+        replica = self._replica
+        letter = await replica.agent_store.run(lambda tx: kept_sql.read(tx.db, kept.number), on_loop=True)
+        entries = letters.index(letter, verifies_retractions=False) if letter else []
+        erased = [entry.wire for entry in entries if entry.id and replica.history.is_erased(entry.id)]
+
+        def delete(tx: Transaction) -> None:
+            for wire in erased:
+                kept_sql.remove_entry(tx.db, kept.number, wire)
+                erase_traces(tx.db, wire)
+
+        if erased:
+            await replica.agent_store.run(delete)
 
     def _note_erased(self, letter: EntriesLetter, ids: Iterable[bytes]) -> None:
         """A letter may have brought the body of an entry that the replica has long since erased."""

@@ -69,6 +69,10 @@ def remove(db: Connection, numbers: Iterable[int]) -> None:
     db.executemany("DELETE FROM kept_letters WHERE number = ?", [(number,) for number in numbers])
 
 
+def remove_entry(db: Connection, number: int, wire: bytes) -> None:
+    db.execute("DELETE FROM kept_entries WHERE letter = ? AND wire = ?", [number, wire])
+
+
 def expire(db: Connection, agent: bytes, before: float) -> None:
     db.execute("DELETE FROM kept_letters WHERE agent = ? AND received_at < ?", [agent, before])
 

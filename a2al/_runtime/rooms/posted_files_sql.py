@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from sqlite3 import Connection
 
 from a2al.core.identity.aid import AID_BYTES
-from a2al.core.messages.letters import LetterKind
+from a2al.core.messages.letters import LetterKind, LetterVerdict
 
 
 def add(db: Connection, room: int, object_id: str, wall: float) -> None:
@@ -67,9 +67,9 @@ def _carried(db: Connection, agent: bytes, member: bytes) -> set[str]:
     query = (
         "SELECT object FROM sent_files AS f CROSS JOIN messages USING (position) "
         "WHERE f.agent = ? AND f.peer = ? AND kind = ? "
-        "AND (status = 'delivered' OR (status = 'stored' AND with_holders))"
+        "AND (status = 'delivered' OR verdict = ? OR (status = 'stored' AND with_holders))"
     )
-    return {id for (id,) in db.execute(query, [agent, member, LetterKind.ENTRIES])}
+    return {id for (id,) in db.execute(query, [agent, member, LetterKind.ENTRIES, LetterVerdict.NOT_KEPT])}
 
 
 def _aids(joined: bytes) -> set[bytes]:

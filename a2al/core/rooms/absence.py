@@ -199,9 +199,10 @@ class AbsenceScheduler(Machine[AbsenceOutput]):
         for member in self._recipients(now.wall):
             state = self._member(member)
             letters = self._marks.letters_to(member)
-            presence = self._presence.get(member)
-            is_silent = presence is not None and presence.silent_since is not None
-            if not (is_silent or letters or state.is_passed_over):
+            presence = self._presence.get(member) or Presence()
+            if presence.has_stream and presence.has_confirmed:
+                continue
+            if presence.silent_since is None and not letters and not state.is_passed_over:
                 continue
             held = self._marks.held(member)
             is_forgotten = self._marks.of(member).forgets and not self._has_refused(member)
