@@ -1,5 +1,7 @@
 """Rooms whose members are never on together: entries wait with holders."""
 
+from contextlib import AsyncExitStack
+
 import anyio
 import pytest
 
@@ -295,6 +297,25 @@ async def test_what_a_retraction_withdraws_is_sent_again_though_another_member_h
                 await anyio.sleep(10)
         async with cat.visit(room.link) as room:
             assert await said(room) == ["hello", "", "from ben"]
+
+
+async def test_a_member_that_was_once_dialled_in_vain_is_not_written_for_while_it_runs(network, tmp_path):
+    async def count_letters():
+        query = "SELECT count(*) FROM messages WHERE outgoing AND kind = 10"
+        stores = [worker.node._services.store for worker in team]
+        return [await store.run(lambda db: db.execute(query).fetchone()) for store in stores]
+
+    async with network.node(), AsyncExitStack() as stack:
+        team = await workers(network, tmp_path, "ann ben cat dan eve fay")
+        link = await found_room(*team)
+        rooms = [await stack.enter_async_context(worker.visit(link)) for worker in team]  # one by one
+        await anyio.sleep(1000)
+        before = await count_letters()
+        for room in rooms:
+            await room.append("hello")
+        await anyio.sleep(60)
+        assert await count_letters() == before
+        assert [await absent(room) for room in rooms] == [{}] * len(team)
 
 
 async def test_a_blocked_member_is_heard_in_a_room_but_cannot_leave_another(network, tmp_path, monkeypatch):

@@ -26,6 +26,7 @@ REDIAL_BACKOFF = Backoff(first_s=0.5, max_s=120.0)
 REMOVED_POLL_S = 600.0  # how often a removed member asks whether it has been invited again
 LISTENER_TTL_S = 900.0  # for how long a peer that said that it listens is dialled with new entries
 LISTENER_FAILURES_MAX = 5  # failed dials, after which it no longer is
+SILENCE_KEPT_S = 150.0  # for which a peer that we no longer dial counts as silent; it may have come since
 SLOW_S = 1.0  # for an answer, before the next in the chain is tried as well
 
 STAGGER_S = 0.5  # for an answer in a `SyncRound`, before the next peer is asked as well
@@ -83,6 +84,7 @@ class _Peer:
     listens_until: float = -math.inf
     answered_at: float = -math.inf
     silent_since: float | None = None
+    failed_at: float = -math.inf
     has_refused: bool = False
     is_probed: bool = False  # it is to be dialled once, whatever else is due
 
@@ -156,7 +158,7 @@ class Replication(Machine[SyncWith]):
                 has_confirmed=peer.confirmed >= self._placed,
                 answered_at=peer.answered_at,
                 silent_since=peer.silent_since,
-                has_failed=peer.failures > 0,
+                has_failed=peer.silent_since is not None and peer.failed_at >= peer.silent_since,
                 has_refused=peer.has_refused,
                 takes_letters=peer.sync_state.support is LetterSupport.FULL,
             )
@@ -250,6 +252,7 @@ class Replication(Machine[SyncWith]):
         peer = self._peer(aid)
         peer.dialled_at = None
         if failed:
+            peer.failed_at = now.mono
             peer.has_refused = refused
             if peer.silent_since is None and not peer.open_streams:
                 peer.silent_since = now.mono
@@ -273,6 +276,9 @@ class Replication(Machine[SyncWith]):
         for aid, peer in self._peers.items():
             dial_at = self._dial_time(aid, peer, now.mono)
             if dial_at is None:
+                if not peer.is_busy and now.mono >= peer.failed_at + SILENCE_KEPT_S:
+                    peer.silent_since = None
+                    peer.has_refused = False
                 continue
             if dial_at <= now.mono:
                 peer.dialled_at = now.mono
