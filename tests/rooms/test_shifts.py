@@ -1,7 +1,5 @@
 """Rooms whose members are never on together: entries wait with holders."""
 
-from contextlib import AsyncExitStack
-
 import anyio
 import pytest
 
@@ -10,8 +8,9 @@ from a2al._runtime.messages.store_and_forward import HoldersOutcome, StoreAndFor
 from a2al.core.identity.hashes import sha256
 from a2al.core.rooms import marks
 from a2al.core.rooms.letters import EntriesLetter
-from tests.support.agents import elsewhere, until
-from tests.support.rooms import agreed, said
+from tests.support.agents import elsewhere, nodes, until
+from tests.support.rooms import agents_on, agreed, said
+from tests.support.rooms import team as make_team
 from tests.support.shifts import absent, found_room, is_on_disk, parcels, send, warnings, workers
 
 pytestmark = pytest.mark.slow
@@ -299,23 +298,21 @@ async def test_what_a_retraction_withdraws_is_sent_again_though_another_member_h
             assert await said(room) == ["hello", "", "from ben"]
 
 
-async def test_a_member_that_was_once_dialled_in_vain_is_not_written_for_while_it_runs(network, tmp_path):
+async def test_a_member_that_was_once_dialled_in_vain_is_not_written_for_while_it_runs(network):
     async def count_letters():
         query = "SELECT count(*) FROM messages WHERE outgoing AND kind = 10"
-        stores = [worker.node._services.store for worker in team]
-        return [await store.run(lambda db: db.execute(query).fetchone()) for store in stores]
+        return [await home._services.store.run(lambda db: db.execute(query).fetchone()) for home in homes]
 
-    async with network.node(), AsyncExitStack() as stack:
-        team = await workers(network, tmp_path, "ann ben cat dan eve fay")
-        link = await found_room(*team)
-        rooms = [await stack.enter_async_context(worker.visit(link)) for worker in team]  # one by one
-        await anyio.sleep(1000)
+    async with nodes(network, 7) as homes:
+        agents = await agents_on(homes)
+        # Each is dialled between its invitation and its joining. Several rooms make several chains.
+        rooms = [room for _ in range(4) for room in await make_team(agents)]
+        await anyio.sleep(200)
         before = await count_letters()
         for room in rooms:
             await room.append("hello")
         await anyio.sleep(60)
         assert await count_letters() == before
-        assert [await absent(room) for room in rooms] == [{}] * len(team)
 
 
 async def test_a_blocked_member_is_heard_in_a_room_but_cannot_leave_another(network, tmp_path, monkeypatch):

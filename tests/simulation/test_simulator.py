@@ -37,7 +37,7 @@ ACKNOWLEDGE_ALL = (
 
 # Each scenario's seeds reach all its rare branches between them, and run on both event loops. The first is
 # also repeated in another process, so one of those is odd, for asyncio, and one is even, for trio.
-FIRST_SEEDS = {"members": (1, 7, 6), "sleepers": (44, 19), "shifts": (0, 1)}
+FIRST_SEEDS = {"members": (1, 7, 6), "sleepers": (44, 19, 5), "shifts": (4, 5)}
 RARE_BRANCHES = {
     "members": (
         "crashes", "failed writes", "wrong clocks", "narrow links", "refusals by a full inbox",
@@ -173,7 +173,7 @@ BUGS = {
         new="except ():",
         violation="was accepted and has not arrived|came after",
         scenario="sleepers",
-        seed=102,
+        seed=107,
     ),
     "mail expired because of a wrong clock": Bug(
         ClockReading.can_expire,
@@ -181,7 +181,7 @@ BUGS = {
         new="True or",
         violation="a message expired",
         scenario="sleepers",
-        seed=8,
+        seed=15,
     ),
     "a job reported cancelled once it is with holders": Bug(
         cancelling.cancel,
@@ -213,7 +213,7 @@ BUGS = {
         new="False",
         violation="was handed over, and cannot be fetched",
         scenario="shifts",
-        seed=0,
+        seed=13,
     ),
 }
 QUICKEST_BUG = "a proof for another key"
