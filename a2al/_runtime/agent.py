@@ -17,9 +17,10 @@ from a2al._runtime.directory.api import Records
 from a2al._runtime.keys.identity import Identity, MasterKey, check_lifetime
 from a2al._runtime.keys.manager import KeyManager
 from a2al._runtime.messages.contacts import Contacts
+from a2al._runtime.messages.drafts import message_id
 from a2al._runtime.messages.inbox import Inbox
 from a2al._runtime.messages.notes_and_chat import Chat, Notes
-from a2al._runtime.messages.outbox import Delivery, message_id
+from a2al._runtime.messages.outbox import Delivery
 from a2al._runtime.objects.objects import Objects
 from a2al._runtime.rooms.rooms import Rooms
 from a2al._runtime.service.access import Access

@@ -12,7 +12,7 @@ import a2al
 from a2al._runtime import context
 from a2al._runtime.mailbox.server import MailboxServer
 from a2al._runtime.messages import history_sql, mailbox_reader, outbox_sql, polling
-from a2al._runtime.messages.sending import DirectSender
+from a2al._runtime.messages.direct import DirectSender
 from a2al.core import Malformed, Record, RecordType, cbor
 from a2al.core.dht import payloads
 from a2al.core.dht.records import check_fits

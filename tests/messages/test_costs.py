@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 from a2al._runtime.messages import mailbox_reader
-from a2al._runtime.messages.sending import DirectSender
+from a2al._runtime.messages.direct import DirectSender
 from tests.messages.test_mailbox import leave
 from tests.support.agents import nodes
 from tests.support.crowd import Traffic

@@ -17,7 +17,7 @@ import pytest
 
 from a2al._runtime.clock import ClockReading
 from a2al._runtime.mailbox.handover import MailHandover
-from a2al._runtime.messages import cancelling, inbound
+from a2al._runtime.messages import cancelling, receiving
 from a2al._runtime.messages.consuming import ConsumeCall
 from a2al._runtime.messages.inbound import InboundHandlers
 from a2al._runtime.messages.mailbox_reader import MailboxReader
@@ -119,7 +119,7 @@ BUGS = {
         storm_s=45,
     ),
     "a batch taken in reverse": Bug(
-        inbound.receive,
+        receiving.receive,
         old="in arrival.batch.letters:",
         new="in arrival.batch.letters[::-1]:",
         violation="came after",

@@ -17,9 +17,9 @@ from a2al._runtime import events
 from a2al._runtime.a2ald_import.files import AgentFiles, SavedContact, SavedLine, SavedNote, Tally
 from a2al._runtime.agent_store import Transaction
 from a2al._runtime.keys.identity import Identity
-from a2al._runtime.messages import history_sql, inbound, transactions
+from a2al._runtime.messages import history_sql, receiving, transactions
 from a2al._runtime.messages.history_sql import SentLetter
-from a2al._runtime.messages.inbound import Arrival, WireForm
+from a2al._runtime.messages.receiving import Arrival, WireForm
 from a2al._runtime.messages.transactions import MessageTransaction
 from a2al._runtime.node import Node
 from a2al._runtime.objects import objects_sql
@@ -268,5 +268,5 @@ def _sendable(tx: MessageTransaction, peer: AID, letter: Letter) -> Letter:
 
 def _receive(tx: MessageTransaction, sender: Delegation, letter: Letter, form: WireForm) -> LetterVerdict:
     """Take a letter as if the peer itself had brought it, within the inbox's limits."""
-    arrival = Arrival(sender, Batch((letter,)), form, LetterSupport.NONE, inbound.DIRECT, route=())
-    return inbound.receive_new(tx, arrival, letter, rooms_sql.add_invitation, denied=False)
+    arrival = Arrival(sender, Batch((letter,)), form, LetterSupport.NONE, receiving.DIRECT, route=())
+    return receiving.receive_new(tx, arrival, letter, rooms_sql.add_invitation, denied=False)

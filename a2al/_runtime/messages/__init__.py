@@ -5,7 +5,7 @@ Start reading at `messaging`, which puts the parts together and tells them of ea
 What users call:
 
 - `notes_and_chat`, `contacts`: `agent.notes`, `agent.chat(peer)` and `agent.contacts`.
-- `outbox`: checking a message, queueing it, and following its `Delivery`.
+- `drafts`, `outbox`: checking a message; queueing it, and following its `Delivery`.
 - `inbox`, `dispatcher`: `agent.inbox`, and handing each message to one consumer.
 - `consuming`, `consumers`, `attempts`, `attempt_log`: one call of `inbox.consume`; all of a process's calls,
   and keeping a suspect apart from them; what the store records of each attempt; committing that.
@@ -16,12 +16,12 @@ What users call:
 
 What runs in the background:
 
-- `sending`: one task for each peer, which empties the outbox, directly if it can.
+- `sending`, `direct`: one task for each peer, which empties the outbox; doing that on a connection.
 - `store_and_forward`, `depositing`: leaving letters with holders, for a peer that is away.
 - `withdrawing`: having holders drop the letters that have been given up.
 - `carrying`, `received_files`: sending a small file as pieces ahead of its message, and receiving one.
 - `sent_files`: whether each attached file still needs this node.
-- `inbound`: receiving letters, by whatever path they came.
+- `inbound`, `receiving`: taking in letters by whatever path they came; what the transaction does with them.
 - `expiry`: ending the messages whose `ttl` has run out.
 - `outcomes`: telling a sender that its message is dead or has expired, and hearing the same.
 - `polling`, `mailbox_reader`: finding and fetching what holders have for this agent.

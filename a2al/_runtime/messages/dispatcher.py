@@ -18,10 +18,7 @@ from a2al._db.database import StoreJob
 from a2al._runtime.forwarded import call_key, current_call, process_in
 from a2al._runtime.messages import expiry, history_sql, inbox_sql
 from a2al._runtime.messages.inbox_sql import InboxRow, InboxState
-from a2al._runtime.messages.outbox import (
-    delivery_error,
-    unknown_id_error,
-)
+from a2al._runtime.messages.outbox import delivery_error, unknown_id_error
 from a2al._runtime.messages.transactions import MessageStore, MessageTransaction
 from a2al.core.messages.delivery import GIVEN_UP
 

@@ -16,15 +16,9 @@ from a2al._runtime.messages.attempts import Attempt, AttemptChange
 from a2al._runtime.messages.consumers import Consumers
 from a2al._runtime.messages.consuming import CONCURRENCY_MAX, DEFER_BACKOFF, ConsumeCall
 from a2al._runtime.messages.dispatcher import Dispatcher
+from a2al._runtime.messages.drafts import chat_reply_draft, checked_reply_to, note_draft, with_headers
 from a2al._runtime.messages.inbox_sql import InboxRow, InboxState
-from a2al._runtime.messages.outbox import (
-    Delivery,
-    Outbox,
-    chat_reply_draft,
-    checked_reply_to,
-    note_draft,
-    with_headers,
-)
+from a2al._runtime.messages.outbox import Delivery, Outbox
 from a2al._runtime.messages.transactions import LetterDraft, MessageStore, MessageTransaction
 from a2al._runtime.objects.store import File
 from a2al.core.identity.aid import AID

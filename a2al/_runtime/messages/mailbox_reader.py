@@ -14,7 +14,8 @@ from a2al._base.concurrency import Notifier
 from a2al._net.pool import Pool
 from a2al._net.rpc import FAILURES, request
 from a2al._runtime.context import AgentContext
-from a2al._runtime.messages.inbound import MAILBOX, Arrival, InboundHandlers, is_finished
+from a2al._runtime.messages.inbound import InboundHandlers
+from a2al._runtime.messages.receiving import MAILBOX, Arrival, is_finished
 from a2al._runtime.messages.restoring import InboxRestorer
 from a2al._runtime.messages.sending import DeliveryManager
 from a2al.core.addresses import Address, origin

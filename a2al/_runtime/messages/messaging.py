@@ -30,12 +30,13 @@ from a2al._runtime.messages.contacts import Contacts
 from a2al._runtime.messages.copying import InboxCopier
 from a2al._runtime.messages.dispatcher import Dispatcher
 from a2al._runtime.messages.expiry import Expirer
-from a2al._runtime.messages.inbound import AddInvitation, InboundHandlers
+from a2al._runtime.messages.inbound import InboundHandlers
 from a2al._runtime.messages.inbox import Inbox
 from a2al._runtime.messages.notes_and_chat import Chat, Notes
 from a2al._runtime.messages.outbox import Outbox
 from a2al._runtime.messages.polling import MailboxPoller
 from a2al._runtime.messages.received_files import ReceivedFiles
+from a2al._runtime.messages.receiving import AddInvitation
 from a2al._runtime.messages.restoring import InboxRestorer
 from a2al._runtime.messages.sending import DeliveryManager, DeliveryNetwork
 from a2al._runtime.messages.sent_files import SentFiles

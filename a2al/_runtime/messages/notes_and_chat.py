@@ -7,9 +7,10 @@ from attrs import evolve, frozen
 
 from a2al._base import arguments
 from a2al._runtime.messages import history_sql, tracing
+from a2al._runtime.messages.drafts import chat_draft, note_draft, with_headers, with_ttl
 from a2al._runtime.messages.history_sql import ChatRow
 from a2al._runtime.messages.inbox import Inbox, Message
-from a2al._runtime.messages.outbox import Delivery, Outbox, chat_draft, note_draft, with_headers, with_ttl
+from a2al._runtime.messages.outbox import Delivery, Outbox
 from a2al._runtime.messages.transactions import MessageStore, MessageTransaction
 from a2al._runtime.objects.store import File
 from a2al.core.identity.aid import AID

@@ -17,9 +17,10 @@ from a2al._base.concurrency import Notifier, TaskScope, WakeTimer
 from a2al._net.rpc import FAILURES
 from a2al._runtime.context import AgentContext
 from a2al._runtime.mailbox.named import NamedMailbox
-from a2al._runtime.messages.inbound import DHT, Arrival, InboundHandlers, is_finished
+from a2al._runtime.messages.inbound import InboundHandlers
 from a2al._runtime.messages.mailbox_reader import FoundReferral, Holder, MailboxReader, ReadState
 from a2al._runtime.messages.own_mailboxes import TermsCheck
+from a2al._runtime.messages.receiving import DHT, Arrival, is_finished
 from a2al._runtime.messages.referrals import ReferralFollower
 from a2al._runtime.messages.restoring import InboxRestorer
 from a2al._runtime.messages.sending import DeliveryManager, DeliveryNetwork

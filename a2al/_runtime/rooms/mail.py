@@ -6,8 +6,8 @@ from functools import partial
 from a2al._db.vacuum import erase_traces
 from a2al._runtime.agent_store import Transaction
 from a2al._runtime.messages import inbox_sql, transactions
-from a2al._runtime.messages.inbound import Arrival
 from a2al._runtime.messages.messaging import Messaging
+from a2al._runtime.messages.receiving import Arrival
 from a2al._runtime.messages.sending import DeliveryNetwork
 from a2al._runtime.messages.transactions import LetterDraft, MessageTransaction
 from a2al._runtime.rooms import entry_files, kept_sql
