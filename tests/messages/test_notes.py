@@ -183,7 +183,7 @@ async def test_bad_arguments_say_what_is_wrong(network):
         delivery = await alice.notes.send(bob.aid, "x")
         for call, error, words in [
             (lambda: alice.notes.send("nobody", "x"), a2al.InvalidAID, "nobody"),
-            (lambda: alice.notes.send(bob.aid, {"a": 1}), TypeError, "json.dumps"),
+            (lambda: alice.notes.send(bob.aid, {"a": 1}), TypeError, "`json=`"),
             (lambda: alice.notes.send(bob.aid, "x", type=4), ValueError, "carry chat"),
             (lambda: alice.notes.send(bob.aid, "x", type=256), ValueError, "type"),
             (lambda: alice.notes.send(bob.aid, "x", reply_to=delivery), TypeError, "`id`"),
