@@ -36,7 +36,8 @@ ACKNOWLEDGE_ALL = (
 )
 
 # Each scenario's seeds reach all its rare branches between them, and run on both event loops. The first is
-# also repeated in another process, so one of those is odd, for asyncio, and one is even, for trio.
+# also repeated in another process, that of `sleepers` only in a soak. So one of the other two is odd, for
+# asyncio, and one is even, for trio.
 FIRST_SEEDS = {"members": (1, 7, 6), "sleepers": (44, 19, 5), "shifts": (4, 5)}
 RARE_BRANCHES = {
     "members": (
@@ -65,7 +66,7 @@ def test_seeds_that_reach_the_rare_branches_pass_and_repeat_in_another_process(s
     totals = Counter()
     for count, seed in enumerate(seeds, 1):
         print(f"Seed {seed}")
-        trace = [] if count == 1 else None
+        trace = [] if count == 1 and scale(scenario != "sleepers", True) else None
         counts = command.simulate(seed, scenario=scenario, storm_s=STORM_S, trace=trace)
         assert counts[{"members": "calls", "sleepers": "messages", "shifts": "jobs"}[scenario]] > 0
         if trace is not None:
