@@ -310,6 +310,14 @@ async def test_a_file_that_could_never_fit_the_inbox_does_not_hold_up_its_messag
         assert await fetched(bob, await bob.inbox.receive(timeout=10)) == content(THREE_PIECES)
 
 
+async def test_a_file_does_not_take_the_space_that_its_own_message_needs(network, monkeypatch):
+    monkeypatch.setattr(intake, "SENDER_BYTES_MAX", 20_000)
+    async with network.node() as home, network.node() as node:
+        bob = await home.agent("bob")
+        await (await node.agent("alice")).notes.send(bob.aid, bytes(15_000), file=content(5000))
+        assert await fetched(bob, await bob.inbox.receive(timeout=10)) == content(5000)
+
+
 @pytest.mark.parametrize("refusal", ["blocked", "denied", "removed"])
 async def test_nothing_is_kept_of_a_message_that_is_refused(network, refusal):
     async with network.node() as home, network.node() as node:

@@ -111,8 +111,8 @@ def has_space_for_file(facts: IntakeFacts, size: int, *, is_optional: bool) -> b
 
     One that its sender can still be asked for must leave half of each account to messages and other files.
     """
-    if is_optional:
-        return _fits_in_half(facts, file_charge(size))
+    if is_optional and not _fits_in_half(facts, file_charge(size)):
+        return False
     return _has_space(facts, file_charge(size) + MESSAGE_CHARGE_MAX)
 
 

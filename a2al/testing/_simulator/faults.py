@@ -22,7 +22,8 @@ FAULTS = (
     "failed writes", "slow writes", "wrong clocks", "narrow links", "full inboxes",
 )  # fmt: skip
 SKEW_MAX_S = 100  # either way, so that two clocks stay within the five minutes that proofs allow
-QUOTA_BYTES = 20_000  # enough for one of the largest messages that a simulation sends
+MESSAGE_CHARGE_MAX = 16_000  # of the messages that a simulation sends
+QUOTA_BYTES = 20_000  # enough for one of the largest
 
 
 class FaultInjector:
@@ -166,6 +167,7 @@ def small_inboxes(counts: Counter[str]) -> Iterator[None]:
 
     with (
         patch.object(intake, "SENDER_BYTES_MAX", QUOTA_BYTES),
+        patch.object(intake, "MESSAGE_CHARGE_MAX", MESSAGE_CHARGE_MAX),
         patch.object(intake, "_has_space", has_space_counted),
     ):
         yield
