@@ -12,6 +12,7 @@ from attrs import evolve
 from a2al import A2ALError
 from a2al.core.identity.keys import Signer
 from a2al.core.messages import intake, mailbox
+from a2al.core.rooms import letters
 from a2al.testing._network import Network
 from a2al.testing._simulator.checks import Violation
 from a2al.testing._simulator.participant import FAST_WRITE_S, SimulatedNode, wrong_offset_s
@@ -22,6 +23,7 @@ FAULTS = (
     "failed writes", "slow writes", "wrong clocks", "narrow links", "full inboxes",
 )  # fmt: skip
 SKEW_MAX_S = 100  # either way, so that two clocks stay within the five minutes that proofs allow
+ENTRIES_LETTER_BYTES_MAX = 15_000  # since one that is larger than the quota could never be taken
 MESSAGE_CHARGE_MAX = 16_000  # of the messages that a simulation sends
 QUOTA_BYTES = 20_000  # enough for one of the largest
 
@@ -168,6 +170,7 @@ def small_inboxes(counts: Counter[str]) -> Iterator[None]:
     with (
         patch.object(intake, "SENDER_BYTES_MAX", QUOTA_BYTES),
         patch.object(intake, "MESSAGE_CHARGE_MAX", MESSAGE_CHARGE_MAX),
+        patch.object(letters, "NOTE_BYTES_MAX", ENTRIES_LETTER_BYTES_MAX),
         patch.object(intake, "_has_space", has_space_counted),
     ):
         yield
