@@ -179,17 +179,7 @@ async def start_services(settings: NodeSettings) -> AsyncIterator[NodeServices]:
             environment=environment,
             clock=clock,
         )
-        files_folder = settings.folder / schema.MAILBOX_FOLDER if settings.folder else None
-        file_server = FileServer(store, clock, settings.mailbox_terms, files_folder, environment)
-        mailbox_server = MailboxServer(
-            store,
-            dht,
-            verifier,
-            clock,
-            settings.mailbox_terms,
-            file_server,
-            on_disk=settings.folder is not None,
-        )
+        mailbox_server = _make_mailbox_server(settings, store, dht, verifier, clock)
         stream_router.handlers[aid][mailbox.MAGIC] = mailbox_server.serve
         handover = MailHandover(mailbox_server, aid, store, dht, pool, clock)
         await mailbox_server.load()
@@ -313,6 +303,15 @@ def _make_dht_machine(
     )
     machine.name_mailboxes(settings.mailboxes)
     return machine
+
+
+def _make_mailbox_server(
+    settings: NodeSettings, store: Store, dht: DhtDriver, verifier: DelegationVerifier, clock: Clock
+) -> MailboxServer:
+    terms = settings.mailbox_terms
+    files_folder = settings.folder / schema.MAILBOX_FOLDER if settings.folder else None
+    file_server = FileServer(store, clock, terms, files_folder, settings.environment)
+    return MailboxServer(store, dht, verifier, clock, terms, file_server, on_disk=settings.folder is not None)
 
 
 def _start_traversal(

@@ -1,7 +1,5 @@
 """What an agent's messages can tell the objects feature: who has sent what, and who is blocked."""
 
-from collections.abc import Iterable
-
 from a2al._runtime.agent_store import Transaction
 from a2al._runtime.messages import peers_sql, received_files_sql
 from a2al._runtime.messages.received_files_sql import FileState
@@ -15,24 +13,10 @@ class MessageAttachments(ObjectReferrer):
     """The `ObjectReferrer` for the files that came attached to messages."""
 
     def offers(self, tx: Transaction, id: str) -> list[ObjectOffer]:
-        rows = tx.db.execute(
-            "SELECT peer, (SELECT attachment FROM checked_messages WHERE rowid = messages.rowid) "
-            "FROM messages INDEXED BY messages_files WHERE agent = ? "
-            "AND json_extract(attachment, '$.ref') = ? AND attachment IS NOT NULL AND NOT outgoing "
-            "GROUP BY peer ORDER BY min(position) LIMIT 64",
-            [tx.agent, id],
-        )
-        return _read_offers(rows)
+        return _select_offers(tx, id, "GROUP BY peer ORDER BY min(position) LIMIT 64")
 
     def latest_offers(self, tx: Transaction, id: str) -> list[ObjectOffer]:
-        rows = tx.db.execute(
-            "SELECT peer, (SELECT attachment FROM checked_messages WHERE rowid = messages.rowid) "
-            "FROM messages INDEXED BY messages_files WHERE agent = ? "
-            "AND json_extract(attachment, '$.ref') = ? AND attachment IS NOT NULL AND NOT outgoing "
-            "ORDER BY position DESC LIMIT 8",
-            [tx.agent, id],
-        )
-        return _read_offers(rows)
+        return _select_offers(tx, id, "ORDER BY position DESC LIMIT 8")
 
     def carried(self, tx: Transaction, id: str, room: bytes) -> CarriedObject | None:
         whole = [file for file in received_files_sql.of_object(tx.db, tx.agent, id) if file.is_whole]
@@ -54,7 +38,13 @@ class MessageAttachments(ObjectReferrer):
         return {known.peer for known in peers if known.state is ContactState.BLOCKED}
 
 
-def _read_offers(rows: Iterable[tuple[bytes, str]]) -> list[ObjectOffer]:
+def _select_offers(tx: Transaction, id: str, ordering: str) -> list[ObjectOffer]:
+    rows = tx.db.execute(
+        "SELECT peer, (SELECT attachment FROM checked_messages WHERE rowid = messages.rowid) "
+        "FROM messages INDEXED BY messages_files WHERE agent = ? "
+        f"AND json_extract(attachment, '$.ref') = ? AND attachment IS NOT NULL AND NOT outgoing {ordering}",
+        [tx.agent, id],
+    )
     offers = []
     for peer, text in rows:
         if attachment := Attachment.decode(text):
