@@ -46,6 +46,17 @@ async def test_a_note_too_large_for_a2ald_fails_with_the_reason_and_holds_up_not
         assert (await large.status(), await theirs.notes(1)) == ("failed", [bytes(1)])
 
 
+async def test_a2ald_takes_json_and_is_sent_no_message_with_headers():
+    async with mixed() as (node, daemon):
+        ours = await node.agent("ours")
+        theirs = await Theirs.on(daemon, found_by=ours)
+        with_headers = await ours.notes.send(theirs.aid, "job", headers={"priority": "high"})
+        with pytest.raises(a2al.DeliveryFailed, match=r"headers.*runs a2ald"):
+            await with_headers.wait(timeout=30)
+        await (await ours.notes.send(theirs.aid, json={"add": [20, 22]})).wait(timeout=30)
+        assert await theirs.notes(1) == [b'{"add":[20,22]}']
+
+
 async def test_a2ald_gets_no_ttl_and_confirms_no_cancel():
     async with mixed() as (node, daemon):
         ours = await node.agent("ours")
